@@ -1,0 +1,74 @@
+"""What a backend implements."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, Protocol, runtime_checkable
+
+from kl_core._errors import BackendError
+from kl_core._manifest import BackendRecord, Manifest
+
+if TYPE_CHECKING:
+    from kl_core._bundle import Bundle
+    from kl_core._runner import Runner
+
+Need = Literal["build", "run"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One thing that a backend looked for. `detail` says what was found and where, or what was tried."""
+
+    subject: str
+    ok: bool
+    detail: str
+    needed_to: Need
+    fix: str = ""
+
+
+def require(findings: list[Finding], *needs: Need) -> None:
+    """Raise if something that is needed is missing."""
+    missing = [finding for finding in findings if not finding.ok and finding.needed_to in needs]
+    if missing:
+        raise BackendError(
+            " ".join(f"{finding.subject}: {finding.detail.rstrip('.')}." for finding in missing),
+            " ".join(dict.fromkeys(finding.fix for finding in missing)),
+        )
+
+
+@dataclass(frozen=True)
+class BuildRequest:
+    """`root` holds the graph, its weights and `kernels/`. The backend writes only into `folder`.
+
+    `for_this_host` says that this machine has a GPU that the bundle runs on. Otherwise, a step that
+    needs the target waits for the first load there.
+    """
+
+    root: Path
+    folder: Path
+    manifest: Manifest
+    for_this_host: bool
+    plugin_api: Literal["auto", "v2", "v3"] = "auto"
+
+
+@runtime_checkable
+class Backend(Protocol):
+    """An entry point in the group `kernel_lens.backends` names a class like this one.
+
+    `schema_version` is the `SCHEMA_VERSION` that it was written for. Unless it is `automatic`, it
+    is built and run only when asked for by name.
+    """
+
+    name: str
+    schema_version: int
+    automatic: bool
+
+    def check(self) -> list[Finding]:
+        """Look for what building and running need. A miss is a finding, never an exception."""
+
+    def build(self, request: BuildRequest) -> BackendRecord:
+        """Write this backend's files, or raise a `KernelLensError` naming what it cannot do."""
+
+    def load(self, bundle: Bundle) -> Runner:
+        """A runner for the bundle, which may be read-only."""

@@ -1,0 +1,117 @@
+"""`manifest.json`: the description of a bundle."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from kl_core import _serde
+from kl_core._errors import BundleError
+from kl_core._signature import Signature
+from kl_core._spec import Binary, KernelSpec, arch_number
+
+FORMAT_VERSION = 1
+MAX_MANIFEST_BYTES = 64 << 20
+
+_PATH_PART = r"\w[\w.+-]{0,199}"
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """What `triton.autotune` chose at `sizes`, for `key`. Latencies are None where nothing was timed.
+
+    `reference_ms` is the latency of the first config, which is what no tuning would give.
+    """
+
+    sizes: dict[str, int]
+    key: dict[str, str]
+    config: dict[str, str]
+    latency_ms: float | None = None
+    reference_ms: float | None = None
+
+
+@dataclass(frozen=True)
+class Launch:
+    """The graph node `node`, of the op `op_type`, which the user's code launches at `origin`."""
+
+    node: str
+    op_type: str
+    origin: str
+    tunings: tuple[Tuning, ...] = ()
+
+
+@dataclass(frozen=True)
+class FileRecord:
+    size: int
+    sha256: str
+
+
+@dataclass(frozen=True)
+class BackendRecord:
+    """What a backend built. `libraries` are paths in the bundle; `settings` are the backend's own."""
+
+    libraries: tuple[str, ...] = ()
+    settings: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """`launches` are in the order of the model's code. `producer` names the tools and the device
+    that the trace assumed. `matmul_tf32` and `conv_tf32` are PyTorch's settings during the trace."""
+
+    name: str
+    signature: Signature
+    kernels: tuple[KernelSpec, ...]
+    launches: tuple[Launch, ...]
+    archs: tuple[str, ...]
+    matmul_tf32: bool = False
+    conv_tf32: bool = False
+    producer: dict[str, str] = field(default_factory=dict)
+    backends: dict[str, BackendRecord] = field(default_factory=dict)
+    files: dict[str, FileRecord] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for arch in self.archs:
+            arch_number(arch)
+        libraries = [path for record in self.backends.values() for path in record.libraries]
+        for path in (*self.files, *libraries, *self.backends):
+            if not re.fullmatch(f"{_PATH_PART}(/{_PATH_PART}){{0,7}}", path, re.ASCII):
+                raise ValueError(f"{path!r} is not a plain path inside the bundle")
+        for op_type in {launch.op_type for launch in self.launches} - {k.op_type for k in self.kernels}:
+            raise ValueError(f"the op {op_type!r} has no kernel spec")
+
+    def kernel(self, op_type: str) -> KernelSpec:
+        return next(kernel for kernel in self.kernels if kernel.op_type == op_type)
+
+    @property
+    def binaries(self) -> list[Binary]:
+        return list(dict.fromkeys(v.binary for kernel in self.kernels for v in kernel.variants))
+
+    def to_json(self) -> str:
+        body = _serde.encode(self)
+        document = {"format_version": FORMAT_VERSION, "sha256": _checksum(body), **body}
+        return json.dumps(document, separators=(",", ":")) + "\n"
+
+    @staticmethod
+    def from_json(text: str | bytes, what: str = "the manifest") -> Manifest:
+        document = _serde.parse(text, what)
+        version, checksum = document.pop("format_version", None), document.pop("sha256", None)
+        if type(version) is not int or version < 1:
+            raise BundleError(f"Cannot read {what}: it has no valid format_version.", _serde.RECOMPILE)
+        if version > FORMAT_VERSION:
+            raise BundleError(
+                f"Cannot read {what}: its format is version {version}, and this kl-core reads up to "
+                f"version {FORMAT_VERSION}.",
+                "Upgrade kernel-lens on this host to the release that compiled the bundle.",
+            )
+        manifest = _serde.decode(Manifest, document, what)
+        if checksum != _checksum(document):
+            raise BundleError(f"Cannot read {what}: it does not match its checksum.", _serde.RECOMPILE)
+        return manifest
+
+
+def _checksum(body: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(body, sort_keys=True, separators=(",", ":")).encode()).hexdigest()

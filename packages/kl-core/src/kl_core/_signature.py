@@ -1,0 +1,140 @@
+"""What a compiled model takes and gives, and the checks on its inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from kl_core._domain import Domain, Shape, SizeSource, format_shape, shape_at
+from kl_core._dtypes import DTYPES
+from kl_core._errors import InputError
+from kl_core._expr import Expr
+from kl_core._tree import Tree
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    """An input or output of the ONNX graph. `name` is the graph's, `label` the user's."""
+
+    name: str
+    label: str
+    dtype: str
+    shape: tuple[Expr, ...]
+
+    def __post_init__(self) -> None:
+        if self.dtype not in DTYPES:
+            raise ValueError(f"{self.label!r} has the unknown type {self.dtype!r}")
+
+
+@dataclass(frozen=True)
+class Update:
+    """The graph output `name` is the new value of graph input number `target`.
+
+    If `in_place`, a host may bind both to one address, and nothing is copied.
+    """
+
+    name: str
+    target: int
+    in_place: bool
+
+
+@dataclass(frozen=True)
+class Signature:
+    """The graph takes `inputs` then `states`, and gives `results` then `updates`.
+
+    A state is a module buffer that `forward` changes; state number i starts as `state/<i>.bin`.
+    `example` holds the sizes that the model was compiled at.
+    """
+
+    inputs: tuple[TensorInfo, ...]
+    results: tuple[TensorInfo, ...]
+    args: Tree
+    kwargs: Tree
+    returns: Tree
+    example: dict[str, int]
+    states: tuple[TensorInfo, ...] = ()
+    updates: tuple[Update, ...] = ()
+    domain: Domain = Domain()
+    sources: tuple[SizeSource, ...] = ()
+
+    def __post_init__(self) -> None:
+        inputs = list(range(len(self.inputs)))
+        if self.args.kind != "tuple" or self.kwargs.kind != "dict":
+            raise ValueError("the arguments are not a tuple and a dict")
+        if self.args.positions() + self.kwargs.positions() != inputs:
+            raise ValueError("the arguments do not list the inputs in order")
+        if set(self.returns.positions()) != set(range(len(self.results))):
+            raise ValueError("the return value does not list the results")
+        if not set(self.returns.positions("input")) <= set(inputs):
+            raise ValueError("the return value names an input that does not exist")
+        if any(not 0 <= update.target < len(self.graph_inputs) for update in self.updates):
+            raise ValueError("an update has no target")
+        if set(self.example) != self.domain.names:
+            raise ValueError("the example does not give each size")
+        tensors = (*self.graph_inputs, *self.results)
+        self.domain.require_known([dim for tensor in tensors for dim in tensor.shape])
+        self.domain.require_sources(self.sources, [len(tensor.shape) for tensor in self.inputs])
+
+    @property
+    def graph_inputs(self) -> tuple[TensorInfo, ...]:
+        return self.inputs + self.states
+
+    @property
+    def graph_outputs(self) -> tuple[TensorInfo, ...]:
+        targets = ((update.name, self.graph_inputs[update.target]) for update in self.updates)
+        return self.results + tuple(TensorInfo(name, t.label, t.dtype, t.shape) for name, t in targets)
+
+    def flatten(self, inputs: Any, kwargs: Mapping[str, Any] | None) -> list[Any]:
+        """The tensors of a call, in the order of `inputs`. A lone argument needs no tuple."""
+        inputs = inputs if isinstance(inputs, (tuple, list)) else (inputs,)
+        return self.args.flatten(inputs, "inputs") + self.kwargs.flatten(kwargs or {}, "kwargs")
+
+    def solve(self, dtypes: Sequence[str], shapes: Sequence[Shape]) -> dict[str, int]:
+        """The sizes that these inputs give, once all of them are known to fit."""
+        for info, dtype, shape in zip(self.inputs, dtypes, shapes, strict=True):
+            if dtype != info.dtype:
+                raise InputError(
+                    f"Input {info.label!r}: expected dtype {info.dtype}, got {dtype}.",
+                    f"Convert it to {info.dtype}, or compile with an example of {dtype}.",
+                )
+            if len(shape) != len(info.shape):
+                raise InputError(
+                    f"Input {info.label!r}: expected rank {len(info.shape)}, shape "
+                    f"{format_shape(info.shape)}, got rank {len(shape)}, shape {format_shape(shape)}.",
+                    "Reshape it, or compile with an example of that rank.",
+                )
+        sizes = {source.symbol: source.read(shapes) for source in self.sources}
+        for info, shape in zip(self.inputs, shapes, strict=True):
+            self._check_shape(info, shape, sizes)
+        violation = self.domain.violation(sizes)
+        if violation is not None:
+            came = ", ".join(
+                f"{info.label!r} {format_shape(shape)}"
+                for info, shape in zip(self.inputs, shapes, strict=True)
+                if any(dim.symbols for dim in info.shape)
+            )
+            raise InputError(
+                f"The shapes of {came} are not supported: {violation}.",
+                "Compile again with these sizes inside dynamic_shapes, or with them as the example.",
+            )
+        return sizes
+
+    def _check_shape(self, info: TensorInfo, shape: Shape, sizes: Mapping[str, int]) -> None:
+        for axis, (expected, size) in enumerate(zip(shape_at(info.shape, sizes), shape, strict=True)):
+            if size == expected:
+                continue
+            dim = info.shape[axis]
+            cause = f"Input {info.label!r}: expected shape {format_shape(info.shape)}, got {format_shape(shape)}."
+            if dim.symbols:
+                source = next(source for source in self.sources if source.symbol in dim.symbols)
+                raise InputError(
+                    f"{cause} Axis {source.axis} of {self.inputs[source.tensor].label!r} makes "
+                    f"{source.symbol} {sizes[source.symbol]}.",
+                    f"Give axis {axis} the size {expected}, or compile it with a Dim of its own.",
+                )
+            axes = f"{{{axis}: torch.export.Dim('n', min=1, max={max(size, expected)})}}"
+            raise InputError(
+                f"{cause} Axis {axis} was compiled as fixed.",
+                f"Compile with {axes} as this input's entry in dynamic_shapes=, or with dynamic_shapes=True.",
+            )

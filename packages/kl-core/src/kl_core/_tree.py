@@ -1,0 +1,108 @@
+"""The nesting of a model's arguments and results."""
+
+from __future__ import annotations
+
+import collections
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from kl_core._errors import InputError
+
+Plain = None | bool | int | float | str
+
+
+class Record(dict[Any, Any]):
+    """A dict whose items are attributes too. It stands for a returned dataclass or model output."""
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return self[name]
+        except KeyError:
+            raise AttributeError(name) from None
+
+
+@functools.cache
+def _named_tuple(fields: tuple[str, ...]) -> Any:
+    return collections.namedtuple("Result", fields, rename=True)
+
+
+@dataclass(frozen=True)
+class Tree:
+    """A container with `children` (and `keys`), or a leaf.
+
+    A "tensor" leaf's `value` is its position among the inputs or the results. An "input" leaf is a
+    result that is one of the caller's own tensors. A "constant" leaf was fixed when compiling.
+    """
+
+    kind: Literal["tensor", "input", "constant", "tuple", "list", "namedtuple", "dict", "record"]
+    value: Plain = None
+    children: tuple[Tree, ...] = ()
+    keys: tuple[str | int, ...] = ()
+
+    def __post_init__(self) -> None:
+        keyed = self.kind in ("namedtuple", "dict", "record")
+        if len(self.keys) != (len(self.children) if keyed else 0):
+            raise ValueError(f"a {self.kind} has {len(self.keys)} keys for {len(self.children)} items")
+        if self.kind in ("tensor", "input") and (type(self.value) is not int or self.value < 0):
+            raise ValueError("a tensor leaf has no position")
+
+    def positions(self, kind: str = "tensor") -> list[int]:
+        """The values of the leaves of this kind, in order."""
+        if self.kind == kind:
+            return [int(self.value or 0)]
+        return [position for child in self.children for position in child.positions(kind)]
+
+    def build(self, tensors: Sequence[Any], inputs: Sequence[Any] = ()) -> Any:
+        kind = self.kind
+        if kind == "tensor":
+            return tensors[self.value]  # type: ignore[call-overload]
+        if kind == "input":
+            return inputs[self.value]  # type: ignore[call-overload]
+        if kind == "constant":
+            return self.value
+        items = [child.build(tensors, inputs) for child in self.children]
+        if kind == "tuple":
+            return tuple(items)
+        if kind == "list":
+            return items
+        if kind == "namedtuple":
+            return _named_tuple(tuple(map(str, self.keys)))(*items)
+        return (dict if kind == "dict" else Record)(zip(self.keys, items, strict=True))
+
+    def flatten(self, given: Any, where: str) -> list[Any]:
+        """The tensors of `given`, which must be nested as this tree is and repeat its constants."""
+        if self.kind == "tensor":
+            return [given]
+        if self.kind == "constant":
+            if type(given) is not type(self.value) or repr(given) != repr(self.value):
+                came = repr(given) if isinstance(given, Plain) else f"a {type(given).__name__}"
+                raise InputError(
+                    f"{where} was {self.value!r} when the model was compiled, but {came} came.",
+                    "Arguments that are not tensors are fixed. Pass that value, or compile again.",
+                )
+            return []
+        keys: Sequence[Any]
+        if self.kind in ("dict", "record"):
+            keys = self.keys
+            if not isinstance(given, Mapping) or set(given) != set(keys):
+                came = f"the keys {list(given)}" if isinstance(given, Mapping) else type(given).__name__
+                raise _mismatch(where, f"the keys {list(keys)}", came)
+        else:
+            keys = range(len(self.children))
+            if not isinstance(given, (tuple, list)) or len(given) != len(keys):
+                came = str(len(given)) if isinstance(given, (tuple, list)) else type(given).__name__
+                raise _mismatch(where, f"{len(keys)} item{'s' * (len(keys) != 1)}", came)
+        return [
+            tensor
+            for key, child in zip(keys, self.children, strict=True)
+            for tensor in child.flatten(given[key], f"{where}[{key!r}]")
+        ]
+
+
+def _mismatch(where: str, expected: str, came: str) -> InputError:
+    return InputError(
+        f"{where}: expected {expected}, got {came}.",
+        "Pass the arguments as they were nested in the example given to compile.",
+    )
