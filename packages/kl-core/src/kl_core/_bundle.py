@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from kl_core._errors import BundleError
-from kl_core._manifest import MAX_MANIFEST_BYTES, FileRecord, Manifest
+from kl_core._errors import BackendError, BundleError
+from kl_core._manifest import MAX_MANIFEST_BYTES, BackendRecord, FileRecord, Manifest
 from kl_core._serde import RECOMPILE
 from kl_core._spec import arch_fits
 
@@ -85,13 +85,21 @@ class Bundle:
             raise BundleError(f"The bundle at {self.path} has no {name}.", RECOMPILE)
         return self.path / name
 
+    def built(self, backend: str) -> BackendRecord:
+        """What `backend` stored in the bundle."""
+        if backend not in self.manifest.backends:
+            raise BackendError(
+                f"{self.manifest.name!r} was built for {list(self.manifest.backends)}, not for {backend!r}.",
+                f"Compile it again with backends={[*self.manifest.backends, backend]}.",
+            )
+        return self.manifest.backends[backend]
+
     def require_device(self, arch: str, driver: int) -> None:
         """Refuse a GPU or a driver that the cubins do not run on."""
         binaries = [binary for binary in self.manifest.binaries if arch_fits(binary.arch, arch)]
         if self.manifest.kernels and not binaries:
             raise BundleError(
-                f"{self.manifest.name!r} was compiled for {', '.join(self.manifest.archs)}, and this "
-                f"GPU is {arch}.",
+                f"{self.manifest.name!r} was compiled for {', '.join(self.manifest.archs)}, and this GPU is {arch}.",
                 f"Compile it again with arch={[*self.manifest.archs, arch]}.",
             )
         needed = max((binary.driver for binary in binaries), default=0)

@@ -83,10 +83,7 @@ class Domain:
         """Why `sizes` lie outside the domain, or None."""
         for symbol in self.symbols:
             if not symbol.low <= sizes[symbol.name] <= symbol.high:
-                return (
-                    f"{symbol.name} is {sizes[symbol.name]}, outside the compiled range "
-                    f"{symbol.low}..{symbol.high}"
-                )
+                return f"{symbol.name} is {sizes[symbol.name]}, outside the compiled range {symbol.low}..{symbol.high}"
         for condition in self.conditions:
             if not condition.holds.evaluate(sizes):
                 given = ", ".join(f"{name} is {sizes[name]}" for name in sorted(condition.holds.symbols))

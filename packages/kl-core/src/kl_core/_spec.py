@@ -22,7 +22,10 @@ MAX_RANK = 8
 
 SCALAR_BYTES = {
     **{f"{sign}{bits}": max(bits // 8, 1) for sign in "iu" for bits in (1, 8, 16, 32, 64)},
-    **{"fp16": 2, "bf16": 2, "fp32": 4, "fp64": 8},
+    "fp16": 2,
+    "bf16": 2,
+    "fp32": 4,
+    "fp64": 8,
 }
 
 

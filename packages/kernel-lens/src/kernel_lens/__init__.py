@@ -1,0 +1,1 @@
+"""Compiles PyTorch modules with Triton kernels."""

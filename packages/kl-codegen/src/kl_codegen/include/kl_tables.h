@@ -1,0 +1,124 @@
+// The C++ form of kl_core's KernelSpec. Generated code only fills in these tables.
+#pragma once
+
+#include <stdarg.h>
+#include <stdio.h>
+
+#include "kl_math.h"
+
+#define KL_EXPORT extern "C" __attribute__((visibility("default")))
+
+// Embeds a file as `name`. The assembler reads it, so a large cubin costs no compile time.
+#define KL_CUBIN(name, file)                                                                       \
+  __asm__(".pushsection .rodata\n.balign 64\n" #name ": .incbin \"" file "\"\n.popsection"); \
+  extern "C" __attribute__((visibility("hidden"))) const char name[];
+
+namespace kl {
+
+constexpr int kMaxRank = 8, kMaxSymbols = 32, kMaxBuffers = 128, kMaxParams = 512;
+constexpr int kMaxTensorMaps = 32, kMaxValues = 3 + kMaxParams + 10 * kMaxTensorMaps, kMaxDevices = 64;
+
+struct Error {
+  char text[1024];
+
+  // Always false, so that a failing function can `return error.fail(...)`.
+  __attribute__((format(printf, 2, 3))) bool fail(const char* format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(text, sizeof text, format, arguments);
+    va_end(arguments);
+    return false;
+  }
+};
+
+union Value {
+  Int i;
+  double f;
+};
+
+// Expressions take the sizes `s`, in the order of an op's symbols.
+using Scalar = Int (*)(Math& m, const Int* s);
+using Values = void (*)(Math& m, const Int* s, Value* out);
+
+// Dimension `axis` of the node's input number `input` is scale * symbol + offset.
+struct Symbol {
+  const char* name;
+  Int low, high;
+  int input, axis;
+  Int scale, offset;
+};
+
+struct Condition {
+  Scalar holds;
+  const char* text;
+};
+
+// `reads` and `writes` are positions among the node's inputs and outputs, or -1.
+struct Buffer {
+  const char* name;
+  int onnx_type, itemsize, rank, reads, writes;
+};
+
+struct TensorMap {
+  int element_type, element_bytes, swizzle, rank;
+  uint32_t box[5];  // Outermost dimension first.
+  bool nan_fill;
+};
+
+enum class Kind { kInteger, kHalf, kBFloat, kFloat, kDouble, kPointer, kTensorMap };
+
+struct Param {
+  const char* name;
+  Kind kind;
+  int bytes, buffer;  // A buffer of -1 is the null pointer.
+  bool aligned;
+  const TensorMap* map;
+};
+
+struct Binary {
+  const char *image, *entry;
+  int arch, threads, shared_bytes, ctas;
+  bool cooperative, pdl;
+  Int scratch_bytes;
+  void* kernel;            // Set on first use: a CUkernel, which belongs to no context.
+  uint64_t ready_devices;  // One bit for each device on which its attributes are set.
+};
+
+// `values` gives the grid, then each parameter. A tensor map's offset is followed by its shape and strides.
+struct Variant {
+  Scalar guard;
+  Values values;
+  const Param* params;
+  int param_count;
+  Binary* binary;
+  const char* constants;
+};
+
+// `shapes` gives the dimensions of every buffer in turn. With `scratch`, the node has one more output.
+struct Op {
+  const char *name, *op_type;
+  const Symbol* symbols;
+  int symbol_count;
+  const Condition* conditions;
+  int condition_count;
+  const Buffer* buffers;
+  int buffer_count, input_count, output_count;
+  Values shapes;
+  Scalar scratch;
+  const Variant* variants;
+  int variant_count;
+
+  const Buffer& input(int position) const {
+    const Buffer* buffer = buffers;
+    while (buffer->reads != position) ++buffer;
+    return *buffer;
+  }
+
+  const Buffer& output(int position) const {
+    const Buffer* buffer = buffers;
+    while (buffer->writes != position) ++buffer;
+    return *buffer;
+  }
+};
+
+}  // namespace kl

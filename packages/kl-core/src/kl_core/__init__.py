@@ -1,0 +1,129 @@
+"""Where the kernel-lens packages meet: specs, bundles, errors, backends and runners."""
+
+from kl_core._backend import Backend, BuildRequest, Finding, require
+from kl_core._bundle import GRAPH, MANIFEST, WEIGHTS, Bundle, kernel_file, state_file
+from kl_core._cache import cache_dir, open_bundle, publish, staging
+from kl_core._cuda import Gpu, check_driver, cuda_call, cuda_driver, find_gpu, get_gpu
+from kl_core._cuda_runner import CudaRunner
+from kl_core._device_array import DeviceArray
+from kl_core._domain import Condition, Domain, Shape, SizeSource, Symbol, format_shape, shape_at
+from kl_core._dtypes import DTYPES, DType
+from kl_core._errors import (
+    BackendError,
+    BuildError,
+    BundleError,
+    ExpressionError,
+    InputError,
+    KernelLensError,
+    RunError,
+    TraceError,
+    UsageError,
+    ValidationError,
+)
+from kl_core._executor import Executor, Step
+from kl_core._expr import FALSE, OPERATORS, TRUE, Expr, fold
+from kl_core._helpers import KernelArguments
+from kl_core._host_runner import HostRunner
+from kl_core._log import logger, set_verbose
+from kl_core._manifest import FORMAT_VERSION, BackendRecord, Launch, Manifest, Tuning
+from kl_core._model import LoadedModel
+from kl_core._registry import backend_names, get_backend
+from kl_core._runner import Bound, Runner
+from kl_core._signature import Signature, TensorInfo, Update
+from kl_core._spec import (
+    MAX_RANK,
+    ONNX_DOMAIN,
+    SCALAR_BYTES,
+    SCHEMA_VERSION,
+    Binary,
+    Buffer,
+    KernelSpec,
+    Param,
+    TensorMap,
+    Variant,
+    arch_fits,
+    arch_number,
+)
+from kl_core._tree import Record, Tree
+
+__all__ = [
+    "DTYPES",
+    "FALSE",
+    "FORMAT_VERSION",
+    "GRAPH",
+    "MANIFEST",
+    "MAX_RANK",
+    "ONNX_DOMAIN",
+    "OPERATORS",
+    "SCALAR_BYTES",
+    "SCHEMA_VERSION",
+    "TRUE",
+    "WEIGHTS",
+    "Backend",
+    "BackendError",
+    "BackendRecord",
+    "Binary",
+    "Bound",
+    "Buffer",
+    "BuildError",
+    "BuildRequest",
+    "Bundle",
+    "BundleError",
+    "Condition",
+    "CudaRunner",
+    "DType",
+    "DeviceArray",
+    "Domain",
+    "Executor",
+    "Expr",
+    "ExpressionError",
+    "Finding",
+    "Gpu",
+    "HostRunner",
+    "InputError",
+    "KernelArguments",
+    "KernelLensError",
+    "KernelSpec",
+    "Launch",
+    "LoadedModel",
+    "Manifest",
+    "Param",
+    "Record",
+    "RunError",
+    "Runner",
+    "Shape",
+    "Signature",
+    "SizeSource",
+    "Step",
+    "Symbol",
+    "TensorInfo",
+    "TensorMap",
+    "TraceError",
+    "Tree",
+    "Tuning",
+    "Update",
+    "UsageError",
+    "ValidationError",
+    "Variant",
+    "arch_fits",
+    "arch_number",
+    "backend_names",
+    "cache_dir",
+    "check_driver",
+    "cuda_call",
+    "cuda_driver",
+    "find_gpu",
+    "fold",
+    "format_shape",
+    "get_backend",
+    "get_gpu",
+    "kernel_file",
+    "logger",
+    "open_bundle",
+    "publish",
+    "require",
+    "set_verbose",
+    "shape_at",
+    "staging",
+    "state_file",
+]

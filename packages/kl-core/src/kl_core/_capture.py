@@ -1,0 +1,131 @@
+"""Captures a run into a CUDA graph that does not depend on the runtime's host memory."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+from collections.abc import Callable
+from typing import Any
+
+from kl_core._cuda import cuda_call, cuda_driver
+from kl_core._errors import RunError
+from kl_core._helpers import WRITE_BYTES_LIMIT, KernelArguments, helper_function
+
+_MAX_UPLOAD = 64 * WRITE_BYTES_LIMIT
+
+
+class NotCapturable(Exception):
+    """Its text says why."""
+
+
+def graph_nodes(graph: Any) -> list[Any]:
+    _, count = cuda_call("cuGraphGetNodes", graph, 0)
+    return list(cuda_call("cuGraphGetNodes", graph, count)[0]) if count else []
+
+
+def node_kind(node: Any) -> str:
+    return str(cuda_call("cuGraphNodeGetType", node).name.removeprefix("CU_GRAPH_NODE_TYPE_"))
+
+
+def capture(enqueue: Callable[[], None], stream: int, device: int) -> Any:
+    """The graph of what `enqueue` queues on `stream`. None of it runs. The caller destroys it."""
+    driver = cuda_driver()
+    cuda_call("cuStreamBeginCapture", stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+    try:
+        enqueue()
+    except BaseException as error:
+        status, graph = driver.cuStreamEndCapture(stream)
+        if not status:
+            driver.cuGraphDestroy(graph)
+        if isinstance(error, RunError):
+            raise NotCapturable(f"the runtime failed under capture ({error.cause})") from error
+        raise
+    status, graph = driver.cuStreamEndCapture(stream)
+    if status:
+        raise NotCapturable(f"the runtime waits for the GPU during a run ({status.name})")
+    try:
+        _detach_from_host(graph, device)
+    except BaseException:
+        driver.cuGraphDestroy(graph)
+        raise
+    return graph
+
+
+def _detach_from_host(graph: Any, device: int) -> None:
+    """ONNX Runtime uploads small tables from pinned buffers, and frees those in a host callback.
+
+    A replay would read freed memory and free it again. So each upload becomes a kernel that carries
+    the bytes as a parameter, and the callback is called once, here.
+    """
+    nodes = [(node, node_kind(node)) for node in graph_nodes(graph)]
+    callbacks = [(node, cuda_call("cuGraphHostNodeGetParams", node)) for node, kind in nodes if kind == "HOST"]
+    try:
+        for node, kind in nodes:
+            if kind == "MEMCPY":
+                _embed_upload(graph, node, device, held=bool(callbacks))
+            elif kind not in ("KERNEL", "MEMSET", "EMPTY", "HOST"):
+                raise NotCapturable(f"a run holds a {kind.lower()} step")
+    finally:
+        for _, params in callbacks:
+            ctypes.CFUNCTYPE(None, ctypes.c_void_p)(int(params.fn))(params.userData)
+    for node, _ in callbacks:
+        before, after = _neighbours(node)
+        _replace(node, cuda_call("cuGraphAddEmptyNode", graph, before, len(before)) if after else None, after, graph)
+
+
+def _embed_upload(graph: Any, node: Any, device: int, *, held: bool) -> None:
+    driver = cuda_driver()
+    copy = cuda_call("cuGraphMemcpyNodeGetParams", node)
+    (source, source_kind), (target, target_kind) = (_end(copy, side) for side in ("src", "dst"))
+    if source_kind == target_kind == "device":
+        return
+    size = copy.WidthInBytes
+    if (
+        not held
+        or (source_kind, target_kind) != ("pinned", "device")
+        or size > _MAX_UPLOAD
+        or copy.Height * copy.Depth > 1
+    ):
+        raise NotCapturable("a run moves data between the host and the GPU")
+    data = ctypes.string_at(source, size)
+    before, after = _neighbours(node)
+    for start in range(0, size, WRITE_BYTES_LIMIT):
+        chunk = data[start : start + WRITE_BYTES_LIMIT]
+        arguments = KernelArguments([struct.pack("<Q", target + start), chunk.ljust(WRITE_BYTES_LIMIT, b"\0")])
+        params = driver.CUDA_KERNEL_NODE_PARAMS()
+        params.func, params.kernelParams = helper_function("write_bytes", device), arguments.address
+        params.gridDimX = params.gridDimY = params.gridDimZ = params.blockDimY = params.blockDimZ = 1
+        params.blockDimX = len(chunk)
+        before = [cuda_call("cuGraphAddKernelNode", graph, before, len(before), params)]
+    _replace(node, before[0], after, graph)
+
+
+def _end(copy: Any, side: str) -> tuple[int, str]:
+    """The address of one end of a copy, and "device", "pinned" or "pageable"."""
+    driver = cuda_driver()
+    on_host = getattr(copy, f"{side}MemoryType") == driver.CUmemorytype.CU_MEMORYTYPE_HOST
+    address = int(getattr(copy, f"{side}Host" if on_host else f"{side}Device")) + getattr(copy, f"{side}XInBytes")
+    status, kind = driver.cuPointerGetAttribute(driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE, address)
+    return address, "pageable" if status else "pinned" if kind == driver.CUmemorytype.CU_MEMORYTYPE_HOST else "device"
+
+
+def _neighbours(node: Any) -> tuple[list[Any], list[Any]]:
+    def ask(name: str) -> list[Any]:
+        count = cuda_call(name, node, 0)[-1]
+        return list(cuda_call(name, node, count)[0]) if count else []
+
+    return ask("cuGraphNodeGetDependencies"), ask("cuGraphNodeGetDependentNodes")
+
+
+def _replace(old: Any, new: Any, after: list[Any], graph: Any) -> None:
+    cuda_call("cuGraphDestroyNode", old)
+    for node in after:
+        cuda_call("cuGraphAddDependencies", graph, [new], [node], None, 1)
+
+
+def add_to_capture(graph: Any, stream: int) -> None:
+    """Make a copy of `graph` the next step of the capture that `stream` is in."""
+    _, _, outer, before, _, count = cuda_call("cuStreamGetCaptureInfo", stream)
+    node = cuda_call("cuGraphAddChildGraphNode", outer, before, count, graph)
+    flags = cuda_driver().CUstreamUpdateCaptureDependencies_flags.CU_STREAM_SET_CAPTURE_DEPENDENCIES
+    cuda_call("cuStreamUpdateCaptureDependencies", stream, [node], None, 1, flags)

@@ -1,0 +1,121 @@
+"""The CUDA driver, through cuda-python. Importing this module needs no GPU."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from kl_core._backend import Finding
+from kl_core._errors import RunError
+
+_NEEDS_GPU = 'Run on a host with an NVIDIA GPU and driver (check `nvidia-smi`), or use backend="reference".'
+
+
+@functools.cache
+def cuda_driver() -> Any:
+    """`cuda.bindings.driver`, initialised."""
+    try:
+        from cuda.bindings import driver
+
+        (status,) = driver.cuInit(0)
+    except (ImportError, RuntimeError, OSError) as error:
+        raise RunError(f"The CUDA driver cannot be loaded: {str(error).splitlines()[0]}", _NEEDS_GPU) from None
+    if status:
+        raise RunError(f"The CUDA driver cannot start: {status.name}.", _NEEDS_GPU)
+    return driver
+
+
+def cuda_error(name: str, status: Any) -> RunError:
+    remedy = "If an earlier kernel faulted, restart the process and run it under compute-sanitizer."
+    if "OUT_OF_MEMORY" in status.name:
+        remedy = "Free GPU memory, or use smaller inputs."
+    return RunError(f"{name} failed with {status.name}.", remedy)
+
+
+def cuda_call(name: str, *arguments: Any) -> Any:
+    """Call the driver function `name`. Gives its one result, or a tuple of several."""
+    status, *results = getattr(cuda_driver(), name)(*arguments)
+    if status:
+        raise cuda_error(name, status)
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """A device. `driver` is the CUDA version that its driver supports, such as 13000."""
+
+    ordinal: int
+    name: str
+    arch: str
+    driver: int
+
+    @functools.cached_property
+    def context(self) -> Any:
+        """The primary context, which PyTorch and the runtimes use too."""
+        return cuda_call("cuDevicePrimaryCtxRetain", self.ordinal)
+
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        """Work on this device, unhindered by a stream capture that the application has under way."""
+        relaxed = cuda_driver().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        cuda_call("cuCtxPushCurrent", self.context)
+        mode = cuda_call("cuThreadExchangeStreamCaptureMode", relaxed)
+        try:
+            yield
+        finally:
+            cuda_driver().cuThreadExchangeStreamCaptureMode(mode)
+            cuda_driver().cuCtxPopCurrent()
+
+
+@functools.cache
+def get_gpu(ordinal: int) -> Gpu:
+    attribute = cuda_driver().CUdevice_attribute
+    major = cuda_call("cuDeviceGetAttribute", attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, ordinal)
+    minor = cuda_call("cuDeviceGetAttribute", attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, ordinal)
+    name = cuda_call("cuDeviceGetName", 256, ordinal).split(b"\0")[0].decode()
+    return Gpu(ordinal, name, f"sm_{major}{minor}", cuda_call("cuDriverGetVersion"))
+
+
+def current_gpu() -> Gpu:
+    """The device of this thread's context, or else the first one."""
+    status, device = cuda_driver().cuCtxGetDevice()
+    return get_gpu(0 if status else int(device))
+
+
+def find_gpu() -> Gpu | None:
+    try:
+        return current_gpu()
+    except RunError:
+        return None
+
+
+def check_driver() -> Finding:
+    try:
+        gpu = current_gpu()
+    except RunError as error:
+        return Finding("NVIDIA GPU", False, error.cause, "run", _NEEDS_GPU)
+    detail = f"{gpu.name} ({gpu.arch}), driver for CUDA {gpu.driver // 1000}.{gpu.driver % 1000 // 10}"
+    return Finding("NVIDIA GPU", gpu.driver >= 12040, detail, "run", "Upgrade the NVIDIA driver to 550 or newer.")
+
+
+def device_of(address: int) -> int:
+    return int(
+        cuda_call(
+            "cuPointerGetAttribute", cuda_driver().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address
+        )
+    )
+
+
+def wait_for(stream: int, producer: int) -> None:
+    """Order what `stream` does next after all that `producer` has queued."""
+    if max(stream, 1) == max(producer, 1):
+        return
+    event = cuda_call("cuEventCreate", cuda_driver().CUevent_flags.CU_EVENT_DISABLE_TIMING)
+    try:
+        cuda_call("cuEventRecord", event, producer)
+        cuda_call("cuStreamWaitEvent", stream, event, 0)
+    finally:
+        cuda_driver().cuEventDestroy(event)

@@ -1,0 +1,235 @@
+"""The runner for executors that work on a GPU: binding, streams and replay."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from kl_core._bundle import Bundle
+from kl_core._cuda import cuda_call, current_gpu, get_gpu, wait_for
+from kl_core._device_array import DeviceArray, release_spare_memory
+from kl_core._errors import InputError, RunError, UsageError
+from kl_core._helpers import strided_copy
+from kl_core._lane import MAX_SHAPES, Lane, OpenExecutor, Plan
+from kl_core._libraries import Library, Torch, library_of, stream_handle
+from kl_core._runner import Bound, Runner
+from kl_core._views import View, is_torch, view_of
+
+
+@dataclass(frozen=True)
+class _Call:
+    """A call whose inputs have passed the checks."""
+
+    views: list[View]
+    library: Library
+    plan: Plan
+    device: int
+    stream: int
+
+    def empty(self, position: int) -> tuple[Any, int]:
+        layout = self.plan.layout
+        return self.library.empty(layout.shapes[position], layout.dtypes[position], self.device, self.stream)
+
+
+def _close(lanes: dict[int, Lane]) -> None:
+    with contextlib.ExitStack() as stack:
+        stack.callback(release_spare_memory)
+        while lanes:
+            stack.callback(lanes.popitem()[1].close)
+
+
+def _close_quietly(lanes: dict[int, Lane]) -> None:
+    with contextlib.suppress(RunError):
+        _close(lanes)
+
+
+class CudaRunner(Runner):
+    """`open_executor(gpu, stream)` is called once for each device that inputs arrive on."""
+
+    def __init__(self, bundle: Bundle, open_executor: OpenExecutor) -> None:
+        super().__init__(bundle)
+        self._open_executor = open_executor
+        self._lanes: dict[int, Lane] = {}
+        self._lock = threading.Lock()
+        self._paused = 0
+        # For torch tensors, by shapes, dtypes and devices: all that the checks would find again.
+        self._known: dict[tuple[Any, ...], tuple[Plan, list[Callable[[], Any]], Callable[[], int], int]] = {}
+        signature = self._signature
+        flat = all(child.kind == "tensor" for child in signature.args.children) and not signature.kwargs.children
+        self._flat_count = len(signature.inputs) if flat else -1
+        self._returns_one = signature.returns.kind == "tensor"
+        weakref.finalize(self, _close_quietly, self._lanes).atexit = False
+
+    def run(self, inputs: Any, kwargs: Mapping[str, Any] | None = None, stream: Any = None) -> Any:
+        flat = type(inputs) is tuple and len(inputs) == self._flat_count and not kwargs
+        arrays = inputs if flat else self._signature.flatten(inputs, kwargs)
+        key: list[Any] = []
+        addresses = []
+        try:
+            for array in arrays:
+                key += (array.shape, array.dtype, array.get_device(), array.is_contiguous())
+                addresses.append(array.data_ptr())
+            plan, makers, current_stream, alignment = self._known[tuple(key)]
+        except (AttributeError, KeyError, RuntimeError, TypeError):
+            return self._run_checked(arrays, stream, tuple(key))
+        for address in addresses:
+            if address % alignment or not address:
+                return self._run_checked(arrays, stream)
+        handle = current_stream()
+        if (stream is not None and stream_handle(stream) != handle) or (
+            self._written and self._overlap(plan, addresses)
+        ):
+            return self._run_checked(arrays, stream)
+        fresh = []
+        for make in makers:
+            tensor = make()
+            fresh.append(tensor)
+            addresses.append(tensor.data_ptr())
+        plan.lane.launch(plan, tuple(addresses), handle)
+        return fresh[0] if self._returns_one else self._signature.returns.build(fresh, arrays)
+
+    def bind(
+        self, inputs: Any, kwargs: Mapping[str, Any] | None = None, outputs: Any = None, stream: Any = None
+    ) -> Bound:
+        arrays = self._signature.flatten(inputs, kwargs)
+        call = self._check(arrays, stream)
+        plan, lane = call.plan, call.plan.lane
+        given = [] if outputs is None else self._listed(outputs)
+        views = call.views + [view_of(array, "outputs", call.stream) for array in given]
+        self._require_bindable(views, plan.layout, call.device, lane.executor.alignment)
+        made = [call.empty(at) for at in plan.layout.fresh[len(given) :]]
+        addresses = (*(view.address for view in views), *(address for _, address in made))
+        returned = self._signature.returns.build(given + [array for array, _ in made], arrays)
+        launch, device, fixed = lane.launch, call.device, call.stream
+        if stream is None and isinstance(call.library, Torch):
+            current = call.library.raw_stream
+            return Bound(returned, lambda: launch(plan, addresses, current(device)), (self, views, made))
+        return Bound(returned, functools.partial(launch, plan, addresses, fixed), (self, views, made, stream))
+
+    def reset_state(self) -> None:
+        self._require_open()
+        for lane in list(self._lanes.values()):
+            lane.reset_state()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            self._known.clear()
+            _close(self._lanes)
+
+    @property
+    def why_not_replayed(self) -> str | None:
+        """Why calls run plainly, or None if they are replayed from CUDA graphs."""
+        return next((lane.why_plain for lane in list(self._lanes.values()) if lane.why_plain), None)
+
+    @contextlib.contextmanager
+    def plainly(self) -> Iterator[None]:
+        """Replay nothing meanwhile, so that the plugin performs each launch and observers see it."""
+        self._pause(1)
+        try:
+            yield
+        finally:
+            self._pause(-1)
+
+    def _pause(self, change: int) -> None:
+        with self._lock:
+            self._paused += change
+            for lane in self._lanes.values():
+                lane.paused = self._paused
+
+    def _overlap(self, plan: Plan, addresses: list[int]) -> bool:
+        sizes = plan.nbytes
+        return any(
+            other != index and start < addresses[index] + sizes[index] and addresses[index] < start + sizes[other]
+            for index in self._written
+            for other, start in enumerate(addresses)
+        )
+
+    def _lane(self, device: int, stream: int) -> Lane:
+        with self._lock:
+            self._require_open()
+            if device in self._lanes:
+                return self._lanes[device]
+            if self._signature.states and self._lanes:
+                raise InputError(
+                    f"The model's state is on cuda:{min(self._lanes)}, and the inputs are on cuda:{device}.",
+                    "Load the model once for each GPU.",
+                )
+            with get_gpu(device).current():
+                if cuda_call("cuStreamIsCapturing", stream):
+                    raise UsageError("A model cannot load during a CUDA graph capture.", "Run it once before.")
+            lane = self._lanes[device] = Lane(self.bundle, get_gpu(device), self._open_executor)
+            lane.paused = self._paused
+            return lane
+
+    def _check(self, arrays: Sequence[Any], stream: Any) -> _Call:
+        handle = stream_handle(stream)
+        views = [view_of(array, label, handle) for array, label in zip(arrays, self._labels, strict=True)]
+        sizes = self._solve(views)
+        device = next((view.device for view in views if view.device is not None), None)
+        for view, label in zip(views, self._labels, strict=True):
+            if view.device not in (None, device) or (view.device is None and is_torch(view.owner)):
+                expected = "a CUDA device" if device is None else f"device cuda:{device}"
+                came = "cpu" if view.device is None else f"cuda:{view.device}"
+                raise InputError(
+                    f"Input {label!r}: expected {expected}, got {came}.",
+                    'Move all inputs to one GPU, pass numpy arrays, or use backend="reference".',
+                )
+        device = current_gpu().ordinal if device is None else device
+        library = library_of(arrays)
+        if handle is None:
+            choices = (library.current_stream(device), *(view.stream for view in views), 0)
+            handle = next(choice for choice in choices if choice is not None)
+            if handle > 1:  # DLPack producers were promised the default stream.
+                views = [view_of(array, label, handle) for array, label in zip(arrays, self._labels, strict=True)]
+        return _Call(views, library, self._lane(device, handle).plan(sizes), device, handle)
+
+    def _run_checked(self, arrays: Sequence[Any], stream: Any, key: tuple[Any, ...] = ()) -> Any:
+        call = self._check(arrays, stream)
+        plan, lane, views = call.plan, call.plan.lane, call.views
+        with lane.gpu.current():
+            staged = [self._stage(call, index) for index in range(len(views))]
+            fresh = [call.empty(at) for at in plan.layout.fresh]
+            lane.launch(plan, tuple(address for _, address in staged + fresh), call.stream)
+            for index in self._written:
+                copy, address = staged[index]
+                if views[index].device is None:
+                    views[index].raw()[...] = copy.numpy().view(views[index].raw().dtype)
+                elif copy is not None:
+                    strided_copy(views[index], address, call.stream, gather=False)
+        results = [array for array, _ in fresh[: len(self._signature.results)]]
+        if all(view.device is None for view in views):
+            results = [array.numpy() for array in results]
+        elif isinstance(call.library, Torch) and len(key) == 4 * len(views) and all(v.is_dense for v in views):
+            self._remember(key, call, call.library)
+        return self._signature.returns.build(results, arrays)
+
+    @staticmethod
+    def _stage(call: _Call, index: int) -> tuple[Any, int]:
+        """A dense, aligned copy on the GPU if the input needs one, and the address to bind."""
+        view = call.views[index]
+        if view.device is None:
+            uploaded = DeviceArray(view.shape, view.dtype, call.device, call.stream)
+            uploaded.upload(view.raw())
+            return uploaded, uploaded.address
+        if view.stream is not None:
+            wait_for(call.stream, view.stream)
+        if view.is_dense and view.address % call.plan.lane.executor.alignment == 0:
+            return None, view.address
+        copy, address = call.empty(index)
+        strided_copy(view, address, call.stream, gather=True)
+        return copy, address
+
+    def _remember(self, key: tuple[Any, ...], call: _Call, torch: Torch) -> None:
+        layout = call.plan.layout
+        makers = [torch.maker(layout.shapes[at], layout.dtypes[at], call.device) for at in layout.fresh]
+        current_stream = functools.partial(torch.raw_stream, call.device)
+        with self._lock:
+            if len(self._known) >= 4 * MAX_SHAPES:
+                self._known.clear()
+            self._known[key] = (call.plan, makers, current_stream, call.plan.lane.executor.alignment)

@@ -1,0 +1,132 @@
+"""GPU memory for hosts that have no array library of their own."""
+
+from __future__ import annotations
+
+import collections
+import math
+import sys
+from typing import Any
+
+import numpy as np
+
+from kl_core import _dlpack
+from kl_core._cuda import Gpu, cuda_call, cuda_driver, current_gpu, get_gpu, wait_for
+from kl_core._domain import Shape
+from kl_core._dtypes import DTYPES
+from kl_core._errors import InputError, RunError
+
+_MAX_SPARE_BLOCKS, _MAX_SPARE_BYTES = 256, 4 << 30
+
+# Freed blocks, oldest first, as ((device, stream, size), address). The driver's own free waits for the
+# whole GPU, while a block that stays on its stream can be used again at once. Finalisers add to this
+# at any moment, so it is touched only by single deque operations, which need no lock.
+_spare: collections.deque[tuple[tuple[int, int, int], int]] = collections.deque()
+
+
+def release_spare_memory(keep_blocks: int = 0, keep_bytes: int = 0) -> None:
+    while _spare and (len(_spare) > keep_blocks or sum(key[2] for key, _ in _spare.copy()) > keep_bytes):
+        try:
+            (device, _, _), address = _spare.popleft()
+        except IndexError:
+            return
+        with get_gpu(device).current():
+            cuda_driver().cuMemFree(address)
+
+
+def _allocate(gpu: Gpu, key: tuple[int, int, int]) -> int:
+    for block in reversed(_spare.copy()):
+        if block[0] == key:
+            try:
+                _spare.remove(block)
+            except ValueError:
+                continue
+            return block[1]
+    release_spare_memory(_MAX_SPARE_BLOCKS, _MAX_SPARE_BYTES)
+    with gpu.current():
+        try:
+            return int(cuda_call("cuMemAlloc", key[2]))
+        except RunError:
+            release_spare_memory()
+            return int(cuda_call("cuMemAlloc", key[2]))
+
+
+class DeviceArray:
+    """A dense array on a GPU, which any library takes through DLPack or `__cuda_array_interface__`.
+
+    Its contents are ready in the order of `stream`, and its memory is reused in that order too.
+    """
+
+    address = 0
+
+    def __init__(self, shape: Shape, dtype: str, device: int | None = None, stream: int = 0) -> None:
+        self.shape, self.dtype, self.stream = tuple(shape), dtype, stream
+        self.nbytes = DTYPES[dtype].itemsize * math.prod(shape)
+        self._gpu = current_gpu() if device is None else get_gpu(device)
+        # Eight sizes to each power of two, so that arrays of varying shapes share blocks.
+        step = max(512, 1 << max(self.nbytes.bit_length() - 4, 0))
+        self._key = (self._gpu.ordinal, max(stream, 1), max(-(-self.nbytes // step), 1) * step)
+        self.address = _allocate(self._gpu, self._key)
+
+    def __del__(self) -> None:
+        if self.address and not sys.is_finalizing():
+            _spare.append((self._key, self.address))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return DeviceArray.from_numpy, (self.numpy(),)
+
+    @staticmethod
+    def from_numpy(array: np.ndarray[Any, Any], device: int | None = None, stream: int = 0) -> DeviceArray:
+        if array.dtype.name not in DTYPES or not array.dtype.isnative:
+            raise InputError(f"The dtype {array.dtype} is not supported.", f"Use one of {', '.join(DTYPES)}.")
+        made = DeviceArray(array.shape, array.dtype.name, device, stream)
+        made.upload(array)
+        return made
+
+    @property
+    def device(self) -> int:
+        return self._gpu.ordinal
+
+    def upload(self, array: np.ndarray[Any, Any]) -> None:
+        """Overwrite the contents with the bytes of `array`, and wait for that."""
+        dense = np.ascontiguousarray(array)
+        if dense.nbytes != self.nbytes:
+            raise InputError(f"Expected {self.nbytes} bytes, got {dense.nbytes}.", "Match the shape and dtype.")
+        with self._gpu.current():
+            cuda_call("cuMemcpyHtoDAsync", self.address, dense.ctypes.data, self.nbytes, self.stream)
+            cuda_call("cuStreamSynchronize", self.stream)
+
+    def numpy(self) -> np.ndarray[Any, Any]:
+        """A copy on the host, once the stream has produced it."""
+        host = np.empty(self.shape, DTYPES[self.dtype].numpy())
+        with self._gpu.current():
+            cuda_call("cuMemcpyDtoHAsync", host.ctypes.data, self.address, self.nbytes, self.stream)
+            cuda_call("cuStreamSynchronize", self.stream)
+        return host
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        dtype = DTYPES[self.dtype]
+        return {
+            "version": 3,
+            "data": (self.address, False),
+            "shape": self.shape,
+            "strides": None,
+            "typestr": dtype.typestr or f"<V{dtype.itemsize}",
+            "stream": max(self.stream, 1),
+        }
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _dlpack.CUDA, self.device
+
+    def __dlpack__(
+        self, *, stream: int | None = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None
+    ) -> Any:
+        if copy or (dl_device is not None and tuple(dl_device) != self.__dlpack_device__()):
+            raise BufferError("A DeviceArray is only shared where it lies. Use its numpy() for a copy.")
+        if stream != -1:
+            with self._gpu.current():
+                wait_for(stream or 1, self.stream)
+        return _dlpack.make_capsule(self.address, self.shape, DTYPES[self.dtype], self.device, self)
+
+    def __repr__(self) -> str:
+        return f"DeviceArray(shape={self.shape}, dtype={self.dtype}, device={self.device})"

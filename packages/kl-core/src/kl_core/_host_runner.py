@@ -1,0 +1,125 @@
+"""The runner for executors that work in host memory."""
+
+from __future__ import annotations
+
+import math
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from kl_core._bundle import Bundle, state_file
+from kl_core._domain import Shape
+from kl_core._dtypes import DTYPES
+from kl_core._errors import InputError, UsageError
+from kl_core._executor import Executor
+from kl_core._runner import Bound, Layout, Runner
+from kl_core._views import View, is_torch, view_of
+
+Array = np.ndarray[Any, Any]
+
+
+def _empty(shape: Shape, dtype: str) -> Array:
+    """Unsigned integers as wide as `dtype`, aligned as GPU memory is."""
+    itemsize = DTYPES[dtype].itemsize
+    size = itemsize * math.prod(shape)
+    memory = np.empty(size + 256, np.uint8)
+    start = -memory.ctypes.data % 256
+    return memory[start : start + size].view(f"<u{itemsize}").reshape(shape)
+
+
+class HostRunner(Runner):
+    """Takes numpy arrays and torch tensors, and answers in kind. CUDA tensors are copied both ways."""
+
+    def __init__(self, bundle: Bundle, executor: Executor) -> None:
+        super().__init__(bundle)
+        self._executor = executor
+        self._lock = threading.Lock()
+        states = self._signature.states
+        self._states = [_empty(tuple(dim.integer({}) for dim in s.shape), s.dtype) for s in states]
+        self.reset_state()
+
+    def run(self, inputs: Any, kwargs: Mapping[str, Any] | None = None, stream: Any = None) -> Any:
+        self._refuse_stream(stream)
+        arrays = self._signature.flatten(inputs, kwargs)
+        views = [view_of(array, label) for array, label in zip(arrays, self._labels, strict=True)]
+        layout = Layout.of(self._signature, self._solve(views), self._executor)
+        dense = [self._to_dense(view, label) for view, label in zip(views, self._labels, strict=True)]
+        fresh = [_empty(layout.shapes[at], layout.dtypes[at]) for at in layout.fresh]
+        self._execute(layout, dense, fresh)
+        for index in self._written:
+            if views[index].device is not None:
+                arrays[index].detach().copy_(self._typed(dense[index], views[index].dtype, arrays))
+            elif dense[index].ctypes.data != views[index].address:
+                views[index].raw()[...] = dense[index]
+        return self._signature.returns.build(self._results(fresh, arrays), arrays)
+
+    def bind(
+        self, inputs: Any, kwargs: Mapping[str, Any] | None = None, outputs: Any = None, stream: Any = None
+    ) -> Bound:
+        self._refuse_stream(stream)
+        arrays = self._signature.flatten(inputs, kwargs)
+        views = [view_of(array, label) for array, label in zip(arrays, self._labels, strict=True)]
+        layout = Layout.of(self._signature, self._solve(views), self._executor)
+        given = [] if outputs is None else self._listed(outputs)
+        targets = [view_of(array, "outputs") for array in given]
+        self._require_bindable(views + targets, layout, None, self._executor.alignment)
+        fresh = [view.raw() for view in targets]
+        fresh += [_empty(layout.shapes[at], layout.dtypes[at]) for at in layout.fresh[len(given) :]]
+        dense = [view.raw() for view in views]
+        returned = self._signature.returns.build(given or self._results(fresh, arrays), arrays)
+        return Bound(returned, lambda: self._execute(layout, dense, fresh), views)
+
+    def reset_state(self) -> None:
+        with self._lock:
+            self._require_open()
+            for index, state in enumerate(self._states):
+                state[...] = np.fromfile(self.bundle.file(state_file(index)), state.dtype).reshape(state.shape)
+
+    def close(self) -> None:
+        with self._lock:
+            if not self._closed:
+                self._closed = True
+                self._executor.close()
+
+    @staticmethod
+    def _refuse_stream(stream: Any) -> None:
+        if stream is not None:
+            raise UsageError("This backend runs on the CPU, so it has no stream.", "Leave stream= out.")
+
+    def _to_dense(self, view: View, label: str) -> Array:
+        if view.device is not None:
+            if not is_torch(view.owner):
+                raise InputError(f"Input {label!r}: expected host memory, got cuda:{view.device}.", "Pass numpy.")
+            view = view_of(view.owner.detach().cpu(), label)
+        if view.is_dense and view.address % self._executor.alignment == 0:
+            return view.raw()
+        copy = _empty(view.shape, view.dtype)
+        copy[...] = view.raw()
+        return copy
+
+    def _execute(self, layout: Layout, inputs: list[Array], fresh: list[Array]) -> None:
+        with self._lock:
+            self._require_open()
+            inputs = inputs + self._states
+            step = self._executor.prepare(layout.shapes)
+            try:
+                step.enqueue(layout.addresses([a.ctypes.data for a in inputs], [a.ctypes.data for a in fresh]))
+            finally:
+                step.close()
+            for at, target in layout.copies:
+                inputs[target][...] = fresh[layout.fresh.index(at)]
+
+    def _results(self, fresh: list[Array], like: Sequence[Any]) -> list[Any]:
+        return [self._typed(raw, info.dtype, like) for raw, info in zip(fresh, self._signature.results, strict=False)]
+
+    @staticmethod
+    def _typed(raw: Array, dtype: str, like: Sequence[Any]) -> Any:
+        torch = sys.modules.get("torch")
+        tensors = [array for array in like if is_torch(array)]
+        if torch is None or (like and not tensors):
+            return raw.view(DTYPES[dtype].numpy())
+        tensor = torch.from_numpy(raw).view(getattr(torch, dtype))
+        return tensor.to(tensors[0].device) if tensors else tensor

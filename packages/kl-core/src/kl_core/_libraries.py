@@ -1,0 +1,92 @@
+"""The caller's array library: its current stream, and its allocator for our outputs.
+
+None of them is imported here. A library that made an input is loaded already.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from kl_core._device_array import DeviceArray
+from kl_core._domain import Shape
+from kl_core._dtypes import DTYPES
+from kl_core._errors import UsageError
+from kl_core._views import is_torch
+
+
+def stream_handle(stream: Any) -> int | None:
+    """The `CUstream` of an integer, or of a stream object from torch, CuPy or cuda-python."""
+    if stream is None:
+        return None
+    if hasattr(stream, "__cuda_stream__"):
+        protocol = stream.__cuda_stream__
+        return int((protocol() if callable(protocol) else protocol)[1])
+    handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
+    if isinstance(handle, (bool, float)) or not hasattr(handle, "__int__") or int(handle) < 0:
+        raise UsageError(f"stream={stream!r} is not a CUDA stream.", "Pass a stream object or its handle.")
+    return int(handle)
+
+
+class Library:
+    """For arrays of any other origin, outputs are `DeviceArray`s."""
+
+    def current_stream(self, device: int) -> int | None:
+        return None
+
+    def empty(self, shape: Shape, dtype: str, device: int, stream: int) -> tuple[Any, int]:
+        """A new array and its address."""
+        array = DeviceArray(shape, dtype, device, stream)
+        return array, array.address
+
+
+class Torch(Library):
+    def __init__(self) -> None:
+        self._torch = torch = sys.modules["torch"]
+        public = lambda device: torch.cuda.current_stream(device).cuda_stream  # noqa: E731
+        self.raw_stream: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream", public)
+
+    def current_stream(self, device: int) -> int:
+        return self.raw_stream(device)
+
+    def maker(self, shape: Shape, dtype: str, device: int) -> Callable[[], Any]:
+        """A quick way to allocate such tensors on the current stream."""
+        torch = self._torch
+        return functools.partial(torch.empty, shape, dtype=getattr(torch, dtype), device=torch.device("cuda", device))
+
+    def empty(self, shape: Shape, dtype: str, device: int, stream: int) -> tuple[Any, int]:
+        cuda = self._torch.cuda
+        other = None
+        if max(stream, 1) != max(self.raw_stream(device), 1):
+            other = cuda.ExternalStream(stream, device) if stream > 1 else cuda.default_stream(device)
+        with cuda.stream(other):
+            tensor = self.maker(shape, dtype, device)()
+        return tensor, tensor.data_ptr()
+
+
+class CuPy(Library):
+    def __init__(self) -> None:
+        self._cupy = sys.modules["cupy"]
+
+    def current_stream(self, device: int) -> int:
+        return int(self._cupy.cuda.get_current_stream(device).ptr)
+
+    def empty(self, shape: Shape, dtype: str, device: int, stream: int) -> tuple[Any, int]:
+        if DTYPES[dtype].typestr is None:
+            return super().empty(shape, dtype, device, stream)
+        cuda = self._cupy.cuda
+        current = cuda.get_current_stream(device)
+        with cuda.Device(device), current if current.ptr == stream else cuda.ExternalStream(stream, device):
+            array = self._cupy.empty(shape, dtype)
+        return array, array.data.ptr
+
+
+def library_of(arrays: Sequence[Any]) -> Library:
+    if any(map(is_torch, arrays)):
+        return Torch()
+    cupy = sys.modules.get("cupy")
+    if cupy is not None and any(isinstance(array, cupy.ndarray) for array in arrays):
+        return CuPy()
+    return Library()

@@ -1,0 +1,119 @@
+"""Finds where a captured graph holds the addresses of its inputs and outputs, to change them later.
+
+The run is captured twice, with every address moved by a distance of its own. A word that moved by
+one of those distances follows that address. If anything else differs, the graph is not moved.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from kl_core._capture import NotCapturable, graph_nodes, node_kind
+from kl_core._cuda import cuda_call, cuda_driver, cuda_error
+from kl_core._helpers import KernelArguments
+
+_MASK = 2**64 - 1
+_BUFFER_POINTER, _BUFFER_SIZE = 1, 2
+_LAUNCH = ("gridDimX", "gridDimY", "gridDimZ", "blockDimX", "blockDimY", "blockDimZ", "sharedMemBytes")
+
+
+class Patch:
+    """One node. `words` may hold addresses; `fixed` is what must not differ between captures."""
+
+    fixed: tuple[Any, ...] = ()
+    words: Any = ()
+
+    def __init__(self, node: Any) -> None:
+        self.node = node
+        self.sites: list[tuple[int, int, int]] = []  # word, address's position, offset from it
+
+    def apply(self, executable: Any, addresses: Sequence[int], context: Any) -> None:
+        raise NotImplementedError
+
+
+class _Kernel(Patch):
+    def __init__(self, node: Any) -> None:
+        super().__init__(node)
+        self._params = params = cuda_call("cuGraphKernelNodeGetParams", node)
+        self.fixed = (int(params.func), int(params.kern), *(getattr(params, name) for name in _LAUNCH))
+        self._arguments = KernelArguments(_kernel_values(params))
+        self.words = self._arguments.words
+        params.kernelParams, params.extra = self._arguments.address, 0
+        self._set = cuda_driver().cuGraphExecKernelNodeSetParams
+
+    def apply(self, executable: Any, addresses: Sequence[int], context: Any) -> None:
+        words = self.words
+        for word, position, offset in self.sites:
+            words[word] = addresses[position] + offset
+        (status,) = self._set(executable, self.node, self._params)
+        if status:
+            raise cuda_error("cuGraphExecKernelNodeSetParams", status)
+
+
+def _kernel_values(params: Any) -> list[bytes]:
+    driver = cuda_driver()
+    places = []
+    for index in itertools.count():
+        status, offset, size = driver.cuFuncGetParamInfo(params.func, index) if int(params.func) else (1, 0, 0)
+        if status and int(params.kern):
+            status, offset, size = driver.cuKernelGetParamInfo(params.kern, index)
+        if status:
+            break
+        places.append((offset, size))
+    if not places and (params.kernelParams or params.extra):
+        raise NotCapturable("a kernel's parameters cannot be listed")
+    if params.kernelParams:
+        pointers = (ctypes.c_uint64 * len(places)).from_address(params.kernelParams)
+        return [ctypes.string_at(pointer, size) for pointer, (_, size) in zip(pointers, places, strict=True)]
+    if not places:
+        return []
+    extra = ctypes.cast(params.extra, ctypes.POINTER(ctypes.c_uint64))
+    options = {extra[at]: extra[at + 1] for at in itertools.takewhile(extra.__getitem__, itertools.count(0, 2))}
+    data = ctypes.string_at(options[_BUFFER_POINTER], ctypes.c_size_t.from_address(options[_BUFFER_SIZE]).value)
+    return [data[offset : offset + size].ljust(size, b"\0") for offset, size in places]
+
+
+class _Memory(Patch):
+    """A copy or a fill."""
+
+    def __init__(self, node: Any, kind: str, pointers: Sequence[str], sizes: Sequence[str]) -> None:
+        super().__init__(node)
+        self._kind, self._pointers = kind, pointers
+        self._params = cuda_call(f"cuGraph{kind}NodeGetParams", node)
+        self.fixed = tuple(getattr(self._params, name) for name in sizes)
+        self.words = [int(getattr(self._params, name)) for name in pointers]
+
+    def apply(self, executable: Any, addresses: Sequence[int], context: Any) -> None:
+        for word, position, offset in self.sites:
+            setattr(self._params, self._pointers[word], (addresses[position] + offset) & _MASK)
+        cuda_call(f"cuGraphExec{self._kind}NodeSetParams", executable, self.node, self._params, context)
+
+
+def _read(node: Any) -> Patch:
+    kind = node_kind(node)
+    if kind == "MEMCPY":
+        sizes = ("WidthInBytes", "Height", "Depth", "srcXInBytes", "dstXInBytes", "srcY", "dstY")
+        return _Memory(node, "Memcpy", ("srcDevice", "dstDevice"), sizes)
+    if kind == "MEMSET":
+        return _Memory(node, "Memset", ("dst",), ("value", "elementSize", "width", "height"))
+    return _Kernel(node) if kind == "KERNEL" else Patch(node)
+
+
+def find_patches(graph: Any, addresses: Sequence[int], moved_graph: Any, moved: Sequence[int]) -> list[Patch]:
+    """The nodes of `graph` that hold any of `addresses`. No two may have moved alike."""
+    distances = {(new - old) & _MASK: at for at, (old, new) in enumerate(zip(addresses, moved, strict=True))}
+    ours, theirs = ([_read(node) for node in graph_nodes(g)] for g in (graph, moved_graph))
+    if [(type(p), p.fixed, len(p.words)) for p in ours] != [(type(p), p.fixed, len(p.words)) for p in theirs]:
+        raise NotCapturable("the runtime chooses its kernels by address")
+    for patch, other in zip(ours, theirs, strict=True):
+        for word, (old, new) in enumerate(zip(patch.words[:], other.words[:], strict=True)):
+            if old == new:
+                continue
+            position = distances.get((new - old) & _MASK)
+            if position is None:
+                raise NotCapturable("a kernel's parameters change from run to run")
+            patch.sites.append((word, position, old - addresses[position]))
+    return [patch for patch in ours if patch.sites]

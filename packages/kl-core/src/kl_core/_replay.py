@@ -1,0 +1,136 @@
+"""The CUDA graphs of one shape, ready to launch at whatever addresses a call brings."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable
+from typing import Any
+
+from kl_core._capture import NotCapturable
+from kl_core._cuda import Gpu, cuda_call, cuda_driver
+from kl_core._errors import RunError
+from kl_core._log import logger
+from kl_core._relocate import Patch, find_patches
+
+Addresses = tuple[int, ...]
+
+# A loop that drops its last result sees two output addresses in turn, so few executables serve it.
+_MAX_EXECUTABLES, _MAX_REMEMBERED = 4, 64
+# Libraries choose kernels by alignment up to this, so a graph moves only by multiples of it.
+_ALIGNMENT = 256
+
+
+class Replays:
+    """`ready` maps addresses to an executable graph. The caller serialises all use of this."""
+
+    def __init__(self, gpu: Gpu, record: Callable[[Addresses], Any], largest: int) -> None:
+        """`record` captures a run. `largest` is the size in bytes of the largest tensor."""
+        self.ready: dict[Addresses, Any] = {}
+        self._gpu, self._record, self._largest = gpu, record, largest
+        self._graph: Any = None
+        self._origin: Addresses = ()
+        self._patches: list[Patch] | None = None
+        self._movable = True
+        self._movers: collections.deque[Addresses] = collections.deque()
+        self._fixed: collections.deque[Addresses] = collections.deque()
+        self._seen: collections.deque[Addresses] = collections.deque(maxlen=_MAX_REMEMBERED)
+
+    def move(self, addresses: Addresses) -> Any:
+        """Point the oldest executable at `addresses`, if that takes no more than patching it."""
+        if len(self._movers) < _MAX_EXECUTABLES or not self._fits(addresses):
+            return None
+        old = self._movers.popleft()
+        executable = self.ready.pop(old)
+        return self._patch(executable, old, addresses)
+
+    def get(self, addresses: Addresses) -> Any:
+        """An executable for `addresses`, or None if a plain run is the better way this time."""
+        if self._graph is None:
+            self._graph, self._origin = self._record(addresses), addresses
+            return self._patch(cuda_call("cuGraphInstantiate", self._graph, 0), addresses, addresses)
+        if self._patches is None and self._movable:
+            self._learn()
+        if self._movable and self._fits(addresses):
+            moved = self.move(addresses)
+            return moved or self._patch(cuda_call("cuGraphInstantiate", self._graph, 0), self._origin, addresses)
+        if addresses not in self._seen:
+            self._seen.append(addresses)
+            return None
+        return self._capture_fixed(addresses)
+
+    def close(self) -> None:
+        for executable in self.ready.values():
+            cuda_driver().cuGraphExecDestroy(executable)
+        if self._graph is not None:
+            cuda_driver().cuGraphDestroy(self._graph)
+        self.ready.clear()
+        self._movers.clear()
+        self._fixed.clear()
+        self._graph = self._patches = None
+
+    def _fits(self, addresses: Addresses) -> bool:
+        for old, new in zip(self._origin, addresses, strict=True):  # noqa: SIM110
+            if (old - new) % _ALIGNMENT:
+                return False
+        return True
+
+    def _patch(self, executable: Any, old: Addresses, new: Addresses) -> Any:
+        try:
+            for patch in self._patches or ():
+                for _, position, _ in patch.sites:
+                    if old[position] != new[position]:
+                        patch.apply(executable, new, self._gpu.context)
+                        break
+        except RunError as error:
+            # The driver refuses to move a copy to another kind of memory, for one.
+            cuda_driver().cuGraphExecDestroy(executable)
+            self._stop_moving(error.cause)
+            return None
+        self.ready[new] = executable
+        self._movers.append(new)
+        return executable
+
+    def _stop_moving(self, reason: str) -> None:
+        self._movable = False
+        self._fixed.extend(self._movers)
+        self._movers.clear()
+        logger.info("Only calls whose addresses recur are replayed: %s.", reason.rstrip("."))
+
+    def _learn(self) -> None:
+        """Capture again at other addresses. They must be valid memory, though nothing runs."""
+        count = len(self._origin)
+        status, block = cuda_driver().cuMemAlloc(self._largest + _ALIGNMENT * (count * count + count + 2))
+        if status:
+            self._stop_moving("there is no memory to spare")
+            return
+        try:
+            moved: list[int] = []
+            distances = {0}
+            place = int(block)
+            for old in self._origin:
+                while place + old % _ALIGNMENT - old in distances:
+                    place += _ALIGNMENT
+                moved.append(place + old % _ALIGNMENT)
+                distances.add(moved[-1] - old)
+                place += _ALIGNMENT
+            graph = self._record(tuple(moved))
+            try:
+                self._patches = find_patches(self._graph, self._origin, graph, moved)
+            finally:
+                cuda_driver().cuGraphDestroy(graph)
+        except NotCapturable as reason:
+            self._stop_moving(str(reason))
+        finally:
+            cuda_driver().cuMemFree(block)
+
+    def _capture_fixed(self, addresses: Addresses) -> Any:
+        self._seen.remove(addresses)
+        while len(self._fixed) >= 2 * _MAX_EXECUTABLES:
+            cuda_driver().cuGraphExecDestroy(self.ready.pop(self._fixed.popleft()))
+        graph = self._record(addresses)
+        try:
+            self.ready[addresses] = cuda_call("cuGraphInstantiate", graph, 0)
+        finally:
+            cuda_driver().cuGraphDestroy(graph)
+        self._fixed.append(addresses)
+        return self.ready[addresses]

@@ -1,0 +1,132 @@
+"""What every runner offers, and the checks that all of them make."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from kl_core._bundle import Bundle
+from kl_core._domain import Shape, format_shape, shape_at
+from kl_core._errors import InputError, UsageError
+from kl_core._executor import Executor
+from kl_core._signature import Signature
+from kl_core._views import View, require_writable
+
+
+class Bound:
+    """A call on fixed buffers. Fill the inputs, call it, and read `outputs`, which each call overwrites."""
+
+    __slots__ = ("_buffers", "_launch", "outputs")
+
+    def __init__(self, outputs: Any, launch: Callable[[], None], buffers: object) -> None:
+        self.outputs, self._launch, self._buffers = outputs, launch, buffers
+
+    def __call__(self) -> Any:
+        self._launch()
+        return self.outputs
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The graph's inputs and outputs at one set of sizes.
+
+    A run needs memory for `fresh` (positions among them): the results, and then each update that
+    cannot be bound to its target. `updates` pairs each update's position with its target's.
+    """
+
+    shapes: tuple[Shape, ...]
+    dtypes: tuple[str, ...]
+    fresh: tuple[int, ...]
+    updates: tuple[tuple[int, int], ...]
+
+    @staticmethod
+    def of(signature: Signature, sizes: Mapping[str, int], executor: Executor) -> Layout:
+        tensors = (*signature.graph_inputs, *signature.graph_outputs)
+        first_update = len(tensors) - len(signature.updates)
+        updates = list(enumerate(signature.updates, first_update))
+        copied = [at for at, update in updates if not (update.in_place and executor.aliases)]
+        return Layout(
+            shapes=tuple(shape_at(tensor.shape, sizes) for tensor in tensors),
+            dtypes=tuple(tensor.dtype for tensor in tensors),
+            fresh=(*range(len(signature.graph_inputs), first_update), *copied),
+            updates=tuple((at, update.target) for at, update in updates),
+        )
+
+    @property
+    def copies(self) -> list[tuple[int, int]]:
+        """The updates that must be copied to their targets after a run."""
+        return [(at, target) for at, target in self.updates if at in self.fresh]
+
+    def addresses(self, inputs: Sequence[int], fresh: Sequence[int]) -> list[int]:
+        placed = dict(zip(self.fresh, fresh, strict=True))
+        targets = {at: inputs[target] for at, target in self.updates}
+        return [*inputs, *({**targets, **placed}[at] for at in range(len(inputs), len(self.shapes)))]
+
+
+class Runner(abc.ABC):
+    """A bundle, loaded by one backend. Any number of threads may share it."""
+
+    def __init__(self, bundle: Bundle) -> None:
+        self.bundle = bundle
+        self._signature = signature = bundle.manifest.signature
+        self._labels = [tensor.label for tensor in signature.inputs]
+        self._written = [update.target for update in signature.updates if update.target < len(signature.inputs)]
+        self._closed = False
+
+    @abc.abstractmethod
+    def run(self, inputs: Any, kwargs: Mapping[str, Any] | None = None, stream: Any = None) -> Any:
+        """What the module returns for these arguments, in new arrays."""
+
+    @abc.abstractmethod
+    def bind(
+        self, inputs: Any, kwargs: Mapping[str, Any] | None = None, outputs: Any = None, stream: Any = None
+    ) -> Bound:
+        """Fix the buffers of a call. `outputs` lists an array for each tensor returned, or is None."""
+
+    @abc.abstractmethod
+    def reset_state(self) -> None:
+        """Give the buffers that `forward` updates the values that they had when compiling."""
+
+    @abc.abstractmethod
+    def close(self) -> None:
+        """Wait for the runs under way, and free everything."""
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise UsageError(f"The model {self.bundle.manifest.name!r} is closed.", "Load it again.")
+
+    def _solve(self, views: Sequence[View]) -> dict[str, int]:
+        sizes = self._signature.solve([view.dtype for view in views], [view.shape for view in views])
+        require_writable(views, self._written, self._labels)
+        return sizes
+
+    def _listed(self, outputs: Any) -> list[Any]:
+        given = outputs.values() if isinstance(outputs, Mapping) else outputs
+        arrays = list(given) if isinstance(outputs, (tuple, list, Mapping)) else [outputs]
+        if len(arrays) != len(self._signature.results):
+            raise InputError(
+                f"outputs: expected {len(self._signature.results)} arrays, got {len(arrays)}.",
+                "List one for each new tensor that the model returns, or leave outputs out.",
+            )
+        return arrays
+
+    def _require_bindable(self, views: Sequence[View], layout: Layout, device: int | None, alignment: int) -> None:
+        """`views` are the inputs, then any outputs that the caller gave."""
+        count = len(self._labels)
+        labels = [*self._labels, *(f"outputs[{i}]" for i in range(len(views) - count))]
+        for at, view, label in zip((*range(count), *layout.fresh), views, labels, strict=False):
+            if (view.dtype, view.shape) != (layout.dtypes[at], layout.shapes[at]):
+                raise InputError(
+                    f"{label}: expected {layout.dtypes[at]} {format_shape(layout.shapes[at])}, "
+                    f"got {view.dtype} {format_shape(view.shape)}.",
+                    "Allocate it with that dtype and shape.",
+                )
+            if view.device != device or not view.is_dense or view.address % alignment:
+                place = "the host" if device is None else f"cuda:{device}"
+                raise InputError(
+                    f"{label!r} cannot be bound: it must be contiguous, {alignment}-byte aligned and on {place}.",
+                    "Bind a copy of it, or use run, which copies for you.",
+                )
+        require_writable(views, range(count, len(views)), labels)

@@ -1,0 +1,148 @@
+"""One description for the arrays of every library."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from kl_core import _dlpack
+from kl_core._cuda import device_of
+from kl_core._domain import Shape
+from kl_core._dtypes import DTYPES
+from kl_core._errors import InputError
+
+_BY_TYPESTR = {dtype.typestr: dtype.name for dtype in DTYPES.values() if dtype.typestr}
+_BY_DLPACK = {(dtype.dlpack, 8 * dtype.itemsize, 1): dtype.name for dtype in DTYPES.values()}
+_KINDS = "Pass a torch tensor, a numpy array, or an array with DLPack or __cuda_array_interface__."
+
+
+def dense_strides(shape: Shape, itemsize: int) -> Shape:
+    return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+@dataclass(frozen=True)
+class View:
+    """`strides` are in bytes. `device` is None for host memory. `stream` is one to wait for."""
+
+    owner: Any
+    address: int
+    dtype: str
+    shape: Shape
+    strides: Shape
+    device: int | None
+    writable: bool = True
+    stream: int | None = None
+
+    @property
+    def itemsize(self) -> int:
+        return DTYPES[self.dtype].itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self.itemsize * math.prod(self.shape)
+
+    @property
+    def is_dense(self) -> bool:
+        layout = zip(self.shape, self.strides, dense_strides(self.shape, self.itemsize), strict=True)
+        return 0 in self.shape or all(size == 1 or stride == dense for size, stride, dense in layout)
+
+    def raw(self) -> np.ndarray[Any, Any]:
+        """The elements as unsigned integers. Only those of host memory may be touched."""
+        return _dlpack.array_at(self.address, self.shape, self.itemsize, self.strides, self.owner)
+
+
+def is_torch(array: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(array, torch.Tensor)
+
+
+def view_of(array: Any, label: str, stream: int | None = None) -> View:
+    """Describe `array`. A DLPack producer is told that `stream` will use it."""
+    if is_torch(array):
+        return _torch_view(array, label)
+    if isinstance(array, (np.ndarray, np.generic)):
+        host = np.asarray(array)
+        dtype = host.dtype.name if host.dtype.isnative else host.dtype.str
+        return View(host, host.ctypes.data, dtype, host.shape, host.strides, None, host.flags.writeable)
+    try:
+        interface = getattr(array, "__cuda_array_interface__", None)
+        if interface is not None and (interface["typestr"] in _BY_TYPESTR or not hasattr(array, "__dlpack__")):
+            return _interface_view(array, interface)
+        if hasattr(array, "__dlpack__"):
+            return _dlpack_view(array, stream)
+    except (BufferError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        raise InputError(f"Input {label!r} cannot share its memory: {error}", _KINDS) from error
+    raise InputError(f"Input {label!r}: expected an array, got {type(array).__name__}.", _KINDS)
+
+
+def _torch_view(tensor: Any, label: str) -> View:
+    if tensor.device.type not in ("cpu", "cuda") or str(tensor.layout) != "torch.strided" or tensor.is_nested:
+        raise InputError(
+            f"Input {label!r}: expected a dense CPU or CUDA tensor, got {tensor.layout} on {tensor.device}.",
+            "Convert it with to_dense() or to('cuda').",
+        )
+    if tensor.is_neg():
+        raise InputError(f"Input {label!r} is a lazily negated view.", "Pass its resolve_neg().")
+    strides = tuple(stride * tensor.element_size() for stride in tensor.stride())
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    return View(
+        tensor, tensor.data_ptr(), dtype, tuple(tensor.shape), strides, tensor.device.index if tensor.is_cuda else None
+    )
+
+
+def _interface_view(array: Any, interface: dict[str, Any]) -> View:
+    if interface.get("mask") is not None:
+        raise ValueError("it is masked")
+    (address, read_only), shape, typestr = interface["data"], tuple(interface["shape"]), interface["typestr"]
+    strides = tuple(interface.get("strides") or dense_strides(shape, np.dtype(typestr).itemsize))
+    device = device_of(address) if address else 0
+    dtype = _BY_TYPESTR.get(typestr, typestr)
+    return View(array, address, dtype, shape, strides, device, not read_only, interface.get("stream"))
+
+
+def _dlpack_view(array: Any, stream: int | None) -> View:
+    kind, ordinal = array.__dlpack_device__()
+    if kind not in (_dlpack.CPU, _dlpack.CUDA, _dlpack.CUDA_MANAGED):
+        raise ValueError(f"it is on DLPack device type {int(kind)}")
+    capsule = array.__dlpack__() if kind == _dlpack.CPU else array.__dlpack__(stream=stream or 1)
+    tensor = _dlpack.read_capsule(capsule)
+    shape, itemsize = tuple(tensor.shape[: tensor.ndim]) if tensor.ndim else (), tensor.bits // 8
+    strides = dense_strides(shape, itemsize)
+    if tensor.strides:
+        strides = tuple(stride * itemsize for stride in tensor.strides[: tensor.ndim])
+    dtype = _BY_DLPACK.get((tensor.code, tensor.bits, tensor.lanes), f"DLPack type {tensor.code}/{tensor.bits}")
+    device = None if kind == _dlpack.CPU else int(ordinal)
+    return View(capsule, tensor.data + tensor.byte_offset, dtype, shape, strides, device)
+
+
+def require_writable(views: Sequence[View], written: Sequence[int], labels: Sequence[str]) -> None:
+    """Refuse an updated input that is read-only, or that shares memory with itself or another."""
+    for index in written:
+        view = views[index]
+        if not view.writable or _overlaps_itself(view):
+            problem = "has elements that share memory" if view.writable else "is read-only"
+            raise InputError(f"The model updates {labels[index]!r}, which {problem}.", "Pass a copy of it.")
+        for other in range(len(views)):
+            if other != index and _overlap(view, views[other]):
+                raise InputError(
+                    f"The model updates {labels[index]!r}, which overlaps {labels[other]!r} in memory.",
+                    "Pass a copy of one of them.",
+                )
+
+
+def _overlaps_itself(view: View) -> bool:
+    reach = view.itemsize
+    for stride, size in sorted((abs(t), s) for t, s in zip(view.strides, view.shape, strict=True) if s > 1):
+        if stride < reach:
+            return 0 not in view.shape
+        reach += stride * (size - 1)
+    return False
+
+
+def _overlap(first: View, second: View) -> bool:
+    return first.device == second.device and np.may_share_memory(first.raw(), second.raw(), max_work=10_000)  # type: ignore[arg-type]

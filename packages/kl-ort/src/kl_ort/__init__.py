@@ -1,0 +1,8 @@
+"""Runs kernel-lens bundles on ONNX Runtime."""
+
+from kl_ort._backend import OrtBackend, load
+from kl_ort._executor import SessionExecutor
+from kl_ort._library import INCLUDE_DIR, build_plugin
+from kl_ort._runtime import check_runtime
+
+__all__ = ["INCLUDE_DIR", "OrtBackend", "SessionExecutor", "build_plugin", "check_runtime", "load"]

@@ -1,0 +1,34 @@
+"""The backend "onnx": ONNX Runtime's CUDA provider."""
+
+from __future__ import annotations
+
+import functools
+import os
+
+from kl_codegen import check_compiler
+from kl_core import BackendRecord, BuildRequest, Bundle, CudaRunner, Finding, LoadedModel, Runner, open_bundle
+from kl_ort._executor import SessionExecutor
+from kl_ort._library import build_plugin
+from kl_ort._runtime import check_cuda
+
+
+class OrtBackend:
+    name = "onnx"
+    schema_version = 1
+    automatic = True
+
+    def check(self) -> list[Finding]:
+        return [check_compiler(), *check_cuda()]
+
+    def build(self, request: BuildRequest) -> BackendRecord:
+        library = build_plugin(request.manifest.kernels, request.root, request.folder)
+        return BackendRecord((library.relative_to(request.root).as_posix(),))
+
+    def load(self, bundle: Bundle) -> Runner:
+        library = next(map(bundle.file, bundle.built(self.name).libraries), None)
+        return CudaRunner(bundle, functools.partial(SessionExecutor, bundle, library))
+
+
+def load(name_or_path: str | os.PathLike[str]) -> LoadedModel:
+    """Open a bundle to run it on ONNX Runtime. This needs no PyTorch, Triton or compiler."""
+    return LoadedModel(open_bundle(name_or_path), OrtBackend())

@@ -1,0 +1,79 @@
+"""Finds ONNX Runtime, its CUDA provider and the CUDA libraries that it needs."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import importlib
+import io
+import re
+from typing import Any
+
+from kl_core import BackendError, Finding, check_driver, find_gpu
+
+_INSTALL = "Run `pip uninstall -y onnxruntime onnxruntime-gpu && pip install 'onnxruntime-gpu[cuda,cudnn]'`."
+_OLDEST = (1, 20)
+
+
+def import_runtime() -> Any:
+    try:
+        return importlib.import_module("onnxruntime")
+    except (ImportError, OSError) as error:
+        raise BackendError(f"ONNX Runtime cannot be imported: {error}.", _INSTALL) from None
+
+
+def check_runtime() -> Finding:
+    try:
+        runtime = import_runtime()
+    except BackendError as error:
+        return Finding("ONNX Runtime", False, error.cause, "run", error.remedy)
+    recent = tuple(map(int, re.findall(r"\d+", runtime.__version__)[:2])) >= _OLDEST
+    detail = f"{runtime.__version__} at {runtime.__path__[0]}{'' if recent else ', older than 1.20'}"
+    return Finding("ONNX Runtime", recent, detail, "run", _INSTALL)
+
+
+def check_cuda() -> list[Finding]:
+    """All that running on a GPU needs. Each finding is looked for only if those before it are there."""
+    findings = [check_runtime(), check_driver()]
+    if not findings[0].ok:
+        return findings
+    providers = import_runtime().get_available_providers()
+    present = "CUDAExecutionProvider" in providers
+    detail = "available" if present else f"missing; this onnxruntime has only {', '.join(providers)}"
+    findings.append(Finding("ONNX Runtime's CUDA provider", present, detail, "run", _INSTALL))
+    gpu, major = find_gpu(), _cuda_major()
+    if not present or gpu is None or major is None:
+        return findings
+    detail = f"onnxruntime-gpu is built for CUDA {major}, and the driver supports {gpu.driver // 1000}"
+    older = "Upgrade the NVIDIA driver, or run `pip install 'onnxruntime-gpu[cuda,cudnn]<1.27'` for CUDA 12."
+    findings.append(Finding("CUDA major version", major <= gpu.driver // 1000, detail, "run", older))
+    missing = _missing_libraries(major)
+    detail = f"cannot load {', '.join(missing)}" if missing else f"CUDA {major} runtime and cuBLAS"
+    return [*findings, Finding("CUDA libraries", not missing, detail, "run", _INSTALL)]
+
+
+def _cuda_major() -> int | None:
+    try:
+        return int(importlib.import_module("onnxruntime.capi.build_and_package_info").cuda_version.split(".")[0])
+    except (ImportError, AttributeError, ValueError):
+        return None
+
+
+def _loads(name: str) -> bool:
+    try:
+        ctypes.CDLL(name)
+    except OSError:
+        return False
+    return True
+
+
+@functools.cache
+def _missing_libraries(major: int) -> list[str]:
+    """Libraries that pip installed are on no search path, so ONNX Runtime is asked to load them."""
+    needed = [f"lib{name}.so.{major}" for name in ("cudart", "cublasLt", "cublas")]
+    runtime = import_runtime()
+    if not all(map(_loads, [*needed, "libcudnn.so.9"])) and hasattr(runtime, "preload_dlls"):
+        with contextlib.redirect_stdout(io.StringIO()):
+            runtime.preload_dlls()
+    return [name for name in needed if not _loads(name)]

@@ -1,0 +1,1 @@
+"""Runs kernel-lens bundles on TensorRT."""
