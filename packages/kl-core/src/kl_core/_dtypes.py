@@ -27,7 +27,7 @@ class DType:
             return np.dtype(self.typestr)
         import ml_dtypes  # Slow to import, and few models need it.
 
-        return np.dtype(getattr(ml_dtypes, self.name))
+        return np.dtype(getattr(ml_dtypes, self.name))  # type: ignore[no-any-return]
 
 
 DTYPES: dict[str, DType] = {

@@ -57,9 +57,9 @@ class Tree:
     def build(self, tensors: Sequence[Any], inputs: Sequence[Any] = ()) -> Any:
         kind = self.kind
         if kind == "tensor":
-            return tensors[self.value]  # type: ignore[call-overload]
+            return tensors[self.value]  # type: ignore[index]
         if kind == "input":
-            return inputs[self.value]  # type: ignore[call-overload]
+            return inputs[self.value]  # type: ignore[index]
         if kind == "constant":
             return self.value
         items = [child.build(tensors, inputs) for child in self.children]
