@@ -1,0 +1,35 @@
+"""What all test folders share. It must import on a serving host: Python 3.10, and no torch."""
+
+import importlib.util
+import os
+
+import pytest
+
+if importlib.util.find_spec("hypothesis"):
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]
+    )
+    settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    on_gpu = [item for item in items if item.get_closest_marker("gpu")]
+    if not on_gpu:
+        return
+    from kl_core import check_driver
+
+    finding = check_driver()
+    if not finding.ok:
+        for item in on_gpu:
+            item.add_marker(pytest.mark.skip(reason=f"needs an NVIDIA GPU: {finding.detail}"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _temporary_cache(tmp_path_factory):
+    """Keeps the tests out of the user's cache, and parallel workers out of each other's."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not os.environ.get("KERNEL_LENS_CACHE_DIR"):
+            patch.setenv("KERNEL_LENS_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
