@@ -1,0 +1,1 @@
+"""Runs `forward` on fake tensors, and records its operators and launches on a tape."""

@@ -1,0 +1,89 @@
+"""One launch as the model's code made it, with tensors and sizes replaced by plain data."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from kl_core import Expr
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """`offset` bytes into the launch's storage number `buffer`. An empty tensor has no buffer.
+
+    `dtype` is the tensor's, and `seen_as` the one that Triton is told.
+    """
+
+    buffer: int | None
+    offset: Expr
+    dtype: str
+    seen_as: Any
+
+
+@dataclass(frozen=True)
+class Descriptor:
+    """A host `TensorDescriptor`. `settings` are its other fields, such as the block shape."""
+
+    base: Pointer
+    shape: tuple[Expr, ...]
+    strides: tuple[Expr, ...]
+    settings: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Varying:
+    """An int, float or bool that follows the sizes. If `constexpr`, the cubin depends on its value."""
+
+    value: Expr
+    type: type
+    constexpr: bool
+
+
+@dataclass(frozen=True)
+class Choice:
+    """What an autotuner above the launch did. `ordinal` counts that tuner's calls in the run."""
+
+    tuner: Any
+    ordinal: int
+    key: dict[str, Any]
+    config: Any
+    candidates: int
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """`arguments` has every parameter of `kernel`, in order; `options` are such as `num_warps`."""
+
+    kernel: Any
+    arguments: dict[str, Any]
+    options: dict[str, Any]
+    grid: tuple[Expr, Expr, Expr]
+    choices: tuple[Choice, ...] = field(default=(), repr=False)
+
+    @property
+    def name(self) -> str:
+        return str(self.kernel.__name__)
+
+    @functools.cached_property
+    def key(self) -> str:
+        """Equal for calls that launch alike."""
+        return repr((identify(self.kernel), map_arguments(self.arguments, identify), self.options, self.grid))
+
+
+def identify(value: Any) -> Any:
+    """Functions go by their content, since two may have one name."""
+    value = getattr(value, "value", value) if type(value).__name__ == "constexpr" else value
+    return (value.__name__, value.cache_key) if hasattr(value, "cache_key") else value
+
+
+def map_arguments(value: Any, convert: Callable[[Any], Any]) -> Any:
+    """Convert each leaf of a launch's arguments. Named tuples keep their type."""
+    if isinstance(value, dict):
+        return {name: map_arguments(item, convert) for name, item in value.items()}
+    if isinstance(value, (tuple, list)):
+        items = [map_arguments(item, convert) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else items if isinstance(value, list) else tuple(items)
+    return convert(value)

@@ -1,0 +1,136 @@
+"""What must be caught above the dispatcher: addresses, custom operators, attention and devices."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from kl_trace._capture.recorder import Recorder, real_tensors
+from kl_trace._capture.tape import map_leaves
+from kl_trace._origin import refusal
+
+_GPU, _CPU = torch.device("cuda", 0), torch.device("cpu")
+_PRETENDED = {"is_cuda": True, "is_cpu": False, "device": _GPU, "get_device": 0}
+_ON_HOST = ("tolist", "numpy", "__array__")
+
+
+class Address:
+    """What `data_ptr()` gives. Storages start at multiples of 16, so it can tell its alignment."""
+
+    def __init__(self, storage: int, offset: Any) -> None:
+        self._storage, self._offset = storage, offset
+
+    def __mod__(self, divisor: Any) -> Any:
+        return self._offset % divisor if type(divisor) is int and divisor > 0 and 16 % divisor == 0 else self._refuse()
+
+    def __and__(self, mask: Any) -> Any:
+        return self % (mask + 1)
+
+    def __eq__(self, other: object) -> Any:
+        if isinstance(other, Address):
+            return self._storage == other._storage and self._offset == other._offset
+        return False if other == 0 else self._refuse()
+
+    def _refuse(self, *_: Any) -> Any:
+        raise refusal(
+            "uses a tensor's address as a number, and addresses differ in each run",
+            "Pass the tensors to the kernel, as a tuple if there are many. Only alignment up to 16 can be asked.",
+        )
+
+    __int__ = __index__ = __float__ = __hash__ = __add__ = __radd__ = __sub__ = __floordiv__ = __lt__ = _refuse
+
+
+class Functions(TorchFunctionMode):
+    """With `pretend`, tensors are on the CPU and the model's code is told that they are on a GPU."""
+
+    def __init__(self, recorder: Recorder, on_call: Callable[[], None], *, pretend: bool) -> None:
+        super().__init__()
+        self._recorder, self._on_call, self._pretend = recorder, on_call, pretend
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        recorder, kwargs = self._recorder, kwargs or {}
+        name = getattr(func, "__name__", "")
+        if name == "__get__":
+            name = getattr(func.__self__, "__name__", "")
+        else:
+            self._on_call()
+        if self._pretend:
+            if name in _PRETENDED and args and isinstance(args[0], torch.Tensor):
+                return _PRETENDED[name]
+            if name == "cuda":
+                return args[0]
+            if name != "device":
+                args = map_leaves(args, (torch.device, str), _on_cpu) if name == "to" else args
+                kwargs = {**kwargs, "device": _CPU} if kwargs.get("device") is not None else kwargs
+        if name == "data_ptr":
+            return Address(recorder.ref(args[0]).storage, args[0].storage_offset() * args[0].element_size())
+        if name in _ON_HOST:
+            value = recorder.value_of(args[0], name)
+            with real_tensors():
+                return func(value.cpu(), *args[1:], **kwargs)
+        if name in ("tensor", "as_tensor") and args:
+            map_leaves(args[0], Address, int)
+        if name == "__set__" and getattr(func.__self__, "__name__", "") == "data":
+            raise refusal("assigns to a tensor's .data", "Use copy_().")
+        if (body := _python_kernel(func, args, kwargs)) is not None:
+            with self, recorder.env.inside(None):
+                return body(*args, **kwargs)
+        with recorder.env.inside(name):
+            return (_attention if name == "scaled_dot_product_attention" else func)(*args, **kwargs)
+
+
+def _on_cpu(device: Any) -> Any:
+    return _CPU if str(device).startswith("cuda") else device
+
+
+def _python_kernel(func: Any, args: Any, kwargs: Any) -> Callable[..., Any] | None:
+    """The Python function behind an operator from `custom_op`, `triton_op` or `Library.impl`."""
+    if isinstance(func, torch._ops.OpOverloadPacket) and not func._qualified_op_name.startswith("aten::"):
+        names = func.overloads()
+        which = names[0] if len(names) == 1 else torch._C._jit_resolve_packet(func._qualified_op_name, *args, **kwargs)
+        func = getattr(func, which)
+    if not isinstance(func, torch._ops.OpOverload) or func.namespace in ("aten", "prims", "prim", "profiler"):
+        return None
+    definition = torch._library.custom_ops.OPDEFS.get(func._name)
+    if definition is not None:
+        return definition._backend_fns.get("cuda") or definition._backend_fns.get(None)  # type: ignore[no-any-return]
+    for key in ("CUDA", "CompositeExplicitAutograd", "CompositeImplicitAutograd"):
+        if f"{func._name.replace('::', '/')}/{key}" in torch.library._impls:
+            return lambda *a, **k: func._op_dk(getattr(torch._C.DispatchKey, key), *a, **k)
+    return None
+
+
+def _attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: torch.Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: Any = None,
+    enable_gqa: bool = False,
+) -> torch.Tensor:
+    """Attention in plain operators. PyTorch would pick a fused kernel by device and size."""
+    if dropout_p:
+        raise refusal("applies dropout in attention", "Call eval() on the model.")
+    wide = torch.promote_types(query.dtype, torch.float32)
+    q, k, v = (tensor.to(wide) for tensor in (query, key, value))
+    if enable_gqa:
+        k, v = (t.unsqueeze(-3).expand(*t.shape[:-2], q.shape[-3] // t.shape[-3], -1, -1).flatten(-4, -3) for t in (k, v))
+    scores = (q * (1 / math.sqrt(q.shape[-1]) if scale is None else scale)) @ k.transpose(-1, -2)
+    if is_causal:
+        rows, columns = (torch.arange(size, device=q.device) for size in scores.shape[-2:])
+        scores = torch.where(columns <= rows[:, None], scores, -math.inf)
+    if attn_mask is not None:
+        scores = torch.where(attn_mask, scores, -math.inf) if attn_mask.dtype == torch.bool else scores + attn_mask
+    weights = scores.softmax(-1)
+    if attn_mask is not None:
+        weights = torch.where(scores.amax(-1, keepdim=True) == -math.inf, 0.0, weights)
+    result = (weights @ v).to(query.dtype)
+    # The fused kernels give the result the query's order in memory, and models count on it.
+    heads_inside = query.ndim == 4 and query.stride(1) < query.stride(2)
+    return result.transpose(1, 2).contiguous().transpose(1, 2) if heads_inside else result

@@ -1,0 +1,57 @@
+"""Answers what host code asks about the GPU, where there is none."""
+
+from __future__ import annotations
+
+import contextlib
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import triton
+
+from kl_trace._kernels.archs import Arch
+from kl_trace._patches import Patches
+
+
+def pretend_gpu(patches: Patches, arch: Arch) -> None:
+    major, minor = divmod(arch.number, 10)
+    properties = SimpleNamespace(
+        name=f"NVIDIA {arch.name}",
+        major=major,
+        minor=minor,
+        multi_processor_count=arch.processors,
+        max_threads_per_multi_processor=2048,
+        regs_per_multiprocessor=65536,
+        shared_memory_per_block_optin=arch.shared_bytes,
+        shared_memory_per_multiprocessor=arch.shared_bytes + 1024,
+        total_memory=80 << 30,
+        warp_size=32,
+    )
+    answers: dict[str, Any] = {
+        "device": contextlib.nullcontext(),
+        "device_of": contextlib.nullcontext(),
+        "current_device": 0,
+        "current_stream": SimpleNamespace(cuda_stream=0, synchronize=lambda: None),
+        "get_device_capability": (major, minor),
+        "get_device_name": properties.name,
+        "get_device_properties": properties,
+        "is_current_stream_capturing": False,
+        "set_device": None,
+        "synchronize": None,
+    }
+    for name, answer in answers.items():
+        patches.wrap(torch.cuda, name, lambda *_, answer=answer, **__: answer)
+    limits = {
+        "max_shared_mem": arch.shared_bytes,
+        "max_num_regs": 65536,
+        "multiprocessor_count": arch.processors,
+        "warpSize": 32,
+    }
+    driver = SimpleNamespace(
+        get_current_target=lambda: arch.target,
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+        get_active_torch_device=lambda: torch.device("cuda", 0),
+        utils=SimpleNamespace(get_device_properties=lambda device: limits),
+    )
+    patches.set(triton.runtime.driver, "_active", driver)

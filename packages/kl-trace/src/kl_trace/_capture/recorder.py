@@ -1,0 +1,235 @@
+"""Writes each ATen operator that `forward` runs to a tape. The operators themselves run on fake tensors."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from kl_trace._capture.constants import Constants
+from kl_trace._capture.tape import KernelLaunch, Operation, Ref, Scalar, Storage, Tape, Write, leaves, map_leaves
+from kl_trace._example import dtype_name
+from kl_trace._origin import origin, refusal
+from kl_trace._sizes.env import SizeEnv, data_dependent, dense_order
+from kl_trace._sizes.symbols import SYMBOLIC, size_of
+
+aten = torch.ops.aten
+
+_EMPTY = {aten.empty, aten.empty_like, aten.empty_strided, aten.empty_permuted, aten.new_empty, aten.new_empty_strided}
+_FILLS = {aten.zeros_like: 0, aten.ones_like: 1, aten.new_zeros: 0, aten.new_ones: 1, aten.zeros: 0, aten.ones: 1}
+_FILLS_WITH_VALUE = {aten.full: 1, aten.full_like: 1, aten.new_full: 2, aten.scalar_tensor: 0}
+_READ_VALUES = {aten._local_scalar_dense, aten.equal, aten.allclose, aten.is_nonzero}
+_IGNORED = {aten.record_stream, aten._assert_async, aten._assert_tensor_metadata, aten._assert_scalar}
+_VIEWS = {aten._unsafe_view: aten.view.default, aten.unsafe_split: aten.split.Tensor}
+_REWRITE = "Express it with other operators, or move it into a Triton kernel."
+
+
+@contextlib.contextmanager
+def real_tensors() -> Iterator[None]:
+    """Step out of the trace."""
+    with _disable_current_modes(), torch._C.DisableTorchFunction():
+        yield
+
+
+class Recorder(TorchDispatchMode):
+    """`can_lower` says which operators the graph takes; others are decomposed. `names` label constants."""
+
+    def __init__(self, env: SizeEnv, can_lower: Callable[[Any], bool], names: Mapping[int, str]) -> None:
+        super().__init__()
+        self.env, self.tape = env, Tape()
+        self.fake_mode = FakeTensorMode(shape_env=env, allow_non_fake_inputs=True)
+        self.read_by_host: dict[int, str] = {}
+        self.fakes: list[weakref.ref[torch.Tensor]] = []
+        self._can_lower, self._names = can_lower, names
+        self._storages: dict[int, tuple[int, Any]] = {}
+        self._twins: dict[int, torch.Tensor] = {}
+
+    def new_input(self, shape: Sequence[Any], dtype: torch.dtype, device: torch.device, label: str) -> torch.Tensor:
+        with real_tensors(), self.fake_mode, self.env.inside("empty"):
+            tensor = torch.empty(shape, dtype=dtype, device=device)
+            self._adopt(tensor, "input", label)
+        return tensor
+
+    def ref(self, tensor: torch.Tensor) -> Ref:
+        with torch._C.DisableTorchFunction():
+            fake = self._fake(tensor)
+            known = self._storages.get(fake.untyped_storage()._cdata)
+            if known is None:
+                raise refusal("uses a tensor that an earlier trace left in a cache", "Keep that cache on the module.")
+            sizes, strides = (tuple(map(size_of, part)) for part in (fake.shape, fake.stride()))
+            return Ref(known[0], fake.dtype, sizes, strides, size_of(fake.storage_offset()))
+
+    def value_of(self, tensor: torch.Tensor, what: str) -> torch.Tensor:
+        """The real contents of a tensor that does not depend on the inputs."""
+        ref = self.ref(tensor)
+        events, storages = self.tape.history(ref.storage)
+        kinds = {self.tape.storages[storage].kind for storage in storages}
+        if "input" in kinds or any(isinstance(event, KernelLaunch) for event in events):
+            raise data_dependent(f"reads a tensor's value ({what})")
+        self.read_by_host.update(dict.fromkeys(storages, origin()))
+        constants = Constants(self.tape, self.env.fix)
+        with real_tensors():
+            for event in events:
+                assert not isinstance(event, KernelLaunch)
+                constants.apply(event)
+            if ref.storage not in constants.memory:
+                raise refusal("reads a tensor that nothing has written", "Initialise it.")
+            return constants.view(ref)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.namespace in ("prim", "profiler"):
+            return func(*args, **(kwargs or {}))
+        with self.env.inside(func.__name__), torch._C.DisableTorchFunction():
+            result = self._dispatch(func, args, kwargs or {})
+        self.fakes += map(weakref.ref, leaves(result, FakeTensor))
+        return result
+
+    def _dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        packet = func.overloadpacket
+        if packet in _IGNORED:
+            return None
+        if packet in _READ_VALUES:
+            real = map_leaves(args, torch.Tensor, lambda tensor: self.value_of(tensor, "item, bool or a comparison"))
+            with real_tensors():
+                return func(*real, **kwargs)
+        if packet is aten.lift_fresh and not isinstance(args[0], FakeTensor):
+            return self._record(aten.clone.default, (self._fake(args[0], literal=True),), {})
+        if func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
+            with self:
+                if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+                    return result
+        if torch.Tag.nondeterministic_seeded in func.tags:
+            raise refusal(f"draws random numbers ({func})", "Call eval() on the model, or pass them in as an input.")
+        if func._schema.is_mutable:
+            return self._mutate(func, args, kwargs)
+        args, kwargs = map_leaves((args, kwargs), torch.Tensor, self._fake)
+        func = _VIEWS.get(packet, func)
+        if func.is_view or not any("Tensor" in str(result.type) for result in func._schema.returns):
+            return func(*args, **kwargs)
+        if packet in _EMPTY or packet in _FILLS or packet in _FILLS_WITH_VALUE:
+            return self._create(func, args, kwargs)
+        if "batch_norm" in func.__name__ and args[3] is not None and args[5] is True:
+            raise refusal("updates batch norm statistics", "Call eval() on the model.")
+        return self._record(func, args, kwargs) if self._can_lower(func) else self._decompose(func, args, kwargs)
+
+    def _decompose(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        from torch._decomp import decomposition_table
+
+        func(*args, **kwargs)  # An operator whose result's size depends on data says so here.
+        if func in decomposition_table:
+            with self:
+                if (result := decomposition_table[func](*args, **kwargs)) is not NotImplemented:
+                    return result
+        raise refusal(f"calls {self.env.operators[0]}, and {func} has no ONNX form", _REWRITE)
+
+    def _create(self, func: Any, args: Any, kwargs: dict[str, Any]) -> torch.Tensor:
+        """These take only a shape from their arguments, so the tape need not mention those."""
+        packet, tensor = func.overloadpacket, func(*args, **kwargs)
+        if packet in _EMPTY:
+            self._adopt(tensor, "empty")
+            return tensor  # type: ignore[no-any-return]
+        value = _FILLS[packet] if packet in _FILLS else args[_FILLS_WITH_VALUE[packet]]
+        self._log(aten.full.default, (list(tensor.shape), value), {"dtype": tensor.dtype, "device": tensor.device}, tensor)
+        return tensor  # type: ignore[no-any-return]
+
+    def _record(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        result = func(*args, **kwargs)
+        self._log(func, args, kwargs, result)
+        return result
+
+    def _log(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        args, kwargs = map_leaves((tuple(args), kwargs), (torch.Tensor, *SYMBOLIC), self._plain)
+        results = result if isinstance(result, (tuple, list)) else (result,)
+        outputs = tuple(self._adopt(item, "computed") if isinstance(item, torch.Tensor) else None for item in results)
+        self.tape.events.append(Operation(func, args, kwargs, outputs, origin()))
+
+    def _plain(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return self.ref(value)
+        size = size_of(value)
+        return size if isinstance(size, int) else Scalar(size)
+
+    def _mutate(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        packet, schema = func.overloadpacket, func._schema
+        if torch.Tag.inplace_view in func.tags and packet not in (aten.set_, aten.resize_, aten.resize_as_):
+            if not isinstance(args[0], FakeTensor):
+                raise refusal(f"reshapes a tensor of the model in place ({func})", "Use the operator without the _.")
+            return func(*args, **kwargs)
+        changed = [a for a in schema.arguments if a.alias_info is not None and a.alias_info.is_write]
+        targets = [kwargs[a.name] if a.kwarg_only else args[0] for a in changed]
+        with self:
+            if packet is aten.copy_:
+                results = [args[1]]
+            elif packet in (aten.fill_, aten.zero_):
+                value = args[1] if len(args) > 1 else 0
+                results = [value if isinstance(value, torch.Tensor) else torch.full_like(args[0], value)]
+            elif (pure := _without_mutation(func, changed)) is not None:
+                rest = {name: value for name, value in kwargs.items() if all(name != a.name for a in changed)}
+                results = leaves(pure(*args, **rest), torch.Tensor)
+                if any(t.shape != result.shape for t, result in zip(targets, results, strict=True)):
+                    raise refusal(f"has {func} resize its output", "Allocate the output with its final shape.")
+            else:
+                raise refusal(f"changes a tensor with {func}, which cannot be exported", _REWRITE)
+        for target, source in zip(targets, results, strict=True):
+            aten.copy_.default(self._fake(target), self._fake(source))
+            self.tape.events.append(Write(self.ref(target), self.ref(source), origin()))
+        return targets[0] if len(targets) == 1 else tuple(targets)
+
+    def _adopt(self, fake: torch.Tensor, kind: Any, label: str = "", data: torch.Tensor | None = None) -> Ref:
+        """Put the new storage of `fake` on the tape."""
+        dtype_name(fake.dtype)
+        memory = fake.untyped_storage()
+        if memory._cdata in self._storages:
+            raise refusal(f"calls {self.env.operators[-1]}, which returns an undeclared view", _REWRITE)
+        sizes, strides = ([size_of(size) for size in part] for part in (fake.shape, fake.stride()))
+        order = list(range(len(sizes))) if 0 in sizes else dense_order(sizes, strides)
+        if order is None or size_of(fake.storage_offset()) != 0:
+            shape = (size_of(memory.nbytes() // fake.element_size()),)
+        else:
+            shape = tuple(sizes[axis] for axis in order)
+        self._storages[memory._cdata] = (len(self.tape.storages), memory)
+        self.tape.storages.append(Storage(kind, fake.dtype, shape, label, data))
+        return self.ref(fake)
+
+    def _fake(self, tensor: torch.Tensor, *, literal: bool = False) -> torch.Tensor:
+        """A real tensor is a weight, a buffer or a global. Its storage gets one fake twin."""
+        if isinstance(tensor, FakeTensor):
+            return tensor
+        if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or tensor.layout != torch.strided:
+            raise refusal(f"uses a {type(tensor).__name__} that is no plain dense tensor", "Store plain tensors.")
+        if tensor.is_meta:
+            raise refusal("uses a tensor on the meta device", "Load the model's weights first.")
+        with real_tensors():
+            memory = tensor.untyped_storage()
+            if memory._cdata not in self._twins:
+                data = torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(memory)
+                order = dense_order(tensor.shape, tensor.stride())
+                if order is not None and tensor.numel() == data.numel():
+                    data = data.view([tensor.shape[axis] for axis in order])
+                with self.fake_mode:
+                    self._twins[memory._cdata] = twin = torch.empty(data.shape, dtype=data.dtype, device=data.device)
+                self._adopt(twin, "constant", "" if literal else self._names.get(memory._cdata, "constant"), data)
+            twin = self._twins[memory._cdata]
+            with self.fake_mode:
+                typed = twin if twin.dtype == tensor.dtype else twin.view(-1).view(tensor.dtype)
+                return typed.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+def _without_mutation(func: Any, changed: list[Any]) -> Any:
+    """`add` for `add_` and for `add(out=)`."""
+    name, arguments = func.overloadpacket.__name__, func._schema.arguments
+    if not all(argument.kwarg_only for argument in changed):
+        if [argument.name for argument in changed] != [arguments[0].name] or not name.endswith("_"):
+            return None
+        name, changed = f"__{name[3:]}" if name.startswith("__i") else name[:-1], []
+    wanted = [(a.name, str(a.type)) for a in arguments if all(a.name != other.name for other in changed)]
+    packet = getattr(aten, name, None) if func.namespace == "aten" else None
+    for overload in (getattr(packet, which) for which in packet.overloads()) if packet else ():
+        if not overload._schema.is_mutable and [(a.name, str(a.type)) for a in overload._schema.arguments] == wanted:
+            return overload
+    return None

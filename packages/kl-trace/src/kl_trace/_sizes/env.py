@@ -1,0 +1,169 @@
+"""PyTorch's shape environment, with every question about a size answered and written down by us.
+
+This is the one module that knows `ShapeEnv`'s private parts.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._sympy.value_ranges import ValueRanges
+
+from kl_core import Expr, Symbol, TraceError
+from kl_trace._origin import origin, refusal
+from kl_trace._sizes.symbols import Symbols, size_of
+
+# What these compute at a size of 1 is not the general formula's value there.
+_SENSITIVE_TO_ONE = ("squeeze",)
+_COMPARE_SIZES = ("slice", "select", "narrow", "split", "chunk", "unbind", "unfold", "diagonal", "getitem", "setitem")
+
+
+@dataclass(frozen=True)
+class Guard:
+    """Something that a trace assumed. `branch` says that the model's own code asked, and not an operator.
+
+    `fixed` is the value that the code turned into a plain number, if it did.
+    """
+
+    holds: Expr
+    origin: str
+    branch: bool
+    fixed: Expr | None = None
+
+
+def data_dependent(what: str) -> TraceError:
+    return refusal(
+        f"{what}, which depends on the data and so is unknown until the GPU has run",
+        "Pass the tensor to the kernel and size grids and buffers by an upper bound, or compute it outside forward.",
+    )
+
+
+class SizeEnv(ShapeEnv):
+    """Answers from `point`, and never rewrites a symbol.
+
+    Operators keep asking whether a size is 1, to broadcast or to choose among equal layouts. The
+    answer "no" gives a result that is right at 1 too, so it costs no guard. If `exact`, they get the truth.
+    """
+
+    def __init__(self, symbols: Symbols, declared: Sequence[Symbol], point: Mapping[str, int], *, exact: bool) -> None:
+        super().__init__(duck_shape=False, specialize_zero_one=False, should_record_events=False)
+        self.symbols, self.point, self.exact = symbols, dict(point), exact
+        self.assumed: dict[Expr, Guard] = {}
+        self.operators: list[str] = []
+        self._general: dict[tuple[Any, bool], Any] = {}
+        self.sizes = {s.name: self.define(Expr.of(s.name), s.low, s.high) for s in declared}
+
+    def define(self, meaning: Expr, low: int, high: int) -> Any:
+        """A `SymInt` that stands for `meaning`, which lies in `low..high`."""
+        if low == high:
+            return low
+        symbol, hint = self.symbols.symbol(meaning, positive=low > 0), meaning.integer(self.point)
+        if symbol not in self.var_to_range:
+            self.add_backed_var_to_val(symbol, hint)
+            self.var_to_range[symbol] = ValueRanges(low, high)
+        return self.create_symintnode(symbol, hint=hint)
+
+    def bounds(self, size: torch.SymInt) -> tuple[int, int]:
+        known = self.bound_sympy(size_of(size))
+        return int(max(known.lower, -(2**62))), int(min(known.upper, 2**62))
+
+    @contextlib.contextmanager
+    def inside(self, operator: str | None) -> Iterator[None]:
+        """Questions come from this PyTorch operator meanwhile, or with None from the model's code."""
+        before = self.operators
+        self.operators = [] if operator is None else [*before, operator]
+        try:
+            yield
+        finally:
+            self.operators = before
+
+    def fix(self, value: Any) -> Any:
+        """The number that a size has in this trace, which is assumed from now on."""
+        meaning = self.symbols.expr(value)
+        number = meaning.evaluate(self.point)
+        self.assume(Expr.call("eq", meaning, number), meaning)
+        return number
+
+    def assume(self, holds: Expr, fixed: Expr | None = None) -> None:
+        if holds.symbols and holds not in self.assumed:
+            self.assumed[holds] = Guard(holds, origin(), not self.operators, fixed)
+
+    def evaluate_expr(self, orig_expr: Any, *args: Any, **kwargs: Any) -> Any:
+        question = sympy.sympify(orig_expr)
+        if not isinstance(question, sympy.logic.boolalg.Boolean) or question.is_Symbol:
+            return sympy.sympify(self.fix(question))
+        if self.operators and not self.exact and not self._asked_by(_SENSITIVE_TO_ONE):
+            question = self._generalise(question, not self._asked_by(_COMPARE_SIZES))
+        holds = self.symbols.expr(question.replace(_is_density, lambda *_: sympy.Integer(0)))
+        answer = bool(holds.evaluate(self.point))
+        self.assume(holds if answer else self.symbols.expr(sympy.Not(question)))
+        return sympy.sympify(answer)
+
+    def _asked_by(self, kinds: Sequence[str]) -> bool:
+        return any(kind in name and "unsqueeze" not in name for name in self.operators for kind in kinds)
+
+    def _generalise(self, question: Any, orders: bool) -> Any:
+        if (question, orders) not in self._general:
+            answers = {relation: self._at_general_sizes(relation, orders) for relation in question.atoms(sympy.Rel)}
+            self._general[question, orders] = sympy.sympify(question.xreplace(answers))
+        return self._general[question, orders]
+
+    def _at_general_sizes(self, relation: Any, orders: bool) -> Any:
+        """The relation's truth if all that it asks is whether some size is above 1."""
+        left, right = relation.args
+        if _is_density(left):
+            return relation.func(int(_is_dense(left.args)), right)
+        if not (orders or isinstance(relation, (sympy.Eq, sympy.Ne))) or 0 in (left, right):
+            return relation
+        if right == 2 and isinstance(relation, (sympy.Lt, sympy.Ge)) and self._is_size(left):
+            return relation.func(2, 2)
+        if self._is_size(left / right):
+            return relation.func(2, 1)
+        return relation.func(1, 2) if self._is_size(right / left) else relation
+
+    def _is_size(self, value: Any) -> bool:
+        if not value.free_symbols or not value.is_integer:
+            return False
+        known = self.bound_sympy(value)
+        return bool(known.lower >= 1 and known.upper > 1)
+
+    def create_unbacked_symint(self, *args: Any, **kwargs: Any) -> Any:
+        raise data_dependent(f"calls {self.operators[0] if self.operators else 'an operator'} for a result's size")
+
+    create_unbacked_symfloat = create_unbacked_symbool = create_unbacked_symint
+
+
+def _is_density(value: Any) -> bool:
+    return type(value).__name__ == "IsNonOverlappingAndDenseIndicator"
+
+
+def _is_dense(layout: Sequence[Any]) -> bool:
+    rank = len(layout) // 2
+    return dense_order(layout[:rank], layout[rank:]) is not None
+
+
+def dense_order(sizes: Sequence[Any], strides: Sequence[Any]) -> list[int] | None:
+    """The axes from outermost to innermost, if these strides leave no gap and no overlap."""
+    left = [axis for axis in reversed(range(len(sizes))) if sizes[axis] != 1]
+    order: list[int] = []
+    reach = 1
+    while left:
+        axis = next((a for a in left if strides[a] == reach or _same(strides[a], reach)), None)
+        if axis is None:
+            return None
+        left.remove(axis)
+        order.insert(0, axis)
+        reach = reach * sizes[axis]
+    moved = iter(order)
+    return [axis if sizes[axis] == 1 else next(moved) for axis in range(len(sizes))]
+
+
+def _same(first: Any, second: Any) -> bool:
+    difference = first - second
+    return isinstance(difference, sympy.Expr) and bool(sympy.expand(difference) == 0)
