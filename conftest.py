@@ -33,3 +33,10 @@ def _temporary_cache(tmp_path_factory):
         if not os.environ.get("KERNEL_LENS_CACHE_DIR"):
             patch.setenv("KERNEL_LENS_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    """A cache of this test's own, which does not exist yet."""
+    monkeypatch.setenv("KERNEL_LENS_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"

@@ -2,7 +2,7 @@
 
 from kl_core._backend import Backend, BuildRequest, Finding, require
 from kl_core._bundle import GRAPH, MANIFEST, WEIGHTS, Bundle, kernel_file, state_file
-from kl_core._cache import cache_dir, open_bundle, publish, staging
+from kl_core._cache import CachedModel, cache_dir, cached_models, open_bundle, publish, remove_cached, staging
 from kl_core._cuda import Gpu, check_driver, cuda_call, cuda_driver, find_gpu, get_gpu
 from kl_core._cuda_runner import CudaRunner
 from kl_core._device_array import DeviceArray
@@ -22,11 +22,12 @@ from kl_core._errors import (
 )
 from kl_core._executor import Executor, Step
 from kl_core._expr import FALSE, OPERATORS, TRUE, Expr, fold
+from kl_core._files import disk_is_full
 from kl_core._helpers import KernelArguments
 from kl_core._host_runner import HostRunner
 from kl_core._log import logger, set_verbose
 from kl_core._manifest import FORMAT_VERSION, BackendRecord, Launch, Manifest, Tuning
-from kl_core._model import LoadedModel
+from kl_core._model import LoadedModel, extract_libs
 from kl_core._registry import backend_names, get_backend
 from kl_core._runner import Bound, Runner
 from kl_core._signature import Signature, TensorInfo, Update
@@ -69,6 +70,7 @@ __all__ = [
     "BuildRequest",
     "Bundle",
     "BundleError",
+    "CachedModel",
     "Condition",
     "CudaRunner",
     "DType",
@@ -109,9 +111,12 @@ __all__ = [
     "arch_number",
     "backend_names",
     "cache_dir",
+    "cached_models",
     "check_driver",
     "cuda_call",
     "cuda_driver",
+    "disk_is_full",
+    "extract_libs",
     "find_gpu",
     "fold",
     "format_shape",
@@ -121,6 +126,7 @@ __all__ = [
     "logger",
     "open_bundle",
     "publish",
+    "remove_cached",
     "require",
     "set_verbose",
     "shape_at",

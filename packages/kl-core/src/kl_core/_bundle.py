@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import fcntl
 import hashlib
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+import os
+import stat
+import weakref
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from kl_core._checksums import describe_file, unreadable, verify_files
 from kl_core._errors import BackendError, BundleError
-from kl_core._manifest import MAX_MANIFEST_BYTES, BackendRecord, FileRecord, Manifest
+from kl_core._manifest import MAX_MANIFEST_BYTES, BackendRecord, Manifest
 from kl_core._serde import RECOMPILE
 from kl_core._spec import arch_fits
 
@@ -27,62 +32,86 @@ def state_file(index: int) -> str:
     return f"state/{index}.bin"
 
 
-def describe_file(path: Path) -> FileRecord:
-    digest, size = hashlib.sha256(), 0
-    with path.open("rb") as file:
-        while chunk := file.read(1 << 20):
-            digest.update(chunk)
-            size += len(chunk)
-    return FileRecord(size, digest.hexdigest())
+class Hold:
+    """A folder's open manifest, under a shared lock. While this lives, the cache keeps the folder."""
+
+    def __init__(self, folder: Path) -> None:
+        self.file = folder / MANIFEST
+        try:
+            descriptor = os.open(self.file, os.O_RDONLY | os.O_NONBLOCK)
+            weakref.finalize(self, os.close, descriptor)
+            with contextlib.suppress(OSError):  # Where nothing can be locked, nothing is collected either.
+                fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            self._status = os.fstat(descriptor)
+            if not stat.S_ISREG(self._status.st_mode):
+                raise BundleError(f"{self.file} is not a regular file.", RECOMPILE)
+            if self._status.st_size > MAX_MANIFEST_BYTES:
+                raise BundleError(f"{self.file} is larger than the limit of {MAX_MANIFEST_BYTES >> 20} MiB.", RECOMPILE)
+            self.text = os.pread(descriptor, self._status.st_size, 0)
+        except OSError as error:
+            raise unreadable(self.file, error) from None
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(self.text).hexdigest()[:32]
+
+    def manifest(self) -> Manifest:
+        return Manifest.from_json(self.text, str(self.file))
+
+    def is_in_place(self) -> bool:
+        """Whether the folder still has this bundle, or an equal copy of it."""
+        try:
+            return os.path.samestat(self.file.stat(), self._status) or self.file.read_bytes() == self.text
+        except OSError:
+            return False
 
 
 @dataclass(frozen=True)
 class Bundle:
     path: Path
     manifest: Manifest
+    hold: Hold | None = field(default=None, compare=False, repr=False)
 
     @staticmethod
     def seal(path: Path, manifest: Manifest) -> Bundle:
         """Finish the folder `path`: record its files and write its manifest."""
         found = sorted(file for file in path.rglob("*") if file.is_file() and file != path / MANIFEST)
-        with ThreadPoolExecutor() as pool:
-            records = list(pool.map(describe_file, found))
-        files = {f.relative_to(path).as_posix(): r for f, r in zip(found, records, strict=True)}
-        manifest = dataclasses.replace(manifest, files=files)
-        (path / MANIFEST).write_text(manifest.to_json())
-        return Bundle(path, manifest)
+        files = {file.relative_to(path).as_posix(): describe_file(file) for file in found}
+        try:
+            (path / MANIFEST).write_text(dataclasses.replace(manifest, files=files).to_json())
+            # Reading it back keeps a bundle that is past the format's limits from replacing a good one.
+            return Bundle(path, Hold(path).manifest())
+        except (ValueError, BundleError) as error:
+            raise BundleError(
+                f"{manifest.name!r} does not fit the bundle format. {getattr(error, 'cause', error)}",
+                "Compile the model in several parts, or simplify what this names.",
+            ) from None
 
     @staticmethod
-    def open(path: Path) -> Bundle:
+    def open(path: Path, hold: Hold | None = None) -> Bundle:
         """Read the manifest, and check every file against it."""
-        file = path / MANIFEST
+        path = path.absolute()
+        hold = hold or Hold(path)
+        bundle = Bundle(path, hold.manifest(), hold)
         try:
-            with file.open("rb") as stream:
-                text = stream.read(MAX_MANIFEST_BYTES + 1)
-        except OSError as error:
-            raise BundleError(f"Cannot read {file}: {error.strerror}.", RECOMPILE) from None
-        if len(text) > MAX_MANIFEST_BYTES:
-            raise BundleError(f"{file} is larger than {MAX_MANIFEST_BYTES >> 20} MiB.", RECOMPILE)
-        bundle = Bundle(path.absolute(), Manifest.from_json(text, str(file)))
-        for name in bundle.manifest.files:
-            bundle._verify(name)
+            verify_files(path, bundle.manifest.files)
+        finally:
+            bundle.require_in_place()
         return bundle
 
-    def _verify(self, name: str) -> None:
-        expected = self.manifest.files[name]
-        try:
-            found = describe_file(self.path / name)
-        except OSError as error:
-            raise BundleError(f"Cannot read {self.path / name}: {error.strerror}.", RECOMPILE) from None
-        if found.size != expected.size:
-            raise BundleError(f"{self.path / name} has {found.size} bytes, not {expected.size}.", RECOMPILE)
-        if found.sha256 != expected.sha256:
-            raise BundleError(f"{self.path / name} does not match its checksum.", RECOMPILE)
+    def require_in_place(self) -> None:
+        """Refuse to go on if the folder's files are now another bundle's."""
+        if self.hold is not None and not self.hold.is_in_place():
+            raise BundleError(
+                f"The bundle at {self.path} was replaced or removed after it was opened.",
+                "Load it again. To keep old and new side by side, export each to a folder of its own.",
+            )
 
     def file(self, name: str) -> Path:
         """The full path of a file that the manifest lists."""
         if name not in self.manifest.files:
             raise BundleError(f"The bundle at {self.path} has no {name}.", RECOMPILE)
+        self.require_in_place()
         return self.path / name
 
     def built(self, backend: str) -> BackendRecord:

@@ -15,6 +15,7 @@ from kl_core._spec import Binary, KernelSpec, arch_number
 
 FORMAT_VERSION = 1
 MAX_MANIFEST_BYTES = 64 << 20
+BLOCK_BYTES = 64 << 20
 
 _PATH_PART = r"\w[\w.+-]{0,199}"
 
@@ -45,8 +46,17 @@ class Launch:
 
 @dataclass(frozen=True)
 class FileRecord:
+    """`crc32` has one entry for each `BLOCK_BYTES` of the file."""
+
     size: int
     sha256: str
+    crc32: tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        if self.size < 0 or len(self.crc32) != -(-self.size // BLOCK_BYTES):
+            raise ValueError(f"a file of {self.size} bytes cannot have {len(self.crc32)} checksums")
+        if not re.fullmatch("[0-9a-f]{64}", self.sha256):
+            raise ValueError("a file's sha256 is not 64 hexadecimal digits")
 
 
 @dataclass(frozen=True)
@@ -107,10 +117,9 @@ class Manifest:
                 f"version {FORMAT_VERSION}.",
                 "Upgrade kernel-lens on this host to the release that compiled the bundle.",
             )
-        manifest = _serde.decode(Manifest, document, what)
         if checksum != _checksum(document):
             raise BundleError(f"Cannot read {what}: it does not match its checksum.", _serde.RECOMPILE)
-        return manifest
+        return _serde.decode(Manifest, document, what)
 
 
 def _checksum(body: dict[str, Any]) -> str:

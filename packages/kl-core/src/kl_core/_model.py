@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import dataclasses
+import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from kl_core._backend import Backend, require
 from kl_core._bundle import Bundle
 from kl_core._errors import BackendError, UsageError
+from kl_core._export import export_bundle, export_libraries, export_library
 from kl_core._registry import get_backend
 from kl_core._runner import Bound, Runner
+from kl_core._triton_server import export_repository
 
 Model = TypeVar("Model", bound="LoadedModel")
 
@@ -82,10 +86,37 @@ class LoadedModel:
             for runner in set(self._runners.values()):
                 runner.reset_state()
 
+    def export(
+        self,
+        dir: str | os.PathLike[str],
+        format: Literal["bundle", "triton-server"] = "bundle",
+        *,
+        backend: str | None = None,
+    ) -> Path:
+        """Copy the bundle to `dir`, or add the model to a Triton Inference Server repository there.
+
+        The repository gets one model for each backend, or only `backend`'s. Nothing but an earlier
+        export is ever replaced.
+        """
+        if format == "triton-server":
+            return export_repository(self.bundle, Path(dir), backend)
+        if format != "bundle":
+            raise UsageError(f"format={format!r} is unknown.", 'Use "bundle" or "triton-server".')
+        if backend is not None:
+            raise UsageError("A bundle is exported with all of its backends.", "Leave backend= out.")
+        return export_bundle(self.bundle, Path(dir))
+
+    def export_library(self, path: str | os.PathLike[str], backend: str | None = None) -> Path:
+        """Copy one backend's plugin library to the file `path`."""
+        if backend is None and self._default is not None:
+            backend = self._default.name
+        return export_library(self.bundle, Path(path), backend)
+
     def close(self) -> None:
-        """Wait for the runs under way, and free the runtimes' memory."""
+        """Wait for the runs under way, free the runtimes' memory, and let the cache drop the bundle."""
         with self._lock:
             self._closed = True
+            self.bundle = dataclasses.replace(self.bundle, hold=None)
             while self._runners:
                 self._runners.popitem()[1].close()
 
@@ -94,6 +125,10 @@ class LoadedModel:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A model pickles as its path. The copy loads the bundle there, with fresh state."""
+        return _reopen, (type(self), str(self.path), self._default)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r}, backends={self.backends})"
@@ -119,3 +154,15 @@ class LoadedModel:
             " ".join([f"None of {self.backends} runs {self.name!r} unasked here.", *(p.cause for p in problems)]),
             " ".join(dict.fromkeys(["Name a backend with backend=.", *(p.remedy for p in problems)])),
         )
+
+
+def _reopen(kind: type[Model], path: str, default: Backend | None) -> Model:
+    return kind(Bundle.open(Path(path)), default)
+
+
+def extract_libs(
+    compiled: LoadedModel, dest_dir: str | os.PathLike[str], libs: str | Iterable[str] | None = None
+) -> list[Path]:
+    """Copy plugin libraries into `dest_dir`. `libs` names backends; None and "all" mean each one."""
+    names = ["all"] if libs is None else [libs] if isinstance(libs, str) else list(libs)
+    return export_libraries(compiled.bundle, Path(dest_dir), compiled.backends if "all" in names else names)

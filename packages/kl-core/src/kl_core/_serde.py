@@ -34,23 +34,31 @@ def encode(value: Any) -> Any:
 
 
 def parse(text: str | bytes, what: str) -> dict[str, Any]:
+    too_deep = BundleError(f"Cannot read {what}: it nests deeper than the limit of {MAX_DEPTH}.", RECOMPILE)
     try:
         document = json.loads(text)
     except RecursionError:
-        raise BundleError(f"Cannot read {what}: it nests deeper than {MAX_DEPTH}.", RECOMPILE) from None
+        raise too_deep from None
     except ValueError as error:
         raise BundleError(f"Cannot read {what}: it is not JSON ({error}).", RECOMPILE) from None
     if not isinstance(document, dict):
         raise BundleError(f"Cannot read {what}: it is not a JSON object.", RECOMPILE)
+    level: list[Any] = [document]
+    for _ in range(MAX_DEPTH):
+        items = (item for node in level for item in (node.values() if type(node) is dict else node))
+        level = [item for item in items if type(item) in (dict, list)]
+    if level:
+        raise too_deep
     return document
 
 
 def decode(kind: type[T], data: Any, what: str) -> T:
+    """`data` comes from `parse`, which bounds its depth."""
     try:
-        return typing.cast(T, _decode(kind, data, 0))
+        return typing.cast(T, _decode(kind, data))
     except _Mismatch as error:
         where = "".join(reversed(error.path)).lstrip(".") or "the top level"
-        raise BundleError(f"Cannot read {what}: at {where}, {error}.", RECOMPILE) from None
+        raise BundleError(f"Cannot read {what}: at {where[:300]}, {str(error)[:300]}.", RECOMPILE) from None
 
 
 class _Mismatch(Exception):
@@ -64,9 +72,14 @@ def _fields(kind: type) -> dict[str, Any]:
     return typing.get_type_hints(kind)
 
 
-def _child(kind: Any, data: Any, depth: int, step: str) -> Any:
+@functools.cache
+def _generic(kind: Any) -> tuple[Any, tuple[Any, ...]]:
+    return typing.get_origin(kind), typing.get_args(kind)
+
+
+def _child(kind: Any, data: Any, step: str) -> Any:
     try:
-        return _decode(kind, data, depth + 1)
+        return _decode(kind, data)
     except _Mismatch as error:
         error.path.append(step)
         raise
@@ -77,36 +90,36 @@ def _expect(data: Any, kind: type) -> None:
         raise _Mismatch(f"expected {kind.__name__}, found {type(data).__name__}")
 
 
-def _decode(kind: Any, data: Any, depth: int) -> Any:
-    if depth > MAX_DEPTH:
-        raise _Mismatch(f"it nests deeper than {MAX_DEPTH}")
+def _decode(kind: Any, data: Any) -> Any:
     if kind in (str, int, bool, float):
         _expect(data, kind)
         return data
     if kind is Expr or dataclasses.is_dataclass(kind):
         try:
-            return _decode_expr(data, depth) if kind is Expr else _decode_object(kind, data, depth)
+            return _decode_expr(data) if kind is Expr else _decode_object(kind, data)
         except (ValueError, ExpressionError) as error:
             raise _Mismatch(str(error).rstrip(".")) from None
-    origin, parts = typing.get_origin(kind), typing.get_args(kind)
+    origin, parts = _generic(kind)
     if origin is typing.Literal:
         if data not in parts:
             raise _Mismatch(f"expected one of {', '.join(map(str, parts))}")
         return data
     if origin in (typing.Union, types.UnionType):
-        return data if type(data) in parts else _decode(parts[0], data, depth)
+        if type(data) in parts:
+            return data
+        return _decode(next(part for part in parts if part is not types.NoneType), data)
     if origin is dict:
         _expect(data, dict)
-        return {key: _child(parts[1], item, depth, f"[{key!r}]") for key, item in data.items()}
+        return {key: _child(parts[1], item, f"[{key!r}]") for key, item in data.items()}
     _expect(data, list)
     if parts[-1] is Ellipsis:
         parts = parts[:1] * len(data)
     if len(parts) != len(data):
         raise _Mismatch(f"expected {len(parts)} items, found {len(data)}")
-    return tuple(_child(parts[i], item, depth, f"[{i}]") for i, item in enumerate(data))
+    return tuple(_child(parts[i], item, f"[{i}]") for i, item in enumerate(data))
 
 
-def _decode_object(kind: Any, data: Any, depth: int) -> Any:
+def _decode_object(kind: Any, data: Any) -> Any:
     _expect(data, dict)
     known = _fields(kind)
     for key in data.keys() - known.keys():
@@ -115,15 +128,18 @@ def _decode_object(kind: Any, data: Any, depth: int) -> Any:
         optional = field.default is not dataclasses.MISSING or callable(field.default_factory)
         if field.name not in data and not optional:
             raise _Mismatch(f"the field {field.name!r} is missing")
-    return kind(**{key: _child(known[key], item, depth, f".{key}") for key, item in data.items()})
+    return kind(**{key: _child(known[key], item, f".{key}") for key, item in data.items()})
 
 
-def _decode_expr(data: Any, depth: int) -> Expr:
+_leaf = functools.lru_cache(maxsize=1024)(Expr.of)
+
+
+def _decode_expr(data: Any) -> Expr:
     if type(data) in (int, str):
-        return Expr.of(data)
+        return _leaf(data)
     _expect(data, list)
     if len(data) == 2 and data[0] == "float" and isinstance(data[1], str):
         return Expr.of(float(data[1]))
     if not data or not isinstance(data[0], str) or data[0] not in OPERATORS:
         raise _Mismatch("an expression has no known operator")
-    return Expr(data[0], tuple(_decode(Expr, item, depth + 1) for item in data[1:]))
+    return Expr(data[0], tuple(_decode(Expr, item) for item in data[1:]))
