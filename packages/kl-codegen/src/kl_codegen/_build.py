@@ -7,12 +7,11 @@ import os
 import platform
 import shutil
 import sys
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 from kl_codegen._toolchain import check_compiler, find_compiler, run_phase
-from kl_core import KernelSpec, cache_dir, kernel_file, logger, require
+from kl_core import KernelSpec, cache_dir, kernel_file, logger, require, staging
 
 INCLUDE_DIR = Path(__file__).parent / "include"
 
@@ -53,9 +52,8 @@ def build_library(stem: str, source: str, files: Sequence[Path] = ()) -> Path:
         logger.info("Reusing %s", library.name)
         return library
     logger.info("Building %s", library.name)
-    library.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=library.parent, prefix="build-") as name:
-        folder = Path(name)
+    with staging() as folder:
+        library.parent.mkdir(exist_ok=True)
         for file, data in parts.items():
             (folder / file).write_bytes(data)
         _build(compiler, folder, library.with_suffix(".log"))

@@ -11,7 +11,7 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
-from kl_core import BuildError, Finding
+from kl_core import BuildError, Finding, disk_is_full
 
 DEFAULT_TIMEOUT = 300.0
 _CANDIDATES = ("g++", "c++", "clang++")
@@ -21,10 +21,9 @@ _INSTALL = "Install a C++17 compiler (`apt install g++` or `dnf install gcc-c++`
 def find_compiler() -> list[str] | None:
     """The command in `CXX`, or else the first usual compiler on the path."""
     chosen = os.environ.get("CXX", "").strip()
-    try:
-        commands = [[chosen], shlex.split(chosen)] if chosen else [[name] for name in _CANDIDATES]
-    except ValueError:
-        return None
+    commands = [[chosen]] if chosen else [[name] for name in _CANDIDATES]
+    with contextlib.suppress(ValueError):  # A path may hold a lone quote.
+        commands += [shlex.split(chosen)] if chosen else []
     for program, *flags in commands:
         if found := shutil.which(program):
             return [os.path.abspath(found), *flags]
@@ -79,7 +78,12 @@ def run_phase(phase: str, command: Sequence[str], folder: Path, log: Path) -> No
         ) from None
     if status != 0:
         output = log.read_bytes()[start:].decode(errors="replace").strip()
+        if disk_is_full(folder) or "No space left" in output:
+            raise BuildError(
+                f"The disk is full, so the {phase} phase of the plugin library failed in {folder}.",
+                "Free some space, or point KERNEL_LENS_CACHE_DIR at another folder.",
+            )
         raise BuildError(
             f"The {phase} phase of the plugin library failed with status {status}:\n{output[:1500]}",
-            f"The command and all its output are in {log}. Check the disk, and that CXX is g++ 9 or newer.",
+            f"The command and all its output are in {log}. Check that CXX is g++ 9 or newer.",
         )
