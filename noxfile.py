@@ -1,0 +1,130 @@
+"""Development tasks. They share one environment, `.venv`, because torch is too large to install for each."""
+
+import hashlib
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import nox
+
+nox.options.default_venv_backend = "none"
+nox.options.sessions = ["lint", "tests"]
+
+ROOT = Path(__file__).resolve().parent
+PACKAGES = sorted(file.parent for file in ROOT.glob("packages/*/pyproject.toml"))
+VENV, NEWEST_TRITON = ROOT / ".venv", ROOT / ".venv" / "newest-triton"
+PYTEST = ["-m", "pytest", "--timeout=900"]
+PARALLEL = ["--numprocesses=auto", "--maxprocesses=4", "--dist=loadfile"]
+
+
+def group(name):
+    return nox.project.dependency_groups(nox.project.load_toml(ROOT / "pyproject.toml"), name)
+
+
+def environment(session):
+    """The Python of `.venv`, which is brought up to date whenever a pyproject.toml has changed."""
+    python, stamp = VENV / "bin" / "python", VENV / "installed"
+    files = [folder / "pyproject.toml" for folder in (ROOT, *PACKAGES)]
+    digest = hashlib.sha256(b"".join(bytes(file) + file.read_bytes() for file in files)).hexdigest()
+    if not stamp.exists() or stamp.read_text() != digest:
+        if not python.exists():
+            session.run(sys.executable, "-m", "venv", VENV)
+        # pip installs torch, so that the index or the wheel that its configuration names is honoured.
+        session.run(python, "-m", "pip", "install", "--quiet", "--no-compile", "uv", *group("torch"))
+        editable = [f"--editable={package}" for package in PACKAGES]
+        uv_install(session, *editable, *group("dev"))
+        uv_install(session, "--no-deps", *group("no-deps"))
+        shutil.rmtree(NEWEST_TRITON, ignore_errors=True)
+        stamp.write_text(digest)
+    return python
+
+
+def uv_install(session, *arguments):
+    python = VENV / "bin" / "python"
+    session.run(python, "-m", "uv", "pip", "install", "--quiet", f"--python={python}", *arguments)
+
+
+@nox.session
+def setup(session):
+    """Create .venv, with every package installed editable."""
+    environment(session)
+
+
+@nox.session
+def quickstart(session):
+    """Compile a Triton matmul, run it, compare it with PyTorch and load it again."""
+    session.run(environment(session), "examples/quickstart.py")
+
+
+@nox.session
+def lint(session):
+    """Run ruff on all code, and mypy on the packages' source."""
+    python = environment(session)
+    session.run(python, "-m", "ruff", "check")
+    session.run(python, "-m", "ruff", "format", "--check")
+    session.run(python, "-m", "mypy")
+
+
+@nox.session
+def tests(session):
+    """Run all tests, and the tracer's on the newest Triton too. With arguments, run pytest on those."""
+    python = environment(session)
+    if session.posargs:
+        session.run(python, *PYTEST, *session.posargs)
+        return
+    session.run(python, *PYTEST, *PARALLEL)
+    if not NEWEST_TRITON.exists():
+        uv_install(session, "--no-deps", f"--target={NEWEST_TRITON}", *group("newest-triton"))
+    newest = {"PYTHONPATH": str(NEWEST_TRITON)}
+    check = "import sys, triton; print('Triton', triton.__version__); assert triton.__file__.startswith(sys.argv[1])"
+    session.run(python, "-c", check, NEWEST_TRITON, env=newest)
+    session.run(python, *PYTEST, *PARALLEL, "tests/test_patterns.py", "packages/kl-trace/tests", env=newest)
+
+
+@nox.session
+def abi(session):
+    """Check the plugins' declarations against the runtimes' own headers."""
+    session.run(environment(session), *PYTEST, "tests/abi", *session.posargs)
+
+
+@nox.session
+def bench(session):
+    """Time the workloads on the GPU."""
+    session.run(environment(session), "benchmarks/run.py", *session.posargs)
+
+
+@nox.session
+def wheels(session):
+    """Build dist/, then use its wheels, this repository's last commit and the lean install in clean environments."""
+    python, dist = environment(session), ROOT / "dist"
+    shutil.rmtree(dist, ignore_errors=True)
+    for package in PACKAGES:  # Each wheel is built from its sdist.
+        session.run(python, "-m", "uv", "build", "--quiet", f"--out-dir={dist}", package)
+    session.run(python, "tests/production/check_dist.py", dist)
+    lean = [wheel for name in ("core", "codegen", "ort") for wheel in dist.glob(f"kl_{name}-*.whl")]
+    url = f"kernel-lens-installer[ort] @ git+{ROOT.as_uri().replace('file://', 'file://localhost', 1)}"
+    with tempfile.TemporaryDirectory() as name, session.chdir(name):
+        for script in ("examples/quickstart.py", "tests/production/models.py", "tests/production/serve.py"):
+            shutil.copy(ROOT / script, name)
+        Path("constraints.txt").write_text("\n".join(group("torch")))
+        for requirements in (sorted(dist.glob("*.whl")), [url]):
+            run = clean_environment(session, requirements)
+            run("quickstart.py")
+            run("models.py", "deploy", "example.npz")
+        run = clean_environment(session, lean)
+        run("serve.py", "deploy", "example.npz", "--lean")
+
+
+def clean_environment(session, requirements):
+    """Install into a new environment in the working directory. Gives a function that runs its Python."""
+    shutil.rmtree("cache", ignore_errors=True)
+    session.run(sys.executable, "-m", "venv", "--clear", "env")
+    variables = {"PYTHONPATH": None, "KERNEL_LENS_CACHE_DIR": os.path.abspath("cache")}
+
+    def run(*arguments):
+        session.run(os.path.abspath("env/bin/python"), *arguments, env=variables)
+
+    run("-m", "pip", "install", "--quiet", "--no-compile", "--constraint=constraints.txt", *requirements)
+    return run
