@@ -1,0 +1,46 @@
+"""Bounds on an expression over a box of sizes, as expressions of the box's far corner."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+
+from kl_core import FALSE, TRUE, Domain, Expr
+
+_RISING = {"add", "min", "max", "next_power_of_2", "to_float", "sqrt", "log2", "floor", "ceil", "trunc", "round"}
+_TRUTHS = {"eq", "ne", "lt", "le", "and", "or", "not"}
+
+
+def upper_bound(expr: Expr, domain: Domain) -> Expr:
+    """At sizes `s`, this is at least `expr` at any sizes from the domain's lowest up to `s`."""
+    return _bounds(expr, {symbol.name: symbol.low for symbol in domain.symbols})[1]
+
+
+def _join(op: str, operands: list[Expr]) -> Expr:
+    return functools.reduce(functools.partial(Expr.call, op), dict.fromkeys(operands))
+
+
+def _bounds(expr: Expr, lows: dict[str, int]) -> tuple[Expr, Expr]:
+    if not expr.args:
+        return Expr.of(lows[str(expr.value)]) if expr.symbols else expr, expr
+    if expr.op in _TRUTHS:
+        return FALSE, TRUE
+    ranges = [_bounds(arg, lows) for arg in expr.args[expr.op == "select" :]]
+    low, high = (list(side) for side in zip(*ranges, strict=True))
+    if expr.op in _RISING:
+        return Expr.call(expr.op, *low), Expr.call(expr.op, *high)
+    if expr.op == "sub":
+        return Expr.call("sub", low[0], high[1]), Expr.call("sub", high[0], low[1])
+    if expr.op == "select":
+        return _join("min", low), _join("max", high)
+    if expr.op == "mod":
+        return _join("min", [low[1], FALSE]), _join("max", [high[1], FALSE])
+    if expr.op.startswith("bit_"):  # The result has no more bits than its widest operand.
+        widest = _join("max", [*high, *(Expr.call("sub", 0, end) for end in low)])
+        reach = Expr.call("next_power_of_2", Expr.call("add", widest, 1))
+        return Expr.call("sub", 0, reach), reach
+    # Products, quotients and powers are monotonic in each operand, so their extremes lie at corners.
+    corners = [Expr.call(expr.op, *corner) for corner in itertools.product(*ranges)]
+    if expr.op == "mul" and not any(end.symbols or end.evaluate({}) < 0 for end in low):
+        return corners[0], corners[-1]
+    return _join("min", corners), _join("max", corners)

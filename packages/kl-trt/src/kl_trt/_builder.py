@@ -1,0 +1,124 @@
+"""Builds an engine from a bundle's TensorRT graph."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kl_core import GRAPH, BuildError, Manifest, logger, shape_at
+from kl_trt._api import V3
+from kl_trt._plugins import Plugins
+from kl_trt._precision import keep_precision
+from kl_trt._profile import Profile
+from kl_trt._runtime import api_of, log_of
+from kl_trt._store import read_checked, write_checked
+
+_PROGRESS_SECONDS = 15
+_EXTERNAL_TACTICS = ("CUBLAS", "CUBLAS_LT", "CUDNN")
+# The first lets each shape have a context of its own. Later versions need no flag for that.
+_PREVIEWS = {"v2": "PROFILE_SHARING_0806", "v3": "ALIASED_PLUGIN_IO_10_03"}
+
+
+@dataclass(frozen=True)
+class Source:
+    """What an engine is built from. `root` is the bundle's folder, which holds the weights."""
+
+    root: Path
+    graph: Path
+    manifest: Manifest
+    plugins: Plugins
+
+
+def build_engine(trt: Any, source: Source, profile: Profile, timings: Path) -> Any:
+    """The serialised engine for the current GPU, as a buffer. `timings` is the timing cache's file."""
+    log, name = log_of(trt), source.manifest.name
+    mark = log.mark()
+
+    def failure(step: str, remedy: str) -> BuildError:
+        details = f"{source.plugins.take_failure()}{log.since(mark)}"
+        return BuildError(f"TensorRT {trt.__version__} could not {step} for {name!r} ({profile}).{details}", remedy)
+
+    try:
+        builder = trt.Builder(log.logger)
+    except (TypeError, RuntimeError):  # The bindings' way to report a null builder.
+        raise failure("start", "Install the TensorRT that fits this GPU and driver.") from None
+    flags = trt.NetworkDefinitionCreationFlag.__members__
+    strongly_typed = api_of(trt) is V3
+    wanted = "STRONGLY_TYPED" if strongly_typed else "EXPLICIT_BATCH"
+    network = builder.create_network(1 << int(flags[wanted]) if wanted in flags else 0)
+    parser = trt.OnnxParser(network, log.logger)
+    if not parser.parse(source.graph.read_bytes(), str(source.root / GRAPH)):
+        errors = " ".join(str(parser.get_error(index)) for index in range(parser.num_errors))
+        raise failure(
+            f"parse the graph ({errors})", 'Upgrade TensorRT, replace the operator, or use the backend "onnx".'
+        )
+    config = builder.create_builder_config()
+    _configure(trt, network, config, source.manifest)
+    if not strongly_typed:
+        keep_precision(trt, network, config)
+    if profile.low and config.add_optimization_profile(_shapes(builder, source.manifest, profile)) < 0:
+        raise failure("use the range of shapes", "Narrow the ranges in dynamic_shapes.")
+    cache = _timing_cache(config, timings)
+    with source.plugins.dry_build(), _progress(name):
+        engine = builder.build_serialized_network(network, config)
+    if engine is None:
+        raise failure("build an engine", 'Free GPU memory, narrow dynamic_shapes, or use the backend "onnx".')
+    if cache is not None and (timed := cache.serialize()) is not None:
+        write_checked(timings, timed)
+    return engine
+
+
+def _configure(trt: Any, network: Any, config: Any, manifest: Manifest) -> None:
+    sources = trt.TacticSource.__members__
+    if external := sum(1 << int(sources[name]) for name in _EXTERNAL_TACTICS if name in sources):
+        config.set_tactic_sources(config.get_tactic_sources() & ~external)
+    previews = trt.PreviewFeature.__members__
+    if (preview := _PREVIEWS[api_of(trt).name]) in previews:
+        config.set_preview_feature(previews[preview], True)
+    config.max_aux_streams = 0
+    # One switch governs both, so TF32 is used only if PyTorch allowed it for all that the model has.
+    kinds = {network.get_layer(index).type.name for index in range(network.num_layers)}
+    matmul = manifest.matmul_tf32 or kinds.isdisjoint({"MATRIX_MULTIPLY", "EINSUM"})
+    conv = manifest.conv_tf32 or kinds.isdisjoint({"CONVOLUTION", "DECONVOLUTION"})
+    if not (matmul and conv):
+        config.clear_flag(trt.BuilderFlag.TF32)
+
+
+def _shapes(builder: Any, manifest: Manifest, profile: Profile) -> Any:
+    shapes = builder.create_optimization_profile()
+    for tensor in manifest.signature.inputs:
+        if any(dim.symbols for dim in tensor.shape):
+            corners = [shape_at(tensor.shape, sizes) for sizes in (profile.low, profile.best, profile.high)]
+            low, high = (tuple(map(pick, *corners)) for pick in (min, max))
+            shapes.set_shape(tensor.name, low, corners[1], high)
+    return shapes
+
+
+def _timing_cache(config: Any, file: Path) -> Any:
+    """The stored timings, or else an empty cache. TensorRT refuses those of another GPU or version."""
+    for data in dict.fromkeys((read_checked(file) or b"", b"")):
+        cache = config.create_timing_cache(data)
+        if cache is not None and config.set_timing_cache(cache, False):
+            return cache
+    return None
+
+
+@contextlib.contextmanager
+def _progress(name: str) -> Iterator[None]:
+    start, done = time.monotonic(), threading.Event()
+
+    def report() -> None:
+        while not done.wait(_PROGRESS_SECONDS):
+            logger.warning("TensorRT is still building %r (%.0f s).", name, time.monotonic() - start)
+
+    threading.Thread(target=report, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
+    logger.info("TensorRT worked on %r for %.0f s.", name, time.monotonic() - start)

@@ -1,0 +1,128 @@
+"""Small edits to an ONNX graph. New nodes are appended, so the graph is sorted when all are done."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from kl_core import DTYPES
+
+Array = np.ndarray[Any, Any]
+
+_DTYPE_NAMES = {dtype.onnx: name for name, dtype in DTYPES.items()}
+
+
+def dtype_name(value: ir.Value) -> str | None:
+    return None if value.dtype is None else _DTYPE_NAMES.get(int(value.dtype), value.dtype.name.lower())
+
+
+def operand(node: ir.Node, position: int) -> ir.Value:
+    """An input that the operator requires."""
+    value = node.inputs[position]
+    assert value is not None
+    return value
+
+
+def optional(node: ir.Node, position: int) -> ir.Value | None:
+    return node.inputs[position] if position < len(node.inputs) else None
+
+
+def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
+    return node.attributes[name].value if name in node.attributes else default
+
+
+def is_used(value: ir.Value) -> bool:
+    return bool(value.uses()) or value.is_graph_output()
+
+
+def all_values(graph: ir.Graph) -> Iterator[ir.Value]:
+    yield from graph.inputs
+    yield from graph.initializers.values()
+    for node in graph.all_nodes():
+        yield from node.outputs
+
+
+def constant_of(value: ir.Value | None) -> Array | None:
+    """The contents of a constant, also where it was only reshaped, joined or cast."""
+    if value is None:
+        return None
+    node = value.producer()
+    if node is None:
+        return None if value.const_value is None else value.const_value.numpy()
+    if node.op_type == "Constant":
+        (held,) = node.attributes.values()
+        if held.name == "value":
+            return np.asarray(held.value.numpy())
+        return np.array(held.value, np.int64 if held.name.startswith("value_int") else np.float32)
+    if node.domain or node.op_type not in ("Identity", "Cast", "Reshape", "Unsqueeze", "Squeeze", "Concat"):
+        return None
+    parts = [constant_of(part) for part in node.inputs[: None if node.op_type == "Concat" else 1]]
+    known = [part for part in parts if part is not None]
+    if len(known) < len(parts) or value.dtype is None or value.shape is None or not value.shape.is_static():
+        return None
+    joined = np.concatenate(known, attribute(node, "axis")) if node.op_type == "Concat" else known[0]
+    return joined.astype(value.dtype.numpy()).reshape(value.shape.numpy())
+
+
+class Editor:
+    """Adds nodes to `graph`, which a pass moves to the subgraph that it works in."""
+
+    def __init__(self, graph: ir.Graph) -> None:
+        self.root = self.graph = graph
+        self._taken = {value.name for value in all_values(graph)} | {node.name for node in graph.all_nodes()}
+        self._count = itertools.count()
+
+    def nodes(self, *op_types: str, domain: str = "") -> Iterator[ir.Node]:
+        """The nodes that exist now, of these types or of any."""
+        for node in list(self.root.all_nodes()):
+            if node.domain == domain and (not op_types or node.op_type in op_types) and node.graph is not None:
+                self.graph = node.graph
+                yield node
+        self.graph = self.root
+
+    def fresh_name(self) -> str:
+        return next(name for index in self._count if (name := f"kl_trt_{index}") not in self._taken)
+
+    def op(
+        self, op_type: str, *inputs: ir.Value, dtype: ir.DataType | None = None, shape: Any = None, **attributes: Any
+    ) -> ir.Value:
+        """The output of a new node. Its dtype is the first input's unless given."""
+        node = ir.node(op_type, inputs, attributes, name=self.fresh_name())
+        (output,) = node.outputs
+        output.name, output.shape = self.fresh_name(), shape
+        dtype = inputs[0].dtype if dtype is None else dtype
+        output.type = None if dtype is None else ir.TensorType(dtype)
+        self.graph.append(node)
+        return output
+
+    def constant(self, data: Array | Sequence[int] | float, dtype: Any = np.int64) -> ir.Value:
+        tensor = ir.Tensor(np.asarray(data, dtype))
+        return self.op("Constant", dtype=tensor.dtype, shape=ir.Shape(tensor.shape.numpy()), value=tensor)
+
+    def cast(self, value: ir.Value, *dtypes: ir.DataType) -> ir.Value:
+        """`value`, cast to each of the dtypes in turn."""
+        for dtype in dtypes:
+            value = self.op("Cast", value, dtype=dtype, shape=value.shape, to=int(dtype))
+        return value
+
+    def replace(self, value: ir.Value, make: Callable[[ir.Value], ir.Value], dtype: ir.DataType | None = None) -> None:
+        """Give the name and the users of a node's output to `make(value)`. `dtype` is what the node gives now."""
+        uses, name, shape = list(value.uses()), value.name, value.shape
+        value.name = self.fresh_name()
+        if dtype is not None:
+            value.type = ir.TensorType(dtype)
+        new = make(value)
+        new.name, new.shape = name, shape
+        for node, position in uses:
+            node.replace_input_with(position, new)
+        for position, output in enumerate(list(self.graph.outputs)):
+            if output is value:
+                self.graph.outputs[position] = new
+
+    def substitute(self, value: ir.Value, new: ir.Value) -> None:
+        """`replace`, for a `new` value that does not depend on the old one."""
+        self.replace(value, lambda _: new)

@@ -1,0 +1,152 @@
+"""TensorRT execution contexts that run on memory that they do not own."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from kl_core import BackendError, Bundle, Gpu, RunError, Shape, TensorInfo, cuda_call, cuda_driver, format_shape
+from kl_trt._engine import Engines
+from kl_trt._profile import Profile, known_tensors, profile_around
+from kl_trt._runtime import import_runtime, log_of
+
+_TYPE_NAMES = {
+    "float32": "FLOAT",
+    "float16": "HALF",
+    "bfloat16": "BF16",
+    "float8_e4m3fn": "FP8",
+    "bool": "BOOL",
+    "int8": "INT8",
+    "uint8": "UINT8",
+    "int32": "INT32",
+    "int64": "INT64",
+}
+_DEBUG = "Set KERNEL_LENS_DEBUG=1 to see each launch, and call set_verbose() for TensorRT's warnings."
+
+
+@dataclass(frozen=True)
+class _Loaded:
+    """An engine, the working memory that its contexts share, and the tensors that it binds by position."""
+
+    profile: Profile
+    engine: Any
+    memory: int
+    memory_bytes: int
+    tensors: dict[int, TensorInfo]
+
+
+class EngineExecutor:
+    """Runs on `gpu` and its `stream`. Sizes that no engine so far covers get an engine of their own."""
+
+    alignment = 256
+    aliases = False  # TensorRT may write an output before it has read an input.
+    not_capturable: str | None = None
+
+    def __init__(self, bundle: Bundle, gpu: Gpu, stream: int) -> None:
+        self.trt, self.stream, self.manifest = import_runtime(), stream, bundle.manifest
+        self.log = log_of(self.trt)
+        self._engines = Engines(self.trt, bundle, gpu)
+        self.plugins = self._engines.plugins
+        self._loaded: list[_Loaded] = []
+        self._load(self._engines.parts.profile)
+
+    def prepare(self, shapes: Sequence[Shape]) -> _Step:
+        signature = self.manifest.signature
+        sizes = {source.symbol: source.read(shapes) for source in signature.sources}
+        loaded = next((loaded for loaded in self._loaded if loaded.profile.covers(sizes)), None)
+        if loaded is None:
+            loaded = self._load(profile_around(signature.domain, sizes, known_tensors(self.manifest)))
+        return _Step(self, loaded, shapes)
+
+    def close(self) -> None:
+        while self._loaded:
+            cuda_driver().cuMemFree(self._loaded.pop().memory)
+
+    def _load(self, profile: Profile) -> _Loaded:
+        engine = self._engines.get(profile)
+        tensors = self._bound_tensors(engine)
+        size = engine.device_memory_size_v2 if hasattr(engine, "device_memory_size_v2") else engine.device_memory_size
+        size = max(size, self.alignment)
+        self._loaded.append(_Loaded(profile, engine, int(cuda_call("cuMemAlloc", size)), size, tensors))
+        return self._loaded[-1]
+
+    def _bound_tensors(self, engine: Any) -> dict[int, TensorInfo]:
+        signature = self.manifest.signature
+        names = {engine.get_tensor_name(index) for index in range(engine.num_io_tensors)}
+        tensors = {}
+        for at, tensor in enumerate((*signature.graph_inputs, *signature.graph_outputs)):
+            if tensor.name not in names and at < len(signature.graph_inputs):
+                continue
+            found, expected = "missing", f"{_TYPE_NAMES[tensor.dtype]} in DEVICE memory"
+            if tensor.name in names:
+                dtype, place = engine.get_tensor_dtype(tensor.name), engine.get_tensor_location(tensor.name)
+                found = f"{dtype.name} in {place.name} memory"
+            if found != expected:
+                raise BackendError(
+                    f"In the TensorRT engine of {self.manifest.name!r}, {tensor.label!r} is {found}, not {expected}.",
+                    'Give it another dtype, or use the backend "onnx".',
+                )
+            tensors[at] = tensor
+        return tensors
+
+
+class _Step:
+    """A captured run refers to its context's state, so each set of shapes keeps a context."""
+
+    def __init__(self, executor: EngineExecutor, loaded: _Loaded, shapes: Sequence[Shape]) -> None:
+        self._executor, self._loaded = executor, loaded
+        self._mark = executor.log.mark()
+        self._context = context = self._create_context()
+        input_count = len(executor.manifest.signature.graph_inputs)
+        for at, tensor in loaded.tensors.items():
+            shape = format_shape(shapes[at])
+            if at >= input_count:
+                found = context.get_tensor_shape(tensor.name)
+                if _dims(found) != shapes[at]:
+                    raise self._failure(f"give {tensor.label!r} the shape {shape} (it has {found})")
+            elif any(dim.symbols for dim in tensor.shape) and not context.set_input_shape(tensor.name, shapes[at]):
+                raise self._failure(f"take the shape {shape} for {tensor.label!r}")
+
+    def _create_context(self) -> Any:
+        trt, loaded = self._executor.trt, self._loaded
+        engine = loaded.engine
+        if hasattr(trt, "ExecutionContextAllocationStrategy"):
+            context = engine.create_execution_context(trt.ExecutionContextAllocationStrategy.USER_MANAGED)
+        else:
+            context = engine.create_execution_context_without_device_memory()
+        if context is None:
+            raise self._failure("create an execution context")
+        if context.active_optimization_profile and not context.set_optimization_profile_async(0, self._executor.stream):
+            raise self._failure("select the engine's profile")
+        if hasattr(context, "set_device_memory"):
+            context.set_device_memory(loaded.memory, loaded.memory_bytes)
+        else:
+            context.device_memory = loaded.memory
+        return context
+
+    def _failure(self, action: str, reason: str = "") -> RunError:
+        executor = self._executor
+        details = f"{reason or executor.plugins.take_failure()}{executor.log.since(self._mark)}"
+        return RunError(f"TensorRT could not {action} in {executor.manifest.name!r}.{details}", _DEBUG)
+
+    def enqueue(self, addresses: Sequence[int]) -> None:
+        executor, context = self._executor, self._context
+        self._mark = executor.log.mark()
+        for at, tensor in self._loaded.tensors.items():
+            # It takes no null address, even for an empty tensor.
+            if not context.set_tensor_address(tensor.name, addresses[at] or self._loaded.memory):
+                raise self._failure(f"bind {tensor.label!r}")
+        queued = context.execute_async_v3(executor.stream)
+        if (reason := executor.plugins.take_failure()) or not queued:
+            raise self._failure("queue a run", reason)
+
+    def close(self) -> None:
+        self._context = None
+
+
+def _dims(dims: Any) -> Shape | None:
+    try:
+        return tuple(dims[axis] for axis in range(len(dims)))
+    except ValueError:  # A failed query gives a negative length.
+        return None

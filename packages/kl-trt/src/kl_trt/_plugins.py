@@ -1,0 +1,76 @@
+"""A plugin library, loaded into this process's TensorRT."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from kl_core import BackendError
+from kl_trt._runtime import log_of
+
+
+class Plugins:
+    """With no `path`, these are the plugins of a model that launches no kernel."""
+
+    def __init__(self, path: Path | None = None) -> None:
+        self.path = path
+        self._library = None if path is None else ctypes.CDLL(str(path))
+        if self._library is not None:
+            self._library.kl_trt_take_failure.restype = ctypes.c_char_p
+
+    def take_failure(self) -> str:
+        """Why a plugin failed on this thread since the last call, to end a message with."""
+        text = None if self._library is None else self._library.kl_trt_take_failure()
+        return f"\n  {text.decode(errors='replace')}" if text else ""
+
+    @contextlib.contextmanager
+    def dry_build(self) -> Iterator[None]:
+        """Keep the builder from launching the kernels on its arbitrary data."""
+        if self._library is None:
+            yield
+            return
+        self._library.kl_trt_dry_build(1)
+        try:
+            yield
+        finally:
+            self._library.kl_trt_dry_build(-1)
+
+
+_loaded: dict[str, Plugins] = {}
+_lock = threading.Lock()
+
+
+def load_plugins(trt: Any, path: Path | None, namespace: str) -> Plugins:
+    """Register a library for good. One with a namespace seen before is a copy, and the first serves both."""
+    if path is None:
+        return Plugins()
+    with _lock:
+        if namespace not in _loaded:
+            log = log_of(trt)
+            mark = log.mark()
+            try:
+                plugins = Plugins(path)
+            except OSError as error:
+                raise BackendError(
+                    f"The plugin library cannot be loaded: {error}.",
+                    "Keep the bundle on a file system that allows executables, and compile it for this kind of CPU.",
+                ) from None
+            registry = trt.get_plugin_registry()
+            if not _is_registered(registry, namespace):
+                registry.load_library(str(path))
+            if not _is_registered(registry, namespace):
+                raise BackendError(
+                    f"TensorRT {trt.__version__} did not register the plugins of {path}.{log.since(mark)}",
+                    "Compile the model again on this host.",
+                )
+            _loaded[namespace] = plugins
+        return _loaded[namespace]
+
+
+def _is_registered(registry: Any, namespace: str) -> bool:
+    creators = registry.all_creators if hasattr(registry, "all_creators") else registry.plugin_creator_list
+    return any(getattr(creator, "plugin_namespace", None) == namespace for creator in creators or ())

@@ -1,0 +1,54 @@
+"""Rewrites of standard operators that every TensorRT needs to give PyTorch's numbers."""
+
+from __future__ import annotations
+
+import functools
+
+import numpy as np
+import onnx_ir as ir
+
+from kl_trt._api import V3, Api
+from kl_trt._edit import Editor, attribute, constant_of, is_used, operand
+
+_SUMS = ("ReduceSum", "ReduceMean", "ReduceProd", "ReduceL1", "ReduceL2", "ReduceSumSquare", "CumSum")
+_HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+
+
+def rewrite_operators(editor: Editor, api: Api) -> None:
+    for node in editor.nodes("CastLike"):
+        if (dtype := operand(node, 1).dtype) is not None:
+            editor.substitute(node.outputs[0], editor.cast(operand(node, 0), dtype))
+    for node in editor.nodes("LayerNormalization", "MaxPool", "Dropout"):
+        if not any(map(is_used, node.outputs[1:])):
+            node.resize_outputs(1)
+    for node in editor.nodes("Constant"):  # The parsers misread the other forms of a constant.
+        if "value" not in node.attributes and (held := constant_of(node.outputs[0])) is not None:
+            node.attributes.clear()
+            node.attributes["value"] = ir.AttrTensor("value", ir.Tensor(held))
+    for node in editor.nodes("ReduceLogSumExp"):
+        _steady_log_sum_exp(editor, node)
+    # PyTorch accumulates in float32. TensorRT 10 takes casts around a matmul as the request for that.
+    for node in editor.nodes(*_SUMS, *(("MatMul", "Gemm") if api is V3 else ())):
+        dtype = node.outputs[0].dtype
+        if dtype in _HALVES and (node.op_type in _SUMS or dtype == ir.DataType.FLOAT16):
+            _compute_in_float32(editor, node, dtype)
+
+
+def _compute_in_float32(editor: Editor, node: ir.Node, dtype: ir.DataType) -> None:
+    for position, value in enumerate(node.inputs):
+        if value is not None and value.dtype == dtype:
+            node.replace_input_with(position, editor.cast(value, ir.DataType.FLOAT))
+    editor.replace(node.outputs[0], lambda wide: editor.cast(wide, dtype), ir.DataType.FLOAT)
+
+
+def _steady_log_sum_exp(editor: Editor, node: ir.Node) -> None:
+    """The parsers take the exponential of the raw values, which overflows."""
+    data, axes = operand(node, 0), [value for value in node.inputs[1:] if value is not None]
+    noop = attribute(node, "noop_with_empty_axes", 0)
+    reduce = functools.partial(editor.op, keepdims=attribute(node, "keepdims", 1), noop_with_empty_axes=noop)
+    wide, largest = editor.cast(data, ir.DataType.FLOAT), float(np.finfo(np.float32).max)
+    finite = editor.op("Clip", wide, editor.constant(-largest, np.float32), editor.constant(largest, np.float32))
+    shifted = editor.op("Sub", wide, reduce("ReduceMax", finite, *axes, keepdims=1))
+    total = editor.op("Log", reduce("ReduceSum", editor.op("Exp", shifted), *axes))
+    result = editor.op("Add", total, reduce("ReduceMax", finite, *axes))
+    editor.substitute(node.outputs[0], editor.cast(result, data.dtype or ir.DataType.FLOAT))

@@ -1,0 +1,202 @@
+// All that a plugin does, whichever interface presents it. Include it after the generated tables.
+//
+// In TensorRT's graph an op has no scratch output, has one unused input if it reads nothing, and takes
+// a buffer of rank 0 as a vector of one element.
+#pragma once
+
+#include "kl_runtime.h"
+#include "kl_trt_bridge.h"
+#include "kl_trt_tables.h"
+
+extern "C" void __cxa_pure_virtual() { abort(); }
+
+namespace kl::trt {
+
+constexpr char kVersion[] = "1";
+constexpr Int kWorkspaceAlignment = 128;
+
+// The node's attributes, as text. `aliased` has a '1' for each output that may overwrite its input.
+struct Attributes {
+  char node[256], aliased[kMaxBuffers + 1];
+};
+
+constexpr PluginField kFieldNames[] = {{"node", nullptr, kCharField, 0}, {"aliased", nullptr, kCharField, 0}};
+constexpr PluginFieldCollection kFields = {2, kFieldNames};
+
+inline __thread Error last_failure;
+inline int dry_builds;
+
+// TensorRT learns only that a call failed, and its logger has no stable ABI. So the reason goes to stderr.
+inline bool report(const Error& error) {
+  last_failure = error;
+  fprintf(stderr, "%s\n", error.text);
+  return false;
+}
+
+// The builder times layers on arbitrary data, and a kernel that indexes or waits by its data would fault or hang.
+inline bool build_is_dry() {
+  const char* chosen = getenv("KERNEL_LENS_TRT_DRY_BUILD");
+  return acquire(dry_builds) > 0 || (chosen && strcmp(chosen, "1") == 0);
+}
+
+struct Node {
+  const Layer* layer;
+  bool for_builder;
+  Attributes attributes{};
+
+  const Op& op() const { return *layer->op; }
+  int input_count() const { return op().input_count ? op().input_count : 1; }
+  bool has_arity(int inputs, int outputs) const { return inputs == input_count() && outputs == op().output_count; }
+  int output_type(int position) const { return layer->types[&op().output(position) - op().buffers]; }
+
+  void read(const char* name, const PluginFieldCollection* given) {
+    snprintf(attributes.node, sizeof attributes.node, "%s", name ? name : "");
+    for (int i = 0; given && i < given->nbFields; ++i) {
+      const PluginField& field = given->fields[i];
+      if (!field.name || !field.data || field.type != kCharField || field.length < 0) continue;
+      const char* text = static_cast<const char*>(field.data);
+      if (!strcmp(field.name, "node")) snprintf(attributes.node, sizeof attributes.node, "%.*s", field.length, text);
+      if (!strcmp(field.name, "aliased"))
+        snprintf(attributes.aliased, sizeof attributes.aliased, "%.*s", field.length, text);
+    }
+  }
+
+  // `at` counts the inputs and then the outputs.
+  template <class Extent> bool accepts(int at, const PluginTensorDesc<Extent>& desc) const {
+    int type = kFloat;
+    if (at >= input_count()) type = output_type(at - input_count());
+    else if (op().input_count) type = layer->types[&op().input(at) - op().buffers];
+    return desc.type == type && desc.format == kLinear;
+  }
+
+  template <class Extent>
+  bool output_dims(int position, const DimsExprs* inputs, IExprBuilder<Extent>& builder, DimsExprs& out) const {
+    const void* made[kMaxTerms];
+    for (int i = 0; i < layer->term_count; ++i) {
+      const Term& term = layer->terms[i];
+      if (term.op == kConstant) made[i] = builder.mImpl->constant(Extent(term.a));
+      else if (term.op == kInputDim) made[i] = term.b < inputs[term.a].nbDims ? inputs[term.a].d[term.b] : nullptr;
+      else made[i] = builder.mImpl->operation(term.op, made[term.a], made[term.b]);
+      if (!made[i]) return refuse("TensorRT could not express the shapes of its outputs");
+    }
+    out.nbDims = Math::max(op().output(position).rank, 1);
+    for (int axis = 0; axis < out.nbDims; ++axis) out.d[axis] = made[layer->dims[position][axis]];
+    return true;
+  }
+
+  // `largest(input, axis)` is the profile's maximum, or negative if that is not known.
+  template <class Largest> size_t workspace(Largest largest) const {
+    Math m;
+    Int sizes[kMaxSymbols];
+    for (int i = 0; i < op().symbol_count; ++i) {
+      const Symbol& symbol = op().symbols[i];
+      Int dim = largest(symbol.input, symbol.axis);
+      Int size = dim < 0 ? symbol.high : m.floordiv(dim - symbol.offset, symbol.scale);
+      sizes[i] = Math::min(Math::max(size, symbol.low), symbol.high);
+    }
+    Int bytes = layer->workspace(m, sizes);
+    if (!m.fault) return size_t(bytes);
+    refuse("its workspace overflows 64 bits. Lower the largest sizes");
+    return size_t(1) << 62;  // No GPU has that, so the build fails.
+  }
+
+  template <class Extent>
+  bool enqueue(const PluginTensorDesc<Extent>* in, const PluginTensorDesc<Extent>* out, const void* const* inputs,
+               void* const* outputs, void* workspace, void* stream) const {
+    if (for_builder && build_is_dry()) return true;
+    Plan planned;
+    Error error;
+    return (check(in, out, planned, error) && run(planned, inputs, outputs, workspace, stream, error)) || report(error);
+  }
+
+  bool refuse(const char* why) const {
+    Error error;
+    error.fail("%s", why);
+    blame(op(), nullptr, error);
+    return report(error);
+  }
+
+ private:
+  template <class Extent> static Shape shape_of(const Buffer& buffer, const Dims<Extent>& dims) {
+    Shape shape{dims.nbDims, {}};
+    for (int axis = 0; axis < dims.nbDims && axis < kMaxRank; ++axis) shape.dims[axis] = dims.d[axis];
+    if (buffer.rank == 0 && shape.rank == 1 && shape.dims[0] == 1) shape.rank = 0;
+    return shape;
+  }
+
+  template <class Extent>
+  bool check(const PluginTensorDesc<Extent>* in, const PluginTensorDesc<Extent>* out, Plan& planned,
+             Error& error) const {
+    Shape shapes[kMaxBuffers];
+    for (int i = 0; i < op().input_count; ++i) shapes[i] = shape_of(op().input(i), in[i].dims);
+    if (!plan(op(), shapes, planned, error)) return false;
+    for (int i = 0; i < op().buffer_count; ++i) {
+      const Buffer& buffer = op().buffers[i];
+      bool valid = buffer.reads < 0 || accepts(buffer.reads, in[buffer.reads]);
+      if (valid && buffer.writes >= 0) {
+        Shape given = shape_of(buffer, out[buffer.writes].dims);
+        valid = accepts(input_count() + buffer.writes, out[buffer.writes]) && given.rank == buffer.rank &&
+                check_input(buffer, planned.shapes[i], given, error);
+      }
+      if (valid) continue;
+      error.fail("TensorRT gave %s another type, format or shape than it was compiled for", buffer.name);
+      return blame(op(), planned.sizes, error);
+    }
+    return true;
+  }
+
+  // The workspace holds the bytes of each bridged buffer, and then the kernel's scratch.
+  bool run(const Plan& planned, const void* const* inputs, void* const* outputs, void* workspace, void* stream,
+           Error& error) const {
+    auto aligned = [](uint64_t address) { return (address + kWorkspaceAlignment - 1) & -kWorkspaceAlignment; };
+    const void* reads[kMaxBuffers];
+    void* writes[kMaxBuffers];
+    uint64_t next = aligned(uint64_t(workspace));
+    for (int i = 0; i < op().buffer_count; ++i) {
+      const Buffer& buffer = op().buffers[i];
+      void* bytes = nullptr;
+      if (is_bridged(buffer)) {
+        if (!workspace) return error.fail("TensorRT gave it no workspace") || blame(op(), planned.sizes, error);
+        bytes = reinterpret_cast<void*>(next);
+        next = aligned(next + planned.bytes[i]);
+        if (buffer.reads >= 0 && !bridge(inputs[buffer.reads], bytes, planned.bytes[i], 0, stream, error))
+          return blame(op(), planned.sizes, error);
+      }
+      if (buffer.reads >= 0) reads[buffer.reads] = bytes ? bytes : inputs[buffer.reads];
+      if (buffer.writes >= 0) writes[buffer.writes] = bytes ? bytes : outputs[buffer.writes];
+    }
+    if (!launch(op(), attributes.node, planned, reads, writes, reinterpret_cast<void*>(next), stream, error))
+      return false;
+    for (int i = 0; i < op().buffer_count; ++i) {
+      int at = op().buffers[i].writes;
+      if (at >= 0 && is_bridged(op().buffers[i]) && !bridge(outputs[at], writes[at], planned.bytes[i], 1, stream, error))
+        return blame(op(), planned.sizes, error);
+    }
+    return true;
+  }
+};
+
+// One creator for each op. Registries keep pointers to them, so they last as long as the process.
+template <class Interface, class Creator> Interface* const* creators(int32_t& count) {
+  static bool busy;
+  static Interface* all[kOpCount + 1];
+  Lock lock(busy);
+  for (count = 0; count < kOpCount; ++count)
+    if (!all[count] && !(all[count] = new Creator(kLayers[count]))) break;
+  return all;
+}
+
+}  // namespace kl::trt
+
+KL_EXPORT void setLoggerFinder(void*) {}
+
+// Why a plugin last failed on this thread, or null. Each failure is given once.
+KL_EXPORT const char* kl_trt_take_failure() {
+  static __thread kl::Error taken;
+  taken = kl::trt::last_failure;
+  kl::trt::last_failure.text[0] = 0;
+  return taken.text[0] ? taken.text : nullptr;
+}
+
+// While the sum of all changes is positive, the plugins that a builder holds launch nothing.
+KL_EXPORT void kl_trt_dry_build(int change) { __atomic_add_fetch(&kl::trt::dry_builds, change, __ATOMIC_ACQ_REL); }
