@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -39,10 +40,12 @@ def export_repository(bundle: Bundle, repository: Path, backend: str | None) -> 
         *(_tensor("output", tensor) for tensor in signature.graph_outputs),
     ]
     stem = name if re.fullmatch(r"[A-Za-z0-9][\w.-]{0,99}", name, re.ASCII) else folder_name(name)
-    for each in wanted:
-        places = {library: Path(library).name for library in bundle.built(each).libraries}
-        places |= {state_file(index): state_file(index) for index in range(len(signature.states))}
-        with replacing(bundle, repository / f"{stem}_{each}", "an exported model", _listed) as folder:
+    with contextlib.ExitStack() as staged:  # No model takes its place until all are written.
+        for each in wanted:
+            places = {library: Path(library).name for library in bundle.built(each).libraries}
+            places |= {state_file(index): state_file(index) for index in range(len(signature.states))}
+            target = repository / f"{stem}_{each}"
+            folder = staged.enter_context(replacing(bundle, target, "an exported model", _listed))
             copy_files(bundle, places, folder)
             settings = _WRITERS[each](bundle, folder)
             # The server's batching is off: it would join requests along an axis that need not be a batch.
@@ -98,4 +101,16 @@ def _write_onnx(bundle: Bundle, folder: Path) -> list[str]:
     ]
 
 
-_WRITERS: dict[str, Callable[[Bundle, Path], list[str]]] = {"onnx": _write_onnx}
+def _write_tensorrt(bundle: Bundle, folder: Path) -> list[str]:
+    engine = next((name for name in bundle.manifest.files if re.fullmatch(r"tensorrt/.*\.engine", name)), None)
+    if engine is None:
+        raise BackendError(
+            f"{bundle.manifest.name!r} holds no TensorRT engine, and Triton Inference Server builds none.",
+            "Compile it on the server's kind of GPU with the server's TensorRT, or export with backend=\"onnx\".",
+        )
+    plan = Path(engine).name  # It names the TensorRT version and the GPU that the engine is for.
+    copy_files(bundle, {engine: f"1/{plan}"}, folder)
+    return ['backend: "tensorrt"', f"default_model_filename: {_quoted(plan)}"]
+
+
+_WRITERS: dict[str, Callable[[Bundle, Path], list[str]]] = {"onnx": _write_onnx, "tensorrt": _write_tensorrt}
