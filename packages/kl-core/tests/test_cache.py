@@ -17,7 +17,7 @@ pytestmark = pytest.mark.usefixtures("empty_cache")
 
 
 def versions(cache):
-    return list(cache.glob("models/*/*/"))
+    return [path for path in cache.glob("models/*/*") if path.is_dir()]
 
 
 def test_a_name_stands_for_its_latest_bundle(empty_cache):
