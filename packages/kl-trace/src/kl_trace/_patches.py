@@ -10,6 +10,9 @@ from typing import Any
 
 _ABSENT = object()
 
+WORLD = threading.RLock()
+"""Tracing and interpreting both patch Triton, so one thread at a time does either."""
+
 
 class Patches(contextlib.ExitStack):
     """Leaving it undoes every patch."""

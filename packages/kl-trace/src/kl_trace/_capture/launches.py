@@ -42,10 +42,15 @@ def tuner_classes(root: type = Autotuner) -> Iterator[type]:
 
 
 class Launches:
-    """`configs` has what tuning chose for each call of each tuner. Others take their first valid config."""
+    """`configs` has what tuning chose for each call of each tuner.
 
-    def __init__(self, recorder: Recorder, compiler: Compiler, configs: Mapping[tuple[Any, int], Any]) -> None:
-        self._recorder, self._compiler, self._configs = recorder, compiler, configs
+    Other calls take their first config that survives pruning and is not `rejected`.
+    """
+
+    def __init__(
+        self, recorder: Recorder, compiler: Compiler, configs: Mapping[tuple[Any, int], Any], rejected: list[Any]
+    ) -> None:
+        self._recorder, self._compiler, self._configs, self._rejected = recorder, compiler, configs, rejected
         self._choices: list[Choice] = []
         self.counts: collections.Counter[Any] = collections.Counter()
 
@@ -66,6 +71,7 @@ class Launches:
         valid = list(tuner.configs)
         if len(valid) > 1 and tuner.early_config_prune:
             valid = list(tuner.early_config_prune(tuner.configs, named, **kwargs))
+        valid = [config for config in valid if not any(config is other for other in self._rejected)]
         if not valid:
             raise refusal("prunes every autotune config", "Keep one config that is valid for these sizes.")
         ordinal = self.counts[tuner]

@@ -83,13 +83,17 @@ def _compiles() -> bool:
 
 @dataclass
 class Tracer:
-    """`plain` has the sizes that the code needs as plain numbers, with the line that does."""
+    """`plain` has the sizes that the code needs as plain numbers, with the line that does.
+
+    `rejected` has the autotune configs that turned out not to fit the GPU.
+    """
 
     example: Example
     declaration: Declaration
     compiler: Compiler
     symbols: Symbols = field(default_factory=Symbols)
     plain: dict[str, str] = field(default_factory=dict)
+    rejected: list[Any] = field(default_factory=list)
     exact: bool = False
 
     def trace(self, point: Mapping[str, int], configs: Mapping[tuple[Any, int], Any]) -> Path:
@@ -145,7 +149,7 @@ class Tracer:
         given = [recorder.ref(tensor) for tensor in inputs]
         args, kwargs = example.arguments(inputs)
         with Patches() as patches:
-            Launches(recorder, self.compiler, configs).install(patches)
+            Launches(recorder, self.compiler, configs, self.rejected).install(patches)
             if pretend and not torch.cuda.is_available():
                 pretend_gpu(patches, self.compiler.archs[0])
             patch_host_math(patches, recorder.env)

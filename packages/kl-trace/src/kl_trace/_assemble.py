@@ -1,0 +1,176 @@
+"""Puts the graph, the kernel specs and the signature of a traced model into a bundle's folder."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from kl_core import (
+    Buffer,
+    Domain,
+    Expr,
+    KernelSpec,
+    Signature,
+    SizeSource,
+    TensorInfo,
+    TraceError,
+    Update,
+    state_file,
+)
+from kl_trace._capture.call import Pointer
+from kl_trace._capture.run import Tracer
+from kl_trace._example import dtype_name
+from kl_trace._explore import Coverage
+from kl_trace._graph.builder import Builder
+from kl_trace._graph.dag import Node, Value
+from kl_trace._graph.finish import choose_outputs, may_share, users_of
+from kl_trace._graph.lower import LAUNCH, Lowered, Operand, dims_of, lower
+from kl_trace._graph.onnx_file import raw_bytes, write_graph
+from kl_trace._kernels.family import Family
+
+
+@dataclass(frozen=True)
+class Assembled:
+    """`launches` maps the position of a launch on the tape to its node's name and its spec. Dead ones are left out."""
+
+    signature: Signature
+    launches: dict[int, tuple[str, KernelSpec]]
+    state_tensors: list[torch.Tensor]
+
+
+def assemble(tracer: Tracer, coverage: Coverage, families: Sequence[Family], folder: Path) -> Assembled:
+    path, declaration, example = coverage.paths[0], tracer.declaration, tracer.example
+
+    def holds(test: Expr) -> bool:
+        if not coverage.samples.always(test, coverage.mask):
+            return False
+        if not coverage.samples.exhaustive:
+            coverage.require(test, g.origin)
+        return True
+
+    g = Builder(tracer.symbols, holds)
+    lowered = lower(g, path, declaration, [family.written for family in families])
+    outputs = choose_outputs(g, lowered)
+    if not outputs:
+        raise TraceError("The model returns no new tensor and changes none.", "Return what it computes.")
+    nodes = g.needed(outputs)
+    users = users_of(nodes)
+    domain = Domain(declaration.symbols, tuple(coverage.conditions))
+    names = _Names()
+    storages = [path.tape.storages[storage] for storage in lowered.inputs]
+    count, first_update = len(example.tensors), len(lowered.results)
+    inputs = [
+        TensorInfo(names(s.label), s.label, dtype_name(s.dtype), declaration.exprs(at) if at < count else dims_of(g, v))
+        for at, (s, v) in enumerate(zip(storages, lowered.inputs.values(), strict=True))
+    ]
+    results = [
+        TensorInfo(names(label), label, dtype_name(ref.dtype), tuple(map(g.expr, ref.sizes))) for label, ref in path.results
+    ]
+    updates = []
+    for storage, new in zip(lowered.updates, outputs[first_update:], strict=True):
+        target = list(lowered.inputs).index(storage)
+        shares = may_share(lowered, users, outputs, lowered.inputs[storage], new)
+        updates.append(Update(names(f"{inputs[target].name}_updated"), target, shares))
+    signature = Signature(
+        *(tuple(inputs[:count]), tuple(results), example.args_tree, example.kwargs_tree, path.returns),
+        *(declaration.example, tuple(inputs[count:]), tuple(updates), domain, declaration.sources),
+    )
+    files: dict[str, bytes] = {}
+    launches = _finish_launches(tracer, g, lowered, nodes, families, signature, files)
+    write_graph(
+        folder,
+        nodes,
+        {value: info.name for value, info in zip(lowered.inputs.values(), inputs, strict=True)},
+        {value: info.name for value, info in zip(outputs, signature.graph_outputs, strict=True)},
+        {node: launches[ordinal][0] for node, (ordinal, _) in lowered.launches.items() if ordinal in launches},
+        g.expr,
+    )
+    states = [storage.data for storage in storages if storage.data is not None]
+    files |= {state_file(index): raw_bytes(data).tobytes() for index, data in enumerate(states)}
+    for name, data in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(data)
+    return Assembled(signature, launches, states)
+
+
+class _Names:
+    """Distinct identifiers for the graph's inputs and outputs. Names inside the graph all have a dot."""
+
+    def __init__(self) -> None:
+        self._taken: set[str] = set()
+
+    def __call__(self, label: str) -> str:
+        name = re.sub(r"[^A-Za-z0-9]+", "_", label).strip("_") or "tensor"
+        while name in self._taken:
+            name += "_"
+        self._taken.add(name)
+        return name
+
+
+def _finish_launches(
+    tracer: Tracer,
+    g: Builder,
+    lowered: Lowered,
+    nodes: Sequence[Node],
+    families: Sequence[Family],
+    signature: Signature,
+    files: dict[str, bytes],
+) -> dict[int, tuple[str, KernelSpec]]:
+    """Give each launch's node its spec, and the operands and the scratch that the spec adds."""
+    live = {node: lowered.launches[node] for node in nodes if node.op == LAUNCH}
+    if _back_to_back(live) and os.environ.get("KERNEL_LENS_PDL") != "0":
+        tracer.compiler.prepare_overlap(binding for at, _ in live.values() for _, binding in families[at].members)
+    launches, specs = {}, {}
+    for node, (ordinal, operands) in live.items():
+        family = families[ordinal]
+        buffers = _buffers(g, node, operands, family)
+        sources = [_source(node, buffers, source, signature, lowered) for source in signature.sources]
+        key = (id(family), tuple(buffers))
+        if key not in specs:
+            specs[key] = family.spec(tracer.compiler, buffers, signature.domain, sources, files)
+        spec = specs[key]
+        node.op = spec.op_type
+        if spec.scratch is not None:
+            node.outputs.append(Value(torch.uint8, None, node))
+        launches[ordinal] = (f"{spec.op_type.rpartition('_')[0]}.launch{ordinal}", spec)
+    return dict(sorted(launches.items()))
+
+
+def _back_to_back(live: dict[Node, tuple[int, list[Operand]]]) -> bool:
+    """Whether some launch takes what another one made, with no kernel between them."""
+    for value in (value for node in live for value in filter(None, node.inputs)):
+        reshape = value.made_by("Reshape")
+        if (reshape.first if reshape else value).node in live:
+            return True
+    return False
+
+
+def _buffers(g: Builder, node: Node, operands: Sequence[Operand], family: Family) -> list[Buffer]:
+    names: dict[int | None, str] = {}
+    for leaf in family.members[0][1].leaves:
+        if isinstance(pointer := getattr(leaf.value, "base", leaf.value), Pointer):
+            names.setdefault(pointer.buffer, leaf.name)
+    buffers, reads = [], 0
+    for at, operand in enumerate(operands):
+        value = operand.before or operand.after
+        assert value is not None
+        writes = None if operand.after is None else node.outputs.index(operand.after)
+        buffers.append(Buffer(names[at], dtype_name(value.dtype), dims_of(g, value), operand.before and reads, writes))
+        reads += operand.before is not None
+    return buffers
+
+
+def _source(node: Node, buffers: list[Buffer], source: SizeSource, signature: Signature, lowered: Lowered) -> SizeSource:
+    """Where the launch reads a size. If no operand has it, the input that does becomes one."""
+    carrier = signature.inputs[source.tensor]
+    for at, buffer in enumerate(buffers):
+        if buffer.reads is not None and (dim := carrier.shape[source.axis]) in buffer.shape:
+            return SizeSource(source.symbol, at, buffer.shape.index(dim), source.scale, source.offset)
+    buffers.append(Buffer(carrier.label, carrier.dtype, carrier.shape, len(node.inputs), None))
+    node.inputs.append(lowered.inputs[source.tensor])
+    return SizeSource(source.symbol, len(buffers) - 1, source.axis, source.scale, source.offset)

@@ -1,0 +1,147 @@
+"""Compiles bindings into cubins with Triton, several at a time."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import dataclass
+from typing import Any
+
+import triton
+from triton import knobs
+from triton.compiler import make_backend
+from triton.runtime.cache import get_cache_manager
+
+from kl_core import TraceError, cache_dir, logger
+from kl_trace._capture.call import Call
+from kl_trace._kernels.archs import Arch
+from kl_trace._kernels.binding import Binding, bind_exactly
+from kl_trace._kernels.effects import Effects, analyse
+from kl_trace._kernels.overlap import add_wait
+from kl_trace._kernels.source import digest
+
+_REGISTER_COUNT = re.compile(rb"\x04\x2f\x08\x00....(....)", re.S)  # The record EIATTR_REGCOUNT of a cubin.
+_QUIET_SECONDS = 10
+
+
+@contextlib.contextmanager
+def triton_settings() -> Iterator[None]:
+    """Triton writes to our cache, and puts no paths of this machine into the cubins."""
+    with knobs.cache.scope(), knobs.compilation.scope():
+        if "TRITON_CACHE_DIR" not in os.environ:
+            knobs.cache.dir = str(cache_dir() / "triton")
+        knobs.compilation.disable_line_info = True
+        yield
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """It has the attributes of Triton's `CompiledKernel` that host code reads."""
+
+    metadata: Any
+    asm: Mapping[str, Any]
+    effects: Effects
+    n_spills: int = 0
+
+    @property
+    def name(self) -> str:
+        return str(self.metadata.name)
+
+    @property
+    def n_regs(self) -> int:
+        counts = (int.from_bytes(count, "little") for count in _REGISTER_COUNT.findall(self.asm["cubin"]))
+        return max((count for count in counts if count < 256), default=0)
+
+
+class Unusable(Exception):
+    """A binding that does not compile or does not fit the GPU. Its text says why."""
+
+
+class Compiler:
+    def __init__(self, archs: list[Arch]) -> None:
+        self.archs = archs
+        self._results: dict[str, Compiled | Unusable] = {}
+        self._overlapping: dict[str, tuple[str, bytes] | None] = {}
+
+    def compile(self, bindings: Iterable[Binding]) -> None:
+        pending = {binding.key: binding for binding in bindings if binding.key not in self._results}
+        reported = time.monotonic()
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+            futures = {pool.submit(_compile, binding): key for key, binding in pending.items()}
+            try:
+                for done, future in enumerate(as_completed(futures), 1):
+                    self._results[futures[future]] = future.result()
+                    report = logger.info
+                    if time.monotonic() - reported > _QUIET_SECONDS:
+                        report, reported = logger.warning, time.monotonic()
+                    report("Compiled %d of %d kernel variants (%s)", done, len(pending), pending[futures[future]].call.name)
+            finally:
+                pool.shutdown(cancel_futures=True)
+
+    def result(self, binding: Binding) -> Compiled | Unusable:
+        return self._results[binding.key]
+
+    def compile_at(self, call: Call, point: Mapping[str, int], place: str) -> Compiled:
+        binding = bind_exactly(call, self.archs[0], point)
+        self.compile([binding])
+        result = self.result(binding)
+        if isinstance(result, Unusable):
+            raise unusable(binding, place, result)
+        return result
+
+    def prepare_overlap(self, bindings: Iterable[Binding]) -> None:
+        pending = {binding.key: binding for binding in bindings}
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+            self._overlapping.update(zip(pending, pool.map(self._add_wait, pending.values()), strict=True))
+
+    def overlapping(self, binding: Binding) -> tuple[str, bytes] | None:
+        """The PTX and the cubin of a form that may be launched early, if one was prepared."""
+        return self._overlapping.get(binding.key)
+
+    def _add_wait(self, binding: Binding) -> tuple[str, bytes] | None:
+        compiled = self.result(binding)
+        assert isinstance(compiled, Compiled)
+        if binding.arch.number < 90 or compiled.metadata.launch_cooperative_grid:
+            return None
+        if (ptx := add_wait(compiled.asm["ptx"])) is None:
+            return None
+        cache = get_cache_manager(digest(compiled.metadata.hash, ptx))
+        if (path := cache.get_file("overlap.cubin")) is None:
+            backend = make_backend(binding.arch.target)
+            cubin = backend.make_cubin(ptx, {}, backend.parse_options(binding.options), binding.arch.number)
+            path = cache.put(cubin, "overlap.cubin")
+        with open(path, "rb") as file:
+            return ptx, file.read()
+
+
+def unusable(binding: Binding, place: str, reason: Unusable) -> TraceError:
+    error = TraceError(
+        f"Kernel {binding.call.name!r}, launched at {place}, is not usable on {binding.arch.name}: {reason}",
+        "Fix the kernel, choose smaller blocks or fewer stages, or compile for another arch.",
+    )
+    error.__cause__ = reason.__cause__
+    return error
+
+
+def _compile(binding: Binding) -> Compiled | Unusable:
+    try:
+        kernel = triton.compile(binding.source, target=binding.arch.target, options=binding.options)
+    except OSError:
+        raise
+    except Exception as error:  # The front end, the passes and the assembler each have errors of their own.
+        failure = Unusable(f"{type(error).__name__}: {error}")
+        failure.__cause__ = error
+        return failure
+    metadata, limit = kernel.metadata, binding.arch.shared_bytes
+    if metadata.shared > limit:
+        return Unusable(f"it needs {metadata.shared} bytes of shared memory, and a block may have {limit}.")
+    if metadata.num_warps > 32 or (getattr(metadata, "tmem_size", 0) or 0) > 512:
+        return Unusable("it needs more threads or tensor memory than a block may have.")
+    if metadata.profile_scratch_size:
+        return Unusable("it is instrumented for profiling.")
+    ttir = next(path for name, path in kernel.metadata_group.items() if name.endswith(".ttir"))
+    return Compiled(metadata, kernel.asm, analyse(ttir, binding.arch))

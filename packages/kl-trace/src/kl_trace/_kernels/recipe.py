@@ -1,0 +1,102 @@
+"""A recipe says how to run a cubin's kernel in Triton's interpreter: which function, with what.
+
+A bundle keeps it as `kernels/<digest>.json`. A leaf is {"param": position, ...} if it comes from the
+launch, and otherwise names a constant.
+"""
+
+from __future__ import annotations
+
+import collections
+import importlib
+import json
+from typing import Any
+
+import triton.language as tl
+from triton.runtime.jit import JITCallable
+
+from kl_core import BackendError, Param
+from kl_trace._capture.call import Descriptor
+from kl_trace._kernels.binding import Binding, Leaf
+from kl_trace._kernels.source import digest, source_text
+
+# What this process has compiled. It finds kernels that no import reaches, such as local ones.
+_in_this_process: dict[str, Any] = {}
+
+
+def _function(function: Any) -> dict[str, str]:
+    source = digest(source_text([function]))
+    # Two functions of one text may still differ in what they capture.
+    instance = digest(function.cache_key)
+    _in_this_process[instance] = function
+    return {"module": function.fn.__module__, "name": function.fn.__qualname__, "source": source, "instance": instance}
+
+
+def _constant(value: Any) -> dict[str, Any]:
+    value = value.value if isinstance(value, tl.constexpr) else value
+    if value is None or type(value) in (bool, int, float, str):
+        return {"value": value}
+    if isinstance(value, JITCallable):
+        return {"function": _function(value)}
+    if type(value) is tl.dtype:
+        return {"dtype": value.name}
+    text = f"{type(value).__name__} {getattr(value, '__qualname__', value)}"
+    _in_this_process[text] = value
+    return {"object": text}
+
+
+def write_recipe(binding: Binding, layout: list[tuple[Leaf, list[Param]]]) -> str:
+    remaining, position = iter(layout), 0
+
+    def encode(item: Any) -> dict[str, Any]:
+        nonlocal position
+        if isinstance(item, tuple):
+            return {"tuple": [encode(inner) for inner in item], "fields": getattr(item, "_fields", None)}
+        leaf, params = next(remaining)
+        if not params:
+            return _constant(leaf.stand_in)
+        described = {"param": position, "type": leaf.type, "aligned": leaf.aligned}
+        position += len(params)
+        if isinstance(leaf.value, Descriptor):
+            described |= {"count": len(params), "element": leaf.value.base.dtype, **leaf.value.settings}
+            described["mapped"] = params[0].kind == "tensor_map"
+        return described
+
+    arguments = {name: encode(item) for name, item in binding.arguments.items()}
+    return json.dumps({"kernel": _function(binding.call.kernel), "arguments": arguments})
+
+
+def find_function(entry: dict[str, str]) -> Any:
+    if entry["instance"] in _in_this_process:
+        return _in_this_process[entry["instance"]]
+    where = f"the kernel {entry['name']!r} of the module {entry['module']!r}"
+    try:
+        found: Any = importlib.import_module(entry["module"])
+        for part in entry["name"].split("."):
+            found = getattr(found, part)
+        while not isinstance(found, JITCallable):
+            found = found.fn
+    except (ImportError, AttributeError) as error:
+        raise BackendError(
+            f"The reference backend runs {where} from its Python source, and cannot import it ({error}).",
+            "Define it at the top level of a module on sys.path, or compile the model in this process.",
+        ) from None
+    if digest(source_text([found])) != entry["source"]:
+        raise BackendError(f"The source of {where} has changed since compiling.", "Compile the model again.")
+    return found
+
+
+def read_constant(entry: dict[str, Any]) -> Any:
+    if "function" in entry:
+        return find_function(entry["function"])
+    if "dtype" in entry:
+        return tl.dtype(entry["dtype"])
+    if "object" in entry and entry["object"] not in _in_this_process:
+        raise BackendError(
+            f"The reference backend cannot recreate the constexpr {entry['object']}.",
+            "Compile the model in this process.",
+        )
+    return _in_this_process[entry["object"]] if "object" in entry else entry["value"]
+
+
+def make_tuple(entry: dict[str, Any], items: list[Any]) -> tuple[Any, ...]:
+    return collections.namedtuple("Arguments", entry["fields"])(*items) if entry["fields"] else tuple(items)  # type: ignore[no-any-return]

@@ -1,0 +1,60 @@
+"""What a kernel's Python source tells."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import hashlib
+import inspect
+from collections.abc import Iterable
+from typing import Any
+
+import triton.language as tl
+from triton.runtime.jit import JITCallable
+
+
+@functools.lru_cache(1024)
+def _parse(source: str) -> ast.FunctionDef:
+    function = ast.parse(source).body[0]
+    assert isinstance(function, ast.FunctionDef)
+    return function
+
+
+@functools.lru_cache(1024)
+def _mentioned(source: str) -> frozenset[str]:
+    nodes = (node for statement in _parse(source).body for node in ast.walk(statement))
+    return frozenset(node.id for node in nodes if isinstance(node, ast.Name))
+
+
+def unused_parameters(kernel: Any) -> set[str]:
+    return set(kernel.arg_names) - _mentioned(kernel.src)
+
+
+def _resolve(node: ast.AST, scope: dict[str, Any]) -> Any:
+    if isinstance(node, ast.Attribute):
+        owner = _resolve(node.value, scope)
+        return getattr(owner, node.attr, None) if inspect.ismodule(owner) else None
+    return scope.get(node.id) if isinstance(node, ast.Name) else None
+
+
+def source_text(kernels: Iterable[Any]) -> str:
+    """The kernels, then the helpers and the global constexprs that they use."""
+    queue, constants = list(dict.fromkeys(kernels)), {}
+    for kernel in queue:
+        scope = kernel.get_capture_scope()
+        for node in ast.walk(_parse(kernel.src)):
+            value = _resolve(node, scope)
+            if isinstance(value, JITCallable):
+                if not value.__module__.startswith("triton.") and not any(value is seen for seen in queue):
+                    queue.append(value)
+            elif isinstance(value, tl.constexpr) and isinstance(value.value, (int, float, str)):
+                constants[ast.unparse(node)] = value.value
+    header = "".join(f"{name} = tl.constexpr({value!r})\n" for name, value in constants.items())
+    return "\n\n".join([*filter(None, [header]), *(f"@triton.jit\n{kernel.src}" for kernel in queue)])
+
+
+def digest(*parts: str | bytes) -> str:
+    hashed = hashlib.sha256()
+    for part in parts:
+        hashed.update(hashlib.sha256(part.encode() if isinstance(part, str) else part).digest())
+    return hashed.hexdigest()[:24]
