@@ -31,6 +31,8 @@ def _bounds(expr: Expr, lows: dict[str, int]) -> tuple[Expr, Expr]:
         return Expr.call(expr.op, *low), Expr.call(expr.op, *high)
     if expr.op == "sub":
         return Expr.call("sub", low[0], high[1]), Expr.call("sub", high[0], low[1])
+    if expr.op in ("floordiv", "truediv") and not expr.args[1].symbols and expr.args[1].evaluate({}) > 0:
+        return Expr.call(expr.op, *low), Expr.call(expr.op, *high)
     if expr.op == "select":
         return _join("min", low), _join("max", high)
     if expr.op == "mod":

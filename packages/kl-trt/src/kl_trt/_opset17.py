@@ -29,13 +29,15 @@ def lower_to_opset_17(editor: Editor) -> None:
             if attribute(node, name, default) != default:
                 raise _refuse(node, f"{name}={attribute(node, name)!r}")
             node.attributes.pop(name, None)
+    for node in editor.nodes("Squeeze", "Unsqueeze"):
+        _axes(node)  # Refuses computed ones, which the parser would read as constants.
+    for node in editor.nodes("Trilu"):  # Its default is the other triangle.
+        node.attributes["upper"] = ir.AttrInt64("upper", attribute(node, "upper", 1))
     for rewrite, op_types in (
         (_instance_norm, ("InstanceNormalization",)),
         (_reduction, _REDUCTIONS),
-        (_fixed_axes, ("Squeeze", "Unsqueeze")),
         (_split, ("Split",)),
         (_shape, ("Shape",)),
-        (_softmax, ("Softmax", "LogSoftmax")),
     ):
         for node in editor.nodes(*op_types):
             rewrite(editor, node)
@@ -73,17 +75,10 @@ def _reduction(editor: Editor, node: ir.Node) -> None:
         each = {"ReduceL1": "Abs", "ReduceL2": "Abs", "ReduceLogSum": "Log"}.get(node.op_type, "Identity")
         result = editor.op("Mul", data, data) if node.op_type == "ReduceSumSquare" else editor.op(each, data)
         editor.substitute(node.outputs[0], result)
-    elif axes and node.op_type == "ReduceSum":
-        _fixed_axes(editor, node)
-    else:
+    elif not axes or node.op_type != "ReduceSum":
         node.resize_inputs(1)
         if axes:
             node.attributes["axes"] = ir.AttrInt64s("axes", axes)
-
-
-def _fixed_axes(editor: Editor, node: ir.Node) -> None:
-    if optional(node, 1) is not None:
-        node.replace_input_with(1, editor.constant(_axes(node)))
 
 
 def _shape(editor: Editor, node: ir.Node) -> None:
@@ -110,15 +105,6 @@ def _split(editor: Editor, node: ir.Node) -> None:
         ends = [editor.op("Mul", step, editor.constant([index])) for index in range(count + 1)]
     for index, output in enumerate(node.outputs):
         editor.substitute(output, editor.op("Slice", data, ends[index], ends[index + 1], editor.constant([axis])))
-
-
-def _softmax(editor: Editor, node: ir.Node) -> None:
-    """It needs two dimensions."""
-    if _rank(node) == 1:
-        node.replace_input_with(0, editor.op("Unsqueeze", operand(node, 0), editor.constant([0])))
-        node.attributes["axis"] = ir.AttrInt64("axis", 1)
-        editor.replace(node.outputs[0], lambda row: editor.op("Squeeze", row, editor.constant([0])))
-        node.outputs[0].shape = None
 
 
 def _instance_norm(editor: Editor, node: ir.Node) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from kl_trt._api import V3, Api
-from kl_trt._edit import Editor, attribute, constant_of, is_used, operand
+from kl_trt._edit import Editor, attribute, constant_of, is_used, operand, optional
 
 _SUMS = ("ReduceSum", "ReduceMean", "ReduceProd", "ReduceL1", "ReduceL2", "ReduceSumSquare", "CumSum")
 _HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
@@ -25,6 +25,12 @@ def rewrite_operators(editor: Editor, api: Api) -> None:
         if "value" not in node.attributes and (held := constant_of(node.outputs[0])) is not None:
             node.attributes.clear()
             node.attributes["value"] = ir.AttrTensor("value", ir.Tensor(held))
+    for node in editor.nodes():
+        takes_axes = node.op_type.startswith("Reduce") or node.op_type in ("Squeeze", "Unsqueeze", "CumSum")
+        if takes_axes and (axes := constant_of(optional(node, 1))) is not None:
+            node.replace_input_with(1, editor.constant(axes))
+    for node in editor.nodes("Softmax", "LogSoftmax"):
+        _softmax_of_rows(editor, node)
     for node in editor.nodes("ReduceLogSumExp"):
         _steady_log_sum_exp(editor, node)
     # PyTorch accumulates in float32. TensorRT 10 takes casts around a matmul as the request for that.
@@ -39,6 +45,16 @@ def _compute_in_float32(editor: Editor, node: ir.Node, dtype: ir.DataType) -> No
         if value is not None and value.dtype == dtype:
             node.replace_input_with(position, editor.cast(value, ir.DataType.FLOAT))
     editor.replace(node.outputs[0], lambda wide: editor.cast(wide, dtype), ir.DataType.FLOAT)
+
+
+def _softmax_of_rows(editor: Editor, node: ir.Node) -> None:
+    """TensorRT needs two dimensions."""
+    data = operand(node, 0)
+    if data.shape is not None and len(data.shape) == 1:
+        node.replace_input_with(0, editor.op("Unsqueeze", data, editor.constant([0])))
+        node.attributes["axis"] = ir.AttrInt64("axis", 1)
+        editor.replace(node.outputs[0], lambda row: editor.op("Squeeze", row, editor.constant([0])))
+        node.outputs[0].shape = None
 
 
 def _steady_log_sum_exp(editor: Editor, node: ir.Node) -> None:

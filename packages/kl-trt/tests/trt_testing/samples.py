@@ -1,0 +1,61 @@
+"""Small graphs, one for each thing that a TensorRT parser would get wrong or refuse."""
+
+import numpy as np
+
+from kl_core import shape_at
+
+SAMPLES = {
+    "reductions": """(float[n,6] x) => (float[n] a, float[1,6] b, float c, float[n,6] d, float[n,1] e) {
+        last = Constant<value_ints=[-1]>()
+        first = Constant<value_int=0>()
+        listed = Reshape(first, last)
+        a = ReduceMean<keepdims=0>(x, last)
+        b = ReduceMax(x, listed)
+        c = ReduceSum<keepdims=0>(x)
+        d = ReduceMin<noop_with_empty_axes=1>(x)
+        e = ReduceSum(x, last)
+    }""",
+    "half_sums": """(float16[n,6] x, float16[6,3] w) => (float16[n,1] a, float16[n,3] b) <int64[1] last = {1}> {
+        a = ReduceSum(x, last)
+        b = MatMul(x, w)
+    }""",
+    "part_of_a_shape": """(float[2,n,3] x) => (float[n,3] y) {
+        tail = Shape<start=1>(x)
+        y = ConstantOfShape<value=float[1] {2.5}>(tail)
+    }""",
+    "uneven_split": """(float[n,7] x) => (float[n,3] a, float[n,1] c, float[n,7] y) {
+        a, b, c = Split<axis=-1, num_outputs=3>(x)
+        top, bottom = Split<num_outputs=2>(x)
+        y = Concat<axis=0>(bottom, top)
+    }""",
+    "softmax": "(float[n] x) => (float[n] y) { y = Softmax(x) }",
+    "log_sum_exp": "(float[n,3] x) => (float[n] y) <int64[1] last = {1}> { y = ReduceLogSumExp<keepdims=0>(x, last) }",
+    "triangle": "(float[n,4] x) => (float[n,4] y) { y = Trilu(x) }",
+    "cast_like": "(int32[n] x, float[n] like) => (float[n] y) { y = CastLike(x, like) }",
+    "norms": """(float[n,2,4] x) => (float[n,2,4] a, float[n,2,4] b)
+        <float[2] scale = {2, 3}, float[2] bias = {1, -1}, float[4] gain = {1, 2, 3, 4}> {
+        a = InstanceNormalization(x, scale, bias)
+        b, mean, spread = LayerNormalization(x, gain, gain)
+    }""",
+    "indices": """(float[n,4] x) => (int32[n] y) {
+        best = ArgMax<axis=1, keepdims=0>(x)
+        twice = Add(best, best)
+        y = Cast<to=6>(twice)
+    }""",
+    "uint8": """(uint8[n,2] x, int32[n,2] wide) => (uint8[2,n] a, bool[n,2] b, uint8[n,2] c) <uint8[2] k = {200, 7}> {
+        sum = Add(x, k)
+        difference = Sub(k, sum)
+        a = Transpose(difference)
+        b = Greater(sum, x)
+        c = Cast<to=2>(wide)
+    }""",
+}
+
+
+def inputs_for(bundle, size):
+    random, arrays = np.random.default_rng(size), []
+    for tensor in bundle.manifest.signature.inputs:
+        shape = shape_at(tensor.shape, {"n": size})
+        data = random.normal(size=shape) if "float" in tensor.dtype else random.integers(-999, 999, shape)
+        arrays.append(data.astype(tensor.dtype))
+    return arrays
