@@ -1,0 +1,1 @@
+"""Checks the plugins' own declarations against the runtimes' real headers."""
