@@ -69,7 +69,8 @@ def assemble(tracer: Tracer, coverage: Coverage, families: Sequence[Family], fol
         for at, (s, v) in enumerate(zip(storages, lowered.inputs.values(), strict=True))
     ]
     results = [
-        TensorInfo(names(label), label, dtype_name(ref.dtype), tuple(map(g.expr, ref.sizes))) for label, ref in path.results
+        TensorInfo(names(label), label, dtype_name(ref.dtype), tuple(map(g.expr, ref.sizes)))
+        for label, ref in path.results
     ]
     updates = []
     for storage, new in zip(lowered.updates, outputs[first_update:], strict=True):
@@ -165,7 +166,9 @@ def _buffers(g: Builder, node: Node, operands: Sequence[Operand], family: Family
     return buffers
 
 
-def _source(node: Node, buffers: list[Buffer], source: SizeSource, signature: Signature, lowered: Lowered) -> SizeSource:
+def _source(
+    node: Node, buffers: list[Buffer], source: SizeSource, signature: Signature, lowered: Lowered
+) -> SizeSource:
     """Where the launch reads a size. If no operand has it, the input that does becomes one."""
     carrier = signature.inputs[source.tensor]
     for at, buffer in enumerate(buffers):

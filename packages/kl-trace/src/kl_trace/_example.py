@@ -70,13 +70,17 @@ class Example:
         try:
             bound = self.signature.bind(*self.args, **self.kwargs).arguments
         except TypeError as error:
-            raise UsageError(f"The example does not fit forward{self.signature}: {error}.", "Pass its arguments.") from None
+            raise UsageError(
+                f"The example does not fit forward{self.signature}: {error}.", "Pass its arguments."
+            ) from None
         names = []
         for name, value in bound.items():
             spread = self.signature.parameters[name].kind is inspect.Parameter.VAR_POSITIONAL
             names += [f"{name}[{i}]" for i in range(len(value))] if spread else [name]
         self.args_tree = Tree("tuple", children=tuple(map(self._tree, self.args, names)))
-        self.kwargs_tree = Tree("dict", None, tuple(map(self._tree, self.kwargs.values(), self.kwargs)), tuple(self.kwargs))
+        self.kwargs_tree = Tree(
+            "dict", None, tuple(map(self._tree, self.kwargs.values(), self.kwargs)), tuple(self.kwargs)
+        )
         devices = {tensor.device for tensor in self.tensors} or {t.device for t in module.state_dict().values()}
         if len(devices) > 1 or any(device.type not in ("cpu", "cuda") for device in devices):
             raise UsageError(f"The example is on {sorted(map(str, devices))}.", "Put it on one GPU, or on the CPU.")

@@ -99,7 +99,9 @@ def _storages(arguments: dict[str, Any]) -> list[torch.Tensor]:
     found: dict[int, torch.Tensor] = {}
 
     def visit(value: Any) -> None:
-        while isinstance(value, TensorDescriptor) or (hasattr(value, "data_ptr") and not isinstance(value, torch.Tensor)):
+        while isinstance(value, TensorDescriptor) or (
+            hasattr(value, "data_ptr") and not isinstance(value, torch.Tensor)
+        ):
             value = value.base
         if isinstance(value, torch.Tensor) and value.numel():
             memory = value.untyped_storage()
@@ -110,14 +112,21 @@ def _storages(arguments: dict[str, Any]) -> list[torch.Tensor]:
 
 
 def _is_same(
-    call: Call, kernel: Any, arguments: dict[str, Any], storages: list[torch.Tensor], spec: KernelSpec, point: dict[str, int]
+    call: Call,
+    kernel: Any,
+    arguments: dict[str, Any],
+    storages: list[torch.Tensor],
+    spec: KernelSpec,
+    point: dict[str, int],
 ) -> bool:
     """A real operator may lay out its result otherwise than the traced one, and then the strides differ."""
     sizes = [DTYPES[b.dtype].itemsize * int(np.prod(shape_at(b.shape, point))) for b in spec.buffers]
     if kernel is not call.kernel or sizes[: len(storages)] != [storage.numel() for storage in storages]:
         return False
     traced = map_arguments(call.arguments, lambda v: v.value.evaluate(point) if isinstance(v, Varying) else v)
-    return all(arguments[p.name] == traced[p.name] for p in kernel.params if not p.is_constexpr and type(traced[p.name]) is int)
+    return all(
+        arguments[p.name] == traced[p.name] for p in kernel.params if not p.is_constexpr and type(traced[p.name]) is int
+    )
 
 
 def _agree(ours: torch.Tensor, theirs: torch.Tensor, dtype: str, unordered: bool) -> bool:
@@ -150,16 +159,25 @@ class Replayer:
         x, y, z = shape_at(variant.grid, self._sizes)
         if not x * y * z:
             return variant
-        scratch = torch.empty(spec.scratch.integer(self._sizes) if spec.scratch else 0, dtype=torch.uint8, device=self._device)
+        scratch = torch.empty(
+            spec.scratch.integer(self._sizes) if spec.scratch else 0, dtype=torch.uint8, device=self._device
+        )
         with self._gpu.current():
             if binary.digest not in self._modules:
                 image = (self._folder / kernel_file(binary.digest, "cubin")).read_bytes()
                 self._modules[binary.digest] = cuda_call("cuModuleLoadData", image)
             function = cuda_call("cuModuleGetFunction", self._modules[binary.digest], binary.entry.encode())
             settings = driver.CUfunction_attribute
-            cuda_call("cuFuncSetAttribute", function, settings.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, binary.shared_bytes)
+            cuda_call(
+                "cuFuncSetAttribute",
+                function,
+                settings.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                binary.shared_bytes,
+            )
             if binary.ctas > 8:
-                cuda_call("cuFuncSetAttribute", function, settings.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1)
+                cuda_call(
+                    "cuFuncSetAttribute", function, settings.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1
+                )
             values = [self._pack(param, addresses) for param in variant.params]
             arguments = KernelArguments([*values, struct.pack("<Q", scratch.data_ptr()), bytes(8)])
             config = driver.CUlaunchConfig()
@@ -177,7 +195,9 @@ class Replayer:
         if param.kind == "scalar":
             if "f" not in param.type:
                 return struct.pack("<q", value)
-            return struct.pack("<f", value)[2:] if param.type == "bf16" else np.array(value, f"<f{param.size}").tobytes()
+            return (
+                struct.pack("<f", value)[2:] if param.type == "bf16" else np.array(value, f"<f{param.size}").tobytes()
+            )
         address = 0 if param.buffer is None else addresses[param.buffer] + int(value)
         if (layout := param.tensor_map) is None:
             return struct.pack("<Q", address)

@@ -76,7 +76,8 @@ def trace(
         signature=made.signature,
         kernels=tuple({spec.op_type: spec for _, spec in made.launches.values()}.values()),
         launches=tuple(
-            Launch(node, spec.op_type, places[at].origin, tuple(tunings[at])) for at, (node, spec) in made.launches.items()
+            Launch(node, spec.op_type, places[at].origin, tuple(tunings[at]))
+            for at, (node, spec) in made.launches.items()
         ),
         archs=tuple(one.name for one in archs),
         matmul_tf32=_uses_tf32(torch.backends.cuda.matmul, torch.backends.cuda.matmul),

@@ -72,7 +72,12 @@ def tune(tracer: Tracer, path: Path, point: dict[str, int]) -> Tuned:
             running.pop()
         call, config = (tuner, counts[tuner]), getattr(tuner, "best_config", None)
         counts[tuner] += 1
-        key = (tuner, repr([v for n, v in {**dict(zip(tuner.arg_names, args, strict=False)), **kwargs}.items() if n in tuner.keys]))
+        key = (
+            tuner,
+            repr(
+                [v for n, v in {**dict(zip(tuner.arg_names, args, strict=False)), **kwargs}.items() if n in tuner.keys]
+            ),
+        )
         timings = getattr(tuner, "configs_timings", None)
         if timings is not before or len(tuner.cache) == 1:
             timed[key] = timings
@@ -118,7 +123,9 @@ def more_points(path: Path, samples: Samples, mask: Array) -> list[dict[str, int
         far = np.log(volume / volume[0]) * np.sign(math.log(ratio)) >= math.log(_MIN_SPREAD)
         if (mask & far).any():
             scale = ratio ** (1 / len(varied))
-            points.append(samples.nearest(mask & far, {n: s * scale if n in varied else s for n, s in path.point.items()}))
+            points.append(
+                samples.nearest(mask & far, {n: s * scale if n in varied else s for n, s in path.point.items()})
+            )
     return [point for point in points if any(size.evaluate(point) != size.evaluate(path.point) for size in sizes)]
 
 
@@ -126,4 +133,10 @@ def nearer_to(size: Expr, point: dict[str, int], example: dict[str, int]) -> Exp
     """Where a key of this size is nearer to its value at `point` than to the example's."""
     theirs, ours = size.integer(point), size.integer(example)
     middle = math.isqrt(max(theirs * ours, 0))
-    return Expr.of(0) if theirs == ours else Expr.call("lt", middle, size) if theirs > ours else Expr.call("le", size, middle)
+    return (
+        Expr.of(0)
+        if theirs == ours
+        else Expr.call("lt", middle, size)
+        if theirs > ours
+        else Expr.call("le", size, middle)
+    )

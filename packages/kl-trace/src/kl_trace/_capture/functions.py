@@ -120,7 +120,9 @@ def _attention(
     wide = torch.promote_types(query.dtype, torch.float32)
     q, k, v = (tensor.to(wide) for tensor in (query, key, value))
     if enable_gqa:
-        k, v = (t.unsqueeze(-3).expand(*t.shape[:-2], q.shape[-3] // t.shape[-3], -1, -1).flatten(-4, -3) for t in (k, v))
+        k, v = (
+            t.unsqueeze(-3).expand(*t.shape[:-2], q.shape[-3] // t.shape[-3], -1, -1).flatten(-4, -3) for t in (k, v)
+        )
     scores = (q * (1 / math.sqrt(q.shape[-1]) if scale is None else scale)) @ k.transpose(-1, -2)
     if is_causal:
         rows, columns = (torch.arange(size, device=q.device) for size in scores.shape[-2:])

@@ -30,7 +30,15 @@ from kl_trace._patches import Patches
 from kl_trace._sizes.symbols import SYMBOLIC
 
 _TYPES = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
-_LAUNCH_OPTIONS = ("num_warps", "num_ctas", "num_stages", "maxnreg", "enable_fp_fusion", "launch_cooperative_grid", "launch_pdl")
+_LAUNCH_OPTIONS = (
+    "num_warps",
+    "num_ctas",
+    "num_stages",
+    "maxnreg",
+    "enable_fp_fusion",
+    "launch_cooperative_grid",
+    "launch_pdl",
+)
 
 
 def tuner_classes(root: type = Autotuner) -> Iterator[type]:
@@ -63,7 +71,9 @@ class Launches:
 
     @staticmethod
     def _refuse_interpreted(*_: Any, **__: Any) -> None:
-        raise refusal("launches a kernel that TRITON_INTERPRET=1 made uncompilable", "Unset it before importing Triton.")
+        raise refusal(
+            "launches a kernel that TRITON_INTERPRET=1 made uncompilable", "Unset it before importing Triton."
+        )
 
     def _run_tuner(self, patches: Patches, _: Any, tuner: Any, *args: Any, **kwargs: Any) -> Any:
         named = dict(zip(tuner.arg_names, args, strict=False))
@@ -96,7 +106,11 @@ class Launches:
         if not isinstance(kernel, JITFunction):
             raise refusal("launches a kernel that was compiled from IR", "Launch the @triton.jit function.")
         options = {name: getattr(compiled.metadata, name) for name in _LAUNCH_OPTIONS}
-        constants = {kernel.arg_names[p[0]]: v for p, v in compiled.src.constants.items() if p[0] in kernel.constexprs and len(p) == 1}
+        constants = {
+            kernel.arg_names[p[0]]: v
+            for p, v in compiled.src.constants.items()
+            if p[0] in kernel.constexprs and len(p) == 1
+        }
         return _Handle(kernel, {**options, **constants}, lambda: compiled)[grid]
 
     def _run(self, _: Any, kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> _Handle:
@@ -113,7 +127,9 @@ class Launches:
         for parameter, (name, value) in zip(kernel.params, bound.arguments.items(), strict=True):
             ignored = parameter.is_constexpr and name in unused
             convert = functools.partial(self._argument, storages, constexpr=parameter.is_constexpr)
-            arguments[name] = map_arguments(value, (lambda v: 0 if isinstance(v, SYMBOLIC) else v) if ignored else convert)
+            arguments[name] = map_arguments(
+                value, (lambda v: 0 if isinstance(v, SYMBOLIC) else v) if ignored else convert
+            )
         # Triton takes a keyword such as num_warps as an option even when it is a parameter too.
         options = {
             name: self._argument(storages, value, constexpr=True)

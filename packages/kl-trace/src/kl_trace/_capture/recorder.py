@@ -134,7 +134,9 @@ class Recorder(TorchDispatchMode):
             self._adopt(tensor, "empty")
             return tensor  # type: ignore[no-any-return]
         value = _FILLS[packet] if packet in _FILLS else args[_FILLS_WITH_VALUE[packet]]
-        self._log(aten.full.default, (list(tensor.shape), value), {"dtype": tensor.dtype, "device": tensor.device}, tensor)
+        self._log(
+            aten.full.default, (list(tensor.shape), value), {"dtype": tensor.dtype, "device": tensor.device}, tensor
+        )
         return tensor  # type: ignore[no-any-return]
 
     def _record(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -27,7 +27,9 @@ from kl_trace._sizes.declare import Declaration
 from kl_trace._sizes.env import Guard, SizeEnv
 from kl_trace._sizes.symbols import Symbols
 
-_USE_A_BUFFER = "Keep state in a buffer of fixed shape (register_buffer) and update it in place, or pass it as an input."
+_USE_A_BUFFER = (
+    "Keep state in a buffer of fixed shape (register_buffer) and update it in place, or pass it as an input."
+)
 
 
 @dataclass
@@ -104,7 +106,9 @@ class Tracer:
         fakes: list[Any] = []
         try:
             with torch.inference_mode(False), frozen_module(self.example.module) as snapshot:
-                names = {t.untyped_storage()._cdata: n for n, t in reversed(snapshot.tensors) if t.layout == torch.strided}
+                names = {
+                    t.untyped_storage()._cdata: n for n, t in reversed(snapshot.tensors) if t.layout == torch.strided
+                }
                 recorder = Recorder(env, can_lower, names)
                 fakes = recorder.fakes
                 return self._trace(recorder, snapshot, configs)
@@ -132,7 +136,14 @@ class Tracer:
             )
             for storage, place in recorder.read_by_host.items()
         }
-        path = Path(env.point, Tape(list(tape.storages), list(tape.events)), list(env.assumed.values()), returns, results, frozen)
+        path = Path(
+            env.point,
+            Tape(list(tape.storages), list(tape.events)),
+            list(env.assumed.values()),
+            returns,
+            results,
+            frozen,
+        )
         if changes:
             self._require_steady(path, recorder, snapshot, configs, changes)
         return path
@@ -181,7 +192,12 @@ class Tracer:
         return True
 
     def _require_steady(
-        self, path: Path, recorder: Recorder, snapshot: Snapshot, configs: Mapping[tuple[Any, int], Any], changes: list[Change]
+        self,
+        path: Path,
+        recorder: Recorder,
+        snapshot: Snapshot,
+        configs: Mapping[tuple[Any, int], Any],
+        changes: list[Change],
     ) -> None:
         """`forward` changed Python objects. A cache is fine, so see whether a second call does the same."""
         tape, first = recorder.tape, len(path.tape.events)

@@ -132,7 +132,9 @@ def _differs(container: Any, items: list[tuple[Any, Any]]) -> bool:
 
 
 def _join(label: str, key: Any) -> str:
-    return label if not isinstance(key, (str, int)) or key in ("_parameters", "_buffers") else f"{label}.{key}".lstrip(".")
+    return (
+        label if not isinstance(key, (str, int)) or key in ("_parameters", "_buffers") else f"{label}.{key}".lstrip(".")
+    )
 
 
 def clear_caches_holding(survivors: list[Any]) -> None:

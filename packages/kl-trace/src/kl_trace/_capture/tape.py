@@ -137,7 +137,10 @@ class Tape:
         initial, start = list(contents), 0
         for end, results in runs:
             # State starts each run as a value of its own, whatever the run before left in it.
-            contents[:] = [first if s.kind == "constant" else now for s, first, now in zip(self.storages, initial, contents, strict=True)]
+            contents[:] = [
+                first if s.kind == "constant" else now
+                for s, first, now in zip(self.storages, initial, contents, strict=True)
+            ]
             touches: dict[int, str] = {}
             effects: list[Any] = []
             describe = functools.partial(_describe, contents, touches)
@@ -164,7 +167,12 @@ def _identity(storage: Storage) -> Any:
 
 
 def _describe(contents: list[str], touches: dict[int, str], ref: Ref) -> Any:
-    return contents[ref.storage], touches.get(ref.storage), ref.dtype, *map(_text, (*ref.sizes, *ref.strides, ref.offset))
+    return (
+        contents[ref.storage],
+        touches.get(ref.storage),
+        ref.dtype,
+        *map(_text, (*ref.sizes, *ref.strides, ref.offset)),
+    )
 
 
 _text = functools.lru_cache(4096)(str)

@@ -19,14 +19,48 @@ from kl_trace._graph.dag import Value
 aten = torch.ops.aten
 
 _HALVES = (torch.float16, torch.bfloat16)
-_UNARY = {"abs", "ceil", "cos", "erf", "exp", "floor", "log", "neg", "reciprocal", "relu", "sigmoid", "sin", "sqrt", "tanh"}
+_UNARY = {
+    "abs",
+    "ceil",
+    "cos",
+    "erf",
+    "exp",
+    "floor",
+    "log",
+    "neg",
+    "reciprocal",
+    "relu",
+    "sigmoid",
+    "sin",
+    "sqrt",
+    "tanh",
+}
 _ARITHMETIC = {"add": "Add", "sub": "Sub", "rsub": "Sub", "mul": "Mul", "div": "Div"}
-_COMPARISONS = {"eq": "Equal", "ne": "Equal", "lt": "Less", "le": "LessOrEqual", "gt": "Greater", "ge": "GreaterOrEqual"}
+_COMPARISONS = {
+    "eq": "Equal",
+    "ne": "Equal",
+    "lt": "Less",
+    "le": "LessOrEqual",
+    "gt": "Greater",
+    "ge": "GreaterOrEqual",
+}
 # These round once or not at all, so half precision gives what PyTorch gets through float32.
 _EXACT_IN_HALF = {
     *(*_ARITHMETIC, *_COMPARISONS, "abs", "neg", "relu", "where", "masked_fill", "maximum", "minimum"),
     *("mm", "bmm", "addmm", "baddbmm", "convolution", "_softmax", "cat", "stack", "embedding", "index_select", "index"),
-    *("gather", "scatter", "index_put", "constant_pad_nd", "flip", "repeat", "roll", "tril", "triu", "clone", "_to_copy"),
+    *(
+        "gather",
+        "scatter",
+        "index_put",
+        "constant_pad_nd",
+        "flip",
+        "repeat",
+        "roll",
+        "tril",
+        "triu",
+        "clone",
+        "_to_copy",
+    ),
 }
 _ACCUMULATE_IN_RESULT_TYPE = {"sum", "prod", "mean", "cumsum", "cumprod"}
 _MASKS = {"condition", "mask"}
@@ -182,7 +216,9 @@ def _arange(g: Builder, out: Ref, *bounds: Any, **_: Any) -> Value:
     if not (g.expr(start).is_float or g.expr(step).is_float):
         return g.arange(start, out.sizes[0], step)
     wide = torch.promote_types(out.dtype, torch.float32)
-    return g.op("Add", g.op("Mul", g.cast(g.arange(0, out.sizes[0]), wide), g.scalar(step, wide)), g.scalar(start, wide))
+    return g.op(
+        "Add", g.op("Mul", g.cast(g.arange(0, out.sizes[0]), wide), g.scalar(step, wide)), g.scalar(start, wide)
+    )
 
 
 @_rule(aten.cat.default)

@@ -58,7 +58,9 @@ class Builder(Dag):
         if value.data is not None and isinstance(start, int) and isinstance(length, int):
             return self.constant(value.data.narrow(axis, start, length))
         shape = (*value.dims[:axis], length, *value.dims[axis + 1 :])
-        return self.op("Slice", value, self.sizes([start]), self.sizes([start + length]), self.sizes([axis]), shape=shape)
+        return self.op(
+            "Slice", value, self.sizes([start]), self.sizes([start + length]), self.sizes([axis]), shape=shape
+        )
 
     def concat(self, parts: Sequence[Value], axis: int, shape: Dims) -> Value:
         parts = [part for part in parts if part.shape is None or 0 not in part.shape] or parts[:1]
@@ -71,7 +73,9 @@ class Builder(Dag):
     def scalar(self, number: Any, dtype: torch.dtype) -> Value:
         """A tensor with no axes, for use as data. `number` may be a sympy expression."""
         if isinstance(number, (bool, int, float)):
-            return self.constant(torch.full((), number, dtype=torch.float64 if isinstance(number, float) else None).to(dtype))
+            return self.constant(
+                torch.full((), number, dtype=torch.float64 if isinstance(number, float) else None).to(dtype)
+            )
         return self.cast(self._as_data(self.expr(number)), dtype)
 
     def _as_data(self, expr: Expr) -> Value:
@@ -116,7 +120,9 @@ class Builder(Dag):
         if expr.op in ("floor", "ceil") and expr.args[0].op == "truediv":
             top, bottom = expr.args[0].args
             if not (top.is_float or bottom.is_float) and self.holds(call("lt", 0, bottom)):
-                return self._size(call("floordiv", call("add", top, call("sub", bottom, 1)) if expr.op == "ceil" else top, bottom))
+                return self._size(
+                    call("floordiv", call("add", top, call("sub", bottom, 1)) if expr.op == "ceil" else top, bottom)
+                )
         if expr.op == "next_power_of_2" and self.holds(call("lt", 0, expr.args[0])):
             below, power = call("sub", expr.args[0], 1), Expr.of(1)
             for bit in range(62):

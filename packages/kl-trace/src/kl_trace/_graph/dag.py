@@ -63,7 +63,11 @@ class Dag:
         return self._made.setdefault((key, tensor.dtype, value.shape), value)  # type: ignore[no-any-return]
 
     def node(
-        self, op: str, inputs: Sequence[Value | None], outputs: Iterable[tuple[torch.dtype, Dims | None]], **attributes: Any
+        self,
+        op: str,
+        inputs: Sequence[Value | None],
+        outputs: Iterable[tuple[torch.dtype, Dims | None]],
+        **attributes: Any,
     ) -> Node:
         key = (op, tuple(inputs), repr(attributes), len(outputs := list(outputs)))
         if key not in self._made:
@@ -107,7 +111,9 @@ class Dag:
         placed: dict[Node, None] = {}
         stack = sorted(reached, key=self._order.__getitem__, reverse=True)
         while stack:
-            missing = [v.node for v in stack[-1].inputs if v is not None and v.node is not None and v.node not in placed]
+            missing = [
+                v.node for v in stack[-1].inputs if v is not None and v.node is not None and v.node not in placed
+            ]
             if missing:
                 stack += missing
             else:

@@ -53,7 +53,9 @@ def lower(g: Builder, path: Path, declaration: Declaration, written: Sequence[se
         raise path.frozen[storage]
     constants = Constants(tape, lambda size: g.expr(size).evaluate({}))
     memory = Memory(g, tape, constants)
-    inputs = {i: Value(tape.storages[i].dtype, tape.storages[i].shape) for i in (*range(len(declaration.shapes)), *states)}
+    inputs = {
+        i: Value(tape.storages[i].dtype, tape.storages[i].shape) for i in (*range(len(declaration.shapes)), *states)
+    }
     for storage, value in inputs.items():
         memory.replace(storage, value)
     for symbol, source in zip(declaration.symbols, declaration.sources, strict=True):

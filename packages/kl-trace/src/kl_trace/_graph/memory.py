@@ -157,7 +157,9 @@ class Memory:
         if isinstance(top, int) and isinstance(bottom, int):
             return None if top % bottom else top // bottom
         g = self._g
-        if not self._at_most(1, bottom) or not g.holds(Expr.call("eq", Expr.call("mod", g.expr(top), g.expr(bottom)), 0)):
+        if not self._at_most(1, bottom) or not g.holds(
+            Expr.call("eq", Expr.call("mod", g.expr(top), g.expr(bottom)), 0)
+        ):
             return None
         exact = sympy.cancel(sympy.sympify(top) / bottom)
         return size_of(exact if sympy.denom(sympy.together(exact)) == 1 else FloorDiv(top, bottom))

@@ -66,7 +66,9 @@ def call(g: Builder, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
             return function.function(*args, **kwargs)
 
     kinds = (Value, Scalar, torch.dtype, torch.device, torch.layout, torch.memory_format)
-    args, kwargs = map_leaves((args, {k: v for k, v in kwargs.items() if k != "dtype" or v is not None}), kinds, convert)
+    args, kwargs = map_leaves(
+        (args, {k: v for k, v in kwargs.items() if k != "dtype" or v is not None}), kinds, convert
+    )
     try:
         with onnxscript.evaluator.default_as(recorder := Inlining(opset, {})):
             results = _find(op)(*args, **kwargs)
@@ -109,7 +111,9 @@ def _tensor(array: np.ndarray[Any, Any]) -> torch.Tensor:
     return raw.view(getattr(torch, array.dtype.name))
 
 
-def _add_inferred(g: Builder, op: str, inputs: list[Value | None], count: int, attributes: dict[str, Any]) -> list[Value]:
+def _add_inferred(
+    g: Builder, op: str, inputs: list[Value | None], count: int, attributes: dict[str, Any]
+) -> list[Value]:
     given = {f"in{at}": value for at, value in enumerate(inputs) if value is not None}
     names = [f"in{at}" if value else "" for at, value in enumerate(inputs)]
     proto = onnx.helper.make_node(op, names, [f"out{at}" for at in range(count)], **to_attributes(attributes))

@@ -138,7 +138,9 @@ def bind(call: Call, arch: Arch, point: Mapping[str, int], assumed: Set[Expr]) -
         return type(value)(*made) if hasattr(value, "_fields") else tuple(made)
 
     arguments = {
-        p.name: describe(p.name, (i,), call.arguments[p.name], values[p.name], signature[p.name], bool(p.annotation_type))
+        p.name: describe(
+            p.name, (i,), call.arguments[p.name], values[p.name], signature[p.name], bool(p.annotation_type)
+        )
         for i, p in enumerate(kernel.params)
     }
     option_leaves = tuple(Leaf(name, value, given[name], "constexpr") for name, value in call.options.items())

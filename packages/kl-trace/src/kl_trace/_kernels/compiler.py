@@ -78,7 +78,9 @@ class Compiler:
                     report = logger.info
                     if time.monotonic() - reported > _QUIET_SECONDS:
                         report, reported = logger.warning, time.monotonic()
-                    report("Compiled %d of %d kernel variants (%s)", done, len(pending), pending[futures[future]].call.name)
+                    report(
+                        "Compiled %d of %d kernel variants (%s)", done, len(pending), pending[futures[future]].call.name
+                    )
             finally:
                 pool.shutdown(cancel_futures=True)
 

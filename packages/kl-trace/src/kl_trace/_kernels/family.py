@@ -140,7 +140,12 @@ def _variant(compiler: Compiler, guard: Expr, binding: Binding, files: dict[str,
         scratch_bytes=metadata.global_scratch_size,
         driver=13000 if re.search(r"^\.version 9", ptx, re.M) else 12080 if binding.arch.number >= 100 else 12000,
     )
-    for suffix, data in {"cubin": cubin, "ptx": ptx, "ttir": _without_locations(compiled.asm["ttir"]), "json": recipe}.items():
+    for suffix, data in {
+        "cubin": cubin,
+        "ptx": ptx,
+        "ttir": _without_locations(compiled.asm["ttir"]),
+        "json": recipe,
+    }.items():
         files[kernel_file(binary.digest, suffix)] = data if isinstance(data, bytes) else data.encode()
     constants = {leaf.name: _shown(leaf.stand_in) for leaf, made in layout if not made}
     constants |= {name: str(getattr(metadata, name)) for name in ("num_warps", "num_stages")}

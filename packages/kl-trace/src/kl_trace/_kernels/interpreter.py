@@ -50,6 +50,7 @@ class InterpretedKernel:
             patches.callback(triton_interpreter._patch_lang(_ANCHOR).restore)
             patches.wrap(JITFunction, "__call__", lambda _, function, *a, **k: _rewrite(function.fn)(*a, **k))
             _patch_narrow_floats(patches, builder)
+            patches.set(tl.tensor, "__index__", lambda tensor: int(tensor.handle.data.item()))  # For numpy 2.4.
             places = ctypes.cast(params, ctypes.POINTER(ctypes.c_uint64))
             arguments = {name: self._argument(name, entry, places) for name, entry in self._arguments.items()}
             builder.set_grid_dim(*grid)

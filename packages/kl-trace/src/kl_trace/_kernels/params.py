@@ -46,7 +46,9 @@ def _params(binding: Binding, leaf: Leaf, layouts: Iterator[dict[str, Any]]) -> 
         yield from _descriptor(leaf.name, value, next(layouts, None))
     elif leaf.type.startswith("*"):
         if value is not None:
-            raise TraceError(f"Kernel {binding.call.name!r} gets a number as the pointer {leaf.name}.", "Pass a tensor.")
+            raise TraceError(
+                f"Kernel {binding.call.name!r} gets a number as the pointer {leaf.name}.", "Pass a tensor."
+            )
         yield Param(leaf.name, "pointer", "uint8", Expr.of(0))
     elif isinstance(value, Varying):
         yield Param(leaf.name, "scalar", leaf.type, value.value, aligned=leaf.aligned)
@@ -77,7 +79,9 @@ def _descriptor(name: str, descriptor: Descriptor, layout: dict[str, Any] | None
             shape = (*shape[:-1], Expr.call("mul", shape[-1], 2))
         element = _TFLOAT32 if rounds else _DRIVER_ELEMENT_TYPES.get(layout["elem_type"], layout["elem_type"])
         box = tuple(layout["block_size"])
-        tensor_map = TensorMap(element, layout["elem_size"], layout["swizzle"], box, shape, descriptor.strides, nan_fill)
+        tensor_map = TensorMap(
+            element, layout["elem_size"], layout["swizzle"], box, shape, descriptor.strides, nan_fill
+        )
         yield Param(name, "tensor_map", base.dtype, base.offset, base.buffer, True, tensor_map)
     yield from (*scalars("shape", "i32"), *scalars("strides", "i64"))
 

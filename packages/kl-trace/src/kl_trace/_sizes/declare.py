@@ -37,7 +37,9 @@ class Declaration:
 
     def exprs(self, index: int) -> tuple[Expr, ...]:
         return tuple(
-            Expr.of(dim) if isinstance(dim, int) else Expr.call("add", Expr.call("mul", dim.scale, dim.symbol), dim.offset)
+            Expr.of(dim)
+            if isinstance(dim, int)
+            else Expr.call("add", Expr.call("mul", dim.scale, dim.symbol), dim.offset)
             for dim in self.shapes[index]
         )
 
@@ -127,7 +129,9 @@ class _Reader:
         if isinstance(spec, Sequence) and not isinstance(spec, str) and len(spec) == tensor.ndim:
             spec = dict(enumerate(spec))
         spec = {} if spec is None else spec
-        if not isinstance(spec, Mapping) or any(type(a) is not int or not -tensor.ndim <= a < tensor.ndim for a in spec):
+        if not isinstance(spec, Mapping) or any(
+            type(a) is not int or not -tensor.ndim <= a < tensor.ndim for a in spec
+        ):
             raise UsageError(f"dynamic_shapes has {spec!r} for {label!r}, which has {tensor.ndim} axes.", _FORMS)
         dims = {axis % tensor.ndim: dim for axis, dim in spec.items()}
         return tuple(self._axis(label, axis, size, dims.get(axis)) for axis, size in enumerate(tensor.shape))

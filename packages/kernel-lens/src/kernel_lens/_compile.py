@@ -1,0 +1,117 @@
+"""`compile`: trace the module, have each backend build, check the result, and publish it."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal
+
+from kernel_lens._compiled import CompiledModel
+from kl_core import (
+    Backend,
+    BackendError,
+    BuildRequest,
+    Bundle,
+    UsageError,
+    arch_fits,
+    backend_names,
+    find_gpu,
+    get_backend,
+    logger,
+    publish,
+    require,
+    staging,
+)
+
+if TYPE_CHECKING:
+    import torch
+
+MAX_NAME_LENGTH = 1000
+
+
+def compile(
+    model: torch.nn.Module,
+    inputs: Any,
+    name: str = "custom_model",
+    backends: str | Sequence[str] | None = None,
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+    dynamic_max: int = 4096,
+    arch: str | Sequence[str] | None = None,
+    validate: bool = True,
+    plugin_api: Literal["auto", "v2", "v3"] = "auto",
+    verbose: bool | None = None,
+) -> CompiledModel:
+    """Compile `model`, as called on `inputs` and `kwargs`, and keep it in the cache under `name`.
+
+    `dynamic_shapes` takes what `torch.export` takes, or True for every axis that can vary, up to
+    `dynamic_max`. `arch` names the GPUs to compile for, and by default this host's.
+    """
+    if not isinstance(name, str) or not 0 < len(name) <= MAX_NAME_LENGTH:
+        raise UsageError(f"name={name!r:.60} is not valid.", f"Give a text of 1 to {MAX_NAME_LENGTH} characters.")
+    if plugin_api not in ("auto", "v2", "v3"):
+        raise UsageError(f"plugin_api={plugin_api!r} is unknown.", 'Use "auto", "v2" or "v3".')
+    with _verbosity(verbose):
+        gpu = find_gpu()
+        wanted = [arch] if isinstance(arch, str) else arch if isinstance(arch, (list, tuple)) else None
+        here = gpu is not None and (wanted is None or gpu.arch in [str(one).removesuffix("a") for one in wanted])
+        chosen = _choose(backends, here)
+        from kl_trace import trace  # It imports torch, so the checks come first.
+
+        with staging() as folder:
+            options = {"dynamic_shapes": dynamic_shapes, "dynamic_max": dynamic_max, "arch": arch}
+            traced = trace(model, inputs, folder, name=name, kwargs=kwargs, validate=validate, **options)
+            manifest, records = traced.manifest, {}
+            here = gpu is not None and any(arch_fits(built, gpu.arch) for built in manifest.archs)
+            for backend in chosen:
+                logger.info("Building for %s", backend.name)
+                (folder / backend.name).mkdir()
+                records[backend.name] = backend.build(
+                    BuildRequest(folder, folder / backend.name, manifest, here, plugin_api)
+                )
+            staged = Bundle.seal(folder, dataclasses.replace(manifest, backends=records))
+            return CompiledModel(publish(staged))
+
+
+@contextlib.contextmanager
+def _verbosity(verbose: bool | None) -> Iterator[None]:
+    before = logger.level
+    if verbose is not None:
+        logger.setLevel(logging.INFO if verbose else logging.WARNING)
+    try:
+        yield
+    finally:
+        logger.setLevel(before)
+
+
+def _choose(names: str | Sequence[str] | None, here: bool) -> list[Backend]:
+    """The backends to build. If the bundle is for this host, they must be able to run on it too."""
+
+    def usable(name: str) -> Backend:
+        backend = get_backend(name)
+        require(backend.check(), "build", *(["run"] if here else []))  # type: ignore[list-item]
+        return backend
+
+    if names is not None:
+        listed = [names] if isinstance(names, str) else list(names)
+        if not listed:
+            raise UsageError("backends is empty.", f"Name any of {backend_names()}, or leave it out.")
+        return [usable(name) for name in dict.fromkeys(listed)]
+    found, problems = [], []
+    for name in backend_names():
+        try:
+            if get_backend(name).automatic:
+                found.append(usable(name))
+        except BackendError as error:
+            logger.info("Leaving out the backend %s. %s", name, error.cause)
+            problems.append(error)
+    if not found:
+        raise BackendError(
+            " ".join(["No backend is usable.", *(problem.cause for problem in problems)]),
+            " ".join(dict.fromkeys(p.remedy for p in problems))
+            or "Install one: `pip install '.[ort]'` in the checkout.",
+        )
+    return found

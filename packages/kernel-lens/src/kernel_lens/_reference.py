@@ -1,0 +1,76 @@
+"""The backend "reference": the real graph and plugin on ONNX Runtime's CPU provider, with no GPU."""
+
+from __future__ import annotations
+
+import importlib.util
+from collections.abc import Sequence
+
+from kernel_lens._reference_driver import ReferenceDriver, attach_driver
+from kl_core import GRAPH, BackendRecord, BuildRequest, Bundle, Finding, HostRunner, Runner, Shape, Step
+
+__all__ = ["ReferenceBackend", "attach_driver"]
+
+
+class ReferenceBackend:
+    name = "reference"
+    schema_version = 1
+    automatic = False
+
+    def check(self) -> list[Finding]:
+        if importlib.util.find_spec("kl_ort") is None:
+            fix = "Install kernel-lens with its ort extra: `pip install '.[ort]'` in the checkout."
+            return [Finding("kl-ort", False, "not installed", need, fix) for need in ("build", "run")]
+        import kl_ort
+
+        return [kl_ort.check_compiler(), kl_ort.check_runtime()]
+
+    def build(self, request: BuildRequest) -> BackendRecord:
+        import kl_ort
+
+        library = kl_ort.build_plugin(request.manifest.kernels, request.root, request.folder)
+        return BackendRecord((library.relative_to(request.root).as_posix(),))
+
+    def load(self, bundle: Bundle) -> Runner:
+        return HostRunner(bundle, _Executor(bundle))
+
+
+class _Executor:
+    alignment = 16
+    aliases = True
+    not_capturable: str | None = None
+
+    def __init__(self, bundle: Bundle) -> None:
+        import onnx
+
+        import kl_ort
+        from kl_trace import upcast
+
+        # The swap of the driver lasts for the process, so it never touches the onnx backend's copy.
+        record = bundle.manifest.backends.get(ReferenceBackend.name, BackendRecord())
+        library = next(map(bundle.file, record.libraries), None) or kl_ort.build_plugin(
+            bundle.manifest.kernels, bundle.path
+        )
+        self._driver = attach_driver(library, bundle)
+        model = onnx.load(bundle.file(GRAPH), load_external_data=False)
+        upcast(model.graph)  # The CPU provider has hardly any bfloat16 kernels.
+        self._session = kl_ort.SessionExecutor(bundle, library, None, graph=model.SerializeToString())
+
+    def prepare(self, shapes: Sequence[Shape]) -> Step:
+        return _Step(self._session.prepare(shapes), self._driver)
+
+    def close(self) -> None:
+        self._session.close()
+
+
+class _Step:
+    def __init__(self, step: Step, driver: ReferenceDriver) -> None:
+        self._step, self._driver = step, driver
+
+    def enqueue(self, addresses: Sequence[int]) -> None:
+        try:
+            self._step.enqueue(addresses)
+        finally:
+            self._driver.raise_pending()
+
+    def close(self) -> None:
+        self._step.close()

@@ -1,0 +1,142 @@
+"""Stands in for libcuda under a plugin library: launches go to Triton's interpreter, on host memory."""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+from collections.abc import Callable
+from ctypes import POINTER, c_int, c_uint, c_uint64
+from pathlib import Path
+from typing import Any
+
+from kl_core import Binary, Bundle, RunError, arch_number, kernel_file
+
+_FAILED = 1
+_CONTEXT, _MAJOR, _DYNAMIC_SHARED = 1, 75, 8
+_NAME_BYTES = 64  # KL_CUBIN puts the cubin's file name this far before it.
+_ERROR_TEXT = ctypes.create_string_buffer(b"the reference driver refused")
+
+_Word, _Int = POINTER(c_uint64), POINTER(c_int)
+
+
+class _LaunchConfig(ctypes.Structure):
+    _fields_ = (("grid", c_uint * 3), ("block", c_uint * 3), ("shared_bytes", c_uint))
+
+
+def _answer(value: int) -> Callable[..., None]:
+    return lambda out, *_: out.__setitem__(0, value)
+
+
+class ReferenceDriver:
+    """A failure reaches the plugin as a status, and the caller through `raise_pending`."""
+
+    def __init__(self, library: Path, arch: str) -> None:
+        self._arch = arch_number(arch)
+        self._known: dict[str, tuple[Binary, str]] = {}
+        self._loaded: list[tuple[Binary, Any]] = []
+        self._shared_limits: dict[int, int] = {}
+        self._pending = threading.local()
+        calls: dict[str, tuple[Any, ...]] = {
+            "cuGetErrorString": (lambda _, out: out.__setitem__(0, ctypes.addressof(_ERROR_TEXT)), c_int, _Word),
+            "cuDriverGetVersion": (_answer(99000), _Int),
+            "cuStreamGetCtx": (lambda _, out: out.__setitem__(0, _CONTEXT), c_uint64, _Word),
+            "cuCtxGetCurrent": (_answer(_CONTEXT), _Word),
+            "cuCtxPushCurrent_v2": (lambda: None,),
+            "cuCtxPopCurrent_v2": (lambda: None,),
+            "cuCtxGetDevice": (_answer(0), _Int),
+            "cuDeviceGetAttribute": (self._attribute, _Int, c_int),
+            "cuDevicePrimaryCtxRetain": (_answer(_CONTEXT), _Word),
+            "cuPointerGetAttribute": (_answer(0), _Int),
+            "cuLibraryLoadData": (self._load, _Word, c_uint64),
+            "cuLibraryGetKernel": (self._get_kernel, _Word, c_uint64, ctypes.c_char_p),
+            "cuKernelSetAttribute": (self._set_attribute, c_int, c_int, c_uint64),
+            "cuMemcpyDtoDAsync_v2": (ctypes.memmove, c_uint64, c_uint64, c_uint64),
+            "cuTensorMapEncodeTiled": (self._encode, c_uint64, c_int, c_uint, c_uint64, _Word, _Word, POINTER(c_uint)),
+            "cuLaunchKernelEx": (self._launch, POINTER(_LaunchConfig), c_uint64, c_uint64),
+        }
+        self._calls = {
+            name.encode(): ctypes.CFUNCTYPE(c_int, *types)(self._guarded(f)) for name, (f, *types) in calls.items()
+        }
+        self._find = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p)(
+            lambda name: ctypes.cast(self._calls[name], ctypes.c_void_p).value if name in self._calls else None
+        )
+        ctypes.CDLL(str(library)).kl_use_driver(self._find)
+
+    def learn(self, bundle: Bundle) -> None:
+        for binary in bundle.manifest.binaries:
+            self._known[f"{binary.digest}.cubin"] = (
+                binary,
+                bundle.file(kernel_file(binary.digest, "json")).read_text(),
+            )
+
+    def raise_pending(self) -> None:
+        error = vars(self._pending).pop("error", None)
+        if error is not None:
+            raise error
+
+    def _guarded(self, function: Callable[..., Any]) -> Callable[..., int]:
+        def call(*args: Any) -> int:
+            try:
+                function(*args)
+            except BaseException as error:  # Nothing can be raised through the plugin's frames.
+                self._pending.error = error
+                return _FAILED
+            return 0
+
+        return call
+
+    def _attribute(self, out: Any, attribute: int) -> None:
+        out[0] = self._arch // 10 if attribute == _MAJOR else self._arch % 10
+
+    def _load(self, out: Any, image: int) -> None:
+        from kl_trace import InterpretedKernel
+
+        binary, recipe = self._known[ctypes.string_at(image - _NAME_BYTES).decode()]
+        self._loaded.append((binary, InterpretedKernel(recipe)))
+        out[0] = len(self._loaded)
+
+    def _get_kernel(self, out: Any, handle: int, entry: bytes) -> None:
+        _require(entry.decode() == self._loaded[handle - 1][0].entry, "an entry point that its cubin lacks")
+        out[0] = handle
+
+    def _set_attribute(self, attribute: int, value: int, handle: int) -> None:
+        if attribute == _DYNAMIC_SHARED:
+            self._shared_limits[handle] = value
+
+    @staticmethod
+    def _encode(out: int, _: int, rank: int, address: int, shape: Any, strides: Any, box: Any) -> None:
+        from kl_trace import TENSOR_MAP
+
+        _require(not any(n % 16 for n in (address, *strides[: rank - 1])), "a tensor map that is not aligned")
+        parts = (shape[:rank], strides[: rank - 1], box[:rank])
+        packed = TENSOR_MAP.pack(address, rank, *(n for part in parts for n in [*part, *[0] * 5][:5]))
+        ctypes.memmove(out, packed, len(packed))
+
+    def _launch(self, pointer: Any, handle: int, params: int) -> None:
+        config, (binary, kernel) = pointer[0], self._loaded[handle - 1]
+        x, y, z = config.grid
+        _require(0 < x < 2**31 and 0 < y < 2**16 and 0 < z < 2**16 and x % binary.ctas == 0, "an invalid grid")
+        _require(tuple(config.block) == (binary.threads, 1, 1), "a block that its cubin was not built for")
+        limit = self._shared_limits.get(handle, 48 << 10)
+        _require(binary.shared_bytes <= config.shared_bytes <= limit, "shared memory that it did not opt in to")
+        kernel.launch((x // binary.ctas, y, z), params)
+
+
+def _require(holds: bool, what: str) -> None:
+    if not holds:
+        raise RunError(f"The plugin asked the driver for {what}.", "This is a fault in kernel-lens. Please report it.")
+
+
+# A library is never unloaded, and it keeps pointers into its driver.
+_drivers: dict[Path, ReferenceDriver] = {}
+_lock = threading.Lock()
+
+
+def attach_driver(library: Path, bundle: Bundle) -> ReferenceDriver:
+    """Load `library`, which was built from `bundle`. That copy of it never uses a GPU again."""
+    path = Path(library).resolve()
+    with _lock:
+        if path not in _drivers:
+            _drivers[path] = ReferenceDriver(path, bundle.manifest.archs[0])
+        _drivers[path].learn(bundle)
+        return _drivers[path]

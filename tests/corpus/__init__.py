@@ -1,0 +1,1 @@
+"""Models that the tests and the benchmark compile."""
