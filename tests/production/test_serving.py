@@ -1,0 +1,94 @@
+"""A bundle, away from the process and the cache that made it."""
+
+import os
+import pickle
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import faults
+import kernel_lens as kl
+import kl_core
+from production.models import DEVICE, Scaled, factor_of, scaled
+
+SERVE = Path(__file__).with_name("serve.py")
+NO_COMPILER = {"CXX": "no-compiler", "CC": "no-compiler"}
+NAME = '../it\'s a "name"\n*/ 模型'
+
+
+def test_a_bundle_runs_read_only_from_any_path_with_no_compiler(backend, python, tmp_path, empty_cache):
+    Scaled(3.0).compile(NAME, backend).close()
+    folder = kl.load(NAME).export(tmp_path / "first").rename(tmp_path / 'it\'s "moved"\n模型')
+    shutil.rmtree(empty_cache)
+    assert list(tmp_path.iterdir()) == [folder]
+    code = "import sys, kernel_lens, production.models as m; print(m.factor_of(kernel_lens.load(sys.argv[1])))"
+    assert python("-c", code, folder, prefix=faults.read_only(folder), **NO_COMPILER).split()[-1] == "3"
+
+
+def test_a_bundle_holds_no_path_of_this_host(exported):
+    here = [os.fsencode(path) for path in (kl_core.cache_dir(), exported, Path(__file__).parent)]
+    assert [name for name, data in faults.contents(exported).items() if any(path in data for path in here)] == []
+
+
+def test_a_pickled_model_runs_in_a_worker(backend, python):
+    with Scaled(3.0).compile("pickled", backend) as model:
+        code = (
+            "import sys, pickle, production.models as m; print(m.factor_of(pickle.loads(bytes.fromhex(sys.argv[1]))))"
+        )
+        assert python("-c", code, pickle.dumps(model).hex(), **NO_COMPILER).split()[-1] == "3"
+    with pytest.raises(kl.KernelLensError, match="closed"):
+        factor_of(model)
+
+
+def test_libraries_are_extracted(exported, tmp_path):
+    (library,) = exported.glob("onnx/*.so")
+    assert kl.extract_libs(kl.load(exported), tmp_path) == [tmp_path / library.name]
+    assert kl.load(exported).export_library(tmp_path / "ops.so").read_bytes() == library.read_bytes()
+
+
+def test_without_torch_a_bundle_opens_and_a_missing_gpu_is_named(exported, python):
+    output = python(SERVE, exported, exported.with_name("example.npz"), CUDA_VISIBLE_DEVICES="", **NO_COMPILER)
+    assert "opened served\nrefused: NVIDIA GPU" in output
+
+
+@pytest.mark.gpu
+def test_without_torch_a_bundle_runs_numpy_cupy_and_dlpack(exported, python):
+    output = python(SERVE, exported, exported.with_name("example.npz"), **NO_COMPILER)
+    assert "ran numpy" in output
+    pytest.importorskip("cupy")
+    assert "ran cupy\nran dlpack" in output
+
+
+@pytest.mark.gpu
+def test_another_arch_is_refused_before_native_code_loads():
+    other = "sm_90" if kl_core.find_gpu().arch.startswith("sm_8") else "sm_80"
+    model = Scaled(7.0).compile("elsewhere", "onnx", arch=other)
+    with pytest.raises(kl.KernelLensError, match=rf"(?s)compiled for {other}.*arch="):
+        factor_of(model)
+    (library,) = model.path.glob("onnx/*.so")
+    assert library.name not in Path("/proc/self/maps").read_text()
+
+
+class Table(torch.nn.Module):
+    """One weight of more than 2 GiB, in which each row holds its own number."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("table", torch.arange(2**19 + 8, device=DEVICE).float()[:, None].repeat(1, 1024))
+
+    def forward(self, index):
+        return scaled(torch.nn.functional.embedding(index, self.table), 2.0)
+
+
+def test_weights_past_2_gb(backend, empty_cache):
+    index = np.array([0, 1234, 2**19 + 7])
+    try:
+        kl.compile(Table(), (torch.tensor([1, 2, 3], device=DEVICE),), name="large", backends=[backend]).close()
+        with kl.load("large") as model:
+            assert (model.path / kl_core.WEIGHTS).stat().st_size > 2**31
+            np.testing.assert_array_equal(model.run((index,)), np.repeat(2.0 * index[:, None], 1024, 1))
+    finally:
+        shutil.rmtree(empty_cache, ignore_errors=True)
