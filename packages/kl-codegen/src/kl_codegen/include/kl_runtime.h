@@ -151,7 +151,7 @@ class Launch {
     }
     Math m;
     Int needed = m.mul(blocks_, variant_->binary->scratch_bytes);
-    if (needed && (m.fault || needed > plan_.scratch_bytes || !scratch || uint64_t(scratch) % 128))
+    if (needed && (m.fault || needed > plan_.scratch_bytes || !scratch || (uint64_t(scratch) % 128 && !driver.substitute)))
       return error.fail("it needs %ld bytes of scratch memory at a multiple of 128", needed);
     words_[count] = needed ? uint64_t(scratch) : 0;
     words_[count + 1] = 0;

@@ -117,6 +117,8 @@ class SizeEnv(ShapeEnv):
     def _at_general_sizes(self, relation: Any, orders: bool) -> Any:
         """The relation's truth if all that it asks is whether some size is above 1."""
         left, right = relation.args
+        if type(left).__name__ in ("Mod", "PythonMod") and right == 0 and self._is_size(left.args[1] / left.args[0]):
+            return relation.func(1, 0) if orders else relation
         if _is_density(left):
             return relation.func(int(_is_dense(left.args)), right)
         if not (orders or isinstance(relation, (sympy.Eq, sympy.Ne))) or 0 in (left, right):

@@ -1,0 +1,97 @@
+"""PyTorch's own operators, views and in-place updates, compiled once and run at several shapes."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import both_backends, check, compile_function, device_of, dynamic_shapes
+
+torch.manual_seed(0)
+WEIGHTS = {"matrix": torch.randn(12, 12), "vector": torch.randn(12), "filter": torch.randn(12, 1, 3)}
+
+
+def weight(name, like):
+    return WEIGHTS[name].to(like)
+
+
+def assignments(x):
+    y = torch.zeros_like(x)
+    y[..., 2:5] = x[..., :3]
+    y[:, -1, 6] = 4.0
+    y[..., 7::2] += x[..., 1:6:2]
+    y[0].mul_(2)
+    y.transpose(0, 1)[0, :, :2].fill_(-1)
+    return y
+
+
+def aliases(x):
+    y = x + 1
+    view = y.view(-1, 4)
+    before = view.sum(-1)
+    view[:, 1].neg_()
+    torch.add(x[..., :3], 1, out=y[..., 9:])
+    return y, before, view
+
+
+def updates_input(x):
+    old = x * 2
+    x[..., :6].add_(old[..., 6:])
+    return old, x, x.transpose(1, 2)
+
+
+def attention(x):
+    q = x.unflatten(-1, (2, 6)).transpose(1, 2)
+    mask = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool, device=x.device).tril()
+    causal = F.scaled_dot_product_attention(q, q[:, :1], q[:, 1:], is_causal=True, enable_gqa=True)
+    return causal, F.scaled_dot_product_attention(q, q, q, mask, scale=0.3)
+
+
+def sizes_as_numbers(x):
+    batch, seq, _ = x.shape
+    padded = x.new_ones(math.ceil(seq / 4) * 4, max(batch, 3), -(-seq // 3))
+    return x / seq, x * seq**-0.5, x / math.sqrt(seq), torch.arange(1, seq + 1, device=x.device) * batch, padded
+
+
+CASES = {
+    "elementwise": lambda x: (F.gelu(x), F.silu(x) - 0.1, 2 - x.tanh() / 3, x.abs().rsqrt(), x.clamp(-1, 0.5), x**2),
+    "activations": lambda x: (F.softplus(x), x.cos() * x.sin(), F.leaky_relu(x), F.logsigmoid(x), x.exp().reciprocal()),
+    "promotion": lambda x: ((x > 0) * x, (x * 9).int() + 0.5, (x > 0).long().sum(1), (x * 9).long() // 2, ~(x < 1) & (x > 0)),
+    "selection": lambda x: (torch.where(x > 0, x, 0.5), x.masked_fill(x < 0, -math.inf), torch.maximum(x, x.flip(-1))),
+    "reductions": lambda x: (x.sum(), x.mean(1), x.amax((0, 2)), x.var(-1), x.cumsum(1), x.softmax(1), x.norm(dim=-1)),
+    "norms": lambda x: (F.layer_norm(x, (12,), weight("vector", x)), F.rms_norm(x, (12,), eps=1e-5), F.normalize(x, dim=-1)),
+    "products": lambda x: (F.linear(x, weight("matrix", x), weight("vector", x)), x @ x.mT, torch.einsum("bsd,btd->bst", x, x)),
+    "convolution": lambda x: F.conv1d(x.transpose(1, 2), weight("filter", x), weight("vector", x), padding=1, groups=12),
+    "views": lambda x: (x.permute(2, 0, 1), x[:, -1], x[0, :, 3], x[..., ::5], x[:, :1].expand_as(x), x.unfold(2, 4, 2)),
+    "splits": lambda x: (*x.chunk(3, -1), *x.split([5, 7], 2), x.flatten(1), x.unsqueeze(1), x[..., :4].flatten(0, 1)),
+    "joins": lambda x: (torch.cat([x, x * 2], 1), torch.stack([x, -x], 2), F.pad(x, (1, 2, 3, 0)), x.repeat(1, 2, 1)),
+    "indexing": lambda x: (x[..., torch.tensor([3, 0, 11])], x.gather(2, (x > 0).long()), weight("matrix", x)[(x > 0).long()]),
+    "assignments": assignments,
+    "aliases": aliases,
+    "updates_input": updates_input,
+    "attention": attention,
+    "sizes_as_numbers": sizes_as_numbers,
+}
+
+
+@both_backends
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("name", CASES)
+def test_dynamic(name, dtype, backend, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    torch.manual_seed(1)
+    for key, tensor in WEIGHTS.items():
+        monkeypatch.setitem(WEIGHTS, key, tensor.to(device_of(backend)))
+    shapes = dynamic_shapes([{0: "batch", 1: "seq"}])
+    compiled = compile_function(CASES[name], [torch.randn(2, 10, 12, dtype=dtype)], backend, dynamic_shapes=shapes)
+    for batch, seq in [(2, 10), (3, 7), (1, 5), (4, 1)] * (1 if backend == "reference" else 3):
+        check(compiled, CASES[name], [torch.randn(batch, seq, 12, dtype=dtype)], backend, dtype)
+
+
+@both_backends
+@pytest.mark.parametrize("name", CASES)
+def test_static(name, backend, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    compiled = compile_function(CASES[name], [torch.randn(2, 10, 12).half()], backend)
+    for _ in range(1 if backend == "reference" else 4):
+        check(compiled, CASES[name], [torch.randn(2, 10, 12).half()], backend, torch.float16)
