@@ -66,7 +66,7 @@ def test_log_sum_exp_does_not_overflow(tmp_path):
         (
             "v2",
             "(int32[4] x) => (float[4] y) { d = Cast<to=7>(x)\n e = Mul(d, d)\n y = Cast<to=1>(e) }",
-            "Mul node 'node_1' is int64",
+            "operand of the graph's Cast node 'node_2', which may not fit 32 bits",
         ),
         (
             "v2",
@@ -87,6 +87,19 @@ def test_what_tensorrt_lacks_is_refused_by_name(api, text, message, tmp_path):
     with pytest.raises(BuildError, match=message) as raised:
         bundle_of(text, tmp_path, api)
     assert 'backend "onnx"' in raised.value.remedy
+
+
+@pytest.mark.parametrize(("last", "exact"), [("Cast<to=1>", False), ("Cast<to=6>", True)])
+def test_int64_positions_are_refused_only_where_32_bits_could_differ(last, exact, tmp_path):
+    text = f"""(float[n] x) => ({"int32" if exact else "float"}[n] y)
+        <int64 zero = {{0}}, int64 one = {{1}}, int64 stride = {{1000000}}> {{
+        size = Size(x)
+        positions = Range(zero, size, one)
+        scaled = Mul(positions, stride)
+        y = {last}(scaled)
+    }}"""
+    assert "v2.graph" in bundle_of(text, tmp_path / "small", high=2000).built("tensorrt").settings
+    assert ("v2.graph" in bundle_of(text, tmp_path / "large", high=3000).built("tensorrt").settings) == exact
 
 
 def test_a_kernel_s_type_is_refused_with_its_line(tmp_path):

@@ -31,8 +31,6 @@ def lower_to_opset_17(editor: Editor) -> None:
             node.attributes.pop(name, None)
     for node in editor.nodes("Squeeze", "Unsqueeze"):
         _axes(node)  # Refuses computed ones, which the parser would read as constants.
-    for node in editor.nodes("Trilu"):  # Its default is the other triangle.
-        node.attributes["upper"] = ir.AttrInt64("upper", attribute(node, "upper", 1))
     for rewrite, op_types in (
         (_instance_norm, ("InstanceNormalization",)),
         (_reduction, _REDUCTIONS),

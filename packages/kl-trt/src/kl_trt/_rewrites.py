@@ -21,7 +21,7 @@ def rewrite_operators(editor: Editor, api: Api) -> None:
     for node in editor.nodes("LayerNormalization", "MaxPool", "Dropout"):
         if not any(map(is_used, node.outputs[1:])):
             node.resize_outputs(1)
-    for node in editor.nodes("Constant"):  # The parsers misread the other forms of a constant.
+    for node in editor.nodes("Constant"):  # TensorRT 8.6 misreads the other forms of a constant.
         if "value" not in node.attributes and (held := constant_of(node.outputs[0])) is not None:
             node.attributes.clear()
             node.attributes["value"] = ir.AttrTensor("value", ir.Tensor(held))
@@ -29,6 +29,11 @@ def rewrite_operators(editor: Editor, api: Api) -> None:
         takes_axes = node.op_type.startswith("Reduce") or node.op_type in ("Squeeze", "Unsqueeze", "CumSum")
         if takes_axes and (axes := constant_of(optional(node, 1))) is not None:
             node.replace_input_with(1, editor.constant(axes))
+    for node in editor.nodes("Trilu"):  # Some parsers default to the other triangle.
+        node.attributes["upper"] = ir.AttrInt64("upper", attribute(node, "upper", 1))
+    for node in editor.nodes("ScatterND"):  # Some parsers refuse even the default.
+        if attribute(node, "reduction") == "none":
+            del node.attributes["reduction"]
     for node in editor.nodes("Softmax", "LogSoftmax"):
         _softmax_of_rows(editor, node)
     for node in editor.nodes("ReduceLogSumExp"):

@@ -1,0 +1,117 @@
+"""The corpus, and models that exercise what is special to TensorRT."""
+
+from unittest import mock
+
+import torch
+import triton
+import triton.language as tl
+
+import kernel_lens as kl
+from corpus import patterns
+from corpus.registry import BS, CASES, Call, Case
+from kl_core import DTYPES
+from kl_trt import TrtBackend
+
+EXAMPLE, OTHER = (4, 16), (3, 21)
+
+
+@triton.jit
+def threshold(x, keep, counts, flags, n, BLOCK: tl.constexpr):
+    i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    inside = i < n
+    hit = tl.load(keep + i, mask=inside) & (tl.load(x + i, mask=inside) > 0)
+    tl.store(flags + i, hit, mask=inside)
+    tl.store(counts + i, tl.load(counts + i, mask=inside) + 100 * hit.to(tl.uint8), mask=inside)
+
+
+def bool_and_uint8(batch, seq):
+    def forward(m, x, keep, counts):
+        flags = torch.empty_like(keep)
+        threshold[(triton.cdiv(x.numel(), 64),)](x, keep, counts, flags, x.numel(), BLOCK=64)
+        return flags, torch.where(flags, x, -x)
+
+    def reference(m, x, keep, counts):
+        flags = keep & (x > 0)
+        counts += 100 * flags.to(torch.uint8)
+        return flags, torch.where(flags, x, -x)
+
+    x = torch.randn(batch, seq)
+    return Call(forward, reference), (x, torch.randn(batch, seq) > -1, torch.randint(256, x.shape, dtype=torch.uint8))
+
+
+@triton.jit
+def fill(out, value):
+    tl.store(out, value)
+
+
+@triton.jit
+def add_first(x, scalar, out):
+    tl.store(out, tl.load(x) + tl.load(scalar))
+
+
+def scalars_and_no_input(batch, seq):
+    def forward(m, x):
+        seed, out = x.new_empty(()), x.new_empty(())
+        fill[(1,)](seed, 2.5)
+        add_first[(1,)](x, seed, out)
+        return out, x * out
+
+    return Call(forward, lambda m, x: (x[0, 0] + 2.5, x * (x[0, 0] + 2.5))), (torch.randn(batch, seq),)
+
+
+def mixed_precision(batch, seq):
+    """The float32 part overflows float16, and needs its digits."""
+
+    def wide(m, x, y):
+        return m.narrow(x), (m.wide(y * 1e6) + 1e5) * 1e-3
+
+    def forward(m, x, y):
+        return wide(m, patterns.run_affine(x, None, 0.5), patterns.run_affine(y, None, 3.0))
+
+    layers = {"narrow": torch.nn.Linear(64, 32).half(), "wide": torch.nn.Linear(64, 32)}
+    module = Call(forward, lambda m, x, y: wide(m, x * 0.5, y * 3), **layers)
+    return module, (torch.randn(batch, seq, 64).half(), torch.randn(batch, seq, 64))
+
+
+def twice_in_place(batch, seq):
+    def forward(m, x):
+        h = patterns.run_affine(x, None, 2.0)
+        return patterns.run_affine(h, x, 3.0, out=h)
+
+    return Call(forward, lambda m, x: 7 * x), (torch.randn(batch, seq),)
+
+
+ALL = {
+    **CASES,
+    "bool_and_uint8": Case(bool_and_uint8, 3, [BS] * 3, "any", "bridged tensors", (2,)),
+    "scalars_and_no_input": Case(scalars_and_no_input, 3, [BS], "any", "rank 0; a launch that reads nothing", ()),
+    "mixed_precision": Case(mixed_precision, 3, [BS] * 2, "any", "float16 beside float32", ()),
+    "twice_in_place": Case(twice_in_place, 3, [BS], "any", "an output that may overwrite its input", ()),
+}
+# Each has a tensor of a type that TensorRT 8.6 lacks.
+NEEDS_V3 = {"max_and_index": "int64", "block_follows_size": "int64", "every_argument_kind": "bfloat16"}
+
+
+def compile_case(name, device, dynamic=True):
+    module, inputs = ALL[name](*EXAMPLE, device)
+    dims = {"batch": torch.export.Dim("batch", min=1, max=8), "seq": torch.export.Dim("seq", min=1, max=64)}
+    shapes = tuple({axis: dims[symbol] for axis, symbol in axes.items()} for axes in ALL[name].axes)
+    label = f"trt_{name}_{'dynamic' if dynamic else 'static'}"
+    return compile_module(module, inputs, label, dynamic_shapes=shapes if dynamic else None)
+
+
+def compile_module(module, inputs, name, **options):
+    """TensorRT may be in another interpreter, so this one must only be able to build."""
+    findings = [finding for finding in TrtBackend().check() if finding.needed_to == "build"]
+    with mock.patch.object(TrtBackend, "check", return_value=findings):
+        return kl.compile(module, inputs, name=name, backends=["tensorrt"], **options)
+
+
+def as_tuple(outputs):
+    return outputs if isinstance(outputs, tuple) else (outputs,)
+
+
+def to_numpy(tensor):
+    dense = tensor.detach().cpu().contiguous()
+    dtype = DTYPES[str(tensor.dtype).removeprefix("torch.")].numpy()
+    return dense.reshape(-1).view(torch.uint8).numpy().view(dtype).reshape(tensor.shape)
