@@ -40,15 +40,15 @@ def count_steps(work):
 def kills():
     build(1).close()
     steps = count_steps(lambda: build(2))
-    # One point in each twentieth of the compile, so that its last steps, which publish, are hit too.
     rng, current, published = random.Random(0), 2, 0
-    for part in range(20):
-        step, factor = rng.randrange(steps * part // 20, steps * (part + 1) // 20), 3 + part
+    # One point in each twentieth of the compile, and its last step, which comes after it has published.
+    points = [*(rng.randrange(steps * part // 20, steps * (part + 1) // 20) for part in range(20)), steps - 1]
+    for factor, step in enumerate(points, 3):
         assert faults.killed_at(step, cache_dir(), functools.partial(build, factor)), f"{step} of {steps}"
         previous, current = current, served()
         assert current in (previous, factor), f"killed at step {step} of {steps}"
         published += current == factor
-    assert published < 20
+    assert 0 < published < 20
     assert factor_of(build(100)) == served() == 100
     assert not list((cache_dir() / "staging").iterdir())
     assert len(list(cache_dir().glob("models/*/*/"))) == 1
