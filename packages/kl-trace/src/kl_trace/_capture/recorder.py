@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
@@ -140,7 +141,8 @@ class Recorder(TorchDispatchMode):
         return tensor  # type: ignore[no-any-return]
 
     def _record(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        result = func(*args, **kwargs)
+        with enable_python_dispatcher():  # Some shape rules in C++ turn sizes into numbers; Python's do not.
+            result = func(*args, **kwargs)
         self._log(func, args, kwargs, result)
         return result
 

@@ -1,0 +1,59 @@
+"""Liger Kernel and FLA, unmodified: each call is right or refused."""
+
+import os
+
+import pytest
+import torch
+
+import kernel_lens as kl
+from corpus import libraries, workloads
+from corpus.registry import CASES
+from support import assert_matches, check, clones, dynamic_shapes
+
+pytestmark = pytest.mark.gpu
+os.environ.setdefault("LIGER_FUSED_MOE_AUTOTUNE", "0")
+
+NAMES = [name for name, case in CASES.items() if case.build.__module__ == libraries.__name__]
+READ_THE_DATA = {"liger_cross_entropy", "liger_moe", "fla_chunk_gated_delta_varlen"}
+# Their kernels take a size itself as a constexpr.
+TOO_MANY_VARIANTS = {"liger_mhc", "liger_neighborhood_attention"}
+LINE = r"(liger_kernel|fla)/[\w/]+\.py:\d+"
+
+
+def narrowest(module, inputs):
+    kinds = {tensor.dtype for tensor in (*inputs, *module.parameters())}
+    return torch.bfloat16 if torch.bfloat16 in kinds else None
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_static_and_dynamic(name, monkeypatch):
+    """One test does both, since tuning a library's kernels takes most of the time."""
+    pytest.importorskip("fla" if name.startswith("fla") else "liger_kernel")
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    case = CASES[name]
+    module, inputs = case(2, 80)
+    if name in READ_THE_DATA:
+        with pytest.raises(kl.TraceError, match=f"{LINE}.*depends on the data"):
+            kl.compile(module, inputs, name=name, backends=["onnx"])
+        return
+    compiled = kl.compile(module, inputs, name=name, backends=["onnx"])
+    for turn in range(4):
+        check(compiled, module, [tensor.roll(turn) for tensor in inputs], "onnx", narrowest(module, inputs))
+    print("static is right")
+    options = {"name": name, "backends": ["onnx"], "dynamic_shapes": dynamic_shapes(case.axes)}
+    if name in TOO_MANY_VARIANTS:
+        with pytest.raises(kl.TraceError, match=f"{LINE}.*variants"):
+            kl.compile(module, inputs, **options)
+        return
+    compiled = kl.compile(module, inputs, **options)
+    for sizes in [(3, 203), (2, 80)] * 2:
+        check(compiled, module, case(*sizes)[1], "onnx", narrowest(module, inputs))
+
+
+@pytest.mark.parametrize("name", workloads.WORKLOADS)
+def test_workloads(name):
+    module, inputs = workloads.WORKLOADS[name]()
+    compiled = kl.compile(module, inputs, name=name, backends=["onnx"])
+    for _ in range(4):
+        assert_matches(compiled.run(inputs), module(*clones(inputs)))
+    assert compiled.runner().why_not_replayed is None
