@@ -8,6 +8,8 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
+from triton.language.extra.libdevice import tanh
 
 import kernel_lens as kl
 from kernels import Accumulator, as_tensor, scale, scaled
@@ -340,3 +342,22 @@ def test_several_archs_in_one_bundle(backend):
     here = "sm_{}{}".format(*torch.cuda.get_device_capability()) if backend == "onnx" else "sm_90"
     compiled = check_rows(scaled, lambda x: x * 2, backend, arch=["sm_75", here])
     assert {variant.binary.arch for variant in variants(compiled)} == {"sm_75", here}
+
+
+def test_a_branch_that_does_the_same_at_a_size_of_one_costs_nothing():
+    def forward(x):
+        ramp = torch.arange(3.0)[None]
+        return scaled(x) + (ramp.expand(x.shape[0], -1) if x.shape[0] != 1 else ramp).cumsum(1)
+
+    check_rows(forward, lambda x: x * 2 + torch.arange(3.0).cumsum(0), "reference")
+
+
+@triton.jit
+def squash(x, out, n, factor, BLOCK: tl.constexpr):
+    i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out + i, libdevice.pow(tanh(tl.load(x + i, mask=i < n)), factor), mask=i < n)
+
+
+@both_backends
+def test_libdevice(backend):
+    check_rows(lambda x: scaled(x, kernel=squash), lambda x: x.tanh() ** 2, backend, rows=(80,))

@@ -118,7 +118,7 @@ def explore(tracer: Tracer, first: Path, configs: Mapping[tuple[Any, int], Any])
         logger.info("Tracing another branch, at %s", point)
         try:
             path = tracer.trace(point, configs)
-            guards, matches = path.guards, path.fingerprint == first.fingerprint
+            guards, matches = path.guards, path.makes_graph_of(first, _pinned(tracer, path))
         except Failed as failure:
             guards, matches = failure.guards, False
         except NeedsPlainSizes:
@@ -139,6 +139,18 @@ def explore(tracer: Tracer, first: Path, configs: Mapping[tuple[Any, int], Any])
         if not samples.exhaustive or outside.any():
             coverage.require(either, culprit.origin)
     return coverage
+
+
+def _pinned(tracer: Tracer, path: Path) -> dict[Any, int]:
+    """The symbols that have only one value wherever `path` holds. A branch for `batch == 1` often does the same."""
+    pinned = {}
+    for symbol in tracer.declaration.symbols:
+        if tests := [guard.holds for guard in path.guards if guard.holds.symbols == {symbol.name}]:
+            alone, size = Samples([symbol], path.point), path.point[symbol.name]
+            stated = Expr.call("eq", symbol.name, size)
+            if stated in tests or (alone.exhaustive and alone.always(stated, alone.where(*tests))):
+                pinned[tracer.symbols.symbol(Expr.of(symbol.name))] = size
+    return pinned
 
 
 def _worth_crossing(guard: Guard, samples: Samples) -> bool:

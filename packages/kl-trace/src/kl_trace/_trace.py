@@ -136,7 +136,7 @@ def _tune_elsewhere(tracer: Tracer, coverage: Coverage) -> list[tuple[Tuned, Pat
         except (Failed, KernelLensError) as error:
             logger.warning("Tuning at %s failed, so the example's configs serve there: %s", point, error)
             continue
-        if path.fingerprint == first.fingerprint:
+        if path.makes_graph_of(first):
             found.append((tuned, path))
     return found
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 import torch
 
 from kl_core import Expr, KernelLensError, TraceError, Tree, logger
+from kl_trace._capture.fingerprint import fingerprints
 from kl_trace._capture.functions import Functions
 from kl_trace._capture.host_math import patch_host_math
 from kl_trace._capture.launches import Launches
@@ -46,9 +46,13 @@ class Path:
     results: list[tuple[str, Ref]]
     frozen: dict[int, TraceError]
 
-    @cached_property
-    def fingerprint(self) -> tuple[str, Tree]:
-        return next(self.tape.fingerprints([(len(self.tape.events), [ref for _, ref in self.results])])), self.returns
+    def makes_graph_of(self, other: Path, known: Mapping[Any, int] | None = None) -> bool:
+        """Whether both make one graph, wherever the symbols in `known` have those values."""
+        ours, theirs = (
+            next(fingerprints(path.tape, [(len(path.tape.events), [ref for _, ref in path.results])], known))
+            for path in (self, other)
+        )
+        return ours == theirs and self.returns == other.returns
 
 
 class Failed(Exception):
@@ -219,6 +223,6 @@ class Tracer:
         runs = [(first, [ref for _, ref in path.results]), (len(tape.events), [ref for _, ref in results])]
         calls = [launch.call.key for launch in tape.launches]
         half = len(path.tape.launches)
-        if len(set(tape.fingerprints(runs))) > 1 or returns != path.returns or calls[:half] != calls[half:]:
+        if len(set(fingerprints(tape, runs))) > 1 or returns != path.returns or calls[:half] != calls[half:]:
             raise error
         logger.info("forward sets %s. The compiled model does not.", labels)

@@ -5,9 +5,7 @@ Views leave no trace here. Each use of a tensor is a `Ref`: a storage, and how t
 
 from __future__ import annotations
 
-import functools
-import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -127,56 +125,3 @@ class Tape:
                 events.append(event)
                 needed.update(reads(event))
         return events[::-1], needed
-
-    def fingerprints(self, runs: Sequence[tuple[int, Sequence[Ref]]]) -> Iterator[str]:
-        """For each run (where its events end, and its results), a digest of the graph that it makes.
-
-        It covers which memory each launch gets, but not how the launch is made.
-        """
-        contents = [_digest(s, s.data is not None and _identity(s)) for s in self.storages]
-        initial, start = list(contents), 0
-        for end, results in runs:
-            # State starts each run as a value of its own, whatever the run before left in it.
-            contents[:] = [
-                first if s.kind == "constant" else now
-                for s, first, now in zip(self.storages, initial, contents, strict=True)
-            ]
-            touches: dict[int, str] = {}
-            effects: list[Any] = []
-            describe = functools.partial(_describe, contents, touches)
-            for event in self.events[start:end]:
-                if isinstance(event, KernelLaunch):
-                    effects.append([(contents[s], touches.get(s)) for s in event.storages])
-                    touches.update({s: f"{len(effects)}.{at}" for at, s in enumerate(event.storages)})
-                elif isinstance(event, Write):
-                    contents[event.target.storage] = _digest(describe(event.target), describe(event.source))
-                    if self.storages[event.target.storage].kind in ("input", "constant"):
-                        effects.append(contents[event.target.storage])
-                else:
-                    made = _digest(event.op, map_leaves((event.args, event.kwargs), Ref, describe))
-                    for at, storage in enumerate(writes(event)):
-                        contents[storage] = _digest(contents[storage], made, at)
-            start = end
-            yield _digest(effects, [describe(ref) for ref in results])
-
-
-def _identity(storage: Storage) -> Any:
-    """A tensor that `forward` made from Python numbers is new in each run, so its values identify it."""
-    assert storage.data is not None
-    return storage.data.data_ptr() if storage.label else storage.data.tolist()
-
-
-def _describe(contents: list[str], touches: dict[int, str], ref: Ref) -> Any:
-    return (
-        contents[ref.storage],
-        touches.get(ref.storage),
-        ref.dtype,
-        *map(_text, (*ref.sizes, *ref.strides, ref.offset)),
-    )
-
-
-_text = functools.lru_cache(4096)(str)
-
-
-def _digest(*parts: Any) -> str:
-    return hashlib.blake2b(repr(parts).encode(), digest_size=16).hexdigest()

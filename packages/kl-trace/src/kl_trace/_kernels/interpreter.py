@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import inspect
 import itertools
 import json
 import struct
@@ -18,6 +19,8 @@ import ml_dtypes
 import numpy as np
 import torch
 import triton.language as tl
+from triton.language.extra import libdevice
+from triton.language.extra.cuda import libdevice as cuda_libdevice
 from triton.runtime import JITFunction
 from triton.runtime import interpreter as triton_interpreter
 from triton.runtime.jit import mangle_type
@@ -32,6 +35,13 @@ TENSOR_MAP = struct.Struct("<Qi5Q5Q5I")
 # The interpreter keeps these as integers, and would do integer arithmetic on them.
 _NARROW = {"bf16": ml_dtypes.bfloat16, "fp8e4nv": ml_dtypes.float8_e4m3fn, "fp8e5": ml_dtypes.float8_e5m2}
 _ANCHOR = types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core})
+_LIBDEVICES = (libdevice, cuda_libdevice)
+_SAME_IN_TORCH = "acos asin atan atan2 ceil cos cosh erf erfc exp exp2 expm1 floor log log10 log1p log2 pow rsqrt sin"
+_MATH: dict[str, Any] = {
+    **{name: getattr(torch, name) for name in (*_SAME_IN_TORCH.split(), "sinh", "sqrt", "tan", "tanh", "trunc")},
+    **{f"fast_{name}f": getattr(torch, name) for name in ("cos", "divide", "exp", "log", "log2", "pow", "sin")},
+    "rint": torch.round,
+}
 
 Handle: Any = triton_interpreter.TensorHandle
 
@@ -50,6 +60,8 @@ class InterpretedKernel:
             patches.callback(triton_interpreter._patch_lang(_ANCHOR).restore)
             patches.wrap(JITFunction, "__call__", lambda _, function, *a, **k: _rewrite(function.fn)(*a, **k))
             _patch_narrow_floats(patches, builder)
+            for module, name in itertools.product(_LIBDEVICES, _MATH):
+                patches.set(module, name, functools.partial(_math, name))
             patches.set(tl.tensor, "__index__", lambda tensor: int(tensor.handle.data.item()))  # For numpy 2.4.
             places = ctypes.cast(params, ctypes.POINTER(ctypes.c_uint64))
             arguments = {name: self._argument(name, entry, places) for name, entry in self._arguments.items()}
@@ -61,7 +73,7 @@ class InterpretedKernel:
                 except Exception as error:
                     raise RunError(
                         f"Triton's interpreter failed in kernel {self._kernel.__name__!r}: {error!r}.",
-                        "It lacks libdevice calls and inline assembly. Run such a kernel on a GPU.",
+                        "It lacks inline assembly and the rarer libdevice calls. Run such a kernel on a GPU.",
                     ) from error
 
     def _require(self, holds: bool, name: str, what: str) -> None:
@@ -121,8 +133,21 @@ def _rewrite(function: Any) -> Callable[..., Any]:
     """The rewriter adds names to a function's globals, so it gets a copy of them."""
     scope = {**function.__globals__}
     scope.update(zip(function.__code__.co_freevars, (c.cell_contents for c in function.__closure__ or ()), strict=True))
+    for name, value in scope.items():
+        if inspect.isfunction(value) and value.__module__.endswith(".libdevice") and value.__name__ in _MATH:
+            scope[name] = functools.partial(_math, value.__name__)
     copy = types.FunctionType(function.__code__, scope, function.__name__, function.__defaults__, function.__closure__)
     return triton_interpreter.FunctionRewriter(copy).rewrite_ast()  # type: ignore[no-any-return]
+
+
+def _math(name: str, *operands: Any) -> Any:
+    """A libdevice function, which the interpreter itself lacks."""
+    tensors = [triton_interpreter.interpreter_semantic.to_tensor(operand) for operand in operands]
+    if len(tensors) == 2:
+        tensors = triton_interpreter.interpreter_semantic.broadcast_impl_value(*tensors)
+    first = tensors[0]
+    result = _MATH[name](*(torch.from_numpy(np.array(tensor.handle.data)) for tensor in tensors))
+    return tl.tensor(Handle(result.numpy().astype(first.handle.data.dtype), first.handle.dtype), first.type)
 
 
 def _widen(handle: Any) -> Any:

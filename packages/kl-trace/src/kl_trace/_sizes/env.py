@@ -21,7 +21,8 @@ from kl_trace._sizes.symbols import Symbols, size_of
 
 # What these compute at a size of 1 is not the general formula's value there.
 _SENSITIVE_TO_ONE = ("squeeze",)
-_COMPARE_SIZES = ("slice", "select", "narrow", "split", "chunk", "unbind", "unfold", "diagonal", "getitem", "setitem")
+_COMPARE_SIZES = ("slice", "select", "narrow", "split", "chunk", "unbind", "unfold", "diagonal")
+_INDEXING = ("__getitem__", "__setitem__")
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,8 @@ class SizeEnv(ShapeEnv):
         if not isinstance(question, sympy.logic.boolalg.Boolean) or question.is_Symbol:
             return sympy.sympify(self.fix(question))
         if self.operators and not self.exact and not self._asked_by(_SENSITIVE_TO_ONE):
-            question = self._generalise(question, not self._asked_by(_COMPARE_SIZES))
+            compares = self._asked_by(_COMPARE_SIZES) or self.operators[-1] in _INDEXING
+            question = self._generalise(question, not compares)
         holds = self.symbols.expr(question.replace(_is_density, lambda *_: sympy.Integer(0)))
         answer = bool(holds.evaluate(self.point))
         self.assume(holds if answer else self.symbols.expr(sympy.Not(question)))
