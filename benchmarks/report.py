@@ -1,0 +1,65 @@
+"""Turns the benchmark's results into Markdown tables and a chart: python report.py results.json [chart.svg]"""
+
+import json
+import sys
+from pathlib import Path
+
+CHARTED = {
+    "eager": "#b8b8b8",
+    "torch.compile": "#969696",
+    "reduce-overhead": "#707070",
+    "AOTInductor": "#454545",
+    "bare replay": "#e6a23c",
+    "run": "#1f6fd0",
+}
+
+
+def table(header, rows):
+    return "\n".join("| " + " | ".join(map(str, row)) + " |" for row in (header, ["---"] * len(header), *rows))
+
+
+def tables(results):
+    latency = results["us"]
+    labels = dict.fromkeys(label for row in latency.values() for label in row)
+    rows = [[label, *(f"{row[label]:,.1f}" if label in row else "-" for row in latency.values())] for label in labels]
+    lines = [f"Median µs on an {results['card']}", table(["", *latency], rows)]
+    for name, systems in results["prepare_s"].items():
+        lines += [f"{system} failed on {name}: {why}" for system, why in systems.items() if isinstance(why, str)]
+    cold = {system: s for system, s in results["prepare_s"].get("decoder_1x16", {}).items() if isinstance(s, float)}
+    for title, figures in {
+        "Seconds to the decoder's first result, with empty caches": cold,
+        "Seconds to compile the decoder, by layers": results.get("compile_s"),
+        "Seconds from process start to first result": results.get("start_s"),
+        "Dynamic over static time": {shape: a / b for shape, (a, b) in results.get("rotation_us", {}).items()},
+    }.items():
+        if figures:
+            lines.append(f"{title}: " + ", ".join(f"{key} {value:.2f}" for key, value in figures.items()))
+    for label, (early, late) in results.get("memory_mib", {}).items():
+        lines.append(f"GPU memory of decoder_8x512, {label}: {early:.0f} MiB, and in the end {late:.0f} MiB")
+    return "\n\n".join(lines)
+
+
+def chart(results, path):
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    latency = results["us"]
+    figure = Figure((10, 1.9 * -(-len(latency) // 3) + 0.5), layout="constrained")
+    for at, (name, row) in enumerate(latency.items(), 1):
+        axes, labels = figure.add_subplot(-(-len(latency) // 3), 3, at), [label for label in CHARTED if label in row]
+        shown = ["kernel-lens" if label == "run" else label for label in labels]
+        bars = axes.barh(shown, [row[label] for label in labels], color=[CHARTED[label] for label in labels])
+        axes.bar_label(bars, fmt="{:,.0f}", padding=3)
+        axes.set(title=name, xticks=[], xmargin=0.25)
+        axes.invert_yaxis()
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    figure.suptitle(f"Median µs of one call, {results['card']}. Shorter is better.")
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        figure.savefig(path, metadata={"Date": None} if Path(path).suffix == ".svg" else None)
+
+
+if __name__ == "__main__":
+    loaded = json.loads(Path(sys.argv[1]).read_text())
+    print(tables(loaded))
+    for target in sys.argv[2:]:
+        chart(loaded, target)

@@ -1,0 +1,145 @@
+"""Times kernel-lens beside PyTorch's ways to run a model. It writes results.json and chart.svg."""
+
+import argparse
+import json
+import multiprocessing
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import report
+import torch
+import triton
+import worker
+from systems import CORPUS, ROOT, SYSTEMS, WORKLOADS
+
+ROUNDS = 3
+FIRST_RESULT = {
+    "kl-ort": "import sys, numpy, kl_ort; kl_ort.load(sys.argv[1]).run(numpy.ones((1, 16, 1024), 'float16'))",
+    "eager": "import torch; from corpus.workloads import Decoder; torch.set_default_device('cuda');"
+    "torch.set_default_dtype(torch.half); torch.set_grad_enabled(False); Decoder()(torch.ones(1, 16, 1024)).cpu()",
+}
+
+
+def parse():
+    parser = argparse.ArgumentParser(description=__doc__)
+    names, extras = [system.__name__ for system in SYSTEMS], ["compile", "rotation", "memory", "start"]
+    parser.add_argument("--out", type=Path, default=ROOT / "build" / "bench")
+    parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--systems", nargs="*", choices=names, default=names)
+    parser.add_argument("--extras", nargs="*", choices=extras, default=extras)
+    parser.add_argument("--tensorrt-python", help="an interpreter that has TensorRT and kl-trt")
+    return parser.parse_args()
+
+
+class Bench:
+    """All compiling happens side by side. Then one process at a time is timed, while the rest sleep."""
+
+    def __init__(self, options, folder):
+        self.options, self.folder, self.pools = options, folder, {}
+        self.systems = [system for system in SYSTEMS if system.__name__ in options.systems]
+        self.results = {"us": {name: {} for name in options.workloads}, "prepare_s": {}}
+
+    def ask(self, process, function, *arguments):
+        if process not in self.pools:
+            cache, spawn = str(self.folder / process), multiprocessing.get_context("spawn")
+            self.pools[process] = ProcessPoolExecutor(1, spawn, worker.start, (cache,))
+        return self.pools[process].submit(function, *arguments)
+
+    def export(self, backend, names):
+        return [self.ask(backend, worker.export, name, backend, self.folder / f"{backend}-{name}") for name in names]
+
+    def prepare(self):
+        options, extras = self.options, self.options.extras
+        # The decoder is first, with empty caches. The matmul is tuned last, with the GPU to itself.
+        names = sorted(set(options.workloads) - {"matmul_4096"}, key=lambda name: (name != "decoder_1x16", name))
+        asked = {(s.__name__, n): self.ask(s.__name__, worker.prepare, s, n) for s in self.systems for n in names}
+        depths = {n: self.ask(f"{n} layers", worker.compile_seconds, n) for n in (8, 80) if "compile" in extras}
+        others = [self.ask("rotation", worker.prepare_rotation)] if "rotation" in extras else []
+        others += self.export("onnx", ["decoder_1x16"] * ("start" in extras) + ["decoder_8x512"] * ("memory" in extras))
+        others += self.export("tensorrt", [name for name in names if name in CORPUS] if options.tensorrt_python else [])
+        for future in (*others, *depths.values(), *asked.values()):
+            future.result()
+        if "matmul_4096" in options.workloads:
+            for system in self.systems:
+                asked[system.__name__, "matmul_4096"] = self.ask(system.__name__, worker.prepare, system, "matmul_4096")
+                asked[system.__name__, "matmul_4096"].result()
+            for future in self.export("tensorrt", ["matmul_4096"] if options.tensorrt_python else []):
+                future.result()
+        for (system, name), future in asked.items():
+            self.results["prepare_s"].setdefault(name, {})[system] = future.result()
+        self.results["compile_s"] = {layers: future.result() for layers, future in depths.items()}
+
+    def latency(self):
+        for name, row in self.results["us"].items():
+            rounds = {}
+            for system in self.systems * ROUNDS:
+                for label, time_us in self.ask(system.__name__, worker.measure, name).result().items():
+                    rounds.setdefault(label, []).append(time_us)
+            row.update({label: statistics.median(times) for label, times in rounds.items()})
+
+    def tensorrt(self):
+        script = [self.options.tensorrt_python, Path(__file__).with_name("tensorrt_worker.py")]
+        variables = {**os.environ, "KERNEL_LENS_CACHE_DIR": str(self.folder / "engines")}
+        cases = {name: self.folder / f"tensorrt-{name}" for name in self.options.workloads if name in CORPUS}
+        commands = {name: [*script, path, f"{path}.npz"] for name, path in cases.items()}
+        for process in [subprocess.Popen(c, env=variables, stdout=subprocess.DEVNULL) for c in commands.values()]:
+            process.wait()  # This pass only builds the engines.
+        for name, command in commands.items():
+            done = subprocess.run(command, env=variables, stdout=subprocess.PIPE)
+            if done.returncode == 0:
+                found = json.loads(done.stdout.splitlines()[-1])
+                self.results["us"][name]["tensorrt"] = found["run_us"]
+                self.results["tensorrt"] = found["tensorrt"]
+
+    def rotation(self):
+        self.results["rotation_us"] = self.ask("rotation", worker.measure_rotation).result()
+
+    def memory(self):
+        runs = {"eager": (None, 20), "run": (self.folder / "onnx-decoder_8x512", 10_000)}
+        self.results["memory_mib"] = {
+            label: self.ask(f"memory of {label}", worker.memory_mib, *run).result() for label, run in runs.items()
+        }
+
+    def start(self):
+        path = os.pathsep.join([str(ROOT / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])])
+        variables = {**os.environ, "PYTHONPATH": path, "TRITON_CACHE_DIR": str(self.folder / "onnx/TRITON_CACHE_DIR")}
+
+        def seconds(code):
+            begun = time.perf_counter()
+            command = [sys.executable, "-c", f"{code}; import os; os._exit(0)", self.folder / "onnx-decoder_1x16"]
+            subprocess.run(command, env=variables, check=True)
+            return time.perf_counter() - begun
+
+        self.results["start_s"] = {label: min(seconds(code) for _ in range(2)) for label, code in FIRST_RESULT.items()}
+
+
+def main():
+    options = parse()
+    if not torch.cuda.is_available():
+        sys.exit("The benchmark needs an NVIDIA GPU.")
+    options.out.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as folder:
+        bench = Bench(options, Path(folder))
+        bench.results |= {"card": torch.cuda.get_device_name(), "torch": torch.__version__, "triton": triton.__version__}
+        extras = [extra for extra in options.extras if extra != "compile"]
+        try:
+            for step in ("prepare", "latency", *extras, *["tensorrt"] * bool(options.tensorrt_python)):
+                begun = time.perf_counter()
+                getattr(bench, step)()
+                print(f"{step}: {time.perf_counter() - begun:.0f} s", flush=True)
+        finally:
+            (options.out / "results.json").write_text(json.dumps(bench.results, indent=1) + "\n")
+            print(report.tables(bench.results), flush=True)
+            for pool in bench.pools.values():
+                pool.shutdown(wait=False, cancel_futures=True)
+    report.chart(bench.results, options.out / "chart.svg")
+
+
+if __name__ == "__main__":
+    main()
