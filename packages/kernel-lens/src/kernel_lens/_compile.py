@@ -6,9 +6,10 @@ import contextlib
 import dataclasses
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from kernel_lens._compiled import CompiledModel
+from kernel_lens._validate import validate_bundle
 from kl_core import (
     Backend,
     BackendError,
@@ -25,14 +26,11 @@ from kl_core import (
     staging,
 )
 
-if TYPE_CHECKING:
-    import torch
-
 MAX_NAME_LENGTH = 1000
 
 
 def compile(
-    model: torch.nn.Module,
+    model: Any,
     inputs: Any,
     name: str = "custom_model",
     backends: str | Sequence[str] | None = None,
@@ -45,10 +43,11 @@ def compile(
     plugin_api: Literal["auto", "v2", "v3"] = "auto",
     verbose: bool | None = None,
 ) -> CompiledModel:
-    """Compile `model`, as called on `inputs` and `kwargs`, and keep it in the cache under `name`.
+    """Compile the module `model`, as called on `inputs` and `kwargs`, and keep it in the cache under `name`.
 
     `dynamic_shapes` takes what `torch.export` takes, or True for every axis that can vary, up to
-    `dynamic_max`. `arch` names the GPUs to compile for, and by default this host's.
+    `dynamic_max`. `arch` names the GPUs to compile for, and by default this host's. With `validate`,
+    the result is compared with the module on the GPU, and is kept only if they agree.
     """
     if not isinstance(name, str) or not 0 < len(name) <= MAX_NAME_LENGTH:
         raise UsageError(f"name={name!r:.60} is not valid.", f"Give a text of 1 to {MAX_NAME_LENGTH} characters.")
@@ -59,12 +58,13 @@ def compile(
         wanted = [arch] if isinstance(arch, str) else arch if isinstance(arch, (list, tuple)) else None
         here = gpu is not None and (wanted is None or gpu.arch in [str(one).removesuffix("a") for one in wanted])
         chosen = _choose(backends, here)
-        from kl_trace import trace  # It imports torch, so the checks come first.
+        from kl_trace import integer_ranges, trace  # It imports torch, so the checks come first.
 
         with staging() as folder:
             options = {"dynamic_shapes": dynamic_shapes, "dynamic_max": dynamic_max, "arch": arch}
             traced = trace(model, inputs, folder, name=name, kwargs=kwargs, validate=validate, **options)
-            manifest, records = traced.manifest, {}
+            integers = integer_ranges(traced.manifest.signature, traced.example.tensors)
+            manifest, records = dataclasses.replace(traced.manifest, integers=integers), {}
             here = gpu is not None and any(arch_fits(built, gpu.arch) for built in manifest.archs)
             for backend in chosen:
                 logger.info("Building for %s", backend.name)
@@ -73,6 +73,8 @@ def compile(
                     BuildRequest(folder, folder / backend.name, manifest, here, plugin_api)
                 )
             staged = Bundle.seal(folder, dataclasses.replace(manifest, backends=records))
+            if validate:
+                validate_bundle(staged, traced)
             return CompiledModel(publish(staged))
 
 
@@ -90,9 +92,11 @@ def _verbosity(verbose: bool | None) -> Iterator[None]:
 def _choose(names: str | Sequence[str] | None, here: bool) -> list[Backend]:
     """The backends to build. If the bundle is for this host, they must be able to run on it too."""
 
+    needs: tuple[Literal["build", "run"], ...] = ("build", "run") if here else ("build",)
+
     def usable(name: str) -> Backend:
         backend = get_backend(name)
-        require(backend.check(), "build", *(["run"] if here else []))  # type: ignore[list-item]
+        require(backend.check(), *needs)
         return backend
 
     if names is not None:

@@ -3,12 +3,78 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal
 
-from kl_core import LoadedModel, open_bundle
+from kernel_lens._kernels import Kernel, host_source
+from kernel_lens._profiler import Profiler
+from kernel_lens._verify import Verification, verify
+from kl_core import LoadedModel, Tuning, UsageError, open_bundle
+
+if TYPE_CHECKING:
+    from kl_trace import CompiledModule
 
 
 class CompiledModel(LoadedModel):
-    """A compiled model."""
+    """A bundle that can be run, looked into, compared with its module and timed."""
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        """One for each launch, in the order of the module's code."""
+        return [Kernel(self.bundle, launch) for launch in self.bundle.manifest.launches]
+
+    def get_kernel_source(self, form: Literal["triton", "ttir", "ptx"] = "triton") -> str:
+        """That of every kernel, each once."""
+        return "\n\n".join(dict.fromkeys(kernel.get_kernel_source(form) for kernel in self.kernels))
+
+    def get_host_source(self, backend: str | None = None) -> str:
+        """The generated C++ of a backend's library, by default the first backend's."""
+        return host_source(self.bundle, backend)
+
+    def get_tuner_result(self) -> dict[int, Tuning]:
+        """What `triton.autotune` chose at the example, by the number of each launch that it tunes."""
+        return {kernel.number: result for kernel in self.kernels if (result := kernel.get_tuner_result())}
+
+    def as_module(self, backend: str | None = None) -> CompiledModule:
+        """A `torch.nn.Module` that calls this model, for inference."""
+        from kl_trace import CompiledModule
+
+        return CompiledModule(self, backend)
+
+    def verify(
+        self,
+        model: Any,
+        inputs: Any = None,
+        *,
+        kwargs: Mapping[str, Any] | None = None,
+        backends: str | Sequence[str] | None = None,
+        across_range: bool = True,
+        max_elements: int | None = None,
+        check: bool = True,
+    ) -> Verification:
+        """Compare each backend with the module `model`, at the edges of the range and in each kernel variant.
+
+        `inputs` and `kwargs` are repeated or cut to each shape; left out, they are generated. Shapes with
+        a tensor of more than `max_elements` are skipped. With `check`, a difference is a `ValidationError`.
+        """
+        if max_elements is not None and (type(max_elements) is not int or max_elements < 1):
+            raise UsageError(f"max_elements={max_elements!r} is not valid.", "Give a whole number from 1.")
+        names = self.backends if backends is None else [backends] if isinstance(backends, str) else list(backends)
+        result = verify(self.bundle, model, inputs, kwargs, names, across_range, max_elements)
+        if check:
+            result.require()
+        return result
+
+    def get_profiler(
+        self,
+        model: Any = None,
+        inputs: Any = None,
+        *,
+        kwargs: Mapping[str, Any] | None = None,
+        backend: str | None = None,
+    ) -> Profiler:
+        """With the module `model`, it times eager PyTorch too. Inputs that are left out are generated."""
+        return Profiler(self.bundle, model, inputs, kwargs, self._choose(backend).name)
 
 
 def load(name_or_path: str | os.PathLike[str]) -> CompiledModel:

@@ -43,6 +43,12 @@ class Launch:
     origin: str
     tunings: tuple[Tuning, ...] = ()
 
+    @property
+    def number(self) -> int:
+        """Its position among all launches of the module's code, which ends its node's name. -1 if it does not."""
+        found = re.search(r"\.launch(\d{1,9})$", self.node, re.ASCII)
+        return int(found[1]) if found else -1
+
 
 @dataclass(frozen=True)
 class FileRecord:
@@ -70,7 +76,11 @@ class BackendRecord:
 @dataclass(frozen=True)
 class Manifest:
     """`launches` are in the order of the model's code. `producer` names the tools and the device
-    that the trace assumed. `matmul_tf32` and `conv_tf32` are PyTorch's settings during the trace."""
+    that the trace assumed. `matmul_tf32` and `conv_tf32` are PyTorch's settings during the trace.
+
+    `integers` has, by graph name, the least and the greatest value of each integer input of the
+    example, and whether it was an ascending vector, as offsets are. Generated inputs keep to that.
+    """
 
     name: str
     signature: Signature
@@ -82,6 +92,7 @@ class Manifest:
     producer: dict[str, str] = field(default_factory=dict)
     backends: dict[str, BackendRecord] = field(default_factory=dict)
     files: dict[str, FileRecord] = field(default_factory=dict)
+    integers: dict[str, tuple[int, int, bool]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         for arch in self.archs:
@@ -90,6 +101,9 @@ class Manifest:
         for path in (*self.files, *libraries, *self.backends):
             if not re.fullmatch(f"{_PATH_PART}(/{_PATH_PART}){{0,7}}", path, re.ASCII):
                 raise ValueError(f"{path!r} is not a plain path inside the bundle")
+        for name, (low, high, _) in self.integers.items():
+            if low > high:
+                raise ValueError(f"the values {low}..{high} of {name!r} are no range")
         for op_type in {launch.op_type for launch in self.launches} - {k.op_type for k in self.kernels}:
             raise ValueError(f"the op {op_type!r} has no kernel spec")
 

@@ -55,6 +55,15 @@ def _refill(value: Any, tensors: Any) -> Any:
     return value
 
 
+def resize(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    """A new dense tensor, which repeats or cuts `tensor` along each axis."""
+    tensor = tensor.detach()
+    for axis, size in enumerate(shape):
+        if size != tensor.shape[axis]:
+            tensor = torch.cat([tensor] * -(-size // tensor.shape[axis]), axis).narrow(axis, 0, size)
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
 class Example:
     """`tensors` are the graph's inputs, and `labels` are what the user calls them."""
 
@@ -104,11 +113,4 @@ class Example:
 
     def resized(self, shapes: Sequence[Sequence[int]]) -> list[torch.Tensor]:
         """New dense inputs of these shapes. They repeat or cut the example, so they hold only its values."""
-        resized = []
-        for tensor, shape in zip(self.tensors, shapes, strict=True):
-            tensor = tensor.detach()
-            for axis, size in enumerate(shape):
-                if size != tensor.shape[axis]:
-                    tensor = torch.cat([tensor] * -(-size // tensor.shape[axis]), axis).narrow(axis, 0, size)
-            resized.append(tensor.clone(memory_format=torch.contiguous_format))
-        return resized
+        return [resize(tensor, shape) for tensor, shape in zip(self.tensors, shapes, strict=True)]

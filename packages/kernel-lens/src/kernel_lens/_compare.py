@@ -1,0 +1,141 @@
+"""Compares a runner with the module at one set of sizes, and finds the launch at which they part."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
+
+from kernel_lens._observer import Event, observing
+from kl_core import InputError, RunError, Runner, UsageError
+
+if TYPE_CHECKING:
+    from kl_trace import Eager, Inputs
+
+_NO_MEMORY = re.compile("out.of.memory|failed to allocate|can't allocate", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Check:
+    """One backend at one set of sizes. `detail` says what differs, or why nothing was compared.
+
+    `launch` is the number of the first launch that differs, if one does.
+    """
+
+    backend: str
+    sizes: dict[str, int]
+    status: Literal["agrees", "differs", "skipped"]
+    detail: str = ""
+    launch: int | None = None
+
+    @property
+    def where(self) -> str:
+        return format_sizes(self.sizes)
+
+
+def format_sizes(sizes: Mapping[str, int]) -> str:
+    return ", ".join(f"{name}={size}" for name, size in sizes.items()) or "the example's shapes"
+
+
+def compare(
+    eager: Eager, runners: Mapping[str, Runner], inputs: Inputs, sizes: dict[str, int], runs: int
+) -> list[Check]:
+    """Each runner goes `runs` times, since later runs are replayed. The module must run at the inputs' own sizes."""
+    from kl_trace import Rejected
+
+    try:
+        case = _Case(eager, inputs.at(sizes), sizes)
+        return [case.check(name, runner, runs) for name, runner in runners.items()]
+    except Rejected as error:
+        if sizes == inputs.sizes and not _NO_MEMORY.search(str(error)):
+            raise UsageError(
+                f"The module does not run at {format_sizes(sizes)}. {error}",
+                "Pass the module that was compiled, on the inputs' device, and inputs that it accepts.",
+            ) from error.__cause__
+        reason = str(error)
+    except UsageError as error:
+        reason = error.cause
+    except (RunError, RuntimeError, MemoryError) as error:
+        if not (isinstance(error, MemoryError) or _NO_MEMORY.search(str(error))):
+            if isinstance(error, RunError):
+                raise
+            raise RunError(
+                f"Comparing {', '.join(runners)} with PyTorch failed at {format_sizes(sizes)}: {error}",
+                "If a kernel faulted, restart the process and run it under compute-sanitizer.",
+            ) from error
+        reason = "There is not enough memory."
+    return [Check(name, sizes, "skipped", reason) for name in runners]
+
+
+class _Case:
+    def __init__(self, eager: Eager, tensors: Sequence[Any], sizes: dict[str, int]) -> None:
+        from kl_trace import Expected
+
+        self._eager, self._tensors, self._sizes = eager, tensors, sizes
+        self._expected = Expected(functools.partial(eager.values, tensors, sizes))
+
+    def check(self, name: str, runner: Runner, runs: int) -> Check:
+        for turn in range(runs):
+            try:
+                values = self._run(runner)
+            except (RunError, InputError) as error:
+                if _NO_MEMORY.search(error.cause):
+                    raise
+                return Check(name, self._sizes, "differs", f"The module runs, and the bundle does not. {error.cause}")
+            if (problem := self._first_problem(values)) is not None:
+                launch, cause = self._blame(runner) if turn == 0 else (None, "Its first run agreed, and a replay not.")
+                return Check(name, self._sizes, "differs", f"{problem} {cause}".rstrip(), launch)
+        outputs = [key for key, value in self._expected.values.items() if key.startswith("output") and value.numel()]
+        if outputs and not any(map(self._expected.is_defined, outputs)):
+            return Check(name, self._sizes, "skipped", "The module returns only NaN or uninitialised values.")
+        return Check(name, self._sizes, "agrees")
+
+    def _run(self, runner: Runner) -> dict[str, Any]:
+        from kl_trace import call_and_collect
+
+        signature = runner.bundle.manifest.signature
+        if signature.states:
+            runner.reset_state()
+        return call_and_collect(runner.run, signature, self._tensors)
+
+    def _first_problem(self, values: dict[str, Any]) -> str | None:
+        if odd := sorted(values.keys() ^ self._expected.values.keys()):
+            return f"Only the {'bundle' if odd[0] in values else 'module'} has {odd[0]}."
+        for key, value in values.items():
+            if (difference := self._expected.difference(key, value)) is not None:
+                return f"In {key}, {difference}."
+        return None
+
+    def _blame(self, runner: Runner) -> tuple[int | None, str]:
+        """Both run again, and what each launch reads and writes is compared."""
+        from kl_trace import Expected, Snapshots
+
+        manifest = runner.bundle.manifest
+        ours = Snapshots(manifest, self._sizes)
+
+        def watch(event: Event) -> None:
+            ours.from_plugin(event.launch.number, event.after, event.lengths, event.read)
+
+        def run_eager(disturbance: Any) -> Any:
+            theirs = Snapshots(manifest, self._sizes)
+            self._eager.values(self._tensors, self._sizes, disturbance, theirs.from_eager)
+            return theirs.values
+
+        with observing(runner, watch, on_gpu=not self._eager.interpreted):
+            self._run(runner)
+        if not ours.values:
+            return None, "This backend does not show its launches." if manifest.launches else ""
+        expected, launches = Expected(run_eager), {launch.number: launch for launch in manifest.launches}
+        for moment in sorted(ours.values):
+            launch = launches[moment.launch]
+            spec = manifest.kernel(launch.op_type)
+            first = f"The first launch that differs is launch {launch.number}, of {spec.name!r} at {launch.origin}:"
+            buffer = spec.buffers[moment.buffer].name
+            if not any(other[:2] == moment[:2] for other in expected.values) and moment.after:
+                return launch.number, f"{first} the module makes no launch like it."
+            if moment in expected.values and (difference := expected.difference(moment, ours.values[moment])):
+                cause = "it writes other values to" if moment.after else "the graph before it gives it other values for"
+                return launch.number, f"{first} {cause} {buffer} ({difference})."
+        return None, "No launch differs, so the cause is in the operators after them."

@@ -1,0 +1,109 @@
+"""Watches the launches that plugin libraries make on this thread."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import re
+import threading
+from collections.abc import Callable, Iterator
+from ctypes import POINTER, c_char_p, c_int, c_int64, c_uint64, c_void_p
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kl_core import CudaRunner, Launch, Runner, cuda_call
+
+_PLUGIN = re.compile(rb" (/.*/lib\w+_[0-9a-f]{16}\.so)")  # As kl_codegen.build_library names them.
+
+
+class _Event(ctypes.Structure):
+    """`kl::Event` of kl_runtime.h."""
+
+    _fields_ = (
+        ("node", c_char_p),
+        ("op_type", c_char_p),
+        ("stream", c_void_p),
+        ("sizes", POINTER(c_int64)),
+        ("addresses", POINTER(c_uint64)),
+        ("bytes", POINTER(c_int64)),
+        ("variant", c_int),
+        ("after", c_int),
+    )
+
+
+@dataclass(frozen=True)
+class Event:
+    """A launch that is about to be queued, or has just been. It is valid only during the call that gets it."""
+
+    launch: Launch
+    after: bool
+    variant: int
+    stream: int
+    addresses: list[int]
+    lengths: list[int]
+    on_gpu: bool
+
+    def read(self, buffer: int) -> np.ndarray[Any, Any]:
+        """A buffer's bytes, once the stream has got here."""
+        copy = np.empty(self.lengths[buffer], np.uint8)
+        if self.on_gpu:
+            cuda_call("cuMemcpyDtoHAsync", copy.ctypes.data, self.addresses[buffer], copy.size, self.stream)
+            cuda_call("cuStreamSynchronize", self.stream)
+        else:
+            ctypes.memmove(copy.ctypes.data, self.addresses[buffer], copy.size)
+        return copy
+
+
+_local = threading.local()
+_lock = threading.RLock()
+
+
+def _dispatch(event: Any) -> None:
+    if handle := getattr(_local, "handle", None):
+        handle(event[0])
+
+
+# It lives for good: another thread may be inside it at any time.
+_OBSERVER = ctypes.CFUNCTYPE(None, POINTER(_Event))(_dispatch)
+
+
+def _loaded_plugins() -> list[ctypes.CDLL]:
+    """A runtime may be using any copy of a bundle's library, so these are all that the process has mapped."""
+    libraries = []
+    for path in set(_PLUGIN.findall(Path("/proc/self/maps").read_bytes())):
+        with contextlib.suppress(OSError):
+            libraries.append(ctypes.CDLL(os.fsdecode(path), os.RTLD_NOLOAD))
+    return [library for library in libraries if hasattr(library, "kl_set_observer")]
+
+
+@contextlib.contextmanager
+def observing(runner: Runner, watch: Callable[[Event], None], *, on_gpu: bool) -> Iterator[None]:
+    """`runner` must have run before, so that its library is loaded. One that has no such library shows nothing."""
+    manifest = runner.bundle.manifest
+    known = {one.node.encode(): (one, len(manifest.kernel(one.op_type).buffers)) for one in manifest.launches}
+    failures: list[BaseException] = []
+
+    def handle(raw: _Event) -> None:
+        try:
+            if raw.node in known and not failures:
+                launch, count = known[raw.node]
+                places = raw.addresses[:count], raw.bytes[:count]
+                watch(Event(launch, bool(raw.after), raw.variant, raw.stream or 0, *places, on_gpu))
+        except BaseException as error:  # Nothing can be raised through the plugin's frames.
+            failures.append(error)
+
+    with _lock, contextlib.ExitStack() as stack:
+        if isinstance(runner, CudaRunner):
+            stack.enter_context(runner.plainly())
+        _local.handle = handle
+        stack.callback(delattr, _local, "handle")
+        for library in _loaded_plugins():
+            library.kl_set_observer(_OBSERVER)
+            stack.callback(library.kl_set_observer, None)
+        yield
+    if failures:
+        raise failures[0]

@@ -1,0 +1,179 @@
+"""Times a compiled model, its launches and its module."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import os
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from kernel_lens._compare import format_sizes
+from kernel_lens._observer import Event, observing
+from kernel_lens._verify import device_for
+from kl_core import Bundle, HostRunner, LoadedModel, Runner, UsageError, logger
+
+if TYPE_CHECKING:
+    from kl_trace import Clock
+
+# On a GPU, the warm-up covers loading, tuning and the capture of a CUDA graph.
+_ON_GPU, _INTERPRETED = (5, 100), (1, 3)
+_OBSERVED_RUNS = 5
+
+
+@dataclass(frozen=True)
+class LaunchTime:
+    """`start_ms` counts from the first launch of the run."""
+
+    number: int
+    kernel: str
+    origin: str
+    variant: int
+    start_ms: float
+    duration_ms: float
+
+
+@dataclass(frozen=True)
+class Profile:
+    """Latencies are medians of whole calls, each followed by a wait for the device.
+
+    `launches` come from a run that is not replayed, timed on the device.
+    """
+
+    name: str
+    backend: str
+    sizes: dict[str, int]
+    latency_ms: float
+    eager_ms: float | None
+    launches: tuple[LaunchTime, ...]
+
+    @property
+    def speedup(self) -> float | None:
+        return None if self.eager_ms is None else self.eager_ms / self.latency_ms
+
+    @property
+    def kernels(self) -> dict[str, float]:
+        """The milliseconds of all launches of each kernel, the slowest first."""
+        totals: dict[str, float] = {}
+        for launch in self.launches:
+            totals[launch.kernel] = totals.get(launch.kernel, 0) + launch.duration_ms
+        return dict(sorted(totals.items(), key=lambda item: -item[1]))
+
+    def save_trace(self, path: str | os.PathLike[str]) -> Path:
+        """Write the launches in the Trace Event format, which Perfetto opens."""
+        title = f"{self.name} on {self.backend} at {format_sizes(self.sizes)}"
+        events: list[dict[str, Any]] = [{"ph": "M", "pid": 1, "name": "process_name", "args": {"name": title}}]
+        for launch in self.launches:
+            times = {"ts": 1000 * launch.start_ms, "dur": 1000 * launch.duration_ms}
+            details = {"launch": launch.number, "origin": launch.origin, "variant": launch.variant}
+            events.append({"ph": "X", "pid": 1, "tid": 1, "name": launch.kernel, **times, "args": details})
+        try:
+            Path(path).write_text(json.dumps({"traceEvents": events}))
+        except OSError as error:
+            raise UsageError(f"Cannot write {path}: {error.strerror}.", "Choose a file in a writable folder.") from None
+        return Path(path)
+
+    def to_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self) | {"speedup": self.speedup, "kernels": self.kernels}
+
+    def __str__(self) -> str:
+        beside = "" if self.eager_ms is None else f", eager {self.eager_ms:.4g} ms ({self.speedup:.2f}x)"
+        lines = [f"{self.name} on {self.backend} at {format_sizes(self.sizes)}: {self.latency_ms:.4g} ms{beside}"]
+        return "\n".join(lines + [f"  {total:10.4g} ms  {kernel}" for kernel, total in self.kernels.items()])
+
+
+class Profiler:
+    """It loads the bundle anew for each measurement, so the caller's state stays as it is."""
+
+    def __init__(self, bundle: Bundle, model: Any, inputs: Any, kwargs: Mapping[str, Any] | None, backend: str) -> None:
+        self._bundle, self._model, self._given, self._kwargs, self._backend = bundle, model, inputs, kwargs, backend
+
+    def profile(self, sizes: Mapping[str, int] | None = None, repeats: int | None = None) -> Profile:
+        """`sizes` change those of the inputs, or of the example."""
+        from kl_trace import Clock, Eager, Inputs, Rejected
+
+        if repeats is not None and (type(repeats) is not int or repeats < 1):
+            raise UsageError(f"repeats={repeats!r} is not valid.", "Give a whole number from 1.")
+        manifest, signature = self._bundle.manifest, self._bundle.manifest.signature
+        with contextlib.closing(LoadedModel(self._bundle)) as loaded:
+            backend, runner = self._backend, loaded.runner(self._backend)
+            device = device_for({backend: runner}, self._model, (self._given, self._kwargs))
+            inputs = Inputs(manifest, device, self._given, self._kwargs)
+            point = self._point(inputs.sizes, sizes or {})
+            on_gpu = device.type == "cuda" and not isinstance(runner, HostRunner)
+            clock, (warmup, usual) = Clock(device, on_gpu=on_gpu), _ON_GPU if on_gpu else _INTERPRETED
+
+            def latency(call: Callable[[Any, Any], Any]) -> float:
+                tensors = inputs.at(point)
+                arguments = signature.args.build(tensors), signature.kwargs.build(tensors)
+                return _median_ms(lambda: call(*arguments), clock, warmup, repeats or usual)
+
+            logger.info("Timing %s at %s", backend, format_sizes(point))
+            ours, theirs = latency(runner.run), None
+            launches = _time_launches(runner, inputs.at(point), clock, on_gpu)
+        if self._model is not None:
+            logger.info("Timing PyTorch")
+            try:
+                with Eager(self._model, self._bundle, device, interpreted=not on_gpu).unwatched(point) as call:
+                    theirs = latency(call)
+            except Rejected as error:
+                raise UsageError(str(error), "Pass the compiled module, and inputs that it accepts.") from error
+        return Profile(manifest.name, backend, point, ours, theirs, launches)
+
+    def do_bench(self, sizes: Mapping[str, int] | None = None, repeats: int | None = None) -> float:
+        """The compiled model's latency, in milliseconds."""
+        alone = Profiler(self._bundle, None, self._given, self._kwargs, self._backend)
+        return alone.profile(sizes, repeats).latency_ms
+
+    def _point(self, start: dict[str, int], sizes: Mapping[str, int]) -> dict[str, int]:
+        if not sizes.keys() <= start.keys() or any(type(size) is not int for size in sizes.values()):
+            raise UsageError(f"sizes={dict(sizes)} is not valid.", f"Give whole numbers for any of {list(start)}.")
+        point = start | dict(sizes)
+        if (violation := self._bundle.manifest.signature.domain.violation(point)) is not None:
+            raise UsageError(f"These sizes are not supported: {violation}.", "Choose others, or compile again.")
+        return point
+
+
+def _median_ms(call: Callable[[], Any], clock: Clock, warmup: int, repeats: int) -> float:
+    times = []
+    for _ in range(warmup + repeats):
+        start = time.perf_counter()
+        call()
+        clock.wait()
+        times.append(1000 * (time.perf_counter() - start))
+    return statistics.median(times[warmup:])
+
+
+def _time_launches(runner: Runner, tensors: list[Any], clock: Clock, on_gpu: bool) -> tuple[LaunchTime, ...]:
+    """The run of middling length among a few."""
+    manifest, signature = runner.bundle.manifest, runner.bundle.manifest.signature
+    marks: list[tuple[Event, Any]] = []
+    runs, queueing = [], 0.0
+    with observing(runner, lambda event: marks.append((event, clock.mark(event.stream))), on_gpu=on_gpu):
+        for _ in range(1 + _OBSERVED_RUNS if on_gpu else 1):
+            marks.clear()
+            clock.hold(2 * queueing)
+            start = time.perf_counter()
+            runner.run(signature.args.build(tensors), signature.kwargs.build(tensors))
+            queueing = queueing or time.perf_counter() - start
+            clock.wait()
+            runs.append(
+                tuple(
+                    LaunchTime(
+                        event.launch.number,
+                        manifest.kernel(event.launch.op_type).name,
+                        event.launch.origin,
+                        event.variant,
+                        clock.milliseconds(marks[0][1], before),
+                        clock.milliseconds(before, after),
+                    )
+                    for (event, before), (_, after) in zip(marks[::2], marks[1::2], strict=False)
+                )
+            )
+    runs = sorted(runs[-_OBSERVED_RUNS:], key=lambda run: sum(launch.duration_ms for launch in run))
+    return runs[len(runs) // 2]

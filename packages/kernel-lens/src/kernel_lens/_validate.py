@@ -1,0 +1,92 @@
+"""The comparison with the module that `compile` makes before it publishes a bundle."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import hashlib
+import itertools
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from kernel_lens._compare import compare
+from kernel_lens._points import largest_tensor, neighbours
+from kernel_lens._verify import Verification
+from kl_core import BackendError, Bundle, HostRunner, LoadedModel, Runner, cache_dir, find_gpu, get_backend, logger
+
+if TYPE_CHECKING:
+    from kl_trace import Traced
+
+_ATTEMPTS = 3
+# The second shape may have tensors this many times as large as the example's, or as large as a small one.
+_GROWTH, _SMALL = 4, 1 << 22
+
+
+def validate_bundle(staged: Bundle, traced: Traced) -> None:
+    """Compare on the GPU, at the example and at one more shape. A difference is a `ValidationError`."""
+    name = staged.manifest.name
+    if not traced.on_target:
+        reason = "the example is not on a GPU that it was compiled for" if find_gpu() else "there is no GPU here"
+        logger.warning("%r was not compared with PyTorch: %s. verify() does that.", name, reason)
+        return
+    # Loading the reference backend would tie its library to the staging folder, and it runs nothing on the GPU.
+    compare_once(staged, traced, [backend for backend in staged.manifest.backends if backend != "reference"])
+
+
+def compare_once(staged: Bundle, traced: Traced, backends: list[str]) -> None:
+    """What passed before, with the same files on the same GPU and runtime, is not compared again."""
+    name, receipts = staged.manifest.name, {backend: _receipt(staged, backend) for backend in backends}
+    with contextlib.closing(LoadedModel(staged)) as loaded:
+        runners = {}
+        for backend, receipt in receipts.items():
+            if receipt.exists():
+                logger.info("%r was compared with PyTorch on %s before", name, backend)
+                continue
+            try:
+                runners[backend] = loaded.runner(backend)
+            except BackendError as error:
+                logger.warning("%r was not compared with PyTorch on %s. %s", name, backend, error.cause)
+        for backend, runner in runners.items():
+            if _compare(staged, traced, backend, runner):
+                receipts[backend].parent.mkdir(exist_ok=True)
+                receipts[backend].touch()
+
+
+def _compare(staged: Bundle, traced: Traced, backend: str, runner: Runner) -> bool:
+    """Whether both shapes could be compared."""
+    from kl_trace import Eager, Inputs
+
+    manifest, example = staged.manifest, traced.example
+    logger.info("Comparing %s with PyTorch", backend)
+    interpreted = isinstance(runner, HostRunner)
+    eager = Eager(example.module, staged, example.device, interpreted=interpreted, states=traced.state_tensors)
+    inputs = Inputs(manifest, example.device, example.args, example.kwargs)
+    limit = max(_GROWTH * largest_tensor(manifest, inputs.sizes), _SMALL)
+    others = (sizes for sizes in neighbours(manifest, inputs.sizes) if largest_tensor(manifest, sizes) <= limit)
+    complete = True
+    for attempts in ([inputs.sizes], itertools.islice(others, _ATTEMPTS)):
+        check = None
+        for sizes in attempts:
+            (check,) = compare(eager, {backend: runner}, inputs, sizes, 1)
+            if check.status != "skipped":
+                Verification(manifest.name, (check,)).require("Nothing was published. validate=False skips this check.")
+                break
+        if check is not None and check.status == "skipped":
+            complete = False
+            logger.warning("%r was not compared on %s at %s. %s", manifest.name, backend, check.where, check.detail)
+    return complete
+
+
+def _receipt(staged: Bundle, backend: str) -> Path:
+    """Timings and the example's values change from one compile to the next, and the model does not."""
+    manifest = staged.manifest
+    others = tuple(f"{other}/" for other in manifest.backends if other != backend)
+    essence = dataclasses.replace(
+        manifest,
+        launches=tuple(dataclasses.replace(launch, tunings=()) for launch in manifest.launches),
+        backends={backend: manifest.backends[backend]},
+        files={path: record for path, record in manifest.files.items() if not path.startswith(others)},
+        integers={},
+    )
+    host = repr((find_gpu(), get_backend(backend).check()))
+    return cache_dir() / "validated" / hashlib.sha256((essence.to_json() + host).encode()).hexdigest()[:32]

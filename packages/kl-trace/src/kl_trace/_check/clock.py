@@ -1,0 +1,41 @@
+"""Times work on the device that does it."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+import torch
+
+_CYCLES_PER_SECOND = 2e9
+_cuda: Any = torch.cuda
+
+
+class Clock:
+    """On a GPU a mark is an event in a stream, and otherwise the host's time."""
+
+    def __init__(self, device: torch.device, *, on_gpu: bool) -> None:
+        self._device, self._on_gpu = device, on_gpu
+
+    def wait(self) -> None:
+        if self._device.type == "cuda":
+            _cuda.synchronize(self._device)
+
+    def hold(self, seconds: float) -> None:
+        """Keep the GPU busy while the host queues a run, so that the marks then measure no waiting for the host."""
+        if self._on_gpu:
+            with _cuda.device(self._device):
+                _cuda._sleep(int(seconds * _CYCLES_PER_SECOND))
+
+    def mark(self, stream: int = 0) -> Any:
+        """In `stream`, or else in PyTorch's current one."""
+        if not self._on_gpu:
+            return time.perf_counter()
+        event = _cuda.Event(enable_timing=True)
+        device = self._device
+        event.record(_cuda.ExternalStream(stream, device) if stream else _cuda.current_stream(device))
+        return event
+
+    def milliseconds(self, start: Any, end: Any) -> float:
+        """Between two marks, after `wait`."""
+        return float(start.elapsed_time(end) if self._on_gpu else 1000 * (end - start))

@@ -1,0 +1,93 @@
+"""Makes inputs for a bundle at any sizes of its range."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from kl_core import DTYPES, InputError, Manifest, Signature, TensorInfo, UsageError, shape_at
+from kl_trace._example import dtype_name, resize
+
+_INT64_MAX = 2**63 - 1
+
+
+def integer_ranges(signature: Signature, tensors: Sequence[torch.Tensor]) -> dict[str, tuple[int, int, bool]]:
+    """The manifest's `integers`."""
+    found = {}
+    for info, tensor in zip(signature.inputs, tensors, strict=True):
+        if not DTYPES[info.dtype].is_float and tensor.numel():
+            values = tensor.detach().cpu().numpy()
+            low, high = int(values.min()), int(values.max())
+            found[info.name] = (low, high, values.ndim == 1 and low < high and bool((values[:-1] <= values[1:]).all()))
+    return found
+
+
+class Inputs:
+    """Repeats or cuts the `given` arguments. With none, floats are normal and integers keep to the example's range.
+
+    `sizes` are those of the given arguments, or else the example's.
+    """
+
+    def __init__(
+        self, manifest: Manifest, device: torch.device, given: Any = None, kwargs: Mapping[str, Any] | None = None
+    ) -> None:
+        self._signature = signature = manifest.signature
+        self._device, self._integers, self.sizes = device, manifest.integers, signature.example
+        self._given: list[torch.Tensor] | None = None
+        if given is not None or kwargs:
+            self._given = tensors = signature.flatten(() if given is None else given, kwargs)
+            for info, tensor in zip(signature.inputs, tensors, strict=True):
+                if not isinstance(tensor, torch.Tensor):
+                    raise InputError(
+                        f"Input {info.label!r}: expected a torch tensor, got {type(tensor).__name__}.",
+                        "Convert it with torch.as_tensor, since the module runs on it too.",
+                    )
+            self.sizes = signature.solve([dtype_name(t.dtype) for t in tensors], [tuple(t.shape) for t in tensors])
+            self._integers = integer_ranges(signature, tensors)
+
+    def at(self, sizes: Mapping[str, int]) -> list[torch.Tensor]:
+        """New dense tensors, the same each time. A `UsageError` says that there are no safe ones."""
+        generator, made = torch.Generator(self._device).manual_seed(0), []
+        for at, info in enumerate(self._signature.inputs):
+            shape, dtype = shape_at(info.shape, sizes), getattr(torch, info.dtype)
+            low, high, ascending = self._integers.get(info.name, (0, 0, False))
+            ceiling = self._ceiling(info, low, high, sizes)
+            if self._given is not None:
+                tensor = resize(self._given[at], shape).to(self._device)
+                if sizes != self.sizes and (ceiling < high or ascending):
+                    tensor = tensor.long().clamp(max=ceiling)
+                    tensor = tensor.sort().values if ascending else tensor
+            elif dtype.is_floating_point:
+                tensor = torch.randn(shape, generator=generator, device=self._device)
+            elif ascending:
+                tensor = low + torch.arange(shape[0], device=self._device) * (ceiling - low) // max(shape[0] - 1, 1)
+            else:
+                ends = min(low, _INT64_MAX - 1), min(ceiling + 1, _INT64_MAX)
+                tensor = torch.randint(*ends, shape, generator=generator, device=self._device)
+            made.append(tensor.to(dtype))
+        return made
+
+    def _ceiling(self, info: TensorInfo, low: int, high: int, sizes: Mapping[str, int]) -> int:
+        """Integers that fit an axis of the example may index it, so they shrink with it.
+
+        Nothing checks an index in a kernel, and on a GPU one that PyTorch refuses ends the CUDA context.
+        """
+        ceiling = high
+        for other in self._signature.inputs if info.dtype != "bool" else ():
+            before, now = shape_at(other.shape, self.sizes), shape_at(other.shape, sizes)
+            for axis in range(len(now)):
+                for old, new in (
+                    (before[axis], now[axis]),
+                    (math.prod(before[: axis + 1]), math.prod(now[: axis + 1])),
+                ):
+                    if new < old >= high:
+                        ceiling = min(ceiling, new - (high < old))
+                if low > now[axis] < before[axis] >= high:
+                    raise UsageError(
+                        f"{info.label!r} holds {low}..{high}, which may point past axis {axis} of {other.label!r}.",
+                        "Pass inputs of these sizes.",
+                    )
+        return max(ceiling, low)
