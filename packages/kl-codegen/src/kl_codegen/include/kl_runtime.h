@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "kl_driver.h"
+#include "kl_nvtx.h"
 #include "kl_plan.h"
 
 namespace kl {
@@ -229,9 +230,10 @@ class Launch {
   }
 };
 
-// `inputs` and `outputs` are the node's, without the scratch. `node` names it for observers.
+// `inputs` and `outputs` are the node's, without the scratch. `node` names it for observers and profilers.
 inline bool launch(const Op& op, const char* node, const Plan& plan, const void* const* inputs,
                    void* const* outputs, void* scratch, void* stream, Error& error) {
+  nvtx::Range range(node);
   return Launch(op, plan, stream).run(node, inputs, outputs, scratch, error) || blame(op, plan.sizes, error);
 }
 
