@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from kl_trace._capture.recorder import Recorder, real_tensors
+from kl_trace._capture.recorder import Recorder, keeping_sizes_symbolic, real_tensors
 from kl_trace._capture.tape import map_leaves
 from kl_trace._origin import refusal
 
@@ -79,7 +79,7 @@ class Functions(TorchFunctionMode):
         if (body := _python_kernel(func, args, kwargs)) is not None:
             with self, recorder.env.inside(None):
                 return body(*args, **kwargs)
-        with recorder.env.inside(name):
+        with recorder.env.inside(name), keeping_sizes_symbolic():
             return (_attention if name == "scaled_dot_product_attention" else func)(*args, **kwargs)
 
 

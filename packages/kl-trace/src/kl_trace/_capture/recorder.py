@@ -26,6 +26,7 @@ _FILLS = {aten.zeros_like: 0, aten.ones_like: 1, aten.new_zeros: 0, aten.new_one
 _FILLS_WITH_VALUE = {aten.full: 1, aten.full_like: 1, aten.new_full: 2, aten.scalar_tensor: 0}
 _READ_VALUES = {aten._local_scalar_dense, aten.equal, aten.allclose, aten.is_nonzero}
 _IGNORED = {aten.record_stream, aten._assert_async, aten._assert_tensor_metadata, aten._assert_scalar}
+_METADATA = {aten.size, aten.stride, aten.storage_offset, aten.numel, aten.dim, aten.is_contiguous}
 _VIEWS = {aten._unsafe_view: aten.view.default, aten.unsafe_split: aten.split.Tensor}
 _REWRITE = "Express it with other operators, or move it into a Triton kernel."
 
@@ -35,6 +36,11 @@ def real_tensors() -> Iterator[None]:
     """Step out of the trace."""
     with _disable_current_modes(), torch._C.DisableTorchFunction():
         yield
+
+
+def keeping_sizes_symbolic() -> Any:
+    """Prefer PyTorch's Python forms of its operators. Some in C++ turn sizes into numbers."""
+    return enable_python_dispatcher()
 
 
 class Recorder(TorchDispatchMode):
@@ -94,6 +100,8 @@ class Recorder(TorchDispatchMode):
         packet = func.overloadpacket
         if packet in _IGNORED:
             return None
+        if packet in _METADATA:
+            return func(*args, **kwargs)
         if packet in _READ_VALUES:
             real = map_leaves(args, torch.Tensor, lambda tensor: self.value_of(tensor, "item, bool or a comparison"))
             with real_tensors():
@@ -141,7 +149,7 @@ class Recorder(TorchDispatchMode):
         return tensor  # type: ignore[no-any-return]
 
     def _record(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        with enable_python_dispatcher():  # Some shape rules in C++ turn sizes into numbers; Python's do not.
+        with keeping_sizes_symbolic():
             result = func(*args, **kwargs)
         self._log(func, args, kwargs, result)
         return result
