@@ -184,3 +184,12 @@ def test_a_node_on_the_cpu_is_reported_and_runs_plainly(caplog):
         assert_matches(compiled.run(x), (x * 2).atan())
     assert "Atan" in compiled.runner().why_not_replayed
     assert "on the CPU: Atan" in caplog.text
+
+
+def test_a_failed_capture_falls_back_to_plain_runs():
+    compiled = compile_function(lambda x: scaled(x).atan(), [rows(8)], "onnx")
+    compiled.run(rows(8))
+    compiled.runner()._lanes[0].why_plain = None  # As if the trip to the host had gone unnoticed.
+    for x in (rows(8) for _ in range(4)):
+        assert_matches(compiled.run(x), (x * 2).atan())
+    assert "under capture" in compiled.runner().why_not_replayed

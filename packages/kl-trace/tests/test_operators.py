@@ -86,6 +86,7 @@ def test_dynamic(name, dtype, backend, monkeypatch):
     compiled = compile_function(CASES[name], [torch.randn(2, 10, 12, dtype=dtype)], backend, dynamic_shapes=shapes)
     for batch, seq in [(2, 10), (3, 7), (1, 5), (4, 1)] * (1 if backend == "reference" else 3):
         check(compiled, CASES[name], [torch.randn(batch, seq, 12, dtype=dtype)], backend, dtype)
+    assert backend == "reference" or compiled.runner().why_not_replayed is None
 
 
 @both_backends
@@ -95,3 +96,4 @@ def test_static(name, backend, monkeypatch):
     compiled = compile_function(CASES[name], [torch.randn(2, 10, 12).half()], backend)
     for _ in range(1 if backend == "reference" else 4):
         check(compiled, CASES[name], [torch.randn(2, 10, 12).half()], backend, torch.float16)
+    assert backend == "reference" or compiled.runner().why_not_replayed is None

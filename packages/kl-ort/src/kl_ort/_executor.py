@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from kl_core import DTYPES, GRAPH, BackendError, Bundle, Gpu, RunError, Shape, logger
-from kl_ort._runtime import import_runtime
+from kl_ort._runtime import forget_last_error, import_runtime
 
 CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
 
@@ -96,7 +96,7 @@ def _session_options(runtime: Any, bundle: Bundle, library: Path | None, gpu: Gp
 
 def _cuda_options(bundle: Bundle, gpu: Gpu, stream: int) -> dict[str, str]:
     return {
-        "device_id": str(gpu.ordinal),
+        **({"device_id": str(gpu.ordinal)} if gpu.ordinal else {}),  # Naming one makes it log a needless warning.
         "user_compute_stream": str(stream),
         # One switch governs both, so TF32 is used only where PyTorch allowed it for each.
         "use_tf32": str(int(bundle.manifest.matmul_tf32 and bundle.manifest.conv_tf32)),
@@ -122,6 +122,7 @@ class _Step:
                     self._bound[at] = address
             executor.session.run_with_iobinding(binding, executor.run_options)
         except Exception as error:
+            forget_last_error()
             raise RunError(
                 f"ONNX Runtime failed to run {executor.name!r}: {error}",
                 "Set KERNEL_LENS_DEBUG=1 to see each launch before it happens.",

@@ -7,6 +7,7 @@ import ctypes
 import functools
 import importlib
 import io
+import os
 import re
 from typing import Any
 
@@ -51,6 +52,12 @@ def check_cuda() -> list[Finding]:
     missing = _missing_libraries(major)
     detail = f"cannot load {', '.join(missing)}" if missing else f"CUDA {major} runtime and cuBLAS"
     return [*findings, Finding("CUDA libraries", not missing, detail, "run", _INSTALL)]
+
+
+def forget_last_error() -> None:
+    """The CUDA runtime keeps a failure until it is asked, and would blame the thread's next launch for it."""
+    with contextlib.suppress(OSError):
+        ctypes.CDLL(f"libcudart.so.{_cuda_major()}", os.RTLD_NOLOAD).cudaGetLastError()
 
 
 def _cuda_major() -> int | None:

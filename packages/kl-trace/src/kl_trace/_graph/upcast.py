@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Set
 
 import onnx
-from onnx import TensorProto, helper
+from onnx import TensorProto, helper, numpy_helper
 
 _FLOAT8 = (TensorProto.FLOAT8E4M3FN, TensorProto.FLOAT8E5M2)
 _ANY_TYPE = frozenset({"Cast", "Identity", "Reshape", "Shape"})
@@ -26,6 +26,7 @@ def upcast(graph: onnx.GraphProto, kept: Set[str] = _ANY_TYPE, kind: int = Tenso
     """Only the operators in `kept` may see the type `kind`. Every value of `graph` must have its type listed."""
     types = {info.name: info.type.tensor_type.elem_type for info in (*graph.input, *graph.output, *graph.value_info)}
     types |= {tensor.name: tensor.data_type for tensor in graph.initializer}
+    inline = {tensor.name: tensor for tensor in graph.initializer if tensor.raw_data}
     nodes: list[onnx.NodeProto] = []
     widened: dict[str, str] = {}
 
@@ -43,7 +44,12 @@ def upcast(graph: onnx.GraphProto, kept: Set[str] = _ANY_TYPE, kind: int = Tenso
         after = []
         for at, name in enumerate(node.input):
             if is_narrow(node, name):
-                if name not in widened:
+                if name not in widened and name in inline:
+                    # An operator may want this on the host, where a cast on the GPU would make it wait.
+                    widened[name] = f"{name}.wide{len(kept)}"
+                    wide = numpy_helper.to_array(inline[name]).astype("float32")
+                    graph.initializer.append(numpy_helper.from_array(wide, widened[name]))
+                elif name not in widened:
                     widened[name] = declare(name, f"wide{len(kept)}")
                     nodes.append(cast_node(name, widened[name], TensorProto.FLOAT, widened[name]))
                 node.input[at] = widened[name]
@@ -52,6 +58,7 @@ def upcast(graph: onnx.GraphProto, kept: Set[str] = _ANY_TYPE, kind: int = Tenso
                 node.output[at] = declare(name, "unrounded")
                 after.append(cast_node(node.output[at], name, types[name], f"{name}.rounded"))
         nodes += [node, *after]
-    ordered = onnx.GraphProto(node=nodes)
-    del graph.node[:]
-    graph.node.extend(ordered.node)
+    used = {name for node in nodes for name in node.input}
+    ordered = onnx.GraphProto(node=nodes, initializer=[tensor for tensor in graph.initializer if tensor.name in used])
+    del graph.node[:], graph.initializer[:]
+    graph.MergeFrom(ordered)
