@@ -8,21 +8,18 @@ import logging
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
+from kernel_lens._backends import choose_backends
 from kernel_lens._compiled import CompiledModel
 from kernel_lens._validate import validate_bundle
 from kl_core import (
-    Backend,
-    BackendError,
     BuildRequest,
     Bundle,
     UsageError,
     arch_fits,
     backend_names,
     find_gpu,
-    get_backend,
     logger,
     publish,
-    require,
     staging,
 )
 
@@ -53,11 +50,15 @@ def compile(
         raise UsageError(f"name={name!r:.60} is not valid.", f"Give a text of 1 to {MAX_NAME_LENGTH} characters.")
     if plugin_api not in ("auto", "v2", "v3"):
         raise UsageError(f"plugin_api={plugin_api!r} is unknown.", 'Use "auto", "v2" or "v3".')
+    names = None if backends is None else [backends] if isinstance(backends, str) else list(backends)
+    if names == []:
+        raise UsageError("backends is empty.", f"Name any of {backend_names()}, or leave it out.")
     with _verbosity(verbose):
         gpu = find_gpu()
         wanted = [arch] if isinstance(arch, str) else arch if isinstance(arch, (list, tuple)) else None
         here = gpu is not None and (wanted is None or gpu.arch in [str(one).removesuffix("a") for one in wanted])
-        chosen = _choose(backends, here)
+        # If the bundle is for this host, its backends must be able to run on it too.
+        chosen = choose_backends(names, ("build", "run") if here else ("build",))
         from kl_trace import integer_ranges, trace  # It imports torch, so the checks come first.
 
         with staging() as folder:
@@ -87,35 +88,3 @@ def _verbosity(verbose: bool | None) -> Iterator[None]:
         yield
     finally:
         logger.setLevel(before)
-
-
-def _choose(names: str | Sequence[str] | None, here: bool) -> list[Backend]:
-    """The backends to build. If the bundle is for this host, they must be able to run on it too."""
-
-    needs: tuple[Literal["build", "run"], ...] = ("build", "run") if here else ("build",)
-
-    def usable(name: str) -> Backend:
-        backend = get_backend(name)
-        require(backend.check(), *needs)
-        return backend
-
-    if names is not None:
-        listed = [names] if isinstance(names, str) else list(names)
-        if not listed:
-            raise UsageError("backends is empty.", f"Name any of {backend_names()}, or leave it out.")
-        return [usable(name) for name in dict.fromkeys(listed)]
-    found, problems = [], []
-    for name in backend_names():
-        try:
-            if get_backend(name).automatic:
-                found.append(usable(name))
-        except BackendError as error:
-            logger.info("Leaving out the backend %s. %s", name, error.cause)
-            problems.append(error)
-    if not found:
-        raise BackendError(
-            " ".join(["No backend is usable.", *(problem.cause for problem in problems)]),
-            " ".join(dict.fromkeys(p.remedy for p in problems))
-            or "Install one: `pip install '.[ort]'` in the checkout.",
-        )
-    return found

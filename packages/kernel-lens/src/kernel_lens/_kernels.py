@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from kl_core import Bundle, KernelSpec, Launch, Param, Tuning, UsageError, Variant, format_shape, kernel_file
+from kl_core import TRUE, Bundle, KernelSpec, Launch, Param, Tuning, UsageError, Variant, format_shape, kernel_file
 
 Role = Literal["input", "output", "inout", "scalar", "null"]
 
@@ -129,7 +129,11 @@ class Kernel:
             "symbols": [dict(vars(size)) for size in self.symbols],
             "tunings": [dict(vars(tuning)) for tuning in self.launch.tunings],
             "variants": [
-                {"guard": str(v.guard), "grid": format_shape(v.grid), "constants": v.constants}
+                {
+                    "guard": "any size" if v.guard == TRUE else str(v.guard),
+                    "grid": format_shape(v.grid),
+                    "constants": v.constants,
+                }
                 | {name: getattr(v.binary, name) for name in ("arch", "threads", "registers", "shared_bytes")}
                 for v in self.variants
             ],

@@ -29,6 +29,8 @@ def validate_bundle(staged: Bundle, traced: Traced) -> None:
         reason = "the example is not on a GPU that it was compiled for" if find_gpu() else "there is no GPU here"
         logger.warning("%r was not compared with PyTorch: %s. verify() does that.", name, reason)
         return
+    if "reference" in staged.manifest.backends:
+        logger.info("%r is not compared with PyTorch on reference. verify() does that.", name)
     # Loading the reference backend would tie its library to the staging folder, and it runs nothing on the GPU.
     compare_once(staged, traced, [backend for backend in staged.manifest.backends if backend != "reference"])
 

@@ -9,7 +9,17 @@ from typing import Any
 
 from kernel_lens._compare import Check, compare, format_sizes
 from kernel_lens._points import across_range, largest_tensor
-from kl_core import Bundle, CudaRunner, HostRunner, LoadedModel, Runner, UsageError, ValidationError, logger
+from kl_core import (
+    BackendError,
+    Bundle,
+    CudaRunner,
+    HostRunner,
+    LoadedModel,
+    Runner,
+    UsageError,
+    ValidationError,
+    logger,
+)
 
 # In the largest tensor. The interpreter takes about a second for a million.
 _MAX_ELEMENTS, _MAX_INTERPRETED = 1 << 27, 1 << 20
@@ -81,7 +91,11 @@ def verify(
     manifest, checks = bundle.manifest, []
     # Runners of its own leave the caller's state and memory as they are.
     with contextlib.closing(LoadedModel(bundle)) as loaded:
-        runners = {name: loaded.runner(name) for name in backends}
+        try:
+            runners = {name: loaded.runner(name) for name in backends}
+        except BackendError as error:
+            others = " Or name the backends to compare." * (len(backends) > 1)
+            raise BackendError(error.cause, error.remedy + others) from error.__cause__
         device = device_for(runners, model, (given, kwargs))
         inputs = Inputs(manifest, device, given, kwargs)
         for on_host in (False, True):

@@ -5,11 +5,13 @@ from kl_trace._check.clock import Clock
 from kl_trace._check.eager import Eager, Rejected, call_and_collect, choose_device
 from kl_trace._check.expected import Expected
 from kl_trace._check.inputs import Inputs, integer_ranges
+from kl_trace._check.samples import conformance_sample
 from kl_trace._check.snapshots import Snapshots
 from kl_trace._eager import preserved
 from kl_trace._example import Example
 from kl_trace._graph.upcast import upcast
 from kl_trace._kernels.interpreter import TENSOR_MAP, InterpretedKernel
+from kl_trace._outline import outline
 from kl_trace._trace import DYNAMIC_MAX, Traced, trace
 
 __all__ = [
@@ -27,7 +29,9 @@ __all__ = [
     "Traced",
     "call_and_collect",
     "choose_device",
+    "conformance_sample",
     "integer_ranges",
+    "outline",
     "preserved",
     "trace",
     "upcast",

@@ -1,0 +1,5 @@
+from kernel_lens.testing import BackendSuite
+
+
+class TestEvaluator(BackendSuite):
+    backend = "evaluator"

@@ -1,0 +1,30 @@
+"""The `kernel-lens` command."""
+
+from __future__ import annotations
+
+import typer
+
+from kernel_lens._cli import cache, host, inspect, models
+
+app = typer.Typer(
+    help="Compile PyTorch modules with Triton kernels for ONNX Runtime and TensorRT, and look inside the result.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (
+    host.doctor,
+    host.backends,
+    models.compile,
+    inspect.inspect,
+    models.verify,
+    models.bench,
+    models.export,
+):
+    app.command()(command)
+app.add_typer(cache.app, name="cache")
+
+
+def main() -> None:
+    app(prog_name="kernel-lens")

@@ -1,0 +1,107 @@
+"""`doctor` and `backends`: what this host has."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import importlib
+import platform
+import sys
+from typing import Annotated, Any
+
+import typer
+
+from kernel_lens._backends import Need, Status, status_of
+from kernel_lens._cli.output import Json, print_json, print_table, say, verdict
+from kl_core import Finding, KernelLensError, backend_names, cache_dir, staging
+
+
+class Purpose(str, enum.Enum):
+    build = "build"
+    run = "run"
+
+
+def doctor(
+    backend: Annotated[
+        list[str] | None, typer.Option("--backend", "-b", help="A backend that must work. Repeat it for several.")
+    ] = None,
+    to: Annotated[Purpose | None, typer.Option(help="Check only what building, or running, needs.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Show what was found, what is missing, and the fix.
+
+    The exit code is 0 if each named backend can work. With none named, one that is chosen automatically must.
+    """
+    needs: tuple[Need, ...] = ("build", "run") if to is None else (to.value,)
+    statuses = [status_of(name) for name in dict.fromkeys(backend or backend_names())]
+    sections = {"host": _host_findings() if "build" in needs else []}
+    sections |= {f"backend {s.name}": [f for f in s.findings if f.needed_to in needs] for s in statuses}
+    host_ok = all(finding.ok for finding in sections["host"])
+    usable = [status for status in statuses if host_ok and not status.missing(*needs)]
+    ok = usable == statuses if backend else any(status.automatic for status in usable)
+    if as_json:
+        findings = [{"part": part, **dataclasses.asdict(f)} for part, some in sections.items() for f in some]
+        print_json({"ok": ok, "usable": [status.name for status in usable], "findings": findings})
+    else:
+        _print_findings(sections)
+        say(f"\nReady to {' and '.join(needs)}: {', '.join(status.name for status in usable) or 'no backend'}.")
+        if usable and not ok and not backend:
+            say("None of them is chosen automatically, so name one.")
+    raise typer.Exit(0 if ok else 1)
+
+
+def _print_findings(sections: dict[str, list[Finding]]) -> None:
+    rows = [
+        (part * (at == 0), f.subject, f.needed_to, verdict("ok" if f.ok else "missing", f.ok), f.detail)
+        for part, some in sections.items()
+        for at, f in enumerate(some)
+    ]
+    print_table(("Part", "What", "Needed to", "State", "Detail"), rows)
+    fixes = {f.fix: f.subject for some in sections.values() for f in some if not f.ok and f.fix}
+    for at, (fix, subject) in enumerate(fixes.items()):
+        say("\n" * (at == 0) + f"Fix ({subject}): {fix}")
+
+
+def _host_findings() -> list[Finding]:
+    findings = [Finding("Python", True, f"{platform.python_version()} at {sys.executable}", "build")]
+    try:
+        importlib.import_module("kl_trace")
+        for title, module in (("PyTorch", sys.modules["torch"]), ("Triton", sys.modules["triton"])):
+            findings.append(Finding(title, True, f"{module.__version__} at {module.__path__[0]}", "build"))
+    except Exception as error:  # A broken install of torch can raise anything.
+        fix = "Install PyTorch and Triton: `pip install .` in the checkout."
+        findings.append(Finding("PyTorch and Triton", False, f"{type(error).__name__}: {error}", "build", fix))
+    try:
+        with staging():
+            return [*findings, Finding("Cache", True, str(cache_dir()), "build")]
+    except KernelLensError as error:
+        return [*findings, Finding("Cache", False, error.cause, "build", error.remedy)]
+
+
+def backends(as_json: Json = False) -> None:
+    """List the installed backends, and why any of them cannot be used."""
+    listed = [_describe(status_of(name)) for name in backend_names()]
+    if as_json:
+        print_json(listed)
+        return
+    rows = [
+        (
+            *(one["name"], one["package"], "yes" if one["automatic"] else "no"),
+            *(verdict("yes" if one[ability] else "no", one[ability]) for ability in ("builds", "runs")),
+            one["reason"],
+        )
+        for one in listed
+    ]
+    print_table(("Backend", "Package", "Automatic", "Builds", "Runs", "Reason"), rows)
+
+
+def _describe(status: Status) -> dict[str, Any]:
+    reasons = [f"{f.subject}: {f.detail}" if status.backend else f.detail for f in status.missing("build", "run")]
+    return {
+        "name": status.name,
+        "package": status.package,
+        "automatic": status.automatic,
+        "builds": not status.missing("build"),
+        "runs": not status.missing("run"),
+        "reason": "; ".join(dict.fromkeys(reasons)),
+    }

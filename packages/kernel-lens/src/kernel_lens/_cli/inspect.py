@@ -1,0 +1,141 @@
+"""`inspect`: what a bundle holds."""
+
+from __future__ import annotations
+
+import enum
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from kernel_lens import CompiledModel, Kernel, load
+from kernel_lens._cli.output import Json, Model, format_bytes, print_json, print_table, progress, reporting, say
+from kl_core import UsageError, format_shape
+
+
+class Source(str, enum.Enum):
+    triton = "triton"
+    ttir = "ttir"
+    ptx = "ptx"
+    host = "host"
+
+
+def inspect(
+    model: Model,
+    launch: Annotated[int | None, typer.Option(help="Show this launch in full.")] = None,
+    source: Annotated[Source | None, typer.Option(help="Print source code. host is the generated C++.")] = None,
+    html: Annotated[Path | None, typer.Option(help="Write one page with the graph, launches and sources.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Show a compiled model's inputs, sizes and launches."""
+    with reporting(as_json):
+        if html is not None and (launch is not None or source is not None):
+            raise UsageError("The page of --html has every launch and source.", "Leave out --launch and --source.")
+        compiled = load(model)
+        kernel = None if launch is None else _find(compiled, launch)
+        if html is not None:
+            _write_page(compiled, html)
+            print_json({"path": str(html)}) if as_json else say(f"Wrote {html}")
+        elif source is not None:
+            owner = kernel or compiled
+            text = owner.get_host_source() if source is Source.host else owner.get_kernel_source(source.value)
+            print_json({"source": text}) if as_json else sys.stdout.write(text)
+        elif kernel is not None:
+            print_json(kernel.to_dict()) if as_json else _print_launch(kernel.to_dict())
+        else:
+            print_json(summary(compiled)) if as_json else _print_model(summary(compiled))
+
+
+def _find(compiled: CompiledModel, number: int) -> Kernel:
+    for kernel in compiled.kernels:
+        if kernel.number == number:
+            return kernel
+    raise UsageError(f"{compiled.name!r} has no launch {number}.", "Leave out --launch to list them.")
+
+
+def _write_page(compiled: CompiledModel, file: Path) -> None:
+    from kernel_lens._cli.page import render
+
+    with progress("Reading the graph"):
+        page = render(compiled, summary(compiled))
+    try:
+        file.write_text(page, encoding="utf-8", errors="backslashreplace")
+    except OSError as error:
+        raise UsageError(f"Cannot write {file}: {error.strerror}.", "Choose a file in a writable folder.") from None
+
+
+def summary(compiled: CompiledModel) -> dict[str, Any]:
+    manifest, signature = compiled.bundle.manifest, compiled.bundle.manifest.signature
+    updated = {signature.graph_inputs[update.target] for update in signature.updates}
+    groups = {"input": signature.inputs, "state": signature.states, "output": signature.results}
+    return {
+        "name": compiled.name,
+        "path": str(compiled.path),
+        "bytes": sum(record.size for record in manifest.files.values()),
+        "backends": compiled.backends,
+        "archs": list(manifest.archs),
+        "producer": manifest.producer,
+        "tensors": [
+            {
+                "name": tensor.label,
+                "role": "updated input" if role == "input" and tensor in updated else role,
+                "dtype": tensor.dtype,
+                "shape": format_shape(tensor.shape),
+            }
+            for role, tensors in groups.items()
+            for tensor in tensors
+        ],
+        "sizes": [dict(vars(size)) | {"example": signature.example[size.name]} for size in signature.domain.symbols],
+        "conditions": [{"holds": str(c.holds), "origin": c.origin} for c in signature.domain.conditions],
+        "launches": [kernel.to_dict() for kernel in compiled.kernels],
+    }
+
+
+def _print_records(records: list[dict[str, Any]], **columns: str) -> None:
+    """`columns` has the header for each key."""
+
+    def cell(value: Any) -> Any:
+        if isinstance(value, dict):
+            return ", ".join(f"{key}={item}" for key, item in value.items())
+        return f"{value:.4g}" if isinstance(value, float) else "" if value is None else value
+
+    if records:
+        say()
+        print_table(list(columns.values()), [[cell(record[key]) for key in columns] for record in records])
+
+
+def _print_model(model: dict[str, Any]) -> None:
+    say(f"{model['name']}: {', '.join(model['backends'])} on {', '.join(model['archs'])}")
+    say(f"{format_bytes(model['bytes'])} in {model['path']}")
+    _print_records(model["tensors"], name="Tensor", role="Role", dtype="Type", shape="Shape")
+    _print_records(model["sizes"], name="Size", low="From", high="To", example="Example")
+    _print_records(model["conditions"], holds="Condition", origin="Because of")
+    _print_records(
+        [launch | {"variants": len(launch["variants"])} for launch in model["launches"]],
+        number="Launch",
+        name="Kernel",
+        origin="At",
+        grid="Grid",
+        variants="Variants",
+        registers="Registers",
+        shared_bytes="Shared",
+    )
+
+
+def _print_launch(launch: dict[str, Any]) -> None:
+    say(f"Launch {launch['number']}: {launch['name']} at {launch['origin']}")
+    _print_records(
+        launch["params"], name="Parameter", role="Role", type="Type", value="Value or offset", shape="Buffer"
+    )
+    _print_records(launch["symbols"], name="Size", low="From", high="To", read_from="Read from")
+    _print_records(
+        launch["variants"],
+        guard="Variant for",
+        arch="Arch",
+        grid="Grid",
+        constants="Constants",
+        registers="Registers",
+        shared_bytes="Shared",
+    )
+    _print_records(launch["tunings"], key="Tuned for", config="Config", latency_ms="ms", reference_ms="First config")

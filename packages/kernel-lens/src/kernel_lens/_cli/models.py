@@ -1,0 +1,154 @@
+"""`compile`, `verify`, `bench` and `export`."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import re
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import kernel_lens
+from kernel_lens._cli.factory import call_factory
+from kernel_lens._cli.output import Json, Model, print_json, print_table, progress, reporting, say, verdict
+from kernel_lens._compare import format_sizes
+from kl_core import UsageError
+
+_FACTORY = "module:function or file.py:function. It returns (module, inputs), or a dict of compile's arguments."
+
+Factory = Annotated[str, typer.Argument(metavar="FACTORY", help=_FACTORY)]
+Backends = Annotated[list[str] | None, typer.Option("--backend", "-b", help="Repeat it for several.")]
+OneBackend = Annotated[str | None, typer.Option("--backend", "-b", help="Which of the model's backends.")]
+
+
+def compile(
+    factory: Factory,
+    name: Annotated[str | None, typer.Option(help="Its name in the cache. By default, the function's.")] = None,
+    backend: Backends = None,
+    arch: Annotated[list[str] | None, typer.Option(help="Such as sm_90. Repeat it for several.")] = None,
+    dynamic: Annotated[bool, typer.Option("--dynamic", help="Let every axis vary that can.")] = False,
+    dynamic_max: Annotated[int | None, typer.Option(help="The bound of axes that have none.")] = None,
+    plugin_api: Annotated[str | None, typer.Option(help="TensorRT's plugin interface: auto, v2 or v3.")] = None,
+    no_validate: Annotated[bool, typer.Option("--no-validate", help="Skip the comparison with PyTorch.")] = False,
+    out: Annotated[Path | None, typer.Option("--out", "-o", help="Also export the bundle to this folder.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Compile the module that a function returns. Options override what it returns."""
+    options: dict[str, Any] = {
+        "name": name,
+        "backends": backend or None,
+        "arch": arch or None,
+        "dynamic_shapes": dynamic or None,
+        "dynamic_max": dynamic_max,
+        "plugin_api": plugin_api,
+        "validate": False if no_validate else None,
+    }
+    with reporting(as_json), progress(f"Calling {factory}"):
+        arguments: dict[str, Any] = {"name": factory.rpartition(":")[2]} | call_factory(factory)
+        compiled = kernel_lens.compile(**arguments | {key: v for key, v in options.items() if v is not None})
+        path = compiled.path if out is None else compiled.export(out)
+    if as_json:
+        print_json({"name": compiled.name, "path": str(path), "backends": compiled.backends})
+    else:
+        say(f"Compiled {compiled.name!r} for {', '.join(compiled.backends)}: {path}")
+
+
+def verify(
+    model: Model,
+    factory: Factory,
+    backend: Backends = None,
+    generate: Annotated[bool, typer.Option("--generate", help="Use random inputs, not the function's.")] = False,
+    max_elements: Annotated[int | None, typer.Option(help="Skip shapes with a larger tensor.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Compare a compiled model with its module across its range. The exit code is 0 if they agree."""
+    with reporting(as_json), progress(f"Calling {factory}"):
+        compiled, made = kernel_lens.load(model), call_factory(factory)
+        inputs, kwargs = (None, None) if generate else (made["inputs"], made.get("kwargs"))
+        result = compiled.verify(
+            made["model"], inputs, kwargs=kwargs, backends=backend or None, max_elements=max_elements, check=False
+        )
+    if as_json:
+        print_json(dataclasses.asdict(result) | {"ok": result.ok})
+    else:
+        good = {"agrees": True, "differs": False}
+        rows = [
+            (
+                c.backend,
+                c.where,
+                verdict(c.status, good.get(c.status)),
+                _brief(c) if c.status == "differs" else c.detail,
+            )
+            for c in result.checks
+        ]
+        print_table(("Backend", "Sizes", "Result", "Detail"), rows)
+    with reporting(as_json=False):
+        result.require()
+
+
+def _brief(check: kernel_lens.Check) -> str:
+    return check.detail if check.launch is None else f"from launch {check.launch} on"
+
+
+def bench(
+    model: Model,
+    factory: Annotated[str | None, typer.Argument(metavar="[FACTORY]", help="Time this module too.")] = None,
+    backend: OneBackend = None,
+    size: Annotated[list[str] | None, typer.Option(metavar="NAME=N", help="A dynamic size to time at.")] = None,
+    repeats: Annotated[int | None, typer.Option(help="The number of timed calls.")] = None,
+    trace: Annotated[Path | None, typer.Option(help="Write the launches to this file, for Perfetto.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Time a compiled model and each of its kernels."""
+    with reporting(as_json), progress(f"Loading {model!r}", animate=False):  # A spinner would disturb the timing.
+        compiled, sizes = kernel_lens.load(model), dict(map(_parse_size, size or ()))
+        made: dict[str, Any] = {} if factory is None else call_factory(factory)
+        profiler = compiled.get_profiler(
+            made.get("model"), made.get("inputs"), kwargs=made.get("kwargs"), backend=backend
+        )
+        profile = profiler.profile(sizes, repeats)
+        if trace is not None:
+            profile.save_trace(trace)
+    if as_json:
+        print_json(profile.to_dict())
+        return
+    say(f"{profile.name} at {format_sizes(profile.sizes)}\n")
+    runs = [(profile.backend, profile.latency_ms), ("eager", profile.eager_ms)]
+    print_table(("Run", "Median ms"), [(run, f"{ms:.4g}") for run, ms in runs if ms is not None])
+    say()
+    counts = [launch.kernel for launch in profile.launches].count
+    print_table(("Kernel", "Launches", "Total ms"), [(k, counts(k), f"{ms:.4g}") for k, ms in profile.kernels.items()])
+
+
+def _parse_size(text: str) -> tuple[str, int]:
+    if (found := re.fullmatch(r"(.+)=([0-9]{1,18})", text)) is None:
+        raise UsageError(f"--size {text} is not valid.", "Write it as NAME=N, such as batch=8.")
+    return found[1], int(found[2])
+
+
+class Format(str, enum.Enum):
+    bundle = "bundle"
+    server = "triton-server"
+    library = "library"
+
+
+def export(
+    model: Model,
+    destination: Annotated[Path, typer.Argument(metavar="DESTINATION", help="A folder, or a file for a library.")],
+    format: Annotated[Format, typer.Option(help="What to write.")] = Format.bundle,
+    backend: OneBackend = None,
+    as_json: Json = False,
+) -> None:
+    """Copy out the bundle, a server model or a plugin library."""
+    with reporting(as_json), progress(f"Exporting {model!r}"):
+        compiled = kernel_lens.load(model)
+        if format is Format.library:
+            path = compiled.export_library(destination, backend)
+        else:
+            path = compiled.export(destination, format.value, backend=backend)
+    if as_json:
+        print_json({"path": str(path)})
+    else:
+        say(f"Wrote {path}")

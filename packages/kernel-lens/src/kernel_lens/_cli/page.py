@@ -1,0 +1,60 @@
+"""One HTML page that shows a compiled model. It has no script and fetches nothing."""
+
+from __future__ import annotations
+
+import contextlib
+from importlib import resources
+from typing import Any
+
+import jinja2
+
+from kernel_lens import CompiledModel
+from kernel_lens._cli.output import format_bytes
+from kl_core import UsageError
+
+_ROW, _LANE = 26, 14  # In pixels.
+
+
+def render(compiled: CompiledModel, summary: dict[str, Any]) -> str:
+    from kl_trace import outline
+
+    rows = outline(compiled.bundle)
+    lanes = _lanes([row.sources for row in rows])
+    points = [(_LANE * (lane + 1), _ROW * at + _ROW // 2) for at, lane in enumerate(lanes)]
+    kernels = compiled.kernels
+    shown = list({kernel.variant.binary.digest: kernel for kernel in kernels}.values())
+    host_sources = {}
+    for backend in compiled.backends:
+        with contextlib.suppress(UsageError):  # It generates no C++.
+            host_sources[backend] = compiled.get_host_source(backend)
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    template = environment.from_string(resources.files("kernel_lens._cli").joinpath("page.html").read_text("utf-8"))
+    return template.render(
+        model=summary,
+        size=format_bytes(summary["bytes"]),
+        rows=list(zip(rows, points, strict=True)),
+        edges=[_edge(points[source], points[at]) for at, row in enumerate(rows) for source in row.sources],
+        width=_LANE * (max(lanes, default=0) + 2),
+        row_height=_ROW,
+        numbers={kernel.launch.node: kernel.number for kernel in kernels},
+        launches=list(zip(summary["launches"], kernels, strict=True)),
+        shown=shown,
+        host_sources=host_sources,
+    )
+
+
+def _lanes(sources: list[tuple[int, ...]]) -> list[int]:
+    """Each row takes the leftmost lane that is free, and keeps it until the last row that reads it."""
+    last_read = {source: at for at, some in enumerate(sources) for source in some}
+    busy_until: dict[int, int] = {}
+    lanes = []
+    for at in range(len(sources)):
+        lanes.append(next(lane for lane in range(at + 1) if busy_until.get(lane, at) <= at))
+        busy_until[lanes[-1]] = last_read.get(at, at)
+    return lanes
+
+
+def _edge(start: tuple[int, int], end: tuple[int, int]) -> str:
+    """Down the source's lane, and across in the last row."""
+    (x, y), (to_x, to_y) = start, end
+    return f"M{x} {y}V{to_y - _ROW // 2}Q{x} {to_y} {to_x} {to_y}"

@@ -1,0 +1,122 @@
+"""The built-in backends conform, a third party's is found and conforms, and a broken one harms no other."""
+
+import importlib.util
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from lens_models import TwoSteps, two_steps
+from typer.testing import CliRunner
+
+import kernel_lens as kl
+from corpus import patterns  # noqa: F401  It registers the cases.
+from corpus.registry import CASES
+from kernel_lens._cli import app
+from kernel_lens.testing import BackendSuite
+from kl_core import HostRunner, backend_names
+
+EXAMPLE = Path(__file__).parents[3] / "examples" / "custom_backend"
+
+
+class TestReference(BackendSuite):
+    backend = "reference"
+
+
+@pytest.mark.gpu
+class TestOnnx(BackendSuite):
+    backend = "onnx"
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(importlib.util.find_spec("tensorrt") is None, reason="needs TensorRT")
+class TestTensorRT(BackendSuite):
+    backend = "tensorrt"
+
+
+def only_once(original, runner):
+    if not hasattr(runner, "was_reset"):
+        runner.was_reset = original(runner)
+
+
+@pytest.mark.parametrize(
+    ("method", "fault", "test"),
+    [
+        ("reset_state", only_once, "updates_inputs"),
+        ("_to_dense", lambda _, runner, view, label: view.raw(), "strided"),
+        ("close", lambda *_: None, "closed"),
+        ("_execute", lambda original, *a: original(*a) or a[3][0].fill(0), "right_across"),
+    ],
+)
+def test_the_suite_catches_a_faulty_runner(monkeypatch, method, fault, test):
+    original = getattr(HostRunner, method)
+    monkeypatch.setattr(HostRunner, method, lambda *given: fault(original, *given))
+    (name,) = (name for name in dir(TestReference) if test in name)
+    with pytest.raises(AssertionError):
+        getattr(TestReference(), name)()
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    """A folder into which pip has installed the example."""
+    folder = tmp_path_factory.mktemp("custom")
+    source = shutil.copytree(EXAMPLE, folder / "source")
+    offline = ["--no-build-isolation", "--no-index"] if importlib.util.find_spec("hatchling") else ["--retries=0"]
+    command = [sys.executable, "-m", "pip", "install", "--no-deps", *offline, "--target", folder / "site", source]
+    done = subprocess.run(command, capture_output=True, text=True)
+    if "No matching distribution found for hatchling" in done.stderr or "No module named pip" in done.stderr:
+        pytest.skip("needs pip, and hatchling or a package index")
+    assert done.returncode == 0, done.stderr
+    return folder / "site"
+
+
+def test_the_example_passes_its_own_tests(site, tmp_path):
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join([str(site), os.environ.get("PYTHONPATH", "")])}
+    tests = shutil.copytree(EXAMPLE / "tests", tmp_path / "tests")
+    done = subprocess.run([sys.executable, "-m", "pytest"], cwd=tests, env=variables, capture_output=True, text=True)
+    assert done.returncode == 0 and "11 passed" in done.stdout, done.stdout
+
+
+def test_the_example_works_through_its_entry_point_alone(site, monkeypatch):
+    monkeypatch.syspath_prepend(site)
+    assert "evaluator" in backend_names()
+    compiled = kl.compile(**two_steps(), backends=["evaluator", "reference"])
+    assert {check.backend for check in compiled.verify(TwoSteps()).checks} == {"evaluator", "reference"}
+    with pytest.raises(kl.ValidationError, match="does not show its launches"):
+        compiled.verify(TwoSteps(first=lambda rows: 1.0), backends="evaluator", across_range=False)
+    with pytest.raises(kl.BuildError, match="'host_tiles' uses TMA"):
+        kl.compile(*CASES["host_descriptors"](1, 32, "cpu"), backends="evaluator", arch="sm_90")
+
+
+BROKEN = """
+class Newer:
+    name, schema_version, automatic = "newer", 2, True
+    check = build = load = print
+
+class Moody(Newer):
+    name, schema_version = "moody", 1
+    def check(self):
+        raise OSError("no licence server")
+"""
+
+
+def test_broken_backends_are_listed_with_the_reason_and_disturb_nothing(tmp_path, monkeypatch):
+    (tmp_path / "unsound.py").write_text(BROKEN)
+    (info := tmp_path / "unsound-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: unsound\nVersion: 1\n")
+    (info / "entry_points.txt").write_text(
+        "[kernel_lens.backends]\nnewer = unsound:Newer\nmoody = unsound:Moody\ngone = unsound_gone:Backend\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    listed = {one["name"]: one for one in json.loads(CliRunner().invoke(app, ["backends", "--json"]).stdout)}
+    for name, reason in {"newer": "schema version 2", "moody": "no licence server", "gone": "No module named"}.items():
+        assert reason in listed[name]["reason"] and not listed[name]["builds"]
+        assert listed[name]["package"] == "unsound 1"
+        with pytest.raises(kl.BackendError, match=f"(?s){reason}.*uninstall unsound"):
+            kl.compile(**two_steps(), backends=name)
+    assert listed["reference"]["runs"] and "no licence server" in CliRunner().invoke(app, ["backends"]).stdout
+    assert "onnx" in kl.compile(torch.nn.ReLU(), torch.ones(3), arch="sm_80").backends
