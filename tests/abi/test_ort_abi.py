@@ -14,10 +14,12 @@ CONSTANTS = {
     "kFail": "ORT_FAIL",
     "kInvalidArgument": "ORT_INVALID_ARGUMENT",
     "kUint8": "ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT8",
+    "kCublasHandle": "cublas_handle_t",
 }
 TYPE_NAMES = {"float32": "FLOAT", "float64": "DOUBLE"}
 PREAMBLE = """
 #include "onnxruntime_c_api.h"
+#include "core/providers/cuda/cuda_resource.h"
 #include "kl_ort_abi.h"
 using kl::ort::Status;
 #define SAME_CALL(name, slot, Result, ...)                      \\
@@ -45,7 +47,7 @@ def mismatches(ours, real, folder):
             mine, theirs = f"kl::ort::{struct.name}", f"Ort{struct.name}"
             checks.append(f"SAME_LAYOUT({mine}, {theirs})")
             checks += [f"SAME_FIELD({mine}, {theirs}, {field})" for field in struct.fields]
-    return probe.mismatches(PREAMBLE, checks, [ours, real], folder)
+    return probe.mismatches(PREAMBLE, checks, [ours, real, *real.parents[:2]], folder)
 
 
 @with_headers

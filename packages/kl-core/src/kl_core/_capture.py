@@ -52,17 +52,17 @@ def capture(enqueue: Callable[[], None], stream: int, device: int) -> Any:
 
 
 def _detach_from_host(graph: Any, device: int) -> None:
-    """ONNX Runtime uploads small tables from pinned buffers, and frees those in a host callback.
+    """ONNX Runtime uploads small tables from pinned buffers. Some versions free those in a host callback.
 
     A replay would read freed memory and free it again. So each upload becomes a kernel that carries
-    the bytes as a parameter, and the callback is called once, here.
+    the bytes as a parameter, where addresses among them can be moved, and the callback is called once, here.
     """
     nodes = [(node, node_kind(node)) for node in graph_nodes(graph)]
     callbacks = [(node, cuda_call("cuGraphHostNodeGetParams", node)) for node, kind in nodes if kind == "HOST"]
     try:
         for node, kind in nodes:
             if kind == "MEMCPY":
-                _embed_upload(graph, node, device, held=bool(callbacks))
+                _embed_upload(graph, node, device)
             elif kind not in ("KERNEL", "MEMSET", "EMPTY", "HOST"):
                 raise NotCapturable(f"a run holds a {kind.lower()} step")
     finally:
@@ -73,20 +73,15 @@ def _detach_from_host(graph: Any, device: int) -> None:
         _replace(node, cuda_call("cuGraphAddEmptyNode", graph, before, len(before)) if after else None, after, graph)
 
 
-def _embed_upload(graph: Any, node: Any, device: int, *, held: bool) -> None:
+def _embed_upload(graph: Any, node: Any, device: int) -> None:
     driver = cuda_driver()
     copy = cuda_call("cuGraphMemcpyNodeGetParams", node)
     (source, source_kind), (target, target_kind) = (_end(copy, side) for side in ("src", "dst"))
     if source_kind == target_kind == "device":
         return
     size = copy.WidthInBytes
-    if (
-        not held
-        or (source_kind, target_kind) != ("pinned", "device")
-        or size > _MAX_UPLOAD
-        or copy.Height * copy.Depth > 1
-    ):
-        raise NotCapturable("a run moves data between the host and the GPU")
+    if (source_kind, target_kind) != ("pinned", "device") or size > _MAX_UPLOAD or copy.Height * copy.Depth > 1:
+        raise NotCapturable(f"a run copies {size} bytes from {source_kind} to {target_kind} memory")
     data = ctypes.string_at(source, size)
     before, after = _neighbours(node)
     for start in range(0, size, WRITE_BYTES_LIMIT):

@@ -103,14 +103,13 @@ class Lane:
         with self._lock:
             self._clock = plan.last_used = self._clock + 1
             if int(driver.cuCtxGetCurrent()[1]) == self._context and not self.paused:
-                handle = self._streams.get(stream) or driver.CUstream(stream)
-                status, capturing = driver.cuStreamIsCapturing(handle)
                 executable = plan.ready.get(addresses) or plan.replays.move(addresses)
-                if executable is not None and not (status or capturing):
-                    if stream > 1 or stream != self._last:
-                        self._replay(executable, stream)
-                    elif status := driver.cuGraphLaunch(executable, handle)[0]:
+                if executable is not None and stream == self._last <= 1:  # The default stream cannot be captured.
+                    if status := driver.cuGraphLaunch(executable, self._streams[stream])[0]:
                         raise cuda_error("cuGraphLaunch", status)
+                    return
+                if executable is not None and not any(driver.cuStreamIsCapturing(stream)):
+                    self._replay(executable, stream)
                     return
             with self.gpu.current():
                 self._launch_slowly(plan, addresses, stream)

@@ -14,7 +14,7 @@ from kl_core._device_array import DeviceArray
 from kl_core._domain import Shape
 from kl_core._dtypes import DTYPES
 from kl_core._errors import UsageError
-from kl_core._views import is_torch
+from kl_core._views import dense_strides, is_torch
 
 
 def stream_handle(stream: Any) -> int | None:
@@ -53,8 +53,14 @@ class Torch(Library):
 
     def maker(self, shape: Shape, dtype: str, device: int) -> Callable[[], Any]:
         """A quick way to allocate such tensors on the current stream."""
-        torch = self._torch
-        return functools.partial(torch.empty, shape, dtype=getattr(torch, dtype), device=torch.device("cuda", device))
+        torch, kind = self._torch, getattr(self._torch, dtype)
+        public = functools.partial(torch.empty, shape, dtype=kind, device=torch.device("cuda", device))
+        try:  # What Inductor's own code allocates with. It skips the dispatcher, and takes the current device.
+            direct, current = torch._C._dynamo.guards._empty_strided_cuda, torch._C._cuda_getDevice
+        except AttributeError:
+            return public
+        sizes, strides = tuple(shape), dense_strides(tuple(max(size, 1) for size in shape), 1)
+        return lambda: direct(sizes, strides, kind) if current() == device else public()
 
     def empty(self, shape: Shape, dtype: str, device: int, stream: int) -> tuple[Any, int]:
         cuda = self._torch.cuda
@@ -62,7 +68,7 @@ class Torch(Library):
         if max(stream, 1) != max(self.raw_stream(device), 1):
             other = cuda.ExternalStream(stream, device) if stream > 1 else cuda.default_stream(device)
         with cuda.stream(other):
-            tensor = self.maker(shape, dtype, device)()
+            tensor = self._torch.empty(shape, dtype=getattr(self._torch, dtype), device=device)
         return tensor, tensor.data_ptr()
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from kl_core import DTYPES, GRAPH, BackendError, Bundle, Gpu, RunError, Shape, logger
 from kl_ort._runtime import forget_last_error, import_runtime
+from kl_ort._workspace import Workspace
 
 CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
 
@@ -50,6 +51,7 @@ class SessionExecutor:
                 "If this names an operator, upgrade onnxruntime-gpu, or use another dtype or a Triton kernel there.",
             ) from error
         self.not_capturable: str | None = None
+        self._workspace = None if gpu is None or library is None else Workspace(library, stream)
         if gpu is not None:
             self._require_gpu()
 
@@ -75,8 +77,17 @@ class SessionExecutor:
     def prepare(self, shapes: Sequence[Shape]) -> _Step:
         return _Step(self, shapes)
 
+    def run(self, binding: Any) -> None:
+        if self._workspace is not None and self._workspace.pending:
+            with self._workspace.attaching():
+                self.session.run_with_iobinding(binding, self.run_options)
+        else:
+            self.session.run_with_iobinding(binding, self.run_options)
+
     def close(self) -> None:
         self.session = None
+        if self._workspace is not None:
+            self._workspace.close()
 
 
 def _session_options(runtime: Any, bundle: Bundle, library: Path | None, gpu: Gpu | None) -> Any:
@@ -120,7 +131,7 @@ class _Step:
                     # It takes no null address, even for an empty tensor.
                     bind(tensor.name, *executor.device, DTYPES[tensor.dtype].onnx, self._shapes[at], address or 256)
                     self._bound[at] = address
-            executor.session.run_with_iobinding(binding, executor.run_options)
+            executor.run(binding)
         except Exception as error:
             forget_last_error()
             raise RunError(

@@ -56,8 +56,16 @@ def check_cuda() -> list[Finding]:
 
 def forget_last_error() -> None:
     """The CUDA runtime keeps a failure until it is asked, and would blame the thread's next launch for it."""
-    with contextlib.suppress(OSError):
-        ctypes.CDLL(f"libcudart.so.{_cuda_major()}", os.RTLD_NOLOAD).cudaGetLastError()
+    if (cudart := loaded_library("cudart")) is not None:
+        cudart.cudaGetLastError()
+
+
+def loaded_library(name: str) -> ctypes.CDLL | None:
+    """The copy of a CUDA library that ONNX Runtime uses."""
+    try:
+        return ctypes.CDLL(f"lib{name}.so.{_cuda_major()}", os.RTLD_NOLOAD)
+    except OSError:
+        return None
 
 
 def _cuda_major() -> int | None:

@@ -51,6 +51,13 @@ inline Status make_output(const Api& api, void* context, int position, const Int
   return api.GetTensorMutableData(value, &data);
 }
 
+// Only a running op can get at a session's cuBLAS handle. See kl_ort_find_cublas.
+static struct { void *stream, *cublas; } asked;
+
+inline void find_cublas(const Api& api, void* context) {
+  if (Status status = api.KernelContext_GetResource(context, 1, kCublasHandle, &asked.cublas)) api.ReleaseStatus(status);
+}
+
 inline Status compute(void* self, void* context) {
   const Kernel& kernel = *static_cast<Kernel*>(self);
   const Api& api = *kernel.api;
@@ -68,6 +75,7 @@ inline Status compute(void* self, void* context) {
   }
   if (op.scratch) KL_ORT(make_output(api, context, op.output_count, &planned.scratch_bytes, 1, scratch));
   KL_ORT(api.KernelContext_GetGPUComputeStream(context, &stream));
+  if (stream && stream == acquire(asked.stream)) find_cublas(api, context);
   if (launch(op, kernel.node, planned, inputs, outputs, scratch, stream, error)) return nullptr;
   return api.CreateStatus(kFail, error.text);
 }
@@ -143,6 +151,12 @@ static Status register_ops(void* options, const Api& api) {
 }
 
 }  // namespace kl::ort
+
+// Has the ops that run on `stream` look for cuBLAS, and gives what those of the previous call found.
+KL_EXPORT void* kl_ort_find_cublas(void* stream) {
+  kl::release(kl::ort::asked.stream, stream);
+  return __atomic_exchange_n(&kl::ort::asked.cublas, nullptr, __ATOMIC_ACQ_REL);
+}
 
 KL_EXPORT kl::ort::Status RegisterCustomOps(void* options, const kl::ort::ApiBase* base) {
   if (const kl::ort::Api* api = base->GetApi(kl::ort::kApiVersion)) return kl::ort::register_ops(options, *api);

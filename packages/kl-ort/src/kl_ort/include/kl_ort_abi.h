@@ -8,6 +8,7 @@ namespace kl::ort {
 
 constexpr uint32_t kApiVersion = 18;
 constexpr int kFail = 1, kInvalidArgument = 2, kUint8 = 2;
+constexpr int kCublasHandle = 10002;
 
 using Status = void*;
 
@@ -23,9 +24,11 @@ using Status = void*;
   X(GetTensorTypeAndShape, 65, Status, void*, void**)                         \
   X(KernelContext_GetInput, 90, Status, void*, size_t, void**)                \
   X(KernelContext_GetOutput, 91, Status, void*, size_t, const int64_t*, size_t, void**) \
+  X(ReleaseStatus, 93, void, Status)                                          \
   X(ReleaseTensorTypeAndShapeInfo, 99, void, void*)                           \
   X(KernelContext_GetGPUComputeStream, 193, Status, void*, void**)            \
-  X(KernelInfo_GetNodeName, 244, Status, const void*, char*, size_t*)
+  X(KernelInfo_GetNodeName, 244, Status, const void*, char*, size_t*)         \
+  X(KernelContext_GetResource, 265, Status, void*, int, int, void**)
 
 struct Api {
 #define KL_DECLARE(name, slot, Result, ...)                           \
