@@ -14,10 +14,10 @@ from systems import WORKLOADS
 from corpus.workloads import Decoder
 from support import assert_matches
 
-WARM_UP, CALLS = 20, 70
+WARM_UP_SECONDS, CALLS = 0.03, 70
 SHAPES = [(batch, seq) for batch in (1, 2, 3, 8) for seq in (16, 37, 128, 203, 512)]
 
-calls = {}
+calls, models = {}, {}
 
 
 def start(cache):
@@ -49,7 +49,7 @@ def prepare(system, name):
     except Exception as error:
         traceback.print_exc()
         return f"{type(error).__name__}: {str(error).strip().splitlines()[0][:120]}"
-    calls[name] = made
+    calls[name], models[name] = made, (module, inputs)
     return seconds
 
 
@@ -65,15 +65,17 @@ def one_core():
 
 
 def medians_us(in_turn):
-    times = [[] for _ in in_turn]
+    """The first calls of a process that has slept are slow, until the CPU and the GPU are up to speed."""
+    times, first = [[] for _ in in_turn], time.perf_counter() + WARM_UP_SECONDS * len(in_turn)
     with one_core():
-        for _ in range(WARM_UP + CALLS):
+        while len(times[0]) < CALLS or time.perf_counter() < first + WARM_UP_SECONDS:
+            counts = time.perf_counter() > first
             for call, taken in zip(in_turn, times, strict=True):
                 begun = time.perf_counter()
                 call()
                 torch.cuda.synchronize()
-                taken.append(time.perf_counter() - begun)
-    return [statistics.median(taken[WARM_UP:]) * 1e6 for taken in times]
+                taken += [time.perf_counter() - begun] * counts
+    return [statistics.median(taken) * 1e6 for taken in times]
 
 
 def measure(name):

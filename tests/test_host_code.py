@@ -217,6 +217,12 @@ class Caching(torch.nn.Module):
         return scaled(x) + self.table + TABLES["ones"]
 
 
+def test_a_module_may_hold_keys_that_cannot_be_compared():
+    module = Function(scaled)
+    module.timings = {triton.Config({"BLOCK": 1}): 1.0}
+    check(kl.compile(module, torch.randn(3), backends=["reference"]), lambda x: x * 2, [torch.randn(3)])
+
+
 def test_no_fake_tensor_is_left_in_the_users_caches():
     module = Caching()
     compiled = kl.compile(module, torch.randn(4, 3), backends=["reference"])

@@ -17,12 +17,15 @@ NAMES = [name for name, case in CASES.items() if case.build.__module__ == librar
 READ_THE_DATA = {"liger_cross_entropy", "liger_moe", "fla_chunk_gated_delta_varlen"}
 # Their kernels take a size itself as a constexpr.
 TOO_MANY_VARIANTS = {"liger_mhc", "liger_neighborhood_attention"}
+FIX_THE_BATCH = {"liger_multi_token_attention"}
 LINE = r"(liger_kernel|fla)/[\w/]+\.py:\d+"
 
 
-def narrowest(module, inputs):
+def narrowest(compiled, module, inputs):
+    """Triton multiplies float32 matrices in TF32, which has the digits of float16."""
     kinds = {tensor.dtype for tensor in (*inputs, *module.parameters())}
-    return torch.bfloat16 if torch.bfloat16 in kinds else None
+    tf32 = any(".tf32" in ptx.read_text() for ptx in compiled.path.glob("kernels/*.ptx"))
+    return torch.bfloat16 if torch.bfloat16 in kinds else torch.float16 if tf32 else None
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -38,7 +41,7 @@ def test_static_and_dynamic(name, monkeypatch):
         return
     compiled = kl.compile(module, inputs, name=name, backends=["onnx"])
     for turn in range(4):
-        check(compiled, module, [tensor.roll(turn) for tensor in inputs], "onnx", narrowest(module, inputs))
+        check(compiled, module, [tensor.roll(turn) for tensor in inputs], "onnx", narrowest(compiled, module, inputs))
     print("static is right")
     options = {"name": name, "backends": ["onnx"], "dynamic_shapes": dynamic_shapes(case.axes)}
     if name in TOO_MANY_VARIANTS:
@@ -46,8 +49,11 @@ def test_static_and_dynamic(name, monkeypatch):
             kl.compile(module, inputs, **options)
         return
     compiled = kl.compile(module, inputs, **options)
-    for sizes in [(3, 203), (2, 80)] * 2:
-        check(compiled, module, case(*sizes)[1], "onnx", narrowest(module, inputs))
+    if name in FIX_THE_BATCH:
+        with pytest.raises(kl.InputError, match=f"{LINE} needs batch == 2"):
+            compiled.run(case(3, 203)[1])
+    for sizes in [(2 if name in FIX_THE_BATCH else 3, 203), (2, 80)] * 2:
+        check(compiled, module, case(*sizes)[1], "onnx", narrowest(compiled, module, inputs))
 
 
 @pytest.mark.parametrize("name", workloads.WORKLOADS)

@@ -58,7 +58,7 @@ CASES = {
     "activations": lambda x: (F.softplus(x), x.cos() * x.sin(), F.leaky_relu(x), F.logsigmoid(x), x.exp().reciprocal()),
     "promotion": lambda x: ((x > 0) * x, (x * 9).int() + 0.5, (x > 0).long().sum(1), (x * 9).long() // 2, ~(x < 1) & (x > 0)),
     "selection": lambda x: (torch.where(x > 0, x, 0.5), x.masked_fill(x < 0, -math.inf), torch.maximum(x, x.flip(-1))),
-    "reductions": lambda x: (x.sum(), x.mean(1), x.amax((0, 2)), x.var(-1), x.cumsum(1), x.softmax(1), x.norm(dim=-1)),
+    "reductions": lambda x: (x.sum(), x.mean(1), x.amax((0, 2)), x.var(-1), x.std((1, 2), correction=0), x.cumsum(1), x.softmax(1), x.norm(dim=-1)),
     "norms": lambda x: (F.layer_norm(x, (12,), weight("vector", x)), F.rms_norm(x, (12,), eps=1e-5), F.normalize(x, dim=-1)),
     "products": lambda x: (F.linear(x, weight("matrix", x), weight("vector", x)), x @ x.mT, torch.einsum("bsd,btd->bst", x, x)),
     "convolution": lambda x: F.conv1d(x.transpose(1, 2), weight("filter", x), weight("vector", x), padding=1, groups=12),

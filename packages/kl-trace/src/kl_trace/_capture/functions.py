@@ -131,7 +131,9 @@ def _attention(
         scores = torch.where(attn_mask, scores, -math.inf) if attn_mask.dtype == torch.bool else scores + attn_mask
     weights = scores.softmax(-1)
     if attn_mask is not None:
-        weights = torch.where(scores.amax(-1, keepdim=True) == -math.inf, 0.0, weights)
+        # A row that may see nothing gives zeros. Layers share their mask, so they share this too.
+        allowed = attn_mask if attn_mask.dtype == torch.bool else attn_mask != -math.inf
+        weights = torch.where(allowed.to(wide).sum(-1, keepdim=True) > 0, weights, 0.0)
     result = (weights @ v).to(query.dtype)
     # The fused kernels give the result the query's order in memory, and models count on it.
     heads_inside = query.ndim == 4 and query.stride(1) < query.stride(2)

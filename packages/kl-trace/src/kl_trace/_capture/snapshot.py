@@ -109,7 +109,7 @@ class Snapshot:
             self._saved.append((value, items, label, owned))
         owned = owned and not isinstance(value, types.FunctionType)
         for key, item in items if depth else ():
-            if key != "__builtins__":
+            if not (isinstance(key, str) and key == "__builtins__"):
                 self._walk(item, _join(label, key), depth - (key is not None), owned=owned)
 
     def changes(self) -> Iterator[Change]:

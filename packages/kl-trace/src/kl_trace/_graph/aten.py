@@ -15,6 +15,7 @@ from kl_trace._capture.tape import Operation, Ref, Scalar, leaves, map_leaves
 from kl_trace._graph import torchlib
 from kl_trace._graph.builder import Builder
 from kl_trace._graph.dag import Value
+from kl_trace._sizes.symbols import product
 
 aten = torch.ops.aten
 
@@ -100,7 +101,7 @@ def lower(g: Builder, event: Operation, read: Callable[[Ref], Value]) -> list[Va
     made = _RULES[op](g, out, *args, **kwargs) if op in _RULES else NotImplemented
     if made is NotImplemented:
         made = torchlib.call(g, op, args, kwargs)
-    values = list(made) if isinstance(made, (list, tuple)) else [made]
+    values = list(made)[: len(event.outputs)] if isinstance(made, (list, tuple)) else [made]
     values += [None] * (len(event.outputs) - len(values))
     return [ref and value and _conform(g, value, ref) for ref, value in zip(event.outputs, values, strict=True)]
 
@@ -234,6 +235,20 @@ def _embedding(g: Builder, out: Ref, table: Value, indices: Value, *_: Any) -> V
 @_rule(aten._softmax.default)
 def _softmax(g: Builder, out: Ref, value: Value, dim: int, half_to_float: bool) -> Value:
     return g.op("Softmax", g.cast(value, out.dtype), axis=dim) if value.dims else g.fill(1, out.dtype, ())
+
+
+@_rule(aten.var_mean.correction, aten.var.correction)
+def _var_mean(
+    g: Builder, out: Ref, value: Value, dim: Any = None, correction: Any = None, keepdim: bool = False
+) -> Any:
+    """The count stays an expression. Reading it from the shape would put nodes on the host."""
+    axes = [axis % len(value.dims) for axis in dim or range(len(value.dims))] if value.dims else []
+    count = product(value.dims[axis] for axis in axes)
+    mean = g.op("ReduceMean", value, g.sizes(axes))
+    centred = g.op("Sub", value, mean)
+    total = g.op("ReduceSum", g.op("Mul", centred, centred), g.sizes(axes))
+    freedom = g.op("Sub", g.scalar(count, value.dtype), g.scalar(1 if correction is None else correction, value.dtype))
+    return [g.op("Reshape", part, g.sizes(out.sizes)) for part in (g.op("Div", total, g.op("Relu", freedom)), mean)]
 
 
 @_rule(aten.bmm.default)

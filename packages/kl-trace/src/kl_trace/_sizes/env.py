@@ -118,7 +118,7 @@ class SizeEnv(ShapeEnv):
 
     def _at_general_sizes(self, relation: Any, orders: bool) -> Any:
         """The relation's truth if all that it asks is whether some size is above 1."""
-        left, right = relation.args
+        left, right = (side.replace(_is_exact_division, lambda d: sympy.cancel(d.args[0] / d.args[1])) for side in relation.args)
         if type(left).__name__ in ("Mod", "PythonMod") and right == 0 and self._is_size(left.args[1] / left.args[0]):
             return relation.func(1, 0) if orders else relation
         if _is_density(left):
@@ -141,6 +141,10 @@ class SizeEnv(ShapeEnv):
         raise data_dependent(f"calls {self.operators[0] if self.operators else 'an operator'} for a result's size")
 
     create_unbacked_symfloat = create_unbacked_symbool = create_unbacked_symint
+
+
+def _is_exact_division(value: Any) -> bool:
+    return type(value).__name__ == "FloorDiv" and bool(sympy.cancel(value.args[0] / value.args[1]).is_integer)
 
 
 def _is_density(value: Any) -> bool:
