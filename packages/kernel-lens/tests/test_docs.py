@@ -1,0 +1,119 @@
+"""The manual's code runs, and it describes what exists."""
+
+import ast
+import dataclasses
+import inspect
+import re
+import runpy
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+import tomllib
+import typer
+from typer.testing import CliRunner
+
+import kernel_lens as kl
+from kernel_lens import testing
+from kernel_lens._cli import app
+
+ROOT = Path(__file__).parents[3]
+PAGES = [
+    *(f"docs/{name}.md" for name in ("api", "cli", "backends", "troubleshooting")),
+    "packages/kernel-lens/README.md",
+]
+PUBLIC = """
+    BackendError Bound BuildError BundleError Check CompiledModel DeviceArray ExpressionError InputError Kernel
+    KernelLensError KernelSpec Profile Profiler RunError TraceError UsageError ValidationError Verification
+    compile extract_libs load set_verbose
+"""
+
+
+def blocks(page, language):
+    found = re.findall(f"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
+    assert found
+    return found
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("page", "printed"), [("docs/api.md", "launch 0, of 'gate'"), ("packages/kernel-lens/README.md", "tensor([[")]
+)
+def test_the_python_examples_run(folder, capsys, page, printed):
+    (folder / "script.py").write_text("\n".join(blocks(page, "python")))
+    runpy.run_path(str(folder / "script.py"))
+    assert printed in capsys.readouterr().out
+
+
+def test_the_commands_run(folder):
+    (folder / "doubler.py").write_text(*blocks("docs/cli.md", "python"))
+    for line in "".join(blocks("docs/cli.md", "sh")).splitlines():
+        program, *arguments = shlex.split(line)
+        result = CliRunner().invoke(app, arguments, catch_exceptions=False)
+        assert (program, result.exit_code) == ("kernel-lens", 0) and result.stdout, result.output
+
+
+def test_the_documented_backend_conforms(folder):
+    backend, tests = blocks("docs/backends.md", "python")
+    ((group, entries),) = tomllib.loads(*blocks("docs/backends.md", "toml"))["project"]["entry-points"].items()
+    (folder / "my_backend.py").write_text(backend)
+    (info := folder / "my_backend-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: my-backend\nVersion: 1\n")
+    (info / "entry_points.txt").write_text(f"[{group}]\nmine = {entries['mine']}\n")
+    exec(tests, scope := {})
+    checks = [check for name, check in inspect.getmembers(scope["TestMine"]()) if name.startswith("test_")]
+    assert len(checks) > 10
+    for check in checks:
+        check()
+
+
+def test_each_message_in_troubleshooting_exists():
+    trees = (ast.parse(file.read_text()) for file in ROOT.glob("packages/*/src/**/*.py"))
+    texts = "\n".join(str(node.value) for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant))
+    cells = re.findall(r"^\| (`.*?`) \|", (ROOT / "docs/troubleshooting.md").read_text(), re.M)
+    assert len(cells) > 40
+    assert [message for cell in cells for message in re.findall("`(.*?)`", cell) if message not in texts] == []
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", (ROOT / page).read_text()):
+        target = (ROOT / page).parent / path if path else ROOT / page
+        assert target.exists()
+        if anchor:
+            headings = re.findall("^#+ (.*)", target.read_text(), re.M)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_public_api_is_fixed_and_documented():
+    assert kl.__all__ == PUBLIC.split() and testing.__all__ == ["BackendSuite"]
+    assert {name for name in vars(kl) if not name.startswith("_")} == {*kl.__all__, "testing"}
+    names = [
+        *kl.__all__,
+        *inspect.signature(kl.compile).parameters,
+        *inspect.signature(kl.CompiledModel.verify).parameters,
+    ]
+    names += [name for kind in (kl.CompiledModel, kl.Kernel, kl.Profiler, kl.Profile) for name in dir(kind)]
+    names += [field.name for kind in (kl.Check, kl.Profile, kl.Verification) for field in dataclasses.fields(kind)]
+    words = set(re.findall(r"\w+", (ROOT / "docs/api.md").read_text()))
+    assert [name for name in names if not name.startswith("_") and name not in words] == []
+    errors = [getattr(kl, name) for name in kl.__all__ if name.endswith("Error")]
+    assert all(issubclass(error, kl.KernelLensError) for error in errors)
+
+
+def test_each_option_is_documented():
+    _, *sections = re.split("^## ", (ROOT / "docs/cli.md").read_text(), flags=re.M)
+    described = {section.split()[0]: section for section in sections}
+    commands = typer.main.get_command(app).commands
+    assert commands.keys() == described.keys()
+    for name, command in commands.items():
+        options = {option for param in command.params for option in param.opts if option.startswith("--")}
+        assert [option for option in options - {"--json"} if option not in described[name]] == []
