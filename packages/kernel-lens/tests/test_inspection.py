@@ -8,6 +8,7 @@ from lens_models import TwoSteps, scale, shift_kernel
 from lens_models import two_steps as make_two_steps
 
 import kernel_lens as kl
+from kl_core import remove_cached
 from support import assert_matches, both_backends, compile_function, device_of
 
 
@@ -93,3 +94,11 @@ def test_the_profiler_times_the_model_its_module_and_each_launch(backend, tmp_pa
 def test_the_profiler_names_a_wrong_option(two_steps, options, cause):
     with pytest.raises(kl.UsageError, match=cause):
         kl.load(two_steps).get_profiler().profile(**options)
+
+
+def test_launches_are_seen_in_a_library_whose_file_was_removed(empty_cache):
+    """The second bundle has the first one's path, so the loader serves it from the first one's mapping."""
+    for _ in range(2):
+        with kl.compile(**make_two_steps(), backends="reference") as compiled:
+            assert len(compiled.get_profiler().profile(repeats=1).launches) == 2
+        remove_cached(compiled.name)

@@ -1,10 +1,12 @@
 """`verify` finds what differs, names the launch, and lets pass what may differ."""
 
+from typing import NamedTuple
+
 import pytest
 import torch
 import triton
 import triton.language as tl
-from lens_models import ROWS, TwoSteps, scale, two_steps
+from lens_models import ROWS, TwoSteps, scale, scale_kernel, two_steps
 
 import kernel_lens as kl
 from corpus.registry import Call
@@ -191,3 +193,37 @@ def test_a_corner_outside_the_conditions_gives_way_to_its_neighbour():
     compiled = compile_function(whole_blocks, [torch.randn(16, 6)], dynamic_shapes=shapes)
     result = compiled.verify(Function(whole_blocks))
     assert rows_of(result) >= {8, 16, 40} and not rows_of(result, "skipped")
+
+
+class Pair(NamedTuple):
+    left: torch.Tensor
+    right: torch.Tensor
+
+    def total(self):
+        return self.left + self.right
+
+
+class Nested(torch.nn.Module):
+    def forward(self, pair, times, *, extra):
+        return {"sum": scale(pair.total(), times) - extra["a"] * extra["b"][0], "same": pair.left, "none": None}
+
+
+def test_nested_arguments_keep_their_classes_and_places():
+    a, b, c, d = torch.randn(4, 5)
+    compiled = kl.compile(Nested(), (Pair(a, b), 3.0), kwargs={"extra": {"a": c, "b": [d]}}, backends="reference")
+    assert compiled.verify(Nested(), (Pair(d, c), 3.0), kwargs={"extra": {"b": [a], "a": b}}).ok
+
+
+@both_backends
+def test_a_kernel_that_is_warmed_up_and_launched_directly(backend):
+    def forward(x, factor=2.0):
+        out = torch.empty_like(x)
+        kernel = scale_kernel.warmup(x, out, x.numel(), factor, BLOCK=128, grid=(1,))
+        kernel._init_handles()
+        kernel[(min(kernel.n_regs, 1), 1, 1)](x, out, x.numel(), factor, 128)
+        return out
+
+    compiled = compile_function(forward, [torch.randn(100)], backend)
+    assert compiled.verify(Function(forward)).ok
+    with pytest.raises(kl.ValidationError, match="launch 0"):
+        compiled.verify(Function(lambda x: forward(x, 3.0)))

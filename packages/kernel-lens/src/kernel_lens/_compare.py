@@ -12,7 +12,7 @@ from kernel_lens._observer import Event, observing
 from kl_core import InputError, RunError, Runner, UsageError
 
 if TYPE_CHECKING:
-    from kl_trace import Eager, Inputs
+    from kl_trace import Eager
 
 _NO_MEMORY = re.compile("out.of.memory|failed to allocate|can't allocate", re.IGNORECASE)
 
@@ -39,17 +39,15 @@ def format_sizes(sizes: Mapping[str, int]) -> str:
     return ", ".join(f"{name}={size}" for name, size in sizes.items()) or "the example's shapes"
 
 
-def compare(
-    eager: Eager, runners: Mapping[str, Runner], inputs: Inputs, sizes: dict[str, int], runs: int
-) -> list[Check]:
+def compare(eager: Eager, runners: Mapping[str, Runner], sizes: dict[str, int], runs: int) -> list[Check]:
     """Each runner goes `runs` times, since later runs are replayed. The module must run at the inputs' own sizes."""
     from kl_trace import Rejected
 
     try:
-        case = _Case(eager, inputs.at(sizes), sizes)
+        case = _Case(eager, eager.inputs.at(sizes), sizes)
         return [case.check(name, runner, runs) for name, runner in runners.items()]
     except Rejected as error:
-        if sizes == inputs.sizes and not _NO_MEMORY.search(str(error)):
+        if sizes == eager.inputs.sizes and not _NO_MEMORY.search(str(error)):
             raise UsageError(
                 f"The module does not run at {format_sizes(sizes)}. {error}",
                 "Pass the module that was compiled, on the inputs' device, and inputs that it accepts.",
@@ -95,10 +93,9 @@ class _Case:
     def _run(self, runner: Runner) -> dict[str, Any]:
         from kl_trace import call_and_collect
 
-        signature = runner.bundle.manifest.signature
-        if signature.states:
+        if runner.bundle.manifest.signature.states:
             runner.reset_state()
-        return call_and_collect(runner.run, signature, self._tensors)
+        return call_and_collect(runner.run, self._eager.inputs, self._tensors)
 
     def _first_problem(self, values: dict[str, Any]) -> str | None:
         if odd := sorted(values.keys() ^ self._expected.values.keys()):

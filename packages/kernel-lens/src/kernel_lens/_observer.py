@@ -17,7 +17,8 @@ import numpy as np
 
 from kl_core import CudaRunner, Launch, Runner, cuda_call
 
-_PLUGIN = re.compile(rb" (/.*/lib\w+_[0-9a-f]{16}\.so)")  # As kl_codegen.build_library names them.
+# The names are those that kl_codegen.build_library gives.
+_PLUGIN_CODE = re.compile(rb"^(\w+)-\w+ r-xp .*/lib\w+_[0-9a-f]{16}\.so", re.MULTILINE)
 
 
 class _Event(ctypes.Structure):
@@ -72,11 +73,15 @@ _OBSERVER = ctypes.CFUNCTYPE(None, POINTER(_Event))(_dispatch)
 
 
 def _loaded_plugins() -> list[ctypes.CDLL]:
-    """A runtime may be using any copy of a bundle's library, so these are all that the process has mapped."""
-    libraries = []
-    for path in set(_PLUGIN.findall(Path("/proc/self/maps").read_bytes())):
-        with contextlib.suppress(OSError):
-            libraries.append(ctypes.CDLL(os.fsdecode(path), os.RTLD_NOLOAD))
+    """A runtime may be using any copy of a bundle's library, so these are all that the process has mapped.
+
+    The cache may have moved or removed the file since, so each is opened by the name that the loader knows it by.
+    """
+    libraries, dladdr = [], ctypes.CDLL("libdl.so.2").dladdr
+    for address in _PLUGIN_CODE.findall(Path("/proc/self/maps").read_bytes()):
+        info = (c_char_p * 4)()  # Dl_info, which starts with that name.
+        if dladdr(c_void_p(int(address, 16)), info):
+            libraries.append(ctypes.CDLL(os.fsdecode(info[0]), os.RTLD_NOLOAD))
     return [library for library in libraries if hasattr(library, "kl_set_observer")]
 
 

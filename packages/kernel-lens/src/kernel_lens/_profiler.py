@@ -99,7 +99,7 @@ class Profiler:
 
         if repeats is not None and (type(repeats) is not int or repeats < 1):
             raise UsageError(f"repeats={repeats!r} is not valid.", "Give a whole number from 1.")
-        manifest, signature = self._bundle.manifest, self._bundle.manifest.signature
+        manifest = self._bundle.manifest
         with contextlib.closing(LoadedModel(self._bundle)) as loaded:
             backend, runner = self._backend, loaded.runner(self._backend)
             device = device_for({backend: runner}, self._model, (self._given, self._kwargs))
@@ -109,17 +109,16 @@ class Profiler:
             clock, (warmup, usual) = Clock(device, on_gpu=on_gpu), _ON_GPU if on_gpu else _INTERPRETED
 
             def latency(call: Callable[[Any, Any], Any]) -> float:
-                tensors = inputs.at(point)
-                arguments = signature.args.build(tensors), signature.kwargs.build(tensors)
+                arguments = inputs.arguments(inputs.at(point))
                 return _median_ms(lambda: call(*arguments), clock, warmup, repeats or usual)
 
             logger.info("Timing %s at %s", backend, format_sizes(point))
             ours, theirs = latency(runner.run), None
-            launches = _time_launches(runner, inputs.at(point), clock, on_gpu)
+            launches = _time_launches(runner, inputs.arguments(inputs.at(point)), clock, on_gpu)
         if self._model is not None:
             logger.info("Timing PyTorch")
             try:
-                with Eager(self._model, self._bundle, device, interpreted=not on_gpu).unwatched(point) as call:
+                with Eager(self._model, self._bundle, inputs, interpreted=not on_gpu).unwatched(point) as call:
                     theirs = latency(call)
             except Rejected as error:
                 raise UsageError(str(error), "Pass the compiled module, and inputs that it accepts.") from error
@@ -149,9 +148,9 @@ def _median_ms(call: Callable[[], Any], clock: Clock, warmup: int, repeats: int)
     return statistics.median(times[warmup:])
 
 
-def _time_launches(runner: Runner, tensors: list[Any], clock: Clock, on_gpu: bool) -> tuple[LaunchTime, ...]:
+def _time_launches(runner: Runner, arguments: Any, clock: Clock, on_gpu: bool) -> tuple[LaunchTime, ...]:
     """The run of middling length among a few."""
-    manifest, signature = runner.bundle.manifest, runner.bundle.manifest.signature
+    manifest = runner.bundle.manifest
     marks: list[tuple[Event, Any]] = []
     runs, queueing = [], 0.0
     with observing(runner, lambda event: marks.append((event, clock.mark(event.stream))), on_gpu=on_gpu):
@@ -159,7 +158,7 @@ def _time_launches(runner: Runner, tensors: list[Any], clock: Clock, on_gpu: boo
             marks.clear()
             clock.hold(2 * queueing)
             start = time.perf_counter()
-            runner.run(signature.args.build(tensors), signature.kwargs.build(tensors))
+            runner.run(*arguments)
             queueing = queueing or time.perf_counter() - start
             clock.wait()
             runs.append(

@@ -61,15 +61,15 @@ def _compare(staged: Bundle, traced: Traced, backend: str, runner: Runner) -> bo
     manifest, example = staged.manifest, traced.example
     logger.info("Comparing %s with PyTorch", backend)
     interpreted = isinstance(runner, HostRunner)
-    eager = Eager(example.module, staged, example.device, interpreted=interpreted, states=traced.state_tensors)
     inputs = Inputs(manifest, example.device, example.args, example.kwargs)
+    eager = Eager(example.module, staged, inputs, interpreted=interpreted, states=traced.state_tensors)
     limit = max(_GROWTH * largest_tensor(manifest, inputs.sizes), _SMALL)
     others = (sizes for sizes in neighbours(manifest, inputs.sizes) if largest_tensor(manifest, sizes) <= limit)
     complete = True
     for attempts in ([inputs.sizes], itertools.islice(others, _ATTEMPTS)):
         check = None
         for sizes in attempts:
-            (check,) = compare(eager, {backend: runner}, inputs, sizes, 1)
+            (check,) = compare(eager, {backend: runner}, sizes, 1)
             if check.status != "skipped":
                 Verification(manifest.name, (check,)).require("Nothing was published. validate=False skips this check.")
                 break

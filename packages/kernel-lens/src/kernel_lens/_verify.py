@@ -102,7 +102,7 @@ def verify(
             group = {name: runner for name, runner in runners.items() if isinstance(runner, HostRunner) == on_host}
             if not group:
                 continue
-            eager = Eager(model, bundle, device, interpreted=on_host)
+            eager = Eager(model, bundle, inputs, interpreted=on_host)
             limit = max_elements or (_MAX_INTERPRETED if eager.interpreted else _MAX_ELEMENTS)
             limit = int(max(limit, largest_tensor(manifest, inputs.sizes)))
             for sizes in across_range(manifest, inputs.sizes, limit) if whole_range else [inputs.sizes]:
@@ -111,5 +111,5 @@ def verify(
                     checks += [Check(name, sizes, "skipped", reason) for name in group]
                     continue
                 logger.info("Comparing %s with PyTorch at %s", ", ".join(group), format_sizes(sizes))
-                checks += compare(eager, group, inputs, sizes, 1 if eager.interpreted else _GPU_RUNS)
+                checks += compare(eager, group, sizes, 1 if eager.interpreted else _GPU_RUNS)
     return Verification(manifest.name, tuple(checks))

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from kl_core import Bundle, RunError, Signature, Tree, UsageError, arch_fits, state_file
+from kl_core import Bundle, RunError, Tree, UsageError, arch_fits, state_file
 from kl_trace._capture.no_gpu import pretend_gpu
 from kl_trace._capture.snapshot import Snapshot
+from kl_trace._check.inputs import Inputs
 from kl_trace._check.launches import EagerLaunches, Watch
 from kl_trace._check.modes import AsTraced, Disturbance, Disturbed
 from kl_trace._eager import preserved
@@ -30,9 +31,10 @@ class Rejected(Exception):
     """The module itself does not run on these inputs. The text says why."""
 
 
-def call_and_collect(call: Call, signature: Signature, tensors: Sequence[torch.Tensor]) -> Values:
+def call_and_collect(call: Call, inputs: Inputs, tensors: Sequence[torch.Tensor]) -> Values:
     """What `call` returns for copies of `tensors`, and what it makes of them. State shows in a second call."""
     values: Values = {}
+    signature = inputs.signature
 
     def keep(tensor: torch.Tensor, label: str) -> Tree:
         values[label + suffix] = tensor.clone() if signature.states else tensor
@@ -40,7 +42,7 @@ def call_and_collect(call: Call, signature: Signature, tensors: Sequence[torch.T
 
     for suffix in ("", " of the second call")[: 2 if signature.states else 1]:
         copies = [tensor.clone() for tensor in tensors]
-        tree_of(call(signature.args.build(copies), signature.kwargs.build(copies)), "output", keep)
+        tree_of(call(*inputs.arguments(copies)), "output", keep)
         values |= {f"input {info.label!r}{suffix}": copy for info, copy in zip(signature.inputs, copies, strict=True)}
     return values
 
@@ -67,12 +69,13 @@ class Eager:
         self,
         module: torch.nn.Module,
         bundle: Bundle,
-        device: torch.device,
+        inputs: Inputs,
         *,
         interpreted: bool,
         states: Sequence[torch.Tensor] | None = None,
     ) -> None:
-        self._module, self._bundle, self._device = module, bundle, device
+        self._module, self._bundle, self.inputs = module, bundle, inputs
+        self._device = device = inputs.device
         self._on_gpu = device.type == "cuda"
         self.interpreted = interpreted or not self._on_gpu
         archs = bundle.manifest.archs
@@ -107,7 +110,7 @@ class Eager:
             for tensor in tensors:
                 mode.round(tensor)
         with self._prepared():
-            return call_and_collect(functools.partial(self._call, sizes, mode, watch), manifest.signature, tensors)
+            return call_and_collect(functools.partial(self._call, sizes, mode, watch), self.inputs, tensors)
 
     @contextlib.contextmanager
     def unwatched(self, sizes: Mapping[str, int]) -> Iterator[Call]:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from kl_core import DTYPES, InputError, Manifest, Signature, TensorInfo, UsageError, shape_at
+from kl_core import DTYPES, InputError, Manifest, Signature, TensorInfo, Tree, UsageError, shape_at
 from kl_trace._example import dtype_name, resize
 
 _INT64_MAX = 2**63 - 1
@@ -25,6 +26,19 @@ def integer_ranges(signature: Signature, tensors: Sequence[torch.Tensor]) -> dic
     return found
 
 
+def _nest(tree: Tree, like: Any, tensors: Sequence[torch.Tensor]) -> Any:
+    """As `tree.build`, but a named tuple keeps its class from `like`, since the module may call its methods."""
+    if like is None or not tree.children:
+        return tree.build(tensors)
+    keys = tree.keys if isinstance(like, Mapping) else range(len(tree.children))
+    items = {key: _nest(child, like[key], tensors) for key, child in zip(keys, tree.children, strict=True)}
+    if isinstance(like, Mapping):
+        return items
+    if tree.kind == "namedtuple" and hasattr(like, "_make"):
+        return like._make(items.values())
+    return replace(tree, children=tuple(Tree("tensor", at) for at in range(len(items)))).build(list(items.values()))
+
+
 class Inputs:
     """Repeats or cuts the `given` arguments. With none, floats are normal and integers keep to the example's range.
 
@@ -34,8 +48,9 @@ class Inputs:
     def __init__(
         self, manifest: Manifest, device: torch.device, given: Any = None, kwargs: Mapping[str, Any] | None = None
     ) -> None:
-        self._signature = signature = manifest.signature
-        self._device, self._integers, self.sizes = device, manifest.integers, signature.example
+        self.signature = signature = manifest.signature
+        self.device, self._integers, self.sizes = device, manifest.integers, signature.example
+        self._like = given if isinstance(given, (tuple, list)) else (given,), kwargs
         self._given: list[torch.Tensor] | None = None
         if given is not None or kwargs:
             self._given = tensors = signature.flatten(() if given is None else given, kwargs)
@@ -50,25 +65,30 @@ class Inputs:
 
     def at(self, sizes: Mapping[str, int]) -> list[torch.Tensor]:
         """New dense tensors, the same each time. A `UsageError` says that there are no safe ones."""
-        generator, made = torch.Generator(self._device).manual_seed(0), []
-        for at, info in enumerate(self._signature.inputs):
+        generator, made = torch.Generator(self.device).manual_seed(0), []
+        for at, info in enumerate(self.signature.inputs):
             shape, dtype = shape_at(info.shape, sizes), getattr(torch, info.dtype)
             low, high, ascending = self._integers.get(info.name, (0, 0, False))
             ceiling = self._ceiling(info, low, high, sizes)
             if self._given is not None:
-                tensor = resize(self._given[at], shape).to(self._device)
+                tensor = resize(self._given[at], shape).to(self.device)
                 if sizes != self.sizes and (ceiling < high or ascending):
                     tensor = tensor.long().clamp(max=ceiling)
                     tensor = tensor.sort().values if ascending else tensor
             elif dtype.is_floating_point:
-                tensor = torch.randn(shape, generator=generator, device=self._device)
+                tensor = torch.randn(shape, generator=generator, device=self.device)
             elif ascending:
-                tensor = low + torch.arange(shape[0], device=self._device) * (ceiling - low) // max(shape[0] - 1, 1)
+                tensor = low + torch.arange(shape[0], device=self.device) * (ceiling - low) // max(shape[0] - 1, 1)
             else:
                 ends = min(low, _INT64_MAX - 1), min(ceiling + 1, _INT64_MAX)
-                tensor = torch.randint(*ends, shape, generator=generator, device=self._device)
+                tensor = torch.randint(*ends, shape, generator=generator, device=self.device)
             made.append(tensor.to(dtype))
         return made
+
+    def arguments(self, tensors: Sequence[torch.Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The tensors, nested for a call."""
+        args, kwargs = self._like if self._given is not None else (None, None)
+        return _nest(self.signature.args, args, tensors), _nest(self.signature.kwargs, kwargs, tensors)
 
     def _ceiling(self, info: TensorInfo, low: int, high: int, sizes: Mapping[str, int]) -> int:
         """Integers that fit an axis of the example may index it, so they shrink with it.
@@ -76,7 +96,7 @@ class Inputs:
         Nothing checks an index in a kernel, and on a GPU one that PyTorch refuses ends the CUDA context.
         """
         ceiling = high
-        for other in self._signature.inputs if info.dtype != "bool" else ():
+        for other in self.signature.inputs if info.dtype != "bool" else ():
             before, now = shape_at(other.shape, self.sizes), shape_at(other.shape, sizes)
             for axis in range(len(now)):
                 for old, new in (
