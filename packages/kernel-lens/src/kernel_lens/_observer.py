@@ -80,8 +80,8 @@ def _loaded_plugins() -> list[ctypes.CDLL]:
     libraries, dladdr = [], ctypes.CDLL("libdl.so.2").dladdr
     for address in _PLUGIN_CODE.findall(Path("/proc/self/maps").read_bytes()):
         info = (c_char_p * 4)()  # Dl_info, which starts with that name.
-        if dladdr(c_void_p(int(address, 16)), info):
-            libraries.append(ctypes.CDLL(os.fsdecode(info[0]), os.RTLD_NOLOAD))
+        if dladdr(c_void_p(int(address, 16)), info) and (name := info[0]):
+            libraries.append(ctypes.CDLL(os.fsdecode(name), os.RTLD_NOLOAD))
     return [library for library in libraries if hasattr(library, "kl_set_observer")]
 
 
