@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
 import report
@@ -18,7 +18,7 @@ import triton
 import worker
 from systems import CORPUS, ROOT, SYSTEMS, WORKLOADS
 
-ROUNDS = 3
+ROUNDS, TUNED = 3, "matmul_4096"
 FIRST_RESULT = {
     "kl-ort": "import sys, numpy, kl_ort; kl_ort.load(sys.argv[1]).run(numpy.ones((1, 16, 1024), 'float16'))",
     "eager": "import torch; from corpus.workloads import Decoder; torch.set_default_device('cuda');"
@@ -43,6 +43,7 @@ class Bench:
     def __init__(self, options, folder):
         self.options, self.folder, self.pools = options, folder, {}
         self.systems = [system for system in SYSTEMS if system.__name__ in options.systems]
+        self.engines = [name for name in options.workloads if name in CORPUS and options.tensorrt_python]
         self.results = {"us": {name: {} for name in options.workloads}, "prepare_s": {}}
 
     def ask(self, process, function, *arguments):
@@ -51,29 +52,59 @@ class Bench:
             self.pools[process] = ProcessPoolExecutor(1, spawn, worker.start, (cache,))
         return self.pools[process].submit(function, *arguments)
 
-    def export(self, backend, names):
-        return [self.ask(backend, worker.export, name, backend, self.folder / f"{backend}-{name}") for name in names]
+    def export(self, backend, name):
+        return self.ask(backend, worker.export, name, backend, self.folder / f"{backend}-{name}")
+
+    def script(self, *command):
+        path = os.pathsep.join([str(ROOT / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])])
+        caches = {name: str(self.folder / "scripts" / name) for name in ("KERNEL_LENS_CACHE_DIR", "TRITON_CACHE_DIR")}
+        return subprocess.run(command, env={**os.environ, **caches, "PYTHONPATH": path}, stdout=subprocess.PIPE)
+
+    def on_tensorrt(self, name):
+        bundle, script = self.folder / f"tensorrt-{name}", Path(__file__).with_name("tensorrt_worker.py")
+        return self.script(self.options.tensorrt_python, script, bundle, f"{bundle}.npz")
+
+    def build_engine(self, name, exported):
+        exported.result()
+        self.on_tensorrt(name)
+
+    def first_result(self, label):
+        begun, code = time.perf_counter(), f"{FIRST_RESULT[label]}; import os; os._exit(0)"
+        self.script(sys.executable, "-c", code, self.folder / "onnx-decoder_1x16").check_returncode()
+        return time.perf_counter() - begun
 
     def prepare(self):
-        options, extras = self.options, self.options.extras
-        # The decoder is first, with empty caches. The matmul is tuned last, with the GPU to itself.
-        names = sorted(set(options.workloads) - {"matmul_4096"}, key=lambda name: (name != "decoder_1x16", name))
+        """The decoder comes first, so that it meets empty caches."""
+        extras = self.options.extras
+        names = sorted(set(self.options.workloads) - {TUNED}, key=lambda name: (name != "decoder_1x16", name))
         asked = {(s.__name__, n): self.ask(s.__name__, worker.prepare, s, n) for s in self.systems for n in names}
         depths = {n: self.ask(f"{n} layers", worker.compile_seconds, n) for n in (8, 80) if "compile" in extras}
-        others = [self.ask("rotation", worker.prepare_rotation)] if "rotation" in extras else []
-        others += self.export("onnx", ["decoder_1x16"] * ("start" in extras) + ["decoder_8x512"] * ("memory" in extras))
-        others += self.export("tensorrt", [name for name in names if name in CORPUS] if options.tensorrt_python else [])
-        for future in (*others, *depths.values(), *asked.values()):
-            future.result()
-        if "matmul_4096" in options.workloads:
-            for system in self.systems:
-                asked[system.__name__, "matmul_4096"] = self.ask(system.__name__, worker.prepare, system, "matmul_4096")
-                asked[system.__name__, "matmul_4096"].result()
-            for future in self.export("tensorrt", ["matmul_4096"] if options.tensorrt_python else []):
+        with ThreadPoolExecutor(8) as threads:
+            others = [
+                threads.submit(self.build_engine, n, self.export("tensorrt", n)) for n in names if n in self.engines
+            ]
+            if "rotation" in extras:
+                others.append(self.ask("rotation", worker.prepare_rotation))
+            if "start" in extras:
+                others += [self.export("onnx", "decoder_1x16"), threads.submit(self.first_result, "eager")]
+            if "memory" in extras:
+                others += [
+                    self.export("onnx", "decoder_8x512"),
+                    *(self.ask(f"{k} memory", int) for k in ("eager", "run")),
+                ]
+            for future in others:
                 future.result()
         for (system, name), future in asked.items():
             self.results["prepare_s"].setdefault(name, {})[system] = future.result()
         self.results["compile_s"] = {layers: future.result() for layers, future in depths.items()}
+
+    def tune(self):
+        """Each autotuner gets the GPU to itself."""
+        for system in self.systems if TUNED in self.options.workloads else ():
+            seconds = self.ask(system.__name__, worker.prepare, system, TUNED).result()
+            self.results["prepare_s"].setdefault(TUNED, {})[system.__name__] = seconds
+        if TUNED in self.engines:
+            self.export("tensorrt", TUNED).result()
 
     def latency(self):
         for name, row in self.results["us"].items():
@@ -84,17 +115,10 @@ class Bench:
             row.update({label: statistics.median(times) for label, times in rounds.items()})
 
     def tensorrt(self):
-        script = [self.options.tensorrt_python, Path(__file__).with_name("tensorrt_worker.py")]
-        variables = {**os.environ, "KERNEL_LENS_CACHE_DIR": str(self.folder / "engines")}
-        cases = {name: self.folder / f"tensorrt-{name}" for name in self.options.workloads if name in CORPUS}
-        commands = {name: [*script, path, f"{path}.npz"] for name, path in cases.items()}
-        for process in [subprocess.Popen(c, env=variables, stdout=subprocess.DEVNULL) for c in commands.values()]:
-            process.wait()  # This pass only builds the engines.
-        for name, command in commands.items():
-            done = subprocess.run(command, env=variables, stdout=subprocess.PIPE)
-            if done.returncode == 0:
+        for name in self.engines:
+            if (done := self.on_tensorrt(name)).returncode == 0:
                 found = json.loads(done.stdout.splitlines()[-1])
-                self.results["us"][name]["tensorrt"] = found["run_us"]
+                self.results["us"][name]["run on tensorrt"] = found["run_us"]
                 self.results["tensorrt"] = found["tensorrt"]
 
     def rotation(self):
@@ -103,20 +127,11 @@ class Bench:
     def memory(self):
         runs = {"eager": (None, 20), "run": (self.folder / "onnx-decoder_8x512", 10_000)}
         self.results["memory_mib"] = {
-            label: self.ask(f"memory of {label}", worker.memory_mib, *run).result() for label, run in runs.items()
+            label: self.ask(f"{label} memory", worker.memory_mib, *run).result() for label, run in runs.items()
         }
 
     def start(self):
-        path = os.pathsep.join([str(ROOT / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])])
-        variables = {**os.environ, "PYTHONPATH": path, "TRITON_CACHE_DIR": str(self.folder / "onnx/TRITON_CACHE_DIR")}
-
-        def seconds(code):
-            begun = time.perf_counter()
-            command = [sys.executable, "-c", f"{code}; import os; os._exit(0)", self.folder / "onnx-decoder_1x16"]
-            subprocess.run(command, env=variables, check=True)
-            return time.perf_counter() - begun
-
-        self.results["start_s"] = {label: min(seconds(code) for _ in range(2)) for label, code in FIRST_RESULT.items()}
+        self.results["start_s"] = {label: self.first_result(label) for label in FIRST_RESULT}
 
 
 def main():
@@ -126,10 +141,14 @@ def main():
     options.out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as folder:
         bench = Bench(options, Path(folder))
-        bench.results |= {"card": torch.cuda.get_device_name(), "torch": torch.__version__, "triton": triton.__version__}
+        bench.results |= {
+            "card": torch.cuda.get_device_name(),
+            "torch": torch.__version__,
+            "triton": triton.__version__,
+        }
         extras = [extra for extra in options.extras if extra != "compile"]
         try:
-            for step in ("prepare", "latency", *extras, *["tensorrt"] * bool(options.tensorrt_python)):
+            for step in ("prepare", "tune", "latency", *extras, "tensorrt"):
                 begun = time.perf_counter()
                 getattr(bench, step)()
                 print(f"{step}: {time.perf_counter() - begun:.0f} s", flush=True)

@@ -14,7 +14,7 @@ sys.path[:0] = [str(ROOT / "tests"), str(ROOT / "examples")]
 from corpus.workloads import WORKLOADS as CORPUS  # noqa: E402
 
 # More sets of inputs than a model keeps graphs for, so that each call must move one.
-FRESH_SETS = 11
+FRESH_SETS = 7
 
 
 def liger_llama():
@@ -63,26 +63,23 @@ def kernel_lens(name, module, inputs):
     import kernel_lens as kl
 
     compiled = kl.compile(module, inputs, name=name, backends=["onnx"])
-    compiled.run(inputs)
-    return {"run": lambda: compiled.run(inputs)}
-
-
-def other_forms(name, module, inputs):
-    import kernel_lens as kl
-
-    moving = kl.compile(module, inputs, name=name, backends=["onnx"])
-    with mock.patch.dict(os.environ, KERNEL_LENS_PDL="0"):
-        apart = kl.compile(module, inputs, name=f"{name} apart", backends=["onnx"])
-    with mock.patch.dict(os.environ, KERNEL_LENS_REPLAY="0"):
-        plain = kl.load(name)
-        plain.run(inputs)
     sets = itertools.cycle([tuple(tensor.clone() for tensor in inputs) for _ in range(FRESH_SETS)])
     return {
-        "fresh inputs": lambda: moving.run(next(sets)),
-        "bound": moving.bind(inputs),
-        "bound, no overlap": apart.bind(inputs),
-        "no replay": lambda: plain.run(inputs),
+        "run": lambda: compiled.run(inputs),
+        "run, fresh inputs": lambda: compiled.run(next(sets)),
+        "bound": compiled.bind(inputs),
     }
 
 
-SYSTEMS = [eager, bare_replay, torch_compile, reduce_overhead, aot_inductor, kernel_lens, other_forms]
+def switched_off(name, module, inputs):
+    import kernel_lens as kl
+
+    with mock.patch.dict(os.environ, KERNEL_LENS_PDL="0"):
+        apart = kl.compile(module, inputs, name=name, backends=["onnx"])
+    with mock.patch.dict(os.environ, KERNEL_LENS_REPLAY="0"):
+        plain = kl.load(name)
+        plain.run(inputs)
+    return {"bound, no overlap": apart.bind(inputs), "run, no overlap or replay": lambda: plain.run(inputs)}
+
+
+SYSTEMS = [eager, bare_replay, torch_compile, reduce_overhead, aot_inductor, kernel_lens, switched_off]

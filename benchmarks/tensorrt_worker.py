@@ -16,7 +16,7 @@ import numpy as np
 import kl_trt
 from kl_core import DeviceArray, cuda_driver, get_gpu
 
-CALLS, WARM_UP = 200, 20
+CALLS, WARM_UP = 200, 100
 # Relative to the largest value of an output.
 TOLERANCES = {"float32": 1e-5, "float16": 5e-3}
 

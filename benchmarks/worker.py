@@ -27,6 +27,7 @@ def start(cache):
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "4"
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
     torch.set_grad_enabled(False)
+    torch.cuda.synchronize()
 
 
 def prepare(system, name):
@@ -49,6 +50,7 @@ def prepare(system, name):
     except Exception as error:
         traceback.print_exc()
         return f"{type(error).__name__}: {str(error).strip().splitlines()[0][:120]}"
+    torch.cuda.empty_cache()
     calls[name], models[name] = made, (module, inputs)
     return seconds
 

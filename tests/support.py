@@ -35,6 +35,8 @@ def assert_matches(actual, expected, dtype=None):
         if not isinstance(theirs, torch.Tensor):
             assert ours == theirs
             continue
+        if ours.dtype == theirs.dtype and ours.element_size() > 1 and torch.equal(ours, theirs):
+            continue  # Measuring the difference would take several times a large tensor's memory.
         tolerance = TOLERANCES.get(dtype or theirs.dtype, 0) if theirs.is_floating_point() else 0
         scale = theirs.double().nan_to_num(0, 0, 0).abs().max().item() if theirs.numel() else 0
         torch.testing.assert_close(ours, theirs, rtol=0, atol=tolerance * scale, equal_nan=True)

@@ -128,7 +128,12 @@ def test_built_parts_are_reused_and_never_stale(empty_cache):
         return compiled.run(torch.ones(5), backend="reference")[0].item()
 
     def parts():
-        return {f: f.stat().st_ino for end in ("so", "cubin") for f in empty_cache.rglob(f"*.{end}") if "models" not in f.parts}
+        return {
+            f: f.stat().st_ino
+            for end in ("so", "cubin")
+            for f in empty_cache.rglob(f"*.{end}")
+            if "models" not in f.parts
+        }
 
     assert build() == 2
     first = parts()

@@ -46,7 +46,12 @@ def test_an_empty_grid_is_skipped(backend):
 
 @both_backends
 def test_a_size_of_zero_is_right_or_refused(backend):
-    check(compile_function(lambda x: scaled(x), [torch.randn(0, 3)], backend), lambda x: x * 2, [torch.randn(0, 3)], backend)
+    check(
+        compile_function(lambda x: scaled(x), [torch.randn(0, 3)], backend),
+        lambda x: x * 2,
+        [torch.randn(0, 3)],
+        backend,
+    )
     compiled = compile_function(scaled, [torch.randn(9)], backend, dynamic_shapes=dynamic_shapes([{0: "seq"}]))
     with pytest.raises(kl.InputError, match=r"1\.\.512"):
         compiled.run(torch.randn(0, device=device_of(backend)), backend=backend)
@@ -77,7 +82,9 @@ def test_a_view_that_starts_past_2_to_the_31_elements():
 @both_backends
 def test_an_integer_widens_past_2_to_the_31(backend):
     shapes = dynamic_shapes([{0: "batch"}])
-    compiled = compile_function(lambda x: as_tensor(x.shape[0] * 2**29, x), [torch.randn(2)], backend, dynamic_shapes=shapes)
+    compiled = compile_function(
+        lambda x: as_tensor(x.shape[0] * 2**29, x), [torch.randn(2)], backend, dynamic_shapes=shapes
+    )
     for size in (3, 4, 8):
         assert compiled.run(torch.randn(size, device=device_of(backend)), backend=backend).item() == size * 2**29
 

@@ -1,11 +1,11 @@
 """Each kind of launch gives the numbers of its plain PyTorch twin."""
 
 import pytest
+
+import kernel_lens as kl
 from corpus import patterns
 from corpus.registry import CASES
 from support import assert_matches, both_backends, check, clones, device_of, dynamic_shapes
-
-import kernel_lens as kl
 
 NAMES = [name for name, case in CASES.items() if case.build.__module__ == patterns.__name__]
 

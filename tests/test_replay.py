@@ -142,13 +142,15 @@ def test_inside_the_callers_own_capture(model, module):
 def test_the_bound_form(model, module, enqueues):
     x, out = rows(8), torch.empty(8, 96, device="cuda")
     bound = model.bind(x, outputs=out)
+    model.run(rows(8))
     for turn in range(20):
         x.normal_()
         assert bound() is out
         assert_matches(out, module.reference(x))
         if turn == 10:
             model.run(rows(500))
-    assert len(enqueues) <= 5
+    assert len(enqueues) <= 6
+    assert len(model.runner()._lanes[0]._alive) == 2
     with pytest.raises(kl.InputError, match="contiguous"):
         model.bind(torch.randn(32, 8, device="cuda").t())
     model.close()
@@ -176,6 +178,17 @@ def test_arrays_of_other_libraries_are_not_copied(kind, capfd, monkeypatch):
     monkeypatch.setenv("KERNEL_LENS_DEBUG", "1")
     result = torch.from_dlpack(kl.load(compiled.path).run(kind(x)))
     assert f" x={x.data_ptr():#x} out={result.data_ptr():#x} " in capfd.readouterr().err
+
+
+def test_device_arrays_on_any_stream(model, module):
+    side = torch.cuda.Stream()
+    pairs = []
+    for turn in range(30):
+        x = rows(8 + turn % 2)
+        given = kl.DeviceArray.from_numpy(x.cpu().numpy(), stream=side.cuda_stream if turn % 3 == 0 else 0)
+        pairs.append((model.run(given), module.reference(x)))
+    for ours, theirs in pairs:
+        assert_matches(torch.from_numpy(ours.numpy()).cuda(), theirs)
 
 
 def test_a_node_on_the_cpu_is_reported_and_runs_plainly(caplog):

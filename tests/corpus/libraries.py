@@ -5,6 +5,7 @@ Set LIGER_FUSED_MOE_AUTOTUNE=0 to spare liger_moe about 100 compilations.
 """
 
 import torch
+
 from corpus.registry import BS, case
 
 

@@ -3,8 +3,9 @@
 import torch
 import triton
 import triton.language as tl
-from corpus.registry import BS, Call, case
 from triton.tools.tensor_descriptor import TensorDescriptor
+
+from corpus.registry import BS, Call, case
 
 ANY = "batch, seq"
 

@@ -3,6 +3,7 @@
 import torch
 import triton
 import triton.language as tl
+
 from corpus.patterns import run_affine, run_matmul
 
 

@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+
 from support import both_backends, check, compile_function, device_of, dynamic_shapes
 
 torch.manual_seed(0)
@@ -40,6 +41,17 @@ def updates_input(x):
     return old, x, x.transpose(1, 2)
 
 
+def two_indices(x):
+    rows, columns = torch.arange(x.shape[0], device=x.device), (x[:, 0, :3] > 0).long() - 1
+    return x[rows[:, None], :, columns], x[:, torch.zeros_like(columns) - 1, columns], x[rows, -1]
+
+
+def cache_update(x):
+    cache, places = x * 0 + 1, (x[0, 0, :2] > 0).long() + torch.tensor([0, 5], device=x.device)
+    cache[:, :, places] = x[..., :2]
+    return cache, (x + 2).index_copy_(2, places, x[..., 3:5])
+
+
 def attention(x):
     q = x.unflatten(-1, (2, 6)).transpose(1, 2)
     mask = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool, device=x.device).tril()
@@ -56,22 +68,65 @@ def sizes_as_numbers(x):
 CASES = {
     "elementwise": lambda x: (F.gelu(x), F.silu(x) - 0.1, 2 - x.tanh() / 3, x.abs().rsqrt(), x.clamp(-1, 0.5), x**2),
     "activations": lambda x: (F.softplus(x), x.cos() * x.sin(), F.leaky_relu(x), F.logsigmoid(x), x.exp().reciprocal()),
-    "promotion": lambda x: ((x > 0) * x, (x * 9).int() + 0.5, (x > 0).long().sum(1), (x * 9).long() // 2, ~(x < 1) & (x > 0)),
+    "promotion": lambda x: (
+        (x > 0) * x,
+        (x * 9).int() + 0.5,
+        (x > 0).long().sum(1),
+        (x * 9).long() // 2,
+        ~(x < 1) & (x > 0),
+    ),
     "selection": lambda x: (torch.where(x > 0, x, 0.5), x.masked_fill(x < 0, -math.inf), torch.maximum(x, x.flip(-1))),
-    "reductions": lambda x: (x.sum(), x.mean(1), x.amax((0, 2)), x.var(-1), x.std((1, 2), correction=0), x.cumsum(1), x.softmax(1), x.norm(dim=-1)),
-    "norms": lambda x: (F.layer_norm(x, (12,), weight("vector", x)), F.rms_norm(x, (12,), eps=1e-5), F.normalize(x, dim=-1)),
-    "products": lambda x: (F.linear(x, weight("matrix", x), weight("vector", x)), x @ x.mT, torch.einsum("bsd,btd->bst", x, x)),
-    "convolution": lambda x: F.conv1d(x.transpose(1, 2), weight("filter", x), weight("vector", x), padding=1, groups=12),
-    "views": lambda x: (x.permute(2, 0, 1), x[:, -1], x[0, :, 3], x[..., ::5], x[:, :1].expand_as(x), x.unfold(2, 4, 2)),
+    "reductions": lambda x: (
+        x.sum(),
+        x.mean(1),
+        x.amax((0, 2)),
+        x.var(-1),
+        x.std((1, 2), correction=0),
+        x.cumsum(1),
+        x.softmax(1),
+        x.norm(dim=-1),
+    ),
+    "norms": lambda x: (
+        F.layer_norm(x, (12,), weight("vector", x)),
+        F.rms_norm(x, (12,), eps=1e-5),
+        F.normalize(x, dim=-1),
+    ),
+    "products": lambda x: (
+        F.linear(x, weight("matrix", x), weight("vector", x)),
+        x @ x.mT,
+        torch.einsum("bsd,btd->bst", x, x),
+    ),
+    "convolution": lambda x: F.conv1d(
+        x.transpose(1, 2), weight("filter", x), weight("vector", x), padding=1, groups=12
+    ),
+    "views": lambda x: (
+        x.permute(2, 0, 1),
+        x[:, -1],
+        x[0, :, 3],
+        x[..., ::5],
+        x[:, :1].expand_as(x),
+        x.unfold(2, 4, 2),
+    ),
     "splits": lambda x: (*x.chunk(3, -1), *x.split([5, 7], 2), x.flatten(1), x.unsqueeze(1), x[..., :4].flatten(0, 1)),
     "joins": lambda x: (torch.cat([x, x * 2], 1), torch.stack([x, -x], 2), F.pad(x, (1, 2, 3, 0)), x.repeat(1, 2, 1)),
-    "indexing": lambda x: (x[..., torch.tensor([3, 0, 11])], x.gather(2, (x > 0).long()), weight("matrix", x)[(x > 0).long()]),
+    "indexing": lambda x: (
+        x[..., torch.tensor([3, 0, 11])],
+        x.gather(2, (x > 0).long()),
+        weight("matrix", x)[(x > 0).long()],
+    ),
+    "two_indices": two_indices,
+    "cache_update": cache_update,
     "assignments": assignments,
     "aliases": aliases,
     "updates_input": updates_input,
     "attention": attention,
     "sizes_as_numbers": sizes_as_numbers,
 }
+
+
+def assert_replayed(compiled, backend):
+    """Only a Triton launch can hand cuBLAS a workspace, and these models have none."""
+    assert backend == "reference" or compiled.runner().why_not_replayed in (None, "a run holds a mem_alloc step")
 
 
 @both_backends
@@ -86,7 +141,7 @@ def test_dynamic(name, dtype, backend, monkeypatch):
     compiled = compile_function(CASES[name], [torch.randn(2, 10, 12, dtype=dtype)], backend, dynamic_shapes=shapes)
     for batch, seq in [(2, 10), (3, 7), (1, 5), (4, 1)] * (1 if backend == "reference" else 3):
         check(compiled, CASES[name], [torch.randn(batch, seq, 12, dtype=dtype)], backend, dtype)
-    assert backend == "reference" or compiled.runner().why_not_replayed is None
+    assert_replayed(compiled, backend)
 
 
 @both_backends
@@ -96,4 +151,4 @@ def test_static(name, backend, monkeypatch):
     compiled = compile_function(CASES[name], [torch.randn(2, 10, 12).half()], backend)
     for _ in range(1 if backend == "reference" else 4):
         check(compiled, CASES[name], [torch.randn(2, 10, 12).half()], backend, torch.float16)
-    assert backend == "reference" or compiled.runner().why_not_replayed is None
+    assert_replayed(compiled, backend)

@@ -87,7 +87,7 @@ def test_a_cache_that_cannot_be_written_costs_only_a_warning(trt, tmp_path, capl
 
 
 class Layer:
-    precision = output_type = None
+    name = precision = output_type = None
 
     def __init__(self, kind, inputs, dtype, weights=None):
         self.type, self.weights, self.num_inputs, self.num_outputs = kind, weights, len(inputs), 1
@@ -126,7 +126,7 @@ def test_only_float32_layers_are_pinned_beside_float16():
     layers = [plugin, weights, turned, product, cast, wide, compared]
     assert flags_for(layers) == ["fp16", "obey"]
     free = (None, None)
-    expected = [free, free, free, ("half", "float"), free, ("float", "float"), ("float", None)]
+    expected = [free, free, free, ("float", None), free, ("float", "float"), ("float", None)]
     assert [(layer.precision, layer.output_type) for layer in layers] == expected
 
 

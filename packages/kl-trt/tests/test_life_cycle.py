@@ -10,13 +10,13 @@ import onnx
 import pytest
 import torch
 import triton
-from kernel_lens._reference import attach_driver
 from trt_testing import run_worker
 from trt_testing.cases import ALL, EXAMPLE, NEEDS_V3, OTHER, as_tuple, compile_case, to_numpy
 from trt_testing.graphs import attributes_of, evaluate, setting, stored_graph, without_plugins
 from trt_testing.plugin_host import Host, PluginFailure
 
 import kl_trt
+from kernel_lens._reference import attach_driver
 from kl_core import ONNX_DOMAIN, get_gpu
 
 TOLERANCES = {"float32": 1e-5, "float16": 4e-3}

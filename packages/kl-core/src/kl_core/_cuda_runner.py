@@ -16,7 +16,7 @@ from kl_core._device_array import DeviceArray, release_spare_memory
 from kl_core._errors import InputError, RunError, UsageError
 from kl_core._helpers import strided_copy
 from kl_core._lane import MAX_SHAPES, Lane, OpenExecutor, Plan
-from kl_core._libraries import Library, Torch, library_of, stream_handle
+from kl_core._libraries import Library, Maker, Torch, library_of, stream_handle
 from kl_core._runner import Bound, Runner
 from kl_core._views import View, is_torch, view_of
 
@@ -57,8 +57,9 @@ class CudaRunner(Runner):
         self._lanes: dict[int, Lane] = {}
         self._lock = threading.Lock()
         self._paused = 0
-        # For torch tensors, by shapes, dtypes and devices: all that the checks would find again.
-        self._known: dict[tuple[Any, ...], tuple[Plan, list[Callable[[], Any]], Callable[[], int], int]] = {}
+        # By what `_describers` say of the inputs: all that the checks would find again.
+        self._describers: dict[type, Callable[[Any], tuple[Any, int]]] = {}
+        self._known: dict[tuple[Any, ...], tuple[Plan, list[Maker], Callable[[], int], int]] = {}
         signature = self._signature
         flat = all(child.kind == "tensor" for child in signature.args.children) and not signature.kwargs.children
         self._flat_count = len(signature.inputs) if flat else -1
@@ -68,15 +69,18 @@ class CudaRunner(Runner):
     def run(self, inputs: Any, kwargs: Mapping[str, Any] | None = None, stream: Any = None) -> Any:
         flat = type(inputs) is tuple and len(inputs) == self._flat_count and not kwargs
         arrays = inputs if flat else self._signature.flatten(inputs, kwargs)
-        key: list[Any] = []
-        addresses = []
+        kinds, addresses, describers = [], [], self._describers
         try:
             for array in arrays:
-                key += (array.shape, array.dtype, array.get_device(), array.is_contiguous())
-                addresses.append(array.data_ptr())
-            plan, makers, current_stream, alignment = self._known[tuple(key)]
-        except (AttributeError, KeyError, RuntimeError, TypeError):
-            return self._run_checked(arrays, stream, tuple(key))
+                kind, address = describers[type(array)](array)
+                kinds.append(kind)
+                addresses.append(address)
+            known = self._known.get(tuple(kinds))
+        except (KeyError, RuntimeError):  # Another kind of array, or a tensor with no plain memory.
+            known = None
+        if known is None:
+            return self._run_checked(arrays, stream)
+        plan, makers, current_stream, alignment = known
         for address in addresses:
             if address % alignment or not address:
                 return self._run_checked(arrays, stream)
@@ -87,9 +91,9 @@ class CudaRunner(Runner):
             return self._run_checked(arrays, stream)
         fresh = []
         for make in makers:
-            tensor = make()
-            fresh.append(tensor)
-            addresses.append(tensor.data_ptr())
+            array, address = make()
+            fresh.append(array)
+            addresses.append(address)
         plan.lane.launch(plan, tuple(addresses), handle)
         return fresh[0] if self._returns_one else self._signature.returns.build(fresh, arrays)
 
@@ -189,7 +193,7 @@ class CudaRunner(Runner):
                 views = [view_of(array, label, handle) for array, label in zip(arrays, self._labels, strict=True)]
         return _Call(views, library, self._lane(device, handle).plan(sizes), device, handle)
 
-    def _run_checked(self, arrays: Sequence[Any], stream: Any, key: tuple[Any, ...] = ()) -> Any:
+    def _run_checked(self, arrays: Sequence[Any], stream: Any) -> Any:
         call = self._check(arrays, stream)
         plan, lane, views = call.plan, call.plan.lane, call.views
         with lane.gpu.current():
@@ -205,8 +209,8 @@ class CudaRunner(Runner):
         results = [array for array, _ in fresh[: len(self._signature.results)]]
         if all(view.device is None for view in views):
             results = [array.numpy() for array in results]
-        elif isinstance(call.library, Torch) and len(key) == 4 * len(views) and all(v.is_dense for v in views):
-            self._remember(key, call, call.library)
+        elif all(view.is_dense for view in views):
+            self._remember(arrays, call)
         return self._signature.returns.build(results, arrays)
 
     @staticmethod
@@ -225,11 +229,16 @@ class CudaRunner(Runner):
         strided_copy(view, address, call.stream, gather=True)
         return copy, address
 
-    def _remember(self, key: tuple[Any, ...], call: _Call, torch: Torch) -> None:
-        layout = call.plan.layout
-        makers = [torch.maker(layout.shapes[at], layout.dtypes[at], call.device) for at in layout.fresh]
-        current_stream = functools.partial(torch.raw_stream, call.device)
+    def _remember(self, arrays: Sequence[Any], call: _Call) -> None:
+        alike = len(set(map(type, arrays))) == 1 or all(map(is_torch, arrays))
+        if not alike or (shortcut := call.library.shortcut(arrays, call.device)) is None:
+            return
+        layout, key = call.plan.layout, tuple(shortcut.describe(array)[0] for array in arrays)
+        if key in self._known:
+            return
+        makers = [shortcut.maker(layout.shapes[at], layout.dtypes[at]) for at in layout.fresh]
         with self._lock:
             if len(self._known) >= 4 * MAX_SHAPES:
                 self._known.clear()
-            self._known[key] = (call.plan, makers, current_stream, call.plan.lane.executor.alignment)
+            self._describers.update(dict.fromkeys(map(type, arrays), shortcut.describe))
+            self._known[key] = (call.plan, makers, shortcut.current_stream, call.plan.lane.executor.alignment)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import math
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -66,6 +67,21 @@ class DeviceArray:
         step = max(512, 1 << max(self.nbytes.bit_length() - 4, 0))
         self._key = (self._gpu.ordinal, max(stream, 1), max(-(-self.nbytes // step), 1) * step)
         self.address = _allocate(self._gpu, self._key)
+
+    @staticmethod
+    def maker(shape: Shape, dtype: str, device: int, stream: int) -> Callable[[], tuple[DeviceArray, int]]:
+        """A quick way to make such arrays. Each comes with its address."""
+        fields = {
+            name: value for name, value in vars(DeviceArray(shape, dtype, device, stream)).items() if name != "address"
+        }
+        gpu, key = fields["_gpu"], fields["_key"]
+
+        def make() -> tuple[DeviceArray, int]:
+            array = object.__new__(DeviceArray)
+            array.__dict__.update(fields, address=_allocate(gpu, key))
+            return array, array.address
+
+        return make
 
     def __del__(self) -> None:
         if self.address and not sys.is_finalizing():

@@ -10,6 +10,7 @@ import contextlib
 import math
 import os
 import threading
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -70,6 +71,8 @@ class Lane:
         self._driver = driver = cuda_driver()
         self._lock = threading.Lock()
         self._plans: dict[tuple[int, ...], Plan] = {}
+        # Bound calls outlive their plan's place in the cache, and must meet the same object when it returns.
+        self._alive: weakref.WeakValueDictionary[tuple[int, ...], Plan] = weakref.WeakValueDictionary()
         self._largest: list[tuple[int, ...]] = []
         self._clock, self._closed, self.paused = 0, False, 0
         self._context = int(gpu.context)
@@ -95,7 +98,10 @@ class Lane:
 
     def plan(self, sizes: Mapping[str, int]) -> Plan:
         key = tuple(sizes.values())
-        return self._plans.get(key) or Plan(self, key, Layout.of(self._signature, sizes, self.executor))
+        with self._lock:
+            if (plan := self._alive.get(key)) is None:
+                plan = self._alive[key] = Plan(self, key, Layout.of(self._signature, sizes, self.executor))
+            return plan
 
     def launch(self, plan: Plan, addresses: Addresses, stream: int) -> None:
         """Queue one run on `stream`. This is the hot path: a replay on the stream of the last run."""
@@ -150,8 +156,6 @@ class Lane:
     def _launch_slowly(self, plan: Plan, addresses: Addresses, stream: int) -> None:
         if self._closed:
             raise UsageError(f"The model {self._bundle.manifest.name!r} is closed.", "Load it again.")
-        plan = self._plans.get(plan.sizes, plan)
-        plan.last_used = self._clock
         first = plan.step is None
         if first:
             self._admit(plan)

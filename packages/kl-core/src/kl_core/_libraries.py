@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from kl_core._device_array import DeviceArray
@@ -30,11 +31,35 @@ def stream_handle(stream: Any) -> int | None:
     return int(handle)
 
 
+Maker = Callable[[], tuple[Any, int]]
+
+
+@dataclass(frozen=True)
+class Shortcut:
+    """`describe` gives all that the checks depend on in an array, and its address."""
+
+    describe: Callable[[Any], tuple[Any, int]]
+    current_stream: Callable[[], int]
+    maker: Callable[[Shape, str], Maker]
+
+
 class Library:
     """For arrays of any other origin, outputs are `DeviceArray`s."""
 
     def current_stream(self, device: int) -> int | None:
         return None
+
+    def shortcut(self, arrays: Sequence[Any], device: int) -> Shortcut | None:
+        """How later calls with arrays like these can skip the checks, if they can."""
+        streams = {max(array.stream, 1) if type(array) is DeviceArray else None for array in arrays}
+        stream = streams.pop() if len(streams) == 1 else None
+        if stream is None:
+            return None
+        return Shortcut(
+            lambda array: ((array.shape, array.dtype, array.device, array.stream), array.address),
+            lambda: stream,
+            functools.partial(DeviceArray.maker, device=device, stream=stream),
+        )
 
     def empty(self, shape: Shape, dtype: str, device: int, stream: int) -> tuple[Any, int]:
         """A new array and its address."""
@@ -51,16 +76,27 @@ class Torch(Library):
     def current_stream(self, device: int) -> int:
         return self.raw_stream(device)
 
-    def maker(self, shape: Shape, dtype: str, device: int) -> Callable[[], Any]:
-        """A quick way to allocate such tensors on the current stream."""
+    def shortcut(self, arrays: Sequence[Any], device: int) -> Shortcut | None:
+        return Shortcut(
+            lambda t: ((t.shape, t.dtype, t.get_device(), t.is_contiguous()), t.data_ptr()),
+            functools.partial(self.raw_stream, device),
+            functools.partial(self._maker, device),
+        )
+
+    def _maker(self, device: int, shape: Shape, dtype: str) -> Maker:
         torch, kind = self._torch, getattr(self._torch, dtype)
-        public = functools.partial(torch.empty, shape, dtype=kind, device=torch.device("cuda", device))
+        strides = dense_strides(tuple(max(size, 1) for size in shape), 1)
         try:  # What Inductor's own code allocates with. It skips the dispatcher, and takes the current device.
             direct, current = torch._C._dynamo.guards._empty_strided_cuda, torch._C._cuda_getDevice
         except AttributeError:
-            return public
-        sizes, strides = tuple(shape), dense_strides(tuple(max(size, 1) for size in shape), 1)
-        return lambda: direct(sizes, strides, kind) if current() == device else public()
+            return lambda: self.empty(shape, dtype, device, self.raw_stream(device))
+
+        def make() -> tuple[Any, int]:
+            here = current() == device
+            tensor = direct(shape, strides, kind) if here else torch.empty(shape, dtype=kind, device=device)
+            return tensor, tensor.data_ptr()
+
+        return make
 
     def empty(self, shape: Shape, dtype: str, device: int, stream: int) -> tuple[Any, int]:
         cuda = self._torch.cuda
@@ -78,6 +114,13 @@ class CuPy(Library):
 
     def current_stream(self, device: int) -> int:
         return int(self._cupy.cuda.get_current_stream(device).ptr)
+
+    def shortcut(self, arrays: Sequence[Any], device: int) -> Shortcut | None:
+        return Shortcut(
+            lambda array: ((array.shape, array.dtype, array.data.device_id, array.strides), array.data.ptr),
+            functools.partial(self.current_stream, device),
+            lambda shape, dtype: lambda: self.empty(shape, dtype, device, self.current_stream(device)),
+        )
 
     def empty(self, shape: Shape, dtype: str, device: int, stream: int) -> tuple[Any, int]:
         if DTYPES[dtype].typestr is None:

@@ -29,6 +29,7 @@ class Replays:
         self._gpu, self._record, self._largest = gpu, record, largest
         self._graph: Any = None
         self._origin: Addresses = ()
+        self._residues: list[int] = []
         self._patches: list[Patch] | None = None
         self._movable = True
         self._movers: collections.deque[Addresses] = collections.deque()
@@ -47,6 +48,7 @@ class Replays:
         """An executable for `addresses`, or None if a plain run is the better way this time."""
         if self._graph is None:
             self._graph, self._origin = self._record(addresses), addresses
+            self._residues = [address % _ALIGNMENT for address in addresses]
             return self._patch(cuda_call("cuGraphInstantiate", self._graph, 0), addresses, addresses)
         if self._patches is None and self._movable:
             self._learn()
@@ -69,10 +71,7 @@ class Replays:
         self._graph = self._patches = None
 
     def _fits(self, addresses: Addresses) -> bool:
-        for old, new in zip(self._origin, addresses, strict=True):  # noqa: SIM110
-            if (old - new) % _ALIGNMENT:
-                return False
-        return True
+        return [address % _ALIGNMENT for address in addresses] == self._residues
 
     def _patch(self, executable: Any, old: Addresses, new: Addresses) -> Any:
         try:

@@ -37,6 +37,7 @@ class SessionExecutor:
         self.run_options = runtime.RunOptions()
         self.run_options.log_severity_level = 4
         self.run_options.add_run_config_entry("disable_synchronize_execution_providers", "1")
+        self.run_options.add_run_config_entry("gpu_graph_id", "-1")  # Unset, each run throws and catches an error.
         try:
             self.session = runtime.InferenceSession(
                 graph or str(bundle.file(GRAPH)),

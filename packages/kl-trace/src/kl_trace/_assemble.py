@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 from collections.abc import Sequence
@@ -124,8 +125,8 @@ def _finish_launches(
 ) -> dict[int, tuple[str, KernelSpec]]:
     """Give each launch's node its spec, and the operands and the scratch that the spec adds."""
     live = {node: lowered.launches[node] for node in nodes if node.op == LAUNCH}
-    if _back_to_back(live) and os.environ.get("KERNEL_LENS_PDL") != "0":
-        tracer.compiler.prepare_overlap(binding for at, _ in live.values() for _, binding in families[at].members)
+    if os.environ.get("KERNEL_LENS_PDL") != "0":
+        tracer.compiler.prepare_overlap(b for node in _back_to_back(nodes) for _, b in families[live[node][0]].members)
     launches, specs = {}, {}
     for node, (ordinal, operands) in live.items():
         family = families[ordinal]
@@ -142,13 +143,14 @@ def _finish_launches(
     return dict(sorted(launches.items()))
 
 
-def _back_to_back(live: dict[Node, tuple[int, list[Operand]]]) -> bool:
-    """Whether some launch takes what another one made, with no kernel between them."""
-    for value in (value for node in live for value in filter(None, node.inputs)):
-        reshape = value.made_by("Reshape")
-        if (reshape.first if reshape else value).node in live:
-            return True
-    return False
+def _back_to_back(nodes: Sequence[Node]) -> set[Node]:
+    """The launches with another right before or after them. Overlap with a library's kernel gains nothing."""
+    working = [node for node in nodes if node.op != "Reshape" and not _is_size(node)]
+    return {node for pair in itertools.pairwise(working) if pair[0].op == pair[1].op == LAUNCH for node in pair}
+
+
+def _is_size(node: Node) -> bool:
+    return node.op != LAUNCH and all(v.dtype == torch.int64 and len(v.shape or ()) <= 1 for v in node.outputs)
 
 
 def _buffers(g: Builder, node: Node, operands: Sequence[Operand], family: Family) -> list[Buffer]:

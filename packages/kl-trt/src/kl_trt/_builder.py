@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -58,9 +58,7 @@ def build_engine(trt: Any, source: Source, profile: Profile, timings: Path) -> A
             f"parse the graph ({errors})", 'Upgrade TensorRT, replace the operator, or use the backend "onnx".'
         )
     config = builder.create_builder_config()
-    _configure(trt, network, config, source.manifest)
-    if not strongly_typed:
-        keep_precision(trt, network, config)
+    _configure(trt, network, config, source.manifest, () if strongly_typed else keep_precision(trt, network, config))
     if profile.low and config.add_optimization_profile(_shapes(builder, source.manifest, profile)) < 0:
         raise failure("use the range of shapes", "Narrow the ranges in dynamic_shapes.")
     cache = _timing_cache(config, timings)
@@ -73,7 +71,7 @@ def build_engine(trt: Any, source: Source, profile: Profile, timings: Path) -> A
     return engine
 
 
-def _configure(trt: Any, network: Any, config: Any, manifest: Manifest) -> None:
+def _configure(trt: Any, network: Any, config: Any, manifest: Manifest, exact_in_tf32: Container[str]) -> None:
     sources = trt.TacticSource.__members__
     if external := sum(1 << int(sources[name]) for name in _EXTERNAL_TACTICS if name in sources):
         config.set_tactic_sources(config.get_tactic_sources() & ~external)
@@ -82,7 +80,11 @@ def _configure(trt: Any, network: Any, config: Any, manifest: Manifest) -> None:
         config.set_preview_feature(previews[preview], True)
     config.max_aux_streams = 0
     # One switch governs both, so TF32 is used only if PyTorch allowed it for all that the model has.
-    kinds = {network.get_layer(index).type.name for index in range(network.num_layers)}
+    kinds = {
+        layer.type.name
+        for layer in map(network.get_layer, range(network.num_layers))
+        if layer.name not in exact_in_tf32
+    }
     matmul = manifest.matmul_tf32 or kinds.isdisjoint({"MATRIX_MULTIPLY", "EINSUM"})
     conv = manifest.conv_tf32 or kinds.isdisjoint({"CONVOLUTION", "DECONVOLUTION"})
     if not (matmul and conv):

@@ -7,8 +7,12 @@ from typing import Any
 import numpy as np
 
 
-def keep_precision(trt: Any, network: Any, config: Any) -> None:
-    """Float16 needs a flag that would let every layer use it. So the float32 layers are pinned."""
+def keep_precision(trt: Any, network: Any, config: Any) -> set[str]:
+    """Float16 needs a flag that would let every layer use it. So the float32 layers are pinned.
+
+    So are float16 products, which would otherwise be free to accumulate in float16. Gives the names of those:
+    TF32 holds their operands exactly.
+    """
     kinds = trt.LayerType
     halves: set[str] = set()
     wide, products = [], []
@@ -27,7 +31,7 @@ def keep_precision(trt: Any, network: Any, config: Any) -> None:
         elif any(tensor.dtype == trt.float32 for tensor in (*inputs, *outputs)):
             wide.append(layer)
     if not halves:
-        return
+        return set()
     config.set_flag(trt.BuilderFlag.FP16)
     config.set_flag(trt.BuilderFlag.OBEY_PRECISION_CONSTRAINTS)
     for layer in wide:
@@ -35,10 +39,9 @@ def keep_precision(trt: Any, network: Any, config: Any) -> None:
         for index in range(layer.num_outputs):
             if layer.get_output(index).dtype == trt.float32:
                 layer.set_output_type(index, trt.float32)
-    for layer in products:  # Asking for a float32 result asks for float32 accumulation, as in PyTorch.
-        if not layer.get_output(0).is_network_output:
-            layer.precision = trt.float16
-            layer.set_output_type(0, trt.float32)
+    for layer in products:
+        layer.precision = trt.float32
+    return {layer.name for layer in products}
 
 
 def _holds_halves(trt: Any, layer: Any) -> bool:

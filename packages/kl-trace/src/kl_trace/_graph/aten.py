@@ -232,6 +232,28 @@ def _embedding(g: Builder, out: Ref, table: Value, indices: Value, *_: Any) -> V
     return g.op("Gather", table, indices)
 
 
+@_rule(aten.index.Tensor)
+def _index(g: Builder, out: Ref, value: Value, indices: list[Value | None]) -> Any:
+    """One Gather. GatherND uploads its strides in a way that no CUDA graph can hold."""
+    given = {axis: index for axis, index in enumerate(indices) if index is not None}
+    if any(index.dtype in (torch.bool, torch.uint8) for index in given.values()):
+        return NotImplemented
+    first, others = min(given), [axis for axis in range(len(value.dims)) if axis not in given]
+    # The indexed axes become one: in their place if they are neighbours, and otherwise in front.
+    place = first if max(given) - first < len(given) else 0
+    value = g.transpose(value, [*others[:place], *given, *others[place:]])
+    sizes, flat = value.dims[place : place + len(given)], None
+    for index, size in zip(given.values(), sizes, strict=True):
+        index, extent = g.cast(index, torch.int64), g.scalar(size, torch.int64)
+        if len(given) > 1:
+            negative = g.op("Less", index, g.scalar(0, torch.int64), dtype=torch.bool)
+            index = g.op("Where", negative, g.op("Add", index, extent), index, dtype=torch.int64)
+        flat = index if flat is None else g.op("Add", g.op("Mul", flat, extent), index)
+    assert flat is not None
+    merged = g.reshape(value, (*value.dims[:place], product(sizes), *value.dims[place + len(given) :]))
+    return g.op("Gather", merged, flat, axis=place)
+
+
 @_rule(aten._softmax.default)
 def _softmax(g: Builder, out: Ref, value: Value, dim: int, half_to_float: bool) -> Value:
     return g.op("Softmax", g.cast(value, out.dtype), axis=dim) if value.dims else g.fill(1, out.dtype, ())

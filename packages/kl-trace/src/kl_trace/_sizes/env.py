@@ -118,7 +118,9 @@ class SizeEnv(ShapeEnv):
 
     def _at_general_sizes(self, relation: Any, orders: bool) -> Any:
         """The relation's truth if all that it asks is whether some size is above 1."""
-        left, right = (side.replace(_is_exact_division, lambda d: sympy.cancel(d.args[0] / d.args[1])) for side in relation.args)
+        left, right = (
+            side.replace(_is_exact_division, lambda d: sympy.cancel(d.args[0] / d.args[1])) for side in relation.args
+        )
         if type(left).__name__ in ("Mod", "PythonMod") and right == 0 and self._is_size(left.args[1] / left.args[0]):
             return relation.func(1, 0) if orders else relation
         if _is_density(left):

@@ -28,13 +28,13 @@ def _next_power_of_2(n: Array) -> Array:
 
 
 _VECTORISED: dict[str, Callable[..., Any]] = {
-    **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "floordiv": np.floor_divide, "mod": np.mod},
-    **{"min": np.minimum, "max": np.maximum, "pow": lambda a, b: np.power(a, np.maximum(b, 0))},
-    **{"bit_and": np.bitwise_and, "bit_or": np.bitwise_or, "bit_xor": np.bitwise_xor},
-    **{"eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal, "select": np.where},
-    **{"and": np.logical_and, "or": np.logical_or, "not": np.logical_not, "next_power_of_2": _next_power_of_2},
-    **{"to_float": np.positive, "truediv": np.true_divide, "float_pow": np.float_power, "sqrt": np.sqrt},
-    **{"log2": np.log2, "floor": np.floor, "ceil": np.ceil, "trunc": np.trunc, "round": np.rint},
+    "add": np.add, "sub": np.subtract, "mul": np.multiply, "floordiv": np.floor_divide, "mod": np.mod,
+    "min": np.minimum, "max": np.maximum, "pow": lambda a, b: np.power(a, np.maximum(b, 0)),
+    "bit_and": np.bitwise_and, "bit_or": np.bitwise_or, "bit_xor": np.bitwise_xor,
+    "eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal, "select": np.where,
+    "and": np.logical_and, "or": np.logical_or, "not": np.logical_not, "next_power_of_2": _next_power_of_2,
+    "to_float": np.positive, "truediv": np.true_divide, "float_pow": np.float_power, "sqrt": np.sqrt,
+    "log2": np.log2, "floor": np.floor, "ceil": np.ceil, "trunc": np.trunc, "round": np.rint,
 }
 
 

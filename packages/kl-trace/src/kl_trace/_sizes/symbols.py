@@ -24,10 +24,10 @@ _DIRECT = {
     **dict.fromkeys(("FloorToInt", "floor"), "floor"),
     **dict.fromkeys(("CeilToInt", "ceiling"), "ceil"),
     **{f"BitwiseFn_bitwise_{name}": f"bit_{name}" for name in ("and", "or", "xor")},
-    **{"Equality": "eq", "Unequality": "ne", "StrictLessThan": "lt", "LessThan": "le", "Not": "not"},
-    **{"PowByNatural": "pow", "FloatPow": "float_pow", "ToFloat": "to_float", "TruncToInt": "trunc"},
-    **{"RoundToInt": "round", "OpaqueUnaryFn_sqrt": "sqrt", "OpaqueUnaryFn_log2": "log2"},
-    **{"Where": "select", "ITE": "select"},
+    "Equality": "eq", "Unequality": "ne", "StrictLessThan": "lt", "LessThan": "le", "Not": "not",
+    "PowByNatural": "pow", "FloatPow": "float_pow", "ToFloat": "to_float", "TruncToInt": "trunc",
+    "RoundToInt": "round", "OpaqueUnaryFn_sqrt": "sqrt", "OpaqueUnaryFn_log2": "log2",
+    "Where": "select", "ITE": "select",
 }
 _MIRRORED = {"StrictGreaterThan": "lt", "GreaterThan": "le"}
 
