@@ -15,6 +15,7 @@ from trt_testing.graphs import bundle_of, evaluate
 from trt_testing.samples import SAMPLES, inputs_for
 
 from corpus import patterns, workloads
+from corpus.registry import CASES
 from kl_core import GRAPH
 
 PYTHON = os.environ.get("KL_TEST_TRT_PYTHON")
@@ -83,7 +84,7 @@ def test_dynamic_shapes(name, tmp_path):
     assert check_case(name, True, tmp_path).count(BUILDING) <= 1
 
 
-@pytest.mark.parametrize("name", [name for name, case in ALL.items() if case.level <= 2])
+@pytest.mark.parametrize("name", [name for name, case in ALL.items() if name in CASES])
 def test_static_shapes(name, tmp_path):
     assert "not replayed: None" in check_case(name, False, tmp_path)
 

@@ -40,10 +40,8 @@ class _Executor:
     not_capturable: str | None = None
 
     def __init__(self, bundle: Bundle) -> None:
-        import onnx
-
         import kl_ort
-        from kl_trace import upcast
+        from kl_trace import graph_for_cpu
 
         # The swap of the driver lasts for the process, so it never touches the onnx backend's copy.
         record = bundle.manifest.backends.get(ReferenceBackend.name, BackendRecord())
@@ -51,9 +49,7 @@ class _Executor:
             bundle.manifest.kernels, bundle.path
         )
         self._driver = attach_driver(library, bundle)
-        model = onnx.load(bundle.file(GRAPH), load_external_data=False)
-        upcast(model.graph)  # The CPU provider has hardly any bfloat16 kernels.
-        self._session = kl_ort.SessionExecutor(bundle, library, None, graph=model.SerializeToString())
+        self._session = kl_ort.SessionExecutor(bundle, library, None, graph=graph_for_cpu(bundle.file(GRAPH)))
 
     def prepare(self, shapes: Sequence[Shape]) -> Step:
         return _Step(self._session.prepare(shapes), self._driver)

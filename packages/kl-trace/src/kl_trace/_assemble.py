@@ -163,7 +163,8 @@ def _buffers(g: Builder, node: Node, operands: Sequence[Operand], family: Family
         value = operand.before or operand.after
         assert value is not None
         writes = None if operand.after is None else node.outputs.index(operand.after)
-        buffers.append(Buffer(names[at], dtype_name(value.dtype), dims_of(g, value), operand.before and reads, writes))
+        position = None if operand.before is None else reads
+        buffers.append(Buffer(names[at], dtype_name(value.dtype), dims_of(g, value), position, writes))
         reads += operand.before is not None
     return buffers
 

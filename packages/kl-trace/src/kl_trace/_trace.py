@@ -81,7 +81,7 @@ def trace(
         ),
         archs=tuple(one.name for one in archs),
         matmul_tf32=_uses_tf32(torch.backends.cuda.matmul, torch.backends.cuda.matmul),
-        conv_tf32=_uses_tf32(torch.backends.cudnn, torch.backends.cudnn.conv),
+        conv_tf32=_uses_tf32(torch.backends.cudnn, torch.backends.cudnn.conv),  # type: ignore[attr-defined]
         producer={"torch": str(torch.__version__), "triton": triton.__version__, "device": device},
     )
     return Traced(manifest, example, made.state_tensors, on_target)

@@ -82,7 +82,7 @@ def twice_in_place(batch, seq):
 
 
 ALL = {
-    **CASES,
+    **{name: case for name, case in CASES.items() if case.build.__module__ == patterns.__name__},
     "bool_and_uint8": Case(bool_and_uint8, 3, [BS] * 3, "any", "bridged tensors", (2,)),
     "scalars_and_no_input": Case(scalars_and_no_input, 3, [BS], "any", "rank 0; a launch that reads nothing", ()),
     "mixed_precision": Case(mixed_precision, 3, [BS] * 2, "any", "float16 beside float32", ()),

@@ -41,7 +41,7 @@ _LAUNCH_OPTIONS = (
 )
 
 
-def tuner_classes(root: type = Autotuner) -> Iterator[type]:
+def tuner_classes(root: Any = Autotuner) -> Iterator[type]:
     """`Autotuner` and each subclass that has a `run` of its own."""
     if "run" in vars(root):
         yield root

@@ -47,7 +47,7 @@ class Recorder(TorchDispatchMode):
     """`can_lower` says which operators the graph takes; others are decomposed. `names` label constants."""
 
     def __init__(self, env: SizeEnv, can_lower: Callable[[Any], bool], names: Mapping[int, str]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.env, self.tape = env, Tape()
         self.fake_mode = FakeTensorMode(shape_env=env, allow_non_fake_inputs=True)
         self.read_by_host: dict[int, str] = {}

@@ -53,7 +53,7 @@ class Disturbance:
     sign: int = 0
 
 
-class Disturbed(TorchDispatchMode):  # type: ignore[no-untyped-call]
+class Disturbed(TorchDispatchMode):
     """`tf32` has parts of the names of the operators that may compute in TF32."""
 
     def __init__(self, disturbance: Disturbance, tf32: list[str]) -> None:

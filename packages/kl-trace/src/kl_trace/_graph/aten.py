@@ -103,7 +103,7 @@ def lower(g: Builder, event: Operation, read: Callable[[Ref], Value]) -> list[Va
         made = torchlib.call(g, op, args, kwargs)
     values = list(made)[: len(event.outputs)] if isinstance(made, (list, tuple)) else [made]
     values += [None] * (len(event.outputs) - len(values))
-    return [ref and value and _conform(g, value, ref) for ref, value in zip(event.outputs, values, strict=True)]
+    return [_conform(g, v, ref) if ref and v else None for ref, v in zip(event.outputs, values, strict=True)]
 
 
 def _conform(g: Builder, value: Value, ref: Ref) -> Value:
@@ -115,8 +115,8 @@ def _conform(g: Builder, value: Value, ref: Ref) -> Value:
 def _promote(g: Builder, op: Any, named: dict[str, Any], out: Ref) -> dict[str, Any]:
     name = op.overloadpacket.__name__
     kinds = {argument.name: str(argument.type) for argument in op._schema.arguments}
-    operands = {k: v for k, v in named.items() if k not in _MASKS and isinstance(v, (Value, Scalar, int, float))}
-    operands = {k: v for k, v in operands.items() if "Tensor" in kinds[k] or "number" in kinds[k]}
+    given = {k: v for k, v in named.items() if k not in _MASKS and isinstance(v, (Value, Scalar, int, float))}
+    operands: dict[str, Any] = {k: v for k, v in given.items() if "Tensor" in kinds[k] or "number" in kinds[k]}
     dtype = out.dtype
     if dtype == torch.bool:
         if name.startswith("logical_"):

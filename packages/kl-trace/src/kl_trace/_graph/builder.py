@@ -118,11 +118,10 @@ class Builder(Dag):
                 top = node("Sub", top, node("Mod", top, bottom))
             return node("Div", top, bottom)
         if expr.op in ("floor", "ceil") and expr.args[0].op == "truediv":
-            top, bottom = expr.args[0].args
-            if not (top.is_float or bottom.is_float) and self.holds(call("lt", 0, bottom)):
-                return self._size(
-                    call("floordiv", call("add", top, call("sub", bottom, 1)) if expr.op == "ceil" else top, bottom)
-                )
+            whole, part = expr.args[0].args
+            if not (whole.is_float or part.is_float) and self.holds(call("lt", 0, part)):
+                rounded = call("add", whole, call("sub", part, 1)) if expr.op == "ceil" else whole
+                return self._size(call("floordiv", rounded, part))
         if expr.op == "next_power_of_2" and self.holds(call("lt", 0, expr.args[0])):
             below, power = call("sub", expr.args[0], 1), Expr.of(1)
             for bit in range(62):

@@ -60,7 +60,7 @@ def lower(g: Builder, path: Path, declaration: Declaration, written: Sequence[se
         memory.replace(storage, value)
     for symbol, source in zip(declaration.symbols, declaration.sources, strict=True):
         g.read_size_from(symbol, inputs[source.tensor], source.axis, source.scale, source.offset)
-    launches = {}
+    launches: dict[Node, tuple[int, list[Operand]]] = {}
     for event in tape.events:
         g.origin = event.origin
         if isinstance(event, KernelLaunch):

@@ -61,7 +61,7 @@ def call(g: Builder, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         known[stand_in := _tensors.SymbolicTensor(opset, f"in{len(known)}", shape, kind)] = item
         return stand_in
 
-    class Inlining(_building.OpRecorder):  # type: ignore[misc]
+    class Inlining(_building.OpRecorder):
         def eval_function(self, function: Any, args: Any, kwargs: Any) -> Any:
             return function.function(*args, **kwargs)
 
@@ -70,7 +70,7 @@ def call(g: Builder, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         (args, {k: v for k, v in kwargs.items() if k != "dtype" or v is not None}), kinds, convert
     )
     try:
-        with onnxscript.evaluator.default_as(recorder := Inlining(opset, {})):
+        with onnxscript.evaluator.default_as(recorder := Inlining(opset, {})):  # type: ignore[abstract]
             results = _find(op)(*args, **kwargs)
         for node in recorder.nodes:
             inputs = [None if value is None else known[value] for value in node.inputs]
@@ -84,7 +84,7 @@ def call(g: Builder, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
 
 
 def _add(g: Builder, node: Any, inputs: list[Value | None]) -> list[Value]:
-    attributes = {
+    attributes: dict[str, Any] = {
         name: _tensor(attribute.value.numpy()) if attribute.type.name == "TENSOR" else attribute.value
         for name, attribute in node.attributes.items()
     }

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from triton.backends.compiler import GPUTarget
@@ -47,7 +48,7 @@ class Arch:
 def choose_archs(arch: str | Sequence[str] | None, device: torch.device) -> list[Arch]:
     """The archs that were asked for, or else this host's."""
     if arch is None and torch.cuda.is_available():
-        card = torch.cuda.get_device_properties(device if device.type == "cuda" else None)
+        card: Any = torch.cuda.get_device_properties(device if device.type == "cuda" else None)
         return [Arch(10 * card.major + card.minor, card.shared_memory_per_block_optin, card.multi_processor_count)]
     if arch is None:
         logger.warning("There is no GPU here, so the kernels are compiled for %s. Choose with arch=.", DEFAULT_ARCH)

@@ -190,5 +190,7 @@ def _patch_narrow_floats(patches: Patches, builder: Any) -> None:
         patches.wrap(builder, name, arithmetic)
     for name in ("cast_impl", "create_fp_to_fp"):
         patches.wrap(builder, name, convert)
-    patches.set(builder, "get_bf16", lambda value: _narrow(Handle(np.float32([value]), tl.float32), tl.bfloat16))
+    patches.set(
+        builder, "get_bf16", lambda value: _narrow(Handle(np.array([value], np.float32), tl.float32), tl.bfloat16)
+    )
     patches.wrap(triton_interpreter.ReduceScanOpInterface, "apply", reduce)

@@ -99,4 +99,4 @@ def read_constant(entry: dict[str, Any]) -> Any:
 
 
 def make_tuple(entry: dict[str, Any], items: list[Any]) -> tuple[Any, ...]:
-    return collections.namedtuple("Arguments", entry["fields"])(*items) if entry["fields"] else tuple(items)  # type: ignore[no-any-return]
+    return collections.namedtuple("Arguments", entry["fields"])(*items) if entry["fields"] else tuple(items)

@@ -92,7 +92,7 @@ def _by_argument(example: Example, given: Any) -> list[Any]:
         known = {*example.signature.parameters, *example.kwargs}
         for name in given.keys() - known:
             raise UsageError(f"dynamic_shapes names {name!r}, which is no argument of forward.", _FORMS)
-        specs = []
+        specs: list[Any] = []
         for name, parameter in example.signature.parameters.items():
             if parameter.kind is inspect.Parameter.VAR_POSITIONAL:
                 specs += list(given.get(name) or [None] * (len(example.args) - len(specs)))

@@ -1,0 +1,87 @@
+"""The graph holds nothing that the launches do not need, and its cubins are the JIT's."""
+
+import collections
+
+import onnx
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+import kernel_lens as kl
+from corpus import workloads
+from kernels import scaled
+from kl_core import GRAPH
+from kl_trace._kernels.overlap import add_wait
+from support import compile_function, dynamic_shapes
+
+
+def operators(compiled):
+    nodes = onnx.load(compiled.path / GRAPH, load_external_data=False).graph.node
+    return collections.Counter("launch" if node.domain else node.op_type for node in nodes)
+
+
+def test_a_chain_is_only_its_launches():
+    compiled = compile_function(lambda x: scaled(scaled(x)), [torch.ones(4, 4)])
+    assert operators(compiled) == {"launch": 2}
+    assert [len(spec.inputs) for spec in compiled.bundle.manifest.kernels] == [1]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_the_decoder_has_no_fill_copy_or_transpose(dynamic):
+    shapes = dynamic_shapes([{0: "batch", 1: "seq"}]) if dynamic else None
+    module, x = workloads.Decoder(1).half(), torch.randn(2, 16, 1024).half()
+    found = operators(kl.compile(module, x, backends=["reference"], dynamic_shapes=shapes))
+    assert (found.pop("launch"), found.pop("Gemm"), found.pop("Add")) == (4, 4, 1)
+    assert found.keys() <= {"Reshape", *["Shape", "Concat"] * dynamic}
+
+
+def test_an_update_of_an_input_needs_no_copy():
+    compiled = compile_function(lambda x: scaled(x, out=x), [torch.ones(4)])
+    assert operators(compiled) == {"launch": 1}
+    assert [update.in_place for update in compiled.bundle.manifest.signature.updates] == [True]
+
+
+@pytest.mark.parametrize(("example", "size"), [(64, 64), (64, 80), (7, 7), (7, 32), (64, 7), (1, 1)])
+def test_a_variant_assumes_what_the_jit_would(example, size):
+    compiled = compile_function(scaled, [torch.ones(example)], dynamic_shapes=dynamic_shapes([{0: "seq"}]))
+    (spec,) = compiled.bundle.manifest.kernels
+    aligned = {param.name: param.aligned for param in spec.select("sm_90", {"seq": size}).params}
+    count = {} if size == 1 else {"n": size % 16 == 0}
+    assert aligned == {"x": True, "out": True, **count, "factor": False}
+
+
+@pytest.mark.parametrize(("between", "overlaps"), [(lambda x: x, True), (torch.relu, False)])
+def test_only_launches_that_follow_each_other_overlap(between, overlaps):
+    compiled = compile_function(lambda x: scaled(between(scaled(x))), [torch.ones(4)])
+    (binary,) = compiled.bundle.manifest.binaries
+    assert binary.pdl == overlaps
+    assert ("griddepcontrol.wait" in (compiled.path / f"kernels/{binary.digest}.ptx").read_text()) == overlaps
+
+
+def test_a_load_that_may_move_above_the_wait_prevents_overlap():
+    ptx = ".visible .entry k()\n{\n\t.reg .b32 %r<2>;\n\tld.global.b32 %r1, [%rd1];\n}"
+    assert add_wait(ptx).index("griddepcontrol.wait") < add_wait(ptx).index("ld.global")
+    assert add_wait(ptx.replace("ld.global", "ld.global.nc")) is None
+
+
+@triton.jit
+def put_into(target, value):
+    tl.store(target, value)
+
+
+@triton.jit
+def roles(source, either, other, counter, through_helper):
+    value = tl.load(source)
+    tl.store(tl.where(value > 0, either, other), value)
+    tl.atomic_add(counter, 1.0)
+    put_into(through_helper, value)
+
+
+def test_writes_are_found_through_selects_atomics_and_helpers():
+    def forward(*tensors):
+        roles[(1,)](*tensors)
+        return tensors[0] + 1
+
+    compiled = compile_function(forward, [torch.ones(1) for _ in range(5)])
+    assert [update.target for update in compiled.bundle.manifest.signature.updates] == [1, 2, 3, 4]
