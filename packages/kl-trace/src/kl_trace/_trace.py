@@ -11,6 +11,7 @@ import torch
 import triton
 
 from kl_core import FALSE, TRUE, Expr, KernelLensError, Launch, Manifest, Tuning, fold, logger
+from kl_trace._aliasing import require_real_copies
 from kl_trace._assemble import assemble
 from kl_trace._capture.call import Call
 from kl_trace._capture.run import Failed, Path, Tracer
@@ -62,6 +63,7 @@ def trace(
     tracer = Tracer(example, declaration, Compiler(archs))
     with WORLD, triton_settings(), torch.inference_mode(False), torch.no_grad():
         coverage, families, tunings = _plan(tracer, on_target)
+        require_real_copies(coverage, [family.written for family in families], tracer.symbols.expr)
         coverage.report()
         logger.info("Building the graph")
         made = assemble(tracer, coverage, families, folder)

@@ -32,7 +32,8 @@ class Constants:
             self.view(event.target).copy_(source)
             return
         args, kwargs = map_leaves((event.args, event.kwargs), (Ref, Scalar), self._real)
-        results = event.op(*args, **kwargs)
+        with torch._C._DisableAutocast():  # The casts that autocast made are on the tape already.
+            results = event.op(*args, **kwargs)
         for ref, result in zip(filter(None, event.outputs), leaves(results, torch.Tensor), strict=True):
             self.memory[ref.storage] = self._new(ref.storage, result)
             self.view(ref).copy_(result)

@@ -9,9 +9,12 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from kl_trace._capture.indexing import select_by_sizes
 from kl_trace._capture.recorder import Recorder, keeping_sizes_symbolic, real_tensors
 from kl_trace._capture.tape import map_leaves
 from kl_trace._origin import refusal
+from kl_trace._patches import Patches
+from kl_trace._sizes.env import SizeEnv
 
 _GPU, _CPU = torch.device("cuda", 0), torch.device("cpu")
 _PRETENDED = {"is_cuda": True, "is_cpu": False, "device": _GPU, "get_device": 0}
@@ -80,7 +83,19 @@ class Functions(TorchFunctionMode):
             with self, recorder.env.inside(None):
                 return body(*args, **kwargs)
         with recorder.env.inside(name), keeping_sizes_symbolic():
-            return (_attention if name == "scaled_dot_product_attention" else func)(*args, **kwargs)
+            if name in ("__getitem__", "__setitem__"):
+                args = (*select_by_sizes(*args[:2]), *args[2:])
+            return (_cast_attention if name == "scaled_dot_product_attention" else func)(*args, **kwargs)
+
+
+def patch_attention(patches: Patches, env: SizeEnv) -> None:
+    """For calls that never reach `Functions`: from PyTorch's own layers, or with a test on a size as a flag."""
+
+    def attend(original: Any, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = map_leaves((args, kwargs), torch.SymBool, bool)
+        return (_cast_attention if env.operators else original)(*args, **kwargs)
+
+    patches.wrap(torch.nn.functional, "scaled_dot_product_attention", attend)
 
 
 def _on_cpu(device: Any) -> Any:
@@ -102,6 +117,18 @@ def _python_kernel(func: Any, args: Any, kwargs: Any) -> Callable[..., Any] | No
         if f"{func._name.replace('::', '/')}/{key}" in torch.library._impls:
             return lambda *a, **k: func._op_dk(getattr(torch._C.DispatchKey, key), *a, **k)
     return None
+
+
+def _cast_attention(*args: Any, **kwargs: Any) -> torch.Tensor:
+    """Autocast narrows the operands of attention, and none of the steps inside."""
+    device = (args[0] if args else kwargs["query"]).device.type
+    if torch.is_autocast_enabled(device):
+        narrow = torch.get_autocast_dtype(device)
+        args, kwargs = map_leaves(
+            (args, kwargs), torch.Tensor, lambda t: t if t.dtype in (torch.bool, torch.float64) else t.to(narrow)
+        )
+    with torch._C._DisableAutocast():
+        return _attention(*args, **kwargs)
 
 
 def _attention(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,6 +12,19 @@ import triton
 
 from kl_trace._kernels.archs import Arch
 from kl_trace._patches import Patches
+
+
+@contextlib.contextmanager
+def plain_cpu_kernels() -> Iterator[None]:
+    """PyTorch chooses among its CPU libraries by size, and each such question would narrow the range."""
+    onednn, nnpack = torch._C._get_mkldnn_enabled(), torch._C._get_nnpack_enabled()
+    try:
+        torch._C._set_mkldnn_enabled(False)
+        torch._C._set_nnpack_enabled(False)
+        yield
+    finally:
+        torch._C._set_mkldnn_enabled(onednn)
+        torch._C._set_nnpack_enabled(nnpack)
 
 
 def pretend_gpu(patches: Patches, arch: Arch) -> None:

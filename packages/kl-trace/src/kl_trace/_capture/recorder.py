@@ -13,7 +13,8 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from kl_trace._capture.constants import Constants
-from kl_trace._capture.tape import KernelLaunch, Operation, Ref, Scalar, Storage, Tape, Write, leaves, map_leaves
+from kl_trace._capture.rewrites import REWRITES
+from kl_trace._capture.tape import Copy, KernelLaunch, Operation, Ref, Scalar, Storage, Tape, Write, leaves, map_leaves
 from kl_trace._example import dtype_name
 from kl_trace._origin import origin, refusal
 from kl_trace._sizes.env import SizeEnv, data_dependent, dense_order
@@ -28,6 +29,7 @@ _READ_VALUES = {aten._local_scalar_dense, aten.equal, aten.allclose, aten.is_non
 _IGNORED = {aten.record_stream, aten._assert_async, aten._assert_tensor_metadata, aten._assert_scalar}
 _METADATA = {aten.size, aten.stride, aten.storage_offset, aten.numel, aten.dim, aten.is_contiguous}
 _VIEWS = {aten._unsafe_view: aten.view.default, aten.unsafe_split: aten.split.Tensor}
+_COPY_IF_NEEDED = {"contiguous", "reshape", "reshape_as", "flatten", "ravel"}
 _REWRITE = "Express it with other operators, or move it into a Triton kernel."
 
 
@@ -118,13 +120,28 @@ class Recorder(TorchDispatchMode):
             return self._mutate(func, args, kwargs)
         args, kwargs = map_leaves((args, kwargs), torch.Tensor, self._fake)
         func = _VIEWS.get(packet, func)
+        if packet is aten.squeeze:
+            return self._squeeze(*args, **kwargs)
         if func.is_view or not any("Tensor" in str(result.type) for result in func._schema.returns):
             return func(*args, **kwargs)
         if packet in _EMPTY or packet in _FILLS or packet in _FILLS_WITH_VALUE:
             return self._create(func, args, kwargs)
         if "batch_norm" in func.__name__ and args[3] is not None and args[5] is True:
             raise refusal("updates batch norm statistics", "Call eval() on the model.")
+        if func in REWRITES:
+            with self, keeping_sizes_symbolic():
+                if (result := REWRITES[func](*args, **kwargs)) is not NotImplemented:
+                    return result
         return self._record(func, args, kwargs) if self._can_lower(func) else self._decompose(func, args, kwargs)
+
+    def _squeeze(self, tensor: torch.Tensor, dim: int | list[int] | None = None) -> torch.Tensor:
+        """Only for the axes that it names does it matter whether they have a size of 1."""
+        axes = range(tensor.ndim)
+        named = axes if dim is None or not axes else [axes[at] for at in ([dim] if isinstance(dim, int) else dim)]
+        kept = [axis for axis in axes if axis not in named or tensor.shape[axis] != 1]
+        with self.env.inside(None), self.env.inside("as_strided"):
+            sizes, strides = ([part[axis] for axis in kept] for part in (tensor.shape, tensor.stride()))
+            return aten.as_strided.default(tensor, sizes, strides, tensor.storage_offset())  # type: ignore[no-any-return]
 
     def _decompose(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         from torch._decomp import decomposition_table
@@ -159,6 +176,8 @@ class Recorder(TorchDispatchMode):
         results = result if isinstance(result, (tuple, list)) else (result,)
         outputs = tuple(self._adopt(item, "computed") if isinstance(item, torch.Tensor) else None for item in results)
         self.tape.events.append(Operation(func, args, kwargs, outputs, origin()))
+        if func is aten.clone.default and self.env.operators[0] in _COPY_IF_NEEDED and outputs[0]:
+            self.tape.copies.append(Copy(args[0], outputs[0].storage, len(self.tape.events), origin()))
 
     def _plain(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):

@@ -11,13 +11,14 @@ import torch
 
 from kl_core import Expr, KernelLensError, TraceError, Tree, logger
 from kl_trace._capture.fingerprint import fingerprints
-from kl_trace._capture.functions import Functions
+from kl_trace._capture.functions import Functions, patch_attention
 from kl_trace._capture.host_math import patch_host_math
 from kl_trace._capture.launches import Launches
-from kl_trace._capture.no_gpu import pretend_gpu
+from kl_trace._capture.no_gpu import plain_cpu_kernels, pretend_gpu
+from kl_trace._capture.rebinding import record_rebinding
 from kl_trace._capture.recorder import Recorder
 from kl_trace._capture.snapshot import Change, Snapshot, clear_caches_holding
-from kl_trace._capture.tape import KernelLaunch, Ref, Tape, Write, reads
+from kl_trace._capture.tape import KernelLaunch, Ref, Tape, reads
 from kl_trace._example import Example, tree_of
 from kl_trace._graph.aten import can_lower
 from kl_trace._kernels.compiler import Compiler
@@ -103,7 +104,7 @@ class Tracer:
     exact: bool = False
 
     def trace(self, point: Mapping[str, int], configs: Mapping[tuple[Any, int], Any]) -> Path:
-        env = SizeEnv(self.symbols, self.declaration.symbols, point, exact=self.exact)
+        env = SizeEnv(self.symbols, self.declaration, point, exact=self.exact)
         for name, place in self.plain.items():
             holds = Expr.call("eq", name, point[name])
             env.sizes[name], env.assumed[holds] = point[name], Guard(holds, place, True, Expr.of(name))
@@ -132,7 +133,7 @@ class Tracer:
     def _trace(self, recorder: Recorder, snapshot: Snapshot, configs: Mapping[tuple[Any, int], Any]) -> Path:
         env, tape = recorder.env, recorder.tape
         returns, results = self._forward(recorder, snapshot, configs)
-        changes = [change for change in list(snapshot.changes()) if not self._rebound(recorder, change)]
+        changes, results = record_rebinding(recorder, snapshot, results)
         frozen = {
             storage: TraceError(
                 f"The code at {place} reads a tensor's value on the host, and the model changes that tensor.",
@@ -142,7 +143,7 @@ class Tracer:
         }
         path = Path(
             env.point,
-            Tape(list(tape.storages), list(tape.events)),
+            Tape(list(tape.storages), list(tape.events), list(tape.copies)),
             list(env.assumed.values()),
             returns,
             results,
@@ -163,11 +164,12 @@ class Tracer:
         ]
         given = [recorder.ref(tensor) for tensor in inputs]
         args, kwargs = example.arguments(inputs)
-        with Patches() as patches:
+        with Patches() as patches, plain_cpu_kernels():
             Launches(recorder, self.compiler, configs, self.rejected).install(patches)
             if pretend and not torch.cuda.is_available():
                 pretend_gpu(patches, self.compiler.archs[0])
             patch_host_math(patches, recorder.env)
+            patch_attention(patches, recorder.env)
             with recorder.fake_mode, recorder, Functions(recorder, snapshot.watch_callers, pretend=pretend):
                 returned = example.module(*args, **kwargs)
         results: dict[Ref, tuple[int, str]] = {}
@@ -179,21 +181,6 @@ class Tracer:
             return Tree("tensor", results.setdefault(ref, (len(results), label))[0])
 
         return tree_of(returned, "output", leaf), [(label, ref) for ref, (_, label) in results.items()]
-
-    @staticmethod
-    def _rebound(recorder: Recorder, change: Change) -> bool:
-        """`self.state = f(self.state)` is an update of the tensor that the attribute held."""
-        before, after = change.before, change.after
-        if not (isinstance(before, torch.Tensor) and isinstance(after, torch.Tensor)):
-            return False
-        old, new = recorder.ref(before), recorder.ref(after)
-        if (old.dtype, old.sizes) != (new.dtype, new.sizes):
-            return False
-        if not any(old.storage in reads(event) for event in recorder.tape.events):
-            return False
-        recorder.tape.events.append(Write(old, new, change.label))
-        change.undo()
-        return True
 
     def _require_steady(
         self,
@@ -208,8 +195,7 @@ class Tracer:
         labels = ", ".join(repr(change.label) for change in changes[:4])
         error = TraceError(f"Each call of the model depends on the one before, through {labels}.", _USE_A_BUFFER)
         returns, results = self._forward(recorder, snapshot, configs)
-        for change in list(snapshot.changes()):
-            self._rebound(recorder, change)
+        _, results = record_rebinding(recorder, snapshot, results)
         later = tape.events[first:]
         used = {storage for event in later for storage in reads(event)} | {ref.storage for _, ref in results}
         for storage in used:

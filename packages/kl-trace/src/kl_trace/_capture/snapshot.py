@@ -120,6 +120,11 @@ class Snapshot:
                     if before.get(key) is not value and not isinstance(value, types.ModuleType):
                         yield Change(_join(label, key), before.get(key), value, container, key)
 
+    def held(self) -> list[torch.Tensor]:
+        """The tensors that the module had, once for each place in it."""
+        values = (value for _, items, _, owned in self._saved if owned for _, value in items)
+        return [value for value in values if isinstance(value, torch.Tensor)]
+
     def restore(self) -> None:
         for container, items, _, owned in self._saved:
             if _differs(container, items) and (owned or _is_traced(container)):

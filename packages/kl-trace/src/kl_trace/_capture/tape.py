@@ -73,6 +73,16 @@ class KernelLaunch:
     origin: str
 
 
+@dataclass(frozen=True)
+class Copy:
+    """An operator that copies only when it must put `source` into `storage`, before event number `position`."""
+
+    source: Ref
+    storage: int
+    position: int
+    origin: str
+
+
 Event = Operation | Write | KernelLaunch
 
 
@@ -108,6 +118,7 @@ def writes(event: Operation | Write) -> list[int]:
 class Tape:
     storages: list[Storage] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
+    copies: list[Copy] = field(default_factory=list)
 
     @property
     def launches(self) -> list[KernelLaunch]:

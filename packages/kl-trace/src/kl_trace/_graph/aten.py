@@ -88,7 +88,7 @@ def lower(g: Builder, event: Operation, read: Callable[[Ref], Value]) -> list[Va
     names = [argument.name for argument in op._schema.arguments]
     named = map_leaves({**dict(zip(names, event.args, strict=False)), **event.kwargs}, Ref, read)
     out = next(filter(None, event.outputs))
-    if torch.Tag.pointwise in op.tags and name not in ("clone", "_to_copy"):
+    if (torch.Tag.pointwise in op.tags or name == "floor_divide") and name not in ("clone", "_to_copy"):
         named = _promote(g, op, named, out)
     else:
         if name in _ACCUMULATE_IN_RESULT_TYPE:
@@ -192,6 +192,8 @@ def _silu(g: Builder, out: Ref, value: Value) -> Value:
 def _where(g: Builder, out: Ref, test: Value, yes: Value, no: Value) -> Value:
     if yes.dtype == torch.bool:
         return g.op("Or", g.op("And", test, yes), g.op("And", g.op("Not", test), no))
+    if yes.dtype in (torch.int8, torch.int16):  # ONNX Runtime selects neither.
+        yes, no = g.cast(yes, torch.int32), g.cast(no, torch.int32)
     return g.op("Where", test, yes, no, dtype=yes.dtype)
 
 

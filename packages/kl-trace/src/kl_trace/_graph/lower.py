@@ -70,6 +70,7 @@ def lower(g: Builder, path: Path, declaration: Declaration, written: Sequence[se
             _write(g, memory, constants, path, event)
         else:
             _operation(g, memory, constants, path, event)
+    g.origin = g.origin or "the end of forward"
     results = [memory.read(ref) for _, ref in path.results]
     updates = {s: memory.whole(s) for s, value in inputs.items() if memory.whole(s) is not value}
     return Lowered(inputs, results, updates, launches)

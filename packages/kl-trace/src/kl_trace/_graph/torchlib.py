@@ -20,6 +20,7 @@ from kl_trace._graph.onnx_file import OPSET, onnx_type, to_array, to_attributes
 
 _TORCH_TYPES = {dtype.onnx: getattr(torch, name) for name, dtype in DTYPES.items()}
 _MAX_FOLDED = 64
+_ONE_TYPE = {"Add", "Sub", "Mul", "Div", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Where"}
 
 
 @functools.cache
@@ -29,11 +30,15 @@ def _library() -> dict[str, Any]:
     return {name: entry.overloads[0] for name, entry in registration.default_registry.items() if entry.overloads}
 
 
+def _branches(function: Any) -> bool:
+    """Such a function needs control flow in the graph. Run as Python, it would take each test for true."""
+    graph = getattr(function, "function_ir", None) if type(function).__name__ == "OnnxFunction" else None
+    return graph is not None and any(node.op_type in ("If", "Loop") for node in graph)
+
+
 def _find(op: Any) -> Any:
     function = _library().get(op.name())
-    graph = getattr(function, "function_ir", None) if type(function).__name__ == "OnnxFunction" else None
-    # A scripted function that branches would put control flow into the graph.
-    return None if graph is not None and any(node.op_type in ("If", "Loop") for node in graph) else function
+    return None if _branches(function) else function
 
 
 def has(op: Any) -> bool:
@@ -63,6 +68,8 @@ def call(g: Builder, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
 
     class Inlining(_building.OpRecorder):
         def eval_function(self, function: Any, args: Any, kwargs: Any) -> Any:
+            if _branches(function):
+                raise NotImplementedError("it needs a branch or a loop")
             return function.function(*args, **kwargs)
 
     kinds = (Value, Scalar, torch.dtype, torch.device, torch.layout, torch.memory_format)
@@ -103,7 +110,17 @@ def _add(g: Builder, node: Any, inputs: list[Value | None]) -> list[Value]:
             return [g.sizes(first.shape[attributes.get("start", 0) : attributes.get("end")])]
         if op == "Transpose" and "perm" in attributes:
             return [g.transpose(first, attributes["perm"])]
+    if op in _ONE_TYPE:
+        inputs = [*inputs[:-2], *_alike(g, *filter(None, inputs[-2:]))]
     return _add_inferred(g, op, inputs, len(node.outputs), attributes)
+
+
+def _alike(g: Builder, first: Value, second: Value) -> list[Value]:
+    """onnxscript gives a literal a default type where it does not know that of the other operand."""
+    for literal, other in ((first, second), (second, first)):
+        if literal.data is not None and other.data is None and torch.can_cast(literal.dtype, other.dtype):
+            return [g.cast(first, other.dtype), g.cast(second, other.dtype)]
+    return [first, second]
 
 
 def _tensor(array: np.ndarray[Any, Any]) -> torch.Tensor:

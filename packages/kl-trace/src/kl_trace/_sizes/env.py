@@ -15,14 +15,19 @@ import torch
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._sympy.value_ranges import ValueRanges
 
-from kl_core import Expr, Symbol, TraceError
+from kl_core import Expr, TraceError
 from kl_trace._origin import origin, refusal
+from kl_trace._sizes.declare import Declaration
 from kl_trace._sizes.symbols import Symbols, size_of
 
 # What these compute at a size of 1 is not the general formula's value there.
 _SENSITIVE_TO_ONE = ("squeeze",)
 _COMPARE_SIZES = ("slice", "select", "narrow", "split", "chunk", "unbind", "unfold", "diagonal")
 _INDEXING = ("__getitem__", "__setitem__")
+_LAYOUT_ONLY = {
+    *("slice", "select", "transpose", "permute", "unsqueeze", "expand", "view", "reshape", "flatten"),
+    *("copy_", "matmul"),
+}
 
 
 @dataclass(frozen=True)
@@ -52,13 +57,14 @@ class SizeEnv(ShapeEnv):
     answer "no" gives a result that is right at 1 too, so it costs no guard. If `exact`, they get the truth.
     """
 
-    def __init__(self, symbols: Symbols, declared: Sequence[Symbol], point: Mapping[str, int], *, exact: bool) -> None:
+    def __init__(self, symbols: Symbols, declaration: Declaration, point: Mapping[str, int], *, exact: bool) -> None:
         super().__init__(duck_shape=False, specialize_zero_one=False, should_record_events=False)
         self.symbols, self.point, self.exact = symbols, dict(point), exact
+        self._automatic = declaration.automatic
         self.assumed: dict[Expr, Guard] = {}
         self.operators: list[str] = []
         self._general: dict[tuple[Any, bool], Any] = {}
-        self.sizes = {s.name: self.define(Expr.of(s.name), s.low, s.high) for s in declared}
+        self.sizes = {s.name: self.define(Expr.of(s.name), s.low, s.high) for s in declaration.symbols}
 
     def define(self, meaning: Expr, low: int, high: int) -> Any:
         """A `SymInt` that stands for `meaning`, which lies in `low..high`."""
@@ -100,6 +106,8 @@ class SizeEnv(ShapeEnv):
         if not isinstance(question, sympy.logic.boolalg.Boolean) or question.is_Symbol:
             return sympy.sympify(self.fix(question))
         if self.operators and not self.exact and not self._asked_by(_SENSITIVE_TO_ONE):
+            if self._asks_for_gaps(question, kwargs.get("fallback_value")):
+                return sympy.true
             compares = self._asked_by(_COMPARE_SIZES) or self.operators[-1] in _INDEXING
             question = self._generalise(question, not compares)
         holds = self.symbols.expr(question.replace(_is_density, lambda *_: sympy.Integer(0)))
@@ -109,6 +117,18 @@ class SizeEnv(ShapeEnv):
 
     def _asked_by(self, kinds: Sequence[str]) -> bool:
         return any(kind in name and "unsqueeze" not in name for name in self.operators for kind in kinds)
+
+    def _asks_for_gaps(self, question: Any, default: bool | None) -> bool:
+        """Such as whether `cache[:, :n]` has gaps. The answer "yes" gives a result that is right at full length too.
+
+        An automatic size is told the truth where it has that length, since the model may allow it no other.
+        """
+        if not (isinstance(question, sympy.Ne) and any(side.is_Integer and side > 1 for side in question.args)):
+            return False
+        if not default and self.operators[-1].partition(".")[0] not in _LAYOUT_ONLY:
+            return False
+        differs = self.symbols.expr(question)
+        return not differs.symbols & self._automatic or bool(differs.evaluate(self.point))
 
     def _generalise(self, question: Any, orders: bool) -> Any:
         if (question, orders) not in self._general:
@@ -127,6 +147,8 @@ class SizeEnv(ShapeEnv):
             return relation.func(int(_is_dense(left.args)), right)
         if not (orders or isinstance(relation, (sympy.Eq, sympy.Ne))) or 0 in (left, right):
             return relation
+        if right == 1 and isinstance(relation, (sympy.Eq, sympy.Ne)) and self._may_exceed_one(left):
+            return relation.func(2, 1)
         if right == 2 and isinstance(relation, (sympy.Lt, sympy.Ge)) and self._is_size(left):
             return relation.func(2, 2)
         if self._is_size(left / right):
@@ -138,6 +160,10 @@ class SizeEnv(ShapeEnv):
             return False
         known = self.bound_sympy(value)
         return bool(known.lower >= 1 and known.upper > 1)
+
+    def _may_exceed_one(self, value: Any) -> bool:
+        """A size such as `seq - 1`, which can be 0 too. Whether it is 0 is a question of its own."""
+        return bool(value.free_symbols and value.is_integer and self.bound_sympy(value).upper > 1)
 
     def create_unbacked_symint(self, *args: Any, **kwargs: Any) -> Any:
         raise data_dependent(f"calls {self.operators[0] if self.operators else 'an operator'} for a result's size")

@@ -1,0 +1,117 @@
+"""Arguments and sizes at which an operator's usual translation goes wrong, or would narrow the range."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import kernel_lens as kl
+from support import both_backends, check, compile_function, dynamic_shapes
+
+SHAPES = dynamic_shapes([{0: "batch", 1: "seq"}])
+
+
+def integers(x):
+    return (x * 9).long()
+
+
+def division(x):
+    large, small, seq = integers(x) * 100_000_007, integers(x).int(), x.shape[1]
+    rounded = [torch.div(top, -7, rounding_mode=mode) for top in (large, small) for mode in ("floor", "trunc")]
+    return *rounded, small // 3, large % seq, torch.div(small, seq, rounding_mode="trunc"), small.round()
+
+
+def scatters(x):
+    sides = (x > 0).long()
+    means = [x.scatter_reduce(2, sides, x * 2, "mean", include_self=own) for own in (True, False)]
+    return *means, x.scatter(2, x.argsort(-1)[..., :3], x * 2), x.scatter_add(2, sides[:, :1, :5], x)
+
+
+def masked_columns(x):
+    y = x.clone()
+    y[:, x[0, :, 0] > 0] = 1.5
+    return y
+
+
+def sizes_as_indices(x):
+    (batch, seq, _), y = x.shape, x * 2
+    y[batch - 1, ..., None, seq % 12] = 7.0
+    return y, x[:, seq - 1], x[batch // 2, :, torch.arange(2, device=x.device)], x.roll(seq // 2, 1), x.roll(-batch)
+
+
+CASES = {
+    "division": division,
+    "literals": lambda x: (x.erfc(), F.softplus(x * 9, 2, 5), x.log().nan_to_num(1.0), x.addcdiv(x, x.exp(), value=2)),
+    "tiny": lambda x: ((x * 1e-6).expm1(), x.expm1(), x.abs() ** x.shape[0]),
+    "axes": lambda x: (torch.atan2(x * 0, x), torch.atan2(x, x * 0), x.atan2(x.flip(-1)), torch.atan2(x * 0, -x * 0)),
+    "extremes": lambda x: (x.amax(), (x > 1).max(), (x > 1).amin(1), x.argmax(keepdim=True)),
+    "narrow_integers": lambda x: (torch.where(x > 0, integers(x).to(torch.int8), 0), integers(x).short().amax(1)),
+    "unread_bias": lambda x: torch.baddbmm(x[..., :1] * math.nan, x, x.mT, beta=0, alpha=0.5),
+    "divisor": lambda x: F.avg_pool2d(x[:, None], 3, 2, 1, divisor_override=4),
+    "scatters": scatters,
+    "masked_columns": masked_columns,
+    "sizes_as_indices": sizes_as_indices,
+    "squeezes": lambda x: (x[:, -1:].squeeze(1), x.sum(-1, keepdim=True).squeeze(-1), F.max_pool1d(x, 2)),
+}
+
+
+@both_backends
+@pytest.mark.parametrize("name", CASES)
+def test_at_all_sizes(name, backend):
+    torch.manual_seed(0)
+    compiled = compile_function(CASES[name], [torch.randn(2, 10, 12)], backend, dynamic_shapes=SHAPES)
+    for batch, seq in [(3, 7), (1, 5), (4, 1)]:
+        check(compiled, CASES[name], [torch.randn(batch, seq, 12)], backend)
+
+
+@pytest.mark.parametrize("example", [2, 10])
+def test_a_shifted_slice_may_have_one_element(example):
+    def steps(x):
+        return x[:, 1:] - x[:, :-1]
+
+    compiled = compile_function(steps, [torch.randn(2, example, 12)], dynamic_shapes=SHAPES)
+    for batch, seq in [(3, 2), (1, 2), (2, 5)]:
+        check(compiled, steps, [torch.randn(batch, seq, 12)])
+
+
+@pytest.mark.parametrize("example", [5, 16])
+def test_a_slice_of_a_table_may_take_all_of_it(example):
+    table = torch.randn(16, 16)
+
+    def forward(x):
+        part, padded = table[: x.shape[1], : x.shape[1]], x.new_zeros(2, 16, 3)
+        padded[:, : x.shape[1]] = x
+        return part @ x, part.reshape(-1), (x @ x.mT).masked_fill(part > 0, 1.0), padded
+
+    shapes = ({1: torch.export.Dim("seq", max=16)},)
+    compiled = compile_function(forward, [torch.randn(2, example, 3)], dynamic_shapes=shapes)
+    for seq in (1, 7, 16):
+        check(compiled, forward, [torch.randn(2, seq, 3)])
+
+
+def test_a_translation_that_loops_is_refused():
+    with pytest.raises(kl.TraceError, match=r"test_operator_corners\.py:\d+ calls aten\._embedding_bag"):
+        compile_function(lambda x: F.embedding_bag((x > 0).long(), x), [torch.randn(4, 3)])
+
+
+def test_a_copy_that_is_none_at_a_size_of_one_is_not_changed_unseen():
+    def forward(x):
+        y = x * 2
+        return y.transpose(0, 1).contiguous().add_(1), y
+
+    compiled = compile_function(forward, [torch.randn(2, 10, 12)], dynamic_shapes=SHAPES)
+    check(compiled, forward, [torch.randn(3, 2, 12)])
+    with pytest.raises(kl.KernelLensError, match=r"test_operator_corners\.py:\d+ \(it copies only at some sizes"):
+        compiled.run((torch.randn(1, 5, 12),), backend="reference")
+    with pytest.raises(kl.TraceError, match=r"clone\(\)"):
+        compile_function(forward, [torch.randn(1, 10, 12)], dynamic_shapes=SHAPES)
+
+
+def test_such_a_copy_may_change_if_only_other_parts_are_read():
+    def forward(x):
+        first, second = (x * 2).chunk(2, -1)
+        return first.contiguous().add_(1) + second
+
+    compiled = compile_function(forward, [torch.randn(2, 10, 12)], dynamic_shapes=SHAPES)
+    check(compiled, forward, [torch.randn(1, 1, 12)])
