@@ -25,7 +25,8 @@ def division(x):
 def scatters(x):
     sides = (x > 0).long()
     means = [x.scatter_reduce(2, sides, x * 2, "mean", include_self=own) for own in (True, False)]
-    return *means, x.scatter(2, x.argsort(-1)[..., :3], x * 2), x.scatter_add(2, sides[:, :1, :5], x)
+    marked = x.bfloat16().scatter(2, sides[..., :1], 3.0)
+    return *means, marked, x.scatter(2, x.argsort(-1)[..., :3], x * 2), x.scatter_add(2, sides[:, :1, :5], x)
 
 
 def masked_columns(x):
@@ -40,8 +41,16 @@ def sizes_as_indices(x):
     return y, x[:, seq - 1], x[batch // 2, :, torch.arange(2, device=x.device)], x.roll(seq // 2, 1), x.roll(-batch)
 
 
+def tensors_of_sizes(x):
+    batch, seq, _ = x.shape
+    ends = torch.tensor([0, seq, batch * seq], dtype=torch.int32, device=x.device)
+    return ends, x.new_tensor([[seq, 1], [0.5, batch]]), x / torch.tensor(seq * 0.5, device=x.device)
+
+
 CASES = {
     "division": division,
+    "multiples": lambda x: (integers(x) // 0.7, integers(x) % 0.7, x // -0.3, x % -0.3, 5 % x, x.half() // x.shape[1]),
+    "tensors_of_sizes": tensors_of_sizes,
     "literals": lambda x: (x.erfc(), F.softplus(x * 9, 2, 5), x.log().nan_to_num(1.0), x.addcdiv(x, x.exp(), value=2)),
     "tiny": lambda x: ((x * 1e-6).expm1(), x.expm1(), x.abs() ** x.shape[0]),
     "axes": lambda x: (torch.atan2(x * 0, x), torch.atan2(x, x * 0), x.atan2(x.flip(-1)), torch.atan2(x * 0, -x * 0)),
@@ -68,7 +77,9 @@ def test_at_all_sizes(name, backend):
 @pytest.mark.parametrize("example", [2, 10])
 def test_a_shifted_slice_may_have_one_element(example):
     def steps(x):
-        return x[:, 1:] - x[:, :-1]
+        y = x * 2
+        y[:, 1:] = x[:, :-1].clone()
+        return y, x[:, 1:] - x[:, :-1]
 
     compiled = compile_function(steps, [torch.randn(2, example, 12)], dynamic_shapes=SHAPES)
     for batch, seq in [(3, 2), (1, 2), (2, 5)]:
@@ -88,6 +99,11 @@ def test_a_slice_of_a_table_may_take_all_of_it(example):
     compiled = compile_function(forward, [torch.randn(2, example, 3)], dynamic_shapes=shapes)
     for seq in (1, 7, 16):
         check(compiled, forward, [torch.randn(2, seq, 3)])
+
+
+def test_an_error_that_comes_from_a_contiguous_input_says_so():
+    with pytest.raises(kl.TraceError, match="also when its inputs are contiguous"):
+        compile_function(lambda x: x.t().view(-1) * 2, [torch.randn(4, 3).t()])
 
 
 def test_a_translation_that_loops_is_refused():

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from kl_trace._capture.indexing import select_by_sizes
 from kl_trace._capture.recorder import Recorder, keeping_sizes_symbolic, real_tensors
+from kl_trace._capture.size_arguments import holds_sizes, select_by_sizes, tensor_of_sizes
 from kl_trace._capture.tape import map_leaves
 from kl_trace._origin import refusal
 from kl_trace._patches import Patches
@@ -85,6 +85,12 @@ class Functions(TorchFunctionMode):
         with recorder.env.inside(name), keeping_sizes_symbolic():
             if name in ("__getitem__", "__setitem__"):
                 args = (*select_by_sizes(*args[:2]), *args[2:])
+            elif name in ("tensor", "as_tensor") and len(args) == 1 and holds_sizes(args[0]):
+                return tensor_of_sizes(args[0], kwargs.get("dtype"), kwargs.get("device"))
+            elif name == "new_tensor" and len(args) == 2 and holds_sizes(args[1]):
+                return tensor_of_sizes(
+                    args[1], kwargs.get("dtype") or args[0].dtype, kwargs.get("device") or args[0].device
+                )
             return (_cast_attention if name == "scaled_dot_product_attention" else func)(*args, **kwargs)
 
 

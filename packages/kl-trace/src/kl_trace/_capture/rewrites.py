@@ -34,26 +34,62 @@ def _rewrites(*overloads: Any) -> Callable[[Rewrite], Rewrite]:
     return register
 
 
-def _as_tensor(number: Any, like: Tensor) -> Tensor:
-    if isinstance(number, Tensor):
-        return number
-    dtype = torch.float32 if isinstance(number, (float, torch.SymFloat)) else torch.int64
-    return like.new_full((), number, dtype=dtype)
+def _operands(left: Any, right: Any) -> tuple[Tensor, Tensor, torch.dtype]:
+    """Both as tensors of one type, in which no half precision is left, and the type of a result."""
+    like = left if isinstance(left, Tensor) else right
+    stand_ins = ({torch.SymInt: 1, torch.SymFloat: 1.0}.get(type(part), part) for part in (left, right))
+    dtype = torch.result_type(*stand_ins)
+    wide = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
+    left, right = (p.to(wide) if isinstance(p, Tensor) else like.new_full((), p, dtype=wide) for p in (left, right))
+    return left, right, dtype
+
+
+def _is_float(*values: Any) -> bool:
+    return any(
+        v.is_floating_point() if isinstance(v, Tensor) else isinstance(v, (float, torch.SymFloat)) for v in values
+    )
+
+
+def _overshoots(rest: Tensor, bottom: Tensor) -> Tensor:
+    """Where rounding a quotient towards zero, which left `rest`, went up."""
+    return (rest != 0) & ((rest < 0) != (bottom < 0))
 
 
 @_rewrites(aten.div.Tensor_mode, aten.div.Scalar_mode)
-def _rounded_division(op: Any, top: Tensor, bottom: Any, *, rounding_mode: str | None = None) -> Any:
+def _rounded_division(op: Any, top: Any, bottom: Any, *, rounding_mode: str | None = None) -> Any:
     """Integers would go through float32, which holds 24 bits of them."""
-    floats = isinstance(bottom, (float, torch.SymFloat)) or (isinstance(bottom, Tensor) and bottom.is_floating_point())
-    if rounding_mode is None or floats or not isinstance(top, Tensor) or top.is_floating_point():
+    if rounding_mode is None or (rounding_mode == "trunc" and _is_float(top, bottom)):
         return NotImplemented
-    bottom = _as_tensor(bottom, top)
-    return torch.floor_divide(top if rounding_mode == "floor" else top - torch.fmod(top, bottom), bottom)
+    top, bottom, dtype = _operands(top, bottom)
+    return torch.floor_divide(top if rounding_mode == "floor" else top - torch.fmod(top, bottom), bottom).to(dtype)
 
 
-@_rewrites(aten.remainder.Scalar, aten.fmod.Scalar, aten.pow.Tensor_Scalar)
-def _with_a_size(op: Any, value: Tensor, number: Any) -> Any:
-    return op.overloadpacket(value, _as_tensor(number, value)) if isinstance(number, SYMBOLIC) else NotImplemented
+@_rewrites(aten.floor_divide.default, aten.floor_divide.Scalar)
+def _floor_divide(op: Any, top: Any, bottom: Any) -> Any:
+    """A quotient just below a whole number would be rounded up to it before its floor is taken."""
+    if not _is_float(top, bottom):
+        return NotImplemented
+    top, bottom, dtype = _operands(top, bottom)
+    rest = torch.fmod(top, bottom)
+    whole = ((top - rest) / bottom).round() - _overshoots(rest, bottom).to(rest.dtype)
+    return torch.where(bottom == 0, top / bottom, whole).to(dtype)
+
+
+@_rewrites(aten.remainder.Scalar, aten.remainder.Tensor, aten.remainder.Scalar_Tensor)
+def _remainder(op: Any, top: Any, bottom: Any) -> Any:
+    if not _is_float(top, bottom):
+        return _with_a_size(op, top, bottom)
+    top, bottom, dtype = _operands(top, bottom)
+    rest = torch.fmod(top, bottom)
+    return torch.where(_overshoots(rest, bottom), rest + bottom, rest).to(dtype)
+
+
+@_rewrites(aten.fmod.Scalar, aten.pow.Tensor_Scalar)
+def _with_a_size(op: Any, left: Any, right: Any) -> Any:
+    if not isinstance(left, SYMBOLIC) and not isinstance(right, SYMBOLIC):
+        return NotImplemented
+    left, right, dtype = _operands(left, right)
+    return op.overloadpacket(left, right).to(dtype)
 
 
 @_rewrites(aten.round.default, aten.trunc.default)
@@ -136,6 +172,13 @@ def _scatter(op: Any, value: Tensor, dim: int, index: Tensor, source: Tensor, *h
     count = torch.full_like(value, own).scatter_add(dim, index, torch.ones_like(source))
     divide = torch.div if value.is_floating_point() else torch.floor_divide
     return torch.where(count > 0, divide(total, count + (count == 0)), value)
+
+
+@_rewrites(aten.scatter.value)
+def _scatter_a_number(op: Any, value: Tensor, dim: int, index: Tensor, number: Any) -> Any:
+    if value.dtype != torch.bfloat16 and not isinstance(number, SYMBOLIC):
+        return NotImplemented
+    return value.scatter(dim, index, value.new_full(index.shape, number))
 
 
 @_rewrites(aten.index_put.default)

@@ -121,6 +121,8 @@ class Tracer:
             raise Failed(error, list(env.assumed.values())) from None
         except Exception as error:
             hint = ", and that it accepts torch.SymInt sizes or the axis is not dynamic" if env.sizes else ""
+            if not all(tensor.is_contiguous() for tensor in self.example.tensors):
+                hint += ", also when its inputs are contiguous, as those of a compiled model are"
             wrapped = TraceError(
                 f"Tracing failed at {origin_of(error)} with {type(error).__name__}: {error}",
                 f"Check that the model runs in PyTorch on this example{hint}.",

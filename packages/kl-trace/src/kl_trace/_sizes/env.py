@@ -149,7 +149,7 @@ class SizeEnv(ShapeEnv):
             return relation
         if right == 1 and isinstance(relation, (sympy.Eq, sympy.Ne)) and self._may_exceed_one(left):
             return relation.func(2, 1)
-        if right == 2 and isinstance(relation, (sympy.Lt, sympy.Ge)) and self._is_size(left):
+        if right == 2 and isinstance(relation, (sympy.Lt, sympy.Ge)) and self._may_exceed_one(left):
             return relation.func(2, 2)
         if self._is_size(left / right):
             return relation.func(2, 1)

@@ -1,10 +1,12 @@
-"""`tensor[size - 1]`. PyTorch would turn an index that follows the sizes into a plain number."""
+"""`tensor[size - 1]` and `torch.tensor([0, size])`, in which PyTorch would turn a size into a plain number."""
 
 from __future__ import annotations
 
 from typing import Any
 
 import torch
+
+from kl_trace._capture.tape import leaves
 
 
 def select_by_sizes(tensor: torch.Tensor, index: Any) -> tuple[torch.Tensor, Any]:
@@ -26,3 +28,23 @@ def _width(item: Any) -> int:
     if isinstance(item, torch.Tensor) and item.dtype in (torch.bool, torch.uint8):
         return item.ndim
     return 0 if item is None or item is Ellipsis or isinstance(item, bool) else 1
+
+
+def tensor_of_sizes(data: Any, dtype: torch.dtype | None, device: Any) -> torch.Tensor:
+    """`torch.tensor(data)`, for numbers in nested lists of which some follow the sizes."""
+    if dtype is None:
+        dtype = torch.get_default_dtype() if leaves(data, (float, torch.SymFloat)) else torch.int64
+    if isinstance(data, (tuple, list)):
+        return torch.stack([tensor_of_sizes(item, dtype, device) for item in data])
+    return torch.full((), data, dtype=dtype, device=device)
+
+
+def holds_sizes(data: Any) -> bool:
+    """Whether `tensor_of_sizes` is needed for `data`, and can make it."""
+    return _is_numbers(data) and bool(leaves(data, (torch.SymInt, torch.SymFloat)))
+
+
+def _is_numbers(data: Any) -> bool:
+    if isinstance(data, (tuple, list)):
+        return bool(data) and all(map(_is_numbers, data))
+    return isinstance(data, (int, float, torch.SymInt, torch.SymFloat))
