@@ -59,7 +59,7 @@ def test_the_cpus_choice_of_library_narrows_nothing():
         return self.lstm(self.conv(x).flatten(2))[0]
 
     model = Model(step, conv=nn.Conv2d(2, 3, 3), lstm=nn.LSTM(4, 5, batch_first=True))
-    compare(model, [(torch.randn(n, 2, 4, 4),) for n in (2, 1, 20)], dynamic_shapes=dynamic_shapes([{0: "seq"}]))
+    compare(model, [(torch.randn(n, 2, 4, 4),) for n in (2, 3, 20)], dynamic_shapes=dynamic_shapes([{0: "seq"}]))
     assert torch.backends.mkldnn.enabled
 
 

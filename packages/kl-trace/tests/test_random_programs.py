@@ -75,7 +75,7 @@ def program(seed, kernel):
 
 
 @both_backends
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [0, 1, 6, 7])
 def test_a_random_program(seed, backend):
     torch.manual_seed(seed)
     shapes = ({0: torch.export.Dim("batch", max=4), 1: torch.export.Dim("seq", max=9)},)

@@ -90,6 +90,8 @@ def patch_host_math(patches: Patches, env: SizeEnv) -> None:
     patches.wrap(triton.next_power_of_2, "fn", next_power_of_2)
     patches.set(torch.SymInt, "bit_length", bit_length)
     patches.wrap(torch.SymInt, "__hash__", hash_size)
+    # In PyTorch 2.11, pooling asks whether its stride divides the size, though the answer changes nothing.
+    patches.wrap(torch._meta_registrations, "div_rtn", lambda _, top, bottom: top // bottom)
     for module, names in _RANDOM.items():
         for name in names:
             patches.wrap(module, name, draw)

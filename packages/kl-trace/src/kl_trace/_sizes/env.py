@@ -147,7 +147,7 @@ class SizeEnv(ShapeEnv):
             return relation.func(int(_is_dense(left.args)), right)
         if not (orders or isinstance(relation, (sympy.Eq, sympy.Ne))) or 0 in (left, right):
             return relation
-        if right == 1 and isinstance(relation, (sympy.Eq, sympy.Ne)) and self._may_exceed_one(left):
+        if right == 1 and not isinstance(relation, (sympy.Lt, sympy.Ge)) and self._may_exceed_one(left):
             return relation.func(2, 1)
         if right == 2 and isinstance(relation, (sympy.Lt, sympy.Ge)) and self._may_exceed_one(left):
             return relation.func(2, 2)
