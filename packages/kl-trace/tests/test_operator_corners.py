@@ -22,6 +22,11 @@ def division(x):
     return *rounded, small // 3, large % seq, torch.div(small, seq, rounding_mode="trunc"), small.round()
 
 
+def large_integers(x):
+    large = integers(x) * 1_000_000_007 + 1
+    return large.amax(-1), large.min(), large.maximum(large.flip(-1)), large.sum(1)
+
+
 def scatters(x):
     sides = (x > 0).long()
     means = [x.scatter_reduce(2, sides, x * 2, "mean", include_self=own) for own in (True, False)]
@@ -53,6 +58,14 @@ CASES = {
     "tensors_of_sizes": tensors_of_sizes,
     "literals": lambda x: (x.erfc(), F.softplus(x * 9, 2, 5), x.log().nan_to_num(1.0), x.addcdiv(x, x.exp(), value=2)),
     "tiny": lambda x: ((x * 1e-6).expm1(), x.expm1(), x.abs() ** x.shape[0]),
+    "tiny_logarithms": lambda x: (
+        (x * 1e-6).log1p(),
+        (x.tanh() / 5).log1p(),
+        x.abs().log1p(),
+        (x.double() / 30).log1p(),
+    ),
+    "nan_in_extremes": lambda x: (x.log().amax(-1), x[..., :2].log().amin(2), x.log().max(), x.log().half().amax(1)),
+    "large_integers": large_integers,
     "axes": lambda x: (torch.atan2(x * 0, x), torch.atan2(x, x * 0), x.atan2(x.flip(-1)), torch.atan2(x * 0, -x * 0)),
     "extremes": lambda x: (x.amax(), (x > 1).max(), (x > 1).amin(1), x.argmax(keepdim=True)),
     "narrow_integers": lambda x: (torch.where(x > 0, integers(x).to(torch.int8), 0), integers(x).short().amax(1)),
@@ -131,3 +144,12 @@ def test_such_a_copy_may_change_if_only_other_parts_are_read():
 
     compiled = compile_function(forward, [torch.randn(2, 10, 12)], dynamic_shapes=SHAPES)
     check(compiled, forward, [torch.randn(1, 1, 12)])
+
+
+def test_autocast_for_the_gpu_is_not_lost_on_the_cpu():
+    def forward(x):
+        with torch.autocast("cuda", torch.float16):
+            return x @ x
+
+    with pytest.raises(kl.TraceError, match=r"test_operator_corners\.py:\d+ turns on autocast"):
+        compile_function(forward, [torch.randn(3, 3)])

@@ -9,7 +9,7 @@ from kl_trace._check.samples import conformance_sample
 from kl_trace._check.snapshots import Snapshots
 from kl_trace._eager import preserved
 from kl_trace._example import Example
-from kl_trace._graph.upcast import graph_for_cpu
+from kl_trace._graph.for_cpu import graph_for_cpu
 from kl_trace._kernels.interpreter import TENSOR_MAP, InterpretedKernel
 from kl_trace._outline import outline
 from kl_trace._trace import DYNAMIC_MAX, Traced, trace

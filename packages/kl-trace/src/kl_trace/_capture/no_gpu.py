@@ -11,6 +11,7 @@ import torch
 import triton
 
 from kl_trace._kernels.archs import Arch
+from kl_trace._origin import refusal
 from kl_trace._patches import Patches
 
 
@@ -25,6 +26,22 @@ def plain_cpu_kernels() -> Iterator[None]:
     finally:
         torch._C._set_mkldnn_enabled(onednn)
         torch._C._set_nnpack_enabled(nnpack)
+
+
+def refuse_cuda_autocast(patches: Patches) -> None:
+    """It would pass over the CPU tensors that stand in for the GPU's, and the graph would keep float32."""
+
+    def create(
+        original: Any, self: Any, device_type: str, dtype: Any = None, enabled: bool = True, *a: Any, **k: Any
+    ) -> None:
+        if device_type == "cuda" and enabled:
+            raise refusal(
+                "turns on autocast for the GPU, and the example is on the CPU",
+                "Compile on a GPU, or cast the model and its inputs instead.",
+            )
+        original(self, device_type, dtype, enabled, *a, **k)
+
+    patches.wrap(torch.autocast, "__init__", create)
 
 
 def pretend_gpu(patches: Patches, arch: Arch) -> None:

@@ -105,6 +105,18 @@ def _expm1(op: Any, value: Tensor) -> Tensor:
     return ((wide / 2).tanh() * (wide.exp() + 1)).to(dtype)
 
 
+@_rewrites(aten.log1p.default)
+def _log1p(op: Any, value: Tensor) -> Tensor:
+    """Adding 1 would round a small argument's digits away, so a series serves there."""
+    dtype = torch.result_type(value, 1.0)
+    wide = value.to(torch.promote_types(dtype, torch.float32))
+    ratio = wide / (wide + 2)
+    square, series = ratio * ratio, torch.zeros_like(wide)
+    for power in range(17 if wide.dtype == torch.float64 else 7, 0, -2):
+        series = series * square + 2 / power
+    return torch.where(wide.abs() < 0.2, series * ratio, (wide + 1).log()).to(dtype)
+
+
 @_rewrites(aten.atan2.default)
 def _atan2(op: Any, y: Tensor, x: Tensor) -> Tensor:
     """Right on the axes too, where the sign of a zero picks the side."""

@@ -14,7 +14,7 @@ from kl_trace._capture.fingerprint import fingerprints
 from kl_trace._capture.functions import Functions, patch_attention
 from kl_trace._capture.host_math import patch_host_math
 from kl_trace._capture.launches import Launches
-from kl_trace._capture.no_gpu import plain_cpu_kernels, pretend_gpu
+from kl_trace._capture.no_gpu import plain_cpu_kernels, pretend_gpu, refuse_cuda_autocast
 from kl_trace._capture.rebinding import record_rebinding
 from kl_trace._capture.recorder import Recorder
 from kl_trace._capture.snapshot import Change, Snapshot, clear_caches_holding
@@ -170,6 +170,8 @@ class Tracer:
             Launches(recorder, self.compiler, configs, self.rejected).install(patches)
             if pretend and not torch.cuda.is_available():
                 pretend_gpu(patches, self.compiler.archs[0])
+            if pretend:
+                refuse_cuda_autocast(patches)
             patch_host_math(patches, recorder.env)
             patch_attention(patches, recorder.env)
             with recorder.fake_mode, recorder, Functions(recorder, snapshot.watch_callers, pretend=pretend):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Set
-from pathlib import Path
 
 import onnx
 from onnx import TensorProto, helper, numpy_helper
@@ -21,13 +20,6 @@ BFLOAT16_ON_GPU = _ANY_TYPE | {
 def cast_node(source: str, target: str, kind: int, name: str) -> onnx.NodeProto:
     # PyTorch does not saturate on the way to float8.
     return helper.make_node("Cast", [source], [target], name, to=kind, saturate=0 if kind in _FLOAT8 else None)
-
-
-def graph_for_cpu(file: Path) -> bytes:
-    """The graph in `file`, for a CPU provider, which has hardly any bfloat16 kernels."""
-    model = onnx.load(file, load_external_data=False)
-    upcast(model.graph)
-    return bytes(model.SerializeToString())
 
 
 def upcast(graph: onnx.GraphProto, kept: Set[str] = _ANY_TYPE, kind: int = TensorProto.BFLOAT16) -> None:
