@@ -1,6 +1,7 @@
 """Times kernel-lens beside PyTorch's ways to run a model. It writes results.json and chart.svg."""
 
 import argparse
+import itertools
 import json
 import multiprocessing
 import os
@@ -18,7 +19,10 @@ import triton
 import worker
 from systems import CORPUS, ROOT, SYSTEMS, WORKLOADS
 
-ROUNDS, TUNED = 3, "matmul_4096"
+ROUNDS = 3
+# A slow compiler has a process for each group. The decoder comes first, so that it meets empty caches.
+GROUPS = (("decoder_1x16", "matmul_4096"), ("decoder_8x512", "liger_llama"), ("one_launch", "chain_64", "stream_1gb"))
+SLOW_COMPILERS = {"aot_inductor", "torch_compile", "reduce_overhead"}
 FIRST_RESULT = {
     "kl-ort": "import sys, numpy, kl_ort; kl_ort.load(sys.argv[1]).run(numpy.ones((1, 16, 1024), 'float16'))",
     "eager": "import torch; from corpus.workloads import Decoder; torch.set_default_device('cuda');"
@@ -28,7 +32,7 @@ FIRST_RESULT = {
 
 def parse():
     parser = argparse.ArgumentParser(description=__doc__)
-    names, extras = [system.__name__ for system in SYSTEMS], ["compile", "rotation", "memory", "start"]
+    names, extras = [system.__name__ for system in SYSTEMS], ["compile", "rotation", "start", "memory"]
     parser.add_argument("--out", type=Path, default=ROOT / "build" / "bench")
     parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--systems", nargs="*", choices=names, default=names)
@@ -41,7 +45,7 @@ class Bench:
     """All compiling happens side by side. Then one process at a time is timed, while the rest sleep."""
 
     def __init__(self, options, folder):
-        self.options, self.folder, self.pools = options, folder, {}
+        self.options, self.folder, self.pools, self.config = options, folder, {}, None
         self.systems = [system for system in SYSTEMS if system.__name__ in options.systems]
         self.engines = [name for name in options.workloads if name in CORPUS and options.tensorrt_python]
         self.results = {"us": {name: {} for name in options.workloads}, "prepare_s": {}}
@@ -52,8 +56,18 @@ class Bench:
             self.pools[process] = ProcessPoolExecutor(1, spawn, worker.start, (cache,))
         return self.pools[process].submit(function, *arguments)
 
+    def ask_once(self, process, function, *arguments):
+        """The process then ends, which gives its GPU memory back."""
+        future = self.ask(process, function, *arguments)
+        self.pools.pop(process).shutdown(wait=False)
+        return future
+
+    def ask_system(self, system, name, function, *arguments):
+        group = [name in names for names in GROUPS].index(True) if system.__name__ in SLOW_COMPILERS else 0
+        return self.ask(f"{system.__name__} {group}", function, *arguments)
+
     def export(self, backend, name):
-        return self.ask(backend, worker.export, name, backend, self.folder / f"{backend}-{name}")
+        return self.ask(backend, worker.export, name, backend, self.folder / f"{backend}-{name}", self.config)
 
     def script(self, *command):
         path = os.pathsep.join([str(ROOT / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])])
@@ -73,12 +87,22 @@ class Bench:
         self.script(sys.executable, "-c", code, self.folder / "onnx-decoder_1x16").check_returncode()
         return time.perf_counter() - begun
 
+    def tune(self):
+        """The matmul is tuned once, on an idle GPU, and every system gets that config."""
+        tuned = self.ask_once("tuner", worker.tune)
+        for system, names in itertools.product(self.systems, GROUPS):
+            self.ask_system(system, names[0], int)  # It starts meanwhile.
+        self.config = tuned.result()
+
     def prepare(self):
-        """The decoder comes first, so that it meets empty caches."""
         extras = self.options.extras
-        names = sorted(set(self.options.workloads) - {TUNED}, key=lambda name: (name != "decoder_1x16", name))
-        asked = {(s.__name__, n): self.ask(s.__name__, worker.prepare, s, n) for s in self.systems for n in names}
-        depths = {n: self.ask(f"{n} layers", worker.compile_seconds, n) for n in (8, 80) if "compile" in extras}
+        names = [name for names in GROUPS for name in names if name in self.options.workloads]
+        asked = {
+            (system.__name__, name): self.ask_system(system, name, worker.prepare, system, name, self.config)
+            for system in self.systems
+            for name in names
+        }
+        depths = {n: self.ask_once(f"{n} layers", worker.compile_seconds, n) for n in (8, 80) if "compile" in extras}
         with ThreadPoolExecutor(8) as threads:
             others = [
                 threads.submit(self.build_engine, n, self.export("tensorrt", n)) for n in names if n in self.engines
@@ -98,19 +122,11 @@ class Bench:
             self.results["prepare_s"].setdefault(name, {})[system] = future.result()
         self.results["compile_s"] = {layers: future.result() for layers, future in depths.items()}
 
-    def tune(self):
-        """Each autotuner gets the GPU to itself."""
-        for system in self.systems if TUNED in self.options.workloads else ():
-            seconds = self.ask(system.__name__, worker.prepare, system, TUNED).result()
-            self.results["prepare_s"].setdefault(TUNED, {})[system.__name__] = seconds
-        if TUNED in self.engines:
-            self.export("tensorrt", TUNED).result()
-
     def latency(self):
         for name, row in self.results["us"].items():
             rounds = {}
             for system in self.systems * ROUNDS:
-                for label, time_us in self.ask(system.__name__, worker.measure, name).result().items():
+                for label, time_us in self.ask_system(system, name, worker.measure, name).result().items():
                     rounds.setdefault(label, []).append(time_us)
             row.update({label: statistics.median(times) for label, times in rounds.items()})
 
@@ -148,7 +164,7 @@ def main():
         }
         extras = [extra for extra in options.extras if extra != "compile"]
         try:
-            for step in ("prepare", "tune", "latency", *extras, "tensorrt"):
+            for step in ("tune", "prepare", "latency", "tensorrt", *extras):
                 begun = time.perf_counter()
                 getattr(bench, step)()
                 print(f"{step}: {time.perf_counter() - begun:.0f} s", flush=True)

@@ -11,11 +11,14 @@ import numpy as np
 import torch
 from systems import WORKLOADS
 
+from corpus.patterns import matmul
 from corpus.workloads import Decoder
 from support import assert_matches
 
 WARM_UP_SECONDS, CALLS = 0.03, 70
 SHAPES = [(batch, seq) for batch in (1, 2, 3, 8) for seq in (16, 37, 128, 203, 512)]
+
+CONFIGS = tuple(matmul.configs)
 
 calls, models = {}, {}
 
@@ -30,12 +33,24 @@ def start(cache):
     torch.cuda.synchronize()
 
 
-def prepare(system, name):
+def tune():
+    """Which of the matmul's configs is the fastest."""
+    module, inputs = WORKLOADS["matmul_4096"]()
+    module(*inputs)
+    return CONFIGS.index(matmul.best_config)
+
+
+def build(name, config):
+    matmul.configs = [CONFIGS[config]]
+    return WORKLOADS[name]()
+
+
+def prepare(system, name, config):
     """The seconds until the system's first results, once those match eager's. Or why it failed."""
     try:
-        module, inputs = WORKLOADS[name]()
+        module, inputs = build(name, config)
         # Eager runs first only where a system needs that, since it would fill Triton's cache.
-        if system.__name__ == "bare_replay" or name == "matmul_4096":
+        if system.__name__ == "bare_replay":
             module(*inputs)
         begun = time.perf_counter()
         made = system(name, module, inputs)
@@ -142,15 +157,17 @@ def memory_mib(bundle, count):
     return found
 
 
-def export(name, backend, folder):
+def export(name, backend, folder, config):
     """Write a bundle and eager's inputs and outputs, for a process with no torch."""
     import kernel_lens as kl
     from kl_core import get_backend
 
-    module, inputs = WORKLOADS[name]()
+    module, inputs = build(name, config)
     kind = type(get_backend(backend))
     # The runtime may be in another interpreter, so this one must only be able to build.
     with mock.patch.object(kind, "check", return_value=[f for f in kind().check() if f.needed_to == "build"]):
         kl.compile(module, inputs, backends=[backend], validate=False).export(folder)
     arrays = {f"in{at}": tensor.cpu().numpy() for at, tensor in enumerate(inputs)}
     np.savez(f"{folder}.npz", **arrays, out0=module(*inputs).cpu().numpy())
+    del module, inputs
+    torch.cuda.empty_cache()

@@ -1,9 +1,12 @@
-"""Many threads, many loads and a huge tensor. Device memory is read for the whole GPU, so run these alone."""
+"""Many threads, many loads and a huge tensor."""
 
 import ctypes
 import gc
 import os
 import random
+import re
+import shutil
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -17,14 +20,24 @@ from production.models import MAX_ROWS, Scaled, rows, scaled
 pytestmark = pytest.mark.gpu
 
 
+def device_mib():
+    """This process's share. Where a container hides that, it is the whole GPU's, and these tests must run alone."""
+    query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
+    listed = subprocess.run(query, capture_output=True, text=True).stdout if shutil.which(query[0]) else ""
+    if ours := re.findall(rf"^{os.getpid()}, (\d+)$", listed, re.M):
+        return sum(map(int, ours))
+    print("measuring the whole GPU")
+    free, total = torch.cuda.mem_get_info()
+    return (total - free) / 2**20
+
+
 def usage():
     gc.collect()
     torch.cuda.synchronize()
     torch.cuda.empty_cache()
     ctypes.CDLL(None).malloc_trim(0)
-    free, total = torch.cuda.mem_get_info()
     pages = int(Path("/proc/self/statm").read_text().split()[1])
-    return np.array([(total - free) / 2**20, pages * os.sysconf("SC_PAGE_SIZE") / 2**20, len(os.listdir("/dev/fd"))])
+    return np.array([device_mib(), pages * os.sysconf("SC_PAGE_SIZE") / 2**20, len(os.listdir("/dev/fd"))])
 
 
 def require_flat(before, after):
