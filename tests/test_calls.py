@@ -121,7 +121,9 @@ def negate(x, out, n, factor, BLOCK: tl.constexpr):
     scale(x, out, n, -factor, BLOCK)
 
 
-def test_built_parts_are_reused_and_never_stale(empty_cache):
+def test_built_parts_are_reused_and_never_stale(empty_cache, monkeypatch):
+    monkeypatch.delenv("TRITON_CACHE_DIR", raising=False)
+
     def build(kernel=scale, weight=1.0, factor=2.0):
         weight = torch.full((5,), weight)
         compiled = compile_function(lambda x: scaled(x, factor, kernel=kernel) * weight, [torch.ones(5)], name="same")
