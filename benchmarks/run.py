@@ -21,7 +21,12 @@ from systems import CORPUS, ROOT, SYSTEMS, WORKLOADS
 
 ROUNDS = 3
 # A slow compiler has a process for each group. The decoder comes first, so that it meets empty caches.
-GROUPS = (("decoder_1x16", "matmul_4096"), ("decoder_8x512", "liger_llama"), ("one_launch", "chain_64", "stream_1gb"))
+GROUPS = (
+    ("decoder_1x16", "matmul_4096"),
+    ("decoder_8x512",),
+    ("liger_llama",),
+    ("one_launch", "chain_64", "stream_1gb"),
+)
 SLOW_COMPILERS = {"aot_inductor", "torch_compile", "reduce_overhead"}
 FIRST_RESULT = {
     "kl-ort": "import sys, numpy, kl_ort; kl_ort.load(sys.argv[1]).run(numpy.ones((1, 16, 1024), 'float16'))",
