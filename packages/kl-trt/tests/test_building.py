@@ -101,7 +101,7 @@ class Layer:
         self.output_type = dtype
 
 
-def flags_for(layers, generated=True):
+def flags_for(layers):
     kinds = ("IDENTITY", "CAST", "PLUGIN_V2", "SHAPE", "MATRIX_MULTIPLY", "CONVOLUTION", "CONSTANT")
     trt = types.SimpleNamespace(
         LayerType=types.SimpleNamespace(**{kind: kind for kind in kinds}),
@@ -111,12 +111,11 @@ def flags_for(layers, generated=True):
         float32="float",
     )
     flags, network = [], types.SimpleNamespace(get_layer=layers.__getitem__, num_layers=len(layers))
-    keep_precision(trt, network, types.SimpleNamespace(set_flag=flags.append), generated=generated)
+    keep_precision(trt, network, types.SimpleNamespace(set_flag=flags.append))
     return flags
 
 
-@pytest.mark.parametrize(("generated", "asked"), [(True, ("half", "float")), (False, ("float", None))])
-def test_float32_layers_and_sums_are_pinned_beside_float16(generated, asked):
+def test_only_float32_layers_are_pinned_beside_float16():
     plugin = Layer("PLUGIN_V2", [], "half")
     weights = Layer("CONSTANT", [], "float", np.zeros(1, np.float16))
     turned = Layer("SHUFFLE", [weights.output], "float")
@@ -125,9 +124,9 @@ def test_float32_layers_and_sums_are_pinned_beside_float16(generated, asked):
     wide = Layer("UNARY", [cast.output], "float")
     compared = Layer("ELEMENTWISE", [wide.output, wide.output], "bool")
     layers = [plugin, weights, turned, product, cast, wide, compared]
-    assert flags_for(layers, generated) == ["fp16", "obey"]
+    assert flags_for(layers) == ["fp16", "obey"]
     free = (None, None)
-    expected = [free, free, free, asked, free, ("float", "float"), ("float", None)]
+    expected = [free, free, free, ("float", None), free, ("float", "float"), ("float", None)]
     assert [(layer.precision, layer.output_type) for layer in layers] == expected
 
 

@@ -34,7 +34,7 @@ class Source:
     plugins: Plugins
 
 
-def build_engine(trt: Any, source: Source, profile: Profile, timings: Path, *, generated: bool = True) -> Any:
+def build_engine(trt: Any, source: Source, profile: Profile, timings: Path) -> Any:
     """The serialised engine for the current GPU, as a buffer. `timings` is the timing cache's file."""
     log, name = log_of(trt), source.manifest.name
     mark = log.mark()
@@ -58,16 +58,12 @@ def build_engine(trt: Any, source: Source, profile: Profile, timings: Path, *, g
             f"parse the graph ({errors})", 'Upgrade TensorRT, replace the operator, or use the backend "onnx".'
         )
     config = builder.create_builder_config()
-    products = () if strongly_typed else keep_precision(trt, network, config, generated=generated)
-    _configure(trt, network, config, source.manifest, products)
+    _configure(trt, network, config, source.manifest, () if strongly_typed else keep_precision(trt, network, config))
     if profile.low and config.add_optimization_profile(_shapes(builder, source.manifest, profile)) < 0:
         raise failure("use the range of shapes", "Narrow the ranges in dynamic_shapes.")
     cache = _timing_cache(config, timings)
     with source.plugins.dry_build(), _progress(name):
         engine = builder.build_serialized_network(network, config)
-    if engine is None and products and generated:
-        logger.warning("TensorRT found no float16 kernels for %r that add in float32. Trying slower ones.", name)
-        return build_engine(trt, source, profile, timings, generated=False)
     if engine is None:
         raise failure("build an engine", 'Free GPU memory, narrow dynamic_shapes, or use the backend "onnx".')
     if cache is not None and (timed := cache.serialize()) is not None:

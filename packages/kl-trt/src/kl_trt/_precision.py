@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 
-def keep_precision(trt: Any, network: Any, config: Any, *, generated: bool) -> set[str]:
+def keep_precision(trt: Any, network: Any, config: Any) -> set[str]:
     """Float16 needs a flag that would let every layer use it. So the float32 layers are pinned.
 
-    Float16 products must accumulate in float32, which no stock float16 kernel promises. If `generated`, a matmul
-    asks for a float32 result, which only the kernels that TensorRT generates at its highest level give. Otherwise
-    it computes in float32. Gives the products' names, since TF32 holds their operands exactly.
+    So are float16 products, which would otherwise be free to accumulate in float16. Gives the names of those:
+    TF32 holds their operands exactly. Asking a float16 product for a float32 result is not enough, since the builder
+    still picks kernels that add in float16.
     """
     kinds = trt.LayerType
     halves: set[str] = set()
@@ -41,11 +41,7 @@ def keep_precision(trt: Any, network: Any, config: Any, *, generated: bool) -> s
             if layer.get_output(index).dtype == trt.float32:
                 layer.set_output_type(index, trt.float32)
     for layer in products:
-        if generated and layer.type == kinds.MATRIX_MULTIPLY and not layer.get_output(0).is_network_output:
-            layer.precision, config.builder_optimization_level = trt.float16, 5
-            layer.set_output_type(0, trt.float32)
-        else:
-            layer.precision = trt.float32
+        layer.precision = trt.float32
     return {layer.name for layer in products}
 
 

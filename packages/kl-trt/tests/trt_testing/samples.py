@@ -19,6 +19,19 @@ SAMPLES = {
         a = ReduceSum(x, last)
         b = MatMul(x, w)
     }""",
+    # Float32 adds these integers exactly. Halfway through, each sum is past the largest float16.
+    "cancelling_halves": """(float16[n,4096] x, float16[2048,8] w) => (float16[n,8] y) <float wide = {32}> {
+        scale = Cast<to=10>(wide)
+        size = Abs(x)
+        whole = Ceil(size)
+        large = Mul(whole, scale)
+        weight = Abs(w)
+        up = Ceil(weight)
+        down = Neg(up)
+        both = Concat<axis=0>(up, down)
+        product = MatMul(large, both)
+        y = Neg(product)
+    }""",
     "part_of_a_shape": """(float[2,n,3] x) => (float[n,3] y) {
         tail = Shape<start=1>(x)
         y = ConstantOfShape<value=float[1] {2.5}>(tail)
