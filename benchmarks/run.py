@@ -56,6 +56,7 @@ class Bench:
         self.results = {"us": {name: {} for name in options.workloads}, "prepare_s": {}}
 
     def ask(self, process, function, *arguments):
+        """The process's name is that of its cache's folder, in which AOTInductor takes no space."""
         if process not in self.pools:
             cache, spawn = str(self.folder / process), multiprocessing.get_context("spawn")
             self.pools[process] = ProcessPoolExecutor(1, spawn, worker.start, (cache,))
@@ -69,7 +70,7 @@ class Bench:
 
     def ask_system(self, system, name, function, *arguments):
         group = [name in names for names in GROUPS].index(True) if system.__name__ in SLOW_COMPILERS else 0
-        return self.ask(f"{system.__name__} {group}", function, *arguments)
+        return self.ask(f"{system.__name__}-{group}", function, *arguments)
 
     def export(self, backend, name):
         return self.ask(backend, worker.export, name, backend, self.folder / f"{backend}-{name}", self.config)

@@ -27,6 +27,11 @@ def clones(tensors):
     return tuple(tensor.clone() for tensor in tensors)
 
 
+def parts(tensor):
+    """Measuring a difference takes many times the tensor's memory."""
+    return tensor.flatten().split(1 << 24) if tensor.numel() > 1 << 24 else [tensor]
+
+
 def assert_matches(actual, expected, dtype=None):
     """`dtype` is the narrowest type on the way to the result, if that is not the result's own."""
     actual, expected = tree_leaves(actual), tree_leaves(expected)
@@ -36,10 +41,12 @@ def assert_matches(actual, expected, dtype=None):
             assert ours == theirs
             continue
         if ours.dtype == theirs.dtype and ours.element_size() > 1 and torch.equal(ours, theirs):
-            continue  # Measuring the difference would take several times a large tensor's memory.
+            continue
+        assert ours.shape == theirs.shape
         tolerance = TOLERANCES.get(dtype or theirs.dtype, 0) if theirs.is_floating_point() else 0
-        scale = theirs.double().nan_to_num(0, 0, 0).abs().max().item() if theirs.numel() else 0
-        torch.testing.assert_close(ours, theirs, rtol=0, atol=tolerance * scale, equal_nan=True)
+        scale = max(p.double().nan_to_num(0, 0, 0).abs().max().item() for p in parts(theirs)) if theirs.numel() else 0
+        for found, wanted in zip(parts(ours), parts(theirs), strict=True):
+            torch.testing.assert_close(found, wanted, rtol=0, atol=tolerance * scale, equal_nan=True)
 
 
 class Function(torch.nn.Module):
