@@ -3,6 +3,7 @@
 import collections
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -182,6 +183,26 @@ def test_plain_onnxruntime_runs_the_exported_files(tmp_path):
     np.save(tmp_path / "in.npy", x.cpu().numpy())
     subprocess.run([sys.executable, "-c", PLAIN, tmp_path / "bundle"], check=True)
     assert_matches(torch.from_numpy(np.load(tmp_path / "out.npy")).cuda(), module.reference(x))
+
+
+@pytest.mark.parametrize("step", ["__init__", "run_with_iobinding"])
+@pytest.mark.parametrize(
+    ("message", "full"),
+    [
+        ("CUBLAS failure 3: the resource allocation failed", True),
+        ("Failed to allocate memory for requested buffer of size 67108864", True),
+        ("CUDA error cudaErrorMemoryAllocation:out of memory", True),
+        ("Could not find an implementation for Where", False),
+    ],
+)
+def test_a_full_gpu_gets_its_own_remedy(step, message, full):
+    compile_function(lambda x: x + 1, [torch.ones(5)], name="full")
+    with (
+        mock.patch(f"onnxruntime.InferenceSession.{step}", side_effect=RuntimeError(message)),
+        pytest.raises(kl.KernelLensError, match=message) as caught,
+    ):
+        kl.load("full").run(torch.ones(5), backend="reference")
+    assert ("Free GPU memory" in caught.value.remedy) == full
 
 
 def test_compile_leaves_no_patch_behind():

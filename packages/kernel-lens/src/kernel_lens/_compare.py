@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import functools
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 from kernel_lens._observer import Event, observing
-from kl_core import InputError, RunError, Runner, UsageError
+from kl_core import InputError, RunError, Runner, UsageError, is_out_of_memory
 
 if TYPE_CHECKING:
     from kl_trace import Eager
-
-_NO_MEMORY = re.compile("out.of.memory|failed to allocate|can't allocate", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -47,7 +44,7 @@ def compare(eager: Eager, runners: Mapping[str, Runner], sizes: dict[str, int], 
         case = _Case(eager, eager.inputs.at(sizes), sizes)
         return [case.check(name, runner, runs) for name, runner in runners.items()]
     except Rejected as error:
-        if sizes == eager.inputs.sizes and not _NO_MEMORY.search(str(error)):
+        if sizes == eager.inputs.sizes and not is_out_of_memory(error):
             raise UsageError(
                 f"The module does not run at {format_sizes(sizes)}. {error}",
                 "Pass the module that was compiled, on the inputs' device, and inputs that it accepts.",
@@ -56,7 +53,7 @@ def compare(eager: Eager, runners: Mapping[str, Runner], sizes: dict[str, int], 
     except UsageError as error:
         reason = error.cause
     except (RunError, RuntimeError, MemoryError) as error:
-        if not (isinstance(error, MemoryError) or _NO_MEMORY.search(str(error))):
+        if not is_out_of_memory(error):
             if isinstance(error, RunError):
                 raise
             raise RunError(
@@ -79,7 +76,7 @@ class _Case:
             try:
                 values = self._run(runner)
             except (RunError, InputError) as error:
-                if _NO_MEMORY.search(error.cause):
+                if is_out_of_memory(error):
                     raise
                 return Check(name, self._sizes, "differs", f"The module runs, and the bundle does not. {error.cause}")
             if (problem := self._first_problem(values)) is not None:

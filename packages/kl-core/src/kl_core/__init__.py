@@ -3,7 +3,7 @@
 from kl_core._backend import Backend, BuildRequest, Finding, require
 from kl_core._bundle import GRAPH, MANIFEST, WEIGHTS, Bundle, kernel_file, state_file
 from kl_core._cache import CachedModel, cache_dir, cached_models, open_bundle, publish, remove_cached, staging
-from kl_core._cuda import Gpu, check_driver, cuda_call, cuda_driver, find_gpu, get_gpu
+from kl_core._cuda import FREE_MEMORY, Gpu, check_driver, cuda_call, cuda_driver, find_gpu, get_gpu, is_out_of_memory
 from kl_core._cuda_runner import CudaRunner
 from kl_core._device_array import DeviceArray
 from kl_core._domain import Condition, Domain, Shape, SizeSource, Symbol, format_shape, shape_at
@@ -51,6 +51,7 @@ __all__ = [
     "DTYPES",
     "FALSE",
     "FORMAT_VERSION",
+    "FREE_MEMORY",
     "GRAPH",
     "MANIFEST",
     "MAX_RANK",
@@ -122,6 +123,7 @@ __all__ = [
     "format_shape",
     "get_backend",
     "get_gpu",
+    "is_out_of_memory",
     "kernel_file",
     "logger",
     "open_bundle",

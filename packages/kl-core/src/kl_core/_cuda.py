@@ -4,14 +4,24 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from kl_core._backend import Finding
-from kl_core._errors import RunError
+from kl_core._errors import KernelLensError, RunError
 
 _NEEDS_GPU = 'Run on a host with an NVIDIA GPU and driver (check `nvidia-smi`), or use backend="reference".'
+_NO_MEMORY = re.compile("out.of.memory|failed to allocate|can't allocate|allocation failed", re.IGNORECASE)
+
+FREE_MEMORY = "Free GPU memory, or use smaller inputs."
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """The driver, cuBLAS, PyTorch and the runtimes each say so in words of their own."""
+    text = error.cause if isinstance(error, KernelLensError) else str(error)
+    return isinstance(error, MemoryError) or _NO_MEMORY.search(text) is not None
 
 
 @functools.cache
@@ -31,7 +41,7 @@ def cuda_driver() -> Any:
 def cuda_error(name: str, status: Any) -> RunError:
     remedy = "If an earlier kernel faulted, restart the process and run it under compute-sanitizer."
     if "OUT_OF_MEMORY" in status.name:
-        remedy = "Free GPU memory, or use smaller inputs."
+        remedy = FREE_MEMORY
     return RunError(f"{name} failed with {status.name}.", remedy)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from kl_core import DTYPES, GRAPH, BackendError, Bundle, Gpu, RunError, Shape, logger
+from kl_core import DTYPES, FREE_MEMORY, GRAPH, BackendError, Bundle, Gpu, RunError, Shape, is_out_of_memory, logger
 from kl_ort._runtime import forget_last_error, import_runtime
 from kl_ort._workspace import Workspace
 
@@ -47,9 +47,10 @@ class SessionExecutor:
                 enable_fallback=False,
             )
         except Exception as error:  # Its exceptions have no common base.
+            remedy = "If this names an operator, upgrade onnxruntime-gpu, or use another dtype or a Triton kernel."
             raise BackendError(
                 f"ONNX Runtime {runtime.__version__} cannot load {self.name!r}: {error}",
-                "If this names an operator, upgrade onnxruntime-gpu, or use another dtype or a Triton kernel there.",
+                FREE_MEMORY if is_out_of_memory(error) else remedy,
             ) from error
         self.not_capturable: str | None = None
         self._workspace = None if gpu is None or library is None else Workspace(library, stream)
@@ -135,9 +136,12 @@ class _Step:
             executor.run(binding)
         except Exception as error:
             forget_last_error()
+            if isinstance(error, RunError):
+                raise
+            remedy = "Set KERNEL_LENS_DEBUG=1 to see each launch before it happens."
             raise RunError(
                 f"ONNX Runtime failed to run {executor.name!r}: {error}",
-                "Set KERNEL_LENS_DEBUG=1 to see each launch before it happens.",
+                FREE_MEMORY if is_out_of_memory(error) else remedy,
             ) from error
 
     def close(self) -> None:
