@@ -19,10 +19,11 @@ from kernel_lens import testing
 from kernel_lens._cli import app
 
 ROOT = Path(__file__).parents[3]
-PAGES = [
-    *(f"docs/{name}.md" for name in ("api", "cli", "backends", "troubleshooting")),
-    "packages/kernel-lens/README.md",
-]
+PAGES = sorted(
+    str(page.relative_to(ROOT))
+    for pattern in ("*.md", "docs/*.md", "packages/*/README.md")
+    for page in ROOT.glob(pattern)
+)
 PUBLIC = """
     BackendError Bound BuildError BundleError Check CompiledModel DeviceArray ExpressionError InputError Kernel
     KernelLensError KernelSpec Profile Profiler RunError TraceError UsageError ValidationError Verification
@@ -85,12 +86,13 @@ def test_each_message_in_troubleshooting_exists():
 
 @pytest.mark.parametrize("page", PAGES)
 def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", (ROOT / page).read_text()):
+    prose = re.sub("`[^`\n]*`", "", (ROOT / page).read_text())
+    for path, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", prose):
         target = (ROOT / page).parent / path if path else ROOT / page
         assert target.exists()
         if anchor:
             headings = re.findall("^#+ (.*)", target.read_text(), re.M)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
 def test_the_public_api_is_fixed_and_documented():
