@@ -32,8 +32,8 @@ def parse(*graphs):
 def build(path):
     bundle, seen, configure = Bundle.open(Path(path)), {}, _builder._configure
 
-    def watched(trt, network, config, manifest):
-        configure(trt, network, config, manifest)
+    def watched(trt, network, config, *rest):
+        configure(trt, network, config, *rest)
         config.num_compute_capabilities = 1
         config.set_compute_capability(trt.ComputeCapability.SM89, 0)
         seen["tf32"] = config.get_flag(trt.BuilderFlag.TF32)
