@@ -1,8 +1,11 @@
 """The forms that arguments, results and dynamic shapes may take, and the errors for wrong ones."""
 
+import ast
 import collections
 import subprocess
 import sys
+import threading
+import time
 from unittest import mock
 
 import numpy as np
@@ -203,6 +206,26 @@ def test_a_full_gpu_gets_its_own_remedy(step, message, full):
     ):
         kl.load("full").run(torch.ones(5), backend="reference")
     assert ("Free GPU memory" in caught.value.remedy) == full
+
+
+def test_variants_that_compile_side_by_side_parse_in_turn(empty_cache, monkeypatch):
+    parse, inside, seen = ast.parse, threading.Lock(), collections.Counter()
+
+    def slow_parse(*args, **kwargs):
+        if not inside.acquire(blocking=False):
+            raise SystemError("AST constructor recursion depth mismatch")
+        seen[threading.get_ident()] += 1
+        time.sleep(0.05)
+        inside.release()
+        return parse(*args, **kwargs)
+
+    monkeypatch.delenv("TRITON_CACHE_DIR", raising=False)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(4))
+    monkeypatch.setattr(ast, "parse", slow_parse)
+    compiled = compile_function(lambda x: scaled(scaled(scaled(x), num_warps=2), num_warps=1), [torch.ones(5)])
+    assert compiled(torch.ones(5)).tolist() == [8] * 5
+    assert len(seen.keys() - {threading.get_ident()}) > 1
+    assert ast.parse is slow_parse
 
 
 def test_compile_leaves_no_patch_behind():

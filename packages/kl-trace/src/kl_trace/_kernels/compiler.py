@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import os
 import re
+import threading
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -23,6 +25,7 @@ from kl_trace._kernels.binding import Binding, bind_exactly
 from kl_trace._kernels.effects import Effects, analyse
 from kl_trace._kernels.overlap import add_wait
 from kl_trace._kernels.source import digest
+from kl_trace._patches import Patches
 
 _REGISTER_COUNT = re.compile(rb"\x04\x2f\x08\x00....(....)", re.S)  # The record EIATTR_REGCOUNT of a cubin.
 _QUIET_SECONDS = 10
@@ -35,6 +38,20 @@ def triton_settings() -> Iterator[None]:
         if "TRITON_CACHE_DIR" not in os.environ:
             knobs.cache.dir = str(cache_dir() / "triton")
         knobs.compilation.disable_line_info = True
+        yield
+
+
+@contextlib.contextmanager
+def _parsing_in_turn() -> Iterator[None]:
+    """Triton parses a kernel on each compile. Early 3.11 and 3.12 releases of Python fail if two threads do at once."""
+    parse, turn = ast.parse, threading.RLock()
+
+    def locked(*args: Any, **kwargs: Any) -> Any:
+        with turn:
+            return parse(*args, **kwargs)
+
+    with Patches() as patches:
+        patches.set(ast, "parse", locked)
         yield
 
 
@@ -70,7 +87,7 @@ class Compiler:
     def compile(self, bindings: Iterable[Binding]) -> None:
         pending = {binding.key: binding for binding in bindings if binding.key not in self._results}
         reported = time.monotonic()
-        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        with _parsing_in_turn(), ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
             futures = {pool.submit(_compile, binding): key for key, binding in pending.items()}
             try:
                 for done, future in enumerate(as_completed(futures), 1):
