@@ -28,6 +28,7 @@ from kl_core import (
     shape_at,
 )
 from kl_trace._capture.call import Call, Varying, map_arguments
+from kl_trace._capture.launches import bind_arguments
 from kl_trace._capture.run import Path, Tracer
 from kl_trace._eager import preserved
 from kl_trace._origin import origin_of
@@ -57,10 +58,9 @@ def check_launches(
         if kwargs["warmup"] or tuning:
             return original(kernel, *args, **kwargs)
         at, seen = seen, seen + 1
-        bound = kernel.signature.bind(*args, **{k: v for k, v in kwargs.items() if k in kernel.signature.parameters})
-        bound.apply_defaults()
-        storages = _storages(bound.arguments)
-        if at not in specs or not _is_same(launches[at].call, kernel, bound.arguments, storages, specs[at], path.point):
+        arguments = bind_arguments(kernel, args, kwargs)
+        storages = _storages(arguments)
+        if at not in specs or not _is_same(launches[at].call, kernel, arguments, storages, specs[at], path.point):
             logger.info("Launch %d (%s) has no counterpart to replay", at, kernel.__name__)
             return original(kernel, *args, **kwargs)
         spec = specs[at]

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from kl_trace._capture.no_gpu import kept_on_cpu, pretended_answer
 from kl_trace._capture.recorder import Recorder, keeping_sizes_symbolic, real_tensors
 from kl_trace._capture.size_arguments import holds_sizes, select_by_sizes, tensor_of_sizes
 from kl_trace._capture.tape import map_leaves
@@ -16,8 +17,6 @@ from kl_trace._origin import refusal
 from kl_trace._patches import Patches
 from kl_trace._sizes.env import SizeEnv
 
-_GPU, _CPU = torch.device("cuda", 0), torch.device("cpu")
-_PRETENDED = {"is_cuda": True, "is_cpu": False, "device": _GPU, "get_device": 0}
 _ON_HOST = ("tolist", "numpy", "__array__")
 
 
@@ -62,13 +61,9 @@ class Functions(TorchFunctionMode):
         else:
             self._on_call()
         if self._pretend:
-            if name in _PRETENDED and args and isinstance(args[0], torch.Tensor):
-                return _PRETENDED[name]
-            if name == "cuda":
-                return args[0]
-            if name != "device":
-                args = map_leaves(args, (torch.device, str), _on_cpu) if name == "to" else args
-                kwargs = {**kwargs, "device": _CPU} if kwargs.get("device") is not None else kwargs
+            if (answer := pretended_answer(name, args)) is not NotImplemented:
+                return answer
+            args, kwargs = kept_on_cpu(name, args, kwargs)
         if name == "data_ptr":
             return Address(recorder.ref(args[0]).storage, args[0].storage_offset() * args[0].element_size())
         if name in _ON_HOST:
@@ -102,10 +97,6 @@ def patch_attention(patches: Patches, env: SizeEnv) -> None:
         return (_cast_attention if env.operators else original)(*args, **kwargs)
 
     patches.wrap(torch.nn.functional, "scaled_dot_product_attention", attend)
-
-
-def _on_cpu(device: Any) -> Any:
-    return _CPU if str(device).startswith("cuda") else device
 
 
 def _python_kernel(func: Any, args: Any, kwargs: Any) -> Callable[..., Any] | None:

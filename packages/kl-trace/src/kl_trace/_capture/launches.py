@@ -49,6 +49,27 @@ def tuner_classes(root: Any = Autotuner) -> Iterator[type]:
         yield from tuner_classes(subclass)
 
 
+def pruned_configs(tuner: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    if len(tuner.configs) > 1 and tuner.early_config_prune:
+        return list(tuner.early_config_prune(tuner.configs, dict(zip(tuner.arg_names, args, strict=False)), **kwargs))
+    return list(tuner.configs)
+
+
+def adopt_config(patches: Patches, tuner: Any, config: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    """What an autotuner does between choosing `config` and launching with it."""
+    patches.set(tuner, "best_config", config)
+    if config.pre_hook is not None:
+        config.pre_hook({**dict(zip(tuner.arg_names, args, strict=False)), **kwargs, **config.all_kwargs()})
+
+
+def bind_arguments(kernel: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Every parameter of `kernel`, in order, without the launch's options."""
+    signature = kernel.signature
+    bound = signature.bind(*args, **{name: value for name, value in kwargs.items() if name in signature.parameters})
+    bound.apply_defaults()
+    return dict(bound.arguments)
+
+
 class Launches:
     """`configs` has what tuning chose for each call of each tuner.
 
@@ -76,11 +97,7 @@ class Launches:
         )
 
     def _run_tuner(self, patches: Patches, _: Any, tuner: Any, *args: Any, **kwargs: Any) -> Any:
-        named = dict(zip(tuner.arg_names, args, strict=False))
-        everything = {**named, **kwargs}
-        valid = list(tuner.configs)
-        if len(valid) > 1 and tuner.early_config_prune:
-            valid = list(tuner.early_config_prune(tuner.configs, named, **kwargs))
+        valid = pruned_configs(tuner, args, kwargs)
         valid = [config for config in valid if not any(config is other for other in self._rejected)]
         if not valid:
             raise refusal("prunes every autotune config", "Keep one config that is valid for these sizes.")
@@ -89,9 +106,8 @@ class Launches:
         config = self._configs.get((tuner, ordinal))
         if config is None or (config in tuner.configs and config not in valid):
             config = valid[0]
-        patches.set(tuner, "best_config", config)
-        if config.pre_hook is not None:
-            config.pre_hook({**everything, **config.all_kwargs()})
+        adopt_config(patches, tuner, config, args, kwargs)
+        everything = {**dict(zip(tuner.arg_names, args, strict=False)), **kwargs}
         key = {name: everything[name] for name in tuner.keys if name in everything}
         key = map_arguments(key, lambda value: self._plain(value) if isinstance(value, SYMBOLIC) else _brief(value))
         self._choices.append(Choice(tuner, ordinal, key, config, len(valid)))
@@ -118,13 +134,11 @@ class Launches:
             raise refusal(f"launches the Gluon kernel {kernel.__name__!r}", "Write it with @triton.jit.")
         for hook in kernel.pre_run_hooks:
             hook(*args, **kwargs)
-        parameters = kernel.signature.parameters
-        bound = kernel.signature.bind(*args, **{name: value for name, value in kwargs.items() if name in parameters})
-        bound.apply_defaults()
+        given = bind_arguments(kernel, args, kwargs)
         storages: dict[int, int] = {}
         unused = unused_parameters(kernel)
         arguments = {}
-        for parameter, (name, value) in zip(kernel.params, bound.arguments.items(), strict=True):
+        for parameter, (name, value) in zip(kernel.params, given.items(), strict=True):
             ignored = parameter.is_constexpr and name in unused
             convert = functools.partial(self._argument, storages, constexpr=parameter.is_constexpr)
             arguments[name] = map_arguments(
@@ -134,16 +148,16 @@ class Launches:
         options = {
             name: self._argument(storages, value, constexpr=True)
             for name, value in kwargs.items()
-            if name not in parameters or name in _LAUNCH_OPTIONS
+            if name not in given or name in _LAUNCH_OPTIONS
         }
-        extents = (1,) if warmup else tuple(grid(dict(bound.arguments)) if callable(grid) else grid)
+        extents = (1,) if warmup else tuple(grid(dict(given)) if callable(grid) else grid)
         if not 1 <= len(extents) <= 3:
             raise refusal(f"gives {kernel.__name__!r} a grid of {len(extents)} axes", "Use one, two or three.")
         x, y, z = (self._integer(extent) for extent in (*extents, 1, 1)[:3])
         call = Call(kernel, arguments, options, (x, y, z), tuple(self._choices))
         if not warmup:
             self._recorder.tape.events.append(KernelLaunch(call, tuple(storages), origin()))
-        constants = {p.name: bound.arguments[p.name] for p in kernel.params if p.is_constexpr}
+        constants = {p.name: given[p.name] for p in kernel.params if p.is_constexpr}
         settings = {**{name: kwargs[name] for name in options}, **constants}
         return _Handle(kernel, settings, functools.partial(self._compile_now, call, origin()))
 

@@ -10,9 +10,27 @@ from typing import Any
 import torch
 import triton
 
+from kl_trace._capture.tape import map_leaves
 from kl_trace._kernels.archs import Arch
 from kl_trace._origin import refusal
 from kl_trace._patches import Patches
+
+_CPU = torch.device("cpu")
+_PRETENDED = {"is_cuda": True, "is_cpu": False, "device": torch.device("cuda", 0), "get_device": 0}
+
+
+def pretended_answer(name: str, args: Any) -> Any:
+    """What a CPU tensor says to the method or attribute `name` as if it were on a GPU, or `NotImplemented`."""
+    if args and isinstance(args[0], torch.Tensor) and name in ("cuda", *_PRETENDED):
+        return _PRETENDED.get(name, args[0])
+    return NotImplemented
+
+
+def kept_on_cpu(name: str, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The arguments of the function `name`, with the CPU for the device that they ask for."""
+    if name == "to":
+        args = map_leaves(args, (torch.device, str), lambda where: _CPU if str(where).startswith("cuda") else where)
+    return args, {**kwargs, "device": _CPU} if name != "device" and kwargs.get("device") is not None else kwargs
 
 
 @contextlib.contextmanager

@@ -15,7 +15,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kl_core import Expr
 from kl_trace._capture.call import Call, Pointer, map_arguments
-from kl_trace._capture.launches import Launches, _Handle
+from kl_trace._capture.launches import Launches, _Handle, adopt_config, bind_arguments, pruned_configs
 from kl_trace._capture.recorder import real_tensors
 from kl_trace._example import dtype_name
 from kl_trace._kernels.compiler import Compiler
@@ -42,19 +42,14 @@ class EagerLaunches(Launches):
         self._number = 0
 
     def _run_tuner(self, patches: Patches, _: Any, tuner: Any, *args: Any, **kwargs: Any) -> Any:
-        named, valid = dict(zip(tuner.arg_names, args, strict=False)), list(tuner.configs)
-        if len(valid) > 1 and tuner.early_config_prune:
-            valid = list(tuner.early_config_prune(tuner.configs, named, **kwargs))
         wanted, last = self._constants.get(self._number, {}), getattr(tuner, "best_config", None)
 
         def misfit(config: Any) -> tuple[int, bool]:
             settings = config.all_kwargs().items()
             return sum(name in wanted and wanted[name] != str(value) for name, value in settings), config is not last
 
-        config = min(valid, key=misfit)
-        patches.set(tuner, "best_config", config)
-        if config.pre_hook is not None:
-            config.pre_hook({**named, **kwargs, **config.all_kwargs()})
+        config = min(pruned_configs(tuner, args, kwargs), key=misfit)
+        adopt_config(patches, tuner, config, args, kwargs)
         return tuner.fn.run(*args, **kwargs, **config.all_kwargs())
 
     def _run_compiled(self, original: Any, compiled: Any, grid: Any) -> Callable[..., None]:
@@ -68,10 +63,8 @@ class EagerLaunches(Launches):
         return launch
 
     def _run(self, original: Any, kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
-        options = {name: value for name, value in kwargs.items() if name not in kernel.signature.parameters}
-        bound = kernel.signature.bind(*args, **{name: kwargs[name] for name in kwargs.keys() - options.keys()})
-        bound.apply_defaults()
-        arguments = dict(bound.arguments)
+        arguments = bind_arguments(kernel, args, kwargs)
+        options = {name: value for name, value in kwargs.items() if name not in arguments}
         with contextlib.nullcontext() if warmup else self._launching(arguments):
             if self._for_host is None:
                 return original(kernel, *args, grid=grid, warmup=warmup, **kwargs)

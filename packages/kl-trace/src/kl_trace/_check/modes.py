@@ -9,9 +9,10 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from kl_trace._capture.functions import _PRETENDED, _on_cpu, _python_kernel
+from kl_trace._capture.functions import _python_kernel
+from kl_trace._capture.no_gpu import kept_on_cpu, pretended_answer
 from kl_trace._capture.recorder import _EMPTY
-from kl_trace._capture.tape import leaves, map_leaves
+from kl_trace._capture.tape import leaves
 
 # How far two right implementations of one operator may be apart, relative to its result.
 _ROUNDING = {torch.float64: 2**-49, torch.float32: 2**-20, torch.float16: 2**-10, torch.bfloat16: 2**-7}
@@ -26,17 +27,15 @@ class AsTraced(TorchFunctionMode):
         self._pretend = pretend
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = dict(kwargs or {})
+        kwargs = kwargs or {}
         if (body := _python_kernel(func, args, kwargs)) is not None:
             with self:
                 return body(*args, **kwargs)
         if self._pretend:
             name = getattr(func.__self__ if getattr(func, "__name__", "") == "__get__" else func, "__name__", "")
-            if args and isinstance(args[0], torch.Tensor) and name in ("cuda", *_PRETENDED):
-                return _PRETENDED.get(name, args[0])
-            if kwargs.get("device") is not None and name != "device":
-                kwargs["device"] = "cpu"
-            args = map_leaves(args, (torch.device, str), _on_cpu) if name == "to" else args
+            if (answer := pretended_answer(name, args)) is not NotImplemented:
+                return answer
+            args, kwargs = kept_on_cpu(name, args, kwargs)
         return func(*args, **kwargs)
 
 
