@@ -27,8 +27,7 @@ class ReferenceBackend:
     def build(self, request: BuildRequest) -> BackendRecord:
         import kl_ort
 
-        library = kl_ort.build_plugin(request.manifest.kernels, request.root, request.folder)
-        return BackendRecord((library.relative_to(request.root).as_posix(),))
+        return kl_ort.OrtBackend().build(request)
 
     def load(self, bundle: Bundle) -> Runner:
         return HostRunner(bundle, _Executor(bundle))

@@ -13,6 +13,33 @@ from kernel_lens import CompiledModel, Kernel, load
 from kernel_lens._cli.output import Json, Model, format_bytes, print_json, print_table, progress, reporting, say
 from kl_core import UsageError, format_shape
 
+# The header of each key, for the tables of the terminal and of the page.
+_COLUMNS = {
+    "tensors": {"name": "Tensor", "role": "Role", "dtype": "Type", "shape": "Shape"},
+    "sizes": {"name": "Size", "low": "From", "high": "To", "example": "Example"},
+    "conditions": {"holds": "Condition", "origin": "Because of"},
+    "launches": {
+        "number": "Launch",
+        "name": "Kernel",
+        "origin": "At",
+        "grid": "Grid",
+        "variants": "Variants",
+        "registers": "Registers",
+        "shared_bytes": "Shared",
+    },
+    "params": {"name": "Parameter", "role": "Role", "type": "Type", "value": "Value or offset", "shape": "Buffer"},
+    "symbols": {"name": "Size", "low": "From", "high": "To", "read_from": "Read from"},
+    "variants": {
+        "guard": "Variant for",
+        "arch": "Arch",
+        "grid": "Grid",
+        "constants": "Constants",
+        "registers": "Registers",
+        "shared_bytes": "Shared",
+    },
+    "tunings": {"key": "Tuned for", "config": "Config", "latency_ms": "ms", "reference_ms": "First config"},
+}
+
 
 class Source(str, enum.Enum):
     triton = "triton"
@@ -58,7 +85,7 @@ def _write_page(compiled: CompiledModel, file: Path) -> None:
     from kernel_lens._cli.page import render
 
     with progress("Reading the graph"):
-        page = render(compiled, summary(compiled))
+        page = render(compiled, summary(compiled), _COLUMNS)
     try:
         file.write_text(page, encoding="utf-8", errors="backslashreplace")
     except OSError as error:
@@ -92,9 +119,7 @@ def summary(compiled: CompiledModel) -> dict[str, Any]:
     }
 
 
-def _print_records(records: list[dict[str, Any]], **columns: str) -> None:
-    """`columns` has the header for each key."""
-
+def _print_records(records: list[dict[str, Any]], columns: dict[str, str]) -> None:
     def cell(value: Any) -> Any:
         if isinstance(value, dict):
             return ", ".join(f"{key}={item}" for key, item in value.items())
@@ -108,34 +133,13 @@ def _print_records(records: list[dict[str, Any]], **columns: str) -> None:
 def _print_model(model: dict[str, Any]) -> None:
     say(f"{model['name']}: {', '.join(model['backends'])} on {', '.join(model['archs'])}")
     say(f"{format_bytes(model['bytes'])} in {model['path']}")
-    _print_records(model["tensors"], name="Tensor", role="Role", dtype="Type", shape="Shape")
-    _print_records(model["sizes"], name="Size", low="From", high="To", example="Example")
-    _print_records(model["conditions"], holds="Condition", origin="Because of")
-    _print_records(
-        [launch | {"variants": len(launch["variants"])} for launch in model["launches"]],
-        number="Launch",
-        name="Kernel",
-        origin="At",
-        grid="Grid",
-        variants="Variants",
-        registers="Registers",
-        shared_bytes="Shared",
-    )
+    for table in ("tensors", "sizes", "conditions"):
+        _print_records(model[table], _COLUMNS[table])
+    launches = [launch | {"variants": len(launch["variants"])} for launch in model["launches"]]
+    _print_records(launches, _COLUMNS["launches"])
 
 
 def _print_launch(launch: dict[str, Any]) -> None:
     say(f"Launch {launch['number']}: {launch['name']} at {launch['origin']}")
-    _print_records(
-        launch["params"], name="Parameter", role="Role", type="Type", value="Value or offset", shape="Buffer"
-    )
-    _print_records(launch["symbols"], name="Size", low="From", high="To", read_from="Read from")
-    _print_records(
-        launch["variants"],
-        guard="Variant for",
-        arch="Arch",
-        grid="Grid",
-        constants="Constants",
-        registers="Registers",
-        shared_bytes="Shared",
-    )
-    _print_records(launch["tunings"], key="Tuned for", config="Config", latency_ms="ms", reference_ms="First config")
+    for table in ("params", "symbols", "variants", "tunings"):
+        _print_records(launch[table], _COLUMNS[table])

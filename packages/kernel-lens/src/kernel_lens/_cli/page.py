@@ -15,7 +15,7 @@ from kl_core import UsageError
 _ROW, _LANE = 26, 14  # In pixels.
 
 
-def render(compiled: CompiledModel, summary: dict[str, Any]) -> str:
+def render(compiled: CompiledModel, summary: dict[str, Any], columns: dict[str, dict[str, str]]) -> str:
     from kl_trace import outline
 
     rows = outline(compiled.bundle)
@@ -31,6 +31,7 @@ def render(compiled: CompiledModel, summary: dict[str, Any]) -> str:
     template = environment.from_string(resources.files("kernel_lens._cli").joinpath("page.html").read_text("utf-8"))
     return template.render(
         model=summary,
+        columns=columns,
         size=format_bytes(summary["bytes"]),
         rows=list(zip(rows, points, strict=True)),
         edges=[_edge(points[source], points[at]) for at, row in enumerate(rows) for source in row.sources],
