@@ -60,9 +60,8 @@ class Layout:
         return [(at, target) for at, target in self.updates if at in self.fresh]
 
     def addresses(self, inputs: Sequence[int], fresh: Sequence[int]) -> list[int]:
-        placed = dict(zip(self.fresh, fresh, strict=True))
-        targets = {at: inputs[target] for at, target in self.updates}
-        return [*inputs, *({**targets, **placed}[at] for at in range(len(inputs), len(self.shapes)))]
+        placed = {at: inputs[target] for at, target in self.updates} | dict(zip(self.fresh, fresh, strict=True))
+        return [*inputs, *(placed[at] for at in range(len(inputs), len(self.shapes)))]
 
 
 class Runner(abc.ABC):
