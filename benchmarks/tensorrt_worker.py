@@ -1,4 +1,4 @@
-"""Times a bundle on TensorRT, in a process that needs no torch.
+"""Times a bundle on TensorRT, in a process that needs no torch. It imports from tests/.
 
     python tensorrt_worker.py BUNDLE CASE.npz
 
@@ -14,25 +14,16 @@ import time
 import numpy as np
 
 import kl_trt
+from arrays import compare
 from kl_core import DeviceArray, cuda_driver, get_gpu
 
 CALLS, WARM_UP = 200, 100
-# Relative to the largest value of an output.
-TOLERANCES = {"float32": 1e-5, "float16": 5e-3}
 
 
 def check(outputs, expected):
     outputs = outputs if isinstance(outputs, (tuple, list)) else (outputs,)
     for index, (output, wanted) in enumerate(zip(outputs, expected, strict=True)):
-        found = output.numpy()
-        if (found.dtype, found.shape) != (wanted.dtype, wanted.shape):
-            sys.exit(f"out{index} is {found.dtype} {found.shape}, not {wanted.dtype} {wanted.shape}")
-        if np.array_equal(found, wanted):
-            continue
-        wide = np.result_type(wanted, np.float32)
-        error, peak = np.abs(found.astype(wide) - wanted.astype(wide)).max(), np.abs(wanted.astype(wide)).max()
-        if not error <= TOLERANCES.get(wanted.dtype.name, 0) * peak:
-            sys.exit(f"out{index} is off by {error}, among values up to {peak}")
+        compare(output.numpy(), wanted, f"out{index}")
 
 
 def median_us(call):

@@ -4,6 +4,7 @@ import functools
 import importlib.util
 import os
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -14,6 +15,7 @@ from trt_testing.cases import ALL, EXAMPLE, NEEDS_V3, OTHER, as_tuple, compile_c
 from trt_testing.graphs import bundle_of, evaluate
 from trt_testing.samples import SAMPLES, inputs_for
 
+import support
 from corpus import patterns, workloads
 from corpus.registry import CASES
 from kl_core import GRAPH
@@ -29,7 +31,7 @@ pytestmark = [
     ),
 ]
 
-worker = functools.partial(run_worker, "engine", python=PYTHON or sys.executable)
+worker = functools.partial(run_worker, "engine", python=PYTHON or sys.executable, path=Path(support.__file__).parent)
 
 
 @functools.cache

@@ -24,14 +24,14 @@ from kl_core import (
     require,
 )
 from kl_trt._api import APIS, Api, Refusal
-from kl_trt._builder import Source, build_engine
+from kl_trt._builder import Source
 from kl_trt._engine import BACKEND, Parts
 from kl_trt._executor import EngineExecutor
+from kl_trt._job import build_engine
 from kl_trt._library import build_plugin, plugin_source
-from kl_trt._plugins import load_plugins
 from kl_trt._profile import known_tensors, main_profile
 from kl_trt._runtime import api_of, check_runtime, import_runtime
-from kl_trt._store import target_name, timings_file
+from kl_trt._store import target_name
 
 DEFAULT_TENSOR_MIB = 1024
 
@@ -113,10 +113,9 @@ def _store_engine(request: BuildRequest, parts: Parts) -> None:
     trt, gpu, root = import_runtime(), find_gpu(), request.root
     if gpu is None:
         return
-    # The bundle's folder is about to move, so the process loads the cache's copy of the library.
+    # The bundle's folder is about to move, so the builder loads the cache's copy of the library.
     library = build_plugin(request.manifest.kernels, api_of(trt), root) if parts.library else None
     logger.info("Building the TensorRT engine for %s (%s)", gpu.name, parts.profile)
-    with gpu.current():
-        source = Source(root, root / parts.graph, request.manifest, load_plugins(trt, library, parts.namespace))
-        engine = build_engine(trt, source, parts.profile, timings_file(trt, gpu))
+    source = Source(root, root / parts.graph, request.manifest, library, parts.namespace)
+    engine = build_engine(trt, gpu, source, parts.profile)
     (request.folder / f"{target_name(trt, gpu)}.engine").write_bytes(engine)

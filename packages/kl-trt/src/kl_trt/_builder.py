@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-import contextlib
-import threading
-import time
-from collections.abc import Container, Iterator
+from collections.abc import Container
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kl_core import GRAPH, BuildError, Manifest, logger, shape_at
+from kl_core import GRAPH, BuildError, Manifest, shape_at
 from kl_trt._api import V3
-from kl_trt._plugins import Plugins
+from kl_trt._plugins import load_plugins
 from kl_trt._precision import keep_precision
 from kl_trt._profile import Profile
 from kl_trt._runtime import api_of, log_of
 from kl_trt._store import read_checked, write_checked
 
-_PROGRESS_SECONDS = 15
+SETTINGS_VERSION = 1
+"""Part of a cached engine's key. It goes up whenever the builder is set up differently."""
+
 _EXTERNAL_TACTICS = ("CUBLAS", "CUBLAS_LT", "CUDNN")
 # The first lets each shape have a context of its own. Later versions need no flag for that.
 _PREVIEWS = {"v2": "PROFILE_SHARING_0806", "v3": "ALIASED_PLUGIN_IO_10_03"}
@@ -31,16 +30,17 @@ class Source:
     root: Path
     graph: Path
     manifest: Manifest
-    plugins: Plugins
+    library: Path | None
+    namespace: str
 
 
-def build_engine(trt: Any, source: Source, profile: Profile, timings: Path) -> Any:
+def serialized_engine(trt: Any, source: Source, profile: Profile, timings: Path) -> Any:
     """The serialised engine for the current GPU, as a buffer. `timings` is the timing cache's file."""
     log, name = log_of(trt), source.manifest.name
-    mark = log.mark()
+    plugins, mark = load_plugins(trt, source.library, source.namespace), log.mark()
 
     def failure(step: str, remedy: str) -> BuildError:
-        details = f"{source.plugins.take_failure()}{log.since(mark)}"
+        details = f"{plugins.take_failure()}{log.since(mark)}"
         return BuildError(f"TensorRT {trt.__version__} could not {step} for {name!r} ({profile}).{details}", remedy)
 
     try:
@@ -62,7 +62,7 @@ def build_engine(trt: Any, source: Source, profile: Profile, timings: Path) -> A
     if profile.low and config.add_optimization_profile(_shapes(builder, source.manifest, profile)) < 0:
         raise failure("use the range of shapes", "Narrow the ranges in dynamic_shapes.")
     cache = _timing_cache(config, timings)
-    with source.plugins.dry_build(), _progress(name):
+    with plugins.dry_build():
         engine = builder.build_serialized_network(network, config)
     if engine is None:
         raise failure("build an engine", 'Free GPU memory, narrow dynamic_shapes, or use the backend "onnx".')
@@ -108,19 +108,3 @@ def _timing_cache(config: Any, file: Path) -> Any:
         if cache is not None and config.set_timing_cache(cache, False):
             return cache
     return None
-
-
-@contextlib.contextmanager
-def _progress(name: str) -> Iterator[None]:
-    start, done = time.monotonic(), threading.Event()
-
-    def report() -> None:
-        while not done.wait(_PROGRESS_SECONDS):
-            logger.warning("TensorRT is still building %r (%.0f s).", name, time.monotonic() - start)
-
-    threading.Thread(target=report, daemon=True).start()
-    try:
-        yield
-    finally:
-        done.set()
-    logger.info("TensorRT worked on %r for %.0f s.", name, time.monotonic() - start)

@@ -8,11 +8,12 @@ from typing import Any
 
 from kl_core import WEIGHTS, BackendError, Bundle, Gpu, logger
 from kl_trt._api import APIS, Api
-from kl_trt._builder import Source, build_engine
+from kl_trt._builder import SETTINGS_VERSION, Source
+from kl_trt._job import build_engine
 from kl_trt._plugins import load_plugins
 from kl_trt._profile import Profile
 from kl_trt._runtime import api_of, log_of
-from kl_trt._store import building, cache_folder, read_checked, target_name, timings_file, write_checked
+from kl_trt._store import building, cache_folder, read_checked, target_name, write_checked
 
 BACKEND = "tensorrt"
 
@@ -52,7 +53,9 @@ class Engines:
     def __init__(self, trt: Any, bundle: Bundle, gpu: Gpu) -> None:
         self._trt, self._bundle, self._gpu, self._log = trt, bundle, gpu, log_of(trt)
         self.parts = parts = Parts.of(bundle, api_of(trt))
-        self.plugins = load_plugins(trt, bundle.file(parts.library) if parts.library else None, parts.namespace)
+        library = bundle.file(parts.library) if parts.library else None
+        self.plugins = load_plugins(trt, library, parts.namespace)
+        self._source = Source(bundle.path, bundle.file(parts.graph), bundle.manifest, library, parts.namespace)
         mark = self._log.mark()
         try:
             self._runtime = trt.Runtime(self._log.logger)
@@ -79,8 +82,7 @@ class Engines:
             logger.warning(
                 "Building the TensorRT engine of %r for %s (%s). It is then cached.", name, gpu.name, profile
             )
-            source = Source(bundle.path, bundle.file(self.parts.graph), bundle.manifest, self.plugins)
-            built = build_engine(trt, source, profile, timings_file(trt, gpu))
+            built = build_engine(trt, gpu, self._source, profile)
             write_checked(file, built)
         mark = self._log.mark()
         engine = self._deserialize(built)
@@ -97,5 +99,5 @@ class Engines:
     def _digest(self, profile: Profile) -> str:
         manifest = self._bundle.manifest
         files = [manifest.files.get(name) for name in (self.parts.graph, WEIGHTS)]
-        identity = (files, profile.to_json(), manifest.matmul_tf32, manifest.conv_tf32)
+        identity = (SETTINGS_VERSION, files, profile.to_json(), manifest.matmul_tf32, manifest.conv_tf32)
         return hashlib.sha256(repr(identity).encode()).hexdigest()[:32]

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from kl_trt._api import V3, Api
 from kl_trt._edit import Editor, attribute, constant_of, is_used, operand, optional
+from kl_trt._nans import keep_nans
 
 _SUMS = ("ReduceSum", "ReduceMean", "ReduceProd", "ReduceL1", "ReduceL2", "ReduceSumSquare", "CumSum")
 _HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
@@ -34,6 +35,7 @@ def rewrite_operators(editor: Editor, api: Api) -> None:
     for node in editor.nodes("ScatterND"):  # Some parsers refuse even the default.
         if attribute(node, "reduction") == "none":
             del node.attributes["reduction"]
+    keep_nans(editor)
     for node in editor.nodes("Softmax", "LogSoftmax"):
         _softmax_of_rows(editor, node)
     for node in editor.nodes("ReduceLogSumExp"):

@@ -13,12 +13,10 @@ from pathlib import Path
 import numpy as np
 
 import kl_trt
+from arrays import compare
 from kl_core import DTYPES, DeviceArray, cuda_call, get_gpu
 from kl_trt._engine import Parts
 from kl_trt._runtime import api_of, import_runtime
-
-# Relative to the largest value of an output.
-TOLERANCES = {"float32": 1e-5, "float16": 5e-3, "bfloat16": 2e-2}
 
 
 class Foreign:
@@ -30,16 +28,6 @@ class Foreign:
 
 def read(file, dtype):
     return np.load(file).view(DTYPES[dtype].numpy())
-
-
-def compare(found, expected, what):
-    assert (found.dtype, found.shape) == (expected.dtype, expected.shape), f"{what}: {found.dtype} {found.shape}"
-    if np.array_equal(found, expected):
-        return
-    assert expected.dtype.name in TOLERANCES, f"{what}: {(found != expected).sum()} values differ"
-    found, peak = found.astype(np.float32), float(np.abs(expected).max())
-    error = float(np.abs(found - expected.astype(np.float32)).max())
-    assert error <= TOLERANCES[expected.dtype.name] * peak, f"{what}: off by {error}, among values up to {peak}"
 
 
 def match(path, *cases):

@@ -102,7 +102,7 @@ class Driver:
     cuMemFree = staticmethod(freed.append)
 
 
-def build_engine(trt, source, profile, timings):
+def build_engine(trt, gpu, source, profile):
     built.append(profile.high["n"])
     return b"engine"
 

@@ -14,7 +14,6 @@ from kl_core import BuildError, Bundle, cache_dir
 from kl_trt import _builder
 from kl_trt._api import V3
 from kl_trt._engine import Parts
-from kl_trt._plugins import Plugins
 from kl_trt._runtime import log_of
 
 
@@ -41,9 +40,9 @@ def build(path):
 
     _builder._configure = watched
     parts = Parts.of(bundle, V3)
-    source = _builder.Source(bundle.path, bundle.file(parts.graph), bundle.manifest, Plugins())
+    source = _builder.Source(bundle.path, bundle.file(parts.graph), bundle.manifest, None, parts.namespace)
     try:
-        engine = _builder.build_engine(trt, source, parts.profile, cache_dir() / "timings.cache")
+        engine = _builder.serialized_engine(trt, source, parts.profile, cache_dir() / "timings.cache")
     except BuildError as error:
         return {"error": str(error)}
     return {**seen, "bytes": len(memoryview(engine))}

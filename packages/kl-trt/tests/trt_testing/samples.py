@@ -32,6 +32,19 @@ SAMPLES = {
         product = MatMul(large, both)
         y = Neg(product)
     }""",
+    # The root of a negative number is NaN.
+    "nan_in_extremes": """(float[n,1,4,2] x, float[n,1,4,2] other) => (float[n,1,4,2] a, float[n,1,4,2] b,
+        float[n,1,4,2] c, float[n,1,4,2] d, float[n,1,4] e, float16[n,1,4,1] f)
+        <int64[1] last = {3}, float low = {0.5}, float high = {1}> {
+        root = Sqrt(x)
+        a = Max(root, other)
+        b = Min(other, root)
+        c = Relu(root)
+        d = Clip(root, low, high)
+        e = ReduceMax<keepdims=0>(root, last)
+        narrow = Cast<to=10>(root)
+        f = ReduceMin(narrow, last)
+    }""",
     "part_of_a_shape": """(float[2,n,3] x) => (float[n,3] y) {
         tail = Shape<start=1>(x)
         y = ConstantOfShape<value=float[1] {2.5}>(tail)

@@ -1,0 +1,92 @@
+"""Runs TensorRT's builder in a child process, since it can crash, and since it keeps much of the memory it takes."""
+
+from __future__ import annotations
+
+import logging
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Callable
+from multiprocessing.connection import Connection, Pipe
+from typing import Any
+
+from kl_core import KernelLensError, is_out_of_memory, logger
+
+_MAIN = "import sys; sys.path[:] = sys.argv[2:]; from kl_trt._child import serve; serve(int(sys.argv[1]))"
+
+
+class NoChild(Exception):
+    """This host cannot do the work in another process."""
+
+
+class Crash(Exception):
+    """The child ended with no answer. The text says how."""
+
+
+def in_child(start: Callable[[], object], work: Callable[[], Any]) -> bytes:
+    """The buffer that `work` gives, with its log and its errors. `start` shows that the child is able to do it."""
+    if not os.path.basename(sys.executable or "").startswith("python"):
+        raise NoChild("Python is embedded in another program")
+    ours, theirs = Pipe()
+    with ours:
+        with theirs:
+            command = [sys.executable, "-c", _MAIN, str(theirs.fileno()), *map(str, sys.path)]
+            try:
+                child = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()])
+            except OSError as error:
+                raise NoChild(str(error)) from None
+        try:
+            return _answer(ours, child, start, work)
+        finally:
+            child.kill()
+            child.wait()
+
+
+def _answer(pipe: Connection[Any, Any], child: subprocess.Popen[bytes], *task: object) -> bytes:
+    started = False
+    try:
+        pipe.send(task)
+        while True:
+            kind, content = pipe.recv()
+            if kind == "started":
+                started = True
+            elif kind == "log":
+                logger.log(content[0], "%s", content[1])
+            elif kind == "result":
+                return pipe.recv_bytes()
+            elif not started and not is_out_of_memory(content):
+                raise NoChild(content.cause)
+            else:
+                raise content
+    except (EOFError, OSError):
+        status = child.wait()
+    ending = f"signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"exit status {status}"
+    raise Crash(ending) if started else NoChild(f"the child ended with {ending}")
+
+
+class _Relay(logging.Handler):
+    def __init__(self, pipe: Connection[Any, Any]) -> None:
+        super().__init__()
+        self._pipe = pipe
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._pipe.send(("log", (record.levelno, record.getMessage())))
+
+
+def serve(descriptor: int) -> None:
+    pipe: Connection[Any, Any] = Connection(descriptor)
+    logger.handlers, logger.propagate = [_Relay(pipe)], False
+    logger.setLevel(logging.INFO)
+    start, work = pipe.recv()
+    try:
+        start()
+        pipe.send(("started", None))
+        result = work()
+    except KernelLensError as error:
+        logger.handlers = []
+        pipe.send(("error", error))
+    else:
+        logger.handlers = []
+        pipe.send(("result", None))
+        pipe.send_bytes(memoryview(result))
