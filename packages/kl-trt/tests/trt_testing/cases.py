@@ -112,6 +112,6 @@ def as_tuple(outputs):
 
 
 def to_numpy(tensor):
-    dense = tensor.detach().cpu().contiguous()
+    dense = tensor.detach().cpu().flatten().clone(memory_format=torch.contiguous_format)
     dtype = DTYPES[str(tensor.dtype).removeprefix("torch.")].numpy()
-    return dense.reshape(-1).view(torch.uint8).numpy().view(dtype).reshape(tensor.shape)
+    return dense.view(torch.uint8).numpy().view(dtype).reshape(tensor.shape)
