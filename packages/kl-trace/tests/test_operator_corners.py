@@ -52,6 +52,20 @@ def tensors_of_sizes(x):
     return ends, x.new_tensor([[seq, 1], [0.5, batch]]), x / torch.tensor(seq * 0.5, device=x.device)
 
 
+def nan_in_order(x):
+    """Some rows have no NaN, and some have infinities. Equal keys have no set order, so only values are sorted."""
+    y = torch.where(x > 1.7, math.inf, torch.where(x < -1.5, math.nan, torch.where(x < -1, -math.inf, x)))
+    places = y.argmax(-1), y.argmin(-1), y.argmax(), y.half().argmin(2, keepdim=True), *y.max(2), *y.min(1)
+    ranked = y.topk(3), y.topk(11, largest=False), y.half().sort(-1)
+    return *places, *(each.values for each in ranked), y.gather(2, y.argsort(2))
+
+
+def nan_in_pools(x):
+    y = (x + 1.5).sqrt()
+    values, places = F.max_pool1d(y, 3, 2, 1, return_indices=True)
+    return F.max_pool2d(y[:, None], (1, 3)), F.max_pool1d(y.half(), 2), values, y.gather(2, places), y.relu()
+
+
 CASES = {
     "division": division,
     "multiples": lambda x: (integers(x) // 0.7, integers(x) % 0.7, x // -0.3, x % -0.3, 5 % x, x.half() // x.shape[1]),
@@ -65,6 +79,8 @@ CASES = {
         (x.double() / 30).log1p(),
     ),
     "nan_in_extremes": lambda x: (x.log().amax(-1), x[..., :2].log().amin(2), x.log().max(), x.log().half().amax(1)),
+    "nan_in_order": nan_in_order,
+    "nan_in_pools": nan_in_pools,
     "large_integers": large_integers,
     "axes": lambda x: (torch.atan2(x * 0, x), torch.atan2(x, x * 0), x.atan2(x.flip(-1)), torch.atan2(x * 0, -x * 0)),
     "extremes": lambda x: (x.amax(), (x > 1).max(), (x > 1).amin(1), x.argmax(keepdim=True)),

@@ -17,6 +17,7 @@ from kl_trace._capture.tape import Scalar, map_leaves
 from kl_trace._graph.builder import Builder
 from kl_trace._graph.dag import Value
 from kl_trace._graph.onnx_file import OPSET, onnx_type, to_array, to_attributes
+from kl_trace._graph.ordering import with_nans
 
 _TORCH_TYPES = {dtype.onnx: getattr(torch, name) for name, dtype in DTYPES.items()}
 _MAX_FOLDED = 64
@@ -112,7 +113,11 @@ def _add(g: Builder, node: Any, inputs: list[Value | None]) -> list[Value]:
             return [g.transpose(first, attributes["perm"])]
     if op in _ONE_TYPE:
         inputs = [*inputs[:-2], *_alike(g, *filter(None, inputs[-2:]))]
-    return _add_inferred(g, op, inputs, len(node.outputs), attributes)
+
+    def apply(data: Value | None) -> list[Value]:
+        return _add_inferred(g, op, [data, *inputs[1:]][: len(inputs)], len(node.outputs), attributes)
+
+    return apply(first) if first is None else with_nans(g, op, first, attributes, apply)
 
 
 def _alike(g: Builder, first: Value, second: Value) -> list[Value]:
