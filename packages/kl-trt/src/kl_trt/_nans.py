@@ -10,14 +10,13 @@ from kl_trt._edit import Editor, constant_of, operand
 _BOOL, _FLOAT = ir.DataType.BOOL, ir.DataType.FLOAT
 _FLOATS = (_FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 _ELEMENTWISE = ("Max", "Min", "Relu", "Clip", "HardSigmoid")
-# Each with the operator that finds a marked element among those that it reads.
-_GATHERING = {"ReduceMax": "ReduceMax", "ReduceMin": "ReduceMax", "MaxPool": "MaxPool"}
+_REDUCTIONS = ("ReduceMax", "ReduceMin")
 
 
 def keep_nans(editor: Editor) -> None:
-    for node in editor.nodes(*_ELEMENTWISE, *_GATHERING):
+    for node in editor.nodes(*_ELEMENTWISE, *_REDUCTIONS):
         if node.outputs[0].dtype in _FLOATS:
-            (_gathering if node.op_type in _GATHERING else _elementwise)(editor, node)
+            (_reduction if node.op_type in _REDUCTIONS else _elementwise)(editor, node)
 
 
 def _may_be_nan(value: ir.Value) -> bool:
@@ -35,7 +34,7 @@ def _elementwise(editor: Editor, node: ir.Node) -> None:
         editor.replace(node.outputs[0], mend)
 
 
-def _gathering(editor: Editor, node: ir.Node) -> None:
+def _reduction(editor: Editor, node: ir.Node) -> None:
     def mend(result: ir.Value) -> ir.Value:
         nan = editor.cast(editor.constant(np.nan, np.float32), result.dtype or _FLOAT)
         return editor.op("Where", spoiled, nan, result, dtype=result.dtype)
@@ -43,6 +42,6 @@ def _gathering(editor: Editor, node: ir.Node) -> None:
     data = operand(node, 0)
     marks = editor.cast(editor.op("IsNaN", data, dtype=_BOOL, shape=data.shape), _FLOAT)
     settings = {name: held.value for name, held in node.attributes.items()}
-    found = editor.op(_GATHERING[node.op_type], marks, *filter(None, node.inputs[1:]), **settings)
+    found = editor.op("ReduceMax", marks, *filter(None, node.inputs[1:]), **settings)
     spoiled = editor.op("Greater", found, editor.constant(0, np.float32), dtype=_BOOL)
     editor.replace(node.outputs[0], mend)

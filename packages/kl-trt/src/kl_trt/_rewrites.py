@@ -32,6 +32,8 @@ def rewrite_operators(editor: Editor, api: Api) -> None:
             node.replace_input_with(1, editor.constant(axes))
     for node in editor.nodes("Trilu"):  # Some parsers default to the other triangle.
         node.attributes["upper"] = ir.AttrInt64("upper", attribute(node, "upper", 1))
+        if operand(node, 0).dtype == ir.DataType.BOOL:  # TensorRT 8.6 cannot parse that.
+            _compute_in(editor, node, ir.DataType.INT32)
     for node in editor.nodes("ScatterND"):  # Some parsers refuse even the default.
         if attribute(node, "reduction") == "none":
             del node.attributes["reduction"]
@@ -44,14 +46,15 @@ def rewrite_operators(editor: Editor, api: Api) -> None:
     for node in editor.nodes(*_SUMS, *(("MatMul", "Gemm") if api is V3 else ())):
         dtype = node.outputs[0].dtype
         if dtype in _HALVES and (node.op_type in _SUMS or dtype == ir.DataType.FLOAT16):
-            _compute_in_float32(editor, node, dtype)
+            _compute_in(editor, node, ir.DataType.FLOAT)
 
 
-def _compute_in_float32(editor: Editor, node: ir.Node, dtype: ir.DataType) -> None:
+def _compute_in(editor: Editor, node: ir.Node, wider: ir.DataType) -> None:
+    dtype = node.outputs[0].dtype or operand(node, 0).dtype or wider
     for position, value in enumerate(node.inputs):
         if value is not None and value.dtype == dtype:
-            node.replace_input_with(position, editor.cast(value, ir.DataType.FLOAT))
-    editor.replace(node.outputs[0], lambda wide: editor.cast(wide, dtype), ir.DataType.FLOAT)
+            node.replace_input_with(position, editor.cast(value, wider))
+    editor.replace(node.outputs[0], lambda wide: editor.cast(wide, dtype), wider)
 
 
 def _softmax_of_rows(editor: Editor, node: ir.Node) -> None:

@@ -56,7 +56,11 @@ SAMPLES = {
     }""",
     "softmax": "(float[n] x) => (float[n] y) { y = Softmax(x) }",
     "log_sum_exp": "(float[n,3] x) => (float[n] y) <int64[1] last = {1}> { y = ReduceLogSumExp<keepdims=0>(x, last) }",
-    "triangle": "(float[n,4] x) => (float[n,4] y) { y = Trilu(x) }",
+    "triangle": """(float[n,4] x) => (float[n,4] y, bool[n,4] mask) <float zero = {0}> {
+        y = Trilu(x)
+        positive = Greater(x, zero)
+        mask = Trilu<upper=0>(positive)
+    }""",
     "cast_like": "(int32[n] x, float[n] like) => (float[n] y) { y = CastLike(x, like) }",
     "norms": """(float[n,2,4] x) => (float[n,2,4] a, float[n,2,4] b)
         <float[2] scale = {2, 3}, float[2] bias = {1, -1}, float[4] gain = {1, 2, 3, 4}> {
