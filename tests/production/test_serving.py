@@ -92,3 +92,15 @@ def test_weights_past_2_gb(backend, empty_cache):
             np.testing.assert_array_equal(model.run((index,)), np.repeat(2.0 * index[:, None], 1024, 1))
     finally:
         shutil.rmtree(empty_cache, ignore_errors=True)
+
+
+def test_a_run_leaves_the_home_folder_and_the_environment_alone(backend, python, tmp_path, monkeypatch):
+    """ONNX Runtime's telemetry would write there."""
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY", raising=False)
+    code = (
+        "import os, sys, kernel_lens, production.models as m; m.factor_of(kernel_lens.load(sys.argv[1]));"
+        "print('ORT_DISABLE_TELEMETRY' in os.environ)"
+    )
+    with Scaled().compile("quiet", backend) as model:
+        assert python("-c", code, model.path, HOME=str(tmp_path), XDG_CACHE_HOME=str(tmp_path)).split() == ["False"]
+    assert [path for path in tmp_path.iterdir() if path.name != ".nv"] == []  # That one is the driver's.

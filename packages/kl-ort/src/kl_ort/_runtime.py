@@ -9,19 +9,36 @@ import importlib
 import io
 import os
 import re
+import sys
+from collections.abc import Iterator
 from typing import Any
 
 from kl_core import BackendError, Finding, check_driver, find_gpu
 
 _INSTALL = "Run `pip uninstall -y onnxruntime onnxruntime-gpu && pip install 'onnxruntime-gpu[cuda,cudnn]'`."
 _OLDEST = (1, 20)
+_NO_TELEMETRY = "ORT_DISABLE_TELEMETRY"
 
 
 def import_runtime() -> Any:
     try:
-        return importlib.import_module("onnxruntime")
+        with _telemetry_off():
+            return importlib.import_module("onnxruntime")
     except (ImportError, OSError) as error:
         raise BackendError(f"ONNX Runtime cannot be imported: {error}.", _INSTALL) from None
+
+
+@contextlib.contextmanager
+def _telemetry_off() -> Iterator[None]:
+    """It writes in the home folder, and its events pile up in memory. The first import reads the switch."""
+    unset = "onnxruntime" not in sys.modules and _NO_TELEMETRY not in os.environ
+    if unset:
+        os.environ[_NO_TELEMETRY] = "1"
+    try:
+        yield
+    finally:
+        if unset:
+            os.environ.pop(_NO_TELEMETRY, None)
 
 
 def check_runtime() -> Finding:
