@@ -56,7 +56,7 @@ def nan_in_order(x):
     """Some rows have no NaN, and some have infinities. Equal keys have no set order, so only values are sorted."""
     y = torch.where(x > 1.7, math.inf, torch.where(x < -1.5, math.nan, torch.where(x < -1, -math.inf, x)))
     places = y.argmax(-1), y.argmin(-1), y.argmax(), y.half().argmin(2, keepdim=True), *y.max(2), *y.min(1)
-    ranked = y.topk(3), y.topk(11, largest=False), y.half().sort(-1)
+    ranked = y.topk(3), y.topk(11), y.topk(11, largest=False), y.half().sort(-1), (y * 1e38).sort(-1, True)
     return *places, *(each.values for each in ranked), y.gather(2, y.argsort(2))
 
 

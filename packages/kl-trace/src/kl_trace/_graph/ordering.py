@@ -39,9 +39,11 @@ def _position(g: Builder, data: Value, attributes: dict[str, Any], apply: Apply)
 
 
 def _top(g: Builder, data: Value, attributes: dict[str, Any], apply: Apply) -> list[Value]:
-    """A NaN is sorted as infinity. To make room, infinity is sorted as the largest finite number."""
-    finite = g.op("Min", data, g.scalar(torch.finfo(data.dtype).max, data.dtype), shape=data.shape)
-    keys = g.op("Where", _is_nan(g, data), g.scalar(math.inf, data.dtype), finite, dtype=data.dtype, shape=data.shape)
+    """Runtimes pad with finite extremes, which beat an infinity. So the keys are scaled down to lie within those."""
+    largest = torch.finfo(data.dtype).max
+    quarter, low, high, nan = (g.scalar(k, data.dtype) for k in (0.25, -0.26 * largest, 0.26 * largest, 0.27 * largest))
+    finite = g.op("Clip", g.op("Mul", data, quarter), low, high)
+    keys = g.op("Where", _is_nan(g, data), nan, finite, dtype=data.dtype, shape=data.shape)
     _, indices = apply(keys)
     return [g.op("GatherElements", data, indices, shape=indices.shape, axis=attributes.get("axis", -1)), indices]
 
