@@ -119,7 +119,7 @@ def test_auto_leaves_out_the_interface_that_cannot_carry_the_model(tmp_path):
 
 def test_a_bundle_for_the_other_interface_says_so(tmp_path):
     with pytest.raises(BackendError, match='plugin_api="v3"'):
-        Parts.of(bundle_of(SAMPLES["softmax"], tmp_path, "v2"), V3)
+        Parts.of(bundle_of(SAMPLES["one_axis"], tmp_path, "v2"), V3)
 
 
 def test_only_a_spare_output_of_a_launch_is_aliased(tmp_path):

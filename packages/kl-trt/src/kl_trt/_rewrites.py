@@ -38,8 +38,8 @@ def rewrite_operators(editor: Editor, api: Api) -> None:
         if attribute(node, "reduction") == "none":
             del node.attributes["reduction"]
     keep_nans(editor)
-    for node in editor.nodes("Softmax", "LogSoftmax"):
-        _softmax_of_rows(editor, node)
+    for node in editor.nodes("Softmax", "LogSoftmax", "ArgMax", "ArgMin", "TopK"):
+        _along_a_row(editor, node)
     for node in editor.nodes("ReduceLogSumExp"):
         _steady_log_sum_exp(editor, node)
     # PyTorch accumulates in float32. TensorRT 10 takes casts around a matmul as the request for that.
@@ -57,14 +57,15 @@ def _compute_in(editor: Editor, node: ir.Node, wider: ir.DataType) -> None:
     editor.replace(node.outputs[0], lambda wide: editor.cast(wide, dtype), wider)
 
 
-def _softmax_of_rows(editor: Editor, node: ir.Node) -> None:
+def _along_a_row(editor: Editor, node: ir.Node) -> None:
     """TensorRT needs two dimensions."""
     data = operand(node, 0)
     if data.shape is not None and len(data.shape) == 1:
         node.replace_input_with(0, editor.op("Unsqueeze", data, editor.constant([0])))
         node.attributes["axis"] = ir.AttrInt64("axis", 1)
-        editor.replace(node.outputs[0], lambda row: editor.op("Squeeze", row, editor.constant([0])))
-        node.outputs[0].shape = None
+        for output in node.outputs:
+            editor.replace(output, lambda row: editor.op("Squeeze", row, editor.constant([0])))
+            output.shape = None
 
 
 def _steady_log_sum_exp(editor: Editor, node: ir.Node) -> None:

@@ -54,7 +54,12 @@ SAMPLES = {
         top, bottom = Split<num_outputs=2>(x)
         y = Concat<axis=0>(bottom, top)
     }""",
-    "softmax": "(float[n] x) => (float[n] y) { y = Softmax(x) }",
+    "one_axis": """(float[n] x) => (float[n] y, int32 at, float[1] top) <int64[1] k = {1}> {
+        y = Softmax(x)
+        best = ArgMax<keepdims=0>(x)
+        at = Cast<to=6>(best)
+        top, places = TopK(x, k)
+    }""",
     "log_sum_exp": "(float[n,3] x) => (float[n] y) <int64[1] last = {1}> { y = ReduceLogSumExp<keepdims=0>(x, last) }",
     "triangle": """(float[n,4] x) => (float[n,4] y, bool[n,4] mask) <float zero = {0}> {
         y = Trilu(x)
