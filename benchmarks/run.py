@@ -109,9 +109,10 @@ class Bench:
             for name in names
         }
         depths = {n: self.ask_once(f"{n} layers", worker.compile_seconds, n) for n in (8, 80) if "compile" in extras}
-        with ThreadPoolExecutor(8) as threads:
+        # Builders that share a GPU slow each other greatly, and misjudge their kernels.
+        with ThreadPoolExecutor(1) as builder, ThreadPoolExecutor(1) as threads:
             others = [
-                threads.submit(self.build_engine, n, self.export("tensorrt", n)) for n in names if n in self.engines
+                builder.submit(self.build_engine, n, self.export("tensorrt", n)) for n in names if n in self.engines
             ]
             if "rotation" in extras:
                 others.append(self.ask("rotation", worker.prepare_rotation))
