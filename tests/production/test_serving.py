@@ -13,6 +13,7 @@ import faults
 import kernel_lens as kl
 import kl_core
 from production.models import DEVICE, Scaled, factor_of, scaled
+from support import compile_function
 
 SERVE = Path(__file__).with_name("serve.py")
 NO_COMPILER = {"CXX": "no-compiler", "CC": "no-compiler"}
@@ -104,3 +105,9 @@ def test_a_run_leaves_the_home_folder_and_the_environment_alone(backend, python,
     with Scaled().compile("quiet", backend) as model:
         assert python("-c", code, model.path, HOME=str(tmp_path), XDG_CACHE_HOME=str(tmp_path)).split() == ["False"]
     assert [path for path in tmp_path.iterdir() if path.name != ".nv"] == []  # That one is the driver's.
+
+
+@pytest.mark.parametrize(("last", "settings"), [(torch.relu, {"cudnn": "unused"}), (torch.amax, {})])
+def test_cudnn_is_left_out_only_if_no_operator_needs_it(last, settings):
+    compiled = compile_function(lambda x: last(scaled(x @ x, 2.0)), [torch.ones(4, 4)])
+    assert compiled.bundle.built("reference").settings == settings

@@ -40,12 +40,12 @@ def usage():
     return np.array([device_mib(), pages * os.sysconf("SC_PAGE_SIZE") / 2**20, len(os.listdir("/dev/fd"))])
 
 
-def require_flat(before, after):
+def require_flat(before, after, host_mib=32):
     device, host, files = after - before
     report = f"device memory grew by {device:.1f} MiB, host memory by {host:.1f} MiB, open files by {files:.0f}"
     print(report)
     assert device <= 16, report
-    assert host <= 32, report
+    assert host <= host_mib, report
     assert files <= 2, report
 
 
@@ -84,17 +84,18 @@ def test_200_loads_and_closes_leak_nothing():
     module = Scaled(width=16384)  # 2 MiB of weights, so that keeping them would show.
     module.compile("cycles", "onnx").close()
     x, expected = torch.from_numpy(rows(9)).cuda(), torch.from_numpy(module.expected(rows(9))).cuda()
-    closed = []  # It is `close` that must free them, and not the garbage collector.
 
-    def cycles(count):
+    def cycles(count, keep):
         for _ in range(count):
             with kl.load("cycles") as model:
                 for _ in range(4):  # Enough calls for a CUDA graph to be captured.
                     torch.testing.assert_close(model.run((x,)), expected, rtol=1e-5, atol=1e-5)
-            closed.append(model)
+            keep(model)
         return usage()
 
-    require_flat(cycles(10), cycles(200))
+    require_flat(cycles(10, id), cycles(200, id), host_mib=2)
+    closed = []  # It is `close` that must free them, and not the garbage collector.
+    require_flat(usage(), cycles(50, closed.append))
 
 
 class Triple(torch.nn.Module):

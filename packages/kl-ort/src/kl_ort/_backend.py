@@ -6,7 +6,8 @@ import functools
 import os
 
 from kl_codegen import check_compiler
-from kl_core import BackendRecord, BuildRequest, Bundle, CudaRunner, Finding, LoadedModel, Runner, open_bundle
+from kl_core import GRAPH, BackendRecord, BuildRequest, Bundle, CudaRunner, Finding, LoadedModel, Runner, open_bundle
+from kl_ort._cudnn import cudnn_settings
 from kl_ort._executor import SessionExecutor
 from kl_ort._library import build_plugin
 from kl_ort._runtime import check_cuda
@@ -22,7 +23,7 @@ class OrtBackend:
 
     def build(self, request: BuildRequest) -> BackendRecord:
         library = build_plugin(request.manifest.kernels, request.root, request.folder)
-        return BackendRecord((library.relative_to(request.root).as_posix(),))
+        return BackendRecord((library.relative_to(request.root).as_posix(),), cudnn_settings(request.root / GRAPH))
 
     def load(self, bundle: Bundle) -> Runner:
         library = next(map(bundle.file, bundle.built(self.name).libraries), None)

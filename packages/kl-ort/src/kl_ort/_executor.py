@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from kl_core import DTYPES, FREE_MEMORY, GRAPH, BackendError, Bundle, Gpu, RunError, Shape, is_out_of_memory, logger
+from kl_ort._cudnn import cudnn_options
 from kl_ort._runtime import forget_last_error, import_runtime
 from kl_ort._workspace import Workspace
 
@@ -115,6 +116,7 @@ def _cuda_options(bundle: Bundle, gpu: Gpu, stream: int) -> dict[str, str]:
         "use_tf32": str(int(bundle.manifest.matmul_tf32 and bundle.manifest.conv_tf32)),
         "arena_extend_strategy": "kSameAsRequested",
         "cudnn_conv_algo_search": "HEURISTIC",
+        **cudnn_options(bundle.built("onnx")),
     }
 
 

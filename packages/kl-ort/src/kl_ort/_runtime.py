@@ -41,12 +41,16 @@ def _telemetry_off() -> Iterator[None]:
             os.environ.pop(_NO_TELEMETRY, None)
 
 
+def runtime_version() -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", import_runtime().__version__)[:2]))
+
+
 def check_runtime() -> Finding:
     try:
         runtime = import_runtime()
     except BackendError as error:
         return Finding("ONNX Runtime", False, error.cause, "run", error.remedy)
-    recent = tuple(map(int, re.findall(r"\d+", runtime.__version__)[:2])) >= _OLDEST
+    recent = runtime_version() >= _OLDEST
     detail = f"{runtime.__version__} at {runtime.__path__[0]}{'' if recent else ', older than 1.20'}"
     return Finding("ONNX Runtime", recent, detail, "run", _INSTALL)
 
