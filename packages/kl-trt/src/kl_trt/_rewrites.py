@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from kl_trt._api import V3, Api
 from kl_trt._edit import Editor, attribute, constant_of, is_used, operand, optional
-from kl_trt._nans import keep_nans
+from kl_trt._non_finite import keep_infinities, keep_nans
 
 _SUMS = ("ReduceSum", "ReduceMean", "ReduceProd", "ReduceL1", "ReduceL2", "ReduceSumSquare", "CumSum")
 _HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
@@ -47,6 +47,7 @@ def rewrite_operators(editor: Editor, api: Api) -> None:
         dtype = node.outputs[0].dtype
         if dtype in _HALVES and (node.op_type in _SUMS or dtype == ir.DataType.FLOAT16):
             _compute_in(editor, node, ir.DataType.FLOAT)
+    keep_infinities(editor)
 
 
 def _compute_in(editor: Editor, node: ir.Node, wider: ir.DataType) -> None:
@@ -58,11 +59,12 @@ def _compute_in(editor: Editor, node: ir.Node, wider: ir.DataType) -> None:
 
 
 def _along_a_row(editor: Editor, node: ir.Node) -> None:
-    """TensorRT needs two dimensions."""
+    """TensorRT needs two dimensions. One more does no harm where their number is unknown."""
     data = operand(node, 0)
-    if data.shape is not None and len(data.shape) == 1:
+    if data.shape is None or len(data.shape) == 1:
+        axis = attribute(node, "axis", 0 if node.op_type.startswith("Arg") else -1)
         node.replace_input_with(0, editor.op("Unsqueeze", data, editor.constant([0])))
-        node.attributes["axis"] = ir.AttrInt64("axis", 1)
+        node.attributes["axis"] = ir.AttrInt64("axis", axis if axis < 0 else axis + 1)
         for output in node.outputs:
             editor.replace(output, lambda row: editor.op("Squeeze", row, editor.constant([0])))
             output.shape = None

@@ -45,6 +45,17 @@ SAMPLES = {
         narrow = Cast<to=10>(root)
         f = ReduceMin(narrow, last)
     }""",
+    "infinities": """(float[n,4] x) => (float[n,4] a, float16[n,4] b, bool[n,4] c, float[n,4] d, float[n,4] e)
+        <float zero = {0}, float low = {-inf}, float[1,1] high = {inf}, float[4] row = {-inf, -inf, -inf, -inf}> {
+        negative = Less(x, zero)
+        a = Where(negative, low, x)
+        narrow = Cast<to=10>(x)
+        top = Cast<to=10>(high)
+        b = Where(negative, top, narrow)
+        c = Equal(a, low)
+        d = Clip(x, low, zero)
+        e = Where(negative, row, x)
+    }""",
     "part_of_a_shape": """(float[2,n,3] x) => (float[n,3] y) {
         tail = Shape<start=1>(x)
         y = ConstantOfShape<value=float[1] {2.5}>(tail)

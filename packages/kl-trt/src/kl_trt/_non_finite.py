@@ -1,4 +1,4 @@
-"""TensorRT's maximum and minimum drop a NaN, and PyTorch's keep it. So it is put back."""
+"""Keeps the NaNs and the infinities that TensorRT would lose."""
 
 from __future__ import annotations
 
@@ -13,7 +13,24 @@ _ELEMENTWISE = ("Max", "Min", "Relu", "Clip", "HardSigmoid")
 _REDUCTIONS = ("ReduceMax", "ReduceMin")
 
 
+def keep_infinities(editor: Editor) -> None:
+    """TensorRT 8.6 reads a constant that is one infinity as 1e38. It keeps one that is picked from a longer table."""
+    for node in editor.nodes():
+        for position, value in enumerate(node.inputs):
+            if value is None or value.dtype not in _FLOATS or not _is_single(value):
+                continue
+            if (held := constant_of(value)) is not None and np.isinf(held).all():
+                table = editor.constant(np.append(held, 1), held.dtype)
+                picked = editor.op("Gather", table, editor.constant(np.zeros(held.shape)), shape=value.shape)
+                node.replace_input_with(position, picked)
+
+
+def _is_single(value: ir.Value) -> bool:
+    return value.shape is not None and all(size == 1 for size in value.shape)
+
+
 def keep_nans(editor: Editor) -> None:
+    """PyTorch's maximum and minimum keep a NaN."""
     for node in editor.nodes(*_ELEMENTWISE, *_REDUCTIONS):
         if node.outputs[0].dtype in _FLOATS:
             (_reduction if node.op_type in _REDUCTIONS else _elementwise)(editor, node)
