@@ -61,7 +61,7 @@ def nan_in_order(x):
 
 
 def nan_in_pools(x):
-    y = (x + 1.5).sqrt()
+    y = (x + 1.5).sqrt().masked_fill(x > 0, -math.inf)
     values, places = F.max_pool1d(y, 3, 2, 1, return_indices=True)
     return F.max_pool2d(y[:, None], (1, 3)), F.max_pool1d(y.half(), 2), values, y.gather(2, places), y.relu()
 

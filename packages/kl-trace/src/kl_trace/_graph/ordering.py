@@ -1,10 +1,13 @@
-"""The operators that order floats. PyTorch lets a NaN win there, and ONNX leaves it to the runtime."""
+"""The operators that order floats, with NaNs and infinities as PyTorch has them.
+
+ONNX leaves a NaN to the runtime. And runtimes start from the extreme finite number, which beats an infinity.
+"""
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
@@ -15,43 +18,45 @@ Apply = Callable[[Value], list[Value]]
 """The operator with its attributes and other inputs, applied to some data."""
 
 
-def with_nans(g: Builder, op: str, data: Value, attributes: dict[str, Any], apply: Apply) -> list[Value]:
-    """The operator's outputs as PyTorch has them."""
-    rule = _RULES.get(op) if data.dtype.is_floating_point else None
-    return apply(data) if rule is None else rule(g, data, attributes, apply)
+def _select(g: Builder, test: Value, yes: Value, no: Value) -> Value:
+    return g.op("Where", test, yes, no, dtype=no.dtype, shape=no.shape)
 
 
-def _is_nan(g: Builder, data: Value) -> Value:
-    return g.op("IsNaN", data, dtype=torch.bool, shape=data.shape)
+def _test(g: Builder, op: str, data: Value, *numbers: float) -> Value:
+    return g.op(op, data, *(g.scalar(number, data.dtype) for number in numbers), dtype=torch.bool, shape=data.shape)
 
 
-def _where_marked(g: Builder, mark: Value, marked: Value, plain: Value) -> Value:
-    test = g.op("Greater", mark, g.scalar(0, mark.dtype), dtype=torch.bool, shape=plain.shape)
-    return g.op("Where", test, marked, plain, dtype=plain.dtype, shape=plain.shape)
-
-
-def _position(g: Builder, data: Value, attributes: dict[str, Any], apply: Apply) -> list[Value]:
-    """That of the first NaN, if there is one."""
-    (plain,), marks = apply(data), g.cast(_is_nan(g, data), torch.float32)
-    first = g.op("ArgMax", marks, dtype=plain.dtype, shape=plain.shape, **attributes)
-    axes, kept = g.sizes([attributes.get("axis", 0)]), attributes.get("keepdims", 1)
-    return [_where_marked(g, g.op("ReduceMax", marks, axes, shape=plain.shape, keepdims=kept), first, plain)]
-
-
-def _top(g: Builder, data: Value, attributes: dict[str, Any], apply: Apply) -> list[Value]:
-    """Runtimes pad with finite extremes, which beat an infinity. So the keys are scaled down to lie within those."""
+def _keys(g: Builder, data: Value, side: int) -> Value:
+    """Finite numbers in the same order, with NaN at one `side`. Only subnormal ones can become equal."""
     largest = torch.finfo(data.dtype).max
-    quarter, low, high, nan = (g.scalar(k, data.dtype) for k in (0.25, -0.26 * largest, 0.26 * largest, 0.27 * largest))
-    finite = g.op("Clip", g.op("Mul", data, quarter), low, high)
-    keys = g.op("Where", _is_nan(g, data), nan, finite, dtype=data.dtype, shape=data.shape)
-    _, indices = apply(keys)
-    return [g.op("GatherElements", data, indices, shape=indices.shape, axis=attributes.get("axis", -1)), indices]
+    quarter, low, high = (g.scalar(number, data.dtype) for number in (0.25, -0.26 * largest, 0.26 * largest))
+    finite = g.op("Clip", g.op("Mul", data, quarter), low, high, shape=data.shape)
+    return _select(g, _test(g, "IsNaN", data), g.scalar(side * 0.27 * largest, data.dtype), finite)
 
 
-def _pool(g: Builder, data: Value, attributes: dict[str, Any], apply: Apply) -> list[Value]:
-    plain, (mark, *places) = apply(data), apply(g.cast(_is_nan(g, data), data.dtype))
-    marked = [g.scalar(math.nan, data.dtype), *places]
-    return [_where_marked(g, mark, *pair) for pair in zip(marked, plain, strict=True)]
+def _position(side: int, g: Builder, data: Value, apply: Apply) -> list[Value]:
+    return apply(_keys(g, data, side))
 
 
-_RULES = {"ArgMax": _position, "ArgMin": _position, "TopK": _top, "MaxPool": _pool}
+def _top(g: Builder, data: Value, apply: Apply) -> list[Value]:
+    _, indices = apply(_keys(g, data, 1))
+    assert indices.node is not None
+    axis = indices.node.attributes.get("axis", -1)
+    return [g.op("GatherElements", data, indices, shape=indices.shape, axis=axis), indices]
+
+
+def _pool(g: Builder, data: Value, apply: Apply) -> list[Value]:
+    """A second pooling gives 1 where a window has a NaN, -1 where it has only minus infinity, and otherwise 0."""
+    above, below = (g.cast(_test(g, *how), data.dtype) for how in (("IsNaN", data), ("Equal", data, -math.inf)))
+    (values, *places), (marks, *marked) = apply(data), apply(g.op("Sub", above, below, shape=data.shape))
+    for op, number in (("Greater", math.nan), ("Less", -math.inf)):
+        values = _select(g, _test(g, op, marks, 0), g.scalar(number, data.dtype), values)
+    return [values, *(_select(g, _test(g, "Equal", marks, 0), *pair) for pair in zip(places, marked, strict=True))]
+
+
+ORDERING: dict[str, Callable[[Builder, Value, Apply], list[Value]]] = {
+    "ArgMax": functools.partial(_position, 1),
+    "ArgMin": functools.partial(_position, -1),
+    "TopK": _top,
+    "MaxPool": _pool,
+}

@@ -17,7 +17,7 @@ from kl_trace._capture.tape import Scalar, map_leaves
 from kl_trace._graph.builder import Builder
 from kl_trace._graph.dag import Value
 from kl_trace._graph.onnx_file import OPSET, onnx_type, to_array, to_attributes
-from kl_trace._graph.ordering import with_nans
+from kl_trace._graph.ordering import ORDERING
 
 _TORCH_TYPES = {dtype.onnx: getattr(torch, name) for name, dtype in DTYPES.items()}
 _MAX_FOLDED = 64
@@ -113,11 +113,10 @@ def _add(g: Builder, node: Any, inputs: list[Value | None]) -> list[Value]:
             return [g.transpose(first, attributes["perm"])]
     if op in _ONE_TYPE:
         inputs = [*inputs[:-2], *_alike(g, *filter(None, inputs[-2:]))]
-
-    def apply(data: Value | None) -> list[Value]:
-        return _add_inferred(g, op, [data, *inputs[1:]][: len(inputs)], len(node.outputs), attributes)
-
-    return apply(first) if first is None else with_nans(g, op, first, attributes, apply)
+    count = len(node.outputs)
+    if op in ORDERING and first is not None and first.dtype.is_floating_point:
+        return ORDERING[op](g, first, lambda data: _add_inferred(g, op, [data, *inputs[1:]], count, attributes))
+    return _add_inferred(g, op, inputs, count, attributes)
 
 
 def _alike(g: Builder, first: Value, second: Value) -> list[Value]:
