@@ -13,7 +13,7 @@ import faults
 import kernel_lens as kl
 import kl_core
 from production.models import DEVICE, Scaled, factor_of, scaled
-from support import compile_function
+from support import check, compile_function
 
 SERVE = Path(__file__).with_name("serve.py")
 NO_COMPILER = {"CXX": "no-compiler", "CC": "no-compiler"}
@@ -111,3 +111,13 @@ def test_a_run_leaves_the_home_folder_and_the_environment_alone(backend, python,
 def test_cudnn_is_left_out_only_if_no_operator_needs_it(last, settings):
     compiled = compile_function(lambda x: last(scaled(x @ x, 2.0)), [torch.ones(4, 4)])
     assert compiled.bundle.built("reference").settings == settings
+
+
+def test_a_biased_softmax_of_long_rows_keeps_cudnn(backend):
+    def forward(x, bias):
+        return (x + bias).softmax(-1)
+
+    inputs = [torch.randn(3, 5000), torch.randn(1, 5000)]
+    compiled = compile_function(forward, inputs, backend)
+    assert compiled.bundle.built(backend).settings == {}
+    check(compiled, forward, inputs, backend)

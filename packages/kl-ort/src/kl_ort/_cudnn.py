@@ -10,11 +10,12 @@ from kl_ort._runtime import runtime_version
 
 _SETTING, _UNUSED = "cudnn", "unused"
 _OPTIONAL_SINCE = (1, 30)
+# Not Softmax: ONNX Runtime fuses it with an Add before it, into a kernel that takes long rows to cuDNN.
 _WITHOUT_CUDNN = {
     *("Abs", "Add", "And", "Cast", "Ceil", "Concat", "Cos", "Div", "Equal", "Erf", "Exp", "Expand", "Floor", "Gather"),
     *("GatherElements", "Gemm", "Greater", "GreaterOrEqual", "Identity", "IsNaN", "LayerNormalization", "Less"),
     *("LessOrEqual", "Log", "MatMul", "Max", "Min", "Mod", "Mul", "Neg", "Not", "Or", "Pad", "Pow", "Range"),
-    *("Reciprocal", "Relu", "Reshape", "ScatterElements", "ScatterND", "Shape", "Sigmoid", "Sin", "Slice", "Softmax"),
+    *("Reciprocal", "Relu", "Reshape", "ScatterElements", "ScatterND", "Shape", "Sigmoid", "Sin", "Slice"),
     *("Split", "Sqrt", "Squeeze", "Sub", "Tanh", "Tile", "Transpose", "Trilu", "Unsqueeze", "Where"),
 }
 
