@@ -95,7 +95,7 @@ def test_200_loads_and_closes_leak_nothing():
 
     require_flat(cycles(10, id), cycles(200, id), host_mib=2)
     closed = []  # It is `close` that must free them, and not the garbage collector.
-    require_flat(usage(), cycles(50, closed.append))
+    require_flat(usage(), cycles(200, closed.append))
 
 
 class Triple(torch.nn.Module):
