@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 from trt_testing.graphs import bundle_of
 
+import handmade
 from kl_trt import _backend, _engine
+from kl_trt._plugins import Plugins
 from kl_trt._precision import keep_precision
 
 NEGATE = "(float[n] x) => (float[n] y) { y = Neg(x) }"
@@ -84,6 +86,21 @@ def test_a_cache_that_cannot_be_written_costs_only_a_warning(trt, tmp_path, capl
     (tmp_path / "cache").write_text("a file in the way")
     assert engine_of(trt, bundle) == b"engine 1"
     assert "KERNEL_LENS_CACHE_DIR" in caplog.text
+
+
+def test_a_host_without_cublas_builds_from_the_plain_graph(trt, tmp_path, monkeypatch, caplog):
+    del trt.IPluginV3
+    text = "(float16[n,4] x) => (float16[n,n] y) { y = Gemm<transB=1>(x, x) }"
+    bundle = bundle_of(text, tmp_path / "bundle", kernels=[handmade.spec()])
+    monkeypatch.setattr(_engine, "load_plugins", lambda _, library, __: Plugins(library))
+    monkeypatch.setattr(_engine, "build_engine", lambda _, __, source, ___: source.graph.name.encode())
+    with monkeypatch.context() as patched:
+        patched.setattr(Plugins, "has_cublas", lambda _: True)
+        assert engine_of(trt, bundle) == b"model_v2_cublas.onnx"
+    assert "libcublasLt" not in caplog.text
+    monkeypatch.setenv("KERNEL_LENS_TRT_CUBLAS", "0")
+    assert engine_of(trt, bundle) == b"model_v2.onnx"
+    assert "libcublasLt" in caplog.text
 
 
 class Layer:

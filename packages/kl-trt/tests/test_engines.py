@@ -96,6 +96,17 @@ def test_sizes_past_the_first_engine_get_another(tmp_path, monkeypatch):
     assert f"{BUILDING} of 'trt_twice_in_place_dynamic'" in check_case("twice_in_place", True, tmp_path)
 
 
+def test_products_with_and_without_cublas(tmp_path, monkeypatch):
+    if installed_api() != "v2":
+        pytest.skip("this TensorRT multiplies float16 itself")
+    bundle = compile_case("half_products", "cuda").bundle
+    output, log = worker("unfit", bundle.path)
+    assert output.endswith("passed\n")
+    assert "it needs cuBLAS" in log
+    monkeypatch.setenv("KERNEL_LENS_TRT_CUBLAS", "0")
+    assert "Without libcublasLt" in check_case("mixed_precision", True, tmp_path)
+
+
 @pytest.mark.parametrize("name", SAMPLES)
 def test_rewritten_operators(name, tmp_path):
     bundle, cases = bundle_of(SAMPLES[name], tmp_path / "bundle", installed_api()), []

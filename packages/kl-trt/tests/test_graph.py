@@ -37,6 +37,25 @@ def test_the_v2_graph_has_nothing_that_its_parser_skips(name, tmp_path):
         assert not node.op_type.startswith("Reduce") or node.op_type == "ReduceSum" or len(node.input) == 1
 
 
+@pytest.mark.parametrize(
+    ("inputs", "product", "taken"),
+    [
+        ("float16[2,n,4] a, float16[2,4,n] b", "MatMul(a, b)", True),
+        ("float16[n,4] a, float16[n,4] b", "Gemm<transA=1>(a, b)", True),
+        ("float16[n,4] a, float16[4,4] b", "Gemm(a, b, a)", False),
+        ("float16[n,4] a, float16[4,4] b", "Gemm<alpha=2.0>(a, b)", False),
+        ("float16[n,2,4] a, float16[1,4,4] b", "MatMul(a, b)", False),
+        ("float16[n,2,4] a, float16[4,4] b", "MatMul(a, b)", False),
+        ("float16[n,0] a, float16[0,4] b", "MatMul(a, b)", False),
+        ("float[n,4] a, float[4,4] b", "MatMul(a, b)", False),
+    ],
+)
+def test_only_plain_float16_products_go_to_cublas(inputs, product, taken, tmp_path):
+    text = f"({inputs}) => (float y) {{ p = {product}\n wide = Cast<to=1>(p)\n y = ReduceSum<keepdims=0>(wide) }}"
+    settings = bundle_of(text, tmp_path, kernels=[handmade.spec()]).built("tensorrt").settings
+    assert [key for key in settings if "cublas" in key] == ["v2.cublas_graph"] * taken
+
+
 def test_uint8_is_left_only_at_the_edges(tmp_path):
     graph = stored_graph(bundle_of(SAMPLES["uint8"], tmp_path), "v3").graph
     edges = {"x", "a", "c"}

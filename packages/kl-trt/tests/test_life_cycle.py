@@ -1,5 +1,6 @@
 """The corpus through a host that follows TensorRT's plugin life cycle: on the reference driver, and on a GPU."""
 
+import ctypes
 import functools
 import json
 import subprocess
@@ -17,8 +18,10 @@ from trt_testing.plugin_host import Host, PluginFailure
 
 import kl_trt
 from kernel_lens._reference import attach_driver
+from kl_codegen import find_compiler
 from kl_core import ONNX_DOMAIN, get_gpu
 
+TESTING = Path(__file__).with_name("trt_testing")
 TOLERANCES = {"float32": 1e-5, "float16": 4e-3}
 
 
@@ -35,9 +38,9 @@ def on_reference_driver(name, api, folder):
     return attach_driver(library, bundle), Host(library, api)
 
 
-def check_case(name, api, host):
+def check_case(name, api, host, graph="graph"):
     bundle = bundle_of(name)
-    model, signature = stored_graph(bundle, api), bundle.manifest.signature
+    model, signature = stored_graph(bundle, api, graph), bundle.manifest.signature
     for sizes in (EXAMPLE, OTHER):
         module, inputs = ALL[name](*sizes, "cpu")
         found = evaluate(model, [to_numpy(tensor).copy() for tensor in inputs], host)
@@ -64,6 +67,42 @@ def test_numbers_on_the_gpu(name):
     bundle = bundle_of(name)
     with get_gpu(0).current():
         check_case(name, "v3", Host(bundle.file(setting(bundle, "v3", "library")), "v3", gpu=True))
+
+
+@pytest.fixture(scope="module")
+def host_with_cublas(tmp_path_factory):
+    """The reference driver claims to be CUDA 99, so the plugin takes the stand-in before any real cuBLAS."""
+    file, source = tmp_path_factory.mktemp("cublas") / "libcublasLt.so.99", TESTING / "cublas_on_host.cpp"
+    options = ["-std=c++17", "-O2", "-shared", "-fPIC", f"-Wl,-soname,{file.name}"]
+    subprocess.run([*find_compiler(), *options, source, "-o", file], check=True)
+    ctypes.CDLL(str(file))
+    return on_reference_driver("half_products", "v2", tmp_path_factory.getbasetemp())[1]
+
+
+def products():
+    nodes = stored_graph(bundle_of("half_products"), "v2", "cublas_graph").graph.node
+    assert not any(node.op_type in ("Gemm", "MatMul") for node in nodes)
+    return [node for node in nodes if node.op_type == "KernelLensProduct"]
+
+
+def test_products_on_the_reference_driver(host_with_cublas):
+    assert {attributes_of(node)["transposed"] for node in products()} == {"00", "01", "10", "11"}
+    check_case("half_products", "v2", host_with_cublas, "cublas_graph")
+
+
+@pytest.mark.gpu
+def test_products_on_the_gpu():
+    bundle = bundle_of("half_products")
+    with get_gpu(0).current():
+        host = Host(bundle.file(setting(bundle, "v2", "library")), "v2", gpu=True)
+        check_case("half_products", "v2", host, "cublas_graph")
+
+
+@pytest.mark.parametrize("shapes", [[(2, 3), (4, 5)], [(2, 3, 4), (3, 4, 5)], [(2, 0), (0, 5)]], ids=str)
+def test_operands_that_do_not_fit_are_refused(shapes, host_with_cublas):
+    attributes = {**attributes_of(products()[0]), "transposed": "00", "node": "%s%n"}
+    with pytest.raises(PluginFailure, match=r"matrix product %s%n: .* other types, formats or shapes"):
+        host_with_cublas.run("KernelLensProduct", attributes, [np.ones(shape, np.float16) for shape in shapes])
 
 
 @pytest.mark.parametrize("name", NEEDS_V3)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import importlib.util
 import os
@@ -29,6 +28,7 @@ from kl_trt._engine import BACKEND, Parts
 from kl_trt._executor import EngineExecutor
 from kl_trt._job import build_engine
 from kl_trt._library import build_plugin, plugin_source
+from kl_trt._plugins import Plugins
 from kl_trt._profile import known_tensors, main_profile
 from kl_trt._runtime import api_of, check_runtime, import_runtime
 from kl_trt._store import target_name
@@ -88,25 +88,28 @@ def _tensor_limit() -> int:
 
 
 def _build_parts(request: BuildRequest, api: Api) -> Parts:
-    from kl_trt._graph import tensorrt_graph
+    from kl_trt._graph import tensorrt_graphs
     from kl_trt._types import require_interface_types
 
     manifest, root = request.manifest, request.root
     require_interface_types(manifest, api)
     _, namespace = plugin_source(manifest.kernels, api)
-    data, tensors = tensorrt_graph(root, manifest, api, namespace)
-    domain = manifest.signature.domain
-    profile = main_profile(domain, manifest.signature.example, [*known_tensors(manifest), *tensors], _tensor_limit())
+    graphs = tensorrt_graphs(root, manifest, api, namespace)
+    domain, tensors = manifest.signature.domain, [*known_tensors(manifest), *graphs.tensors]
+    profile = main_profile(domain, manifest.signature.example, tensors, _tensor_limit())
     if not all(map(profile.covers, domain.corners())):
         logger.info("The first engine of %r covers %s. Other sizes get one on first use.", manifest.name, profile)
-    graph = request.folder / f"model_{api.name}.onnx"
-    graph.parent.mkdir(parents=True, exist_ok=True)
-    graph.write_bytes(data)
-    parts = Parts(graph.relative_to(root).as_posix(), None, namespace, profile)
-    if not manifest.kernels:
-        return parts
-    library = build_plugin(manifest.kernels, api, root, request.folder)
-    return dataclasses.replace(parts, library=library.relative_to(root).as_posix())
+    graph = _store_graph(request, api.name, graphs.plain)
+    with_cublas = _store_graph(request, f"{api.name}_cublas", graphs.with_cublas) if graphs.with_cublas else None
+    library = build_plugin(manifest.kernels, api, root, request.folder) if manifest.kernels else None
+    return Parts(graph, library.relative_to(root).as_posix() if library else None, namespace, profile, with_cublas)
+
+
+def _store_graph(request: BuildRequest, kind: str, data: bytes) -> str:
+    file = request.folder / f"model_{kind}.onnx"
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_bytes(data)
+    return file.relative_to(request.root).as_posix()
 
 
 def _store_engine(request: BuildRequest, parts: Parts) -> None:
@@ -116,6 +119,7 @@ def _store_engine(request: BuildRequest, parts: Parts) -> None:
     # The bundle's folder is about to move, so the builder loads the cache's copy of the library.
     library = build_plugin(request.manifest.kernels, api_of(trt), root) if parts.library else None
     logger.info("Building the TensorRT engine for %s (%s)", gpu.name, parts.profile)
-    source = Source(root, root / parts.graph, request.manifest, library, parts.namespace)
+    graph = parts.graph_for(Plugins(library))
+    source = Source(root, root / graph, request.manifest, library, parts.namespace)
     engine = build_engine(trt, gpu, source, parts.profile)
     (request.folder / f"{target_name(trt, gpu)}.engine").write_bytes(engine)

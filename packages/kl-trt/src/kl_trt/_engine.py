@@ -10,7 +10,7 @@ from kl_core import WEIGHTS, BackendError, Bundle, Gpu, logger
 from kl_trt._api import APIS, Api
 from kl_trt._builder import SETTINGS_VERSION, Source
 from kl_trt._job import build_engine
-from kl_trt._plugins import load_plugins
+from kl_trt._plugins import Plugins, load_plugins
 from kl_trt._profile import Profile
 from kl_trt._runtime import api_of, log_of
 from kl_trt._store import building, cache_folder, read_checked, target_name, write_checked
@@ -26,10 +26,20 @@ class Parts:
     library: str | None
     namespace: str
     profile: Profile
+    cublas_graph: str | None = None
+
+    def graph_for(self, plugins: Plugins) -> str:
+        """The graph to build from in this process."""
+        if self.cublas_graph is None:
+            return self.graph
+        if plugins.has_cublas():
+            return self.cublas_graph
+        logger.warning("Without libcublasLt, this TensorRT computes float16 products in float32, which is slower.")
+        return self.graph
 
     def settings(self, api: Api) -> dict[str, str]:
         held = {"graph": self.graph, "library": self.library, "namespace": self.namespace}
-        held["profile"] = self.profile.to_json()
+        held |= {"profile": self.profile.to_json(), "cublas_graph": self.cublas_graph}
         return {f"{api.name}.{name}": text for name, text in held.items() if text is not None}
 
     @staticmethod
@@ -44,7 +54,8 @@ class Parts:
                 f"{name!r} has plugins for {built}, and this host needs those for {api.versions}.",
                 f'Compile it again with plugin_api="{api.name}" or "auto".',
             )
-        return Parts(held["graph"], held.get("library"), held["namespace"], Profile.from_json(held["profile"]))
+        profile = Profile.from_json(held["profile"])
+        return Parts(held["graph"], held.get("library"), held["namespace"], profile, held.get("cublas_graph"))
 
 
 class Engines:
@@ -55,7 +66,8 @@ class Engines:
         self.parts = parts = Parts.of(bundle, api_of(trt))
         library = bundle.file(parts.library) if parts.library else None
         self.plugins = load_plugins(trt, library, parts.namespace)
-        self._source = Source(bundle.path, bundle.file(parts.graph), bundle.manifest, library, parts.namespace)
+        self._graph = parts.graph_for(self.plugins)
+        self._source = Source(bundle.path, bundle.file(self._graph), bundle.manifest, library, parts.namespace)
         mark = self._log.mark()
         try:
             self._runtime = trt.Runtime(self._log.logger)
@@ -98,6 +110,6 @@ class Engines:
 
     def _digest(self, profile: Profile) -> str:
         manifest = self._bundle.manifest
-        files = [manifest.files.get(name) for name in (self.parts.graph, WEIGHTS)]
+        files = [manifest.files.get(name) for name in (self._graph, WEIGHTS)]
         identity = (SETTINGS_VERSION, files, profile.to_json(), manifest.matmul_tf32, manifest.conv_tf32)
         return hashlib.sha256(repr(identity).encode()).hexdigest()[:32]

@@ -1,7 +1,8 @@
-"""The graph that TensorRT parses. Only `build` imports this module and the passes, since they need onnx-ir."""
+"""The graphs that TensorRT parses. Only `build` imports this module and the passes, since they need onnx-ir."""
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from pathlib import Path
 
 import onnx_ir as ir
@@ -12,6 +13,7 @@ from kl_trt._edit import Editor, all_values, is_used
 from kl_trt._int64 import require_small_integers
 from kl_trt._launches import drop_scratch, present_launches
 from kl_trt._opset17 import lower_to_opset_17
+from kl_trt._products import present_products
 from kl_trt._profile import Tensor
 from kl_trt._rewrites import rewrite_operators
 from kl_trt._sizes import shape_of
@@ -19,8 +21,16 @@ from kl_trt._types import require_graph_types
 from kl_trt._uint8 import widen_uint8
 
 
-def tensorrt_graph(root: Path, manifest: Manifest, api: Api, namespace: str) -> tuple[bytes, list[Tensor]]:
-    """The serialised graph, whose weights stay in the bundle's own file, and the tensors in it."""
+@dataclass(frozen=True)
+class Graphs:
+    """Serialised graphs, whose weights stay in the bundle's own file. The second is there only if it differs."""
+
+    plain: bytes
+    with_cublas: bytes | None
+    tensors: list[Tensor]
+
+
+def tensorrt_graphs(root: Path, manifest: Manifest, api: Api, namespace: str) -> Graphs:
     model = ir.load(root / GRAPH)
     editor = Editor(model.graph)
     drop_scratch(editor, manifest)
@@ -34,7 +44,12 @@ def tensorrt_graph(root: Path, manifest: Manifest, api: Api, namespace: str) -> 
         lower_to_opset_17(editor)
     present_launches(editor, manifest, api, namespace)
     _tidy(model.graph)
-    return ir.to_proto(model).SerializeToString(), _tensors(model.graph, manifest.signature.domain)
+    plain, tensors = ir.to_proto(model).SerializeToString(), _tensors(model.graph, manifest.signature.domain)
+    # A model that launches no kernel has no plugin library.
+    if api is not V2 or not manifest.kernels or not present_products(editor, manifest.signature.domain, namespace):
+        return Graphs(plain, None, tensors)
+    _tidy(model.graph)
+    return Graphs(plain, ir.to_proto(model).SerializeToString(), tensors)
 
 
 def _tidy(graph: ir.Graph) -> None:

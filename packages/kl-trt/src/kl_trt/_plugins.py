@@ -22,6 +22,10 @@ class Plugins:
         if self._library is not None:
             self._library.kl_trt_take_failure.restype = ctypes.c_char_p
 
+    def has_cublas(self) -> bool:
+        """Only the plugins for TensorRT 8.6 and 9 can be asked."""
+        return self._library is not None and bool(self._library.kl_trt_has_cublas())
+
     def take_failure(self) -> str:
         """Why a plugin failed on this thread since the last call, to end a message with."""
         text = None if self._library is None else self._library.kl_trt_take_failure()

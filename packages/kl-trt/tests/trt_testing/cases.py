@@ -73,6 +73,24 @@ def mixed_precision(batch, seq):
     return module, (torch.randn(batch, seq, 64).half(), torch.randn(batch, seq, 64))
 
 
+def half_products(batch, seq):
+    """Each way to lay out the operands. Halfway through the last product, each sum is past the largest float16."""
+
+    def products(m, x):
+        rows, weight, whole = x.flatten(0, 1), m.odd.weight, x.abs().ceil().repeat(1, 1, 64) * 32
+        flat = m.odd(x), rows @ m.square.weight, rows.T @ rows, m.square.weight.T @ weight.T, m.one(x)
+        stacked = x @ x.mT, x.mT @ x, (x @ x.mT) @ x, x.mT @ (x @ x.mT).mT
+        return *flat, *stacked, m.cancelling(whole)
+
+    sizes = {"odd": (64, 37), "square": (64, 64), "one": (64, 1), "cancelling": (4096, 8)}
+    layers = {name: torch.nn.Linear(*size, bias=name == "odd").half() for name, size in sizes.items()}
+    layers["cancelling"].weight.data[:] = torch.tensor([1, -1]).repeat_interleave(2048)
+    module = Call(
+        lambda m, x: products(m, patterns.run_affine(x, None, 2.0)), lambda m, x: products(m, x * 2), **layers
+    )
+    return module, (torch.randn(batch, seq, 64).half(),)
+
+
 def twice_in_place(batch, seq):
     def forward(m, x):
         h = patterns.run_affine(x, None, 2.0)
@@ -86,6 +104,7 @@ ALL = {
     "bool_and_uint8": Case(bool_and_uint8, 3, [BS] * 3, "any", "bridged tensors", (2,)),
     "scalars_and_no_input": Case(scalars_and_no_input, 3, [BS], "any", "rank 0; a launch that reads nothing", ()),
     "mixed_precision": Case(mixed_precision, 3, [BS] * 2, "any", "float16 beside float32", ()),
+    "half_products": Case(half_products, 3, [BS], "any", "float16 products that add in float32", ()),
     "twice_in_place": Case(twice_in_place, 3, [BS], "any", "an output that may overwrite its input", ()),
 }
 # Each has a tensor of a type that TensorRT 8.6 lacks.

@@ -62,8 +62,8 @@ def setting(bundle, api, name):
     return bundle.built("tensorrt").settings[f"{api}.{name}"]
 
 
-def stored_graph(bundle, api):
-    model = onnx.load(bundle.file(setting(bundle, api, "graph")), load_external_data=False)
+def stored_graph(bundle, api, which="graph"):
+    model = onnx.load(bundle.file(setting(bundle, api, which)), load_external_data=False)
     onnx.load_external_data_for_model(model, str(bundle.path))
     return model
 

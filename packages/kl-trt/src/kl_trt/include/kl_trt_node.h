@@ -39,26 +39,41 @@ inline bool build_is_dry() {
   return acquire(dry_builds) > 0 || (chosen && strcmp(chosen, "1") == 0);
 }
 
+template <size_t kSize>
+void read_text(const PluginFieldCollection* given, const char* name, const char* otherwise, char (&text)[kSize]) {
+  snprintf(text, kSize, "%s", otherwise ? otherwise : "");
+  for (int i = 0; given && i < given->nbFields; ++i) {
+    const PluginField& field = given->fields[i];
+    if (field.name && field.data && field.type == kCharField && field.length >= 0 && !strcmp(field.name, name))
+      snprintf(text, kSize, "%.*s", field.length, static_cast<const char*>(field.data));
+  }
+}
+
 struct Node {
+  static constexpr const PluginFieldCollection& fields = kFields;
+
   const Layer* layer;
-  bool for_builder;
+  bool for_builder = false;
   Attributes attributes{};
 
   const Op& op() const { return *layer->op; }
+  const char* op_type() const { return op().op_type; }
+  bool can_load() const { return true; }
+  int output_count() const { return op().output_count; }
   int input_count() const { return op().input_count ? op().input_count : 1; }
-  bool has_arity(int inputs, int outputs) const { return inputs == input_count() && outputs == op().output_count; }
+  bool has_arity(int inputs, int outputs) const { return inputs == input_count() && outputs == output_count(); }
   int output_type(int position) const { return layer->types[&op().output(position) - op().buffers]; }
 
   void read(const char* name, const PluginFieldCollection* given) {
-    snprintf(attributes.node, sizeof attributes.node, "%s", name ? name : "");
-    for (int i = 0; given && i < given->nbFields; ++i) {
-      const PluginField& field = given->fields[i];
-      if (!field.name || !field.data || field.type != kCharField || field.length < 0) continue;
-      const char* text = static_cast<const char*>(field.data);
-      if (!strcmp(field.name, "node")) snprintf(attributes.node, sizeof attributes.node, "%.*s", field.length, text);
-      if (!strcmp(field.name, "aliased"))
-        snprintf(attributes.aliased, sizeof attributes.aliased, "%.*s", field.length, text);
-    }
+    read_text(given, "node", name, attributes.node);
+    read_text(given, "aliased", "", attributes.aliased);
+  }
+
+  // Whether a size that the workspace depends on is not known yet.
+  template <class Extent> bool is_open(const PluginTensorDesc<Extent>* in) const {
+    for (int i = 0; i < op().symbol_count; ++i)
+      if (in[op().symbols[i].input].dims.d[op().symbols[i].axis] < 0) return true;
+    return false;
   }
 
   // `at` counts the inputs and then the outputs.
@@ -176,13 +191,13 @@ struct Node {
   }
 };
 
-// One creator for each op. Registries keep pointers to them, so they last as long as the process.
-template <class Interface, class Creator> Interface* const* creators(int32_t& count) {
+// Registries keep pointers to the creators, so they last as long as the process. `make(i)` gives each in turn.
+template <class Interface, int kCount, class Make> Interface* const* creators(int32_t& count, Make make) {
   static bool busy;
-  static Interface* all[kOpCount + 1];
+  static Interface* all[kCount + 1];
   Lock lock(busy);
-  for (count = 0; count < kOpCount; ++count)
-    if (!all[count] && !(all[count] = new Creator(kLayers[count]))) break;
+  for (count = 0; count < kCount; ++count)
+    if (!all[count] && !(all[count] = make(count))) break;
   return all;
 }
 

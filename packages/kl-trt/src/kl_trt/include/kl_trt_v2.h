@@ -1,29 +1,29 @@
-// Presents each op to TensorRT 8.6 and 9. Include it after the generated tables.
+// Presents each op, and the matrix product, to TensorRT 8.6 and 9. Include it after the generated tables.
 #pragma once
 
-#include "kl_trt_node.h"
+#include "kl_trt_product.h"
 #include "kl_trt_v2_abi.h"
 
 namespace kl::trt::v2 {
 
 constexpr int32_t kBuiltFor = 8600;
 
-class Plugin final : public IPluginV2DynamicExt {
+template <class AnyNode> class Plugin final : public IPluginV2DynamicExt {
  public:
-  explicit Plugin(const Node& node) : node_(node) {}
+  explicit Plugin(const AnyNode& node) : node_(node) {}
 
   int32_t getTensorRTVersion() const override { return kDynamicExt << 24 | kBuiltFor; }
-  const char* getPluginType() const override { return node_.op().op_type; }
+  const char* getPluginType() const override { return node_.op_type(); }
   const char* getPluginVersion() const override { return kVersion; }
   const char* getPluginNamespace() const override { return kNamespace; }
   void setPluginNamespace(const char*) override {}
-  int32_t getNbOutputs() const override { return node_.op().output_count; }
+  int32_t getNbOutputs() const override { return node_.output_count(); }
   int32_t initialize() override { return 0; }
   void terminate() override {}
   void attachToContext(void*, void*, void*) override {}
   void detachFromContext() override {}
-  size_t getSerializationSize() const override { return sizeof(Attributes); }
-  void serialize(void* buffer) const override { memcpy(buffer, &node_.attributes, sizeof(Attributes)); }
+  size_t getSerializationSize() const override { return sizeof node_.attributes; }
+  void serialize(void* buffer) const override { memcpy(buffer, &node_.attributes, sizeof node_.attributes); }
   void destroy() override { delete this; }
   IPluginV2* clone() const override { return new Plugin(*this); }
   int32_t getOutputDataType(int32_t index, const int32_t*, int32_t) const override { return node_.output_type(index); }
@@ -46,10 +46,7 @@ class Plugin final : public IPluginV2DynamicExt {
 
   // Nothing promises that these dimensions are the profile's largest, so the configured ones count too.
   size_t getWorkspaceSize(const Desc* in, int32_t, const Desc*, int32_t) const override {
-    bool open = false;
-    for (int i = 0; i < node_.op().symbol_count; ++i)
-      open |= in[node_.op().symbols[i].input].dims.d[node_.op().symbols[i].axis] < 0;
-    if (open && is_configured_) return configured_;
+    if (node_.is_open(in) && is_configured_) return configured_;
     return Math::max(configured_, node_.workspace([&](int input, int axis) { return in[input].dims.d[axis]; }));
   }
 
@@ -59,42 +56,47 @@ class Plugin final : public IPluginV2DynamicExt {
   }
 
  private:
-  Node node_;
+  AnyNode node_;
   size_t configured_ = 0;
   bool is_configured_ = false;
 };
 
-class Creator final : public IPluginCreator {
+template <class AnyNode> class Creator final : public IPluginCreator {
  public:
-  explicit Creator(const Layer& layer) : layer_(layer) {}
+  explicit Creator(const AnyNode& blank) : blank_(blank) {}
 
   int32_t getTensorRTVersion() const override { return kBuiltFor; }
-  const char* getPluginName() const override { return layer_.op->op_type; }
+  const char* getPluginName() const override { return blank_.op_type(); }
   const char* getPluginVersion() const override { return kVersion; }
   const char* getPluginNamespace() const override { return kNamespace; }
   void setPluginNamespace(const char*) override {}
-  const PluginFieldCollection* getFieldNames() override { return &kFields; }
+  const PluginFieldCollection* getFieldNames() override { return &AnyNode::fields; }
 
   IPluginV2* createPlugin(const char* name, const PluginFieldCollection* fields) override {
-    Node node{&layer_, true};
+    AnyNode node = blank_;
+    node.for_builder = true;
     node.read(name, fields);
-    return new Plugin(node);
+    return new Plugin<AnyNode>(node);
   }
 
   IPluginV2* deserializePlugin(const char*, const void* data, size_t size) override {
-    Node node{&layer_, false};
-    if (size != sizeof(Attributes)) return node.refuse("the engine is damaged. Build it again"), nullptr;
+    AnyNode node = blank_;
+    if (size != sizeof node.attributes) return node.refuse("the engine is damaged. Build it again"), nullptr;
     memcpy(&node.attributes, data, size);
     node.attributes.node[sizeof node.attributes.node - 1] = 0;
-    return new Plugin(node);
+    return node.can_load() ? new Plugin<AnyNode>(node) : nullptr;
   }
 
  private:
-  const Layer& layer_;
+  const AnyNode blank_;
 };
 
 }  // namespace kl::trt::v2
 
 KL_EXPORT kl::trt::v2::IPluginCreator* const* getPluginCreators(int32_t& count) {
-  return kl::trt::creators<kl::trt::v2::IPluginCreator, kl::trt::v2::Creator>(count);
+  using namespace kl::trt;
+  return creators<v2::IPluginCreator, kOpCount + 1>(count, [](int i) -> v2::IPluginCreator* {
+    if (i == kOpCount) return new v2::Creator<ProductNode>(ProductNode{});
+    return new v2::Creator<Node>(Node{&kLayers[i]});
+  });
 }

@@ -103,5 +103,6 @@ class Creator final : public IPluginCreatorV3One {
 }  // namespace kl::trt::v3
 
 KL_EXPORT kl::trt::v3::IVersionedInterface* const* getCreators(int32_t& count) {
-  return kl::trt::creators<kl::trt::v3::IVersionedInterface, kl::trt::v3::Creator>(count);
+  using namespace kl::trt;
+  return creators<v3::IVersionedInterface, kOpCount>(count, [](int i) { return new v3::Creator(kLayers[i]); });
 }
