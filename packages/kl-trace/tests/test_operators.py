@@ -148,6 +148,7 @@ def test_dynamic(name, dtype, backend, monkeypatch):
 @pytest.mark.parametrize("name", CASES)
 def test_static(name, backend, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    torch.manual_seed(2)
     compiled = compile_function(CASES[name], [torch.randn(2, 10, 12).half()], backend)
     for _ in range(1 if backend == "reference" else 4):
         check(compiled, CASES[name], [torch.randn(2, 10, 12).half()], backend, torch.float16)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Set
+from collections.abc import Sequence, Set
 
 import onnx
 from onnx import TensorProto, helper, numpy_helper
@@ -22,8 +22,8 @@ def cast_node(source: str, target: str, kind: int, name: str) -> onnx.NodeProto:
     return helper.make_node("Cast", [source], [target], name, to=kind, saturate=0 if kind in _FLOAT8 else None)
 
 
-def upcast(graph: onnx.GraphProto, kept: Set[str] = _ANY_TYPE) -> None:
-    """Only the operators in `kept` may see bfloat16. Every value of `graph` must have its type listed."""
+def upcast(graph: onnx.GraphProto, kept: Set[str] = _ANY_TYPE, halves: Sequence[int] = (TensorProto.BFLOAT16,)) -> None:
+    """Only the operators in `kept` may see the types in `halves`. Every value of `graph` must have its type listed."""
     types = {info.name: info.type.tensor_type.elem_type for info in (*graph.input, *graph.output, *graph.value_info)}
     types |= {tensor.name: tensor.data_type for tensor in graph.initializer}
     inline = {tensor.name: tensor for tensor in graph.initializer if tensor.raw_data}
@@ -38,7 +38,7 @@ def upcast(graph: onnx.GraphProto, kept: Set[str] = _ANY_TYPE) -> None:
     def is_narrow(node: onnx.NodeProto, name: str) -> bool:
         if node.domain or node.op_type in _ANY_TYPE:
             return False
-        return types.get(name) in _FLOAT8 or (types.get(name) == TensorProto.BFLOAT16 and node.op_type not in kept)
+        return types.get(name) in _FLOAT8 or (types.get(name) in halves and node.op_type not in kept)
 
     for node in graph.node:
         after = []
