@@ -2,11 +2,13 @@
 
 import math
 
+import onnx
 import pytest
 import torch
 import torch.nn.functional as F
 
 import kernel_lens as kl
+from kl_core import GRAPH
 from support import both_backends, check, compile_function, dynamic_shapes
 
 SHAPES = dynamic_shapes([{0: "batch", 1: "seq"}])
@@ -23,8 +25,22 @@ def division(x):
 
 
 def large_integers(x):
-    large = integers(x) * 1_000_000_007 + 1
-    return large.amax(-1), large.min(), large.maximum(large.flip(-1)), large.sum(1)
+    """Float64 holds neither these nor the differences between the close ones. Their sums wrap around."""
+    large, close = integers(x) * 250_000_000_000_000_003 + 1, integers(x) * 300_007 - 2**60
+    extremes = [(y.amax(-1), y.amin((0, 2), True), y.min(), y.max(1).values, y.argmax(2)) for y in (large, close)]
+    sums = large.sum(1), close.sum(), large.sum(-1, True), large.int().sum(2), large.int().sum(2, dtype=torch.int32)
+    return extremes, sums, close.maximum(close.flip(-1)), close.minimum(close[0]), large.fmod(1_000_003)
+
+
+def integer_powers(x):
+    small, places = integers(x), torch.arange(12, device=x.device)
+    fixed = small**0, small**1, small**13, small.int() ** 7, small.to(torch.int8) ** 3, small ** x.shape[1]
+    return fixed, 131**places, 3 ** small.abs(), small ** small.flip(-1), small.int() ** (small.int() % 9)
+
+
+def integer_products(x):
+    odd = integers(x) * 200 + 1
+    return odd.prod(2), odd.prod(1, True), odd.prod(), odd.int().prod(0, dtype=torch.int32), (x > -2).prod(1)
 
 
 def scatters(x):
@@ -82,6 +98,8 @@ CASES = {
     "nan_in_order": nan_in_order,
     "nan_in_pools": nan_in_pools,
     "large_integers": large_integers,
+    "integer_powers": integer_powers,
+    "integer_products": integer_products,
     "axes": lambda x: (torch.atan2(x * 0, x), torch.atan2(x, x * 0), x.atan2(x.flip(-1)), torch.atan2(x * 0, -x * 0)),
     "extremes": lambda x: (x.amax(), (x > 1).max(), (x > 1).amin(1), x.argmax(keepdim=True)),
     "narrow_integers": lambda x: (torch.where(x > 0, integers(x).to(torch.int8), 0), integers(x).short().amax(1)),
@@ -101,6 +119,30 @@ def test_at_all_sizes(name, backend):
     compiled = compile_function(CASES[name], [torch.randn(2, 10, 12)], backend, dynamic_shapes=SHAPES)
     for batch, seq in [(3, 7), (1, 5), (4, 1)]:
         check(compiled, CASES[name], [torch.randn(batch, seq, 12)], backend)
+
+
+@both_backends
+def test_float16_is_rounded_after_each_operator(backend):
+    def forward(x):
+        return (x * 9).int(), (x + 2048 - 2048).int()
+
+    inputs = [torch.tensor([1.444, 0.75, 3.0]).half()]
+    assert [part.tolist() for part in forward(*inputs)] == [[13, 6, 27], [2, 0, 4]]
+    check(compile_function(forward, inputs, backend), forward, inputs, backend)
+
+
+def test_integers_that_are_known_to_be_small_are_reduced_by_one_node():
+    def forward(x):
+        return (x > 0).sum(1), (x.argmax(-1) * 3 + 1).sum(), (integers(x) % 100).amax(1), x.int().long().min()
+
+    graph = onnx.load(compile_function(forward, [torch.randn(2, 10, 12)], dynamic_shapes=SHAPES).path / GRAPH).graph
+    assert sum(node.op_type.startswith("Reduce") for node in graph.node) == 4
+
+
+def test_a_long_dynamic_product_of_integers_is_refused():
+    shapes = ({0: torch.export.Dim("n", max=100_000)},)
+    with pytest.raises(kl.TraceError, match=r"test_operator_corners\.py:\d+ multiplies integers along a dynamic axis"):
+        compile_function(lambda x: x.prod(0), [torch.ones(5, dtype=torch.int64)], dynamic_shapes=shapes)
 
 
 @pytest.mark.parametrize("example", [2, 10])

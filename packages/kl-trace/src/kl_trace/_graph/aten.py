@@ -194,7 +194,7 @@ def _where(g: Builder, out: Ref, test: Value, yes: Value, no: Value) -> Value:
         return g.op("Or", g.op("And", test, yes), g.op("And", g.op("Not", test), no))
     if yes.dtype in (torch.int8, torch.int16):  # ONNX Runtime selects neither.
         yes, no = g.cast(yes, torch.int32), g.cast(no, torch.int32)
-    return g.op("Where", test, yes, no, dtype=yes.dtype)
+    return g.select(test, yes, no)
 
 
 @_rule(aten.masked_fill.Scalar, aten.masked_fill.Tensor)
@@ -249,7 +249,7 @@ def _index(g: Builder, out: Ref, value: Value, indices: list[Value | None]) -> A
         index, extent = g.cast(index, torch.int64), g.scalar(size, torch.int64)
         if len(given) > 1:
             negative = g.op("Less", index, g.scalar(0, torch.int64), dtype=torch.bool)
-            index = g.op("Where", negative, g.op("Add", index, extent), index, dtype=torch.int64)
+            index = g.select(negative, g.op("Add", index, extent), index)
         flat = index if flat is None else g.op("Add", g.op("Mul", flat, extent), index)
     assert flat is not None
     merged = g.reshape(value, (*value.dims[:place], product(sizes), *value.dims[place + len(given) :]))

@@ -66,6 +66,9 @@ class Builder(Dag):
         parts = [part for part in parts if part.shape is None or 0 not in part.shape] or parts[:1]
         return parts[0] if len(parts) == 1 else self.op("Concat", *parts, shape=shape, axis=axis)
 
+    def select(self, test: Value, yes: Value, no: Value, shape: Dims | None = None) -> Value:
+        return self.op("Where", test, yes, no, dtype=yes.dtype, shape=shape)
+
     def arange(self, start: Size, length: Size, step: Size = 1) -> Value:
         bounds = (self.reshape(self.sizes([size]), ()) for size in (start, start + length * step, step))
         return self.op("Range", *bounds, shape=(length,))

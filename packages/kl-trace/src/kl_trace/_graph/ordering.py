@@ -18,10 +18,6 @@ Apply = Callable[[Value], list[Value]]
 """The operator with its attributes and other inputs, applied to some data."""
 
 
-def _select(g: Builder, test: Value, yes: Value, no: Value) -> Value:
-    return g.op("Where", test, yes, no, dtype=no.dtype, shape=no.shape)
-
-
 def _test(g: Builder, op: str, data: Value, *numbers: float) -> Value:
     return g.op(op, data, *(g.scalar(number, data.dtype) for number in numbers), dtype=torch.bool, shape=data.shape)
 
@@ -31,7 +27,7 @@ def _keys(g: Builder, data: Value, side: int) -> Value:
     largest = torch.finfo(data.dtype).max
     quarter, low, high = (g.scalar(number, data.dtype) for number in (0.25, -0.26 * largest, 0.26 * largest))
     finite = g.op("Clip", g.op("Mul", data, quarter), low, high, shape=data.shape)
-    return _select(g, _test(g, "IsNaN", data), g.scalar(side * 0.27 * largest, data.dtype), finite)
+    return g.select(_test(g, "IsNaN", data), g.scalar(side * 0.27 * largest, data.dtype), finite, data.shape)
 
 
 def _position(side: int, g: Builder, data: Value, apply: Apply) -> list[Value]:
@@ -50,8 +46,9 @@ def _pool(g: Builder, data: Value, apply: Apply) -> list[Value]:
     above, below = (g.cast(_test(g, *how), data.dtype) for how in (("IsNaN", data), ("Equal", data, -math.inf)))
     (values, *places), (marks, *marked) = apply(data), apply(g.op("Sub", above, below, shape=data.shape))
     for op, number in (("Greater", math.nan), ("Less", -math.inf)):
-        values = _select(g, _test(g, op, marks, 0), g.scalar(number, data.dtype), values)
-    return [values, *(_select(g, _test(g, "Equal", marks, 0), *pair) for pair in zip(places, marked, strict=True))]
+        values = g.select(_test(g, op, marks, 0), g.scalar(number, data.dtype), values, values.shape)
+    pairs = zip(places, marked, strict=True)
+    return [values, *(g.select(_test(g, "Equal", marks, 0), *pair, values.shape) for pair in pairs)]
 
 
 ORDERING: dict[str, Callable[[Builder, Value, Apply], list[Value]]] = {

@@ -16,6 +16,7 @@ from kl_core import DTYPES, TraceError
 from kl_trace._capture.tape import Scalar, map_leaves
 from kl_trace._graph.builder import Builder
 from kl_trace._graph.dag import Value
+from kl_trace._graph.integers import EXACT, Call
 from kl_trace._graph.onnx_file import OPSET, onnx_type, to_array, to_attributes
 from kl_trace._graph.ordering import ORDERING
 
@@ -84,6 +85,8 @@ def call(g: Builder, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
             inputs = [None if value is None else known[value] for value in node.inputs]
             known.update(zip(node.outputs, _add(g, node, inputs), strict=True))
         return [r and known[r] for r in results] if isinstance(results, (list, tuple)) else known[results]
+    except TraceError:
+        raise
     except Exception as error:
         raise TraceError(
             f"The code at {g.origin} calls {op} in a way that has no ONNX form ({type(error).__name__}: {error}).",
@@ -114,8 +117,15 @@ def _add(g: Builder, node: Any, inputs: list[Value | None]) -> list[Value]:
     if op in _ONE_TYPE:
         inputs = [*inputs[:-2], *_alike(g, *filter(None, inputs[-2:]))]
     count = len(node.outputs)
+
+    def apply(data: Value, **changes: Any) -> list[Value]:
+        return _add_inferred(g, op, [data, *inputs[1:]], count, {**attributes, **changes})
+
     if op in ORDERING and first is not None and first.dtype.is_floating_point:
-        return ORDERING[op](g, first, lambda data: _add_inferred(g, op, [data, *inputs[1:]], count, attributes))
+        return ORDERING[op](g, first, apply)
+    if op in EXACT and first is not None and not first.dtype.is_floating_point and first.dtype != torch.bool:
+        other = inputs[1] if inputs[1:] else None
+        return [EXACT[op](g, Call(first, other, attributes, lambda data, **changes: apply(data, **changes)[0]))]
     return _add_inferred(g, op, inputs, count, attributes)
 
 
