@@ -6,14 +6,17 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 import torch
+import torch.nn.functional as F
 
 import faults
 import kernel_lens as kl
 import kl_core
+from kl_ort._cudnn import _WITHOUT_CUDNN
 from production.models import DEVICE, Scaled, factor_of, scaled
-from support import check, compile_function
+from support import check, compile_function, dynamic_shapes
 
 SERVE = Path(__file__).with_name("serve.py")
 NO_COMPILER = {"CXX": "no-compiler", "CC": "no-compiler"}
@@ -111,6 +114,26 @@ def test_a_run_leaves_the_home_folder_and_the_environment_alone(backend, python,
 def test_cudnn_is_left_out_only_if_no_operator_needs_it(last, settings):
     compiled = compile_function(lambda x: last(scaled(x @ x, 2.0)), [torch.ones(4, 4)])
     assert compiled.bundle.built("reference").settings == settings
+
+
+def test_each_operator_that_goes_without_cudnn_does(backend):
+    def forward(x):
+        sides, steps = (x > 0).long(), torch.arange(x.shape[0], device=x.device)
+        written = x.clone()
+        written[:, sides[0, :1]] = x[:, :1] * 2
+        unary = x.abs().log(), x.ceil(), x.cos(), x.erf(), x.exp().rsqrt(), x.floor(), -x, x.relu(), x.sigmoid()
+        binary = x.sin() - x.tanh(), (x / 3) ** 2, x.maximum(-x), x.minimum(-x), steps % 3, x @ x.T, x[None] @ x.T[None]
+        tests = (x >= 0) & (x < 1) | ~(x <= -1), sides == 1, torch.where(x.isnan(), x + 1, x)
+        moves = F.pad(x, (1, 2)), x.repeat(1, 2), x.triu(), torch.cat([x, x]), x[:, :1].expand_as(x), x.T.contiguous()
+        indexed = x[:, sides[0]], x.gather(1, sides), x.scatter(1, sides[:, :1], x), written
+        return unary, binary, tests, moves, indexed, F.layer_norm(x, (3000,)), x.roll(2, 1), F.glu(x)
+
+    torch.manual_seed(0)
+    compiled = compile_function(forward, [torch.randn(4, 3000)], backend, dynamic_shapes=dynamic_shapes([{0: "batch"}]))
+    assert compiled.bundle.built(backend).settings == {"cudnn": "unused"}
+    used = {node.op_type for node in onnx.load(compiled.path / kl_core.GRAPH).graph.node}
+    assert _WITHOUT_CUDNN - used <= {"Identity", "Squeeze"}  # Those compute nothing.
+    check(compiled, forward, [torch.randn(3, 3000)], backend)
 
 
 def test_a_biased_softmax_of_long_rows_keeps_cudnn(backend):

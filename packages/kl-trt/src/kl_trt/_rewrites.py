@@ -33,7 +33,7 @@ def rewrite_operators(editor: Editor, api: Api) -> None:
     for node in editor.nodes("Trilu"):  # Some parsers default to the other triangle.
         node.attributes["upper"] = ir.AttrInt64("upper", attribute(node, "upper", 1))
         if operand(node, 0).dtype == ir.DataType.BOOL:  # TensorRT 8.6 cannot parse that.
-            _compute_in(editor, node, ir.DataType.INT32)
+            _compute_in(editor, node, ir.DataType.BOOL, ir.DataType.INT32)
     for node in editor.nodes("ScatterND"):  # Some parsers refuse even the default.
         if attribute(node, "reduction") == "none":
             del node.attributes["reduction"]
@@ -45,13 +45,12 @@ def rewrite_operators(editor: Editor, api: Api) -> None:
     # PyTorch accumulates in float32. TensorRT 10 takes casts around a matmul as the request for that.
     for node in editor.nodes(*_SUMS, *(("MatMul", "Gemm") if api is V3 else ())):
         dtype = node.outputs[0].dtype
-        if dtype in _HALVES and (node.op_type in _SUMS or dtype == ir.DataType.FLOAT16):
-            _compute_in(editor, node, ir.DataType.FLOAT)
+        if dtype is not None and dtype in _HALVES and (node.op_type in _SUMS or dtype == ir.DataType.FLOAT16):
+            _compute_in(editor, node, dtype, ir.DataType.FLOAT)
     keep_infinities(editor)
 
 
-def _compute_in(editor: Editor, node: ir.Node, wider: ir.DataType) -> None:
-    dtype = node.outputs[0].dtype or operand(node, 0).dtype or wider
+def _compute_in(editor: Editor, node: ir.Node, dtype: ir.DataType, wider: ir.DataType) -> None:
     for position, value in enumerate(node.inputs):
         if value is not None and value.dtype == dtype:
             node.replace_input_with(position, editor.cast(value, wider))
