@@ -88,23 +88,29 @@ def test_a_cache_that_cannot_be_written_costs_only_a_warning(trt, tmp_path, capl
     assert "KERNEL_LENS_CACHE_DIR" in caplog.text
 
 
-def test_a_host_without_cublas_builds_from_the_plain_graph(trt, tmp_path, monkeypatch, caplog):
+@pytest.mark.parametrize(
+    ("compiling", "serving", "expected"),
+    [
+        (True, True, b"stored model_v2_cublas"),
+        (True, False, b"built model_v2"),
+        (False, True, b"stored model_v2"),
+        (None, True, b"built model_v2_cublas"),
+    ],
+)
+def test_only_a_host_with_cublas_gets_an_engine_that_calls_it(compiling, serving, expected, trt, tmp_path, monkeypatch):
     del trt.IPluginV3
-    text = "(float16[n,4] x) => (float16[n,n] y) { y = Gemm<transB=1>(x, x) }"
-    bundle = bundle_of(text, tmp_path / "bundle", kernels=[handmade.spec()])
+    for module, verb in ((_backend, "stored"), (_engine, "built")):
+        monkeypatch.setattr(module, "build_engine", lambda *job, verb=verb: f"{verb} {job[2].graph.stem}".encode())
     monkeypatch.setattr(_engine, "load_plugins", lambda _, library, __: Plugins(library))
-    monkeypatch.setattr(_engine, "build_engine", lambda _, __, source, ___: source.graph.name.encode())
-    with monkeypatch.context() as patched:
-        patched.setattr(Plugins, "has_cublas", lambda _: True)
-        assert engine_of(trt, bundle) == b"model_v2_cublas.onnx"
-    assert "libcublasLt" not in caplog.text
-    monkeypatch.setenv("KERNEL_LENS_TRT_CUBLAS", "0")
-    assert engine_of(trt, bundle) == b"model_v2.onnx"
-    assert "libcublasLt" in caplog.text
+    monkeypatch.setattr(Plugins, "has_cublas", lambda _: compiling)
+    text = "(float16[n,4] x) => (float16[n,n] y) { y = Gemm<transB=1>(x, x) }"
+    bundle = bundle_of(text, tmp_path / "bundle", kernels=[handmade.spec()], here=compiling is not None)
+    monkeypatch.setattr(Plugins, "has_cublas", lambda _: serving)
+    assert engine_of(trt, bundle) == expected
 
 
 class Layer:
-    name = precision = output_type = None
+    name, precision, output_type = "", None, None
 
     def __init__(self, kind, inputs, dtype, weights=None):
         self.type, self.weights, self.num_inputs, self.num_outputs = kind, weights, len(inputs), 1
@@ -145,6 +151,14 @@ def test_only_float32_layers_are_pinned_beside_float16():
     free = (None, None)
     expected = [free, free, free, ("float", None), free, ("float", "float"), ("float", None)]
     assert [(layer.precision, layer.output_type) for layer in layers] == expected
+
+
+@pytest.mark.parametrize(("name", "precision"), [("a halves=0 halves=1", None), ("a halves=1 halves=0", "float")])
+def test_a_plugin_s_name_says_which_outputs_are_float16(name, precision):
+    plugin = Layer("PLUGIN_V2", [], "float")
+    plugin.name, reshaped = name, Layer("SHUFFLE", [plugin.output], "float")
+    flags_for([Layer("PLUGIN_V2", [], "half"), plugin, reshaped])
+    assert reshaped.precision == precision
 
 
 def test_a_float32_model_never_allows_float16():

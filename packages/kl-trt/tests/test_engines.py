@@ -96,13 +96,9 @@ def test_sizes_past_the_first_engine_get_another(tmp_path, monkeypatch):
     assert f"{BUILDING} of 'trt_twice_in_place_dynamic'" in check_case("twice_in_place", True, tmp_path)
 
 
-def test_products_with_and_without_cublas(tmp_path, monkeypatch):
+def test_products_without_cublas(tmp_path, monkeypatch):
     if installed_api() != "v2":
         pytest.skip("this TensorRT multiplies float16 itself")
-    bundle = compile_case("half_products", "cuda").bundle
-    output, log = worker("unfit", bundle.path)
-    assert output.endswith("passed\n")
-    assert "it needs cuBLAS" in log
     monkeypatch.setenv("KERNEL_LENS_TRT_CUBLAS", "0")
     assert "Without libcublasLt" in check_case("mixed_precision", True, tmp_path)
 
@@ -115,6 +111,28 @@ def test_rewritten_operators(name, tmp_path):
         expected = map(np.asarray, evaluate(onnx.load(bundle.file(GRAPH)), arrays))
         cases.append(save(tmp_path / str(size), **{"in": enumerate(arrays), "out": enumerate(expected)}))
     assert "not replayed" in worker("match", bundle.path, *cases)[0]
+
+
+def route(x):
+    weights, experts = x.softmax(-1).topk(2)
+    return weights / weights.sum(-1, keepdim=True), experts.int()
+
+
+def integers(x):
+    small = (x * 9).int()
+    return (small * 10**7).sum(-1, dtype=torch.int32), small.prod(-1, dtype=torch.int32), small ** (small.abs() % 7)
+
+
+def half_top(x):
+    return x.half().topk(3).values
+
+
+@pytest.mark.parametrize("function", [route, integers, half_top])
+def test_traced_operators(function, tmp_path):
+    torch.manual_seed(0)
+    module, x = support.Function(function), torch.randn(5, 12, device="cuda")
+    bundle = compile_module(module, (x,), f"trt_{function.__name__}").bundle
+    assert "not replayed" in worker("match", bundle.path, save_eager(tmp_path / "case", module, (x,)))[0]
 
 
 class Double(torch.nn.Module):

@@ -105,6 +105,19 @@ def test_operands_that_do_not_fit_are_refused(shapes, host_with_cublas):
         host_with_cublas.run("KernelLensProduct", attributes, [np.ones(shape, np.float16) for shape in shapes])
 
 
+def test_a_product_without_cublas_says_so(host_with_cublas, monkeypatch):
+    monkeypatch.setenv("KERNEL_LENS_TRT_CUBLAS", "0")
+    with pytest.raises(PluginFailure, match="it needs cuBLAS"):
+        host_with_cublas.run("KernelLensProduct", attributes_of(products()[0]), [np.ones((2, 2), np.float16)] * 2)
+
+
+def test_a_damaged_plugin_loads_and_refuses_to_run(tmp_path_factory, monkeypatch):
+    _, host = on_reference_driver("twice_in_place", "v2", tmp_path_factory.getbasetemp())
+    monkeypatch.setattr(host, "lost_bytes", 1)
+    with pytest.raises(PluginFailure, match="the engine is damaged"):
+        host.run(*first_launch("twice_in_place", "v2"), [np.ones((2, 3), np.float32)])
+
+
 @pytest.mark.parametrize("name", NEEDS_V3)
 def test_the_older_interface_is_refused_by_type(name):
     assert f"is {NEEDS_V3[name]}, which TensorRT 8.6 and 9 cannot carry" in setting(bundle_of(name), "v2", "refused")

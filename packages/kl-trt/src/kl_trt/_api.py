@@ -11,6 +11,9 @@ BRIDGED = frozenset({"bool", "uint8"})
 
 PLUGIN_VERSION = "1"
 
+HALVES_MARK = " halves="
+"""Ends the name of each node with a V2 plugin, before a 1 for each output that is float16 and a 0 for each other."""
+
 
 class Refusal(BuildError):
     """Something in a model that one generation of TensorRT cannot run."""

@@ -31,7 +31,6 @@ from kl_trt._library import build_plugin, plugin_source
 from kl_trt._plugins import Plugins
 from kl_trt._profile import known_tensors, main_profile
 from kl_trt._runtime import api_of, check_runtime, import_runtime
-from kl_trt._store import target_name
 
 DEFAULT_TENSOR_MIB = 1024
 
@@ -122,4 +121,4 @@ def _store_engine(request: BuildRequest, parts: Parts) -> None:
     graph = parts.graph_for(Plugins(library))
     source = Source(root, root / graph, request.manifest, library, parts.namespace)
     engine = build_engine(trt, gpu, source, parts.profile)
-    (request.folder / f"{target_name(trt, gpu)}.engine").write_bytes(engine)
+    (root / parts.engine_file(trt, gpu, graph)).write_bytes(engine)

@@ -15,7 +15,7 @@ from kl_trt._profile import Profile
 from kl_trt._runtime import api_of, log_of
 from kl_trt._store import read_checked, write_checked
 
-SETTINGS_VERSION = 1
+SETTINGS_VERSION = 2
 """Part of a cached engine's key. It goes up whenever the builder is set up differently."""
 
 _EXTERNAL_TACTICS = ("CUBLAS", "CUBLAS_LT", "CUDNN")

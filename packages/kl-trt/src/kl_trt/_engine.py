@@ -37,6 +37,10 @@ class Parts:
         logger.warning("Without libcublasLt, this TensorRT computes float16 products in float32, which is slower.")
         return self.graph
 
+    def engine_file(self, trt: Any, gpu: Gpu, graph: str) -> str:
+        """Where the bundle would hold an engine that was built from `graph`."""
+        return f"{graph.rpartition('/')[0]}/{target_name(trt, gpu)}{'_cublas' * (graph == self.cublas_graph)}.engine"
+
     def settings(self, api: Api) -> dict[str, str]:
         held = {"graph": self.graph, "library": self.library, "namespace": self.namespace}
         held |= {"profile": self.profile.to_json(), "cublas_graph": self.cublas_graph}
@@ -79,8 +83,9 @@ class Engines:
 
     def get(self, profile: Profile) -> Any:
         trt, bundle, gpu = self._trt, self._bundle, self._gpu
-        shipped = f"{self.parts.graph.rpartition('/')[0]}/{target_name(trt, gpu)}.engine"
-        if profile == self.parts.profile and shipped in bundle.manifest.files:
+        usable = (self.parts.engine_file(trt, gpu, graph) for graph in (self._graph, self.parts.graph))
+        shipped = next((name for name in usable if name in bundle.manifest.files), None)
+        if profile == self.parts.profile and shipped is not None:
             engine = self._deserialize(bundle.file(shipped).read_bytes())
             if engine is not None:
                 return engine

@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from kl_core import ONNX_DOMAIN, Buffer, KernelSpec, Manifest
-from kl_trt._api import BRIDGED, PLUGIN_VERSION, V3, Api
+from kl_trt._api import BRIDGED, HALVES_MARK, PLUGIN_VERSION, V3, Api
 from kl_trt._edit import Editor, operand
 
 
@@ -26,10 +26,15 @@ def present_launches(editor: Editor, manifest: Manifest, api: Api, namespace: st
         for value, buffer in zip(node.outputs, spec.outputs, strict=True):
             _restore(editor, value, buffer)
     for node in editor.nodes(domain=ONNX_DOMAIN):
-        texts = {"plugin_version": PLUGIN_VERSION, "plugin_namespace": namespace, "node": node.name or node.op_type}
-        texts["aliased"] = _aliases(node, manifest.kernel(node.op_type), api)
-        for name, text in texts.items():
-            node.attributes[name] = ir.AttrString(name, text)
+        label_plugin(node, api, namespace, aliased=_aliases(node, manifest.kernel(node.op_type), api))
+
+
+def label_plugin(node: ir.Node, api: Api, namespace: str, **own: str) -> None:
+    label = node.name or node.op_type
+    for name, text in {"plugin_version": PLUGIN_VERSION, "plugin_namespace": namespace, "node": label, **own}.items():
+        node.attributes[name] = ir.AttrString(name, text)
+    if api is not V3:
+        node.name = label + HALVES_MARK + "".join("01"[value.dtype == ir.DataType.FLOAT16] for value in node.outputs)
 
 
 def _carried(editor: Editor, value: ir.Value, buffer: Buffer) -> ir.Value:

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from kl_trt._api import HALVES_MARK
+
 
 def keep_precision(trt: Any, network: Any, config: Any) -> set[str]:
     """Float16 needs a flag that would let every layer use it. So the float32 layers are pinned.
@@ -21,6 +23,9 @@ def keep_precision(trt: Any, network: Any, config: Any) -> set[str]:
         inputs = [tensor for tensor in map(layer.get_input, range(layer.num_inputs)) if tensor is not None]
         outputs = [layer.get_output(index) for index in range(layer.num_outputs)]
         halves.update(tensor.name for tensor in (*inputs, *outputs) if tensor.dtype == trt.float16)
+        if layer.type == kinds.PLUGIN_V2 and HALVES_MARK in layer.name:  # The network takes all these for float32.
+            marks = layer.name.rpartition(HALVES_MARK)[2]
+            halves.update(tensor.name for tensor, mark in zip(outputs, marks, strict=False) if mark == "1")
         converts = layer.type == kinds.IDENTITY and (layer.output_type_is_set(0) or inputs[0].dtype != outputs[0].dtype)
         if converts or layer.type in (kinds.CAST, kinds.PLUGIN_V2, kinds.SHAPE):
             continue

@@ -5,9 +5,10 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from kl_core import ONNX_DOMAIN, Domain, Expr
-from kl_trt._api import PLUGIN_VERSION
+from kl_trt._api import V2
 from kl_trt._bounds import upper_bound
 from kl_trt._edit import Editor, attribute, operand, optional
+from kl_trt._launches import label_plugin
 from kl_trt._sizes import shape_of
 
 _OP_TYPE = "KernelLensProduct"
@@ -24,11 +25,9 @@ def present_products(editor: Editor, domain: Domain, namespace: str) -> bool:
             value, flipped = _untransposed(operand(node, position))
             node.replace_input_with(position, value)
             flips += "01"[flipped != bool(attribute(node, name, 0))]
-        texts = {"plugin_version": PLUGIN_VERSION, "plugin_namespace": namespace, "node": node.name or node.op_type}
         node.domain, node.op_type, found = ONNX_DOMAIN, _OP_TYPE, True
         node.attributes.clear()
-        for name, text in {**texts, "transposed": flips}.items():
-            node.attributes[name] = ir.AttrString(name, text)
+        label_plugin(node, V2, namespace, transposed=flips)
     return found
 
 

@@ -2,13 +2,11 @@
 
 match BUNDLE CASE...   each CASE folder holds in<i>.npy, out<i>.npy and, for an updated input, after<i>.npy
 bind BUNDLE            shows zero-copy and stream order, on a model that gives 2 * x for x[1024]
-unfit BUNDLE           shows that an engine that calls cuBLAS does not load without it
 version                prints the plugin interface of this TensorRT
 """
 
 import contextlib
 import ctypes
-import os
 import sys
 from pathlib import Path
 
@@ -16,8 +14,8 @@ import numpy as np
 
 import kl_trt
 from arrays import compare
-from kl_core import DTYPES, DeviceArray, cuda_call, get_gpu, open_bundle
-from kl_trt._engine import Engines, Parts
+from kl_core import DTYPES, DeviceArray, cuda_call, get_gpu
+from kl_trt._engine import Parts
 from kl_trt._runtime import api_of, import_runtime
 
 
@@ -82,20 +80,10 @@ def bind(path):
     print("passed")
 
 
-def unfit(path):
-    with get_gpu(0).current():
-        engines = Engines(import_runtime(), open_bundle(path), get_gpu(0))
-        data = engines.get(engines.parts.profile).serialize()
-        assert engines._deserialize(data) is not None
-        os.environ["KERNEL_LENS_TRT_CUBLAS"] = "0"
-        assert engines._deserialize(data) is None
-    print("passed")
-
-
 def version():
     print(api_of(import_runtime()).name)
 
 
 if __name__ == "__main__":
-    {"match": match, "bind": bind, "unfit": unfit, "version": version}[sys.argv[1]](*sys.argv[2:])
+    {"match": match, "bind": bind, "version": version}[sys.argv[1]](*sys.argv[2:])
     assert "torch" not in sys.modules

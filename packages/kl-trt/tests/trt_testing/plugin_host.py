@@ -91,6 +91,8 @@ class HostArray:
 class Host:
     """`api` is "v2" or "v3". Without `gpu`, the library must be on the reference driver."""
 
+    lost_bytes = 0  # Of a V2 plugin's serialised form.
+
     def __init__(self, library, api, gpu=False):
         self.library, self.api = c.CDLL(str(library)), api
         self.library.kl_trt_take_failure.restype = TEXT
@@ -197,7 +199,7 @@ class Host:
             data = c.create_string_buffer(call(plugin, 11, c.c_size_t))
             call(plugin, 12, None, data)
             self._destroy(plugin)
-            made = call(creator, 5, POINTER, b"other", data, c.c_size_t(len(data)))
+            made = call(creator, 5, POINTER, b"other", data, c.c_size_t(len(data) - self.lost_bytes))
             self._check(call(made, 7, INT))
             call(made, 23, None, None, None, None)
             return made

@@ -81,15 +81,15 @@ struct Matrices {
   bool transposed;
 };
 
-// cuBLAS stores columns, so it sees each matrix transposed. So it is given the operands in the other order.
+// cuBLAS stores columns and sees each matrix transposed, so it gets the operands in the other order.
+// The library must be open.
 class Product {
  public:
   bool run(int32_t count, const Matrices& left, const Matrices& right, const Matrices& out, void* workspace,
            uint64_t workspace_bytes, void* stream, Error& error) {
     DeviceScope scope;
     void* handle;
-    if (!scope.enter(stream, uint64_t(out.data), error) || !library.open(error)) return false;
-    if (!library.handle_of(scope.device, handle, error)) return false;
+    if (!scope.enter(stream, uint64_t(out.data), error) || !library.handle_of(scope.device, handle, error)) return false;
     if (!describe(a_, count, right, error) || !describe(b_, count, left, error) || !describe(c_, count, out, error))
       return false;
     int32_t flip_a = right.transposed, flip_b = left.transposed;

@@ -58,7 +58,6 @@ struct Node {
 
   const Op& op() const { return *layer->op; }
   const char* op_type() const { return op().op_type; }
-  bool can_load() const { return true; }
   int output_count() const { return op().output_count; }
   int input_count() const { return op().input_count ? op().input_count : 1; }
   bool has_arity(int inputs, int outputs) const { return inputs == input_count() && outputs == output_count(); }

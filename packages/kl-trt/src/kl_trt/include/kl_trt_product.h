@@ -37,12 +37,6 @@ struct ProductNode {
     read_text(given, "transposed", "", attributes.transposed);
   }
 
-  // An engine that cannot run here must not load, so that the host can build another.
-  bool can_load() const {
-    Error error;
-    return has_cublas(error) || refuse(error.text);
-  }
-
   template <class Builder> bool output_dims(int, const DimsExprs* in, Builder&, DimsExprs& out) const {
     int rank = in[0].nbDims;
     if (!ranks_fit(rank, in[1].nbDims)) return refuse("its operands are not both matrices, or both stacks of them");
@@ -58,13 +52,13 @@ struct ProductNode {
     if (for_builder && build_is_dry()) return true;
     if (!is_consistent(in[0], in[1], *out) || !workspace)
       return refuse("TensorRT gave it other types, formats or shapes than it was made for, or no workspace");
+    cublas::Matrices left = matrices(in[0], inputs[0], flipped(0)), right = matrices(in[1], inputs[1], flipped(1));
     cublas::Matrices result = matrices(*out, outputs[0], false);
     if (!count(*out) || !result.rows || !result.columns) return true;
     void* aligned = reinterpret_cast<void*>((uint64_t(workspace) + kAlignment - 1) & -kAlignment);
     Error error;
-    return cublas::Product().run(count(*out), matrices(in[0], inputs[0], flipped(0)),
-                                 matrices(in[1], inputs[1], flipped(1)), result, aligned, kWorkspaceBytes, stream,
-                                 error) ||
+    if (!has_cublas(error)) return refuse(error.text);
+    return cublas::Product().run(count(*out), left, right, result, aligned, kWorkspaceBytes, stream, error) ||
            refuse(error.text);
   }
 

@@ -10,7 +10,7 @@ constexpr int32_t kBuiltFor = 8600;
 
 template <class AnyNode> class Plugin final : public IPluginV2DynamicExt {
  public:
-  explicit Plugin(const AnyNode& node) : node_(node) {}
+  explicit Plugin(const AnyNode& node, bool damaged = false) : node_(node), damaged_(damaged) {}
 
   int32_t getTensorRTVersion() const override { return kDynamicExt << 24 | kBuiltFor; }
   const char* getPluginType() const override { return node_.op_type(); }
@@ -52,11 +52,13 @@ template <class AnyNode> class Plugin final : public IPluginV2DynamicExt {
 
   int32_t enqueue(const Desc* in, const Desc* out, const void* const* inputs, void* const* outputs, void* workspace,
                   void* stream) override {
+    if (damaged_) return !node_.refuse("the engine is damaged. Build it again");
     return !node_.enqueue(in, out, inputs, outputs, workspace, stream);
   }
 
  private:
   AnyNode node_;
+  bool damaged_;
   size_t configured_ = 0;
   bool is_configured_ = false;
 };
@@ -79,12 +81,13 @@ template <class AnyNode> class Creator final : public IPluginCreator {
     return new Plugin<AnyNode>(node);
   }
 
+  // TensorRT 8.6 crashes on a null result.
   IPluginV2* deserializePlugin(const char*, const void* data, size_t size) override {
     AnyNode node = blank_;
-    if (size != sizeof node.attributes) return node.refuse("the engine is damaged. Build it again"), nullptr;
+    if (size != sizeof node.attributes) return new Plugin<AnyNode>(node, true);
     memcpy(&node.attributes, data, size);
     node.attributes.node[sizeof node.attributes.node - 1] = 0;
-    return node.can_load() ? new Plugin<AnyNode>(node) : nullptr;
+    return new Plugin<AnyNode>(node);
   }
 
  private:
