@@ -60,10 +60,11 @@ def scalars_and_no_input(batch, seq):
 
 
 def mixed_precision(batch, seq):
-    """The float32 part overflows float16, and needs its digits."""
+    """The float32 parts overflow float16, and need their digits."""
 
     def wide(m, x, y):
-        return m.narrow(x), (m.wide(y * 1e6) + 1e5) * 1e-3
+        norms = [(each.float() * 3000).square().mean(-1).sqrt().half() for each in (x, x @ m.narrow.weight.T)]
+        return m.narrow(x), (m.wide(y * 1e6) + 1e5) * 1e-3, *norms
 
     def forward(m, x, y):
         return wide(m, patterns.run_affine(x, None, 0.5), patterns.run_affine(y, None, 3.0))

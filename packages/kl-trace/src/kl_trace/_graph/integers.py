@@ -88,10 +88,8 @@ def _product(g: Builder, call: Call) -> Value:
     rows = g.reshape(g.transpose(_wide(g, data), [*axes, *others]), (count, *kept))
     rows = g.concat([rows, g.fill(1, rows.dtype, (2 * room - count, *kept))], 0, (2 * room, *kept))
     while room:
-        rows, room = (
-            g.op("Mul", g.slice(rows, 0, 0, room), g.slice(rows, 0, room, room), shape=(room, *kept)),
-            room // 2,
-        )
+        rows = g.op("Mul", g.slice(rows, 0, 0, room), g.slice(rows, 0, room, room), shape=(room, *kept))
+        room //= 2
     ones = tuple(1 if axis in axes else size for axis, size in enumerate(dims))
     return g.cast(g.reshape(rows, ones if call.attributes.get("keepdims", 1) else kept), data.dtype)
 
