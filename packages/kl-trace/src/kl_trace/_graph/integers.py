@@ -32,19 +32,14 @@ class Call:
     apply: Callable[..., Value]
 
 
-def _with(g: Builder, op: str, value: Value, number: int) -> Value:
-    dtype = torch.bool if op in ("Equal", "Less") else value.dtype
-    return g.op(op, value, g.scalar(number, value.dtype), dtype=dtype, shape=value.shape)
-
-
 def _split(g: Builder, value: Value, base: int = _DIGIT) -> tuple[Value, Value]:
     """The quotient, rounded towards zero, and the rest."""
-    high = _with(g, "Div", value, base)
-    return high, g.op("Sub", value, _with(g, "Mul", high, base), shape=value.shape)
+    high = g.each("Div", value, base)
+    return high, g.op("Sub", value, g.each("Mul", high, base), shape=value.shape)
 
 
 def _join(g: Builder, high: Value, low: Value) -> Value:
-    return g.op("Add", _with(g, "Mul", high, _DIGIT), low, shape=low.shape)
+    return g.op("Add", g.each("Mul", high, _DIGIT), low, shape=low.shape)
 
 
 def _sum(g: Builder, call: Call) -> Value:
@@ -101,7 +96,7 @@ def _power(g: Builder, call: Call) -> Value:
         return call.apply(call.data)
     base, exponent = _wide(g, call.data), call.other
     if exponent.data is not None and not exponent.dims and (number := int(exponent.data)) >= 0:
-        result = base if number else _with(g, "Add", _with(g, "Mul", base, 0), 1)
+        result = base if number else g.each("Add", g.each("Mul", base, 0), 1)
         for digit in f"{number:b}"[1:]:
             result = g.op("Mul", result, result)
             result = g.op("Mul", result, base) if digit == "1" else result
@@ -110,11 +105,11 @@ def _power(g: Builder, call: Call) -> Value:
     square, rest = base, _wide(g, exponent)
     for _ in range(max(int(magnitude(g, exponent)).bit_length(), 1)):
         rest, bit = _split(g, rest, 2)
-        result = g.op("Mul", result, g.select(_with(g, "Equal", bit, 0), one, square))
+        result = g.op("Mul", result, g.select(g.each("Equal", bit, 0), one, square))
         square = g.op("Mul", square, square)
     # Only 1 and -1 have a whole reciprocal.
-    fraction = g.op("Not", _with(g, "Equal", g.op("Abs", base), 1))
-    vanishes = g.op("And", _with(g, "Less", _wide(g, exponent), 0), fraction)
+    fraction = g.op("Not", g.each("Equal", g.op("Abs", base), 1))
+    vanishes = g.op("And", g.each("Less", _wide(g, exponent), 0), fraction)
     return g.cast(g.select(vanishes, g.scalar(0, base.dtype), result), call.data.dtype)
 
 
