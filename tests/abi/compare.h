@@ -59,6 +59,9 @@ template <class Ours, class Real> void same_type(const char* what) {
   else same(what, passing<Ours>(), passing<Real>());
 }
 
+// For a list of functions that each return a status.
+#define SAME_STATUS_CALL(name, ...) same_type<int (*)(__VA_ARGS__), decltype(&::name)>(#name ": signature");
+
 #define SAME_FIELD(Ours, Real, name)                  \
   SAME(offsetof(Ours, name), offsetof(Real, name)); \
   same_type<decltype(Ours::name), decltype(Real::name)>(#Ours "::" #name ": type")

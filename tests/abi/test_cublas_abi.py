@@ -24,12 +24,11 @@ PREAMBLE = """
 #include "kl_cublas.h"
 #include "cublasLt.h"
 using kl::cublas::Choice;
-#define SAME_CALL(name, ...) same_type<int (*)(__VA_ARGS__), decltype(&::name)>(#name ": signature");
 """
 
 
 def mismatches(ours, real, folder):
-    checks = ["KL_CUBLAS_CALLS(SAME_CALL)", "SAME(true, CUBLAS_OP_T)", "SAME(false, CUBLAS_OP_N)"]
+    checks = ["KL_CUBLAS_CALLS(SAME_STATUS_CALL)", "SAME(true, CUBLAS_OP_T)", "SAME(false, CUBLAS_OP_N)"]
     checks += [f"SAME(kl::cublas::{name}, {CONSTANTS[name]})" for name in probe.constants(ours / "kl_cublas.h")]
     checks += ["SAME_LAYOUT(Choice, cublasLtMatmulHeuristicResult_t)"]
     checks += ["SAME(offsetof(Choice, algo), offsetof(cublasLtMatmulHeuristicResult_t, algo))"]

@@ -51,12 +51,11 @@ PREAMBLE = """
 #include "kl_driver.h"
 #include "cuda.h"
 using kl::EncodedMap, kl::LaunchConfig;
-#define SAME_CALL(name, ...) same_type<int (*)(__VA_ARGS__), decltype(&::name)>(#name ": signature");
 """
 
 
 def mismatches(ours, real, folder):
-    checks = ["KL_DRIVER_CALLS(SAME_CALL)"]
+    checks = ["KL_DRIVER_CALLS(SAME_STATUS_CALL)"]
     checks += [f"SAME(kl::{name}, {CONSTANTS[name]})" for name in probe.constants(ours / "kl_driver.h")]
     for (mine, theirs), fields in FIELDS.items():
         checks.append(f"SAME(sizeof(kl::{mine}), sizeof({theirs}))")
