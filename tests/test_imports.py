@@ -60,7 +60,12 @@ def test_every_package_has_rules():
 
 @pytest.mark.parametrize(
     "source",
-    ["import torch.nn", "def f():\n from kl_trt import x", "importlib.import_module('triton')", "import kl_core._expr"],
+    [
+        "import torch.nn",
+        "def f():\n from kl_trt import x",
+        "importlib.import_module('triton')",
+        "import kl_core._spec.expr",
+    ],
 )
 def test_the_check_sees_each_kind_of_import(source):
     assert list(violations("kl_ort", "kl_ort/_x.py", source))

@@ -9,7 +9,8 @@ import torch
 import kernel_lens as kl
 from corpus import patterns
 from kernels import Accumulator, Mixed, scaled
-from kl_core import _lane, _replay
+from kl_core._cuda import graph_cache
+from kl_core._run import device_session
 from support import assert_matches, compile_function, dynamic_shapes
 
 pytestmark = pytest.mark.gpu
@@ -35,8 +36,8 @@ def model(path):
 @pytest.fixture
 def enqueues(monkeypatch):
     """One entry for each time that the runtime itself ran, plainly or to be captured."""
-    calls, real = [], _lane.Plan.enqueue
-    monkeypatch.setattr(_lane.Plan, "enqueue", lambda *arguments: calls.append(real(*arguments)))
+    calls, real = [], device_session.Plan.enqueue
+    monkeypatch.setattr(device_session.Plan, "enqueue", lambda *arguments: calls.append(real(*arguments)))
     return calls
 
 
@@ -78,9 +79,11 @@ def test_addresses_of_any_alignment(model, module):
 
 
 def test_more_shapes_than_the_cache_holds(model, module, monkeypatch):
-    monkeypatch.setattr(_lane, "MAX_SHAPES", 5)
+    monkeypatch.setattr(device_session, "MAX_SHAPES", 5)
     rng = random.Random(0)
-    inputs = [x for _ in range(40) for x in [rows(rng.randint(1, 512))] * rng.randint(1, 2 * _replay._MAX_EXECUTABLES)]
+    inputs = [
+        x for _ in range(40) for x in [rows(rng.randint(1, 512))] * rng.randint(1, 2 * graph_cache._MAX_EXECUTABLES)
+    ]
     assert_matches([model.run(x) for x in inputs], [module.reference(x) for x in inputs])
     assert len(model.runner()._lanes[0]._plans) == 5
 

@@ -36,7 +36,7 @@ def test_an_export_is_a_copy_that_needs_no_cache(out, empty_cache, tmp_path):
 @pytest.mark.parametrize("exchange", [True, False])
 def test_an_export_replaces_an_earlier_one(out, exchange, monkeypatch):
     if not exchange:
-        monkeypatch.setattr("kl_core._files._exchange", lambda one, other: False)
+        monkeypatch.setattr("kl_core._store.files._exchange", lambda one, other: False)
     model(b"old", backends=TWO).export(out)
     new = model(b"new")
     new.export(out)

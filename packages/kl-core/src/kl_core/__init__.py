@@ -1,13 +1,19 @@
 """Where the kernel-lens packages meet: specs, bundles, errors, backends and runners."""
 
-from kl_core._backend import Backend, BuildRequest, Finding, require
-from kl_core._bundle import GRAPH, MANIFEST, WEIGHTS, Bundle, kernel_file, state_file
-from kl_core._cache import CachedModel, cache_dir, cached_models, open_bundle, publish, remove_cached, staging
-from kl_core._cuda import FREE_MEMORY, Gpu, check_driver, cuda_call, cuda_driver, find_gpu, get_gpu, is_out_of_memory
-from kl_core._cuda_runner import CudaRunner
-from kl_core._device_array import DeviceArray
-from kl_core._domain import Condition, Domain, Shape, SizeSource, Symbol, format_shape, shape_at
-from kl_core._dtypes import DTYPES, DType
+from kl_core._arrays.device_array import DeviceArray
+from kl_core._backend.protocol import Backend, BuildRequest, Finding, require
+from kl_core._backend.registry import backend_names, get_backend
+from kl_core._cuda.copy_kernels import KernelArguments
+from kl_core._cuda.driver import (
+    FREE_MEMORY,
+    Gpu,
+    check_driver,
+    cuda_call,
+    cuda_driver,
+    find_gpu,
+    get_gpu,
+    is_out_of_memory,
+)
 from kl_core._errors import (
     BackendError,
     BuildError,
@@ -20,18 +26,16 @@ from kl_core._errors import (
     UsageError,
     ValidationError,
 )
-from kl_core._executor import Executor, Step
-from kl_core._expr import FALSE, OPERATORS, TRUE, Expr, fold
-from kl_core._files import disk_is_full
-from kl_core._helpers import KernelArguments
-from kl_core._host_runner import HostRunner
 from kl_core._log import logger, set_verbose
-from kl_core._manifest import FORMAT_VERSION, BackendRecord, Launch, Manifest, Tuning
 from kl_core._model import LoadedModel, extract_libs
-from kl_core._registry import backend_names, get_backend
-from kl_core._runner import Bound, Runner
-from kl_core._signature import Signature, TensorInfo, Update
-from kl_core._spec import (
+from kl_core._run.cuda_runner import CudaRunner
+from kl_core._run.executor import Executor, Step
+from kl_core._run.host_runner import HostRunner
+from kl_core._run.runner import Bound, Runner
+from kl_core._spec.domain import Condition, Domain, Shape, SizeSource, Symbol, format_shape, shape_at
+from kl_core._spec.dtypes import DTYPES, DType
+from kl_core._spec.expr import FALSE, OPERATORS, TRUE, Expr, fold
+from kl_core._spec.kernel import (
     MAX_RANK,
     ONNX_DOMAIN,
     SCALAR_BYTES,
@@ -45,7 +49,12 @@ from kl_core._spec import (
     arch_fits,
     arch_number,
 )
-from kl_core._tree import Record, Tree
+from kl_core._spec.manifest import FORMAT_VERSION, BackendRecord, Launch, Manifest, Tuning
+from kl_core._spec.signature import Signature, TensorInfo, Update
+from kl_core._spec.tree import Record, Tree
+from kl_core._store.bundle import GRAPH, MANIFEST, WEIGHTS, Bundle, kernel_file, state_file
+from kl_core._store.cache import CachedModel, cache_dir, cached_models, open_bundle, publish, remove_cached, staging
+from kl_core._store.files import disk_is_full
 
 __all__ = [
     "DTYPES",

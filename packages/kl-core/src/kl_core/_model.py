@@ -9,13 +9,13 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from kl_core._backend import Backend, require
-from kl_core._bundle import Bundle
+from kl_core._backend.protocol import Backend, require
+from kl_core._backend.registry import get_backend
 from kl_core._errors import BackendError, UsageError
-from kl_core._export import export_bundle, export_libraries, export_library
-from kl_core._registry import get_backend
-from kl_core._runner import Bound, Runner
-from kl_core._triton_server import export_repository
+from kl_core._run.runner import Bound, Runner
+from kl_core._store.bundle import Bundle
+from kl_core._store.export import export_bundle, export_libraries, export_library
+from kl_core._store.triton_server import export_repository
 
 Model = TypeVar("Model", bound="LoadedModel")
 

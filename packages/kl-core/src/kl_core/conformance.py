@@ -15,14 +15,14 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 
-from kl_core._backend import Finding
-from kl_core._bundle import GRAPH, MANIFEST, WEIGHTS, Bundle
-from kl_core._cuda_runner import CudaRunner
-from kl_core._device_array import DeviceArray
+from kl_core._arrays.device_array import DeviceArray
+from kl_core._backend.protocol import Finding
+from kl_core._backend.registry import get_backend
 from kl_core._errors import InputError, KernelLensError, UsageError
-from kl_core._export import export_bundle
-from kl_core._registry import get_backend
-from kl_core._runner import Runner
+from kl_core._run.cuda_runner import CudaRunner
+from kl_core._run.runner import Runner
+from kl_core._store.bundle import GRAPH, MANIFEST, WEIGHTS, Bundle
+from kl_core._store.export import export_bundle
 
 __all__ = ["MAX_ROWS", "WEIGHT", "Sample", "Suite"]
 

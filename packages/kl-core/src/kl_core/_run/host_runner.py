@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from kl_core._bundle import Bundle, state_file
-from kl_core._domain import Shape
-from kl_core._dtypes import DTYPES
+from kl_core._arrays.views import View, is_torch, view_of
 from kl_core._errors import InputError, UsageError
-from kl_core._executor import Executor
-from kl_core._runner import Bound, Layout, Runner
-from kl_core._views import View, is_torch, view_of
+from kl_core._run.executor import Executor
+from kl_core._run.runner import Bound, Layout, Runner
+from kl_core._spec.domain import Shape
+from kl_core._spec.dtypes import DTYPES
+from kl_core._store.bundle import Bundle, state_file
 
 Array = np.ndarray[Any, Any]
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from kl_core._dtypes import DType
+from kl_core._spec.dtypes import DType
 
 CPU, CUDA, CUDA_MANAGED = 1, 2, 13
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from importlib import metadata
 
-from kl_core._backend import Backend
+from kl_core._backend.protocol import Backend
 from kl_core._errors import BackendError
-from kl_core._spec import SCHEMA_VERSION
+from kl_core._spec.kernel import SCHEMA_VERSION
 
 ENTRY_POINT_GROUP = "kernel_lens.backends"
 

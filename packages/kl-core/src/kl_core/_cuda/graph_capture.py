@@ -7,9 +7,9 @@ import struct
 from collections.abc import Callable
 from typing import Any
 
-from kl_core._cuda import cuda_call, cuda_driver
+from kl_core._cuda.copy_kernels import WRITE_BYTES_LIMIT, KernelArguments, helper_function
+from kl_core._cuda.driver import cuda_call, cuda_driver
 from kl_core._errors import RunError
-from kl_core._helpers import WRITE_BYTES_LIMIT, KernelArguments, helper_function
 
 _MAX_UPLOAD = 64 * WRITE_BYTES_LIMIT
 

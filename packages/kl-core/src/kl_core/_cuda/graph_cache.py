@@ -6,11 +6,11 @@ import collections
 from collections.abc import Callable
 from typing import Any
 
-from kl_core._capture import NotCapturable
-from kl_core._cuda import Gpu, cuda_call, cuda_driver
+from kl_core._cuda.driver import Gpu, cuda_call, cuda_driver
+from kl_core._cuda.graph_capture import NotCapturable
+from kl_core._cuda.graph_patch import Patch, find_patches
 from kl_core._errors import RunError
 from kl_core._log import logger
-from kl_core._relocate import Patch, find_patches
 
 Addresses = tuple[int, ...]
 

@@ -10,7 +10,7 @@ import typing
 from typing import Any, TypeVar
 
 from kl_core._errors import BundleError, ExpressionError
-from kl_core._expr import OPERATORS, Expr
+from kl_core._spec.expr import OPERATORS, Expr
 
 T = TypeVar("T")
 

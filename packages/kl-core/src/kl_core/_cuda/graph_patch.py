@@ -11,9 +11,9 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from kl_core._capture import NotCapturable, graph_nodes, node_kind
-from kl_core._cuda import cuda_call, cuda_driver, cuda_error
-from kl_core._helpers import KernelArguments
+from kl_core._cuda.copy_kernels import KernelArguments
+from kl_core._cuda.driver import cuda_call, cuda_driver, cuda_error
+from kl_core._cuda.graph_capture import NotCapturable, graph_nodes, node_kind
 
 _MASK = 2**64 - 1
 _BUFFER_POINTER, _BUFFER_SIZE = 1, 2

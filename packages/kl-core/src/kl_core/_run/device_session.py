@@ -16,17 +16,17 @@ from typing import Any
 
 import numpy as np
 
-from kl_core._bundle import Bundle, state_file
-from kl_core._capture import NotCapturable, add_to_capture, capture
-from kl_core._cuda import Gpu, cuda_call, cuda_driver, cuda_error
-from kl_core._device_array import DeviceArray
-from kl_core._domain import shape_at
-from kl_core._dtypes import DTYPES
+from kl_core._arrays.device_array import DeviceArray
+from kl_core._cuda.driver import Gpu, cuda_call, cuda_driver, cuda_error
+from kl_core._cuda.graph_cache import Addresses, Replays
+from kl_core._cuda.graph_capture import NotCapturable, add_to_capture, capture
 from kl_core._errors import RunError, UsageError
-from kl_core._executor import Executor, Step
 from kl_core._log import logger
-from kl_core._replay import Addresses, Replays
-from kl_core._runner import Layout
+from kl_core._run.executor import Executor, Step
+from kl_core._run.runner import Layout
+from kl_core._spec.domain import shape_at
+from kl_core._spec.dtypes import DTYPES
+from kl_core._store.bundle import Bundle, state_file
 
 MAX_SHAPES = 64
 

@@ -7,12 +7,12 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from kl_core._bundle import GRAPH, WEIGHTS, Bundle, state_file
-from kl_core._cache import folder_name
-from kl_core._checksums import unreadable
 from kl_core._errors import BackendError
-from kl_core._export import copy_files, replacing
-from kl_core._signature import TensorInfo
+from kl_core._spec.signature import TensorInfo
+from kl_core._store.bundle import GRAPH, WEIGHTS, Bundle, state_file
+from kl_core._store.cache import folder_name
+from kl_core._store.checksums import unreadable
+from kl_core._store.export import copy_files, replacing
 
 _LISTING = "kernel-lens-files.txt"
 

@@ -1,4 +1,4 @@
-"""Launches the kernels of `_helpers.ptx`."""
+"""Launches the kernels of `copy_kernels.ptx`."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from kl_core._cuda import cuda_call
+from kl_core._arrays.views import View
+from kl_core._cuda.driver import cuda_call
 from kl_core._errors import InputError
-from kl_core._views import View
 
 WRITE_BYTES_LIMIT = 512
 _MAX_AXES, _THREADS = 8, 256

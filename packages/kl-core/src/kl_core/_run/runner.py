@@ -7,12 +7,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kl_core._bundle import Bundle
-from kl_core._domain import Shape, format_shape, shape_at
+from kl_core._arrays.views import View, require_writable
 from kl_core._errors import InputError, UsageError
-from kl_core._executor import Executor
-from kl_core._signature import Signature
-from kl_core._views import View, require_writable
+from kl_core._run.executor import Executor
+from kl_core._spec.domain import Shape, format_shape, shape_at
+from kl_core._spec.signature import Signature
+from kl_core._store.bundle import Bundle
 
 
 class Bound:

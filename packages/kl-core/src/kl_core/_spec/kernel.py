@@ -8,11 +8,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from kl_core import _serde
-from kl_core._domain import Domain, SizeSource
-from kl_core._dtypes import DTYPES
 from kl_core._errors import BundleError
-from kl_core._expr import Expr
+from kl_core._spec import serde
+from kl_core._spec.domain import Domain, SizeSource
+from kl_core._spec.dtypes import DTYPES
+from kl_core._spec.expr import Expr
 
 SCHEMA_VERSION = 1
 """The version of `KernelSpec`'s JSON form, and of the protocol that backends implement."""
@@ -210,15 +210,15 @@ class KernelSpec:
         return None
 
     def to_json(self) -> str:
-        return json.dumps({"schema_version": SCHEMA_VERSION, "spec": _serde.encode(self)})
+        return json.dumps({"schema_version": SCHEMA_VERSION, "spec": serde.encode(self)})
 
     @staticmethod
     def from_json(text: str) -> KernelSpec:
-        document = _serde.parse(text, "the kernel spec")
+        document = serde.parse(text, "the kernel spec")
         if document.get("schema_version") != SCHEMA_VERSION:
             raise BundleError(
                 f"The kernel spec has schema version {document.get('schema_version')!r}, and this "
                 f"kl-core reads version {SCHEMA_VERSION}.",
                 "Upgrade kl-core, or compile the model again.",
             )
-        return _serde.decode(KernelSpec, document.get("spec"), "the kernel spec")
+        return serde.decode(KernelSpec, document.get("spec"), "the kernel spec")

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from kl_core import _dlpack
-from kl_core._cuda import Gpu, cuda_call, cuda_driver, current_gpu, get_gpu, wait_for
-from kl_core._domain import Shape
-from kl_core._dtypes import DTYPES
+from kl_core._arrays import dlpack
+from kl_core._cuda.driver import Gpu, cuda_call, cuda_driver, current_gpu, get_gpu, wait_for
 from kl_core._errors import InputError, RunError
+from kl_core._spec.domain import Shape
+from kl_core._spec.dtypes import DTYPES
 
 _MAX_SPARE_BLOCKS, _MAX_SPARE_BYTES = 256, 4 << 30
 
@@ -132,7 +132,7 @@ class DeviceArray:
         }
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return _dlpack.CUDA, self.device
+        return dlpack.CUDA, self.device
 
     def __dlpack__(
         self, *, stream: int | None = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None
@@ -142,7 +142,7 @@ class DeviceArray:
         if stream != -1:
             with self._gpu.current():
                 wait_for(stream or 1, self.stream)
-        return _dlpack.make_capsule(self.address, self.shape, DTYPES[self.dtype], self.device, self)
+        return dlpack.make_capsule(self.address, self.shape, DTYPES[self.dtype], self.device, self)
 
     def __repr__(self) -> str:
         return f"DeviceArray(shape={self.shape}, dtype={self.dtype}, device={self.device})"

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from kl_core._backend import Finding
+from kl_core._backend.protocol import Finding
 from kl_core._errors import KernelLensError, RunError
 
 _NEEDS_GPU = 'Run on a host with an NVIDIA GPU and driver (check `nvidia-smi`), or use backend="reference".'

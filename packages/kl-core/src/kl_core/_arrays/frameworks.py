@@ -11,11 +11,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kl_core._device_array import DeviceArray
-from kl_core._domain import Shape
-from kl_core._dtypes import DTYPES
+from kl_core._arrays.device_array import DeviceArray
+from kl_core._arrays.views import dense_strides, is_torch
 from kl_core._errors import UsageError
-from kl_core._views import dense_strides, is_torch
+from kl_core._spec.domain import Shape
+from kl_core._spec.dtypes import DTYPES
 
 
 def stream_handle(stream: Any) -> int | None:

@@ -8,10 +8,10 @@ import shutil
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from kl_core._bundle import MANIFEST, Bundle, Hold
-from kl_core._checksums import verify_files
 from kl_core._errors import BundleError, UsageError
-from kl_core._files import scratch, swap_in, sync, sync_tree, writing
+from kl_core._store.bundle import MANIFEST, Bundle, Hold
+from kl_core._store.checksums import verify_files
+from kl_core._store.files import scratch, swap_in, sync, sync_tree, writing
 
 _ELSEWHERE = "export to another place"
 

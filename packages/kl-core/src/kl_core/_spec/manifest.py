@@ -8,10 +8,10 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from kl_core import _serde
 from kl_core._errors import BundleError
-from kl_core._signature import Signature
-from kl_core._spec import Binary, KernelSpec, arch_number
+from kl_core._spec import serde
+from kl_core._spec.kernel import Binary, KernelSpec, arch_number
+from kl_core._spec.signature import Signature
 
 FORMAT_VERSION = 1
 MAX_MANIFEST_BYTES = 64 << 20
@@ -115,16 +115,16 @@ class Manifest:
         return list(dict.fromkeys(v.binary for kernel in self.kernels for v in kernel.variants))
 
     def to_json(self) -> str:
-        body = _serde.encode(self)
+        body = serde.encode(self)
         document = {"format_version": FORMAT_VERSION, "sha256": _checksum(body), **body}
         return json.dumps(document, separators=(",", ":")) + "\n"
 
     @staticmethod
     def from_json(text: str | bytes, what: str = "the manifest") -> Manifest:
-        document = _serde.parse(text, what)
+        document = serde.parse(text, what)
         version, checksum = document.pop("format_version", None), document.pop("sha256", None)
         if type(version) is not int or version < 1:
-            raise BundleError(f"Cannot read {what}: it has no valid format_version.", _serde.RECOMPILE)
+            raise BundleError(f"Cannot read {what}: it has no valid format_version.", serde.RECOMPILE)
         if version > FORMAT_VERSION:
             raise BundleError(
                 f"Cannot read {what}: its format is version {version}, and this kl-core reads up to "
@@ -132,8 +132,8 @@ class Manifest:
                 "Upgrade kernel-lens on this host to the release that compiled the bundle.",
             )
         if checksum != _checksum(document):
-            raise BundleError(f"Cannot read {what}: it does not match its checksum.", _serde.RECOMPILE)
-        return _serde.decode(Manifest, document, what)
+            raise BundleError(f"Cannot read {what}: it does not match its checksum.", serde.RECOMPILE)
+        return serde.decode(Manifest, document, what)
 
 
 def _checksum(body: dict[str, Any]) -> str:

@@ -15,8 +15,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from kl_core._errors import BundleError
-from kl_core._manifest import BLOCK_BYTES, FileRecord
-from kl_core._serde import RECOMPILE
+from kl_core._spec.manifest import BLOCK_BYTES, FileRecord
+from kl_core._spec.serde import RECOMPILE
 
 _READ_BYTES = 1 << 20
 

@@ -18,10 +18,10 @@ from pathlib import Path
 
 import platformdirs
 
-from kl_core._bundle import MANIFEST, Bundle, Hold
-from kl_core._checksums import unreadable, verify_files
 from kl_core._errors import BundleError
-from kl_core._files import locked, scratch, swap_in, sync, sync_tree, writing
+from kl_core._store.bundle import MANIFEST, Bundle, Hold
+from kl_core._store.checksums import unreadable, verify_files
+from kl_core._store.files import locked, scratch, swap_in, sync, sync_tree, writing
 
 _CURRENT = "current"
 _ELSEWHERE = "point KERNEL_LENS_CACHE_DIR at another folder"

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from kl_core import _dlpack
-from kl_core._cuda import device_of
-from kl_core._domain import Shape
-from kl_core._dtypes import DTYPES
+from kl_core._arrays import dlpack
+from kl_core._cuda.driver import device_of
 from kl_core._errors import InputError
+from kl_core._spec.domain import Shape
+from kl_core._spec.dtypes import DTYPES
 
 _BY_TYPESTR = {dtype.typestr: dtype.name for dtype in DTYPES.values() if dtype.typestr}
 _BY_DLPACK = {(dtype.dlpack, 8 * dtype.itemsize, 1): dtype.name for dtype in DTYPES.values()}
@@ -53,7 +53,7 @@ class View:
 
     def raw(self) -> np.ndarray[Any, Any]:
         """The elements as unsigned integers. Only those of host memory may be touched."""
-        return _dlpack.array_at(self.address, self.shape, self.itemsize, self.strides, self.owner)
+        return dlpack.array_at(self.address, self.shape, self.itemsize, self.strides, self.owner)
 
 
 def is_torch(array: Any) -> bool:
@@ -107,16 +107,16 @@ def _interface_view(array: Any, interface: dict[str, Any]) -> View:
 
 def _dlpack_view(array: Any, stream: int | None) -> View:
     kind, ordinal = array.__dlpack_device__()
-    if kind not in (_dlpack.CPU, _dlpack.CUDA, _dlpack.CUDA_MANAGED):
+    if kind not in (dlpack.CPU, dlpack.CUDA, dlpack.CUDA_MANAGED):
         raise ValueError(f"it is on DLPack device type {int(kind)}")
-    capsule = array.__dlpack__() if kind == _dlpack.CPU else array.__dlpack__(stream=stream or 1)
-    tensor = _dlpack.read_capsule(capsule)
+    capsule = array.__dlpack__() if kind == dlpack.CPU else array.__dlpack__(stream=stream or 1)
+    tensor = dlpack.read_capsule(capsule)
     shape, itemsize = tuple(tensor.shape[: tensor.ndim]) if tensor.ndim else (), tensor.bits // 8
     strides = dense_strides(shape, itemsize)
     if tensor.strides:
         strides = tuple(stride * itemsize for stride in tensor.strides[: tensor.ndim])
     dtype = _BY_DLPACK.get((tensor.code, tensor.bits, tensor.lanes), f"DLPack type {tensor.code}/{tensor.bits}")
-    device = None if kind == _dlpack.CPU else int(ordinal)
+    device = None if kind == dlpack.CPU else int(ordinal)
     return View(capsule, tensor.data + tensor.byte_offset, dtype, shape, strides, device)
 
 

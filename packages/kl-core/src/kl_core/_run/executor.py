@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Protocol
 
-from kl_core._domain import Shape
+from kl_core._spec.domain import Shape
 
 
 class Step(Protocol):

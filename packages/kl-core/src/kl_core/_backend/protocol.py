@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Protocol, runtime_checkable
 
 from kl_core._errors import BackendError
-from kl_core._manifest import BackendRecord, Manifest
+from kl_core._spec.manifest import BackendRecord, Manifest
 
 if TYPE_CHECKING:
-    from kl_core._bundle import Bundle
-    from kl_core._runner import Runner
+    from kl_core._run.runner import Runner
+    from kl_core._store.bundle import Bundle
 
 Need = Literal["build", "run"]
 

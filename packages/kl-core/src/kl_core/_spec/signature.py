@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kl_core._domain import Domain, Shape, SizeSource, format_shape, shape_at
-from kl_core._dtypes import DTYPES
 from kl_core._errors import InputError
-from kl_core._expr import Expr
-from kl_core._tree import Tree
+from kl_core._spec.domain import Domain, Shape, SizeSource, format_shape, shape_at
+from kl_core._spec.dtypes import DTYPES
+from kl_core._spec.expr import Expr
+from kl_core._spec.tree import Tree
 
 
 @dataclass(frozen=True)

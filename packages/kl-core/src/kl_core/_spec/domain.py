@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from kl_core._expr import Expr
+from kl_core._spec.expr import Expr
 
 Shape = tuple[int, ...]
 

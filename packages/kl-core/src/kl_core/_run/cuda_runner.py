@@ -10,15 +10,15 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kl_core._bundle import Bundle
-from kl_core._cuda import cuda_call, current_gpu, get_gpu, wait_for
-from kl_core._device_array import DeviceArray, release_spare_memory
+from kl_core._arrays.device_array import DeviceArray, release_spare_memory
+from kl_core._arrays.frameworks import Library, Maker, Torch, library_of, stream_handle
+from kl_core._arrays.views import View, is_torch, view_of
+from kl_core._cuda.copy_kernels import strided_copy
+from kl_core._cuda.driver import cuda_call, current_gpu, get_gpu, wait_for
 from kl_core._errors import InputError, RunError, UsageError
-from kl_core._helpers import strided_copy
-from kl_core._lane import MAX_SHAPES, Lane, OpenExecutor, Plan
-from kl_core._libraries import Library, Maker, Torch, library_of, stream_handle
-from kl_core._runner import Bound, Runner
-from kl_core._views import View, is_torch, view_of
+from kl_core._run.device_session import MAX_SHAPES, Lane, OpenExecutor, Plan
+from kl_core._run.runner import Bound, Runner
+from kl_core._store.bundle import Bundle
 
 
 @dataclass(frozen=True)

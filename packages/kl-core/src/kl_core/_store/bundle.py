@@ -12,11 +12,11 @@ import weakref
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from kl_core._checksums import describe_file, unreadable, verify_files
 from kl_core._errors import BackendError, BundleError
-from kl_core._manifest import MAX_MANIFEST_BYTES, BackendRecord, Manifest
-from kl_core._serde import RECOMPILE
-from kl_core._spec import arch_fits
+from kl_core._spec.kernel import arch_fits
+from kl_core._spec.manifest import MAX_MANIFEST_BYTES, BackendRecord, Manifest
+from kl_core._spec.serde import RECOMPILE
+from kl_core._store.checksums import describe_file, unreadable, verify_files
 
 MANIFEST = "manifest.json"
 GRAPH = "model.onnx"

@@ -1,0 +1,1 @@
+"""The arrays that callers pass and get back."""

@@ -1,0 +1,1 @@
+"""Runners, and the executors that backends supply to them."""

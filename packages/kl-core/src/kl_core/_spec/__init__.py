@@ -1,0 +1,1 @@
+"""The data that describes a compiled model."""

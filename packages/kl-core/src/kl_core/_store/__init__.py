@@ -1,0 +1,1 @@
+"""Bundles on disk: the cache, checksums and exports."""
