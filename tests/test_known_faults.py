@@ -11,7 +11,7 @@ import triton.language as tl
 import kernel_lens as kl
 from corpus import patterns
 from kernels import as_tensor, scale, scaled
-from kl_trace._kernels import family
+from kl_trace._kernels import launch_group
 from support import Function, assert_matches, both_backends, check, compile_function, device_of, dynamic_shapes
 
 
@@ -143,15 +143,15 @@ def test_grid_z_ends_at_65535(caplog):
 
 
 def test_a_hidden_parameter_that_a_new_triton_adds_is_noticed(monkeypatch):
-    real = family.check_against_ptx
+    real = launch_group.check_against_ptx
     added = ",\n\t.param .u64 .ptr .global .align 1 hidden\n)"
-    monkeypatch.setattr(family, "check_against_ptx", lambda n, p, ptx: real(n, p, ptx.replace("\n)", added, 1)))
+    monkeypatch.setattr(launch_group, "check_against_ptx", lambda n, p, ptx: real(n, p, ptx.replace("\n)", added, 1)))
     with pytest.raises(kl.ValidationError, match=r"'scale' takes 7 parameters"):
         compile_function(scaled, [torch.randn(5)])
 
 
 def plant_swap(monkeypatch, first, second):
-    real = family.Variant
+    real = launch_group.Variant
 
     def swapped(*fields):
         variant = real(*fields)
@@ -159,12 +159,12 @@ def plant_swap(monkeypatch, first, second):
         params[first], params[second] = params[second], params[first]
         return dataclasses.replace(variant, params=tuple(params))
 
-    monkeypatch.setattr(family, "Variant", swapped)
+    monkeypatch.setattr(launch_group, "Variant", swapped)
 
 
 def test_a_pointer_in_the_place_of_a_scalar_is_caught_with_no_gpu(monkeypatch):
-    real = family.lay_out
-    monkeypatch.setattr(family, "lay_out", lambda *arguments: real(*arguments)[::-1])
+    real = launch_group.lay_out
+    monkeypatch.setattr(launch_group, "lay_out", lambda *arguments: real(*arguments)[::-1])
     with pytest.raises(kl.ValidationError, match="'numbered'"):
         compile_function(run_numbered, [torch.randn(2)])
 

@@ -12,7 +12,7 @@ import kernel_lens as kl
 from corpus import workloads
 from kernels import scaled
 from kl_core import GRAPH
-from kl_trace._kernels.overlap import add_wait
+from kl_trace._kernels.pdl import add_wait
 from support import compile_function, dynamic_shapes
 
 

@@ -23,16 +23,16 @@ from kl_core import (
     Update,
     state_file,
 )
-from kl_trace._capture.call import Pointer
-from kl_trace._capture.run import Tracer
+from kl_trace._capture.branches import Coverage
+from kl_trace._capture.tracer import Tracer
 from kl_trace._example import dtype_name
-from kl_trace._explore import Coverage
-from kl_trace._graph.builder import Builder
-from kl_trace._graph.dag import Node, Value
-from kl_trace._graph.finish import choose_outputs, may_share, users_of
-from kl_trace._graph.lower import LAUNCH, Lowered, Operand, dims_of, lower
-from kl_trace._graph.onnx_file import raw_bytes, write_graph
-from kl_trace._kernels.family import Family
+from kl_trace._ir.call import Pointer
+from kl_trace._kernels.launch_group import Family
+from kl_trace._onnx.builder import Builder
+from kl_trace._onnx.dag import Node, Value
+from kl_trace._onnx.finish import choose_outputs, may_share, users_of
+from kl_trace._onnx.lower import LAUNCH, Lowered, Operand, dims_of, lower
+from kl_trace._onnx.onnx_file import raw_bytes, write_graph
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,10 @@ from torch.overrides import TorchFunctionMode
 from kl_trace._capture.no_gpu import kept_on_cpu, pretended_answer
 from kl_trace._capture.recorder import Recorder, keeping_sizes_symbolic, real_tensors
 from kl_trace._capture.size_arguments import holds_sizes, select_by_sizes, tensor_of_sizes
-from kl_trace._capture.tape import map_leaves
+from kl_trace._compat.patches import Patches
+from kl_trace._ir.tape import map_leaves
 from kl_trace._origin import refusal
-from kl_trace._patches import Patches
-from kl_trace._sizes.env import SizeEnv
+from kl_trace._sizes.shape_env import SizeEnv
 
 _ON_HOST = ("tolist", "numpy", "__array__")
 

@@ -15,9 +15,9 @@ import torch
 import triton
 
 from kl_core import Expr
+from kl_trace._compat.patches import Patches
 from kl_trace._origin import is_users, origin, refusal
-from kl_trace._patches import Patches
-from kl_trace._sizes.env import SizeEnv
+from kl_trace._sizes.shape_env import SizeEnv
 
 _NUMBERS = (torch.SymInt, torch.SymFloat)
 _RANDOM = {

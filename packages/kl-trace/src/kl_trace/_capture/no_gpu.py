@@ -10,10 +10,10 @@ from typing import Any
 import torch
 import triton
 
-from kl_trace._capture.tape import map_leaves
+from kl_trace._compat.patches import Patches
+from kl_trace._ir.tape import map_leaves
 from kl_trace._kernels.archs import Arch
 from kl_trace._origin import refusal
-from kl_trace._patches import Patches
 
 _CPU = torch.device("cpu")
 _PRETENDED = {"is_cuda": True, "is_cpu": False, "device": torch.device("cuda", 0), "get_device": 0}

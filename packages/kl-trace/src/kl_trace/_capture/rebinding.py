@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import torch
 
+from kl_trace._capture.python_state import Change, Snapshot
 from kl_trace._capture.recorder import Recorder, real_tensors
-from kl_trace._capture.snapshot import Change, Snapshot
-from kl_trace._capture.tape import KernelLaunch, Operation, Ref, Storage, Tape, Write, reads
+from kl_trace._ir.tape import KernelLaunch, Operation, Ref, Storage, Tape, Write, reads
 from kl_trace._sizes.symbols import product
 
 Results = list[tuple[str, Ref]]

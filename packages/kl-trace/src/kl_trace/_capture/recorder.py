@@ -12,12 +12,12 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from kl_trace._capture.constants import Constants
-from kl_trace._capture.rewrites import REWRITES
-from kl_trace._capture.tape import Copy, KernelLaunch, Operation, Ref, Scalar, Storage, Tape, Write, leaves, map_leaves
+from kl_trace._capture.decompositions import REWRITES
 from kl_trace._example import dtype_name
+from kl_trace._ir.constants import Constants
+from kl_trace._ir.tape import Copy, KernelLaunch, Operation, Ref, Scalar, Storage, Tape, Write, leaves, map_leaves
 from kl_trace._origin import origin, refusal
-from kl_trace._sizes.env import SizeEnv, data_dependent, dense_order
+from kl_trace._sizes.shape_env import SizeEnv, data_dependent, dense_order
 from kl_trace._sizes.symbols import SYMBOLIC, size_of
 
 aten = torch.ops.aten

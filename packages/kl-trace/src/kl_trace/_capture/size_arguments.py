@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from kl_trace._capture.tape import leaves
+from kl_trace._ir.tape import leaves
 
 
 def select_by_sizes(tensor: torch.Tensor, index: Any) -> tuple[torch.Tensor, Any]:

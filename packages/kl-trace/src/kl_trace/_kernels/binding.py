@@ -17,7 +17,7 @@ from triton.runtime.jit import create_function_from_signature
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kl_core import Expr, fold
-from kl_trace._capture.call import Call, Descriptor, Pointer, Varying, identify, map_arguments
+from kl_trace._ir.call import Call, Descriptor, Pointer, Varying, identify, map_arguments
 from kl_trace._kernels.archs import Arch
 
 

@@ -19,13 +19,13 @@ from triton.compiler import make_backend
 from triton.runtime.cache import get_cache_manager
 
 from kl_core import TraceError, cache_dir, logger
-from kl_trace._capture.call import Call
+from kl_trace._compat.patches import Patches
+from kl_trace._ir.call import Call
 from kl_trace._kernels.archs import Arch
 from kl_trace._kernels.binding import Binding, bind_exactly
 from kl_trace._kernels.effects import Effects, analyse
-from kl_trace._kernels.overlap import add_wait
+from kl_trace._kernels.pdl import add_wait
 from kl_trace._kernels.source import digest
-from kl_trace._patches import Patches
 
 _REGISTER_COUNT = re.compile(rb"\x04\x2f\x08\x00....(....)", re.S)  # The record EIATTR_REGCOUNT of a cubin.
 _QUIET_SECONDS = 10

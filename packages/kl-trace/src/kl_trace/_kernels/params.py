@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from kl_core import Expr, Param, TensorMap, TraceError, ValidationError
-from kl_trace._capture.call import Descriptor, Pointer, Varying
+from kl_trace._ir.call import Descriptor, Pointer, Varying
 from kl_trace._kernels.binding import Binding, Leaf
 from kl_trace._kernels.compiler import Compiled
 

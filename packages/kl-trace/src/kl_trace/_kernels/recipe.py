@@ -15,7 +15,7 @@ import triton.language as tl
 from triton.runtime.jit import JITCallable
 
 from kl_core import BackendError, Param
-from kl_trace._capture.call import Descriptor
+from kl_trace._ir.call import Descriptor
 from kl_trace._kernels.binding import Binding, Leaf
 from kl_trace._kernels.source import digest, source_text
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from kl_core import TraceError
-from kl_trace._capture.call import Call
+from kl_trace._ir.call import Call
 from kl_trace._kernels.archs import Arch
 from kl_trace._kernels.binding import Binding, bind, bind_exactly, properties
-from kl_trace._sizes.samples import Array, Samples
+from kl_trace._sizes.points import Array, Samples
 
 MAX_CLASSES = 64
 _MAX_ALIGNMENTS = 4

@@ -1,0 +1,159 @@
+"""Finds how much of the declared range one graph is right for.
+
+Host code branches on sizes. Where another branch makes the same graph and only launches differently,
+its launches become variants. Anywhere else, the range is narrowed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from kl_core import TRUE, Condition, Expr, fold, logger
+from kl_trace._capture.host_math import NeedsPlainSizes
+from kl_trace._capture.tracer import Failed, Path, Tracer
+from kl_trace._sizes.declare import Declaration
+from kl_trace._sizes.points import Array, Samples
+from kl_trace._sizes.shape_env import Guard
+
+MAX_TRACES, _MAX_MISSES, _MAX_FIXED_VALUES = 32, 4, 16
+# No GPU holds a larger tensor, so no cubin is spent on such sizes.
+_MAX_TENSOR_BYTES = 2**38
+
+
+def first_trace(tracer: Tracer, configs: Mapping[tuple[Any, int], Any]) -> Path:
+    """The trace at the example. On the way, automatic sizes that cannot vary are taken out."""
+    while True:
+        declaration = tracer.declaration
+        try:
+            path = tracer.trace(declaration.example, configs)
+        except NeedsPlainSizes as need:
+            tracer.plain |= dict.fromkeys(need.names - declaration.automatic, need.origin)
+            for name in need.names & declaration.automatic:
+                tracer.declaration = tracer.declaration.without(name)
+            continue
+        except Failed as failure:
+            if tracer.exact or not declaration.symbols or failure.error.__cause__ is None:
+                raise failure.error from failure.error.__cause__
+            # An operator may have needed to know that some size is 1.
+            ones = [name for name in declaration.automatic if declaration.example[name] == 1]
+            tracer.exact = not ones
+            for name in ones:
+                tracer.declaration = tracer.declaration.without(name)
+            continue
+        tracer.declaration = _simplified(declaration, path.guards)
+        if tracer.declaration is declaration:
+            return path
+
+
+def _simplified(declaration: Declaration, guards: list[Guard]) -> Declaration:
+    for guard in guards:
+        names = guard.holds.symbols
+        automatic = [symbol.name for symbol in declaration.symbols if symbol.name in names & declaration.automatic]
+        if guard.holds.op != "eq" or not automatic or not names <= declaration.example.keys():
+            continue
+        if len(names) == 2 and all(arg.op == "symbol" for arg in guard.holds.args):
+            declaration = declaration.without(automatic[-1], min(names - {automatic[-1]}))
+        elif len(names) == 1:
+            samples = Samples([s for s in declaration.symbols if s.name in names], declaration.example)
+            if len(np.unique(samples.values(Expr.of(automatic[0]))[samples.where(guard.holds)])) == 1:
+                declaration = declaration.without(automatic[0])
+    return declaration
+
+
+@dataclass
+class Coverage:
+    """`paths` starts with the example's. `mask` has the samples inside `conditions` that fit a GPU."""
+
+    samples: Samples
+    paths: list[Path]
+    conditions: list[Condition]
+    mask: Array
+    possible: Array
+
+    def region(self, path: Path) -> Expr:
+        """What tells this path from the others."""
+        shared = {condition.holds for condition in self.conditions}
+        tests = [guard.holds for guard in path.guards if guard.holds not in shared] if len(self.paths) > 1 else []
+        return fold("and", [self.samples.residue(test, self.samples.everywhere) for test in tests])
+
+    def require(self, holds: Expr, origin: str) -> None:
+        """Narrow the domain."""
+        if self.samples.residue(holds, self.samples.everywhere) != TRUE:
+            if all(holds != condition.holds for condition in self.conditions):
+                self.conditions.append(Condition(holds, origin))
+            self.mask = self.mask & self.samples.where(holds)
+
+    def report(self) -> None:
+        """Say where the range that holds is smaller than the declared one."""
+        mask = self.possible
+        for condition in self.conditions:
+            if not self.samples.always(condition.holds, mask):
+                mask = mask & self.samples.where(condition.holds)
+                spans = []
+                for symbol in (s for s in self.samples.symbols if s.name in condition.holds.symbols):
+                    sizes = self.samples.values(Expr.of(symbol.name))[self.mask]
+                    spans.append(f"{symbol.name} {sizes.min()}..{sizes.max()} (declared {symbol.low}..{symbol.high})")
+                text = str(condition.holds)
+                text = text if len(text) < 200 else f"{text[:200]} ..."
+                logger.warning("The code at %s needs %s, which leaves %s.", condition.origin, text, ", ".join(spans))
+
+
+def explore(tracer: Tracer, first: Path, configs: Mapping[tuple[Any, int], Any]) -> Coverage:
+    samples = Samples(tracer.declaration.symbols, first.point)
+    possible = samples.everywhere
+    for dtype, shape in {(storage.dtype, storage.shape) for storage in first.tape.storages}:
+        volume = samples.volume([tracer.symbols.expr(size) for size in shape])
+        possible = possible & (volume * dtype.itemsize <= max(_MAX_TENSOR_BYTES, volume[0] * dtype.itemsize))
+    paths, misses = [first], 0
+    open_points = possible & samples.where(*(g.holds for g in first.guards if not _worth_crossing(g, samples)))
+    open_points = open_points & ~samples.where(*(guard.holds for guard in first.guards))
+    for _ in range(MAX_TRACES):
+        if not open_points.any() or misses >= _MAX_MISSES:
+            break
+        point = samples.nearest(open_points, first.point)
+        logger.info("Tracing another branch, at %s", point)
+        try:
+            path = tracer.trace(point, configs)
+            guards, matches = path.guards, path.makes_graph_of(first, _pinned(tracer, path))
+        except Failed as failure:
+            guards, matches = failure.guards, False
+        except NeedsPlainSizes:
+            break
+        paths += [path] if matches else []
+        misses = 0 if matches else misses + 1
+        open_points = open_points & ~samples.where(*(guard.holds for guard in guards))
+    coverage = Coverage(samples, paths, [], possible, possible)
+    everywhere = set.intersection(*({guard.holds for guard in path.guards} for path in paths))
+    for guard in first.guards:
+        if guard.holds in everywhere:
+            coverage.require(guard.holds, guard.origin)
+    if len(paths) > 1:
+        either = fold("or", [coverage.region(path) for path in paths])
+        outside = coverage.mask & ~samples.where(either)
+        branches = [guard for path in paths for guard in path.guards if guard.holds not in everywhere]
+        culprit = max(branches, key=lambda guard: (outside & ~samples.where(guard.holds)).sum())
+        if not samples.exhaustive or outside.any():
+            coverage.require(either, culprit.origin)
+    return coverage
+
+
+def _pinned(tracer: Tracer, path: Path) -> dict[Any, int]:
+    """The symbols that have only one value wherever `path` holds. A branch for `batch == 1` often does the same."""
+    pinned = {}
+    for symbol in tracer.declaration.symbols:
+        if tests := [guard.holds for guard in path.guards if guard.holds.symbols == {symbol.name}]:
+            alone, size = Samples([symbol], path.point), path.point[symbol.name]
+            stated = Expr.call("eq", symbol.name, size)
+            if stated in tests or (alone.exhaustive and alone.always(stated, alone.where(*tests))):
+                pinned[tracer.symbols.symbol(Expr.of(symbol.name))] = size
+    return pinned
+
+
+def _worth_crossing(guard: Guard, samples: Samples) -> bool:
+    """An operator's own guards change the graph, and a size that became a number has too many values."""
+    few = guard.fixed is None or len(np.unique(samples.values(guard.fixed))) <= _MAX_FIXED_VALUES
+    return guard.branch and few

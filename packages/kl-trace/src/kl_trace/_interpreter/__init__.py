@@ -1,0 +1,1 @@
+"""Runs kernels and tapes without a plugin."""

@@ -1,0 +1,1 @@
+"""The tape: what one run of `forward` did to memory."""

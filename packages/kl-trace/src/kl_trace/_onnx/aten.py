@@ -1,0 +1,305 @@
+"""ATen operators as ONNX nodes, with PyTorch's type promotion and its precision for half types.
+
+The commonest are written here. The rest come from onnxscript's library.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from kl_trace._ir.tape import Operation, Ref, Scalar, leaves, map_leaves
+from kl_trace._onnx import torchlib
+from kl_trace._onnx.builder import Builder
+from kl_trace._onnx.dag import Value
+from kl_trace._sizes.symbols import product
+
+aten = torch.ops.aten
+
+_HALVES = (torch.float16, torch.bfloat16)
+_UNARY = {
+    "abs",
+    "ceil",
+    "cos",
+    "erf",
+    "exp",
+    "floor",
+    "log",
+    "neg",
+    "reciprocal",
+    "relu",
+    "sigmoid",
+    "sin",
+    "sqrt",
+    "tanh",
+}
+_ARITHMETIC = {"add": "Add", "sub": "Sub", "rsub": "Sub", "mul": "Mul", "div": "Div"}
+_COMPARISONS = {
+    "eq": "Equal",
+    "ne": "Equal",
+    "lt": "Less",
+    "le": "LessOrEqual",
+    "gt": "Greater",
+    "ge": "GreaterOrEqual",
+}
+# These round once or not at all, so half precision gives what PyTorch gets through float32.
+_EXACT_IN_HALF = {
+    *(*_ARITHMETIC, *_COMPARISONS, "abs", "neg", "relu", "where", "masked_fill", "maximum", "minimum"),
+    *("mm", "bmm", "addmm", "baddbmm", "convolution", "_softmax", "cat", "stack", "embedding", "index_select", "index"),
+    *(
+        "gather",
+        "scatter",
+        "index_put",
+        "constant_pad_nd",
+        "flip",
+        "repeat",
+        "roll",
+        "tril",
+        "triu",
+        "clone",
+        "_to_copy",
+    ),
+}
+_ACCUMULATE_IN_RESULT_TYPE = {"sum", "prod", "mean", "cumsum", "cumprod"}
+_MASKS = {"condition", "mask"}
+
+Rule = Callable[..., Any]
+_RULES: dict[Any, Rule] = {}
+
+
+def _rule(*overloads: Any) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        _RULES.update(dict.fromkeys(overloads, rule))
+        return rule
+
+    return register
+
+
+def can_lower(op: Any) -> bool:
+    return op in _RULES or torchlib.has(op)
+
+
+def lower(g: Builder, event: Operation, read: Callable[[Ref], Value]) -> list[Value | None]:
+    """One value for each of the event's outputs."""
+    op, name = event.op, event.op.overloadpacket.__name__
+    names = [argument.name for argument in op._schema.arguments]
+    named = map_leaves({**dict(zip(names, event.args, strict=False)), **event.kwargs}, Ref, read)
+    out = next(filter(None, event.outputs))
+    if (torch.Tag.pointwise in op.tags or name == "floor_divide") and name not in ("clone", "_to_copy"):
+        named = _promote(g, op, named, out)
+    else:
+        if name in _ACCUMULATE_IN_RESULT_TYPE:
+            named = {**named, "self": g.cast(named["self"], out.dtype)}
+            named.pop("dtype", None)
+        if name not in _EXACT_IN_HALF:
+            named = map_leaves(named, Value, lambda v: g.cast(v, torch.float32) if v.dtype in _HALVES else v)
+    args = [named[key] for key in names[: len(event.args)] if key in named]
+    kwargs = {key: named[key] for key in event.kwargs if key in named}
+    made = _RULES[op](g, out, *args, **kwargs) if op in _RULES else NotImplemented
+    if made is NotImplemented:
+        made = torchlib.call(g, op, args, kwargs)
+    values = list(made)[: len(event.outputs)] if isinstance(made, (list, tuple)) else [made]
+    values += [None] * (len(event.outputs) - len(values))
+    return [_conform(g, v, ref) if ref and v else None for ref, v in zip(event.outputs, values, strict=True)]
+
+
+def _conform(g: Builder, value: Value, ref: Ref) -> Value:
+    if value.shape is None:
+        value.shape = ref.sizes
+    return g.reshape(g.cast(value, ref.dtype), ref.sizes) if 0 not in ref.sizes else g.fill(0, ref.dtype, ref.sizes)
+
+
+def _promote(g: Builder, op: Any, named: dict[str, Any], out: Ref) -> dict[str, Any]:
+    name = op.overloadpacket.__name__
+    kinds = {argument.name: str(argument.type) for argument in op._schema.arguments}
+    given = {k: v for k, v in named.items() if k not in _MASKS and isinstance(v, (Value, Scalar, int, float))}
+    operands: dict[str, Any] = {k: v for k, v in given.items() if "Tensor" in kinds[k] or "number" in kinds[k]}
+    dtype = out.dtype
+    if dtype == torch.bool:
+        if name.startswith("logical_"):
+            return {**named, **{key: g.cast(value, dtype) for key, value in operands.items()}}
+        stand_ins = [_stand_in(g, value) for value in operands.values()]
+        dtype = torch.result_type(stand_ins[0], stand_ins[-1])
+    wide = dtype
+    if dtype in _HALVES and name not in _COMPARISONS:
+        inexact = any(not isinstance(v, Value) and not _fits(v, dtype) for v in operands.values())
+        if name not in _EXACT_IN_HALF or named.get("alpha", 1) != 1 or named.get("rounding_mode") or inexact:
+            wide = torch.float32
+    promoted = dict(named)
+    for key, value in operands.items():
+        if isinstance(value, Value):
+            promoted[key] = g.cast(value if value.dims == () else g.cast(value, dtype), wide)
+        elif isinstance(value, Scalar) or "Tensor" in kinds[key] or (op in _RULES and key != "alpha"):
+            promoted[key] = g.scalar(_number(value), wide)
+    return promoted
+
+
+def _number(value: Any) -> Any:
+    return value.value if isinstance(value, Scalar) else value
+
+
+def _fits(number: Any, dtype: torch.dtype) -> bool:
+    return not isinstance(number, Scalar) and torch.tensor(float(number)).to(dtype).item() == number
+
+
+def _stand_in(g: Builder, value: Any) -> Any:
+    if isinstance(value, Value):
+        return torch.empty([1] * len(value.dims), dtype=value.dtype)
+    return (1.0 if g.expr(value.value).is_float else 1) if isinstance(value, Scalar) else value
+
+
+def _arithmetic(name: str, g: Builder, out: Ref, left: Value, right: Value, alpha: Any = 1) -> Any:
+    if left.dtype == torch.bool:
+        return g.op("And" if name == "mul" else "Or", left, right)
+    left, right = (right, left) if name == "rsub" else (left, right)
+    if alpha != 1:
+        right = g.op("Mul", right, alpha if isinstance(alpha, Value) else g.scalar(alpha, right.dtype))
+    return g.op(_ARITHMETIC[name], left, right)
+
+
+def _compare(name: str, g: Builder, out: Ref, left: Value, right: Value) -> Value:
+    if left.dtype == torch.bool:
+        left, right = g.cast(left, torch.int32), g.cast(right, torch.int32)
+    result = g.op(_COMPARISONS[name], left, right, dtype=torch.bool)
+    return g.op("Not", result) if name == "ne" else result
+
+
+def _unary(name: str, g: Builder, out: Ref, value: Value) -> Value:
+    return value if name in ("ceil", "floor") and not value.dtype.is_floating_point else g.op(name.capitalize(), value)
+
+
+for _table, _lowering in ((_ARITHMETIC, _arithmetic), (_COMPARISONS, _compare)):
+    for _name in _table:
+        _rule(getattr(aten, _name).Tensor, getattr(aten, _name).Scalar)(functools.partial(_lowering, _name))
+for _name in _UNARY:
+    _rule(getattr(aten, _name).default)(functools.partial(_unary, _name))
+
+
+@_rule(aten.rsqrt.default)
+def _rsqrt(g: Builder, out: Ref, value: Value) -> Value:
+    return g.op("Reciprocal", g.op("Sqrt", value))
+
+
+@_rule(aten.silu.default)
+def _silu(g: Builder, out: Ref, value: Value) -> Value:
+    return g.op("Mul", value, g.op("Sigmoid", value))
+
+
+@_rule(aten.where.self)
+def _where(g: Builder, out: Ref, test: Value, yes: Value, no: Value) -> Value:
+    if yes.dtype == torch.bool:
+        return g.op("Or", g.op("And", test, yes), g.op("And", g.op("Not", test), no))
+    if yes.dtype in (torch.int8, torch.int16):  # ONNX Runtime selects neither.
+        yes, no = g.cast(yes, torch.int32), g.cast(no, torch.int32)
+    return g.select(test, yes, no)
+
+
+@_rule(aten.masked_fill.Scalar, aten.masked_fill.Tensor)
+def _masked_fill(g: Builder, out: Ref, value: Value, mask: Value, other: Any) -> Any:
+    other = g.cast(other, value.dtype) if isinstance(other, Value) else g.scalar(_number(other), value.dtype)
+    return _where(g, out, mask, other, value)
+
+
+@_rule(aten.clone.default, aten._to_copy.default, aten.lift_fresh_copy.default)
+def _copy(g: Builder, out: Ref, value: Value, **_: Any) -> Value:
+    return value
+
+
+@_rule(aten.full.default)
+def _full(g: Builder, out: Ref, shape: Any, value: Any, **_: Any) -> Value:
+    return g.fill(_number(value), out.dtype, out.sizes)
+
+
+@_rule(aten.arange.default, aten.arange.start, aten.arange.start_step)
+def _arange(g: Builder, out: Ref, *bounds: Any, **_: Any) -> Value:
+    start, step = _number(bounds[0]) if len(bounds) > 1 else 0, _number(bounds[2]) if len(bounds) > 2 else 1
+    if not (g.expr(start).is_float or g.expr(step).is_float):
+        return g.arange(start, out.sizes[0], step)
+    wide = torch.promote_types(out.dtype, torch.float32)
+    return g.op(
+        "Add", g.op("Mul", g.cast(g.arange(0, out.sizes[0]), wide), g.scalar(step, wide)), g.scalar(start, wide)
+    )
+
+
+@_rule(aten.cat.default)
+def _cat(g: Builder, out: Ref, values: list[Value], dim: int = 0) -> Value:
+    return g.concat([g.cast(value, out.dtype) for value in values], dim % len(out.sizes), out.sizes)
+
+
+@_rule(aten.embedding.default)
+def _embedding(g: Builder, out: Ref, table: Value, indices: Value, *_: Any) -> Value:
+    return g.op("Gather", table, indices)
+
+
+@_rule(aten.index.Tensor)
+def _index(g: Builder, out: Ref, value: Value, indices: list[Value | None]) -> Any:
+    """One Gather. GatherND uploads its strides in a way that no CUDA graph can hold."""
+    given = {axis: index for axis, index in enumerate(indices) if index is not None}
+    if any(index.dtype in (torch.bool, torch.uint8) for index in given.values()):
+        return NotImplemented
+    first, others = min(given), [axis for axis in range(len(value.dims)) if axis not in given]
+    # The indexed axes become one: in their place if they are neighbours, and otherwise in front.
+    place = first if max(given) - first < len(given) else 0
+    value = g.transpose(value, [*others[:place], *given, *others[place:]])
+    sizes, flat = value.dims[place : place + len(given)], None
+    for index, size in zip(given.values(), sizes, strict=True):
+        index, extent = g.cast(index, torch.int64), g.scalar(size, torch.int64)
+        if len(given) > 1:
+            negative = g.op("Less", index, g.scalar(0, torch.int64), dtype=torch.bool)
+            index = g.select(negative, g.op("Add", index, extent), index)
+        flat = index if flat is None else g.op("Add", g.op("Mul", flat, extent), index)
+    assert flat is not None
+    merged = g.reshape(value, (*value.dims[:place], product(sizes), *value.dims[place + len(given) :]))
+    return g.op("Gather", merged, flat, axis=place)
+
+
+@_rule(aten._softmax.default)
+def _softmax(g: Builder, out: Ref, value: Value, dim: int, half_to_float: bool) -> Value:
+    return g.op("Softmax", g.cast(value, out.dtype), axis=dim) if value.dims else g.fill(1, out.dtype, ())
+
+
+@_rule(aten.var_mean.correction, aten.var.correction)
+def _var_mean(
+    g: Builder, out: Ref, value: Value, dim: Any = None, correction: Any = None, keepdim: bool = False
+) -> Any:
+    """The count stays an expression. Reading it from the shape would put nodes on the host."""
+    axes = [axis % len(value.dims) for axis in dim or range(len(value.dims))] if value.dims else []
+    count = product(value.dims[axis] for axis in axes)
+    mean = g.op("ReduceMean", value, g.sizes(axes))
+    centred = g.op("Sub", value, mean)
+    total = g.op("ReduceSum", g.op("Mul", centred, centred), g.sizes(axes))
+    freedom = g.op("Sub", g.scalar(count, value.dtype), g.scalar(1 if correction is None else correction, value.dtype))
+    return [g.op("Reshape", part, g.sizes(out.sizes)) for part in (g.op("Div", total, g.op("Relu", freedom)), mean)]
+
+
+@_rule(aten.bmm.default)
+def _bmm(g: Builder, out: Ref, left: Value, right: Value) -> Value:
+    return g.op("MatMul", left, right)
+
+
+@_rule(aten.mm.default)
+def _mm(g: Builder, out: Ref, left: Value, right: Value) -> Value:
+    """Gemm reads a transposed operand where it lies, as PyTorch's call to cuBLAS does."""
+    if not left.dtype.is_floating_point:
+        return g.op("MatMul", left, right)
+    flips = [bool(v.made_by("Transpose")) or (v.data is not None and not v.data.is_contiguous()) for v in (left, right)]
+    operands = (g.transpose(value, [1, 0]) if flip else value for value, flip in zip((left, right), flips, strict=True))
+    return g.op("Gemm", *operands, shape=out.sizes, transA=int(flips[0]), transB=int(flips[1]))
+
+
+@_rule(aten.addmm.default)
+def _addmm(g: Builder, out: Ref, bias: Value, left: Value, right: Value, beta: Any = 1, alpha: Any = 1) -> Value:
+    def scaled(value: Value, factor: Any) -> Value:
+        return value if factor == 1 else g.op("Mul", value, g.scalar(_number(factor), value.dtype))
+
+    total = scaled(_mm(g, out, left, right), alpha)
+    return total if beta == 0 else g.op("Add", total, scaled(bias, beta))
+
+
+def follows_sizes(event: Operation) -> bool:
+    refs = [*leaves((event.args, event.kwargs), Ref), *filter(None, event.outputs)]
+    sizes = (size for ref in refs for size in (*ref.sizes, *ref.strides, ref.offset))
+    return bool(leaves((event.args, event.kwargs), Scalar)) or not all(isinstance(size, int) for size in sizes)

@@ -1,0 +1,151 @@
+"""Adds the nodes that involve sizes: reshapes, slices, fills, and the arithmetic on dynamic sizes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from kl_core import Expr, Symbol, TraceError
+from kl_trace._onnx.dag import Dag, Dims, Value
+from kl_trace._sizes.symbols import Size, Symbols, product
+
+_INTEGER = {"add": "Add", "sub": "Sub", "mul": "Mul", "min": "Min", "max": "Max"}
+_FLOAT = {**_INTEGER, "truediv": "Div", "float_pow": "Pow", "sqrt": "Sqrt"}
+_TESTS = {"Equal", "Greater", "GreaterOrEqual", "IsNaN", "Less", "LessOrEqual"}
+_MAX_TABLE = 1 << 16
+
+
+class Builder(Dag):
+    """`holds` says whether something is true at all supported sizes, and makes sure that it stays so."""
+
+    def __init__(self, symbols: Symbols, holds: Callable[[Expr], bool]) -> None:
+        super().__init__()
+        self.expr, self.holds = symbols.expr, holds
+        self._sources: dict[str, tuple[Symbol, Value, int, int, int]] = {}
+
+    def read_size_from(self, symbol: Symbol, tensor: Value, axis: int, scale: int, offset: int) -> None:
+        self._sources[symbol.name] = (symbol, tensor, axis, scale, offset)
+
+    def same(self, first: Size, second: Size) -> bool:
+        return bool(first == second) or self.holds(Expr.call("eq", self.expr(first), self.expr(second)))
+
+    def reshape(self, value: Value, shape: Dims) -> Value:
+        if value.shape != shape and (earlier := value.made_by("Reshape")):
+            value = earlier.first
+        if value.shape == shape:
+            return value
+        dynamic = [axis for axis, size in enumerate(shape) if not isinstance(size, int)]
+        if value.data is not None and not dynamic:
+            return self.constant(value.data.reshape(shape))
+        if not self.holds(Expr.call("lt", 0, self.expr(product(shape)))):
+            return self.op("Reshape", value, self.sizes(shape), shape=shape, allowzero=1)
+        target = [-1 if [axis] == dynamic[:1] else size for axis, size in enumerate(shape)]
+        return self.op("Reshape", value, self.sizes(target), shape=shape)
+
+    def expand(self, value: Value, shape: Dims) -> Value:
+        if value.shape is not None and len(value.shape) == len(shape) and all(map(self.same, value.shape, shape)):
+            return value
+        return self.op("Expand", value, self.sizes(shape), shape=shape)
+
+    def fill(self, number: Any, dtype: torch.dtype, shape: Dims) -> Value:
+        return self.expand(self.scalar(number, dtype), shape)
+
+    def slice(self, value: Value, axis: int, start: Size, length: Size) -> Value:
+        if start == 0 and self.same(length, value.dims[axis]):
+            return value
+        if value.data is not None and isinstance(start, int) and isinstance(length, int):
+            return self.constant(value.data.narrow(axis, start, length))
+        shape = (*value.dims[:axis], length, *value.dims[axis + 1 :])
+        return self.op(
+            "Slice", value, self.sizes([start]), self.sizes([start + length]), self.sizes([axis]), shape=shape
+        )
+
+    def concat(self, parts: Sequence[Value], axis: int, shape: Dims) -> Value:
+        parts = [part for part in parts if part.shape is None or 0 not in part.shape] or parts[:1]
+        return parts[0] if len(parts) == 1 else self.op("Concat", *parts, shape=shape, axis=axis)
+
+    def each(self, op: str, value: Value, *numbers: float) -> Value:
+        """An operator on each element of `value`, with `numbers` as its other operands."""
+        operands = (self.scalar(number, value.dtype) for number in numbers)
+        return self.op(op, value, *operands, dtype=torch.bool if op in _TESTS else value.dtype, shape=value.shape)
+
+    def select(self, test: Value, yes: Value, no: Value, shape: Dims | None = None) -> Value:
+        return self.op("Where", test, yes, no, dtype=yes.dtype, shape=shape)
+
+    def arange(self, start: Size, length: Size, step: Size = 1) -> Value:
+        bounds = (self.reshape(self.sizes([size]), ()) for size in (start, start + length * step, step))
+        return self.op("Range", *bounds, shape=(length,))
+
+    def scalar(self, number: Any, dtype: torch.dtype) -> Value:
+        """A tensor with no axes, for use as data. `number` may be a sympy expression."""
+        if isinstance(number, (bool, int, float)):
+            return self.constant(
+                torch.full((), number, dtype=torch.float64 if isinstance(number, float) else None).to(dtype)
+            )
+        return self.cast(self._as_data(self.expr(number)), dtype)
+
+    def _as_data(self, expr: Expr) -> Value:
+        if not expr.is_float:
+            # Runtimes keep sizes on the host. Range makes the number on the GPU, with no copy between.
+            start, end, step = (self.reshape(self._size(e), ()) for e in (expr, Expr.call("add", expr, 1), Expr.of(1)))
+            return self.reshape(self.op("Range", start, end, step, shape=(1,)), ())
+        if not expr.symbols:
+            return self.constant(expr.evaluate({}), torch.float32)
+        operands = [self.cast(self._as_data(arg), torch.float32) for arg in expr.args]
+        if expr.op == "to_float":
+            return operands[0]
+        if expr.op not in _FLOAT:
+            raise self._unsupported(expr)
+        return self.op(_FLOAT[expr.op], *operands, shape=())
+
+    def sizes(self, sizes: Sequence[Size]) -> Value:
+        """A list of sizes, as the int64 vector that ONNX operators take."""
+        exprs = [self.expr(size) for size in sizes]
+        if not any(expr.symbols for expr in exprs):
+            return self.constant([expr.integer({}) for expr in exprs], torch.int64)
+        return self.concat([self._size(expr) for expr in exprs], 0, (len(sizes),))
+
+    def _size(self, expr: Expr) -> Value:
+        call, node = Expr.call, functools.partial(self.op, shape=(1,))
+        if not expr.symbols:
+            return self.constant([expr.integer({})], torch.int64)
+        if expr.op == "symbol":
+            _, tensor, axis, scale, offset = self._sources[str(expr.value)]
+            size = node("Shape", tensor, dtype=torch.int64, start=axis, end=axis + 1)
+            size = node("Sub", size, self.sizes([offset])) if offset else size
+            return node("Div", size, self.sizes([scale])) if scale != 1 else size
+        if expr.op in _INTEGER:
+            return node(_INTEGER[expr.op], *map(self._size, expr.args))
+        if expr.op == "mod":
+            return self._size(call("sub", expr.args[0], call("mul", call("floordiv", *expr.args), expr.args[1])))
+        if expr.op == "floordiv":
+            top, bottom = map(self._size, expr.args)
+            if not self.holds(call("and", call("le", 0, expr.args[0]), call("lt", 0, expr.args[1]))):
+                top = node("Sub", top, node("Mod", top, bottom))
+            return node("Div", top, bottom)
+        if expr.op in ("floor", "ceil") and expr.args[0].op == "truediv":
+            whole, part = expr.args[0].args
+            if not (whole.is_float or part.is_float) and self.holds(call("lt", 0, part)):
+                rounded = call("add", whole, call("sub", part, 1)) if expr.op == "ceil" else whole
+                return self._size(call("floordiv", rounded, part))
+        if expr.op == "next_power_of_2" and self.holds(call("lt", 0, expr.args[0])):
+            below, power = call("sub", expr.args[0], 1), Expr.of(1)
+            for bit in range(62):
+                if self.holds(call("lt", below, 2**bit)):
+                    break
+                power = call("max", power, call("mul", call("min", call("floordiv", below, 2**bit), 1), 2 ** (bit + 1)))
+            return self._size(power)
+        symbol = self._sources[min(expr.symbols)][0]
+        if len(expr.symbols) > 1 or symbol.high - symbol.low > _MAX_TABLE:
+            raise self._unsupported(expr)
+        table = [expr.integer({symbol.name: size}) for size in range(symbol.low, symbol.high + 1)]
+        return node("Gather", self.constant(table, torch.int64), self._size(call("sub", symbol.name, symbol.low)))
+
+    def _unsupported(self, expr: Expr) -> TraceError:
+        return TraceError(
+            f"The code at {self.origin} gives a PyTorch operator {expr}, which the graph cannot compute.",
+            "Compute that size with +, -, *, //, %, min and max, or leave the axis out of dynamic_shapes.",
+        )

@@ -1,0 +1,54 @@
+"""Makes ONNX Runtime's CPU provider compute what its CUDA provider does."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import onnx
+from onnx import TensorProto, helper
+
+from kl_trace._onnx.upcast import cast_node, upcast
+
+_REDUCTIONS = ("ReduceMax", "ReduceMin")
+_FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE)
+
+
+def graph_for_cpu(file: Path) -> bytes:
+    model = onnx.load(file, load_external_data=False)
+    graph = model.graph
+    # It has hardly any bfloat16 kernels, and where it widens float16 itself, it skips the rounding between nodes.
+    upcast(graph, halves=(TensorProto.BFLOAT16, TensorProto.FLOAT16))
+    types = {info.name: info.type.tensor_type.elem_type for info in (*graph.output, *graph.value_info)}
+    mended = onnx.GraphProto(node=[made for node in graph.node for made in _mend(node, types.get(node.output[0]))])
+    del graph.node[:]
+    graph.MergeFrom(mended)
+    return bytes(model.SerializeToString())
+
+
+def _mend(node: onnx.NodeProto, kind: int | None) -> Iterator[onnx.NodeProto]:
+    result, raw = node.output[0], f"{node.output[0]}.raw"
+    if kind == TensorProto.INT64 and node.op_type in _REDUCTIONS:
+        # Its int64 extremes are wrong past 32 bits.
+        yield cast_node(node.input[0], f"{raw}.wide", TensorProto.DOUBLE, f"{raw}.wide")
+        node.input[0], node.output[0] = f"{raw}.wide", raw
+        yield from (node, cast_node(raw, result, kind, raw))
+    elif kind == TensorProto.INT64 and node.op_type in ("Max", "Min") and len(node.input) == 2:
+        yield helper.make_node("Greater" if node.op_type == "Max" else "Less", node.input, [raw])
+        yield helper.make_node("Where", [raw, *node.input], [result])
+    elif kind == TensorProto.INT64 and node.op_type == "Mod" and any(each.i for each in node.attribute):
+        # Its fmod goes through float64.
+        yield helper.make_node("Div", node.input, [raw])
+        yield helper.make_node("Mul", [raw, node.input[1]], [f"{raw}.whole"])
+        yield helper.make_node("Sub", [node.input[0], f"{raw}.whole"], [result])
+    elif kind in _FLOATS and node.op_type in _REDUCTIONS:
+        # It drops NaNs, so the sum of those is added.
+        data, node.output[0] = node.input[0], raw
+        total = helper.make_node("ReduceSum", [f"{raw}.nans", *node.input[1:]], [f"{raw}.sum"])
+        total.attribute.extend(node.attribute)
+        yield helper.make_node("IsNaN", [data], [f"{raw}.where"])
+        yield helper.make_node("Constant", [], [f"{raw}.zero"], value=helper.make_tensor("zero", kind, [], [0]))
+        yield helper.make_node("Where", [f"{raw}.where", data, f"{raw}.zero"], [f"{raw}.nans"])
+        yield from (total, node, helper.make_node("Add", [raw, f"{raw}.sum"], [result]))
+    else:
+        yield node

@@ -1,0 +1,173 @@
+"""Turns reads and writes of strided memory into ONNX operators, which know only dense tensors.
+
+Each storage is one value, in memory order. Most views are a box inside a reshaping of it. The rest
+go through a table of indices.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import sympy
+import torch
+from torch.utils._sympy.functions import FloorDiv
+
+from kl_core import Expr, TraceError
+from kl_trace._ir.constants import Constants
+from kl_trace._ir.tape import Ref, Tape
+from kl_trace._onnx.builder import Builder
+from kl_trace._onnx.dag import Dims, Value
+from kl_trace._sizes.shape_env import dense_order
+from kl_trace._sizes.symbols import Size, product, size_of
+
+
+@dataclass(frozen=True)
+class _Box:
+    """Take `window` (start and length) of the flat storage, give it `shape`, and cut `starts` and `lengths`."""
+
+    window: tuple[Size, Size]
+    shape: Dims
+    starts: Dims
+    lengths: Dims
+
+
+def _inverse(order: list[int]) -> list[int]:
+    return sorted(range(len(order)), key=order.__getitem__)
+
+
+class Memory:
+    def __init__(self, builder: Builder, tape: Tape, constants: Constants) -> None:
+        self._g, self._tape, self._constants = builder, tape, constants
+        self.values: dict[int, Value] = {}
+
+    def is_blank(self, storage: int) -> bool:
+        """Whether it is an `empty` that nothing has written."""
+        return storage not in self.values and storage not in self._constants.memory
+
+    def whole(self, storage: int) -> Value:
+        described = self._tape.storages[storage]
+        if self.is_blank(storage):
+            return self._g.fill(0, described.dtype, described.shape)
+        return self.values.get(storage) or self._g.constant(self._constants.memory[storage])
+
+    def replace(self, storage: int, value: Value) -> None:
+        self.values[storage] = self._g.reshape(value, self._tape.storages[storage].shape)
+        self._constants.memory.pop(storage, None)
+
+    def read(self, ref: Ref) -> Value:
+        g = self._g
+        if 0 in ref.sizes:
+            return g.fill(0, ref.dtype, ref.sizes)
+        if ref.dtype != self._tape.storages[ref.storage].dtype and ref.storage in self._constants.memory:
+            return g.constant(self._constants.view(ref))
+        whole = self._reinterpreted(self.whole(ref.storage), ref.dtype)
+        if (order := self._covering_order(ref)) is not None:
+            return g.transpose(g.reshape(whole, tuple(ref.sizes[axis] for axis in order)), _inverse(order))
+        axes = self._axes(ref)
+        kept = tuple(size if axis in axes else 1 for axis, size in enumerate(ref.sizes))
+        box = self._box(ref, axes)
+        if box is None:
+            flat = g.reshape(whole, (product(whole.dims),))
+            return g.expand(g.op("Gather", flat, self._indices(ref, kept), shape=kept), ref.sizes)
+        value = g.reshape(g.slice(g.reshape(whole, (product(whole.dims),)), 0, *box.window), box.shape)
+        for axis, cut in enumerate(zip(box.starts, box.lengths, strict=True)):
+            value = g.slice(value, axis, *cut)
+        value = g.transpose(g.reshape(value, tuple(ref.sizes[axis] for axis in axes)), _inverse(axes))
+        return g.expand(g.reshape(value, kept), ref.sizes)
+
+    def write(self, ref: Ref, value: Value) -> None:
+        """`value` has the shape and the type of `ref`."""
+        g = self._g
+        if 0 in ref.sizes:
+            return
+        value = self._reinterpreted(value, self._tape.storages[ref.storage].dtype)
+        if (order := self._covering_order(ref)) is not None:
+            self.replace(ref.storage, g.transpose(value, order))
+            return
+        whole, axes = self.whole(ref.storage), self._axes(ref)
+        flat = g.reshape(whole, (product(whole.dims),))
+        box = self._box(ref, axes)
+        if box is None:
+            count = (product(ref.sizes),)
+            places = g.reshape(self._indices(ref, ref.sizes), count)
+            self.replace(ref.storage, g.op("ScatterElements", flat, places, g.reshape(value, count), shape=flat.shape))
+            return
+        value = g.transpose(g.reshape(value, tuple(ref.sizes[axis] for axis in sorted(axes))), _inverse(_inverse(axes)))
+        around = [g.reshape(g.slice(flat, 0, *box.window), box.shape)]
+        for axis, cut in enumerate(zip(box.starts, box.lengths, strict=True)):
+            around.append(g.slice(around[-1], axis, *cut))
+        value = g.reshape(value, around[-1].dims)
+        for axis in reversed(range(len(box.shape))):
+            value = self._splice(around[axis], axis, box.starts[axis], value)
+        self.replace(ref.storage, self._splice(flat, 0, box.window[0], g.reshape(value, (box.window[1],))))
+
+    def _splice(self, old: Value, axis: int, start: Size, part: Value) -> Value:
+        g, end = self._g, size_of(start + part.dims[axis])
+        before = [] if start == 0 else [g.slice(old, axis, 0, start)]
+        after = [] if g.same(end, old.dims[axis]) else [g.slice(old, axis, end, size_of(old.dims[axis] - end))]
+        return g.concat([*before, part, *after], axis, old.dims)
+
+    def _reinterpreted(self, value: Value, dtype: torch.dtype) -> Value:
+        kinds = (value.dtype, dtype)
+        if value.dtype != dtype and (any(k.is_floating_point for k in kinds) or value.dtype.itemsize != dtype.itemsize):
+            raise TraceError(
+                f"The code at {self._g.origin} uses the bits of a {value.dtype} tensor as {dtype}, which ONNX cannot.",
+                "Hand that view straight to a Triton kernel, or bitcast inside the kernel.",
+            )
+        return self._g.cast(value, dtype)
+
+    def _covering_order(self, ref: Ref) -> list[int] | None:
+        order = dense_order(ref.sizes, ref.strides) if ref.offset == 0 else None
+        whole = product(self._tape.storages[ref.storage].shape)
+        return order if order is not None and self._g.same(product(ref.sizes), whole) else None
+
+    def _axes(self, ref: Ref) -> list[int]:
+        """The axes along which the view moves, the largest stride first."""
+
+        def magnitude(axis: int) -> int:
+            stride = self._g.expr(ref.strides[axis])
+            return stride.integer(dict.fromkeys(stride.symbols, 1021))
+
+        moving = [axis for axis in range(len(ref.sizes)) if ref.sizes[axis] != 1 and ref.strides[axis] != 0]
+        return sorted(moving, key=magnitude, reverse=True)
+
+    def _box(self, ref: Ref, axes: list[int]) -> _Box | None:
+        lengths, strides = ([part[axis] for axis in axes] for part in (ref.sizes, ref.strides))
+        if strides[-1:] != [1]:
+            lengths, strides = [*lengths, 1], [*strides, 1]
+        total = product(self._tape.storages[ref.storage].shape)
+        for start, length in ((0, total), (ref.offset, size_of(lengths[0] * strides[0]))):
+            shape = [self._quotient(outer, inner) for outer, inner in zip([length, *strides], strides, strict=False)]
+            if None in shape or not self._at_most(start + length, total):
+                continue
+            starts, rest = [], ref.offset - start
+            for stride in strides:
+                steps = 0 if self._at_most(rest + 1, stride) else self._quotient(rest, stride)
+                starts.append(size_of(FloorDiv(rest, stride)) if steps is None else steps)
+                rest = size_of(sympy.expand(rest - starts[-1] * stride))
+            if all(self._at_most(a + b, c) for a, b, c in zip(starts, lengths, shape, strict=True)):
+                return _Box((start, length), tuple(shape), tuple(starts), tuple(lengths))
+        return None
+
+    def _at_most(self, first: Size, second: Size) -> bool:
+        return self._g.holds(Expr.call("le", self._g.expr(first), self._g.expr(second)))
+
+    def _quotient(self, top: Size, bottom: Size) -> Size | None:
+        """`top / bottom`, if that is exact."""
+        if isinstance(top, int) and isinstance(bottom, int):
+            return None if top % bottom else top // bottom
+        g = self._g
+        if not self._at_most(1, bottom) or not g.holds(
+            Expr.call("eq", Expr.call("mod", g.expr(top), g.expr(bottom)), 0)
+        ):
+            return None
+        exact = sympy.cancel(sympy.sympify(top) / bottom)
+        return size_of(exact if sympy.denom(sympy.together(exact)) == 1 else FloorDiv(top, bottom))
+
+    def _indices(self, ref: Ref, shape: Dims) -> Value:
+        g = self._g
+        places = g.scalar(ref.offset, torch.int64)
+        for axis, size in enumerate(shape):
+            steps = g.arange(0, size, 1 if size == 1 else ref.strides[axis])
+            places = g.op("Add", places, g.reshape(steps, (size, *[1] * (len(shape) - axis - 1))))
+        return g.op("Identity", places, shape=shape) if places.shape != shape else places

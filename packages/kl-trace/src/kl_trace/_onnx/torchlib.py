@@ -1,0 +1,174 @@
+"""Borrows the translation of an ATen operator from onnxscript, which is slow to import and often not needed.
+
+This is the one module that knows the private parts of PyTorch's ONNX exporter.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+
+from kl_core import DTYPES, TraceError
+from kl_trace._ir.tape import Scalar, map_leaves
+from kl_trace._onnx.builder import Builder
+from kl_trace._onnx.dag import Value
+from kl_trace._onnx.integers import EXACT, Call
+from kl_trace._onnx.onnx_file import OPSET, onnx_type, to_array, to_attributes
+from kl_trace._onnx.ordering import ORDERING
+
+_TORCH_TYPES = {dtype.onnx: getattr(torch, name) for name, dtype in DTYPES.items()}
+_MAX_FOLDED = 64
+_ONE_TYPE = {"Add", "Sub", "Mul", "Div", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Where"}
+
+
+@functools.cache
+def _library() -> dict[str, Any]:
+    from onnxscript.function_libs.torch_lib import ops, registration  # noqa: F401
+
+    return {name: entry.overloads[0] for name, entry in registration.default_registry.items() if entry.overloads}
+
+
+def _branches(function: Any) -> bool:
+    """Such a function needs control flow in the graph. Run as Python, it would take each test for true."""
+    graph = getattr(function, "function_ir", None) if type(function).__name__ == "OnnxFunction" else None
+    return graph is not None and any(node.op_type in ("If", "Loop") for node in graph)
+
+
+def _find(op: Any) -> Any:
+    function = _library().get(op.name())
+    return None if _branches(function) else function
+
+
+def has(op: Any) -> bool:
+    return _find(op) is not None
+
+
+def call(g: Builder, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    import onnx_ir as ir
+    import onnxscript
+    from torch.onnx._internal.exporter import _building, _tensors
+
+    opset = getattr(onnxscript, f"opset{OPSET}")
+    known: dict[Any, Value] = {}
+
+    def convert(item: Any) -> Any:
+        if isinstance(item, torch.dtype):
+            return onnx_type(item)
+        if isinstance(item, Scalar):
+            as_size = not g.expr(item.value).is_float
+            item = g.reshape(g.sizes([item.value]), ()) if as_size else g.scalar(item.value, torch.float32)
+        if not isinstance(item, Value):
+            return str(item)
+        shape = ir.Shape([size if isinstance(size, int) else str(size) for size in item.dims])
+        kind = ir.TensorType(ir.DataType(onnx_type(item.dtype)))
+        known[stand_in := _tensors.SymbolicTensor(opset, f"in{len(known)}", shape, kind)] = item
+        return stand_in
+
+    class Inlining(_building.OpRecorder):
+        def eval_function(self, function: Any, args: Any, kwargs: Any) -> Any:
+            if _branches(function):
+                raise NotImplementedError("it needs a branch or a loop")
+            return function.function(*args, **kwargs)
+
+    kinds = (Value, Scalar, torch.dtype, torch.device, torch.layout, torch.memory_format)
+    args, kwargs = map_leaves(
+        (args, {k: v for k, v in kwargs.items() if k != "dtype" or v is not None}), kinds, convert
+    )
+    try:
+        with onnxscript.evaluator.default_as(recorder := Inlining(opset, {})):  # type: ignore[abstract]
+            results = _find(op)(*args, **kwargs)
+        for node in recorder.nodes:
+            inputs = [None if value is None else known[value] for value in node.inputs]
+            known.update(zip(node.outputs, _add(g, node, inputs), strict=True))
+        return [r and known[r] for r in results] if isinstance(results, (list, tuple)) else known[results]
+    except TraceError:
+        raise
+    except Exception as error:
+        raise TraceError(
+            f"The code at {g.origin} calls {op} in a way that has no ONNX form ({type(error).__name__}: {error}).",
+            "Express it with other operators, or move it into a Triton kernel.",
+        ) from error
+
+
+def _add(g: Builder, node: Any, inputs: list[Value | None]) -> list[Value]:
+    attributes: dict[str, Any] = {
+        name: _tensor(attribute.value.numpy()) if attribute.type.name == "TENSOR" else attribute.value
+        for name, attribute in node.attributes.items()
+    }
+    op, first = node.op_type, inputs[0] if inputs else None
+    if node.domain or any("GRAPH" in attribute.type.name for attribute in node.attributes.values()):
+        raise NotImplementedError(f"it needs {op}")
+    if op == "Constant":
+        ((name, value),) = attributes.items()
+        return [g.constant(value, torch.float32 if "float" in name else torch.int64)]
+    if first is not None:
+        if op == "Identity":
+            return [first]
+        if op in ("Cast", "CastLike"):
+            return [g.cast(first, inputs[-1].dtype if op == "CastLike" else _TORCH_TYPES[attributes["to"]])]  # type: ignore[union-attr]
+        if op == "Shape" and first.shape is not None:
+            return [g.sizes(first.shape[attributes.get("start", 0) : attributes.get("end")])]
+        if op == "Transpose" and "perm" in attributes:
+            return [g.transpose(first, attributes["perm"])]
+    if op in _ONE_TYPE:
+        inputs = [*inputs[:-2], *_alike(g, *filter(None, inputs[-2:]))]
+    count = len(node.outputs)
+
+    def apply(data: Value, **changes: Any) -> list[Value]:
+        return _add_inferred(g, op, [data, *inputs[1:]], count, {**attributes, **changes})
+
+    if op in ORDERING and first is not None and first.dtype.is_floating_point:
+        return ORDERING[op](g, first, apply)
+    if op in EXACT and first is not None and not first.dtype.is_floating_point and first.dtype != torch.bool:
+        other = inputs[1] if inputs[1:] else None
+        return [EXACT[op](g, Call(first, other, attributes, lambda data, **changes: apply(data, **changes)[0]))]
+    return _add_inferred(g, op, inputs, count, attributes)
+
+
+def _alike(g: Builder, first: Value, second: Value) -> list[Value]:
+    """onnxscript gives a literal a default type where it does not know that of the other operand."""
+    for literal, other in ((first, second), (second, first)):
+        if literal.data is not None and other.data is None and torch.can_cast(literal.dtype, other.dtype):
+            return [g.cast(first, other.dtype), g.cast(second, other.dtype)]
+    return [first, second]
+
+
+def _tensor(array: np.ndarray[Any, Any]) -> torch.Tensor:
+    raw = torch.from_numpy(np.array(array).view(f"<u{array.itemsize}"))
+    return raw.view(getattr(torch, array.dtype.name))
+
+
+def _add_inferred(
+    g: Builder, op: str, inputs: list[Value | None], count: int, attributes: dict[str, Any]
+) -> list[Value]:
+    given = {f"in{at}": value for at, value in enumerate(inputs) if value is not None}
+    names = [f"in{at}" if value else "" for at, value in enumerate(inputs)]
+    proto = onnx.helper.make_node(op, names, [f"out{at}" for at in range(count)], **to_attributes(attributes))
+    small = {n: to_array(v.data) for n, v in given.items() if v.data is not None and v.data.numel() <= _MAX_FOLDED}
+    # The file gives bfloat16 nodes their casts later, so here they count as float32.
+    narrow = any(value.dtype == torch.bfloat16 for value in given.values())
+    types = {
+        name: onnx.helper.make_tensor_type_proto(
+            onnx_type(torch.float32 if value.dtype == torch.bfloat16 else value.dtype),
+            None if value.shape is None else [size if isinstance(size, int) else None for size in value.shape],
+        )
+        for name, value in given.items()
+    }
+    data = {name: onnx.numpy_helper.from_array(array, name) for name, array in small.items()}
+    inferred = onnx.shape_inference.infer_node_outputs(onnx.defs.get_schema(op, OPSET), proto, types, data)
+    outputs = []
+    for name in proto.output:
+        kind = inferred[name].tensor_type
+        dtype, static = _TORCH_TYPES[kind.elem_type], all(dim.HasField("dim_value") for dim in kind.shape.dim)
+        shape = tuple(dim.dim_value for dim in kind.shape.dim) if static and kind.HasField("shape") else None
+        outputs.append((torch.bfloat16 if narrow and dtype == torch.float32 else dtype, shape))
+    if len(small) == len(given) and not narrow and all(s is not None and np.prod(s) <= _MAX_FOLDED for _, s in outputs):
+        from onnx.reference import ReferenceEvaluator
+
+        folded: Any = ReferenceEvaluator(proto, opsets={"": OPSET}).run(None, small)
+        return [g.constant(_tensor(np.asarray(a)).to(dtype)) for a, (dtype, _) in zip(folded, outputs, strict=True)]
+    return g.node(op, inputs, outputs, **attributes).outputs

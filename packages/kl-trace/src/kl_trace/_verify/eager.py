@@ -1,0 +1,165 @@
+"""Calls a module as its bundle is called, from the state that the bundle starts in."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from kl_core import Bundle, RunError, Tree, UsageError, arch_fits, state_file
+from kl_trace._capture.no_gpu import pretend_gpu
+from kl_trace._capture.python_state import Snapshot
+from kl_trace._compat.patches import WORLD, Patches
+from kl_trace._example import tree_of
+from kl_trace._kernels.archs import choose_archs
+from kl_trace._kernels.compiler import Compiler
+from kl_trace._origin import origin_of
+from kl_trace._verify.inputs import Inputs
+from kl_trace._verify.launches import EagerLaunches, Watch
+from kl_trace._verify.modes import AsTraced, Disturbance, Disturbed
+from kl_trace._verify.preserved import preserved
+
+Call = Callable[[tuple[Any, ...], dict[str, Any]], Any]
+Values = dict[Any, torch.Tensor]
+
+
+class Rejected(Exception):
+    """The module itself does not run on these inputs. The text says why."""
+
+
+def call_and_collect(call: Call, inputs: Inputs, tensors: Sequence[torch.Tensor]) -> Values:
+    """What `call` returns for copies of `tensors`, and what it makes of them. State shows in a second call."""
+    values: Values = {}
+    signature = inputs.signature
+
+    def keep(tensor: torch.Tensor, label: str) -> Tree:
+        values[label + suffix] = tensor.clone() if signature.states else tensor
+        return Tree("constant")
+
+    for suffix in ("", " of the second call")[: 2 if signature.states else 1]:
+        copies = [tensor.clone() for tensor in tensors]
+        tree_of(call(*inputs.arguments(copies)), "output", keep)
+        values |= {f"input {info.label!r}{suffix}": copy for info, copy in zip(signature.inputs, copies, strict=True)}
+    return values
+
+
+def choose_device(module: Any, inputs: Any, *, prefer_gpu: bool) -> torch.device:
+    """Where the module's weights are, or else its inputs."""
+    if module is not None and not isinstance(module, torch.nn.Module):
+        raise UsageError(f"Expected a torch.nn.Module, got a {type(module).__name__}.", "Pass the compiled module.")
+    own = [] if module is None else [*module.parameters(), *module.buffers()]
+    devices = [tensor.device for tensor in torch.utils._pytree.tree_leaves((inputs, own)) if torch.is_tensor(tensor)]
+    if devices:
+        return next((device for device in devices if device.type == "cuda"), devices[0])
+    on_gpu = prefer_gpu and torch.cuda.is_available()
+    return torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+
+
+class Eager:
+    """If `interpreted`, and always on the CPU, kernels run in Triton's interpreter.
+
+    `states` are the module's tensors behind the signature's. Left out, they are found by name.
+    """
+
+    def __init__(
+        self,
+        module: torch.nn.Module,
+        bundle: Bundle,
+        inputs: Inputs,
+        *,
+        interpreted: bool,
+        states: Sequence[torch.Tensor] | None = None,
+    ) -> None:
+        self._module, self._bundle, self.inputs = module, bundle, inputs
+        self._device = device = inputs.device
+        self._on_gpu = device.type == "cuda"
+        self.interpreted = interpreted or not self._on_gpu
+        archs = bundle.manifest.archs
+        here = archs[0] if self.interpreted else "sm_{}{}".format(*torch.cuda.get_device_capability(device))
+        self.arch = next((arch for arch in archs if arch_fits(arch, here)), archs[0])
+        self._states, self._protected = self._find_states() if states is None else (list(states), list(states))
+
+    def _find_states(self) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+        named, states = dict(reversed(Snapshot(self._module).tensors)), []
+        for index, info in enumerate(self._bundle.manifest.signature.states):
+            size = self._bundle.manifest.files[state_file(index)].size
+            if info.label not in named or named[info.label].untyped_storage().nbytes() != size:
+                raise UsageError(
+                    f"The bundle updates {info.label!r}, of {size} bytes, and this module has no such tensor.",
+                    "Pass the module that was compiled, and keep its state in a buffer (register_buffer).",
+                )
+            states.append(named[info.label])
+        return states, [*states, *(tensor for tensor in named.values() if not isinstance(tensor, torch.nn.Parameter))]
+
+    def values(
+        self,
+        tensors: Sequence[torch.Tensor],
+        sizes: Mapping[str, int],
+        disturbance: Disturbance | None = None,
+        watch: Watch | None = None,
+    ) -> Values:
+        """As `call_and_collect`. It raises `Rejected` if the module fails."""
+        manifest, mode = self._bundle.manifest, None
+        if disturbance is not None:
+            tf32 = ["mm"] * manifest.matmul_tf32 + ["conv"] * manifest.conv_tf32
+            mode, tensors = Disturbed(disturbance, tf32 if self._on_gpu else []), [t.clone() for t in tensors]
+            for tensor in tensors:
+                mode.round(tensor)
+        with self._prepared():
+            return call_and_collect(functools.partial(self._call, sizes, mode, watch), self.inputs, tensors)
+
+    @contextlib.contextmanager
+    def unwatched(self, sizes: Mapping[str, int]) -> Iterator[Call]:
+        """The module as its user calls it, with its own tuning, to be timed."""
+        with self._prepared():
+            if self.interpreted:
+                yield functools.partial(self._call, sizes, None, None)
+            else:
+                yield lambda args, kwargs: self._module(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def _prepared(self) -> Iterator[None]:
+        on_device = torch.cuda.device(self._device) if self._on_gpu else contextlib.nullcontext()
+        with WORLD, on_device, preserved(self._module, self._protected):
+            for index, state in enumerate(self._states):
+                first = torch.from_numpy(np.fromfile(self._bundle.file(state_file(index)), np.uint8))
+                state.untyped_storage().copy_(first.untyped_storage())
+            try:
+                yield
+                if self._on_gpu:
+                    torch.cuda.synchronize()
+            except Exception as error:
+                reason = f"PyTorch fails at {origin_of(error)} with {type(error).__name__}: {error}"
+                self._require_context(reason)
+                raise Rejected(reason) from error
+
+    def _require_context(self, reason: str) -> None:
+        try:
+            if self._on_gpu:
+                torch.cuda.synchronize()
+        except RuntimeError:
+            raise RunError(
+                f"Running the module to compare it ended the CUDA context. {reason}",
+                "Restart the process. If the module needs its inputs' values to suit their shapes, compile with "
+                "validate=False, and give verify real inputs with across_range=False.",
+            ) from None
+
+    def _call(
+        self, sizes: Mapping[str, int], mode: Disturbed | None, watch: Watch | None, args: Any, kwargs: Any
+    ) -> Any:
+        manifest = self._bundle.manifest
+        variants = {spec.op_type: spec.select(self.arch, sizes) for spec in manifest.kernels}
+        constants = {one.number: found.constants for one in manifest.launches if (found := variants[one.op_type])}
+        compiler = Compiler(choose_archs(self.arch, self._device)) if self.interpreted else None
+        with Patches() as patches:
+            EagerLaunches(constants, compiler, watch).install(patches)
+            if compiler is not None and not torch.cuda.is_available():
+                pretend_gpu(patches, compiler.archs[0])
+            if mode is not None or not self._on_gpu:
+                patches.enter_context(AsTraced(pretend=not self._on_gpu))
+            patches.enter_context(mode or contextlib.nullcontext())
+            return self._module(*args, **kwargs)

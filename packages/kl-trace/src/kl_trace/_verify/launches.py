@@ -1,0 +1,143 @@
+"""The launches of an eager run: counted, shown to a watcher, and made by Triton or by its interpreter."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+import triton.language as tl
+from triton.runtime import interpreter as triton_interpreter
+from triton.runtime.jit import mangle_type
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from kl_core import Expr
+from kl_trace._capture.intercept import Launches, _Handle, adopt_config, bind_arguments, pruned_configs
+from kl_trace._capture.recorder import real_tensors
+from kl_trace._compat.patches import Patches
+from kl_trace._example import dtype_name
+from kl_trace._interpreter.kernel import InterpretedKernel, _scalar
+from kl_trace._ir.call import Call, Pointer, map_arguments
+from kl_trace._kernels.compiler import Compiler
+from kl_trace._origin import origin
+from kl_trace._verify.replay_check import _storages
+
+Watch = Callable[[int, bool, list[torch.Tensor]], None]
+"""Takes a launch's number, whether it has been made, and the bytes of its storages."""
+
+
+class EagerLaunches(Launches):
+    """With a `compiler`, kernels run in the interpreter, and it serves host code that looks at a compiled one.
+
+    Nothing is tuned. An autotuner takes the config that agrees with `constants`, which has those of
+    the bundle's variant for each launch. That saves its timing runs, and keeps the order of its sums.
+    """
+
+    def __init__(
+        self, constants: Mapping[int, Mapping[str, str]], compiler: Compiler | None, watch: Watch | None
+    ) -> None:
+        self._constants, self._for_host, self._watch = constants, compiler, watch
+        self._number = 0
+
+    def _run_tuner(self, patches: Patches, _: Any, tuner: Any, *args: Any, **kwargs: Any) -> Any:
+        wanted, last = self._constants.get(self._number, {}), getattr(tuner, "best_config", None)
+
+        def misfit(config: Any) -> tuple[int, bool]:
+            settings = config.all_kwargs().items()
+            return sum(name in wanted and wanted[name] != str(value) for name, value in settings), config is not last
+
+        config = min(pruned_configs(tuner, args, kwargs), key=misfit)
+        adopt_config(patches, tuner, config, args, kwargs)
+        return tuner.fn.run(*args, **kwargs, **config.all_kwargs())
+
+    def _run_compiled(self, original: Any, compiled: Any, grid: Any) -> Callable[..., None]:
+        if self._for_host is not None:
+            return super()._run_compiled(original, compiled, grid)
+
+        def launch(*args: Any, **kwargs: Any) -> None:
+            with self._launching({"arguments": args}):
+                original(compiled, grid)(*args, **kwargs)
+
+        return launch
+
+    def _run(self, original: Any, kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+        arguments = bind_arguments(kernel, args, kwargs)
+        options = {name: value for name, value in kwargs.items() if name not in arguments}
+        with contextlib.nullcontext() if warmup else self._launching(arguments):
+            if self._for_host is None:
+                return original(kernel, *args, grid=grid, warmup=warmup, **kwargs)
+            for hook in kernel.pre_run_hooks:
+                hook(*args, **kwargs)
+            if not warmup:
+                extents = (*(grid(arguments) if callable(grid) else grid), 1, 1)[:3]
+                with real_tensors():
+                    _FromArguments(kernel, arguments).run([int(extent) for extent in extents])
+        constants = {p.name: arguments[p.name] for p in kernel.params if p.is_constexpr}
+        return _Handle(kernel, options | constants, functools.partial(self._compile, kernel, arguments, options))
+
+    def _compile(self, kernel: Any, arguments: dict[str, Any], options: dict[str, Any]) -> Any:
+        def plain(value: Any) -> Any:
+            if not hasattr(value, "data_ptr"):
+                return value
+            dtype = dtype_name(getattr(value, "base", value).dtype)
+            return Pointer(0, Expr.of(value.data_ptr() % 16), dtype, value.dtype)
+
+        assert self._for_host is not None
+        one = Expr.of(1)
+        with real_tensors():
+            call = Call(kernel, map_arguments(arguments, plain), options, (one, one, one))
+            return self._for_host.compile_at(call, {}, origin())
+
+    @contextlib.contextmanager
+    def _launching(self, arguments: dict[str, Any]) -> Iterator[None]:
+        number, self._number = self._number, self._number + 1
+        self._show(number, False, arguments)
+        yield
+        self._show(number, True, arguments)
+
+    def _show(self, number: int, after: bool, arguments: dict[str, Any]) -> None:
+        if self._watch is not None:
+            with real_tensors():
+                self._watch(number, after, _storages(arguments))
+
+
+class _FromArguments(InterpretedKernel):
+    """Takes the launch's own arguments, so it owes nothing to the trace. GPU memory is copied both ways."""
+
+    def __init__(self, kernel: Any, arguments: dict[str, Any]) -> None:
+        self._kernel, self._arguments = kernel, arguments
+        self._memory = {storage.data_ptr(): (storage, storage.cpu()) for storage in _storages(arguments)}
+
+    def run(self, grid: list[int]) -> None:
+        self.launch(grid, 0)
+        for storage, on_host in self._memory.values():
+            if storage is not on_host:
+                storage.copy_(on_host)
+
+    def _argument(self, name: str, entry: Any, places: Any) -> Any:
+        parameter = self._kernel.params[self._kernel.arg_names.index(name)]
+        if parameter.is_constexpr:
+            return entry.value if isinstance(entry, tl.constexpr) else entry
+        if parameter.annotation_type and isinstance(entry, (int, float)):
+            return _scalar(entry, parameter.annotation_type)
+        return map_arguments(entry, self._convert)
+
+    def _convert(self, value: Any) -> Any:
+        if isinstance(value, TensorDescriptor):
+            return triton_interpreter.interpreter_semantic.make_tensor_descriptor(
+                base=self._convert(value.base),
+                shape=[_scalar(size, "i32") for size in value.shape],
+                strides=[*(_scalar(stride, "i64") for stride in value.strides[:-1]), tl.constexpr(1)],
+                block_shape=[tl.constexpr(size) for size in value.block_shape],
+                padding_option=value.padding,
+            )
+        if hasattr(value, "data_ptr"):
+            tensor = getattr(value, "base", value)
+            start = tensor.untyped_storage().data_ptr()
+            moved = self._memory[start][1].data_ptr() - start if tensor.numel() else 0
+            return _scalar(tensor.data_ptr() + moved, mangle_type(value))
+        if isinstance(value, (int, float)):
+            return _scalar(value, mangle_type(value))
+        return value.value if isinstance(value, tl.constexpr) else value

@@ -1,0 +1,88 @@
+"""What changes PyTorch's operators during an eager run."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from kl_trace._capture.functions import _python_kernel
+from kl_trace._capture.no_gpu import kept_on_cpu, pretended_answer
+from kl_trace._capture.recorder import _EMPTY
+from kl_trace._ir.tape import leaves
+
+# How far two right implementations of one operator may be apart, relative to its result.
+_ROUNDING = {torch.float64: 2**-49, torch.float32: 2**-20, torch.float16: 2**-10, torch.bfloat16: 2**-7}
+_TF32 = 2**-10
+
+
+class AsTraced(TorchFunctionMode):
+    """Runs custom operators inline. With `pretend`, the model's code is told that its CPU tensors are on a GPU."""
+
+    def __init__(self, *, pretend: bool) -> None:
+        super().__init__()
+        self._pretend = pretend
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if (body := _python_kernel(func, args, kwargs)) is not None:
+            with self:
+                return body(*args, **kwargs)
+        if self._pretend:
+            name = getattr(func.__self__ if getattr(func, "__name__", "") == "__get__" else func, "__name__", "")
+            if (answer := pretended_answer(name, args)) is not NotImplemented:
+                return answer
+            args, kwargs = kept_on_cpu(name, args, kwargs)
+        return func(*args, **kwargs)
+
+
+@dataclass(frozen=True)
+class Disturbance:
+    """A change that must not matter. New `empty` tensors hold `floats` or `integers`.
+
+    Unless `sign` is 0, results are also off by one rounding, up or down as `seed` and `sign` say.
+    """
+
+    floats: float = 0.0
+    integers: int = 0
+    seed: int = 0
+    sign: int = 0
+
+
+class Disturbed(TorchDispatchMode):
+    """`tf32` has parts of the names of the operators that may compute in TF32."""
+
+    def __init__(self, disturbance: Disturbance, tf32: list[str]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._disturbance, self._tf32 = disturbance, tf32
+        self._generators: dict[torch.device, torch.Generator] = {}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        with torch._C.DisableTorchFunction():
+            if func.overloadpacket in _EMPTY:
+                result.fill_(self._disturbance.floats if result.is_floating_point() else self._disturbance.integers)
+            elif self._disturbance.sign and func.overloadpacket is not torch.ops.aten.lift_fresh:
+                given = {_memory(tensor) for tensor in leaves((args, kwargs or {}), torch.Tensor)}
+                coarse = any(part in func.__name__ for part in self._tf32)
+                for tensor in leaves(result, torch.Tensor):
+                    if _memory(tensor) not in given:
+                        self.round(tensor, _TF32 if coarse and tensor.dtype == torch.float32 else 0)
+        return result
+
+    def round(self, tensor: torch.Tensor, at_least: float = 0) -> None:
+        """Whole numbers stay as they are, since they may be masks, counts or indices."""
+        if not self._disturbance.sign or tensor.dtype not in _ROUNDING:
+            return
+        if tensor.device not in self._generators:
+            self._generators[tensor.device] = torch.Generator(tensor.device).manual_seed(self._disturbance.seed)
+        draws = torch.empty_like(tensor).bernoulli_(0.5, generator=self._generators[tensor.device])
+        step = self._disturbance.sign * max(_ROUNDING[tensor.dtype], at_least)
+        tensor.copy_(torch.where(tensor == tensor.round(), tensor, tensor + tensor * (2 * draws - 1) * step))
+
+
+def _memory(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()

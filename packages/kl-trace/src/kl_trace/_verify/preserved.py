@@ -1,0 +1,29 @@
+"""Runs the model for real, and leaves it as it was."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from kl_trace._capture.tracer import frozen_module
+from kl_trace._kernels.compiler import triton_settings
+
+
+@contextlib.contextmanager
+def preserved(module: torch.nn.Module, tensors: Sequence[torch.Tensor] | None = None) -> Iterator[None]:
+    """Inside, the module runs for inference. Afterwards its attributes and `tensors` are put back.
+
+    By default those are all of its tensors but the parameters.
+    """
+    with torch.inference_mode(False), frozen_module(module) as snapshot, triton_settings():
+        if tensors is None:
+            tensors = [tensor for _, tensor in snapshot.tensors if not isinstance(tensor, torch.nn.Parameter)]
+        storages = [tensor.untyped_storage() for tensor in tensors if tensor.layout == torch.strided]
+        saved = [(storage, storage.cpu() if storage.is_cuda else storage.clone()) for storage in storages]
+        try:
+            yield
+        finally:
+            for storage, contents in saved:
+                storage.copy_(contents)
