@@ -9,9 +9,10 @@ import pytest
 from trt_testing.graphs import bundle_of
 
 import handmade
-from kl_trt import _backend, _engine
-from kl_trt._plugins import Plugins
-from kl_trt._precision import keep_precision
+from kl_trt import _backend
+from kl_trt._engine import parts as engine_parts
+from kl_trt._engine.plugins import Plugins
+from kl_trt._engine.precision import keep_precision
 
 NEGATE = "(float[n] x) => (float[n] y) { y = Neg(x) }"
 GPU = types.SimpleNamespace(name="NVIDIA X/1", arch="sm_90", current=contextlib.nullcontext)
@@ -33,13 +34,13 @@ def trt(monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "tensorrt", module)
     monkeypatch.setattr(_backend, "find_gpu", lambda: GPU)
     monkeypatch.setattr(_backend, "build_engine", build_engine)
-    monkeypatch.setattr(_engine, "build_engine", build_engine)
+    monkeypatch.setattr(engine_parts, "build_engine", build_engine)
     monkeypatch.setenv("KERNEL_LENS_CACHE_DIR", str(tmp_path / "cache"))
     return module
 
 
 def engine_of(trt, bundle):
-    engines = _engine.Engines(trt, bundle, GPU)
+    engines = engine_parts.Engines(trt, bundle, GPU)
     return engines.get(engines.parts.profile)
 
 
@@ -99,9 +100,9 @@ def test_a_cache_that_cannot_be_written_costs_only_a_warning(trt, tmp_path, capl
 )
 def test_only_a_host_with_cublas_gets_an_engine_that_calls_it(compiling, serving, expected, trt, tmp_path, monkeypatch):
     del trt.IPluginV3
-    for module, verb in ((_backend, "stored"), (_engine, "built")):
+    for module, verb in ((_backend, "stored"), (engine_parts, "built")):
         monkeypatch.setattr(module, "build_engine", lambda *job, verb=verb: f"{verb} {job[2].graph.stem}".encode())
-    monkeypatch.setattr(_engine, "load_plugins", lambda _, library, __: Plugins(library))
+    monkeypatch.setattr(engine_parts, "load_plugins", lambda _, library, __: Plugins(library))
     monkeypatch.setattr(Plugins, "has_cublas", lambda _: compiling)
     text = "(float16[n,4] x) => (float16[n,n] y) { y = Gemm<transB=1>(x, x) }"
     bundle = bundle_of(text, tmp_path / "bundle", kernels=[handmade.spec()], here=compiling is not None)

@@ -11,10 +11,10 @@ from trt_testing.builders import fail, fault, report
 from trt_testing.graphs import bundle_of
 
 from kl_core import BuildError, RunError, logger
-from kl_trt import _job
 from kl_trt._api import V3
-from kl_trt._builder import Source
-from kl_trt._engine import Parts
+from kl_trt._engine import job
+from kl_trt._engine.builder import Source
+from kl_trt._engine.parts import Parts
 
 
 @pytest.fixture
@@ -25,9 +25,9 @@ def build(tmp_path, monkeypatch):
     trt, gpu = types.SimpleNamespace(__version__="8.6"), types.SimpleNamespace(ordinal=0, name="X", arch="sm_90")
 
     def run(work, start=int):
-        monkeypatch.setattr(_job, "_start", start)
-        monkeypatch.setattr(_job, "_work", work)
-        return _job.build_engine(trt, gpu, source, parts.profile)
+        monkeypatch.setattr(job, "_start", start)
+        monkeypatch.setattr(job, "_work", work)
+        return job.build_engine(trt, gpu, source, parts.profile)
 
     return run
 

@@ -11,7 +11,7 @@ from trt_testing.samples import SAMPLES, inputs_for
 import handmade
 from kl_core import GRAPH, BackendError, Buffer, BuildError, Launch
 from kl_trt._api import V2, V3
-from kl_trt._engine import Parts
+from kl_trt._engine.parts import Parts
 
 
 @pytest.mark.parametrize("api", ["v2", "v3"])

@@ -12,9 +12,9 @@ import handmade
 import kl_core
 from kl_core import Buffer, BuildError, Condition, Domain, Expr, SizeSource, Symbol
 from kl_trt._api import APIS, V2
-from kl_trt._bounds import upper_bound
 from kl_trt._library import build_plugin, plugin_source
-from kl_trt._profile import Profile, main_profile, profile_around
+from kl_trt._shapes.bounds import upper_bound
+from kl_trt._shapes.profile import Profile, main_profile, profile_around
 
 call, N, M = Expr.call, Expr.of("n"), Expr.of("m")
 DOMAIN = Domain((Symbol("n", 1, 40), Symbol("m", 2, 9)))

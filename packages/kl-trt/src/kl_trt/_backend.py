@@ -23,14 +23,14 @@ from kl_core import (
     require,
 )
 from kl_trt._api import APIS, Api, Refusal
-from kl_trt._builder import Source
-from kl_trt._engine import BACKEND, Parts
+from kl_trt._engine.builder import Source
+from kl_trt._engine.job import build_engine
+from kl_trt._engine.parts import BACKEND, Parts
+from kl_trt._engine.plugins import Plugins
 from kl_trt._executor import EngineExecutor
-from kl_trt._job import build_engine
 from kl_trt._library import build_plugin, plugin_source
-from kl_trt._plugins import Plugins
-from kl_trt._profile import known_tensors, main_profile
 from kl_trt._runtime import api_of, check_runtime, import_runtime
+from kl_trt._shapes.profile import known_tensors, main_profile
 
 DEFAULT_TENSOR_MIB = 1024
 
@@ -87,8 +87,8 @@ def _tensor_limit() -> int:
 
 
 def _build_parts(request: BuildRequest, api: Api) -> Parts:
-    from kl_trt._graph import tensorrt_graphs
-    from kl_trt._types import require_interface_types
+    from kl_trt._passes.graph import tensorrt_graphs
+    from kl_trt._passes.types import require_interface_types
 
     manifest, root = request.manifest, request.root
     require_interface_types(manifest, api)

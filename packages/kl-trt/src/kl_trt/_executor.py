@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from kl_core import BackendError, Bundle, Gpu, RunError, Shape, TensorInfo, cuda_call, cuda_driver, format_shape
-from kl_trt._engine import Engines
-from kl_trt._profile import Profile, known_tensors, profile_around
+from kl_trt._engine.parts import Engines
 from kl_trt._runtime import import_runtime, log_of
+from kl_trt._shapes.profile import Profile, known_tensors, profile_around
 
 _TYPE_NAMES = {
     "float32": "FLOAT",

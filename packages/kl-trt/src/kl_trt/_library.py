@@ -9,8 +9,8 @@ from pathlib import Path
 import kl_codegen
 from kl_core import Expr, KernelSpec, fold
 from kl_trt._api import BRIDGED, Api
-from kl_trt._bounds import upper_bound
-from kl_trt._dims import output_terms
+from kl_trt._shapes.bounds import upper_bound
+from kl_trt._shapes.dims import output_terms
 
 INCLUDE_DIR = Path(__file__).parent / "include"
 

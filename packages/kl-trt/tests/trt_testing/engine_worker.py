@@ -15,7 +15,7 @@ import numpy as np
 import kl_trt
 from arrays import compare
 from kl_core import DTYPES, DeviceArray, cuda_call, get_gpu
-from kl_trt._engine import Parts
+from kl_trt._engine.parts import Parts
 from kl_trt._runtime import api_of, import_runtime
 
 

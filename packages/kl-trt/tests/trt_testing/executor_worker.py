@@ -10,7 +10,8 @@ import sys
 from pathlib import Path
 
 from kl_core import Bundle, Gpu, RunError, cache_dir
-from kl_trt import _engine, _executor
+from kl_trt import _executor
+from kl_trt._engine import parts as engine_parts
 from kl_trt._runtime import log_of
 
 trt = importlib.import_module(sys.argv[1])
@@ -119,7 +120,7 @@ def failure_of(name, action):
 
 
 def main(path):
-    sys.modules["tensorrt"], trt.Runtime, _engine.build_engine = trt, Runtime, build_engine
+    sys.modules["tensorrt"], trt.Runtime, engine_parts.build_engine = trt, Runtime, build_engine
     blocks = iter(range(1 << 20, 1 << 30, 1 << 20))
     _executor.cuda_call, _executor.cuda_driver = lambda name, size: next(blocks), Driver
     bundle, gpu = Bundle.open(Path(path)), Gpu(0, "Some GPU", "sm_90", 13000)

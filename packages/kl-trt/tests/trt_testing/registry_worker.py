@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 
 from kl_core import Bundle
-from kl_trt._engine import Parts
-from kl_trt._plugins import load_plugins
+from kl_trt._engine.parts import Parts
+from kl_trt._engine.plugins import load_plugins
 from kl_trt._runtime import api_of
 
 

@@ -11,9 +11,9 @@ from pathlib import Path
 import tensorrt_rtx_bindings as trt
 
 from kl_core import BuildError, Bundle, cache_dir
-from kl_trt import _builder
 from kl_trt._api import V3
-from kl_trt._engine import Parts
+from kl_trt._engine import builder as engine_builder
+from kl_trt._engine.parts import Parts
 from kl_trt._runtime import log_of
 
 
@@ -29,7 +29,7 @@ def parse(*graphs):
 
 
 def build(path):
-    bundle, seen, configure = Bundle.open(Path(path)), {}, _builder._configure
+    bundle, seen, configure = Bundle.open(Path(path)), {}, engine_builder._configure
 
     def watched(trt, network, config, *rest):
         configure(trt, network, config, *rest)
@@ -38,11 +38,11 @@ def build(path):
         seen["tf32"] = config.get_flag(trt.BuilderFlag.TF32)
         seen["aliasing"] = config.get_preview_feature(trt.PreviewFeature.ALIASED_PLUGIN_IO_10_03)
 
-    _builder._configure = watched
+    engine_builder._configure = watched
     parts = Parts.of(bundle, V3)
-    source = _builder.Source(bundle.path, bundle.file(parts.graph), bundle.manifest, None, parts.namespace)
+    source = engine_builder.Source(bundle.path, bundle.file(parts.graph), bundle.manifest, None, parts.namespace)
     try:
-        engine = _builder.serialized_engine(trt, source, parts.profile, cache_dir() / "timings.cache")
+        engine = engine_builder.serialized_engine(trt, source, parts.profile, cache_dir() / "timings.cache")
     except BuildError as error:
         return {"error": str(error)}
     return {**seen, "bytes": len(memoryview(engine))}

@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from kl_core import MAX_RANK, Manifest
 from kl_trt._api import V3, Api, Refusal
-from kl_trt._edit import all_values, dtype_name, is_used
+from kl_trt._passes.edit import all_values, dtype_name, is_used
 
 
 def describe(node: ir.Node) -> str:

@@ -13,7 +13,7 @@ from typing import Any
 
 from kl_core import KernelLensError, is_out_of_memory, logger
 
-_MAIN = "import sys; sys.path[:] = sys.argv[2:]; from kl_trt._child import serve; serve(int(sys.argv[1]))"
+_MAIN = "import sys; sys.path[:] = sys.argv[2:]; from kl_trt._engine.child import serve; serve(int(sys.argv[1]))"
 
 
 class NoChild(Exception):

@@ -6,8 +6,8 @@ import numpy as np
 import onnx_ir as ir
 
 from kl_trt._api import V2, V3, Refusal
-from kl_trt._edit import Editor, attribute, constant_of, operand, optional
-from kl_trt._types import describe
+from kl_trt._passes.edit import Editor, attribute, constant_of, operand, optional
+from kl_trt._passes.types import describe
 
 OPSET = 17
 

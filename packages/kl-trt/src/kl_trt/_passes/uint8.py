@@ -6,8 +6,8 @@ import numpy as np
 import onnx_ir as ir
 
 from kl_trt._api import Refusal
-from kl_trt._edit import Editor, all_values, attribute, operand
-from kl_trt._types import describe
+from kl_trt._passes.edit import Editor, all_values, attribute, operand
+from kl_trt._passes.types import describe
 
 _UINT8, _INT32, _FLOAT = ir.DataType.UINT8, ir.DataType.INT32, ir.DataType.FLOAT
 

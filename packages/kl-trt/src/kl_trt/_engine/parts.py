@@ -8,12 +8,12 @@ from typing import Any
 
 from kl_core import WEIGHTS, BackendError, Bundle, Gpu, logger
 from kl_trt._api import APIS, Api
-from kl_trt._builder import SETTINGS_VERSION, Source
-from kl_trt._job import build_engine
-from kl_trt._plugins import Plugins, load_plugins
-from kl_trt._profile import Profile
+from kl_trt._engine.builder import SETTINGS_VERSION, Source
+from kl_trt._engine.job import build_engine
+from kl_trt._engine.plugins import Plugins, load_plugins
+from kl_trt._engine.store import building, cache_folder, read_checked, target_name, write_checked
 from kl_trt._runtime import api_of, log_of
-from kl_trt._store import building, cache_folder, read_checked, target_name, write_checked
+from kl_trt._shapes.profile import Profile
 
 BACKEND = "tensorrt"
 

@@ -9,16 +9,16 @@ import onnx_ir as ir
 
 from kl_core import GRAPH, Domain, Manifest
 from kl_trt._api import V2, Api
-from kl_trt._edit import Editor, all_values, is_used
-from kl_trt._int64 import require_small_integers
-from kl_trt._launches import drop_scratch, present_launches
-from kl_trt._opset17 import lower_to_opset_17
-from kl_trt._products import present_products
-from kl_trt._profile import Tensor
-from kl_trt._rewrites import rewrite_operators
-from kl_trt._sizes import shape_of
-from kl_trt._types import require_graph_types
-from kl_trt._uint8 import widen_uint8
+from kl_trt._passes.edit import Editor, all_values, is_used
+from kl_trt._passes.int64 import require_small_integers
+from kl_trt._passes.launches import drop_scratch, present_launches
+from kl_trt._passes.opset17 import lower_to_opset_17
+from kl_trt._passes.products import present_products
+from kl_trt._passes.rewrites import rewrite_operators
+from kl_trt._passes.types import require_graph_types
+from kl_trt._passes.uint8 import widen_uint8
+from kl_trt._shapes.profile import Tensor
+from kl_trt._shapes.sizes import shape_of
 
 
 @dataclass(frozen=True)

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from kl_core import BuildError, Gpu, get_gpu, logger
-from kl_trt._builder import Source, serialized_engine
-from kl_trt._child import Crash, NoChild, in_child
-from kl_trt._profile import Profile
+from kl_trt._engine.builder import Source, serialized_engine
+from kl_trt._engine.child import Crash, NoChild, in_child
+from kl_trt._engine.store import timings_file
 from kl_trt._runtime import import_runtime
-from kl_trt._store import timings_file
+from kl_trt._shapes.profile import Profile
 
 _PROGRESS_SECONDS = 15
 

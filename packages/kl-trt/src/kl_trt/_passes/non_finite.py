@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from kl_trt._edit import Editor, constant_of, operand
+from kl_trt._passes.edit import Editor, constant_of, operand
 
 _BOOL, _FLOAT = ir.DataType.BOOL, ir.DataType.FLOAT
 _FLOATS = (_FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)

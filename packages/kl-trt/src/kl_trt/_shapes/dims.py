@@ -6,7 +6,7 @@ import contextlib
 
 from kl_core import Expr, ExpressionError, KernelSpec
 from kl_trt._api import Api, Refusal
-from kl_trt._bounds import upper_bound
+from kl_trt._shapes.bounds import upper_bound
 
 MAX_TERMS = 1024
 

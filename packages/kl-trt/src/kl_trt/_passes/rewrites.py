@@ -8,8 +8,8 @@ import numpy as np
 import onnx_ir as ir
 
 from kl_trt._api import V3, Api
-from kl_trt._edit import Editor, attribute, constant_of, is_used, operand, optional
-from kl_trt._non_finite import keep_infinities, keep_nans
+from kl_trt._passes.edit import Editor, attribute, constant_of, is_used, operand, optional
+from kl_trt._passes.non_finite import keep_infinities, keep_nans
 
 _SUMS = ("ReduceSum", "ReduceMean", "ReduceProd", "ReduceL1", "ReduceL2", "ReduceSumSquare", "CumSum")
 _HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)

@@ -9,11 +9,11 @@ from typing import Any
 
 from kl_core import GRAPH, BuildError, Manifest, shape_at
 from kl_trt._api import V3
-from kl_trt._plugins import load_plugins
-from kl_trt._precision import keep_precision
-from kl_trt._profile import Profile
+from kl_trt._engine.plugins import load_plugins
+from kl_trt._engine.precision import keep_precision
+from kl_trt._engine.store import read_checked, write_checked
 from kl_trt._runtime import api_of, log_of
-from kl_trt._store import read_checked, write_checked
+from kl_trt._shapes.profile import Profile
 
 SETTINGS_VERSION = 2
 """Part of a cached engine's key. It goes up whenever the builder is set up differently."""

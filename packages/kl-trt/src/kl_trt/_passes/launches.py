@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from kl_core import ONNX_DOMAIN, Buffer, KernelSpec, Manifest
 from kl_trt._api import BRIDGED, HALVES_MARK, PLUGIN_VERSION, V3, Api
-from kl_trt._edit import Editor, operand
+from kl_trt._passes.edit import Editor, operand
 
 
 def drop_scratch(editor: Editor, manifest: Manifest) -> None:

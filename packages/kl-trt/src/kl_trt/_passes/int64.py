@@ -13,10 +13,10 @@ import onnx_ir as ir
 
 from kl_core import Domain, ExpressionError
 from kl_trt._api import V2
-from kl_trt._bounds import upper_bound
-from kl_trt._edit import attribute, constant_of, operand
-from kl_trt._sizes import shape_of
-from kl_trt._types import describe, refusal
+from kl_trt._passes.edit import attribute, constant_of, operand
+from kl_trt._passes.types import describe, refusal
+from kl_trt._shapes.bounds import upper_bound
+from kl_trt._shapes.sizes import shape_of
 
 _INT64, _LARGEST = ir.DataType.INT64, 2**31 - 1
 

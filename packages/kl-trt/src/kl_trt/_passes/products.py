@@ -6,10 +6,10 @@ import onnx_ir as ir
 
 from kl_core import ONNX_DOMAIN, Domain, Expr
 from kl_trt._api import V2
-from kl_trt._bounds import upper_bound
-from kl_trt._edit import Editor, attribute, operand, optional
-from kl_trt._launches import label_plugin
-from kl_trt._sizes import shape_of
+from kl_trt._passes.edit import Editor, attribute, operand, optional
+from kl_trt._passes.launches import label_plugin
+from kl_trt._shapes.bounds import upper_bound
+from kl_trt._shapes.sizes import shape_of
 
 _OP_TYPE = "KernelLensProduct"
 

@@ -1,0 +1,1 @@
+"""Builds, stores and finds engines."""

@@ -1,0 +1,1 @@
+"""Rewrites a bundle's graph into one that TensorRT parses."""

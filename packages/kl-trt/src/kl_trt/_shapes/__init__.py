@@ -1,0 +1,1 @@
+"""Sizes and their ranges, as TensorRT takes them."""
