@@ -17,7 +17,7 @@ from trt_testing.graphs import attributes_of, evaluate, setting, stored_graph, w
 from trt_testing.plugin_host import Host, PluginFailure
 
 import kl_trt
-from kernel_lens._reference import attach_driver
+from kernel_lens._reference.driver import attach_driver
 from kl_codegen import find_compiler
 from kl_core import ONNX_DOMAIN, get_gpu
 

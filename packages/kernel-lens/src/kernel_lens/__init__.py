@@ -1,11 +1,11 @@
 """Compiles a PyTorch module with Triton kernels into an ONNX graph and native plugins."""
 
-from kernel_lens._compare import Check
 from kernel_lens._compile import compile
 from kernel_lens._compiled import CompiledModel, load
 from kernel_lens._kernels import Kernel
 from kernel_lens._profiler import Profile, Profiler
-from kernel_lens._verify import Verification
+from kernel_lens._verify.compare import Check
+from kernel_lens._verify.verification import Verification
 from kl_core import (
     BackendError,
     Bound,

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from kernel_lens._backends import choose_backends
 from kernel_lens._compiled import CompiledModel
-from kernel_lens._validate import validate_bundle
+from kernel_lens._verify.validate import validate_bundle
 from kl_core import (
     BuildRequest,
     Bundle,

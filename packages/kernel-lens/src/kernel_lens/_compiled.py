@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from kernel_lens._kernels import Kernel, host_source
 from kernel_lens._profiler import Profiler
-from kernel_lens._verify import Verification, verify
+from kernel_lens._verify.verification import Verification, verify
 from kl_core import LoadedModel, Tuning, UsageError, open_bundle
 
 if TYPE_CHECKING:

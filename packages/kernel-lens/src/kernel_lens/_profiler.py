@@ -13,9 +13,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kernel_lens._compare import format_sizes
-from kernel_lens._observer import Event, observing
-from kernel_lens._verify import device_for
+from kernel_lens._verify.compare import format_sizes
+from kernel_lens._verify.observer import Event, observing
+from kernel_lens._verify.verification import device_for
 from kl_core import Bundle, HostRunner, LoadedModel, Runner, UsageError, logger
 
 if TYPE_CHECKING:

@@ -13,7 +13,7 @@ import typer
 import kernel_lens
 from kernel_lens._cli.factory import call_factory
 from kernel_lens._cli.output import Json, Model, print_json, print_table, progress, reporting, say, verdict
-from kernel_lens._compare import format_sizes
+from kernel_lens._verify.compare import format_sizes
 from kl_core import UsageError
 
 _FACTORY = "module:function or file.py:function. It returns (module, inputs), or a dict of compile's arguments."

@@ -5,10 +5,8 @@ from __future__ import annotations
 import importlib.util
 from collections.abc import Sequence
 
-from kernel_lens._reference_driver import ReferenceDriver, attach_driver
+from kernel_lens._reference.driver import ReferenceDriver, attach_driver
 from kl_core import GRAPH, BackendRecord, BuildRequest, Bundle, Finding, HostRunner, Runner, Shape, Step
-
-__all__ = ["ReferenceBackend", "attach_driver"]
 
 
 class ReferenceBackend:

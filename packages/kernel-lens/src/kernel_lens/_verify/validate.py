@@ -9,9 +9,9 @@ import itertools
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kernel_lens._compare import compare
-from kernel_lens._points import largest_tensor, neighbours
-from kernel_lens._verify import Verification
+from kernel_lens._verify.compare import compare
+from kernel_lens._verify.points import largest_tensor, neighbours
+from kernel_lens._verify.verification import Verification
 from kl_core import BackendError, Bundle, HostRunner, LoadedModel, Runner, cache_dir, find_gpu, get_backend, logger
 
 if TYPE_CHECKING:

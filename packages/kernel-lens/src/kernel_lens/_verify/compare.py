@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
-from kernel_lens._observer import Event, observing
+from kernel_lens._verify.observer import Event, observing
 from kl_core import InputError, RunError, Runner, UsageError, is_out_of_memory
 
 if TYPE_CHECKING:

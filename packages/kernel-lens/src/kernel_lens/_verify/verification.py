@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kernel_lens._compare import Check, compare, format_sizes
-from kernel_lens._points import across_range, largest_tensor
+from kernel_lens._verify.compare import Check, compare, format_sizes
+from kernel_lens._verify.points import across_range, largest_tensor
 from kl_core import (
     BackendError,
     Bundle,
