@@ -3,20 +3,23 @@
 import argparse
 import itertools
 import json
-import multiprocessing
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import report
 import torch
 import triton
 import worker
+from model_worker import MODELS
+from model_worker import SYSTEMS as MODEL_SYSTEMS
+from processes import Processes
+from real_models import run_models
 from systems import CORPUS, ROOT, SYSTEMS, WORKLOADS
 
 ROUNDS = 3
@@ -39,6 +42,8 @@ def parse():
     parser = argparse.ArgumentParser(description=__doc__)
     names, extras = [system.__name__ for system in SYSTEMS], ["compile", "rotation", "start", "memory"]
     parser.add_argument("--out", type=Path, default=ROOT / "build" / "bench")
+    parser.add_argument("--models", nargs="*", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--model-systems", nargs="*", choices=MODEL_SYSTEMS, default=list(MODEL_SYSTEMS))
     parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--systems", nargs="*", choices=names, default=names)
     parser.add_argument("--extras", nargs="*", choices=extras, default=extras)
@@ -50,23 +55,11 @@ class Bench:
     """All compiling happens side by side. Then one process at a time is timed, while the rest sleep."""
 
     def __init__(self, options, folder):
-        self.options, self.folder, self.pools, self.config = options, folder, {}, None
+        self.options, self.folder, self.processes, self.config = options, folder, Processes(folder), None
+        self.ask, self.ask_once = self.processes.ask, self.processes.ask_once
         self.systems = [system for system in SYSTEMS if system.__name__ in options.systems]
         self.engines = [name for name in options.workloads if name in CORPUS and options.tensorrt_python]
-        self.results = {"us": {name: {} for name in options.workloads}, "prepare_s": {}}
-
-    def ask(self, process, function, *arguments):
-        """The process's name is that of its cache's folder, in which AOTInductor takes no space."""
-        if process not in self.pools:
-            cache, spawn = str(self.folder / process), multiprocessing.get_context("spawn")
-            self.pools[process] = ProcessPoolExecutor(1, spawn, worker.start, (cache,))
-        return self.pools[process].submit(function, *arguments)
-
-    def ask_once(self, process, function, *arguments):
-        """The process then ends, which gives its GPU memory back."""
-        future = self.ask(process, function, *arguments)
-        self.pools.pop(process).shutdown(wait=False)
-        return future
+        self.results = {"us": {name: {} for name in options.workloads}, "prepare_s": {}, "models": {}}
 
     def ask_system(self, system, name, function, *arguments):
         group = [name in names for names in GROUPS].index(True) if system.__name__ in SLOW_COMPILERS else 0
@@ -92,6 +85,9 @@ class Bench:
         begun, code = time.perf_counter(), f"{FIRST_RESULT[label]}; import os; os._exit(0)"
         self.script(sys.executable, "-c", code, self.folder / "onnx-decoder_1x16").check_returncode()
         return time.perf_counter() - begun
+
+    def models(self):
+        run_models(self.processes, self.options.models, self.options.model_systems, self.results["models"])
 
     def tune(self):
         """The matmul is tuned once, on an idle GPU, and every system gets that config."""
@@ -171,15 +167,15 @@ def main():
         }
         extras = [extra for extra in options.extras if extra != "compile"]
         try:
-            for step in ("tune", "prepare", "latency", "tensorrt", *extras):
+            small = ("tune", "prepare", "latency", "tensorrt", *extras) if options.workloads else ()
+            for step in ("models", *small):
                 begun = time.perf_counter()
                 getattr(bench, step)()
                 print(f"{step}: {time.perf_counter() - begun:.0f} s", flush=True)
         finally:
             (options.out / "results.json").write_text(json.dumps(bench.results, indent=1) + "\n")
             print(report.tables(bench.results), flush=True)
-            for pool in bench.pools.values():
-                pool.shutdown(wait=False, cancel_futures=True)
+            bench.processes.close()
     report.chart(bench.results, options.out / "chart.svg")
 
 

@@ -81,11 +81,11 @@ def one_core():
         os.sched_setaffinity(0, cores)
 
 
-def medians_us(in_turn):
+def medians_us(in_turn, count=CALLS):
     """The first calls of a process that has slept are slow, until the CPU and the GPU are up to speed."""
     times, first = [[] for _ in in_turn], time.perf_counter() + WARM_UP_SECONDS * len(in_turn)
     with one_core():
-        while len(times[0]) < CALLS or time.perf_counter() < first + WARM_UP_SECONDS:
+        while len(times[0]) < count or time.perf_counter() < first + WARM_UP_SECONDS:
             counts = time.perf_counter() > first
             for call, taken in zip(in_turn, times, strict=True):
                 begun = time.perf_counter()
@@ -95,8 +95,8 @@ def medians_us(in_turn):
     return [statistics.median(taken) * 1e6 for taken in times]
 
 
-def measure(name):
-    return {label: medians_us([call])[0] for label, call in calls.get(name, {}).items()}
+def measure(name, count=CALLS):
+    return {label: medians_us([call], count)[0] for label, call in calls.get(name, {}).items()}
 
 
 def decoder(layers=8):

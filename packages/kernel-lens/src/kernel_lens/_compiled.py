@@ -23,8 +23,13 @@ class CompiledModel(LoadedModel):
         """One for each launch, in the order of the module's code."""
         return [Kernel(self.bundle, launch) for launch in self.bundle.manifest.launches]
 
+    @property
+    def generated_kernels(self) -> list[Kernel]:
+        """One for each launch that the optimiser made of PyTorch's operators, in the order in which they run."""
+        return [Kernel(self.bundle, launch) for launch in self.bundle.manifest.generated]
+
     def get_kernel_source(self, form: Literal["triton", "ttir", "ptx"] = "triton") -> str:
-        """That of every kernel, each once."""
+        """That of each of the user's kernels, once."""
         return "\n\n".join(dict.fromkeys(kernel.get_kernel_source(form) for kernel in self.kernels))
 
     def get_host_source(self, backend: str | None = None) -> str:

@@ -50,12 +50,20 @@ class Kernel:
 
     @property
     def number(self) -> int:
-        """Its position among the launches of the module's code. One whose results nothing uses leaves a gap."""
+        """Its position among the launches of the module's code. One whose results nothing uses leaves a gap.
+
+        Generated launches are numbered on from there.
+        """
         return self.launch.number
 
     @property
     def origin(self) -> str:
         return self.launch.origin
+
+    @property
+    def lines(self) -> list[str]:
+        """The lines of the model that it comes from. A generated kernel may have several."""
+        return list(self.launch.lines or [self.origin])
 
     @property
     def variants(self) -> tuple[Variant, ...]:
@@ -122,7 +130,7 @@ class Kernel:
 
     def to_dict(self) -> dict[str, Any]:
         """All but the sources, as JSON data."""
-        plain = ("number", "name", "origin", "is_dynamic", "grid", "out_idx", "registers", "shared_bytes")
+        plain = ("number", "name", "origin", "lines", "is_dynamic", "grid", "out_idx", "registers", "shared_bytes")
         return {name: getattr(self, name) for name in plain} | {
             "node": self.launch.node,
             "params": [dict(vars(param)) for param in self.params],

@@ -8,7 +8,7 @@ import json
 import os
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -28,7 +28,7 @@ _OBSERVED_RUNS = 5
 
 @dataclass(frozen=True)
 class LaunchTime:
-    """`start_ms` counts from the first launch of the run."""
+    """`start_ms` counts from the first launch of the run. A generated kernel has the `lines` it comes from."""
 
     number: int
     kernel: str
@@ -36,13 +36,14 @@ class LaunchTime:
     variant: int
     start_ms: float
     duration_ms: float
+    lines: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class Profile:
     """Latencies are medians of whole calls, each followed by a wait for the device.
 
-    `launches` come from a run that is not replayed, timed on the device.
+    The user's `launches` and the `generated_launches` come from a run that is not replayed, timed on the device.
     """
 
     name: str
@@ -51,6 +52,7 @@ class Profile:
     latency_ms: float
     eager_ms: float | None
     launches: tuple[LaunchTime, ...]
+    generated_launches: tuple[LaunchTime, ...] = ()
 
     @property
     def speedup(self) -> float | None:
@@ -58,19 +60,22 @@ class Profile:
 
     @property
     def kernels(self) -> dict[str, float]:
-        """The milliseconds of all launches of each kernel, the slowest first."""
-        totals: dict[str, float] = {}
-        for launch in self.launches:
-            totals[launch.kernel] = totals.get(launch.kernel, 0) + launch.duration_ms
-        return dict(sorted(totals.items(), key=lambda item: -item[1]))
+        """The milliseconds of all launches of each of the user's kernels, the slowest first."""
+        return _totals(self.launches)
+
+    @property
+    def generated(self) -> dict[str, float]:
+        """The same for the generated kernels."""
+        return _totals(self.generated_launches)
 
     def save_trace(self, path: str | os.PathLike[str]) -> Path:
         """Write the launches in the Trace Event format, which Perfetto opens."""
         title = f"{self.name} on {self.backend} at {format_sizes(self.sizes)}"
         events: list[dict[str, Any]] = [{"ph": "M", "pid": 1, "name": "process_name", "args": {"name": title}}]
-        for launch in self.launches:
+        for launch in sorted(self.launches + self.generated_launches, key=lambda launch: launch.start_ms):
             times = {"ts": 1000 * launch.start_ms, "dur": 1000 * launch.duration_ms}
             details = {"launch": launch.number, "origin": launch.origin, "variant": launch.variant}
+            details |= {"lines": list(launch.lines)} if launch.lines else {}
             events.append({"ph": "X", "pid": 1, "tid": 1, "name": launch.kernel, **times, "args": details})
         try:
             Path(path).write_text(json.dumps({"traceEvents": events}))
@@ -79,12 +84,25 @@ class Profile:
         return Path(path)
 
     def to_dict(self) -> dict[str, Any]:
-        return dataclasses.asdict(self) | {"speedup": self.speedup, "kernels": self.kernels}
+        return dataclasses.asdict(self) | {
+            "speedup": self.speedup,
+            "kernels": self.kernels,
+            "generated": self.generated,
+        }
 
     def __str__(self) -> str:
         beside = "" if self.eager_ms is None else f", eager {self.eager_ms:.4g} ms ({self.speedup:.2f}x)"
         lines = [f"{self.name} on {self.backend} at {format_sizes(self.sizes)}: {self.latency_ms:.4g} ms{beside}"]
-        return "\n".join(lines + [f"  {total:10.4g} ms  {kernel}" for kernel, total in self.kernels.items()])
+        lines += [f"  {total:10.4g} ms  {kernel}" for kernel, total in self.kernels.items()]
+        places = {launch.kernel: launch.origin for launch in self.generated_launches}
+        return "\n".join(lines + [f"  {total:10.4g} ms  {k}, from {places[k]}" for k, total in self.generated.items()])
+
+
+def _totals(launches: Iterable[LaunchTime]) -> dict[str, float]:
+    totals: dict[str, float] = {}
+    for launch in launches:
+        totals[launch.kernel] = totals.get(launch.kernel, 0) + launch.duration_ms
+    return dict(sorted(totals.items(), key=lambda item: -item[1]))
 
 
 class Profiler:
@@ -122,7 +140,8 @@ class Profiler:
                     theirs = latency(call)
             except Rejected as error:
                 raise UsageError(str(error), "Pass the compiled module, and inputs that it accepts.") from error
-        return Profile(manifest.name, backend, point, ours, theirs, launches)
+        users, generated = (tuple(one for one in launches if bool(one.lines) == kind) for kind in (False, True))
+        return Profile(manifest.name, backend, point, ours, theirs, users, generated)
 
     def do_bench(self, sizes: Mapping[str, int] | None = None, repeats: int | None = None) -> float:
         """The compiled model's latency, in milliseconds."""
@@ -170,6 +189,7 @@ def _time_launches(runner: Runner, arguments: Any, clock: Clock, on_gpu: bool) -
                         event.variant,
                         clock.milliseconds(marks[0][1], before),
                         clock.milliseconds(before, after),
+                        event.launch.lines,
                     )
                     for (event, before), (_, after) in zip(marks[::2], marks[1::2], strict=False)
                 )

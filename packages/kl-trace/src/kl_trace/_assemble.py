@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import itertools
-import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,8 +13,8 @@ import torch
 from kl_core import (
     Buffer,
     Domain,
-    Expr,
     KernelSpec,
+    Launch,
     Signature,
     SizeSource,
     TensorInfo,
@@ -27,9 +26,12 @@ from kl_trace._capture.branches import Coverage
 from kl_trace._capture.tracer import Tracer
 from kl_trace._example import dtype_name
 from kl_trace._ir.call import Pointer
-from kl_trace._kernels.launch_group import Family
+from kl_trace._ir.tape import Tape
+from kl_trace._kernels.launch_group import LaunchGroup
+from kl_trace._kernels.pdl import overlap_is_on
 from kl_trace._onnx.builder import Builder
 from kl_trace._onnx.dag import Node, Value
+from kl_trace._onnx.faithful import ON_THE_CPU
 from kl_trace._onnx.finish import choose_outputs, may_share, users_of
 from kl_trace._onnx.lower import LAUNCH, Lowered, Operand, dims_of, lower
 from kl_trace._onnx.onnx_file import raw_bytes, write_graph
@@ -37,33 +39,36 @@ from kl_trace._onnx.onnx_file import raw_bytes, write_graph
 
 @dataclass(frozen=True)
 class Assembled:
-    """`launches` maps the position of a launch on the tape to its node's name and its spec. Dead ones are left out."""
+    """`launches` maps the id of each launch in the graph to its record and its spec."""
 
     signature: Signature
-    launches: dict[int, tuple[str, KernelSpec]]
+    launches: dict[int, tuple[Launch, KernelSpec]]
     state_tensors: list[torch.Tensor]
 
 
-def assemble(tracer: Tracer, coverage: Coverage, families: Sequence[Family], folder: Path) -> Assembled:
+class OnTheCpu(TraceError):
+    """The graph has an operator that ONNX Runtime would run on the CPU."""
+
+
+def assemble(
+    tracer: Tracer, coverage: Coverage, tape: Tape, groups: Mapping[int, LaunchGroup], folder: Path, *, gpu_only: bool
+) -> Assembled:
+    """`groups` are by the launches' ids. With `gpu_only`, it raises `OnTheCpu` before it writes anything."""
     path, declaration, example = coverage.paths[0], tracer.declaration, tracer.example
-
-    def holds(test: Expr) -> bool:
-        if not coverage.samples.always(test, coverage.mask):
-            return False
-        if not coverage.samples.exhaustive:
-            coverage.require(test, g.origin)
-        return True
-
-    g = Builder(tracer.symbols, holds)
-    lowered = lower(g, path, declaration, [family.written for family in families])
+    g: Builder = Builder(tracer.symbols, lambda test: coverage.holds(test, g.origin))
+    lowered = lower(g, tape, declaration)
     outputs = choose_outputs(g, lowered)
     if not outputs:
         raise TraceError("The model returns no new tensor and changes none.", "Return what it computes.")
     nodes = g.needed(outputs)
+    for node in (node for node in nodes if gpu_only and node.op in ON_THE_CPU):
+        raise OnTheCpu(
+            f"The code at {node.origin} needs {node.op}, which would run on the CPU.", "Let it be generated."
+        )
     users = users_of(nodes)
     domain = Domain(declaration.symbols, tuple(coverage.conditions))
     names = _Names()
-    storages = [path.tape.storages[storage] for storage in lowered.inputs]
+    storages = [tape.storages[storage] for storage in lowered.inputs]
     count, first_update = len(example.tensors), len(lowered.results)
     inputs = [
         TensorInfo(names(s.label), s.label, dtype_name(s.dtype), declaration.exprs(at) if at < count else dims_of(g, v))
@@ -83,13 +88,13 @@ def assemble(tracer: Tracer, coverage: Coverage, families: Sequence[Family], fol
         *(declaration.example, tuple(inputs[count:]), tuple(updates), domain, declaration.sources),
     )
     files: dict[str, bytes] = {}
-    launches = _finish_launches(tracer, g, lowered, nodes, families, signature, files)
+    launches = _finish_launches(tracer, g, lowered, nodes, groups, signature, files)
     write_graph(
         folder,
         nodes,
         {value: info.name for value, info in zip(lowered.inputs.values(), inputs, strict=True)},
         {value: info.name for value, info in zip(outputs, signature.graph_outputs, strict=True)},
-        {node: launches[ordinal][0] for node, (ordinal, _) in lowered.launches.items() if ordinal in launches},
+        {node: launches[event.id][0].node for node, (event, _) in lowered.launches.items() if event.id in launches},
         g.expr,
     )
     states = [storage.data for storage in storages if storage.data is not None]
@@ -119,27 +124,28 @@ def _finish_launches(
     g: Builder,
     lowered: Lowered,
     nodes: Sequence[Node],
-    families: Sequence[Family],
+    groups: Mapping[int, LaunchGroup],
     signature: Signature,
     files: dict[str, bytes],
-) -> dict[int, tuple[str, KernelSpec]]:
+) -> dict[int, tuple[Launch, KernelSpec]]:
     """Give each launch's node its spec, and the operands and the scratch that the spec adds."""
     live = {node: lowered.launches[node] for node in nodes if node.op == LAUNCH}
-    if os.environ.get("KERNEL_LENS_PDL") != "0":
-        tracer.compiler.prepare_overlap(b for node in _back_to_back(nodes) for _, b in families[live[node][0]].members)
+    if overlap_is_on():
+        tracer.compiler.prepare_overlap(b for node in _back_to_back(nodes) for _, b in groups[live[node][0].id].members)
     launches, specs = {}, {}
-    for node, (ordinal, operands) in live.items():
-        family = families[ordinal]
-        buffers = _buffers(g, node, operands, family)
+    for node, (event, operands) in live.items():
+        group = groups[event.id]
+        buffers = _buffers(g, node, operands, group)
         sources = [_source(node, buffers, source, signature, lowered) for source in signature.sources]
-        key = (id(family), tuple(buffers))
+        key = (id(group), tuple(buffers))
         if key not in specs:
-            specs[key] = family.spec(tracer.compiler, buffers, signature.domain, sources, files)
+            specs[key] = group.spec(tracer.compiler, buffers, signature.domain, sources, files)
         spec = specs[key]
         node.op = spec.op_type
         if spec.scratch is not None:
             node.outputs.append(Value(torch.uint8, None, node))
-        launches[ordinal] = (f"{spec.op_type.rpartition('_')[0]}.launch{ordinal}", spec)
+        name = f"{spec.op_type.rpartition('_')[0]}.launch{event.id}"
+        launches[event.id] = (Launch(name, spec.op_type, event.origin, lines=event.lines), spec)
     return dict(sorted(launches.items()))
 
 
@@ -153,9 +159,9 @@ def _is_size(node: Node) -> bool:
     return node.op != LAUNCH and all(v.dtype == torch.int64 and len(v.shape or ()) <= 1 for v in node.outputs)
 
 
-def _buffers(g: Builder, node: Node, operands: Sequence[Operand], family: Family) -> list[Buffer]:
+def _buffers(g: Builder, node: Node, operands: Sequence[Operand], group: LaunchGroup) -> list[Buffer]:
     names: dict[int | None, str] = {}
-    for leaf in family.members[0][1].leaves:
+    for leaf in (leaf for _, binding in group.members for leaf in binding.leaves):
         if isinstance(pointer := getattr(leaf.value, "base", leaf.value), Pointer):
             names.setdefault(pointer.buffer, leaf.name)
     buffers, reads = [], 0
@@ -164,7 +170,7 @@ def _buffers(g: Builder, node: Node, operands: Sequence[Operand], family: Family
         assert value is not None
         writes = None if operand.after is None else node.outputs.index(operand.after)
         position = None if operand.before is None else reads
-        buffers.append(Buffer(names[at], dtype_name(value.dtype), dims_of(g, value), position, writes))
+        buffers.append(Buffer(names.get(at, "unused"), dtype_name(value.dtype), dims_of(g, value), position, writes))
         reads += operand.before is not None
     return buffers
 

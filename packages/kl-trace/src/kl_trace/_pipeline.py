@@ -2,29 +2,34 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path as Folder
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import triton
 
-from kl_core import FALSE, TRUE, Expr, KernelLensError, Launch, Manifest, Tuning, fold, logger
-from kl_trace._assemble import assemble
+from kl_core import Manifest, TraceError, UsageError, logger
+from kl_trace._assemble import Assembled, assemble
 from kl_trace._capture.aliasing import require_real_copies
-from kl_trace._capture.autotune import Tuned, exposed_constants, has_choices, key_size, more_points, nearer_to, tune
-from kl_trace._capture.branches import Coverage, explore, first_trace
-from kl_trace._capture.tracer import Failed, Path, Tracer
+from kl_trace._capture.autotune import exposed_constants
+from kl_trace._capture.tracer import Tracer
 from kl_trace._compat.patches import WORLD
 from kl_trace._example import Example
-from kl_trace._ir.call import Call
+from kl_trace._generate.target import Target
+from kl_trace._generate.tuning import Tuner
+from kl_trace._ir.tape import Operation, writes
 from kl_trace._kernels.archs import choose_archs
 from kl_trace._kernels.compiler import Compiler, triton_settings
-from kl_trace._kernels.launch_group import ExampleUnusable, Family
-from kl_trace._kernels.variants import TooManyVariants
+from kl_trace._kernels.pdl import overlap_is_on
+from kl_trace._launches import Plan, compile_launches, plan_launches
+from kl_trace._passes.generate import Generator, schedule
+from kl_trace._passes.order import run_passes
 from kl_trace._sizes.declare import declare
 from kl_trace._verify.replay_check import check_launches
+from kl_trace._verify.retrace import weights_digest
 
 DYNAMIC_MAX = 4096
 
@@ -53,40 +58,102 @@ def trace(
     dynamic_max: int = DYNAMIC_MAX,
     arch: str | Sequence[str] | None = None,
     validate: bool = True,
+    optimize: bool | Literal["auto"] = "auto",
 ) -> Traced:
     """Write the graph, its weights, the states and the kernels into `folder`."""
+    if not (isinstance(optimize, bool) or (isinstance(optimize, str) and optimize == "auto")):
+        raise UsageError(f"optimize={optimize!r} is unknown.", 'Use "auto", True or False.')
     example = Example(module, inputs, kwargs)
     declaration = declare(module, example, dynamic_shapes, dynamic_max)
     archs = choose_archs(arch, example.device)
     card = torch.cuda.get_device_properties(example.device) if example.device.type == "cuda" else None
     on_target = card is not None and 10 * card.major + card.minor in [one.number for one in archs]
-    tracer = Tracer(example, declaration, Compiler(archs))
+    tracer = Tracer(example, declaration, Compiler(archs), generates=bool(optimize))
     with WORLD, triton_settings(), torch.inference_mode(False), torch.no_grad():
-        coverage, families, tunings = _plan(tracer, on_target)
-        require_real_copies(coverage, [family.written for family in families], tracer.symbols.expr)
-        coverage.report()
-        logger.info("Building the graph")
-        made = assemble(tracer, coverage, families, folder)
+        plan = plan_launches(tracer, on_target)
+        path = plan.coverage.paths[0]
+        made = None
+        if optimize == "auto" and not path.tape.launches:
+            made = _plain_graph(tracer, plan, Tracer(example, declaration, tracer.compiler, generates=False), folder)
+        made = made or _build(tracer, plan, folder, on_target=on_target)
+        ours = {at: launch for at, (launch, _) in made.launches.items() if at not in plan.groups}
         if validate and on_target:
-            specs = {ordinal: spec for ordinal, (_, spec) in made.launches.items()}
+            specs = {at: spec for at, (_, spec) in made.launches.items() if at not in ours}
             with torch.cuda.device(example.device):
-                check_launches(tracer, coverage.paths[0], specs, folder, exposed_constants(coverage.paths[0]))
-    places = coverage.paths[0].tape.launches
+                check_launches(tracer, path, specs, folder, exposed_constants(path))
+        weights = {"weights": weights_digest(path.tape)} if ours else {}
     device = f"{card.name}, {card.multi_processor_count} SMs" if card else f"{archs[0].name}, {archs[0].processors} SMs"
     manifest = Manifest(
         name=name,
         signature=made.signature,
         kernels=tuple({spec.op_type: spec for _, spec in made.launches.values()}.values()),
         launches=tuple(
-            Launch(node, spec.op_type, places[at].origin, tuple(tunings[at]))
-            for at, (node, spec) in made.launches.items()
+            replace(launch, tunings=tuple(plan.tunings[at]))
+            for at, (launch, _) in made.launches.items()
+            if at not in ours
         ),
+        generated=tuple(ours.values()),
         archs=tuple(one.name for one in archs),
         matmul_tf32=_uses_tf32(torch.backends.cuda.matmul, torch.backends.cuda.matmul),
-        conv_tf32=_uses_tf32(torch.backends.cudnn, torch.backends.cudnn.conv),  # type: ignore[attr-defined]
-        producer={"torch": str(torch.__version__), "triton": triton.__version__, "device": device},
+        conv_tf32=_conv_tf32(),
+        producer={"torch": str(torch.__version__), "triton": triton.__version__, "device": device, **weights},
     )
     return Traced(manifest, example, made.state_tensors, on_target)
+
+
+def _build(tracer: Tracer, plan: Plan, folder: Folder, *, on_target: bool, gpu_only: bool = False) -> Assembled:
+    coverage, tape = plan.coverage, plan.coverage.paths[0].tape
+    by_kernels = {storage for launch in tape.launches for storage in writes(launch)}
+    for storage in coverage.paths[0].frozen.keys() & (tape.states() | by_kernels):
+        raise coverage.paths[0].frozen[storage]
+    require_real_copies(coverage, tracer.symbols.expr)
+    generator = None
+    if tracer.generates:
+        logger.info("Generating kernels")
+        target = _target(tracer, plan)
+        generator = Generator(target, Tuner(target, tracer.compiler, timed=on_target), len(plan.groups))
+    tape = run_passes(tape, generator)
+    generated = compile_launches(tracer.compiler, coverage, [one for one in tape.launches if one.id not in plan.groups])
+    logger.info("Building the graph")
+    made = assemble(tracer, coverage, tape, plan.groups | generated, folder, gpu_only=gpu_only)
+    coverage.report()
+    return made
+
+
+def _plain_graph(tracer: Tracer, plan: Plan, plain: Tracer, folder: Folder) -> Assembled | None:
+    """A model that launches nothing needs no plugin, if the runtime's own operators serve it."""
+    try:
+        made = _build(plain, plan_launches(plain, on_target=False), folder, on_target=False, gpu_only=True)
+    except TraceError as error:
+        logger.info("%s So the model gets generated kernels.", error.cause)
+        return None
+    if logger.isEnabledFor(logging.INFO):
+        tape = plan.coverage.paths[0].tape
+        logger.info(
+            "The model launches no kernel, so it keeps a plain graph that needs no plugin. "
+            "optimize=True would run its %d operators as %d kernels.",
+            sum(isinstance(event, Operation) for event in tape.events),
+            len(schedule(run_passes(tape, None), _target(tracer, plan)).items),
+        )
+    return made
+
+
+def _target(tracer: Tracer, plan: Plan) -> Target:
+    coverage, archs, device = plan.coverage, tracer.compiler.archs, tracer.example.device
+    return Target(
+        archs=archs,
+        device=device,
+        samples=coverage.samples,
+        supported=coverage.mask,
+        expr=tracer.symbols.expr,
+        holds=lambda test: coverage.holds(test, "a generated kernel"),
+        overlap=overlap_is_on() and all(arch.number >= 90 for arch in archs),
+        conv_tf32=device.type == "cuda" and _conv_tf32(),
+    )
+
+
+def _conv_tf32() -> bool:
+    return _uses_tf32(torch.backends.cudnn, torch.backends.cudnn.conv)  # type: ignore[attr-defined]
 
 
 def _uses_tf32(old_settings: Any, new_settings: Any) -> bool:
@@ -94,91 +161,3 @@ def _uses_tf32(old_settings: Any, new_settings: Any) -> bool:
         return bool(old_settings.allow_tf32)
     except RuntimeError:  # PyTorch refuses the old question once the new setting is in use.
         return bool(new_settings.fp32_precision == "tf32")
-
-
-def _plan(tracer: Tracer, on_target: bool) -> tuple[Coverage, list[Family], list[list[Tuning]]]:
-    """Trace, tune and compile, again if that shows a size or a config to be impossible."""
-    while True:
-        logger.info("Tracing the model")
-        path = first_trace(tracer, {})
-        tuned = Tuned(path.point)
-        if has_choices(path) and on_target:
-            logger.info("Tuning at the example")
-            tuned = tune(tracer, path, path.point)
-            path = first_trace(tracer, tuned.configs)
-        coverage = explore(tracer, path, tuned.configs)
-        elsewhere = _tune_elsewhere(tracer, coverage) if on_target else []
-        families, tunings = _families(coverage, tuned, elsewhere)
-        try:
-            _compile(tracer.compiler, coverage, list({id(family): family for family in families}.values()))
-        except TooManyVariants as error:
-            if error.symbol not in tracer.declaration.automatic:
-                raise
-            logger.warning("%s So %s stays fixed.", error.cause, error.symbol)
-            tracer.declaration = tracer.declaration.without(error.symbol)
-        except ExampleUnusable as failure:
-            choice = next((choice for choice in failure.call.choices if choice.candidates > 1), None)
-            if choice is None:
-                raise failure.error from failure.error.__cause__
-            logger.info("%s Trying the next config.", failure.error.cause)
-            tracer.rejected.append(choice.config)
-        else:
-            if has_choices(path) and not on_target:
-                logger.warning("With no target GPU to time them on, autotuned kernels take their first valid config.")
-            return coverage, families, tunings
-
-
-def _tune_elsewhere(tracer: Tracer, coverage: Coverage) -> list[tuple[Tuned, Path]]:
-    first, found = coverage.paths[0], []
-    for point in more_points(first, coverage.samples, coverage.mask):
-        logger.info("Tuning at %s", point)
-        try:
-            tuned = tune(tracer, first, point)
-            path = tracer.trace(point, tuned.configs)
-        except (Failed, KernelLensError) as error:
-            logger.warning("Tuning at %s failed, so the example's configs serve there: %s", point, error)
-            continue
-        if path.makes_graph_of(first):
-            found.append((tuned, path))
-    return found
-
-
-def _families(
-    coverage: Coverage, tuned: Tuned, elsewhere: list[tuple[Tuned, Path]]
-) -> tuple[list[Family], list[list[Tuning]]]:
-    """One family for each launch. Launches that are alike share theirs."""
-    first, samples = coverage.paths[0], coverage.samples
-    regions = [(coverage.region(path), path.tape.launches) for path in reversed(coverage.paths)]
-    others = [
-        (other, fold("and", [samples.residue(guard.holds, coverage.mask) for guard in path.guards]), path.tape.launches)
-        for other, path in elsewhere
-    ]
-    shared: dict[Any, Family] = {}
-    families, tunings = [], []
-    for at, launch in enumerate(first.tape.launches):
-        cases: list[tuple[Expr, Call]] = []
-        tunings.append(tuned.records(launch.call))
-        for other, valid, launches in others if (size := key_size(launch.call)) is not None else ():
-            assert size is not None
-            tunings[-1] += other.records(launches[at].call)
-            if launches[at].call.key != launch.call.key:
-                cases.append((fold("and", [valid, nearer_to(size, other.point, first.point)]), launches[at].call))
-        alike: dict[str, tuple[list[Expr], Call]] = {}
-        for region, launches in regions:
-            where, _ = alike.pop(launches[at].call.key, ([], None))
-            alike[launches[at].call.key] = ([*where, region], launches[at].call)
-        cases += [(fold("or", where) if len(alike) > 1 else TRUE, call) for where, call in alike.values()]
-        cases = [(where, call) for where, call in cases if where != FALSE]
-        key = tuple((where, call.key) for where, call in cases)
-        families.append(shared.setdefault(key, Family(launch.origin, cases)))
-    return families, tunings
-
-
-def _compile(compiler: Compiler, coverage: Coverage, families: list[Family]) -> None:
-    for family in families:
-        family.choose(compiler, coverage.samples, coverage.mask)
-    compiler.compile(binding for family in families for _, binding in family.members)
-    mask = coverage.mask
-    for family in families:
-        for needed, reason in family.settle(compiler, coverage.samples, mask):
-            coverage.require(needed, f"{family.origin} ({reason})")

@@ -27,6 +27,13 @@ _COLUMNS = {
         "registers": "Registers",
         "shared_bytes": "Shared",
     },
+    "generated": {
+        "number": "Launch",
+        "name": "Generated kernel",
+        "lines": "From",
+        "grid": "Grid",
+        "variants": "Variants",
+    },
     "params": {"name": "Parameter", "role": "Role", "type": "Type", "value": "Value or offset", "shape": "Buffer"},
     "symbols": {"name": "Size", "low": "From", "high": "To", "read_from": "Read from"},
     "variants": {
@@ -75,7 +82,7 @@ def inspect(
 
 
 def _find(compiled: CompiledModel, number: int) -> Kernel:
-    for kernel in compiled.kernels:
+    for kernel in (*compiled.kernels, *compiled.generated_kernels):
         if kernel.number == number:
             return kernel
     raise UsageError(f"{compiled.name!r} has no launch {number}.", "Leave out --launch to list them.")
@@ -116,11 +123,14 @@ def summary(compiled: CompiledModel) -> dict[str, Any]:
         "sizes": [dict(vars(size)) | {"example": signature.example[size.name]} for size in signature.domain.symbols],
         "conditions": [{"holds": str(c.holds), "origin": c.origin} for c in signature.domain.conditions],
         "launches": [kernel.to_dict() for kernel in compiled.kernels],
+        "generated": [kernel.to_dict() for kernel in compiled.generated_kernels],
     }
 
 
 def _print_records(records: list[dict[str, Any]], columns: dict[str, str]) -> None:
     def cell(value: Any) -> Any:
+        if isinstance(value, list):
+            return ", ".join(value)
         if isinstance(value, dict):
             return ", ".join(f"{key}={item}" for key, item in value.items())
         return f"{value:.4g}" if isinstance(value, float) else "" if value is None else value
@@ -135,11 +145,11 @@ def _print_model(model: dict[str, Any]) -> None:
     say(f"{format_bytes(model['bytes'])} in {model['path']}")
     for table in ("tensors", "sizes", "conditions"):
         _print_records(model[table], _COLUMNS[table])
-    launches = [launch | {"variants": len(launch["variants"])} for launch in model["launches"]]
-    _print_records(launches, _COLUMNS["launches"])
+    for table in ("launches", "generated"):
+        _print_records([launch | {"variants": len(launch["variants"])} for launch in model[table]], _COLUMNS[table])
 
 
 def _print_launch(launch: dict[str, Any]) -> None:
-    say(f"Launch {launch['number']}: {launch['name']} at {launch['origin']}")
+    say(f"Launch {launch['number']}: {launch['name']} at {', '.join(launch['lines'])}")
     for table in ("params", "symbols", "variants", "tunings"):
         _print_records(launch[table], _COLUMNS[table])

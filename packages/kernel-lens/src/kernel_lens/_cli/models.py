@@ -32,6 +32,10 @@ def compile(
     dynamic_max: Annotated[int | None, typer.Option(help="The bound of axes that have none.")] = None,
     plugin_api: Annotated[str | None, typer.Option(help="TensorRT's plugin interface: auto, v2 or v3.")] = None,
     no_validate: Annotated[bool, typer.Option("--no-validate", help="Skip the comparison with PyTorch.")] = False,
+    optimize: Annotated[
+        bool | None,
+        typer.Option(help="Generate kernels for PyTorch's operators. By default, if the model launches any."),
+    ] = None,
     out: Annotated[Path | None, typer.Option("--out", "-o", help="Also export the bundle to this folder.")] = None,
     as_json: Json = False,
 ) -> None:
@@ -43,6 +47,7 @@ def compile(
         "dynamic_shapes": dynamic or None,
         "dynamic_max": dynamic_max,
         "plugin_api": plugin_api,
+        "optimize": optimize,
         "validate": False if no_validate else None,
     }
     with reporting(as_json), progress(f"Calling {factory}"):
@@ -120,6 +125,11 @@ def bench(
     say()
     counts = [launch.kernel for launch in profile.launches].count
     print_table(("Kernel", "Launches", "Total ms"), [(k, counts(k), f"{ms:.4g}") for k, ms in profile.kernels.items()])
+    if generated := profile.generated_launches:
+        say()
+        counts, places = [launch.kernel for launch in generated].count, {one.kernel: one.origin for one in generated}
+        rows = [(k, places[k], counts(k), f"{ms:.4g}") for k, ms in profile.generated.items()]
+        print_table(("Generated kernel", "From", "Launches", "Total ms"), rows)
 
 
 def _parse_size(text: str) -> tuple[str, int]:

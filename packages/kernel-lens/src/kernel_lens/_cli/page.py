@@ -21,7 +21,7 @@ def render(compiled: CompiledModel, summary: dict[str, Any], columns: dict[str, 
     rows = outline(compiled.bundle)
     lanes = _lanes([row.sources for row in rows])
     points = [(_LANE * (lane + 1), _ROW * at + _ROW // 2) for at, lane in enumerate(lanes)]
-    kernels = compiled.kernels
+    kernels = compiled.kernels + compiled.generated_kernels
     shown = list({kernel.variant.binary.digest: kernel for kernel in kernels}.values())
     host_sources = {}
     for backend in compiled.backends:
@@ -38,7 +38,7 @@ def render(compiled: CompiledModel, summary: dict[str, Any], columns: dict[str, 
         width=_LANE * (max(lanes, default=0) + 2),
         row_height=_ROW,
         numbers={kernel.launch.node: kernel.number for kernel in kernels},
-        launches=list(zip(summary["launches"], kernels, strict=True)),
+        launches=list(zip(summary["launches"] + summary["generated"], kernels, strict=True)),
         shown=shown,
         host_sources=host_sources,
     )

@@ -8,17 +8,20 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 from kernel_lens._verify.observer import Event, observing
-from kl_core import InputError, RunError, Runner, UsageError, is_out_of_memory
+from kl_core import Bundle, InputError, KernelLensError, Launch, RunError, Runner, UsageError, is_out_of_memory
 
 if TYPE_CHECKING:
     from kl_trace import Eager
+
+_NAMED = 3
 
 
 @dataclass(frozen=True)
 class Check:
     """One backend at one set of sizes. `detail` says what differs, or why nothing was compared.
 
-    `launch` is the number of the first launch that differs, if one does.
+    `launch` is the number of the first launch that differs, if one does. For a bundle with generated kernels,
+    `stage` says where a difference arose: in the "trace" of the module, or in the "optimiser" after it.
     """
 
     backend: str
@@ -26,6 +29,7 @@ class Check:
     status: Literal["agrees", "differs", "skipped"]
     detail: str = ""
     launch: int | None = None
+    stage: Literal["trace", "optimiser"] | None = None
 
     @property
     def where(self) -> str:
@@ -80,8 +84,12 @@ class _Case:
                     raise
                 return Check(name, self._sizes, "differs", f"The module runs, and the bundle does not. {error.cause}")
             if (problem := self._first_problem(values)) is not None:
-                launch, cause = self._blame(runner) if turn == 0 else (None, "Its first run agreed, and a replay not.")
-                return Check(name, self._sizes, "differs", f"{problem} {cause}".rstrip(), launch)
+                if turn:
+                    return Check(name, self._sizes, "differs", f"{problem} Its first run agreed, and a replay not.")
+                launch, cause, suspects = self._blame(runner)
+                stage, verdict = self._stage(runner.bundle, suspects)
+                detail = " ".join(filter(None, [problem, cause, verdict]))
+                return Check(name, self._sizes, "differs", detail, launch, stage)
         outputs = [key for key, value in self._expected.values.items() if key.startswith("output") and value.numel()]
         if outputs and not any(map(self._expected.is_defined, outputs)):
             return Check(name, self._sizes, "skipped", "The module returns only NaN or uninitialised values.")
@@ -102,14 +110,46 @@ class _Case:
                 return f"In {key}, {difference}."
         return None
 
-    def _blame(self, runner: Runner) -> tuple[int | None, str]:
-        """Both run again, and what each launch reads and writes is compared."""
+    def _stage(self, bundle: Bundle, suspects: Sequence[Launch]) -> tuple[Literal["trace", "optimiser"] | None, str]:
+        """The module is traced again, and PyTorch runs that tape as it is. `suspects` are generated launches."""
+        from kl_trace import Rejected
+
+        if not suspects:
+            return None, ""
+        try:
+            if (retraced := self._eager.retraced(self._tensors, self._sizes)) is None:
+                return None, "This module has other weights than the one that was compiled."
+        except (KernelLensError, Rejected) as error:
+            return None, f"It cannot be traced again, to test the optimiser apart: {error}"
+        if self._first_problem(retraced) is not None:
+            return (
+                "trace",
+                "The trace differs from the module before it is optimised, so no generated kernel is at fault.",
+            )
+        lines = list(dict.fromkeys(line for launch in suspects for line in launch.lines))
+        named = ", ".join(
+            f"{bundle.manifest.kernel(one.op_type).name!r} (launch {one.number})" for one in suspects[:_NAMED]
+        )
+        more = [" and more" * (len(some) > _NAMED) for some in (suspects, lines)]
+        return "optimiser", (
+            f"The trace agrees with the module, so the optimiser is at fault. Its kernels there are {named}{more[0]}, "
+            f"from {', '.join(lines[:_NAMED])}{more[1]}. optimize=False does without them."
+        )
+
+    def _blame(self, runner: Runner) -> tuple[int | None, str, list[Launch]]:
+        """Both run again, and what each of the user's launches reads and writes is compared.
+
+        It also gives the generated launches that may have caused the difference, the nearest first.
+        """
         from kl_trace import Expected, Snapshots
 
         manifest = runner.bundle.manifest
         ours = Snapshots(manifest, self._sizes)
 
+        order: list[Launch] = []
+
         def watch(event: Event) -> None:
+            order.extend([event.launch] * event.after)
             ours.from_plugin(event.launch.number, event.after, event.lengths, event.read)
 
         def run_eager(disturbance: Any) -> Any:
@@ -120,7 +160,8 @@ class _Case:
         with observing(runner, watch, on_gpu=not self._eager.interpreted):
             self._run(runner)
         if not ours.values:
-            return None, "This backend does not show its launches." if manifest.launches else ""
+            unseen = "This backend does not show its launches." if manifest.launches else ""
+            return None, unseen, list(reversed(manifest.generated))
         expected, launches = Expected(run_eager), {launch.number: launch for launch in manifest.launches}
         for moment in sorted(ours.values):
             launch = launches[moment.launch]
@@ -128,8 +169,13 @@ class _Case:
             first = f"The first launch that differs is launch {launch.number}, of {spec.name!r} at {launch.origin}:"
             buffer = spec.buffers[moment.buffer].name
             if not any(other[:2] == moment[:2] for other in expected.values) and moment.after:
-                return launch.number, f"{first} the module makes no launch like it."
+                return launch.number, f"{first} the module makes no launch like it.", []
             if moment in expected.values and (difference := expected.difference(moment, ours.values[moment])):
                 cause = "it writes other values to" if moment.after else "the graph before it gives it other values for"
-                return launch.number, f"{first} {cause} {buffer} ({difference})."
-        return None, "No launch differs, so the cause is in the operators after them."
+                earlier = [] if moment.after else [one for one in order[: order.index(launch)] if one.lines]
+                return launch.number, f"{first} {cause} {buffer} ({difference}).", earlier[::-1]
+        return (
+            None,
+            "No launch differs, so the cause is in the operators after them.",
+            list(reversed(manifest.generated)),
+        )

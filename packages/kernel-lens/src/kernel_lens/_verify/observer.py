@@ -89,7 +89,7 @@ def _loaded_plugins() -> list[ctypes.CDLL]:
 def observing(runner: Runner, watch: Callable[[Event], None], *, on_gpu: bool) -> Iterator[None]:
     """`runner` must have run before, so that its library is loaded. One that has no such library shows nothing."""
     manifest = runner.bundle.manifest
-    known = {one.node.encode(): (one, len(manifest.kernel(one.op_type).buffers)) for one in manifest.launches}
+    known = {one.node.encode(): (one, len(manifest.kernel(one.op_type).buffers)) for one in manifest.all_launches}
     failures: list[BaseException] = []
 
     def handle(raw: _Event) -> None:

@@ -13,7 +13,7 @@ from kl_core._spec import serde
 from kl_core._spec.kernel import Binary, KernelSpec, arch_number
 from kl_core._spec.signature import Signature
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_MANIFEST_BYTES = 64 << 20
 BLOCK_BYTES = 64 << 20
 
@@ -36,16 +36,23 @@ class Tuning:
 
 @dataclass(frozen=True)
 class Launch:
-    """The graph node `node`, of the op `op_type`, which the user's code launches at `origin`."""
+    """The graph node `node`, of the op `op_type`, which the user's code launches at `origin`.
+
+    A generated kernel has all the `lines` of the user's code whose operators it runs.
+    """
 
     node: str
     op_type: str
     origin: str
     tunings: tuple[Tuning, ...] = ()
+    lines: tuple[str, ...] = ()
 
     @property
     def number(self) -> int:
-        """Its position among all launches of the module's code, which ends its node's name. -1 if it does not."""
+        """Its position among all launches of the module's code, which ends its node's name. -1 if it does not.
+
+        Generated launches are numbered on from there.
+        """
         found = re.search(r"\.launch(\d{1,9})$", self.node, re.ASCII)
         return int(found[1]) if found else -1
 
@@ -75,8 +82,9 @@ class BackendRecord:
 
 @dataclass(frozen=True)
 class Manifest:
-    """`launches` are in the order of the model's code. `producer` names the tools and the device
-    that the trace assumed. `matmul_tf32` and `conv_tf32` are PyTorch's settings during the trace.
+    """`launches` are the user's, in the order of the model's code, and `generated` are those of the optimiser.
+    `producer` names the tools and the device that the trace assumed.
+    `matmul_tf32` and `conv_tf32` are PyTorch's settings during the trace.
 
     `integers` has, by graph name, the least and the greatest value of each integer input of the
     example, and whether it was an ascending vector, as offsets are. Generated inputs keep to that.
@@ -93,6 +101,7 @@ class Manifest:
     backends: dict[str, BackendRecord] = field(default_factory=dict)
     files: dict[str, FileRecord] = field(default_factory=dict)
     integers: dict[str, tuple[int, int, bool]] = field(default_factory=dict)
+    generated: tuple[Launch, ...] = ()
 
     def __post_init__(self) -> None:
         for arch in self.archs:
@@ -104,8 +113,12 @@ class Manifest:
         for name, (low, high, _) in self.integers.items():
             if low > high:
                 raise ValueError(f"the values {low}..{high} of {name!r} are no range")
-        for op_type in {launch.op_type for launch in self.launches} - {k.op_type for k in self.kernels}:
+        for op_type in {launch.op_type for launch in self.all_launches} - {k.op_type for k in self.kernels}:
             raise ValueError(f"the op {op_type!r} has no kernel spec")
+
+    @property
+    def all_launches(self) -> tuple[Launch, ...]:
+        return self.launches + self.generated
 
     def kernel(self, op_type: str) -> KernelSpec:
         return next(kernel for kernel in self.kernels if kernel.op_type == op_type)

@@ -12,7 +12,7 @@ from kl_core import Expr, TraceError, fold
 from kl_trace._capture.branches import Coverage
 from kl_trace._capture.tracer import Path
 from kl_trace._ir.call import Descriptor, Pointer
-from kl_trace._ir.tape import Copy, KernelLaunch, Operation, Ref, Write, leaves
+from kl_trace._ir.tape import Copy, KernelLaunch, Operation, Ref, Write, leaves, writes
 from kl_trace._sizes.symbols import product
 
 _REMEDY = "Use clone() for a copy, or change the original tensor."
@@ -22,10 +22,10 @@ Use = tuple[int, Ref | Expr]
 """A storage, and a view of it or the byte at which a kernel's pointer starts."""
 
 
-def require_real_copies(coverage: Coverage, written: Sequence[set[int]], expr: ToExpr) -> None:
-    """Leave out the sizes at which it shows. `written` has, for each launch, the storages that it may write."""
+def require_real_copies(coverage: Coverage, expr: ToExpr) -> None:
+    """Leave out the sizes at which the model could tell the graph's copy from eager's view."""
     path = coverage.paths[0]
-    steps = list(_steps(path, written)) if path.tape.copies else []
+    steps = list(_steps(path)) if path.tape.copies else []
     for copy in path.tape.copies:
         overlaps = sorted((_overlap(copy.source, part, expr) for part in _exposed(copy, steps)), key=str)
         if not overlaps:
@@ -40,16 +40,15 @@ def require_real_copies(coverage: Coverage, written: Sequence[set[int]], expr: T
         coverage.require(holds, f"{copy.origin} (it copies only at some sizes, unlike clone())")
 
 
-def _steps(path: Path, written: Sequence[set[int]]) -> Iterator[tuple[list[Use], list[Use]]]:
+def _steps(path: Path) -> Iterator[tuple[list[Use], list[Use]]]:
     """What each event changes and what it reads, and then the same for returning."""
-    launches = iter(written)
     for event in path.tape.events:
         if isinstance(event, Write):
             yield [(event.target.storage, event.target)], [(event.source.storage, event.source)]
         elif isinstance(event, Operation):
             yield [], [(ref.storage, ref) for ref in leaves((event.args, event.kwargs), Ref)]
         else:
-            changed = {event.storages[at] for at in next(launches)}
+            changed = set(writes(event))
             uses = _pointers(event)
             yield [use for use in uses if use[0] in changed], uses
     returned: list[Use] = [(storage, Expr.of(0)) for storage in path.returns.positions("input")]

@@ -7,7 +7,7 @@ its launches become variants. Anywhere else, the range is narrowed.
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ import numpy as np
 from kl_core import TRUE, Condition, Expr, fold, logger
 from kl_trace._capture.host_math import NeedsPlainSizes
 from kl_trace._capture.tracer import Failed, Path, Tracer
+from kl_trace._ir.tape import KernelLaunch
 from kl_trace._sizes.declare import Declaration
 from kl_trace._sizes.points import Array, Samples
 from kl_trace._sizes.shape_env import Guard
@@ -87,6 +88,14 @@ class Coverage:
                 self.conditions.append(Condition(holds, origin))
             self.mask = self.mask & self.samples.where(holds)
 
+    def holds(self, test: Expr, origin: str) -> bool:
+        """Whether it is true at all sizes. If only samples say so, the plugin will make sure."""
+        if not self.samples.always(test, self.mask):
+            return False
+        if not self.samples.exhaustive:
+            self.require(test, origin)
+        return True
+
     def report(self) -> None:
         """Say where the range that holds is smaller than the declared one."""
         mask = self.possible
@@ -119,6 +128,9 @@ def explore(tracer: Tracer, first: Path, configs: Mapping[tuple[Any, int], Any])
         try:
             path = tracer.trace(point, configs)
             guards, matches = path.guards, path.makes_graph_of(first, _pinned(tracer, path))
+            if not matches and len(paths) == 1 and path.makes_graph_of(first, _pinned(tracer, first)):
+                paths[0] = first = _with_graph_of(first, path)
+                matches = True
         except Failed as failure:
             guards, matches = failure.guards, False
         except NeedsPlainSizes:
@@ -139,6 +151,13 @@ def explore(tracer: Tracer, first: Path, configs: Mapping[tuple[Any, int], Any])
         if not samples.exhaustive or outside.any():
             coverage.require(either, culprit.origin)
     return coverage
+
+
+def _with_graph_of(special: Path, general: Path) -> Path:
+    """The example took a branch such as `batch == 1`, where the general graph does the same. Its launches stay."""
+    calls = (launch.call for launch in special.tape.launches)
+    events = [replace(e, call=next(calls)) if isinstance(e, KernelLaunch) else e for e in general.tape.events]
+    return replace(general, point=special.point, guards=special.guards, tape=replace(general.tape, events=events))
 
 
 def _pinned(tracer: Tracer, path: Path) -> dict[Any, int]:

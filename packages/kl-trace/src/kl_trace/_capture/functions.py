@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
+from kl_trace._capture.attention import attend
 from kl_trace._capture.no_gpu import kept_on_cpu, pretended_answer
 from kl_trace._capture.recorder import Recorder, keeping_sizes_symbolic, real_tensors
 from kl_trace._capture.size_arguments import holds_sizes, select_by_sizes, tensor_of_sizes
-from kl_trace._compat.patches import Patches
 from kl_trace._ir.tape import map_leaves
 from kl_trace._origin import refusal
-from kl_trace._sizes.shape_env import SizeEnv
 
 _ON_HOST = ("tolist", "numpy", "__array__")
 
@@ -86,17 +84,9 @@ class Functions(TorchFunctionMode):
                 return tensor_of_sizes(
                     args[1], kwargs.get("dtype") or args[0].dtype, kwargs.get("device") or args[0].device
                 )
-            return (_cast_attention if name == "scaled_dot_product_attention" else func)(*args, **kwargs)
-
-
-def patch_attention(patches: Patches, env: SizeEnv) -> None:
-    """For calls that never reach `Functions`: from PyTorch's own layers, or with a test on a size as a flag."""
-
-    def attend(original: Any, *args: Any, **kwargs: Any) -> Any:
-        args, kwargs = map_leaves((args, kwargs), torch.SymBool, bool)
-        return (_cast_attention if env.operators else original)(*args, **kwargs)
-
-    patches.wrap(torch.nn.functional, "scaled_dot_product_attention", attend)
+            if name == "scaled_dot_product_attention":
+                return attend(recorder, *args, **kwargs)
+            return func(*args, **kwargs)
 
 
 def _python_kernel(func: Any, args: Any, kwargs: Any) -> Callable[..., Any] | None:
@@ -114,51 +104,3 @@ def _python_kernel(func: Any, args: Any, kwargs: Any) -> Callable[..., Any] | No
         if f"{func._name.replace('::', '/')}/{key}" in torch.library._impls:
             return lambda *a, **k: func._op_dk(getattr(torch._C.DispatchKey, key), *a, **k)
     return None
-
-
-def _cast_attention(*args: Any, **kwargs: Any) -> torch.Tensor:
-    """Autocast narrows the operands of attention, and none of the steps inside."""
-    device = (args[0] if args else kwargs["query"]).device.type
-    if torch.is_autocast_enabled(device):
-        narrow = torch.get_autocast_dtype(device)
-        args, kwargs = map_leaves(
-            (args, kwargs), torch.Tensor, lambda t: t if t.dtype in (torch.bool, torch.float64) else t.to(narrow)
-        )
-    with torch._C._DisableAutocast():
-        return _attention(*args, **kwargs)
-
-
-def _attention(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    attn_mask: torch.Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    scale: Any = None,
-    enable_gqa: bool = False,
-) -> torch.Tensor:
-    """Attention in plain operators. PyTorch would pick a fused kernel by device and size."""
-    if dropout_p:
-        raise refusal("applies dropout in attention", "Call eval() on the model.")
-    wide = torch.promote_types(query.dtype, torch.float32)
-    q, k, v = (tensor.to(wide) for tensor in (query, key, value))
-    if enable_gqa:
-        k, v = (
-            t.unsqueeze(-3).expand(*t.shape[:-2], q.shape[-3] // t.shape[-3], -1, -1).flatten(-4, -3) for t in (k, v)
-        )
-    scores = (q * (1 / math.sqrt(q.shape[-1]) if scale is None else scale)) @ k.transpose(-1, -2)
-    if is_causal:
-        rows, columns = (torch.arange(size, device=q.device) for size in scores.shape[-2:])
-        scores = torch.where(columns <= rows[:, None], scores, -math.inf)
-    if attn_mask is not None:
-        scores = torch.where(attn_mask, scores, -math.inf) if attn_mask.dtype == torch.bool else scores + attn_mask
-    weights = scores.softmax(-1)
-    if attn_mask is not None:
-        # A row that may see nothing gives zeros. Layers share their mask, so they share this too.
-        allowed = attn_mask if attn_mask.dtype == torch.bool else attn_mask != -math.inf
-        weights = torch.where(allowed.to(wide).sum(-1, keepdim=True) > 0, weights, 0.0)
-    result = (weights @ v).to(query.dtype)
-    # The fused kernels give the result the query's order in memory, and models count on it.
-    heads_inside = query.ndim == 4 and query.stride(1) < query.stride(2)
-    return result.transpose(1, 2).contiguous().transpose(1, 2) if heads_inside else result

@@ -6,6 +6,7 @@ import collections
 import dataclasses
 import functools
 import inspect
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -81,6 +82,7 @@ class Launches:
     ) -> None:
         self._recorder, self._compiler, self._configs, self._rejected = recorder, compiler, configs, rejected
         self._choices: list[Choice] = []
+        self._ids = itertools.count()
         self.counts: collections.Counter[Any] = collections.Counter()
 
     def install(self, patches: Patches) -> None:
@@ -156,7 +158,7 @@ class Launches:
         x, y, z = (self._integer(extent) for extent in (*extents, 1, 1)[:3])
         call = Call(kernel, arguments, options, (x, y, z), tuple(self._choices))
         if not warmup:
-            self._recorder.tape.events.append(KernelLaunch(call, tuple(storages), origin()))
+            self._recorder.tape.events.append(KernelLaunch(call, tuple(storages), origin(), next(self._ids)))
         constants = {p.name: given[p.name] for p in kernel.params if p.is_constexpr}
         settings = {**{name: kwargs[name] for name in options}, **constants}
         return _Handle(kernel, settings, functools.partial(self._compile_now, call, origin()))

@@ -8,8 +8,7 @@ import torch
 
 from kl_trace._capture.python_state import Change, Snapshot
 from kl_trace._capture.recorder import Recorder, real_tensors
-from kl_trace._ir.tape import KernelLaunch, Operation, Ref, Storage, Tape, Write, reads
-from kl_trace._sizes.symbols import product
+from kl_trace._ir.tape import KernelLaunch, Operation, Ref, Tape, Write, new_tensor, reads
 
 Results = list[tuple[str, Ref]]
 
@@ -80,8 +79,6 @@ def _share_what_changes(tape: Tape, moves: Sequence[tuple[Ref, Ref]]) -> bool:
 
 
 def _copy(tape: Tape, ref: Ref, origin: str) -> Ref:
-    strides = tuple(product(ref.sizes[axis + 1 :]) for axis in range(len(ref.sizes)))
-    copy = Ref(len(tape.storages), ref.dtype, ref.sizes, strides, 0)
-    tape.storages.append(Storage("computed", ref.dtype, ref.sizes))
+    copy = new_tensor(tape.storages, ref.dtype, ref.sizes)
     tape.events.append(Operation(torch.ops.aten.clone.default, (ref,), {}, (copy,), origin))
     return copy

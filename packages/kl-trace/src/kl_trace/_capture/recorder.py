@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,9 +14,24 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from kl_trace._capture.decompositions import REWRITES
 from kl_trace._example import dtype_name
+from kl_trace._generate.rules import has_rule, prefers_decomposition
 from kl_trace._ir.constants import Constants
-from kl_trace._ir.tape import Copy, KernelLaunch, Operation, Ref, Scalar, Storage, Tape, Write, leaves, map_leaves
+from kl_trace._ir.tape import (
+    Copy,
+    KernelLaunch,
+    Operation,
+    Ref,
+    Scalar,
+    Storage,
+    Tape,
+    Write,
+    leaves,
+    map_leaves,
+    named_arguments,
+)
+from kl_trace._onnx.aten import can_lower
 from kl_trace._origin import origin, refusal
+from kl_trace._passes.batch_norms import uses_running_statistics
 from kl_trace._sizes.shape_env import SizeEnv, data_dependent, dense_order
 from kl_trace._sizes.symbols import SYMBOLIC, size_of
 
@@ -46,15 +61,20 @@ def keeping_sizes_symbolic() -> Any:
 
 
 class Recorder(TorchDispatchMode):
-    """`can_lower` says which operators the graph takes; others are decomposed. `names` label constants."""
+    """Records the operators that the graph or the generator takes, and decomposes the others.
 
-    def __init__(self, env: SizeEnv, can_lower: Callable[[Any], bool], names: Mapping[int, str]) -> None:
+    `generate_for` is the oldest compute capability that kernels may be generated for, or None if none may.
+    `names` label constants.
+    """
+
+    def __init__(self, env: SizeEnv, generate_for: int | None, names: Mapping[int, str]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.env, self.tape = env, Tape()
         self.fake_mode = FakeTensorMode(shape_env=env, allow_non_fake_inputs=True)
         self.read_by_host: dict[int, str] = {}
         self.fakes: list[weakref.ref[torch.Tensor]] = []
-        self._can_lower, self._names = can_lower, names
+        self.generate_for, self._names = generate_for, names
+        self._decomposing: list[Any] = []
         self._storages: dict[int, tuple[int, Any]] = {}
         self._twins: dict[int, torch.Tensor] = {}
 
@@ -132,7 +152,16 @@ class Recorder(TorchDispatchMode):
             with self, keeping_sizes_symbolic():
                 if (result := REWRITES[func](*args, **kwargs)) is not NotImplemented:
                     return result
-        return self._record(func, args, kwargs) if self._can_lower(func) else self._decompose(func, args, kwargs)
+        if self.generate_for is not None:
+            if has_rule(func) or uses_running_statistics(func, named_arguments(func, args, kwargs)):
+                return self._record(func, args, kwargs)
+            if prefers_decomposition(func) and (result := self._decompose(func, args, kwargs)) is not NotImplemented:
+                return result
+        if can_lower(func):
+            return self._record(func, args, kwargs)
+        if (result := self._decompose(func, args, kwargs)) is NotImplemented:
+            raise refusal(f"calls {self.env.operators[0]}, and {func} has no ONNX form", _REWRITE)
+        return result
 
     def _squeeze(self, tensor: torch.Tensor, dim: int | list[int] | None = None) -> torch.Tensor:
         """Only for the axes that it names does it matter whether they have a size of 1."""
@@ -144,14 +173,27 @@ class Recorder(TorchDispatchMode):
             return aten.as_strided.default(tensor, sizes, strides, tensor.storage_offset())  # type: ignore[no-any-return]
 
     def _decompose(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """The results of PyTorch's decomposition, laid out as the operator's own, or `NotImplemented`."""
         from torch._decomp import decomposition_table
 
-        func(*args, **kwargs)  # An operator whose result's size depends on data says so here.
-        if func in decomposition_table:
-            with self:
-                if (result := decomposition_table[func](*args, **kwargs)) is not NotImplemented:
+        with keeping_sizes_symbolic():
+            expected = func(*args, **kwargs)  # An operator whose result's size depends on data says so here.
+        # A primitive names the ATen operator that it stands for, whose decomposition may be that primitive.
+        parts = decomposition_table.get(func) or getattr(func.overloadpacket, "impl_aten", None)
+        if parts is None or func in self._decomposing:
+            return NotImplemented
+        self._decomposing.append(func)
+        try:
+            with self, keeping_sizes_symbolic():
+                result = parts(*args, **kwargs)
+                if result is NotImplemented or not isinstance(expected, (torch.Tensor, tuple)):
                     return result
-        raise refusal(f"calls {self.env.operators[0]}, and {func} has no ONNX form", _REWRITE)
+                operands = {tensor.untyped_storage()._cdata for tensor in leaves((args, kwargs), torch.Tensor)}
+                if isinstance(expected, tuple):
+                    return tuple(_laid_out(*pair, operands) for pair in zip(result, expected, strict=True))
+                return _laid_out(result, expected, operands)
+        finally:
+            self._decomposing.pop()
 
     def _create(self, func: Any, args: Any, kwargs: dict[str, Any]) -> torch.Tensor:
         """These take only a shape from their arguments, so the tape need not mention those."""
@@ -160,7 +202,7 @@ class Recorder(TorchDispatchMode):
             self._adopt(tensor, "empty")
             return tensor  # type: ignore[no-any-return]
         value = _FILLS[packet] if packet in _FILLS else args[_FILLS_WITH_VALUE[packet]]
-        self._log(
+        self.log(
             aten.full.default, (list(tensor.shape), value), {"dtype": tensor.dtype, "device": tensor.device}, tensor
         )
         return tensor  # type: ignore[no-any-return]
@@ -168,10 +210,11 @@ class Recorder(TorchDispatchMode):
     def _record(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         with keeping_sizes_symbolic():
             result = func(*args, **kwargs)
-        self._log(func, args, kwargs, result)
+        self.log(func, args, kwargs, result)
         return result
 
-    def _log(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+    def log(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        """Put an operator on the tape. The storages of `result` are new to it."""
         args, kwargs = map_leaves((tuple(args), kwargs), (torch.Tensor, *SYMBOLIC), self._plain)
         results = result if isinstance(result, (tuple, list)) else (result,)
         outputs = tuple(self._adopt(item, "computed") if isinstance(item, torch.Tensor) else None for item in results)
@@ -249,6 +292,20 @@ class Recorder(TorchDispatchMode):
             with self.fake_mode:
                 typed = twin if twin.dtype == tensor.dtype else twin.view(-1).view(tensor.dtype)
                 return typed.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+def _laid_out(result: Any, expected: Any, operands: set[int]) -> Any:
+    """`result`, or a copy of it if its strides are not those of `expected`, or if it is an operand's memory."""
+    if not isinstance(result, torch.Tensor) or result.ndim != expected.ndim:
+        return result
+    axes = zip(expected.shape, result.stride(), expected.stride(), strict=True)
+    alike = all(size_of(size) == 1 or size_of(ours) == size_of(theirs) for size, ours, theirs in axes)
+    if alike and size_of(result.storage_offset()) == 0 and result.untyped_storage()._cdata not in operands:
+        return result
+    order = dense_order([size_of(size) for size in expected.shape], [size_of(step) for step in expected.stride()])
+    order = list(range(result.ndim)) if order is None else order
+    copy = result.permute(order).clone(memory_format=torch.contiguous_format)
+    return copy.permute([order.index(axis) for axis in range(result.ndim)])
 
 
 def _without_mutation(func: Any, changed: list[Any]) -> Any:

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from kl_core import Expr, KernelLensError, TraceError, Tree, logger
-from kl_trace._capture.functions import Functions, patch_attention
+from kl_trace._capture.attention import patch_attention
+from kl_trace._capture.functions import Functions
 from kl_trace._capture.host_math import patch_host_math
 from kl_trace._capture.intercept import Launches
 from kl_trace._capture.no_gpu import plain_cpu_kernels, pretend_gpu, refuse_cuda_autocast
@@ -22,7 +23,6 @@ from kl_trace._example import Example, tree_of
 from kl_trace._ir.fingerprint import fingerprints
 from kl_trace._ir.tape import KernelLaunch, Ref, Tape, reads
 from kl_trace._kernels.compiler import Compiler
-from kl_trace._onnx.aten import can_lower
 from kl_trace._origin import origin_of
 from kl_trace._sizes.declare import Declaration
 from kl_trace._sizes.shape_env import Guard, SizeEnv
@@ -90,14 +90,17 @@ def _compiles() -> bool:
 
 @dataclass
 class Tracer:
-    """`plain` has the sizes that the code needs as plain numbers, with the line that does.
+    """Runs `forward` on fake tensors and records a tape.
 
-    `rejected` has the autotune configs that turned out not to fit the GPU.
+    If it `generates`, the tape may hold operators that only the generator takes. `plain` has the sizes that the
+    code needs as plain numbers, with the line that does. `rejected` has the autotune configs that turned out
+    not to fit the GPU.
     """
 
     example: Example
     declaration: Declaration
     compiler: Compiler
+    generates: bool
     symbols: Symbols = field(default_factory=Symbols)
     plain: dict[str, str] = field(default_factory=dict)
     rejected: list[Any] = field(default_factory=list)
@@ -114,7 +117,8 @@ class Tracer:
                 names = {
                     t.untyped_storage()._cdata: n for n, t in reversed(snapshot.tensors) if t.layout == torch.strided
                 }
-                recorder = Recorder(env, can_lower, names)
+                oldest = min(arch.number for arch in self.compiler.archs)
+                recorder = Recorder(env, oldest if self.generates else None, names)
                 fakes = recorder.fakes
                 return self._trace(recorder, snapshot, configs)
         except KernelLensError as error:
@@ -145,7 +149,7 @@ class Tracer:
         }
         path = Path(
             env.point,
-            Tape(list(tape.storages), list(tape.events), list(tape.copies)),
+            Tape(list(tape.storages), list(tape.events), list(tape.copies), [ref for _, ref in results]),
             list(env.assumed.values()),
             returns,
             results,
@@ -173,7 +177,7 @@ class Tracer:
             if pretend:
                 refuse_cuda_autocast(patches)
             patch_host_math(patches, recorder.env)
-            patch_attention(patches, recorder.env)
+            patch_attention(patches, recorder)
             with recorder.fake_mode, recorder, Functions(recorder, snapshot.watch_callers, pretend=pretend):
                 returned = example.module(*args, **kwargs)
         results: dict[Ref, tuple[int, str]] = {}

@@ -36,9 +36,12 @@ TENSOR_MAP = struct.Struct("<Qi5Q5Q5I")
 _NARROW = {"bf16": ml_dtypes.bfloat16, "fp8e4nv": ml_dtypes.float8_e4m3fn, "fp8e5": ml_dtypes.float8_e5m2}
 _ANCHOR = types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core})
 _LIBDEVICES = (libdevice, cuda_libdevice)
-_SAME_IN_TORCH = "acos asin atan atan2 ceil cos cosh erf erfc exp exp2 expm1 floor log log10 log1p log2 pow rsqrt sin"
+_SAME_IN_TORCH = (
+    "acos acosh asin asinh atan atan2 atanh ceil copysign cos cosh erf erfc erfinv exp exp2 expm1 floor fmod hypot "
+    "lgamma log log10 log1p log2 nextafter pow rsqrt sin sinh sqrt tan tanh trunc"
+)
 _MATH: dict[str, Any] = {
-    **{name: getattr(torch, name) for name in (*_SAME_IN_TORCH.split(), "sinh", "sqrt", "tan", "tanh", "trunc")},
+    **{name: getattr(torch, name) for name in _SAME_IN_TORCH.split()},
     **{f"fast_{name}f": getattr(torch, name) for name in ("cos", "divide", "exp", "log", "log2", "pow", "sin")},
     "rint": torch.round,
 }
@@ -62,6 +65,8 @@ class InterpretedKernel:
             _patch_narrow_floats(patches, builder)
             for module, name in itertools.product(_LIBDEVICES, _MATH):
                 patches.set(module, name, functools.partial(_math, name))
+            for name in ("gdc_wait", "gdc_launch_dependents"):  # Launches here never overlap.
+                patches.set(tl.extra.cuda, name, lambda: None)
             patches.set(tl.tensor, "__index__", lambda tensor: int(tensor.handle.data.item()))  # For numpy 2.4.
             places = ctypes.cast(params, ctypes.POINTER(ctypes.c_uint64))
             arguments = {name: self._argument(name, entry, places) for name, entry in self._arguments.items()}
@@ -185,6 +190,18 @@ def _patch_narrow_floats(patches: Patches, builder: Any) -> None:
             return results.to(inputs[0].dtype)
         return tuple(result.to(tensor.dtype) for result, tensor in zip(results, inputs, strict=True))
 
+    def atomic(original: Any, op: Any, pointers: Any, values: Any, mask: Any, *order: Any) -> Any:
+        if values.dtype.scalar.name not in _NARROW or "ADD" not in str(op):
+            return original(op, pointers, values, mask, *order)
+        before = Handle(np.zeros_like(values.data), values.dtype)
+        for at in zip(*np.nonzero(mask.data), strict=True):
+            cell = ctypes.c_uint16.from_address(int(pointers.data[at]))
+            before.data[at] = cell.value
+            total = Handle(np.array([_widen(before).data[at] + _widen(values).data[at]]), tl.float32)
+            cell.value = int(_narrow(total, values.dtype.scalar).data[0])
+        return before
+
+    patches.wrap(builder, "create_atomic_rmw", atomic)
     plain_cast = builder.cast_impl
     for name in ("binary_op", "unary_op", "ternary_op", "create_dot", "create_fma"):
         patches.wrap(builder, name, arithmetic)

@@ -1,4 +1,4 @@
-"""Computes, with real tensors, the parts of a tape that do not depend on the inputs."""
+"""Computes the operators of a tape with real tensors."""
 
 from __future__ import annotations
 
@@ -10,6 +10,13 @@ import torch
 from kl_trace._ir.tape import Operation, Ref, Scalar, Tape, Write, leaves, map_leaves
 
 
+def view_of(memory: torch.Tensor, ref: Ref, number: Callable[[Any], Any]) -> torch.Tensor:
+    """`number` gives a size its value."""
+    sizes, strides = ([number(size) for size in part] for part in (ref.sizes, ref.strides))
+    blank = torch.empty(0, dtype=ref.dtype, device=memory.device)
+    return blank.set_(memory.untyped_storage(), number(ref.offset), sizes, strides)
+
+
 class Constants:
     """`memory` holds each storage whose contents are known. `number` gives a size its value."""
 
@@ -18,29 +25,31 @@ class Constants:
         self.memory = {index: s.data for index, s in enumerate(tape.storages) if s.data is not None}
 
     def view(self, ref: Ref) -> torch.Tensor:
-        memory = self.memory[ref.storage]
-        sizes, strides = ([self._number(size) for size in part] for part in (ref.sizes, ref.strides))
-        blank = torch.empty(0, dtype=ref.dtype, device=memory.device)
-        return blank.set_(memory.untyped_storage(), self._number(ref.offset), sizes, strides)
+        return view_of(self.memory[ref.storage], ref, self._number)
+
+    def allocate(self, index: int, device: torch.device) -> None:
+        storage = self._tape.storages[index]
+        shape = [self._number(size) for size in storage.shape]
+        self.memory[index] = torch.zeros(shape, dtype=storage.dtype, device=device)
 
     def apply(self, event: Operation | Write) -> None:
         """Everything that `event` reads is known, except that a target may be an untouched `empty`."""
         if isinstance(event, Write):
-            target, source = event.target.storage, self.view(event.source)
-            # Others may hold the old contents, and a constant's are the user's.
-            self.memory[target] = self.memory[target].clone() if target in self.memory else self._new(target, source)
-            self.view(event.target).copy_(source)
+            self._write(event.target, self.view(event.source))
             return
         args, kwargs = map_leaves((event.args, event.kwargs), (Ref, Scalar), self._real)
         with torch._C._DisableAutocast():  # The casts that autocast made are on the tape already.
             results = event.op(*args, **kwargs)
         for ref, result in zip(filter(None, event.outputs), leaves(results, torch.Tensor), strict=True):
-            self.memory[ref.storage] = self._new(ref.storage, result)
-            self.view(ref).copy_(result)
+            self._write(ref, result)
+
+    def _write(self, target: Ref, value: torch.Tensor) -> None:
+        if target.storage in self.memory:  # Others may hold the old contents, and a constant's are the user's.
+            self.memory[target.storage] = self.memory[target.storage].clone()
+        else:
+            self.allocate(target.storage, value.device)
+        if value.numel():
+            self.view(target).copy_(value)
 
     def _real(self, leaf: Ref | Scalar) -> Any:
         return self.view(leaf) if isinstance(leaf, Ref) else self._number(leaf.value)
-
-    def _new(self, index: int, like: torch.Tensor) -> torch.Tensor:
-        storage = self._tape.storages[index]
-        return torch.zeros([self._number(size) for size in storage.shape], dtype=storage.dtype, device=like.device)

@@ -5,14 +5,15 @@ Views leave no trace here. Each use of a tensor is a `Ref`: a storage, and how t
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, TypeVar
 
 import torch
 
+from kl_core import Expr
 from kl_trace._ir.call import Call
-from kl_trace._sizes.symbols import Size
+from kl_trace._sizes.symbols import Size, product
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,16 @@ class Ref:
     sizes: tuple[Size, ...]
     strides: tuple[Size, ...]
     offset: Size
+
+    @property
+    def is_static(self) -> bool:
+        return all(isinstance(size, int) for size in (*self.sizes, *self.strides, self.offset))
+
+    def __str__(self) -> str:
+        place = f" + {self.offset}" if self.offset != 0 else ""
+        return (
+            f"%{self.storage}{place} {str(self.dtype).removeprefix('torch.')}{list(self.sizes)} by {list(self.strides)}"
+        )
 
 
 @dataclass(frozen=True)
@@ -54,6 +65,19 @@ class Operation:
     outputs: tuple[Ref | None, ...]
     origin: str
 
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """All of them, in order and by name."""
+        return named_arguments(self.op, self.args, self.kwargs)
+
+
+def named_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    schema = op._schema.arguments
+    return {
+        one.name: args[at] if at < len(args) else kwargs.get(one.name, one.default_value)
+        for at, one in enumerate(schema)
+    }
+
 
 @dataclass(frozen=True)
 class Write:
@@ -66,11 +90,19 @@ class Write:
 
 @dataclass(frozen=True)
 class KernelLaunch:
-    """The pointers of `call` lead into `storages`."""
+    """The pointers of `call` lead into `storages`. No pass changes its `id`.
+
+    Compiling adds `written`, the positions of the storages that it may write, and `cases`, which pairs each call
+    with the sizes at which it is the right one. A generated launch has the user's `lines` that it comes from.
+    """
 
     call: Call
     storages: tuple[int, ...]
     origin: str
+    id: int
+    written: frozenset[int] = frozenset()
+    cases: tuple[tuple[Expr, Call], ...] = ()
+    lines: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -84,6 +116,7 @@ class Copy:
 
 
 Event = Operation | Write | KernelLaunch
+Renamed = TypeVar("Renamed", bound=Event | Ref)
 
 
 def map_leaves(value: Any, kinds: Any, convert: Callable[[Any], Any]) -> Any:
@@ -110,15 +143,78 @@ def reads(event: Event) -> list[int]:
     return [event.source.storage, event.target.storage] if isinstance(event, Write) else list(event.storages)
 
 
-def writes(event: Operation | Write) -> list[int]:
+def writes(event: Event) -> list[int]:
+    if isinstance(event, KernelLaunch):
+        return [event.storages[at] for at in sorted(event.written)]
     return [event.target.storage] if isinstance(event, Write) else [ref.storage for ref in event.outputs if ref]
+
+
+def follows_sizes(event: Operation | Write, storages: Sequence[Storage]) -> bool:
+    parts = (event.target, event.source) if isinstance(event, Write) else (event.args, event.kwargs, event.outputs)
+    shapes = (size for ref in leaves(parts, Ref) for size in storages[ref.storage].shape)
+    fixed = all(ref.is_static for ref in leaves(parts, Ref)) and all(isinstance(size, int) for size in shapes)
+    return not fixed or bool(leaves(parts, Scalar))
+
+
+def renamed(item: Renamed, storages: Mapping[int, int]) -> Renamed:
+    """An event or a reference, with other storages in place of these."""
+    if isinstance(item, Ref):
+        return replace(item, storage=storages[item.storage]) if item.storage in storages else item
+    if isinstance(item, KernelLaunch):
+        return replace(item, storages=tuple(storages.get(storage, storage) for storage in item.storages))
+    names = ("target", "source") if isinstance(item, Write) else ("args", "kwargs", "outputs")
+    return replace(
+        item, **{name: map_leaves(getattr(item, name), Ref, lambda ref: renamed(ref, storages)) for name in names}
+    )
+
+
+def whole(storages: Sequence[Storage], storage: int) -> Ref:
+    shape = storages[storage].shape
+    return Ref(storage, storages[storage].dtype, shape, tuple(product(shape[at + 1 :]) for at in range(len(shape))), 0)
+
+
+def new_tensor(storages: list[Storage], dtype: torch.dtype, sizes: Sequence[Size]) -> Ref:
+    """Adds a storage for an operator's contiguous result."""
+    storages.append(Storage("computed", dtype, tuple(sizes)))
+    return whole(storages, len(storages) - 1)
+
+
+def _describe(event: Event) -> str:
+    if isinstance(event, Write):
+        return f"{event.target} <- {event.source}"
+    if isinstance(event, KernelLaunch):
+        storages = (f"%{storage}{'!' * (at in event.written)}" for at, storage in enumerate(event.storages))
+        return f"launch {event.id}: {event.call.name}({', '.join(storages)})"
+    arguments = map_leaves(
+        [*event.args, *event.kwargs.values()], (Ref, Scalar), lambda leaf: str(getattr(leaf, "value", leaf))
+    )
+    return f"{', '.join(str(ref) for ref in event.outputs if ref)} = {event.op}({', '.join(map(str, arguments))})"
 
 
 @dataclass
 class Tape:
+    """Its first storages are the inputs. `results` are the new tensors that `forward` returns."""
+
     storages: list[Storage] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
     copies: list[Copy] = field(default_factory=list)
+    results: list[Ref] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        """One line for each event. A launch writes the storages that are marked with `!`."""
+        lines = [f"{_describe(event)}  # {event.origin}" for event in self.events]
+        return "\n".join([*lines, f"return {', '.join(map(str, self.results))}"])
+
+    def states(self) -> set[int]:
+        """The model's own tensors that a run changes."""
+        changed = {storage for event in self.events for storage in writes(event)}
+        return {storage for storage in changed if self.storages[storage].kind == "constant"}
+
+    def visible(self) -> set[int]:
+        """The storages whose final contents are seen after a run."""
+        changed = {storage for event in self.events for storage in writes(event)}
+        kept = {storage for storage in changed if self.storages[storage].kind in ("input", "constant")}
+        return kept | {ref.storage for ref in self.results}
 
     @property
     def launches(self) -> list[KernelLaunch]:

@@ -25,7 +25,7 @@ from kl_trace._kernels.archs import Arch
 from kl_trace._kernels.binding import Binding, bind_exactly
 from kl_trace._kernels.effects import Effects, analyse
 from kl_trace._kernels.pdl import add_wait
-from kl_trace._kernels.source import digest
+from kl_trace._kernels.source import digest, generated_source
 
 _REGISTER_COUNT = re.compile(rb"\x04\x2f\x08\x00....(....)", re.S)  # The record EIATTR_REGCOUNT of a cubin.
 _QUIET_SECONDS = 10
@@ -126,7 +126,7 @@ class Compiler:
         assert isinstance(compiled, Compiled)
         if binding.arch.number < 90 or compiled.metadata.launch_cooperative_grid:
             return None
-        if (ptx := add_wait(compiled.asm["ptx"])) is None:
+        if (ptx := add_wait(compiled.asm["ptx"], trusted=bool(generated_source(binding.call.kernel)))) is None:
             return None
         cache = get_cache_manager(digest(compiled.metadata.hash, ptx))
         if (path := cache.get_file("overlap.cubin")) is None:

@@ -29,11 +29,14 @@ class ExampleUnusable(Exception):
 
 
 @dataclass
-class Family:
-    """`cases` pairs each call with where it is the right one. The first that applies wins."""
+class LaunchGroup:
+    """The launches that are alike, and their cubins.
+
+    `cases` pairs each call with where it is the right one. The first that applies wins.
+    """
 
     origin: str
-    cases: list[tuple[Expr, Call]]
+    cases: Sequence[tuple[Expr, Call]]
     members: list[tuple[Expr, Binding]] = field(default_factory=list)
     written: set[int] = field(default_factory=set)
     _variants: tuple[Variant, ...] = ()
@@ -88,7 +91,7 @@ class Family:
         files: dict[str, bytes],
     ) -> KernelSpec:
         """The files that the spec names are added to `files`."""
-        self._variants = self._variants or tuple(_variant(compiler, *member, files) for member in self.members)
+        self._variants = self._variants or tuple(variant_of(compiler, *member, files) for member in self.members)
         kernels = [call.kernel for _, call in reversed(self.cases)]
         text = source_text([*kernels, *_function_arguments(self.members)])
         files[kernel_file(digest(text), "py")] = text.encode()
@@ -118,7 +121,7 @@ def _function_arguments(members: list[tuple[Expr, Binding]]) -> list[object]:
     return [leaf.value for _, binding in members for leaf in binding.leaves if hasattr(leaf.value, "get_capture_scope")]
 
 
-def _variant(compiler: Compiler, guard: Expr, binding: Binding, files: dict[str, bytes]) -> Variant:
+def variant_of(compiler: Compiler, guard: Expr, binding: Binding, files: dict[str, bytes]) -> Variant:
     compiled = compiler.result(binding)
     assert isinstance(compiled, Compiled)
     metadata, layout = compiled.metadata, lay_out(binding, compiled)

@@ -17,13 +17,15 @@ from triton.runtime.jit import JITCallable
 from kl_core import BackendError, Param
 from kl_trace._ir.call import Descriptor
 from kl_trace._kernels.binding import Binding, Leaf
-from kl_trace._kernels.source import digest, source_text
+from kl_trace._kernels.source import digest, generated_source, kernel_from_source, source_text
 
 # What this process has compiled. It finds kernels that no import reaches, such as local ones.
 _in_this_process: dict[str, Any] = {}
 
 
 def _function(function: Any) -> dict[str, str]:
+    if text := generated_source(function):
+        return {"generated": text}
     source = digest(source_text([function]))
     # Two functions of one text may still differ in what they capture.
     instance = digest(function.cache_key)
@@ -66,6 +68,8 @@ def write_recipe(binding: Binding, layout: list[tuple[Leaf, list[Param]]]) -> st
 
 
 def find_function(entry: dict[str, str]) -> Any:
+    if "generated" in entry:
+        return kernel_from_source(entry["generated"])
     if entry["instance"] in _in_this_process:
         return _in_this_process[entry["instance"]]
     where = f"the kernel {entry['name']!r} of the module {entry['module']!r}"

@@ -6,11 +6,14 @@ import ast
 import functools
 import hashlib
 import inspect
+import linecache
 from collections.abc import Iterable
 from typing import Any
 
 import triton.language as tl
 from triton.runtime.jit import JITCallable
+
+_GENERATED = "__generated_source__"
 
 
 @functools.lru_cache(1024)
@@ -40,6 +43,8 @@ def _resolve(node: ast.AST, scope: dict[str, Any]) -> Any:
 def source_text(kernels: Iterable[Any]) -> str:
     """The kernels, then the helpers and the global constexprs that they use."""
     queue, constants = list(dict.fromkeys(kernels)), {}
+    if all(map(generated_source, queue)):
+        return "\n\n".join(map(generated_source, queue))
     for kernel in queue:
         scope = kernel.get_capture_scope()
         for node in ast.walk(_parse(kernel.src)):
@@ -51,6 +56,21 @@ def source_text(kernels: Iterable[Any]) -> str:
                 constants[ast.unparse(node)] = value.value
     header = "".join(f"{name} = tl.constexpr({value!r})\n" for name, value in constants.items())
     return "\n\n".join([*filter(None, [header]), *(f"@triton.jit\n{kernel.src}" for kernel in queue)])
+
+
+@functools.lru_cache(4096)
+def kernel_from_source(text: str) -> Any:
+    """The last function of a generated module. Triton reads source through `linecache`, so it needs no file."""
+    name = f"kernel_lens_generated_{digest(text)}"
+    linecache.cache[name] = (len(text), None, text.splitlines(keepends=True), name)
+    scope: dict[str, Any] = {"__name__": name, _GENERATED: text}
+    exec(compile(text, name, "exec"), scope)
+    return list(scope.values())[-1]
+
+
+def generated_source(kernel: Any) -> str:
+    """The text that `kernel_from_source` made it from. A user's kernel has none."""
+    return str(kernel.fn.__globals__.get(_GENERATED, ""))
 
 
 def digest(*parts: str | bytes) -> str:

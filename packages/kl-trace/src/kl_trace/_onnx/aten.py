@@ -11,10 +11,11 @@ from typing import Any
 
 import torch
 
-from kl_trace._ir.tape import Operation, Ref, Scalar, leaves, map_leaves
+from kl_trace._ir.tape import Operation, Ref, Scalar, map_leaves
 from kl_trace._onnx import torchlib
 from kl_trace._onnx.builder import Builder
 from kl_trace._onnx.dag import Value
+from kl_trace._onnx.faithful import require_faithful
 from kl_trace._sizes.symbols import product
 
 aten = torch.ops.aten
@@ -84,6 +85,7 @@ def can_lower(op: Any) -> bool:
 
 def lower(g: Builder, event: Operation, read: Callable[[Ref], Value]) -> list[Value | None]:
     """One value for each of the event's outputs."""
+    require_faithful(event)
     op, name = event.op, event.op.overloadpacket.__name__
     names = [argument.name for argument in op._schema.arguments]
     named = map_leaves({**dict(zip(names, event.args, strict=False)), **event.kwargs}, Ref, read)
@@ -297,9 +299,3 @@ def _addmm(g: Builder, out: Ref, bias: Value, left: Value, right: Value, beta: A
 
     total = scaled(_mm(g, out, left, right), alpha)
     return total if beta == 0 else g.op("Add", total, scaled(bias, beta))
-
-
-def follows_sizes(event: Operation) -> bool:
-    refs = [*leaves((event.args, event.kwargs), Ref), *filter(None, event.outputs)]
-    sizes = (size for ref in refs for size in (*ref.sizes, *ref.strides, ref.offset))
-    return bool(leaves((event.args, event.kwargs), Scalar)) or not all(isinstance(size, int) for size in sizes)

@@ -14,7 +14,6 @@ from kl_trace._sizes.symbols import Size, Symbols, product
 
 _INTEGER = {"add": "Add", "sub": "Sub", "mul": "Mul", "min": "Min", "max": "Max"}
 _FLOAT = {**_INTEGER, "truediv": "Div", "float_pow": "Pow", "sqrt": "Sqrt"}
-_TESTS = {"Equal", "Greater", "GreaterOrEqual", "IsNaN", "Less", "LessOrEqual"}
 _MAX_TABLE = 1 << 16
 
 
@@ -66,11 +65,6 @@ class Builder(Dag):
     def concat(self, parts: Sequence[Value], axis: int, shape: Dims) -> Value:
         parts = [part for part in parts if part.shape is None or 0 not in part.shape] or parts[:1]
         return parts[0] if len(parts) == 1 else self.op("Concat", *parts, shape=shape, axis=axis)
-
-    def each(self, op: str, value: Value, *numbers: float) -> Value:
-        """An operator on each element of `value`, with `numbers` as its other operands."""
-        operands = (self.scalar(number, value.dtype) for number in numbers)
-        return self.op(op, value, *operands, dtype=torch.bool if op in _TESTS else value.dtype, shape=value.shape)
 
     def select(self, test: Value, yes: Value, no: Value, shape: Dims | None = None) -> Value:
         return self.op("Where", test, yes, no, dtype=yes.dtype, shape=shape)

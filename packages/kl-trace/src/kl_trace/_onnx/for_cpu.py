@@ -8,7 +8,7 @@ from pathlib import Path
 import onnx
 from onnx import TensorProto, helper
 
-from kl_trace._onnx.upcast import cast_node, upcast
+from kl_trace._onnx.upcast import upcast
 
 _REDUCTIONS = ("ReduceMax", "ReduceMin")
 _FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE)
@@ -28,12 +28,7 @@ def graph_for_cpu(file: Path) -> bytes:
 
 def _mend(node: onnx.NodeProto, kind: int | None) -> Iterator[onnx.NodeProto]:
     result, raw = node.output[0], f"{node.output[0]}.raw"
-    if kind == TensorProto.INT64 and node.op_type in _REDUCTIONS:
-        # Its int64 extremes are wrong past 32 bits.
-        yield cast_node(node.input[0], f"{raw}.wide", TensorProto.DOUBLE, f"{raw}.wide")
-        node.input[0], node.output[0] = f"{raw}.wide", raw
-        yield from (node, cast_node(raw, result, kind, raw))
-    elif kind == TensorProto.INT64 and node.op_type in ("Max", "Min") and len(node.input) == 2:
+    if kind == TensorProto.INT64 and node.op_type in ("Max", "Min") and len(node.input) == 2:
         yield helper.make_node("Greater" if node.op_type == "Max" else "Less", node.input, [raw])
         yield helper.make_node("Where", [raw, *node.input], [result])
     elif kind == TensorProto.INT64 and node.op_type == "Mod" and any(each.i for each in node.attribute):

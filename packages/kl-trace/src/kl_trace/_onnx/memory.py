@@ -13,7 +13,7 @@ import torch
 from torch.utils._sympy.functions import FloorDiv
 
 from kl_core import Expr, TraceError
-from kl_trace._ir.constants import Constants
+from kl_trace._ir.constants import view_of
 from kl_trace._ir.tape import Ref, Tape
 from kl_trace._onnx.builder import Builder
 from kl_trace._onnx.dag import Dims, Value
@@ -36,31 +36,31 @@ def _inverse(order: list[int]) -> list[int]:
 
 
 class Memory:
-    def __init__(self, builder: Builder, tape: Tape, constants: Constants) -> None:
-        self._g, self._tape, self._constants = builder, tape, constants
+    def __init__(self, builder: Builder, tape: Tape) -> None:
+        self._g, self._tape = builder, tape
         self.values: dict[int, Value] = {}
 
     def is_blank(self, storage: int) -> bool:
         """Whether it is an `empty` that nothing has written."""
-        return storage not in self.values and storage not in self._constants.memory
+        return storage not in self.values and self._tape.storages[storage].data is None
 
     def whole(self, storage: int) -> Value:
         described = self._tape.storages[storage]
         if self.is_blank(storage):
             return self._g.fill(0, described.dtype, described.shape)
-        return self.values.get(storage) or self._g.constant(self._constants.memory[storage])
+        return self.values.get(storage) or self._g.constant(described.data)
 
     def replace(self, storage: int, value: Value) -> None:
         self.values[storage] = self._g.reshape(value, self._tape.storages[storage].shape)
-        self._constants.memory.pop(storage, None)
 
     def read(self, ref: Ref) -> Value:
         g = self._g
         if 0 in ref.sizes:
             return g.fill(0, ref.dtype, ref.sizes)
-        if ref.dtype != self._tape.storages[ref.storage].dtype and ref.storage in self._constants.memory:
-            return g.constant(self._constants.view(ref))
-        whole = self._reinterpreted(self.whole(ref.storage), ref.dtype)
+        whole = self.whole(ref.storage)
+        if ref.dtype != whole.dtype and whole.data is not None and ref.is_static:
+            return g.constant(view_of(whole.data.contiguous(), ref, int))
+        whole = self._reinterpreted(whole, ref.dtype)
         if (order := self._covering_order(ref)) is not None:
             return g.transpose(g.reshape(whole, tuple(ref.sizes[axis] for axis in order)), _inverse(order))
         axes = self._axes(ref)

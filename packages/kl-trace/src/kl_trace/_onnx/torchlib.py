@@ -16,9 +16,8 @@ from kl_core import DTYPES, TraceError
 from kl_trace._ir.tape import Scalar, map_leaves
 from kl_trace._onnx.builder import Builder
 from kl_trace._onnx.dag import Value
-from kl_trace._onnx.integers import EXACT, Call
 from kl_trace._onnx.onnx_file import OPSET, onnx_type, to_array, to_attributes
-from kl_trace._onnx.ordering import ORDERING
+from kl_trace._onnx.ordering import top_in_order
 
 _TORCH_TYPES = {dtype.onnx: getattr(torch, name) for name, dtype in DTYPES.items()}
 _MAX_FOLDED = 64
@@ -117,15 +116,8 @@ def _add(g: Builder, node: Any, inputs: list[Value | None]) -> list[Value]:
     if op in _ONE_TYPE:
         inputs = [*inputs[:-2], *_alike(g, *filter(None, inputs[-2:]))]
     count = len(node.outputs)
-
-    def apply(data: Value, **changes: Any) -> list[Value]:
-        return _add_inferred(g, op, [data, *inputs[1:]], count, {**attributes, **changes})
-
-    if op in ORDERING and first is not None and first.dtype.is_floating_point:
-        return ORDERING[op](g, first, apply)
-    if op in EXACT and first is not None and not first.dtype.is_floating_point and first.dtype != torch.bool:
-        other = inputs[1] if inputs[1:] else None
-        return [EXACT[op](g, Call(first, other, attributes, lambda data, **changes: apply(data, **changes)[0]))]
+    if op == "TopK" and first is not None and first.dtype.is_floating_point:
+        return top_in_order(g, first, lambda keys: _add_inferred(g, op, [keys, *inputs[1:]], count, attributes))
     return _add_inferred(g, op, inputs, count, attributes)
 
 

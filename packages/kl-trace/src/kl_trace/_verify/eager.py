@@ -22,6 +22,7 @@ from kl_trace._verify.inputs import Inputs
 from kl_trace._verify.launches import EagerLaunches, Watch
 from kl_trace._verify.modes import AsTraced, Disturbance, Disturbed
 from kl_trace._verify.preserved import preserved
+from kl_trace._verify.retrace import Retraced
 
 Call = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 Values = dict[Any, torch.Tensor]
@@ -111,6 +112,15 @@ class Eager:
                 mode.round(tensor)
         with self._prepared():
             return call_and_collect(functools.partial(self._call, sizes, mode, watch), self.inputs, tensors)
+
+    def retraced(self, tensors: Sequence[torch.Tensor], sizes: Mapping[str, int]) -> Values | None:
+        """As `values`, but PyTorch runs a new trace of the module. None if its weights are not the bundle's."""
+        manifest = self._bundle.manifest
+        retraced = Retraced(self._module, manifest, self.inputs.arguments(tensors), sizes)
+        if not retraced.identical:
+            return None
+        other = Eager(retraced, self._bundle, self.inputs, interpreted=self.interpreted, states=self._states)
+        return other.values(tensors, sizes)
 
     @contextlib.contextmanager
     def unwatched(self, sizes: Mapping[str, int]) -> Iterator[Call]:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
-import struct
 from collections.abc import Mapping, Sequence
 from pathlib import Path as Folder
 from typing import Any
@@ -15,14 +13,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kl_core import (
     DTYPES,
-    KernelArguments,
     KernelSpec,
-    Param,
     ValidationError,
-    Variant,
-    cuda_call,
-    cuda_driver,
-    get_gpu,
     kernel_file,
     logger,
     shape_at,
@@ -31,6 +23,7 @@ from kl_trace._capture.intercept import bind_arguments
 from kl_trace._capture.tracer import Path, Tracer
 from kl_trace._compat.patches import Patches
 from kl_trace._ir.call import Call, Varying, map_arguments
+from kl_trace._kernels.launcher import Launcher
 from kl_trace._origin import origin_of
 from kl_trace._verify.preserved import preserved
 
@@ -42,7 +35,7 @@ def check_launches(
 ) -> None:
     """`specs` are by position among the launches of `path`."""
     example, launches = tracer.example, path.tape.launches
-    replayer = Replayer(folder, example.device, path.point)
+    launcher = Launcher(lambda name: (folder / name).read_bytes(), example.device, path.point)
     seen, tuning = 0, 0
 
     def bench(original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -66,7 +59,9 @@ def check_launches(
         spec = specs[at]
         copies = [s if b.writes is None else s.clone() for s, b in zip(storages, spec.buffers, strict=False)]
         result = original(kernel, *args, **kwargs)
-        variant = replayer.launch(spec, [copy.data_ptr() for copy in copies])
+        variant = spec.select(launcher.arch, path.point)
+        assert variant is not None
+        launcher.prepare(variant, [copy.data_ptr() for copy in copies])()
         unordered = "atomic_" in (folder / kernel_file(variant.binary.digest, "ttir")).read_text()
         for buffer, ours, theirs in zip(spec.buffers, copies, storages, strict=False):
             if buffer.writes is not None and not _agree(ours, theirs, buffer.dtype, unordered):
@@ -78,7 +73,7 @@ def check_launches(
         return result
 
     with preserved(example.module, exposed), Patches() as patches:
-        patches.callback(replayer.close)
+        patches.callback(launcher.close)
         patches.wrap(JITFunction, "run", run)
         patches.wrap(Autotuner, "_bench", bench)
         args, kwargs = example.arguments(example.resized([tensor.shape for tensor in example.tensors]))
@@ -136,95 +131,3 @@ def _agree(ours: torch.Tensor, theirs: torch.Tensor, dtype: str, unordered: bool
         return False
     left, right = (bits.view(getattr(torch, dtype)).double().nan_to_num(0, 0, 0) for bits in (ours, theirs))
     return bool((left - right).abs().max() <= 64 * torch.finfo(getattr(torch, dtype)).eps * right.abs().max())
-
-
-class Replayer:
-    """Launches specs with no help from Triton or the plugin."""
-
-    def __init__(self, folder: Folder, device: torch.device, sizes: Mapping[str, int]) -> None:
-        self._folder, self._device, self._sizes = folder, device, sizes
-        self._gpu = get_gpu(device.index)
-        self._modules: dict[str, Any] = {}
-
-    def close(self) -> None:
-        with self._gpu.current():
-            cuda_driver().cuCtxSynchronize()
-            for module in self._modules.values():
-                cuda_driver().cuModuleUnload(module)
-
-    def launch(self, spec: KernelSpec, addresses: Sequence[int]) -> Variant:
-        variant = spec.select(self._gpu.arch, self._sizes)
-        assert variant is not None
-        binary, driver = variant.binary, cuda_driver()
-        x, y, z = shape_at(variant.grid, self._sizes)
-        if not x * y * z:
-            return variant
-        scratch = torch.empty(
-            spec.scratch.integer(self._sizes) if spec.scratch else 0, dtype=torch.uint8, device=self._device
-        )
-        with self._gpu.current():
-            if binary.digest not in self._modules:
-                image = (self._folder / kernel_file(binary.digest, "cubin")).read_bytes()
-                self._modules[binary.digest] = cuda_call("cuModuleLoadData", image)
-            function = cuda_call("cuModuleGetFunction", self._modules[binary.digest], binary.entry.encode())
-            settings = driver.CUfunction_attribute
-            cuda_call(
-                "cuFuncSetAttribute",
-                function,
-                settings.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-                binary.shared_bytes,
-            )
-            if binary.ctas > 8:
-                cuda_call(
-                    "cuFuncSetAttribute", function, settings.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1
-                )
-            values = [self._pack(param, addresses) for param in variant.params]
-            arguments = KernelArguments([*values, struct.pack("<Q", scratch.data_ptr()), bytes(8)])
-            config = driver.CUlaunchConfig()
-            config.gridDimX, config.gridDimY, config.gridDimZ = x * binary.ctas, y, z
-            config.blockDimX, config.blockDimY, config.blockDimZ = binary.threads, 1, 1
-            config.sharedMemBytes = binary.shared_bytes
-            config.hStream = driver.CUstream(torch.cuda.current_stream(self._device).cuda_stream)
-            if attributes := _attributes(variant):
-                config.attrs, config.numAttrs = attributes, len(attributes)
-            cuda_call("cuLaunchKernelEx", config, function, arguments.address, 0)
-        return variant
-
-    def _pack(self, param: Param, addresses: Sequence[int]) -> bytes:
-        value = param.value.evaluate(self._sizes)
-        if param.kind == "scalar":
-            if "f" not in param.type:
-                return struct.pack("<q", value)
-            return (
-                struct.pack("<f", value)[2:] if param.type == "bf16" else np.array(value, f"<f{param.size}").tobytes()
-            )
-        address = 0 if param.buffer is None else addresses[param.buffer] + int(value)
-        if (layout := param.tensor_map) is None:
-            return struct.pack("<Q", address)
-        driver = cuda_driver()
-        strides = [stride * layout.element_bytes for stride in shape_at(layout.strides[:-1], self._sizes)]
-        encoded = cuda_call(
-            "cuTensorMapEncodeTiled",
-            *(driver.CUtensorMapDataType(layout.element_type), len(layout.box), address),
-            [driver.cuuint64_t(size) for size in reversed(shape_at(layout.shape, self._sizes))],
-            [driver.cuuint64_t(stride) for stride in reversed(strides or [16])],
-            [driver.cuuint32_t(size) for size in reversed(layout.box)],
-            [driver.cuuint32_t(1) for _ in layout.box],
-            *(driver.CUtensorMapInterleave(0), driver.CUtensorMapSwizzle(layout.swizzle)),
-            *(driver.CUtensorMapL2promotion(2), driver.CUtensorMapFloatOOBfill(int(layout.nan_fill))),
-        )
-        return ctypes.string_at(encoded.getPtr(), param.size)
-
-
-def _attributes(variant: Variant) -> list[Any]:
-    driver, attributes = cuda_driver(), []
-    if variant.binary.cooperative:
-        attributes.append(driver.CUlaunchAttribute())
-        attributes[-1].id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
-        attributes[-1].value.cooperative = 1
-    if variant.binary.ctas > 1:
-        attributes.append(driver.CUlaunchAttribute())
-        attributes[-1].id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-        cluster = attributes[-1].value.clusterDim
-        cluster.x, cluster.y, cluster.z = variant.binary.ctas, 1, 1
-    return attributes

@@ -23,7 +23,7 @@ def refusal(what: str, dtype: str, api: Api) -> Refusal:
 
 def require_interface_types(manifest: Manifest, api: Api) -> None:
     """The model's inputs and outputs, and the kernels' tensors."""
-    for launch in manifest.launches:
+    for launch in manifest.all_launches:
         spec = manifest.kernel(launch.op_type)
         for buffer in spec.buffers:
             if buffer.dtype not in api.types:

@@ -1,0 +1,28 @@
+"""Named worker processes, each with caches of its own that begin empty."""
+
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+
+import worker
+
+
+class Processes:
+    def __init__(self, folder):
+        self._folder, self._pools = folder, {}
+
+    def ask(self, process, function, *arguments):
+        """The process's name is that of its cache's folder, in which AOTInductor takes no space."""
+        if process not in self._pools:
+            cache, spawn = str(self._folder / process), multiprocessing.get_context("spawn")
+            self._pools[process] = ProcessPoolExecutor(1, spawn, worker.start, (cache,))
+        return self._pools[process].submit(function, *arguments)
+
+    def ask_once(self, process, function, *arguments):
+        """The process then ends, which gives its GPU memory back."""
+        future = self.ask(process, function, *arguments)
+        self._pools.pop(process).shutdown(wait=False)
+        return future
+
+    def close(self):
+        while self._pools:
+            self._pools.popitem()[1].shutdown(wait=False, cancel_futures=True)

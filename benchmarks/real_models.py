@@ -1,0 +1,47 @@
+"""Times the models of deployed sizes. A few at a time compile side by side, and then one process at a time is timed."""
+
+import statistics
+
+import model_worker
+import worker
+
+ROUNDS = 3
+# An 80 GB card holds the processes of one wave.
+WAVES = (
+    ("gated_delta_2x2048", "llama_prefill_2048", "resnet_32"),
+    ("llama_prefill_128", "llama_decode", "bert_32x256", "vit_32"),
+)
+
+
+def run_models(processes, names, systems, results, at_once=False):
+    """It fills `results`, by model, as it goes."""
+    for wave in [sum(WAVES, ())] if at_once else WAVES:
+        pairs = [(s, n) for n in wave if n in names for s in systems if (s, n) != ("twin", "gated_delta_2x2048")]
+
+        def ask(system, name, function, *arguments):
+            return processes.ask(f"{system}-{name}", function, *arguments)
+
+        prepared = {pair: ask(*pair, model_worker.prepare, *pair) for pair in pairs}
+        errors = {name: ask(system, name, model_worker.errors) for system, name in pairs if system == "static"}
+        for (system, name), future in prepared.items():
+            found = results.setdefault(name, {"us": {}, "prepare_s": {}, "memory_mib": {}, "profile": {}})
+            found["prepare_s"][system] = future.result()
+        for name, future in errors.items():
+            results[name]["error"] = repr(future.exception()) if future.exception() else future.result()
+        pairs = [pair for pair in pairs if not isinstance(prepared[pair].result(), str)]
+        rounds = {}
+        for system, name in pairs * ROUNDS:
+            for label, time_us in ask(system, name, worker.measure, name, 10).result().items():
+                rounds.setdefault((name, label), []).append(time_us)
+        for (name, label), times in rounds.items():
+            results[name]["us"][label] = statistics.median(times)
+        for system, name in pairs:
+            if system in ("static", "eager"):
+                results[name]["memory_mib"][system] = ask(system, name, model_worker.memory_mib).result()
+            if system in ("static", "dynamic"):
+                results[name]["profile"][system] = ask(system, name, model_worker.profile, name).result()
+        if ("static", "llama_prefill_2048") in pairs:
+            results["llama_prefill_2048"]["long_ms"] = ask(
+                "static", "llama_prefill_2048", model_worker.long_prefill
+            ).result()
+        processes.close()

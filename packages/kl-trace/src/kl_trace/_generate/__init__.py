@@ -1,0 +1,1 @@
+"""Turns the operators of a tape into Triton kernels."""

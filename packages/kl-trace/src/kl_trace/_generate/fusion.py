@@ -1,0 +1,375 @@
+"""Decides which definitions a kernel computes itself, and which it loads.
+
+A definition waits until something needs its memory. The kernel that is made then draws in the waiting
+definitions that it reads, and writes those that others may want too. Writes that nobody reads go in the end.
+"""
+
+from __future__ import annotations
+
+import collections
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from kl_trace._generate.index import Lookup, Var, dense_axes, flatten, of
+from kl_trace._generate.program import Define, Kept, Step, Update
+from kl_trace._generate.sizes import volume
+from kl_trace._generate.target import Target
+from kl_trace._generate.template import Part, Template
+from kl_trace._generate.tiling import Nest, lay_out, streams_weights
+from kl_trace._generate.values import TRUE, Buffer, Rewrite, Store, Value, definition_at, find, load, walk
+from kl_trace._generate.writer import LIBDEVICE
+
+_MAX_NODES, _CHEAP_NODES, _TINY = 400, 48, 64
+_MAX_SITES = 4
+# A vector up to this long is computed again by each program of a matrix-vector product.
+_SHORT = 16384
+_COSTLY = {*LIBDEVICE, "div", "fast_div", "fast_exp", "sqrt", "integer_power", "reduce", "template"}
+
+
+@dataclass(frozen=True)
+class Copy:
+    """`target` gets the bytes of `source`. The graph needs no kernel for that."""
+
+    target: Buffer
+    source: Buffer
+
+    @property
+    def reads(self) -> set[Buffer]:
+        return {self.source}
+
+    @property
+    def writes(self) -> set[Buffer]:
+        return {self.target}
+
+
+@dataclass(frozen=True)
+class _Site:
+    """A load, and the variables of the loops around it."""
+
+    load: Value
+    loops: frozenset[Var]
+
+
+Item = Part | Kept | Copy
+
+
+def fuse(steps: Sequence[Step], wanted: Sequence[Buffer], target: Target) -> list[Item]:
+    """The kernels and the kept events, in an order in which they can run. `wanted` must be written in the end."""
+    fusion = _Fusion(steps, wanted, target)
+    for buffer in wanted:
+        fusion.write(buffer)
+    live, items = set(wanted), []
+    for item in reversed(fusion.items):
+        if isinstance(item, Part):
+            item.stores = [store for store in item.stores if store.buffer in live]
+        if isinstance(item, Kept) or item.writes & live:
+            live |= item.reads
+            items.append(item)
+    return items[::-1]
+
+
+def _sites(values: Iterable[Value], loops: Iterable[Var]) -> Iterator[_Site]:
+    around = frozenset(loops)
+    for value in walk(values, lambda value: value.op == "reduce"):
+        if value.op == "load":
+            yield _Site(value, around)
+        elif value.op == "reduce":
+            yield from _sites(value.children, value.free | {value.args[1]})
+
+
+def _templates(values: Iterable[Value]) -> list[Template]:
+    return [value.args[0] for value in find("template", values)]
+
+
+def _all_loads(values: Sequence[Value]) -> list[Value]:
+    return find("load", [*values, *(v for each in _templates(values) for v in (*each.tiles, *each.extras))])
+
+
+def _covers(site: Value) -> bool:
+    """Whether the load reads each element of its buffer once."""
+    return site.mask is None and dense_axes(flatten(site.indices, site.buffer.shape), site.buffer.size) is not None
+
+
+def _is_copy(value: Value) -> bool:
+    return value.op == "load" and not any(child.op == "load" for child in walk(value.children))
+
+
+class _Fusion:
+    def __init__(self, steps: Sequence[Step], wanted: Sequence[Buffer], target: Target) -> None:
+        self._target = target
+        self.items: list[Item] = []
+        self._last_read = dict.fromkeys(wanted, len(steps))
+        self._elements_read: dict[Buffer, float] = collections.defaultdict(float)
+        self._waiting: dict[Buffer, int] = {}
+        self._cheap: set[Buffer] = set()
+        for position, step in reversed(self._live(steps)):
+            if isinstance(step, Define):
+                self._define(step, position)
+            elif isinstance(step, Update):
+                self._update(step, position)
+            else:
+                for buffer in step.buffers.values():
+                    self.write(buffer)
+                self._finish_readers(step.writes, position)
+                self.items.append(step)
+
+    def _live(self, steps: Sequence[Step]) -> list[tuple[int, Step]]:
+        """The steps that matter, from the last. It notes how they read each buffer."""
+        live = []
+        for position, step in reversed(list(enumerate(steps))):
+            if isinstance(step, Kept):
+                read: Iterable[Buffer] = step.buffers.values()
+            elif (step.buffer if isinstance(step, Define) else step.store.buffer) not in self._last_read:
+                continue
+            else:
+                values, axes = _values_of(step)
+                read = [site.buffer for site in _all_loads(values)]
+                self._count(_sites(values, axes))
+                for template in _templates(values):
+                    self._count(_sites(template.extras, template.axes))
+                    self._elements_read.update({site.buffer: math.inf for site in find("load", template.tiles)})
+            for buffer in read:
+                self._last_read.setdefault(buffer, position)
+            live.append((position, step))
+        return live
+
+    def _count(self, sites: Iterable[_Site]) -> None:
+        for site in sites:
+            count = self._volume(site.loops | site.load.free)
+            # A mask mostly picks out one part of a concatenation, or leaves out padding.
+            size = self._size(site.load.buffer)
+            self._elements_read[site.load.buffer] += count if site.load.mask is None else min(count, size)
+
+    def _volume(self, axes: Iterable[Var]) -> int:
+        return math.prod(self._target.example(axis.size) for axis in axes)
+
+    def _size(self, buffer: Buffer) -> int:
+        return self._target.example(buffer.size)
+
+    def _define(self, step: Define, position: int) -> None:
+        buffer = step.buffer
+        assert buffer.value is not None
+        for template in _templates([buffer.value]):
+            self._prepare(template, buffer)
+        nest = Nest(buffer.axes, [Store(buffer, tuple(map(of, buffer.axes)), buffer.value)], buffer.sources)
+        self._absorb(nest)
+        buffer.value, buffer.follows = nest.stores[0].value, buffer.follows or nest.follows
+        self._waiting[buffer] = position
+        if self._is_cheap(buffer):
+            self._cheap.add(buffer)
+        if step.now or len(walk([buffer.value])) > _MAX_NODES:
+            self.write(buffer)
+
+    def _is_cheap(self, buffer: Buffer) -> bool:
+        """Whether computing an element wherever it is read beats loading it."""
+        value = buffer.value
+        assert value is not None
+        widens = value.op == "cast" and value.dtype.itemsize >= value.args[0].dtype.itemsize
+        if _is_copy(value.args[0] if widens else value):
+            return True
+        nodes = walk([value])
+        if len(nodes) > _CHEAP_NODES or any(node.op in _COSTLY for node in nodes):
+            return False
+        size = self._target.largest(buffer.size)
+        loaded = sum(self._target.largest(volume(a.size for a in node.free)) for node in nodes if node.op == "load")
+        return size <= _TINY or 4 * loaded <= size
+
+    def _absorb(self, nest: Nest) -> None:
+        """Draw in the definitions that cost nothing to repeat, and those that no other kernel would compute."""
+        for buffer in self._waiting_in(nest.values):
+            assert buffer.value is not None
+            sites = [site for site in _sites(nest.values, nest.axes) if site.load.buffer is buffer]
+            once = not buffer.pinned and self._elements_read[buffer] <= 1.1 * self._size(buffer)
+            if buffer in self._cheap or (once and self._fits(nest, buffer, sites)):
+                self._inline(nest, buffer)
+
+    def _waiting_in(self, values: Sequence[Value]) -> list[Buffer]:
+        """The latest first, since it may read the others."""
+        buffers = {site.buffer for site in find("load", values) if site.buffer in self._waiting}
+        return sorted(buffers, key=self._waiting.__getitem__, reverse=True)
+
+    def _inline(self, nest: Nest, buffer: Buffer) -> None:
+        nest.rewrite(Rewrite(change=lambda v: definition_at(v) if v.op == "load" and v.buffer is buffer else v))
+        merged = buffer.sources | nest.sources
+        nest.sources.clear()
+        nest.sources.update(merged)
+        nest.follows |= buffer.follows
+
+    def _fits(self, nest: Nest, buffer: Buffer, sites: Sequence[_Site]) -> bool:
+        """Whether one kernel can have the loops of both, without repeating much of `buffer`'s."""
+        assert buffer.value is not None
+        theirs, ours = find("reduce", [buffer.value]), find("reduce", nest.values)
+        if _templates([buffer.value]):
+            alone = len(sites) == 1 and not ours and not _templates(nest.values)
+            return alone and _covers(sites[0].load) and _moves_with(sites[0].load, nest.axes)
+        if not theirs:
+            return True
+        if _templates(nest.values) or len(sites) > _MAX_SITES or any(site.load.mask for site in sites):
+            return False
+        reductions = [(each.free, each.args[1]) for each in ours]
+        for site in sites:
+            placed = dict(zip(buffer.axes, site.load.indices, strict=True))
+            for each in theirs:
+                rows = frozenset().union(*(placed[axis].free for axis in each.free))
+                looked_up = any(isinstance(atom, Lookup) for axis in each.free for atom in placed[axis].atoms())
+                if looked_up or not rows <= set(nest.axes) or self._volume(rows) > self._volume(each.free):
+                    return False
+                reductions.append((rows, each.args[1]))
+        all_rows = frozenset().union(*(rows for rows, _ in reductions))
+        for rows, column in reductions:
+            if rows != all_rows and self._target.largest(column.size) > (_TINY if rows else _SHORT):
+                return False
+        own_columns = self._volume(set(buffer.axes).difference(*(each.free for each in theirs)))
+        longest = max(self._volume([column]) for _, column in reductions)
+        return self._volume(set(nest.axes) - all_rows) <= max(2 * longest, own_columns, _TINY)
+
+    def _prepare(self, template: Template, result: Buffer) -> None:
+        """Write the operands that a library kernel cannot compute itself."""
+        template.tiles = tuple(self._plain_load(template, tile) for tile in template.tiles)
+        nest = Nest(template.axes, [Store(result, (), value) for value in template.extras], result.sources)
+        for buffer in self._waiting_in(nest.values):
+            if buffer in self._waiting:
+                assert buffer.value is not None
+                simple = not any(value.op in ("reduce", "template") for value in walk([buffer.value]))
+                once = not buffer.pinned and self._elements_read[buffer] <= self._size(buffer)
+                if buffer in self._cheap or (simple and once):
+                    self._inline(nest, buffer)
+        template.extras = tuple(store.value for store in nest.stores)
+        for site in find("load", [*template.tiles, *template.extras]):
+            self.write(site.buffer)
+
+    def _plain_load(self, template: Template, tile: Value) -> Value:
+        if tile.op != "load" or tile.buffer not in self._waiting:
+            return tile
+        assert tile.buffer.value is not None
+        if not _is_copy(tile.buffer.value):
+            return tile
+        self.write(tile.buffer.value.buffer)  # That settles its order.
+        through = definition_at(tile)
+        return through if through.op == "load" and template.accepts(through) else tile
+
+    def _finish_readers(self, changed: set[Buffer], position: int) -> None:
+        """Write the definitions that are still needed, and that read memory which is about to change."""
+        stale = set(changed)
+        for buffer in list(self._waiting):
+            if buffer.value is not None and any(site.buffer in stale for site in _all_loads([buffer.value])):
+                stale.add(buffer)
+        for buffer in [buffer for buffer in reversed(self._waiting) if buffer in stale - changed]:
+            if self._last_read.get(buffer, -1) > position:
+                self.write(buffer)
+        self._forget(position)
+
+    def _forget(self, position: int) -> None:
+        """Drop the definitions that nothing can read any more."""
+        needed: set[Buffer] = set()
+        for buffer in reversed(list(self._waiting)):
+            assert buffer.value is not None
+            if buffer in needed or self._last_read.get(buffer, -1) >= position:
+                needed.update(site.buffer for site in find("load", [buffer.value]))
+            else:
+                del self._waiting[buffer]
+
+    def _update(self, step: Update, position: int) -> None:
+        target = step.store.buffer
+        self.write(target)
+        self._finish_readers({target}, position)
+        nest = Nest(step.axes, [step.store], step.sources)
+        self._absorb(nest)
+        self._draw_in(nest)
+        store = nest.stores[0]
+        overlapping = [
+            site
+            for site in _all_loads(nest.values)
+            if site.buffer is target and (site.indices != store.indices or store.adds or store.mask is not TRUE)
+        ]
+        looped = any(value.op in ("reduce", "template") for value in walk(nest.values))
+        if overlapping or (looped and any(site.buffer is target for site in _all_loads(nest.values))):
+            nest = self._read_first(nest)
+        self.items.append(lay_out(nest, self._target, self.items.append))
+
+    def _read_first(self, nest: Nest) -> Nest:
+        """One program could overwrite what another has yet to read, so a kernel before it does all the reading."""
+        store, indices = nest.stores[0], tuple(map(of, nest.axes))
+        shape = tuple(axis.size for axis in nest.axes)
+        saved = {value: Buffer(value.dtype, shape) for value in store.values if value.op != "constant"}
+        stores = [*(Store(buffer, indices, value) for value, buffer in saved.items()), *nest.stores[1:]]
+        self.items.append(lay_out(Nest(nest.axes, stores, nest.sources), self._target, self.items.append))
+        loads = {value: load(buffer, indices) for value, buffer in saved.items()}
+        return Nest(nest.axes, [store.rewritten(Rewrite(known=loads))], nest.sources)
+
+    def write(self, buffer: Buffer) -> None:
+        """Make sure that its memory holds its value."""
+        if buffer not in self._waiting:
+            return
+        assert buffer.value is not None
+        del self._waiting[buffer]
+        store = Store(buffer, tuple(map(of, buffer.axes)), buffer.value)
+        nest = Nest(buffer.axes, [store], dict(buffer.sources), buffer.follows)
+        self._draw_in(nest)
+        buffer.value, (store, *others) = None, nest.stores
+        source = store.value
+        if not others and source.op == "load" and _covers(source) and source.position == store.position:
+            buffer.pinned = source.buffer.pinned = True
+            self.items.append(Copy(buffer, source.buffer))
+        else:
+            self.items.append(lay_out(nest, self._target, self.items.append))
+
+    def _draw_in(self, nest: Nest) -> None:
+        """Leave no load of a waiting definition: compute it in this kernel, or else in one before."""
+        while waiting := self._waiting_in(nest.values):
+            nest.refine()
+            buffer = waiting[0]
+            sites = [site for site in _sites(nest.values, nest.axes) if site.load.buffer is buffer]
+            if not sites:
+                continue
+            if self._computed_once(nest, buffer, sites):
+                nest.stores.append(Store(buffer, sites[0].load.indices, sites[0].load))
+                self._inline(nest, buffer)
+                del self._waiting[buffer]
+                buffer.value = None
+            elif buffer in self._cheap or (
+                self._worth_repeating(nest, buffer, sites) and self._fits(nest, buffer, sites)
+            ):
+                self._inline(nest, buffer)
+            else:
+                self.write(buffer)
+        nest.refine()
+
+    def _computed_once(self, nest: Nest, buffer: Buffer, sites: Sequence[_Site]) -> bool:
+        """Whether the kernel's loops visit all of the buffer, and compute no element of it over and over."""
+        assert buffer.value is not None
+        if len(sites) > _MAX_SITES or not all(_covers(site.load) for site in sites):
+            return False
+        if len(walk([*nest.values, buffer.value])) > _MAX_NODES or not self._fits(nest, buffer, sites):
+            return False
+        if find("reduce", [buffer.value]):
+            rows = frozenset().union(*(each.free for each in find("reduce", nest.values)))
+            return all(rows <= site.load.free for site in sites)
+        return all(_moves_with(site.load, site.loops) for site in sites)
+
+    def _worth_repeating(self, nest: Nest, buffer: Buffer, sites: Sequence[_Site]) -> bool:
+        assert buffer.value is not None
+        nodes = walk([buffer.value])
+        if any(node.op == "template" for node in nodes) or len(nodes) > _CHEAP_NODES:
+            return False
+        if streams_weights(nest.values, self._target):
+            return self._target.largest(buffer.size) <= _SHORT
+        if reductions := [node for node in nodes if node.op == "reduce"]:
+            return all(self._target.largest(each.args[1].size) <= _TINY for each in reductions)
+        # A little arithmetic on the result of a reduction, which this kernel may then take in too.
+        loaded = [node.buffer for node in nodes if node.op == "load" and node.buffer in self._waiting]
+        reduced = [other for other in loaded if other.value is not None and find("reduce", [other.value])]
+        return any(other.size == buffer.size for other in reduced)
+
+
+def _moves_with(site: Value, loops: Iterable[Var]) -> bool:
+    """Whether the load moves with each of these loops."""
+    return all(axis in site.free or axis.size == 1 for axis in loops)
+
+
+def _values_of(step: Define | Update) -> tuple[list[Value], tuple[Var, ...]]:
+    if isinstance(step, Update):
+        return step.store.values, step.axes
+    assert step.buffer.value is not None
+    return [step.buffer.value], step.buffer.axes

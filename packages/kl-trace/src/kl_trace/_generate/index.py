@@ -1,0 +1,245 @@
+"""Index arithmetic. Views, broadcasts and layouts all become sums of loop variables, and mostly cancel out."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+
+from kl_trace._generate.sizes import at_most, plain, quotient, volume
+from kl_trace._sizes.symbols import Size
+
+
+@dataclass(frozen=True, eq=False)
+class Var:
+    """A loop variable that counts from 0 up to `size`."""
+
+    size: Size
+
+
+@dataclass(frozen=True)
+class Div:
+    index: Index
+    divisor: Size
+
+
+@dataclass(frozen=True)
+class Mod:
+    index: Index
+    divisor: Size
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """A position that is read from a tensor. Whoever uses it masks the positions outside `size`."""
+
+    value: Any
+    size: Size
+
+
+Atom = Var | Div | Mod | Lookup
+
+
+class Index:
+    """`constant` plus each atom times its factor. `free` has the variables that it depends on.
+
+    Only indices that are not negative may be divided, unless a mask hides the result.
+    """
+
+    __slots__ = ("_hash", "constant", "free", "terms")
+
+    def __init__(self, terms: Mapping[Atom, Size] | None = None, constant: Size = 0) -> None:
+        self.terms = {atom: factor for atom, factor in (terms or {}).items() if factor != 0}
+        self.constant = plain(constant)
+        self.free: frozenset[Var] = frozenset().union(*map(free_in, self.terms))
+        self._hash = hash((frozenset(self.terms.items()), self.constant))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Index) and (self.terms, self.constant) == (other.terms, other.constant)
+
+    def __add__(self, other: Index | Size) -> Index:
+        if not isinstance(other, Index):
+            return self if other == 0 else Index(self.terms, self.constant + other)
+        return weighted_sum([(self, 1), (other, 1)])
+
+    def __sub__(self, other: Index | Size) -> Index:
+        return self + other * -1
+
+    def __mul__(self, factor: Size) -> Index:
+        return weighted_sum([(self, factor)])
+
+    def __floordiv__(self, divisor: Size) -> Index:
+        return self.divide(divisor)[0]
+
+    def __mod__(self, divisor: Size) -> Index:
+        return self.divide(divisor)[1]
+
+    @property
+    def atom(self) -> Atom | None:
+        """The one atom that it is, if it is no more than that."""
+        alone = self.constant == 0 and list(self.terms.values()) == [1]
+        return next(iter(self.terms)) if alone else None
+
+    def atoms(self) -> Iterator[Atom]:
+        """Also those inside divisions."""
+        for atom in self.terms:
+            yield atom
+            if isinstance(atom, (Div, Mod)):
+                yield from atom.index.atoms()
+
+    def bounds(self) -> tuple[Size, Size] | None:
+        """The least and the greatest value, if they are known."""
+        low = high = self.constant
+        for atom, factor in self.terms.items():
+            top = _greatest(atom)
+            if top is not None and at_most(0, factor):
+                high += factor * top
+            elif top is not None and at_most(factor, 0):
+                low += factor * top
+            else:
+                return None
+        return low, high
+
+    def is_within(self, size: Size) -> bool:
+        bounds = self.bounds()
+        return bounds is not None and at_most(0, bounds[0]) and at_most(bounds[1], size - 1)
+
+    def divide(self, divisor: Size) -> tuple[Index, Index]:
+        """The quotient and the remainder."""
+        divisor = plain(divisor)
+        if divisor == 1:
+            return self, ZERO
+        whole, rest = self._split(divisor)
+        if rest.is_within(divisor):
+            return whole, rest
+        for step in rest.terms.values():
+            # (a * step + b) // (n * step) is a // n, if b stays below step.
+            if step != 1 and at_most(1, step) and (steps := quotient(divisor, step)) is not None:
+                coarse, fine = rest._split(step)
+                if fine.is_within(step):
+                    high, low = coarse.divide(steps)
+                    return whole + high, low * step + fine
+        inner = rest.atom
+        high = of(Div(inner.index, plain(inner.divisor * divisor)) if isinstance(inner, Div) else Div(rest, divisor))
+        if isinstance(inner, Mod) and (parts := quotient(inner.divisor, divisor)) is not None:
+            return whole + inner.index // divisor % parts, inner.index % divisor
+        return whole + high, of(Mod(rest, divisor))
+
+    def _split(self, divisor: Size) -> tuple[Index, Index]:
+        """`whole` and `rest`, such that this is `whole * divisor + rest` and neither can turn a division negative."""
+        shares = {atom: quotient(factor, divisor) for atom, factor in self.terms.items()}
+        whole = {atom: share for atom, share in shares.items() if share is not None}
+        others = {atom: factor for atom, factor in self.terms.items() if atom not in whole}
+        if isinstance(self.constant, int) and isinstance(divisor, int):
+            carries = [self.constant // divisor, 0]
+        else:
+            carried = plain(sum(quotient(plain(term), divisor) or 0 for term in sympy.Add.make_args(self.constant)))
+            carries = [0, carried, plain(carried - 1)]
+        splits = [(Index(whole, carry), Index(others, self.constant - carry * divisor)) for carry in carries]
+        for parts in splits:
+            if parts[1].is_within(divisor):
+                return parts
+        for parts in splits:
+            if (bounds := parts[1].bounds()) is not None and at_most(0, bounds[0]):
+                return parts
+        return ZERO, self
+
+    def replace(self, leaf: Callable[[Var | Lookup], Index]) -> Index:
+        """With each variable and lookup replaced."""
+
+        def convert(atom: Atom) -> Index:
+            if isinstance(atom, (Var, Lookup)):
+                return leaf(atom)
+            inner = atom.index.replace(leaf)
+            return of(atom) if inner == atom.index else inner.divide(atom.divisor)[isinstance(atom, Mod)]
+
+        return weighted_sum([(convert(atom), factor) for atom, factor in self.terms.items()], self.constant)
+
+
+def free_in(atom: Atom) -> frozenset[Var]:
+    if isinstance(atom, Var):
+        return frozenset({atom})
+    free: frozenset[Var] = atom.value.free if isinstance(atom, Lookup) else atom.index.free
+    return free
+
+
+def _greatest(atom: Atom) -> Size | None:
+    if not isinstance(atom, Div):
+        return (atom.divisor if isinstance(atom, Mod) else atom.size) - 1
+    if (bounds := atom.index.bounds()) is None or not at_most(0, bounds[0]):
+        return None
+    if isinstance(high := plain(bounds[1]), int) and isinstance(atom.divisor, int):
+        return high // atom.divisor
+    count = quotient(plain(high + 1), atom.divisor)
+    return high if count is None else count - 1
+
+
+ZERO = Index()
+
+
+def of(atom: Atom) -> Index:
+    return ZERO if isinstance(atom, Var) and atom.size == 1 else Index({atom: 1})
+
+
+def loops(sizes: Iterable[Size]) -> tuple[Var, ...]:
+    return tuple(Var(plain(size)) for size in sizes)
+
+
+def weighted_sum(parts: Iterable[tuple[Index, Size]], constant: Size = 0) -> Index:
+    """It puts `x // n * n + x % n` together again."""
+    terms: dict[Atom, Size] = {}
+    for index, scale in parts:
+        constant += index.constant * scale
+        for atom, factor in index.terms.items():
+            terms[atom] = plain(terms.get(atom, 0) + factor * scale)
+    for atom, factor in terms.items():
+        if isinstance(atom, Mod) and factor != 0 and len(terms) > 1:
+            high = (atom.index // atom.divisor).atom
+            if high is not None and terms.get(high) == plain(factor * atom.divisor):
+                others = Index({other: f for other, f in terms.items() if other not in (atom, high)}, constant)
+                return weighted_sum([(others, 1), (atom.index, factor)])
+    return Index(terms, constant)
+
+
+def flatten(indices: Sequence[Index], sizes: Sequence[Size]) -> Index:
+    """The position in a dense array of these sizes."""
+    return weighted_sum((index, volume(sizes[axis + 1 :])) for axis, index in enumerate(indices))
+
+
+def unflatten(position: Index, sizes: Sequence[Size]) -> tuple[Index, ...]:
+    indices = [ZERO] * len(sizes)
+    moving = [axis for axis, size in enumerate(sizes) if size != 1]
+    for axis in reversed(moving[1:]):
+        position, indices[axis] = position.divide(sizes[axis])
+    for axis in moving[:1]:
+        indices[axis] = position
+    return tuple(indices)
+
+
+def dense_axes(position: Index, size: Size) -> tuple[Var, ...] | None:
+    """The variables, outermost first, with which `position` reaches each place below `size` exactly once."""
+    remaining, reach = dict(position.terms), 1
+    axes: list[Var] = []
+    while remaining:
+        axis = next((atom for atom, factor in remaining.items() if factor == reach), None)
+        if not isinstance(axis, Var):
+            return None
+        del remaining[axis]
+        axes.insert(0, axis)
+        reach = plain(reach * axis.size)
+    return tuple(axes) if position.constant == 0 and reach == plain(size) else None
+
+
+def stride_along(position: Index, axis: Var) -> Size | None:
+    """How far one step of `axis` usually moves `position`: 0 if not at all, and None if irregularly."""
+    if axis not in position.free:
+        return 0
+    for atom, factor in position.terms.items():
+        if atom is axis or (isinstance(atom, Mod) and stride_along(atom.index, axis) == 1):
+            return factor
+    return None

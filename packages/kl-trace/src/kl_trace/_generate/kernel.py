@@ -1,0 +1,176 @@
+"""One generated launch: its parts side by side in one grid, as Triton source and an ordinary call."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from kl_core import TRUE, Expr, fold
+from kl_trace._example import dtype_name
+from kl_trace._generate.fusion import Item
+from kl_trace._generate.sizes import plain, volume
+from kl_trace._generate.target import Target
+from kl_trace._generate.template import Config, Part
+from kl_trace._generate.values import Buffer, walk
+from kl_trace._generate.writer import HELPERS, Tiles, Writer
+from kl_trace._ir.call import Call, Descriptor, Pointer, Varying
+from kl_trace._kernels.source import kernel_from_source
+from kl_trace._sizes.symbols import Size
+
+_HEADER = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
+_MAX_PARTS, _MAX_BUFFERS, _LOOK_BACK = 16, 96, 6
+_MAX_LINES, _NAMED = 12, 4
+# Indices have 32 bits below this. The last block may reach a little past the end.
+_NARROW = 2**31 - 2**20
+_UNNAMED = {"copy", "clone", "to_copy", "full"}
+_HEAVY = {"mm", "addmm", "bmm", "baddbmm", "convolution", "scaled_dot_product_attention"}
+
+
+@dataclass(frozen=True)
+class Regime:
+    """A range of sizes that gets a kernel of its own. `point` lies in it."""
+
+    where: Expr
+    point: dict[str, int]
+    wide: bool
+
+
+@dataclass(eq=False)
+class Kernel:
+    target: Target
+    parts: list[Part] = field(default_factory=list)
+
+    @property
+    def reads(self) -> set[Buffer]:
+        return set().union(*(part.reads for part in self.parts))
+
+    @property
+    def writes(self) -> set[Buffer]:
+        return set().union(*(part.writes for part in self.parts))
+
+    @functools.cached_property
+    def buffers(self) -> list[Buffer]:
+        """The launch's storages, in order."""
+        loaded = (value.buffer for part in self.parts for value in walk(part.values) if value.op == "load")
+        return list(dict.fromkeys([*loaded, *(store.buffer for part in self.parts for store in part.stores)]))
+
+    @property
+    def lines(self) -> dict[str, list[str]]:
+        """The user's lines that it comes from, with their operators."""
+        found: dict[str, list[str]] = {}
+        for operator, origin in dict.fromkeys(source for part in self.parts for source in part.sources):
+            found.setdefault(origin, []).append(operator)
+        return found
+
+    @property
+    def name(self) -> str:
+        operators = list(dict.fromkeys(operator for part in self.parts for operator, _ in part.sources))
+        named = sorted([name for name in operators if name not in _UNNAMED] or operators, key=lambda n: n not in _HEAVY)
+        return "_".join(["fused", *named[:_NAMED]]).replace("scaled_dot_product_", "")
+
+    def takes(self, part: Part) -> bool:
+        buffers = self.reads | self.writes | part.reads | part.writes
+        return (
+            self.parts[0].template.joins(part.template)
+            and len(self.parts) < _MAX_PARTS
+            and len(buffers) <= _MAX_BUFFERS
+        )
+
+    def regimes(self) -> list[Regime]:
+        """The first whose `where` holds applies."""
+        target, found, taken = self.target, [], Expr.of(0)
+        counts = [buffer.size for buffer in self.buffers]
+        counts += [volume(axis.size for axis in store.free) for part in self.parts for store in part.stores]
+        counts += [value.args[1].size for part in self.parts for value in walk(part.values) if value.op == "reduce"]
+        narrow = fold("and", [Expr.call("lt", target.expr(count), _NARROW) for count in counts])
+        ranges = [(fold("and", [narrow, where]), False) for where in self.parts[0].template.regimes(target)]
+        for where, wide in (*ranges, (TRUE, True)):
+            if (point := target.point_where(fold("and", [where, Expr.call("not", taken)]))) is not None:
+                found.append(Regime(where, point, wide))
+                taken = fold("or", [taken, where])
+        return found
+
+    def configs(self, regime: Regime) -> list[Config]:
+        return self.parts[0].template.configs(self.target, regime.point, self.parts)
+
+    def call(self, config: Config, regime: Regime) -> Call:
+        template = self.parts[0].template
+        early = self.target.overlap and template.loads_early(config)
+        writers = [Writer(self.target, wide=regime.wide, loads_early=early) for _ in self.parts]
+        counts = [part.template.write(w, config, part.stores) for part, w in zip(self.parts, writers, strict=True)]
+        entry, functions = writers[0], []
+        if len(writers) > 1:
+            entry = Writer(self.target, wide=regime.wide, loads_early=False)
+            functions = _dispatch(entry, writers, counts)
+        source = self._source(entry, functions, regime.wide)
+        options = {"num_warps": config.warps, "num_stages": config.stages, "enable_fp_fusion": template.contracts}
+        arguments = {name: self._argument(key) for key, name in entry.parameters.items()}
+        grid = self.target.expr(plain(sum(counts))), Expr.of(1), Expr.of(1)
+        return Call(kernel_from_source(source), arguments, options, grid)
+
+    def _source(self, entry: Writer, functions: Sequence[str], wide: bool) -> str:
+        names = entry.parameters
+        free = [name for key, name in names.items() if name.startswith("size") and key not in entry.aligning]
+        parameters = ", ".join(f"{name}: tl.float64" if name.startswith("number") else name for name in names.values())
+        # A file's name is the user's text, so it is escaped.
+        comments = [f"    # {ascii(line)[1:-1]}: {', '.join(operators)}" for line, operators in self.lines.items()]
+        if len(comments) > _MAX_LINES:
+            comments[_MAX_LINES - 1 :] = [f"    # ... and {len(comments) - _MAX_LINES + 1} more lines"]
+        start = f"    pid = tl.program_id(0){'.to(tl.int64)' if wide else ''}"
+        main = "\n".join([f"def {self.name}({parameters}):", *comments, start, *entry.lines, ""])
+        code = "".join([*functions, *entry.lines])
+        helpers = [text for name, text in HELPERS.items() if re.search(rf"\b{name}\b", code)]
+        decorated = [f"@triton.jit\n{text}" for text in (*helpers, *functions)]
+        return "\n\n".join([_HEADER, *decorated, f"@triton.jit{f'(do_not_specialize={free})' if free else ''}\n{main}"])
+
+    def _argument(self, key: Any) -> Any:
+        expr = self.target.expr
+        if isinstance(key, Buffer):
+            return Pointer(self.buffers.index(key), Expr.of(0), dtype_name(key.dtype), key.dtype)
+        if not isinstance(key, Tiles):
+            return Varying(expr(key), float if expr(key).is_float else int, constexpr=False)
+        dtype = key.buffer.dtype
+        base = Pointer(self.buffers.index(key.buffer), expr(key.offset * dtype.itemsize), dtype_name(dtype), dtype)
+        settings = {name: spec.default for name, spec in list(TensorDescriptor.__dataclass_fields__.items())[4:]}
+        settings["block_shape"] = list(key.block)
+        return Descriptor(base, tuple(map(expr, key.shape)), (expr(key.stride), Expr.of(1)), settings)
+
+
+def _dispatch(entry: Writer, writers: Sequence[Writer], counts: Sequence[Size]) -> list[str]:
+    """Give each part its range of programs. Returns the parts' functions, which equal parts share."""
+    functions: dict[str, str] = {}
+    ends = [plain(end) for end in itertools.accumulate(counts)]
+    for at, w in enumerate(writers):
+        text = "\n".join([f"({', '.join(['pid', *w.parameters.values()])}):", *w.lines, ""])
+        name = functions.setdefault(text, f"part{len(functions)}")
+        arguments = [entry.parameter(key, own.rstrip("0123456789")) for key, own in w.parameters.items()]
+        entry.aligning |= w.aligning
+        test = "else" if at == len(writers) - 1 else f"{'elif' if at else 'if'} pid < {entry.size(ends[at])}"
+        with entry.scope(f"{test}:"):
+            entry.line(f"{name}({', '.join([f'pid - {entry.size(ends[at - 1])}' if at else 'pid', *arguments])})")
+    return [f"def {name}{text}" for text, name in functions.items()]
+
+
+def join_parts(items: Sequence[Item], target: Target) -> list[Any]:
+    """The items, with each part in a `Kernel`. A part joins a recent one that is like it and independent of it."""
+    joined: list[Any] = []
+    for item in items:
+        if not isinstance(item, Part):
+            joined.append(item)
+            continue
+        host, reads, writes = None, item.reads, item.writes
+        for earlier in reversed(joined[-_LOOK_BACK:]):
+            if not (earlier.writes.isdisjoint(reads | writes) and earlier.reads.isdisjoint(writes)):
+                break
+            if isinstance(earlier, Kernel) and earlier.takes(item):
+                host = earlier
+        if host is None:
+            joined.append(host := Kernel(target))
+        host.parts.append(item)
+    return joined

@@ -1,0 +1,247 @@
+"""The kernel for matrix products and convolutions. What follows a product is computed on its accumulator."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from kl_core import TRUE as ALWAYS
+from kl_core import Expr
+from kl_trace._generate.index import Index, Var, of, stride_along
+from kl_trace._generate.sizes import ceil_div, known_factor, next_power_of_2, volume
+from kl_trace._generate.target import Target
+from kl_trace._generate.template import Config, Part, Point, Template
+from kl_trace._generate.values import TRUE, Buffer, Rewrite, Store, Value
+from kl_trace._generate.writer import Tiles, Writer
+from kl_trace._sizes.symbols import Size
+
+FEW_ROWS, _SOME_ROWS = 32, 1024
+_GROUP = 8  # Programs that run together share this many blocks of rows, which keeps both operands in the cache.
+_TIMED = 4
+# Warps, and a tile's rows, columns and depth.
+_SHAPES = (
+    *((8, (128, 256, 64)), (4, (128, 128, 64)), (8, (256, 64, 64)), (4, (128, 64, 64)), (4, (64, 128, 64))),
+    *((4, (64, 64, 128)), (4, (128, 32, 128)), (4, (64, 32, 128)), (4, (64, 16, 128))),
+)
+
+
+class Product(Template):
+    """The sum over `depth` of `left * right`, for each batch, row and column. It adds in float32.
+
+    `position` is the place on the tape of the operator that the runtime's library could run instead. A convolution
+    has none, and its `left` gathers the windows. With the `precision` "tf32", `right` is rounded to that already.
+    A config's blocks are a tile's rows, columns and depth.
+    """
+
+    def __init__(
+        self, axes: tuple[Var, ...], depth: Var, left: Value, right: Value, *, position: int | None, precision: str
+    ) -> None:
+        self.axes, self.depth, self.tiles = axes, depth, (left, right)
+        self.position, self._precision = position, precision
+
+    def accepts(self, tile: Value) -> bool:
+        along = (self.depth,) if self.position is None else (self.depth, *self.axes[1:])
+        return any(stride_along(tile.position, axis) == 1 for axis in along)
+
+    def joins(self, other: Template) -> bool:
+        """Linear layers on one input."""
+        if not isinstance(other, Product) or self.position is None or other.position is None:
+            return False
+        ours, theirs = self.tiles[0], other.tiles[0]
+        alike = [axis.size for axis in (*self.axes[:2], self.depth)] == [a.size for a in (*other.axes[:2], other.depth)]
+        return alike and ours.op == theirs.op == "load" and ours.buffer is theirs.buffer
+
+    def regimes(self, target: Target) -> list[Expr]:
+        rows = self.axes[1].size
+        limits = [1] * (target.example(rows) == 1) + [FEW_ROWS] * (self.position is not None) + [_SOME_ROWS]
+        return [*(Expr.call("le", target.expr(rows), limit) for limit in limits), ALWAYS]
+
+    def loads_early(self, config: Config) -> bool:
+        return config.blocks[0] == 1
+
+    def configs(self, target: Target, point: Point, parts: Sequence[Part]) -> list[Config]:
+        def at(size: Size) -> int:
+            return target.expr(size).integer(point)
+
+        batch, rows, depth = at(self.axes[0].size), at(self.axes[1].size), at(self.depth.size)
+        widths = [at(part.template.axes[2].size) for part in parts]
+        if rows == 1 and self._streams():
+            whole = next_power_of_2(depth)
+            return [
+                Config(4, (1, 8192 // whole if whole > 256 else 16, whole))
+                if whole <= 4096
+                else Config(8, (1, 2, whole))
+            ]
+        if not isinstance(self.axes[1].size, int) and point != target.samples.point(0):
+            rows = next(
+                limit for limit in (FEW_ROWS // 2, _SOME_ROWS // 4, max(rows, 4 * _SOME_ROWS)) if 4 * limit >= rows
+            )
+        shapes = list(_SHAPES)
+        if rows <= FEW_ROWS:
+            shapes = [
+                (4, (max(next_power_of_2(rows), 16), columns, deep))
+                for columns, deep in ((16, 256), (32, 256), (64, 128))
+            ]
+
+        def cost(shape: tuple[int, tuple[int, int, int]]) -> float:
+            """Waves of tiles, each of which takes the longer the more it multiplies and loads."""
+            tall, wide, _ = shape[1]
+            tiles = batch * math.ceil(rows / tall) * sum(math.ceil(width / wide) for width in widths)
+            return math.ceil(tiles / target.processors) * (tall * wide + 48 * (tall + wide))
+
+        found = [
+            c
+            for shape in sorted(shapes, key=cost)
+            for c in self._arrangements(target, *shape, batch * rows * sum(widths), depth)
+        ]
+        return [*list(dict.fromkeys(found))[:_TIMED], Config(4, (32, 32, 32), 2)][: _TIMED + (target.oldest < 90)]
+
+    def _streams(self) -> bool:
+        depth = self.depth.size
+        return isinstance(depth, int) and depth <= 16384 and self.tiles[1].op == "load"
+
+    def _arrangements(
+        self, target: Target, warps: int, blocks: tuple[int, int, int], results: int, depth: int
+    ) -> list[Config]:
+        """Ways to run one shape of tile. Two programs on a processor hide each other's stores, and so does a loop."""
+        (rows, columns, deep), itemsize = blocks, self.tiles[0].dtype.itemsize
+        deep = max(min(deep * 2 // itemsize, next_power_of_2(depth)), 16)
+        # A block of a convolution's depth should stay within one tap.
+        for atom in self.tiles[0].position.atoms() if self.tiles[0].op == "load" else ():
+            run = known_factor(getattr(atom, "divisor", 0)) if self.depth in getattr(atom, "index", Index()).free else 0
+            deep = min(deep, run & -run) if run & -run >= 16 and self.tiles[0].mask is not None else deep
+        stage, steps = (rows + columns) * deep * itemsize, math.ceil(depth / deep)
+        tiles = results // (rows * columns)
+        crowded = tiles > target.processors and rows * columns <= 128 * 128
+        room = target.shared_bytes // 2 - 2048 if crowded else target.shared_bytes
+        stages = min(room // stage, steps + 1, 4 if crowded else 6)
+        if stages < 2:
+            return []
+        engine = target.oldest >= 90 and itemsize == 2 and results * depth >= 1 << 27 and rows >= 64
+        config = Config(warps, (rows, columns, deep), stages, copy_engine=engine)
+        looping = min((target.shared_bytes - 1024 - rows * columns * itemsize) // stage, 5)
+        if not (engine and tiles > target.processors and rows * columns >= 128 * 128 and looping >= 3):
+            return [config]
+        persistent = replace(config, stages=looping, persistent=True)
+        return [config, persistent] if crowded else [persistent]
+
+    def write(self, w: Writer, config: Config, stores: Sequence[Store]) -> Size:
+        batch, row, column = self.axes
+        rows, columns, _ = config.blocks
+        tiles = volume([batch.size, ceil_div(row.size, rows), ceil_div(column.size, columns)])
+        if rows == 1:
+            self._write_vector(w, config, stores)
+            return tiles
+        w.wait()
+        if not config.persistent:
+            self._write_tile(w, config, stores, "pid")
+            return tiles
+        with w.scope(f"for tile in tl.range(pid, {w.size(tiles)}, {w.target.processors}, flatten=True):"):
+            self._write_tile(w, config, stores, "tile")
+        return w.target.processors
+
+    def _locate(self, w: Writer, config: Config, tile: str) -> None:
+        """Sets `row_start` and `column_start`."""
+        (batch, row, column), (rows, columns, _) = self.axes, config.blocks
+        down, across = ceil_div(row.size, rows), ceil_div(column.size, columns)
+        if batch.size != 1:
+            each = w.size(volume([down, across]))
+            w.bind(batch, f"{tile} // {each}", "batch")
+            tile = w.let(f"{tile} % {each}", "tile")
+        if w.target.largest(across) <= _GROUP:
+            w.line(f"row_start = {tile} // {w.size(across)} * {rows}")
+            w.line(f"column_start = {tile} % {w.size(across)} * {columns}")
+            return
+        group = w.size(across * _GROUP)
+        w.line(
+            f"first = {tile} // {group} * {_GROUP}",
+            f"height = tl.minimum({w.size(down)} - first, {_GROUP})",
+            f"row_start = (first + {tile} % {group} % height) * {rows}",
+            f"column_start = {tile} % {group} // height * {columns}",
+        )
+
+    def _write_tile(self, w: Writer, config: Config, stores: Sequence[Store], tile: str) -> None:
+        (_, row, column), (rows, columns, deep) = self.axes, config.blocks
+        self._locate(w, config, tile)
+        w.line(f"result = tl.zeros(({rows}, {columns}), tl.float32)")
+        with w.scope(f"for step in range({w.blocks(self.depth.size, deep)}):"):
+            left = self._read(w, config, self.tiles[0], row, "row_start", rows, across=False)
+            right = self._read(w, config, self.tiles[1], column, "column_start", columns, across=True)
+            if self._precision == "tf32":  # The tensor cores cut the low bits off, which would bias each sum.
+                left = f"round_to_tf32({left})"
+            precision = f', input_precision="{self._precision}"' if self.tiles[0].dtype == torch.float32 else ""
+            w.line(f"result = tl.dot({left}, {right}, result{precision})")
+        w.bind_block(row, "row_start", rows, "row", across=False)
+        w.bind_block(column, "column_start", columns, "column", across=True)
+        w.size(column.size, aligns=True)
+        plain_stores = []
+        for store in stores:
+            whole = config.persistent and store is stores[0] and store.mask is TRUE and not store.adds
+            if whole and (matrix := _tiles(store.buffer, store.position, row, column, (rows, columns))):
+                value = w.value(store.value)
+                w.line(
+                    f"{w.parameter(matrix, 'tiles')}.store([{_at(w, 'row_start')}, {_at(w, 'column_start')}], {value})"
+                )
+                w.written.add(store.buffer)
+            else:
+                plain_stores.append(store)
+        w.store(plain_stores)
+
+    def _read(self, w: Writer, config: Config, site: Value, axis: Var, start: str, block: int, *, across: bool) -> str:
+        """One step's block of an operand. `axis` is its other one, which runs `across` the result or down it."""
+        deep = config.blocks[2]
+        if config.copy_engine and site.op == "load" and site.mask is None:
+            here, step = _at(w, start), _at(w, f"step * {deep}")
+            for matrix, place, flipped in (
+                (_tiles(site.buffer, site.position, axis, self.depth, (block, deep)), f"{here}, {step}", across),
+                (_tiles(site.buffer, site.position, self.depth, axis, (deep, block)), f"{step}, {here}", not across),
+            ):
+                if matrix is not None:
+                    return w.let(f"{w.parameter(matrix, 'tiles')}.load([{place}]){'.T' if flipped else ''}", "block")
+        with w.scope():
+            w.bind_block(axis, start, block, "column" if across else "row", across=across)
+            if known_factor(self.depth.size) % deep == 0:
+                steps, lanes = Var(ceil_div(self.depth.size, deep)), Var(deep)
+                w.bind_block(lanes, "0", deep, "lane", across=not across)
+                w.bind(steps, "step", "step")
+                site = Rewrite({self.depth: of(steps) * deep + of(lanes)})(site)
+            else:
+                w.size(self.depth.size, aligns=True)
+                w.bind_block(lanes := self.depth, f"step * {deep}", deep, "depth", across=not across)
+            return _full_block(w, site, lanes, axis, (deep, block) if across else (block, deep))
+
+    def _write_vector(self, w: Writer, config: Config, stores: Sequence[Store]) -> None:
+        """One row, with all of the depth in one load."""
+        (_, row, column), (_, columns, deep) = self.axes, config.blocks
+        self._locate(w, config, "pid")
+        w.bind(row, "row_start", "row")
+        w.bind_block(column, "column_start", columns, "column", across=False)
+        w.bind_block(self.depth, "0", deep, "depth", across=True)
+        w.wait(self.tiles)
+        left, right = (_full_block(w, site, self.depth, column, (columns, deep)) for site in self.tiles)
+        w.line(f"result = tl.sum({left}.to(tl.float32) * {right}.to(tl.float32), 1, keep_dims=True)")
+        w.store(stores)
+
+
+def _full_block(w: Writer, site: Value, depth: Var, other: Var, shape: tuple[int, int]) -> str:
+    """An operand that is the same along an axis is repeated, but not past the end of the depth."""
+    name = w.value(site)
+    for mask in w.range_mask({depth} - site.free):
+        name = w.let(f"tl.where({mask}, {name}, {name} * 0)")
+    return name if {depth, other} <= site.free else w.let(f"tl.broadcast_to({name}, {shape})")
+
+
+def _at(w: Writer, start: str) -> str:
+    return f"tl.cast({start}, tl.int32)" if w.wide else start
+
+
+def _tiles(buffer: Buffer, position: Index, outer: Var, inner: Var, block: tuple[int, int]) -> Tiles | None:
+    """The matrix at `position`, if the copy engine can move it."""
+    if position.terms.keys() != {outer, inner} or position.terms[inner] != 1 or buffer.dtype.itemsize != 2:
+        return None
+    if not isinstance(inner.size, int) or any(known_factor(s) % 8 for s in (position.terms[outer], position.constant)):
+        return None
+    return Tiles(buffer, position.constant, (outer.size, inner.size), position.terms[outer], block)

@@ -1,0 +1,363 @@
+"""A tape as definitions: for each operator, the value of one element of its result.
+
+Overwriting a whole storage defines a new buffer, so only partial writes and launches change memory.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+from collections.abc import Callable, Sequence, Set
+from dataclasses import dataclass, replace
+
+import torch
+
+from kl_trace._generate.index import ZERO, Index, Var, flatten, loops, of, unflatten, weighted_sum
+from kl_trace._generate.sizes import ceil_div, plain, volume
+from kl_trace._generate.target import Target
+from kl_trace._generate.values import (
+    TRUE,
+    Buffer,
+    Fold,
+    Rewrite,
+    Store,
+    Value,
+    column,
+    inside,
+    load,
+    neutral,
+    where,
+)
+from kl_trace._ir.constants import view_of
+from kl_trace._ir.tape import Event, KernelLaunch, Operation, Ref, Tape, map_leaves, new_tensor, reads, writes
+from kl_trace._sizes.shape_env import dense_order
+from kl_trace._sizes.symbols import Size
+
+Indices = Sequence[Index]
+Element = Callable[[Indices], Value]
+
+_UNROLLED = 4
+_CHUNK, _PARTIAL_ROWS = 2048, 4096
+_COMBINE = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
+
+
+class Unsupported(Exception):
+    """The generator has no form for this event, so it stays on the tape."""
+
+
+@dataclass(frozen=True)
+class View:
+    """A tensor. Its element at `axes` is that of `buffer` at `indices`."""
+
+    buffer: Buffer
+    dtype: torch.dtype
+    axes: tuple[Var, ...]
+    indices: tuple[Index, ...]
+    ref: Ref | None = None
+
+    @property
+    def sizes(self) -> tuple[Size, ...]:
+        return tuple(axis.size for axis in self.axes)
+
+    @property
+    def rank(self) -> int:
+        return len(self.axes)
+
+    def place(self, indices: Indices) -> tuple[Index, ...]:
+        return tuple(map(Rewrite(dict(zip(self.axes, indices, strict=True))).index, self.indices))
+
+    def at(self, indices: Indices, mask: Value | None = None) -> Value:
+        value = load(self.buffer, self.place(indices), mask)
+        return value if value.dtype == self.dtype else Value("bitcast", self.dtype, value)
+
+    def tensor(self) -> torch.Tensor | None:
+        """Its contents, if it is a weight of a fixed size."""
+        data, ref = self.buffer.data, self.ref
+        return view_of(data, ref, int) if data is not None and ref is not None and ref.is_static else None
+
+
+def whole(buffer: Buffer) -> View:
+    axes = loops(buffer.shape)
+    return View(buffer, buffer.dtype, axes, tuple(map(of, axes)))
+
+
+@dataclass(frozen=True)
+class Define:
+    """From here on the buffer has its value. If it is needed `now`, it is not computed inside a later kernel."""
+
+    buffer: Buffer
+    now: bool = False
+
+
+@dataclass(frozen=True)
+class Update:
+    """Changes part of a buffer, by a store for each value of `axes`."""
+
+    store: Store
+    axes: tuple[Var, ...]
+    sources: dict[tuple[str, str], None]
+
+
+@dataclass(frozen=True)
+class Kept:
+    """An event that stays on the tape. `buffers` has what stands for each of its storages."""
+
+    event: Event
+    buffers: dict[int, Buffer]
+
+    @property
+    def reads(self) -> set[Buffer]:
+        return {self.buffers[storage] for storage in reads(self.event)}
+
+    @property
+    def writes(self) -> set[Buffer]:
+        return {self.buffers[storage] for storage in writes(self.event)}
+
+
+Step = Define | Update | Kept
+
+
+class Program:
+    """Rules add steps to it. The products at the positions in `by_library` are left to the runtime.
+
+    `shared` has what several events may use, such as a weight in another order. `position`, `event`, `operator`
+    and `origin` describe the event that is being added.
+    """
+
+    event: Event
+    position: int
+    operator: str
+    origin: str
+
+    def __init__(self, tape: Tape, target: Target, by_library: Set[int]) -> None:
+        self.storages, self.target, self.by_library = list(tape.storages), target, by_library
+        self.steps: list[Step] = []
+        self.current: dict[int, Buffer] = {}
+        self.shared: dict[object, list[View]] = {}
+        self._states = tape.states()
+        self._changes: collections.Counter[Buffer] = collections.Counter()
+
+    def buffer(self, storage: int) -> Buffer:
+        if storage not in self.current:
+            described = self.storages[storage]
+            data = None if storage in self._states else described.data
+            shape = tuple(map(plain, described.shape))
+            self.current[storage] = Buffer(described.dtype, shape, storage, data, pinned=data is None, keeps_order=True)
+        return self.current[storage]
+
+    def version(self, buffer: Buffer) -> int:
+        """How often it has been changed in place so far."""
+        return self._changes[buffer]
+
+    def view(self, ref: Ref) -> View:
+        buffer, axes = self.buffer(ref.storage), loops(ref.sizes)
+        if ref.dtype != buffer.dtype and buffer.data is not None and ref.is_static:
+            return self.constant(view_of(buffer.data, ref, int))
+        if not _has_same_bits(ref.dtype, buffer.dtype):
+            raise Unsupported
+        if 0 in ref.sizes or 0 in buffer.shape:
+            return whole(Buffer(ref.dtype, tuple(map(plain, ref.sizes))))
+        position = weighted_sum(
+            ((of(axis), plain(stride)) for axis, stride in zip(axes, ref.strides, strict=True)), ref.offset
+        )
+        return View(buffer, ref.dtype, axes, unflatten(position, buffer.shape), ref)
+
+    def constant(self, tensor: torch.Tensor) -> View:
+        return whole(Buffer(tensor.dtype, tuple(tensor.shape), data=tensor.contiguous(), keeps_order=True))
+
+    def broadcast(self, view: View, indices: Indices, sizes: Sequence[Size]) -> list[Index]:
+        """The indices into `view` of the element at `indices` of a result of `sizes`."""
+        paired = zip(reversed(view.sizes), reversed(indices), reversed(sizes), strict=False)
+        kept = [index if own == plain(size) or not self.target.same(own, 1) else ZERO for own, index, size in paired]
+        return [*[ZERO] * (view.rank - len(kept)), *reversed(kept)]
+
+    def read(self, view: View, indices: Indices, sizes: Sequence[Size]) -> Value:
+        return view.at(self.broadcast(view, indices, sizes))
+
+    def define(self, sizes: Sequence[Size], element: Element, *, now: bool = False) -> View:
+        """A new tensor."""
+        axes = loops(sizes)
+        shape = tuple(axis.size for axis in axes)
+        value = element([of(axis) for axis in axes])
+        buffer = Buffer(value.dtype, shape, sources=self._sources())
+        if 0 not in shape:
+            buffer.axes, buffer.value = axes, value
+            self.steps.append(Define(buffer, now))
+        return whole(buffer)
+
+    def assign(self, ref: Ref | None, element: Element) -> None:
+        """Give each element of `ref` a value, which is rounded to its type."""
+        if ref is None or 0 in ref.sizes:
+            return
+        described = self.storages[ref.storage]
+        if ref.dtype != described.dtype:
+            raise Unsupported
+        order = dense_order(ref.sizes, ref.strides) if ref.offset == 0 else None
+        if order is None or not self.target.same(volume(ref.sizes), volume(described.shape)):
+            self.update(self.view(ref), ref.sizes, lambda at: (at, convert(element(at), ref.dtype), TRUE))
+            return
+        ordered, shape = [plain(ref.sizes[axis]) for axis in order], [plain(size) for size in described.shape]
+
+        def in_memory_order(at: Indices) -> Value:
+            at = at if ordered == shape else unflatten(flatten(at, shape), ordered)
+            return convert(element([at[order.index(axis)] for axis in range(len(order))]), ref.dtype)
+
+        self.current[ref.storage] = self.define(shape, in_memory_order).buffer
+
+    def update(
+        self,
+        view: View,
+        sizes: Sequence[Size],
+        element: Callable[[Indices], tuple[Indices, Value, Value]],
+        *,
+        adds: bool = False,
+    ) -> None:
+        """For each position within `sizes`, `element` gives indices into `view`, a value, and whether to store it."""
+        if 0 in sizes or 0 in view.sizes:
+            return
+        if view.dtype != view.buffer.dtype:
+            raise Unsupported
+        axes = loops(sizes)
+        indices, value, mask = element([of(axis) for axis in axes])
+        view.buffer.pinned = True
+        self._changes[view.buffer] += 1
+        self.steps.append(Update(Store(view.buffer, view.place(indices), value, mask, adds), axes, self._sources()))
+
+    def dense(self, ref: Ref, *, any_order: bool) -> Ref:
+        """`ref` if it is all of its storage, or a weight. Else a contiguous copy, which a kernel writes."""
+        order = dense_order(ref.sizes, ref.strides) if ref.offset == 0 else None
+        described = self.storages[ref.storage]
+        ordered = order is not None and (any_order or order == sorted(order))
+        if 0 in ref.sizes or not _has_same_bits(ref.dtype, described.dtype):
+            return ref
+        if ordered and ref.dtype == described.dtype and self.target.same(volume(ref.sizes), volume(described.shape)):
+            return ref
+        if self.buffer(ref.storage).data is not None and ref.is_static:
+            return ref
+        copy = new_tensor(self.storages, ref.dtype, ref.sizes)
+        self.assign(copy, self.view(ref).at)
+        return copy
+
+    def keep(self, event: Event) -> None:
+        if isinstance(event, Operation):
+            self.operator = "copy"
+            args = map_leaves(event.args, Ref, lambda ref: self.dense(ref, any_order=True))
+            event = replace(event, args=args)
+        storages = event.storages if isinstance(event, KernelLaunch) else (*reads(event), *writes(event))
+        buffers = {storage: self.buffer(storage) for storage in storages}
+        for buffer in buffers.values():
+            buffer.pinned = True
+        self.steps.append(kept := Kept(event, buffers))
+        self._changes.update(kept.writes)
+
+    def fold(
+        self,
+        kind: Fold,
+        outer: Sequence[Size],
+        inner: Sequence[Size],
+        element: Callable[[Indices, Indices], Value],
+        *,
+        unroll: int = _UNROLLED,
+        strided: bool = False,
+        nans: bool = True,
+    ) -> View:
+        """A tensor of the sizes `outer`, each element of which folds `element` over the sizes `inner`.
+
+        Up to `unroll` terms are spelled out. If the fold is `strided`, its terms are far apart in memory.
+        Unless it keeps `nans`, an extreme may pass over one.
+        """
+        inner = [plain(size) for size in inner]
+        length = volume(inner)
+        if (chunks := self._chunks(volume(outer), length, strided)) > 1:
+            share = plain(ceil_div(length, 16 * chunks) * 16)
+
+            def padded(at: Indices, within: Indices) -> Value:
+                place = at[-1] * share + within[0]
+                valid = inside(place, length)
+                term = _guarded(element(at[:-1], unflatten(place, inner)), valid)
+                return where(valid, term, neutral(kind, term.dtype))
+
+            partial = self._fold(kind, [*outer, chunks], [share], padded, 0, nans)
+            return self._fold(kind, outer, [chunks], lambda at, within: partial.at([*at, *within]), 0, nans)
+        return self._fold(kind, outer, inner, element, unroll, nans)
+
+    def _chunks(self, rows: Size, length: Size, strided: bool) -> int:
+        """Few long rows are folded in pieces first, so that the whole GPU works."""
+        count, terms = max(self.target.example(rows), 1), self.target.example(length)
+        if strided and count * terms >= 1 << 20 and count < _PARTIAL_ROWS // 2:
+            return min(terms // 256, 8 * _PARTIAL_ROWS // count)
+        return min(terms // _CHUNK, _PARTIAL_ROWS // 4 // count) if terms > 8 * _CHUNK else 1
+
+    def _fold(
+        self,
+        kind: Fold,
+        outer: Sequence[Size],
+        inner: Sequence[Size],
+        element: Callable[[Indices, Indices], Value],
+        unroll: int,
+        nans: bool,
+    ) -> View:
+        length = volume(inner)
+
+        def folded(at: Indices) -> Value:
+            if length == 0:
+                return neutral(kind, element(at, [ZERO] * len(inner)).dtype)
+            if isinstance(length, int) and length <= max(unroll, 1):
+                terms = (element(at, unflatten(ZERO + step, inner)) for step in range(length))
+                return functools.reduce(functools.partial(_combine, kind), terms)
+            axis = column(length)
+            term = element(at, unflatten(of(axis), inner))
+            result = Value("reduce", term.dtype, kind, axis, term)
+            if nans and kind in ("max", "min") and term.dtype.is_floating_point:
+                found = Value("reduce", torch.int32, "max", axis, term.is_nan().to(torch.int32))
+                return where(found.eq(0), result, float("nan"))
+            return result
+
+        return self.define(outer, folded)
+
+    def _sources(self) -> dict[tuple[str, str], None]:
+        return {(self.operator, self.origin): None}
+
+
+def _has_same_bits(first: torch.dtype, second: torch.dtype) -> bool:
+    """Whether a kernel can take an element of one type for one of the other."""
+    return first == second or (first.itemsize == second.itemsize and torch.bool not in (first, second))
+
+
+def _combine(kind: Fold, total: Value, term: Value) -> Value:
+    if kind == "sum" and term.op == "mul" and term.dtype.is_floating_point:
+        return Value("fma", term.dtype, *term.args, total)
+    return total.apply(_COMBINE[kind], term)
+
+
+def _guarded(value: Value, mask: Value) -> Value:
+    """With no load where `mask` is false."""
+
+    def guard(site: Value) -> Value:
+        return load(site.buffer, site.indices, mask & (site.mask or TRUE)) if site.op == "load" else site
+
+    return value if mask is TRUE else Rewrite(change=guard)(value)
+
+
+_SATURATES = not torch.tensor(1e4).to(torch.float8_e4m3fn).float().isnan().item()
+
+
+def convert(value: Value, dtype: torch.dtype) -> Value:
+    """A cast as PyTorch makes it. Triton's saturates on the way to float8, and goes there only from floats."""
+    if value.dtype == dtype or value.op == "constant":
+        return value.to(dtype)
+    if value.dtype.is_floating_point and value.dtype.itemsize < 4:
+        value = value.widened()
+    if dtype.is_floating_point and dtype.itemsize < 4:
+        value = value.to(torch.float32)
+    if dtype == torch.uint8 and value.dtype.is_floating_point:
+        value = value.to(torch.int64)
+    if dtype == torch.float8_e4m3fn and not _SATURATES:
+        value = where(value.apply("abs") <= 464, value, float("nan"))
+    if dtype == torch.float8_e5m2:
+        infinity = Value("bitcast", torch.int16, (value * float("inf")).to(torch.float16)).apply("shift_right", 8)
+        bits = where(
+            value.apply("abs") >= 61440, infinity.to(torch.int8), Value("bitcast", torch.int8, value.to(dtype))
+        )
+        return Value("bitcast", dtype, bits)
+    return value.to(dtype)

@@ -1,0 +1,17 @@
+"""What each ATen operator computes, in the generator's language. Importing a module registers its rules."""
+
+from kl_trace._generate.rules import attention, convolution, elementwise, indexing, matmul, pooling, reductions
+from kl_trace._generate.rules.registry import add_event, has_rule, prefers_decomposition
+
+__all__ = [
+    "add_event",
+    "attention",
+    "convolution",
+    "elementwise",
+    "has_rule",
+    "indexing",
+    "matmul",
+    "pooling",
+    "prefers_decomposition",
+    "reductions",
+]

@@ -1,0 +1,163 @@
+"""Scaled dot-product attention. One kernel finds the keys that each query sees, and all layers share its result."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import sympy
+import torch
+
+from kl_trace._generate.attention import Attention, Window
+from kl_trace._generate.index import ZERO, Index, flatten, loops, of, unflatten
+from kl_trace._generate.program import Indices, Program, View, whole
+from kl_trace._generate.rules.elementwise import exp
+from kl_trace._generate.rules.registry import rule
+from kl_trace._generate.sizes import ceil_div, floor_div, plain, volume
+from kl_trace._generate.values import TRUE, Buffer, Fold, Value, constant, index_value, scalar, where
+from kl_trace._ir.tape import Ref
+from kl_trace._sizes.symbols import Size, size_of
+
+_MAX_HEAD_SIZE, _MAX_SPLITS, _KEYS_A_SPLIT = 256, 32, 64
+
+
+def is_supported(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, oldest_arch: int) -> bool:
+    """Whether the kernel takes these operands. The tracer spells any others out."""
+    fixed = all(
+        isinstance(size_of(t.shape[-1]), int) and 0 < t.shape[-1] <= _MAX_HEAD_SIZE for t in (query, key, value)
+    )
+    filled = all(size_of(size) != 0 for tensor in (query, key, value) for size in tensor.shape)
+    alike = query.dtype == key.dtype == value.dtype and query.ndim == key.ndim == value.ndim >= 3
+    return (
+        fixed
+        and filled
+        and alike
+        and oldest_arch >= 80
+        and query.dtype in (torch.float16, torch.bfloat16, torch.float32)
+    )
+
+
+def _is_seen(mask: Value) -> Value:
+    """Beside any ordinary score, the lowest float32 or bfloat16 leaves no weight. That of float16 may."""
+    if mask.dtype == torch.bool:
+        return mask
+    lowest = -math.inf if mask.dtype == torch.float16 else torch.finfo(torch.bfloat16).min
+    return ~(mask <= lowest)
+
+
+def _summary(p: Program, mask: View, keys: Size) -> list[View]:
+    """For each row of the mask: the first key that it shows, the one after the last, and the unchanged scores."""
+    if (key := (mask.buffer, mask.ref, keys, p.version(mask.buffer))) not in p.shared:
+        moving = frozenset().union(*(index.free for index in mask.indices))
+        rows = [axis.size if axis in moving else 1 for axis in mask.axes[:-1]]
+
+        def fold(kind: Fold, term: Callable[[Value, Value], Value]) -> View:
+            def element(at: Indices, k: Indices) -> Value:
+                return term(p.read(mask, [*at, *k], [*rows, keys]), index_value(k[0], torch.int32))
+
+            return p.fold(kind, rows, [keys], element)
+
+        first = fold("min", lambda value, k: where(_is_seen(value), k, scalar(keys, torch.int32)))
+        after = fold("max", lambda value, k: where(_is_seen(value), k + 1, 0))
+        unchanged = fold("sum", lambda value, k: (value if value.dtype == torch.bool else value.eq(0)).to(torch.int32))
+        after.buffer.typical = unchanged.buffer.typical = p.target.example(keys)
+        p.shared[key] = [first, after, unchanged]
+    return p.shared[key]
+
+
+def _window(p: Program, mask: View | None, causal: bool, at: Indices, sizes: Sequence[Size]) -> Window:
+    """`at` and `sizes` are those of the scores."""
+    start, stop = constant(0, torch.int32), scalar(sizes[-1], torch.int32)
+    plain_stop, shown = stop, TRUE
+    if mask is not None:
+        first, after, unchanged = (p.read(view, at[:-1], sizes[:-1]) for view in _summary(p, mask, sizes[-1]))
+        plain_stop, shown = where((after - first).eq(unchanged), after, 0), p.read(mask, at, sizes)
+        if mask.dtype == torch.bool:
+            start, stop = first, after
+        else:  # If it is lowest everywhere, all keys weigh the same.
+            start, stop, shown = where(after > 0, first, 0), where(after > 0, after, stop), shown.to(torch.float32)
+    if causal:
+        query, key = (index_value(index, torch.int32) for index in at[-2:])
+        stop, plain_stop = (end.apply("minimum", query + 1) for end in (stop, plain_stop))
+        shown = shown & (key <= query) if shown.dtype == torch.bool else where(key <= query, shown, -math.inf)
+    return Window(start, stop, plain_stop, shown)
+
+
+def _splits(p: Program, programs: Size, keys: Size) -> Size:
+    """Few programs would leave most of the GPU idle, so they share the keys out."""
+    target = p.target
+    most = min(target.example(keys) // (2 * _KEYS_A_SPLIT), _MAX_SPLITS)
+    if min(most, target.processors // target.example(programs)) < 2:
+        return 1
+    return size_of(sympy.Max(1, sympy.Min(most, floor_div(target.processors, programs))))
+
+
+@rule(torch.ops.aten.scaled_dot_product_attention.default)
+def _attention(
+    p: Program,
+    out: Ref,
+    q: View,
+    k: View,
+    v: View,
+    mask: View | None,
+    dropout: float,
+    causal: bool,
+    scale: Any,
+    gqa: bool,
+) -> None:
+    *batches, heads, queries, width = map(plain, out.sizes)
+    keys, depth = k.sizes[-2:]
+    group = floor_div(heads, k.sizes[-3]) if gqa else 1
+    # Heads that share their keys share a program, also if the model has repeated those keys itself.
+    programs = volume(
+        [
+            *batches,
+            ceil_div(heads, max(p.target.example(group), 4 if p.target.example(queries) <= 4 else 1)),
+            ceil_div(queries, 64),
+        ]
+    )
+    splits = _splits(p, programs, keys)
+    *axes, key, channel = loops([volume(batches), heads, queries, splits, width, keys, depth])
+    batch, head, query, _, result_channel = map(of, axes)
+    outer = unflatten(batch, batches)
+
+    def operand(view: View, row: Index, column: Index) -> Value:
+        view.buffer.keeps_order = True
+        shared = head // floor_div(heads, view.sizes[-3]) if gqa else head
+        return p.read(
+            view, [*outer, shared, row, column], [*batches, view.sizes[-3] if gqa else heads, *view.sizes[-2:]]
+        )
+
+    operands = operand(q, query, of(channel)), operand(k, of(key), of(channel)), operand(v, of(key), result_channel)
+    window = _window(p, mask, causal, [*outer, head, query, of(key)], [*batches, heads, queries, keys])
+    totals = None if splits == 1 else Buffer(torch.float32, tuple(axis.size for axis in axes[:4]), keeps_order=True)
+    factor = scalar(depth**-0.5 if scale is None else scale, torch.float32)
+    kernel = Attention(tuple(axes), key, channel, operands, window, factor, totals)
+    if totals is None:
+        p.assign(
+            out,
+            lambda at: Value("template", torch.float32, kernel, flatten(at[:-3], batches), *at[-3:-1], ZERO, at[-1]),
+        )
+        return
+    shares = p.define([axis.size for axis in axes], lambda at: Value("template", torch.float32, kernel, *at), now=True)
+    merged = _merge(p, shares, whole(totals))
+    p.assign(out, lambda at: merged([flatten(at[:-3], batches), *at[-3:]]))
+
+
+def _merge(p: Program, shares: View, totals: View) -> Any:
+    """Each split's result counts by its sum of weights."""
+    *rows, splits, width = shares.sizes
+    top = p.fold("max", rows, [splits], lambda at, split: totals.at([*at, *split]), nans=False)
+
+    def weight(at: Indices, split: Indices) -> Value:
+        return exp(
+            totals.at([*at[:3], *split])
+            - where(top.at(at[:3]).eq(-math.inf), constant(0, torch.float32), top.at(at[:3]))
+        )
+
+    total = p.fold("sum", rows, [splits], weight)
+    mixed = p.fold(
+        "sum", [*rows, width], [splits], lambda at, split: shares.at([*at[:3], *split, at[3]]) * weight(at, split)
+    )
+    return lambda at: mixed.at(at) / where(total.at(at[:3]).eq(0), constant(1, torch.float32), total.at(at[:3]))

@@ -1,0 +1,131 @@
+"""Convolutions. Their results lie channels-last wherever only generated kernels see them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from kl_trace._generate.index import Index, flatten, loops, of, unflatten
+from kl_trace._generate.matmul import Product
+from kl_trace._generate.program import Element, Indices, Program, Unsupported, View, convert
+from kl_trace._generate.rules.pooling import UNROLLED_TAPS, per_axis
+from kl_trace._generate.rules.registry import rule
+from kl_trace._generate.sizes import volume
+from kl_trace._generate.values import Value, all_of, inside
+from kl_trace._ir.tape import Ref
+
+aten = torch.ops.aten
+
+# With fewer channels than this, an input is read where it lies. Moving its channels last would gain no wide loads.
+_WIDE = 8
+
+
+@dataclass(frozen=True)
+class _Convolution:
+    p: Program
+    out: Ref
+    x: View
+    weight: View
+    strides: Sequence[int]
+    pads: Sequence[int]
+    dilations: Sequence[int]
+    groups: int
+
+    @property
+    def inputs(self) -> int:
+        """The channels of one group."""
+        return int(self.weight.sizes[1])
+
+    @property
+    def outputs(self) -> int:
+        return int(self.weight.sizes[0]) // self.groups
+
+    def window(self, x: View, image: Index, channel: Index, at: Indices, taps: Indices) -> Value:
+        geometry = zip(at, taps, self.strides, self.dilations, self.pads, strict=True)
+        places = [index * stride + tap * dilation - pad for index, tap, stride, dilation, pad in geometry]
+        # Without padding every tap is inside, also where that is hard to prove.
+        tests = (
+            inside(place, size) for place, size, pad in zip(places, self.x.sizes[2:], self.pads, strict=True) if pad
+        )
+        return x.at([image, channel, *places], all_of(tests))
+
+    def stored_as(self, order: Sequence[int], *, tf32: bool = False) -> Element:
+        """The weight, with its axes in this order in memory if it is a constant."""
+        tensor = self.weight.tensor()
+        if tensor is None or (tensor.permute(*order).is_contiguous() and not tf32):
+            return self.weight.at
+        if (key := (self.weight.ref, tuple(order), tf32)) not in self.p.shared:
+            if tf32:
+                rounded = ((tensor.view(torch.int32) + 0x1000) & -0x2000).view(torch.float32)
+                tensor = torch.where(tensor.isnan(), tensor, rounded)
+            self.p.shared[key] = [self.p.constant(tensor.permute(*order))]
+        (moved,) = self.p.shared[key]
+        return lambda at: moved.at([at[axis] for axis in order])
+
+    def direct(self) -> Element:
+        """Each element sums its own few products, as in a depthwise convolution."""
+        weight = self.stored_as([*range(1, self.weight.rank), 0])
+
+        def term(at: Indices, within: Indices) -> Value:
+            channel = at[1] // self.outputs * self.inputs + within[0]
+            value = self.window(self.x, at[0], channel, at[2:], within[1:])
+            return value.widened() * weight([at[1], *within]).widened()
+
+        return self.p.fold("sum", self.out.sizes, self.weight.sizes[1:], term, unroll=UNROLLED_TAPS).at
+
+    def as_product(self) -> Element:
+        """Pixels times output channels. The depth runs over a window's taps and channels, in the input's order."""
+        p, x, rank = self.p, self.x, self.weight.rank
+        last = self.inputs >= _WIDE or (x.ref is not None and x.ref.strides[1] == 1)
+        order = [0, *range(2, rank), 1] if last else list(range(rank))
+        source = _channels_last(p, x) if self.inputs >= _WIDE else x
+        tf32 = x.dtype == torch.float32 and p.target.conv_tf32 and self.weight.tensor() is not None
+        weight, pixels = self.stored_as(order, tf32=tf32), [self.out.sizes[0], *self.out.sizes[2:]]
+        terms = [self.weight.sizes[axis] for axis in order[1:]]
+        *axes, depth = loops([self.groups, volume(pixels), self.outputs, volume(terms)])
+        group, row, column = map(of, axes)
+        image, *at = unflatten(row, pixels)
+        term = dict(zip(order[1:], unflatten(of(depth), terms), strict=True))
+        channel, *taps = (term[axis] for axis in range(1, rank))
+        left = self.window(source, image, group * self.inputs + channel, at, taps)
+        right = weight([group * self.outputs + column, channel, *taps])
+        product = Product(tuple(axes), depth, left, right, position=None, precision="tf32" if tf32 else "tf32x3")
+
+        def element(at: Indices) -> Value:
+            which, within = unflatten(at[1], [self.groups, self.outputs])
+            return Value("template", torch.float32, product, which, flatten([at[0], *at[2:]], pixels), within)
+
+        return element
+
+
+def _channels_last(p: Program, x: View) -> View:
+    """A copy, which costs nothing if `x` turns out to lie that way."""
+    moved = p.define([x.sizes[0], *x.sizes[2:], x.sizes[1]], lambda at: x.at([at[0], at[-1], *at[1:-1]]))
+    moved.buffer.keeps_order = moved.buffer.follows = True
+    return replace(moved, axes=(moved.axes[0], moved.axes[-1], *moved.axes[1:-1]))
+
+
+@rule(aten.convolution.default)
+def _convolution(p: Program, out: Ref, x: View, weight: View, bias: View | None, *settings: Any) -> None:
+    *geometry, transposed, _, groups = settings
+    fixed = all(isinstance(size, int) for size in (*weight.sizes, groups, *(n for part in geometry for n in part)))
+    if transposed or not fixed or not x.dtype.is_floating_point or 0 in x.sizes:
+        raise Unsupported
+    strides, pads, dilations = (per_axis(part, x.rank - 2) for part in geometry)
+    convolution = _Convolution(p, out, x, weight, strides, pads, dilations, groups)
+    if convolution.inputs == 1 < groups or (convolution.outputs < 4 and volume(weight.sizes[1:]) <= UNROLLED_TAPS):
+        total = convolution.direct()
+    elif x.dtype != torch.float64 and p.target.oldest >= 80:
+        total = convolution.as_product()
+    else:
+        raise Unsupported
+
+    def element(at: Indices) -> Value:
+        value = total(at)
+        return value if bias is None else value + convert(bias.at(at[1:2]), value.dtype)
+
+    p.assign(out, element)
+    p.buffer(out.storage).follows = True

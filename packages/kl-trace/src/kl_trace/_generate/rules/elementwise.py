@@ -1,0 +1,274 @@
+"""Operators on single elements. Each computes in the type that PyTorch does, and rounds its result."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from kl_trace._generate.program import Indices, Program, View, convert
+from kl_trace._generate.rules.registry import rule
+from kl_trace._generate.values import FALSE, Value, computed_in, constant, index_value, scalar, where
+from kl_trace._generate.writer import LIBDEVICE
+from kl_trace._ir.tape import Operation, Ref
+
+aten, prims = torch.ops.aten, torch.ops.prims
+
+Formula = Callable[..., Value]
+_MASKS = {"condition", "mask"}
+_TESTS = {"eq", "ne", "lt", "le", "gt", "ge"}
+
+
+def _common_type(p: Program, operands: list[Any]) -> torch.dtype:
+    def stand_in(operand: Any) -> Any:
+        if isinstance(operand, View):
+            return torch.empty([1] * operand.rank, dtype=operand.dtype, device="meta")
+        return operand if isinstance(operand, (int, float)) else (1.0 if p.target.expr(operand).is_float else 1)
+
+    tensors = [operand.dtype for operand in operands if isinstance(operand, View)]
+    if tensors[0].is_floating_point and tensors[0].itemsize == 1:  # PyTorch promotes no float8.
+        return tensors[0]
+    return torch.result_type(stand_in(operands[0]), stand_in(operands[-1]))
+
+
+def _elementwise(formula: Formula, p: Program, out: Ref, *arguments: Any) -> None:
+    assert isinstance(p.event, Operation)
+    schema = p.event.op._schema.arguments
+    is_operand = [
+        given is not None and slot.name not in _MASKS and any(kind in str(slot.type) for kind in ("Tensor", "number"))
+        for slot, given in zip(schema, arguments, strict=True)
+    ]
+    operands = [given for given, counts in zip(arguments, is_operand, strict=True) if counts]
+    selects = p.operator in ("where", "masked_fill")
+    common = _common_type(p, operands) if out.dtype == torch.bool and not selects else out.dtype
+    wide = (
+        common
+        if selects or (common == torch.bool == out.dtype and p.operator.startswith(("bitwise", "logical")))
+        else computed_in(common)
+    )
+    # A test sees its operands rounded to the common type. Arithmetic takes a number as it is.
+    exact = common.is_floating_point and p.operator not in _TESTS
+
+    def element(at: Indices) -> Value:
+        def operand(given: Any) -> Value:
+            if not isinstance(given, View):
+                return scalar(given, wide if exact else common).to(wide)
+            value = p.read(given, at, out.sizes)
+            return convert(value if exact and value.dtype.is_floating_point else convert(value, common), wide)
+
+        converted = [
+            operand(given)
+            if counts
+            else p.read(given, at, out.sizes).to(torch.bool)
+            if isinstance(given, View)
+            else given
+            for given, counts in zip(arguments, is_operand, strict=True)
+        ]
+        return formula(*converted)
+
+    if p.operator == "gelu":
+        formula = functools.partial(formula, coarse=out.dtype.itemsize < 4)
+    if p.operator == "div" and p.target.device.type == "cuda" and not isinstance(arguments[1], View):
+        formula = functools.partial(formula, by_reciprocal=True)
+    p.assign(out, element)
+
+
+def _formula(*names: str) -> Callable[[Formula], Formula]:
+    def register(formula: Formula) -> Formula:
+        rule(*(getattr(aten, name) for name in names))(functools.partial(_elementwise, formula))
+        return formula
+
+    return register
+
+
+def _is_float(x: Value) -> bool:
+    return x.dtype.is_floating_point
+
+
+def _if_float(op: str) -> Formula:
+    return lambda x: x.apply(op) if _is_float(x) else x
+
+
+def _rest(x: Value, y: Value) -> Value:
+    """The remainder with the sign of `x`."""
+    return x.apply("fmod" if _is_float(x) else "remainder", y)
+
+
+def _overshoots(rest: Value, y: Value) -> Value:
+    """Where rounding a quotient towards zero, which left `rest`, went up."""
+    return rest.ne(0) & (rest < 0).ne(y < 0)
+
+
+@_formula("remainder")
+def _remainder(x: Value, y: Value) -> Value:
+    return where(_overshoots(rest := _rest(x, y), y), rest + y, rest)
+
+
+@_formula("floor_divide")
+def _floor_divide(x: Value, y: Value) -> Value:
+    """A float quotient just below a whole number would be rounded up to it before its floor is taken."""
+    rest = _rest(x, y)
+    whole = ((x - rest) / y).apply("rint") if _is_float(x) else x.apply("quotient", y)
+    whole -= _overshoots(rest, y).to(x.dtype)
+    return where(y.eq(0), x / y, whole) if _is_float(x) else whole
+
+
+@_formula("div")
+def _divide(x: Value, y: Value, mode: str | None = None, *, by_reciprocal: bool = False) -> Value:
+    """PyTorch's CUDA kernel multiplies by the reciprocal of a number."""
+    if mode == "floor":
+        return _floor_divide(x, y)
+    if not _is_float(x):
+        return x.apply("quotient", y)
+    exact = x / y
+    if by_reciprocal:
+        exact = x * (constant(1 / y.number, y.dtype) if y.op == "constant" and y.number else 1 / y)
+    return exact.apply("trunc") if mode else exact
+
+
+@_formula("pow")
+def _power(x: Value, y: Value) -> Value:
+    exponent = y.number if y.op == "constant" else None
+    if exponent in (0, 1, 2, 3):
+        return functools.reduce(Value.__mul__, [x] * int(exponent)) if exponent else constant(1, x.dtype)
+    if not _is_float(x):
+        # Only 1 and -1 have a whole reciprocal.
+        return where((y < 0) & x.apply("abs").ne(1), constant(0, x.dtype), x.apply("integer_power", y))
+    if exponent in (0.5, -0.5):
+        return x.apply("sqrt" if exponent == 0.5 else "rsqrt")
+    return 1 / _power(x, constant(-y.number, y.dtype)) if exponent in (-1, -2) else x.apply("pow", y)
+
+
+def exp(x: Value) -> Value:
+    """For a result that is divided by a sum, where the last bits of tiny terms do not show."""
+    return x.apply("fast_exp" if x.dtype == torch.float32 else "exp")
+
+
+def _over_one_plus_exp(top: Value, x: Value) -> Value:
+    return top.apply("fast_div" if x.dtype == torch.float32 else "div", exp(-x) + 1)
+
+
+def _erfc_of_magnitude(x: Value) -> Value:
+    """Formula 7.1.26 of Abramowitz and Stegun, whose error stays below 1.5e-7."""
+    t = constant(1, x.dtype).apply("fast_div", x.apply("abs").apply("fma", 0.3275911, 1))
+    series = constant(1.061405429, x.dtype)
+    for coefficient in (-1.453152027, 1.421413741, -0.284496736, 0.254829592):
+        series = series.apply("fma", t, coefficient)
+    return series * t * exp(-x * x)
+
+
+@_formula("gelu")
+def _gelu(x: Value, approximate: str = "none", *, coarse: bool) -> Value:
+    """A `coarse` result has 16 bits or fewer, which a shorter series serves."""
+    if approximate == "tanh":
+        inner = (x * x * x).apply("fma", 0.044715, x) * math.sqrt(2 / math.pi)
+        return _over_one_plus_exp(x, inner * 2) if coarse else x * 0.5 * (inner.apply("tanh") + 1)
+    if not coarse:
+        return x * 0.5 * ((x * math.sqrt(0.5)).apply("erf") + 1)
+    tail = _erfc_of_magnitude(x * math.sqrt(0.5)) * 0.5
+    return x * where(x < 0, tail, 1 - tail)
+
+
+@_formula("clamp")
+def _clamp(x: Value, low: Value | None = None, high: Value | None = None) -> Value:
+    x = x if low is None else x.apply("maximum", low)
+    return x if high is None else x.apply("minimum", high)
+
+
+@_formula("round")
+def _round(x: Value, decimals: int = 0) -> Value:
+    if not _is_float(x) or not decimals:
+        return _if_float("rint")(x)
+    scale = 10 ** abs(decimals)
+    return (x * scale).apply("rint") / scale if decimals > 0 else (x / scale).apply("rint") * scale
+
+
+def _shift(op: str, x: Value, count: Value) -> Value:
+    """A count outside the type's bits shifts everything out."""
+    bits = 8 * x.dtype.itemsize
+    gone = -(x < 0).to(x.dtype) if op == "shift_right" else constant(0, x.dtype)
+    return where((count >= 0) & (count < bits), x.apply(op, count), gone)
+
+
+def _sign_bit(x: Value) -> Value:
+    return (constant(1, x.dtype).apply("copysign", x) if _is_float(x) else x) < 0
+
+
+def _truth(x: Value) -> Value:
+    return x.to(torch.bool)
+
+
+_FORMULAS: dict[str, Formula] = {
+    **{name: lambda *xs, name=name: xs[0].apply(name, *xs[1:]) for name in LIBDEVICE if name not in ("pow", "rint")},
+    **{name: lambda *xs, name=name: xs[0].apply(name, *xs[1:]) for name in ("abs", "sqrt", "maximum", "minimum")},
+    **{name: _if_float(name) for name in ("ceil", "floor", "trunc")},
+    **{f"bitwise_{name}": lambda x, y, name=name: x.apply(name, y) for name in ("and", "or", "xor")},
+    **{f"logical_{name}": lambda x, y, name=name: _truth(x).apply(name, _truth(y)) for name in ("and", "or", "xor")},
+    **dict.fromkeys(("bitwise_left_shift", "__lshift__"), functools.partial(_shift, "shift_left")),
+    **dict.fromkeys(("bitwise_right_shift", "__rshift__"), functools.partial(_shift, "shift_right")),
+    "add": lambda x, y, alpha: x + y * alpha,
+    "sub": lambda x, y, alpha: x - y * alpha,
+    "rsub": lambda x, y, alpha: y - x * alpha,
+    "addcmul": lambda x, y, z, value: (y * value).apply("fma", z, x) if _is_float(x) else x + y * z * value,
+    "mul": Value.__mul__,
+    "neg": Value.__neg__,
+    "fmod": _rest,
+    "reciprocal": lambda x: 1 / x,
+    "sign": lambda x: (x > 0).to(x.dtype) - (x < 0).to(x.dtype),
+    "relu": lambda x: x.apply("maximum", 0),
+    "sigmoid": lambda x: _over_one_plus_exp(constant(1, x.dtype), x),
+    "silu": lambda x: _over_one_plus_exp(x, x),
+    "clamp_min": _clamp,
+    "clamp_max": lambda x, high: _clamp(x, None, high),
+    "fmax": lambda x, y: where(y.is_nan() | (x > y), x, y),
+    "fmin": lambda x, y: where(y.is_nan() | (x < y), x, y),
+    "eq": Value.eq,
+    "ne": Value.ne,
+    "lt": Value.__lt__,
+    "le": Value.__le__,
+    "gt": Value.__gt__,
+    "ge": Value.__ge__,
+    "isnan": Value.is_nan,
+    "isinf": lambda x: x.apply("abs").eq(math.inf) if _is_float(x) else FALSE,
+    "signbit": _sign_bit,
+    "bitwise_not": Value.__invert__,
+    "logical_not": lambda x: ~_truth(x),
+    "masked_fill": lambda x, mask, value: where(mask, value, x),
+}
+for _name, _function in _FORMULAS.items():
+    _formula(_name)(_function)
+rule(aten.where.self)(functools.partial(_elementwise, where))
+
+
+@rule(aten.clone.default, aten._to_copy.default, aten.lift_fresh_copy.default, prims.convert_element_type.default)
+def _copy(p: Program, out: Ref, x: View, *_: Any) -> None:
+    p.assign(out, x.at)
+
+
+@rule(aten.copy.default)
+def _copy_over(p: Program, out: Ref, old: View, x: View, *_: Any) -> None:
+    p.assign(out, lambda at: p.read(x, at, out.sizes))
+
+
+@rule(aten.full.default)
+def _full(p: Program, out: Ref, sizes: Any, number: Any, *_: Any) -> None:
+    p.assign(out, lambda at: scalar(number, out.dtype if isinstance(number, (int, float)) else computed_in(out.dtype)))
+
+
+@rule(aten.arange.default, aten.arange.start, aten.arange.start_step, prims.iota.default)
+def _arange(p: Program, out: Ref, *_: Any) -> None:
+    assert isinstance(p.event, Operation)
+    start, step = (
+        getattr(n, "value", n) for n in (p.event.arguments.get("start", 0), p.event.arguments.get("step", 1))
+    )
+    whole = not (p.target.expr(start).is_float or p.target.expr(step).is_float)
+    wide = torch.int64 if whole else computed_in(out.dtype) if out.dtype.is_floating_point else torch.float64
+
+    def element(at: Indices) -> Value:
+        steps = index_value(at[0], wide) * scalar(step, wide)
+        return steps if start == 0 else steps + scalar(start, wide)
+
+    p.assign(out, element)

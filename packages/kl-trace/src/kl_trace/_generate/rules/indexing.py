@@ -1,0 +1,240 @@
+"""Operators that move elements: joins, pads, gathers and scatters.
+
+An index that PyTorch would reject touches no memory. A float that it reads is NaN.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from kl_trace._generate.index import ZERO, Index, Lookup, of
+from kl_trace._generate.program import Indices, Program, Unsupported, View, convert
+from kl_trace._generate.rules.registry import rule
+from kl_trace._generate.sizes import plain
+from kl_trace._generate.values import TRUE, Value, all_of, index_value, inside, scalar, where
+from kl_trace._ir.tape import Operation, Ref
+from kl_trace._sizes.symbols import Size
+
+aten = torch.ops.aten
+
+Places = Callable[[Indices], tuple[list[Index], Value]]
+"""From a position among the indices: where it points in the tensor, and whether that is inside it."""
+
+_JOINED = 8
+_ATOMIC = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int32, torch.int64)
+
+
+def _with(items: Sequence[Any], axis: int, item: Any) -> list[Any]:
+    return [*items[:axis], item, *items[axis + 1 :]]
+
+
+@rule(aten.cat.default)
+def _cat(p: Program, out: Ref, pieces: list[View], dim: int) -> None:
+    axis, pieces = dim % len(out.sizes), [piece for piece in pieces if 0 not in piece.sizes]
+
+    def joined(some: Sequence[View], at: Indices) -> Value:
+        starts = itertools.accumulate((piece.sizes[axis] for piece in some), initial=0)
+        value = None
+        for piece, start in zip(some, starts, strict=False):
+            here = inside(at[axis] - start, piece.sizes[axis])
+            part = convert(piece.at(_with(at, axis, at[axis] - start), here), out.dtype)
+            value = part if value is None else where(here, part, value)
+        assert value is not None
+        return value
+
+    if len(pieces) <= _JOINED:
+        p.assign(out, functools.partial(joined, pieces))
+        return
+    result, start = p.view(out), 0
+    for first in range(0, len(pieces), _JOINED):
+        some = pieces[first : first + _JOINED]
+        length = plain(sum(piece.sizes[axis] for piece in some))
+        p.update(
+            result,
+            _with(out.sizes, axis, length),
+            lambda at, some=some, start=start: (_with(at, axis, at[axis] + start), joined(some, at), TRUE),  # type: ignore[misc]
+        )
+        start += length
+
+
+@rule(aten.constant_pad_nd.default)
+def _pad(p: Program, out: Ref, x: View, pads: Sequence[Size], number: Any) -> None:
+    before = [*[0] * (x.rank - len(pads) // 2), *reversed(pads[::2])]
+
+    def element(at: Indices) -> Value:
+        shifted = [index - pad for index, pad in zip(at, before, strict=True)]
+        here = all_of(map(inside, shifted, x.sizes))
+        return where(here, x.at(shifted, here), scalar(number, x.dtype))
+
+    p.assign(out, element)
+
+
+@rule(aten.flip.default)
+def _flip(p: Program, out: Ref, x: View, dims: Sequence[int]) -> None:
+    flipped = {dim % max(x.rank, 1) for dim in dims}
+    p.assign(out, lambda at: x.at([i * -1 + (x.sizes[a] - 1) if a in flipped else i for a, i in enumerate(at)]))
+
+
+@rule(aten.tril.default, aten.triu.default)
+def _triangle(p: Program, out: Ref, x: View, diagonal: Size) -> None:
+    def element(at: Indices) -> Value:
+        above, limit = index_value(at[-1] - at[-2]), scalar(diagonal, torch.int64)
+        return where(above <= limit if p.operator == "tril" else above >= limit, x.at(at), 0)
+
+    p.assign(out, element)
+
+
+def _look_up(value: Value, size: Size, *, wraps: bool) -> tuple[Index, Value]:
+    """If it `wraps`, a negative position counts from the end."""
+    value, limit = value.to(torch.int64), scalar(size, torch.int64)
+    value = where(value < 0, value + limit, value) if wraps else value
+    return ZERO if size == 1 else of(Lookup(value, size)), (value >= 0) & (value < limit)
+
+
+def _along(x: View, dim: int, index: View, *, wraps: bool = False) -> tuple[Sequence[Size], Places]:
+    """As `index_select` has it: the index stands for one axis."""
+    axis = dim % max(x.rank, 1)
+
+    def places(at: Indices) -> tuple[list[Index], Value]:
+        position = index.at([at[axis] if x.rank else ZERO][: index.rank])
+        place, valid = _look_up(position, x.sizes[axis] if x.rank else 1, wraps=wraps)
+        return _with(at, axis, place)[: x.rank], valid
+
+    return _with(x.sizes, axis, (*index.sizes, 1)[0])[: x.rank], places
+
+
+def _for_each(x: View, dim: int, index: View) -> tuple[Sequence[Size], Places]:
+    """As `gather` has it: each element has an index of its own."""
+    if x.rank != index.rank or not x.rank:
+        raise Unsupported
+
+    def places(at: Indices) -> tuple[list[Index], Value]:
+        place, valid = _look_up(index.at(at), x.sizes[dim], wraps=False)
+        return _with(at, dim % x.rank, place), valid
+
+    return index.sizes, places
+
+
+def _advanced(p: Program, x: View, indices: Sequence[View | None]) -> tuple[Sequence[Size], Places]:
+    """As `x[a, :, b]` has it: the indexed axes become their broadcast, in their place if they are neighbours."""
+    given = {axis: index for axis, index in enumerate(indices) if index is not None}
+    if any(index.dtype in (torch.bool, torch.uint8) for index in given.values()):
+        raise Unsupported
+    columns = itertools.zip_longest(*(reversed(index.sizes) for index in given.values()), fillvalue=1)
+    common = [next((size for size in sizes if not p.target.same(size, 1)), 1) for sizes in columns][::-1]
+    others = [axis for axis in range(x.rank) if axis not in given]
+    first = min(given) if max(given) - min(given) < len(given) else 0
+
+    def places(at: Indices) -> tuple[list[Index], Value]:
+        inner = at[first : first + len(common)]
+        found = {
+            axis: _look_up(p.read(index, inner, common), x.sizes[axis], wraps=True) for axis, index in given.items()
+        }
+        placed = dict(zip(others, (*at[:first], *at[first + len(common) :]), strict=True))
+        placed |= {axis: place for axis, (place, _) in found.items()}
+        return [placed[axis] for axis in range(x.rank)], all_of(valid for _, valid in found.values())
+
+    kept = [x.sizes[axis] for axis in others]
+    return [*kept[:first], *common, *kept[first:]], places
+
+
+def _gather(p: Program, out: Ref, x: View, places: Places) -> None:
+    def element(at: Indices) -> Value:
+        indices, valid = places(at)
+        return where(valid, x.at(indices, valid), float("nan") if x.dtype.is_floating_point else 0)
+
+    p.assign(out, element)
+
+
+@rule(aten.embedding.default)
+def _embedding(p: Program, out: Ref, table: View, index: View, *_: Any) -> None:
+    def places(at: Indices) -> tuple[list[Index], Value]:
+        place, valid = _look_up(index.at(at[:-1]), table.sizes[0], wraps=False)
+        return [place, at[-1]], valid
+
+    _gather(p, out, table, places)
+
+
+@rule(aten.index_select.default)
+def _index_select(p: Program, out: Ref, x: View, dim: int, index: View) -> None:
+    _gather(p, out, x, _along(x, dim, index)[1])
+
+
+@rule(aten.gather.default)
+def _gather_along(p: Program, out: Ref, x: View, dim: int, index: View, sparse: bool) -> None:
+    _gather(p, out, x, _for_each(x, dim, index)[1])
+
+
+@rule(aten.index.Tensor, aten._unsafe_index.Tensor)
+def _index(p: Program, out: Ref, x: View, indices: Sequence[View | None]) -> None:
+    _gather(p, out, x, _advanced(p, x, indices)[1])
+
+
+def is_scatter(event: Operation) -> bool:
+    """Whether the rule of this operator can change its first argument in place."""
+    if event.op not in _SCATTERS:
+        return False
+    named, name = event.arguments, event.op.overloadpacket.__name__
+    target, indices = named["self"], [index for index in named.get("indices") or [named["index"]] if index]
+    adds = name.endswith("add") or named.get("accumulate")
+    if any(index.dtype in (torch.bool, torch.uint8) for index in indices) or (adds and target.dtype not in _ATOMIC):
+        return False
+    if name.startswith("scatter") and len(indices[0].sizes) != len(target.sizes):
+        return False
+    return bool(target.sizes) and not (target.dtype.is_floating_point and target.dtype.itemsize == 1)
+
+
+def _scatter(
+    p: Program,
+    out: Ref,
+    x: View,
+    locate: Callable[[View], tuple[Sequence[Size], Places]],
+    source: Any,
+    adds: bool,
+    alpha: Any = 1,
+) -> None:
+    """Where the result is the argument itself, only the scattered elements are written."""
+    assert isinstance(p.event, Operation)
+    if not is_scatter(p.event):
+        raise Unsupported
+    if out != x.ref:
+        p.assign(out, x.at)
+    target = p.view(out)
+    sizes, places = locate(target)
+
+    def element(at: Indices) -> tuple[Indices, Value, Value]:
+        indices, valid = places(at)
+        if not isinstance(source, View):
+            return indices, scalar(source, x.dtype), valid
+        value = source.at(at) if p.operator.startswith("scatter") else p.read(source, at, sizes)
+        if alpha != 1:
+            value = value.widened() * scalar(alpha, value.widened().dtype)
+        return indices, convert(value, x.dtype), valid
+
+    p.update(target, sizes, element, adds=adds)
+
+
+@rule(aten.index_put.default)
+def _index_put(p: Program, out: Ref, x: View, indices: Sequence[View | None], source: View, adds: bool) -> None:
+    _scatter(p, out, x, lambda target: _advanced(p, target, indices), source, adds)
+
+
+@rule(aten.index_copy.default, aten.index_add.default)
+def _index_write(p: Program, out: Ref, x: View, dim: int, index: View, source: View, alpha: Any = 1) -> None:
+    _scatter(p, out, x, lambda target: _along(target, dim, index), source, p.operator == "index_add", alpha)
+
+
+@rule(aten.scatter.src, aten.scatter.value, aten.scatter_add.default)
+def _scatter_each(p: Program, out: Ref, x: View, dim: int, index: View, source: Any) -> None:
+    _scatter(p, out, x, lambda target: _for_each(target, dim, index), source, p.operator == "scatter_add")
+
+
+_SCATTERS = {
+    *(aten.index_put.default, aten.index_copy.default, aten.index_add.default),
+    *(aten.scatter.src, aten.scatter.value, aten.scatter_add.default),
+}

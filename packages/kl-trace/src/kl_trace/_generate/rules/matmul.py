@@ -1,0 +1,71 @@
+"""Matrix products: as a reduction for one row, by our kernel, or by the runtime's library."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from kl_trace._generate.index import ZERO, loops, of
+from kl_trace._generate.matmul import Product
+from kl_trace._generate.program import Element, Indices, Program, Unsupported, View, convert
+from kl_trace._generate.rules.registry import rule
+from kl_trace._generate.values import Value, scalar
+from kl_trace._ir.tape import Operation, Ref, new_tensor
+
+aten = torch.ops.aten
+
+_FEW_TERMS = 4
+
+
+def has_tensor_cores(p: Program, dtype: torch.dtype) -> bool:
+    return dtype in (torch.float16, torch.bfloat16) and p.target.oldest >= 80
+
+
+def _product(p: Program, left: View, right: View) -> Element:
+    """An element of `left @ right`, not yet rounded where our own kernel computes it."""
+    *batch, rows, depth = left.sizes
+    columns = right.sizes[-1]
+    if not left.dtype.is_floating_point or left.dtype.itemsize == 1:
+        raise Unsupported
+    if 1 in (rows, columns) or 0 in (*left.sizes, columns) or (isinstance(depth, int) and depth <= _FEW_TERMS):
+
+        def term(at: Indices, k: Indices) -> Value:
+            return left.at([*at[:-1], k[0]]).widened() * right.at([*at[:-2], k[0], at[-1]]).widened()
+
+        strided = columns != 1 and right.ref is not None and right.ref.strides[-2] != 1
+        return p.fold("sum", [*batch, rows, columns], [depth], term, strided=strided).at
+    assert left.ref is not None and right.ref is not None
+    if p.position in p.by_library or not has_tensor_cores(p, left.dtype):
+        result = new_tensor(p.storages, left.dtype, (*left.ref.sizes[:-1], right.ref.sizes[-1]))
+        op = aten.bmm.default if batch else aten.mm.default
+        p.keep(Operation(op, (left.ref, right.ref), {}, (result,), p.origin))
+        return p.view(result).at
+    *axes, k = loops([*(batch or [1]), rows, columns, depth])
+    which, row, column = [of(axes[0])][: len(batch)], of(axes[1]), of(axes[2])
+    left.buffer.keeps_order = right.buffer.keeps_order = True
+    operands = left.at([*which, row, of(k)]), right.at([*which, of(k), column])
+    product = Product(tuple(axes), k, *operands, position=p.position, precision="ieee")
+    return lambda at: Value("template", torch.float32, product, *([] if batch else [ZERO]), *at)
+
+
+@rule(aten.mm.default, aten.bmm.default)
+def _mm(p: Program, out: Ref, left: View, right: View) -> None:
+    p.assign(out, _product(p, left, right))
+
+
+@rule(aten.addmm.default, aten.baddbmm.default)
+def _addmm(p: Program, out: Ref, bias: View, left: View, right: View, beta: Any, alpha: Any) -> None:
+    product = _product(p, left, right)
+
+    def element(at: Indices) -> Value:
+        value = product(at).widened()
+        value *= scalar(alpha, value.dtype)
+        # With a beta of 0 the bias is not read, so a NaN in it does not spread.
+        return (
+            value
+            if beta == 0
+            else value + convert(p.read(bias, at, out.sizes), value.dtype) * scalar(beta, value.dtype)
+        )
+
+    p.assign(out, element)

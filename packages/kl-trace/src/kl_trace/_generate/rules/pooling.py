@@ -1,0 +1,144 @@
+"""Pooling over fixed and adaptive windows."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from kl_trace._generate.index import Index, flatten
+from kl_trace._generate.program import Indices, Program, View
+from kl_trace._generate.rules.registry import rule
+from kl_trace._generate.sizes import ceil_div, quotient, volume
+from kl_trace._generate.values import Fold, Value, all_of, computed_in, extreme, index_value, inside, scalar, where
+from kl_trace._ir.tape import Operation, Ref
+from kl_trace._sizes.symbols import Size
+
+aten = torch.ops.aten
+
+UNROLLED_TAPS = 64
+
+
+def per_axis(numbers: Any, rank: int) -> list[Any]:
+    return list(numbers) * (rank // len(numbers)) if isinstance(numbers, (list, tuple)) else [numbers] * rank
+
+
+@dataclass(frozen=True)
+class _Windows:
+    """`tap` gives, for a position in the result and a tap, the place on the last axes of `x` and whether it counts."""
+
+    p: Program
+    x: View
+    sizes: Sequence[Size]
+    taps: Sequence[Size]
+    tap: Callable[[Indices, Indices], tuple[list[Index], Value]]
+
+    def fold(self, kind: Fold, term: Callable[[Indices, Value, Value, Value], Value]) -> View:
+        """`term` takes the position in the result, the element, whether it counts, and its flat place."""
+        rank = len(self.taps)
+
+        def element(at: Indices, taps: Indices) -> Value:
+            places, counts = self.tap(at[-rank:], taps)
+            value = self.x.at([*at[:-rank], *places], counts).widened()
+            return term(at, value, counts, index_value(flatten(places, self.x.sizes[-rank:])))
+
+        return self.p.fold(kind, self.sizes, self.taps, element, unroll=UNROLLED_TAPS // 2)
+
+    def assign_greatest(self) -> None:
+        """Among equal elements the first has the index, and among NaNs the last."""
+        assert isinstance(self.p.event, Operation)
+        best = self.fold("max", lambda at, value, counts, place: where(counts, value, extreme(value.dtype, -1)))
+
+        def rank(at: Indices, value: Value, counts: Value, place: Value) -> Value:
+            leads = counts & (value.eq(best.at(at)) | value.is_nan())
+            return where(leads, where(value.is_nan(), -place, place), extreme(torch.int64, 1))
+
+        places = self.fold("min", rank)
+        self.p.assign(self.p.event.outputs[0], best.at)
+        self.p.assign(self.p.event.outputs[1], lambda at: places.at(at).apply("abs"))
+
+
+def _fixed(p: Program, out: Ref, x: View, rank: int, *settings: Any) -> _Windows:
+    taps, strides, pads, dilations = (
+        per_axis(each or default, rank) for each, default in zip(settings, (1, settings[0], 0, 1), strict=True)
+    )
+
+    def tap(at: Indices, within: Indices) -> tuple[list[Index], Value]:
+        places = [i * s + t * d - pad for i, t, s, d, pad in zip(at, within, strides, dilations, pads, strict=True)]
+        return places, all_of(map(inside, places, x.sizes[-rank:]))
+
+    return _Windows(p, x, out.sizes, taps, tap)
+
+
+def _max_pool(rank: int, p: Program, out: Ref, x: View, *settings: Any) -> None:
+    _fixed(p, out, x, rank, *settings[:4]).assign_greatest()
+
+
+def _avg_pool(
+    rank: int,
+    p: Program,
+    out: Ref,
+    x: View,
+    taps: Any,
+    strides: Any,
+    pads: Any,
+    ceil: bool,
+    with_pads: bool,
+    divisor: Any,
+) -> None:
+    windows, wide = _fixed(p, out, x, rank, taps, strides, pads, 1), computed_in(x.dtype)
+    total = windows.fold("sum", lambda at, value, *_: value)
+
+    def count(at: Indices) -> Value:
+        if divisor or (not ceil and (with_pads or not any(per_axis(pads, rank)))):
+            return scalar(divisor or volume(windows.taps), wide)
+        lengths: list[Value] = []
+        geometry = zip(at[-rank:], windows.taps, per_axis(strides or taps, rank), per_axis(pads, rank), strict=True)
+        for (index, length, stride, pad), size in zip(geometry, x.sizes[-rank:], strict=True):
+            start, margin = index_value(index * stride - pad), pad * with_pads
+            stop = (start + length).apply("minimum", scalar(size + margin, torch.int64))
+            lengths.append(stop - start.apply("maximum", -margin))
+        return functools.reduce(Value.__mul__, lengths).to(wide)
+
+    p.assign(out, lambda at: total.at(at) / count(at))
+
+
+def _span(index: Index, size: Size, count: Size) -> tuple[Index, Index]:
+    """The start and the length of one of `count` adaptive windows."""
+    start = index * size // count
+    return start, ((index + 1) * size + (count - 1)) // count - start
+
+
+def _adaptive(p: Program, out: Ref, x: View, rank: int) -> _Windows:
+    pairs = list(zip(x.sizes[-rank:], out.sizes[-rank:], strict=True))
+
+    def tap(at: Indices, within: Indices) -> tuple[list[Index], Value]:
+        spans = [_span(index, *pair) for index, pair in zip(at, pairs, strict=True)]
+        tests = (inside(length - t - 1, size) for (_, length), t, (size, _) in zip(spans, within, pairs, strict=True))
+        return [start + t for (start, _), t in zip(spans, within, strict=True)], all_of(tests)
+
+    return _Windows(p, x, out.sizes, [quotient(size, count) or ceil_div(size, count) + 1 for size, count in pairs], tap)
+
+
+def _adaptive_max_pool(rank: int, p: Program, out: Ref, x: View, sizes: Any) -> None:
+    _adaptive(p, out, x, rank).assign_greatest()
+
+
+def _adaptive_avg_pool(rank: int, p: Program, out: Ref, x: View, sizes: Any) -> None:
+    total = _adaptive(p, out, x, rank).fold("sum", lambda at, value, *_: value)
+
+    def element(at: Indices) -> Value:
+        spans = map(_span, at[-rank:], x.sizes[-rank:], out.sizes[-rank:])
+        return total.at(at) / functools.reduce(Value.__mul__, (index_value(n, total.dtype) for _, n in spans))
+
+    p.assign(out, element)
+
+
+for _rank in (2, 3):
+    rule(getattr(aten, f"max_pool{_rank}d_with_indices").default)(functools.partial(_max_pool, _rank))
+    rule(getattr(aten, f"avg_pool{_rank}d").default)(functools.partial(_avg_pool, _rank))
+    rule(getattr(aten, f"adaptive_max_pool{_rank}d").default)(functools.partial(_adaptive_max_pool, _rank))
+    rule(getattr(aten, f"_adaptive_avg_pool{_rank}d").default)(functools.partial(_adaptive_avg_pool, _rank))

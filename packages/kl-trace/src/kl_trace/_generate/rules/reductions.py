@@ -1,0 +1,218 @@
+"""Reductions, norms, softmax and scans."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from kl_trace._generate.index import ZERO, flatten, loops, of, unflatten
+from kl_trace._generate.program import Indices, Program, View, convert
+from kl_trace._generate.rowwise import Scan
+from kl_trace._generate.rules.elementwise import exp
+from kl_trace._generate.rules.registry import rule
+from kl_trace._generate.sizes import floor_div, plain, volume
+from kl_trace._generate.values import Fold, Value, computed_in, extreme, index_value, scalar, where
+from kl_trace._ir.tape import Operation, Ref
+
+aten = torch.ops.aten
+
+
+@dataclass(frozen=True)
+class _Over:
+    """The axes of `x` that an operator folds, and those that it keeps."""
+
+    p: Program
+    x: View
+    folded: tuple[int, ...]
+
+    @property
+    def kept(self) -> list[int]:
+        return [axis for axis in range(self.x.rank) if axis not in self.folded]
+
+    @property
+    def count(self) -> Any:
+        return volume(self.x.sizes[axis] for axis in self.folded)
+
+    def fold(self, kind: Fold, term: Callable[[Indices], Value], *, nans: bool = True) -> Callable[[Indices], Value]:
+        """`term` and the result both take indices into `x`."""
+        x, kept, folded = self.x, self.kept, self.folded
+
+        def element(outer: Indices, inner: Indices) -> Value:
+            placed = dict(zip((*kept, *folded), (*outer, *inner), strict=True))
+            return term([placed[axis] for axis in range(x.rank)])
+
+        strided = x.ref is not None and all(x.ref.strides[axis] != 1 for axis in folded)
+        outer, inner = ([x.sizes[axis] for axis in axes] for axes in (kept, folded))
+        result = self.p.fold(kind, outer, inner, element, strided=strided, nans=nans)
+        return lambda at: result.at([at[axis] for axis in kept])
+
+    def assign(self, out: Ref | None, element: Callable[[Indices], Value]) -> None:
+        """`out` has the kept axes, with or without the folded ones."""
+
+        def restored(at: Indices) -> Value:
+            placed = dict(zip(self.kept if len(at) < self.x.rank else range(self.x.rank), at, strict=False))
+            return element([placed.get(axis, ZERO) for axis in range(self.x.rank)])
+
+        self.p.assign(out, restored)
+
+    def wide(self, at: Indices) -> Value:
+        return self.x.at(at).widened()
+
+    def mean(self, term: Callable[[Indices], Value], count: Any = None) -> Callable[[Indices], Value]:
+        total = self.fold("sum", term)
+        return lambda at: (value := total(at)) / scalar(self.count if count is None else count, value.dtype)
+
+
+def _over(p: Program, x: View, dims: Any) -> _Over:
+    """No axis stands for all. They are folded in the order in which they lie in memory."""
+    dims = [dims] if isinstance(dims, int) else dims or range(x.rank)
+    axes = sorted({dim % x.rank for dim in dims} if x.rank else ())
+    if x.ref is not None and p.operator not in ("argmax", "argmin"):
+        axes.sort(key=lambda axis: -p.target.largest(x.ref.strides[axis]))  # type: ignore[union-attr]
+    return _Over(p, x, tuple(axes))
+
+
+def _dims(p: Program) -> Any:
+    assert isinstance(p.event, Operation)
+    return p.event.arguments.get("dim")
+
+
+def _outputs(p: Program) -> tuple[Ref | None, ...]:
+    assert isinstance(p.event, Operation)
+    return p.event.outputs
+
+
+def _plain(kind: Fold, p: Program, out: Ref, x: View, *_: Any) -> None:
+    over = _over(p, x, _dims(p))
+    over.assign(out, over.fold(kind, lambda at: convert(x.at(at), out.dtype).widened()))
+
+
+rule(aten.sum.default, aten.sum.dim_IntList)(functools.partial(_plain, "sum"))
+rule(aten.prod.default, aten.prod.dim_int)(functools.partial(_plain, "prod"))
+rule(aten.amax.default, aten.max.default)(functools.partial(_plain, "max"))
+rule(aten.amin.default, aten.min.default)(functools.partial(_plain, "min"))
+
+
+@rule(aten.any.default, aten.any.dim, aten.any.dims)
+def _any(p: Program, out: Ref, x: View, *_: Any) -> None:
+    over = _Over(p, x, ()) if _dims(p) in ([], ()) else _over(p, x, _dims(p))
+    found = over.fold("max", lambda at: x.at(at).to(torch.bool).to(torch.int32))
+    over.assign(out, lambda at: found(at) > 0)
+
+
+@rule(aten.mean.default, aten.mean.dim)
+def _mean(p: Program, out: Ref, x: View, *_: Any) -> None:
+    over = _over(p, x, _dims(p))
+    over.assign(out, over.mean(lambda at: convert(x.at(at), computed_in(out.dtype))))
+
+
+def _moments(over: _Over, freedom: Any = None) -> tuple[Callable[[Indices], Value], Callable[[Indices], Value]]:
+    """The mean, and the variance from a second pass, which cancels no digits."""
+    mean = over.mean(over.wide)
+    return mean, over.mean(lambda at: (centred := over.wide(at) - mean(at)) * centred, freedom)
+
+
+@rule(aten.var.correction, aten.var_mean.correction)
+def _variance(p: Program, out: Ref, x: View, dims: Any, correction: Any, keepdim: bool) -> None:
+    over, wide = _over(p, x, dims), computed_in(x.dtype)
+    mean, squares = _moments(over, 1)
+    freedom = (scalar(over.count, wide) - scalar(1 if correction is None else correction, wide)).apply("maximum", 0)
+    over.assign(out, lambda at: squares(at) / freedom)
+    over.assign((*_outputs(p), None)[1], mean)
+
+
+def _arg_extreme(kind: Fold, p: Program, out: Ref, x: View, dim: int | None, keepdim: bool) -> None:
+    """The first place of the extreme. A NaN beats every number."""
+    over = _over(p, x, dim)
+    best, sizes = over.fold(kind, over.wide), [x.sizes[axis] for axis in over.folded]
+    dtype = torch.int32 if isinstance(over.count, int) and over.count < 2**31 else torch.int64
+
+    def candidate(at: Indices) -> Value:
+        place = index_value(flatten([at[axis] for axis in over.folded], sizes), dtype)
+        return where(over.wide(at).eq(best(at)) | over.wide(at).is_nan(), place, extreme(dtype, 1))
+
+    *values, places = _outputs(p)
+    over.assign(places, over.fold("min", candidate))
+    over.assign((*values, None)[0], best)
+
+
+rule(aten.argmax.default, aten.max.dim)(functools.partial(_arg_extreme, "max"))
+rule(aten.argmin.default, aten.min.dim)(functools.partial(_arg_extreme, "min"))
+
+
+@rule(aten._softmax.default, aten._log_softmax.default)
+def _softmax(p: Program, out: Ref, x: View, dim: int, half_to_float: bool) -> None:
+    over = _over(p, x, dim)
+    top = over.fold("max", over.wide, nans=False)  # The sum spreads a NaN.
+    total = over.fold("sum", lambda at: exp(over.wide(at) - top(at)))
+    if p.operator == "softmax":
+        p.assign(out, lambda at: exp(over.wide(at) - top(at)) * (1 / total(at)))
+    else:
+        p.assign(out, lambda at: over.wide(at) - top(at) - total(at).apply("log"))
+
+
+def _scaled(value: Value, weight: View | None, bias: View | None, at: Indices) -> Value:
+    value = value if weight is None else value * convert(weight.at(at), value.dtype)
+    return value if bias is None else value + convert(bias.at(at), value.dtype)
+
+
+@rule(aten.native_layer_norm.default)
+def _layer_norm(
+    p: Program, out: Ref, x: View, shape: Sequence[Any], weight: View | None, bias: View | None, eps: float
+) -> None:
+    first = x.rank - len(shape)
+    over = _Over(p, x, tuple(range(first, x.rank)))
+    mean, variance = _moments(over)
+
+    def spread(at: Indices) -> Value:
+        return (variance(at) + eps).apply("rsqrt")
+
+    p.assign(out, lambda at: _scaled((over.wide(at) - mean(at)) * spread(at), weight, bias, at[first:]))
+    for ref, element in zip(_outputs(p)[1:], (mean, spread), strict=True):
+        over.assign(ref, element)
+
+
+@rule(aten.native_group_norm.default)
+def _group_norm(p: Program, out: Ref, x: View, weight: View | None, bias: View | None, *settings: Any) -> None:
+    """Each channel is summed first, which reads memory in order whether the channels come first or last."""
+    groups, eps = settings[-2:]
+    pixels, members = _Over(p, x, tuple(range(2, x.rank))), floor_div(x.sizes[1], groups)
+    count = scalar(plain(pixels.count * members), computed_in(x.dtype))
+
+    def group_mean(term: Callable[[Indices], Value]) -> View:
+        sums = pixels.fold("sum", term)
+        total = p.fold(
+            "sum", [x.sizes[0], groups], [members], lambda at, member: sums([at[0], at[1] * members + member[0]])
+        )
+        return p.define(total.sizes, lambda at: total.at(at) / count)
+
+    def centred(at: Indices) -> Value:
+        return pixels.wide(at) - mean.at([at[0], at[1] // members])
+
+    mean = group_mean(pixels.wide)
+    variance = group_mean(lambda at: centred(at) * centred(at))
+    spread = p.define(variance.sizes, lambda at: (variance.at(at) + eps).apply("rsqrt"))
+    p.assign(out, lambda at: _scaled(centred(at) * spread.at([at[0], at[1] // members]), weight, bias, at[1:2]))
+    for ref, view in zip(_outputs(p)[1:], (mean, spread), strict=True):
+        p.assign(ref, view.at)
+
+
+def _scan(kind: Fold, p: Program, out: Ref, x: View, dim: int, dtype: Any) -> None:
+    over = _over(p, x, dim)
+    kept = [x.sizes[axis] for axis in over.kept]
+    if over.count == 1 or 0 in x.sizes:
+        p.assign(out, x.at)
+        return
+    (along,), (row, column) = over.folded, loops([volume(kept), over.count])
+    at = list(unflatten(of(row), kept))
+    term = convert(x.at([*at[:along], of(column), *at[along:]]), out.dtype).widened()
+    scan = Scan(kind, row, column, term, transposes=x.ref is not None and x.ref.strides[along] != 1)
+    p.assign(out, lambda at: Value("template", term.dtype, scan, flatten([at[a] for a in over.kept], kept), at[along]))
+
+
+rule(aten.cumsum.default)(functools.partial(_scan, "sum"))
+rule(aten.cumprod.default)(functools.partial(_scan, "prod"))

@@ -1,0 +1,81 @@
+"""Finds the rule of an operator, and calls it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from kl_trace._generate.program import Program, Unsupported
+from kl_trace._ir.tape import Event, KernelLaunch, Operation, Ref, Scalar, Write, leaves, map_leaves
+
+Rule = Callable[..., None]
+"""Takes the program, the operator's first result, and all of its arguments in order, with views for tensors."""
+
+_RULES: dict[Any, Rule] = {}
+# PyTorch's decompositions of these, and of the elementwise operators, end in operators that have rules.
+_DECOMPOSED = {
+    *("stack", "repeat", "roll", "glu", "pixel_shuffle", "pixel_unshuffle", "channel_shuffle", "eye", "linspace"),
+    *("reflection_pad1d", "reflection_pad2d", "reflection_pad3d", "replication_pad1d", "replication_pad2d"),
+    *("replication_pad3d", "upsample_nearest1d", "upsample_nearest2d", "upsample_nearest3d", "upsample_linear1d"),
+    *("_upsample_nearest_exact1d", "_upsample_nearest_exact2d", "_upsample_nearest_exact3d", "upsample_bilinear2d"),
+    *("upsample_trilinear3d", "linalg_vector_norm", "logsumexp", "std", "std_mean", "all", "aminmax", "nansum"),
+    *("count_nonzero", "mv", "dot", "addmv", "linalg_cross", "index_fill", "diag_embed", "trace", "mse_loss"),
+    *("_fused_rms_norm", "_prelu_kernel", "log_sigmoid_forward", "hardswish", "hardsigmoid", "hardtanh", "leaky_relu"),
+    *("elu", "celu", "mish", "softplus", "threshold", "softshrink", "hardshrink", "_safe_softmax", "masked_fill"),
+    *("native_batch_norm", "_native_batch_norm_legit", "cudnn_batch_norm", "_weight_norm_interface"),
+}
+
+
+def rule(*operators: Any) -> Callable[[Rule], Rule]:
+    """An operator is one overload, or a packet for all of its overloads that change nothing."""
+
+    def register(function: Rule) -> Rule:
+        for operator in operators:
+            if hasattr(operator, "overloads"):
+                overloads = (getattr(operator, name) for name in operator.overloads())
+                _RULES.update({one: function for one in overloads if not one._schema.is_mutable})
+            else:
+                _RULES[operator] = function
+        return function
+
+    return register
+
+
+def has_rule(op: Any) -> bool:
+    return op in _RULES
+
+
+def prefers_decomposition(op: Any) -> bool:
+    """Whether an operator that has no rule is better generated from its parts than left to the runtime."""
+    return torch.Tag.pointwise in op.tags or op.namespace == "prims" or op.overloadpacket.__name__ in _DECOMPOSED
+
+
+def add_event(p: Program, event: Event, position: int) -> None:
+    p.event, p.position, p.origin = event, position, event.origin
+    try:
+        if isinstance(event, KernelLaunch):
+            raise Unsupported
+        refs = leaves((event.target, event.source) if isinstance(event, Write) else (event.args, event.outputs), Ref)
+        if p.target.oldest < 89 and any(ref.dtype == torch.float8_e4m3fn for ref in refs):
+            raise Unsupported
+        if isinstance(event, Write):
+            p.operator, source = "copy", p.view(event.source)
+            p.assign(event.target, lambda at: p.read(source, at, event.target.sizes))
+        else:
+            _add_operation(p, event)
+    except Unsupported:
+        p.keep(event)
+
+
+def _add_operation(p: Program, event: Operation) -> None:
+    if event.op not in _RULES:
+        raise Unsupported
+    p.operator = event.op.overloadpacket.__name__.removeprefix("native_").strip("_")
+    arguments = map_leaves(
+        list(event.arguments.values()),
+        (Ref, Scalar),
+        lambda leaf: p.view(leaf) if isinstance(leaf, Ref) else leaf.value,
+    )
+    _RULES[event.op](p, event.outputs[0], *arguments)

@@ -1,0 +1,77 @@
+"""Arithmetic on sizes that is right for all values of their symbols. Results are expanded, so equal ones compare so."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterable
+
+import sympy
+from torch.utils._sympy.functions import FloorDiv
+
+from kl_trace._sizes.symbols import Size, size_of
+
+_expand = functools.lru_cache(1 << 14)(sympy.expand)
+
+
+def plain(size: Size) -> Size:
+    return size if type(size) is int else size_of(_expand(size))
+
+
+def volume(sizes: Iterable[Size]) -> Size:
+    return plain(math.prod(sizes))
+
+
+def floor_div(top: Size, bottom: Size) -> Size:
+    if isinstance(top, int) and isinstance(bottom, int):
+        return top // bottom
+    exact = quotient(top, bottom)
+    return size_of(FloorDiv(top, bottom)) if exact is None else exact
+
+
+def ceil_div(top: Size, bottom: Size) -> Size:
+    exact = quotient(top, bottom)
+    return floor_div(plain(top + bottom - 1), bottom) if exact is None else exact
+
+
+def next_power_of_2(number: int) -> int:
+    return 1 << max(number - 1, 0).bit_length()
+
+
+def known_factor(size: Size) -> int:
+    """A whole number that always divides `size`."""
+    if isinstance(size, int):
+        return abs(size)
+    content = size.as_content_primitive()[0]
+    return int(content) if content.is_Integer else 1
+
+
+@functools.lru_cache(1 << 14)
+def quotient(top: Size, bottom: Size) -> Size | None:
+    """`top / bottom`, if that is always whole."""
+    if top == 0 or bottom == 1:
+        return top
+    if isinstance(top, int):
+        return top // bottom if isinstance(bottom, int) and bottom and top % bottom == 0 else None
+    if bottom == 0:
+        return None
+    exact = sympy.cancel(top / bottom)
+    return plain(exact) if sympy.denom(sympy.together(exact)) == 1 else None
+
+
+def at_most(first: Size, second: Size) -> bool:
+    """Whether `first <= second` can be proved."""
+    gap = plain(second - first)
+    return gap >= 0 if isinstance(gap, int) else _never_negative(gap)
+
+
+@functools.lru_cache(1 << 14)
+def _never_negative(size: Size) -> bool:
+    """It is, if it has no negative coefficient once each unknown counts up from its least value."""
+    least = {symbol: int(bool(symbol.is_positive)) for symbol in size.free_symbols}
+    for call in size.atoms(sympy.core.function.Application):
+        if not (call.is_nonnegative or all(at_most(0, size_of(operand)) for operand in call.args)):
+            return False
+        least[call] = int(bool(call.is_positive))
+    shifted = sympy.expand(size.xreplace({unknown: sympy.Dummy() + low for unknown, low in least.items()}))
+    return all(coefficient >= 0 for coefficient in shifted.as_coefficients_dict().values())

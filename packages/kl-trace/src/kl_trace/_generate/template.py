@@ -1,0 +1,89 @@
+"""What the loops of every kind of generated kernel have in common."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from kl_core import TRUE, Expr
+from kl_trace._generate.index import Var
+from kl_trace._generate.target import Target
+from kl_trace._generate.values import Buffer, Store, Value, find
+from kl_trace._generate.writer import Writer
+from kl_trace._sizes.symbols import Size
+
+Point = Mapping[str, int]
+
+
+@dataclass(frozen=True)
+class Config:
+    """How a template divides its work. What the block sizes count is the template's business."""
+
+    warps: int
+    blocks: tuple[int, ...]
+    stages: int = 1
+    copy_engine: bool = False
+    persistent: bool = False
+
+
+class Template(abc.ABC):
+    """Loops that compute a result over `axes`, and hand it to a kernel's stores as the local `result`.
+
+    `tiles` are operands that must be plain loads, so that they can be pipelined. `extras` may be any values.
+    """
+
+    axes: tuple[Var, ...]
+    tiles: tuple[Value, ...] = ()
+    extras: tuple[Value, ...] = ()
+    contracts = False
+    """Whether the compiler may fuse a product and a sum into one rounding."""
+
+    @abc.abstractmethod
+    def configs(self, target: Target, point: Point, parts: Sequence[Part]) -> list[Config]:
+        """The few that are worth timing at these sizes for the launch of `parts`, the likeliest first."""
+
+    @abc.abstractmethod
+    def write(self, w: Writer, config: Config, stores: Sequence[Store]) -> Size:
+        """Write the code of the program number `pid`, and give the number of programs."""
+
+    def regimes(self, target: Target) -> list[Expr]:
+        """Ranges of sizes that each get a config of their own. The first that holds applies."""
+        return [TRUE]
+
+    def accepts(self, tile: Value) -> bool:
+        """Whether it can read one of its `tiles` by this load about as fast as from a dense copy."""
+        return True
+
+    def side_stores(self) -> list[Store]:
+        """What it writes besides its result."""
+        return []
+
+    def joins(self, other: Template) -> bool:
+        """Whether one launch with one config serves both well."""
+        return False
+
+    def loads_early(self, config: Config) -> bool:
+        """Whether it gains from loading weights before the previous launch has finished."""
+        return False
+
+
+@dataclass(eq=False)
+class Part:
+    """One loop nest of a launch. `sources` has the operators and the user's lines that it comes from."""
+
+    template: Template
+    stores: list[Store]
+    sources: dict[tuple[str, str], None] = field(default_factory=dict)
+
+    @property
+    def values(self) -> list[Value]:
+        return [*self.template.tiles, *self.template.extras, *(v for store in self.stores for v in store.values)]
+
+    @property
+    def reads(self) -> set[Buffer]:
+        return {site.buffer for site in find("load", self.values)}
+
+    @property
+    def writes(self) -> set[Buffer]:
+        return {store.buffer for store in self.stores}

@@ -1,0 +1,176 @@
+"""Maps the loops of fused definitions onto a kernel's rows and columns, and chooses the order of its results."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from kl_trace._generate.index import Div, Index, Mod, Var, dense_axes, loops, of, stride_along, unflatten
+from kl_trace._generate.rowwise import Elementwise, Reduction
+from kl_trace._generate.sizes import plain, quotient, volume
+from kl_trace._generate.target import Target
+from kl_trace._generate.template import Part
+from kl_trace._generate.values import Buffer, Rewrite, Store, Value, column, find, load, walk
+
+_STREAMED = 1 << 16
+
+
+@dataclass
+class Nest:
+    """Stores inside loops over `axes`. The first is what the kernel is made for.
+
+    If it `follows`, the buffers that it writes take the order of its loops.
+    """
+
+    axes: tuple[Var, ...]
+    stores: list[Store]
+    sources: dict[tuple[str, str], None]
+    follows: bool = False
+
+    @property
+    def values(self) -> list[Value]:
+        return [value for store in self.stores for value in store.values]
+
+    def rewrite(self, rewrite: Rewrite) -> None:
+        self.stores = [store.rewritten(rewrite) for store in self.stores]
+
+    def refine(self) -> None:
+        """Split each loop that an index divides, so that the division goes."""
+        while split := next(self._divided(), None):
+            axis, outer, inner = split
+            at = self.axes.index(axis)
+            self.axes = (*self.axes[:at], outer, inner, *self.axes[at + 1 :])
+            self.rewrite(Rewrite({axis: of(outer) * inner.size + of(inner)}))
+
+    def _divided(self) -> Iterator[tuple[Var, Var, Var]]:
+        for atom in (atom for value in walk(self.values) for index in value.indices for atom in index.atoms()):
+            if not (isinstance(atom, (Div, Mod)) and isinstance(axis := atom.index.atom, Var) and axis in self.axes):
+                continue
+            if (count := quotient(axis.size, atom.divisor)) not in (None, 1):
+                yield axis, Var(count), Var(atom.divisor)
+
+
+def streams_weights(values: Sequence[Value], target: Target) -> bool:
+    """Whether a reduction reads a large weight once, as a matrix-vector product does."""
+    return any(
+        site.buffer.data is not None and site.free >= each.free and _volume(site.free, target) >= _STREAMED
+        for each in find("reduce", values)
+        if each.free
+        for site in find("load", each.children)
+    )
+
+
+def lay_out(nest: Nest, target: Target, run_before: Callable[[Part], None]) -> Part:
+    """`run_before` takes a further kernel, in the rare case that the loops do not fit one."""
+    nest.axes = tuple(axis for axis in nest.axes if axis.size != 1)
+    for result in find("template", nest.values):
+        if (part := _around_template(nest, result)) is not None:
+            return part
+        _spill(nest, result, target, run_before)
+    loads = sorted(find("load", nest.values), key=lambda site: -_volume(site.free, target) * site.dtype.itemsize)
+    large = [site for site in loads if 4 * _volume(site.free, target) >= _volume(nest.axes, target)]
+    leader = next((site for site in large if site.buffer.follows), large[0] if large and nest.follows else None)
+    if leader is not None:
+        _follow(nest, _by_stride(nest.axes, leader.position, target))
+    axes = _by_stride(nest.axes, nest.stores[0].position, target)
+    if reductions := find("reduce", nest.values):
+        return _reduction(nest, axes, reductions, loads, target)
+    return _elementwise(nest, axes, large, target)
+
+
+def _spill(nest: Nest, result: Value, target: Target, run_before: Callable[[Part], None]) -> None:
+    """Have a library kernel write its result as it is, for the nest to load."""
+    axes = loops(axis.size for axis in result.args[0].axes)
+    spilled, indices = Buffer(result.dtype, tuple(axis.size for axis in axes)), tuple(map(of, axes))
+    alone = Store(spilled, indices, Value("template", result.dtype, result.args[0], *indices))
+    run_before(lay_out(Nest(axes, [alone], nest.sources), target, run_before))
+    nest.rewrite(Rewrite(known={result: load(spilled, result.indices)}))
+
+
+def _volume(axes: Iterable[Var], target: Target) -> int:
+    return math.prod(target.example(axis.size) for axis in axes)
+
+
+def _by_stride(axes: Sequence[Var], position: Index, target: Target) -> list[Var]:
+    """The outermost in memory first, and before those the axes that do not move evenly."""
+
+    def stride(axis: Var) -> float:
+        return abs(target.largest(stride_along(position, axis) or 0)) or math.inf
+
+    return sorted(axes, key=stride, reverse=True)
+
+
+def _follow(nest: Nest, axes: Sequence[Var]) -> None:
+    """Lay the buffers that only generated kernels see out in the order of `axes`."""
+    depth = {axis: at for at, axis in enumerate(axes)}
+    for store in nest.stores:
+        buffer = store.buffer
+        if not (buffer.pinned or buffer.keeps_order):
+            ranks = [max((depth.get(axis, len(depth)) for axis in index.free), default=-1) for index in store.indices]
+            buffer.order, buffer.follows = tuple(sorted(range(len(ranks)), key=ranks.__getitem__)), True
+
+
+def _flattened(axes: Sequence[Var], into: Var) -> dict[Var, Index]:
+    return dict(zip(axes, unflatten(of(into), [axis.size for axis in axes]), strict=True))
+
+
+def _around_template(nest: Nest, result: Value) -> Part | None:
+    template = result.args[0]
+    groups = [dense_axes(index, axis.size) for index, axis in zip(result.indices, template.axes, strict=True)]
+    order = [axis for group in groups for axis in group or ()]
+    if None in groups or len(order) != len(nest.axes) or set(order) != set(nest.axes):
+        return None
+    if nest.follows:
+        _follow(nest, order)
+    bindings = {
+        k: v
+        for group, axis in zip(groups, template.axes, strict=True)
+        for k, v in _flattened(group or (), axis).items()
+    }
+    nest.rewrite(Rewrite(bindings, known={result: Value("local", result.dtype, "result")}))
+    return Part(template, [*nest.stores, *template.side_stores()], nest.sources)
+
+
+def _reduction(
+    nest: Nest, axes: list[Var], reductions: Sequence[Value], loads: Sequence[Value], target: Target
+) -> Part:
+    folded = frozenset().union(*(each.free for each in reductions))
+    rows, columns = [axis for axis in axes if axis in folded], [axis for axis in axes if axis not in folded]
+    turned = [axis for site in loads[:1] for axis in rows if stride_along(site.position, axis) == 1]
+    if loads and any(stride_along(loads[0].position, axis) == 1 for axis in loads[0].free - folded):
+        turned = []
+    rows = [*(axis for axis in rows if axis not in turned), *turned]
+    row, streams = Var(volume(axis.size for axis in rows)), streams_weights(nest.values, target)
+    nest.rewrite(Rewrite(_flattened(rows, row) | _flattened(columns, column(volume(axis.size for axis in columns)))))
+    length = max(target.example(each.args[1].size) for each in reductions)
+    return Part(Reduction(row, length, transposes=bool(turned), streams=streams), nest.stores, nest.sources)
+
+
+def _elementwise(nest: Nest, axes: list[Var], large: Sequence[Value], target: Target) -> Part:
+    """The columns are the innermost axis, and those outside it as long as no index must tell them apart."""
+    columns, turned = axes[-1:], None
+    for site in large if axes else ():
+        if stride_along(site.position, axes[-1]) not in (0, 1):
+            turned = turned or next((axis for axis in axes if stride_along(site.position, axis) == 1), None)
+    indices = [store.position for store in nest.stores]
+    indices += [index for v in walk(nest.values) for index in ([v.position] if v.op == "load" else v.indices)]
+    for axis in reversed(axes[:-1]):
+        size = volume(each.size for each in columns)
+        ragged = turned is None and isinstance(size, int) and (size % 8 != 0 or size < 32)
+        if axis is turned or not (ragged or all(_run_on(index, axis, columns[0]) for index in indices)):
+            break
+        columns.insert(0, axis)
+    rows = [*(axis for axis in axes if axis not in columns and axis is not turned), *filter(None, [turned])]
+    row, across = (Var(volume(axis.size for axis in group)) for group in (rows, columns))
+    nest.rewrite(Rewrite(_flattened(rows, row) | _flattened(columns, across)))
+    template = Elementwise(row, across, transposes=turned is not None, example=_volume(axes, target))
+    return Part(template, nest.stores, nest.sources)
+
+
+def _run_on(index: Index, outer: Var, inner: Var) -> bool:
+    """Whether a step of `outer` goes on where `inner` ends."""
+    divided = (atom.index.free for atom in index.terms if isinstance(atom, (Div, Mod)))
+    if any(outer in free or inner in free for free in divided):
+        return False
+    return bool(index.terms.get(outer, 0) == plain(index.terms.get(inner, 0) * inner.size))

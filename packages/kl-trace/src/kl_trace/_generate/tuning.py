@@ -1,0 +1,236 @@
+"""Chooses each kernel's config, and which products the runtime's library should run instead.
+
+On the target GPU the candidates are timed, and the times are cached. Elsewhere the first that compiles is taken.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+import triton
+
+from kl_core import Expr, TraceError, cache_dir, logger, staging
+from kl_trace._generate.index import stride_along
+from kl_trace._generate.kernel import Kernel, Regime
+from kl_trace._generate.matmul import FEW_ROWS, Product
+from kl_trace._generate.target import Target
+from kl_trace._generate.values import Buffer, walk
+from kl_trace._ir.call import Call
+from kl_trace._kernels.binding import Binding, bind_exactly
+from kl_trace._kernels.compiler import Compiler, Unusable
+from kl_trace._kernels.launch_group import variant_of
+from kl_trace._kernels.launcher import Launcher
+from kl_trace._kernels.source import digest
+
+_REPEATS, _CACHE_BYTES, _HEAD_START_CYCLES = 9, 128 << 20, 300_000
+# What a further kernel costs, and the rate at which it moves a product's result.
+_LAUNCH_US, _BYTES_PER_US = 1.5, 2.5e6
+# With more rows than this and nothing to fuse, a library's product is as fast as ours.
+_LIBRARY_ROWS = 512
+
+
+@dataclass
+class _Choice:
+    """The calls that could serve one regime, the best first once `times` has those of the GPU."""
+
+    regime: Regime
+    makers: list[Callable[[], Call]]
+    times: dict[str, float] | None = None
+
+
+class Tuner:
+    """With `timed`, the example's device is a GPU that the kernels are for."""
+
+    def __init__(self, target: Target, compiler: Compiler, *, timed: bool) -> None:
+        self._target, self._compiler = target, compiler
+        self._timed = timed and os.environ.get("KERNEL_LENS_TUNE") != "0"
+        self._choices: dict[str, list[_Choice]] = {}
+        self._keys: dict[Kernel, str] = {}
+
+    def left_to_library(self, kernels: Sequence[Kernel]) -> set[int]:
+        """The positions on the tape of the products that are faster in the runtime's library."""
+        products = [kernel for kernel in kernels if _products(kernel)]
+        bare = {kernel for kernel in products if self._is_bare(kernel)}
+        self._prepare([kernel for kernel in products if kernel not in bare])
+        left = set()
+        for kernel in products:
+            times = None if kernel in bare else self._example_choice(kernel).times
+            if times:
+                theirs = times["library"] + _LAUNCH_US * len(kernel.parts) + self._epilogue_us(kernel)
+                slower = theirs < min(time for name, time in times.items() if name != "library")
+            else:
+                slower = kernel in bare or (self._rows(kernel) > FEW_ROWS and not self._epilogue_us(kernel))
+            left |= {product.position for product in _products(kernel) if slower and product.position is not None}
+        return left
+
+    def cases(self, kernels: Sequence[Kernel]) -> list[list[tuple[Expr, Call]]]:
+        """For each kernel, the call of each regime."""
+        self._prepare(kernels)
+        pending = [choice for key in dict.fromkeys(self._keys[k] for k in kernels) for choice in self._choices[key]]
+        while pending:
+            self._compiler.compile(binding for choice in pending for binding in self._bindings(choice, 0))
+            failed = [(choice, why) for choice in pending if (why := self._failure(choice, 0))]
+            for choice, why in failed:
+                call = choice.makers.pop(0)()
+                if not choice.makers:
+                    raise TraceError(
+                        f"The generated kernel {call.name!r} does not compile: {why}",
+                        "Please report this with the model. optimize=False generates no kernels.",
+                    ) from why.__cause__
+            pending = [choice for choice, _ in failed]
+        return [[(c.regime.where, c.makers[0]()) for c in self._choices[self._keys[kernel]]] for kernel in kernels]
+
+    def _rows(self, kernel: Kernel) -> int:
+        return self._target.example(kernel.parts[0].template.axes[1].size)
+
+    def _is_bare(self, kernel: Kernel) -> bool:
+        return len(kernel.parts) == 1 and self._rows(kernel) > _LIBRARY_ROWS and not self._epilogue_us(kernel)
+
+    def _epilogue_us(self, kernel: Kernel) -> float:
+        """What the work on the products would take if it were not fused with them."""
+        total = 0.0
+        for part in kernel.parts:
+            values = walk(value for store in part.stores for value in store.values)
+            store, (batch, row, column) = part.stores[0], part.template.axes
+            strides = [stride_along(store.position, axis) for axis in (row, column) if axis.size != 1]
+            dense = len(part.stores) == 1 and strides in ([column.size, 1], [1])
+            if not dense or any(value.op not in ("local", "cast", "constant") for value in values):
+                total += 2 * self._target.example(batch.size * row.size * column.size) * 2 / _BYTES_PER_US
+        return total + _LAUNCH_US * bool(total)
+
+    def _example_choice(self, kernel: Kernel) -> _Choice:
+        example = self._target.samples.point(0)
+        return next(choice for choice in self._choices[self._keys[kernel]] if choice.regime.point == example)
+
+    def _prepare(self, kernels: Sequence[Kernel]) -> None:
+        """Kernels with the same source, arguments and shapes share their choices."""
+        untimed: list[Kernel] = []
+        for kernel in (kernel for kernel in kernels if kernel not in self._keys):
+            choices = [
+                _Choice(
+                    regime, [functools.cache(functools.partial(kernel.call, c, regime)) for c in kernel.configs(regime)]
+                )
+                for regime in kernel.regimes()
+            ]
+            shapes = [(buffer.dtype, buffer.memory_shape) for buffer in kernel.buffers]
+            key = self._keys[kernel] = repr((choices[0].makers[0]().key, shapes))
+            if key not in self._choices:
+                self._choices[key] = choices
+                if self._timed and (len(self._example_choice(kernel).makers) > 1 or _products(kernel)):
+                    untimed.append(kernel)
+        self._time(untimed)
+
+    def _bindings(self, choice: _Choice, at: int) -> list[Binding]:
+        return [bind_exactly(choice.makers[at](), arch, choice.regime.point) for arch in self._target.archs]
+
+    def _failure(self, choice: _Choice, at: int) -> Unusable | None:
+        results = map(self._compiler.result, self._bindings(choice, at))
+        return next((result for result in results if isinstance(result, Unusable)), None)
+
+    def _time(self, kernels: Sequence[Kernel]) -> None:
+        files, card = {}, kernels and torch.cuda.get_device_name(self._target.device)
+        for kernel in kernels:
+            choice = self._example_choice(kernel)
+            calls = [make().key for make in choice.makers]
+            name = digest(repr((card, triton.__version__, self._keys[kernel], choice.regime.point, calls)))
+            files[kernel] = cache_dir() / "tuning" / f"{name}.json"
+            with contextlib.suppress(OSError, ValueError):
+                choice.times = json.loads(files[kernel].read_text())
+        missing = {kernel: choice for kernel in kernels if (choice := self._example_choice(kernel)).times is None}
+        self._compiler.compile(
+            b for c in missing.values() for at in range(len(c.makers)) for b in self._bindings(c, at)
+        )
+        for kernel, choice in missing.items():
+            try:
+                with torch.cuda.device(self._target.device):
+                    choice.times = self._measure(kernel, choice)
+            except torch.OutOfMemoryError:
+                logger.warning("There is no memory to time %s, so it takes its first config.", kernel.name)
+                continue
+            with staging() as folder:
+                (folder / "times").write_text(json.dumps(choice.times))
+                files[kernel].parent.mkdir(exist_ok=True)
+                (folder / "times").replace(files[kernel])
+        if missing:
+            torch.cuda.empty_cache()
+        for kernel in kernels:
+            choice = self._example_choice(kernel)
+            times = choice.times or {}
+            logger.info("Timed %s %s, in µs: %s", kernel.name, [b.shape for b in kernel.writes], times)
+            ranks = sorted(
+                range(len(choice.makers)), key=lambda at: times.get(_label(kernel, choice, at), float("inf"))
+            )
+            choice.makers = [choice.makers[at] for at in ranks]
+
+    def _measure(self, kernel: Kernel, choice: _Choice) -> dict[str, float]:
+        device, point = self._target.device, choice.regime.point
+        noise = torch.Generator(device).manual_seed(0)
+        tensors = [self._sample(buffer, noise) for buffer in kernel.buffers]
+        files: dict[str, bytes] = {}
+        launches: dict[str, Callable[[], object]] = {}
+        with contextlib.closing(Launcher(files.__getitem__, device, point)) as launcher:
+            for at in (at for at in range(len(choice.makers)) if not self._failure(choice, at)):
+                binding = next(b for b in self._bindings(choice, at) if b.arch.name == launcher.arch)
+                variant = variant_of(self._compiler, Expr.of(1), binding, files)
+                launches[_label(kernel, choice, at)] = launcher.prepare(variant, [t.data_ptr() for t in tensors])
+            if products := _products(kernel):
+                launches["library"] = self._library(products, noise)
+            # In a model, the weights come from memory and the other operands are mostly in the cache.
+            evictor = torch.zeros(_CACHE_BYTES, dtype=torch.uint8, device=device)
+            warm = [t for t, b in zip(tensors, kernel.buffers, strict=True) if b.data is None and b in kernel.reads]
+            marks: dict[str, list[list[torch.cuda.Event]]] = {name: [] for name in launches}
+            for _ in range(_REPEATS):
+                for name, launch in launches.items():
+                    for tensor in (evictor, *warm):
+                        tensor.view(-1).view(torch.uint8).max()
+                    torch.cuda._sleep(_HEAD_START_CYCLES)
+                    before, after = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+                    before.record()
+                    launch()
+                    after.record()
+                    marks[name].append([before, after])
+            torch.cuda.synchronize()
+        return {name: round(sorted(1000 * a.elapsed_time(b) for a, b in pairs)[1], 1) for name, pairs in marks.items()}
+
+    def _sample(self, buffer: Buffer, noise: torch.Generator) -> torch.Tensor:
+        tensor = torch.empty(max(self._target.example(buffer.size), 1), dtype=buffer.dtype, device=self._target.device)
+        if buffer.dtype.is_floating_point and buffer.dtype.itemsize > 1:
+            return tensor.normal_(generator=noise)
+        return tensor.fill_(buffer.typical)
+
+    def _library(self, products: Sequence[Product], noise: torch.Generator) -> Callable[[], object]:
+        """The same products in cuBLAS, which is what the runtimes call."""
+
+        def operand(product: Product, side: int) -> torch.Tensor:
+            site, (batch, row, column) = product.tiles[side], product.axes
+            axes = (row, product.depth) if side == 0 else (product.depth, column)
+            flipped = site.op == "load" and stride_along(site.position, axes[1]) != 1
+            shape = [self._target.example(axis.size) for axis in (batch, *(axes[::-1] if flipped else axes))]
+            tensor = torch.randn(shape, generator=noise, dtype=site.dtype, device=self._target.device)
+            return (tensor.mT if flipped else tensor).squeeze(0)
+
+        left, rights = operand(products[0], 0), [operand(product, 1) for product in products]
+        return lambda: [left @ right for right in rights]
+
+
+def _products(kernel: Kernel) -> list[Product]:
+    """Its products, if the library could run them."""
+    templates = (part.template for part in kernel.parts)
+    return [each for each in templates if isinstance(each, Product) and each.position is not None]
+
+
+def _label(kernel: Kernel, choice: _Choice, at: int) -> str:
+    config = kernel.configs(choice.regime)[at]
+    traits = [
+        f"{config.warps} warps",
+        f"{config.stages} stages",
+        *["TMA"] * config.copy_engine,
+        *["persistent"] * config.persistent,
+    ]
+    return f"{'x'.join(map(str, config.blocks))}, {', '.join(traits)}"

@@ -1,0 +1,57 @@
+"""Runs a tape on real tensors: its operators in PyTorch, and its launches as the model's code would make them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+import triton
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from kl_core import Expr
+from kl_trace._ir.call import Descriptor, Pointer, Varying, map_arguments
+from kl_trace._ir.constants import Constants
+from kl_trace._ir.tape import KernelLaunch, Tape
+
+
+def run_tape(
+    tape: Tape, inputs: Sequence[torch.Tensor], sizes: Mapping[str, int], expr: Callable[[Any], Expr]
+) -> list[torch.Tensor]:
+    """Gives the results. The dense `inputs` and the model's states are updated, as by a call of the model."""
+    values = Constants(tape, lambda size: expr(size).evaluate(sizes))
+    originals = {**dict(enumerate(inputs)), **{storage: values.memory[storage] for storage in tape.states()}}
+    values.memory.update({storage: tensor.clone() for storage, tensor in originals.items()})
+    device = next((tensor.device for tensor in values.memory.values()), torch.device("cpu"))
+    for index, storage in enumerate(tape.storages):
+        if storage.kind == "empty":
+            values.allocate(index, device)
+    for event in tape.events:
+        if isinstance(event, KernelLaunch):
+            _launch(event, [values.memory[storage] for storage in event.storages], sizes, device)
+        else:
+            values.apply(event)
+    results = [values.view(ref).clone() for ref in tape.results]
+    for index, tensor in originals.items():
+        tensor.copy_(values.memory[index])
+    return results
+
+
+def _launch(
+    event: KernelLaunch, memory: Sequence[torch.Tensor], sizes: Mapping[str, int], device: torch.device
+) -> None:
+    def real(value: Any) -> Any:
+        if isinstance(value, Descriptor):
+            shape, strides = ([size.integer(sizes) for size in part] for part in (value.shape, value.strides))
+            return TensorDescriptor(real(value.base), shape, strides, **value.settings)
+        if not isinstance(value, Pointer):
+            return value.type(value.value.evaluate(sizes)) if isinstance(value, Varying) else value
+        tensor = torch.empty(0, dtype=getattr(torch, value.dtype), device=device)
+        if value.buffer is not None:
+            whole = tensor.set_(memory[value.buffer].untyped_storage())
+            tensor = whole[value.offset.integer(sizes) // whole.element_size() :]
+        return tensor if value.seen_as == tensor.dtype else triton.reinterpret(tensor, value.seen_as)
+
+    call = next((call for where, call in event.cases if where.evaluate(sizes)), event.call)
+    arguments = map_arguments({**call.options, **call.arguments}, real)
+    call.kernel[tuple(extent.integer(sizes) for extent in call.grid)](**arguments)

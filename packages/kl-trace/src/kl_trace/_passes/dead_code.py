@@ -1,0 +1,17 @@
+"""Removes the events that change no result, input or state."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from kl_trace._ir.tape import Event, Tape, reads, writes
+
+
+def remove_dead_code(tape: Tape) -> Tape:
+    live = tape.visible()
+    events: list[Event] = []
+    for event in reversed(tape.events):
+        if live.intersection(writes(event)):
+            live.update(reads(event))
+            events.append(event)
+    return replace(tape, events=events[::-1])

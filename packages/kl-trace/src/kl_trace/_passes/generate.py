@@ -1,0 +1,102 @@
+"""Replaces the operators that have rules by launches of generated kernels."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Set
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from kl_trace._generate.fusion import Copy, fuse
+from kl_trace._generate.kernel import Kernel, join_parts
+from kl_trace._generate.program import Kept, Program
+from kl_trace._generate.rules import add_event
+from kl_trace._generate.target import Target
+from kl_trace._generate.tuning import Tuner
+from kl_trace._generate.values import Buffer
+from kl_trace._ir.tape import Event, KernelLaunch, Ref, Storage, Tape, Write, renamed, whole
+
+_END = "the end of forward"
+
+
+@dataclass(frozen=True)
+class Generator:
+    """Generated launches are numbered from `first_id`, past the user's."""
+
+    target: Target
+    tuner: Tuner
+    first_id: int
+
+
+def generate_kernels(tape: Tape, generator: Generator) -> Tape:
+    plan = schedule(tape, generator.target)
+    if by_library := generator.tuner.left_to_library(plan.kernels):
+        plan = schedule(tape, generator.target, by_library)
+    cases = dict(zip(plan.kernels, generator.tuner.cases(plan.kernels), strict=True))
+    storages, ids = plan.storages, itertools.count(generator.first_id)
+
+    def place(buffer: Buffer) -> int:
+        if buffer.storage is None:
+            buffer.storage = len(storages)
+            storages.append(_storage(buffer))
+        return buffer.storage
+
+    events: list[Event] = []
+    for item in plan.items:
+        if isinstance(item, Kept):
+            events.append(renamed(item.event, {storage: place(buffer) for storage, buffer in item.buffers.items()}))
+        elif isinstance(item, Copy):
+            target, source = place(item.target), place(item.source)
+            events.append(Write(whole(storages, target), replace(whole(storages, target), storage=source), "a copy"))
+        else:
+            written = frozenset(at for at, buffer in enumerate(item.buffers) if buffer in item.writes)
+            places, lines = tuple(map(place, item.buffers)), tuple(item.lines)
+            events.append(
+                KernelLaunch(cases[item][0][1], places, lines[-1], next(ids), written, tuple(cases[item]), lines)
+            )
+    final = {storage: place(buffer) for storage, buffer in plan.final.items()}
+    for storage, last in final.items():
+        if last != storage and storages[storage].kind in ("input", "constant"):
+            events.append(Write(whole(storages, storage), whole(storages, last), _END))
+    return replace(tape, storages=storages, events=events, results=[renamed(ref, final) for ref in plan.results])
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """`items` are the kernels, copies and kept events that do a tape's work, in order.
+
+    `final` has the buffer that stands for each visible storage in the end.
+    """
+
+    items: list[Any]
+    storages: list[Storage]
+    results: list[Ref]
+    final: dict[int, Buffer]
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        return [item for item in self.items if isinstance(item, Kernel)]
+
+
+def schedule(tape: Tape, target: Target, by_library: Set[int] = frozenset()) -> Schedule:
+    """It compiles nothing."""
+    program = Program(tape, target, by_library)
+    for position, event in enumerate(tape.events):
+        add_event(program, event, position)
+    program.operator, program.origin = "copy", _END
+    results = [program.dense(ref, any_order=False) for ref in tape.results]
+    final = {storage: program.buffer(storage) for storage in sorted(replace(tape, results=results).visible())}
+    for buffer in final.values():
+        buffer.pinned = True
+    items = join_parts(fuse(program.steps, list(final.values()), target), target)
+    return Schedule(items, program.storages, results, final)
+
+
+def _storage(buffer: Buffer) -> Storage:
+    """TensorRT 8.6 has no int64, so such a buffer goes as pairs of int32 if only generated kernels see it."""
+    dtype, shape = buffer.dtype, buffer.memory_shape
+    if dtype == torch.int64 and not buffer.pinned and buffer.data is None:
+        dtype, shape = torch.int32, (*shape, 2)
+    return Storage("empty" if buffer.data is None else "constant", dtype, shape, data=buffer.data)

@@ -1,0 +1,25 @@
+"""Lets `x.index_put_(...)` and its kin write into `x`, where the tape has a new tensor and a copy back."""
+
+from __future__ import annotations
+
+import collections
+from dataclasses import replace
+
+from kl_trace._generate.rules.indexing import is_scatter
+from kl_trace._ir.tape import Event, Operation, Tape, Write, reads
+
+
+def scatter_in_place(tape: Tape) -> Tape:
+    """Afterwards the result of such an operator is its first argument."""
+    readers = collections.Counter(storage for event in tape.events for storage in reads(event))
+    readers.update(ref.storage for ref in tape.results)
+    events: list[Event] = []
+    for event in tape.events:
+        before = events[-1] if events else None
+        if isinstance(event, Write) and isinstance(before, Operation) and is_scatter(before):
+            copies_back = before.outputs == (event.source,) and before.args[0] == event.target
+            if copies_back and readers[event.source.storage] == 1:
+                events[-1] = replace(before, outputs=(event.target,))
+                continue
+        events.append(event)
+    return replace(tape, events=events)

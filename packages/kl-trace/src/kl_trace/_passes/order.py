@@ -1,0 +1,34 @@
+"""The order of the passes."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from collections.abc import Callable
+
+from kl_trace._ir.tape import Tape
+from kl_trace._passes.batch_norms import fold_batch_norms
+from kl_trace._passes.constants import fold_constants
+from kl_trace._passes.dead_code import remove_dead_code
+from kl_trace._passes.generate import Generator, generate_kernels
+from kl_trace._passes.in_place import scatter_in_place
+from kl_trace._passes.repeats import remove_repeats
+
+
+def run_passes(tape: Tape, generator: Generator | None) -> Tape:
+    """With no `generator`, the tape is only simplified. `KERNEL_LENS_PRINT_TAPE=1` shows it after each pass."""
+    passes: list[Callable[[Tape], Tape]] = [remove_dead_code, remove_repeats, fold_constants]
+    if generator is not None:
+        generate = functools.update_wrapper(functools.partial(generate_kernels, generator=generator), generate_kernels)
+        passes = [remove_dead_code, remove_repeats, fold_batch_norms, fold_constants, scatter_in_place, generate]
+    _show(tape, "tracing")
+    for apply in passes:
+        tape = apply(tape)
+        _show(tape, apply.__name__)
+    return tape
+
+
+def _show(tape: Tape, step: str) -> None:
+    if os.environ.get("KERNEL_LENS_PRINT_TAPE", "0") not in ("", "0"):
+        print(f"The tape after {step}:\n{tape}\n", file=sys.stderr)

@@ -1,0 +1,27 @@
+"""Computes once what the model computes again and again, such as a mask or a rotary table in each layer."""
+
+from __future__ import annotations
+
+import collections
+from dataclasses import replace
+
+from kl_trace._ir.tape import Event, Operation, Tape, reads, renamed, writes
+
+
+def remove_repeats(tape: Tape) -> Tape:
+    """An operator's result serves for a later one's if neither is ever changed, and its operands have not been."""
+    writers = collections.Counter(storage for event in tape.events for storage in writes(event))
+    versions: collections.Counter[int] = collections.Counter()
+    seen: dict[str, Operation] = {}
+    same: dict[int, int] = {}
+    events: list[Event] = []
+    for event in (renamed(event, same) for event in tape.events):
+        if isinstance(event, Operation) and all(writers[storage] == 1 for storage in writes(event)):
+            layouts = [ref and replace(ref, storage=0) for ref in event.outputs]
+            key = repr((event.op, event.arguments, layouts, [versions[storage] for storage in reads(event)]))
+            if (first := seen.setdefault(key, event)) is not event:
+                same.update(zip(writes(event), writes(first), strict=True))
+                continue
+        versions.update(writes(event))
+        events.append(event)
+    return replace(tape, events=events, results=[renamed(ref, same) for ref in tape.results])
