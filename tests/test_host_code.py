@@ -27,7 +27,7 @@ def check_rows(function, reference, backend, rows=(80, 203, 1), **options):
 
 
 def variants(compiled):
-    return [variant for spec in compiled.bundle.manifest.kernels for variant in spec.variants]
+    return [variant for kernel in compiled.kernels for variant in kernel.variants]
 
 
 class Twice(torch.autograd.Function):

@@ -110,9 +110,9 @@ def test_a_run_leaves_the_home_folder_and_the_environment_alone(backend, python,
     assert [path for path in tmp_path.iterdir() if path.name != ".nv"] == []  # That one is the driver's.
 
 
-@pytest.mark.parametrize(("last", "settings"), [(torch.relu, {"cudnn": "unused"}), (torch.amax, {})])
+@pytest.mark.parametrize(("last", "settings"), [(torch.relu, {"cudnn": "unused"}), (torch.sum, {})])
 def test_cudnn_is_left_out_only_if_no_operator_needs_it(last, settings):
-    compiled = compile_function(lambda x: last(scaled(x @ x, 2.0)), [torch.ones(4, 4)])
+    compiled = compile_function(lambda x: last(scaled(x @ x, 2.0)), [torch.ones(4, 4)], optimize=False)
     assert compiled.bundle.built("reference").settings == settings
 
 

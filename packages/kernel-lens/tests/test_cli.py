@@ -95,7 +95,7 @@ def test_names_stay_text_in_tables_and_in_the_page(empty_cache, tmp_path):
         assert HOSTILE.replace("\x1b", r"\x1b") in printed
     run("inspect", tmp_path / "bundle", "--html", tmp_path / "page.html")
     page = Page((tmp_path / "page.html").read_text())
-    assert HOSTILE in page.text and "mask=i < n" in page.text and "Tanh" in page.text
+    assert HOSTILE in page.text and "mask=i < n" in page.text and "libdevice.tanh" in page.text
     assert not any(tag in ("script", "link", "img") for tag, _ in page.tags)
     links = {attributes["href"] for _, attributes in page.tags if "href" in attributes}
     assert "#launch-1" in links and links <= {f"#{attributes.get('id')}" for _, attributes in page.tags}
@@ -112,9 +112,19 @@ def test_verify_has_an_exit_code_and_names_the_launch(two_steps):
 def test_bench(two_steps, tmp_path):
     timed = data("bench", two_steps, f"{MODELS}:two_steps", "--size", "rows=3", "--trace", tmp_path / "trace.json")
     assert timed["sizes"] == {"rows": 3} and timed["eager_ms"] > 0 and len(timed["kernels"]) == 2
-    assert len(json.loads((tmp_path / "trace.json").read_text())["traceEvents"]) == 3
+    assert len(json.loads((tmp_path / "trace.json").read_text())["traceEvents"]) == 5
     printed = run("bench", two_steps, "--repeats", 1).stdout
     assert re.search(r"scale_kernel +1 +\d", printed) and "eager" not in printed
+    assert re.search(r"fused_add +lens_models.py:\d+ +1 +\d", printed)
+
+
+def test_generated_kernels_are_shown_with_their_lines(two_steps, tmp_path):
+    first, last = data("inspect", two_steps)["generated"]
+    assert (first["number"], last["number"], last["name"]) == (2, 3, "fused_tanh_add")
+    assert re.search(rf"3 +fused_tanh_add +{last['lines'][0]}", run("inspect", two_steps).stdout)
+    assert f"# {last['lines'][0]}: tanh" in run("inspect", two_steps, "--launch", 3, "--source", "triton").stdout
+    run("compile", f"{MODELS}:two_steps", "-b", "reference", "--no-optimize", "--out", tmp_path / "plain")
+    assert data("inspect", tmp_path / "plain")["generated"] == []
 
 
 @pytest.mark.gpu

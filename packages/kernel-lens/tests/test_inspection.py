@@ -72,7 +72,7 @@ def test_the_profiler_times_the_model_its_module_and_each_launch(backend, tmp_pa
     profile = compiled.get_profiler(arguments["model"]).profile({"rows": 33}, repeats=3)
     assert (profile.backend, profile.sizes) == (backend, {"rows": 33})
     assert profile.latency_ms > 0 and profile.speedup == profile.eager_ms / profile.latency_ms
-    first, second = profile.launches
+    (first, second), (between, last) = profile.launches, profile.generated_launches
     assert first.start_ms == 0 < first.duration_ms <= second.start_ms and second.duration_ms > 0
     assert profile.kernels == {"scale_kernel": first.duration_ms, "shift_kernel": second.duration_ms}
     assert compiled.kernels[0].variants[first.variant] == compiled.kernels[0].spec.select(
@@ -80,8 +80,12 @@ def test_the_profiler_times_the_model_its_module_and_each_launch(backend, tmp_pa
     )
     events = json.loads(profile.save_trace(tmp_path / "trace.json").read_text())["traceEvents"]
     assert [(e["name"], e["ts"], e["dur"]) for e in events if e["ph"] == "X"] == [
-        (launch.kernel, 1000 * launch.start_ms, 1000 * launch.duration_ms) for launch in profile.launches
+        (launch.kernel, 1000 * launch.start_ms, 1000 * launch.duration_ms) for launch in (first, between, second, last)
     ]
+    assert profile.generated == {"fused_add": between.duration_ms, "fused_tanh_add": last.duration_ms}
+    assert list(last.lines) == compiled.generated_kernels[1].lines and f"fused_tanh_add, from {last.origin}" in str(
+        profile
+    )
     assert "shift_kernel" in str(profile) and compiled.get_profiler().do_bench(repeats=2) > 0
     tuned = compiled.kernels[1].get_tuner_result()
     assert tuned.latency_ms is None if backend == "reference" else 0 < tuned.latency_ms <= tuned.reference_ms

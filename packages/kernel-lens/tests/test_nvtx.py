@@ -38,5 +38,6 @@ def test_each_launch_is_a_range(two_steps):
     }
     code = "import sys, numpy, kernel_lens; kernel_lens.load(sys.argv[1])(numpy.ones((2, 6), 'f'))"
     printed = subprocess.check_output([sys.executable, "-c", code, two_steps], env=os.environ | variables, text=True)
-    nodes = [kernel.launch.node for kernel in kl.load(two_steps).kernels]
+    model = kl.load(two_steps)
+    nodes = [kernel.launch.node for pair in zip(model.kernels, model.generated_kernels, strict=True) for kernel in pair]
     assert printed.splitlines() == [line for node in nodes for line in (f"push {node}", "pop")]

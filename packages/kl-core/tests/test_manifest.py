@@ -56,8 +56,8 @@ def test_json_gives_back_what_went_in(name):
 
 
 def test_a_newer_format_is_refused_whatever_it_holds():
-    with pytest.raises(BundleError, match=r"(?s)format is version 2.*Upgrade"):
-        Manifest.from_json('{"format_version": 2, "anything": []}')
+    with pytest.raises(BundleError, match=r"(?s)format is version 3.*Upgrade"):
+        Manifest.from_json('{"format_version": 3, "anything": []}')
     with pytest.raises(BundleError, match=r"(?s)schema version 2.*Upgrade"):
         KernelSpec.from_json('{"schema_version": 2}')
 

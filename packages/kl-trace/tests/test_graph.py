@@ -1,8 +1,5 @@
 """The graph holds nothing that the launches do not need, and its cubins are the JIT's."""
 
-import collections
-
-import onnx
 import pytest
 import torch
 import triton
@@ -10,15 +7,10 @@ import triton.language as tl
 
 import kernel_lens as kl
 from corpus import workloads
+from generated import operators
 from kernels import scaled
-from kl_core import GRAPH
 from kl_trace._kernels.pdl import add_wait
 from support import compile_function, dynamic_shapes
-
-
-def operators(compiled):
-    nodes = onnx.load(compiled.path / GRAPH, load_external_data=False).graph.node
-    return collections.Counter("launch" if node.domain else node.op_type for node in nodes)
 
 
 def test_a_chain_is_only_its_launches():
@@ -31,7 +23,7 @@ def test_a_chain_is_only_its_launches():
 def test_the_decoder_has_no_fill_copy_or_transpose(dynamic):
     shapes = dynamic_shapes([{0: "batch", 1: "seq"}]) if dynamic else None
     module, x = workloads.Decoder(1).half(), torch.randn(2, 16, 1024).half()
-    found = operators(kl.compile(module, x, backends=["reference"], dynamic_shapes=shapes))
+    found = operators(kl.compile(module, x, backends=["reference"], dynamic_shapes=shapes, optimize=False))
     assert (found.pop("launch"), found.pop("Gemm"), found.pop("Add")) == (4, 4, 1)
     assert found.keys() <= {"Reshape", *["Shape", "Concat"] * dynamic}
 
@@ -53,7 +45,7 @@ def test_a_variant_assumes_what_the_jit_would(example, size):
 
 @pytest.mark.parametrize(("between", "overlaps"), [(lambda x: x, True), (torch.relu, False)])
 def test_only_launches_that_follow_each_other_overlap(between, overlaps):
-    compiled = compile_function(lambda x: scaled(between(scaled(x))), [torch.ones(4)])
+    compiled = compile_function(lambda x: scaled(between(scaled(x))), [torch.ones(4)], optimize=False)
     (binary,) = compiled.bundle.manifest.binaries
     assert binary.pdl == overlaps
     assert ("griddepcontrol.wait" in (compiled.path / f"kernels/{binary.digest}.ptx").read_text()) == overlaps

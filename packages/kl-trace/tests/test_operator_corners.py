@@ -2,13 +2,11 @@
 
 import math
 
-import onnx
 import pytest
 import torch
 import torch.nn.functional as F
 
 import kernel_lens as kl
-from kl_core import GRAPH
 from support import both_backends, check, compile_function, dynamic_shapes
 
 SHAPES = dynamic_shapes([{0: "batch", 1: "seq"}])
@@ -108,6 +106,8 @@ CASES = {
     "scatters": scatters,
     "masked_columns": masked_columns,
     "sizes_as_indices": sizes_as_indices,
+    "logarithms_of_sums": lambda x: (torch.logaddexp(x * 90, x - 1), (x * 90).logcumsumexp(1), (x * 90).logsumexp(2)),
+    "infinite_bounds": lambda x: ((x / 0).clamp(max=50), (x / 0).clamp(min=-1), x.log().flatten(0, 1).diag()),
     "squeezes": lambda x: (x[:, -1:].squeeze(1), x.sum(-1, keepdim=True).squeeze(-1), F.max_pool1d(x, 2)),
 }
 
@@ -122,27 +122,28 @@ def test_at_all_sizes(name, backend):
 
 
 @both_backends
-def test_float16_is_rounded_after_each_operator(backend):
+@pytest.mark.parametrize("optimize", [False, True])
+def test_float16_is_rounded_after_each_operator(optimize, backend):
     def forward(x):
         return (x * 9).int(), (x + 2048 - 2048).int()
 
     inputs = [torch.tensor([1.444, 0.75, 3.0]).half()]
     assert [part.tolist() for part in forward(*inputs)] == [[13, 6, 27], [2, 0, 4]]
-    check(compile_function(forward, inputs, backend), forward, inputs, backend)
+    check(compile_function(forward, inputs, backend, optimize=optimize), forward, inputs, backend)
 
 
-def test_integers_that_are_known_to_be_small_are_reduced_by_one_node():
-    def forward(x):
-        return (x > 0).sum(1), (x.argmax(-1) * 3 + 1).sum(), (integers(x) % 100).amax(1), x.int().long().min()
+@pytest.mark.parametrize(
+    "name", ["division", "tiny", "nan_in_order", "nan_in_pools", "large_integers", "axes", "unread_bias", "divisor"]
+)
+def test_what_the_graph_would_get_wrong_is_refused_without_generated_kernels(name):
+    with pytest.raises(kl.TraceError, match=r"(?s)test_operator_corners\.py:\d+ calls .* ONNX form.*optimize=False"):
+        compile_function(CASES[name], [torch.randn(2, 10, 12)], optimize=False)
 
-    graph = onnx.load(compile_function(forward, [torch.randn(2, 10, 12)], dynamic_shapes=SHAPES).path / GRAPH).graph
-    assert sum(node.op_type.startswith("Reduce") for node in graph.node) == 4
 
-
-def test_a_long_dynamic_product_of_integers_is_refused():
+def test_a_long_dynamic_product_of_integers_wraps_around():
     shapes = ({0: torch.export.Dim("n", max=100_000)},)
-    with pytest.raises(kl.TraceError, match=r"test_operator_corners\.py:\d+ multiplies integers along a dynamic axis"):
-        compile_function(lambda x: x.prod(0), [torch.ones(5, dtype=torch.int64)], dynamic_shapes=shapes)
+    compiled = compile_function(lambda x: x.prod(0), [torch.ones(5, dtype=torch.int64)], dynamic_shapes=shapes)
+    check(compiled, lambda x: x.prod(0), [torch.arange(1, 600, 2)])
 
 
 @pytest.mark.parametrize("example", [2, 10])

@@ -131,25 +131,29 @@ def assert_replayed(compiled, backend):
 
 @both_backends
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("optimize", ["auto", True])
 @pytest.mark.parametrize("name", CASES)
-def test_dynamic(name, dtype, backend, monkeypatch):
+def test_dynamic(name, optimize, dtype, backend, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     torch.manual_seed(1)
     for key, tensor in WEIGHTS.items():
         monkeypatch.setitem(WEIGHTS, key, tensor.to(device_of(backend)))
     shapes = dynamic_shapes([{0: "batch", 1: "seq"}])
-    compiled = compile_function(CASES[name], [torch.randn(2, 10, 12, dtype=dtype)], backend, dynamic_shapes=shapes)
+    compiled = compile_function(
+        CASES[name], [torch.randn(2, 10, 12, dtype=dtype)], backend, dynamic_shapes=shapes, optimize=optimize
+    )
     for batch, seq in [(2, 10), (3, 7), (1, 5), (4, 1)] * (1 if backend == "reference" else 3):
         check(compiled, CASES[name], [torch.randn(batch, seq, 12, dtype=dtype)], backend, dtype)
     assert_replayed(compiled, backend)
 
 
 @both_backends
+@pytest.mark.parametrize("optimize", ["auto", True])
 @pytest.mark.parametrize("name", CASES)
-def test_static(name, backend, monkeypatch):
+def test_static(name, optimize, backend, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     torch.manual_seed(2)
-    compiled = compile_function(CASES[name], [torch.randn(2, 10, 12).half()], backend)
+    compiled = compile_function(CASES[name], [torch.randn(2, 10, 12).half()], backend, optimize=optimize)
     for _ in range(1 if backend == "reference" else 4):
         check(compiled, CASES[name], [torch.randn(2, 10, 12).half()], backend, torch.float16)
     assert_replayed(compiled, backend)

@@ -1,4 +1,4 @@
-"""Random chains of views, in-place operators and launches over a few shared buffers, compared with eager."""
+"""Random chains of views, operators, in-place writes and launches over shared buffers, compared with eager."""
 
 import random
 
@@ -74,11 +74,73 @@ def program(seed, kernel):
     return forward
 
 
-@both_backends
-@pytest.mark.parametrize("seed", [0, 1, 6, 7])
-def test_a_random_program(seed, backend):
+# Each keeps a tensor's shape. Numbers are whole and small, so that every type holds them and no order of a sum shows.
+FORMULAS = [
+    lambda a, b: a + b,
+    lambda a, b: (a - b[:1]).to(torch.bfloat16),
+    lambda a, b: (a * 2).half().abs(),
+    lambda a, b: torch.where(a > b, a.long(), 3),
+    lambda a, b: (a > 0) ^ (b < 1),
+    lambda a, b: a.int() // 2 + b.to(torch.int8),
+    lambda a, b: a - a.float().amax(1, keepdim=True),
+    lambda a, b: a.float().sum(2, keepdim=True) + b.float().amin(0),
+    lambda a, b: a + b.float().sum(),
+    lambda a, b: a.float().cumsum(1) - b,
+    lambda a, b: a.double().flip(1, 2) + b.roll(1, 2),
+    lambda a, b: torch.cat([a[..., :1], b[..., 1:]], 2),
+    lambda a, b: torch.nn.functional.pad(a, (2, 0, 0, 1), value=1)[:, 1:, :-2],
+    lambda a, b: a.gather(2, b.long() % a.shape[2]),
+    lambda a, b: a[:, (b[0, :, 0] > 0).long() - 1],
+    lambda a, b: a.float().scatter_add(2, b.long() % a.shape[2], b.float()),
+    lambda a, b: a.clone().index_copy_(2, torch.tensor([4, 1], device=a.device), b[..., :2].to(a.dtype)),
+    lambda a, b: a.half() @ (b.half().mT @ (b > 1).half()).clamp(-3, 3),
+    lambda a, b: (
+        a.mT.clone(memory_format=torch.contiguous_format).view(a.shape)
+        + b.flatten(1).unflatten(1, (-1, 2, 3)).mT.flatten(2)
+    ),
+]
+
+
+def mixed_program(seed, kernel):
+    def forward(x):
+        choices = random.Random(seed)
+        values = [x, x.half() + 1, (x - 1).long()]
+        for _ in range(8):
+            a, b = choices.choice(values), choices.choice(values)
+            if (step := choices.random()) < 0.6:
+                made = choices.choice(FORMULAS)(a, b)
+                values.append(made.int() if made.dtype == torch.bool else made.clamp(-9, 9))
+            elif step < 0.75:
+                values.append(torch.empty_like(x))
+                kernel(a.float(), values[-1], False)
+            else:
+                for view in choices.choices(VIEWS[:10], k=choices.randrange(3)):
+                    a, b = view(a), view(b)
+                choices.choice([a.copy_, lambda b, a=a: a.sub_(b.to(a.dtype)).clamp_(-9, 9)])(b.clone())
+        return tuple(values[1:])
+
+    return forward
+
+
+def check_program(build, seed, optimize, backend):
     torch.manual_seed(seed)
     shapes = ({0: torch.export.Dim("batch", max=4), 1: torch.export.Dim("seq", max=9)},)
-    compiled = compile_function(program(seed, launch), [torch.randn(3, 7, 6)], backend, dynamic_shapes=shapes)
+    example = [torch.zeros(3, 7, 6)]
+    compiled = compile_function(build(seed, launch), example, backend, dynamic_shapes=shapes, optimize=optimize)
+    assert bool(compiled.generated_kernels) == optimize
     for batch, seq in [(3, 7), (4, 9), (2, 2), (1, 5), (3, 1)]:
-        check(compiled, program(seed, imitate), [torch.randn(batch, seq, 6)], backend)
+        check(compiled, build(seed, imitate), [torch.randint(-4, 5, (batch, seq, 6)).float()], backend)
+
+
+@both_backends
+@pytest.mark.parametrize("optimize", [False, True])
+@pytest.mark.parametrize("seed", [0, 1, 6, 7])
+def test_a_random_program(seed, optimize, backend):
+    check_program(program, seed, optimize, backend)
+
+
+@both_backends
+@pytest.mark.parametrize("optimize", [False, True])
+@pytest.mark.parametrize("seed", range(8))
+def test_a_random_program_of_mixed_types(seed, optimize, backend):
+    check_program(mixed_program, seed, optimize, backend)

@@ -100,6 +100,7 @@ def twice_in_place(batch, seq):
     return Call(forward, lambda m, x: 7 * x), (torch.randn(batch, seq),)
 
 
+PLAIN = ("bool_and_uint8", "mixed_precision", "half_products")
 ALL = {
     **{name: case for name, case in CASES.items() if case.build.__module__ == patterns.__name__},
     "bool_and_uint8": Case(bool_and_uint8, 3, [BS] * 3, "any", "bridged tensors", (2,)),
@@ -108,16 +109,18 @@ ALL = {
     "half_products": Case(half_products, 3, [BS], "any", "float16 products that add in float32", ()),
     "twice_in_place": Case(twice_in_place, 3, [BS], "any", "an output that may overwrite its input", ()),
 }
+ALL |= {f"{name}_generated": ALL[name] for name in PLAIN}
 # Each has a tensor of a type that TensorRT 8.6 lacks.
 NEEDS_V3 = {"max_and_index": "int64", "block_follows_size": "int64", "every_argument_kind": "bfloat16"}
 
 
 def compile_case(name, device, dynamic=True):
+    """The cases about TensorRT's own layers keep them."""
     module, inputs = ALL[name](*EXAMPLE, device)
     dims = {"batch": torch.export.Dim("batch", min=1, max=8), "seq": torch.export.Dim("seq", min=1, max=64)}
     shapes = tuple({axis: dims[symbol] for axis, symbol in axes.items()} for axes in ALL[name].axes)
     label = f"trt_{name}_{'dynamic' if dynamic else 'static'}"
-    return compile_module(module, inputs, label, dynamic_shapes=shapes if dynamic else None)
+    return compile_module(module, inputs, label, dynamic_shapes=shapes if dynamic else None, optimize=name not in PLAIN)
 
 
 def compile_module(module, inputs, name, **options):

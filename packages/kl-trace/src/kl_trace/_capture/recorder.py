@@ -11,6 +11,7 @@ import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._sympy.functions import Max
 
 from kl_trace._capture.decompositions import REWRITES
 from kl_trace._example import dtype_name
@@ -33,7 +34,7 @@ from kl_trace._onnx.aten import can_lower
 from kl_trace._origin import origin, refusal
 from kl_trace._passes.batch_norms import uses_running_statistics
 from kl_trace._sizes.shape_env import SizeEnv, data_dependent, dense_order
-from kl_trace._sizes.symbols import SYMBOLIC, size_of
+from kl_trace._sizes.symbols import SYMBOLIC, Size, size_of
 
 aten = torch.ops.aten
 
@@ -90,8 +91,8 @@ class Recorder(TorchDispatchMode):
             known = self._storages.get(fake.untyped_storage()._cdata)
             if known is None:
                 raise refusal("uses a tensor that an earlier trace left in a cache", "Keep that cache on the module.")
-            sizes, strides = (tuple(map(size_of, part)) for part in (fake.shape, fake.stride()))
-            return Ref(known[0], fake.dtype, sizes, strides, size_of(fake.storage_offset()))
+            offset, *strides = _unclamped([fake.storage_offset(), *fake.stride()], self.tape.storages[known[0]].shape)
+            return Ref(known[0], fake.dtype, tuple(map(size_of, fake.shape)), tuple(strides), offset)
 
     def value_of(self, tensor: torch.Tensor, what: str) -> torch.Tensor:
         """The real contents of a tensor that does not depend on the inputs."""
@@ -179,7 +180,8 @@ class Recorder(TorchDispatchMode):
         with keeping_sizes_symbolic():
             expected = func(*args, **kwargs)  # An operator whose result's size depends on data says so here.
         # A primitive names the ATen operator that it stands for, whose decomposition may be that primitive.
-        parts = decomposition_table.get(func) or getattr(func.overloadpacket, "impl_aten", None)
+        in_aten = None if self.generate_for is None else getattr(func.overloadpacket, "impl_aten", None)
+        parts = decomposition_table.get(func) or in_aten
         if parts is None or func in self._decomposing:
             return NotImplemented
         self._decomposing.append(func)
@@ -260,7 +262,8 @@ class Recorder(TorchDispatchMode):
         memory = fake.untyped_storage()
         if memory._cdata in self._storages:
             raise refusal(f"calls {self.env.operators[-1]}, which returns an undeclared view", _REWRITE)
-        sizes, strides = ([size_of(size) for size in part] for part in (fake.shape, fake.stride()))
+        sizes = [size_of(size) for size in fake.shape]
+        strides = _unclamped(fake.stride(), sizes)
         order = list(range(len(sizes))) if 0 in sizes else dense_order(sizes, strides)
         if order is None or size_of(fake.storage_offset()) != 0:
             shape = (size_of(memory.nbytes() // fake.element_size()),)
@@ -294,15 +297,27 @@ class Recorder(TorchDispatchMode):
                 return typed.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
+def _unclamped(steps: Sequence[Any], shape: Sequence[Size]) -> list[Size]:
+    """PyTorch counts each size of `shape` as at least 1 in a stride. That only shows where the storage is empty."""
+    found = [size_of(step) for step in steps]
+    for at, step in enumerate(found):
+        for clamp in () if isinstance(step, int) else step.atoms(Max):
+            if len(clamp.args) == 2 and clamp.args[0] == 1 and clamp.args[1] in shape:
+                found[at] = size_of(found[at].xreplace({clamp: clamp.args[1]}))
+    return found
+
+
 def _laid_out(result: Any, expected: Any, operands: set[int]) -> Any:
     """`result`, or a copy of it if its strides are not those of `expected`, or if it is an operand's memory."""
     if not isinstance(result, torch.Tensor) or result.ndim != expected.ndim:
         return result
-    axes = zip(expected.shape, result.stride(), expected.stride(), strict=True)
-    alike = all(size_of(size) == 1 or size_of(ours) == size_of(theirs) for size, ours, theirs in axes)
+    sizes = [size_of(size) for size in expected.shape]
+    strides = _unclamped(expected.stride(), sizes)
+    axes = zip(sizes, _unclamped(result.stride(), sizes), strides, strict=True)
+    alike = all(size == 1 or ours == theirs for size, ours, theirs in axes)
     if alike and size_of(result.storage_offset()) == 0 and result.untyped_storage()._cdata not in operands:
         return result
-    order = dense_order([size_of(size) for size in expected.shape], [size_of(step) for step in expected.stride()])
+    order = dense_order(sizes, strides)
     order = list(range(result.ndim)) if order is None else order
     copy = result.permute(order).clone(memory_format=torch.contiguous_format)
     return copy.permute([order.index(axis) for axis in range(result.ndim)])

@@ -115,6 +115,8 @@ class Attention(Template):
         depth, width = (max(next_power_of_2(axis.size), 16) for axis in (self._channel, result_channel))
         w.bind_block(self._channel, "0", depth, "channel", across=True)
         w.bind_block(result_channel, "0", width, "channel", across=True)
+        w.define_result("result", (row, result_channel))
+        w.define_result("log_total", (row,))
         w.wait()
         w.line(f"queries = {self._block(w, queries, self._channel, (rows, depth))}")
         self._write_ranges(w, config, row, window)

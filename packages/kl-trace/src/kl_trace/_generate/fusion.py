@@ -57,8 +57,7 @@ Item = Part | Kept | Copy
 def fuse(steps: Sequence[Step], wanted: Sequence[Buffer], target: Target) -> list[Item]:
     """The kernels and the kept events, in an order in which they can run. `wanted` must be written in the end."""
     fusion = _Fusion(steps, wanted, target)
-    for buffer in wanted:
-        fusion.write(buffer)
+    fusion.write_all(wanted)
     live, items = set(wanted), []
     for item in reversed(fusion.items):
         if isinstance(item, Part):
@@ -66,6 +65,10 @@ def fuse(steps: Sequence[Step], wanted: Sequence[Buffer], target: Target) -> lis
         if isinstance(item, Kept) or item.writes & live:
             live |= item.reads
             items.append(item)
+    written: set[Buffer] = set()
+    for item in reversed(items):
+        assert not any(buffer.axes and buffer not in written for buffer in item.reads), "a definition was not written"
+        written |= item.writes
     return items[::-1]
 
 
@@ -109,8 +112,7 @@ class _Fusion:
             elif isinstance(step, Update):
                 self._update(step, position)
             else:
-                for buffer in step.buffers.values():
-                    self.write(buffer)
+                self.write_all(step.buffers.values())
                 self._finish_readers(step.writes, position)
                 self.items.append(step)
 
@@ -151,7 +153,7 @@ class _Fusion:
         buffer = step.buffer
         assert buffer.value is not None
         for template in _templates([buffer.value]):
-            self._prepare(template, buffer)
+            self._prepare(template, buffer, buffer.sources)
         nest = Nest(buffer.axes, [Store(buffer, tuple(map(of, buffer.axes)), buffer.value)], buffer.sources)
         self._absorb(nest)
         buffer.value, buffer.follows = nest.stores[0].value, buffer.follows or nest.follows
@@ -224,10 +226,10 @@ class _Fusion:
         longest = max(self._volume([column]) for _, column in reductions)
         return self._volume(set(nest.axes) - all_rows) <= max(2 * longest, own_columns, _TINY)
 
-    def _prepare(self, template: Template, result: Buffer) -> None:
+    def _prepare(self, template: Template, result: Buffer, sources: dict[tuple[str, str], None]) -> None:
         """Write the operands that a library kernel cannot compute itself."""
         template.tiles = tuple(self._plain_load(template, tile) for tile in template.tiles)
-        nest = Nest(template.axes, [Store(result, (), value) for value in template.extras], result.sources)
+        nest = Nest(template.axes, [Store(result, (), value) for value in template.extras], sources)
         for buffer in self._waiting_in(nest.values):
             if buffer in self._waiting:
                 assert buffer.value is not None
@@ -236,8 +238,7 @@ class _Fusion:
                 if buffer in self._cheap or (simple and once):
                     self._inline(nest, buffer)
         template.extras = tuple(store.value for store in nest.stores)
-        for site in find("load", [*template.tiles, *template.extras]):
-            self.write(site.buffer)
+        self.write_all(site.buffer for site in find("load", [*template.tiles, *template.extras]))
 
     def _plain_load(self, template: Template, tile: Value) -> Value:
         if tile.op != "load" or tile.buffer not in self._waiting:
@@ -273,6 +274,8 @@ class _Fusion:
     def _update(self, step: Update, position: int) -> None:
         target = step.store.buffer
         self.write(target)
+        for template in _templates(step.store.values):
+            self._prepare(template, target, step.sources)
         self._finish_readers({target}, position)
         nest = Nest(step.axes, [step.store], step.sources)
         self._absorb(nest)
@@ -297,6 +300,21 @@ class _Fusion:
         self.items.append(lay_out(Nest(nest.axes, stores, nest.sources), self._target, self.items.append))
         loads = {value: load(buffer, indices) for value, buffer in saved.items()}
         return Nest(nest.axes, [store.rewritten(Rewrite(known=loads))], nest.sources)
+
+    def write_all(self, buffers: Iterable[Buffer]) -> None:
+        """A buffer waits for those that read it, since their kernels may write it on the way."""
+        wanted = sorted((buffer for buffer in set(buffers) if buffer in self._waiting), key=self._waiting.__getitem__)
+        read = {site.buffer for site in find("load", self._reachable(wanted))}
+        for buffer in (*(one for one in wanted if one not in read), *reversed(wanted)):
+            self.write(buffer)
+
+    def _reachable(self, buffers: Sequence[Buffer]) -> list[Value]:
+        """Their definitions, and the waiting ones that those read."""
+        queue = list(buffers)
+        for buffer in queue:
+            assert buffer.value is not None
+            queue += [other for other in self._waiting_in([buffer.value]) if other not in queue]
+        return [buffer.value for buffer in queue if buffer.value is not None]
 
     def write(self, buffer: Buffer) -> None:
         """Make sure that its memory holds its value."""

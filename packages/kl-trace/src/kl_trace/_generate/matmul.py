@@ -14,7 +14,7 @@ from kl_trace._generate.index import Index, Var, of, stride_along
 from kl_trace._generate.sizes import ceil_div, known_factor, next_power_of_2, volume
 from kl_trace._generate.target import Target
 from kl_trace._generate.template import Config, Part, Point, Template
-from kl_trace._generate.values import TRUE, Buffer, Rewrite, Store, Value
+from kl_trace._generate.values import TRUE, Buffer, Rewrite, Store, Value, find
 from kl_trace._generate.writer import Tiles, Writer
 from kl_trace._sizes.symbols import Size
 
@@ -132,6 +132,7 @@ class Product(Template):
         batch, row, column = self.axes
         rows, columns, _ = config.blocks
         tiles = volume([batch.size, ceil_div(row.size, rows), ceil_div(column.size, columns)])
+        w.define_result("result", (row, column))
         if rows == 1:
             self._write_vector(w, config, stores)
             return tiles
@@ -180,12 +181,15 @@ class Product(Template):
         plain_stores = []
         for store in stores:
             whole = config.persistent and store is stores[0] and store.mask is TRUE and not store.adds
-            if whole and (matrix := _tiles(store.buffer, store.position, row, column, (rows, columns))):
+            if (
+                whole
+                and find("local", [store.value])
+                and (matrix := _tiles(store.buffer, store.position, row, column, (rows, columns)))
+            ):
                 value = w.value(store.value)
                 w.line(
                     f"{w.parameter(matrix, 'tiles')}.store([{_at(w, 'row_start')}, {_at(w, 'column_start')}], {value})"
                 )
-                w.written.add(store.buffer)
             else:
                 plain_stores.append(store)
         w.store(plain_stores)

@@ -25,6 +25,11 @@ _FOLDS = {
     "max": ("tl.maximum({}, {})", "tl.max({}, 1, keep_dims=True)"),
     "min": ("tl.minimum({}, {})", "tl.min({}, 1, keep_dims=True)"),
 }
+_SCANS = {
+    "sum": ("0", "carry + tl.cumsum({}, 1)"),
+    "prod": ("1", "carry * tl.cumprod({}, 1)"),
+    "logsumexp": ('float("-inf")', "log_add_exp(carry, tl.associative_scan({}, 1, log_add_exp))"),
+}
 
 
 class Elementwise(Template):
@@ -167,7 +172,7 @@ def _reduce(w: Writer, reductions: Sequence[Value], row: Var, rows: int, block: 
 
 
 class Scan(Template):
-    """Running sums or products of `value` along `column`. A config's blocks are a tile's rows and columns."""
+    """Folds `value` along `column`, and gives each step. A config's blocks are a tile's rows and columns."""
 
     def __init__(self, fold: str, row: Var, column: Var, value: Value, *, transposes: bool) -> None:
         self.axes, self.extras, self._fold, self._transposes = (row, column), (value,), fold, transposes
@@ -179,16 +184,17 @@ class Scan(Template):
 
     def write(self, w: Writer, config: Config, stores: Sequence[Store]) -> Size:
         (row, column), (value,), (rows, block) = self.axes, self.extras, config.blocks
-        adds, kind = self._fold == "sum", type_name(value.dtype)
+        first, running = _SCANS[self._fold]
         w.bind_block(row, f"pid * {rows}", rows, "row", across=False)
+        w.define_result("result", self.axes)
         w.wait()
-        w.line(f"carry = tl.full(({rows}, 1), {int(not adds)}, {kind})")
+        w.line(f"carry = tl.full(({rows}, 1), {first}, {type_name(value.dtype)})")
         with w.scope(_loop(w, column, block)):
             w.bind_block(column, "start", block, "column", across=True)
-            lanes = f"tl.broadcast_to({w.value(value)}, ({rows}, {block}))"
-            w.line(f"result = carry {'+' if adds else '*'} tl.cum{self._fold}({lanes}, 1)")
+            last = f"tl.arange(0, {block})[None, :] == {block - 1}"
             w.line(
-                f"carry = tl.sum(tl.where(tl.arange(0, {block})[None, :] == {block - 1}, result, 0), 1, keep_dims=True)"
+                f"result = {running.format(f'tl.broadcast_to({w.value(value)}, ({rows}, {block}))')}",
+                f"carry = tl.sum(tl.where({last}, result, 0), 1, keep_dims=True)",
             )
             w.store(stores)
         return ceil_div(row.size, rows)

@@ -100,7 +100,11 @@ class Tuner:
             store, (batch, row, column) = part.stores[0], part.template.axes
             strides = [stride_along(store.position, axis) for axis in (row, column) if axis.size != 1]
             dense = len(part.stores) == 1 and strides in ([column.size, 1], [1])
-            if not dense or any(value.op not in ("local", "cast", "constant") for value in values):
+            if (
+                not dense
+                or store.value.dtype != part.template.tiles[0].dtype
+                or any(value.op not in ("local", "cast", "constant") for value in values)
+            ):
                 total += 2 * self._target.example(batch.size * row.size * column.size) * 2 / _BYTES_PER_US
         return total + _LAUNCH_US * bool(total)
 

@@ -56,6 +56,13 @@ HELPERS = {
         "    rounded = (x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000\n"
         "    return tl.where(x == x, rounded.to(tl.float32, bitcast=True), x)\n"
     ),
+    "log_add_exp": (
+        "def log_add_exp(a, b):\n"
+        "    low = tl.minimum(a, b, tl.PropagateNan.ALL)\n"
+        "    high = tl.maximum(a, b, tl.PropagateNan.ALL)\n"
+        '    same_infinity = (low == high) & (tl.abs(low) == float("inf"))\n'
+        "    return tl.where(same_infinity, low, high + libdevice.log1p(libdevice.exp(low - high)))\n"
+    ),
     "multiply": "def multiply(a, b):\n    return a * b\n",
     "integer_power": (
         "def integer_power(base, exponent):\n"
@@ -108,9 +115,9 @@ class Writer:
         self.target, self.wide, self._loads_early = target, wide, loads_early
         self.lines: list[str] = []
         self.parameters: dict[Any, str] = {}
-        self.written: set[Buffer] = set()
         self.aligning: set[Size] = set()
         self._names: ChainMap[Any, Any] = ChainMap()
+        self._spans: dict[str, frozenset[Var]] = {}
         self._indent, self._count = 1, 0
 
     def line(self, *lines: str) -> None:
@@ -216,28 +223,27 @@ class Writer:
                     self.value(site)
             self.line("tl.extra.cuda.gdc_wait()")
 
+    def define_result(self, name: str, axes: Iterable[Var]) -> None:
+        """Say along which blocks a template's local variable runs."""
+        self._spans[name] = frozenset(axes)
+
     def store(self, stores: Sequence[Store]) -> None:
         """All loads come first, since a store may replace what another one's value reads."""
         lines = []
         for store in stores:
             value, position = self.value(store.value), store.position
+            free = store.free.union(*(self._spans[local.args[0]] for local in find("local", store.values)))
             place = f"{self.parameter(store.buffer, 'out')} + ({self.index(position, aligns=True)})"
-            if not self._is_block(position.free):
-                place += " + tl.zeros((1, 1), tl.int32)"
-            if not self._is_block(position.free, everywhere=store.free):
-                place += "".join(f" + 0 * {name}" for name in self._block_names(store.free - position.free))
-            masks = self.range_mask(store.free) + ([] if store.mask is TRUE else [self.value(store.mask)])
+            # The pointers must have the value's shape, also along an axis of size 1.
+            place += "".join(f" + 0 * {name}" for name in self._block_names(free - position.free))
+            place += "" if self._block_names(free) else " + tl.zeros((1, 1), tl.int32)"
+            masks = self.range_mask(free) + ([] if store.mask is TRUE else [self.value(store.mask)])
             arguments = ", ".join([place, value, *([" & ".join(masks)] if masks else [])])
             lines.append(f'tl.atomic_add({arguments}, sem="relaxed")' if store.adds else f"tl.store({arguments})")
-            self.written.add(store.buffer)
         self.line(*lines)
 
     def _block_names(self, axes: Iterable[Var]) -> list[str]:
         return sorted(self._names[axis].name for axis in axes if self._names[axis].is_block)
-
-    def _is_block(self, axes: frozenset[Var], everywhere: frozenset[Var] | None = None) -> bool:
-        """Whether any of `axes` is a block, or with `everywhere`, whether they hold all of its blocks."""
-        return bool(self._block_names(axes)) if everywhere is None else not self._block_names(everywhere - axes)
 
     def _load(self, site: Value) -> str:
         position = site.position
@@ -246,7 +252,7 @@ class Writer:
         masks = self.range_mask(site.free) + ([self.value(site.mask)] if site.mask else [])
         if not masks:
             return f"tl.load({place})"
-        if not self._is_block(position.free):
+        if not self._block_names(position.free):
             place += " + tl.zeros((1, 1), tl.int32)"
         return f"tl.load({place}, {' & '.join(masks)}, {'0.0' if site.dtype.is_floating_point else '0'})"
 

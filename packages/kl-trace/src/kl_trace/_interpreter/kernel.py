@@ -173,7 +173,9 @@ def _narrow(handle: Any, dtype: Any) -> Any:
 def _patch_narrow_floats(patches: Patches, builder: Any) -> None:
     def arithmetic(original: Any, *args: Any) -> Any:
         last = [arg for arg in args if isinstance(arg, Handle)][-1]
-        return _narrow(original(*map(_widen, args)), last.dtype.scalar)
+        result = original(*map(_widen, args))
+        # It labels the result of a test with its operands' type.
+        return Handle(result.data, tl.int1) if result.data.dtype == np.bool_ else _narrow(result, last.dtype.scalar)
 
     def convert(original: Any, source: Any, target: Any, *rounding: Any) -> Any:
         if getattr(target.scalar, "name", "") in _NARROW and "RTZ" not in str(rounding):

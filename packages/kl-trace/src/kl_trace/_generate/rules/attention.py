@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,7 +12,7 @@ import torch
 
 from kl_trace._generate.attention import Attention, Window
 from kl_trace._generate.index import ZERO, Index, flatten, loops, of, unflatten
-from kl_trace._generate.program import Indices, Program, View, whole
+from kl_trace._generate.program import Element, Indices, Program, View, whole
 from kl_trace._generate.rules.elementwise import exp
 from kl_trace._generate.rules.registry import rule
 from kl_trace._generate.sizes import ceil_div, floor_div, plain, volume
@@ -145,19 +146,17 @@ def _attention(
     p.assign(out, lambda at: merged([flatten(at[:-3], batches), *at[-3:]]))
 
 
-def _merge(p: Program, shares: View, totals: View) -> Any:
+def _merge(p: Program, shares: View, totals: View) -> Element:
     """Each split's result counts by its sum of weights."""
     *rows, splits, width = shares.sizes
-    top = p.fold("max", rows, [splits], lambda at, split: totals.at([*at, *split]), nans=False)
+    fold = functools.partial(p.fold, inner=[splits], unroll=0, nans=False)
+    top = fold("max", rows, element=lambda at, split: totals.at([*at, *split]))
 
     def weight(at: Indices, split: Indices) -> Value:
-        return exp(
-            totals.at([*at[:3], *split])
-            - where(top.at(at[:3]).eq(-math.inf), constant(0, torch.float32), top.at(at[:3]))
-        )
+        return exp(totals.at([*at[:3], *split]) - where(top.at(at[:3]).ne(-math.inf), top.at(at[:3]), 0))
 
-    total = p.fold("sum", rows, [splits], weight)
-    mixed = p.fold(
-        "sum", [*rows, width], [splits], lambda at, split: shares.at([*at[:3], *split, at[3]]) * weight(at, split)
+    total = fold("sum", rows, element=weight)
+    mixed = fold(
+        "sum", [*rows, width], element=lambda at, split: shares.at([*at[:3], *split, at[3]]) * weight(at, split)
     )
-    return lambda at: mixed.at(at) / where(total.at(at[:3]).eq(0), constant(1, torch.float32), total.at(at[:3]))
+    return lambda at: mixed.at(at) / where(total.at(at[:3]).ne(0), total.at(at[:3]), 1)

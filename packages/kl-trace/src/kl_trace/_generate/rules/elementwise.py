@@ -139,7 +139,7 @@ def _power(x: Value, y: Value) -> Value:
         return where((y < 0) & x.apply("abs").ne(1), constant(0, x.dtype), x.apply("integer_power", y))
     if exponent in (0.5, -0.5):
         return x.apply("sqrt" if exponent == 0.5 else "rsqrt")
-    return 1 / _power(x, constant(-y.number, y.dtype)) if exponent in (-1, -2) else x.apply("pow", y)
+    return constant(1, x.dtype) / (x if exponent == -1 else x * x) if exponent in (-1, -2) else x.apply("pow", y)
 
 
 def exp(x: Value) -> Value:

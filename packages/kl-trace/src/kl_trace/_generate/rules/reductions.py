@@ -201,7 +201,7 @@ def _group_norm(p: Program, out: Ref, x: View, weight: View | None, bias: View |
         p.assign(ref, view.at)
 
 
-def _scan(kind: Fold, p: Program, out: Ref, x: View, dim: int, dtype: Any) -> None:
+def _scan(kind: str, p: Program, out: Ref, x: View, dim: int, *_: Any) -> None:
     over = _over(p, x, dim)
     kept = [x.sizes[axis] for axis in over.kept]
     if over.count == 1 or 0 in x.sizes:
@@ -216,3 +216,4 @@ def _scan(kind: Fold, p: Program, out: Ref, x: View, dim: int, dtype: Any) -> No
 
 rule(aten.cumsum.default)(functools.partial(_scan, "sum"))
 rule(aten.cumprod.default)(functools.partial(_scan, "prod"))
+rule(aten.logcumsumexp.default, aten._logcumsumexp.default)(functools.partial(_scan, "logsumexp"))

@@ -18,9 +18,8 @@ _RULES: dict[Any, Rule] = {}
 _DECOMPOSED = {
     *("stack", "repeat", "roll", "glu", "pixel_shuffle", "pixel_unshuffle", "channel_shuffle", "eye", "linspace"),
     *("reflection_pad1d", "reflection_pad2d", "reflection_pad3d", "replication_pad1d", "replication_pad2d"),
-    *("replication_pad3d", "upsample_nearest1d", "upsample_nearest2d", "upsample_nearest3d", "upsample_linear1d"),
-    *("_upsample_nearest_exact1d", "_upsample_nearest_exact2d", "_upsample_nearest_exact3d", "upsample_bilinear2d"),
-    *("upsample_trilinear3d", "linalg_vector_norm", "logsumexp", "std", "std_mean", "all", "aminmax", "nansum"),
+    *("replication_pad3d", "linalg_vector_norm", "logsumexp", "std", "std_mean", "all", "aminmax", "nansum"),
+    *("diagonal_copy", "unfold_copy", "diagonal_scatter", "slice_scatter", "select_scatter"),
     *("count_nonzero", "mv", "dot", "addmv", "linalg_cross", "index_fill", "diag_embed", "trace", "mse_loss"),
     *("_fused_rms_norm", "_prelu_kernel", "log_sigmoid_forward", "hardswish", "hardsigmoid", "hardtanh", "leaky_relu"),
     *("elu", "celu", "mish", "softplus", "threshold", "softshrink", "hardshrink", "_safe_softmax", "masked_fill"),
@@ -60,6 +59,8 @@ def add_event(p: Program, event: Event, position: int) -> None:
         refs = leaves((event.target, event.source) if isinstance(event, Write) else (event.args, event.outputs), Ref)
         if p.target.oldest < 89 and any(ref.dtype == torch.float8_e4m3fn for ref in refs):
             raise Unsupported
+        if isinstance(event, Write) and event.target == event.source:  # `x[i] += y` ends with that.
+            return
         if isinstance(event, Write):
             p.operator, source = "copy", p.view(event.source)
             p.assign(event.target, lambda at: p.read(source, at, event.target.sizes))

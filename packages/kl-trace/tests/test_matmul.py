@@ -1,0 +1,214 @@
+"""Matrix products and convolutions: our kernels, what they take in, and when the library runs them."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import kernel_lens as kl
+from generated import force, generate, operators, randn, source
+from kernels import scaled
+from kl_trace._generate.matmul import Product
+from kl_trace._generate.template import Config
+from support import Function, assert_matches, both_backends, device_of
+
+ROWS = ({0: torch.export.Dim("rows", max=2000)},)
+
+
+@pytest.fixture(autouse=True)
+def _by_rule(monkeypatch):
+    monkeypatch.setenv("KERNEL_LENS_TUNE", "0")
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
+def weights(backend, *shapes, dtype=torch.float16):
+    return [(randn(*shape, dtype=dtype) / shape[-1] ** 0.5).to(device_of(backend)) for shape in shapes]
+
+
+CONFIGS = [
+    Config(4, (16, 16, 64), 2),
+    Config(4, (64, 32, 16), 3),
+    Config(4, (64, 64, 32), 3, copy_engine=True),
+    Config(8, (128, 128, 64), 3, copy_engine=True, persistent=True),
+]
+
+
+@both_backends
+@pytest.mark.parametrize("config", CONFIGS, ids=str)
+def test_each_config_and_layout(config, backend, monkeypatch):
+    force(monkeypatch, Product, config)
+    wide, odd, bias = weights(backend, (200, 72), (37, 72), (200,))
+
+    def forward(x):
+        first = F.gelu(F.linear(x, wide, bias))
+        return (
+            first @ wide + x,
+            F.linear(x, odd).relu(),
+            (x.T @ first).relu(),
+            (x[None, :, 3:] @ odd.T[None, 3:]).relu(),
+        )
+
+    compiled = generate(
+        forward, [randn(150, 72)], backend, others=[[randn(1, 72)], [randn(257, 72)]], dynamic_shapes=ROWS
+    )
+    assert "Gemm" not in operators(compiled) and ("tiles0.load" in source(compiled)) == config.copy_engine
+
+
+@both_backends
+@pytest.mark.parametrize("example", [1, 20, 300])
+def test_each_range_of_rows_gets_a_kernel_that_suits_it(example, backend):
+    weight, bias = weights(backend, (48, 64), (48,), dtype=torch.bfloat16)
+    inputs = [[randn(rows, 64, dtype=torch.bfloat16)] for rows in (example, 1, 32, 33, 1025)]
+    compiled = generate(
+        lambda x: F.linear(x, weight, bias), inputs[0], backend, kernels=1, others=inputs[1:], dynamic_shapes=ROWS
+    )
+    spec, arch = compiled.generated_kernels[0].spec, compiled.bundle.manifest.archs[0]
+    assert spec.select(arch, {"rows": 8}).binary != spec.select(arch, {"rows": 2000}).binary
+
+
+@both_backends
+def test_a_product_adds_in_float32(backend):
+    weight = torch.tensor([1.0, -1.0]).repeat_interleave(2048).repeat(16, 1).half().to(device_of(backend))
+    for rows in (1, 3):
+        generate(lambda x: F.linear(x, weight) + 1, [torch.full((rows, 4096), 64.0).half()], backend, kernels=1)
+
+
+@both_backends
+@pytest.mark.parametrize("rows", [1, 24])
+def test_linear_layers_on_one_input_are_one_launch(rows, backend):
+    layers = weights(backend, (64, 64), (32, 64), (32, 64))
+    compiled = generate(lambda x: [F.linear(x, weight) for weight in layers], [randn(rows, 64)], backend, kernels=1)
+    assert "elif pid <" in source(compiled)
+
+
+@both_backends
+def test_one_row_takes_the_norm_before_and_the_gate_or_residual_after(backend):
+    gain, gate_up, down = weights(backend, (256,), (1024, 256), (256, 512))
+
+    def forward(x):
+        gate, up = F.linear(F.rms_norm(x, (256,), gain * 16, 1e-5), gate_up).chunk(2, -1)
+        return x + F.linear(F.silu(gate) * up, down)
+
+    compiled = generate(forward, [randn(1, 256)], backend, kernels=2)
+    for kernel in compiled.generated_kernels:
+        before, after = kernel.get_kernel_source().split("gdc_wait")
+        assert "tl.load(weight" in before and "tl.load(in" not in before and "tl.load(in" in after
+        assert kernel.variant.binary.pdl and kernel.get_kernel_source("ptx").count("griddepcontrol.wait") == 1
+
+
+def test_a_weight_that_changes_is_not_loaded_before_the_wait():
+    module = Function(lambda x: F.linear(x, module.weight.mul_(0.5)))
+    module.register_buffer("weight", randn(512, 256))
+    compiled = kl.compile(module, randn(1, 256), backends=["reference"], optimize=True)
+    assert "gdc_wait" not in source(compiled)
+    assert_matches([compiled(randn(1, 256)) for _ in range(2)], [module(randn(1, 256)) for _ in range(2)])
+
+
+@both_backends
+def test_the_library_takes_float32_and_large_products_with_nothing_to_fuse(backend):
+    (half,), (single, bias) = weights(backend, (64, 64)), weights(backend, (64, 64), (64,), dtype=torch.float32)
+    compiled = generate(
+        lambda x: F.layer_norm(F.linear(F.linear(x, half).float(), single, bias), (64,)),
+        [randn(40, 64)],
+        backend,
+        dtype=torch.float16,
+    )
+    assert operators(compiled)["Gemm"] == 1 and "addmm_layer_norm" in compiled.generated_kernels[-1].name
+    assert operators(generate(lambda x: F.linear(x, half), [randn(600, 64)], backend)) == {"Gemm": 1}
+
+
+@pytest.mark.gpu
+def test_timed_choices_are_cached(monkeypatch, empty_cache):
+    monkeypatch.delenv("KERNEL_LENS_TUNE")
+    weight, bias = weights("onnx", (1024, 512), (1024,))
+    first = generate(lambda x: F.linear(x, weight, bias).relu(), [randn(4096, 512)], "onnx")
+    stored = {file: file.stat().st_mtime_ns for file in (empty_cache / "tuning").iterdir()}
+    second = generate(lambda x: F.linear(x, weight, bias).relu(), [randn(4096, 512)], "onnx")
+    assert stored and operators(first) == operators(second)
+    assert all(file.stat().st_mtime_ns == time for file, time in stored.items())
+
+
+CONVOLUTIONS = {
+    "stem": (3, 16, 7, {"stride": 2, "padding": 3}),
+    "patches": (3, 24, 4, {"stride": 4}),
+    "pointwise": (32, 24, 1, {}),
+    "strided": (32, 16, 1, {"stride": 2}),
+    "dilated": (16, 8, (3, 2), {"padding": (2, 0), "dilation": 2}),
+    "odd_channels": (10, 5, 3, {"padding": 1}),
+    "grouped": (32, 16, 3, {"padding": 1, "groups": 4}),
+    "depthwise": (12, 24, 3, {"padding": 1, "stride": 2, "groups": 12}),
+    "one_output": (16, 1, 3, {"padding": "same"}),
+}
+
+
+@both_backends
+@pytest.mark.parametrize("name", CONVOLUTIONS)
+def test_convolutions(name, backend):
+    channels, outputs, taps, options = CONVOLUTIONS[name]
+    torch.manual_seed(0)
+    layer = (
+        torch.nn.Conv2d(channels, outputs, taps, **options).to(device_of(backend), torch.float16).requires_grad_(False)
+    )
+    shapes = ({0: torch.export.Dim("batch", max=4), 3: torch.export.Dim("width", min=8, max=40)},)
+    others = [[randn(1, channels, 9, 8)], [randn(3, channels, 9, 17)]]
+    compiled = generate(
+        lambda x: layer(x).relu(), [randn(2, channels, 9, 12)], backend, others=others, dynamic_shapes=shapes
+    )
+    assert len(compiled.generated_kernels) <= 2  # A wide input is first copied channels-last.
+    assert "Conv" not in operators(compiled) and ("tl.dot" in source(compiled)) == (name != "depthwise")
+
+
+@both_backends
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_one_and_three_axes_and_weights_that_are_inputs(dtype, backend):
+    def forward(x, filters):
+        return F.conv1d(x.flatten(2), filters.flatten(2), padding=2), F.conv3d(x[:, :, None], filters[:, :, None])
+
+    generate(forward, [randn(1, 8, 2, 3, dtype=dtype), randn(5, 8, 2, 3, dtype=dtype)], backend)
+
+
+@pytest.mark.gpu
+def test_tf32_convolutions_round_their_operands(monkeypatch):
+    """Cutting the low bits off instead would make every sum of positive terms too small."""
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    x, weight = torch.rand(2, 64, 20, 20, device="cuda"), torch.rand(32, 64, 3, 3, device="cuda")
+    layer = torch.nn.Conv2d(64, 32, 3, bias=False).cuda().requires_grad_(False)
+    layer.weight.copy_(weight)
+    compiled = kl.compile(layer, x, backends=["onnx"], optimize=True)
+    assert "round_to_tf32" in source(compiled)
+    assert abs((compiled(x) / F.conv2d(x.double(), weight.double())).mean().item() - 1) < 2e-5
+
+
+class Block(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.convolutions = torch.nn.ModuleList(torch.nn.Conv2d(16, 16, 3, padding=1, groups=g) for g in (1, 16, 1))
+        self.norm = torch.nn.BatchNorm2d(16).eval()
+
+    def forward(self, x):
+        first, depthwise, last = self.convolutions
+        x = F.max_pool2d(self.norm(first(x)).relu_(), 2)
+        x = x + last(F.silu(depthwise(x)))
+        return last(x).mean((2, 3)), x.mean((2, 3))
+
+
+@both_backends
+def test_a_network_stays_channels_last_with_its_norms_and_residuals_fused(backend):
+    torch.manual_seed(0)
+    block = Block().to(device_of(backend), torch.float16).requires_grad_(False)
+    compiled = generate(block, [randn(2, 16, 12, 10)], backend, kernels=7)
+    assert compiled.generated_kernels[1].name == "fused_convolution_addcmul_relu"
+    written = [kernel.spec.outputs[0].shape for kernel in compiled.generated_kernels]
+    assert [shape[-1].integer({}) for shape in written[:-1]] == [16] * 6
+
+
+@both_backends
+def test_a_users_kernel_sees_a_convolution_as_pytorch_laid_it_out(backend):
+    layer = torch.nn.Conv2d(16, 16, 1).to(device_of(backend)).requires_grad_(False)
+
+    module, x = (
+        Function(lambda x: layer(scaled(layer(x)))),
+        randn(2, 16, 3, 5, dtype=torch.float32).to(device_of(backend)),
+    )
+    compiled = kl.compile(module, x, backends=[backend])
+    assert [dim.integer({}) for dim in compiled.kernels[0].spec.inputs[0].shape] == [2, 16, 3, 5]
+    assert compiled.verify(module, x).ok

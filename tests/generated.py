@@ -1,0 +1,46 @@
+"""What the tests of generated kernels share."""
+
+import collections
+
+import onnx
+import torch
+
+from kl_core import GRAPH
+from kl_trace._generate.kernel import Kernel
+from support import check, compile_function
+
+
+def operators(compiled):
+    nodes = onnx.load(compiled.path / GRAPH, load_external_data=False).graph.node
+    return collections.Counter("launch" if node.domain else node.op_type for node in nodes)
+
+
+def generate(function, inputs, backend="reference", *, kernels=None, others=(), dtype=None, **options):
+    """Compile, and compare on `inputs` and `others`. With `kernels`, the graph is that many launches and no more."""
+    compiled = compile_function(function, inputs, backend, optimize=True, **options)
+    for each in (inputs, *others):
+        check(compiled, function, each, backend, dtype)
+    if kernels is not None:
+        assert {op: n for op, n in operators(compiled).items() if op not in ("Reshape", "Shape", "Concat")} == {
+            "launch": kernels
+        }
+    return compiled
+
+
+def source(compiled):
+    return "\n".join(kernel.get_kernel_source() for kernel in compiled.generated_kernels)
+
+
+def force(monkeypatch, template, config):
+    """Kernels of this template get this config and no other."""
+    configs = Kernel.configs
+    monkeypatch.setenv("KERNEL_LENS_TUNE", "0")
+    monkeypatch.setattr(
+        Kernel,
+        "configs",
+        lambda k, regime: [config] if isinstance(k.parts[0].template, template) else configs(k, regime),
+    )
+
+
+def randn(*shape, dtype=torch.float16):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape) + len(shape))).to(dtype)
