@@ -43,7 +43,7 @@ ONE_KERNEL = {
     "transpose": lambda x: (x + 1).transpose(1, 2).contiguous(),
     "scan": lambda x: x.abs().cumsum(1).sqrt(),
     "unrelated": lambda x: (x.sin(), x[0].cos(), x[:, 0, 0] > 0),
-    "argmax": lambda x: x.sin().max(-1),
+    "argmax": lambda x: x.sin().argmax(-1),
     "gather": lambda x: x.sin().gather(2, (x[..., :5] > 0).long()) + 1,
 }
 

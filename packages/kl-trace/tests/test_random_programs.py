@@ -95,7 +95,7 @@ FORMULAS = [
     lambda a, b: a.clone().index_copy_(2, torch.tensor([4, 1], device=a.device), b[..., :2].to(a.dtype)),
     lambda a, b: a.half() @ (b.half().mT @ (b > 1).half()).clamp(-3, 3),
     lambda a, b: (
-        a.mT.clone(memory_format=torch.contiguous_format).view(a.shape)
+        a.mT.flatten(1).unflatten(1, (-1, 6))
         + b.flatten(1).unflatten(1, (-1, 2, 3)).mT.flatten(2)
     ),
 ]

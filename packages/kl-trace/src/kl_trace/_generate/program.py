@@ -240,7 +240,6 @@ class Program:
 
     def keep(self, event: Event) -> None:
         if isinstance(event, Operation):
-            self.operator = "copy"
             args = map_leaves(event.args, Ref, lambda ref: self.dense(ref, any_order=True))
             event = replace(event, args=args)
         storages = event.storages if isinstance(event, KernelLaunch) else (*reads(event), *writes(event))

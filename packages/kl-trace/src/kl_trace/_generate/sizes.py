@@ -22,6 +22,7 @@ def volume(sizes: Iterable[Size]) -> Size:
     return plain(math.prod(sizes))
 
 
+@functools.lru_cache(1 << 14)
 def floor_div(top: Size, bottom: Size) -> Size:
     if isinstance(top, int) and isinstance(bottom, int):
         return top // bottom
@@ -38,12 +39,13 @@ def next_power_of_2(number: int) -> int:
     return 1 << max(number - 1, 0).bit_length()
 
 
+@functools.lru_cache(1 << 14)
 def known_factor(size: Size) -> int:
     """A whole number that always divides `size`."""
     if isinstance(size, int):
         return abs(size)
-    content = size.as_content_primitive()[0]
-    return int(content) if content.is_Integer else 1
+    coefficients = sympy.sympify(plain(size)).as_coefficients_dict().values()
+    return math.gcd(*map(int, coefficients)) if all(each.is_Integer for each in coefficients) else 1
 
 
 @functools.lru_cache(1 << 14)
@@ -53,10 +55,12 @@ def quotient(top: Size, bottom: Size) -> Size | None:
         return top
     if isinstance(top, int):
         return top // bottom if isinstance(bottom, int) and bottom and top % bottom == 0 else None
-    if bottom == 0:
+    if isinstance(bottom, int):
+        return plain(top / bottom) if bottom and known_factor(top) % bottom == 0 else None
+    if not bottom.free_symbols <= top.free_symbols:
         return None
-    exact = sympy.cancel(top / bottom)
-    return plain(exact) if sympy.denom(sympy.together(exact)) == 1 else None
+    exact = plain(sympy.cancel(top / bottom) if bottom.is_Add else top / bottom)
+    return exact if all(sympy.denom(term) == 1 for term in sympy.Add.make_args(exact)) else None
 
 
 def at_most(first: Size, second: Size) -> bool:

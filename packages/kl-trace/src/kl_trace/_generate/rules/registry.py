@@ -67,6 +67,7 @@ def add_event(p: Program, event: Event, position: int) -> None:
         else:
             _add_operation(p, event)
     except Unsupported:
+        p.operator = "copy"
         p.keep(event)
 
 
