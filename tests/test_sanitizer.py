@@ -7,6 +7,7 @@ import sys
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import kernel_lens as kl
 from corpus import patterns
@@ -48,6 +49,42 @@ def test_the_patterns_are_clean():
                 *case(2, 80), name, ["onnx"], dynamic_shapes=dynamic_shapes(case.axes), validate=False
             )
             calls.append((compiled, case(3, 203, "cpu")[1]))
+    report = sanitize(calls)
+    assert "ERROR SUMMARY: 0 errors" in report, report[:3000]
+    assert report.count("ran\n") == len(calls)
+
+
+def test_generated_kernels_are_clean(monkeypatch):
+    """The arena gives each tensor memory of its own at first, so an overrun in the first run lands outside."""
+    monkeypatch.setenv("KERNEL_LENS_TUNE", "0")
+    shapes = {"linear": (200, 72), "vector": (1000, 72), "dense": (24, 72, 3, 3), "depthwise": (72, 1, 3, 3)}
+    w = {name: torch.randn(shape, device="cuda").half() / 9 for name, shape in shapes.items()}
+
+    def layers(x):
+        heads, images = x.unflatten(-1, (3, 24)).transpose(1, 2), x.mT.unflatten(1, (72, 1)).expand(-1, -1, 5, -1)
+        seen = torch.arange(x.shape[1], device=x.device) % 5 > 0
+        attended = F.scaled_dot_product_attention(heads, heads[:, :1], heads[:, 1:2], is_causal=True, enable_gqa=True)
+        decoded = F.scaled_dot_product_attention(heads[:, :, :1], heads, heads, seen[None])
+        convolved = F.conv2d(images, w["dense"], padding=1), F.conv2d(images, w["depthwise"], None, 2, 1, groups=72)
+        return attended, decoded, convolved, F.gelu(F.linear(x, w["linear"])), F.linear(x[0, :1], w["vector"])
+
+    def operators(x):
+        places, written = (x[..., :5] * 40).long().clamp(0, 71), x.clone()
+        written[:, -1, ::3] = 1
+        pooled = (
+            F.max_pool1d(x, 3, 2, 1),
+            F.adaptive_avg_pool1d(x, 7),
+            F.interpolate(x, scale_factor=1.3, mode="linear"),
+        )
+        folded = x.sum(), x.argmax(1), x.softmax(1), F.layer_norm(x, (72,)), x.float().cumsum(1)
+        moved = x.mT.contiguous(), torch.cat([x, x[:, :1]], 1), F.pad(x, (1, 2, 3, 0)), x.flip(1), written
+        return pooled, folded, moved, x.gather(2, places), x.scatter_add(2, places, x)
+
+    axes, calls = dynamic_shapes([{0: "batch", 1: "seq"}]), []
+    for function in (layers, operators):
+        example = torch.randn(2, 500, 72, device="cuda").half()
+        compiled = kl.compile(Function(function), example, backends=["onnx"], dynamic_shapes=axes, optimize=True)
+        calls += [(compiled, [torch.randn(*sizes, 72).half()]) for sizes in ((3, 203), (1, 3), (7, 511))]
     report = sanitize(calls)
     assert "ERROR SUMMARY: 0 errors" in report, report[:3000]
     assert report.count("ran\n") == len(calls)

@@ -16,7 +16,7 @@ import kernel_lens as kl
 import kl_core
 from kl_ort._cudnn import _WITHOUT_CUDNN
 from production.models import DEVICE, Scaled, factor_of, scaled
-from support import check, compile_function, dynamic_shapes
+from support import check, compile_function, device_of, dynamic_shapes
 
 SERVE = Path(__file__).with_name("serve.py")
 NO_COMPILER = {"CXX": "no-compiler", "CC": "no-compiler"}
@@ -114,6 +114,23 @@ def test_a_run_leaves_the_home_folder_and_the_environment_alone(backend, python,
 def test_cudnn_is_left_out_only_if_no_operator_needs_it(last, settings):
     compiled = compile_function(lambda x: last(scaled(x @ x, 2.0)), [torch.ones(4, 4)], optimize=False)
     assert compiled.bundle.built("reference").settings == settings
+
+
+def test_cublas_gets_no_workspace_if_no_operator_needs_it():
+    compiled = compile_function(lambda x: scaled(x + 1, 2.0), [torch.ones(4, 4)])
+    assert compiled.bundle.built("reference").settings == {"cudnn": "unused", "cublas": "unused"}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int8, torch.bool], ids=str)
+def test_large_weights_are_packed_on_the_gpu(dtype, backend):
+    weights = [(torch.randn(1100, 1001 + at) * 9).to(device_of(backend), dtype) for at in range(3)]
+
+    def forward(rows):
+        return [weight[rows] for weight in weights]
+
+    compiled = compile_function(forward, [torch.tensor([0, 1099])], backend, optimize=True)
+    assert (f"{backend}/weights.json" in compiled.bundle.manifest.files) == (dtype != torch.bool)
+    check(compiled, forward, [torch.tensor([1099, 7])], backend)
 
 
 def test_each_operator_that_goes_without_cudnn_does(backend):

@@ -5,13 +5,18 @@ import dataclasses
 import numpy as np
 import onnx
 import pytest
+import torch
+from trt_testing.cases import compile_module
 from trt_testing.graphs import attributes_of, bundle_of, evaluate, setting, stored_graph
 from trt_testing.samples import SAMPLES, inputs_for
 
 import handmade
+import kernel_lens as kl
+from corpus import patterns
 from kl_core import GRAPH, BackendError, Buffer, BuildError, Launch
 from kl_trt._api import V2, V3
 from kl_trt._engine.parts import Parts
+from support import Function
 
 
 @pytest.mark.parametrize("api", ["v2", "v3"])
@@ -159,3 +164,24 @@ def test_only_a_spare_output_of_a_launch_is_aliased(tmp_path):
         assert "".join(node["aliased"] for node in nodes) == expected
         assert {node["plugin_namespace"] for node in nodes} == {setting(bundle, api, "namespace")}
         assert [node["node"] for node in nodes] == [f"node_{index}" for index in range(5)]
+
+
+def test_int64_between_generated_kernels_suits_tensorrt_8():
+    def forward(x):
+        best = x.argmax(-1)
+        return x[best].sum(0), patterns.run_affine(x, None, 2.0)[:, best]
+
+    compiled = compile_module(Function(forward), (torch.randn(6, 6),), "trt_int64", plugin_api="v2")
+    assert any(b.dtype == "int32" and len(b.shape) == 2 for k in compiled.generated_kernels for b in k.spec.outputs)
+
+
+def test_a_backend_that_refuses_generated_kernels_gets_the_plain_graph(caplog):
+    """The indices of `topk` would reach a plugin as int64."""
+    module, inputs = (
+        Function(lambda x: patterns.run_affine(x, None, 2.0)[x[:, 0].topk(2).indices]),
+        (torch.randn(6, 6),),
+    )
+    assert compile_module(module, inputs, "trt_plain", plugin_api="v2").generated_kernels == []
+    assert "compiled with optimize=False" in caplog.text
+    with pytest.raises(kl.KernelLensError, match="int64"):
+        compile_module(module, inputs, "trt_plain", plugin_api="v2", optimize=True)

@@ -1,6 +1,7 @@
 """Where the kernel-lens packages meet: specs, bundles, errors, backends and runners."""
 
 from kl_core._arrays.device_array import DeviceArray
+from kl_core._arrays.dlpack import make_capsule as dlpack_capsule
 from kl_core._backend.protocol import Backend, BuildRequest, Finding, require
 from kl_core._backend.registry import backend_names, get_backend
 from kl_core._cuda.copy_kernels import KernelArguments
@@ -126,6 +127,7 @@ __all__ = [
     "cuda_call",
     "cuda_driver",
     "disk_is_full",
+    "dlpack_capsule",
     "extract_libs",
     "find_gpu",
     "fold",

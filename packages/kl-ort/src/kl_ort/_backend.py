@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import functools
+import importlib.util
 import os
 
 from kl_codegen import check_compiler
 from kl_core import GRAPH, BackendRecord, BuildRequest, Bundle, CudaRunner, Finding, LoadedModel, Runner, open_bundle
-from kl_ort._cudnn import cudnn_settings
+from kl_ort._cudnn import library_settings
 from kl_ort._executor import SessionExecutor
 from kl_ort._library import build_plugin
 from kl_ort._runtime import check_cuda
+from kl_ort._weights import write_index
 
 
 class OrtBackend:
@@ -23,7 +25,14 @@ class OrtBackend:
 
     def build(self, request: BuildRequest) -> BackendRecord:
         library = build_plugin(request.manifest.kernels, request.root, request.folder)
-        return BackendRecord((library.relative_to(request.root).as_posix(),), cudnn_settings(request.root / GRAPH))
+        settings = {}
+        if importlib.util.find_spec("onnx_ir"):  # Without it the graph cannot be read, which only costs memory.
+            import onnx_ir
+
+            graph = onnx_ir.load(request.root / GRAPH).graph
+            settings = library_settings(graph)
+            write_index(graph, request.folder)
+        return BackendRecord((library.relative_to(request.root).as_posix(),), settings)
 
     def load(self, bundle: Bundle) -> Runner:
         library = next(map(bundle.file, bundle.built(self.name).libraries), None)

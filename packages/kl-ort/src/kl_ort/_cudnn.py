@@ -1,9 +1,11 @@
-"""Leaves cuDNN out of the sessions that have no use for it. Each of its handles leaks some host memory."""
+"""Leaves cuDNN out of the sessions that have no use for it. Each of its handles leaks some host memory.
+
+The same goes for the workspace of cuBLAS, which takes 32 MiB of the GPU.
+"""
 
 from __future__ import annotations
 
-import importlib.util
-from pathlib import Path
+from typing import Any
 
 from kl_core import ONNX_DOMAIN, BackendRecord
 from kl_ort._runtime import runtime_version
@@ -20,14 +22,16 @@ _WITHOUT_CUDNN = {
 }
 
 
-def cudnn_settings(graph: Path) -> dict[str, str]:
-    """What `build` records. With no onnx-ir to read the graph, cuDNN stays."""
-    if importlib.util.find_spec("onnx_ir") is None:
+def library_settings(graph: Any) -> dict[str, str]:
+    """What `build` records of an onnx-ir graph."""
+    operators = {node.op_type for node in graph.all_nodes() if node.domain != ONNX_DOMAIN}
+    if not operators <= _WITHOUT_CUDNN:
         return {}
-    import onnx_ir as ir
+    return {_SETTING: _UNUSED} | ({} if operators & {"Gemm", "MatMul"} else {"cublas": _UNUSED})
 
-    nodes = ir.load(graph).graph.all_nodes()
-    return {_SETTING: _UNUSED} if all(n.domain == ONNX_DOMAIN or n.op_type in _WITHOUT_CUDNN for n in nodes) else {}
+
+def may_use_cublas(record: BackendRecord) -> bool:
+    return record.settings.get("cublas") != _UNUSED
 
 
 def cudnn_options(record: BackendRecord) -> dict[str, str]:

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from kl_core import DTYPES, FREE_MEMORY, GRAPH, BackendError, Bundle, Gpu, RunError, Shape, is_out_of_memory, logger
-from kl_ort._cudnn import cudnn_options
+from kl_ort._cudnn import cudnn_options, may_use_cublas
 from kl_ort._runtime import forget_last_error, import_runtime
+from kl_ort._weights import Weights
 from kl_ort._workspace import Workspace
 
 CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
@@ -39,27 +40,35 @@ class SessionExecutor:
         self.run_options.log_severity_level = 4
         self.run_options.add_run_config_entry("disable_synchronize_execution_providers", "1")
         self.run_options.add_run_config_entry("gpu_graph_id", "-1")  # Unset, each run throws and catches an error.
+        self._weights = Weights()
         try:
+            options = _session_options(runtime, bundle, library, gpu)
+            if gpu is not None:
+                self._weights.share(runtime, options, bundle, gpu, stream)
             self.session = runtime.InferenceSession(
                 graph or str(bundle.file(GRAPH)),
-                _session_options(runtime, bundle, library, gpu),
+                options,
                 [CPU] if gpu is None else [(CUDA, _cuda_options(bundle, gpu, stream))],
                 disabled_optimizers=_DISABLED_OPTIMIZERS,
                 enable_fallback=False,
             )
         except Exception as error:  # Its exceptions have no common base.
+            self._weights.close()
             remedy = "If this names an operator, upgrade onnxruntime-gpu, or use another dtype or a Triton kernel."
             raise BackendError(
                 f"ONNX Runtime {runtime.__version__} cannot load {self.name!r}: {error}",
                 FREE_MEMORY if is_out_of_memory(error) else remedy,
             ) from error
         self.not_capturable: str | None = None
-        self._workspace = None if gpu is None or library is None else Workspace(library, stream)
+        self._workspace = None
         if gpu is not None:
+            if library is not None and may_use_cublas(bundle.built("onnx")):
+                self._workspace = Workspace(library, stream)
             self._require_gpu()
 
     def _require_gpu(self) -> None:
         if CUDA not in self.session.get_providers():
+            self.close()
             raise BackendError(
                 "ONNX Runtime could not start its CUDA provider; its log above names the missing library.",
                 "Run `pip install 'onnxruntime-gpu[cuda,cudnn]'`, then `kernel-lens doctor`.",
@@ -89,6 +98,7 @@ class SessionExecutor:
 
     def close(self) -> None:
         self.session = None
+        self._weights.close()
         if self._workspace is not None:
             self._workspace.close()
 
@@ -99,6 +109,7 @@ def _session_options(runtime: Any, bundle: Bundle, library: Path | None, gpu: Gp
     options.graph_optimization_level = levels.ORT_DISABLE_ALL if gpu is None else levels.ORT_ENABLE_EXTENDED
     options.log_severity_level = 3
     options.enable_mem_pattern = False  # It would hold a second copy of the working memory for each shape.
+    options.enable_mem_reuse = False  # It would keep buffers for each tensor shape. Updates stay in place.
     options.intra_op_num_threads = 1
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")

@@ -82,20 +82,22 @@ class Attention(Template):
         batch, heads, queries = (target.expr(axis.size).integer(point) for axis in self.axes[:3])
         width = next_power_of_2(max(self._channel.size, self.axes[4].size)) * self.tiles[0].dtype.itemsize
         if queries * self._group() <= FEW_QUERIES:
-            return [Config(4, (FEW_QUERIES, 64 if width <= 256 else 32), 2), Config(4, (FEW_QUERIES, 16), 1)][
-                : 1 + (width > 256)
-            ]
+            usual = Config(4, (FEW_QUERIES, 64 if width <= 256 else 32), 2)
+            return [usual, Config(4, (FEW_QUERIES, 16), timed=False)]
         if self.tiles[0].dtype == torch.float32:
             shapes = [(4, 64, 32, 2), (4, 32, 32, 2), (4, 16, 16, 1)][(width > 256) + (width > 512) :]
         elif width <= 128:
-            shapes = [(4, 128, 64, 3), (4, 64, 64, 3), (8, 128, 64, 3), (4, 64, 128, 2)]
+            shapes = [(4, 128, 64, 3), (4, 64, 64, 3), (8, 128, 64, 3)]
         elif width <= 256:
             shapes = [(8, 128, 64, 3), (4, 64, 64, 2), (8, 128, 128, 2), (4, 64, 32, 2)]
         else:
             shapes = [(8, 128, 64, 2), (4, 64, 32, 2), (4, 32, 32, 1)]
         if batch * heads * queries < 256 * target.processors and point == target.samples.point(0):
             shapes.sort(key=lambda shape: abs(shape[1] - 64))
-        return [Config(warps, (rows, keys), stages) for warps, rows, keys, stages in shapes]
+        return [
+            *(Config(warps, (rows, keys), stages) for warps, rows, keys, stages in shapes),
+            Config(4, (32, 16), timed=False),
+        ]
 
     def write(self, w: Writer, config: Config, stores: Sequence[Store]) -> Size:
         batch, head, query, split, result_channel = self.axes

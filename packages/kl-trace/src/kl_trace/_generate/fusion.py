@@ -207,7 +207,11 @@ class _Fusion:
             return alone and _covers(sites[0].load) and _moves_with(sites[0].load, nest.axes)
         if not theirs:
             return True
-        if _templates(nest.values) or len(sites) > _MAX_SITES or any(site.load.mask for site in sites):
+        if (
+            _templates(nest.values)
+            or len({site.load for site in sites}) > _MAX_SITES
+            or any(site.load.mask for site in sites)
+        ):
             return False
         reductions = [(each.free, each.args[1]) for each in ours]
         for site in sites:
@@ -357,7 +361,7 @@ class _Fusion:
     def _computed_once(self, nest: Nest, buffer: Buffer, sites: Sequence[_Site]) -> bool:
         """Whether the kernel's loops visit all of the buffer, and compute no element of it over and over."""
         assert buffer.value is not None
-        if len(sites) > _MAX_SITES or not all(_covers(site.load) for site in sites):
+        if len({site.load for site in sites}) > _MAX_SITES or not all(_covers(site.load) for site in sites):
             return False
         if len(walk([*nest.values, buffer.value])) > _MAX_NODES or not self._fits(nest, buffer, sites):
             return False

@@ -77,7 +77,7 @@ class Kernel:
     def takes(self, part: Part) -> bool:
         buffers = self.reads | self.writes | part.reads | part.writes
         return (
-            self.parts[0].template.joins(part.template)
+            self.parts[0].template.joins(part.template, self.target)
             and len(self.parts) < _MAX_PARTS
             and len(buffers) <= _MAX_BUFFERS
         )

@@ -10,7 +10,7 @@ import torch
 
 from kl_core import TRUE as ALWAYS
 from kl_core import Expr
-from kl_trace._generate.index import Index, Var, of, stride_along
+from kl_trace._generate.index import Div, Index, Mod, Var, of, stride_along
 from kl_trace._generate.sizes import ceil_div, known_factor, next_power_of_2, volume
 from kl_trace._generate.target import Target
 from kl_trace._generate.template import Config, Part, Point, Template
@@ -20,7 +20,7 @@ from kl_trace._sizes.symbols import Size
 
 FEW_ROWS, _SOME_ROWS = 32, 1024
 _GROUP = 8  # Programs that run together share this many blocks of rows, which keeps both operands in the cache.
-_TIMED = 4
+_TIMED, _TILE = 4, 128 * 128
 # Warps, and a tile's rows, columns and depth.
 _SHAPES = (
     *((8, (128, 256, 64)), (4, (128, 128, 64)), (8, (256, 64, 64)), (4, (128, 64, 64)), (4, (64, 128, 64))),
@@ -46,9 +46,12 @@ class Product(Template):
         along = (self.depth,) if self.position is None else (self.depth, *self.axes[1:])
         return any(stride_along(tile.position, axis) == 1 for axis in along)
 
-    def joins(self, other: Template) -> bool:
-        """Linear layers on one input."""
+    def joins(self, other: Template, target: Target) -> bool:
+        """Linear layers on one input, if neither fills the GPU alone."""
         if not isinstance(other, Product) or self.position is None or other.position is None:
+            return False
+        results = (target.example(volume(axis.size for axis in each.axes)) for each in (self, other))
+        if max(results) > _TILE * target.processors:
             return False
         ours, theirs = self.tiles[0], other.tiles[0]
         alike = [axis.size for axis in (*self.axes[:2], self.depth)] == [a.size for a in (*other.axes[:2], other.depth)]
@@ -75,11 +78,9 @@ class Product(Template):
                 if whole <= 4096
                 else Config(8, (1, 2, whole))
             ]
-        if not isinstance(self.axes[1].size, int) and point != target.samples.point(0):
-            rows = next(
-                limit for limit in (FEW_ROWS // 2, _SOME_ROWS // 4, max(rows, 4 * _SOME_ROWS)) if 4 * limit >= rows
-            )
-        shapes = list(_SHAPES)
+        if point != target.samples.point(0):  # Another regime is served as its typical member would be.
+            rows = FEW_ROWS // 2 if rows <= FEW_ROWS else _SOME_ROWS // 4 if rows <= _SOME_ROWS else 4 * _SOME_ROWS
+        shapes = [shape for shape in _SHAPES if shape[1][0] <= 128 or max(widths) <= 64]
         if rows <= FEW_ROWS:
             shapes = [
                 (4, (max(next_power_of_2(rows), 16), columns, deep))
@@ -95,35 +96,44 @@ class Product(Template):
         found = [
             c
             for shape in sorted(shapes, key=cost)
-            for c in self._arrangements(target, *shape, batch * rows * sum(widths), depth)
+            for c in self._arrangements(target, *shape, batch * rows * sum(widths), depth, len(parts))
         ]
-        return [*list(dict.fromkeys(found))[:_TIMED], Config(4, (32, 32, 32), 2)][: _TIMED + (target.oldest < 90)]
+        # The smallest is for a GPU with little shared memory, or an epilogue that needs much.
+        return [*list(dict.fromkeys(found))[:_TIMED], Config(4, (32, 32, 32), 2, timed=False)]
 
     def _streams(self) -> bool:
         depth = self.depth.size
         return isinstance(depth, int) and depth <= 16384 and self.tiles[1].op == "load"
 
+    def _depth_block(self, block: int, depth: int) -> int:
+        """`block` is for 16-bit operands that load in wide runs."""
+        left = self.tiles[0]
+        block = min(block * 2 // left.dtype.itemsize, next_power_of_2(depth), block if depth % 8 == 0 else 32)
+        if left.op == "load" and left.mask is not None:  # It should stay within one tap of a convolution.
+            for atom in left.position.atoms():
+                if isinstance(atom, (Div, Mod)) and self.depth in atom.index.free:
+                    run = known_factor(atom.divisor)
+                    block = min(block, run & -run) if run % 16 == 0 else block
+        return max(block, 16)
+
     def _arrangements(
-        self, target: Target, warps: int, blocks: tuple[int, int, int], results: int, depth: int
+        self, target: Target, warps: int, blocks: tuple[int, int, int], results: int, depth: int, parts: int
     ) -> list[Config]:
         """Ways to run one shape of tile. Two programs on a processor hide each other's stores, and so does a loop."""
         (rows, columns, deep), itemsize = blocks, self.tiles[0].dtype.itemsize
-        deep = max(min(deep * 2 // itemsize, next_power_of_2(depth)), 16)
-        # A block of a convolution's depth should stay within one tap.
-        for atom in self.tiles[0].position.atoms() if self.tiles[0].op == "load" else ():
-            run = known_factor(getattr(atom, "divisor", 0)) if self.depth in getattr(atom, "index", Index()).free else 0
-            deep = min(deep, run & -run) if run & -run >= 16 and self.tiles[0].mask is not None else deep
-        stage, steps = (rows + columns) * deep * itemsize, math.ceil(depth / deep)
         tiles = results // (rows * columns)
-        crowded = tiles > target.processors and rows * columns <= 128 * 128
-        room = target.shared_bytes // 2 - 2048 if crowded else target.shared_bytes
+        crowded = tiles > target.processors and rows * columns <= _TILE
+        deep = self._depth_block(min(deep, 64) if crowded and rows > FEW_ROWS else deep, depth)
+        stage, steps = (rows + columns) * deep * itemsize, math.ceil(depth / deep)
+        # Triton gives a kernel of several parts the shared memory of two.
+        room = target.shared_bytes // 2 - 2048 if crowded or parts > 1 else target.shared_bytes
         stages = min(room // stage, steps + 1, 4 if crowded else 6)
         if stages < 2:
             return []
         engine = target.oldest >= 90 and itemsize == 2 and results * depth >= 1 << 27 and rows >= 64
         config = Config(warps, (rows, columns, deep), stages, copy_engine=engine)
         looping = min((target.shared_bytes - 1024 - rows * columns * itemsize) // stage, 5)
-        if not (engine and tiles > target.processors and rows * columns >= 128 * 128 and looping >= 3):
+        if not (engine and parts == 1 and tiles > target.processors and rows * columns >= _TILE and looping >= 3):
             return [config]
         persistent = replace(config, stages=looping, persistent=True)
         return [config, persistent] if crowded else [persistent]

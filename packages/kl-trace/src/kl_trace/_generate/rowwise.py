@@ -45,7 +45,7 @@ class Elementwise(Template):
             return [Config(4, (1024,))]
         return [Config(4, (2048,)), Config(4, (1024,))]
 
-    def joins(self, other: Template) -> bool:
+    def joins(self, other: Template, target: Target) -> bool:
         return isinstance(other, Elementwise)
 
     def write(self, w: Writer, config: Config, stores: Sequence[Store]) -> Size:
@@ -87,7 +87,7 @@ class Reduction(Template):
             return [usual]
         return [usual, Config(1 if block <= 1024 else 2, (max(block, 1024),)), Config(8, (4096,))]
 
-    def joins(self, other: Template) -> bool:
+    def joins(self, other: Template, target: Target) -> bool:
         return isinstance(other, Reduction) and (self._length, self._transposes, self.streams) == (
             other._length,
             other._transposes,

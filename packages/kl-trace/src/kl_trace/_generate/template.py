@@ -18,13 +18,21 @@ Point = Mapping[str, int]
 
 @dataclass(frozen=True)
 class Config:
-    """How a template divides its work. What the block sizes count is the template's business."""
+    """How a template divides its work. What the block sizes count is the template's business.
+
+    One that is not `timed` serves only if no other compiles.
+    """
 
     warps: int
     blocks: tuple[int, ...]
     stages: int = 1
     copy_engine: bool = False
     persistent: bool = False
+    timed: bool = True
+
+    def __str__(self) -> str:
+        traits = [f"{self.warps} warps", f"{self.stages} stages", *["TMA"] * self.copy_engine]
+        return ", ".join(["x".join(map(str, self.blocks)), *traits, *["persistent"] * self.persistent])
 
 
 class Template(abc.ABC):
@@ -41,7 +49,10 @@ class Template(abc.ABC):
 
     @abc.abstractmethod
     def configs(self, target: Target, point: Point, parts: Sequence[Part]) -> list[Config]:
-        """The few that are worth timing at these sizes for the launch of `parts`, the likeliest first."""
+        """The few that are worth timing at these sizes for the launch of `parts`, the likeliest first.
+
+        One that is too large for the GPU is passed over.
+        """
 
     @abc.abstractmethod
     def write(self, w: Writer, config: Config, stores: Sequence[Store]) -> Size:
@@ -59,7 +70,7 @@ class Template(abc.ABC):
         """What it writes besides its result."""
         return []
 
-    def joins(self, other: Template) -> bool:
+    def joins(self, other: Template, target: Target) -> bool:
         """Whether one launch with one config serves both well."""
         return False
 

@@ -6,20 +6,22 @@ On the target GPU the candidates are timed, and the times are cached. Elsewhere 
 from __future__ import annotations
 
 import contextlib
-import functools
 import json
+import math
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
 import triton
 
-from kl_core import Expr, TraceError, cache_dir, logger, staging
+from kl_core import TRUE, Expr, TraceError, cache_dir, logger, staging
 from kl_trace._generate.index import stride_along
 from kl_trace._generate.kernel import Kernel, Regime
 from kl_trace._generate.matmul import FEW_ROWS, Product
 from kl_trace._generate.target import Target
+from kl_trace._generate.template import Config
 from kl_trace._generate.values import Buffer, walk
 from kl_trace._ir.call import Call
 from kl_trace._kernels.binding import Binding, bind_exactly
@@ -37,11 +39,22 @@ _LIBRARY_ROWS = 512
 
 @dataclass
 class _Choice:
-    """The calls that could serve one regime, the best first once `times` has those of the GPU."""
+    """The configs that could serve one regime, the best first. `times` has those of the GPU, by their text."""
 
+    kernel: Kernel
     regime: Regime
-    makers: list[Callable[[], Call]]
+    configs: list[Config]
     times: dict[str, float] | None = None
+    _calls: dict[Config, Call] = field(default_factory=dict)
+
+    @property
+    def timed(self) -> list[Config]:
+        return [config for config in self.configs if config.timed]
+
+    def call(self, config: Config) -> Call:
+        if config not in self._calls:
+            self._calls[config] = self.kernel.call(config, self.regime)
+        return self._calls[config]
 
 
 class Tuner:
@@ -63,7 +76,7 @@ class Tuner:
             times = None if kernel in bare else self._example_choice(kernel).times
             if times:
                 theirs = times["library"] + _LAUNCH_US * len(kernel.parts) + self._epilogue_us(kernel)
-                slower = theirs < min(time for name, time in times.items() if name != "library")
+                slower = theirs < min((time for name, time in times.items() if name != "library"), default=math.inf)
             else:
                 slower = kernel in bare or (self._rows(kernel) > FEW_ROWS and not self._epilogue_us(kernel))
             left |= {product.position for product in _products(kernel) if slower and product.position is not None}
@@ -74,17 +87,17 @@ class Tuner:
         self._prepare(kernels)
         pending = [choice for key in dict.fromkeys(self._keys[k] for k in kernels) for choice in self._choices[key]]
         while pending:
-            self._compiler.compile(binding for choice in pending for binding in self._bindings(choice, 0))
-            failed = [(choice, why) for choice in pending if (why := self._failure(choice, 0))]
+            self._compiler.compile(b for choice in pending for b in self._bindings(choice, choice.configs[0]))
+            failed = [(choice, why) for choice in pending if (why := self._failure(choice, choice.configs[0]))]
             for choice, why in failed:
-                call = choice.makers.pop(0)()
-                if not choice.makers:
+                del choice.configs[0]
+                if not choice.configs:
                     raise TraceError(
-                        f"The generated kernel {call.name!r} does not compile: {why}",
+                        f"The generated kernel {choice.kernel.name!r} does not compile: {why}",
                         "Please report this with the model. optimize=False generates no kernels.",
                     ) from why.__cause__
             pending = [choice for choice, _ in failed]
-        return [[(c.regime.where, c.makers[0]()) for c in self._choices[self._keys[kernel]]] for kernel in kernels]
+        return [[(c.regime.where, c.call(c.configs[0])) for c in self._choices[self._keys[k]]] for k in kernels]
 
     def _rows(self, kernel: Kernel) -> int:
         return self._target.example(kernel.parts[0].template.axes[1].size)
@@ -114,75 +127,65 @@ class Tuner:
 
     def _prepare(self, kernels: Sequence[Kernel]) -> None:
         """Kernels with the same source, arguments and shapes share their choices."""
-        untimed: list[Kernel] = []
+        untimed = []
         for kernel in (kernel for kernel in kernels if kernel not in self._keys):
-            choices = [
-                _Choice(
-                    regime, [functools.cache(functools.partial(kernel.call, c, regime)) for c in kernel.configs(regime)]
-                )
-                for regime in kernel.regimes()
-            ]
+            choices = [_Choice(kernel, regime, kernel.configs(regime)) for regime in kernel.regimes()]
             shapes = [(buffer.dtype, buffer.memory_shape) for buffer in kernel.buffers]
-            key = self._keys[kernel] = repr((choices[0].makers[0]().key, shapes))
+            key = self._keys[kernel] = repr((choices[0].call(choices[0].configs[0]).key, shapes))
             if key not in self._choices:
                 self._choices[key] = choices
-                if self._timed and (len(self._example_choice(kernel).makers) > 1 or _products(kernel)):
-                    untimed.append(kernel)
-        self._time(untimed)
+                choice = self._example_choice(kernel)
+                untimed += [choice] if self._timed and len(choice.timed) + bool(_products(kernel)) > 1 else []
+        if untimed:
+            self._time(untimed)
 
-    def _bindings(self, choice: _Choice, at: int) -> list[Binding]:
-        return [bind_exactly(choice.makers[at](), arch, choice.regime.point) for arch in self._target.archs]
+    def _bindings(self, choice: _Choice, config: Config) -> list[Binding]:
+        return [bind_exactly(choice.call(config), arch, choice.regime.point) for arch in self._target.archs]
 
-    def _failure(self, choice: _Choice, at: int) -> Unusable | None:
-        results = map(self._compiler.result, self._bindings(choice, at))
+    def _failure(self, choice: _Choice, config: Config) -> Unusable | None:
+        results = map(self._compiler.result, self._bindings(choice, config))
         return next((result for result in results if isinstance(result, Unusable)), None)
 
-    def _time(self, kernels: Sequence[Kernel]) -> None:
-        files, card = {}, kernels and torch.cuda.get_device_name(self._target.device)
-        for kernel in kernels:
-            choice = self._example_choice(kernel)
-            calls = [make().key for make in choice.makers]
-            name = digest(repr((card, triton.__version__, self._keys[kernel], choice.regime.point, calls)))
-            files[kernel] = cache_dir() / "tuning" / f"{name}.json"
+    def _file(self, choice: _Choice) -> Path:
+        host = torch.cuda.get_device_name(self._target.device), triton.__version__
+        calls = [choice.call(config).key for config in choice.timed]
+        name = digest(repr((host, self._keys[choice.kernel], choice.regime.point, calls)))
+        return cache_dir() / "tuning" / f"{name}.json"
+
+    def _time(self, choices: Sequence[_Choice]) -> None:
+        for choice in choices:
             with contextlib.suppress(OSError, ValueError):
-                choice.times = json.loads(files[kernel].read_text())
-        missing = {kernel: choice for kernel in kernels if (choice := self._example_choice(kernel)).times is None}
+                choice.times = json.loads(self._file(choice).read_text())
+        missing = [choice for choice in choices if choice.times is None]
         self._compiler.compile(
-            b for c in missing.values() for at in range(len(c.makers)) for b in self._bindings(c, at)
+            b for choice in missing for config in choice.timed for b in self._bindings(choice, config)
         )
-        for kernel, choice in missing.items():
+        for choice in missing:
             try:
                 with torch.cuda.device(self._target.device):
-                    choice.times = self._measure(kernel, choice)
+                    choice.times = self._measure(choice)
             except torch.OutOfMemoryError:
-                logger.warning("There is no memory to time %s, so it takes its first config.", kernel.name)
+                logger.warning("There is no memory to time %s, so it takes its first config.", choice.kernel.name)
                 continue
             with staging() as folder:
                 (folder / "times").write_text(json.dumps(choice.times))
-                files[kernel].parent.mkdir(exist_ok=True)
-                (folder / "times").replace(files[kernel])
-        if missing:
-            torch.cuda.empty_cache()
-        for kernel in kernels:
-            choice = self._example_choice(kernel)
-            times = choice.times or {}
-            logger.info("Timed %s %s, in µs: %s", kernel.name, [b.shape for b in kernel.writes], times)
-            ranks = sorted(
-                range(len(choice.makers)), key=lambda at: times.get(_label(kernel, choice, at), float("inf"))
-            )
-            choice.makers = [choice.makers[at] for at in ranks]
+                self._file(choice).parent.mkdir(exist_ok=True)
+                (folder / "times").replace(self._file(choice))
+        for choice in choices:
+            logger.info("Timed %s, in µs: %s", choice.kernel.name, choice.times)
+            choice.configs.sort(key=lambda config, times=choice.times or {}: times.get(str(config), math.inf))  # type: ignore[misc]
 
-    def _measure(self, kernel: Kernel, choice: _Choice) -> dict[str, float]:
-        device, point = self._target.device, choice.regime.point
+    def _measure(self, choice: _Choice) -> dict[str, float]:
+        kernel, device, point = choice.kernel, self._target.device, choice.regime.point
         noise = torch.Generator(device).manual_seed(0)
         tensors = [self._sample(buffer, noise) for buffer in kernel.buffers]
         files: dict[str, bytes] = {}
         launches: dict[str, Callable[[], object]] = {}
         with contextlib.closing(Launcher(files.__getitem__, device, point)) as launcher:
-            for at in (at for at in range(len(choice.makers)) if not self._failure(choice, at)):
-                binding = next(b for b in self._bindings(choice, at) if b.arch.name == launcher.arch)
-                variant = variant_of(self._compiler, Expr.of(1), binding, files)
-                launches[_label(kernel, choice, at)] = launcher.prepare(variant, [t.data_ptr() for t in tensors])
+            for config in (config for config in choice.timed if not self._failure(choice, config)):
+                binding = next(b for b in self._bindings(choice, config) if b.arch.name == launcher.arch)
+                variant = variant_of(self._compiler, TRUE, binding, files)
+                launches[str(config)] = launcher.prepare(variant, [tensor.data_ptr() for tensor in tensors])
             if products := _products(kernel):
                 launches["library"] = self._library(products, noise)
             # In a model, the weights come from memory and the other operands are mostly in the cache.
@@ -227,14 +230,3 @@ def _products(kernel: Kernel) -> list[Product]:
     """Its products, if the library could run them."""
     templates = (part.template for part in kernel.parts)
     return [each for each in templates if isinstance(each, Product) and each.position is not None]
-
-
-def _label(kernel: Kernel, choice: _Choice, at: int) -> str:
-    config = kernel.configs(choice.regime)[at]
-    traits = [
-        f"{config.warps} warps",
-        f"{config.stages} stages",
-        *["TMA"] * config.copy_engine,
-        *["persistent"] * config.persistent,
-    ]
-    return f"{'x'.join(map(str, config.blocks))}, {', '.join(traits)}"

@@ -1,0 +1,26 @@
+"""Small models of today's architectures, on the GPU. Each gets a process, since Liger's patches are global."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ZOO = Path(__file__).parent / "corpus" / "zoo.py"
+NAMES = re.findall(r"^@model\ndef (\w+)", ZOO.read_text(), re.M)
+NEEDS = {"lora": "peft", "nms_torchvision": "torchvision"}
+# These read values on the host, or call operators that have no form.
+REFUSED = {
+    *("moe_liger", "moe_default", "moe_eager", "nms_variable", "nms_torchvision"),
+    *("flex_attention", "flex_attention_compiled"),
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", NAMES)
+def test_right_or_refused(name):
+    pytest.importorskip(NEEDS.get(name, "transformers"))
+    done = subprocess.run([sys.executable, "-P", ZOO, f"{name}:dynamic"], capture_output=True, text=True)
+    print(done.stdout)
+    assert f"RESULT {name}:dynamic: {'refused' if name in REFUSED else 'right'}" in done.stdout, done.stderr[-3000:]
