@@ -12,8 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kl_trace._sizes.symbols import SYMBOLIC
-
 aten = torch.ops.aten
 
 Rewrite = Callable[..., Any]
@@ -53,15 +51,3 @@ def _fill_behind_slices(op: Any, value: Tensor, indices: Any, source: Tensor, ac
     if mask is None or mask.dtype != torch.bool:
         return NotImplemented
     return value.masked_fill(mask[(..., *[None] * (value.ndim - len(before) - mask.ndim))], source)
-
-
-@_rewrites(aten.roll.default)
-def _roll(op: Any, value: Tensor, shifts: Any, dims: Any = ()) -> Any:
-    if not any(isinstance(shift, SYMBOLIC) for shift in shifts):
-        return NotImplemented
-    if not dims:
-        return op(value.reshape(-1), shifts, [0]).view(value.shape)
-    for shift, dim in zip(shifts, dims, strict=True):
-        size = value.shape[dim]
-        value = value.index_select(dim, (torch.arange(size, device=value.device) - shift) % size)
-    return value

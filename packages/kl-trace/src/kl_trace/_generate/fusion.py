@@ -11,7 +11,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from kl_trace._generate.index import Lookup, Var, dense_axes, flatten, of
+from kl_trace._generate.index import Lookup, Var, dense_axes, flatten, of, stride_along
 from kl_trace._generate.program import Define, Kept, Step, Update
 from kl_trace._generate.sizes import volume
 from kl_trace._generate.target import Target
@@ -368,7 +368,15 @@ class _Fusion:
         if find("reduce", [buffer.value]):
             rows = frozenset().union(*(each.free for each in find("reduce", nest.values)))
             return all(rows <= site.load.free for site in sites)
+        if len(walk([buffer.value])) > _CHEAP_NODES // 2 and not all(self._runs_in_order(nest, site) for site in sites):
+            return False  # A reduction across rows has too few programs for much arithmetic.
         return all(_moves_with(site.load, site.loops) for site in sites)
+
+    def _runs_in_order(self, nest: Nest, site: _Site) -> bool:
+        """Whether a reduction around the site would walk along the memory that its definition reads."""
+        loads = find("load", [definition_at(site.load)])
+        largest = max(loads, key=lambda one: self._volume(one.free), default=site.load)
+        return all(stride_along(largest.position, column) == 1 for column in site.loops - set(nest.axes))
 
     def _worth_repeating(self, nest: Nest, buffer: Buffer, sites: Sequence[_Site]) -> bool:
         assert buffer.value is not None

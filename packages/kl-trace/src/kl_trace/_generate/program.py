@@ -23,6 +23,7 @@ from kl_trace._generate.values import (
     Store,
     Value,
     column,
+    find,
     inside,
     load,
     neutral,
@@ -180,6 +181,7 @@ class Program:
         shape = tuple(axis.size for axis in axes)
         value = element([of(axis) for axis in axes])
         buffer = Buffer(value.dtype, shape, sources=self._sources())
+        buffer.follows = any(site.buffer.follows and site.buffer.shape == shape for site in find("load", [value]))
         if 0 not in shape:
             buffer.axes, buffer.value = axes, value
             self.steps.append(Define(buffer, now))
@@ -277,7 +279,7 @@ class Program:
                 return where(valid, term, neutral(kind, term.dtype))
 
             partial = self._fold(kind, [*outer, chunks], [share], padded, 0, nans)
-            return self._fold(kind, outer, [chunks], lambda at, within: partial.at([*at, *within]), 0, nans)
+            return self._fold(kind, outer, [chunks], lambda at, within: partial.at([*at, *within]), 16, nans)
         return self._fold(kind, outer, inner, element, unroll, nans)
 
     def _chunks(self, rows: Size, length: Size, strided: bool) -> int:

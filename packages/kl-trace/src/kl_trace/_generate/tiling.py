@@ -72,7 +72,8 @@ def lay_out(nest: Nest, target: Target, run_before: Callable[[Part], None]) -> P
     large = [site for site in loads if 4 * _volume(site.free, target) >= _volume(nest.axes, target)]
     leader = next((site for site in large if site.buffer.follows), large[0] if large and nest.follows else None)
     if leader is not None:
-        _follow(nest, _by_stride(nest.axes, leader.position, target))
+        columns = dict.fromkeys(each.args[1] for each in find("reduce", nest.values))
+        _follow(nest, _by_stride([*nest.axes, *columns], leader.position, target))
     axes = _by_stride(nest.axes, nest.stores[0].position, target)
     if reductions := find("reduce", nest.values):
         return _reduction(nest, axes, reductions, loads, target)

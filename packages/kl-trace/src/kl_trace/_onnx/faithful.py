@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from kl_core import TraceError
-from kl_trace._ir.tape import Operation, Ref, Scalar
+from kl_trace._ir.tape import Operation, Ref, Scalar, leaves
 
 _NARROW = (torch.bool, torch.int8, torch.uint8, torch.int16)
 
@@ -26,7 +26,7 @@ class _Call:
         self.result: Ref = next(filter(None, event.outputs))
         self.on_floats = self.first.dtype.is_floating_point
         self.gives_floats = self.result.dtype.is_floating_point
-        self.takes_a_size = any(isinstance(value, Scalar) for value in self.named.values())
+        self.takes_a_size = bool(leaves(self.named, Scalar))
 
 
 def _extreme(call: _Call) -> bool:
@@ -50,7 +50,7 @@ _FAULTS: tuple[tuple[str, str, Callable[[_Call], Any]], ...] = (
         lambda c: (mode := c.named.get("rounding_mode")) and (mode == "floor" or not c.gives_floats),
     ),
     ("floor_divide remainder", "rounds the quotient", lambda c: c.gives_floats or c.takes_a_size),
-    ("fmod pow", "takes no dynamic size", lambda c: c.takes_a_size),
+    ("fmod pow roll", "takes no dynamic size", lambda c: c.takes_a_size),
     ("round trunc", "takes no integers", lambda c: not c.on_floats),
     ("expm1 log1p", "loses the digits of small numbers", lambda c: True),
     ("diagonal_copy", "spreads a NaN", lambda c: c.on_floats),

@@ -11,14 +11,15 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.utils._sympy.functions import PythonMod
 
-from kl_trace._generate.index import ZERO, Index, Lookup, of
+from kl_trace._generate.index import ZERO, Index, Lookup, flatten, of, unflatten
 from kl_trace._generate.program import Indices, Program, Unsupported, View, convert
 from kl_trace._generate.rules.registry import rule
-from kl_trace._generate.sizes import plain
+from kl_trace._generate.sizes import plain, volume
 from kl_trace._generate.values import TRUE, Value, all_of, index_value, inside, scalar, where
 from kl_trace._ir.tape import Operation, Ref
-from kl_trace._sizes.symbols import Size
+from kl_trace._sizes.symbols import Size, size_of
 
 aten = torch.ops.aten
 
@@ -78,6 +79,21 @@ def _pad(p: Program, out: Ref, x: View, pads: Sequence[Size], number: Any) -> No
 def _flip(p: Program, out: Ref, x: View, dims: Sequence[int]) -> None:
     flipped = {dim % max(x.rank, 1) for dim in dims}
     p.assign(out, lambda at: x.at([i * -1 + (x.sizes[a] - 1) if a in flipped else i for a, i in enumerate(at)]))
+
+
+@rule(aten.roll.default)
+def _roll(p: Program, out: Ref, x: View, shifts: Sequence[Size], dims: Sequence[int] | None) -> None:
+    def back(index: Index, shift: Size, size: Size) -> Index:
+        return (index + size_of(PythonMod(-shift, size))) % size
+
+    def element(at: Indices) -> Value:
+        if not dims:
+            return x.at(unflatten(back(flatten(at, x.sizes), shifts[0], volume(x.sizes)), x.sizes))
+        for shift, axis in zip(shifts, (dim % max(x.rank, 1) for dim in dims), strict=True):
+            at = _with(at, axis, back(at[axis], shift, x.sizes[axis])) if x.rank else at
+        return x.at(at)
+
+    p.assign(out, element)
 
 
 @rule(aten.tril.default, aten.triu.default)

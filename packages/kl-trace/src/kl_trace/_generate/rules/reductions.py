@@ -46,6 +46,7 @@ class _Over:
             return term([placed[axis] for axis in range(x.rank)])
 
         strided = x.ref is not None and all(x.ref.strides[axis] != 1 for axis in folded)
+        strided |= x.buffer.follows and x.rank > 2 and min(folded, default=0) > 1 and len(folded) == x.rank - 2
         outer, inner = ([x.sizes[axis] for axis in axes] for axes in (kept, folded))
         result = self.p.fold(kind, outer, inner, element, strided=strided, nans=nans)
         return lambda at: result.at([at[axis] for axis in kept])

@@ -16,7 +16,7 @@ Rule = Callable[..., None]
 _RULES: dict[Any, Rule] = {}
 # PyTorch's decompositions of these, and of the elementwise operators, end in operators that have rules.
 _DECOMPOSED = {
-    *("stack", "repeat", "roll", "glu", "pixel_shuffle", "pixel_unshuffle", "channel_shuffle", "eye", "linspace"),
+    *("stack", "repeat", "glu", "pixel_shuffle", "pixel_unshuffle", "channel_shuffle", "eye", "linspace"),
     *("reflection_pad1d", "reflection_pad2d", "reflection_pad3d", "replication_pad1d", "replication_pad2d"),
     *("replication_pad3d", "linalg_vector_norm", "logsumexp", "std", "std_mean", "all", "aminmax", "nansum"),
     *("diagonal_copy", "unfold_copy", "diagonal_scatter", "slice_scatter", "select_scatter"),
