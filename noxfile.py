@@ -91,8 +91,10 @@ def abi(session):
 
 @nox.session
 def bench(session):
-    """Time the workloads on the GPU."""
-    session.run(environment(session), "benchmarks/run.py", *session.posargs)
+    """Time the models and the workloads on the GPU."""
+    python = environment(session)
+    uv_install(session, "--no-deps", *group("bench"))  # timm builds its models without torchvision.
+    session.run(python, "benchmarks/run.py", *session.posargs)
 
 
 @nox.session

@@ -38,7 +38,8 @@ def sanitize(calls):
     jobs = [(compiled.path, tuple(map(to_numpy, inputs))) for compiled, inputs in calls]
     # Some of the runner's questions to the driver are answered by an error code.
     command = ["compute-sanitizer", "--report-api-errors=no", sys.executable, "-c", SERVE]
-    return subprocess.run(command, input=pickle.dumps(jobs), stdout=subprocess.PIPE).stdout.decode()
+    done = subprocess.run(command, input=pickle.dumps(jobs), capture_output=True)
+    return (done.stdout + done.stderr).decode()
 
 
 def test_the_patterns_are_clean():
@@ -51,7 +52,7 @@ def test_the_patterns_are_clean():
             calls.append((compiled, case(3, 203, "cpu")[1]))
     report = sanitize(calls)
     assert "ERROR SUMMARY: 0 errors" in report, report[:3000]
-    assert report.count("ran\n") == len(calls)
+    assert report.count("ran\n") == len(calls), report[-3000:]
 
 
 def test_generated_kernels_are_clean(monkeypatch):
@@ -84,10 +85,10 @@ def test_generated_kernels_are_clean(monkeypatch):
     for function in (layers, operators):
         example = torch.randn(2, 500, 72, device="cuda").half()
         compiled = kl.compile(Function(function), example, backends=["onnx"], dynamic_shapes=axes, optimize=True)
-        calls += [(compiled, [torch.randn(*sizes, 72).half()]) for sizes in ((3, 203), (1, 3), (7, 511))]
+        calls += [(compiled, [torch.randn(*sizes, 72).half()]) for sizes in ((3, 203), (2, 67), (7, 511))]
     report = sanitize(calls)
     assert "ERROR SUMMARY: 0 errors" in report, report[:3000]
-    assert report.count("ran\n") == len(calls)
+    assert report.count("ran\n") == len(calls), report[-3000:]
 
 
 def test_a_write_past_the_end_is_seen():

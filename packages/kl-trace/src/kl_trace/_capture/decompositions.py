@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kl_trace._sizes.symbols import SYMBOLIC
+
 aten = torch.ops.aten
 
 Rewrite = Callable[..., Any]
@@ -51,3 +53,14 @@ def _fill_behind_slices(op: Any, value: Tensor, indices: Any, source: Tensor, ac
     if mask is None or mask.dtype != torch.bool:
         return NotImplemented
     return value.masked_fill(mask[(..., *[None] * (value.ndim - len(before) - mask.ndim))], source)
+
+
+@_rewrites(aten.pow.Tensor_Scalar)
+def _power_of_a_size(op: Any, base: Tensor, exponent: Any) -> Any:
+    """PyTorch would ask whether the exponent is one of those that it has a shortcut for."""
+    if not isinstance(exponent, SYMBOLIC):
+        return NotImplemented
+    whole = isinstance(exponent, torch.SymInt) and not base.is_floating_point()
+    number: Any = exponent
+    dtype = base.dtype if whole else torch.promote_types(base.dtype, torch.float32)
+    return base.pow(base.new_full((), number, dtype=dtype))

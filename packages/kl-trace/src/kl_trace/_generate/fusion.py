@@ -21,7 +21,7 @@ from kl_trace._generate.values import TRUE, Buffer, Rewrite, Store, Value, defin
 from kl_trace._generate.writer import LIBDEVICE
 
 _MAX_NODES, _CHEAP_NODES, _TINY = 400, 48, 64
-_MAX_SITES = 4
+_MAX_SITES, _MAX_LOADS_IN_A_ROW = 4, 16
 # A vector up to this long is computed again by each program of a matrix-vector product.
 _SHORT = 16384
 _COSTLY = {*LIBDEVICE, "div", "fast_div", "fast_exp", "sqrt", "integer_power", "reduce", "template"}
@@ -368,6 +368,8 @@ class _Fusion:
         if find("reduce", [buffer.value]):
             rows = frozenset().union(*(each.free for each in find("reduce", nest.values)))
             return all(rows <= site.load.free for site in sites)
+        if len(find("load", [buffer.value])) > _MAX_LOADS_IN_A_ROW and find("reduce", nest.values):
+            return False  # Triton moves each load that all rows share through shared memory.
         if len(walk([buffer.value])) > _CHEAP_NODES // 2 and not all(self._runs_in_order(nest, site) for site in sites):
             return False  # A reduction across rows has too few programs for much arithmetic.
         return all(_moves_with(site.load, site.loops) for site in sites)

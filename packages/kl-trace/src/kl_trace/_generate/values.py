@@ -79,6 +79,7 @@ class Value:
     args: tuple[Any, ...]
     children: tuple[Value, ...]
     free: frozenset[Var]
+    depth: int
 
     def __new__(cls, op: str, dtype: torch.dtype, *args: Any) -> Value:
         if (known := _interned.get(key := (op, dtype, args))) is not None:
@@ -86,7 +87,10 @@ class Value:
         self = _interned[key] = super().__new__(cls)
         self.op, self.dtype, self.args = op, dtype, args
         looked_up = (atom.value for index in self.indices for atom in index.atoms() if isinstance(atom, Lookup))
-        self.children = (*(arg for arg in args if isinstance(arg, Value)), *looked_up)
+        children = (*(arg for arg in args if isinstance(arg, Value)), *looked_up)
+        # Computing the deepest first keeps few values alive, and so in registers.
+        self.children = tuple(sorted(children, key=lambda child: -child.depth))
+        self.depth = self.children[0].depth + 1 if children else 0
         self.free = frozenset().union(*(arg.free for arg in args if isinstance(arg, (Value, Index))))
         if op == "reduce":
             self.free -= {args[1]}

@@ -50,7 +50,7 @@ _FAULTS: tuple[tuple[str, str, Callable[[_Call], Any]], ...] = (
         lambda c: (mode := c.named.get("rounding_mode")) and (mode == "floor" or not c.gives_floats),
     ),
     ("floor_divide remainder", "rounds the quotient", lambda c: c.gives_floats or c.takes_a_size),
-    ("fmod pow roll", "takes no dynamic size", lambda c: c.takes_a_size),
+    ("fmod roll", "takes no dynamic size", lambda c: c.takes_a_size),
     ("round trunc", "takes no integers", lambda c: not c.on_floats),
     ("expm1 log1p", "loses the digits of small numbers", lambda c: True),
     ("diagonal_copy", "spreads a NaN", lambda c: c.on_floats),

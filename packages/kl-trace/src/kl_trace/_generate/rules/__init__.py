@@ -1,15 +1,6 @@
 """What each ATen operator computes, in the generator's language. Importing a module registers its rules."""
 
-from kl_trace._generate.rules import (
-    attention,
-    convolution,
-    elementwise,
-    indexing,
-    matmul,
-    pooling,
-    reductions,
-    resizing,
-)
+from kl_trace._generate.rules import attention, convolution, elementwise, indexing, matmul, pooling, reductions
 from kl_trace._generate.rules.registry import add_event, has_rule, prefers_decomposition
 
 __all__ = [
@@ -23,5 +14,4 @@ __all__ = [
     "pooling",
     "prefers_decomposition",
     "reductions",
-    "resizing",
 ]

@@ -182,7 +182,7 @@ def _clamp(x: Value, low: Value | None = None, high: Value | None = None) -> Val
 def _round(x: Value, decimals: int = 0) -> Value:
     if not _is_float(x) or not decimals:
         return _if_float("rint")(x)
-    scale = 10 ** abs(decimals)
+    scale: int = 10 ** abs(decimals)
     return (x * scale).apply("rint") / scale if decimals > 0 else (x / scale).apply("rint") * scale
 
 
