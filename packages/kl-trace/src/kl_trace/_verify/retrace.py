@@ -27,8 +27,9 @@ def weights_digest(tape: Tape) -> str:
     for index, storage in enumerate(tape.storages):
         if storage.data is not None and index not in states and storage.data.numel():
             pieces = storage.data.reshape(-1).view(torch.uint8).split(_PIECE)
-            sums.append(sum(int(piece.sum(dtype=torch.int64)) for piece in pieces))
-    return digest(repr(sorted(sums)))
+            # Summing the running sums makes each byte's place count.
+            sums += [int(piece.cumsum(0, dtype=torch.int64).sum()) for piece in pieces]
+    return digest(repr(sums))
 
 
 class Retraced(torch.nn.Module):

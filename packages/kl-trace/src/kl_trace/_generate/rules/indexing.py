@@ -84,8 +84,8 @@ def _flip(p: Program, out: Ref, x: View, dims: Sequence[int]) -> None:
 @rule(aten.roll.default)
 def _roll(p: Program, out: Ref, x: View, shifts: Sequence[Size], dims: Sequence[int] | None) -> None:
     def back(index: Index, shift: Size, size: Size) -> Index:
-        ahead: Index = index + size_of(PythonMod(-shift, size))
-        return ahead % size
+        moved: Index = (index + size_of(PythonMod(-shift, size))) % size
+        return moved
 
     def element(at: Indices) -> Value:
         if not dims:
