@@ -93,7 +93,7 @@ def abi(session):
 def bench(session):
     """Time the models and the workloads on the GPU."""
     python = environment(session)
-    uv_install(session, "--no-deps", *group("bench"))  # timm builds its models without torchvision.
+    session.run(python, "-m", "pip", "install", "--quiet", *group("torch"), *group("bench"))
     session.run(python, "benchmarks/run.py", *session.posargs)
 
 

@@ -195,7 +195,7 @@ def test_device_arrays_on_any_stream(model, module):
 
 
 def test_a_node_on_the_cpu_is_reported_and_runs_plainly(caplog):
-    compiled = compile_function(lambda x: scaled(x).atan(), [rows(8)], "onnx")
+    compiled = compile_function(lambda x: scaled(x).atan(), [rows(8)], "onnx", optimize=False)
     for x in (rows(8) for _ in range(4)):
         assert_matches(compiled.run(x), (x * 2).atan())
     assert "Atan" in compiled.runner().why_not_replayed
@@ -203,7 +203,7 @@ def test_a_node_on_the_cpu_is_reported_and_runs_plainly(caplog):
 
 
 def test_a_failed_capture_falls_back_to_plain_runs():
-    compiled = compile_function(lambda x: scaled(x).atan(), [rows(8)], "onnx")
+    compiled = compile_function(lambda x: scaled(x).atan(), [rows(8)], "onnx", optimize=False)
     compiled.run(rows(8))
     compiled.runner()._lanes[0].why_plain = None  # As if the trip to the host had gone unnoticed.
     for x in (rows(8) for _ in range(4)):
