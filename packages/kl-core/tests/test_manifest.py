@@ -49,6 +49,12 @@ def test_the_stored_bundle_of_format_1_opens():
     assert manifest.kernel("Scale").select("sm_90", {"n": 300}).grid[0].evaluate({"n": 300}) == 3
 
 
+def test_the_stored_bundle_of_format_2_opens():
+    manifest = Bundle.open(STORED.with_name("format-2")).manifest
+    assert manifest.launches == Bundle.open(STORED).manifest.launches
+    assert [launch.lines for launch in manifest.generated] == [("model.py:7", "model.py:8")]
+
+
 @pytest.mark.parametrize("name", handmade.AWKWARD_NAMES, ids=range(len(handmade.AWKWARD_NAMES)))
 def test_json_gives_back_what_went_in(name):
     assert Manifest.from_json(handmade.manifest(name).to_json()) == handmade.manifest(name)
