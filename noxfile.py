@@ -17,6 +17,8 @@ PACKAGES = sorted(file.parent for file in ROOT.glob("packages/*/pyproject.toml")
 VENV, NEWEST_TRITON = ROOT / ".venv", ROOT / ".venv" / "newest-triton"
 PYTEST = ["-m", "pytest", "--timeout=900"]
 PARALLEL = ["--numprocesses=auto", "--maxprocesses=4", "--dist=loadfile"]
+# A second run of these would take CI past 25 minutes.
+ONE_TRITON_ONLY = ["attention", "fusion", "matmul", "operator_corners", "random_programs"]
 
 
 def group(name):
@@ -69,7 +71,7 @@ def lint(session):
 
 @nox.session
 def tests(session):
-    """Run all tests, and the tracer's on the newest Triton too. With arguments, run pytest on those."""
+    """Run all tests, and most of the tracer's on the newest Triton too. With arguments, run pytest on those."""
     python = environment(session)
     if session.posargs:
         session.run(python, *PYTEST, *session.posargs)
@@ -80,7 +82,8 @@ def tests(session):
     newest = {"PYTHONPATH": str(NEWEST_TRITON)}
     check = "import sys, triton; print('Triton', triton.__version__); assert triton.__file__.startswith(sys.argv[1])"
     session.run(python, "-c", check, NEWEST_TRITON, env=newest)
-    session.run(python, *PYTEST, *PARALLEL, "tests/test_patterns.py", "packages/kl-trace/tests", env=newest)
+    slow = [f"--ignore=packages/kl-trace/tests/test_{name}.py" for name in ONE_TRITON_ONLY]
+    session.run(python, *PYTEST, *PARALLEL, "tests/test_patterns.py", "packages/kl-trace/tests", *slow, env=newest)
 
 
 @nox.session

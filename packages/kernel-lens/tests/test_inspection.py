@@ -82,8 +82,7 @@ def test_the_profiler_times_the_model_its_module_and_each_launch(backend, tmp_pa
     assert [(e["name"], e["ts"], e["dur"]) for e in events if e["ph"] == "X"] == [
         (launch.kernel, 1000 * launch.start_ms, 1000 * launch.duration_ms) for launch in (first, between, second, last)
     ]
-    assert between.kernel in ("fused_add", "fused_addmm_add")  # The product is ours or the library's.
-    assert profile.generated == {between.kernel: between.duration_ms, "fused_tanh_add": last.duration_ms}
+    assert profile.generated == {"fused_addmm_add": between.duration_ms, "fused_tanh_add": last.duration_ms}
     assert list(last.lines) == compiled.generated_kernels[1].lines and f"fused_tanh_add, from {last.origin}" in str(
         profile
     )
