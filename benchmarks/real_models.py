@@ -13,9 +13,9 @@ WAVES = (
 )
 
 
-def run_models(processes, names, systems, results, at_once=False):
+def run_models(processes, names, systems, results):
     """It fills `results`, by model, as it goes."""
-    for wave in [sum(WAVES, ())] if at_once else WAVES:
+    for wave in WAVES:
         pairs = [(s, n) for n in wave if n in names for s in systems if (s, n) != ("twin", "gated_delta_2x2048")]
 
         def ask(system, name, function, *arguments):
