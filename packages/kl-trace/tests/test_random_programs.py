@@ -94,10 +94,7 @@ FORMULAS = [
     lambda a, b: a.float().scatter_add(2, b.long() % a.shape[2], b.float()),
     lambda a, b: a.clone().index_copy_(2, torch.tensor([4, 1], device=a.device), b[..., :2].to(a.dtype)),
     lambda a, b: a.half() @ (b.half().mT @ (b > 1).half()).clamp(-3, 3),
-    lambda a, b: (
-        a.mT.flatten(1).unflatten(1, (-1, 6))
-        + b.flatten(1).unflatten(1, (-1, 2, 3)).mT.flatten(2)
-    ),
+    lambda a, b: a.mT.flatten(1).unflatten(1, (-1, 6)) + b.flatten(1).unflatten(1, (-1, 2, 3)).mT.flatten(2),
 ]
 
 

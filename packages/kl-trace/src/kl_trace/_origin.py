@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import sys
 import sysconfig
+import threading
 import traceback
 from collections.abc import Iterator
 from types import FrameType
+from typing import Any, TypeVar
 
 from kl_core import TraceError
 
 _FRAMEWORKS = frozenset({"torch", "triton", "sympy", "numpy", "kl_trace", "kl_core", "kernel_lens", "einops"})
 _STANDARD_LIBRARY = sysconfig.get_paths()["stdlib"]
+_Error = TypeVar("_Error", bound=BaseException)
+_thread = threading.local()
 
 
 @functools.cache
@@ -24,6 +29,10 @@ def _is_users(module: str, file: str) -> bool:
 
 def is_users(frame: FrameType) -> bool:
     return _is_users(str(frame.f_globals.get("__name__")), frame.f_code.co_filename)
+
+
+def is_users_namespace(namespace: dict[str, Any], file: str) -> bool:
+    return _is_users(str(namespace.get("__name__")), file)
 
 
 def user_frames() -> Iterator[FrameType]:
@@ -52,4 +61,25 @@ def origin_of(error: BaseException) -> str:
 
 def refusal(what: str, remedy: str) -> TraceError:
     """An error about what the user's current line does. `what` continues "The code at <line> ..."."""
-    return TraceError(f"The code at {origin()} {what}.", remedy)
+    return trace_only(TraceError(f"The code at {origin()} {what}.", remedy))
+
+
+def trace_only(error: _Error) -> _Error:
+    """Mark an error that eager PyTorch would not raise, so that the model's `except` cannot get rid of it."""
+    getattr(_thread, "errors", []).append(error)
+    return error
+
+
+@contextlib.contextmanager
+def raising_what_is_caught() -> Iterator[None]:
+    """A model that goes on after a `trace_only` error takes a path that it would not take in eager PyTorch."""
+    errors: list[BaseException] = []
+    outer = getattr(_thread, "errors", [])
+    _thread.errors = errors
+    try:
+        yield
+    finally:
+        _thread.errors = outer
+    for error in errors:
+        if any(is_users(frame) for frame, _ in traceback.walk_tb(error.__traceback__)):
+            raise error

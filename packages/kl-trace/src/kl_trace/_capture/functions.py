@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
+from kl_core import TraceError
 from kl_trace._capture.attention import attend
 from kl_trace._capture.no_gpu import kept_on_cpu, pretended_answer
 from kl_trace._capture.recorder import Recorder, keeping_sizes_symbolic, real_tensors
 from kl_trace._capture.size_arguments import holds_sizes, select_by_sizes, tensor_of_sizes
 from kl_trace._ir.tape import map_leaves
-from kl_trace._origin import refusal
+from kl_trace._origin import refusal, trace_only
 
 _ON_HOST = ("tolist", "numpy", "__array__")
+_ABOUT_TRACING = re.compile(r"FakeTensor|fake tensor|\b[Mm]eta\b|Sym(Int|Float|Bool)|symbolic|_subclasses|torch\.fx")
 
 
 class Address:
@@ -41,7 +44,8 @@ class Address:
             "Pass the tensors to the kernel, as a tuple if there are many. Only alignment up to 16 can be asked.",
         )
 
-    __int__ = __index__ = __float__ = __hash__ = __add__ = __radd__ = __sub__ = __floordiv__ = __lt__ = _refuse
+    __int__ = __index__ = __float__ = __hash__ = __add__ = __radd__ = __sub__ = __floordiv__ = _refuse
+    __lt__ = __le__ = __gt__ = __ge__ = __rsub__ = __mul__ = __rshift__ = __or__ = __xor__ = _refuse
 
 
 class Functions(TorchFunctionMode):
@@ -52,7 +56,16 @@ class Functions(TorchFunctionMode):
         self._recorder, self._on_call, self._pretend = recorder, on_call, pretend
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        recorder, kwargs = self._recorder, kwargs or {}
+        try:
+            return self._call(func, args, kwargs or {})
+        except Exception as error:
+            # Other errors, such as that of a view which the strides do not allow, are eager's too.
+            if isinstance(error, TraceError) or _ABOUT_TRACING.search(f"{type(error)} {error}"):
+                trace_only(error)
+            raise
+
+    def _call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        recorder = self._recorder
         name = getattr(func, "__name__", "")
         if name == "__get__":
             name = getattr(func.__self__, "__name__", "")

@@ -16,15 +16,19 @@ import triton
 
 from kl_core import Expr
 from kl_trace._compat.patches import Patches
-from kl_trace._origin import is_users, origin, refusal
+from kl_trace._origin import is_users, origin, refusal, trace_only
 from kl_trace._sizes.shape_env import SizeEnv
 
 _NUMBERS = (torch.SymInt, torch.SymFloat)
 _RANDOM = {
-    random: ("random", "randint", "randrange", "getrandbits", "uniform", "choice"),
-    np.random: ("random", "randint", "rand", "randn"),
-    torch: ("seed",),
-}
+    module: [
+        name
+        for name in module.__all__
+        if isinstance(getattr(getattr(module, name), "__self__", None), (random.Random, np.random.RandomState))
+        and not name.endswith(("seed", "state"))
+    ]
+    for module in (random, np.random)
+} | {torch: ["seed"]}
 
 
 class NeedsPlainSizes(BaseException):
@@ -74,7 +78,7 @@ def patch_host_math(patches: Patches, env: SizeEnv) -> None:
             return original(n)
         names = env.symbols.expr(n).symbols
         if names:
-            raise NeedsPlainSizes(names)
+            raise trace_only(NeedsPlainSizes(names))
         return hash(int(n))
 
     def draw(original: Any, *args: Any, **kwargs: Any) -> Any:

@@ -15,7 +15,7 @@ import triton.language as tl
 from triton.compiler import CompiledKernel
 from triton.runtime import Autotuner, JITFunction
 from triton.runtime.interpreter import InterpretedFunction
-from triton.runtime.jit import MockTensor, TensorWrapper
+from triton.runtime.jit import JITCallable, MockTensor, TensorWrapper
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kl_core import Expr
@@ -24,6 +24,7 @@ from kl_trace._capture.recorder import Recorder, real_tensors
 from kl_trace._compat.patches import Patches
 from kl_trace._example import dtype_name
 from kl_trace._ir.call import Call, Choice, Descriptor, Pointer, Varying, map_arguments
+from kl_trace._ir.dependencies import refresh
 from kl_trace._ir.tape import KernelLaunch
 from kl_trace._kernels.compiler import Compiler
 from kl_trace._kernels.source import unused_parameters
@@ -137,6 +138,7 @@ class Launches:
         for hook in kernel.pre_run_hooks:
             hook(*args, **kwargs)
         given = bind_arguments(kernel, args, kwargs)
+        functions = tuple((function, refresh(function)) for function in _functions_among([kernel, given]))
         storages: dict[int, int] = {}
         unused = unused_parameters(kernel)
         arguments = {}
@@ -156,7 +158,7 @@ class Launches:
         if not 1 <= len(extents) <= 3:
             raise refusal(f"gives {kernel.__name__!r} a grid of {len(extents)} axes", "Use one, two or three.")
         x, y, z = (self._integer(extent) for extent in (*extents, 1, 1)[:3])
-        call = Call(kernel, arguments, options, (x, y, z), tuple(self._choices))
+        call = Call(kernel, arguments, options, (x, y, z), tuple(self._choices), functions)
         if not warmup:
             self._recorder.tape.events.append(KernelLaunch(call, tuple(storages), origin(), next(self._ids)))
         constants = {p.name: given[p.name] for p in kernel.params if p.is_constexpr}
@@ -213,6 +215,12 @@ class Launches:
             return Pointer(None, Expr.of(0), dtype_name(ref.dtype), value.dtype)
         offset = self._recorder.env.symbols.expr(ref.offset * ref.dtype.itemsize)
         return Pointer(storages.setdefault(ref.storage, len(storages)), offset, dtype_name(ref.dtype), value.dtype)
+
+
+def _functions_among(arguments: Any) -> list[Any]:
+    found: list[Any] = []
+    map_arguments(arguments, lambda value: found.append(value.value if isinstance(value, tl.constexpr) else value))
+    return [value for value in found if isinstance(value, JITCallable)]
 
 
 def _brief(value: Any) -> Any:

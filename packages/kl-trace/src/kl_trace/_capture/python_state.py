@@ -3,143 +3,329 @@
 from __future__ import annotations
 
 import collections
+import enum
 import functools
 import gc
+import threading
 import types
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
-from kl_trace._origin import user_frames
+from kl_trace._capture import contents
+from kl_trace._capture.contents import Items
+from kl_trace._capture.eager_types import EagerType
+from kl_trace._compat.patches import Patches
+from kl_trace._origin import is_users_namespace, user_frames
 from kl_trace._sizes.symbols import SYMBOLIC
 
-_CONTAINERS = (dict, list, set, collections.deque, types.CellType)
-_MAX_ITEMS, _MODULE_DEPTH, _GLOBAL_DEPTH = 10_000, 4, 4
-_OPAQUE = ("torch", "triton", "logging", "builtins", "threading", "_pytest", "sympy", "typing")
+_DEPTH, _NEARBY_DEPTH = 6, 4
+_ABSENT = object()
+_PLAIN = (str, bytes, int, float, types.NoneType, types.ModuleType, *SYMBOLIC)
+_CALLED_UNNAMED = ("forward", "__call__", "__next__", "__iter__", "__getitem__", "__enter__", "__exit__")
 
 
-def _items(container: Any) -> list[tuple[Any, Any]]:
-    if isinstance(container, types.CellType):
-        try:
-            return [(0, container.cell_contents)]
-        except ValueError:
-            return []
-    return list(container.items() if isinstance(container, dict) else enumerate(container))
+class Reach(enum.IntEnum):
+    """How `forward` gets to an object."""
+
+    NEARBY = 0  # It is a global beside code that runs, which does not name it. It may be another thread's.
+    NAMED = 1  # The code names it, as a global or in a closure.
+    OWNED = 2  # The module holds it.
 
 
-def _put(container: Any, items: list[tuple[Any, Any]]) -> None:
-    if isinstance(container, types.CellType):
-        container.cell_contents = items[0][1] if items else None
-    elif isinstance(container, dict):
-        for key in container.keys() - dict(items).keys():
-            del container[key]
-        container.update(items)
-    else:
-        container.clear()
-        (container.update if isinstance(container, set) else container.extend)(value for _, value in items)
+@dataclass
+class _Saved:
+    """`names` is None unless `holder` has a Python module's globals. Then it has those that the code names."""
 
-
-def _inside(value: Any) -> list[tuple[Any, Any]]:
-    if isinstance(value, (*_CONTAINERS, tuple)):
-        return _items(value) if isinstance(value, types.CellType) or len(value) <= _MAX_ITEMS else []
-    if isinstance(value, types.FunctionType):
-        return [*zip(value.__code__.co_freevars, value.__closure__ or (), strict=True), (None, vars(value))]
-    if isinstance(value, types.MethodType):
-        return [(None, value.__func__)]
-    if isinstance(value, torch.nn.Module) or type(value).__module__.partition(".")[0] not in _OPAQUE:
-        attributes = None if isinstance(value, (type, torch.Tensor)) else getattr(value, "__dict__", None)
-        return [(None, attributes)] if isinstance(attributes, dict) else []
-    return []
-
-
-def _is_traced(value: Any, depth: int = 4) -> bool:
-    if isinstance(value, (FakeTensor, *SYMBOLIC)):
-        return True
-    return depth > 0 and any(_is_traced(key, 1) or _is_traced(item, depth - 1) for key, item in _inside(value))
+    holder: Any
+    items: Items
+    label: str
+    reach: Reach
+    names: set[str] | None = None
+    spare: Any = None
+    unsteady: set[Any] = field(default_factory=set)
 
 
 @dataclass(frozen=True)
 class Change:
+    """`container[key]` was `before`, and is `after`. Either is None where there is no such item."""
+
     label: str
     before: Any
     after: Any
     container: Any
     key: Any
+    reach: Reach
+    resizes: bool
 
     def undo(self) -> None:
-        _put(self.container, list({**dict(_items(self.container)), self.key: self.before}.items()))
+        _put_keys(self.container, {self.key: self.before})
 
 
 class Snapshot:
-    """The module is always put back. Globals are only if a traced value got into them."""
+    """The module is always put back. Other state is only if a traced value got into it, or if it is unsteady.
+
+    `code` has the functions that `forward` may run, each with its globals.
+    """
 
     def __init__(self, module: torch.nn.Module) -> None:
-        self._saved: list[tuple[Any, list[tuple[Any, Any]], str, bool]] = []
-        self._seen: dict[int, Any] = {}
+        self._module = module
+        self._saved: dict[int, _Saved] = {}
+        self._seen: dict[int, tuple[Any, Reach]] = {}
+        self._queue: collections.deque[tuple[Any, str, int, Reach]] = collections.deque()
+        self._names = set(_CALLED_UNNAMED)
+        self._methods: dict[str, list[Any]] = collections.defaultdict(list)
+        self._foreign: set[tuple[int, Any]] = set()
+        self._ran: dict[int, tuple[types.CodeType, dict[str, Any]]] = {}
+        self.code: list[tuple[types.CodeType, dict[str, Any]]] = []
         self.tensors: list[tuple[str, torch.Tensor]] = []
-        parts = list(module.named_modules())
-        self._seen.update({id(part): part for _, part in parts})
-        for name, part in parts:
-            self._walk(vars(part), name, _MODULE_DEPTH, owned=True)
-        for _, part in parts:
-            self._walk(type(part).forward, "", _GLOBAL_DEPTH, owned=False)
+        self.fakes: list[torch.Tensor] = []
+        self._queue += ((part, name, _DEPTH, Reach.OWNED) for name, part in module.named_modules())
+        self._walk()
         self._outer = {id(frame) for frame in user_frames()}
+
+    def again(self) -> Snapshot:
+        """The same state as it is now, with the objects that have joined it."""
+        later = Snapshot(self._module)
+        later._foreign = self._foreign
+        for code, namespace in self._ran.values():
+            later._add_code(code, namespace, _DEPTH)
+        later._walk()
+        return later
 
     def watch_callers(self) -> None:
         """Also remember the globals of the code that is running now."""
         for frame in user_frames():
             if id(frame) in self._outer:
                 return
-            if id(frame.f_globals) not in self._seen:
+            if id(frame.f_code) not in self._ran:
+                self._ran[id(frame.f_code)] = frame.f_code, frame.f_globals
                 with torch._C.DisableTorchFunction():
-                    self._walk(frame.f_globals, str(frame.f_globals.get("__name__")), _GLOBAL_DEPTH, owned=False)
+                    self._add_code(frame.f_code, frame.f_globals, _DEPTH)
+                    self._walk()
+                    self._queue.append((frame.f_globals, _name_of(frame.f_globals), _NEARBY_DEPTH, Reach.NEARBY))
+                    self._walk()
 
-    def _walk(self, value: Any, label: str, depth: int, *, owned: bool) -> None:
-        if id(value) in self._seen or isinstance(value, (str, int, float, types.NoneType, types.ModuleType)):
+    def watch_other_threads(self, patches: Patches) -> None:
+        """What another thread assigns to a module's attribute is neither the model's doing nor ours to undo."""
+        ours = threading.get_ident()
+
+        def note(module: torch.nn.Module, name: str, value: Any) -> None:
+            if threading.get_ident() != ours and id(module) in self._seen:
+                tables = (vars(module), module._parameters, module._buffers, module._modules)
+                self._foreign.update((id(table), name) for table in tables)
+
+        patches.observe(torch.nn.Module, "__setattr__", note)
+
+    def _walk(self) -> None:
+        while self._queue:
+            value, label, depth, reach = self._queue.popleft()
+            known = self._seen.get(id(value))
+            if issubclass(type(value), _PLAIN) or (known is not None and known[1] >= reach):
+                continue
+            self._seen[id(value)] = value, reach
+            if issubclass(type(value), torch.Tensor):
+                if known is None and isinstance(value, FakeTensor):
+                    self.fakes.append(value)
+                elif known is None:
+                    self.tensors.append((label, value))
+            elif issubclass(type(value), type):
+                self._add_class(value, depth, reach)
+            else:
+                self._add_object(value, label, depth, reach)
+
+    def _save(self, holder: Any, label: str, reach: Reach) -> Items:
+        if id(holder) not in self._saved:
+            if (items := _read(holder)) is None:
+                return []
+            spare = contents.spare_iterator(holder) if contents.is_native_iterator(holder) else None
+            self._saved[id(holder)] = _Saved(holder, items, label, reach, spare=spare)
+        saved = self._saved[id(holder)]
+        saved.reach = max(saved.reach, reach)
+        return saved.items
+
+    def _add_object(self, value: Any, label: str, depth: int, reach: Reach) -> None:
+        can_hold_a_tensor = issubclass(type(value), (*contents.CONTAINERS, types.CellType))
+        items = self._save(value, label, reach) if reach > Reach.NEARBY or can_hold_a_tensor else []
+        if type(value) is types.FunctionType:
+            reach = min(reach, Reach.NAMED)
+            if reach is Reach.NAMED and depth:
+                self._add_code(value.__code__, value.__globals__, depth - 1)
+        elif reach > Reach.NEARBY:
+            self._queue.append((type(value), "", _DEPTH if reach is Reach.OWNED else depth, reach))
+        for key, item in (*items, *contents.parts(value)):
+            if key is None:
+                self._queue.appendleft((item, label, depth, reach))
+            elif depth and not (isinstance(key, str) and key == "__builtins__"):
+                self._queue.append((item, _join(label, key), depth - 1, reach))
+
+    def _add_class(self, kind: type, depth: int, reach: Reach) -> None:
+        """A method counts once some code names it. What the class holds is shared, so the module does not own it."""
+        if reach is Reach.NEARBY or contents.is_opaque(kind) or not contents.is_written_in_python(kind):
             return
-        self._seen[id(value)] = value
-        if isinstance(value, torch.Tensor):
-            self.tensors += [] if isinstance(value, FakeTensor) else [(label, value)]
+        self._save(kind, kind.__name__, reach)
+        self._queue += ((base, "", depth, reach) for base in kind.__bases__)
+        for name, item in list(vars(kind).items()):
+            if type(item) in (staticmethod, classmethod, property):
+                item = item.fget if isinstance(item, property) else item.__func__
+            entry = item, f"{kind.__name__}.{name}", depth, Reach.NAMED
+            if name in self._names:
+                self._queue.append(entry)
+            else:
+                self._methods[name].append(entry)
+
+    def _add_code(self, code: types.CodeType, namespace: dict[str, Any], depth: int) -> None:
+        if not is_users_namespace(namespace, code.co_filename):
             return
-        items = _inside(value)
-        if isinstance(value, _CONTAINERS) and (isinstance(value, types.CellType) or len(value) <= _MAX_ITEMS):
-            self._saved.append((value, items, label, owned))
-        owned = owned and not isinstance(value, types.FunctionType)
-        for key, item in items if depth else ():
-            if not (isinstance(key, str) and key == "__builtins__"):
-                self._walk(item, _join(label, key), depth - (key is not None), owned=owned)
+        self.code.append((code, namespace))
+        names = _names_in(code)
+        for name in names - self._names:
+            self._queue += self._methods.pop(name, ())
+        self._names |= names
+        namespaces = [namespace]
+        for scope in namespaces:
+            self._save(scope, _name_of(scope), Reach.NAMED)
+            saved = self._saved[id(scope)]
+            saved.names = (saved.names or set()) | names
+            for name in sorted(names & scope.keys()):
+                value = scope[name]
+                if not issubclass(type(value), types.ModuleType):
+                    self._queue.append((value, f"{_name_of(scope)}.{name}", depth, Reach.NAMED))
+                elif _is_users_module(value) and all(vars(value) is not other for other in namespaces):
+                    namespaces.append(vars(value))
+
+    def saved_items(self, holder: Any) -> Items | None:
+        """What `holder` had when the snapshot was taken, or has now if the snapshot does not know it."""
+        return self._saved[id(holder)].items if id(holder) in self._saved else _read(holder)
 
     def changes(self) -> Iterator[Change]:
-        for container, items, label, _ in self._saved:
-            if _differs(container, items):
-                before = dict(items)
-                for key, value in _items(container):
-                    if before.get(key) is not value and not isinstance(value, types.ModuleType):
-                        yield Change(_join(label, key), before.get(key), value, container, key)
+        for saved in list(self._saved.values()):
+            yield from self._changes_of(saved)
+
+    def _changes_of(self, saved: _Saved) -> Iterator[Change]:
+        items = _read(saved.holder) or []
+        if len(items) == len(saved.items) and all(map(_same_item, saved.items, items)):
+            return
+        before, after = dict(saved.items), dict(items)
+        for key in {**after, **before}:
+            old, new = before.get(key), after.get(key)
+            resizes = (key in before) != (key in after)
+            if _same(old, new) and not resizes:
+                continue
+            if not isinstance(new, types.ModuleType) and (id(saved.holder), key) not in self._foreign:
+                reach = saved.reach if saved.names is None or key in saved.names else Reach.NEARBY
+                yield Change(_join(saved.label, key), old, new, saved.holder, key, reach, resizes)
+
+    def mark_unsteady(self, changes: Iterable[Change]) -> None:
+        """Have `restore` undo these, wherever they are."""
+        for change in changes:
+            if id(change.container) in self._saved:
+                self._saved[id(change.container)].unsteady.add(change.key)
 
     def held(self) -> list[torch.Tensor]:
         """The tensors that the module had, once for each place in it."""
-        values = (value for _, items, _, owned in self._saved if owned for _, value in items)
-        return [value for value in values if isinstance(value, torch.Tensor)]
+        owned = (saved for saved in self._saved.values() if saved.reach is Reach.OWNED)
+        return [value for saved in owned for _, value in saved.items if isinstance(value, torch.Tensor)]
 
     def restore(self) -> None:
-        for container, items, _, owned in self._saved:
-            if _differs(container, items) and (owned or _is_traced(container)):
-                _put(container, items)
+        undo = [(saved, keys) for saved in self._saved.values() if (keys := self._keys_to_undo(saved))]
+        for saved, keys in undo:
+            if isinstance(saved.holder, dict) and (saved.names is not None or self._has_foreign(saved.holder)):
+                before = dict(saved.items)
+                _put_keys(saved.holder, {key: before.get(key, _ABSENT) for key in keys})
+            else:
+                contents.write(saved.holder, saved.items)
+        for saved, _ in undo:
+            if saved.spare is not None:
+                self._restore_iterator(saved)
+
+    def _has_foreign(self, holder: Any) -> bool:
+        return any(owner == id(holder) for owner, _ in tuple(self._foreign))
+
+    def _keys_to_undo(self, saved: _Saved) -> list[Any]:
+        changes = list(self._changes_of(saved))
+        if not changes or saved.reach is Reach.OWNED:
+            return [change.key for change in changes]
+        # What describes a cached tensor, such as its length, goes with it.
+        traced = _is_traced(saved.holder)
+        return [
+            change.key
+            for change in changes
+            if change.key in saved.unsteady
+            or (traced and (saved.names is None or change.key in saved.names or _is_traced(change.after)))
+        ]
+
+    def _restore_iterator(self, saved: _Saved) -> None:
+        """One that cannot go back gives its place to a copy that has not moved."""
+        contents.rewind(saved.holder, saved.spare)
+        if _read(saved.holder) != saved.items:
+            for other in self._saved.values():
+                if places := {key: saved.spare for key, item in other.items if item is saved.holder}:
+                    _put_keys(other.holder, places)
 
 
-def _differs(container: Any, items: list[tuple[Any, Any]]) -> bool:
-    now = _items(container)
-    return len(now) != len(items) or any(old is not new for (_, old), (_, new) in zip(items, now, strict=True))
+def _read(holder: Any) -> Items | None:
+    items = contents.read(holder)
+    if items and type(holder) is dict and holder.get("type") is EagerType:
+        return [item for item in items if item[1] is not EagerType]
+    return items
+
+
+def _put_keys(holder: Any, values: dict[Any, Any]) -> None:
+    if not isinstance(holder, dict):
+        contents.write(holder, list({**dict(_read(holder) or ()), **values}.items()))
+        return
+    for key, value in values.items():
+        if value is _ABSENT:
+            holder.pop(key, None)
+        else:
+            holder[key] = value
+
+
+def _same(old: Any, new: Any) -> bool:
+    return old is new or (type(old) is type(new) and type(old) in (bytes, int, str) and old == new)
+
+
+def _same_item(old: tuple[Any, Any], new: tuple[Any, Any]) -> bool:
+    return _same(old[0], new[0]) and _same(old[1], new[1])
+
+
+def _is_traced(value: Any, depth: int = 5) -> bool:
+    if issubclass(type(value), (FakeTensor, *SYMBOLIC)):
+        return True
+    if not depth or issubclass(type(value), _PLAIN):
+        return False
+    inside = [*(_read(value) or ()), *contents.parts(value)]
+    return any(
+        _is_traced(key, min(depth - 1, 1)) or (not isinstance(item, type) and _is_traced(item, depth - 1))
+        for key, item in inside
+    )
+
+
+@functools.lru_cache(8192)
+def _names_in(code: types.CodeType) -> frozenset[str]:
+    """The globals and attributes that it mentions, also as strings for `getattr`."""
+    inner = (_names_in(constant) for constant in code.co_consts if isinstance(constant, types.CodeType))
+    strings = (constant for constant in code.co_consts if isinstance(constant, str) and constant.isidentifier())
+    return frozenset(code.co_names).union(strings, *inner)
+
+
+def _is_users_module(module: types.ModuleType) -> bool:
+    file = vars(module).get("__file__")
+    return isinstance(file, str) and is_users_namespace(vars(module), file)
+
+
+def _name_of(namespace: dict[str, Any]) -> str:
+    return str(namespace.get("__name__"))
 
 
 def _join(label: str, key: Any) -> str:
-    return (
-        label if not isinstance(key, (str, int)) or key in ("_parameters", "_buffers") else f"{label}.{key}".lstrip(".")
-    )
+    if not isinstance(key, (str, int)) or key in ("_parameters", "_buffers", "_modules"):
+        return label
+    return f"{label}.{key}".lstrip(".")
 
 
 def clear_caches_holding(survivors: list[Any]) -> None:
@@ -149,11 +335,11 @@ def clear_caches_holding(survivors: list[Any]) -> None:
     wanted = {id(survivor) for survivor in survivors}
     for cache in gc.get_objects():
         if type(cache) is functools._lru_cache_wrapper and cache.cache_info().currsize:
-            if str(getattr(cache, "__module__", "")).partition(".")[0] in _OPAQUE:
+            if contents.is_opaque(cache):
                 continue
             held = gc.get_referents(cache)
             for _ in range(3):
                 if wanted.intersection(map(id, held)):
                     cache.cache_clear()
                     break
-                held = [item for value in held if type(value) in (dict, tuple, list) for _, item in _items(value)]
+                held = gc.get_referents(*(value for value in held if type(value) in (dict, tuple, list)))

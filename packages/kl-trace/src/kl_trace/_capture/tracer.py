@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+import weakref
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,26 +12,34 @@ import torch
 
 from kl_core import Expr, KernelLensError, TraceError, Tree, logger
 from kl_trace._capture.attention import patch_attention
+from kl_trace._capture.contents import is_native_iterator
+from kl_trace._capture.eager_types import EagerTypes
 from kl_trace._capture.functions import Functions
 from kl_trace._capture.host_math import patch_host_math
 from kl_trace._capture.intercept import Launches
 from kl_trace._capture.no_gpu import plain_cpu_kernels, pretend_gpu, refuse_cuda_autocast
-from kl_trace._capture.python_state import Change, Snapshot, clear_caches_holding
+from kl_trace._capture.python_state import Change, Reach, Snapshot, clear_caches_holding
 from kl_trace._capture.rebinding import record_rebinding
 from kl_trace._capture.recorder import Recorder
+from kl_trace._capture.steady import Comparison
 from kl_trace._compat.patches import Patches
 from kl_trace._example import Example, tree_of
 from kl_trace._ir.fingerprint import fingerprints
 from kl_trace._ir.tape import KernelLaunch, Ref, Tape, reads
 from kl_trace._kernels.compiler import Compiler
-from kl_trace._origin import origin_of
+from kl_trace._origin import origin_of, raising_what_is_caught
 from kl_trace._sizes.declare import Declaration
 from kl_trace._sizes.shape_env import Guard, SizeEnv
 from kl_trace._sizes.symbols import Symbols
 
 _USE_A_BUFFER = (
-    "Keep state in a buffer of fixed shape (register_buffer) and update it in place, or pass it as an input."
+    "Keep state in a buffer of fixed shape (register_buffer) and update it in place, or pass it as an input. "
+    "Take counters and logs out of forward."
 )
+# A bounded cache of recent arguments takes a few calls to fill.
+_MAX_CALLS = 6
+# The examples on which a second call has shown that no state hides where a snapshot cannot see it.
+_called_again: weakref.WeakSet[Example] = weakref.WeakSet()
 
 
 @dataclass
@@ -72,20 +81,30 @@ def frozen_module(module: torch.nn.Module) -> Iterator[Snapshot]:
     """
     snapshot = Snapshot(module)
     trainable = [parameter for parameter in module.parameters() if parameter.requires_grad]
-    try:
+    with Patches() as patches:
+        snapshot.watch_other_threads(patches)
         for parameter in trainable:
             parameter.requires_grad_(False)
+            patches.callback(parameter.requires_grad_, True)
+        patches.callback(snapshot.restore)
         with torch.no_grad(), torch.compiler.set_stance("force_eager") if _compiles() else contextlib.nullcontext():
             yield snapshot
-    finally:
-        snapshot.restore()
-        for parameter in trainable:
-            parameter.requires_grad_(True)
 
 
 def _compiles() -> bool:
     """Whether `torch.compile` can be in use. Asking it directly would import all of Dynamo."""
     return "_dynamo" in vars(torch)
+
+
+def _watcher(snapshot: Snapshot, types: EagerTypes) -> Callable[[], None]:
+    """What to do at each call of a PyTorch function, which may come from code that was not known to run."""
+
+    def watch() -> None:
+        snapshot.watch_callers()
+        types.serve(snapshot.code)
+
+    types.serve(snapshot.code)
+    return watch
 
 
 @dataclass
@@ -155,8 +174,9 @@ class Tracer:
             results,
             frozen,
         )
-        if changes:
+        if changes or self.example not in _called_again:
             self._require_steady(path, recorder, snapshot, configs, changes)
+            _called_again.add(self.example)
         return path
 
     def _forward(
@@ -178,7 +198,8 @@ class Tracer:
                 refuse_cuda_autocast(patches)
             patch_host_math(patches, recorder.env)
             patch_attention(patches, recorder)
-            with recorder.fake_mode, recorder, Functions(recorder, snapshot.watch_callers, pretend=pretend):
+            functions = Functions(recorder, _watcher(snapshot, EagerTypes(patches)), pretend=pretend)
+            with raising_what_is_caught(), recorder.fake_mode, recorder, functions:
                 returned = example.module(*args, **kwargs)
         results: dict[Ref, tuple[int, str]] = {}
 
@@ -198,25 +219,80 @@ class Tracer:
         configs: Mapping[tuple[Any, int], Any],
         changes: list[Change],
     ) -> None:
-        """`forward` changed Python objects. A cache is fine, so see whether a second call does the same."""
-        tape, first = recorder.tape, len(path.tape.events)
-        labels = ", ".join(repr(change.label) for change in changes[:4])
-        error = TraceError(f"Each call of the model depends on the one before, through {labels}.", _USE_A_BUFFER)
-        returns, results = self._forward(recorder, snapshot, configs)
-        _, results = record_rebinding(recorder, snapshot, results)
-        later = tape.events[first:]
-        used = {storage for event in later for storage in reads(event)} | {ref.storage for _, ref in results}
-        for storage in used:
-            if storage < len(path.tape.storages) and tape.storages[storage].kind in ("input", "computed"):
-                events, sources = path.tape.history(storage)
-                if any(tape.storages[source].kind == "input" for source in sources) or any(
-                    isinstance(event, KernelLaunch) for event in events
-                ):
-                    raise error
-                path.frozen.setdefault(storage, error)
-        runs = [(first, [ref for _, ref in path.results]), (len(tape.events), [ref for _, ref in results])]
-        calls = [launch.call.key for launch in tape.launches]
-        half = len(path.tape.launches)
-        if len(set(fingerprints(tape, runs))) > 1 or returns != path.returns or calls[:half] != calls[half:]:
-            raise error
-        logger.info("forward sets %s. The compiled model does not.", labels)
+        """Call `forward` until a call leaves Python's state as it found it. Each must do what the first did."""
+        used_up = [c for c in changes if c.reach is Reach.OWNED and is_native_iterator(c.container)]
+        if used_up:
+            raise _depends_on_earlier_calls(used_up)
+        error, tape = _depends_on_earlier_calls(changes), recorder.tape
+        ends, results = [len(tape.events)], [[ref for _, ref in path.results]]
+        for _ in range(_MAX_CALLS - 1):
+            clear_caches_holding(_tables_made_by_kernels(recorder))
+            before = snapshot.again()
+            try:
+                returns, outputs = self._forward(recorder, snapshot, configs)
+                _, outputs = record_rebinding(recorder, snapshot, outputs)
+            finally:
+                state = Comparison(before)
+                snapshot.mark_unsteady(state.moving)
+            error = _depends_on_earlier_calls(state.moving or changes)
+            ends.append(len(tape.events))
+            results.append([ref for _, ref in outputs])
+            _freeze_what_is_reused(path, tape, ends[-2], results[-1], error)
+            calls = [event.call.key for event in tape.events[ends[-2] :] if isinstance(event, KernelLaunch)]
+            if returns != path.returns or calls != [launch.call.key for launch in path.tape.launches]:
+                break
+            if len(set(fingerprints(tape, list(zip(ends, results, strict=True))))) > 1:
+                break
+            if not state.moving and _hold_the_same(recorder, ends, before, state):
+                if changes:
+                    logger.info("forward sets %s. The compiled model does not.", _labels(changes))
+                return
+        raise error
+
+
+def _labels(changes: list[Change]) -> str:
+    return ", ".join(map(repr, list(dict.fromkeys(change.label for change in changes))[:4]))
+
+
+def _depends_on_earlier_calls(changes: list[Change]) -> TraceError:
+    through = _labels(changes) or "something outside the module, such as a clock or a library's own state"
+    return TraceError(f"Each call of the model depends on the one before, through {through}.", _USE_A_BUFFER)
+
+
+def _freeze_what_is_reused(path: Path, tape: Tape, start: int, results: list[Ref], error: TraceError) -> None:
+    """The call from event `start` on may use a tensor of the first call only if that is the same in every run."""
+    used = {storage for event in tape.events[start:] for storage in reads(event)} | {ref.storage for ref in results}
+    for storage in used:
+        if storage < len(path.tape.storages) and tape.storages[storage].kind in ("input", "computed"):
+            if any(_made_from(path.tape, storage)):
+                raise error
+            path.frozen.setdefault(storage, error)
+
+
+def _made_from(tape: Tape, storage: int) -> tuple[bool, bool]:
+    """Whether its contents come from an input, and whether they come from a launch."""
+    events, sources = tape.history(storage)
+    return (
+        any(tape.storages[source].kind == "input" for source in sources),
+        any(isinstance(event, KernelLaunch) for event in events),
+    )
+
+
+def _tables_made_by_kernels(recorder: Recorder) -> list[torch.Tensor]:
+    """The graph makes such a table in each run, so the next call must not find it in a `functools` cache."""
+    if not recorder.tape.launches:
+        return []
+    alive = [fake for fake in (ref() for ref in recorder.fakes) if fake is not None]
+    return [fake for fake in alive if _made_from(recorder.tape, recorder.ref(fake).storage) == (False, True)]
+
+
+def _hold_the_same(recorder: Recorder, ends: list[int], before: Snapshot, state: Comparison) -> bool:
+    """Whether the traced tensors in Python's state are, after the last call, what they were after the one before."""
+    replaced = set(map(id, state.before))
+    kept = [fake for fake in before.fakes if id(fake) not in replaced and fake.fake_mode is recorder.fake_mode]
+    if not kept and not state.before:
+        return True
+    old, new = ([recorder.ref(fake) for fake in (*kept, *fakes)] for fakes in (state.before, state.after))
+    runs: list[tuple[int, list[Ref]]] = [(end, []) for end in ends[:-2]]
+    *_, first, second = fingerprints(recorder.tape, [*runs, (ends[-2], old), (ends[-1], new)])
+    return first == second

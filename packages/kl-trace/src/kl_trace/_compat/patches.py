@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +13,18 @@ _ABSENT = object()
 
 WORLD = threading.RLock()
 """Tracing and interpreting both patch Triton, so one thread at a time does either."""
+
+_OBSERVING = threading.Lock()
+_observed: dict[tuple[Any, str], tuple[Any, list[Callable[..., None]]]] = {}
+
+
+def _stop_observing(owner: Any, name: str, observer: Callable[..., None]) -> None:
+    with _OBSERVING:
+        original, observers = _observed[owner, name]
+        observers.remove(observer)
+        if not observers:
+            setattr(owner, name, original)
+            del _observed[owner, name]
 
 
 class Patches(contextlib.ExitStack):
@@ -24,6 +37,39 @@ class Patches(contextlib.ExitStack):
             self.callback(delattr, owner, name)
         else:
             self.callback(setattr, owner, name, before)
+
+    def observe(self, owner: Any, name: str, observer: Callable[..., None]) -> None:
+        """`observer` sees the arguments of each call, in any thread. Threads may stop observing in any order."""
+        with _OBSERVING:
+            if (owner, name) not in _observed:
+                original = vars(owner)[name]
+                observers: list[Callable[..., None]] = []
+
+                @functools.wraps(original)
+                def patched(*args: Any, **kwargs: Any) -> Any:
+                    for each in tuple(observers):
+                        each(*args, **kwargs)
+                    return original(*args, **kwargs)
+
+                _observed[owner, name] = original, observers
+                setattr(owner, name, patched)
+            _observed[owner, name][1].append(observer)
+        self.callback(_stop_observing, owner, name, observer)
+
+    def set_class_property(self, owner: type, getter: Callable[[Any], type]) -> None:
+        """Instances of `owner` answer `__class__` with `getter`. `setattr` would change the class of `owner` itself."""
+        (attributes,) = gc.get_referents(vars(owner))
+
+        def announce() -> None:
+            """Any assignment makes Python drop what it has cached about the class."""
+            owner.__doc__ = owner.__doc__
+
+        if "__class__" not in attributes:
+            attributes["__class__"] = property(getter, vars(object)["__class__"].__set__)
+            announce()
+            # Python's caches borrow the property, so it must outlive them.
+            self.callback(lambda kept: announce(), attributes["__class__"])
+            self.callback(attributes.pop, "__class__")
 
     def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         """Calls go to `wrapper(original, ...)`. Other threads, and any reference that is kept, get the original."""

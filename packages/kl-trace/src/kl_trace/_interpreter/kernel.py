@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import importlib
 import inspect
 import itertools
 import json
@@ -27,6 +28,7 @@ from triton.runtime.jit import mangle_type
 
 from kl_core import RunError
 from kl_trace._compat.patches import WORLD, Patches
+from kl_trace._ir.dependencies import content_key, dependencies
 from kl_trace._kernels.recipe import find_function, make_tuple, read_constant
 
 TENSOR_MAP = struct.Struct("<Qi5Q5Q5I")
@@ -55,13 +57,25 @@ class InterpretedKernel:
     def __init__(self, recipe: str) -> None:
         parsed = json.loads(recipe)
         self._kernel, self._arguments = find_function(parsed["kernel"]), parsed["arguments"]
+        # Like the cubin, it keeps the globals and the helpers that the kernel has now.
+        self._rewritten: dict[Any, Callable[..., Any]] = {}
+        with WORLD:
+            _finish_imports()
+            for function in dependencies(self._kernel)[1]:
+                if isinstance(function, JITFunction):
+                    self._interpreted(function)
+
+    def _interpreted(self, function: Any) -> Callable[..., Any]:
+        if function.fn not in self._rewritten:
+            self._rewritten[function.fn] = _rewrite(function.fn, content_key(function))
+        return self._rewritten[function.fn]
 
     def launch(self, grid: Sequence[int], params: int) -> None:
         """`params` is the address of the array of pointers that `cuLaunchKernelEx` takes."""
         builder = triton_interpreter.interpreter_builder
         with WORLD, Patches() as patches, np.errstate(all="ignore"):
             patches.callback(triton_interpreter._patch_lang(_ANCHOR).restore)
-            patches.wrap(JITFunction, "__call__", lambda _, function, *a, **k: _rewrite(function.fn)(*a, **k))
+            patches.wrap(JITFunction, "__call__", lambda _, function, *a, **k: self._interpreted(function)(*a, **k))
             _patch_narrow_floats(patches, builder)
             for module, name in itertools.product(_LIBDEVICES, _MATH):
                 patches.set(module, name, functools.partial(_math, name))
@@ -74,7 +88,7 @@ class InterpretedKernel:
             for index in itertools.product(*map(range, grid)):
                 builder.set_grid_idx(*index)
                 try:
-                    _rewrite(self._kernel.fn)(**arguments)
+                    self._interpreted(self._kernel)(**arguments)
                 except Exception as error:
                     raise RunError(
                         f"Triton's interpreter failed in kernel {self._kernel.__name__!r}: {error!r}.",
@@ -123,6 +137,17 @@ class InterpretedKernel:
         )
 
 
+@functools.cache
+def _finish_imports() -> None:
+    """Triton imports its code generator and Gluon on first use, and they keep what `triton.language` holds then.
+
+    That must not happen while the interpreter's functions are in it.
+    """
+    importlib.import_module("triton.compiler.code_generator")
+    importlib.import_module("triton.experimental.gluon.language")
+    mangle_type(torch.empty(0))
+
+
 def _scalar(value: Any, kind: str) -> Any:
     dtype = tl.str_to_ty(kind, None)
     return tl.tensor(Handle(np.array([value], triton_interpreter._get_np_dtype(dtype)), dtype), dtype)
@@ -134,8 +159,8 @@ def _load(address: int, kind: str) -> Any:
 
 
 @functools.lru_cache(1024)
-def _rewrite(function: Any) -> Callable[..., Any]:
-    """The rewriter adds names to a function's globals, so it gets a copy of them."""
+def _rewrite(function: Any, content: str) -> Callable[..., Any]:
+    """The rewriter adds names to a function's globals, so it gets a copy. `content` tells when that is stale."""
     scope = {**function.__globals__}
     scope.update(zip(function.__code__.co_freevars, (c.cell_contents for c in function.__closure__ or ()), strict=True))
     for name, value in scope.items():

@@ -7,7 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from triton.runtime.jit import JITCallable
+
 from kl_core import Expr
+from kl_trace._ir.dependencies import content_key
 
 
 @dataclass(frozen=True)
@@ -55,13 +58,17 @@ class Choice:
 
 @dataclass(frozen=True, eq=False)
 class Call:
-    """`arguments` has every parameter of `kernel`, in order; `options` are such as `num_warps`."""
+    """`arguments` has every parameter of `kernel`, in order; `options` are such as `num_warps`.
+
+    `functions` has the user's kernel and those among its arguments, each with its `content_key` at the launch.
+    """
 
     kernel: Any
     arguments: dict[str, Any]
     options: dict[str, Any]
     grid: tuple[Expr, Expr, Expr]
     choices: tuple[Choice, ...] = field(default=(), repr=False)
+    functions: tuple[tuple[Any, str], ...] = field(default=(), repr=False)
 
     @property
     def name(self) -> str:
@@ -76,7 +83,7 @@ class Call:
 def identify(value: Any) -> Any:
     """Functions go by their content, since two may have one name."""
     value = getattr(value, "value", value) if type(value).__name__ == "constexpr" else value
-    return (value.__name__, value.cache_key) if hasattr(value, "cache_key") else value
+    return (value.__name__, content_key(value)) if isinstance(value, JITCallable) else value
 
 
 def map_arguments(value: Any, convert: Callable[[Any], Any]) -> Any:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import hashlib
 from collections.abc import Iterator, Mapping, Set
 from dataclasses import dataclass
 from typing import Any
@@ -86,6 +87,14 @@ class Binding:
         return repr((identify(self.call.kernel), self.source.signature, constants, self.source.attrs, self.options))
 
 
+class _Source(ASTSource):  # type: ignore[misc]
+    """Triton's hash misses some of what a kernel captures, such as a constant that it reads from a module."""
+
+    def hash(self) -> str:
+        functions = map_arguments([self.fn, *self.constants.values()], identify)
+        return hashlib.sha256(f"{super().hash()}{functions}".encode()).hexdigest()
+
+
 class _Address:
     def __init__(self, dtype: Any, address: int) -> None:
         self.dtype, self._address = dtype, address
@@ -144,7 +153,7 @@ def bind(call: Call, arch: Arch, point: Mapping[str, int], assumed: Set[Expr]) -
         for i, p in enumerate(kernel.params)
     }
     option_leaves = tuple(Leaf(name, value, given[name], "constexpr") for name, value in call.options.items())
-    source = ASTSource(kernel, signature, constants, attributes)
+    source = _Source(kernel, signature, constants, attributes)
     return Binding(call, arch, source, dict(vars(options)), arguments, option_leaves)
 
 

@@ -21,6 +21,7 @@ from triton.runtime.cache import get_cache_manager
 from kl_core import TraceError, cache_dir, logger
 from kl_trace._compat.patches import Patches
 from kl_trace._ir.call import Call
+from kl_trace._ir.dependencies import content_key
 from kl_trace._kernels.archs import Arch
 from kl_trace._kernels.binding import Binding, bind_exactly
 from kl_trace._kernels.effects import Effects, analyse
@@ -85,6 +86,9 @@ class Compiler:
         self._overlapping: dict[str, tuple[str, bytes] | None] = {}
 
     def compile(self, bindings: Iterable[Binding]) -> None:
+        bindings = list(bindings)
+        for call in {binding.call for binding in bindings}:
+            _require_unchanged(call)
         pending = {binding.key: binding for binding in bindings if binding.key not in self._results}
         reported = time.monotonic()
         with _parsing_in_turn(), ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
@@ -144,6 +148,16 @@ def unusable(binding: Binding, place: str, reason: Unusable) -> TraceError:
     )
     error.__cause__ = reason.__cause__
     return error
+
+
+def _require_unchanged(call: Call) -> None:
+    """Triton reads a kernel's globals when it compiles, which here is after `forward` has returned."""
+    for function, key in call.functions:
+        if content_key(function) != key:
+            raise TraceError(
+                f"A global or a helper of kernel {function.__name__!r} changes while the model runs.",
+                "Pass it to the kernel as a tl.constexpr argument.",
+            )
 
 
 def _compile(binding: Binding) -> Compiled | Unusable:

@@ -16,6 +16,7 @@ from triton.runtime.jit import JITCallable
 
 from kl_core import BackendError, Param
 from kl_trace._ir.call import Descriptor
+from kl_trace._ir.dependencies import content_key
 from kl_trace._kernels.binding import Binding, Leaf
 from kl_trace._kernels.source import digest, generated_source, kernel_from_source, source_text
 
@@ -28,7 +29,7 @@ def _function(function: Any) -> dict[str, str]:
         return {"generated": text}
     source = digest(source_text([function]))
     # Two functions of one text may still differ in what they capture.
-    instance = digest(function.cache_key)
+    instance = content_key(function)
     _in_this_process[instance] = function
     return {"module": function.fn.__module__, "name": function.fn.__qualname__, "source": source, "instance": instance}
 
@@ -70,9 +71,13 @@ def write_recipe(binding: Binding, layout: list[tuple[Leaf, list[Param]]]) -> st
 def find_function(entry: dict[str, str]) -> Any:
     if "generated" in entry:
         return kernel_from_source(entry["generated"])
-    if entry["instance"] in _in_this_process:
-        return _in_this_process[entry["instance"]]
     where = f"the kernel {entry['name']!r} of the module {entry['module']!r}"
+    if (known := _in_this_process.get(entry["instance"])) is not None:
+        if content_key(known) != entry["instance"]:
+            raise BackendError(
+                f"A global or a helper of {where} has changed since compiling.", "Compile the model again."
+            )
+        return known
     try:
         found: Any = importlib.import_module(entry["module"])
         for part in entry["name"].split("."):

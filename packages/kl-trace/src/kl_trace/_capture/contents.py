@@ -1,0 +1,220 @@
+"""Reads what a Python object holds as a list of items, and writes such a list back."""
+
+from __future__ import annotations
+
+import array
+import collections
+import contextlib
+import functools
+import gc
+import io
+import itertools
+import pickle
+import random
+import types
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+Items = list[tuple[Any, Any]]
+
+CONTAINERS = (dict, list, set, collections.deque)
+_MAX_ITEMS, _MAX_BYTES = 10_000, 1 << 24
+_BUFFERS = (np.ndarray, bytearray, array.array)
+_RANDOM = (random.Random, np.random.RandomState, np.random.Generator, np.random.BitGenerator)
+_METHODS = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
+_OPAQUE = ("torch", "triton", "logging", "builtins", "threading", "_pytest", "sympy", "typing", "kl_trace")
+_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+
+
+def is_opaque(owner: Any) -> bool:
+    """Whether a class or a function belongs to a library whose own state is not the model's."""
+    return str(getattr(owner, "__module__", "")).partition(".")[0] in _OPAQUE
+
+
+def is_written_in_python(kind: type) -> bool:
+    return kind.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
+
+
+def is_native_iterator(value: Any) -> bool:
+    """An iterator that is written in Python keeps its position in attributes, like any other object."""
+    kind = type(value)
+    return hasattr(kind, "__next__") and not is_written_in_python(kind) and not isinstance(value, io.IOBase)
+
+
+@functools.lru_cache(4096)
+def _slots(kind: type) -> dict[str, Any]:
+    classes = [base for base in kind.__mro__ if "__slots__" in vars(base) and not is_opaque(base)]
+    members = (item for base in classes for item in vars(base).items())
+    return {name: member for name, member in members if isinstance(member, types.MemberDescriptorType)}
+
+
+def read(value: Any) -> Items | None:
+    """What can change in `value` itself, or None if nothing can. State that is no object comes as bytes."""
+    kind = type(value)
+    if issubclass(kind, CONTAINERS):
+        if len(value) > _MAX_ITEMS:
+            return [(None, str(len(value)).encode())]
+        return list(value.items() if isinstance(value, dict) else enumerate(value))
+    if kind is types.CellType:
+        with contextlib.suppress(ValueError):
+            return [(None, value.cell_contents)]
+        return []
+    if issubclass(kind, type):
+        return [item for item in vars(value).items() if not item[0].startswith("__")]
+    if issubclass(kind, _BUFFERS):
+        return _read_buffer(value)
+    if issubclass(kind, _RANDOM):
+        return None if isinstance(value, random.SystemRandom) else [(None, pickle.dumps(_random_state(value)))]
+    if is_native_iterator(value):
+        return [(None, repr(_position(value)).encode())]
+    found = []
+    for name, member in _slots(kind).items():
+        with contextlib.suppress(AttributeError):
+            found.append((name, member.__get__(value)))
+    return found if _slots(kind) else None
+
+
+def write(value: Any, items: Items) -> None:
+    """Make `read(value)` give `items` again. Iterators and very large containers stay as they are."""
+    if isinstance(value, CONTAINERS):
+        _write_container(value, items)
+    elif isinstance(value, types.CellType):
+        value.cell_contents = items[0][1] if items else None
+    elif isinstance(value, np.ndarray):
+        if value.flags.writeable and value.nbytes == len(items[0][1]):
+            value[...] = np.frombuffer(items[0][1], value.dtype).reshape(value.shape)
+    elif isinstance(value, bytearray):
+        value[:] = items[0][1]
+    elif isinstance(value, array.array):
+        value[:] = array.array(value.typecode, items[0][1])
+    elif isinstance(value, _RANDOM):
+        _set_random_state(value, pickle.loads(items[0][1]))
+    elif not is_native_iterator(value):
+        _write_attributes(value, dict(items))
+
+
+def parts(value: Any) -> Items:
+    """The objects that `value` refers to for good, such as its `__dict__`. A key of None adds no level."""
+    kind = type(value)
+    if issubclass(kind, (tuple, frozenset)):
+        return list(enumerate(value)) if len(value) <= _MAX_ITEMS else []
+    if kind is types.FunctionType:
+        cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
+        return [*cells, (None, vars(value)), (None, value.__defaults__), (None, value.__kwdefaults__)]
+    if issubclass(kind, _METHODS):
+        return [(None, getattr(value, "__func__", None)), (None, value.__self__)]
+    if kind is functools.partial:
+        return [(None, value.func), (None, value.args), (None, value.keywords)]
+    if is_native_iterator(value):
+        # Its own lists, such as the one in which `cycle` saves, move with its position.
+        return [(None, part) for part in gc.get_referents(value) if type(part) not in (dict, list)]
+    if issubclass(kind, torch.nn.Module) or not (is_opaque(kind) or issubclass(kind, (type, torch.Tensor))):
+        attributes = getattr(value, "__dict__", None)
+        return [(None, attributes)] if isinstance(attributes, dict) else []
+    return []
+
+
+def _write_container(container: Any, items: Items) -> None:
+    if items and items[0][0] is None and isinstance(items[0][1], bytes):
+        return
+    if isinstance(container, dict):
+        wanted = dict(items)
+        for key in container.keys() - wanted.keys():
+            del container[key]
+        for key, item in items:
+            if key not in container or container[key] is not item:
+                container[key] = item
+        if isinstance(container, collections.OrderedDict):
+            for key in wanted:
+                container.move_to_end(key)
+    else:
+        container.clear()
+        (container.update if isinstance(container, set) else container.extend)(value for _, value in items)
+
+
+def _write_attributes(value: Any, wanted: dict[str, Any]) -> None:
+    """Those of a class, or the slots of an instance."""
+    base: Any = type if isinstance(value, type) else object
+    now = dict(read(value) or ())
+    for name in now.keys() - wanted.keys():
+        base.__delattr__(value, name)
+    for name, item in wanted.items():
+        if name not in now or now[name] is not item:
+            base.__setattr__(value, name, item)
+
+
+def _read_buffer(value: Any) -> Items | None:
+    if not isinstance(value, np.ndarray):
+        return [(None, bytes(value))] if memoryview(value).nbytes <= _MAX_BYTES else None
+    return [(None, np.asarray(value).tobytes())] if value.nbytes <= _MAX_BYTES and not value.dtype.hasobject else None
+
+
+def _random_state(source: Any) -> Any:
+    if isinstance(source, random.Random):
+        return source.getstate()
+    if isinstance(source, np.random.RandomState):
+        return source.get_state(legacy=False)
+    return getattr(source, "bit_generator", source).state
+
+
+def _set_random_state(source: Any, state: Any) -> None:
+    if isinstance(source, random.Random):
+        source.setstate(state)
+    elif isinstance(source, np.random.RandomState):
+        source.set_state(state)
+    else:
+        getattr(source, "bit_generator", source).state = state
+
+
+def _reduced(iterator: Any) -> tuple[Any, ...] | None:
+    """How pickle would make it again. A generator does not say, nor does `itertools` from Python 3.14 on."""
+    with warnings.catch_warnings(), contextlib.suppress(TypeError):
+        warnings.simplefilter("ignore", DeprecationWarning)
+        return tuple(iterator.__reduce__())
+    return None
+
+
+def _position(value: Any, depth: int = 8) -> Any:
+    """Plain data that changes when an iterator advances."""
+    if value is None or type(value) in (bool, int, float, str, range, itertools.count):
+        return repr(value)
+    if type(value) is list:
+        return len(value)
+    if depth and type(value) is tuple:
+        return [_position(item, depth - 1) for item in value[:_MAX_ITEMS]]
+    if depth and is_native_iterator(value):
+        line = getattr(getattr(value, "gi_frame", None), "f_lasti", None)
+        return line, _position(_reduced(value) or tuple(gc.get_referents(value)), depth - 1)
+    return type(value).__name__
+
+
+def spare_iterator(iterator: Any) -> Iterator[Any] | None:
+    """An independent iterator at the same position, if Python can make one."""
+
+    def copy(value: Any) -> Any:
+        if type(value) is tuple:
+            return tuple(map(copy, value))
+        if not is_native_iterator(value):
+            return list(value) if type(value) is list and len(value) <= _MAX_ITEMS else value
+        if (reduced := _reduced(value)) is None:
+            raise TypeError(type(value))
+        made = reduced[0](*copy(reduced[1]))
+        if len(reduced) > 2 and reduced[2] is not None:
+            made.__setstate__(copy(reduced[2]))
+        return made
+
+    with warnings.catch_warnings(), contextlib.suppress(TypeError):
+        warnings.simplefilter("ignore", DeprecationWarning)
+        return copy(iterator)  # type: ignore[no-any-return]
+    return None
+
+
+def rewind(iterator: Any, spare: Any) -> None:
+    """Move an iterator over a sequence back to where `spare` is. No other kind can go back."""
+    reduced = _reduced(spare)
+    if reduced is not None and len(reduced) > 2 and type(reduced[2]) is int:
+        iterator.__setstate__(reduced[2])

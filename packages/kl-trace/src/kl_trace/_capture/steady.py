@@ -1,0 +1,84 @@
+"""Tells whether a call of `forward` has left Python's state as the call before left it."""
+
+from __future__ import annotations
+
+import contextlib
+import types
+import weakref
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+
+from kl_trace._capture import contents
+from kl_trace._capture.contents import Items
+from kl_trace._capture.python_state import Change, Reach, Snapshot
+from kl_trace._sizes.symbols import SYMBOLIC, size_of
+
+_DEPTH = 8
+
+
+class Comparison:
+    """Compares the state with a snapshot by value, since `forward` may build an equal object in each call.
+
+    `moving` has the changes that make a difference. `before` and `after` have the traced tensors that took
+    each other's places, which only the tape can compare.
+    """
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
+        self.before: list[torch.Tensor] = []
+        self.after: list[torch.Tensor] = []
+        self._compared: dict[tuple[int, int], Any] = {}
+        self.changes = [change for change in snapshot.changes() if change.reach > Reach.NEARBY]
+        self.moving = [change for change in self.changes if not self._keeps_value(change)]
+
+    def _keeps_value(self, change: Change) -> bool:
+        return not change.resizes and self._equal(change.before, change.after, _DEPTH)
+
+    def _equal(self, old: Any, new: Any, depth: int) -> bool:
+        if old is new or (id(old), id(new)) in self._compared:
+            return True
+        if type(old) is not type(new):
+            return False
+        if isinstance(old, FakeTensor):
+            self.before.append(old)
+            self.after.append(new)
+            return True
+        if isinstance(old, SYMBOLIC):
+            return bool(size_of(old) == size_of(new))
+        if isinstance(old, (torch.Tensor, type)):
+            return False
+        if isinstance(old, (float, complex)):
+            return repr(old) == repr(new)
+        if isinstance(old, weakref.ref):
+            return old() is None or self._equal(old(), new(), depth)
+        if isinstance(old, types.FunctionType) and old.__code__ is not new.__code__:
+            return False
+        ours, theirs = _inside(old, self._snapshot.saved_items(old)), _inside(new, contents.read(new))
+        if not ours and not theirs:
+            return _equal_leaves(old, new)
+        self._compared[id(old), id(new)] = old, new
+        equal = len(ours) == len(theirs) and (not depth or self._equal_items(ours, theirs, depth - 1))
+        if not equal:
+            del self._compared[id(old), id(new)]
+        return equal
+
+    def _equal_items(self, ours: Items, theirs: Items, depth: int) -> bool:
+        return all(
+            self._equal(our_key, their_key, depth) and self._equal(our_item, their_item, depth)
+            for (our_key, our_item), (their_key, their_item) in zip(ours, theirs, strict=True)
+        )
+
+
+def _inside(value: Any, items: Items | None) -> Items:
+    return [*(items or ()), *contents.parts(value)]
+
+
+def _equal_leaves(old: Any, new: Any) -> bool:
+    """Objects that show no contents and define no equality, such as locks and events, count as equal."""
+    if type(old).__eq__ is object.__eq__:
+        return True
+    with contextlib.suppress(TypeError, ValueError, RuntimeError):
+        return bool(old == new)
+    return False

@@ -1,0 +1,110 @@
+"""What a kernel's code depends on, read anew each time.
+
+Triton hashes a kernel once, with the helpers and the globals that it has at that moment.
+"""
+
+from __future__ import annotations
+
+import ast
+import functools
+import hashlib
+import types
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import triton.language as tl
+from triton.runtime.jit import JITCallable
+
+_ABSENT = object()
+_last_keys: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+
+
+@functools.lru_cache(4096)
+def _dotted_names(source: str) -> list[tuple[str, ...]]:
+    """Such as `("tl", "load")`, for each name in the source and each chain of attributes on it."""
+    found = set()
+    for node in ast.walk(ast.parse(source)):
+        attributes: list[str] = []
+        while isinstance(node, ast.Attribute):
+            attributes.insert(0, node.attr)
+            node = node.value
+        if isinstance(node, ast.Name):
+            found.add((node.id, *attributes))
+    return sorted(found)
+
+
+def _is_tritons(value: Any) -> bool:
+    name = value.__name__ if isinstance(value, types.ModuleType) else getattr(value, "__module__", "")
+    return isinstance(name, str) and name.partition(".")[0] == "triton"
+
+
+def _captured(function: Any) -> Iterator[tuple[str, Any]]:
+    """The values that the source of a `@triton.jit` function takes from outside."""
+    python = function.fn
+    cells = dict(zip(python.__code__.co_freevars, python.__closure__ or (), strict=True))
+    for name, *attributes in _dotted_names(function.src):
+        if name in function.signature.parameters:
+            continue
+        value = cells[name].cell_contents if name in cells else python.__globals__.get(name, _ABSENT)
+        if name in python.__code__.co_varnames and not isinstance(value, (tl.constexpr, JITCallable)):
+            continue  # A local variable, which hides whatever else the module calls so.
+        if value is _ABSENT or (isinstance(value, types.ModuleType) and _is_tritons(value)):
+            continue
+        for attribute in attributes:
+            value = getattr(value, attribute, None)
+        yield ".".join([name, *attributes]), value
+    for name, parameter in function.signature.parameters.items():
+        if parameter.default is not parameter.empty:
+            yield name, parameter.default
+
+
+def _describe(value: Any, functions: list[Any]) -> Any:
+    """Plain data for `value`. A function goes by its position in `functions`, which it joins."""
+    if isinstance(value, tl.constexpr):
+        return _describe(value.value, functions)
+    if isinstance(value, JITCallable) and not _is_tritons(value):
+        if not any(value is known for known in functions):
+            functions.append(value)
+        return "function", next(at for at, known in enumerate(functions) if known is value)
+    if isinstance(value, (tuple, list)):
+        return [_describe(item, functions) for item in value]
+    if isinstance(value, dict):
+        return [_describe(item, functions) for item in value.items()]
+    if getattr(value, "__triton_aggregate__", False):
+        return _describe(list(getattr(value, "hash_attrs", ())), functions)
+    if isinstance(value, types.ModuleType):
+        return value.__name__
+    if isinstance(value, (type, types.FunctionType, JITCallable)):
+        return value.__module__, value.__name__
+    return type(value).__name__ if type(value).__repr__ is object.__repr__ else repr(value)
+
+
+def dependencies(kernel: Any) -> tuple[str, list[Any]]:
+    """A digest of the kernel's source with all that it captures, and the kernel with its helpers."""
+    functions, parts = [kernel], []
+    for function in functions:
+        captured = [(name, _describe(value, functions)) for name, value in _captured(function)]
+        parts.append((function.__module__, function.src, getattr(function, "noinline", None), captured))
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:24], functions
+
+
+def content_key(kernel: Any) -> str:
+    return dependencies(kernel)[0]
+
+
+def refresh(kernel: Any) -> str:
+    """Have Triton forget what it holds of an earlier form of `kernel`, and return the `content_key`.
+
+    Otherwise an eager launch runs the old code, or stores the new code on disk under the old code's hash.
+    """
+    key, functions = dependencies(kernel)
+    if _last_keys.get(kernel.fn) != key:
+        hashes = [function.hash for function in functions]
+        for function in functions:
+            function.hash, function.used_global_vals = None, {}
+        for function, before in zip(functions, hashes, strict=True):
+            if before is not None and before != function.cache_key:
+                getattr(function, "device_caches", {}).clear()
+        _last_keys[kernel.fn] = key
+    return key
