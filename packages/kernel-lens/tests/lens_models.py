@@ -3,6 +3,7 @@
 import torch
 import triton
 import triton.language as tl
+from torch._subclasses.fake_tensor import FakeTensor
 
 
 @triton.jit
@@ -39,7 +40,7 @@ class TwoSteps(torch.nn.Module):
         self.linear, self.changes = torch.nn.Linear(6, 6), changes
 
     def change(self, name, x):
-        return self.changes[name](len(x)) if name in self.changes and type(x) is torch.Tensor else 0.0
+        return self.changes[name](len(x)) if name in self.changes and not isinstance(x, FakeTensor) else 0.0
 
     def forward(self, x):
         h = self.linear(scale(x, 2.0 + self.change("first", x))) + self.change("between", x)

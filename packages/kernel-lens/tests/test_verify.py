@@ -88,7 +88,7 @@ def test_generated_integers_keep_to_the_example(tmp_path):
     seen = []
 
     def forward(m, x, ids, places):
-        if type(ids) is torch.Tensor:
+        if not isinstance(ids, torch._subclasses.FakeTensor):
             seen.append((len(x), ids.min().item(), ids.max().item(), places.tolist()))
         return scale(m.table(ids) + x[places].sum(), 2.0)
 

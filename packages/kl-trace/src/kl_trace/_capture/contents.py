@@ -56,9 +56,11 @@ def read(value: Any) -> Items | None:
     """What can change in `value` itself, or None if nothing can. State that is no object comes as bytes."""
     kind = type(value)
     if issubclass(kind, CONTAINERS):
-        if len(value) > _MAX_ITEMS:
-            return [(None, str(len(value)).encode())]
-        return list(value.items() if isinstance(value, dict) else enumerate(value))
+        # A subclass may do work when it is read, as a mapping that imports its values does.
+        base: Any = next(base for base in CONTAINERS if issubclass(kind, base))
+        if base.__len__(value) > _MAX_ITEMS:
+            return [(None, str(base.__len__(value)).encode())]
+        return _dict_items(value) if issubclass(kind, dict) else list(enumerate(base.__iter__(value)))
     if kind is types.CellType:
         with contextlib.suppress(ValueError):
             return [(None, value.cell_contents)]
@@ -116,6 +118,13 @@ def parts(value: Any) -> Items:
         attributes = getattr(value, "__dict__", None)
         return [(None, attributes)] if isinstance(attributes, dict) else []
     return []
+
+
+def _dict_items(value: Any) -> Items:
+    """Only its own iterator knows the order of an `OrderedDict`."""
+    if issubclass(type(value), collections.OrderedDict):
+        return [(key, dict.get(value, key)) for key in list(collections.OrderedDict.__iter__(value))]
+    return list(dict.items(value))
 
 
 def _write_container(container: Any, items: Items) -> None:

@@ -58,12 +58,14 @@ class InterpretedKernel:
         parsed = json.loads(recipe)
         self._kernel, self._arguments = find_function(parsed["kernel"]), parsed["arguments"]
         # Like the cubin, it keeps the globals and the helpers that the kernel has now.
-        self._rewritten: dict[Any, Callable[..., Any]] = {}
         with WORLD:
-            _finish_imports()
             for function in dependencies(self._kernel)[1]:
                 if isinstance(function, JITFunction):
                     self._interpreted(function)
+
+    @functools.cached_property
+    def _rewritten(self) -> dict[Any, Callable[..., Any]]:
+        return {}
 
     def _interpreted(self, function: Any) -> Callable[..., Any]:
         if function.fn not in self._rewritten:
@@ -73,6 +75,7 @@ class InterpretedKernel:
     def launch(self, grid: Sequence[int], params: int) -> None:
         """`params` is the address of the array of pointers that `cuLaunchKernelEx` takes."""
         builder = triton_interpreter.interpreter_builder
+        _finish_imports()
         with WORLD, Patches() as patches, np.errstate(all="ignore"):
             patches.callback(triton_interpreter._patch_lang(_ANCHOR).restore)
             patches.wrap(JITFunction, "__call__", lambda _, function, *a, **k: self._interpreted(function)(*a, **k))

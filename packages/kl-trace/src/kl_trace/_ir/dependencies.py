@@ -99,12 +99,18 @@ def refresh(kernel: Any) -> str:
     Otherwise an eager launch runs the old code, or stores the new code on disk under the old code's hash.
     """
     key, functions = dependencies(kernel)
-    if _last_keys.get(kernel.fn) != key:
-        hashes = [function.hash for function in functions]
+    before = _last_keys.get(kernel.fn)
+    if before != key and (before is not None or any(map(_saw_other_globals, functions))):
         for function in functions:
             function.hash, function.used_global_vals = None, {}
-        for function, before in zip(functions, hashes, strict=True):
-            if before is not None and before != function.cache_key:
-                getattr(function, "device_caches", {}).clear()
-        _last_keys[kernel.fn] = key
+            getattr(function, "device_caches", {}).clear()
+    _last_keys[kernel.fn] = key
     return key
+
+
+def _saw_other_globals(function: Any) -> bool:
+    """Whether a constexpr has changed since Triton hashed the function."""
+    return any(
+        isinstance(value, tl.constexpr) and repr(scope.get(name)) != repr(value)
+        for (name, _), (value, scope) in function.used_global_vals.items()
+    )

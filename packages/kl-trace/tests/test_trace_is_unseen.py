@@ -1,0 +1,88 @@
+"""The model's code takes the path that it takes in eager PyTorch, or is refused."""
+
+import contextlib
+import numbers
+import random
+
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+
+import kernel_lens as kl
+from support import check, compile_function, dynamic_shapes
+
+ROWS = dynamic_shapes([{0: "seq"}])
+
+CAUGHT = {
+    "item": lambda x: x.max().item(),
+    "tolist": lambda x: x.tolist()[0],
+    "nonzero": lambda x: len(x.nonzero()),
+    "address": lambda x: x.data_ptr() // 2,
+    "random": lambda x: random.random(),
+}
+
+
+@pytest.mark.parametrize("name", CAUGHT)
+def test_the_model_cannot_catch_a_refusal(name):
+    def forward(x):
+        with contextlib.suppress(BaseException):
+            return x * CAUGHT[name](x)
+        return x + 1
+
+    with pytest.raises(kl.TraceError, match=r"test_trace_is_unseen\.py:\d+"):
+        compile_function(forward, [torch.ones(3)])
+
+
+def test_the_model_may_catch_what_eager_raises_too():
+    def forward(x):
+        try:
+            return x.sum(5)
+        except IndexError:
+            return x * 2
+
+    check(compile_function(forward, [torch.ones(3)]), forward, [torch.randn(3)])
+
+
+def test_a_size_that_is_hashed_under_an_except_is_fixed():
+    def forward(x):
+        with contextlib.suppress(BaseException):
+            return x * {3: 2.0}[x.shape[0]]
+        return x + 1
+
+    check(compile_function(forward, [torch.ones(3)], dynamic_shapes=ROWS), forward, [torch.randn(3)])
+
+
+def is_plain(value):
+    return type(value) in (torch.Tensor, torch.nn.Parameter)
+
+
+def matches_an_int(x):
+    match x.shape[0]:
+        case int():
+            return True
+    return False
+
+
+QUESTIONS = {
+    "type": lambda x: type(x) is torch.Tensor,
+    "type in a helper": lambda x: is_plain(x + 1),
+    "name of the type": lambda x: type(x).__name__ == "Tensor",
+    "__class__": lambda x: x.__class__ is torch.Tensor,
+    "type of a size": lambda x: type(x.shape[0]) is int,
+    "int": lambda x: isinstance(x.size(0), int),
+    "float": lambda x: isinstance(x.shape[0] / 2, (str, float)),
+    "bool": lambda x: isinstance(x.shape[0] > 2, bool),
+    "Integral": lambda x: isinstance(x.numel(), numbers.Integral),
+    "match": matches_an_int,
+    "other uses of type": lambda x: type(int) is type and isinstance(int, type) and type("A", (), {}).__name__ == "A",
+}
+
+
+@pytest.mark.parametrize("name", QUESTIONS)
+def test_types_are_those_of_eager(name):
+    question = QUESTIONS[name]
+    assert question(torch.ones(3))
+    compiled = compile_function(lambda x: x * 2 if question(x) else x * 3, [torch.ones(3)], dynamic_shapes=ROWS)
+    check(compiled, lambda x: x * 2, [torch.randn(5)])
+    assert "type" not in globals()
+    assert not any("__class__" in vars(kind) for kind in (FakeTensor, torch.SymInt))
