@@ -54,7 +54,7 @@ def _slots(kind: type) -> dict[str, Any]:
 
 def read(value: Any) -> Items | None:
     """What can change in `value` itself, or None if nothing can. State that is no object comes as bytes."""
-    kind = type(value)
+    kind: Any = type(value)
     if issubclass(kind, CONTAINERS):
         # A subclass may do work when it is read, as a mapping that imports its values does.
         base: Any = next(base for base in CONTAINERS if issubclass(kind, base))

@@ -82,7 +82,7 @@ class Snapshot:
         self._ran: dict[int, tuple[types.CodeType, dict[str, Any]]] = {}
         self.code: list[tuple[types.CodeType, dict[str, Any]]] = []
         self.tensors: list[tuple[str, torch.Tensor]] = []
-        self.fakes: list[torch.Tensor] = []
+        self.fakes: list[FakeTensor] = []
         self._queue += ((part, name, _DEPTH, Reach.OWNED) for name, part in module.named_modules())
         self._walk()
         self._outer = {id(frame) for frame in user_frames()}

@@ -77,7 +77,8 @@ def _inside(value: Any, items: Items | None) -> Items:
 
 def _equal_leaves(old: Any, new: Any) -> bool:
     """Objects that show no contents and define no equality, such as locks and events, count as equal."""
-    if type(old).__eq__ is object.__eq__:
+    kind: Any = type(old)
+    if kind.__eq__ is object.__eq__:
         return True
     with contextlib.suppress(TypeError, ValueError, RuntimeError):
         return bool(old == new)

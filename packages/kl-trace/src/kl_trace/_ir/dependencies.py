@@ -77,7 +77,8 @@ def _describe(value: Any, functions: list[Any]) -> Any:
         return value.__name__
     if isinstance(value, (type, types.FunctionType, JITCallable)):
         return value.__module__, value.__name__
-    return type(value).__name__ if type(value).__repr__ is object.__repr__ else repr(value)
+    kind: Any = type(value)
+    return kind.__name__ if kind.__repr__ is object.__repr__ else repr(value)
 
 
 def dependencies(kernel: Any) -> tuple[str, list[Any]]:
