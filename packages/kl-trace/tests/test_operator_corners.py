@@ -173,9 +173,11 @@ def test_a_slice_of_a_table_may_take_all_of_it(example):
         check(compiled, forward, [torch.randn(2, seq, 3)])
 
 
-def test_an_error_that_comes_from_a_contiguous_input_says_so():
-    with pytest.raises(kl.TraceError, match="also when its inputs are contiguous"):
-        compile_function(lambda x: x.t().view(-1) * 2, [torch.randn(4, 3).t()])
+def test_a_view_that_only_the_layout_of_the_example_allows():
+    def forward(x):
+        return x.t().view(-1) * 2
+
+    check(compile_function(forward, [torch.randn(4, 3).t()]), forward, [torch.randn(4, 3).t()])
 
 
 def test_a_translation_that_loops_is_refused():

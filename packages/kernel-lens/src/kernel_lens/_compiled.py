@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from kernel_lens._kernels import Kernel, host_source
 from kernel_lens._profiler import Profiler
 from kernel_lens._verify.verification import Verification, verify
-from kl_core import LoadedModel, Tuning, UsageError, open_bundle
+from kl_core import LoadedModel, Tuning, UsageError, open_bundle, require_backend_name
 
 if TYPE_CHECKING:
     from kl_trace import CompiledModule
@@ -34,6 +34,8 @@ class CompiledModel(LoadedModel):
 
     def get_host_source(self, backend: str | None = None) -> str:
         """The generated C++ of a backend's library, by default the first backend's."""
+        if backend is not None:
+            require_backend_name(backend)
         return host_source(self.bundle, backend)
 
     def get_tuner_result(self) -> dict[int, Tuning]:
@@ -44,6 +46,8 @@ class CompiledModel(LoadedModel):
         """A `torch.nn.Module` that calls this model, for inference."""
         from kl_trace import CompiledModule
 
+        if backend is not None:
+            require_backend_name(backend)
         return CompiledModule(self, backend)
 
     def verify(
@@ -64,7 +68,8 @@ class CompiledModel(LoadedModel):
         """
         if max_elements is not None and (type(max_elements) is not int or max_elements < 1):
             raise UsageError(f"max_elements={max_elements!r} is not valid.", "Give a whole number from 1.")
-        names = self.backends if backends is None else [backends] if isinstance(backends, str) else list(backends)
+        several = isinstance(backends, Iterable) and not isinstance(backends, str)
+        names: list[Any] = self.backends if backends is None else list(backends) if several else [backends]
         result = verify(self.bundle, model, inputs, kwargs, names, across_range, max_elements)
         if check:
             result.require()

@@ -1,8 +1,9 @@
 """Where the kernel-lens packages meet: specs, bundles, errors, backends and runners."""
 
 from kl_core._arrays.device_array import DeviceArray
+from kl_core._arrays.views import require_writable, view_of
 from kl_core._backend.protocol import Backend, BuildRequest, Finding, require
-from kl_core._backend.registry import backend_names, get_backend
+from kl_core._backend.registry import backend_names, get_backend, require_backend_name
 from kl_core._cuda.copy_kernels import KernelArguments
 from kl_core._cuda.driver import (
     FREE_MEMORY,
@@ -139,8 +140,11 @@ __all__ = [
     "publish",
     "remove_cached",
     "require",
+    "require_backend_name",
+    "require_writable",
     "set_verbose",
     "shape_at",
     "staging",
     "state_file",
+    "view_of",
 ]

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from kl_core._backend.protocol import Backend, require
-from kl_core._backend.registry import get_backend
+from kl_core._backend.registry import get_backend, require_backend_name
 from kl_core._errors import BackendError, UsageError
 from kl_core._run.runner import Bound, Runner
 from kl_core._store.bundle import Bundle
@@ -51,7 +51,11 @@ class LoadedModel:
         self, inputs: Any, backend: str | None = None, *, kwargs: Mapping[str, Any] | None = None, stream: Any = None
     ) -> Any:
         """What the module returns for `inputs` and `kwargs`, in new arrays, ordered on `stream`."""
-        return (self._runners.get(backend) or self.runner(backend)).run(inputs, kwargs, stream)
+        try:
+            runner = self._runners.get(backend)
+        except TypeError:  # It cannot be hashed, so it is no name, which `runner` says.
+            runner = None
+        return (runner or self.runner(backend)).run(inputs, kwargs, stream)
 
     def __call__(self, *inputs: Any, **kwargs: Any) -> Any:
         return (self._runners.get(None) or self.runner()).run(inputs, kwargs)
@@ -69,6 +73,8 @@ class LoadedModel:
         return self.runner(backend).bind(inputs, kwargs, outputs, stream)
 
     def runner(self, backend: str | None = None) -> Runner:
+        if backend is not None:
+            require_backend_name(backend)
         with self._lock:
             if self._closed:
                 raise UsageError(f"The model {self.name!r} is closed.", "Load it again.")
@@ -98,6 +104,8 @@ class LoadedModel:
         The repository gets one model for each backend, or only `backend`'s. Nothing but an earlier
         export is ever replaced.
         """
+        if backend is not None:
+            require_backend_name(backend)
         if format == "triton-server":
             return export_repository(self.bundle, Path(dir), backend)
         if format != "bundle":
@@ -108,7 +116,9 @@ class LoadedModel:
 
     def export_library(self, path: str | os.PathLike[str], backend: str | None = None) -> Path:
         """Copy one backend's plugin library to the file `path`."""
-        if backend is None and self._default is not None:
+        if backend is not None:
+            require_backend_name(backend)
+        elif self._default is not None:
             backend = self._default.name
         return export_library(self.bundle, Path(path), backend)
 

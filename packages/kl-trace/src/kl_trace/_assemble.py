@@ -13,6 +13,7 @@ import torch
 from kl_core import (
     Buffer,
     Domain,
+    Expr,
     KernelSpec,
     Launch,
     Signature,
@@ -35,6 +36,7 @@ from kl_trace._onnx.faithful import ON_THE_CPU
 from kl_trace._onnx.finish import choose_outputs, may_share, users_of
 from kl_trace._onnx.lower import LAUNCH, Lowered, Operand, dims_of, lower
 from kl_trace._onnx.onnx_file import raw_bytes, write_graph
+from kl_trace._verify.example_memory import require_dense_inputs_suffice
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,7 @@ def assemble(
 ) -> Assembled:
     """`groups` are by the launches' ids. With `gpu_only`, it raises `OnTheCpu` before it writes anything."""
     path, declaration, example = coverage.paths[0], tracer.declaration, tracer.example
+    require_dense_inputs_suffice(tracer, path)
     g: Builder = Builder(tracer.symbols, lambda test: coverage.holds(test, g.origin))
     lowered = lower(g, tape, declaration)
     outputs = choose_outputs(g, lowered)
@@ -70,10 +73,12 @@ def assemble(
     names = _Names()
     storages = [tape.storages[storage] for storage in lowered.inputs]
     count, first_update = len(example.tensors), len(lowered.results)
-    inputs = [
-        TensorInfo(names(s.label), s.label, dtype_name(s.dtype), declaration.exprs(at) if at < count else dims_of(g, v))
-        for at, (s, v) in enumerate(zip(storages, lowered.inputs.values(), strict=True))
-    ]
+    inputs = []
+    for at, (one, value) in enumerate(zip(storages, lowered.inputs.values(), strict=True)):
+        shape, order = (declaration.exprs(at), declaration.orders[at]) if at < count else (dims_of(g, value), ())
+        if permuted := at in lowered.permuted:
+            shape = (Expr.of(1), *(shape[axis] for axis in order))
+        inputs.append(TensorInfo(names(one.label), one.label, dtype_name(one.dtype), shape, order, permuted))
     results = [
         TensorInfo(names(label), label, dtype_name(ref.dtype), tuple(map(g.expr, ref.sizes)))
         for label, ref in path.results
@@ -85,7 +90,7 @@ def assemble(
         updates.append(Update(names(f"{inputs[target].name}_updated"), target, shares))
     signature = Signature(
         *(tuple(inputs[:count]), tuple(results), example.args_tree, example.kwargs_tree, path.returns),
-        *(declaration.example, tuple(inputs[count:]), tuple(updates), domain, declaration.sources),
+        *(declaration.example, tuple(inputs[count:]), tuple(updates), domain, lowered.sources),
     )
     files: dict[str, bytes] = {}
     launches = _finish_launches(tracer, g, lowered, nodes, groups, signature, files)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from kl_core import DTYPES, TraceError, Tree, UsageError
+from kl_trace._layout import dense_copy, order_of
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -56,12 +57,12 @@ def _refill(value: Any, tensors: Any) -> Any:
 
 
 def resize(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
-    """A new dense tensor, which repeats or cuts `tensor` along each axis."""
-    tensor = tensor.detach()
+    """A new dense tensor, which repeats or cuts `tensor` along each axis and keeps their order in memory."""
+    tensor, order = tensor.detach(), order_of(tensor)
     for axis, size in enumerate(shape):
         if size != tensor.shape[axis]:
             tensor = torch.cat([tensor] * -(-size // tensor.shape[axis]), axis).narrow(axis, 0, size)
-    return tensor.clone(memory_format=torch.contiguous_format)
+    return dense_copy(tensor, order)
 
 
 class Example:
@@ -70,6 +71,11 @@ class Example:
     def __init__(self, module: torch.nn.Module, args: Any, kwargs: Mapping[str, Any] | None = None) -> None:
         if not isinstance(module, torch.nn.Module):
             raise UsageError(f"Expected a torch.nn.Module, got a {type(module).__name__}.", "Wrap it in a module.")
+        if isinstance(module, torch.jit.ScriptModule):
+            raise UsageError(
+                "The model is a TorchScript module, whose forward is no longer Python.",
+                "Pass the module as it was before torch.jit.script or torch.jit.trace.",
+            )
         self.module = module
         self.args = tuple(args) if isinstance(args, (tuple, list)) else (args,)
         self.kwargs = dict(kwargs or {})
@@ -102,6 +108,8 @@ class Example:
 
     def _leaf(self, tensor: torch.Tensor, label: str) -> Tree:
         dtype_name(tensor.dtype)
+        if tensor.layout != torch.strided or tensor.is_nested:
+            raise UsageError(f"Input {label!r} is a sparse or nested tensor.", "Pass a dense one.")
         self.tensors.append(tensor)
         self.labels.append(label)
         return Tree("tensor", len(self.tensors) - 1)

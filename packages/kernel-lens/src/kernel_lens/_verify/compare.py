@@ -70,10 +70,11 @@ def compare(eager: Eager, runners: Mapping[str, Runner], sizes: dict[str, int], 
 
 class _Case:
     def __init__(self, eager: Eager, tensors: Sequence[Any], sizes: dict[str, int]) -> None:
-        from kl_trace import Expected
+        from kl_trace import Expected, typical
 
         self._eager, self._tensors, self._sizes = eager, tensors, sizes
-        self._expected = Expected(functools.partial(eager.values, tensors, sizes))
+        scale = min((typical(tensor) for tensor in tensors if tensor.is_floating_point()), default=0.0)
+        self._expected = Expected(functools.partial(eager.values, tensors, sizes), lambda: eager.is_coarse, scale)
 
     def check(self, name: str, runner: Runner, runs: int) -> Check:
         for turn in range(runs):
@@ -83,13 +84,20 @@ class _Case:
                 if is_out_of_memory(error):
                     raise
                 return Check(name, self._sizes, "differs", f"The module runs, and the bundle does not. {error.cause}")
-            if (problem := self._first_problem(values)) is not None:
+            problem = self._first_problem(values)
+            if (how := self._expected.unrepeatable) is not None:
+                detail = f"The module is not repeatable: {how}. Call eval() on it, or pass its random numbers in."
+                return Check(name, self._sizes, "differs", detail)
+            if problem is not None:
                 if turn:
                     return Check(name, self._sizes, "differs", f"{problem} Its first run agreed, and a replay not.")
                 launch, cause, suspects = self._blame(runner)
                 stage, verdict = self._stage(runner.bundle, suspects)
                 detail = " ".join(filter(None, [problem, cause, verdict]))
                 return Check(name, self._sizes, "differs", detail, launch, stage)
+            for key in (key for key, value in values.items() if self._expected.is_past_ceiling(key, value)):
+                detail = f"The bundle is far from the module in {key}, but a change in rounding moves that as far."
+                return Check(name, self._sizes, "skipped", f"{detail} Try real inputs, or a wider type.")
         outputs = [key for key, value in self._expected.values.items() if key.startswith("output") and value.numel()]
         if outputs and not any(map(self._expected.is_defined, outputs)):
             return Check(name, self._sizes, "skipped", "The module returns only NaN or uninitialised values.")

@@ -49,8 +49,11 @@ class Library:
     def current_stream(self, device: int) -> int | None:
         return None
 
-    def shortcut(self, arrays: Sequence[Any], device: int) -> Shortcut | None:
-        """How later calls with arrays like these can skip the checks, if they can."""
+    def shortcut(self, arrays: Sequence[Any], device: int, *, strided: bool) -> Shortcut | None:
+        """How later calls with arrays like these can skip the checks, if they can.
+
+        With `strided`, the graph takes a layout that is not contiguous, so being contiguous or not says too little.
+        """
         streams = {max(array.stream, 1) if type(array) is DeviceArray else None for array in arrays}
         stream = streams.pop() if len(streams) == 1 else None
         if stream is None:
@@ -76,9 +79,11 @@ class Torch(Library):
     def current_stream(self, device: int) -> int:
         return self.raw_stream(device)
 
-    def shortcut(self, arrays: Sequence[Any], device: int) -> Shortcut | None:
+    def shortcut(self, arrays: Sequence[Any], device: int, *, strided: bool) -> Shortcut | None:
         return Shortcut(
-            lambda t: ((t.shape, t.dtype, t.get_device(), t.is_contiguous()), t.data_ptr()),
+            (lambda t: ((t.shape, t.dtype, t.get_device(), t.stride()), t.data_ptr()))
+            if strided
+            else (lambda t: ((t.shape, t.dtype, t.get_device(), t.is_contiguous()), t.data_ptr())),
             functools.partial(self.raw_stream, device),
             functools.partial(self._maker, device),
         )
@@ -115,7 +120,7 @@ class CuPy(Library):
     def current_stream(self, device: int) -> int:
         return int(self._cupy.cuda.get_current_stream(device).ptr)
 
-    def shortcut(self, arrays: Sequence[Any], device: int) -> Shortcut | None:
+    def shortcut(self, arrays: Sequence[Any], device: int, *, strided: bool) -> Shortcut | None:
         return Shortcut(
             lambda array: ((array.shape, array.dtype, array.data.device_id, array.strides), array.data.ptr),
             functools.partial(self.current_stream, device),

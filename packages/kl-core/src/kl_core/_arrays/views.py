@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -51,6 +51,11 @@ class View:
         layout = zip(self.shape, self.strides, dense_strides(self.shape, self.itemsize), strict=True)
         return 0 in self.shape or all(size == 1 or stride == dense for size, stride, dense in layout)
 
+    def permuted(self, order: Sequence[int]) -> View:
+        """The same memory, with an axis of 1 and then the axes in this order."""
+        shape, strides = (tuple(part[axis] for axis in order) for part in (self.shape, self.strides))
+        return replace(self, shape=(1, *shape), strides=(0, *strides))
+
     def raw(self) -> np.ndarray[Any, Any]:
         """The elements as unsigned integers. Only those of host memory may be touched."""
         return dlpack.array_at(self.address, self.shape, self.itemsize, self.strides, self.owner)
@@ -85,6 +90,12 @@ def _torch_view(tensor: Any, label: str) -> View:
         raise InputError(
             f"Input {label!r}: expected a dense CPU or CUDA tensor, got {tensor.layout} on {tensor.device}.",
             "Convert it with to_dense() or to('cuda').",
+        )
+    if hasattr(tensor, "fake_mode"):
+        raise InputError(
+            f"Input {label!r} is a fake tensor: a compiled model, or its as_module(), is called inside a model that "
+            "is being traced.",
+            "Put the original module in its place and compile the whole, or call the compiled models one by one.",
         )
     if tensor.is_neg():
         raise InputError(f"Input {label!r} is a lazily negated view.", "Pass its resolve_neg().")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from importlib import metadata
 
 from kl_core._backend.protocol import Backend
-from kl_core._errors import BackendError
+from kl_core._errors import BackendError, UsageError
 from kl_core._spec.kernel import SCHEMA_VERSION
 
 ENTRY_POINT_GROUP = "kernel_lens.backends"
@@ -16,7 +16,13 @@ def backend_names() -> list[str]:
     return sorted(metadata.entry_points(group=ENTRY_POINT_GROUP).names)
 
 
+def require_backend_name(name: object) -> None:
+    if not isinstance(name, str):
+        raise UsageError(f"Expected the name of one backend, got {name!r:.60}.", f"Pass one of {backend_names()}.")
+
+
 def get_backend(name: str) -> Backend:
+    require_backend_name(name)
     entries = {entry.value: entry for entry in metadata.entry_points(group=ENTRY_POINT_GROUP, name=name)}
     if not entries:
         raise BackendError(

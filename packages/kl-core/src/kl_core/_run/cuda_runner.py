@@ -23,7 +23,7 @@ from kl_core._store.bundle import Bundle
 
 @dataclass(frozen=True)
 class _Call:
-    """A call whose inputs have passed the checks."""
+    """A call whose inputs have passed the checks. `views` have their axes as the graph does."""
 
     views: list[View]
     library: Library
@@ -63,6 +63,7 @@ class CudaRunner(Runner):
         signature = self._signature
         flat = all(child.kind == "tensor" for child in signature.args.children) and not signature.kwargs.children
         self._flat_count = len(signature.inputs) if flat else -1
+        self._permutes = any(info.permuted for info in signature.inputs)
         self._returns_one = signature.returns.kind == "tensor"
         weakref.finalize(self, _close_quietly, self._lanes).atexit = False
 
@@ -110,10 +111,28 @@ class CudaRunner(Runner):
         addresses = (*(view.address for view in views), *(address for _, address in made))
         returned = self._signature.returns.build(given + [array for array, _ in made], arrays)
         launch, device, fixed = lane.launch, call.device, call.stream
+        if converted := self._converted(call.views):
+            launch, addresses = self._converting(call, converted, addresses)
         if stream is None and isinstance(call.library, Torch):
             current = call.library.raw_stream
             return Bound(returned, lambda: launch(plan, addresses, current(device)), (self, views, made))
         return Bound(returned, functools.partial(launch, plan, addresses, fixed), (self, views, made, stream))
+
+    def _converting(
+        self, call: _Call, converted: list[int], addresses: tuple[int, ...]
+    ) -> tuple[Callable[..., None], tuple[int, ...]]:
+        """A launch that copies these inputs to the graph's order and their updates back, and its addresses."""
+        lane, copies = call.plan.lane, {index: call.empty(index) for index in converted}
+
+        def launch(plan: Plan, bound: tuple[int, ...], stream: int) -> None:
+            with lane.gpu.current():
+                for index, (_, address) in copies.items():
+                    strided_copy(call.views[index], address, stream, gather=True)
+                lane.launch(plan, bound, stream)
+                for index in copies.keys() & self._written:
+                    strided_copy(call.views[index], copies[index][1], stream, gather=False)
+
+        return launch, tuple(copies[at][1] if at in copies else address for at, address in enumerate(addresses))
 
     def reset_state(self) -> None:
         self._require_open()
@@ -191,7 +210,7 @@ class CudaRunner(Runner):
             handle = next(choice for choice in choices if choice is not None)
             if handle > 1:  # DLPack producers were promised the default stream.
                 views = [view_of(array, label, handle) for array, label in zip(arrays, self._labels, strict=True)]
-        return _Call(views, library, self._lane(device, handle).plan(sizes), device, handle)
+        return _Call(self._for_graph(views), library, self._lane(device, handle).plan(sizes), device, handle)
 
     def _run_checked(self, arrays: Sequence[Any], stream: Any) -> Any:
         call = self._check(arrays, stream)
@@ -231,7 +250,7 @@ class CudaRunner(Runner):
 
     def _remember(self, arrays: Sequence[Any], call: _Call) -> None:
         alike = len(set(map(type, arrays))) == 1 or all(map(is_torch, arrays))
-        if not alike or (shortcut := call.library.shortcut(arrays, call.device)) is None:
+        if not alike or (shortcut := call.library.shortcut(arrays, call.device, strided=self._permutes)) is None:
             return
         layout, key = call.plan.layout, tuple(shortcut.describe(array)[0] for array in arrays)
         if key in self._known:

@@ -46,14 +46,15 @@ class HostRunner(Runner):
         arrays = self._signature.flatten(inputs, kwargs)
         views = [view_of(array, label) for array, label in zip(arrays, self._labels, strict=True)]
         layout = Layout.of(self._signature, self._solve(views), self._executor)
-        dense = [self._to_dense(view, label) for view, label in zip(views, self._labels, strict=True)]
+        on_host = self._for_graph([self._on_host(view, label) for view, label in zip(views, self._labels, strict=True)])
+        dense = [self._to_dense(view) for view in on_host]
         fresh = [_empty(layout.shapes[at], layout.dtypes[at]) for at in layout.fresh]
         self._execute(layout, dense, fresh)
         for index in self._written:
+            if dense[index].ctypes.data != on_host[index].address:
+                on_host[index].raw()[...] = dense[index]
             if views[index].device is not None:
-                arrays[index].detach().copy_(self._typed(dense[index], views[index].dtype, arrays))
-            elif dense[index].ctypes.data != views[index].address:
-                views[index].raw()[...] = dense[index]
+                arrays[index].detach().copy_(on_host[index].owner)
         return self._signature.returns.build(self._results(fresh, arrays), arrays)
 
     def bind(
@@ -63,14 +64,25 @@ class HostRunner(Runner):
         arrays = self._signature.flatten(inputs, kwargs)
         views = [view_of(array, label) for array, label in zip(arrays, self._labels, strict=True)]
         layout = Layout.of(self._signature, self._solve(views), self._executor)
+        views = self._for_graph(views)
         given = [] if outputs is None else self._listed(outputs)
         targets = [view_of(array, "outputs") for array in given]
         self._require_bindable(views + targets, layout, None, self._executor.alignment)
         fresh = [view.raw() for view in targets]
         fresh += [_empty(layout.shapes[at], layout.dtypes[at]) for at in layout.fresh[len(given) :]]
-        dense = [view.raw() for view in views]
+        dense = [self._to_dense(view) for view in views]
+        converted = self._converted(views)
+
+        def launch() -> None:
+            for index in converted:
+                dense[index][...] = views[index].raw()
+            self._execute(layout, dense, fresh)
+            for index in converted:
+                if index in self._written:
+                    views[index].raw()[...] = dense[index]
+
         returned = self._signature.returns.build(given or self._results(fresh, arrays), arrays)
-        return Bound(returned, lambda: self._execute(layout, dense, fresh), views)
+        return Bound(returned, launch, views)
 
     def reset_state(self) -> None:
         with self._lock:
@@ -89,11 +101,15 @@ class HostRunner(Runner):
         if stream is not None:
             raise UsageError("This backend runs on the CPU, so it has no stream.", "Leave stream= out.")
 
-    def _to_dense(self, view: View, label: str) -> Array:
-        if view.device is not None:
-            if not is_torch(view.owner):
-                raise InputError(f"Input {label!r}: expected host memory, got cuda:{view.device}.", "Pass numpy.")
-            view = view_of(view.owner.detach().cpu(), label)
+    @staticmethod
+    def _on_host(view: View, label: str) -> View:
+        if view.device is None:
+            return view
+        if not is_torch(view.owner):
+            raise InputError(f"Input {label!r}: expected host memory, got cuda:{view.device}.", "Pass numpy.")
+        return view_of(view.owner.detach().cpu(), label)
+
+    def _to_dense(self, view: View) -> Array:
         if view.is_dense and view.address % self._executor.alignment == 0:
             return view.raw()
         copy = _empty(view.shape, view.dtype)

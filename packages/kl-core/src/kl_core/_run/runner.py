@@ -70,8 +70,9 @@ class Runner(abc.ABC):
     def __init__(self, bundle: Bundle) -> None:
         self.bundle = bundle
         self._signature = signature = bundle.manifest.signature
+        self._for_users = signature.for_users()
         self._labels = [tensor.label for tensor in signature.inputs]
-        self._written = [update.target for update in signature.updates if update.target < len(signature.inputs)]
+        self._written = signature.written_inputs
         self._closed = False
 
     @abc.abstractmethod
@@ -97,9 +98,27 @@ class Runner(abc.ABC):
             raise UsageError(f"The model {self.bundle.manifest.name!r} is closed.", "Load it again.")
 
     def _solve(self, views: Sequence[View]) -> dict[str, int]:
-        sizes = self._signature.solve([view.dtype for view in views], [view.shape for view in views])
+        sizes = self._for_users.solve([view.dtype for view in views], [view.shape for view in views])
         require_writable(views, self._written, self._labels)
         return sizes
+
+    def _for_graph(self, views: Sequence[View]) -> list[View]:
+        """The inputs with their axes as the graph has them. A dense one needs no copy."""
+        pairs = zip(views, self._signature.inputs, strict=True)
+        return [view.permuted(info.order) if info.permuted else view for view, info in pairs]
+
+    def _converted(self, views: Sequence[View]) -> list[int]:
+        """The inputs that a bound call copies each time: dense in the example's order or plainly, but not the graph's.
+
+        `views` come from `_for_graph`.
+        """
+        found = []
+        for at, (view, info) in enumerate(zip(views, self._signature.inputs, strict=True)):
+            if info.order and not view.is_dense:
+                undo = [1 + info.order.index(axis) for axis in range(len(info.order))]
+                if view.permuted(undo if info.permuted else info.order).is_dense:
+                    found.append(at)
+        return found
 
     def _listed(self, outputs: Any) -> list[Any]:
         given = outputs.values() if isinstance(outputs, Mapping) else outputs
@@ -114,6 +133,7 @@ class Runner(abc.ABC):
     def _require_bindable(self, views: Sequence[View], layout: Layout, device: int | None, alignment: int) -> None:
         """`views` are the inputs, then any outputs that the caller gave."""
         count = len(self._labels)
+        converted = self._converted(views[:count])
         labels = [*self._labels, *(f"outputs[{i}]" for i in range(len(views) - count))]
         for at, view, label in zip((*range(count), *layout.fresh), views, labels, strict=False):
             if (view.dtype, view.shape) != (layout.dtypes[at], layout.shapes[at]):
@@ -122,10 +142,12 @@ class Runner(abc.ABC):
                     f"got {view.dtype} {format_shape(view.shape)}.",
                     "Allocate it with that dtype and shape.",
                 )
-            if view.device != device or not view.is_dense or view.address % alignment:
+            usable = at in converted or (view.is_dense and view.address % alignment == 0)
+            if view.device != device or not usable:
                 place = "the host" if device is None else f"cuda:{device}"
                 raise InputError(
-                    f"{label!r} cannot be bound: it must be contiguous, {alignment}-byte aligned and on {place}.",
+                    f"{label!r} cannot be bound: it must be contiguous or dense like the example, "
+                    f"{alignment}-byte aligned and on {place}.",
                     "Bind a copy of it, or use run, which copies for you.",
                 )
         require_writable(views, range(count, len(views)), labels)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from kl_core._errors import InputError
@@ -15,16 +15,34 @@ from kl_core._spec.tree import Tree
 
 @dataclass(frozen=True)
 class TensorInfo:
-    """An input or output of the ONNX graph. `name` is the graph's, `label` the user's."""
+    """An input or output of the ONNX graph. `name` is the graph's, `label` the user's.
+
+    `order` lists the axes of an example that was not contiguous, from the outermost in memory to the innermost.
+    If it is `permuted`, the graph takes that memory as it lies, so `shape` is a 1 and then the axes in that order.
+    The 1 makes a runtime refuse a tensor of the user's shape, which it could not tell apart if the sizes are equal.
+    """
 
     name: str
     label: str
     dtype: str
     shape: tuple[Expr, ...]
+    order: tuple[int, ...] = ()
+    permuted: bool = False
 
     def __post_init__(self) -> None:
         if self.dtype not in DTYPES:
             raise ValueError(f"{self.label!r} has the unknown type {self.dtype!r}")
+        if (self.order or self.permuted) and sorted(self.order) != list(range(len(self.shape) - self.permuted)):
+            raise ValueError(f"the order of {self.label!r} does not list its axes")
+        if self.permuted and self.shape[0] != Expr.of(1):
+            raise ValueError(f"the shape of {self.label!r} does not start with 1")
+
+    @property
+    def user_shape(self) -> tuple[Expr, ...]:
+        """The shape that the module's caller sees."""
+        if not self.permuted:
+            return self.shape
+        return tuple(self.shape[1 + self.order.index(axis)] for axis in range(len(self.order)))
 
 
 @dataclass(frozen=True)
@@ -75,6 +93,17 @@ class Signature:
         tensors = (*self.graph_inputs, *self.results)
         self.domain.require_known([dim for tensor in tensors for dim in tensor.shape])
         self.domain.require_sources(self.sources, [len(tensor.shape) for tensor in self.inputs])
+        if any(self.inputs[source.tensor].permuted and source.axis == 0 for source in self.sources):
+            raise ValueError("a size is read from the leading 1 of a permuted input")
+
+    def for_users(self) -> Signature:
+        """The same, with the inputs' shapes and the sources' axes as the module's caller sees them."""
+        sources = []
+        for source in self.sources:
+            info = self.inputs[source.tensor]
+            sources.append(replace(source, axis=info.order[source.axis - 1]) if info.permuted else source)
+        inputs = tuple(replace(info, shape=info.user_shape, permuted=False) for info in self.inputs)
+        return replace(self, inputs=inputs, sources=tuple(sources))
 
     @property
     def graph_inputs(self) -> tuple[TensorInfo, ...]:
@@ -83,7 +112,11 @@ class Signature:
     @property
     def graph_outputs(self) -> tuple[TensorInfo, ...]:
         targets = ((update.name, self.graph_inputs[update.target]) for update in self.updates)
-        return self.results + tuple(TensorInfo(name, t.label, t.dtype, t.shape) for name, t in targets)
+        return self.results + tuple(replace(target, name=name) for name, target in targets)
+
+    @property
+    def written_inputs(self) -> list[int]:
+        return [update.target for update in self.updates if update.target < len(self.inputs)]
 
     def flatten(self, inputs: Any, kwargs: Mapping[str, Any] | None) -> list[Any]:
         """The tensors of a call, in the order of `inputs`. A lone argument needs no tuple."""

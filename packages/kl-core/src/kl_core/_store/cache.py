@@ -18,7 +18,7 @@ from pathlib import Path
 
 import platformdirs
 
-from kl_core._errors import BundleError
+from kl_core._errors import BundleError, UsageError
 from kl_core._store.bundle import MANIFEST, Bundle, Hold
 from kl_core._store.checksums import unreadable, verify_files
 from kl_core._store.files import locked, scratch, swap_in, sync, sync_tree, writing
@@ -112,6 +112,11 @@ def _reading() -> Iterator[None]:
 
 def open_bundle(name_or_path: str | os.PathLike[str]) -> Bundle:
     """The bundle that was compiled under this name, or else the one in this folder."""
+    if not isinstance(name_or_path, (str, os.PathLike)) or not isinstance(os.fspath(name_or_path), str):
+        raise UsageError(
+            f"Expected a model's name or a bundle's folder, got {name_or_path!r:.60}.",
+            "Pass the name= that it was compiled under, or the path that it was exported to.",
+        )
     if isinstance(name_or_path, str) and os.path.exists(_home(name_or_path) / _CURRENT):
         with _reading():
             _, version = _read_current(_home(name_or_path))

@@ -14,7 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._sympy.functions import Max
 
 from kl_trace._capture.decompositions import REWRITES
-from kl_trace._example import dtype_name
+from kl_trace._capture.operand_types import OperandTypes
+from kl_trace._example import Example, dtype_name
 from kl_trace._generate.rules import has_rule, prefers_decomposition
 from kl_trace._ir.constants import Constants
 from kl_trace._ir.tape import (
@@ -30,9 +31,11 @@ from kl_trace._ir.tape import (
     map_leaves,
     named_arguments,
 )
+from kl_trace._layout import inverse
 from kl_trace._onnx.aten import can_lower
 from kl_trace._origin import origin, refusal
 from kl_trace._passes.batch_norms import uses_running_statistics
+from kl_trace._sizes.declare import Declaration
 from kl_trace._sizes.shape_env import SizeEnv, data_dependent, dense_order
 from kl_trace._sizes.symbols import SYMBOLIC, Size, size_of
 
@@ -76,14 +79,25 @@ class Recorder(TorchDispatchMode):
         self.fakes: list[weakref.ref[torch.Tensor]] = []
         self.generate_for, self._names = generate_for, names
         self._decomposing: list[Any] = []
+        self._operand_types = OperandTypes(real_tensors)
         self._storages: dict[int, tuple[int, Any]] = {}
         self._twins: dict[int, torch.Tensor] = {}
 
-    def new_input(self, shape: Sequence[Any], dtype: torch.dtype, device: torch.device, label: str) -> torch.Tensor:
+    def new_inputs(self, example: Example, declaration: Declaration) -> list[torch.Tensor]:
+        """Fake tensors that lie in memory as declared."""
         with real_tensors(), self.fake_mode, self.env.inside("empty"):
-            tensor = torch.empty(shape, dtype=dtype, device=device)
-            self._adopt(tensor, "input", label)
-        return tensor
+            if (arrangement := declaration.arrangement) is not None:
+                blocks = [torch.empty(size, dtype=torch.uint8, device=example.device) for size in arrangement.sizes]
+                for block in blocks:
+                    self._adopt(block, "input")
+                return arrangement.views(blocks)
+            inputs = []
+            for at, shape in enumerate(declaration.at(self.env.sizes)):
+                dtype, order = example.tensors[at].dtype, declaration.orders[at]
+                tensor = torch.empty([shape[axis] for axis in order] or shape, dtype=dtype, device=example.device)
+                self._adopt(tensor, "input", example.labels[at])
+                inputs.append(tensor.permute(inverse(order)) if order else tensor)
+            return inputs
 
     def ref(self, tensor: torch.Tensor) -> Ref:
         with torch._C.DisableTorchFunction():
@@ -149,6 +163,8 @@ class Recorder(TorchDispatchMode):
             return self._create(func, args, kwargs)
         if "batch_norm" in func.__name__ and args[3] is not None and args[5] is True:
             raise refusal("updates batch norm statistics", "Call eval() on the model.")
+        if not self._decomposing:
+            self._operand_types.require_accepted(func, args, kwargs)
         if func in REWRITES:
             with self, keeping_sizes_symbolic():
                 if (result := REWRITES[func](*args, **kwargs)) is not NotImplemented:
@@ -249,6 +265,11 @@ class Recorder(TorchDispatchMode):
                 results = leaves(pure(*args, **rest), torch.Tensor)
                 if any(t.shape != result.shape for t, result in zip(targets, results, strict=True)):
                     raise refusal(f"has {func} resize its output", "Allocate the output with its final shape.")
+                if torch.Tag.pointwise in func.tags and not torch.can_cast(results[0].dtype, targets[0].dtype):
+                    raise refusal(
+                        f"has {func} write {results[0].dtype} into {targets[0].dtype}, which PyTorch refuses",
+                        "Convert the tensor first, or give the example the types that the model takes.",
+                    )
             else:
                 raise refusal(f"changes a tensor with {func}, which cannot be exported", _REWRITE)
         for target, source in zip(targets, results, strict=True):

@@ -163,11 +163,7 @@ class Tracer:
         self, recorder: Recorder, snapshot: Snapshot, configs: Mapping[tuple[Any, int], Any]
     ) -> tuple[Tree, list[tuple[str, Ref]]]:
         example, pretend = self.example, self.example.device.type != "cuda"
-        shapes = self.declaration.at(recorder.env.sizes)
-        inputs = [
-            recorder.new_input(shape, tensor.dtype, example.device, label)
-            for shape, tensor, label in zip(shapes, example.tensors, example.labels, strict=True)
-        ]
+        inputs = recorder.new_inputs(example, self.declaration)
         given = [recorder.ref(tensor) for tensor in inputs]
         args, kwargs = example.arguments(inputs)
         with Patches() as patches, plain_cpu_kernels():

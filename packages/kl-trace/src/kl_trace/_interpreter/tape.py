@@ -16,9 +16,16 @@ from kl_trace._ir.tape import KernelLaunch, Tape
 
 
 def run_tape(
-    tape: Tape, inputs: Sequence[torch.Tensor], sizes: Mapping[str, int], expr: Callable[[Any], Expr]
+    tape: Tape,
+    inputs: Sequence[torch.Tensor],
+    sizes: Mapping[str, int],
+    expr: Callable[[Any], Expr],
+    instead: Callable[[KernelLaunch, list[torch.Tensor]], None] | None = None,
 ) -> list[torch.Tensor]:
-    """Gives the results. The dense `inputs` and the model's states are updated, as by a call of the model."""
+    """Gives the results. The `inputs`, which lie as they were traced, and the model's states are updated.
+
+    If there is an `instead`, it gets each launch with its storages, and no kernel runs.
+    """
     values = Constants(tape, lambda size: expr(size).evaluate(sizes))
     originals = {**dict(enumerate(inputs)), **{storage: values.memory[storage] for storage in tape.states()}}
     values.memory.update({storage: tensor.clone() for storage, tensor in originals.items()})
@@ -27,10 +34,12 @@ def run_tape(
         if storage.kind == "empty":
             values.allocate(index, device)
     for event in tape.events:
-        if isinstance(event, KernelLaunch):
-            _launch(event, [values.memory[storage] for storage in event.storages], sizes, device)
-        else:
+        if not isinstance(event, KernelLaunch):
             values.apply(event)
+        elif instead is not None:
+            instead(event, [values.memory[storage] for storage in event.storages])
+        else:
+            _launch(event, [values.memory[storage] for storage in event.storages], sizes, device)
     results = [values.view(ref).clone() for ref in tape.results]
     for index, tensor in originals.items():
         tensor.copy_(values.memory[index])

@@ -13,6 +13,7 @@ import torch
 
 from kl_core import Expr, SizeSource, Symbol, UsageError
 from kl_trace._example import Example
+from kl_trace._layout import Arrangement, order_of
 
 _FORMS = "Give each input None, or a dict such as {0: torch.export.Dim('batch', min=1, max=8)}."
 
@@ -28,12 +29,18 @@ class Axis:
 
 @dataclass(frozen=True)
 class Declaration:
-    """`automatic` sizes were not named by the user: they vary only as far as the model lets them."""
+    """`automatic` sizes were not named by the user: they vary only as far as the model lets them.
+
+    The inputs are dense, with their axes in `orders` as `order_of` gives them. With an `arrangement` they lie as
+    that says instead, which only a trace of fixed shapes can do, and no graph.
+    """
 
     shapes: tuple[tuple[int | Axis, ...], ...]
     symbols: tuple[Symbol, ...]
     example: dict[str, int]
     automatic: frozenset[str]
+    orders: tuple[tuple[int, ...], ...]
+    arrangement: Arrangement | None = None
 
     def exprs(self, index: int) -> tuple[Expr, ...]:
         return tuple(
@@ -83,7 +90,8 @@ def declare(module: torch.nn.Module, example: Example, dynamic_shapes: Any, dyna
         specs = list(_by_tensor([*example.args, *example.kwargs.values()], _by_argument(example, dynamic_shapes)))
     reader = _Reader(dynamic_max)
     shapes = [reader.shape(*entry) for entry in zip(example.labels, example.tensors, specs, strict=True)]
-    return Declaration(tuple(shapes), tuple(reader.symbols.values()), reader.example, frozenset(reader.automatic))
+    symbols, orders = tuple(reader.symbols.values()), tuple(map(order_of, example.tensors))
+    return Declaration(tuple(shapes), symbols, reader.example, frozenset(reader.automatic), orders)
 
 
 def _by_argument(example: Example, given: Any) -> list[Any]:

@@ -17,6 +17,7 @@ from kl_trace._compat.patches import WORLD, Patches
 from kl_trace._example import tree_of
 from kl_trace._kernels.archs import choose_archs
 from kl_trace._kernels.compiler import Compiler
+from kl_trace._layout import replicas, span
 from kl_trace._origin import origin_of
 from kl_trace._verify.inputs import Inputs
 from kl_trace._verify.launches import EagerLaunches, Watch
@@ -42,7 +43,7 @@ def call_and_collect(call: Call, inputs: Inputs, tensors: Sequence[torch.Tensor]
         return Tree("constant")
 
     for suffix in ("", " of the second call")[: 2 if signature.states else 1]:
-        copies = [tensor.clone() for tensor in tensors]
+        copies = replicas(tensors)
         tree_of(call(*inputs.arguments(copies)), "output", keep)
         values |= {f"input {info.label!r}{suffix}": copy for info, copy in zip(signature.inputs, copies, strict=True)}
     return values
@@ -64,6 +65,7 @@ class Eager:
     """If `interpreted`, and always on the CPU, kernels run in Triton's interpreter.
 
     `states` are the module's tensors behind the signature's. Left out, they are found by name.
+    It `is_coarse` once a disturbed run has met a type with less precision than float32.
     """
 
     def __init__(
@@ -77,6 +79,7 @@ class Eager:
     ) -> None:
         self._module, self._bundle, self.inputs = module, bundle, inputs
         self._device = device = inputs.device
+        self.is_coarse = False
         self._on_gpu = device.type == "cuda"
         self.interpreted = interpreted or not self._on_gpu
         archs = bundle.manifest.archs
@@ -107,11 +110,13 @@ class Eager:
         manifest, mode = self._bundle.manifest, None
         if disturbance is not None:
             tf32 = ["mm"] * manifest.matmul_tf32 + ["conv"] * manifest.conv_tf32
-            mode, tensors = Disturbed(disturbance, tf32 if self._on_gpu else []), [t.clone() for t in tensors]
+            mode, tensors = Disturbed(disturbance, tf32 if self._on_gpu else []), replicas(tensors)
             for tensor in tensors:
-                mode.round(tensor)
+                mode.round(span(tensor))
         with self._prepared():
-            return call_and_collect(functools.partial(self._call, sizes, mode, watch), self.inputs, tensors)
+            values = call_and_collect(functools.partial(self._call, sizes, mode, watch), self.inputs, tensors)
+        self.is_coarse |= mode is not None and mode.is_coarse
+        return values
 
     def retraced(self, tensors: Sequence[torch.Tensor], sizes: Mapping[str, int]) -> Values | None:
         """As `values`, but PyTorch runs a new trace of the module. None if its weights are not the bundle's."""

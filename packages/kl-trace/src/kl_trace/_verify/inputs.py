@@ -11,6 +11,7 @@ import torch
 
 from kl_core import DTYPES, InputError, Manifest, Signature, TensorInfo, Tree, UsageError, shape_at
 from kl_trace._example import dtype_name, resize
+from kl_trace._layout import can_update, dense_copy, order_of, replicas
 
 _INT64_MAX = 2**63 - 1
 
@@ -48,7 +49,7 @@ class Inputs:
     def __init__(
         self, manifest: Manifest, device: torch.device, given: Any = None, kwargs: Mapping[str, Any] | None = None
     ) -> None:
-        self.signature = signature = manifest.signature
+        self.signature = signature = manifest.signature.for_users()
         self.device, self._integers, self.sizes = device, manifest.integers, signature.example
         self._like = given if isinstance(given, (tuple, list)) else (given,), kwargs
         self._given: list[torch.Tensor] | None = None
@@ -64,7 +65,14 @@ class Inputs:
             self._integers = integer_ranges(signature, tensors)
 
     def at(self, sizes: Mapping[str, int]) -> list[torch.Tensor]:
-        """New dense tensors, the same each time. A `UsageError` says that there are no safe ones."""
+        """New tensors, the same each time. A `UsageError` says that there are no safe ones.
+
+        At their own sizes, they lie as the given ones do. Else they are dense, in the order of those or the example's.
+        """
+        if self._given is not None and sizes == self.sizes:
+            here = all(tensor.device == self.device for tensor in self._given)
+            if here and can_update(self._given, self.signature.written_inputs):
+                return replicas(self._given)
         generator, made = torch.Generator(self.device).manual_seed(0), []
         for at, info in enumerate(self.signature.inputs):
             shape, dtype = shape_at(info.shape, sizes), getattr(torch, info.dtype)
@@ -82,7 +90,7 @@ class Inputs:
             else:
                 ends = min(low, _INT64_MAX - 1), min(ceiling + 1, _INT64_MAX)
                 tensor = torch.randint(*ends, shape, generator=generator, device=self.device)
-            made.append(tensor.to(dtype))
+            made.append(dense_copy(tensor.to(dtype), info.order if self._given is None else order_of(self._given[at])))
         return made
 
     def arguments(self, tensors: Sequence[torch.Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:

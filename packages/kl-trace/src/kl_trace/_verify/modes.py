@@ -53,21 +53,27 @@ class Disturbance:
 
 
 class Disturbed(TorchDispatchMode):
-    """`tf32` has parts of the names of the operators that may compute in TF32."""
+    """`tf32` has parts of the names of the operators that may compute in TF32.
+
+    It `is_coarse` once it has met one of those, or a float of 16 bits or fewer.
+    """
 
     def __init__(self, disturbance: Disturbance, tf32: list[str]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._disturbance, self._tf32 = disturbance, tf32
         self._generators: dict[torch.device, torch.Generator] = {}
+        self.is_coarse = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         with torch._C.DisableTorchFunction():
+            coarse = any(part in func.__name__ for part in self._tf32)
+            narrow = (t.is_floating_point() and t.element_size() <= 2 for t in leaves((args, result), torch.Tensor))
+            self.is_coarse = self.is_coarse or coarse or any(narrow)
             if func.overloadpacket in _EMPTY:
                 result.fill_(self._disturbance.floats if result.is_floating_point() else self._disturbance.integers)
             elif self._disturbance.sign and func.overloadpacket is not torch.ops.aten.lift_fresh:
                 given = {_memory(tensor) for tensor in leaves((args, kwargs or {}), torch.Tensor)}
-                coarse = any(part in func.__name__ for part in self._tf32)
                 for tensor in leaves(result, torch.Tensor):
                     if _memory(tensor) not in given:
                         self.round(tensor, _TF32 if coarse and tensor.dtype == torch.float32 else 0)

@@ -16,6 +16,7 @@ from kl_trace._ir.tape import Tape
 from kl_trace._kernels.archs import choose_archs
 from kl_trace._kernels.compiler import Compiler, triton_settings
 from kl_trace._kernels.source import digest
+from kl_trace._layout import dense_copy
 from kl_trace._sizes.declare import Axis, Declaration
 
 _PIECE = 1 << 24
@@ -39,7 +40,7 @@ class Retraced(torch.nn.Module):
         self.module, self._signature, self._sizes = module, manifest.signature, sizes
         example = Example(module, *arguments)
         compiler = Compiler(choose_archs(manifest.archs, example.device))
-        self._tracer = Tracer(example, _declaration(manifest.signature), compiler, generates=True)
+        self._tracer = Tracer(example, _declaration(manifest.signature.for_users()), compiler, generates=True)
         with WORLD, triton_settings(), torch.no_grad():
             try:
                 self._path = self._tracer.trace(sizes, {})
@@ -50,7 +51,10 @@ class Retraced(torch.nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         inputs = self._signature.flatten(args, kwargs)
         with torch._C.DisableTorchFunction():
-            results = run_tape(self._path.tape, inputs, self._sizes, self._tracer.symbols.expr)
+            dense = list(map(dense_copy, inputs, self._tracer.declaration.orders))
+            results = run_tape(self._path.tape, dense, self._sizes, self._tracer.symbols.expr)
+            for index in self._signature.written_inputs:
+                inputs[index].copy_(dense[index])
         return self._path.returns.build(results, inputs)
 
 
@@ -62,4 +66,5 @@ def _declaration(signature: Signature) -> Declaration:
         return Axis(name, dim.integer({name: 1}) - dim.integer({name: 0}), dim.integer({name: 0}))
 
     shapes = tuple(tuple(map(axis, tensor.shape)) for tensor in signature.inputs)
-    return Declaration(shapes, signature.domain.symbols, signature.example, frozenset())
+    orders = tuple(tensor.order for tensor in signature.inputs)
+    return Declaration(shapes, signature.domain.symbols, signature.example, frozenset(), orders)

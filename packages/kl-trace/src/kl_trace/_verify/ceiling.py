@@ -1,0 +1,55 @@
+"""The most that a tensor as a whole may differ from eager's, however sensitive the module is to rounding."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+# In `mean_error`. Normal values reach it at a relative L2 error of about 19%, and zeros in their place score 0.45.
+CEILING = 0.125
+_SAMPLE = 1 << 16
+
+
+def sample_of(tensor: torch.Tensor) -> torch.Tensor:
+    """Evenly spaced elements, the same ones of all tensors of a shape."""
+    return tensor.reshape(-1)[:: tensor.numel() // _SAMPLE | 1].clone()
+
+
+def typical(tensor: torch.Tensor) -> float:
+    """The median magnitude but for zeros. One huge value, such as a mask's, must not excuse the others."""
+    sizes = sample_of(tensor).double().abs().nan_to_num(0, 0)
+    return float(sizes[sizes > 0].median()) if sizes.any() else 0.0
+
+
+def mean_error(actual: torch.Tensor, expected: torch.Tensor, floor: float) -> float:
+    """The mean of the elements' relative errors, each at most 1. Where both are zero, an element does not count."""
+    return _mean(_errors(actual, expected, floor), actual, expected)
+
+
+def exceeds_ceiling(actual: torch.Tensor, expected: torch.Tensor, runs: Sequence[torch.Tensor], floor: float) -> bool:
+    """`runs` have eager's values under other roundings. An element may take the side of a near tie that one took."""
+    if not expected.is_floating_point():
+        unseen = int(torch.stack([actual != run for run in (expected, *runs)]).all(0).sum())
+        if unseen <= max(expected.numel() // 2, 2):
+            return False
+        # The far end of a top-k changes with every rounding. Then about as much must stay as it does in those runs.
+        stays = min((int((run == expected).sum()) for run in runs), default=0)
+        return 100 * stays < expected.numel() or 2 * int((actual == expected).sum()) < stays
+    errors = _errors(actual, expected, floor)
+    for run in runs:
+        # A tie has two sides: some run stays by eager's value, and this one goes where `actual` is.
+        near = (expected - run).abs() / 8
+        stays = torch.stack([(expected - other).abs() < near for other in runs]).any(0)
+        errors = errors.masked_fill(stays & ((actual - run).abs() < near), 0)
+    return _mean(errors, actual, expected) > CEILING and all(mean_error(actual, run, floor) > CEILING for run in runs)
+
+
+def _errors(actual: torch.Tensor, expected: torch.Tensor, floor: float) -> torch.Tensor:
+    errors = ((actual - expected).abs() / (expected.abs() + typical(expected) + floor)).nan_to_num(1, 1).clamp(max=1)
+    return errors.masked_fill((actual == expected) | expected.isnan(), 0)
+
+
+def _mean(errors: torch.Tensor, actual: torch.Tensor, expected: torch.Tensor) -> float:
+    counted = ((actual != 0) | (expected != 0)) & ~expected.isnan() & ~(expected.isinf() & (actual == expected))
+    return float(errors.sum()) / max(int(counted.sum()), 1)

@@ -1,0 +1,143 @@
+"""A bundle takes dense, separate inputs. An example with gaps or overlaps is refused if the model can tell.
+
+The model is traced on the example's own memory and on dense copies, and PyTorch runs both tapes. No kernel runs:
+each must be given the same arguments and the same values by both.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from kl_core import TraceError, Tree
+from kl_trace._capture.tracer import Failed, Path, Tracer
+from kl_trace._example import tree_of
+from kl_trace._interpreter.tape import run_tape
+from kl_trace._ir.call import Descriptor, Pointer, identify, map_arguments
+from kl_trace._ir.tape import KernelLaunch, leaves, writes
+from kl_trace._layout import Arrangement, can_update, dense_copy, is_dense, replicas, span
+from kl_trace._verify.eager import Values
+from kl_trace._verify.expected import Expected
+from kl_trace._verify.modes import Disturbance, Disturbed
+from kl_trace._verify.preserved import preserved
+
+_BYTES_COMPARED = 1 << 16
+_REMEDY = "Give each input dense memory of its own, as clone() does, and take slices or repeat a tensor inside forward."
+
+
+def require_dense_inputs_suffice(tracer: Tracer, path: Path) -> None:
+    """`path` is the trace of the example, with what its launches write."""
+    example, arrangement = tracer.example, Arrangement(tracer.example.tensors)
+    written = {storage for event in path.tape.events for storage in writes(event) if storage < len(example.tensors)}
+    if not arrangement.irregular or not can_update(example.tensors, sorted(written)):
+        return  # In the second case, a runner refuses inputs that overlap as these do.
+    shapes = tuple(tuple(tensor.shape) for tensor in example.tensors)
+    fixed = replace(tracer.declaration, shapes=shapes, symbols=(), example={}, automatic=frozenset())
+    try:
+        dense, own = (
+            replace(tracer, declaration=declaration, plain={}).trace({}, {})
+            for declaration in (fixed, replace(fixed, arrangement=arrangement))
+        )
+    except Failed as failure:
+        raise failure.error from failure.error.__cause__
+    for at in (at for at in arrangement.irregular if not is_dense(example.tensors[at])):
+        given = [launch for launch in own.tape.launches if arrangement.places[at].block in launch.storages]
+        for launch in given or [launch for launch in path.tape.launches if at in writes(launch)]:
+            raise TraceError(
+                f"The example's {example.labels[at]!r} has gaps or overlaps in memory, as a slice or an expanded "
+                f"tensor does, and kernel {launch.call.name!r} at {launch.origin} would see dense memory instead.",
+                _REMEDY,
+            )
+    trials = [example.tensors] if own.tape.launches else [example.tensors, _with_random_floats(example.tensors)]
+    for tensors in trials:
+        if (difference := _difference(tracer, own, dense, tensors)) is not None:
+            labels = ", ".join(repr(example.labels[at]) for at in arrangement.irregular)
+            raise TraceError(
+                f"The example has gaps or shared memory ({labels}), and the model does something else with dense, "
+                f"separate tensors, which a compiled model takes: {difference}.",
+                _REMEDY,
+            )
+
+
+def _with_random_floats(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """An example of zeros or ones would hide most differences."""
+    copies = replicas(tensors)
+    for copy in (copy for copy in copies if copy.is_floating_point()):
+        memory = span(copy)
+        memory.copy_(torch.rand(memory.shape, generator=torch.Generator().manual_seed(memory.numel())))
+    return copies
+
+
+def _difference(tracer: Tracer, own: Path, dense: Path, tensors: Sequence[torch.Tensor]) -> str | None:
+    if list(map(_without_pointers, own.tape.launches)) != list(map(_without_pointers, dense.tape.launches)):
+        return "it makes other launches"
+    arrangement = Arrangement(tensors)
+
+    def on_own_memory(disturbance: Disturbance | None) -> Values:
+        blocks = arrangement.copy_blocks()
+        return _run(tracer, own, blocks, arrangement.views(blocks), disturbance)
+
+    copies = list(map(dense_copy, tensors, tracer.declaration.orders))
+    try:
+        expected, values = Expected(on_own_memory), _run(tracer, dense, copies, copies, None)
+    except (RuntimeError, IndexError) as error:
+        if tensors is not tracer.example.tensors:
+            return None  # The model does not accept just any numbers.
+        return f"trying both failed with {type(error).__name__}: {error}"
+    if values.keys() != expected.values.keys():
+        return "it returns other tensors"
+    for key, value in values.items():
+        if isinstance(key, tuple):  # What a pointer leads to. Either storage may go on past the tensor.
+            length = min(len(value), len(expected.values[key]))
+            if not torch.equal(value[:length], expected.values[key][:length]):
+                return f"launch {key[0]} is given other values"
+        elif (difference := expected.difference(key, value)) is not None:
+            return f"in {key}, {difference}"
+    return None
+
+
+def _without_pointers(launch: KernelLaunch) -> tuple[Any, ...]:
+    def plain(value: Any) -> Any:
+        if isinstance(value, Descriptor):
+            return value.shape, value.strides
+        return value.dtype if isinstance(value, Pointer) else identify(value)
+
+    return launch.call.name, launch.call.grid, repr(map_arguments(launch.call.arguments, plain))
+
+
+def _run(
+    tracer: Tracer,
+    path: Path,
+    storages: Sequence[torch.Tensor],
+    inputs: Sequence[torch.Tensor],
+    disturbance: Disturbance | None,
+) -> Values:
+    """The results, the inputs and the states afterwards, and the first bytes behind each pointer of each launch."""
+    values: Values = {}
+
+    def look(launch: KernelLaunch, memory: list[torch.Tensor]) -> None:
+        for at, leaf in enumerate(leaves(launch.call.arguments, (Pointer, Descriptor))):
+            pointer = getattr(leaf, "base", leaf)
+            if pointer.buffer is not None:
+                whole = memory[pointer.buffer]
+                data = whole.new_empty(0, dtype=torch.uint8).set_(whole.untyped_storage())
+                values[launch.id, at] = data[pointer.offset.integer({}) :][:_BYTES_COMPARED].clone()
+
+    def keep(tensor: torch.Tensor, label: str) -> Tree:
+        values[label] = tensor
+        return Tree("constant")
+
+    states = [path.tape.storages[storage] for storage in path.tape.states()]
+    mode = (
+        contextlib.nullcontext() if disturbance is None else Disturbed(disturbance, ["mm", "conv"] * inputs[0].is_cuda)
+    )
+    with preserved(tracer.example.module, [state.data for state in states if state.data is not None]):
+        with mode:
+            results = run_tape(path.tape, storages, {}, tracer.symbols.expr, look)
+        values |= {f"state {state.label!r}": state.data.clone() for state in states if state.data is not None}
+    tree_of(path.returns.build(results, inputs), "output", keep)
+    return values | {f"input {label!r}": tensor for label, tensor in zip(tracer.example.labels, inputs, strict=True)}
