@@ -137,6 +137,30 @@ def test_a_graph_that_takes_another_order_has_another_rank(tmp_path):
     assert_matches(compiled(torch.zeros(3, 3)), positions_by_column(3, 3).float())
 
 
+@pytest.mark.parametrize("optimize", [False, True])
+def test_an_update_of_part_of_a_permuted_input_at_any_size(optimize):
+    def forward(x, y):
+        x[:, 1].mul_(2)
+        y.copy_(x.sum(0))
+        return channel_sums(x), x
+
+    def inputs(n):
+        return channels_last(n, 4, 3, 2), torch.randn(2, 3, 4).permute(2, 1, 0)
+
+    shapes = ({0: torch.export.Dim("n", max=5)}, None)
+    compiled = compile_function(forward, inputs(2), dynamic_shapes=shapes, optimize=optimize)
+    for n in (1, 5):
+        x, y = inputs(n)
+        wanted = x * torch.tensor([1, 2, 1, 1]).view(4, 1, 1)
+        assert_matches((compiled(x, y), y), ((wanted.sum(1), wanted), wanted.sum(0)))
+
+
+def test_a_difference_is_traced_to_its_stage_on_the_examples_layout():
+    compiled = compile_function(lambda x: numbered(x).sin(), [torch.randn(4, 3).t()])
+    (found,) = compiled.verify(Function(lambda x: numbered(x).cos()), check=False).checks
+    assert (found.status, found.launch, found.stage) == ("differs", None, "optimiser")
+
+
 IRREGULAR = {
     "slices": lambda x: (x[:, :3], x[:, 3:]),
     "steps": lambda x: (x[:, ::2], x[:, 1::2].clone()),

@@ -57,7 +57,8 @@ def chaotic(x):
 @pytest.mark.parametrize("planted", [torch.zeros_like, torch.sigmoid, lambda x: chaotic(x.flip(0))])
 def test_sensitivity_to_rounding_excuses_no_fault(planted):
     compiled = compile_function(lambda x: (planted(x), x + 1), [sample(500)])
-    assert not compiled.verify(Function(lambda x: (chaotic(x), x + 1)), check=False).ok
+    with pytest.raises(kl.ValidationError, match=r"differs from PyTorch.*In output\[0\]"):
+        compiled.verify(Function(lambda x: (chaotic(x), x + 1)))
 
 
 def test_indices_that_all_move_excuse_no_fault():
@@ -101,6 +102,11 @@ def test_logits_of_a_deep_model_may_move_as_rounding_moves_them(error):
         assert not agrees(expected, key, torch.zeros_like(value)), key
         assert not agrees(expected, key, value.roll(1, 0)), key
     assert not agrees(expected, "logits", honest["logits"] / 2) and expected.unrepeatable is None
+
+
+def test_a_lone_score_near_zero_may_move_as_rounding_moves_it():
+    expected = Expected(lambda change: {"score": torch.tensor([0.01 + (0.1 * change.sign if change else 0)])})
+    assert agrees(expected, "score", torch.tensor([0.03])) and not agrees(expected, "score", torch.tensor([0.3]))
 
 
 def test_places_that_atomics_hand_out_may_come_in_any_order():

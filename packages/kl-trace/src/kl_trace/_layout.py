@@ -16,10 +16,10 @@ def order_of(tensor: torch.Tensor) -> tuple[int, ...]:
     """The axes from the outermost in memory to the innermost, or nothing if that is their own order."""
     if tensor.is_contiguous():
         return ()
-    axes, dense = range(tensor.ndim), is_dense(tensor)
+    axes, strides, dense = range(tensor.ndim), tensor.stride(), is_dense(tensor)
     # An axis of 1 may be dynamic, so its place counts. It lies inside the axis whose stride it shares.
-    placed = [axis for axis in axes if tensor.stride(axis) and (dense or tensor.shape[axis] > 1)]
-    ranked = iter(sorted(placed, key=lambda axis: (-tensor.stride(axis), tensor.shape[axis] == 1)))
+    placed = [axis for axis in axes if strides[axis] and (dense or tensor.shape[axis] > 1)]
+    ranked = iter(sorted(placed, key=lambda axis: (-strides[axis], tensor.shape[axis] == 1)))
     order = tuple(next(ranked) if axis in placed else axis for axis in axes)
     return () if order == tuple(axes) else order
 

@@ -96,8 +96,11 @@ class _Case:
                 detail = " ".join(filter(None, [problem, cause, verdict]))
                 return Check(name, self._sizes, "differs", detail, launch, stage)
             for key in (key for key, value in values.items() if self._expected.is_past_ceiling(key, value)):
-                detail = f"The bundle is far from the module in {key}, but a change in rounding moves that as far."
-                return Check(name, self._sizes, "skipped", f"{detail} Try real inputs, or a wider type.")
+                detail = (
+                    f"In {key}, the difference is past the ceiling for rounding. The module is very sensitive to "
+                    "rounding there, so try real weights and inputs, or a wider type."
+                )
+                return Check(name, self._sizes, "differs", detail)
         outputs = [key for key, value in self._expected.values.items() if key.startswith("output") and value.numel()]
         if outputs and not any(map(self._expected.is_defined, outputs)):
             return Check(name, self._sizes, "skipped", "The module returns only NaN or uninitialised values.")

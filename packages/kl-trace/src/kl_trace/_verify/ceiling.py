@@ -9,6 +9,7 @@ import torch
 # In `mean_error`. Normal values reach it at a relative L2 error of about 19%, and zeros in their place score 0.45.
 CEILING = 0.125
 _SAMPLE = 1 << 16
+_FEW = 8
 
 
 def sample_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -30,19 +31,26 @@ def mean_error(actual: torch.Tensor, expected: torch.Tensor, floor: float) -> fl
 def exceeds_ceiling(actual: torch.Tensor, expected: torch.Tensor, runs: Sequence[torch.Tensor], floor: float) -> bool:
     """`runs` have eager's values under other roundings. An element may take the side of a near tie that one took."""
     if not expected.is_floating_point():
-        unseen = int(torch.stack([actual != run for run in (expected, *runs)]).all(0).sum())
-        if unseen <= max(expected.numel() // 2, 2):
-            return False
-        # The far end of a top-k changes with every rounding. Then about as much must stay as it does in those runs.
-        stays = min((int((run == expected).sum()) for run in runs), default=0)
-        return 100 * stays < expected.numel() or 2 * int((actual == expected).sum()) < stays
+        return _integers_exceed(actual, expected, runs)
     errors = _errors(actual, expected, floor)
     for run in runs:
         # A tie has two sides: some run stays by eager's value, and this one goes where `actual` is.
         near = (expected - run).abs() / 8
         stays = torch.stack([(expected - other).abs() < near for other in runs]).any(0)
         errors = errors.masked_fill(stays & ((actual - run).abs() < near), 0)
+        if expected.numel() <= _FEW:  # So few values may all be near zero by chance, and then give no scale.
+            errors = errors.masked_fill((actual - expected).abs() < (expected - run).abs() / 2, 0)
     return _mean(errors, actual, expected) > CEILING and all(mean_error(actual, run, floor) > CEILING for run in runs)
+
+
+def _integers_exceed(actual: torch.Tensor, expected: torch.Tensor, runs: Sequence[torch.Tensor]) -> bool:
+    unseen = int(torch.stack([actual != run for run in (expected, *runs)]).all(0).sum())
+    if unseen <= max(expected.numel() // 2, 2):
+        return False
+    # The far end of a top-k changes with every rounding. Then about as much must remain as it does in those runs.
+    in_place = [int((values == expected).sum()) for values in (actual, *runs)]
+    anywhere = [int(torch.isin(expected.long(), values.long()).sum()) for values in (actual, *runs)]
+    return any(min(theirs, default=0) > 2 * ours + _FEW for ours, *theirs in (in_place, anywhere))
 
 
 def _errors(actual: torch.Tensor, expected: torch.Tensor, floor: float) -> torch.Tensor:

@@ -84,7 +84,7 @@ class Expected:
         return f"{int(wrong.sum())} of {wrong.numel()} values differ, and at {index} it has {ours:.6g} for {theirs:.6g}"
 
     def is_past_ceiling(self, key: Any, actual: torch.Tensor) -> bool:
-        """Whether a value with no `difference` is so far from eager's that the module's sensitivity proves nothing."""
+        """Whether a value with no `difference` is further from eager's than any sensitivity to rounding excuses."""
         expected, actual = self.values[key], actual.to(self.values[key].device)
         if key not in self._spreads:
             return False
