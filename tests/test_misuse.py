@@ -42,6 +42,8 @@ def test_backend_is_one_name(compiled, backend, tmp_path):
 def test_torchscript_is_named(convert):
     with pytest.raises(kl.UsageError, match="TorchScript"):
         kl.compile(convert(nn.Linear(3, 3)), torch.ones(3), backends="reference")
+    with pytest.raises(kl.UsageError, match="submodule '1' is a TorchScript"):
+        kl.compile(nn.Sequential(nn.Tanh(), convert(nn.Linear(3, 3))), torch.ones(3), backends="reference")
 
 
 def test_a_compiled_model_inside_a_model_is_named(compiled):

@@ -71,9 +71,10 @@ class Example:
     def __init__(self, module: torch.nn.Module, args: Any, kwargs: Mapping[str, Any] | None = None) -> None:
         if not isinstance(module, torch.nn.Module):
             raise UsageError(f"Expected a torch.nn.Module, got a {type(module).__name__}.", "Wrap it in a module.")
-        if isinstance(module, torch.jit.ScriptModule):
+        for name in (name for name, part in module.named_modules() if isinstance(part, torch.jit.ScriptModule)):
+            culprit = f"The submodule {name!r}" if name else "The model"
             raise UsageError(
-                "The model is a TorchScript module, whose forward is no longer Python.",
+                f"{culprit} is a TorchScript module, whose forward is no longer Python.",
                 "Pass the module as it was before torch.jit.script or torch.jit.trace.",
             )
         self.module = module
