@@ -47,7 +47,7 @@ def main(bundle, case):
     with get_gpu(0).current(), kl_trt.load(bundle) as model:
         inputs = tuple(map(DeviceArray.from_numpy, given))
         bound = model.bind(inputs)
-        for _ in range(2):  # A plain run, then a replay.
+        for _ in range(3):  # Two plain runs, then a replay.
             check(model.run(inputs), expected)
         check(bound(), expected)
         times = {"run_us": median_us(lambda: model.run(inputs)), "bound_us": median_us(bound)}

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 import kernel_lens as kl
-from kl_core import GRAPH
+from kl_core import GRAPH, HostRunner
 from support import Function, assert_matches, both_backends, check, compile_function, device_of
 
 
@@ -126,15 +126,21 @@ def test_a_plain_graph_still_takes_the_users_shape():
     np.testing.assert_array_equal(session.run(None, {session.get_inputs()[0].name: x})[0], x.cumsum(1))
 
 
-def test_a_graph_that_takes_another_order_has_another_rank(tmp_path):
-    import onnx
+def test_a_backend_that_knows_no_layouts_gets_the_users_shapes():
+    import kl_ort
+    from kernel_lens._reference.driver import attach_driver
 
-    compiled = kl.load(compile_function(numbered, [torch.randn(3, 3).t()]).export(tmp_path / "bundle"))
-    (declared,) = onnx.load(compiled.bundle.file(GRAPH)).graph.input
-    (info,) = compiled.bundle.manifest.signature.inputs
-    assert [dim.dim_value for dim in declared.type.tensor_type.shape.dim] == [1, 3, 3]
-    assert (info.order, info.permuted) == ((1, 0), True)
-    assert_matches(compiled(torch.zeros(3, 3)), positions_by_column(3, 3).float())
+    def forward(x):
+        return numbered(x, x) * 2
+
+    shapes = ({1: torch.export.Dim("n", min=2, max=6)},)
+    bundle = compile_function(forward, [torch.randn(4, 3).t()], dynamic_shapes=shapes).bundle
+    library = bundle.file(bundle.built("reference").libraries[0])
+    attach_driver(library, bundle)
+    runner = HostRunner(bundle, kl_ort.SessionExecutor(bundle, library, None))
+    for x in (torch.randn(3, 3), torch.randn(3, 5), torch.randn(5, 3).t()):
+        wanted = x + positions_by_column(*x.shape)
+        assert_matches((runner.run((x,)), x), (wanted * 2, wanted))
 
 
 @pytest.mark.parametrize("optimize", [False, True])

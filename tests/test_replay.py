@@ -10,7 +10,7 @@ import kernel_lens as kl
 from corpus import patterns
 from kernels import Accumulator, Mixed, scaled
 from kl_core._cuda import graph_cache
-from kl_core._run import device_session
+from kl_core._run import device_session, shape_cache
 from support import assert_matches, compile_function, dynamic_shapes
 
 pytestmark = pytest.mark.gpu
@@ -36,8 +36,8 @@ def model(path):
 @pytest.fixture
 def enqueues(monkeypatch):
     """One entry for each time that the runtime itself ran, plainly or to be captured."""
-    calls, real = [], device_session.Plan.enqueue
-    monkeypatch.setattr(device_session.Plan, "enqueue", lambda *arguments: calls.append(real(*arguments)))
+    calls, real = [], device_session.DeviceSession._enqueue
+    monkeypatch.setattr(device_session.DeviceSession, "_enqueue", lambda *arguments: calls.append(real(*arguments)))
     return calls
 
 
@@ -53,13 +53,13 @@ def test_new_contents_at_one_address(model, module, enqueues):
     x = rows(8)
     for _ in range(30):
         assert_matches(model.run(x.normal_()), module.reference(x))
-    assert len(enqueues) <= 3
+    assert len(enqueues) == 4  # Two plain runs, a capture, and one at other addresses.
 
 
 def test_new_addresses_need_no_capture_and_results_stay(model, module, enqueues):
     inputs = [rows(8) for _ in range(100)]
     assert_matches([model.run(x) for x in inputs], [module.reference(x) for x in inputs])
-    assert len(enqueues) <= 3
+    assert len(enqueues) == 4  # Two plain runs, a capture, and one at other addresses.
 
 
 @pytest.mark.parametrize("name", ["host_descriptors", "device_descriptors", "slices_of_one_buffer"])
@@ -79,13 +79,13 @@ def test_addresses_of_any_alignment(model, module):
 
 
 def test_more_shapes_than_the_cache_holds(model, module, monkeypatch):
-    monkeypatch.setattr(device_session, "MAX_SHAPES", 5)
+    monkeypatch.setattr(shape_cache, "MAX_SHAPES", 5)
     rng = random.Random(0)
     inputs = [
         x for _ in range(40) for x in [rows(rng.randint(1, 512))] * rng.randint(1, 2 * graph_cache._MAX_EXECUTABLES)
     ]
     assert_matches([model.run(x) for x in inputs], [module.reference(x) for x in inputs])
-    assert len(model.runner()._lanes[0]._plans) == 5
+    assert len(model.runner()._sessions[0]._shapes.residents) == 5
 
 
 @pytest.mark.parametrize("named", [False, True])
@@ -152,8 +152,8 @@ def test_the_bound_form(model, module, enqueues):
         assert_matches(out, module.reference(x))
         if turn == 10:
             model.run(rows(500))
-    assert len(enqueues) <= 6
-    assert len(model.runner()._lanes[0]._alive) == 2
+    assert len(enqueues) == 8  # The larger shape ran once, and the bound call was captured again.
+    assert len(model.runner()._sessions[0]._shapes._alive) == 2
     with pytest.raises(kl.InputError, match="contiguous"):
         model.bind(torch.randn(32, 8, device="cuda").t())
     model.close()
@@ -205,7 +205,7 @@ def test_a_node_on_the_cpu_is_reported_and_runs_plainly(caplog):
 def test_a_failed_capture_falls_back_to_plain_runs():
     compiled = compile_function(lambda x: scaled(x).atan(), [rows(8)], "onnx", optimize=False)
     compiled.run(rows(8))
-    compiled.runner()._lanes[0].why_plain = None  # As if the trip to the host had gone unnoticed.
+    compiled.runner()._sessions[0]._why_never = None  # As if the trip to the host had gone unnoticed.
     for x in (rows(8) for _ in range(4)):
         assert_matches(compiled.run(x), (x * 2).atan())
     assert "under capture" in compiled.runner().why_not_replayed

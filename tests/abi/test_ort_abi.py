@@ -14,6 +14,7 @@ CONSTANTS = {
     "kFail": "ORT_FAIL",
     "kInvalidArgument": "ORT_INVALID_ARGUMENT",
     "kUint8": "ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT8",
+    "kLogErrors": "ORT_LOGGING_LEVEL_ERROR",
     "kCublasHandle": "cublas_handle_t",
 }
 TYPE_NAMES = {"float32": "FLOAT", "float64": "DOUBLE"}
@@ -21,6 +22,7 @@ PREAMBLE = """
 #include "onnxruntime_c_api.h"
 #include "core/providers/cuda/cuda_resource.h"
 #include "kl_ort_abi.h"
+using kl::ort::Allocator;
 using kl::ort::Status;
 #define SAME_CALL(name, slot, Result, ...)                      \\
   same(#name ": slot", slot * sizeof(void*), offsetof(OrtApi, name)); \\
@@ -36,7 +38,8 @@ def mismatches(ours, real, folder):
         # The adapter answers 0 to both.
         "SAME(0, INPUT_OUTPUT_REQUIRED)",
         "SAME(0, OrtMemTypeDefault)",
-        *(f"SAME(kl::ort::{name}, {CONSTANTS[name]})" for name in probe.constants(header) if name != "kApiVersion"),
+        "SAME(0, OrtDeviceAllocator)",
+        *(f"SAME(kl::ort::{name}, {CONSTANTS[name]})" for name in probe.constants(header) if "Version" not in name),
     ]
     for name, dtype in DTYPES.items():
         checks.append(
@@ -45,7 +48,8 @@ def mismatches(ours, real, folder):
     for struct in probe.structs(header):
         if struct.name != "Api":
             mine, theirs = f"kl::ort::{struct.name}", f"Ort{struct.name}"
-            checks.append(f"SAME_LAYOUT({mine}, {theirs})")
+            if struct.name != "Allocator":  # Later versions add to it, and read only what its version has.
+                checks.append(f"SAME_LAYOUT({mine}, {theirs})")
             checks += [f"SAME_FIELD({mine}, {theirs}, {field})" for field in struct.fields]
     return probe.mismatches(PREAMBLE, checks, [ours, real, *real.parents[:2]], folder)
 

@@ -47,7 +47,7 @@ def only_once(original, runner):
     ("method", "fault", "test"),
     [
         ("reset_state", only_once, "updates_inputs"),
-        ("_to_dense", lambda _, runner, view, label: view.raw(), "strided"),
+        ("_to_dense", lambda _, runner, view: view.raw(), "strided"),
         ("close", lambda *_: None, "closed"),
         ("_execute", lambda original, *a: original(*a) or a[3][0].fill(0), "right_across"),
     ],

@@ -16,6 +16,7 @@ from kl_core._cuda.driver import (
     get_gpu,
     is_out_of_memory,
 )
+from kl_core._cuda.growing_memory import GrowingMemory
 from kl_core._errors import (
     BackendError,
     BuildError,
@@ -54,7 +55,7 @@ from kl_core._spec.kernel import (
 from kl_core._spec.manifest import FORMAT_VERSION, BackendRecord, Launch, Manifest, Tuning
 from kl_core._spec.signature import Signature, TensorInfo, Update
 from kl_core._spec.tree import Record, Tree
-from kl_core._store.bundle import GRAPH, MANIFEST, WEIGHTS, Bundle, kernel_file, state_file
+from kl_core._store.bundle import GRAPH, MANIFEST, MEMORY_GRAPH, WEIGHTS, Bundle, kernel_file, state_file
 from kl_core._store.cache import CachedModel, cache_dir, cached_models, open_bundle, publish, remove_cached, staging
 from kl_core._store.files import disk_is_full
 
@@ -66,6 +67,7 @@ __all__ = [
     "GRAPH",
     "MANIFEST",
     "MAX_RANK",
+    "MEMORY_GRAPH",
     "ONNX_DOMAIN",
     "OPERATORS",
     "SCALAR_BYTES",
@@ -93,6 +95,7 @@ __all__ = [
     "ExpressionError",
     "Finding",
     "Gpu",
+    "GrowingMemory",
     "HostRunner",
     "InputError",
     "KernelArguments",

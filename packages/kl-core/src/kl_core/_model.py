@@ -86,6 +86,21 @@ class LoadedModel:
                 self._runners[backend] = self._runners[chosen.name]
             return self._runners[backend]
 
+    def warm_up(self, shapes: Iterable[Any], backend: str | None = None) -> None:
+        """Load the model and capture its CUDA graphs for these calls, so that none of them has to later.
+
+        Each item of `shapes` maps the dynamic sizes' names to values, or lists a shape for each input.
+        The model runs on zeros, and its state stays as it is.
+        """
+        self.runner(backend).warm_up(shapes)
+
+    def stop_capturing(self, backend: str | None = None) -> None:
+        """From now on, shapes that have a CUDA graph are replayed and others run plainly.
+
+        CUDA fails a device-wide synchronisation in any thread while a capture is under way. After this, none is.
+        """
+        self.runner(backend).stop_capturing()
+
     def reset_state(self) -> None:
         """Give the buffers that `forward` updates the values that they had when compiling."""
         with self._lock:

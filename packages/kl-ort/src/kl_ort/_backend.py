@@ -8,8 +8,8 @@ import os
 
 from kl_codegen import check_compiler
 from kl_core import GRAPH, BackendRecord, BuildRequest, Bundle, CudaRunner, Finding, LoadedModel, Runner, open_bundle
-from kl_ort._cudnn import library_settings
 from kl_ort._executor import SessionExecutor
+from kl_ort._graph_needs import library_settings
 from kl_ort._library import build_plugin
 from kl_ort._runtime import check_cuda
 from kl_ort._weights import write_index
@@ -36,7 +36,8 @@ class OrtBackend:
 
     def load(self, bundle: Bundle) -> Runner:
         library = next(map(bundle.file, bundle.built(self.name).libraries), None)
-        return CudaRunner(bundle, functools.partial(SessionExecutor, bundle, library))
+        open_executor = functools.partial(SessionExecutor, bundle, library, in_memory_order=True)
+        return CudaRunner(bundle, open_executor, in_memory_order=True)
 
 
 def load(name_or_path: str | os.PathLike[str]) -> LoadedModel:

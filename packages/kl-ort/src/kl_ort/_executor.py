@@ -1,13 +1,30 @@
-"""An ONNX Runtime session that runs on memory that it does not own."""
+"""ONNX Runtime sessions that run on memory that they do not own."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+import functools
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from kl_core import DTYPES, FREE_MEMORY, GRAPH, BackendError, Bundle, Gpu, RunError, Shape, is_out_of_memory, logger
-from kl_ort._cudnn import cudnn_options, may_use_cublas
+from kl_core import (
+    DTYPES,
+    FREE_MEMORY,
+    GRAPH,
+    BackendError,
+    Bundle,
+    Gpu,
+    GrowingMemory,
+    RunError,
+    Shape,
+    is_out_of_memory,
+    logger,
+)
+from kl_ort._graph_needs import cudnn_options, may_convolve, may_use_cublas
+from kl_ort._pool import Pool, has_pool
 from kl_ort._runtime import forget_last_error, import_runtime
 from kl_ort._weights import Weights
 from kl_ort._workspace import Workspace
@@ -20,16 +37,36 @@ _DISABLED_OPTIMIZERS = ["ConstantFolding", "MatMulAddFusion", "GemmSumFusion"]
 _SIZE_ARITHMETIC = frozenset(
     {"Add", "Concat", "Div", "Gather", "Max", "Min", "Mod", "Mul", "Reshape", "Slice", "Squeeze", "Sub", "Unsqueeze"}
 )
+_MAX_SESSIONS = 16
+
+
+@dataclass(frozen=True)
+class _Session:
+    runtime_session: Any
+    cublas: threading.local = field(default_factory=threading.local)
 
 
 class SessionExecutor:
-    """Runs on `gpu` and its `stream`, or with no `gpu` on the CPU. `graph` replaces the bundle's own."""
+    """Runs on `gpu` and its `stream`, or with no `gpu` on the CPU.
+
+    `graph` replaces the bundle's own. `in_memory_order` picks the bundle's graph that takes inputs in that order.
+
+    A convolution keeps cuDNN's plan for its last shape alone, and a plan takes its kernels with it when it goes.
+    So where shapes vary, each step of such a graph has a session of its own.
+    """
 
     alignment = 16
     aliases = True
 
     def __init__(
-        self, bundle: Bundle, library: Path | None, gpu: Gpu | None, stream: int = 0, graph: bytes | None = None
+        self,
+        bundle: Bundle,
+        library: Path | None,
+        gpu: Gpu | None,
+        stream: int = 0,
+        graph: bytes | None = None,
+        *,
+        in_memory_order: bool = False,
     ) -> None:
         runtime, signature = import_runtime(), bundle.manifest.signature
         self.name = bundle.manifest.name
@@ -40,35 +77,73 @@ class SessionExecutor:
         self.run_options.log_severity_level = 4
         self.run_options.add_run_config_entry("disable_synchronize_execution_providers", "1")
         self.run_options.add_run_config_entry("gpu_graph_id", "-1")  # Unset, each run throws and catches an error.
+        self.not_capturable: str | None = None
+        self._bundle, self._library, self._gpu, self._stream = bundle, library, gpu, stream
+        self._graph = graph or str(bundle.graph_in_memory_order if in_memory_order else bundle.file(GRAPH))
         self._weights = Weights()
+        self._pool: Pool | None = None
+        self._workspace: Workspace | None = None
+        self._sessions: list[_Session] = []
+        self._steps, self._session_per_step = 0, False
         try:
-            options = _session_options(runtime, bundle, library, gpu)
             if gpu is not None:
-                self._weights.share(runtime, options, bundle, gpu, stream)
-            self.session = runtime.InferenceSession(
-                graph or str(bundle.file(GRAPH)),
-                options,
-                [CPU] if gpu is None else [(CUDA, _cuda_options(bundle, gpu, stream))],
-                disabled_optimizers=_DISABLED_OPTIMIZERS,
-                enable_fallback=False,
-            )
+                self._prepare_gpu(gpu)
+            self._sessions.append(self._load())
+            if gpu is not None:
+                self._require_gpu()
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def session(self) -> Any:
+        return self._sessions[0].runtime_session if self._sessions else None
+
+    @property
+    def moves(self) -> int:
+        return 0 if self._pool is None else self._pool.moves
+
+    def _prepare_gpu(self, gpu: Gpu) -> None:
+        record, library = self._bundle.built("onnx"), self._library
+        varies = bool(self._bundle.manifest.signature.domain.symbols)
+        if varies and may_convolve(record):
+            self._session_per_step, self.max_steps = True, _MAX_SESSIONS
+        if library is not None and may_use_cublas(record):
+            self._workspace = Workspace(library, self._stream)
+        if varies and library is not None and has_pool(library) and GrowingMemory.is_supported(gpu):
+            self._pool = Pool(library, GrowingMemory(gpu), "Cuda", gpu.ordinal)
+        with self._loading():
+            self._weights.upload(import_runtime(), self._bundle, gpu, self._stream)
+
+    def _load(self) -> _Session:
+        runtime, gpu = import_runtime(), self._gpu
+        with self._loading():
+            options = _session_options(runtime, self._bundle, self._library, gpu)
+            self._weights.share(options)
+            with contextlib.nullcontext(False) if self._pool is None else self._pool.offered() as accepted:
+                options.add_session_config_entry("session.use_env_allocators", str(int(accepted)))
+                session = runtime.InferenceSession(
+                    self._graph,
+                    options,
+                    [CPU] if gpu is None else [(CUDA, _cuda_options(self._bundle, gpu, self._stream))],
+                    disabled_optimizers=_DISABLED_OPTIMIZERS,
+                    enable_fallback=False,
+                )
+        return _Session(session)
+
+    @contextlib.contextmanager
+    def _loading(self) -> Iterator[None]:
+        try:
+            yield
         except Exception as error:  # Its exceptions have no common base.
-            self._weights.close()
             remedy = "If this names an operator, upgrade onnxruntime-gpu, or use another dtype or a Triton kernel."
             raise BackendError(
-                f"ONNX Runtime {runtime.__version__} cannot load {self.name!r}: {error}",
+                f"ONNX Runtime {import_runtime().__version__} cannot load {self.name!r}: {error}",
                 FREE_MEMORY if is_out_of_memory(error) else remedy,
             ) from error
-        self.not_capturable: str | None = None
-        self._workspace = None
-        if gpu is not None:
-            if library is not None and may_use_cublas(bundle.built("onnx")):
-                self._workspace = Workspace(library, stream)
-            self._require_gpu()
 
     def _require_gpu(self) -> None:
         if CUDA not in self.session.get_providers():
-            self.close()
             raise BackendError(
                 "ONNX Runtime could not start its CUDA provider; its log above names the missing library.",
                 "Run `pip install 'onnxruntime-gpu[cuda,cudnn]'`, then `kernel-lens doctor`.",
@@ -87,20 +162,25 @@ class SessionExecutor:
             self.not_capturable = f"{on_cpu[0]} runs on the CPU"
 
     def prepare(self, shapes: Sequence[Shape]) -> _Step:
-        return _Step(self, shapes)
+        if self._session_per_step and self._steps == len(self._sessions):
+            self._sessions.append(self._load())
+        self._steps += 1
+        return _Step(self, self._sessions[-1], shapes)
 
-    def run(self, binding: Any) -> None:
-        if self._workspace is not None and self._workspace.pending:
-            with self._workspace.attaching():
-                self.session.run_with_iobinding(binding, self.run_options)
-        else:
-            self.session.run_with_iobinding(binding, self.run_options)
+    def run(self, binding: Any, session: _Session | None = None) -> None:
+        session = session or self._sessions[0]
+        run = functools.partial(session.runtime_session.run_with_iobinding, binding, self.run_options)
+        try:
+            run() if self._workspace is None else self._workspace.run(run, session.cublas)
+        finally:
+            if self._pool is not None:
+                self._pool.end_run(self._stream)
 
     def close(self) -> None:
-        self.session = None
-        self._weights.close()
-        if self._workspace is not None:
-            self._workspace.close()
+        self._sessions.clear()
+        for part in (self._weights, self._workspace, self._pool):
+            if part is not None:
+                part.close()
 
 
 def _session_options(runtime: Any, bundle: Bundle, library: Path | None, gpu: Gpu | None) -> Any:
@@ -132,9 +212,14 @@ def _cuda_options(bundle: Bundle, gpu: Gpu, stream: int) -> dict[str, str]:
 
 
 class _Step:
-    def __init__(self, executor: SessionExecutor, shapes: Sequence[Shape]) -> None:
-        self._executor, self._shapes = executor, [list(shape) for shape in shapes]
-        self._binding = executor.session.io_binding()
+    def __init__(self, executor: SessionExecutor, session: _Session, shapes: Sequence[Shape]) -> None:
+        self._executor = executor
+        self._session: _Session | None = session
+        self._binding = session.runtime_session.io_binding()
+        self.reshape(shapes)
+
+    def reshape(self, shapes: Sequence[Shape]) -> None:
+        self._shapes = shapes
         self._bound: list[int | None] = [None] * len(shapes)
 
     def enqueue(self, addresses: Sequence[int]) -> None:
@@ -146,7 +231,7 @@ class _Step:
                     # It takes no null address, even for an empty tensor.
                     bind(tensor.name, *executor.device, DTYPES[tensor.dtype].onnx, self._shapes[at], address or 256)
                     self._bound[at] = address
-            executor.run(binding)
+            executor.run(binding, self._session)
         except Exception as error:
             forget_last_error()
             if isinstance(error, RunError):
@@ -158,4 +243,4 @@ class _Step:
             ) from error
 
     def close(self) -> None:
-        self._binding = None
+        self._binding = self._session = None

@@ -27,13 +27,13 @@ def write_index(graph: Any, folder: Path) -> None:
 
 
 class Weights:
-    """It must outlive the session that it was shared with. The GPU's context is current in all calls."""
+    """It must outlive the sessions that it was shared with. The GPU's context is current in all calls."""
 
     def __init__(self) -> None:
-        self._address, self._values = 0, list[Any]()
+        self._address, self._values = 0, dict[str, Any]()
 
-    def share(self, runtime: Any, options: Any, bundle: Bundle, gpu: Gpu, stream: int) -> None:
-        """Upload them, and have the session take them from there. Releases before 1.23 have no way to."""
+    def upload(self, runtime: Any, bundle: Bundle, gpu: Gpu, stream: int) -> None:
+        """Releases before 1.23 have no way to take them, and load their own."""
         if _INDEX not in bundle.manifest.files or not hasattr(runtime.OrtValue, "from_dlpack"):
             return
         rows = json.loads(bundle.file(_INDEX).read_text())
@@ -43,10 +43,13 @@ class Weights:
         for (name, dtype, shape, offset), size in zip(rows, sizes, strict=True):
             cuda_call("cuMemcpyHtoDAsync", place, file[offset : offset + size].ctypes.data, size, stream)
             capsule = dlpack_capsule(place, tuple(shape), DTYPES[dtype], gpu.ordinal, None)
-            self._values.append(runtime.OrtValue.from_dlpack(capsule))
-            options.add_initializer(name, self._values[-1])
+            self._values[name] = runtime.OrtValue.from_dlpack(capsule)
             place += size + -size % _ALIGNMENT
         cuda_call("cuStreamSynchronize", stream)
+
+    def share(self, options: Any) -> None:
+        for name, value in self._values.items():
+            options.add_initializer(name, value)
 
     def close(self) -> None:
         self._values.clear()

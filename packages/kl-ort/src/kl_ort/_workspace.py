@@ -5,11 +5,11 @@ With none, cuBLAS allocates inside a captured CUDA graph, and such a graph can b
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from kl_core import cuda_call, cuda_driver
 from kl_ort._runtime import loaded_library
@@ -19,27 +19,36 @@ _one_at_a_time = threading.Lock()
 
 
 class Workspace:
-    """The GPU's context is current in all calls."""
+    """One block for all sessions on a stream. The GPU's context is current in all calls."""
 
     def __init__(self, library: Path, stream: int) -> None:
         self._find = ctypes.CDLL(str(library)).kl_ort_find_cublas
         self._find.argtypes, self._find.restype = [ctypes.c_void_p], ctypes.c_void_p
         self._stream, self._address = stream, 0
-        self.pending = True
+        self._set: Any = None
 
-    @contextlib.contextmanager
-    def attaching(self) -> Iterator[None]:
-        """The run inside shows the handle to the plugin. If it shows none, captures will say what they met."""
+    def run(self, session_run: Callable[[], None], known: threading.local) -> None:
+        """`known` is the session's own.
+
+        ONNX Runtime takes the workspace away when a new thread first runs, and may give that thread another handle.
+        So each thread's first run shows its handle to the plugin, and each later one starts by attaching again.
+        """
+        if hasattr(known, "handle"):
+            if known.handle:
+                self._set(known.handle, self._address, _BYTES)
+            session_run()
+            return
         with _one_at_a_time:
             self._find(self._stream)
             try:
-                yield
+                session_run()
             finally:
                 handle = self._find(None)
-        self.pending = False
-        if handle and (cublas := loaded_library("cublas")) is not None:
+        if handle and not self._address and (cublas := loaded_library("cublas")) is not None:
+            self._set = cublas.cublasSetWorkspace_v2
+            self._set.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
             self._address = int(cuda_call("cuMemAlloc", _BYTES))
-            cublas.cublasSetWorkspace_v2(*map(ctypes.c_void_p, (handle, self._address)), ctypes.c_size_t(_BYTES))
+        known.handle = handle if self._address else None
 
     def close(self) -> None:
         if self._address:

@@ -13,7 +13,6 @@ import torch
 from kl_core import (
     Buffer,
     Domain,
-    Expr,
     KernelSpec,
     Launch,
     Signature,
@@ -36,6 +35,7 @@ from kl_trace._onnx.faithful import ON_THE_CPU
 from kl_trace._onnx.finish import choose_outputs, may_share, users_of
 from kl_trace._onnx.lower import LAUNCH, Lowered, Operand, dims_of, lower
 from kl_trace._onnx.onnx_file import raw_bytes, write_graph
+from kl_trace._onnx.users_order import write_users_graph
 from kl_trace._verify.example_memory import require_dense_inputs_suffice
 
 
@@ -76,9 +76,7 @@ def assemble(
     inputs = []
     for at, (one, value) in enumerate(zip(storages, lowered.inputs.values(), strict=True)):
         shape, order = (declaration.exprs(at), declaration.orders[at]) if at < count else (dims_of(g, value), ())
-        if permuted := at in lowered.permuted:
-            shape = (Expr.of(1), *(shape[axis] for axis in order))
-        inputs.append(TensorInfo(names(one.label), one.label, dtype_name(one.dtype), shape, order, permuted))
+        inputs.append(TensorInfo(names(one.label), one.label, dtype_name(one.dtype), shape, order))
     results = [
         TensorInfo(names(label), label, dtype_name(ref.dtype), tuple(map(g.expr, ref.sizes)))
         for label, ref in path.results
@@ -90,10 +88,10 @@ def assemble(
         updates.append(Update(names(f"{inputs[target].name}_updated"), target, shares))
     signature = Signature(
         *(tuple(inputs[:count]), tuple(results), example.args_tree, example.kwargs_tree, path.returns),
-        *(declaration.example, tuple(inputs[count:]), tuple(updates), domain, lowered.sources),
+        *(declaration.example, tuple(inputs[count:]), tuple(updates), domain, declaration.sources),
     )
     files: dict[str, bytes] = {}
-    launches = _finish_launches(tracer, g, lowered, nodes, groups, signature, files)
+    launches = _finish_launches(tracer, g, lowered, nodes, groups, signature.in_memory_order(), files)
     write_graph(
         folder,
         nodes,
@@ -102,6 +100,8 @@ def assemble(
         {node: launches[event.id][0].node for node, (event, _) in lowered.launches.items() if event.id in launches},
         g.expr,
     )
+    if any(declaration.orders):
+        write_users_graph(folder, signature)
     states = [storage.data for storage in storages if storage.data is not None]
     files |= {state_file(index): raw_bytes(data).tobytes() for index, data in enumerate(states)}
     for name, data in files.items():

@@ -52,12 +52,15 @@ class EngineExecutor:
         self._load(self._engines.parts.profile)
 
     def prepare(self, shapes: Sequence[Shape]) -> _Step:
+        return _Step(self, shapes)
+
+    def engine_for(self, shapes: Sequence[Shape]) -> _Loaded:
         signature = self.manifest.signature
         sizes = {source.symbol: source.read(shapes) for source in signature.sources}
         loaded = next((loaded for loaded in self._loaded if loaded.profile.covers(sizes)), None)
         if loaded is None:
             loaded = self._load(profile_around(signature.domain, sizes, known_tensors(self.manifest)))
-        return _Step(self, loaded, shapes)
+        return loaded
 
     def close(self) -> None:
         while self._loaded:
@@ -92,12 +95,22 @@ class EngineExecutor:
 
 
 class _Step:
-    """A captured run refers to its context's state, so each set of shapes keeps a context."""
+    """A captured run refers to its context's state, so each step has a context."""
 
-    def __init__(self, executor: EngineExecutor, loaded: _Loaded, shapes: Sequence[Shape]) -> None:
-        self._executor, self._loaded = executor, loaded
+    _loaded: _Loaded
+
+    def __init__(self, executor: EngineExecutor, shapes: Sequence[Shape]) -> None:
+        self._executor = executor
+        self._context: Any = None
+        self.reshape(shapes)
+
+    def reshape(self, shapes: Sequence[Shape]) -> None:
+        executor, loaded = self._executor, self._executor.engine_for(shapes)
         self._mark = executor.log.mark()
-        self._context = context = self._create_context()
+        if self._context is None or loaded is not self._loaded:
+            self._context, self._loaded = None, loaded
+            self._context = self._create_context()
+        context = self._context
         input_count = len(executor.manifest.signature.graph_inputs)
         for at, tensor in loaded.tensors.items():
             shape = format_shape(shapes[at])

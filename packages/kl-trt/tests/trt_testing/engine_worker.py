@@ -33,7 +33,7 @@ def read(file, dtype):
 def match(path, *cases):
     with kl_trt.load(path) as model:
         signature, kept = model.bundle.manifest.signature, []
-        # The first round runs plainly, the second is captured, and the third replays at other addresses.
+        # Two rounds run plainly, the second with a capture, and the third replays at other addresses.
         for turn, case in ((turn, Path(case)) for turn in range(3) for case in cases):
             arrays = [read(case / f"in{at}.npy", tensor.dtype) for at, tensor in enumerate(signature.inputs)]
             inputs = tuple(map(DeviceArray.from_numpy, arrays))

@@ -6,7 +6,7 @@ import importlib.util
 from collections.abc import Sequence
 
 from kernel_lens._reference.driver import ReferenceDriver, attach_driver
-from kl_core import GRAPH, BackendRecord, BuildRequest, Bundle, Finding, HostRunner, Runner, Shape, Step
+from kl_core import BackendRecord, BuildRequest, Bundle, Finding, HostRunner, Runner, Shape, Step
 
 
 class ReferenceBackend:
@@ -28,7 +28,7 @@ class ReferenceBackend:
         return kl_ort.OrtBackend().build(request)
 
     def load(self, bundle: Bundle) -> Runner:
-        return HostRunner(bundle, _Executor(bundle))
+        return HostRunner(bundle, _Executor(bundle), in_memory_order=True)
 
 
 class _Executor:
@@ -46,7 +46,7 @@ class _Executor:
             bundle.manifest.kernels, bundle.path
         )
         self._driver = attach_driver(library, bundle)
-        self._session = kl_ort.SessionExecutor(bundle, library, None, graph=graph_for_cpu(bundle.file(GRAPH)))
+        self._session = kl_ort.SessionExecutor(bundle, library, None, graph=graph_for_cpu(bundle.graph_in_memory_order))
 
     def prepare(self, shapes: Sequence[Shape]) -> Step:
         return _Step(self._session.prepare(shapes), self._driver)

@@ -23,7 +23,7 @@ from kl_core import (
 
 # In the largest tensor. The interpreter takes about a second for a million.
 _MAX_ELEMENTS, _MAX_INTERPRETED = 1 << 27, 1 << 20
-# On a GPU these are a plain run, the capture of a CUDA graph, and a replay.
+# On a GPU these are two plain runs, the second with a capture, and a replay.
 _GPU_RUNS = 3
 
 

@@ -17,11 +17,13 @@ from kl_core._spec.domain import Shape
 from kl_core._spec.dtypes import DTYPES
 
 _MAX_SPARE_BLOCKS, _MAX_SPARE_BYTES = 256, 4 << 30
+_WORTH_FREEING = 1 << 20
+_Key = tuple[int, int, int]
 
 # Freed blocks, oldest first, as ((device, stream, size), address). The driver's own free waits for the
 # whole GPU, while a block that stays on its stream can be used again at once. Finalisers add to this
 # at any moment, so it is touched only by single deque operations, which need no lock.
-_spare: collections.deque[tuple[tuple[int, int, int], int]] = collections.deque()
+_spare: collections.deque[tuple[_Key, int]] = collections.deque()
 
 
 def release_spare_memory(keep_blocks: int = 0, keep_bytes: int = 0) -> None:
@@ -34,21 +36,34 @@ def release_spare_memory(keep_blocks: int = 0, keep_bytes: int = 0) -> None:
             cuda_driver().cuMemFree(address)
 
 
-def _allocate(gpu: Gpu, key: tuple[int, int, int]) -> int:
-    for block in reversed(_spare.copy()):
-        if block[0] == key:
-            try:
-                _spare.remove(block)
-            except ValueError:
-                continue
-            return block[1]
+def _take(block: tuple[_Key, int]) -> bool:
+    try:
+        _spare.remove(block)
+    except ValueError:  # Another thread was quicker.
+        return False
+    return True
+
+
+def _allocate(gpu: Gpu, key: _Key) -> tuple[_Key, int]:
+    """A block of that size or up to twice that. Spare ones that it could stand in for go, so they add up to little."""
+    blocks, size = _spare.copy(), key[2]
+    for block in reversed(blocks):
+        if block[0] == key and _take(block):
+            return block
+    alike = sorted(block for block in blocks if block[0][:2] == key[:2])
+    for block in alike:
+        if size < block[0][2] <= 2 * size and _take(block):
+            return block
     release_spare_memory(_MAX_SPARE_BLOCKS, _MAX_SPARE_BYTES)
     with gpu.current():
+        for block in alike:
+            if max(size // 2, _WORTH_FREEING) < block[0][2] < size and _take(block):
+                cuda_driver().cuMemFree(block[1])
         try:
-            return int(cuda_call("cuMemAlloc", key[2]))
+            return key, int(cuda_call("cuMemAlloc", size))
         except RunError:
             release_spare_memory()
-            return int(cuda_call("cuMemAlloc", key[2]))
+            return key, int(cuda_call("cuMemAlloc", size))
 
 
 class DeviceArray:
@@ -65,8 +80,8 @@ class DeviceArray:
         self._gpu = current_gpu() if device is None else get_gpu(device)
         # Eight sizes to each power of two, so that arrays of varying shapes share blocks.
         step = max(512, 1 << max(self.nbytes.bit_length() - 4, 0))
-        self._key = (self._gpu.ordinal, max(stream, 1), max(-(-self.nbytes // step), 1) * step)
-        self.address = _allocate(self._gpu, self._key)
+        self._wanted = (self._gpu.ordinal, max(stream, 1), max(-(-self.nbytes // step), 1) * step)
+        self._key, self.address = _allocate(self._gpu, self._wanted)
 
     @staticmethod
     def maker(shape: Shape, dtype: str, device: int, stream: int) -> Callable[[], tuple[DeviceArray, int]]:
@@ -74,11 +89,12 @@ class DeviceArray:
         fields = {
             name: value for name, value in vars(DeviceArray(shape, dtype, device, stream)).items() if name != "address"
         }
-        gpu, key = fields["_gpu"], fields["_key"]
+        gpu, key = fields["_gpu"], fields["_wanted"]
 
         def make() -> tuple[DeviceArray, int]:
             array = object.__new__(DeviceArray)
-            array.__dict__.update(fields, address=_allocate(gpu, key))
+            array.__dict__.update(fields)
+            array._key, array.address = _allocate(gpu, key)
             return array, array.address
 
         return make

@@ -52,9 +52,9 @@ class View:
         return 0 in self.shape or all(size == 1 or stride == dense for size, stride, dense in layout)
 
     def permuted(self, order: Sequence[int]) -> View:
-        """The same memory, with an axis of 1 and then the axes in this order."""
+        """The same memory, with the axes in this order."""
         shape, strides = (tuple(part[axis] for axis in order) for part in (self.shape, self.strides))
-        return replace(self, shape=(1, *shape), strides=(0, *strides))
+        return replace(self, shape=shape, strides=strides)
 
     def raw(self) -> np.ndarray[Any, Any]:
         """The elements as unsigned integers. Only those of host memory may be touched."""
@@ -76,10 +76,12 @@ def view_of(array: Any, label: str, stream: int | None = None) -> View:
         return View(host, host.ctypes.data, dtype, host.shape, host.strides, None, host.flags.writeable)
     try:
         interface = getattr(array, "__cuda_array_interface__", None)
-        if interface is not None and (interface["typestr"] in _BY_TYPESTR or not hasattr(array, "__dlpack__")):
+        # An interface that names no stream, such as JAX's, does not say when the values are there. DLPack does.
+        complete = interface is not None and interface["typestr"] in _BY_TYPESTR and interface.get("stream") is not None
+        if hasattr(array, "__dlpack__") and not complete:
+            return replace(_dlpack_view(array, stream), writable=interface is None or not interface["data"][1])
+        if interface is not None:
             return _interface_view(array, interface)
-        if hasattr(array, "__dlpack__"):
-            return _dlpack_view(array, stream)
     except (BufferError, KeyError, RuntimeError, TypeError, ValueError) as error:
         raise InputError(f"Input {label!r} cannot share its memory: {error}", _KINDS) from error
     raise InputError(f"Input {label!r}: expected an array, got {type(array).__name__}.", _KINDS)
@@ -128,7 +130,7 @@ def _dlpack_view(array: Any, stream: int | None) -> View:
         strides = tuple(stride * itemsize for stride in tensor.strides[: tensor.ndim])
     dtype = _BY_DLPACK.get((tensor.code, tensor.bits, tensor.lanes), f"DLPack type {tensor.code}/{tensor.bits}")
     device = None if kind == dlpack.CPU else int(ordinal)
-    return View(capsule, tensor.data + tensor.byte_offset, dtype, shape, strides, device)
+    return View((capsule, array), tensor.data + tensor.byte_offset, dtype, shape, strides, device)
 
 
 def require_writable(views: Sequence[View], written: Sequence[int], labels: Sequence[str]) -> None:

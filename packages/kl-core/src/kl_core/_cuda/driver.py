@@ -13,7 +13,7 @@ from kl_core._backend.protocol import Finding
 from kl_core._errors import KernelLensError, RunError
 
 _NEEDS_GPU = 'Run on a host with an NVIDIA GPU and driver (check `nvidia-smi`), or use backend="reference".'
-_NO_MEMORY = re.compile("out.of.memory|failed to allocate|can't allocate|allocation failed", re.IGNORECASE)
+_NO_MEMORY = re.compile("out.of.memory|failed to allocate|can't allocate|allocation failed|bad_alloc", re.IGNORECASE)
 
 FREE_MEMORY = "Free GPU memory, or use smaller inputs."
 

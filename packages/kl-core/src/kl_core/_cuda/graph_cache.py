@@ -6,13 +6,14 @@ import collections
 from collections.abc import Callable
 from typing import Any
 
-from kl_core._cuda.driver import Gpu, cuda_call, cuda_driver
+from kl_core._cuda.driver import Gpu, cuda_call, cuda_driver, cuda_error
 from kl_core._cuda.graph_capture import NotCapturable
 from kl_core._cuda.graph_patch import Patch, find_patches
 from kl_core._errors import RunError
 from kl_core._log import logger
 
 Addresses = tuple[int, ...]
+Record = Callable[[Addresses], Any]
 
 # A loop that drops its last result sees two output addresses in turn, so few executables serve it.
 _MAX_EXECUTABLES, _MAX_REMEMBERED = 4, 64
@@ -23,15 +24,16 @@ _ALIGNMENT = 256
 class Replays:
     """`ready` maps addresses to an executable graph. The caller serialises all use of this."""
 
-    def __init__(self, gpu: Gpu, record: Callable[[Addresses], Any], largest: int) -> None:
-        """`record` captures a run. `largest` is the size in bytes of the largest tensor."""
+    def __init__(self, gpu: Gpu, largest: int) -> None:
+        """`largest` is the size in bytes of the largest tensor."""
         self.ready: dict[Addresses, Any] = {}
-        self._gpu, self._record, self._largest = gpu, record, largest
+        self._gpu, self._largest = gpu, largest
         self._graph: Any = None
         self._origin: Addresses = ()
         self._residues: list[int] = []
         self._patches: list[Patch] | None = None
         self._movable = True
+        self._fixed_captures = 0
         self._movers: collections.deque[Addresses] = collections.deque()
         self._fixed: collections.deque[Addresses] = collections.deque()
         self._seen: collections.deque[Addresses] = collections.deque(maxlen=_MAX_REMEMBERED)
@@ -45,20 +47,31 @@ class Replays:
         return self._patch(executable, old, addresses)
 
     def get(self, addresses: Addresses) -> Any:
-        """An executable for `addresses`, or None if a plain run is the better way this time."""
-        if self._graph is None:
-            self._graph, self._origin = self._record(addresses), addresses
-            self._residues = [address % _ALIGNMENT for address in addresses]
-            return self._patch(cuda_call("cuGraphInstantiate", self._graph, 0), addresses, addresses)
-        if self._patches is None and self._movable:
-            self._learn()
-        if self._movable and self._fits(addresses):
-            moved = self.move(addresses)
-            return moved or self._patch(cuda_call("cuGraphInstantiate", self._graph, 0), self._origin, addresses)
-        if addresses not in self._seen:
-            self._seen.append(addresses)
+        """An executable for `addresses`, or None if that would take a capture."""
+        if (executable := self.ready.get(addresses) or self.move(addresses)) is not None:
+            return executable
+        if self._patches is None or not self._movable or not self._fits(addresses):
             return None
-        return self._capture_fixed(addresses)
+        status, executable = cuda_driver().cuGraphInstantiate(self._graph, 0)
+        return None if status else self._patch(executable, self._origin, addresses)
+
+    def capture(self, addresses: Addresses, record: Record) -> None:
+        """Prepare for calls like this one, which `get` could not serve. After a failure it may be tried again."""
+        if self._graph is None:
+            graph = record(addresses)
+            status, executable = cuda_driver().cuGraphInstantiate(graph, 0)
+            if status:
+                cuda_driver().cuGraphDestroy(graph)
+                raise cuda_error("cuGraphInstantiate", status)
+            self._graph, self._origin = graph, addresses
+            self._residues = [address % _ALIGNMENT for address in addresses]
+            self._patch(executable, addresses, addresses)
+        if self._patches is None and self._movable:
+            self._learn(record)
+        elif addresses not in self._seen:
+            self._seen.append(addresses)
+        elif addresses not in self.ready and self._fixed_captures < _MAX_REMEMBERED:
+            self._capture_fixed(addresses, record)
 
     def close(self) -> None:
         for executable in self.ready.values():
@@ -95,13 +108,10 @@ class Replays:
         self._movers.clear()
         logger.info("Only calls whose addresses recur are replayed: %s.", reason.rstrip("."))
 
-    def _learn(self) -> None:
+    def _learn(self, record: Record) -> None:
         """Capture again at other addresses. They must be valid memory, though nothing runs."""
         count = len(self._origin)
-        status, block = cuda_driver().cuMemAlloc(self._largest + _ALIGNMENT * (count * count + count + 2))
-        if status:
-            self._stop_moving("there is no memory to spare")
-            return
+        block = cuda_call("cuMemAlloc", self._largest + _ALIGNMENT * (count * count + count + 2))
         try:
             moved: list[int] = []
             distances = {0}
@@ -112,24 +122,24 @@ class Replays:
                 moved.append(place + old % _ALIGNMENT)
                 distances.add(moved[-1] - old)
                 place += _ALIGNMENT
-            graph = self._record(tuple(moved))
+            graph = record(tuple(moved))
             try:
                 self._patches = find_patches(self._graph, self._origin, graph, moved)
+            except NotCapturable as reason:
+                self._stop_moving(str(reason))
             finally:
                 cuda_driver().cuGraphDestroy(graph)
-        except NotCapturable as reason:
-            self._stop_moving(str(reason))
         finally:
             cuda_driver().cuMemFree(block)
 
-    def _capture_fixed(self, addresses: Addresses) -> Any:
+    def _capture_fixed(self, addresses: Addresses, record: Record) -> None:
         self._seen.remove(addresses)
+        self._fixed_captures += 1
         while len(self._fixed) >= 2 * _MAX_EXECUTABLES:
             cuda_driver().cuGraphExecDestroy(self.ready.pop(self._fixed.popleft()))
-        graph = self._record(addresses)
+        graph = record(addresses)
         try:
             self.ready[addresses] = cuda_call("cuGraphInstantiate", graph, 0)
         finally:
             cuda_driver().cuGraphDestroy(graph)
         self._fixed.append(addresses)
-        return self.ready[addresses]

@@ -42,7 +42,7 @@ def capture(enqueue: Callable[[], None], stream: int, device: int) -> Any:
         raise
     status, graph = driver.cuStreamEndCapture(stream)
     if status:
-        raise NotCapturable(f"the runtime waits for the GPU during a run ({status.name})")
+        raise NotCapturable(f"the runtime or another thread waited for the GPU during the capture ({status.name})")
     try:
         _detach_from_host(graph, device)
     except BaseException:
@@ -60,11 +60,11 @@ def _detach_from_host(graph: Any, device: int) -> None:
     nodes = [(node, node_kind(node)) for node in graph_nodes(graph)]
     callbacks = [(node, cuda_call("cuGraphHostNodeGetParams", node)) for node, kind in nodes if kind == "HOST"]
     try:
-        for node, kind in nodes:
-            if kind == "MEMCPY":
-                _embed_upload(graph, node, device)
-            elif kind not in ("KERNEL", "MEMSET", "EMPTY", "HOST"):
-                raise NotCapturable(f"a run holds a {kind.lower()} step")
+        # A graph that allocates cannot be edited, so this comes first.
+        for kind in (kind for _, kind in nodes if kind not in ("KERNEL", "MEMCPY", "MEMSET", "EMPTY", "HOST")):
+            raise NotCapturable(f"a run holds a {kind.lower()} step")
+        for node in (node for node, kind in nodes if kind == "MEMCPY"):
+            _embed_upload(graph, node, device)
     finally:
         for _, params in callbacks:
             ctypes.CFUNCTYPE(None, ctypes.c_void_p)(int(params.fn))(params.userData)

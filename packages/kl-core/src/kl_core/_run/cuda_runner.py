@@ -6,7 +6,7 @@ import contextlib
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,9 +15,12 @@ from kl_core._arrays.frameworks import Library, Maker, Torch, library_of, stream
 from kl_core._arrays.views import View, is_torch, view_of
 from kl_core._cuda.copy_kernels import strided_copy
 from kl_core._cuda.driver import cuda_call, current_gpu, get_gpu, wait_for
+from kl_core._cuda.in_flight import InFlight
 from kl_core._errors import InputError, RunError, UsageError
-from kl_core._run.device_session import MAX_SHAPES, Lane, OpenExecutor, Plan
+from kl_core._run.device_session import DeviceSession, OpenExecutor
 from kl_core._run.runner import Bound, Runner
+from kl_core._run.shape_cache import MAX_PLANS, Plan
+from kl_core._run.warm_up import blank_inputs, sizes_to_warm
 from kl_core._store.bundle import Bundle
 
 
@@ -27,45 +30,61 @@ class _Call:
 
     views: list[View]
     library: Library
+    session: DeviceSession
     plan: Plan
     device: int
     stream: int
+
+    def wait_for_producers(self, views: Sequence[View]) -> bool:
+        """Order the stream after what makes these arrays. Says whether their memory may be reused behind its back."""
+        current = self.library.current_stream(self.device)
+        streams = {current if is_torch(view.owner) else view.stream for view in views if view.device is not None}
+        others = {stream for stream in streams if stream is None or max(stream, 1) != max(self.stream, 1)}
+        for stream in others:
+            if stream is not None and not any(cuda_call("cuStreamIsCapturing", one) for one in (self.stream, stream)):
+                wait_for(self.stream, stream)
+        return bool(others)
 
     def empty(self, position: int) -> tuple[Any, int]:
         layout = self.plan.layout
         return self.library.empty(layout.shapes[position], layout.dtypes[position], self.device, self.stream)
 
 
-def _close(lanes: dict[int, Lane]) -> None:
+def _close(sessions: dict[int, DeviceSession]) -> None:
     with contextlib.ExitStack() as stack:
         stack.callback(release_spare_memory)
-        while lanes:
-            stack.callback(lanes.popitem()[1].close)
+        while sessions:
+            stack.callback(sessions.popitem()[1].close)
 
 
-def _close_quietly(lanes: dict[int, Lane]) -> None:
+def _close_quietly(sessions: dict[int, DeviceSession]) -> None:
     with contextlib.suppress(RunError):
-        _close(lanes)
+        _close(sessions)
+
+
+def _launch_and_mark(launch: Callable[..., None], in_flight: InFlight, *arguments: Any) -> None:
+    launch(*arguments)
+    in_flight.mark(arguments[-1])
 
 
 class CudaRunner(Runner):
     """`open_executor(gpu, stream)` is called once for each device that inputs arrive on."""
 
-    def __init__(self, bundle: Bundle, open_executor: OpenExecutor) -> None:
-        super().__init__(bundle)
+    def __init__(self, bundle: Bundle, open_executor: OpenExecutor, *, in_memory_order: bool = False) -> None:
+        super().__init__(bundle, in_memory_order=in_memory_order)
         self._open_executor = open_executor
-        self._lanes: dict[int, Lane] = {}
+        self._sessions: dict[int, DeviceSession] = {}
         self._lock = threading.Lock()
-        self._paused = 0
+        self._paused, self._captures = 0, True
         # By what `_describers` say of the inputs: all that the checks would find again.
         self._describers: dict[type, Callable[[Any], tuple[Any, int]]] = {}
-        self._known: dict[tuple[Any, ...], tuple[Plan, list[Maker], Callable[[], int], int]] = {}
+        self._known: dict[tuple[Any, ...], tuple[DeviceSession, Plan, list[Maker], Callable[[], int], int]] = {}
         signature = self._signature
         flat = all(child.kind == "tensor" for child in signature.args.children) and not signature.kwargs.children
         self._flat_count = len(signature.inputs) if flat else -1
-        self._permutes = any(info.permuted for info in signature.inputs)
+        self._permutes = self._graph_signature.inputs != signature.inputs
         self._returns_one = signature.returns.kind == "tensor"
-        weakref.finalize(self, _close_quietly, self._lanes).atexit = False
+        weakref.finalize(self, _close_quietly, self._sessions).atexit = False
 
     def run(self, inputs: Any, kwargs: Mapping[str, Any] | None = None, stream: Any = None) -> Any:
         flat = type(inputs) is tuple and len(inputs) == self._flat_count and not kwargs
@@ -81,7 +100,7 @@ class CudaRunner(Runner):
             known = None
         if known is None:
             return self._run_checked(arrays, stream)
-        plan, makers, current_stream, alignment = known
+        session, plan, makers, current_stream, alignment = known
         for address in addresses:
             if address % alignment or not address:
                 return self._run_checked(arrays, stream)
@@ -95,7 +114,7 @@ class CudaRunner(Runner):
             array, address = make()
             fresh.append(array)
             addresses.append(address)
-        plan.lane.launch(plan, tuple(addresses), handle)
+        session.launch(plan, tuple(addresses), handle)
         return fresh[0] if self._returns_one else self._signature.returns.build(fresh, arrays)
 
     def bind(
@@ -103,16 +122,20 @@ class CudaRunner(Runner):
     ) -> Bound:
         arrays = self._signature.flatten(inputs, kwargs)
         call = self._check(arrays, stream)
-        plan, lane = call.plan, call.plan.lane
+        plan, session = call.plan, call.session
         given = [] if outputs is None else self._listed(outputs)
         views = call.views + [view_of(array, "outputs", call.stream) for array in given]
-        self._require_bindable(views, plan.layout, call.device, lane.executor.alignment)
+        self._require_bindable(views, plan.layout, call.device, session.executor.alignment)
         made = [call.empty(at) for at in plan.layout.fresh[len(given) :]]
         addresses = (*(view.address for view in views), *(address for _, address in made))
         returned = self._signature.returns.build(given + [array for array, _ in made], arrays)
-        launch, device, fixed = lane.launch, call.device, call.stream
+        launch, device, fixed = session.launch, call.device, call.stream
+        with session.gpu.current():
+            foreign = call.wait_for_producers(views)
         if converted := self._converted(call.views):
             launch, addresses = self._converting(call, converted, addresses)
+        if foreign:
+            launch = functools.partial(_launch_and_mark, launch, InFlight(session.gpu, (views, made)))
         if stream is None and isinstance(call.library, Torch):
             current = call.library.raw_stream
             return Bound(returned, lambda: launch(plan, addresses, current(device)), (self, views, made))
@@ -122,33 +145,60 @@ class CudaRunner(Runner):
         self, call: _Call, converted: list[int], addresses: tuple[int, ...]
     ) -> tuple[Callable[..., None], tuple[int, ...]]:
         """A launch that copies these inputs to the graph's order and their updates back, and its addresses."""
-        lane, copies = call.plan.lane, {index: call.empty(index) for index in converted}
+        session, copies = call.session, {index: call.empty(index) for index in converted}
 
         def launch(plan: Plan, bound: tuple[int, ...], stream: int) -> None:
-            with lane.gpu.current():
+            with session.gpu.current():
                 for index, (_, address) in copies.items():
                     strided_copy(call.views[index], address, stream, gather=True)
-                lane.launch(plan, bound, stream)
+                session.launch(plan, bound, stream)
                 for index in copies.keys() & self._written:
                     strided_copy(call.views[index], copies[index][1], stream, gather=False)
 
         return launch, tuple(copies[at][1] if at in copies else address for at, address in enumerate(addresses))
 
+    def warm_up(self, shapes: Iterable[Any]) -> None:
+        wanted = sizes_to_warm(self._signature, shapes)
+        if not self._captures:
+            raise UsageError("warm_up captures, and stop_capturing() has been called.", "Warm up before that.")
+        device = min(self._sessions) if self._signature.states and self._sessions else current_gpu().ordinal
+        session = self._session(device, 0)
+
+        def allocate(plan: Plan) -> list[DeviceArray]:
+            layout, count = plan.layout, len(self._labels)
+            positions = (*range(count), *layout.fresh)
+            arrays = [DeviceArray(layout.shapes[at], layout.dtypes[at], device, session.stream) for at in positions]
+            for array, values in zip(arrays, blank_inputs(self.bundle.manifest, layout.shapes[:count]), strict=False):
+                array.upload(values)
+            return arrays
+
+        try:
+            session.warm_up([session.plan(sizes) for sizes in wanted], allocate)
+        finally:
+            release_spare_memory()
+
+    def stop_capturing(self) -> None:
+        with self._lock:
+            self._require_open()
+            self._captures = False
+            for session in self._sessions.values():
+                session.stop_capturing()
+
     def reset_state(self) -> None:
         self._require_open()
-        for lane in list(self._lanes.values()):
-            lane.reset_state()
+        for session in list(self._sessions.values()):
+            session.reset_state()
 
     def close(self) -> None:
         with self._lock:
             self._closed = True
             self._known.clear()
-            _close(self._lanes)
+            _close(self._sessions)
 
     @property
     def why_not_replayed(self) -> str | None:
         """Why calls run plainly, or None if they are replayed from CUDA graphs."""
-        return next((lane.why_plain for lane in list(self._lanes.values()) if lane.why_plain), None)
+        return next((session.why_plain for session in list(self._sessions.values()) if session.why_plain), None)
 
     @contextlib.contextmanager
     def plainly(self) -> Iterator[None]:
@@ -162,8 +212,8 @@ class CudaRunner(Runner):
     def _pause(self, change: int) -> None:
         with self._lock:
             self._paused += change
-            for lane in self._lanes.values():
-                lane.paused = self._paused
+            for session in self._sessions.values():
+                session.paused = self._paused
 
     def _overlap(self, plan: Plan, addresses: list[int]) -> bool:
         sizes = plan.nbytes
@@ -173,22 +223,24 @@ class CudaRunner(Runner):
             for other, start in enumerate(addresses)
         )
 
-    def _lane(self, device: int, stream: int) -> Lane:
+    def _session(self, device: int, stream: int) -> DeviceSession:
         with self._lock:
             self._require_open()
-            if device in self._lanes:
-                return self._lanes[device]
-            if self._signature.states and self._lanes:
+            if device in self._sessions:
+                return self._sessions[device]
+            if self._signature.states and self._sessions:
                 raise InputError(
-                    f"The model's state is on cuda:{min(self._lanes)}, and the inputs are on cuda:{device}.",
+                    f"The model's state is on cuda:{min(self._sessions)}, and the inputs are on cuda:{device}.",
                     "Load the model once for each GPU.",
                 )
             with get_gpu(device).current():
                 if cuda_call("cuStreamIsCapturing", stream):
                     raise UsageError("A model cannot load during a CUDA graph capture.", "Run it once before.")
-            lane = self._lanes[device] = Lane(self.bundle, get_gpu(device), self._open_executor)
-            lane.paused = self._paused
-            return lane
+            session = DeviceSession(self.bundle, self._graph_signature, get_gpu(device), self._open_executor)
+            self._sessions[device], session.paused = session, self._paused
+            if not self._captures:
+                session.stop_capturing()
+            return session
 
     def _check(self, arrays: Sequence[Any], stream: Any) -> _Call:
         handle = stream_handle(stream)
@@ -210,24 +262,29 @@ class CudaRunner(Runner):
             handle = next(choice for choice in choices if choice is not None)
             if handle > 1:  # DLPack producers were promised the default stream.
                 views = [view_of(array, label, handle) for array, label in zip(arrays, self._labels, strict=True)]
-        return _Call(self._for_graph(views), library, self._lane(device, handle).plan(sizes), device, handle)
+        session = self._session(device, handle)
+        return _Call(self._for_graph(views), library, session, session.plan(sizes), device, handle)
 
     def _run_checked(self, arrays: Sequence[Any], stream: Any) -> Any:
         call = self._check(arrays, stream)
-        plan, lane, views = call.plan, call.plan.lane, call.views
-        with lane.gpu.current():
+        plan, session, views = call.plan, call.session, call.views
+        with session.gpu.current():
+            foreign = call.wait_for_producers(views)
             staged = [self._stage(call, index) for index in range(len(views))]
             fresh = [call.empty(at) for at in plan.layout.fresh]
-            lane.launch(plan, tuple(address for _, address in staged + fresh), call.stream)
+            session.launch(plan, tuple(address for _, address in staged + fresh), call.stream)
             for index in self._written:
                 copy, address = staged[index]
                 if views[index].device is None:
                     views[index].raw()[...] = copy.numpy().view(views[index].raw().dtype)
                 elif copy is not None:
                     strided_copy(views[index], address, call.stream, gather=False)
+            if foreign:
+                InFlight(session.gpu, views).mark(call.stream)
         results = [array for array, _ in fresh[: len(self._signature.results)]]
         if all(view.device is None for view in views):
             results = [array.numpy() for array in results]
+            session.raise_fault()
         elif all(view.is_dense for view in views):
             self._remember(arrays, call)
         return self._signature.returns.build(results, arrays)
@@ -240,9 +297,7 @@ class CudaRunner(Runner):
             uploaded = DeviceArray(view.shape, view.dtype, call.device, call.stream)
             uploaded.upload(view.raw())
             return uploaded, uploaded.address
-        if view.stream is not None:
-            wait_for(call.stream, view.stream)
-        if view.is_dense and view.address % call.plan.lane.executor.alignment == 0:
+        if view.is_dense and view.address % call.session.executor.alignment == 0:
             return None, view.address
         copy, address = call.empty(index)
         strided_copy(view, address, call.stream, gather=True)
@@ -256,8 +311,9 @@ class CudaRunner(Runner):
         if key in self._known:
             return
         makers = [shortcut.maker(layout.shapes[at], layout.dtypes[at]) for at in layout.fresh]
+        alignment = call.session.executor.alignment
         with self._lock:
-            if len(self._known) >= 4 * MAX_SHAPES:
+            if len(self._known) >= MAX_PLANS:
                 self._known.clear()
             self._describers.update(dict.fromkeys(map(type, arrays), shortcut.describe))
-            self._known[key] = (call.plan, makers, shortcut.current_stream, call.plan.lane.executor.alignment)
+            self._known[key] = (call.session, call.plan, makers, shortcut.current_stream, alignment)

@@ -9,7 +9,11 @@ from kl_core._spec.domain import Shape
 
 
 class Step(Protocol):
-    """The graph at one set of shapes. Its calls never overlap."""
+    """The graph at one set of shapes. Its calls never overlap.
+
+    It may have a method `reshape(shapes)`, which ends the validity of its captured work. One step then serves all
+    the shapes that are too rare to be replayed, and otherwise each such call prepares its own.
+    """
 
     def enqueue(self, addresses: Sequence[int]) -> None:
         """Queue one run on the executor's stream. A failure is a `RunError`.
@@ -27,6 +31,9 @@ class Executor(Protocol):
 
     Addresses are multiples of `alignment`. If it `aliases`, an update that is `in_place` gets its
     target's address. `not_capturable` says why its runs must not be captured into CUDA graphs.
+
+    Three attributes are optional. `max_steps` lowers the number of steps that are kept. `moves` counts the plain
+    runs that made earlier captures invalid. `faults` is the `IndexFaults` that its plugin reports to.
     """
 
     alignment: int

@@ -33,8 +33,8 @@ def _empty(shape: Shape, dtype: str) -> Array:
 class HostRunner(Runner):
     """Takes numpy arrays and torch tensors, and answers in kind. CUDA tensors are copied both ways."""
 
-    def __init__(self, bundle: Bundle, executor: Executor) -> None:
-        super().__init__(bundle)
+    def __init__(self, bundle: Bundle, executor: Executor, *, in_memory_order: bool = False) -> None:
+        super().__init__(bundle, in_memory_order=in_memory_order)
         self._executor = executor
         self._lock = threading.Lock()
         states = self._signature.states
@@ -45,7 +45,7 @@ class HostRunner(Runner):
         self._refuse_stream(stream)
         arrays = self._signature.flatten(inputs, kwargs)
         views = [view_of(array, label) for array, label in zip(arrays, self._labels, strict=True)]
-        layout = Layout.of(self._signature, self._solve(views), self._executor)
+        layout = Layout.of(self._graph_signature, self._solve(views), self._executor)
         on_host = self._for_graph([self._on_host(view, label) for view, label in zip(views, self._labels, strict=True)])
         dense = [self._to_dense(view) for view in on_host]
         fresh = [_empty(layout.shapes[at], layout.dtypes[at]) for at in layout.fresh]
@@ -63,7 +63,7 @@ class HostRunner(Runner):
         self._refuse_stream(stream)
         arrays = self._signature.flatten(inputs, kwargs)
         views = [view_of(array, label) for array, label in zip(arrays, self._labels, strict=True)]
-        layout = Layout.of(self._signature, self._solve(views), self._executor)
+        layout = Layout.of(self._graph_signature, self._solve(views), self._executor)
         views = self._for_graph(views)
         given = [] if outputs is None else self._listed(outputs)
         targets = [view_of(array, "outputs") for array in given]

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from kl_core._arrays.views import View, require_writable
 from kl_core._errors import InputError, UsageError
 from kl_core._run.executor import Executor
+from kl_core._run.warm_up import sizes_to_warm
 from kl_core._spec.domain import Shape, format_shape, shape_at
 from kl_core._spec.signature import Signature
 from kl_core._store.bundle import Bundle
@@ -65,12 +66,16 @@ class Layout:
 
 
 class Runner(abc.ABC):
-    """A bundle, loaded by one backend. Any number of threads may share it."""
+    """A bundle, loaded by one backend. Any number of threads may share it.
 
-    def __init__(self, bundle: Bundle) -> None:
+    With `in_memory_order`, the backend runs the bundle's `MEMORY_GRAPH` in place of its `GRAPH`.
+    """
+
+    def __init__(self, bundle: Bundle, *, in_memory_order: bool = False) -> None:
         self.bundle = bundle
         self._signature = signature = bundle.manifest.signature
-        self._for_users = signature.for_users()
+        self._in_memory_order = in_memory_order
+        self._graph_signature = signature.in_memory_order() if in_memory_order else signature
         self._labels = [tensor.label for tensor in signature.inputs]
         self._written = signature.written_inputs
         self._closed = False
@@ -93,19 +98,28 @@ class Runner(abc.ABC):
     def close(self) -> None:
         """Wait for the runs under way, and free everything."""
 
+    def warm_up(self, shapes: Iterable[Any]) -> None:
+        """Do now the one-time work for calls of these shapes. See `LoadedModel.warm_up`."""
+        self._require_open()
+        sizes_to_warm(self._signature, shapes)
+
+    def stop_capturing(self) -> None:
+        """Capture no CUDA graph from now on."""
+        self._require_open()
+
     def _require_open(self) -> None:
         if self._closed:
             raise UsageError(f"The model {self.bundle.manifest.name!r} is closed.", "Load it again.")
 
     def _solve(self, views: Sequence[View]) -> dict[str, int]:
-        sizes = self._for_users.solve([view.dtype for view in views], [view.shape for view in views])
+        sizes = self._signature.solve([view.dtype for view in views], [view.shape for view in views])
         require_writable(views, self._written, self._labels)
         return sizes
 
     def _for_graph(self, views: Sequence[View]) -> list[View]:
         """The inputs with their axes as the graph has them. A dense one needs no copy."""
         pairs = zip(views, self._signature.inputs, strict=True)
-        return [view.permuted(info.order) if info.permuted else view for view, info in pairs]
+        return [view.permuted(info.order) if info.order and self._in_memory_order else view for view, info in pairs]
 
     def _converted(self, views: Sequence[View]) -> list[int]:
         """The inputs that a bound call copies each time: dense in the example's order or plainly, but not the graph's.
@@ -115,8 +129,8 @@ class Runner(abc.ABC):
         found = []
         for at, (view, info) in enumerate(zip(views, self._signature.inputs, strict=True)):
             if info.order and not view.is_dense:
-                undo = [1 + info.order.index(axis) for axis in range(len(info.order))]
-                if view.permuted(undo if info.permuted else info.order).is_dense:
+                undo = [info.order.index(axis) for axis in range(len(info.order))]
+                if view.permuted(undo if self._in_memory_order else info.order).is_dense:
                     found.append(at)
         return found
 

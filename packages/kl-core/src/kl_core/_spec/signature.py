@@ -18,8 +18,6 @@ class TensorInfo:
     """An input or output of the ONNX graph. `name` is the graph's, `label` the user's.
 
     `order` lists the axes of an example that was not contiguous, from the outermost in memory to the innermost.
-    If it is `permuted`, the graph takes that memory as it lies, so `shape` is a 1 and then the axes in that order.
-    The 1 makes a runtime refuse a tensor of the user's shape, which it could not tell apart if the sizes are equal.
     """
 
     name: str
@@ -27,22 +25,12 @@ class TensorInfo:
     dtype: str
     shape: tuple[Expr, ...]
     order: tuple[int, ...] = ()
-    permuted: bool = False
 
     def __post_init__(self) -> None:
         if self.dtype not in DTYPES:
             raise ValueError(f"{self.label!r} has the unknown type {self.dtype!r}")
-        if (self.order or self.permuted) and sorted(self.order) != list(range(len(self.shape) - self.permuted)):
+        if self.order and sorted(self.order) != list(range(len(self.shape))):
             raise ValueError(f"the order of {self.label!r} does not list its axes")
-        if self.permuted and self.shape[0] != Expr.of(1):
-            raise ValueError(f"the shape of {self.label!r} does not start with 1")
-
-    @property
-    def user_shape(self) -> tuple[Expr, ...]:
-        """The shape that the module's caller sees."""
-        if not self.permuted:
-            return self.shape
-        return tuple(self.shape[1 + self.order.index(axis)] for axis in range(len(self.order)))
 
 
 @dataclass(frozen=True)
@@ -93,17 +81,18 @@ class Signature:
         tensors = (*self.graph_inputs, *self.results)
         self.domain.require_known([dim for tensor in tensors for dim in tensor.shape])
         self.domain.require_sources(self.sources, [len(tensor.shape) for tensor in self.inputs])
-        if any(self.inputs[source.tensor].permuted and source.axis == 0 for source in self.sources):
-            raise ValueError("a size is read from the leading 1 of a permuted input")
 
-    def for_users(self) -> Signature:
-        """The same, with the inputs' shapes and the sources' axes as the module's caller sees them."""
-        sources = []
-        for source in self.sources:
-            info = self.inputs[source.tensor]
-            sources.append(replace(source, axis=info.order[source.axis - 1]) if info.permuted else source)
-        inputs = tuple(replace(info, shape=info.user_shape, permuted=False) for info in self.inputs)
-        return replace(self, inputs=inputs, sources=tuple(sources))
+    def in_memory_order(self) -> Signature:
+        """That of `MEMORY_GRAPH`, which takes each input with its axes in its `order`."""
+        sources = tuple(
+            replace(source, axis=order.index(source.axis)) if (order := self.inputs[source.tensor].order) else source
+            for source in self.sources
+        )
+        inputs = tuple(
+            replace(info, shape=tuple(info.shape[axis] for axis in info.order), order=()) if info.order else info
+            for info in self.inputs
+        )
+        return replace(self, inputs=inputs, sources=sources)
 
     @property
     def graph_inputs(self) -> tuple[TensorInfo, ...]:

@@ -20,6 +20,7 @@ from kl_core._store.checksums import describe_file, unreadable, verify_files
 
 MANIFEST = "manifest.json"
 GRAPH = "model.onnx"
+MEMORY_GRAPH = "memory_order.onnx"
 WEIGHTS = "weights.bin"
 
 
@@ -98,6 +99,11 @@ class Bundle:
         finally:
             bundle.require_in_place()
         return bundle
+
+    @property
+    def graph_in_memory_order(self) -> Path:
+        """The graph that takes each input with its axes as the example had them in memory."""
+        return self.file(MEMORY_GRAPH if MEMORY_GRAPH in self.manifest.files else GRAPH)
 
     def require_in_place(self) -> None:
         """Refuse to go on if the folder's files are now another bundle's."""

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kl_ort_abi.h"
+#include "kl_ort_pool.h"
 #include "kl_runtime.h"
 
 namespace kl::ort {
@@ -55,7 +56,7 @@ inline Status make_output(const Api& api, void* context, int position, const Int
 static struct { void *stream, *cublas; } asked;
 
 inline void find_cublas(const Api& api, void* context) {
-  if (Status status = api.KernelContext_GetResource(context, 1, kCublasHandle, &asked.cublas)) api.ReleaseStatus(status);
+  succeeded(api, api.KernelContext_GetResource(context, 1, kCublasHandle, &asked.cublas));
 }
 
 inline Status compute(void* self, void* context) {
@@ -140,6 +141,7 @@ static Status register_ops(void* options, const Api& api) {
   static bool busy;
   static void* domain;
   Lock lock(busy);
+  registered_api = &api;
   if (!domain) {
     void* made;
     describe_all<0, kOpCount>();

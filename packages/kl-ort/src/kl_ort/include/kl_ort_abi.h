@@ -6,15 +6,17 @@
 
 namespace kl::ort {
 
-constexpr uint32_t kApiVersion = 18;
-constexpr int kFail = 1, kInvalidArgument = 2, kUint8 = 2;
+constexpr uint32_t kApiVersion = 18, kAllocatorVersion = 17;  // That allocator has only three functions.
+constexpr int kFail = 1, kInvalidArgument = 2, kUint8 = 2, kLogErrors = 3;
 constexpr int kCublasHandle = 10002;
 
 using Status = void*;
+struct Allocator;
 
 // OrtApi is a table of functions that only ever grows. Each entry here is a name, its slot and its type.
 #define KL_ORT_CALLS(X)                                                       \
   X(CreateStatus, 0, Status, int, const char*)                                \
+  X(CreateEnv, 3, Status, int, const char*, void**)                           \
   X(CreateCustomOpDomain, 26, Status, const char*, void**)                    \
   X(CustomOpDomain_Add, 27, Status, void*, const void*)                       \
   X(AddCustomOpDomain, 28, Status, void*, void*)                              \
@@ -22,10 +24,15 @@ using Status = void*;
   X(GetDimensionsCount, 61, Status, void*, size_t*)                           \
   X(GetDimensions, 62, Status, void*, int64_t*, size_t)                       \
   X(GetTensorTypeAndShape, 65, Status, void*, void**)                         \
+  X(CreateMemoryInfo, 68, Status, const char*, int, int, int, void**)         \
+  X(GetAllocatorWithDefaultOptions, 78, Status, Allocator**)                  \
   X(KernelContext_GetInput, 90, Status, void*, size_t, void**)                \
   X(KernelContext_GetOutput, 91, Status, void*, size_t, const int64_t*, size_t, void**) \
+  X(ReleaseEnv, 92, void, void*)                                              \
   X(ReleaseStatus, 93, void, Status)                                          \
   X(ReleaseTensorTypeAndShapeInfo, 99, void, void*)                           \
+  X(RegisterAllocator, 176, Status, void*, Allocator*)                        \
+  X(UnregisterAllocator, 177, Status, void*, const void*)                     \
   X(KernelContext_GetGPUComputeStream, 193, Status, void*, void**)            \
   X(KernelInfo_GetNodeName, 244, Status, const void*, char*, size_t*)         \
   X(KernelContext_GetResource, 265, Status, void*, int, int, void**)
@@ -42,6 +49,14 @@ struct Api {
 struct ApiBase {  // OrtApiBase
   const Api* (*GetApi)(uint32_t);
   const char* (*GetVersionString)();
+};
+
+struct Allocator {  // OrtAllocator
+  uint32_t version;
+  void* (*Alloc)(Allocator*, size_t);
+  void (*Free)(Allocator*, void*);
+  const void* (*Info)(const Allocator*);
+  void* Reserve;
 };
 
 struct CustomOp {  // OrtCustomOp

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from kl_core import MAX_RANK, Expr, SizeSource
+from kl_core import MAX_RANK, Expr
 from kl_trace._ir.tape import KernelLaunch, Tape, Write
-from kl_trace._layout import inverse
 from kl_trace._onnx import aten
 from kl_trace._onnx.builder import Builder
 from kl_trace._onnx.dag import Node, Value
@@ -29,40 +28,26 @@ class Operand:
 class Lowered:
     """`inputs` has the storages of the model's inputs and then of its states, and `updates` their new values.
 
-    `permuted` are the inputs that the graph takes in their example's order, and `sources` has the graph's axes.
+    The inputs and their updates have their axes in the example's order in memory.
     """
 
     inputs: dict[int, Value]
     results: list[Value]
     updates: dict[int, Value]
     launches: dict[Node, tuple[KernelLaunch, list[Operand]]]
-    permuted: set[int]
-    sources: tuple[SizeSource, ...]
 
 
 def lower(g: Builder, tape: Tape, declaration: Declaration) -> Lowered:
-    orders = {at: order for at, order in enumerate(declaration.orders) if order}
-    # Standard operators would transpose the memory back, so a plain graph gains nothing from taking it as it lies.
-    permuted = {at for at, order in orders.items() if tape.launches and len(order) < MAX_RANK}
-    transposed = {at: list(order) for at, order in orders.items() if at not in permuted}
-    storages = [replace(one, shape=(1, *one.shape)) if at in permuted else one for at, one in enumerate(tape.storages)]
-    tape = replace(tape, storages=storages)
-    memory, states, inputs = Memory(g, tape), sorted(tape.states()), {}
-    for storage in (*range(len(declaration.shapes)), *states):
-        dtype, shape = tape.storages[storage].dtype, tape.storages[storage].shape
-        if storage in transposed:
-            inputs[storage] = Value(dtype, tuple(shape[axis] for axis in inverse(transposed[storage])))
-            memory.replace(storage, g.transpose(inputs[storage], transposed[storage]))
-        else:
-            inputs[storage] = Value(dtype, shape)
-            memory.replace(storage, inputs[storage])
-    initial = dict(memory.values)
-    sources = tuple(
-        replace(source, axis=1 + orders[source.tensor].index(source.axis)) if source.tensor in permuted else source
-        for source in declaration.sources
-    )
-    for symbol, source in zip(declaration.symbols, sources, strict=True):
-        g.read_size_from(symbol, inputs[source.tensor], source.axis, source.scale, source.offset)
+    memory, states = Memory(g, tape), sorted(tape.states())
+    inputs = {
+        i: Value(tape.storages[i].dtype, tape.storages[i].shape) for i in (*range(len(declaration.shapes)), *states)
+    }
+    for storage, value in inputs.items():
+        memory.replace(storage, value)
+    for symbol, source in zip(declaration.symbols, declaration.sources, strict=True):
+        order = declaration.orders[source.tensor]
+        axis = order.index(source.axis) if order else source.axis
+        g.read_size_from(symbol, inputs[source.tensor], axis, source.scale, source.offset)
     launches: dict[Node, tuple[KernelLaunch, list[Operand]]] = {}
     for event in tape.events:
         g.origin = event.origin
@@ -77,12 +62,8 @@ def lower(g: Builder, tape: Tape, declaration: Declaration) -> Lowered:
                     memory.write(ref, lowered)
     g.origin = g.origin or "the end of forward"
     results = [memory.read(ref) for ref in tape.results]
-    updates = {
-        storage: g.transpose(new, inverse(transposed[storage])) if storage in transposed else new
-        for storage in inputs
-        if (new := memory.whole(storage)) is not initial[storage]
-    }
-    return Lowered(inputs, results, updates, launches, permuted, sources)
+    updates = {s: memory.whole(s) for s, value in inputs.items() if memory.whole(s) is not value}
+    return Lowered(inputs, results, updates, launches)
 
 
 def _write(g: Builder, memory: Memory, event: Write) -> None:

@@ -16,7 +16,7 @@ from kl_trace._example import dtype_name
 from kl_trace._onnx.dag import Node, Value
 from kl_trace._onnx.upcast import BFLOAT16_ON_GPU, cast_node, upcast
 
-OPSET, _FLOAT8_OPSET = 18, 19
+OPSET, FLOAT8_OPSET = 18, 19
 _INLINE_BYTES, _ALIGNMENT = 1024, 4096
 
 
@@ -82,7 +82,7 @@ def write_graph(
     upcast(graph, BFLOAT16_ON_GPU)
     standard = (value for node in nodes if node not in launches for value in (*node.inputs, *node.outputs) if value)
     float8 = any(value.dtype.is_floating_point and value.dtype.itemsize == 1 for value in standard)
-    opsets = [helper.make_opsetid("", _FLOAT8_OPSET if float8 else OPSET), helper.make_opsetid(ONNX_DOMAIN, 1)]
+    opsets = [helper.make_opsetid("", FLOAT8_OPSET if float8 else OPSET), helper.make_opsetid(ONNX_DOMAIN, 1)]
     model = helper.make_model(graph, opset_imports=opsets, producer_name="kernel-lens", ir_version=9)
     (folder / GRAPH).write_bytes(model.SerializeToString())
 

@@ -49,7 +49,7 @@ class Inputs:
     def __init__(
         self, manifest: Manifest, device: torch.device, given: Any = None, kwargs: Mapping[str, Any] | None = None
     ) -> None:
-        self.signature = signature = manifest.signature.for_users()
+        self.signature = signature = manifest.signature
         self.device, self._integers, self.sizes = device, manifest.integers, signature.example
         self._like = given if isinstance(given, (tuple, list)) else (given,), kwargs
         self._given: list[torch.Tensor] | None = None

@@ -41,7 +41,7 @@ class Retraced(torch.nn.Module):
         self.module, self._signature, self._sizes = module, manifest.signature, sizes
         example = Example(module, *arguments)
         compiler = Compiler(choose_archs(manifest.archs, example.device))
-        self._tracer = Tracer(example, _declaration(manifest.signature.for_users()), compiler, generates=True)
+        self._tracer = Tracer(example, _declaration(manifest.signature), compiler, generates=True)
         with WORLD, triton_settings(), torch.no_grad():
             try:
                 self._path = self._tracer.trace(sizes, {})

@@ -1,6 +1,7 @@
-"""Leaves cuDNN out of the sessions that have no use for it. Each of its handles leaks some host memory.
+"""What a graph needs of cuDNN and cuBLAS, as `build` records it.
 
-The same goes for the workspace of cuBLAS, which takes 32 MiB of the GPU.
+Each cuDNN handle leaks some host memory, and a workspace for cuBLAS takes 32 MiB of the GPU, so sessions that have
+no use for them go without.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ from kl_ort._runtime import runtime_version
 
 _SETTING, _UNUSED = "cudnn", "unused"
 _OPTIONAL_SINCE = (1, 30)
+_PLANNED_BY_SHAPE = {"Conv", "ConvTranspose"}
 # Not Softmax: ONNX Runtime fuses it with an Add before it, into a kernel that takes long rows to cuDNN.
 _WITHOUT_CUDNN = {
     *("Abs", "Add", "And", "Cast", "Ceil", "Concat", "Cos", "Div", "Equal", "Erf", "Exp", "Expand", "Floor", "Gather"),
@@ -26,12 +28,16 @@ def library_settings(graph: Any) -> dict[str, str]:
     """What `build` records of an onnx-ir graph."""
     operators = {node.op_type for node in graph.all_nodes() if node.domain != ONNX_DOMAIN}
     if not operators <= _WITHOUT_CUDNN:
-        return {}
+        return {} if operators & _PLANNED_BY_SHAPE else {"convolutions": _UNUSED}
     return {_SETTING: _UNUSED} | ({} if operators & {"Gemm", "MatMul"} else {"cublas": _UNUSED})
 
 
 def may_use_cublas(record: BackendRecord) -> bool:
     return record.settings.get("cublas") != _UNUSED
+
+
+def may_convolve(record: BackendRecord) -> bool:
+    return _UNUSED not in (record.settings.get(_SETTING), record.settings.get("convolutions"))
 
 
 def cudnn_options(record: BackendRecord) -> dict[str, str]:

@@ -1,0 +1,140 @@
+"""Decides which sizes get a step of their own, and so can be replayed.
+
+A capture costs several plain runs. So once the cache is full, a size takes another's place only if it is clearly
+the more frequent, and sizes in random order run plainly instead of pushing each other out.
+"""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Callable
+
+from kl_core._cuda.graph_cache import Replays
+from kl_core._run.executor import Executor, Step
+from kl_core._run.runner import Layout
+from kl_core._spec.dtypes import DTYPES
+
+MAX_SHAPES, MAX_PLANS = 64, 4096
+# Calls are counted at half their weight after this many have found no room.
+_HALF_LIFE = 1024
+_LEAD = 32
+_FIRST_RETRY, _LAST_RETRY = 4, 1 << 16
+
+Sizes = tuple[int, ...]
+
+
+class Plan:
+    """One set of sizes. A call's addresses are those of its inputs and then of `layout.fresh`.
+
+    A plan is `pinned` if a graph of the caller's holds its step's work. `calls` are its recent ones, as of the
+    cache's `age`. After a capture has failed, the next `rest` plain runs try none.
+    """
+
+    __slots__ = (
+        *("__weakref__", "age", "calls", "has_run", "layout", "nbytes", "pinned", "replays", "rest", "retry"),
+        *("sizes", "step"),
+    )
+
+    def __init__(self, sizes: Sizes, layout: Layout, age: int) -> None:
+        self.sizes, self.layout, self.age = sizes, layout, age
+        self.nbytes = [DTYPES[d].itemsize * math.prod(s) for d, s in zip(layout.dtypes, layout.shapes, strict=True)]
+        self.step: Step | None = None
+        self.replays: Replays | None = None
+        self.calls, self.rest, self.retry = 0, 0, _FIRST_RETRY
+        self.has_run = self.pinned = False
+
+    def back_off(self) -> None:
+        self.rest, self.retry = self.retry, min(4 * self.retry, _LAST_RETRY)
+
+    def drop_graphs(self) -> None:
+        replays, self.replays = self.replays, None
+        if replays is not None:
+            replays.close()
+
+
+class ShapeCache:
+    """Its `residents` have steps of their own, and all other plans share a spare one. The caller serialises its use.
+
+    `settle` orders the executor's stream after all runs, as closing or reshaping a step requires.
+    """
+
+    def __init__(self, executor: Executor, settle: Callable[[], None]) -> None:
+        self._executor, self._settle = executor, settle
+        self.capacity: int = min(getattr(executor, "max_steps", MAX_SHAPES), MAX_SHAPES)
+        self.residents: list[Plan] = []
+        self._plans: dict[Sizes, Plan] = {}
+        # A bound call outlives its plan's place in `_plans`, and other calls must meet the same object.
+        self._alive: weakref.WeakValueDictionary[Sizes, Plan] = weakref.WeakValueDictionary()
+        self._spare: Step | None = None
+        self._spare_sizes: Sizes | None = None
+        self._age = self._misses = 0
+
+    def plan(self, sizes: Sizes, layout: Callable[[], Layout]) -> Plan:
+        if (plan := self._alive.get(sizes)) is None:
+            if len(self._plans) >= MAX_PLANS:
+                del self._plans[next(iter(self._plans))]
+            plan = self._plans[sizes] = self._alive[sizes] = Plan(sizes, layout(), self._age)
+        return plan
+
+    def deserves_step(self, plan: Plan) -> bool:
+        """Ask once for each call of a plan that has none."""
+        if len(self.residents) < self.capacity:
+            return plan.has_run
+        self._misses += 1
+        if self._misses == _HALF_LIFE:
+            self._misses, self._age = 0, self._age + 1
+            for resident in self.residents:
+                resident.calls, resident.age = resident.calls // 2, self._age
+        plan.calls, plan.age = plan.calls >> (self._age - plan.age), self._age
+        if plan.calls < _LEAD or (rarest := self._rarest()) is None:
+            return False
+        return plan.calls >= 2 * rarest.calls + _LEAD
+
+    def step_for(self, plan: Plan) -> Step:
+        """Its own, or else the spare one, which serves until the next call of this."""
+        if plan.step is not None:
+            return plan.step
+        if self._spare is not None and self._spare_sizes != plan.sizes:
+            self._spare_sizes = None
+            if (reshape := getattr(self._spare, "reshape", None)) is not None:
+                reshape(plan.layout.shapes)
+            else:
+                self._close_spare()
+        if self._spare is None:
+            self._spare = self._executor.prepare(plan.layout.shapes)
+        self._spare_sizes = plan.sizes
+        return self._spare
+
+    def admit(self, plan: Plan) -> None:
+        """Give it the spare step. If the cache is full, the step of the rarest plan becomes the spare one."""
+        if plan.step is not None:
+            return
+        plan.step, plan.age, self._spare = self.step_for(plan), self._age, None
+        if len(self.residents) >= self.capacity and (rarest := self._rarest()) is not None:
+            self._settle()
+            self.residents.remove(rarest)
+            rarest.drop_graphs()
+            self._spare, self._spare_sizes, rarest.step = rarest.step, rarest.sizes, None
+        self.residents.append(plan)
+
+    def close(self) -> None:
+        while self.residents:
+            plan = self.residents.pop()
+            plan.drop_graphs()
+            step, plan.step = plan.step, None
+            assert step is not None
+            step.close()
+        self._plans.clear()
+        spare, self._spare = self._spare, None
+        if spare is not None:
+            spare.close()
+
+    def _rarest(self) -> Plan | None:
+        return min((plan for plan in self.residents if not plan.pinned), key=lambda plan: plan.calls, default=None)
+
+    def _close_spare(self) -> None:
+        spare, self._spare = self._spare, None
+        assert spare is not None
+        self._settle()
+        spare.close()

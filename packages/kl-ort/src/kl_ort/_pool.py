@@ -1,0 +1,93 @@
+"""Working memory that grows in place, so that it is only as large as the largest run needs.
+
+`kl_ort_pool.h` places the tensors in a range of addresses, and this puts memory behind that range. Addresses never
+change, so captured graphs stay valid as it grows.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+
+from kl_core import GrowingMemory, RunError, cuda_call, cuda_driver
+
+_Request = ctypes.CFUNCTYPE(None, ctypes.c_uint64)
+# ONNX Runtime has one place in the process for the allocator that loading sessions take.
+_one_at_a_time = threading.Lock()
+
+
+class _Memory(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_uint64) for name in ("base", "usable", "in_use", "reserved")),
+        *((name, _Request) for name in ("grow", "reserve")),
+    )
+
+
+def has_pool(library: Path) -> bool:
+    """The libraries in bundles of format 1 have none."""
+    return hasattr(ctypes.CDLL(str(library)), "kl_ort_pool_open")
+
+
+class Pool:
+    """It takes over `memory`. `device` is ONNX Runtime's name for its kind. The GPU's context is current in all calls.
+
+    `moves` counts the runs that kept or freed a block for good. Graphs from before may use such a block as scratch.
+    """
+
+    def __init__(self, library: Path, memory: GrowingMemory, device: str, ordinal: int) -> None:
+        self._library, self._memory, self._place = ctypes.CDLL(str(library)), memory, (device.encode(), ordinal)
+        self._library.kl_ort_pool_open.restype = ctypes.c_void_p
+        self._library.kl_ort_pool_offer.restype = ctypes.c_bool
+        self._shared = _Memory(memory.address, 0, 0, 0, _Request(self._grow), _Request(self._reserve))
+        self._handle = ctypes.c_void_p()
+        self._reserved: list[int] = []
+        self._failure: RunError | None = None
+        self._size_before = self._in_use = self.moves = 0
+
+    @contextlib.contextmanager
+    def offered(self) -> Iterator[bool]:
+        """A session that loads inside may take the pool. It says whether ONNX Runtime accepted the offer."""
+        if not self._handle:
+            self._handle.value = self._library.kl_ort_pool_open(ctypes.byref(self._shared), *self._place)
+        with _one_at_a_time:
+            accepted = bool(self._handle) and self._library.kl_ort_pool_offer(self._handle, True)
+            try:
+                yield accepted
+            finally:
+                if accepted:
+                    self._library.kl_ort_pool_offer(self._handle, False)
+
+    def end_run(self, stream: int) -> None:
+        """If the run found no memory, this gives back what it took and raises that error."""
+        if self._shared.in_use != self._in_use:
+            self._in_use, self.moves = self._shared.in_use, self.moves + 1
+        failure, self._failure = self._failure, None
+        if failure is not None and not self._in_use and self._memory.size > self._size_before:
+            cuda_call("cuStreamSynchronize", stream)
+            self._memory.shrink(self._size_before)
+        self._size_before = self._shared.usable = self._memory.size
+        if failure is not None:
+            raise failure
+
+    def close(self) -> None:
+        if self._handle:
+            self._library.kl_ort_pool_close(self._handle)
+        self._handle, self._shared = ctypes.c_void_p(), _Memory()
+        while self._reserved:
+            cuda_driver().cuMemFree(self._reserved.pop())
+        self._memory.close()
+
+    def _grow(self, size: int) -> None:
+        try:
+            self._memory.grow(size)
+        except RunError as error:
+            self._failure = error
+        self._shared.usable = self._memory.size
+
+    def _reserve(self, size: int) -> None:
+        with contextlib.suppress(RunError):  # The load then fails for want of memory.
+            self._reserved.append(int(cuda_call("cuMemAlloc", size)))
+            self._shared.reserved = self._reserved[-1]
