@@ -91,6 +91,7 @@ class Driver:
 
     _cuInit = _cuCtxPushCurrent = _cuCtxPopCurrent = _cuStreamDestroy = _cuEventDestroy = _nothing
     _cuStreamCreate = _cuEventCreate = _new
+    _cuDeviceGetDevResource = _cuDevResourceGenerateDesc = _cuGreenCtxCreate = _cuGreenCtxStreamCreate = _new
 
     def _cuDevicePrimaryCtxRetain(self, *_):
         return CONTEXT

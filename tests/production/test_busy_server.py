@@ -14,6 +14,7 @@ from torch.export import Dim
 
 import kernel_lens as kl
 from kernels import scaled
+from kl_core import get_gpu
 from support import assert_matches, compile_function
 
 pytestmark = pytest.mark.gpu
@@ -144,17 +145,26 @@ def serve_beside(action, model, layers, counts):
     return errors
 
 
-def test_other_threads_do_not_notice_captures(model, layers):
-    assert not serve_beside(lambda: (rows(64) @ rows(64)).sum().item(), model, layers, range(40, 0, -1))
-    assert model.runner().why_not_replayed is None
+@pytest.mark.parametrize("action", [lambda: (rows(64) @ rows(64)).sum().item(), torch.cuda.synchronize])
+def test_other_threads_do_not_notice_captures(model, layers, action, caplog):
+    assert not serve_beside(action, model, layers, range(40, 0, -1))
+    assert "capture" not in caplog.text
 
 
+@pytest.fixture
+def no_green_context(monkeypatch):
+    """As on older drivers."""
+    monkeypatch.setitem(vars(get_gpu(0)), "_green_context", None)
+
+
+@pytest.mark.usefixtures("no_green_context")
 def test_a_device_wide_wait_spoils_a_capture_and_no_result(model, layers):
     serve_beside(torch.cuda.synchronize, model, layers, range(40, 0, -1))
     serve_beside(lambda: None, model, layers, [41, 42])
     assert model.runner().why_not_replayed is None
 
 
+@pytest.mark.usefixtures("no_green_context")
 def test_after_stop_capturing_other_threads_may_wait_for_the_device(model, layers):
     model.warm_up([{"n": count} for count in (1, 7, 60)])
     model.stop_capturing()

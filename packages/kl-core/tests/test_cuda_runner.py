@@ -86,6 +86,13 @@ def test_new_addresses_are_replayed_without_a_capture(model, executor, driver):
     assert driver.counts["cuGraphLaunch"] == 38 and len(driver.executables) == 4
 
 
+@pytest.mark.parametrize("green", [False, True])
+def test_captures_are_made_in_a_green_context_where_there_is_one(model, driver, green):
+    driver.failing = {} if green else {"cuGreenCtxCreate": Status.CUDA_ERROR_NOT_SUPPORTED}
+    model(8), model(8), model(8)
+    assert [driver.counts[f"cu{kind}StreamCreate"] for kind in ("GreenCtx", "")] == [green, not green]
+
+
 def test_runs_on_any_streams_keep_the_order_of_the_calls(model):
     rng = random.Random(0)
     arrays = {

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kernel_lens._verify.compare import Check, compare, format_sizes
 from kernel_lens._verify.points import across_range, largest_tensor
@@ -22,6 +22,9 @@ from kl_core import (
 )
 
 # In the largest tensor. The interpreter takes about a second for a million.
+if TYPE_CHECKING:
+    from kl_trace import Eager
+
 _MAX_ELEMENTS, _MAX_INTERPRETED = 1 << 27, 1 << 20
 # On a GPU these are two plain runs, the second with a capture, and a replay.
 _GPU_RUNS = 3
@@ -112,4 +115,17 @@ def verify(
                     continue
                 logger.info("Comparing %s with PyTorch at %s", ", ".join(group), format_sizes(sizes))
                 checks += compare(eager, group, sizes, 1 if eager.interpreted else _GPU_RUNS)
+            if all(check.status != "differs" for check in checks):
+                checks += _check_python_state(eager, list(group))
     return Verification(manifest.name, tuple(checks))
+
+
+def _check_python_state(eager: Eager, backends: Sequence[str]) -> list[Check]:
+    from kl_trace import Rejected
+
+    try:
+        changing = eager.changing_state()
+    except (Rejected, UsageError):  # The comparisons have said why it cannot be called.
+        return []
+    detail = f"Each call of the module changes {changing}, and the bundle keeps no Python state."
+    return [Check(name, eager.inputs.sizes, "differs", detail) for name in backends if changing]

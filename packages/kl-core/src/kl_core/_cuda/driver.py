@@ -15,6 +15,8 @@ from kl_core._errors import KernelLensError, RunError
 _NEEDS_GPU = 'Run on a host with an NVIDIA GPU and driver (check `nvidia-smi`), or use backend="reference".'
 _NO_MEMORY = re.compile("out.of.memory|failed to allocate|can't allocate|allocation failed|bad_alloc", re.IGNORECASE)
 
+_GREEN_STREAMS_SINCE = 13000
+
 FREE_MEMORY = "Free GPU memory, or use smaller inputs."
 
 
@@ -66,6 +68,31 @@ class Gpu:
     def context(self) -> Any:
         """The primary context, which PyTorch and the runtimes use too."""
         return cuda_call("cuDevicePrimaryCtxRetain", self.ordinal)
+
+    @functools.cached_property
+    def _green_context(self) -> Any:
+        """One with all of the GPU's processors, or None where the driver gives none."""
+        driver = cuda_driver()
+        try:
+            processors = cuda_call(
+                "cuDeviceGetDevResource", self.ordinal, driver.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM
+            )
+            description = cuda_call("cuDevResourceGenerateDesc", [processors], 1)
+            return cuda_call(
+                "cuGreenCtxCreate", description, self.ordinal, driver.CUgreenCtxCreate_flags.CU_GREEN_CTX_DEFAULT_STREAM
+            )
+        except RunError:
+            return None
+
+    def new_stream_for_captures(self) -> int:
+        """While a stream of the primary context is captured, CUDA fails any thread's wait for the whole device.
+
+        A green context shares the primary one's memory, and its captures disturb no such wait.
+        """
+        flags = cuda_driver().CUstream_flags.CU_STREAM_NON_BLOCKING
+        if self.driver >= _GREEN_STREAMS_SINCE and self._green_context is not None:
+            return int(cuda_call("cuGreenCtxStreamCreate", self._green_context, flags, 0))
+        return int(cuda_call("cuStreamCreate", flags))
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:

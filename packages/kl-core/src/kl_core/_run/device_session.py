@@ -52,7 +52,7 @@ class DeviceSession:
         self._context = int(gpu.context)
         self._streams = {0: driver.CUstream(0), 1: driver.CUstream(1)}
         with gpu.current(), contextlib.ExitStack() as undo:
-            self.stream = self._last = int(cuda_call("cuStreamCreate", driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
+            self.stream = self._last = gpu.new_stream_for_captures()
             undo.callback(driver.cuStreamDestroy, self.stream)
             self._done = cuda_call("cuEventCreate", driver.CUevent_flags.CU_EVENT_DISABLE_TIMING)
             undo.callback(driver.cuEventDestroy, self._done)

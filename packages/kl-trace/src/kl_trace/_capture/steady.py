@@ -16,17 +16,19 @@ from kl_trace._capture.python_state import Change, Reach, Snapshot
 from kl_trace._sizes.symbols import SYMBOLIC, size_of
 
 _DEPTH = 8
+# A bounded cache of recent arguments takes a few calls to fill.
+MAX_CALLS = 6
 
 
 class Comparison:
     """Compares the state with a snapshot by value, since `forward` may build an equal object in each call.
 
     `moving` has the changes that make a difference. `before` and `after` have the traced tensors that took
-    each other's places, which only the tape can compare.
+    each other's places, which only the tape can compare. If the calls were not `traced`, they have the real ones.
     """
 
-    def __init__(self, snapshot: Snapshot) -> None:
-        self._snapshot = snapshot
+    def __init__(self, snapshot: Snapshot, *, traced: bool = True) -> None:
+        self._snapshot, self._tensor_type = snapshot, FakeTensor if traced else torch.Tensor
         self.before: list[torch.Tensor] = []
         self.after: list[torch.Tensor] = []
         self._compared: dict[tuple[int, int], Any] = {}
@@ -41,7 +43,7 @@ class Comparison:
             return True
         if type(old) is not type(new):
             return False
-        if isinstance(old, FakeTensor):
+        if isinstance(old, self._tensor_type):
             self.before.append(old)
             self.after.append(new)
             return True
@@ -69,6 +71,10 @@ class Comparison:
             self._equal(our_key, their_key, depth) and self._equal(our_item, their_item, depth)
             for (our_key, our_item), (their_key, their_item) in zip(ours, theirs, strict=True)
         )
+
+
+def labels_of(changes: list[Change]) -> str:
+    return ", ".join(map(repr, list(dict.fromkeys(change.label for change in changes))[:4]))
 
 
 def _inside(value: Any, items: Items | None) -> Items:

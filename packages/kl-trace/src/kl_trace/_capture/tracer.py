@@ -21,7 +21,7 @@ from kl_trace._capture.no_gpu import plain_cpu_kernels, pretend_gpu, refuse_cuda
 from kl_trace._capture.python_state import Change, Reach, Snapshot, clear_caches_holding
 from kl_trace._capture.rebinding import record_rebinding
 from kl_trace._capture.recorder import Recorder
-from kl_trace._capture.steady import Comparison
+from kl_trace._capture.steady import MAX_CALLS, Comparison, labels_of
 from kl_trace._compat.patches import Patches
 from kl_trace._example import Example, tree_of
 from kl_trace._ir.fingerprint import fingerprints
@@ -36,8 +36,6 @@ _USE_A_BUFFER = (
     "Keep state in a buffer of fixed shape (register_buffer) and update it in place, or pass it as an input. "
     "Take counters and logs out of forward."
 )
-# A bounded cache of recent arguments takes a few calls to fill.
-_MAX_CALLS = 6
 # The examples on which a second call has shown that no state hides where a snapshot cannot see it.
 _called_again: weakref.WeakSet[Example] = weakref.WeakSet()
 
@@ -144,8 +142,6 @@ class Tracer:
             raise Failed(error, list(env.assumed.values())) from None
         except Exception as error:
             hint = ", and that it accepts torch.SymInt sizes or the axis is not dynamic" if env.sizes else ""
-            if not all(tensor.is_contiguous() for tensor in self.example.tensors):
-                hint += ", also when its inputs are contiguous, as those of a compiled model are"
             wrapped = TraceError(
                 f"Tracing failed at {origin_of(error)} with {type(error).__name__}: {error}",
                 f"Check that the model runs in PyTorch on this example{hint}.",
@@ -221,7 +217,7 @@ class Tracer:
             raise _depends_on_earlier_calls(used_up)
         error, tape = _depends_on_earlier_calls(changes), recorder.tape
         ends, results = [len(tape.events)], [[ref for _, ref in path.results]]
-        for _ in range(_MAX_CALLS - 1):
+        for _ in range(MAX_CALLS - 1):
             clear_caches_holding(_tables_made_by_kernels(recorder))
             before = snapshot.again()
             try:
@@ -241,17 +237,13 @@ class Tracer:
                 break
             if not state.moving and _hold_the_same(recorder, ends, before, state):
                 if changes:
-                    logger.info("forward sets %s. The compiled model does not.", _labels(changes))
+                    logger.info("forward sets %s. The compiled model does not.", labels_of(changes))
                 return
         raise error
 
 
-def _labels(changes: list[Change]) -> str:
-    return ", ".join(map(repr, list(dict.fromkeys(change.label for change in changes))[:4]))
-
-
 def _depends_on_earlier_calls(changes: list[Change]) -> TraceError:
-    through = _labels(changes) or "something outside the module, such as a clock or a library's own state"
+    through = labels_of(changes) or "something outside the module, such as a clock or a library's own state"
     return TraceError(f"Each call of the model depends on the one before, through {through}.", _USE_A_BUFFER)
 
 

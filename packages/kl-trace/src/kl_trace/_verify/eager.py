@@ -13,6 +13,7 @@ import torch
 from kl_core import Bundle, RunError, Tree, UsageError, arch_fits, state_file
 from kl_trace._capture.no_gpu import pretend_gpu
 from kl_trace._capture.python_state import Snapshot
+from kl_trace._capture.steady import MAX_CALLS, Comparison, labels_of
 from kl_trace._compat.patches import WORLD, Patches
 from kl_trace._example import tree_of
 from kl_trace._kernels.archs import choose_archs
@@ -118,6 +119,19 @@ class Eager:
         self.is_coarse |= mode is not None and mode.is_coarse
         return values
 
+    def changing_state(self) -> str | None:
+        """Names the Python state that calls keep changing. `values` puts that back each time, and so misses it."""
+        tensors, sizes = self.inputs.at(self.inputs.sizes), self.inputs.sizes
+        with self._prepared() as first:
+            for call in range(MAX_CALLS):
+                before = first.again() if call else first
+                self._call(sizes, None, None, *self.inputs.arguments(replicas(tensors)))
+                moving = Comparison(before, traced=False).moving
+                first.mark_unsteady(moving if call else ())
+                if not moving:
+                    return None
+        return labels_of(moving)
+
     def retraced(self, tensors: Sequence[torch.Tensor], sizes: Mapping[str, int]) -> Values | None:
         """As `values`, but PyTorch runs a new trace of the module. None if its weights are not the bundle's."""
         manifest = self._bundle.manifest
@@ -137,14 +151,14 @@ class Eager:
                 yield lambda args, kwargs: self._module(*args, **kwargs)
 
     @contextlib.contextmanager
-    def _prepared(self) -> Iterator[None]:
+    def _prepared(self) -> Iterator[Snapshot]:
         on_device = torch.cuda.device(self._device) if self._on_gpu else contextlib.nullcontext()
-        with WORLD, on_device, preserved(self._module, self._protected):
+        with WORLD, on_device, preserved(self._module, self._protected) as snapshot:
             for index, state in enumerate(self._states):
                 first = torch.from_numpy(np.fromfile(self._bundle.file(state_file(index)), np.uint8))
                 state.untyped_storage().copy_(first.untyped_storage())
             try:
-                yield
+                yield snapshot
                 if self._on_gpu:
                     torch.cuda.synchronize()
             except Exception as error:

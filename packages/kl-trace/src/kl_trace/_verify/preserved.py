@@ -7,12 +7,13 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from kl_trace._capture.python_state import Snapshot
 from kl_trace._capture.tracer import frozen_module
 from kl_trace._kernels.compiler import triton_settings
 
 
 @contextlib.contextmanager
-def preserved(module: torch.nn.Module, tensors: Sequence[torch.Tensor] | None = None) -> Iterator[None]:
+def preserved(module: torch.nn.Module, tensors: Sequence[torch.Tensor] | None = None) -> Iterator[Snapshot]:
     """Inside, the module runs for inference. Afterwards its attributes and `tensors` are put back.
 
     By default those are all of its tensors but the parameters.
@@ -23,7 +24,7 @@ def preserved(module: torch.nn.Module, tensors: Sequence[torch.Tensor] | None = 
         storages = [tensor.untyped_storage() for tensor in tensors if tensor.layout == torch.strided]
         saved = [(storage, storage.cpu() if storage.is_cuda else storage.clone()) for storage in storages]
         try:
-            yield
+            yield snapshot
         finally:
             for storage, contents in saved:
                 storage.copy_(contents)
