@@ -31,6 +31,9 @@ CONSTANTS = {
     "kDeviceMinor": "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR",
     "kPointerDevice": "CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL",
     "kPromoteL2By128": "CU_TENSOR_MAP_L2_PROMOTION_L2_128B",
+    "kHostPortable": "CU_MEMHOSTALLOC_PORTABLE",
+    "kHostMapped": "CU_MEMHOSTALLOC_DEVICEMAP",
+    "kCaptureRelaxed": "CU_STREAM_CAPTURE_MODE_RELAXED",
 }
 FIELDS = {
     ("LaunchAttribute", "CUlaunchAttribute"): {

@@ -105,6 +105,7 @@ class _Tables:
             self._values("shapes", [(dim, False) for buffer in spec.buffers for dim in buffer.shape]),
             self._scalar("scratch", spec.scratch) if spec.scratch else "nullptr",
             self._array("Variant", [self._variant(spec, variant) for variant in spec.variants]),
+            "nullptr",
         )
         return self._define("static const kl::Op", "op", f" = {row};\n")
 
@@ -125,7 +126,7 @@ class _Tables:
 
     def _param(self, param: Param) -> str:
         kind = "kPointer" if param.kind == "pointer" else _FLOAT_KINDS.get(param.type, "kInteger")
-        pointer = "nullptr"
+        kind, pointer = "kFaultWord" if param.fault_word else kind, "nullptr"
         if (m := param.tensor_map) is not None:
             row = _row(m.element_type, m.element_bytes, m.swizzle, len(m.box), _row(*m.box), m.nan_fill)
             kind, pointer = "kTensorMap", "&" + self._define("static const kl::TensorMap", "map", f" = {row};")

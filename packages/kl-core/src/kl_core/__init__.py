@@ -33,11 +33,14 @@ from kl_core._model import LoadedModel, extract_libs
 from kl_core._run.cuda_runner import CudaRunner
 from kl_core._run.executor import Executor, Step
 from kl_core._run.host_runner import HostRunner
+from kl_core._run.index_faults import IndexFaults
 from kl_core._run.runner import Bound, Runner
 from kl_core._spec.domain import Condition, Domain, Shape, SizeSource, Symbol, format_shape, shape_at
 from kl_core._spec.dtypes import DTYPES, DType
 from kl_core._spec.expr import FALSE, OPERATORS, TRUE, Expr, fold
 from kl_core._spec.kernel import (
+    FAULT_CHECK_BITS,
+    FAULT_INDEX_LIMIT,
     MAX_RANK,
     ONNX_DOMAIN,
     SCALAR_BYTES,
@@ -61,6 +64,8 @@ from kl_core._store.files import disk_is_full
 __all__ = [
     "DTYPES",
     "FALSE",
+    "FAULT_CHECK_BITS",
+    "FAULT_INDEX_LIMIT",
     "FORMAT_VERSION",
     "FREE_MEMORY",
     "GRAPH",
@@ -94,6 +99,7 @@ __all__ = [
     "Finding",
     "Gpu",
     "HostRunner",
+    "IndexFaults",
     "InputError",
     "KernelArguments",
     "KernelLensError",

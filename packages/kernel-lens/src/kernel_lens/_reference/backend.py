@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 from collections.abc import Sequence
 
 from kernel_lens._reference.driver import ReferenceDriver, attach_driver
-from kl_core import GRAPH, BackendRecord, BuildRequest, Bundle, Finding, HostRunner, Runner, Shape, Step
+from kl_core import GRAPH, BackendRecord, BuildRequest, Bundle, Finding, HostRunner, IndexFaults, Runner, Shape, Step
 
 
 class ReferenceBackend:
@@ -47,23 +48,31 @@ class _Executor:
         )
         self._driver = attach_driver(library, bundle)
         self._session = kl_ort.SessionExecutor(bundle, library, None, graph=graph_for_cpu(bundle.file(GRAPH)))
+        self._faults = IndexFaults.of(bundle.manifest, library, None)
 
     def prepare(self, shapes: Sequence[Shape]) -> Step:
-        return _Step(self._session.prepare(shapes), self._driver)
+        return _Step(self._session.prepare(shapes), self._driver, self._faults)
 
     def close(self) -> None:
         self._session.close()
+        if self._faults is not None:
+            self._faults.close()
 
 
 class _Step:
-    def __init__(self, step: Step, driver: ReferenceDriver) -> None:
-        self._step, self._driver = step, driver
+    def __init__(self, step: Step, driver: ReferenceDriver, faults: IndexFaults | None) -> None:
+        self._step, self._driver, self._faults = step, driver, faults
 
     def enqueue(self, addresses: Sequence[int]) -> None:
         try:
-            self._step.enqueue(addresses)
+            with contextlib.nullcontext() if self._faults is None else self._faults.reporting():
+                self._step.enqueue(addresses)
         finally:
-            self._driver.raise_pending()
+            try:
+                self._driver.raise_pending()
+            finally:
+                if self._faults is not None:
+                    self._faults.raise_pending()
 
     def close(self) -> None:
         self._step.close()

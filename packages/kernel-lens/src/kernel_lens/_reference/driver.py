@@ -35,6 +35,7 @@ class ReferenceDriver:
         self._known: dict[str, tuple[Binary, str]] = {}
         self._loaded: list[tuple[Binary, Any]] = []
         self._shared_limits: dict[int, int] = {}
+        self._pinned: list[ctypes.Array[ctypes.c_char]] = []
         self._pending = threading.local()
         calls: dict[str, tuple[Any, ...]] = {
             "cuGetErrorString": (lambda _, out: out.__setitem__(0, ctypes.addressof(_ERROR_TEXT)), c_int, _Word),
@@ -50,6 +51,8 @@ class ReferenceDriver:
             "cuLibraryLoadData": (self._load, _Word, c_uint64),
             "cuLibraryGetKernel": (self._get_kernel, _Word, c_uint64, ctypes.c_char_p),
             "cuKernelSetAttribute": (self._set_attribute, c_int, c_int, c_uint64),
+            "cuThreadExchangeStreamCaptureMode": (lambda: None,),
+            "cuMemHostAlloc": (self._allocate, _Word, c_uint64),
             "cuMemcpyDtoDAsync_v2": (ctypes.memmove, c_uint64, c_uint64, c_uint64),
             "cuTensorMapEncodeTiled": (self._encode, c_uint64, c_int, c_uint, c_uint64, _Word, _Word, POINTER(c_uint)),
             "cuLaunchKernelEx": (self._launch, POINTER(_LaunchConfig), c_uint64, c_uint64),
@@ -87,6 +90,10 @@ class ReferenceDriver:
 
     def _attribute(self, out: Any, attribute: int) -> None:
         out[0] = self._arch // 10 if attribute == _MAJOR else self._arch % 10
+
+    def _allocate(self, out: Any, size: int) -> None:
+        self._pinned.append(memory := ctypes.create_string_buffer(size))
+        out[0] = ctypes.addressof(memory)
 
     def _load(self, out: Any, image: int) -> None:
         from kl_trace import InterpretedKernel

@@ -12,6 +12,7 @@ constexpr int kAttributeCooperative = 2, kAttributeCluster = 4, kAttributeCluste
 constexpr int kAttributeProgrammatic = 6, kClusterSpread = 1;
 constexpr int kFunctionDynamicShared = 8, kFunctionNonPortableCluster = 14;
 constexpr int kDeviceMajor = 75, kDeviceMinor = 76, kPointerDevice = 9, kPromoteL2By128 = 2;
+constexpr int kHostPortable = 1, kHostMapped = 2, kCaptureRelaxed = 2;
 
 struct LaunchAttribute {  // CUlaunchAttribute
   int id;
@@ -43,6 +44,8 @@ struct alignas(128) EncodedMap {  // CUtensorMap
   X(cuLibraryLoadData, void**, const void*, void*, void*, unsigned, void*, void*, unsigned)      \
   X(cuLibraryGetKernel, void**, void*, const char*)                                              \
   X(cuKernelSetAttribute, int, int, void*, int)                                                  \
+  X(cuThreadExchangeStreamCaptureMode, int*)                                                     \
+  X(cuMemHostAlloc, void**, size_t, unsigned)                                                    \
   X(cuMemcpyDtoDAsync_v2, uint64_t, uint64_t, size_t, void*)                                     \
   X(cuTensorMapEncodeTiled, EncodedMap*, int, uint32_t, uint64_t, const uint64_t*,               \
     const uint64_t*, const uint32_t*, const uint32_t*, int, int, int, int)                       \

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "kl_driver.h"
+#include "kl_faults.h"
 #include "kl_nvtx.h"
 #include "kl_plan.h"
 
@@ -145,6 +146,12 @@ class Launch {
         case Kind::kFloat: words_[i] = float_bits(value->f); break;
         case Kind::kDouble: memcpy(&words_[i], &value->f, 8); break;
         case Kind::kPointer: words_[i] = address(param, *value); break;
+        case Kind::kFaultWord: {
+          Int* word = thread_words.get();
+          if (!word && !own_words.take(op_, word, error)) return false;
+          words_[i] = uint64_t(word);
+          break;
+        }
         case Kind::kTensorMap:
           if (!encode(param, value, *map, error)) return false;
           arguments_[i] = map++;
@@ -221,6 +228,7 @@ class Launch {
     const Value* value = values_ + 3;
     for (int i = 0; i < variant_->param_count; value += value_count(variant_->params[i++])) {
       const Param& param = variant_->params[i];
+      if (param.kind == Kind::kFaultWord) continue;
       if (param.kind >= Kind::kPointer) fprintf(stderr, " %s=0x%lx", param.name, address(param, *value));
       else if (param.kind == Kind::kInteger) fprintf(stderr, " %s=%ld", param.name, value->i);
       else fprintf(stderr, " %s=%g", param.name, value->f);

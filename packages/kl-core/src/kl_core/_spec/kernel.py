@@ -20,6 +20,9 @@ SCHEMA_VERSION = 1
 ONNX_DOMAIN = "kernel_lens"
 MAX_RANK = 8
 
+FAULT_CHECK_BITS, FAULT_INDEX_LIMIT = 16, 2**47 - 1
+"""A fault word's low bits are 1 + a position in `Manifest.index_checks`. The rest are the index, clamped."""
+
 SCALAR_BYTES = {
     **{f"{sign}{bits}": max(bits // 8, 1) for sign in "iu" for bits in (1, 8, 16, 32, 64)},
     "fp16": 2,
@@ -93,6 +96,9 @@ class Param:
     tensor map, `type` is the element's dtype and `value` is the offset in bytes into `buffer` (None
     gives a null pointer). `aligned` says that the cubin takes the address or the integer to be a
     multiple of 16.
+
+    A `fault_word` is a pointer with no buffer. The kernel stores an index that is out of range in the
+    int64 that it points to, unless it is null.
     """
 
     name: str
@@ -102,11 +108,14 @@ class Param:
     buffer: int | None = None
     aligned: bool = False
     tensor_map: TensorMap | None = None
+    fault_word: bool = False
 
     def __post_init__(self) -> None:
         known = SCALAR_BYTES if self.kind == "scalar" else DTYPES
         if self.type not in known or (self.kind == "tensor_map") != (self.tensor_map is not None):
             raise ValueError(f"parameter {self.name!r} is not a valid {self.kind} of {self.type!r}")
+        if self.fault_word and (self.kind != "pointer" or self.buffer is not None):
+            raise ValueError(f"the fault word {self.name!r} is not a pointer with no buffer")
 
     @property
     def size(self) -> int:

@@ -88,6 +88,8 @@ class Manifest:
 
     `integers` has, by graph name, the least and the greatest value of each integer input of the
     example, and whether it was an ascending vector, as offsets are. Generated inputs keep to that.
+
+    `index_checks` describes each check of an index that a generated kernel makes, for the error.
     """
 
     name: str
@@ -102,6 +104,7 @@ class Manifest:
     files: dict[str, FileRecord] = field(default_factory=dict)
     integers: dict[str, tuple[int, int, bool]] = field(default_factory=dict)
     generated: tuple[Launch, ...] = ()
+    index_checks: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         for arch in self.archs:
