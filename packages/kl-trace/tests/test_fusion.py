@@ -118,7 +118,8 @@ def test_a_write_into_a_cache_costs_its_part_and_needs_no_copy(backend):
     inputs = [randn(3, 4, 4096, 8), randn(4, 2, 8), torch.tensor([4000, 1])]
     compiled = generate(forward, inputs, backend, kernels=4)
     assert [update.in_place for update in compiled.bundle.manifest.signature.updates] == [True]
-    assert [one.variant.grid[0].integer({}) for one in compiled.generated_kernels] == [1] * 4
+    # The first two have one more program, which checks `place`: only the second may count from the end.
+    assert [one.variant.grid[0].integer({}) for one in compiled.generated_kernels] == [2, 2, 1, 1]
 
 
 @both_backends
@@ -132,17 +133,6 @@ def test_scatters_that_add_or_read_their_target(dtype, backend):
         return before, x.index_put((places,), x[0], accumulate=True)
 
     generate(forward, [(single(2000, 3) * 4).round().to(dtype), torch.tensor([1, 1999, 1, 0])], backend)
-
-
-@both_backends
-def test_an_index_that_pytorch_rejects_touches_no_memory(backend):
-    def forward(x, places):
-        return F.embedding(places, x), x.clone().index_copy_(0, places, x[:3] + 10)
-
-    x, places = single(5, 4).to(device_of(backend)), torch.tensor([-1, 2, 2**32], device=device_of(backend))
-    read, written = compile_function(forward, [x, torch.arange(3)], backend, optimize=True)(x, places)
-    assert read[[0, 2]].isnan().all() and torch.equal(read[1], x[2])
-    assert torch.equal(written, x.index_copy(0, places[1:2], x[1:2] + 10))
 
 
 @both_backends

@@ -46,6 +46,7 @@ class Assembled:
     signature: Signature
     launches: dict[int, tuple[Launch, KernelSpec]]
     state_tensors: list[torch.Tensor]
+    index_checks: tuple[str, ...]
 
 
 class OnTheCpu(TraceError):
@@ -107,7 +108,7 @@ def assemble(
     for name, data in files.items():
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_bytes(data)
-    return Assembled(signature, launches, states)
+    return Assembled(signature, launches, states, tape.index_checks)
 
 
 class _Names:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,16 +12,18 @@ from typing import Any, Literal
 import torch
 import triton
 
-from kl_core import Manifest, TraceError, UsageError, logger
+from kl_core import Expr, Manifest, TraceError, UsageError, logger
 from kl_trace._assemble import Assembled, assemble
 from kl_trace._capture.aliasing import require_real_copies
 from kl_trace._capture.autotune import exposed_constants
 from kl_trace._capture.tracer import Tracer
 from kl_trace._compat.patches import WORLD
 from kl_trace._example import Example
+from kl_trace._generate.sizes import at_most
 from kl_trace._generate.target import Target
 from kl_trace._generate.tuning import Tuner
-from kl_trace._ir.tape import Operation, writes
+from kl_trace._ir.indices import unproved_indices
+from kl_trace._ir.tape import Operation, Tape, writes
 from kl_trace._kernels.archs import choose_archs
 from kl_trace._kernels.compiler import Compiler, triton_settings
 from kl_trace._kernels.pdl import overlap_is_on
@@ -28,6 +31,7 @@ from kl_trace._launches import Plan, compile_launches, plan_launches
 from kl_trace._passes.generate import Generator, schedule
 from kl_trace._passes.order import run_passes
 from kl_trace._sizes.declare import declare
+from kl_trace._sizes.symbols import Size, size_of
 from kl_trace._verify.replay_check import check_launches
 from kl_trace._verify.retrace import weights_digest
 
@@ -93,6 +97,7 @@ def trace(
             if at not in ours
         ),
         generated=tuple(ours.values()),
+        index_checks=made.index_checks,
         archs=tuple(one.name for one in archs),
         matmul_tf32=_uses_tf32(torch.backends.cuda.matmul, torch.backends.cuda.matmul),
         conv_tf32=_conv_tf32(),
@@ -112,12 +117,30 @@ def _build(tracer: Tracer, plan: Plan, folder: Folder, *, on_target: bool, gpu_o
         logger.info("Generating kernels")
         target = _target(tracer, plan)
         generator = Generator(target, Tuner(target, tracer.compiler, timed=on_target), len(plan.groups))
-    tape = run_passes(tape, generator)
+    tape = run_passes(tape, generator, functools.partial(_at_most, tracer, plan))
+    if gpu_only:
+        _require_proved_indices(tape)
     generated = compile_launches(tracer.compiler, coverage, [one for one in tape.launches if one.id not in plan.groups])
     logger.info("Building the graph")
     made = assemble(tracer, coverage, tape, plan.groups | generated, folder, gpu_only=gpu_only)
     coverage.report()
     return made
+
+
+def _at_most(tracer: Tracer, plan: Plan, first: Size, second: Size) -> bool:
+    if at_most(first, second):
+        return True
+    test = Expr.call("le", tracer.symbols.expr(size_of(first)), tracer.symbols.expr(size_of(second)))
+    return plan.coverage.holds(test, "the range of an index")
+
+
+def _require_proved_indices(tape: Tape) -> None:
+    for event in tape.events:
+        if isinstance(event, Operation) and unproved_indices(event):
+            raise TraceError(
+                f"The code at {event.origin} may get an index out of range, which a plain graph cannot report.",
+                "Let it be generated.",
+            )
 
 
 def _plain_graph(tracer: Tracer, plan: Plan, plain: Tracer, folder: Folder) -> Assembled | None:

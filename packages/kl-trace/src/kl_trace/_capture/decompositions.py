@@ -41,7 +41,7 @@ def _scatter(op: Any, value: Tensor, dim: int, index: Tensor, source: Tensor, *h
     total = (value if own else torch.zeros_like(value)).scatter_add(dim, index, source)
     count = torch.full_like(value, own).scatter_add(dim, index, torch.ones_like(source))
     divide = torch.div if value.is_floating_point() else torch.floor_divide
-    return torch.where(count > 0, divide(total, count + (count == 0)), value)
+    return torch.where(count != 0, divide(total, count + (count == 0)), value)
 
 
 @_rewrites(aten.index_put.default)

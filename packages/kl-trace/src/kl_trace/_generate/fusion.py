@@ -12,12 +12,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from kl_trace._generate.index import Lookup, Var, dense_axes, flatten, of, stride_along
-from kl_trace._generate.program import Define, Kept, Step, Update
+from kl_trace._generate.program import Check, Define, Kept, Step, Update
 from kl_trace._generate.sizes import volume
 from kl_trace._generate.target import Target
 from kl_trace._generate.template import Part, Template
 from kl_trace._generate.tiling import Nest, lay_out, streams_weights
-from kl_trace._generate.values import TRUE, Buffer, Rewrite, Store, Value, definition_at, find, load, walk
+from kl_trace._generate.values import FAULT_WORD, TRUE, Buffer, Rewrite, Store, Value, definition_at, find, load, walk
 from kl_trace._generate.writer import LIBDEVICE
 
 _MAX_NODES, _CHEAP_NODES, _TINY = 400, 48, 64
@@ -44,6 +44,22 @@ class Copy:
 
 
 @dataclass(frozen=True)
+class CheckPart:
+    """A check of the event at `position` that writes no storage, so another part's kernel must take it in."""
+
+    part: Part
+    position: int
+
+    @property
+    def reads(self) -> set[Buffer]:
+        return self.part.reads
+
+    @property
+    def writes(self) -> set[Buffer]:
+        return set()
+
+
+@dataclass(frozen=True)
 class _Site:
     """A load, and the variables of the loops around it."""
 
@@ -51,7 +67,7 @@ class _Site:
     loops: frozenset[Var]
 
 
-Item = Part | Kept | Copy
+Item = Part | CheckPart | Kept | Copy
 
 
 def fuse(steps: Sequence[Step], wanted: Sequence[Buffer], target: Target) -> list[Item]:
@@ -61,8 +77,8 @@ def fuse(steps: Sequence[Step], wanted: Sequence[Buffer], target: Target) -> lis
     live, items = set(wanted), []
     for item in reversed(fusion.items):
         if isinstance(item, Part):
-            item.stores = [store for store in item.stores if store.buffer in live]
-        if isinstance(item, Kept) or item.writes & live:
+            item.stores = [store for store in item.stores if store.buffer in live or store.buffer is FAULT_WORD]
+        if isinstance(item, (Kept, CheckPart)) or item.writes & live:
             live |= item.reads
             items.append(item)
     written: set[Buffer] = set()
@@ -111,6 +127,8 @@ class _Fusion:
                 self._define(step, position)
             elif isinstance(step, Update):
                 self._update(step, position)
+            elif isinstance(step, Check):
+                self._check(step)
             else:
                 self.write_all(step.buffers.values())
                 self._finish_readers(step.writes, position)
@@ -122,6 +140,8 @@ class _Fusion:
         for position, step in reversed(list(enumerate(steps))):
             if isinstance(step, Kept):
                 read: Iterable[Buffer] = step.buffers.values()
+            elif isinstance(step, Check):  # Its reads are not counted, so that the rest fuses as it would without it.
+                read = [site.buffer for site in find("load", [v for store in step.stores for v in store.values])]
             elif (step.buffer if isinstance(step, Define) else step.store.buffer) not in self._last_read:
                 continue
             else:
@@ -294,6 +314,21 @@ class _Fusion:
         if overlapping or (looped and any(site.buffer is target for site in _all_loads(nest.values))):
             nest = self._read_first(nest)
         self.items.append(lay_out(nest, self._target, self.items.append))
+
+    def _check(self, step: Check) -> None:
+        """It computes the indices again if that is simple, so that they need not be written."""
+        nest = Nest(step.axes, list(step.stores), dict(step.sources))
+        while waiting := self._waiting_in(nest.values):
+            assert waiting[0].value is not None
+            nodes = walk([*nest.values, waiting[0].value])
+            if len(nodes) > _MAX_NODES or any(node.op in ("reduce", "template") for node in nodes):
+                self.write(waiting[0])
+            else:
+                self._inline(nest, waiting[0])
+        nest.refine()
+        nest.sources, nest.follows = step.sources, False
+        part = lay_out(nest, self._target, self.items.append)
+        self.items.append(part if len(step.stores) > 1 else CheckPart(part, step.position))
 
     def _read_first(self, nest: Nest) -> Nest:
         """One program could overwrite what another has yet to read, so a kernel before it does all the reading."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,11 +13,12 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kl_core import TRUE, Expr, fold
 from kl_trace._example import dtype_name
-from kl_trace._generate.fusion import Item
+from kl_trace._generate.fusion import CheckPart, Item
+from kl_trace._generate.rowwise import Elementwise, Reduction
 from kl_trace._generate.sizes import plain, volume
 from kl_trace._generate.target import Target
 from kl_trace._generate.template import Config, Part
-from kl_trace._generate.values import Buffer, walk
+from kl_trace._generate.values import FAULT_WORD, Buffer, walk
 from kl_trace._generate.writer import HELPERS, Tiles, Writer
 from kl_trace._ir.call import Call, Descriptor, Pointer, Varying
 from kl_trace._kernels.source import kernel_from_source
@@ -28,7 +29,7 @@ _MAX_PARTS, _MAX_BUFFERS, _LOOK_BACK = 16, 96, 6
 _MAX_LINES, _NAMED = 12, 4
 # Indices have 32 bits below this. The last block may reach a little past the end.
 _NARROW = 2**31 - 2**20
-_UNNAMED = {"copy", "clone", "to_copy", "full"}
+_UNNAMED = {"copy", "clone", "to_copy", "full", "check"}
 _HEAVY = {"mm", "addmm", "bmm", "baddbmm", "convolution", "scaled_dot_product_attention"}
 
 
@@ -58,7 +59,8 @@ class Kernel:
     def buffers(self) -> list[Buffer]:
         """The launch's storages, in order."""
         loaded = (value.buffer for part in self.parts for value in walk(part.values) if value.op == "load")
-        return list(dict.fromkeys([*loaded, *(store.buffer for part in self.parts for store in part.stores)]))
+        stored = (store.buffer for part in self.parts for store in part.stores if store.buffer is not FAULT_WORD)
+        return list(dict.fromkeys([*loaded, *stored]))
 
     @property
     def lines(self) -> dict[str, list[str]]:
@@ -75,12 +77,15 @@ class Kernel:
         return "_".join(["fused", *named[:_NAMED]]).replace("scaled_dot_product_", "")
 
     def takes(self, part: Part) -> bool:
+        return self.parts[0].template.joins(part.template, self.target) and self._has_room(part)
+
+    def takes_check(self, part: Part) -> bool:
+        """A check is a small elementwise loop, which any config of these templates serves."""
+        return isinstance(self.parts[0].template, (Elementwise, Reduction)) and self._has_room(part)
+
+    def _has_room(self, part: Part) -> bool:
         buffers = self.reads | self.writes | part.reads | part.writes
-        return (
-            self.parts[0].template.joins(part.template, self.target)
-            and len(self.parts) < _MAX_PARTS
-            and len(buffers) <= _MAX_BUFFERS
-        )
+        return len(self.parts) < _MAX_PARTS and len(buffers) <= _MAX_BUFFERS
 
     def regimes(self) -> list[Regime]:
         """The first whose `where` holds applies."""
@@ -117,6 +122,7 @@ class Kernel:
     def _source(self, entry: Writer, functions: Sequence[str], wide: bool) -> str:
         names = entry.parameters
         free = [name for key, name in names.items() if name.startswith("size") and key not in entry.aligning]
+        free += [names[FAULT_WORD]] if FAULT_WORD in names else []
         parameters = ", ".join(f"{name}: tl.float64" if name.startswith("number") else name for name in names.values())
         # A file's name is the user's text, so it is escaped.
         comments = [f"    # {ascii(line)[1:-1]}: {', '.join(operators)}" for line, operators in self.lines.items()]
@@ -131,6 +137,8 @@ class Kernel:
 
     def _argument(self, key: Any) -> Any:
         expr = self.target.expr
+        if key is FAULT_WORD:
+            return Pointer(None, Expr.of(0), dtype_name(key.dtype), key.dtype, fault_word=True)
         if isinstance(key, Buffer):
             return Pointer(self.buffers.index(key), Expr.of(0), dtype_name(key.dtype), key.dtype)
         if not isinstance(key, Tiles):
@@ -158,14 +166,17 @@ def _dispatch(entry: Writer, writers: Sequence[Writer], counts: Sequence[Size]) 
 
 
 def join_parts(items: Sequence[Item], target: Target) -> list[Any]:
-    """The items, with each part in a `Kernel`. A part joins a recent one that is like it and independent of it."""
+    """The items, with each part in a `Kernel`. A part joins a recent one that is like it and independent of it.
+
+    A `CheckPart` that no kernel takes stays as it is.
+    """
     joined: list[Any] = []
     for item in items:
         if not isinstance(item, Part):
             joined.append(item)
             continue
         host, reads, writes = None, item.reads, item.writes
-        for earlier in reversed(joined[-_LOOK_BACK:]):
+        for earlier in _recent(joined):
             if not (earlier.writes.isdisjoint(reads | writes) and earlier.reads.isdisjoint(writes)):
                 break
             if isinstance(earlier, Kernel) and earlier.takes(item):
@@ -173,4 +184,26 @@ def join_parts(items: Sequence[Item], target: Target) -> list[Any]:
         if host is None:
             joined.append(host := Kernel(target))
         host.parts.append(item)
-    return joined
+    return [item for at, item in enumerate(joined) if not (isinstance(item, CheckPart) and _place_check(joined, at))]
+
+
+def _recent(items: Sequence[Any]) -> Iterator[Any]:
+    """The last few, from the last. Checks do not count among the few."""
+    count = 0
+    for item in reversed(items):
+        count += not isinstance(item, CheckPart)
+        if count > _LOOK_BACK:
+            return
+        yield item
+
+
+def _place_check(items: Sequence[Any], at: int) -> bool:
+    """Add it to a kernel that sees the same indices: at best one that reads them anyway, as the gather's does."""
+    part, hosts = items[at].part, []
+    reads = part.reads
+    for others in (items[at + 1 :], reversed(items[:at])):
+        unchanged = itertools.takewhile(lambda other: other.writes.isdisjoint(reads), others)
+        hosts += [other for other in unchanged if isinstance(other, Kernel) and other.takes_check(part)]
+    if hosts:
+        min(hosts, key=lambda host: len(reads - host.reads)).parts.append(part)
+    return bool(hosts)

@@ -100,6 +100,16 @@ class Update:
 
 
 @dataclass(frozen=True)
+class Check:
+    """Reports the indices out of range of the event at `position`. The last of its stores does that."""
+
+    stores: tuple[Store, ...]
+    axes: tuple[Var, ...]
+    sources: dict[tuple[str, str], None]
+    position: int
+
+
+@dataclass(frozen=True)
 class Kept:
     """An event that stays on the tape. `buffers` has what stands for each of its storages."""
 
@@ -115,7 +125,7 @@ class Kept:
         return {self.buffers[storage] for storage in writes(self.event)}
 
 
-Step = Define | Update | Kept
+Step = Define | Update | Check | Kept
 
 
 class Program:
@@ -123,6 +133,9 @@ class Program:
 
     `shared` has what several events may use, such as a weight in another order. `position`, `event`, `operator`
     and `origin` describe the event that is being added.
+
+    `check_numbers` numbers the checks by their text. `checked` has the indices that have one, each with the copy
+    that it writes, as those of the events at the positions in `copying_checks` do.
     """
 
     event: Event
@@ -130,11 +143,14 @@ class Program:
     operator: str
     origin: str
 
-    def __init__(self, tape: Tape, target: Target, by_library: Set[int]) -> None:
+    def __init__(self, tape: Tape, target: Target, by_library: Set[int], copying_checks: Set[int]) -> None:
         self.storages, self.target, self.by_library = list(tape.storages), target, by_library
         self.steps: list[Step] = []
         self.current: dict[int, Buffer] = {}
         self.shared: dict[object, list[View]] = {}
+        self.copying_checks = copying_checks
+        self.check_numbers: dict[str, int] = {}
+        self.checked: dict[object, Ref | None] = {}
         self._states = tape.states()
         self._changes: collections.Counter[Buffer] = collections.Counter()
 

@@ -60,6 +60,10 @@ class Buffer:
         return flatten(indices if self.order is None else [indices[axis] for axis in self.order], self.memory_shape)
 
 
+FAULT_WORD = Buffer(torch.int64, (), keeps_order=True)
+"""Where checks report an index out of range. It is the host's memory and no storage, and may be null."""
+
+
 class Value:
     """`op` on `args`. `children` are the values that it needs, and `free` the loop variables.
 

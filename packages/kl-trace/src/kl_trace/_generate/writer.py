@@ -15,7 +15,7 @@ import torch
 from kl_trace._generate.index import Atom, Div, Index, Lookup, Var, free_in
 from kl_trace._generate.sizes import at_most, ceil_div, known_factor, plain
 from kl_trace._generate.target import Target
-from kl_trace._generate.values import TRUE, Buffer, Store, Value, find, walk
+from kl_trace._generate.values import FAULT_WORD, TRUE, Buffer, Store, Value, find, walk
 from kl_trace._sizes.symbols import Size
 
 LIBDEVICE = (
@@ -233,11 +233,13 @@ class Writer:
         for store in stores:
             value, position = self.value(store.value), store.position
             free = store.free.union(*(self._spans[local.args[0]] for local in find("local", store.values)))
-            place = f"{self.parameter(store.buffer, 'out')} + ({self.index(position, aligns=True)})"
+            name = self.parameter(store.buffer, "fault" if store.buffer is FAULT_WORD else "out")
+            place = f"{name} + ({self.index(position, aligns=True)})"
             # The pointers must have the value's shape, also along an axis of size 1.
-            place += "".join(f" + 0 * {name}" for name in self._block_names(free - position.free))
+            place += "".join(f" + 0 * {block}" for block in self._block_names(free - position.free))
             place += "" if self._block_names(free) else " + tl.zeros((1, 1), tl.int32)"
             masks = self.range_mask(free) + ([] if store.mask is TRUE else [self.value(store.mask)])
+            masks += [f"({name}.to(tl.int64) != 0)"] if store.buffer is FAULT_WORD else []
             arguments = ", ".join([place, value, *([" & ".join(masks)] if masks else [])])
             lines.append(f'tl.atomic_add({arguments}, sem="relaxed")' if store.adds else f"tl.store({arguments})")
         self.line(*lines)

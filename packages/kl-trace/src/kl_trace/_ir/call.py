@@ -17,13 +17,14 @@ from kl_trace._ir.dependencies import content_key
 class Pointer:
     """`offset` bytes into the launch's storage number `buffer`. An empty tensor has no buffer.
 
-    `dtype` is the tensor's, and `seen_as` the one that Triton is told.
+    `dtype` is the tensor's, and `seen_as` the one that Triton is told. The `fault_word` has no buffer either.
     """
 
     buffer: int | None
     offset: Expr
     dtype: str
     seen_as: Any
+    fault_word: bool = False
 
 
 @dataclass(frozen=True)

@@ -57,13 +57,17 @@ class Storage:
 
 @dataclass(frozen=True)
 class Operation:
-    """An ATen operator that changes nothing, and whose `outputs` lie in new storages."""
+    """An ATen operator that changes nothing, and whose `outputs` lie in new storages.
+
+    `proved` names its indices that are always in range, each by its argument and its item in that.
+    """
 
     op: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     outputs: tuple[Ref | None, ...]
     origin: str
+    proved: frozenset[tuple[str, int | None]] = frozenset()
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -193,12 +197,16 @@ def _describe(event: Event) -> str:
 
 @dataclass
 class Tape:
-    """Its first storages are the inputs. `results` are the new tensors that `forward` returns."""
+    """Its first storages are the inputs. `results` are the new tensors that `forward` returns.
+
+    `index_checks` describes the checks that its generated launches make, by number.
+    """
 
     storages: list[Storage] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
     copies: list[Copy] = field(default_factory=list)
     results: list[Ref] = field(default_factory=list)
+    index_checks: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         """One line for each event. A launch writes the storages that are marked with `!`."""

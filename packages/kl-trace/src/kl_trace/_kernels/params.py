@@ -41,7 +41,7 @@ def _params(binding: Binding, leaf: Leaf, layouts: Iterator[dict[str, Any]]) -> 
     if leaf.type == "constexpr":
         return
     if isinstance(value, Pointer):
-        yield Param(leaf.name, "pointer", value.dtype, value.offset, value.buffer, leaf.aligned)
+        yield Param(leaf.name, "pointer", value.dtype, value.offset, value.buffer, leaf.aligned, None, value.fault_word)
     elif isinstance(value, Descriptor):
         yield from _descriptor(leaf.name, value, next(layouts, None))
     elif leaf.type.startswith("*"):

@@ -16,6 +16,8 @@ from kl_trace._onnx import torchlib
 from kl_trace._onnx.builder import Builder
 from kl_trace._onnx.dag import Value
 from kl_trace._onnx.faithful import require_faithful
+from kl_trace._onnx.index_guards import IndexGuard
+from kl_trace._onnx.index_writes import INDEX_WRITES
 from kl_trace._sizes.symbols import product
 
 aten = torch.ops.aten
@@ -53,7 +55,7 @@ _EXACT_IN_HALF = {
     *(
         "gather",
         "scatter",
-        "index_put",
+        *("index_put", "index_copy", "index_add", "index_fill"),
         "constant_pad_nd",
         "flip",
         "repeat",
@@ -68,7 +70,7 @@ _ACCUMULATE_IN_RESULT_TYPE = {"sum", "prod", "mean", "cumsum", "cumprod"}
 _MASKS = {"condition", "mask"}
 
 Rule = Callable[..., Any]
-_RULES: dict[Any, Rule] = {}
+_RULES: dict[Any, Rule] = dict(INDEX_WRITES)
 
 
 def _rule(*overloads: Any) -> Callable[[Rule], Rule]:
@@ -89,7 +91,8 @@ def lower(g: Builder, event: Operation, read: Callable[[Ref], Value]) -> list[Va
     op, name = event.op, event.op.overloadpacket.__name__
     names = [argument.name for argument in op._schema.arguments]
     named = map_leaves({**dict(zip(names, event.args, strict=False)), **event.kwargs}, Ref, read)
-    out = next(filter(None, event.outputs))
+    guard = IndexGuard(g, event, named)
+    named, out = guard.arguments, next(filter(None, event.outputs))
     if (torch.Tag.pointwise in op.tags or name == "floor_divide") and name not in ("clone", "_to_copy"):
         named = _promote(g, op, named, out)
     else:
@@ -105,7 +108,8 @@ def lower(g: Builder, event: Operation, read: Callable[[Ref], Value]) -> list[Va
         made = torchlib.call(g, op, args, kwargs)
     values = list(made)[: len(event.outputs)] if isinstance(made, (list, tuple)) else [made]
     values += [None] * (len(event.outputs) - len(values))
-    return [_conform(g, v, ref) if ref and v else None for ref, v in zip(event.outputs, values, strict=True)]
+    pairs = zip(event.outputs, values, strict=True)
+    return [guard.marked(_conform(g, v, ref)) if ref and v else None for ref, v in pairs]
 
 
 def _conform(g: Builder, value: Value, ref: Ref) -> Value:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from kl_trace._generate.fusion import Copy, fuse
+from kl_trace._generate.fusion import CheckPart, Copy, fuse
 from kl_trace._generate.kernel import Kernel, join_parts
 from kl_trace._generate.program import Kept, Program
 from kl_trace._generate.rules import add_event
@@ -60,7 +60,8 @@ def generate_kernels(tape: Tape, generator: Generator) -> Tape:
     for storage, last in final.items():
         if last != storage and storages[storage].kind in ("input", "constant"):
             events.append(Write(whole(storages, storage), whole(storages, last), _END))
-    return replace(tape, storages=storages, events=events, results=[renamed(ref, final) for ref in plan.results])
+    results = [renamed(ref, final) for ref in plan.results]
+    return replace(tape, storages=storages, events=events, results=results, index_checks=plan.index_checks)
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,7 @@ class Schedule:
     storages: list[Storage]
     results: list[Ref]
     final: dict[int, Buffer]
+    index_checks: tuple[str, ...]
 
     @property
     def kernels(self) -> list[Kernel]:
@@ -81,8 +83,21 @@ class Schedule:
 
 
 def schedule(tape: Tape, target: Target, by_library: Set[int] = frozenset()) -> Schedule:
-    """It compiles nothing."""
-    program = Program(tape, target, by_library)
+    """It compiles nothing.
+
+    The graph drops a launch whose outputs nobody reads. So a check that no other kernel can take in writes a copy
+    of its indices, which its operator then reads.
+    """
+    copying_checks: set[int] = set()
+    while True:
+        plan = _schedule(tape, Program(tape, target, by_library, copying_checks))
+        if not (alone := {item.position for item in plan.items if isinstance(item, CheckPart)}):
+            return plan
+        copying_checks |= alone
+
+
+def _schedule(tape: Tape, program: Program) -> Schedule:
+    target = program.target
     for position, event in enumerate(tape.events):
         add_event(program, event, position)
     program.operator, program.origin = "copy", _END
@@ -91,7 +106,7 @@ def schedule(tape: Tape, target: Target, by_library: Set[int] = frozenset()) -> 
     for buffer in final.values():
         buffer.pinned = True
     items = join_parts(fuse(program.steps, list(final.values()), target), target)
-    return Schedule(items, program.storages, results, final)
+    return Schedule(items, program.storages, results, final, tuple(program.check_numbers))
 
 
 def _storage(buffer: Buffer) -> Storage:

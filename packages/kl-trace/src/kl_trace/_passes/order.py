@@ -7,21 +7,24 @@ import os
 import sys
 from collections.abc import Callable
 
+from kl_trace._generate import sizes
 from kl_trace._ir.tape import Tape
 from kl_trace._passes.batch_norms import fold_batch_norms
 from kl_trace._passes.constants import fold_constants
 from kl_trace._passes.dead_code import remove_dead_code
 from kl_trace._passes.generate import Generator, generate_kernels
 from kl_trace._passes.in_place import scatter_in_place
+from kl_trace._passes.index_ranges import AtMost, prove_indices
 from kl_trace._passes.repeats import remove_repeats
 
 
-def run_passes(tape: Tape, generator: Generator | None) -> Tape:
+def run_passes(tape: Tape, generator: Generator | None, at_most: AtMost = sizes.at_most) -> Tape:
     """With no `generator`, the tape is only simplified. `KERNEL_LENS_PRINT_TAPE=1` shows it after each pass."""
-    passes: list[Callable[[Tape], Tape]] = [remove_dead_code, remove_repeats, fold_constants]
+    prove = functools.update_wrapper(functools.partial(prove_indices, at_most=at_most), prove_indices)
+    passes: list[Callable[[Tape], Tape]] = [remove_dead_code, remove_repeats, fold_constants, prove]
     if generator is not None:
         generate = functools.update_wrapper(functools.partial(generate_kernels, generator=generator), generate_kernels)
-        passes = [remove_dead_code, remove_repeats, fold_batch_norms, fold_constants, scatter_in_place, generate]
+        passes = [remove_dead_code, remove_repeats, fold_batch_norms, fold_constants, prove, scatter_in_place, generate]
     _show(tape, "tracing")
     for apply in passes:
         tape = apply(tape)

@@ -1,6 +1,6 @@
 """Operators that move elements: joins, pads, gathers and scatters.
 
-An index that PyTorch would reject touches no memory. A float that it reads is NaN.
+An index that PyTorch would reject touches no memory. A float that it reads is NaN, and `checks` reports it.
 """
 
 from __future__ import annotations
@@ -246,6 +246,11 @@ def _index_write(p: Program, out: Ref, x: View, dim: int, index: View, source: V
     _scatter(p, out, x, lambda target: _along(target, dim, index), source, p.operator == "index_add", alpha)
 
 
+@rule(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
+def _index_fill(p: Program, out: Ref, x: View, dim: int, index: View, value: Any) -> None:
+    _scatter(p, out, x, lambda target: _along(target, dim, index, wraps=True), value, False)
+
+
 @rule(aten.scatter.src, aten.scatter.value, aten.scatter_add.default)
 def _scatter_each(p: Program, out: Ref, x: View, dim: int, index: View, source: Any) -> None:
     _scatter(p, out, x, lambda target: _for_each(target, dim, index), source, p.operator == "scatter_add")
@@ -253,5 +258,6 @@ def _scatter_each(p: Program, out: Ref, x: View, dim: int, index: View, source: 
 
 _SCATTERS = {
     *(aten.index_put.default, aten.index_copy.default, aten.index_add.default),
+    *(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor),
     *(aten.scatter.src, aten.scatter.value, aten.scatter_add.default),
 }

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from kl_trace._generate.checks import check_indices
 from kl_trace._generate.program import Program, Unsupported
 from kl_trace._ir.tape import Event, KernelLaunch, Operation, Ref, Scalar, Write, leaves, map_leaves
 
@@ -20,7 +21,7 @@ _DECOMPOSED = {
     *("reflection_pad1d", "reflection_pad2d", "reflection_pad3d", "replication_pad1d", "replication_pad2d"),
     *("replication_pad3d", "linalg_vector_norm", "logsumexp", "std", "std_mean", "all", "aminmax", "nansum"),
     *("diagonal_copy", "unfold_copy", "diagonal_scatter", "slice_scatter", "select_scatter"),
-    *("count_nonzero", "mv", "dot", "addmv", "linalg_cross", "index_fill", "diag_embed", "trace", "mse_loss"),
+    *("count_nonzero", "mv", "dot", "addmv", "linalg_cross", "diag_embed", "trace", "mse_loss"),
     *("_fused_rms_norm", "_prelu_kernel", "log_sigmoid_forward", "hardswish", "hardsigmoid", "hardtanh", "leaky_relu"),
     *("elu", "celu", "mish", "softplus", "threshold", "softshrink", "hardshrink", "_safe_softmax", "masked_fill"),
     *("native_batch_norm", "_native_batch_norm_legit", "cudnn_batch_norm", "_weight_norm_interface"),
@@ -56,6 +57,8 @@ def add_event(p: Program, event: Event, position: int) -> None:
     try:
         if isinstance(event, KernelLaunch):
             raise Unsupported
+        if isinstance(event, Operation):
+            event = p.event = check_indices(p, event)
         refs = leaves((event.target, event.source) if isinstance(event, Write) else (event.args, event.outputs), Ref)
         if p.target.oldest < 89 and any(ref.dtype == torch.float8_e4m3fn for ref in refs):
             raise Unsupported

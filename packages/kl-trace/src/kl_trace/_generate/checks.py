@@ -1,0 +1,72 @@
+"""Checks of the indices that may be out of range. A check stores such an index in the host's fault word.
+
+It is a loop of its own over the index tensor. Inside a gather's value it would also see the lanes that a mask hides.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import torch
+
+from kl_core import FAULT_CHECK_BITS, FAULT_INDEX_LIMIT
+from kl_trace._generate.index import loops, of
+from kl_trace._generate.program import Check, Program
+from kl_trace._generate.sizes import at_most, plain
+from kl_trace._generate.values import FAULT_WORD, Buffer, Store, Value, scalar
+from kl_trace._ir.indices import IndexUse, unproved_indices, with_index
+from kl_trace._ir.tape import Operation, Ref, new_tensor
+
+
+def check_indices(p: Program, event: Operation) -> Operation:
+    """Add the checks that `event` needs. Gives the event, which may now read copies that the checks write."""
+    for use in unproved_indices(event):
+        distinct = _without_broadcast(use.ref)
+        buffer = p.buffer(distinct.storage)
+        key = (buffer, p.version(buffer), _elements(distinct), plain(use.size), use.wraps, use.ignored)
+        if key not in p.checked:
+            p.checked[key] = _check(p, event, use, distinct)
+        if (copy := p.checked[key]) is not None:
+            moving = iter(copy.strides)
+            strides = tuple(0 if size == 1 else next(moving) for size in distinct.sizes)
+            named = with_index(event.arguments, use, replace(copy, sizes=use.ref.sizes, strides=strides))
+            args = tuple(named.values())[: len(event.args)]
+            event = replace(event, args=args, kwargs={name: named[name] for name in event.kwargs})
+    return event
+
+
+def _without_broadcast(ref: Ref) -> Ref:
+    axes = zip(ref.sizes, ref.strides, strict=True)
+    return replace(ref, sizes=tuple(1 if stride == 0 and at_most(1, size) else size for size, stride in axes))
+
+
+def _elements(ref: Ref) -> Ref:
+    """Without the axes of size 1."""
+    axes = [axis for axis, size in enumerate(ref.sizes) if size != 1]
+    return replace(ref, sizes=tuple(ref.sizes[a] for a in axes), strides=tuple(ref.strides[a] for a in axes))
+
+
+def _check(p: Program, event: Operation, use: IndexUse, distinct: Ref) -> Ref | None:
+    """Gives the copy of the indices that it writes, if it must."""
+    ref = _elements(distinct)
+    axes = loops(ref.sizes)
+    at = tuple(map(of, axes))
+    index = p.view(ref).at(at)
+    operator = event.op.overloadpacket.__name__.strip("_").removesuffix("_only").removesuffix("_forward")
+    text = f"{operator} at {event.origin}, on an axis of size {p.target.expr(use.size)}"
+    number = p.check_numbers.setdefault(text, len(p.check_numbers))
+    stores, copy = [_report(index.to(torch.int64), use, number)], None
+    if p.position in p.copying_checks:
+        copy = new_tensor(p.storages, ref.dtype, ref.sizes)
+        p.current[copy.storage] = Buffer(ref.dtype, tuple(map(plain, ref.sizes)), keeps_order=True)
+        stores.insert(0, Store(p.current[copy.storage], at, index))
+    p.steps.append(Check(tuple(stores), axes, {("check", event.origin): None}, p.position))
+    return copy
+
+
+def _report(index: Value, use: IndexUse, number: int) -> Store:
+    invalid = (index < scalar(plain(use.least), torch.int64)) | (index >= scalar(plain(use.size), torch.int64))
+    if use.ignored is not None:
+        invalid &= index.ne(use.ignored)
+    clamped = index.apply("maximum", -FAULT_INDEX_LIMIT).apply("minimum", FAULT_INDEX_LIMIT)
+    return Store(FAULT_WORD, (), clamped * (1 << FAULT_CHECK_BITS) + (1 + number), invalid)

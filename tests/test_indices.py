@@ -1,0 +1,267 @@
+"""An index that PyTorch rejects touches no memory, reads NaN, and is an error by the next call."""
+
+import contextlib
+import threading
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import kernel_lens as kl
+from generated import operators, randn
+from kernel_lens._reference.driver import attach_driver
+from kl_core import GRAPH, IndexFaults
+from kl_trace import graph_for_cpu
+from support import assert_matches, both_backends, check, compile_function, device_of
+
+ROWS = 5
+X = randn(ROWS, 4, dtype=torch.float32)
+VALID = torch.tensor([3, 0, 1])
+
+
+def columns(places):
+    return places[:, None].expand(-1, 4)
+
+
+# By the operator that the error names: a use of three places among the rows of `x`, and whether negative ones count.
+GATHERS = {
+    "embedding": (lambda x, i: F.embedding(i, x), False),
+    "index_select": (lambda x, i: x.T.index_select(1, i).T, False),
+    "gather": (lambda x, i: x.gather(0, columns(i)), False),
+    "index": (lambda x, i: x.T[torch.arange(4), i[:, None]], True),
+}
+SCATTERS = {
+    "index_put": (lambda x, i: x.index_put((i,), x[:3] + 10), True),
+    "index_copy": (lambda x, i: x.index_copy(0, i, x[:3] + 10), False),
+    "index_add": (lambda x, i: x.index_add(0, i, x[:3], alpha=2), False),
+    "index_fill": (lambda x, i: x.index_fill(0, i, 7), True),
+    "scatter": (lambda x, i: x.scatter(0, columns(i), 7.0), False),
+    "scatter_add": (lambda x, i: x.scatter_add(0, columns(i), x[:3]), False),
+}
+WITH_THE_RUNTIME = {
+    "scatter_reduce": (lambda x, i: x.scatter_reduce(0, columns(i), x[:3], "amax"), False),
+    "nll_loss": (lambda x, i: F.nll_loss(x.T[:3], i), False),
+}
+USES = GATHERS | SCATTERS | WITH_THE_RUNTIME
+
+
+def all_uses(x, places):
+    return [use(x, places[at]) for at, (use, _) in enumerate(USES.values())]
+
+
+def places_with(name, index):
+    places = VALID.repeat(len(USES), 1)
+    places[list(USES).index(name), 1] = index
+    return places
+
+
+def rejected(name):
+    return ROWS, -ROWS - 1 if USES[name][1] else -1, 2**32 + 1, -(2**63)
+
+
+@pytest.fixture(scope="module")
+def compiled_uses():
+    made = {}
+
+    def get(backend, optimize):
+        if (backend, optimize) not in made:
+            inputs = [X, VALID.repeat(len(USES), 1)]
+            made[backend, optimize] = compile_function(all_uses, inputs, backend, optimize=optimize)
+        return made[backend, optimize]
+
+    return get
+
+
+def fails(compiled, backend, bad, good, match):
+    """Gives the results of the bad call. On the CPU it raises itself, so they come from bound outputs."""
+    bad, good = ([tensor.to(device_of(backend)) for tensor in inputs] for inputs in (bad, good))
+    if backend == "reference":
+        bound = compiled.bind(tuple(bad))
+        with pytest.raises(kl.RunError, match=match):
+            bound()
+        return bound.outputs
+    results = compiled(*bad)
+    torch.cuda.synchronize()
+    with pytest.raises(kl.RunError, match=match):
+        compiled(*good)
+    return results
+
+
+def assert_shows(name, results, *, poisons):
+    """Only the use that got the index differs from a valid call. If it `poisons`, a scatter gives only NaN."""
+    expected = dict(zip(USES, all_uses(X, VALID.repeat(len(USES), 1)), strict=True))
+    if name in GATHERS:
+        expected[name] = expected[name].index_fill(0, torch.tensor([1]), torch.nan)
+    elif poisons:
+        expected[name] = torch.full_like(expected[name], torch.nan)
+    else:
+        expected[name][VALID[1]] = X[VALID[1]]
+    assert_matches([result.cpu() for result in results], list(expected.values()))
+
+
+@both_backends
+@pytest.mark.parametrize("name", USES)
+def test_it_is_an_error_and_the_model_goes_on(name, backend, compiled_uses):
+    compiled, good = compiled_uses(backend, "auto"), [X, VALID.repeat(len(USES), 1)]
+    for index in rejected(name):
+        shown = index if abs(index) < 2**47 else r"-\d+ or beyond"
+        message = rf"index {shown} is out of range for {name} at \S*test_indices.py:\d+, on an axis of size {ROWS}\."
+        results = fails(compiled, backend, [X, places_with(name, index)], good, message)
+        assert_shows(name, results, poisons=name in WITH_THE_RUNTIME)
+    check(compiled, all_uses, good, backend)
+
+
+@both_backends
+@pytest.mark.parametrize("name", USES)
+def test_a_plain_graph_gives_nan(name, backend, compiled_uses):
+    compiled, device = compiled_uses(backend, False), device_of(backend)
+    assert not compiled.bundle.manifest.kernels
+    for index in rejected(name):
+        assert_shows(name, compiled(X.to(device), places_with(name, index).to(device)), poisons=True)
+
+
+@both_backends
+@pytest.mark.parametrize("optimize", ["auto", False])
+def test_valid_negative_indices_are_no_error(optimize, backend, compiled_uses):
+    places = torch.stack([torch.tensor([-1, -ROWS, 2]) if wraps else VALID for _, wraps in USES.values()])
+    places[list(USES).index("nll_loss"), 0] = -100
+    for _ in range(2):
+        check(compiled_uses(backend, optimize), all_uses, [X, places], backend)
+
+
+@both_backends
+@pytest.mark.parametrize("optimize", [True, False])
+def test_a_column_past_the_end_is_not_the_next_row(optimize, backend):
+    def forward(x, rows, places):
+        return x[rows, places], (x > 0)[rows, places], x.long().index_put((rows, places), rows + 50)
+
+    good, bad = [X, VALID, VALID], [X.abs() + 1, VALID, torch.tensor([3, 4, 1])]
+    compiled = compile_function(forward, good, backend, optimize=optimize)
+    if optimize:
+        floats, tests, integers = fails(compiled, backend, bad, good, "index 4 .* size 4")
+    else:
+        floats, tests, integers = compiled(*(tensor.to(device_of(backend)) for tensor in bad))
+    assert floats.isnan().tolist() == [False, True, False]
+    assert tests.tolist() == [True, False, True]
+    assert 50 not in integers
+
+
+@both_backends
+def test_positions_past_a_table_and_a_padded_lookup(backend):
+    table = X.to(device_of(backend))
+
+    def forward(x, tokens):
+        positions = F.embedding(torch.arange(x.shape[0], device=x.device), table)
+        # The lanes of the padding read no token, and would compute -1.
+        return torch.cat([x + positions, F.pad(F.embedding(tokens - 1, table), (0, 0, 2, 1))])
+
+    tokens, shapes = VALID + 1, ({0: torch.export.Dim("n", max=9)}, None)
+    compiled = compile_function(forward, [X[:3], tokens], backend, dynamic_shapes=shapes, optimize=True)
+    assert operators(compiled)["launch"] == 1
+    for _ in range(5):
+        check(compiled, forward, [X, tokens], backend)
+    result = fails(compiled, backend, [torch.zeros(ROWS + 1, 4), tokens], [X, tokens], f"index {ROWS} .* embedding")
+    assert result.isnan().any(1).nonzero().tolist() == [[ROWS]]
+    fails(compiled, backend, [X, VALID], [X, tokens], "index -1 .* embedding")
+
+
+class Cache(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("layers", torch.zeros(2, ROWS, 4))
+        self.register_buffer("place", torch.zeros(1, dtype=torch.int64))
+
+    def forward(self, x):
+        for layer in self.layers:
+            layer.index_copy_(0, self.place, x)
+            x = layer.sum(0, keepdim=True)
+        self.place += 1
+        return self.layers + 0
+
+
+@both_backends
+def test_a_write_past_a_cache_after_many_calls(backend):
+    model, x = Cache().to(device_of(backend)), X[:1].to(device_of(backend))
+    compiled = kl.compile(model, (x,), backends=[backend])
+    manifest = compiled.bundle.manifest
+    params = [manifest.kernel(launch.op_type).variants[0].params for launch in manifest.generated]
+    assert sum(param.fault_word for each in params for param in each) == 1
+    for _ in range(ROWS):
+        assert_matches(compiled(x), full := model(x))
+    assert_matches(fails(compiled, backend, [x], [x], f"index {ROWS} .* index_copy"), full)
+    compiled.reset_state()
+    assert_matches(compiled(x), Cache().to(x.device)(x))
+
+
+@both_backends
+def test_a_check_that_no_kernel_takes_in_stays_in_the_graph(backend):
+    def forward(x, places, y):
+        return x.scatter_reduce(0, places, y, "amax").scatter_reduce(0, places, y, "amin")
+
+    good = [X[:, 0].clone(), VALID, X[0, :3].clone()]
+    compiled = compile_function(forward, good, backend)
+    assert operators(compiled)["launch"] == 1
+    assert fails(compiled, backend, [good[0], VALID + 2, good[2]], good, "scatter_reduce").isnan().all()
+    check(compiled, forward, good, backend)
+
+
+def test_indices_that_are_always_valid_keep_the_plain_graph():
+    order = torch.tensor([3, -1, 0])
+
+    def forward(x, places):
+        top = x.gather(1, x.topk(2).indices)
+        reverse = x[x.shape[0] - 1 - torch.arange(x.shape[0])]
+        return (
+            top,
+            reverse,
+            x[:, order],
+            F.embedding(places.clamp(0, ROWS - 1), X),
+            X[places % ROWS],
+            X[(places > 0) * 4],
+        )
+
+    compiled = compile_function(forward, [X, VALID], dynamic_shapes=({0: torch.export.Dim("n", max=9)}, None))
+    assert not compiled.bundle.manifest.kernels
+    check(compiled, forward, [X[:2], VALID * 9 - 7])
+
+
+@pytest.fixture(scope="module")
+def plain_host():
+    """A bare embedding in a session that knows nothing of the fault word, with its bundle and its library."""
+    onnxruntime = pytest.importorskip("onnxruntime")
+    bundle = kl.compile(torch.nn.Embedding.from_pretrained(X), (VALID,), backends=["reference"]).bundle
+    library = bundle.file(bundle.manifest.backends["reference"].libraries[0])
+    attach_driver(library, bundle)
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    options.register_custom_ops_library(str(library))
+    session = onnxruntime.InferenceSession(graph_for_cpu(bundle.file(GRAPH)), options, ["CPUExecutionProvider"])
+
+    def run(tokens):
+        return torch.from_numpy(session.run(None, {session.get_inputs()[0].name: tokens.numpy()})[0])
+
+    return run, bundle, library
+
+
+def test_a_plain_host_gets_the_error_at_its_next_run(plain_host):
+    run, _, _ = plain_host
+    assert run(torch.tensor([0, -7, 1])).isnan().any(1).tolist() == [False, True, False]
+    with pytest.raises(Exception, match=r"index -7, which is out of range.*index_checks\[0\]"):
+        run(VALID)
+    assert torch.equal(run(VALID), X[VALID])
+
+
+def test_a_word_serves_one_thread_while_it_is_named(plain_host):
+    run, bundle, library = plain_host
+    with contextlib.closing(IndexFaults.of(bundle.manifest, library, None)) as faults:
+        with faults.reporting():
+            other = threading.Thread(target=run, args=(VALID + 2,))
+            other.start()
+            other.join()
+            assert faults.word.value == 0
+            run(VALID + 3)
+        with pytest.raises(kl.RunError, match="index 6 "):
+            faults.raise_pending()
+        with pytest.raises(Exception, match="index 5, "):
+            run(VALID)
+        faults.raise_pending()
