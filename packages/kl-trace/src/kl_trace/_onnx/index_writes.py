@@ -42,6 +42,8 @@ def _add(g: Builder, out: Ref, target: Value, dim: int, index: Value, source: Va
 
 
 INDEX_WRITES: dict[Any, Callable[..., Any]] = {
-    **dict.fromkeys((aten.index_copy.default, aten.index_fill.int_Scalar, aten.index_fill.int_Tensor), _write),
+    aten.index_copy.default: _write,
+    aten.index_fill.int_Scalar: _write,
+    aten.index_fill.int_Tensor: _write,
     aten.index_add.default: _add,
 }
