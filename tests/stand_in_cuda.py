@@ -118,6 +118,9 @@ class Driver:
         self.memory[address] = block
         return address
 
+    def _cuMemHostAlloc(self, size, flags):
+        return self._cuMemAlloc(size)
+
     def _cuMemFree(self, address):
         self.finish()
         self._freed.append(self.memory.pop(address))

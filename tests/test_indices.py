@@ -265,3 +265,11 @@ def test_a_word_serves_one_thread_while_it_is_named(plain_host):
         with pytest.raises(Exception, match="index 5, "):
             run(VALID)
         faults.raise_pending()
+
+
+@both_backends
+def test_a_class_past_those_of_one_hot(backend):
+    compiled = compile_function(lambda classes: F.one_hot(classes, 4), [VALID], backend)
+    check(compiled, lambda classes: F.one_hot(classes, 4), [VALID], backend)
+    result = fails(compiled, backend, [torch.tensor([3, 4, 1])], [VALID], "index 4 is out of range")
+    assert result.tolist() == [[0, 0, 0, 1], [0, 0, 0, 0], [0, 1, 0, 0]]

@@ -13,7 +13,18 @@ import pytest
 
 import handmade
 import stand_in_cuda
-from kl_core import CudaRunner, DeviceArray, InputError, Tree, Update, UsageError, cuda_driver, get_gpu
+from kl_core import (
+    CudaRunner,
+    DeviceArray,
+    IndexFaults,
+    InputError,
+    RunError,
+    Tree,
+    Update,
+    UsageError,
+    cuda_driver,
+    get_gpu,
+)
 from kl_core._arrays import device_array
 from kl_core._run import shape_cache
 from stand_in_cuda import Status
@@ -283,6 +294,17 @@ def test_after_warming_up_nothing_is_captured_and_the_state_is_kept(model, execu
 def test_warm_up_names_what_it_cannot_take(model, shapes, error, text):
     with pytest.raises(error, match=text):
         model.runner.warm_up(shapes)
+
+
+def test_a_reported_index_fails_the_next_call_alone(model, executor, driver):
+    manifest = dataclasses.replace(handmade.manifest(), index_checks=("embedding at model.py:3",))
+    executor.faults = IndexFaults(manifest, None, get_gpu(0))
+    for _ in range(5):
+        model(8)
+        driver.put(0, lambda: setattr(executor.faults.word, "value", 77 << 16 | 1))
+        model.check()
+        with pytest.raises(RunError, match="index 77 is out of range for embedding"):
+            model(8)
 
 
 def test_spare_outputs_add_up_to_little_as_sizes_grow(driver):

@@ -18,6 +18,7 @@ from kl_core import (
     Bundle,
     Gpu,
     GrowingMemory,
+    IndexFaults,
     RunError,
     Shape,
     is_out_of_memory,
@@ -81,6 +82,7 @@ class SessionExecutor:
         self._bundle, self._library, self._gpu, self._stream = bundle, library, gpu, stream
         self._graph = graph or str(bundle.graph_in_memory_order if in_memory_order else bundle.file(GRAPH))
         self._weights = Weights()
+        self.faults: IndexFaults | None = None
         self._pool: Pool | None = None
         self._workspace: Workspace | None = None
         self._sessions: list[_Session] = []
@@ -105,6 +107,7 @@ class SessionExecutor:
 
     def _prepare_gpu(self, gpu: Gpu) -> None:
         record, library = self._bundle.built("onnx"), self._library
+        self.faults = IndexFaults.of(self._bundle.manifest, library, gpu)
         varies = bool(self._bundle.manifest.signature.domain.symbols)
         if varies and may_convolve(record):
             self._session_per_step, self.max_steps = True, _MAX_SESSIONS
@@ -178,7 +181,7 @@ class SessionExecutor:
 
     def close(self) -> None:
         self._sessions.clear()
-        for part in (self._weights, self._workspace, self._pool):
+        for part in (self._weights, self._workspace, self._pool, self.faults):
             if part is not None:
                 part.close()
 

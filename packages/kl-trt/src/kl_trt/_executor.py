@@ -6,7 +6,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kl_core import BackendError, Bundle, Gpu, RunError, Shape, TensorInfo, cuda_call, cuda_driver, format_shape
+from kl_core import (
+    BackendError,
+    Bundle,
+    Gpu,
+    IndexFaults,
+    RunError,
+    Shape,
+    TensorInfo,
+    cuda_call,
+    cuda_driver,
+    format_shape,
+)
 from kl_trt._engine.parts import Engines
 from kl_trt._runtime import import_runtime, log_of
 from kl_trt._shapes.profile import Profile, known_tensors, profile_around
@@ -50,6 +61,7 @@ class EngineExecutor:
         self.plugins = self._engines.plugins
         self._loaded: list[_Loaded] = []
         self._load(self._engines.parts.profile)
+        self.faults = IndexFaults.of(self.manifest, self.plugins.path, gpu)
 
     def prepare(self, shapes: Sequence[Shape]) -> _Step:
         return _Step(self, shapes)
@@ -65,6 +77,8 @@ class EngineExecutor:
     def close(self) -> None:
         while self._loaded:
             cuda_driver().cuMemFree(self._loaded.pop().memory)
+        if self.faults is not None:
+            self.faults.close()
 
     def _load(self, profile: Profile) -> _Loaded:
         engine = self._engines.get(profile)

@@ -26,6 +26,7 @@ from kl_core._cuda.graph_capture import NotCapturable, add_to_capture, capture
 from kl_core._errors import RunError, UsageError
 from kl_core._log import logger
 from kl_core._run.executor import Executor
+from kl_core._run.index_faults import IndexFaults
 from kl_core._run.runner import Layout
 from kl_core._run.shape_cache import Plan, ShapeCache, Sizes
 from kl_core._spec.domain import shape_at
@@ -66,7 +67,7 @@ class DeviceSession:
             ]
             self.reset_state()
             self._undo = undo.pop_all()
-        self._faults = getattr(self.executor, "faults", None)
+        self._faults: IndexFaults | None = getattr(self.executor, "faults", None)
         self._fault_word = ctypes.c_int64() if self._faults is None else self._faults.word
         self._moves = getattr(self.executor, "moves", 0)
         self._why_never = self.executor.not_capturable
@@ -228,7 +229,9 @@ class DeviceSession:
         count = len(self._signature.inputs)
         inputs = [*addresses[:count], *(state.address for state in self.states)]
         bound = plan.layout.addresses(inputs, addresses[count:])
-        self._shapes.step_for(plan).enqueue(bound)
+        step = self._shapes.step_for(plan)
+        with contextlib.nullcontext() if self._faults is None else self._faults.reporting():
+            step.enqueue(bound)
         for at, target in plan.layout.copies:
             if plan.nbytes[at]:
                 cuda_call("cuMemcpyDtoDAsync", bound[target], bound[at], plan.nbytes[at], self.stream)

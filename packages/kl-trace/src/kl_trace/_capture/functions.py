@@ -99,7 +99,17 @@ class Functions(TorchFunctionMode):
                 )
             if name == "scaled_dot_product_attention":
                 return attend(recorder, *args, **kwargs)
+            if name == "one_hot":
+                return _one_hot(*args, **kwargs)
             return func(*args, **kwargs)
+
+
+def _one_hot(tensor: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
+    """Fake tensors make it a comparison, which takes any class. A lookup has its indices checked."""
+    if tensor.dtype != torch.int64 or (isinstance(num_classes, int) and num_classes < 1):
+        return torch.nn.functional.one_hot(tensor, num_classes)
+    numbers = torch.arange(1, num_classes + 1, device=tensor.device)
+    return (torch.nn.functional.embedding(tensor, numbers[:, None]) == numbers).long()
 
 
 def _python_kernel(func: Any, args: Any, kwargs: Any) -> Callable[..., Any] | None:
