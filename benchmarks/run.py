@@ -142,6 +142,7 @@ class Bench:
 
     def rotation(self):
         self.results["rotation_us"] = self.ask("rotation", worker.measure_rotation).result()
+        self.results["many_shapes"] = self.ask("rotation", worker.measure_many_shapes).result()
 
     def memory(self):
         runs = {"eager": (None, 20), "run": (self.folder / "onnx-decoder_8x512", 10_000)}

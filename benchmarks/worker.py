@@ -1,10 +1,13 @@
 """What runs in each system's own process."""
 
 import contextlib
+import itertools
 import os
+import random
 import statistics
 import time
 import traceback
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -126,6 +129,7 @@ def prepare_rotation():
     static = [kl.compile(module, x, name=str(x.shape), backends=["onnx"], validate=False) for x in inputs]
     for x, model in zip(inputs, static, strict=True):
         assert_matches([dynamic(x), model(x)], [module(x)] * 2)
+    models["dynamic"] = dynamic
     calls["dynamic"] = [lambda x=x: dynamic(x) for x in inputs]
     calls["static"] = [lambda x=x, model=model: model(x) for x, model in zip(inputs, static, strict=True)]
 
@@ -134,6 +138,36 @@ def measure_rotation():
     dynamic = medians_us(calls["dynamic"])
     static = [medians_us([call])[0] for call in calls["static"]]
     return {f"{b}x{s}": pair for (b, s), *pair in zip(SHAPES, dynamic, static, strict=True)}
+
+
+def measure_many_shapes():
+    """Each round calls 1,200 shapes in random order. A copy that never replays runs each of them twice."""
+    import kernel_lens as kl
+
+    def seconds(model, x):
+        torch.cuda.synchronize()
+        begun = time.perf_counter()
+        model(x)
+        torch.cuda.synchronize()
+        return time.perf_counter() - begun
+
+    model, plain, rounds = models["dynamic"], kl.load(models["dynamic"].path), []
+    shapes = list(itertools.product(range(1, 9), range(1, 151)))
+    with one_core(), plain.runner().plainly():
+        for seed in range(4):
+            random.Random(seed).shuffle(shapes)
+            times = []
+            for x in (tokens(*shape) for shape in shapes):
+                times.append((seconds(model, x), seconds(plain, x), seconds(plain, x)))
+            resident_pages = int(Path("/proc/self/statm").read_text().split()[1])
+            rounds.append(
+                {
+                    label: np.quantile([taken[0] / taken[at] for taken in times], [0.5, 0.99]).round(2).tolist()
+                    for at, label in ((1, "over a plain run"), (2, "over a repeated plain run"))
+                }
+                | {"host_mib": resident_pages * os.sysconf("SC_PAGE_SIZE") >> 20}
+            )
+    return rounds
 
 
 def memory_mib(bundle, count):

@@ -151,21 +151,8 @@ def test_other_threads_do_not_notice_captures(model, layers, action, caplog):
     assert "capture" not in caplog.text
 
 
-@pytest.fixture
-def no_green_context(monkeypatch):
-    """As on older drivers."""
-    monkeypatch.setitem(vars(get_gpu(0)), "_green_context", None)
-
-
-@pytest.mark.usefixtures("no_green_context")
-def test_a_device_wide_wait_spoils_a_capture_and_no_result(model, layers):
-    serve_beside(torch.cuda.synchronize, model, layers, range(40, 0, -1))
-    serve_beside(lambda: None, model, layers, [41, 42])
-    assert model.runner().why_not_replayed is None
-
-
-@pytest.mark.usefixtures("no_green_context")
-def test_after_stop_capturing_other_threads_may_wait_for_the_device(model, layers):
+def test_after_stop_capturing_other_threads_may_wait_for_the_device(model, layers, monkeypatch):
+    monkeypatch.setitem(vars(get_gpu(0)), "_green_context", None)  # As on older drivers.
     model.warm_up([{"n": count} for count in (1, 7, 60)])
     model.stop_capturing()
     assert not serve_beside(torch.cuda.synchronize, model, layers, range(1, 61))

@@ -97,7 +97,7 @@ class LoadedModel:
     def stop_capturing(self, backend: str | None = None) -> None:
         """From now on, shapes that have a CUDA graph are replayed and others run plainly.
 
-        CUDA fails a device-wide synchronisation in any thread while a capture is under way. After this, none is.
+        With a driver older than 580, a capture fails any other thread's wait for the whole device.
         """
         self.runner(backend).stop_capturing()
 
