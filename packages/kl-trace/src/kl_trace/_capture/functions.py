@@ -9,6 +9,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from kl_trace._capture.attention import attend
+from kl_trace._capture.interpolation import interpolate
 from kl_trace._capture.no_gpu import kept_on_cpu, pretended_answer
 from kl_trace._capture.recorder import Recorder, keeping_sizes_symbolic, real_tensors
 from kl_trace._capture.size_arguments import holds_sizes, select_by_sizes, tensor_of_sizes
@@ -86,6 +87,8 @@ class Functions(TorchFunctionMode):
                 )
             if name == "scaled_dot_product_attention":
                 return attend(recorder, *args, **kwargs)
+            if func is torch.nn.functional.interpolate:
+                return interpolate(func, *args, **kwargs)
             return func(*args, **kwargs)
 
 

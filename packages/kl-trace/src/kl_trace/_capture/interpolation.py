@@ -1,0 +1,57 @@
+"""Linear interpolation as a weighted sum. PyTorch's decomposition subtracts neighbours, so infinities become NaN."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._prims_common import suggest_memory_format
+
+from kl_trace._compat.patches import Patches
+
+_LINEAR = ("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d")
+
+
+def interpolate(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    """Call `F.interpolate`. That decomposition runs above the recorder, which is too early for a rewrite."""
+    with Patches() as patches:
+        for name in _LINEAR:
+            patches.wrap(torch._C._nn, name, _linear)
+        return function(*args, **kwargs)
+
+
+def _linear(original: Any, x: Tensor, counts: Any, corners: bool, factors: Sequence[float] | None) -> Any:
+    if not x.is_floating_point():
+        return original(x, counts, corners, factors)
+    sizes, wide = x.shape[2:], torch.promote_types(x.dtype, torch.float32)
+    counts = counts or [torch.sym_int(size * factor) for size, factor in zip(sizes, factors or (), strict=True)]
+
+    def number(value: Any) -> Tensor:
+        return x.new_full((), value, dtype=wide)
+
+    # PyTorch copies where a size stays: on the CPU along each such axis, and on the GPU only if all sizes do.
+    stays = [number(size) == number(count) for size, count in zip(sizes, counts, strict=True)]
+    stays = [functools.reduce(torch.logical_and, stays)] * len(stays) if x.is_cuda else stays
+    taps = []
+    for axis, (size, count) in enumerate(zip(sizes, counts, strict=True)):
+        result = torch.arange(count, device=x.device).to(wide).view(-1, *[1] * (len(sizes) - axis - 1))
+        if corners:
+            place = result * (number(size - 1) / number(count - 1).maximum(number(1)))
+        else:
+            step = number(1 / factors[axis]) if factors else number(size) / number(count)
+            place = ((result + 0.5) * step - 0.5).relu()
+        place = torch.where(stays[axis], result, place)
+        lower = place.long().clamp(max=size - 1)
+        upper = torch.where(stays[axis], lower, (lower + 1).clamp(max=size - 1))
+        taps.append((lower, upper, (place - lower).minimum(number(1))))
+
+    def blend(*chosen: Tensor) -> Tensor:
+        if len(chosen) == len(taps):
+            return torch.ops.aten._unsafe_index(x, [None, None, *chosen]).to(wide)  # type: ignore[no-any-return]
+        lower, upper, share = taps[len(chosen)]
+        return blend(*chosen, lower) * (1 - share) + blend(*chosen, upper) * share
+
+    return blend().to(x.dtype).contiguous(memory_format=suggest_memory_format(x))
