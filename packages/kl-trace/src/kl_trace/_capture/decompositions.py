@@ -6,12 +6,15 @@ A rewrite gives `NotImplemented` for the arguments with which the operator's own
 from __future__ import annotations
 
 import functools
+import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from kl_trace._generate.rules.pooling import per_axis
 from kl_trace._sizes.symbols import SYMBOLIC
 
 aten = torch.ops.aten
@@ -32,16 +35,47 @@ def _rewrites(*overloads: Any) -> Callable[[Rewrite], Rewrite]:
 
 @_rewrites(aten.scatter.src, aten.scatter_add.default, aten.scatter_reduce.two)
 def _scatter(op: Any, value: Tensor, dim: int, index: Tensor, source: Tensor, *how: str, **options: Any) -> Any:
-    """ONNX has no mean, and takes no source that is larger than the index."""
+    """Afterwards the source has the index's shape, and only extremes and products that include `value` are left."""
+    if 0 in (value.ndim, index.ndim, source.ndim):
+        value_1d, index, source = torch.atleast_1d(value, index, source)
+        return op(value_1d, dim, index, source, *how, **options).view(value.shape)
     if source.ndim == index.ndim and source.shape != index.shape:
         return op(value, dim, index, source[tuple(slice(size) for size in index.shape)], *how, **options)
-    if how != ("mean",):
+    if not how:
         return NotImplemented
     own = int(options.get("include_self", True))
-    total = (value if own else torch.zeros_like(value)).scatter_add(dim, index, source)
-    count = torch.full_like(value, own).scatter_add(dim, index, torch.ones_like(source))
-    divide = torch.div if value.is_floating_point() else torch.floor_divide
-    return torch.where(count > 0, divide(total, count + (count == 0)), value)
+    if how == ("mean",):
+        total = (value if own else torch.zeros_like(value)).scatter_add(dim, index, source)
+        count = torch.full_like(value, own).scatter_add(dim, index, torch.ones_like(source))
+        divide = torch.div if value.is_floating_point() else torch.floor_divide
+        return torch.where(count > 0, divide(total, count + (count == 0)), value)
+    if not own:
+        return op(
+            value.scatter(dim, index, torch.full_like(source, _neutral(how[0], value.dtype))), dim, index, source, *how
+        )
+    return value.scatter_add(dim, index, source) if how == ("sum",) else NotImplemented
+
+
+def _neutral(how: str, dtype: torch.dtype) -> float:
+    if how in ("sum", "prod") or dtype == torch.bool:
+        return how in ("prod", "amin")
+    if dtype.is_floating_point:
+        return math.inf if how == "amin" else -math.inf
+    return torch.iinfo(dtype).max if how == "amin" else torch.iinfo(dtype).min
+
+
+@_rewrites(aten.convolution.default)
+def _widely_padded_output(op: Any, value: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Any:
+    """A dilated, transposed convolution may pad its output by a stride or more. ONNX Runtime's may not."""
+    strides, pads, dilations, transposed, extras, groups = settings
+    rank = value.ndim - 2
+    if not transposed or all(map(operator.lt, per_axis(extras, rank), per_axis(strides, rank))):
+        return NotImplemented
+    wide = torch.promote_types(value.dtype, torch.float32)  # The sum is rounded once, with its bias.
+    whole = op(value.to(wide), weight.to(wide), None, strides, [0] * rank, dilations, True, [0] * rank, groups)
+    margins = reversed(list(zip(per_axis(pads, rank), per_axis(extras, rank), strict=True)))
+    result = aten.constant_pad_nd(whole, [side for pad, extra in margins for side in (-pad, extra - pad)])
+    return (result if bias is None else result + bias.view(-1, *[1] * rank)).to(value.dtype)
 
 
 @_rewrites(aten.index_put.default)

@@ -213,6 +213,7 @@ class Program:
         element: Callable[[Indices], tuple[Indices, Value, Value]],
         *,
         adds: bool = False,
+        fold: Fold = "sum",
     ) -> None:
         """For each position within `sizes`, `element` gives indices into `view`, a value, and whether to store it."""
         if 0 in sizes or 0 in view.sizes:
@@ -223,7 +224,8 @@ class Program:
         indices, value, mask = element([of(axis) for axis in axes])
         view.buffer.pinned = True
         self._changes[view.buffer] += 1
-        self.steps.append(Update(Store(view.buffer, view.place(indices), value, mask, adds), axes, self._sources()))
+        store = Store(view.buffer, view.place(indices), value, mask, adds, fold)
+        self.steps.append(Update(store, axes, self._sources()))
 
     def dense(self, ref: Ref, *, any_order: bool) -> Ref:
         """`ref` if it is all of its storage, or a weight. Else a contiguous copy, which a kernel writes."""

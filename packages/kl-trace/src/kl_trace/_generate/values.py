@@ -354,13 +354,14 @@ def definition_at(site: Value) -> Value:
 
 @dataclass(frozen=True)
 class Store:
-    """Writes `value` at `indices` of `buffer` where `mask` holds. If it `adds`, it does so atomically."""
+    """Writes `value` at `indices` of `buffer` where `mask` holds. If it `adds`, it is an atomic `fold`."""
 
     buffer: Buffer
     indices: tuple[Index, ...]
     value: Value
     mask: Value = TRUE
     adds: bool = False
+    fold: Fold = "sum"
 
     @property
     def position(self) -> Index:

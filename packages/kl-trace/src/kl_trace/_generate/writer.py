@@ -45,6 +45,7 @@ FORMS = {
     **{name: f"tl.{name}" for name in ("abs", "ceil", "floor", "fma", "where")},
     "div": "tl.div_rn",
     "sqrt": "tl.sqrt_rn",
+    "erfcx": "libdevice.erfcx",
     "fast_exp": "tl.exp",
     "integer_power": "integer_power",
 }
@@ -239,7 +240,8 @@ class Writer:
             place += "" if self._block_names(free) else " + tl.zeros((1, 1), tl.int32)"
             masks = self.range_mask(free) + ([] if store.mask is TRUE else [self.value(store.mask)])
             arguments = ", ".join([place, value, *([" & ".join(masks)] if masks else [])])
-            lines.append(f'tl.atomic_add({arguments}, sem="relaxed")' if store.adds else f"tl.store({arguments})")
+            atomic = "add" if store.fold == "sum" else store.fold
+            lines.append(f'tl.atomic_{atomic}({arguments}, sem="relaxed")' if store.adds else f"tl.store({arguments})")
         self.line(*lines)
 
     def _block_names(self, axes: Iterable[Var]) -> list[str]:

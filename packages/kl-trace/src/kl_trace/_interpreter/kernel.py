@@ -43,6 +43,7 @@ _SAME_IN_TORCH = (
 _MATH: dict[str, Any] = {
     **{name: getattr(torch, name) for name in _SAME_IN_TORCH.split()},
     **{f"fast_{name}f": getattr(torch, name) for name in ("cos", "divide", "exp", "log", "log2", "pow", "sin")},
+    "erfcx": torch.special.erfcx,
     "rint": torch.round,
 }
 

@@ -1,10 +1,21 @@
 """What each ATen operator computes, in the generator's language. Importing a module registers its rules."""
 
-from kl_trace._generate.rules import attention, convolution, elementwise, indexing, matmul, pooling, reductions
+from kl_trace._generate.rules import (
+    antialias,
+    attention,
+    convolution,
+    elementwise,
+    indexing,
+    matmul,
+    pooling,
+    reductions,
+    scatter_reduce,
+)
 from kl_trace._generate.rules.registry import add_event, has_rule, prefers_decomposition
 
 __all__ = [
     "add_event",
+    "antialias",
     "attention",
     "convolution",
     "elementwise",
@@ -14,4 +25,5 @@ __all__ = [
     "pooling",
     "prefers_decomposition",
     "reductions",
+    "scatter_reduce",
 ]

@@ -218,6 +218,8 @@ _FORMULAS: dict[str, Formula] = {
     "fmod": _rest,
     "reciprocal": lambda x: 1 / x,
     "sign": lambda x: (x > 0).to(x.dtype) - (x < 0).to(x.dtype),
+    "angle": lambda x: where(x.is_nan(), x, (x < 0).to(x.dtype) * math.pi),
+    "special_erfcx": lambda x: x.apply("erfcx"),
     "relu": lambda x: x.apply("maximum", 0),
     "sigmoid": lambda x: _over_one_plus_exp(constant(1, x.dtype), x),
     "silu": lambda x: _over_one_plus_exp(x, x),

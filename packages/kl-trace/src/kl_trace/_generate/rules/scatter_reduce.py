@@ -1,0 +1,76 @@
+"""Scatters that keep the greatest, the least or the product. None has a loop that waits for another thread."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from kl_trace._generate.program import Indices, Program, Unsupported, View, convert
+from kl_trace._generate.rules.indexing import _for_each, _with
+from kl_trace._generate.rules.registry import rule
+from kl_trace._generate.values import Value, all_of, extreme, index_value, inside, where
+from kl_trace._ir.tape import Ref
+
+aten = torch.ops.aten
+
+_BITS = {torch.float32: torch.int32, torch.float64: torch.int64}
+
+
+@rule(aten.scatter_reduce.two)
+def _scatter_reduce(p: Program, out: Ref, x: View, dim: int, index: View, source: View, how: str, own: bool) -> None:
+    """Tracing has rewritten sums and means, and the calls that leave out the tensor's `own` elements."""
+    if not own or how not in ("amax", "amin", "prod"):
+        raise Unsupported
+    if how == "prod":
+        _product(p, out, x, dim % x.rank, index, source)
+    else:
+        _extreme(p, out, x, dim, index, source, least=how == "amin")
+
+
+def _extreme(p: Program, out: Ref, x: View, dim: int, index: View, source: View, *, least: bool) -> None:
+    """An atomic maximum of integers that are ordered as the elements are, with NaN above all."""
+    sizes, places = _for_each(x, dim, index)
+
+    def key(element: Value) -> Value:
+        wide = element.widened()
+        if not wide.dtype.is_floating_point:
+            return ~wide if least else wide
+        ordered = _mirror_negatives(Value("bitcast", _BITS[wide.dtype], -wide if least else wide))
+        return where(wide.is_nan(), extreme(ordered.dtype, 1), ordered)
+
+    def scattered(at: Indices) -> tuple[Indices, Value, Value]:
+        indices, valid = places(at)
+        return indices, key(source.at(at)), valid
+
+    def element(at: Indices) -> Value:
+        best = keys.at(at)
+        if not x.dtype.is_floating_point:
+            return ~best if least else best
+        number = Value("bitcast", x.at(at).widened().dtype, _mirror_negatives(best))
+        return -number if least else number
+
+    keys = p.define(x.sizes, lambda at: key(x.at(at)))
+    p.update(keys, sizes, scattered, adds=True, fold="max")
+    p.assign(out, element)
+
+
+def _mirror_negatives(bits: Value) -> Value:
+    """A float's bits count upwards as it falls below zero. This is its own inverse."""
+    return where(bits < 0, bits.apply("xor", extreme(bits.dtype, 1)), bits)
+
+
+def _product(p: Program, out: Ref, x: View, axis: int, index: View, source: View) -> None:
+    """The GPU has no atomic product, so each element looks through all the indices of its line."""
+    if math.prod(index.sizes) == 0:
+        p.assign(out, x.at)
+        return
+
+    def factor(at: Indices, along: Indices) -> Value:
+        position = _with(at, axis, along[0])
+        exists = all_of(map(inside, position, index.sizes))
+        meant = index.at(position, exists).to(torch.int64).eq(index_value(at[axis]))
+        return where(exists & meant, source.at(position, exists).widened(), 1)
+
+    product = p.fold("prod", x.sizes, [index.sizes[axis]], factor)
+    p.assign(out, lambda at: convert(x.at(at).widened() * product.at(at), x.dtype))
