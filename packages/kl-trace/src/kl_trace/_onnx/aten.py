@@ -96,7 +96,8 @@ def lower(g: Builder, event: Operation, read: Callable[[Ref], Value]) -> list[Va
         if name in _ACCUMULATE_IN_RESULT_TYPE:
             named = {**named, "self": g.cast(named["self"], out.dtype)}
             named.pop("dtype", None)
-        if name not in _EXACT_IN_HALF:
+        may_overflow = out.dtype == torch.float16 and named.get("alpha", 1) != 1  # Before it is scaled down.
+        if name not in _EXACT_IN_HALF or may_overflow:
             named = map_leaves(named, Value, lambda v: g.cast(v, torch.float32) if v.dtype in _HALVES else v)
     args = [named[key] for key in names[: len(event.args)] if key in named]
     kwargs = {key: named[key] for key in event.kwargs if key in named}
@@ -236,7 +237,7 @@ def _embedding(g: Builder, out: Ref, table: Value, indices: Value, *_: Any) -> V
     return g.op("Gather", table, indices)
 
 
-@_rule(aten.index.Tensor)
+@_rule(aten.index.Tensor, aten._unsafe_index.Tensor)
 def _index(g: Builder, out: Ref, value: Value, indices: list[Value | None]) -> Any:
     """One Gather. GatherND uploads its strides in a way that no CUDA graph can hold."""
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
@@ -260,7 +261,7 @@ def _index(g: Builder, out: Ref, value: Value, indices: list[Value | None]) -> A
 
 @_rule(aten._softmax.default)
 def _softmax(g: Builder, out: Ref, value: Value, dim: int, half_to_float: bool) -> Value:
-    return g.op("Softmax", g.cast(value, out.dtype), axis=dim) if value.dims else g.fill(1, out.dtype, ())
+    return g.op("Softmax", g.cast(value, out.dtype), axis=dim)
 
 
 @_rule(aten.var_mean.correction, aten.var.correction)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -29,8 +30,8 @@ class _Call:
         self.takes_a_size = bool(leaves(self.named, Scalar))
 
 
-def _extreme(call: _Call) -> bool:
-    return not call.on_floats or not call.first.sizes or call.named.get("dim") in ([], ())
+def _crops(call: _Call) -> bool:
+    return any(isinstance(pad, int) and pad < 0 for pad in call.named["padding"])
 
 
 # Each group has the operators' names, what goes wrong, and for which calls.
@@ -40,9 +41,19 @@ _FAULTS: tuple[tuple[str, str, Callable[[_Call], Any]], ...] = (
         "may pass over a NaN",
         lambda c: c.on_floats or c.named["dim"] is None or c.first.dtype in _NARROW,
     ),
-    ("max min", "may pass over a NaN", lambda c: c.on_floats and "dim" in c.named),
     ("max_pool2d_with_indices max_pool3d_with_indices", "loses NaNs and infinities", lambda c: True),
-    ("amax amin max min", "rounds integers or misreads its axes", _extreme),
+    ("amax amin max min", "rounds integers, and makes an infinity finite", lambda c: "other" not in c.named),
+    ("linalg_vector_norm", "makes an infinity finite", lambda c: c.named["ord"] in (math.inf, -math.inf)),
+    ("logsumexp", "makes an infinity a NaN", lambda c: True),
+    ("scatter_reduce", "passes over a NaN, or never ends on one", lambda c: True),
+    ("_softmax _log_softmax", "loses a NaN", lambda c: not c.first.sizes or c.result.dtype == torch.float64),
+    ("angle heaviside logit sgn sign", "is wrong at a NaN", lambda c: c.on_floats),
+    ("lerp _prelu_kernel", "is wrong at an infinity", lambda c: True),
+    ("sinc", "is NaN at 0", lambda c: True),
+    ("mean var var_mean", "is 0 for no elements", lambda c: 0 in c.first.sizes),
+    ("_upsample_bilinear2d_aa _upsample_bicubic2d_aa", "ignores the scale factor", lambda c: c.on_floats),
+    ("replication_pad1d replication_pad2d replication_pad3d", "crops before it pads", _crops),
+    ("reflection_pad1d reflection_pad2d reflection_pad3d", "crops before it pads", _crops),
     ("sum prod pow", "rounds integers", lambda c: not c.gives_floats and c.first.dtype != torch.bool),
     (
         "div",
@@ -52,11 +63,12 @@ _FAULTS: tuple[tuple[str, str, Callable[[_Call], Any]], ...] = (
     ("floor_divide remainder", "rounds the quotient", lambda c: c.gives_floats or c.takes_a_size),
     ("fmod roll", "takes no dynamic size", lambda c: c.takes_a_size),
     ("round trunc", "takes no integers", lambda c: not c.on_floats),
-    ("expm1 log1p", "loses the digits of small numbers", lambda c: True),
+    ("expm1 log1p erfc special_erfcx", "loses the digits of small numbers", lambda c: True),
     ("diagonal_copy", "spreads a NaN", lambda c: c.on_floats),
     ("atan2", "is wrong on the axes", lambda c: True),
     ("logaddexp logaddexp2 logcumsumexp", "overflows", lambda c: True),
     ("clamp", "makes an infinity finite", lambda c: c.on_floats and None in (c.named["min"], c.named["max"])),
+    ("clamp_min clamp_max", "makes an infinity finite", lambda c: c.on_floats),
     ("baddbmm", "reads the bias that it should ignore", lambda c: c.named["beta"] == 0),
     ("avg_pool2d avg_pool3d", "ignores the divisor", lambda c: c.named["divisor_override"]),
     (

@@ -10,9 +10,6 @@ from onnx import TensorProto, helper
 
 from kl_trace._onnx.upcast import upcast
 
-_REDUCTIONS = ("ReduceMax", "ReduceMin")
-_FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE)
-
 
 def graph_for_cpu(file: Path) -> bytes:
     model = onnx.load(file, load_external_data=False)
@@ -36,14 +33,5 @@ def _mend(node: onnx.NodeProto, kind: int | None) -> Iterator[onnx.NodeProto]:
         yield helper.make_node("Div", node.input, [raw])
         yield helper.make_node("Mul", [raw, node.input[1]], [f"{raw}.whole"])
         yield helper.make_node("Sub", [node.input[0], f"{raw}.whole"], [result])
-    elif kind in _FLOATS and node.op_type in _REDUCTIONS:
-        # It drops NaNs, so the sum of those is added.
-        data, node.output[0] = node.input[0], raw
-        total = helper.make_node("ReduceSum", [f"{raw}.nans", *node.input[1:]], [f"{raw}.sum"])
-        total.attribute.extend(node.attribute)
-        yield helper.make_node("IsNaN", [data], [f"{raw}.where"])
-        yield helper.make_node("Constant", [], [f"{raw}.zero"], value=helper.make_tensor("zero", kind, [], [0]))
-        yield helper.make_node("Where", [f"{raw}.where", data, f"{raw}.zero"], [f"{raw}.nans"])
-        yield from (total, node, helper.make_node("Add", [raw, f"{raw}.sum"], [result]))
     else:
         yield node
