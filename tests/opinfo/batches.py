@@ -1,0 +1,131 @@
+"""Compiles many samples as one module, since a build and a session cost far more than an operator.
+
+A sample takes the path that it would take alone: it is traced alone first, and joins a plain graph only if it has one.
+"""
+
+import itertools
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+import torch
+
+import kernel_lens as kl
+from kl_core import GRAPH
+from kl_trace import trace
+from kl_trace._onnx.faithful import ON_THE_CPU
+from opinfo.compare import difference, eager
+from opinfo.samples import VALUES
+from support import device_of
+
+_BATCH = 48
+# A first call is plain, the second is captured, the third is captured at other addresses, and later ones are patched.
+_CALLS_ON_GPU = (*VALUES, *VALUES[:3])
+
+
+@dataclass(frozen=True)
+class Finding:
+    """`kind` is "right", "refused", "unreplayed", "wrong" or "failed". `path` is "plain" or "generated"."""
+
+    kind: str
+    path: str
+    sample: object
+    detail: str = ""
+
+
+class Batch(torch.nn.Module):
+    def __init__(self, samples):
+        super().__init__()
+        self.calls = [(sample.__call__, len(sample.tensors)) for sample in samples]
+
+    def forward(self, *tensors):
+        given = iter(tensors)
+        results = [call(*itertools.islice(given, count)) for call, count in self.calls]
+        return results, tensors[0].new_ones(1)  # A model that only returns its inputs is refused.
+
+
+def check(plain_samples, generated_samples, backend):
+    """Findings for the samples of both paths. One of the first that has no plain graph is left to the second."""
+    device, plain, generated = device_of(backend), [], []
+    for sample in dict.fromkeys([*plain_samples, *generated_samples]):
+        if not eager(sample, sample.inputs("ordinary")):
+            continue
+        try:
+            if _has_plain_graph(sample, device) and sample in plain_samples:
+                plain.append(sample)
+            if sample in generated_samples:
+                generated.append(sample)
+        except Exception as error:
+            yield _failure(error, "generated", sample, compiling=True)
+    for path, samples in (("plain", plain), ("generated", generated)):
+        count = -(-len(samples) // _BATCH)
+        for first in range(count):
+            yield from _check_batch(samples[first::count], path, backend)
+
+
+def _has_plain_graph(sample, device):
+    """It raises if the sample has no generated form either."""
+    inputs = tuple(tensor.to(device) for tensor in sample.inputs("ordinary"))
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            trace(Batch([sample]), inputs, Path(folder), validate=False, optimize=False)
+        except kl.TraceError as error:
+            if "optimize=False" not in str(error):
+                trace(Batch([sample]), inputs, Path(folder), validate=False, optimize=True)
+            return False
+        nodes = onnx.load(Path(folder) / GRAPH, load_external_data=False).graph.node
+    return ON_THE_CPU.isdisjoint(node.op_type for node in nodes)
+
+
+def _failure(error, path, sample, *, compiling):
+    kind = "refused" if compiling and isinstance(error, kl.TraceError) else "failed"
+    return Finding(kind, path, sample, " ".join(f"{type(error).__name__}: {error}".split())[:400])
+
+
+def _check_batch(samples, path, backend):
+    """An error does not say whose it is, so the halves are then tried."""
+    example = tuple(tensor.to(device_of(backend)) for sample in samples for tensor in sample.inputs("ordinary"))
+    print(f"Next, {path}:", *dict.fromkeys(sample.info.full_name for sample in samples), file=sys.stderr)
+    optimize, compiled = "auto" if path == "plain" else True, None
+    try:
+        with kl.compile(Batch(samples), example, "operators", backend, validate=False, optimize=optimize) as compiled:
+            assert path == "generated" or not compiled.generated_kernels, "The batch has left the plain path."
+            faults = _faults(compiled, samples, backend)
+            why = compiled.runner(backend).why_not_replayed if backend != "reference" else None
+    except Exception as error:
+        if len(samples) == 1:
+            return [_failure(error, path, samples[0], compiling=compiled is None)]
+    else:
+        # Plain graphs are cheap enough to look for the sample that keeps the others from being replayed.
+        if not why or path == "generated" or len(samples) == 1:
+            verdicts = {sample: ("wrong", fault) for sample, fault in faults.items()}
+            otherwise = ("unreplayed", why) if why else ("right", "")
+            pairs = ((sample, *verdicts.get(sample, otherwise)) for sample in samples)
+            return [Finding(kind, path, sample, detail) for sample, kind, detail in pairs]
+    middle = len(samples) // 2
+    return [*_check_batch(samples[:middle], path, backend), *_check_batch(samples[middle:], path, backend)]
+
+
+def _faults(compiled, samples, backend):
+    """The first fault of each sample that has one."""
+    device, faults, alive = device_of(backend), {}, []
+    cases = {values: [_case(sample, values) for sample in samples] for values in VALUES}
+    for call, values in enumerate(VALUES if backend == "reference" else _CALLS_ON_GPU):
+        given = tuple(tensor.to(device, copy=True) for inputs, _ in cases[values] for tensor in inputs)
+        results, _ = compiled.run(given, backend=backend)
+        alive.append((given, results))  # So the next call has new addresses.
+        for sample, (inputs, expected), found in zip(samples, cases[values], results, strict=True):
+            if sample in faults:
+                continue
+            if fault := difference(sample, inputs, [tensor.cpu() for tensor in found], expected, device):
+                faults[sample] = f"call {call}, on {values} values, {fault}"
+    return faults
+
+
+def _case(sample, values):
+    """Inputs and eager's results. Values that PyTorch rejects give way to ordinary ones."""
+    inputs = sample.inputs(values)
+    expected = eager(sample, inputs)
+    return (inputs, expected) if expected else _case(sample, "ordinary")
