@@ -37,9 +37,9 @@ SCATTERS = {
     "index_fill": (lambda x, i: x.index_fill(0, i, 7), True),
     "scatter": (lambda x, i: x.scatter(0, columns(i), 7.0), False),
     "scatter_add": (lambda x, i: x.scatter_add(0, columns(i), x[:3]), False),
+    "scatter_reduce": (lambda x, i: x.scatter_reduce(0, columns(i), x[:3], "amax"), False),
 }
 WITH_THE_RUNTIME = {
-    "scatter_reduce": (lambda x, i: x.scatter_reduce(0, columns(i), x[:3], "amax"), False),
     "nll_loss": (lambda x, i: F.nll_loss(x.T[:3], i), False),
 }
 USES = GATHERS | SCATTERS | WITH_THE_RUNTIME

@@ -45,6 +45,7 @@ FORMS = {
     **{name: f"tl.{name}" for name in ("abs", "ceil", "floor", "fma", "where")},
     "div": "tl.div_rn",
     "sqrt": "tl.sqrt_rn",
+    "erfcx": "libdevice.erfcx",
     "fast_exp": "tl.exp",
     "integer_power": "integer_power",
 }
@@ -241,7 +242,8 @@ class Writer:
             masks = self.range_mask(free) + ([] if store.mask is TRUE else [self.value(store.mask)])
             masks += [f"({name}.to(tl.int64) != 0)"] if store.buffer is FAULT_WORD else []
             arguments = ", ".join([place, value, *([" & ".join(masks)] if masks else [])])
-            lines.append(f'tl.atomic_add({arguments}, sem="relaxed")' if store.adds else f"tl.store({arguments})")
+            atomic = "add" if store.fold == "sum" else store.fold
+            lines.append(f'tl.atomic_{atomic}({arguments}, sem="relaxed")' if store.adds else f"tl.store({arguments})")
         self.line(*lines)
 
     def _block_names(self, axes: Iterable[Var]) -> list[str]:
