@@ -37,7 +37,6 @@ SCATTERS = {
     "index_fill": (lambda x, i: x.index_fill(0, i, 7), True),
     "scatter": (lambda x, i: x.scatter(0, columns(i), 7.0), False),
     "scatter_add": (lambda x, i: x.scatter_add(0, columns(i), x[:3]), False),
-    "scatter_reduce": (lambda x, i: x.scatter_reduce(0, columns(i), x[:3], "amax"), False),
 }
 WITH_THE_RUNTIME = {
     "nll_loss": (lambda x, i: F.nll_loss(x.T[:3], i), False),
@@ -273,3 +272,13 @@ def test_a_class_past_those_of_one_hot(backend):
     check(compiled, lambda classes: F.one_hot(classes, 4), [VALID], backend)
     result = fails(compiled, backend, [torch.tensor([3, 4, 1])], [VALID], "index 4 is out of range")
     assert result.tolist() == [[0, 0, 0, 1], [0, 0, 0, 0], [0, 1, 0, 0]]
+
+
+@both_backends
+def test_reducing_scatters_skip_the_index(backend):
+    def forward(x, places):
+        return [x.scatter_reduce(0, columns(places), x[: len(places)] + 1, how) for how in ("amax", "prod")]
+
+    compiled = compile_function(forward, [X, VALID], backend)
+    results = fails(compiled, backend, [X, torch.tensor([3, 0, ROWS])], [X, VALID], "out of range for scatter_reduce")
+    assert_matches([result.cpu() for result in results], forward(X, VALID[:2]))

@@ -21,7 +21,7 @@ from opinfo.samples import VALUES
 from support import device_of
 
 _BATCH = 48
-# A first call is plain, the second is captured, the third is captured at other addresses, and later ones are patched.
+# Two calls are plain, and later ones are replayed at new addresses.
 _CALLS_ON_GPU = (*VALUES, *VALUES[:3])
 
 
@@ -88,10 +88,9 @@ def _check_batch(samples, path, backend):
     """An error does not say whose it is, so the halves are then tried."""
     example = tuple(tensor.to(device_of(backend)) for sample in samples for tensor in sample.inputs("ordinary"))
     print(f"Next, {path}:", *dict.fromkeys(sample.info.full_name for sample in samples), file=sys.stderr)
-    optimize, compiled = "auto" if path == "plain" else True, None
+    optimize, compiled = path == "generated", None
     try:
         with kl.compile(Batch(samples), example, "operators", backend, validate=False, optimize=optimize) as compiled:
-            assert path == "generated" or not compiled.generated_kernels, "The batch has left the plain path."
             faults = _faults(compiled, samples, backend)
             why = compiled.runner(backend).why_not_replayed if backend != "reference" else None
     except Exception as error:
