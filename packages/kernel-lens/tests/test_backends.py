@@ -94,7 +94,7 @@ def test_the_example_works_through_its_entry_point_alone(site, monkeypatch):
 
 BROKEN = """
 class Newer:
-    name, schema_version, automatic = "newer", 2, True
+    name, schema_version, automatic = "newer", 3, True
     check = build = load = print
 
 class Moody(Newer):
@@ -113,7 +113,7 @@ def test_broken_backends_are_listed_with_the_reason_and_disturb_nothing(tmp_path
     )
     monkeypatch.syspath_prepend(tmp_path)
     listed = {one["name"]: one for one in json.loads(CliRunner().invoke(app, ["backends", "--json"]).stdout)}
-    for name, reason in {"newer": "schema version 2", "moody": "no licence server", "gone": "No module named"}.items():
+    for name, reason in {"newer": "schema version 3", "moody": "no licence server", "gone": "No module named"}.items():
         assert reason in listed[name]["reason"] and not listed[name]["builds"]
         assert listed[name]["package"] == "unsound 1"
         with pytest.raises(kl.BackendError, match=f"(?s){reason}.*uninstall unsound"):

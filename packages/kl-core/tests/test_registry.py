@@ -10,7 +10,7 @@ class Good:
     check = build = load = print
 
 class Newer(Good):
-    name, schema_version = "newer", 2
+    name, schema_version = "newer", 3
 
 class Partial:
     name, schema_version = "partial", 1
@@ -40,7 +40,7 @@ def test_listing_imports_nothing():
     ("name", "cause"),
     [
         ("broken", r"(?s)no licence.*uninstall plug"),
-        ("newer", "wants schema version 2"),
+        ("newer", "wants schema version 3"),
         ("partial", "does not implement"),
         ("absent", r"Installed: .*good"),
     ],

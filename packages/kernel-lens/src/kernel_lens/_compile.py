@@ -1,4 +1,4 @@
-"""`compile`: trace the module, have each backend build, check the result, and publish it."""
+"""`compile`: its arguments, and its second attempt without generated kernels."""
 
 from __future__ import annotations
 
@@ -10,22 +10,20 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 from kernel_lens._backends import choose_backends
+from kernel_lens._build import GeneratedKernelsRefused, build_bundle
 from kernel_lens._compiled import CompiledModel
-from kernel_lens._verify.validate import validate_bundle
 from kl_core import (
+    FORWARD,
     Backend,
     BackendError,
     BuildError,
-    BuildRequest,
-    Bundle,
+    Method,
     TraceError,
     UsageError,
-    arch_fits,
     backend_names,
     find_gpu,
     logger,
-    publish,
-    staging,
+    serves_programs,
 )
 
 MAX_NAME_LENGTH = 1000
@@ -33,7 +31,7 @@ MAX_NAME_LENGTH = 1000
 
 def compile(
     model: Any,
-    inputs: Any,
+    inputs: Any = None,
     name: str = "custom_model",
     backends: str | Sequence[str] | None = None,
     *,
@@ -45,14 +43,56 @@ def compile(
     plugin_api: Literal["auto", "v2", "v3"] = "auto",
     verbose: bool | None = None,
     optimize: bool | Literal["auto"] = "auto",
+    methods: Mapping[str, Method] | None = None,
 ) -> CompiledModel:
-    """Compile the module `model`, as called on `inputs` and `kwargs`, and keep it in the cache under `name`.
+    """Compile the module or function `model`, as called on `inputs` and `kwargs`, and cache it under `name`.
 
     `dynamic_shapes` takes what `torch.export` takes, or True for every axis that can vary, up to
     `dynamic_max`. `arch` names the GPUs to compile for, and by default this host's. With `validate`,
     the result is compared with the module on the GPU, and is kept only if they agree. `optimize` turns
     the operators around the launches into kernels too; "auto" leaves a model with no launch as a plain graph.
+    `methods` compiles several of the module's methods, which share its weights and its state.
     """
+    return compile_program(
+        model,
+        _methods_of(inputs, kwargs, dynamic_shapes, methods),
+        name,
+        backends,
+        dynamic_max=dynamic_max,
+        arch=arch,
+        validate=validate,
+        plugin_api=plugin_api,
+        verbose=verbose,
+        optimize=optimize,
+    )
+
+
+def _methods_of(inputs: Any, kwargs: Any, dynamic_shapes: Any, methods: Any) -> Mapping[str, Method]:
+    if methods is None:
+        return {FORWARD: Method(() if inputs is None and kwargs else inputs, kwargs, dynamic_shapes)}
+    if inputs is not None or kwargs is not None or dynamic_shapes is not None:
+        raise UsageError("With methods=, each method has its own example.", "Give it as kl.Method(inputs, ...).")
+    pairs = methods.items() if isinstance(methods, Mapping) else [(None, None)]
+    if not pairs or not all(isinstance(name, str) and isinstance(method, Method) for name, method in pairs):
+        raise UsageError("methods must map names to examples.", 'Write methods={"encode": kl.Method((x,)), ...}.')
+    return dict(methods)
+
+
+def compile_program(
+    model: Any,
+    methods: Mapping[str, Method],
+    name: str = "custom_model",
+    backends: str | Sequence[str] | None = None,
+    *,
+    dynamic_max: int = 4096,
+    arch: str | Sequence[str] | None = None,
+    validate: bool = True,
+    plugin_api: Literal["auto", "v2", "v3"] = "auto",
+    verbose: bool | None = None,
+    optimize: bool | Literal["auto"] = "auto",
+    attachments: Mapping[str, bytes] | None = None,
+) -> CompiledModel:
+    """As `compile`. `attachments` are more files for the bundle, by their paths in it."""
     if not isinstance(name, str) or not 0 < len(name) <= MAX_NAME_LENGTH:
         raise UsageError(f"name={name!r:.60} is not valid.", f"Give a text of 1 to {MAX_NAME_LENGTH} characters.")
     if plugin_api not in ("auto", "v2", "v3"):
@@ -66,59 +106,34 @@ def compile(
         here = gpu is not None and (wanted is None or gpu.arch in [str(one).removesuffix("a") for one in wanted])
         # If the bundle is for this host, its backends must be able to run on it too.
         chosen = choose_backends(names, ("build", "run") if here else ("build",))
-        options = {"kwargs": kwargs, "dynamic_shapes": dynamic_shapes, "dynamic_max": dynamic_max, "arch": arch}
-        build = functools.partial(_build, model, inputs, name, options, chosen, plugin_api, validate)
+        chosen = _serving(chosen, methods, asked=names is not None)
+        from kl_trace import Settings  # It imports torch, so the checks of the arguments come first.
+
+        settings = Settings(name, dynamic_max, arch, validate, optimize)
+        if not all(map(serves_programs, chosen)):
+            settings = dataclasses.replace(settings, max_graphs=1)
+        build = functools.partial(build_bundle, model, methods, chosen, plugin_api, attachments or {})
         try:
-            return build(optimize)
-        except _GeneratedKernelsRefused as refusal:
+            return CompiledModel(build(settings))
+        except GeneratedKernelsRefused as refusal:
             if optimize == "auto":
                 with contextlib.suppress(TraceError, BuildError, BackendError):
-                    compiled = build(False)
+                    compiled = CompiledModel(build(dataclasses.replace(settings, optimize=False)))
                     logger.warning("%s So %r was compiled with optimize=False.", refusal.error.cause, name)
                     return compiled
             raise refusal.error from refusal.error.__cause__
 
 
-class _GeneratedKernelsRefused(Exception):
-    """A backend could not build a bundle with generated kernels, and may be able to without them."""
-
-    def __init__(self, error: BuildError | BackendError) -> None:
-        super().__init__(error)
-        self.error = error
-
-
-def _build(
-    model: Any,
-    inputs: Any,
-    name: str,
-    options: Mapping[str, Any],
-    backends: Sequence[Backend],
-    plugin_api: Literal["auto", "v2", "v3"],
-    validate: bool,
-    optimize: bool | Literal["auto"],
-) -> CompiledModel:
-    from kl_trace import integer_ranges, trace  # It imports torch, so the checks of the arguments come first.
-
-    with staging() as folder:
-        traced = trace(model, inputs, folder, name=name, validate=validate, optimize=optimize, **options)
-        integers = integer_ranges(traced.manifest.signature, traced.example.tensors)
-        manifest, records, gpu = dataclasses.replace(traced.manifest, integers=integers), {}, find_gpu()
-        here = gpu is not None and any(arch_fits(built, gpu.arch) for built in manifest.archs)
-        for backend in backends:
-            logger.info("Building for %s", backend.name)
-            (folder / backend.name).mkdir()
-            try:
-                records[backend.name] = backend.build(
-                    BuildRequest(folder, folder / backend.name, manifest, here, plugin_api)
-                )
-            except (BuildError, BackendError) as error:
-                if not manifest.generated:
-                    raise
-                raise _GeneratedKernelsRefused(error) from None
-        staged = Bundle.seal(folder, dataclasses.replace(manifest, backends=records))
-        if validate:
-            validate_bundle(staged, traced)
-        return CompiledModel(publish(staged))
+def _serving(backends: list[Backend], methods: Mapping[str, Method], *, asked: bool) -> list[Backend]:
+    """Those that can run that many methods. One that was `asked` for by name must."""
+    able = [backend for backend in backends if len(methods) == 1 or serves_programs(backend)]
+    if not able or (asked and able != backends):
+        unable = next(backend for backend in backends if backend not in able)
+        raise BackendError(
+            f"The backend {unable.name!r} runs one method, and the model has {len(methods)}.",
+            "Leave it out, or upgrade its package to one for schema version 2.",
+        )
+    return able
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from kernel_lens._kernels import Kernel, host_source
 from kernel_lens._profiler import Profiler
-from kernel_lens._verify.verification import Verification, verify
+from kernel_lens._verify.verification import Verification, graph_of_call, verify
 from kl_core import LoadedModel, Tuning, UsageError, open_bundle, require_backend_name
 
 if TYPE_CHECKING:
@@ -20,13 +20,18 @@ class CompiledModel(LoadedModel):
 
     @property
     def kernels(self) -> list[Kernel]:
-        """One for each launch, in the order of the module's code."""
+        """One for each launch, in the order of the module's code. Here and below, that is in the first graph."""
         return [Kernel(self.bundle, launch) for launch in self.bundle.manifest.launches]
 
     @property
     def generated_kernels(self) -> list[Kernel]:
         """One for each launch that the optimiser made of PyTorch's operators, in the order in which they run."""
         return [Kernel(self.bundle, launch) for launch in self.bundle.manifest.generated]
+
+    @property
+    def graphs(self) -> list[CompiledModel]:
+        """Each graph of each method as a model of its own, to look into. `bundle.manifest.method` says whose it is."""
+        return [CompiledModel(graph) for graph in self.bundle.graphs()]
 
     def get_kernel_source(self, form: Literal["triton", "ttir", "ptx"] = "triton") -> str:
         """That of each of the user's kernels, once."""
@@ -60,17 +65,21 @@ class CompiledModel(LoadedModel):
         across_range: bool = True,
         max_elements: int | None = None,
         check: bool = True,
+        method: str | None = None,
     ) -> Verification:
         """Compare each backend with the module `model`, at the edges of the range and in each kernel variant.
 
         `inputs` and `kwargs` are repeated or cut to each shape; left out, they are generated. Shapes with
         a tensor of more than `max_elements` are skipped. With `check`, a difference is a `ValidationError`.
+        With neither inputs nor a `method`, it compares all methods.
         """
         if max_elements is not None and (type(max_elements) is not int or max_elements < 1):
             raise UsageError(f"max_elements={max_elements!r} is not valid.", "Give a whole number from 1.")
         several = isinstance(backends, Iterable) and not isinstance(backends, str)
         names: list[Any] = self.backends if backends is None else list(backends) if several else [backends]
-        result = verify(self.bundle, model, inputs, kwargs, names, across_range, max_elements)
+        every = method is None and inputs is None and not kwargs
+        methods = list(self.methods) if every else [self.method_name(method)]
+        result = verify(self.bundle, model, inputs, kwargs, methods, names, across_range, max_elements)
         if check:
             result.require()
         return result
@@ -82,9 +91,16 @@ class CompiledModel(LoadedModel):
         *,
         kwargs: Mapping[str, Any] | None = None,
         backend: str | None = None,
+        method: str | None = None,
     ) -> Profiler:
         """With the module `model`, it times eager PyTorch too. Inputs that are left out are generated."""
-        return Profiler(self.bundle, model, inputs, kwargs, self._choose(backend).name)
+        from kl_trace import entry_of
+
+        method = self.method_name(method)
+        graph = graph_of_call(self.bundle, method, inputs, kwargs)
+        return Profiler(
+            graph, None if model is None else entry_of(model, method), inputs, kwargs, self._choose(backend).name
+        )
 
 
 def load(name_or_path: str | os.PathLike[str]) -> CompiledModel:

@@ -3,7 +3,7 @@
 from kl_core._arrays.device_array import DeviceArray
 from kl_core._arrays.dlpack import make_capsule as dlpack_capsule
 from kl_core._arrays.views import require_writable, view_of
-from kl_core._backend.protocol import Backend, BuildRequest, Finding, require
+from kl_core._backend.protocol import Backend, BuildRequest, Finding, require, serves_programs
 from kl_core._backend.registry import backend_names, get_backend, require_backend_name
 from kl_core._cuda.copy_kernels import KernelArguments
 from kl_core._cuda.driver import (
@@ -30,7 +30,7 @@ from kl_core._errors import (
     ValidationError,
 )
 from kl_core._log import logger, set_verbose
-from kl_core._model import LoadedModel, extract_libs
+from kl_core._model import LoadedMethod, LoadedModel, extract_libs
 from kl_core._run.cuda_runner import CudaRunner
 from kl_core._run.executor import Executor, Step
 from kl_core._run.host_runner import HostRunner
@@ -39,6 +39,7 @@ from kl_core._run.runner import Bound, Runner
 from kl_core._spec.domain import Condition, Domain, Shape, SizeSource, Symbol, format_shape, shape_at
 from kl_core._spec.dtypes import DTYPES, DType
 from kl_core._spec.expr import FALSE, OPERATORS, TRUE, Expr, fold
+from kl_core._spec.holes import sizes_left_out
 from kl_core._spec.kernel import (
     FAULT_CHECK_BITS,
     FAULT_INDEX_LIMIT,
@@ -55,12 +56,14 @@ from kl_core._spec.kernel import (
     arch_fits,
     arch_number,
 )
-from kl_core._spec.manifest import FORMAT_VERSION, BackendRecord, Launch, Manifest, Tuning
+from kl_core._spec.manifest import FORMAT_VERSION, FORWARD, BackendRecord, Launch, Manifest, Tuning
+from kl_core._spec.method import Method
 from kl_core._spec.signature import Signature, TensorInfo, Update
 from kl_core._spec.tree import Record, Tree
-from kl_core._store.bundle import GRAPH, MANIFEST, MEMORY_GRAPH, WEIGHTS, Bundle, kernel_file, state_file
+from kl_core._store.bundle import GRAPH, MANIFEST, MEMORY_GRAPH, WEIGHTS, Bundle, graph_folder, kernel_file, state_file
 from kl_core._store.cache import CachedModel, cache_dir, cached_models, open_bundle, publish, remove_cached, staging
 from kl_core._store.files import disk_is_full
+from kl_core._store.shared import Shared
 
 __all__ = [
     "DTYPES",
@@ -68,6 +71,7 @@ __all__ = [
     "FAULT_CHECK_BITS",
     "FAULT_INDEX_LIMIT",
     "FORMAT_VERSION",
+    "FORWARD",
     "FREE_MEMORY",
     "GRAPH",
     "MANIFEST",
@@ -108,13 +112,16 @@ __all__ = [
     "KernelLensError",
     "KernelSpec",
     "Launch",
+    "LoadedMethod",
     "LoadedModel",
     "Manifest",
+    "Method",
     "Param",
     "Record",
     "RunError",
     "Runner",
     "Shape",
+    "Shared",
     "Signature",
     "SizeSource",
     "Step",
@@ -144,6 +151,7 @@ __all__ = [
     "format_shape",
     "get_backend",
     "get_gpu",
+    "graph_folder",
     "is_out_of_memory",
     "kernel_file",
     "logger",
@@ -153,8 +161,10 @@ __all__ = [
     "require",
     "require_backend_name",
     "require_writable",
+    "serves_programs",
     "set_verbose",
     "shape_at",
+    "sizes_left_out",
     "staging",
     "state_file",
     "view_of",

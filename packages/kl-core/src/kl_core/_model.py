@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
 import threading
@@ -9,15 +10,41 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
+import numpy as np
+
 from kl_core._backend.protocol import Backend, require
 from kl_core._backend.registry import get_backend, require_backend_name
 from kl_core._errors import BackendError, UsageError
+from kl_core._run.loading import load_methods
 from kl_core._run.runner import Bound, Runner
+from kl_core._run.state import state_numbers, typed, writes_to_reset, writes_to_set
+from kl_core._spec.manifest import FORWARD
 from kl_core._store.bundle import Bundle
 from kl_core._store.export import export_bundle, export_libraries, export_library
 from kl_core._store.triton_server import export_repository
 
 Model = TypeVar("Model", bound="LoadedModel")
+_UNNAMED = (None, None)
+
+
+@dataclasses.dataclass(frozen=True)
+class LoadedMethod:
+    """One method of a model. Its `run`, `bind` and `warm_up` are the model's, with `method=` filled in."""
+
+    model: LoadedModel
+    name: str
+
+    def __call__(self, *inputs: Any, **kwargs: Any) -> Any:
+        return self.model.run(inputs, kwargs=kwargs, method=self.name)
+
+    def run(self, inputs: Any, backend: str | None = None, **options: Any) -> Any:
+        return self.model.run(inputs, backend, method=self.name, **options)
+
+    def bind(self, inputs: Any, backend: str | None = None, **options: Any) -> Bound:
+        return self.model.bind(inputs, backend, method=self.name, **options)
+
+    def warm_up(self, shapes: Iterable[Any], backend: str | None = None) -> None:
+        self.model.warm_up(shapes, backend, method=self.name)
 
 
 class LoadedModel:
@@ -30,7 +57,10 @@ class LoadedModel:
     def __init__(self, bundle: Bundle, default: Backend | None = None) -> None:
         self.bundle = bundle
         self._default = default
-        self._runners: dict[str | None, Runner] = {}
+        self._loaded: dict[str, dict[str, Runner]] = {}
+        self._names: dict[str | None, str] = {}
+        # The same runners, by the backend and the method as calls name them.
+        self._runners: dict[tuple[str | None, str | None], Runner] = {}
         self._lock = threading.RLock()
         self._closed = False
 
@@ -47,18 +77,29 @@ class LoadedModel:
         """The backends that the bundle was built for."""
         return list(self.bundle.manifest.backends)
 
+    @property
+    def methods(self) -> dict[str, LoadedMethod]:
+        """A module that was compiled with no `methods=` has one, "forward"."""
+        return {name: LoadedMethod(self, name) for name in self.bundle.manifest.methods}
+
     def run(
-        self, inputs: Any, backend: str | None = None, *, kwargs: Mapping[str, Any] | None = None, stream: Any = None
+        self,
+        inputs: Any,
+        backend: str | None = None,
+        *,
+        kwargs: Mapping[str, Any] | None = None,
+        stream: Any = None,
+        method: str | None = None,
     ) -> Any:
         """What the module returns for `inputs` and `kwargs`, in new arrays, ordered on `stream`."""
         try:
-            runner = self._runners.get(backend)
-        except TypeError:  # It cannot be hashed, so it is no name, which `runner` says.
-            runner = None
-        return (runner or self.runner(backend)).run(inputs, kwargs, stream)
+            runner = self._runners[backend, method]
+        except (KeyError, TypeError):
+            runner = self.runner(backend, method)
+        return runner.run(inputs, kwargs, stream)
 
     def __call__(self, *inputs: Any, **kwargs: Any) -> Any:
-        return (self._runners.get(None) or self.runner()).run(inputs, kwargs)
+        return (self._runners.get(_UNNAMED) or self.runner()).run(inputs, kwargs)
 
     def bind(
         self,
@@ -68,44 +109,63 @@ class LoadedModel:
         kwargs: Mapping[str, Any] | None = None,
         outputs: Any = None,
         stream: Any = None,
+        method: str | None = None,
     ) -> Bound:
         """Fix the buffers of a call, for a serving loop. Calling the result does nothing but launch."""
-        return self.runner(backend).bind(inputs, kwargs, outputs, stream)
+        return self.runner(backend, method).bind(inputs, kwargs, outputs, stream)
 
-    def runner(self, backend: str | None = None) -> Runner:
-        if backend is not None:
-            require_backend_name(backend)
+    def runner(self, backend: str | None = None, method: str | None = None) -> Runner:
         with self._lock:
-            if self._closed:
-                raise UsageError(f"The model {self.name!r} is closed.", "Load it again.")
-            if backend not in self._runners:
-                chosen = self._choose(backend)
-                if chosen.name not in self._runners:
-                    require(chosen.check(), "run")
-                    self._runners[chosen.name] = chosen.load(self.bundle)
-                self._runners[backend] = self._runners[chosen.name]
-            return self._runners[backend]
+            runner = self._methods_on(backend)[self.method_name(method)]
+            self._runners[backend, method] = runner
+            return runner
 
-    def warm_up(self, shapes: Iterable[Any], backend: str | None = None) -> None:
+    def method_name(self, method: str | None = None) -> str:
+        """`method` if the model has it. None stands for "forward", or for the only one."""
+        known = self.bundle.manifest.methods
+        name = (FORWARD if known[1:] else known[0]) if method is None else method
+        if name not in known:
+            raise UsageError(f"{self.name!r} has no method {name!r}.", f"Name one of {known} with method=.")
+        return name
+
+    def warm_up(self, shapes: Iterable[Any], backend: str | None = None, *, method: str | None = None) -> None:
         """Load the model and capture its CUDA graphs for these calls, so that none of them has to later.
 
         Each item of `shapes` maps the dynamic sizes' names to values, or lists a shape for each input.
         The model runs on zeros, and its state stays as it is.
         """
-        self.runner(backend).warm_up(shapes)
+        self.runner(backend, method).warm_up(shapes)
 
     def stop_capturing(self, backend: str | None = None) -> None:
         """From now on, shapes that have a CUDA graph are replayed and others run plainly.
 
         With a driver older than 580, a capture fails any other thread's wait for the whole device.
         """
-        self.runner(backend).stop_capturing()
+        for runner in self._methods_on(backend).values():
+            runner.stop_capturing()
 
-    def reset_state(self) -> None:
-        """Give the buffers that `forward` updates the values that they had when compiling."""
+    def get_state(self, backend: str | None = None) -> dict[str, np.ndarray[Any, Any]]:
+        """Copies on the host of the tensors that the methods update, by their names in the module."""
+        signature, runner = self.bundle.manifest.signature, self._any_runner(backend)
+        return {name: typed(signature, at, runner.read_state(at)) for name, at in state_numbers(signature).items()}
+
+    def set_state(self, state: Mapping[str, Any], backend: str | None = None) -> None:
+        """Overwrite the tensors that `state` names, as `get_state` gave them."""
+        runner = self._any_runner(backend)
+        for write in writes_to_set(self.bundle.manifest.signature, state):
+            runner.write_state(*write)
+
+    def reset_state(self, row: int | None = None, names: Iterable[str] | None = None) -> None:
+        """Give the state the values that it had when compiling: all of it, or only those `names`, or that `row`."""
         with self._lock:
-            for runner in set(self._runners.values()):
-                runner.reset_state()
+            names = names if names is None or isinstance(names, str) else list(names)
+            writes_to_reset(self.bundle, row, names)  # It checks them, also if nothing is loaded.
+            for runner in (next(iter(methods.values())) for methods in self._loaded.values()):
+                if row is None and names is None:
+                    runner.reset_state()
+                else:
+                    for write in writes_to_reset(self.bundle, row, names):
+                        runner.write_state(*write)
 
     def export(
         self,
@@ -142,8 +202,11 @@ class LoadedModel:
         with self._lock:
             self._closed = True
             self.bundle = dataclasses.replace(self.bundle, hold=None)
-            while self._runners:
-                self._runners.popitem()[1].close()
+            self._runners.clear()
+            with contextlib.ExitStack() as stack:
+                while self._loaded:
+                    for runner in self._loaded.popitem()[1].values():
+                        stack.callback(runner.close)
 
     def __enter__(self: Model) -> Model:
         return self
@@ -157,6 +220,22 @@ class LoadedModel:
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r}, backends={self.backends})"
+
+    def _methods_on(self, backend: str | None) -> dict[str, Runner]:
+        with self._lock:
+            if self._closed:
+                raise UsageError(f"The model {self.name!r} is closed.", "Load it again.")
+            if backend is not None:
+                require_backend_name(backend)
+            if backend not in self._names:
+                chosen = self._choose(backend)
+                if chosen.name not in self._loaded:
+                    self._loaded[chosen.name] = load_methods(chosen, self.bundle)
+                self._names[backend] = chosen.name
+            return self._loaded[self._names[backend]]
+
+    def _any_runner(self, backend: str | None) -> Runner:
+        return next(iter(self._methods_on(backend).values()))
 
     def _choose(self, name: str | None) -> Backend:
         if self._default is not None and name in (None, self._default.name):

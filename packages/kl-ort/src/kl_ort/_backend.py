@@ -17,7 +17,7 @@ from kl_ort._weights import write_index
 
 class OrtBackend:
     name = "onnx"
-    schema_version = 1
+    schema_version = 2
     automatic = True
 
     def check(self) -> list[Finding]:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from kl_core import (
     DTYPES,
@@ -21,6 +21,7 @@ from kl_core import (
     IndexFaults,
     RunError,
     Shape,
+    Shared,
     is_out_of_memory,
     logger,
 )
@@ -39,6 +40,7 @@ _SIZE_ARITHMETIC = frozenset(
     {"Add", "Concat", "Div", "Gather", "Max", "Min", "Mod", "Mul", "Reshape", "Slice", "Squeeze", "Sub", "Unsqueeze"}
 )
 _MAX_SESSIONS = 16
+_Held = TypeVar("_Held", Pool, Weights, Workspace)
 
 
 @dataclass(frozen=True)
@@ -80,8 +82,11 @@ class SessionExecutor:
         self.run_options.add_run_config_entry("gpu_graph_id", "-1")  # Unset, each run throws and catches an error.
         self.not_capturable: str | None = None
         self._bundle, self._library, self._gpu, self._stream = bundle, library, gpu, stream
-        self._graph = graph or str(bundle.graph_in_memory_order if in_memory_order else bundle.file(GRAPH))
-        self._weights = Weights()
+        file = bundle.graph_in_memory_order if in_memory_order else bundle.file(GRAPH)
+        # Given a path, ONNX Runtime looks for the weights beside it, where only the first graph has them.
+        self._graph = graph or (file.read_bytes() if bundle.number else str(file))
+        self._shared, self._held = bundle.shared or Shared(), contextlib.ExitStack()
+        self._initializers: dict[str, Any] = {}
         self.faults: IndexFaults | None = None
         self._pool: Pool | None = None
         self._workspace: Workspace | None = None
@@ -112,17 +117,25 @@ class SessionExecutor:
         if varies and may_convolve(record):
             self._session_per_step, self.max_steps = True, _MAX_SESSIONS
         if library is not None and may_use_cublas(record):
-            self._workspace = Workspace(library, self._stream)
-        if varies and library is not None and has_pool(library) and GrowingMemory.is_supported(gpu):
-            self._pool = Pool(library, GrowingMemory(gpu), "Cuda", gpu.ordinal)
+            self._workspace = self._hold(Workspace, lambda: Workspace(self._stream))
+        pools = varies or self._bundle.shared is not None
+        if pools and library is not None and has_pool(library) and GrowingMemory.is_supported(gpu):
+            self._pool = self._hold(Pool, lambda: Pool(library, GrowingMemory(gpu), "Cuda", gpu.ordinal))
         with self._loading():
-            self._weights.upload(import_runtime(), self._bundle, gpu, self._stream)
+            self._initializers = self._hold(Weights, Weights).upload(import_runtime(), self._bundle, gpu, self._stream)
+
+    def _hold(self, kind: type[_Held], make: Callable[[], _Held]) -> _Held:
+        """A model's graphs run on one stream for each GPU, and so can use the same memory."""
+        held = self._shared.acquire((kind.__name__, self._stream), make)
+        self._held.callback(self._shared.release, (kind.__name__, self._stream))
+        return held
 
     def _load(self) -> _Session:
         runtime, gpu = import_runtime(), self._gpu
         with self._loading():
             options = _session_options(runtime, self._bundle, self._library, gpu)
-            self._weights.share(options)
+            for name, value in self._initializers.items():
+                options.add_initializer(name, value)
             with contextlib.nullcontext(False) if self._pool is None else self._pool.offered() as accepted:
                 options.add_session_config_entry("session.use_env_allocators", str(int(accepted)))
                 session = runtime.InferenceSession(
@@ -174,16 +187,19 @@ class SessionExecutor:
         session = session or self._sessions[0]
         run = functools.partial(session.runtime_session.run_with_iobinding, binding, self.run_options)
         try:
-            run() if self._workspace is None else self._workspace.run(run, session.cublas)
+            run() if self._workspace is None or self._library is None else self._workspace.run(
+                run, self._library, session.cublas
+            )
         finally:
             if self._pool is not None:
                 self._pool.end_run(self._stream)
 
     def close(self) -> None:
         self._sessions.clear()
-        for part in (self._weights, self._workspace, self._pool, self.faults):
-            if part is not None:
-                part.close()
+        self._initializers.clear()
+        self._held.close()
+        if self.faults is not None:
+            self.faults.close()
 
 
 def _session_options(runtime: Any, bundle: Bundle, library: Path | None, gpu: Gpu | None) -> Any:

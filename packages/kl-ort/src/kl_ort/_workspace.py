@@ -21,14 +21,12 @@ _one_at_a_time = threading.Lock()
 class Workspace:
     """One block for all sessions on a stream. The GPU's context is current in all calls."""
 
-    def __init__(self, library: Path, stream: int) -> None:
-        self._find = ctypes.CDLL(str(library)).kl_ort_find_cublas
-        self._find.argtypes, self._find.restype = [ctypes.c_void_p], ctypes.c_void_p
+    def __init__(self, stream: int) -> None:
         self._stream, self._address = stream, 0
         self._set: Any = None
 
-    def run(self, session_run: Callable[[], None], known: threading.local) -> None:
-        """`known` is the session's own.
+    def run(self, session_run: Callable[[], None], library: Path, known: threading.local) -> None:
+        """`library` and `known` are the session's own.
 
         ONNX Runtime takes the workspace away when a new thread first runs, and may give that thread another handle.
         So each thread's first run shows its handle to the plugin, and each later one starts by attaching again.
@@ -38,12 +36,14 @@ class Workspace:
                 self._set(known.handle, self._address, _BYTES)
             session_run()
             return
+        find = ctypes.CDLL(str(library)).kl_ort_find_cublas
+        find.argtypes, find.restype = [ctypes.c_void_p], ctypes.c_void_p
         with _one_at_a_time:
-            self._find(self._stream)
+            find(self._stream)
             try:
                 session_run()
             finally:
-                handle = self._find(None)
+                handle = find(None)
         if handle and not self._address and (cublas := loaded_library("cublas")) is not None:
             self._set = cublas.cublasSetWorkspace_v2
             self._set.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]

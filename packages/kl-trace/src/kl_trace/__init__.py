@@ -1,11 +1,12 @@
 """Traces a PyTorch module with Triton kernels into an ONNX graph and kernel specs."""
 
 from kl_trace._as_module import CompiledModule
+from kl_trace._entry import entry_of
 from kl_trace._example import Example
 from kl_trace._interpreter.kernel import TENSOR_MAP, InterpretedKernel
 from kl_trace._onnx.for_cpu import graph_for_cpu
 from kl_trace._onnx.outline import outline
-from kl_trace._pipeline import DYNAMIC_MAX, Traced, trace
+from kl_trace._pipeline import DYNAMIC_MAX, Settings, Traced, trace, trace_program
 from kl_trace._verify.ceiling import typical
 from kl_trace._verify.clock import Clock
 from kl_trace._verify.eager import Eager, Rejected, call_and_collect, choose_device
@@ -26,15 +27,18 @@ __all__ = [
     "Inputs",
     "InterpretedKernel",
     "Rejected",
+    "Settings",
     "Snapshots",
     "Traced",
     "call_and_collect",
     "choose_device",
     "conformance_sample",
+    "entry_of",
     "graph_for_cpu",
     "integer_ranges",
     "outline",
     "preserved",
     "trace",
+    "trace_program",
     "typical",
 ]

@@ -20,6 +20,7 @@ from kl_core import (
     TensorInfo,
     TraceError,
     Update,
+    graph_folder,
     state_file,
 )
 from kl_trace._capture.branches import Coverage
@@ -36,6 +37,7 @@ from kl_trace._onnx.finish import choose_outputs, may_share, users_of
 from kl_trace._onnx.lower import LAUNCH, Lowered, Operand, dims_of, lower
 from kl_trace._onnx.onnx_file import raw_bytes, write_graph
 from kl_trace._onnx.users_order import write_users_graph
+from kl_trace._onnx.weights_file import WeightsFile
 from kl_trace._verify.example_memory import require_dense_inputs_suffice
 
 
@@ -49,12 +51,25 @@ class Assembled:
     index_checks: tuple[str, ...]
 
 
+@dataclass(frozen=True)
+class Place:
+    """Where graph number `number` goes, in the bundle at `root`."""
+
+    root: Path
+    number: int
+    weights: WeightsFile
+
+    @property
+    def folder(self) -> Path:
+        return self.root / graph_folder(self.number)
+
+
 class OnTheCpu(TraceError):
     """The graph has an operator that ONNX Runtime would run on the CPU."""
 
 
 def assemble(
-    tracer: Tracer, coverage: Coverage, tape: Tape, groups: Mapping[int, LaunchGroup], folder: Path, *, gpu_only: bool
+    tracer: Tracer, coverage: Coverage, tape: Tape, groups: Mapping[int, LaunchGroup], place: Place, *, gpu_only: bool
 ) -> Assembled:
     """`groups` are by the launches' ids. With `gpu_only`, it raises `OnTheCpu` before it writes anything."""
     path, declaration, example = coverage.paths[0], tracer.declaration, tracer.example
@@ -93,8 +108,11 @@ def assemble(
     )
     files: dict[str, bytes] = {}
     launches = _finish_launches(tracer, g, lowered, nodes, groups, signature.in_memory_order(), files)
+    place.folder.mkdir(parents=True, exist_ok=True)
     write_graph(
-        folder,
+        place.folder,
+        place.weights,
+        {(one.data.data_ptr(), one.data.nbytes): one.label for one in path.tape.storages if one.data is not None},
         nodes,
         {value: info.name for value, info in zip(lowered.inputs.values(), inputs, strict=True)},
         {value: info.name for value, info in zip(outputs, signature.graph_outputs, strict=True)},
@@ -102,12 +120,13 @@ def assemble(
         g.expr,
     )
     if any(declaration.orders):
-        write_users_graph(folder, signature)
+        write_users_graph(place.folder, signature)
     states = [storage.data for storage in storages if storage.data is not None]
-    files |= {state_file(index): raw_bytes(data).tobytes() for index, data in enumerate(states)}
+    if not place.number:
+        files |= {state_file(index): raw_bytes(data).tobytes() for index, data in enumerate(states)}
     for name, data in files.items():
-        (folder / name).parent.mkdir(exist_ok=True)
-        (folder / name).write_bytes(data)
+        (place.root / name).parent.mkdir(exist_ok=True)
+        (place.root / name).write_bytes(data)
     return Assembled(signature, launches, states, tape.index_checks)
 
 

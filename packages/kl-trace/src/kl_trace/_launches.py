@@ -26,8 +26,8 @@ class Plan:
     tunings: dict[int, list[Tuning]]
 
 
-def plan_launches(tracer: Tracer, on_target: bool) -> Plan:
-    """Trace, tune and compile, again if that shows a size or a config to be impossible."""
+def plan_launches(tracer: Tracer, on_target: bool, done: Sequence[Expr] = ()) -> Plan:
+    """Trace, tune and compile, again if that shows a size or a config to be impossible. `explore` takes `done`."""
     while True:
         logger.info("Tracing the model")
         path = first_trace(tracer, {})
@@ -36,7 +36,7 @@ def plan_launches(tracer: Tracer, on_target: bool) -> Plan:
             logger.info("Tuning at the example")
             tuned = tune(tracer, path, path.point)
             path = first_trace(tracer, tuned.configs)
-        coverage = explore(tracer, path, tuned.configs)
+        coverage = explore(tracer, path, tuned.configs, done)
         elsewhere = _tune_elsewhere(tracer, coverage) if on_target else []
         cases, tunings = _cases(coverage, tuned, elsewhere)
         path = coverage.paths[0]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import logging
+import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path as Folder
@@ -12,30 +13,49 @@ from typing import Any, Literal
 import torch
 import triton
 
-from kl_core import Expr, Manifest, TraceError, UsageError, logger
-from kl_trace._assemble import Assembled, assemble
+from kl_core import FORWARD, Expr, KernelLensError, Manifest, Method, TraceError, UsageError, logger
+from kl_trace._assemble import Assembled, Place, assemble
 from kl_trace._capture.aliasing import require_real_copies
 from kl_trace._capture.autotune import exposed_constants
 from kl_trace._capture.tracer import Tracer
 from kl_trace._compat.patches import WORLD
+from kl_trace._entry import entry_of
 from kl_trace._example import Example
 from kl_trace._generate.sizes import at_most
 from kl_trace._generate.target import Target
 from kl_trace._generate.tuning import Tuner
 from kl_trace._ir.indices import unproved_indices
-from kl_trace._ir.tape import Operation, Tape, writes
+from kl_trace._ir.tape import Operation, Storage, Tape, writes
 from kl_trace._kernels.archs import choose_archs
 from kl_trace._kernels.compiler import Compiler, triton_settings
 from kl_trace._kernels.pdl import overlap_is_on
 from kl_trace._launches import Plan, compile_launches, plan_launches
+from kl_trace._onnx.weights_file import WeightsFile
 from kl_trace._passes.generate import Generator, schedule
 from kl_trace._passes.order import run_passes
+from kl_trace._sides import MAX_GRAPHS, Side, report_holes, trace_sides
 from kl_trace._sizes.declare import declare
 from kl_trace._sizes.symbols import Size, size_of
 from kl_trace._verify.replay_check import check_launches
 from kl_trace._verify.retrace import weights_digest
 
 DYNAMIC_MAX = 4096
+
+
+@dataclass(frozen=True)
+class Settings:
+    """As `compile` takes them. A method gets at most `max_graphs`."""
+
+    name: str
+    dynamic_max: int
+    arch: str | Sequence[str] | None
+    validate: bool
+    optimize: bool | Literal["auto"]
+    max_graphs: int = MAX_GRAPHS
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.optimize, bool) or (isinstance(self.optimize, str) and self.optimize == "auto")):
+            raise UsageError(f"optimize={self.optimize!r} is unknown.", 'Use "auto", True or False.')
 
 
 @dataclass(frozen=True)
@@ -64,31 +84,93 @@ def trace(
     validate: bool = True,
     optimize: bool | Literal["auto"] = "auto",
 ) -> Traced:
-    """Write the graph, its weights, the states and the kernels into `folder`."""
-    if not (isinstance(optimize, bool) or (isinstance(optimize, str) and optimize == "auto")):
-        raise UsageError(f"optimize={optimize!r} is unknown.", 'Use "auto", True or False.')
-    example = Example(module, inputs, kwargs)
-    declaration = declare(module, example, dynamic_shapes, dynamic_max)
-    archs = choose_archs(arch, example.device)
-    card = torch.cuda.get_device_properties(example.device) if example.device.type == "cuda" else None
-    on_target = card is not None and 10 * card.major + card.minor in [one.number for one in archs]
-    tracer = Tracer(example, declaration, Compiler(archs), generates=bool(optimize))
+    """Write the example's graph, its weights, the states and the kernels into `folder`."""
+    methods = {FORWARD: Method(inputs, kwargs=kwargs, dynamic_shapes=dynamic_shapes)}
+    settings = Settings(name, dynamic_max, arch, validate, optimize, max_graphs=1)
+    return trace_program(module, methods, folder, settings)[0]
+
+
+def trace_program(model: Any, methods: Mapping[str, Method], folder: Folder, settings: Settings) -> list[Traced]:
+    """As `trace`, for each graph of each method. Each method's first graph is that of its example."""
+    examples = {name: Example(entry_of(model, name), one.inputs, one.kwargs) for name, one in methods.items()}
+    declarations = {
+        name: declare(example.module, example, methods[name].dynamic_shapes, settings.dynamic_max)
+        for name, example in examples.items()
+    }
+    if len(devices := {example.device for example in examples.values()}) > 1:
+        raise UsageError(f"The examples are on {sorted(map(str, devices))}.", "Put them on one GPU, or on the CPU.")
+    (device,) = devices
+    compiler = Compiler(choose_archs(settings.arch, device))
+    card = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
+    on_target = card is not None and 10 * card.major + card.minor in [one.number for one in compiler.archs]
     with WORLD, triton_settings(), torch.inference_mode(False), torch.no_grad():
-        plan = plan_launches(tracer, on_target)
-        path = plan.coverage.paths[0]
-        made = None
-        if optimize == "auto" and not path.tape.launches:
-            made = _plain_graph(tracer, plan, Tracer(example, declaration, tracer.compiler, generates=False), folder)
-        made = made or _build(tracer, plan, folder, on_target=on_target)
-        ours = {at: launch for at, (launch, _) in made.launches.items() if at not in plan.groups}
-        if validate and on_target:
-            specs = {at: spec for at, (_, spec) in made.launches.items() if at not in ours}
-            with torch.cuda.device(example.device):
-                check_launches(tracer, path, specs, folder, exposed_constants(path))
-        weights = {"weights": weights_digest(path.tape)} if ours else {}
+        sides = {}
+        for name, example in examples.items():
+            tracer = Tracer(example, declarations[name], compiler, generates=bool(settings.optimize))
+            sides[name] = trace_sides(tracer, on_target, settings.max_graphs)
+        every = [side for found in sides.values() for side in found]
+        states = _states_of(every) if every[1:] else []
+        weights, traced = WeightsFile(folder, shared=len(every) > 1), list[Traced]()
+        for name, found in sides.items():
+            for side in list(found):
+                job = _Job(side, states, Place(folder, len(traced), weights), on_target)
+                try:
+                    traced.append(_finish(job, name, settings))
+                except KernelLensError as error:
+                    if side is found[0]:
+                        raise
+                    logger.warning("The sizes around %s get no graph. %s", side.tracer.declaration.example, error.cause)
+                    found.remove(side)
+                    shutil.rmtree(job.place.folder, ignore_errors=True)
+            report_holes(found)
+    return traced
+
+
+@dataclass(frozen=True)
+class _Job:
+    """One graph to write. `states` are those of all graphs, if there are several."""
+
+    side: Side
+    states: Sequence[Storage]
+    place: Place
+    on_target: bool
+
+
+def _states_of(sides: Sequence[Side]) -> list[Storage]:
+    tapes = [side.plan.coverage.paths[0].tape for side in sides]
+    found = {_memory(tape.storages[at]): tape.storages[at] for tape in tapes for at in sorted(tape.states())}
+    return list(found.values())
+
+
+def _memory(storage: Storage) -> int | None:
+    return None if storage.data is None else storage.data.untyped_storage()._cdata
+
+
+def _with_states(tape: Tape, states: Sequence[Storage]) -> Tape:
+    """Every graph takes all the states, also those that it only reads or does not use."""
+    storages, shared = list(tape.storages), []
+    known = {_memory(storage): at for at, storage in enumerate(storages)}
+    for state in states:
+        shared.append(known.get(_memory(state), len(storages)))
+        storages += [state] * (shared[-1] == len(storages))
+    return replace(tape, storages=storages, shared=tuple(shared))
+
+
+def _finish(job: _Job, method: str, settings: Settings) -> Traced:
+    tracer, plan = job.side.tracer, job.side.plan
+    example, archs, path = tracer.example, tracer.compiler.archs, plan.coverage.paths[0]
+    made = _plain_graph(job) if settings.optimize == "auto" and not path.tape.launches else None
+    made = made or _build(job)
+    ours = {at: launch for at, (launch, _) in made.launches.items() if at not in plan.groups}
+    if settings.validate and job.on_target:
+        specs = {at: spec for at, (_, spec) in made.launches.items() if at not in ours}
+        with torch.cuda.device(example.device):
+            check_launches(tracer, path, specs, job.place.root, exposed_constants(path))
+    weights = {"weights": weights_digest(path.tape)} if ours else {}
+    card = torch.cuda.get_device_properties(example.device) if example.device.type == "cuda" else None
     device = f"{card.name}, {card.multi_processor_count} SMs" if card else f"{archs[0].name}, {archs[0].processors} SMs"
     manifest = Manifest(
-        name=name,
+        name=settings.name,
         signature=made.signature,
         kernels=tuple({spec.op_type: spec for _, spec in made.launches.values()}.values()),
         launches=tuple(
@@ -102,12 +184,14 @@ def trace(
         matmul_tf32=_uses_tf32(torch.backends.cuda.matmul, torch.backends.cuda.matmul),
         conv_tf32=_conv_tf32(),
         producer={"torch": str(torch.__version__), "triton": triton.__version__, "device": device, **weights},
+        method=method,
     )
-    return Traced(manifest, example, made.state_tensors, on_target)
+    return Traced(manifest, example, made.state_tensors, job.on_target)
 
 
-def _build(tracer: Tracer, plan: Plan, folder: Folder, *, on_target: bool, gpu_only: bool = False) -> Assembled:
-    coverage, tape = plan.coverage, plan.coverage.paths[0].tape
+def _build(job: _Job, *, gpu_only: bool = False) -> Assembled:
+    tracer, plan = job.side.tracer, job.side.plan
+    coverage, tape = plan.coverage, _with_states(plan.coverage.paths[0].tape, job.states)
     by_kernels = {storage for launch in tape.launches for storage in writes(launch)}
     for storage in coverage.paths[0].frozen.keys() & (tape.states() | by_kernels):
         raise coverage.paths[0].frozen[storage]
@@ -116,15 +200,13 @@ def _build(tracer: Tracer, plan: Plan, folder: Folder, *, on_target: bool, gpu_o
     if tracer.generates:
         logger.info("Generating kernels")
         target = _target(tracer, plan)
-        generator = Generator(target, Tuner(target, tracer.compiler, timed=on_target), len(plan.groups))
+        generator = Generator(target, Tuner(target, tracer.compiler, timed=job.on_target), len(plan.groups))
     tape = run_passes(tape, generator, functools.partial(_at_most, tracer, plan))
     if gpu_only:
         _require_proved_indices(tape)
     generated = compile_launches(tracer.compiler, coverage, [one for one in tape.launches if one.id not in plan.groups])
     logger.info("Building the graph")
-    made = assemble(tracer, coverage, tape, plan.groups | generated, folder, gpu_only=gpu_only)
-    coverage.report()
-    return made
+    return assemble(tracer, coverage, tape, plan.groups | generated, job.place, gpu_only=gpu_only)
 
 
 def _at_most(tracer: Tracer, plan: Plan, first: Size, second: Size) -> bool:
@@ -143,13 +225,18 @@ def _require_proved_indices(tape: Tape) -> None:
             )
 
 
-def _plain_graph(tracer: Tracer, plan: Plan, plain: Tracer, folder: Folder) -> Assembled | None:
+def _plain_graph(job: _Job) -> Assembled | None:
     """A model that launches nothing needs no plugin, if the runtime's own operators serve it."""
+    tracer, plan = job.side.tracer, job.side.plan
+    plain = Tracer(tracer.example, tracer.declaration, tracer.compiler, generates=False)
     try:
-        made = _build(plain, plan_launches(plain, on_target=False), folder, on_target=False, gpu_only=True)
+        side = Side(plain, plan_launches(plain, on_target=False))
+        made = _build(replace(job, side=side, on_target=False), gpu_only=True)
     except TraceError as error:
         logger.info("%s So the model gets generated kernels.", error.cause)
         return None
+    for condition in side.plan.coverage.conditions:  # So that the sizes which the plain graph leaves out are reported.
+        plan.coverage.require(condition.holds, condition.origin)
     if logger.isEnabledFor(logging.INFO):
         tape = plan.coverage.paths[0].tape
         logger.info(

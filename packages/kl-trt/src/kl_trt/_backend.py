@@ -37,7 +37,7 @@ DEFAULT_TENSOR_MIB = 1024
 
 class TrtBackend:
     name = BACKEND
-    schema_version = 1
+    schema_version = 2
     automatic = True
 
     def check(self) -> list[Finding]:

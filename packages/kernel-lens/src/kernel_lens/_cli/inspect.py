@@ -11,12 +11,14 @@ import typer
 
 from kernel_lens import CompiledModel, Kernel, load
 from kernel_lens._cli.output import Json, Model, format_bytes, print_json, print_table, progress, reporting, say
-from kl_core import UsageError, format_shape
+from kl_core import Manifest, UsageError, format_shape, sizes_left_out
 
 # The header of each key, for the tables of the terminal and of the page.
 _COLUMNS = {
     "tensors": {"name": "Tensor", "role": "Role", "dtype": "Type", "shape": "Shape"},
     "sizes": {"name": "Size", "low": "From", "high": "To", "example": "Example"},
+    "graphs": {"number": "Graph", "method": "Method", "inputs": "Inputs", "where": "Where", "launches": "Launches"},
+    "left_out": {"method": "Method", "name": "Size", "values": "Left out, the others as in the example"},
     "conditions": {"holds": "Condition", "origin": "Because of"},
     "launches": {
         "number": "Launch",
@@ -58,6 +60,7 @@ class Source(str, enum.Enum):
 def inspect(
     model: Model,
     launch: Annotated[int | None, typer.Option(help="Show this launch in full.")] = None,
+    graph: Annotated[int | None, typer.Option(help="Show this graph of a model that has several.")] = None,
     source: Annotated[Source | None, typer.Option(help="Print source code. host is the generated C++.")] = None,
     html: Annotated[Path | None, typer.Option(help="Write one page with the graph, launches and sources.")] = None,
     as_json: Json = False,
@@ -67,6 +70,10 @@ def inspect(
         if html is not None and (launch is not None or source is not None):
             raise UsageError("The page of --html has every launch and source.", "Leave out --launch and --source.")
         compiled = load(model)
+        if graph is not None:
+            if not 0 <= graph < len(compiled.graphs):
+                raise UsageError(f"{compiled.name!r} has no graph {graph}.", "Leave out --graph to list them.")
+            compiled = compiled.graphs[graph]
         kernel = None if launch is None else _find(compiled, launch)
         if html is not None:
             _write_page(compiled, html)
@@ -122,9 +129,33 @@ def summary(compiled: CompiledModel) -> dict[str, Any]:
         ],
         "sizes": [dict(vars(size)) | {"example": signature.example[size.name]} for size in signature.domain.symbols],
         "conditions": [{"holds": str(c.holds), "origin": c.origin} for c in signature.domain.conditions],
+        "graphs": _graphs(manifest) if manifest.more_graphs else [],
+        "left_out": _left_out(manifest),
         "launches": [kernel.to_dict() for kernel in compiled.kernels],
         "generated": [kernel.to_dict() for kernel in compiled.generated_kernels],
     }
+
+
+def _graphs(manifest: Manifest) -> list[dict[str, Any]]:
+    return [
+        {
+            "number": number,
+            "method": graph.method,
+            "inputs": [f"{info.label} {format_shape(info.shape)}" for info in graph.signature.inputs],
+            "where": [str(condition.holds) for condition in graph.signature.domain.conditions],
+            "launches": len(graph.all_launches),
+        }
+        for number, graph in enumerate(manifest.graphs)
+    ]
+
+
+def _left_out(manifest: Manifest) -> list[dict[str, str]]:
+    rows = []
+    for method in manifest.methods:
+        signatures = [graph.signature for graph in manifest.graphs if graph.method == method]
+        holes = sizes_left_out([signature.domain for signature in signatures], signatures[0].example)
+        rows += [{"method": method, "name": name, "values": values} for name, values in holes.items()]
+    return rows
 
 
 def _print_records(records: list[dict[str, Any]], columns: dict[str, str]) -> None:
@@ -143,7 +174,7 @@ def _print_records(records: list[dict[str, Any]], columns: dict[str, str]) -> No
 def _print_model(model: dict[str, Any]) -> None:
     say(f"{model['name']}: {', '.join(model['backends'])} on {', '.join(model['archs'])}")
     say(f"{format_bytes(model['bytes'])} in {model['path']}")
-    for table in ("tensors", "sizes", "conditions"):
+    for table in ("graphs", "tensors", "sizes", "conditions", "left_out"):
         _print_records(model[table], _COLUMNS[table])
     for table in ("launches", "generated"):
         _print_records([launch | {"variants": len(launch["variants"])} for launch in model[table]], _COLUMNS[table])

@@ -12,7 +12,7 @@ from kl_core import BackendRecord, BuildRequest, Bundle, Finding, HostRunner, In
 
 class ReferenceBackend:
     name = "reference"
-    schema_version = 1
+    schema_version = 2
     automatic = False
 
     def check(self) -> list[Finding]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 from kernel_lens._verify.observer import Event, observing
-from kl_core import Bundle, InputError, KernelLensError, Launch, RunError, Runner, UsageError, is_out_of_memory
+from kl_core import FORWARD, Bundle, InputError, KernelLensError, Launch, RunError, Runner, UsageError, is_out_of_memory
 
 if TYPE_CHECKING:
     from kl_trace import Eager
@@ -30,10 +30,11 @@ class Check:
     detail: str = ""
     launch: int | None = None
     stage: Literal["trace", "optimiser"] | None = None
+    method: str = FORWARD
 
     @property
     def where(self) -> str:
-        return format_sizes(self.sizes)
+        return format_sizes(self.sizes) + f" of {self.method}" * (self.method != FORWARD)
 
 
 def format_sizes(sizes: Mapping[str, int]) -> str:
@@ -111,7 +112,8 @@ class _Case:
 
         if runner.bundle.manifest.signature.states:
             runner.reset_state()
-        return call_and_collect(runner.run, self._eager.inputs, self._tensors)
+        values = call_and_collect(runner.run, self._eager.inputs, self._tensors)
+        return values | self._eager.states_from(runner.read_state)
 
     def _first_problem(self, values: dict[str, Any]) -> str | None:
         if odd := sorted(values.keys() ^ self._expected.values.keys()):

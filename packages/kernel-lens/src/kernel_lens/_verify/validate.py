@@ -6,13 +6,25 @@ import contextlib
 import dataclasses
 import hashlib
 import itertools
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kernel_lens._verify.compare import compare
 from kernel_lens._verify.points import largest_tensor, neighbours
 from kernel_lens._verify.verification import Verification
-from kl_core import BackendError, Bundle, HostRunner, LoadedModel, Runner, cache_dir, find_gpu, get_backend, logger
+from kl_core import (
+    BackendError,
+    Bundle,
+    HostRunner,
+    LoadedModel,
+    Runner,
+    UsageError,
+    cache_dir,
+    find_gpu,
+    get_backend,
+    logger,
+)
 
 if TYPE_CHECKING:
     from kl_trace import Traced
@@ -22,17 +34,26 @@ _ATTEMPTS = 3
 _GROWTH, _SMALL = 4, 1 << 22
 
 
-def validate_bundle(staged: Bundle, traced: Traced) -> None:
-    """Compare on the GPU, at the example and at one more shape. A difference is a `ValidationError`."""
+def validate_bundle(staged: Bundle, graphs: Sequence[Traced]) -> None:
+    """Compare each graph on the GPU, at the example and at one more shape. A difference is a `ValidationError`."""
     name = staged.manifest.name
-    if not traced.on_target:
+    if not graphs[0].on_target:
         reason = "the example is not on a GPU that it was compiled for" if find_gpu() else "there is no GPU here"
         logger.warning("%r was not compared with PyTorch: %s. verify() does that.", name, reason)
         return
     if "reference" in staged.manifest.backends:
         logger.info("%r is not compared with PyTorch on reference. verify() does that.", name)
     # Loading the reference backend would tie its library to the staging folder, and it runs nothing on the GPU.
-    compare_once(staged, traced, [backend for backend in staged.manifest.backends if backend != "reference"])
+    backends, seen = [backend for backend in staged.manifest.backends if backend != "reference"], set()
+    for graph, traced in zip(staged.graphs(), graphs, strict=True):
+        try:
+            compare_once(graph, traced, backends)
+        except UsageError as error:
+            if graph.manifest.method not in seen:
+                raise
+            # Its example is the user's, cut or repeated, which the module need not accept.
+            logger.warning("One graph of %r was not compared with PyTorch. %s", name, error.cause)
+        seen.add(graph.manifest.method)
 
 
 def compare_once(staged: Bundle, traced: Traced, backends: list[str]) -> None:
@@ -70,6 +91,7 @@ def _compare(staged: Bundle, traced: Traced, backend: str, runner: Runner) -> bo
         check = None
         for sizes in attempts:
             (check,) = compare(eager, {backend: runner}, sizes, 1)
+            check = dataclasses.replace(check, method=manifest.method)
             if check.status != "skipped":
                 Verification(manifest.name, (check,)).require("Nothing was published. validate=False skips this check.")
                 break

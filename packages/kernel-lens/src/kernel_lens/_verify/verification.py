@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -14,6 +15,7 @@ from kl_core import (
     Bundle,
     CudaRunner,
     HostRunner,
+    InputError,
     LoadedModel,
     Runner,
     UsageError,
@@ -32,7 +34,7 @@ _GPU_RUNS = 3
 
 @dataclass(frozen=True)
 class Verification:
-    """It is `ok` if nothing differs and every backend was compared somewhere."""
+    """It is `ok` if nothing differs and each method on every backend was compared somewhere."""
 
     name: str
     checks: tuple[Check, ...]
@@ -54,9 +56,9 @@ class Verification:
         for check in self.checks:
             if check.status == "differs":
                 return f"{self.name!r} on {check.backend} differs from PyTorch at {check.where}. {check.detail}"
-        compared = {check.backend for check in self.checks if check.status == "agrees"}
+        compared = {(check.method, check.backend) for check in self.checks if check.status == "agrees"}
         for check in self.checks:
-            if check.backend not in compared:
+            if (check.method, check.backend) not in compared:
                 return f"{self.name!r} could not be compared on {check.backend}. {check.detail}"
         return None
 
@@ -83,14 +85,59 @@ def verify(
     model: Any,
     given: Any,
     kwargs: Mapping[str, Any] | None,
+    methods: Sequence[str],
     backends: Sequence[str],
     whole_range: bool,
     max_elements: int | None,
 ) -> Verification:
-    from kl_trace import Eager, Inputs
+    from kl_trace import Inputs, choose_device, entry_of
 
     if model is None or not backends:
         raise UsageError("verify needs a module and a backend.", "Pass the module, and leave backends= out.")
+    checks = []
+    for method in methods:
+        module, arguments = entry_of(model, method), (given, kwargs)
+        own = graph_of_call(bundle, method, given, kwargs)
+        checks += _verify_graph(own, module, *arguments, backends, whole_range, max_elements)
+        for graph in bundle.graphs() if whole_range else ():
+            if graph.manifest.method != method or graph.number == own.number:
+                continue
+            sizes = graph.manifest.signature.example
+            try:
+                if given is not None or kwargs:
+                    inputs = Inputs(
+                        own.manifest, choose_device(module, (given, kwargs), prefer_gpu=False), given, kwargs
+                    )
+                    arguments = inputs.arguments(inputs.at(sizes))
+                checks += _verify_graph(graph, module, *arguments, backends, whole_range, max_elements)
+            except UsageError as error:  # The module need not accept inputs that were cut or repeated.
+                checks += [Check(name, sizes, "skipped", error.cause, method=method) for name in backends]
+    return Verification(bundle.manifest.name, tuple(checks))
+
+
+def graph_of_call(bundle: Bundle, method: str, given: Any, kwargs: Mapping[str, Any] | None) -> Bundle:
+    """The graph that would run this call. With no arguments, or none that takes them, it is the method's first."""
+    from kl_trace import Inputs, choose_device
+
+    graphs = [graph for graph in bundle.graphs() if graph.manifest.method == method]
+    for graph in graphs if graphs[1:] else ():
+        with contextlib.suppress(InputError):
+            Inputs(graph.manifest, choose_device(None, (given, kwargs), prefer_gpu=False), given, kwargs)
+            return graph
+    return graphs[0]
+
+
+def _verify_graph(
+    bundle: Bundle,
+    model: Any,
+    given: Any,
+    kwargs: Mapping[str, Any] | None,
+    backends: Sequence[str],
+    whole_range: bool,
+    max_elements: int | None,
+) -> list[Check]:
+    from kl_trace import Eager, Inputs
+
     manifest, checks = bundle.manifest, []
     # Runners of its own leave the caller's state and memory as they are.
     with contextlib.closing(LoadedModel(bundle)) as loaded:
@@ -117,7 +164,7 @@ def verify(
                 checks += compare(eager, group, sizes, 1 if eager.interpreted else _GPU_RUNS)
             if all(check.status != "differs" for check in checks):
                 checks += _check_python_state(eager, list(group))
-    return Verification(manifest.name, tuple(checks))
+    return [dataclasses.replace(check, method=manifest.method) for check in checks]
 
 
 def _check_python_state(eager: Eager, backends: Sequence[str]) -> list[Check]:

@@ -72,3 +72,8 @@ class Backend(Protocol):
 
     def load(self, bundle: Bundle) -> Runner:
         """A runner for the bundle, which may be read-only."""
+
+
+def serves_programs(backend: Backend) -> bool:
+    """Whether it can be given the graphs of one bundle in turn, and shares their state."""
+    return backend.schema_version >= 2

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,10 +18,13 @@ from kl_core._cuda.driver import cuda_call, current_gpu, get_gpu, wait_for
 from kl_core._cuda.in_flight import InFlight
 from kl_core._errors import InputError, RunError, UsageError
 from kl_core._run.device_session import DeviceSession, OpenExecutor
+from kl_core._run.run_order import RunOrder
 from kl_core._run.runner import Bound, Runner
 from kl_core._run.shape_cache import MAX_PLANS, Plan
+from kl_core._run.state import Bytes, first_value
 from kl_core._run.warm_up import blank_inputs, sizes_to_warm
 from kl_core._store.bundle import Bundle
+from kl_core._store.shared import Shared
 
 
 @dataclass(frozen=True)
@@ -50,16 +53,18 @@ class _Call:
         return self.library.empty(layout.shapes[position], layout.dtypes[position], self.device, self.stream)
 
 
-def _close(sessions: dict[int, DeviceSession]) -> None:
+def _close(sessions: dict[int, DeviceSession], orders: dict[Hashable, RunOrder], shared: Shared) -> None:
     with contextlib.ExitStack() as stack:
         stack.callback(release_spare_memory)
+        while orders:
+            stack.callback(shared.release, orders.popitem()[0])
         while sessions:
             stack.callback(sessions.popitem()[1].close)
 
 
-def _close_quietly(sessions: dict[int, DeviceSession]) -> None:
+def _close_quietly(*parts: Any) -> None:
     with contextlib.suppress(RunError):
-        _close(sessions)
+        _close(*parts)
 
 
 def _launch_and_mark(launch: Callable[..., None], in_flight: InFlight, *arguments: Any) -> None:
@@ -74,7 +79,8 @@ class CudaRunner(Runner):
         super().__init__(bundle, in_memory_order=in_memory_order)
         self._open_executor = open_executor
         self._sessions: dict[int, DeviceSession] = {}
-        self._lock = threading.Lock()
+        self._orders: dict[Hashable, RunOrder] = {}
+        self._lock = threading.RLock()
         self._paused, self._captures = 0, True
         # By what `_describers` say of the inputs: all that the checks would find again.
         self._describers: dict[type, Callable[[Any], tuple[Any, int]]] = {}
@@ -84,7 +90,7 @@ class CudaRunner(Runner):
         self._flat_count = len(signature.inputs) if flat else -1
         self._permutes = self._graph_signature.inputs != signature.inputs
         self._returns_one = signature.returns.kind == "tensor"
-        weakref.finalize(self, _close_quietly, self._sessions).atexit = False
+        weakref.finalize(self, _close_quietly, self._sessions, self._orders, self._shared).atexit = False
 
     def run(self, inputs: Any, kwargs: Mapping[str, Any] | None = None, stream: Any = None) -> Any:
         flat = type(inputs) is tuple and len(inputs) == self._flat_count and not kwargs
@@ -161,7 +167,7 @@ class CudaRunner(Runner):
         wanted = sizes_to_warm(self._signature, shapes)
         if not self._captures:
             raise UsageError("warm_up captures, and stop_capturing() has been called.", "Warm up before that.")
-        device = min(self._sessions) if self._signature.states and self._sessions else current_gpu().ordinal
+        device = self._order_on(current_gpu().ordinal).gpu.ordinal
         session = self._session(device, 0)
 
         def allocate(plan: Plan) -> list[DeviceArray]:
@@ -186,14 +192,25 @@ class CudaRunner(Runner):
 
     def reset_state(self) -> None:
         self._require_open()
-        for session in list(self._sessions.values()):
-            session.reset_state()
+        for index in range(len(self._signature.states) if RunOrder in self._shared else 0):
+            self.write_state(index, 0, first_value(self.bundle, index))
+
+    def read_state(self, index: int) -> Bytes:
+        with self._lock:
+            self._require_open()
+            if RunOrder not in self._shared:
+                return first_value(self.bundle, index)
+            return self._order_on(current_gpu().ordinal).read(index)
+
+    def write_state(self, index: int, start: int, data: Bytes) -> None:
+        with self._lock:
+            self._order_on(current_gpu().ordinal).write(index, start, data)
 
     def close(self) -> None:
         with self._lock:
             self._closed = True
             self._known.clear()
-            _close(self._sessions)
+            _close(self._sessions, self._orders, self._shared)
 
     @property
     def why_not_replayed(self) -> str | None:
@@ -223,20 +240,32 @@ class CudaRunner(Runner):
             for other, start in enumerate(addresses)
         )
 
+    def _order_on(self, device: int) -> RunOrder:
+        """A model with state has only one, on the GPU that it was first used on."""
+        key = RunOrder if self._signature.states else (RunOrder, device)
+        with self._lock:
+            self._require_open()
+            if key not in self._orders:
+                self._orders[key] = self._shared.acquire(key, lambda: RunOrder(self.bundle, get_gpu(device)))
+            return self._orders[key]
+
     def _session(self, device: int, stream: int) -> DeviceSession:
         with self._lock:
             self._require_open()
             if device in self._sessions:
                 return self._sessions[device]
-            if self._signature.states and self._sessions:
-                raise InputError(
-                    f"The model's state is on cuda:{min(self._sessions)}, and the inputs are on cuda:{device}.",
-                    "Load the model once for each GPU.",
-                )
-            with get_gpu(device).current():
+            gpu = get_gpu(device)
+            self.bundle.require_device(gpu.arch, gpu.driver)
+            with gpu.current():
                 if cuda_call("cuStreamIsCapturing", stream):
                     raise UsageError("A model cannot load during a CUDA graph capture.", "Run it once before.")
-            session = DeviceSession(self.bundle, self._graph_signature, get_gpu(device), self._open_executor)
+            order = self._order_on(device)
+            if order.gpu != gpu:
+                raise InputError(
+                    f"The model's state is on cuda:{order.gpu.ordinal}, and the inputs are on cuda:{device}.",
+                    "Load the model once for each GPU.",
+                )
+            session = DeviceSession(self.bundle, self._graph_signature, order, self._open_executor)
             self._sessions[device], session.paused = session, self._paused
             if not self._captures:
                 session.stop_capturing()

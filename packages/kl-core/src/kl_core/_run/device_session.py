@@ -1,7 +1,6 @@
-"""A model on one GPU: its executor, its state, and the order of its runs.
+"""One graph on one GPU: its executor, and its CUDA graphs.
 
-All runs share the executor's working memory, so each is ordered after the one before, whatever
-their streams. A plain run goes through the session's own stream; a replay goes straight to the caller's.
+A plain run goes through the model's own stream; a replay goes straight to the caller's.
 
 A capture directly follows a plain run of its step, on the same thread. The runtime has then done its one-time
 work for that shape and that thread, and the call has been served whether or not the capture succeeds.
@@ -10,14 +9,10 @@ work for that shape and that thread, and the call has been served whether or not
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import functools
 import os
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
-
-import numpy as np
 
 from kl_core._arrays.device_array import DeviceArray
 from kl_core._cuda.driver import Gpu, cuda_call, cuda_driver, cuda_error
@@ -27,11 +22,11 @@ from kl_core._errors import RunError, UsageError
 from kl_core._log import logger
 from kl_core._run.executor import Executor
 from kl_core._run.index_faults import IndexFaults
+from kl_core._run.run_order import RunOrder
 from kl_core._run.runner import Layout
 from kl_core._run.shape_cache import Plan, ShapeCache, Sizes
-from kl_core._spec.domain import shape_at
 from kl_core._spec.signature import Signature
-from kl_core._store.bundle import Bundle, state_file
+from kl_core._store.bundle import Bundle
 
 OpenExecutor = Callable[[Gpu, int], Executor]
 
@@ -43,32 +38,19 @@ def _switched(name: str, default: str) -> bool:
 class DeviceSession:
     """`signature` is that of the executor's graph. While the session is `paused`, nothing is replayed."""
 
-    def __init__(self, bundle: Bundle, signature: Signature, gpu: Gpu, open_executor: OpenExecutor) -> None:
-        bundle.require_device(gpu.arch, gpu.driver)
-        self.gpu, self._bundle, self._signature, self._name = gpu, bundle, signature, bundle.manifest.name
+    def __init__(self, bundle: Bundle, signature: Signature, order: RunOrder, open_executor: OpenExecutor) -> None:
+        self.gpu, self.stream, self._order, self._lock = order.gpu, order.stream, order, order.lock
+        self._signature, self._name = signature, bundle.manifest.name
         self._driver = driver = cuda_driver()
-        self._lock = threading.Lock()
         self._largest: list[Sizes] = []
         self._closed, self.paused, self._captures = False, 0, True
-        self._context = int(gpu.context)
+        self._context = int(self.gpu.context)
         self._streams = {0: driver.CUstream(0), 1: driver.CUstream(1)}
-        with gpu.current(), contextlib.ExitStack() as undo:
-            self.stream = self._last = gpu.new_stream_for_captures()
-            undo.callback(driver.cuStreamDestroy, self.stream)
-            self._done = cuda_call("cuEventCreate", driver.CUevent_flags.CU_EVENT_DISABLE_TIMING)
-            undo.callback(driver.cuEventDestroy, self._done)
-            self.executor = open_executor(gpu, self.stream)
-            undo.callback(self.executor.close)
-            self._shapes = ShapeCache(self.executor, functools.partial(self._follow_last_run, self.stream))
-            undo.callback(self._shapes.close)
-            self.states = [
-                DeviceArray(shape_at(state.shape, {}), state.dtype, gpu.ordinal, self.stream)
-                for state in signature.states
-            ]
-            self.reset_state()
-            self._undo = undo.pop_all()
-        self._faults: IndexFaults | None = getattr(self.executor, "faults", None)
-        self._fault_word = ctypes.c_int64() if self._faults is None else self._faults.word
+        with self._lock, self.gpu.current():  # Loading uses the stream, which another graph may be capturing.
+            self.executor = open_executor(self.gpu, self.stream)
+            self._faults: IndexFaults | None = getattr(self.executor, "faults", None)
+            order.faults += filter(None, [self._faults])
+        self._shapes = ShapeCache(self.executor, functools.partial(order.follow, self.stream))
         self._moves = getattr(self.executor, "moves", 0)
         self._why_never = self.executor.not_capturable
         self._last_failure: str | None = None
@@ -90,13 +72,14 @@ class DeviceSession:
         """Queue one run on `stream`. This is the hot path: a replay on the stream of the last run."""
         driver = self._driver
         with self._lock:
-            if self._fault_word.value:
-                self._raise_fault()
+            for faults in self._order.faults:
+                if faults.word.value:
+                    faults.raise_pending()
             plan.calls += 1
             replays = plan.replays
             if replays is not None and int(driver.cuCtxGetCurrent()[1]) == self._context and not self.paused:
                 executable = replays.ready.get(addresses) or replays.move(addresses)
-                if executable is not None and stream == self._last <= 1:  # The default stream cannot be captured.
+                if executable is not None and stream == self._order.last <= 1:  # The default stream cannot be captured.
                     if status := driver.cuGraphLaunch(executable, self._streams[stream])[0]:
                         raise cuda_error("cuGraphLaunch", status)
                     return
@@ -120,9 +103,9 @@ class DeviceSession:
             )
         with self._lock, self.gpu.current():
             self._require_open()
-            self._finish_runs()
+            self._order.finish()
             self._raise_fault()
-            saved = [state.numpy() for state in self.states]
+            saved = [state.numpy() for state in self._order.states]
             calls = 1 + max((plan.calls for plan in self._shapes.residents), default=0)
             for plan in plans:
                 plan.calls, plan.rest = calls, 0
@@ -137,9 +120,10 @@ class DeviceSession:
                         if captures:
                             self._capture(plan, addresses)
             finally:
-                self._finish_runs()
-                self._fault_word.value = 0
-                for state, values in zip(self.states, saved, strict=True):
+                self._order.finish()
+                if self._faults is not None:
+                    self._faults.word.value = 0
+                for state, values in zip(self._order.states, saved, strict=True):
                     state.upload(values)
 
     def stop_capturing(self) -> None:
@@ -147,47 +131,26 @@ class DeviceSession:
         with self._lock:
             self._captures = False
 
-    def reset_state(self) -> None:
-        with self._lock, self.gpu.current():
-            self._follow_last_run(self.stream)
-            for index, state in enumerate(self.states):
-                state.upload(np.fromfile(self._bundle.file(state_file(index)), np.uint8))
-
     def close(self) -> None:
         with self._lock, self.gpu.current():
             if self._closed:
                 return
-            self._closed, self._faults, self._fault_word = True, None, ctypes.c_int64()
-            with self._undo:
-                try:
-                    self._finish_runs()
-                finally:
-                    self.states = []
+            self._closed = True
+            with contextlib.closing(self.executor), contextlib.closing(self._shapes):
+                self._order.finish()
 
     def _require_open(self) -> None:
         if self._closed:
             raise UsageError(f"The model {self._name!r} is closed.", "Load it again.")
 
     def _raise_fault(self) -> None:
-        if self._faults is not None:
-            self._faults.raise_pending()
-
-    def _follow_last_run(self, stream: int) -> None:
-        """The default stream always exists, so its event is recorded only when another needs it."""
-        if self._last <= 1:
-            cuda_call("cuEventRecord", self._done, self._last)
-        cuda_call("cuStreamWaitEvent", stream, self._done, 0)
-
-    def _finish_runs(self) -> None:
-        self._follow_last_run(self.stream)
-        cuda_call("cuStreamSynchronize", self.stream)
+        for faults in self._order.faults:
+            faults.raise_pending()
 
     def _replay(self, executable: Any, stream: int) -> None:
-        self._follow_last_run(stream)
+        self._order.follow(stream)
         cuda_call("cuGraphLaunch", executable, stream)
-        self._last = stream
-        if stream > 1:
-            cuda_call("cuEventRecord", self._done, stream)
+        self._order.note(stream)
 
     def _launch_slowly(self, plan: Plan, addresses: Addresses, stream: int) -> None:
         self._require_open()
@@ -206,28 +169,29 @@ class DeviceSession:
             self._capture(plan, addresses)
 
     def _run_plainly(self, plan: Plan, addresses: Addresses, stream: int) -> None:
-        self._follow_last_run(stream)
-        cuda_call("cuEventRecord", self._done, stream)
-        cuda_call("cuStreamWaitEvent", self.stream, self._done, 0)
+        order = self._order
+        order.follow(stream)
+        order.note(stream)
+        order.follow(self.stream)
         grows = not plan.has_run and not any(_within(plan.sizes, seen) for seen in self._largest)
         try:
             self._enqueue(plan, addresses)
         finally:
-            self._last = self.stream
-            self._driver.cuEventRecord(self._done, self.stream)
+            with contextlib.suppress(RunError):  # The run's own error says more, and `follow` meets any other.
+                order.note(self.stream)
             # A runtime may replace a helper buffer when a size grows, and older graphs hold its address.
             moves = getattr(self.executor, "moves", 0)
             if grows or moves != self._moves:
                 self._moves = moves
                 self._drop_graphs(plan)
-        cuda_call("cuStreamWaitEvent", stream, self._done, 0)
+        order.follow(stream)
         plan.has_run = True
         if grows:
             self._largest = [*(seen for seen in self._largest if not _within(seen, plan.sizes)), plan.sizes]
 
     def _enqueue(self, plan: Plan, addresses: Addresses) -> None:
         count = len(self._signature.inputs)
-        inputs = [*addresses[:count], *(state.address for state in self.states)]
+        inputs = [*addresses[:count], *(state.address for state in self._order.states)]
         bound = plan.layout.addresses(inputs, addresses[count:])
         step = self._shapes.step_for(plan)
         with contextlib.nullcontext() if self._faults is None else self._faults.reporting():

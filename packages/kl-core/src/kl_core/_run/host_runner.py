@@ -14,9 +14,10 @@ from kl_core._arrays.views import View, is_torch, view_of
 from kl_core._errors import InputError, UsageError
 from kl_core._run.executor import Executor
 from kl_core._run.runner import Bound, Layout, Runner
-from kl_core._spec.domain import Shape
+from kl_core._run.state import Bytes, first_value
+from kl_core._spec.domain import Shape, shape_at
 from kl_core._spec.dtypes import DTYPES
-from kl_core._store.bundle import Bundle, state_file
+from kl_core._store.bundle import Bundle
 
 Array = np.ndarray[Any, Any]
 
@@ -30,16 +31,31 @@ def _empty(shape: Shape, dtype: str) -> Array:
     return memory[start : start + size].view(f"<u{itemsize}").reshape(shape)
 
 
+class _States:
+    """Runs hold its `lock`, so that those of all graphs take turns."""
+
+    def __init__(self, bundle: Bundle) -> None:
+        self.lock, self.arrays = threading.Lock(), []
+        for index, info in enumerate(bundle.manifest.signature.states):
+            self.arrays.append(_empty(shape_at(info.shape, {}), info.dtype))
+            _bytes(self.arrays[-1])[...] = first_value(bundle, index)
+
+    def close(self) -> None:
+        self.arrays.clear()
+
+
+def _bytes(array: Array) -> Bytes:
+    return array.reshape(-1).view(np.uint8)
+
+
 class HostRunner(Runner):
     """Takes numpy arrays and torch tensors, and answers in kind. CUDA tensors are copied both ways."""
 
     def __init__(self, bundle: Bundle, executor: Executor, *, in_memory_order: bool = False) -> None:
         super().__init__(bundle, in_memory_order=in_memory_order)
         self._executor = executor
-        self._lock = threading.Lock()
-        states = self._signature.states
-        self._states = [_empty(tuple(dim.integer({}) for dim in s.shape), s.dtype) for s in states]
-        self.reset_state()
+        states = self._shared.acquire(_States, lambda: _States(bundle))
+        self._lock, self._states = states.lock, states.arrays
 
     def run(self, inputs: Any, kwargs: Mapping[str, Any] | None = None, stream: Any = None) -> Any:
         self._refuse_stream(stream)
@@ -85,16 +101,26 @@ class HostRunner(Runner):
         return Bound(returned, launch, views)
 
     def reset_state(self) -> None:
+        self._require_open()
+        for index in range(len(self._signature.states)):
+            self.write_state(index, 0, first_value(self.bundle, index))
+
+    def read_state(self, index: int) -> Bytes:
         with self._lock:
             self._require_open()
-            for index, state in enumerate(self._states):
-                state[...] = np.fromfile(self.bundle.file(state_file(index)), state.dtype).reshape(state.shape)
+            return _bytes(self._states[index]).copy()
+
+    def write_state(self, index: int, start: int, data: Bytes) -> None:
+        with self._lock:
+            self._require_open()
+            _bytes(self._states[index])[start : start + data.size] = data
 
     def close(self) -> None:
         with self._lock:
             if not self._closed:
                 self._closed = True
                 self._executor.close()
+                self._shared.release(_States)
 
     @staticmethod
     def _refuse_stream(stream: Any) -> None:
@@ -126,7 +152,7 @@ class HostRunner(Runner):
             finally:
                 step.close()
             for at, target in layout.copies:
-                inputs[target][...] = fresh[layout.fresh.index(at)]
+                _bytes(inputs[target])[...] = _bytes(fresh[layout.fresh.index(at)])
 
     def _results(self, fresh: list[Array], like: Sequence[Any]) -> list[Any]:
         return [self._typed(raw, info.dtype, like) for raw, info in zip(fresh, self._signature.results, strict=False)]

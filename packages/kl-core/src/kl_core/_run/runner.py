@@ -10,10 +10,12 @@ from typing import Any
 from kl_core._arrays.views import View, require_writable
 from kl_core._errors import InputError, UsageError
 from kl_core._run.executor import Executor
+from kl_core._run.state import Bytes
 from kl_core._run.warm_up import sizes_to_warm
 from kl_core._spec.domain import Shape, format_shape, shape_at
 from kl_core._spec.signature import Signature
 from kl_core._store.bundle import Bundle
+from kl_core._store.shared import Shared
 
 
 class Bound:
@@ -78,6 +80,7 @@ class Runner(abc.ABC):
         self._graph_signature = signature.in_memory_order() if in_memory_order else signature
         self._labels = [tensor.label for tensor in signature.inputs]
         self._written = signature.written_inputs
+        self._shared = bundle.shared or Shared()
         self._closed = False
 
     @abc.abstractmethod
@@ -106,6 +109,17 @@ class Runner(abc.ABC):
     def stop_capturing(self) -> None:
         """Capture no CUDA graph from now on."""
         self._require_open()
+
+    def read_state(self, index: int) -> Bytes:
+        """A copy of the bytes of that state, once the runs under way are done."""
+        raise self._hides_state()
+
+    def write_state(self, index: int, start: int, data: Bytes) -> None:
+        """Overwrite that state from byte `start` on, after the runs under way."""
+        raise self._hides_state()
+
+    def _hides_state(self) -> UsageError:
+        return UsageError(f"{type(self).__name__} does not give access to the state.", "Use another backend.")
 
     def _require_open(self) -> None:
         if self._closed:

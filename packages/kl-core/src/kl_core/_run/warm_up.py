@@ -17,13 +17,15 @@ from kl_core._spec.signature import Signature
 
 def sizes_to_warm(signature: Signature, shapes: Iterable[Any]) -> list[dict[str, int]]:
     """The dynamic sizes of each call. A shape that the model does not take is an `InputError`."""
-    if isinstance(shapes, Mapping) or not isinstance(shapes, Iterable):
-        shapes = [shapes]
     dtypes = [info.dtype for info in signature.inputs]
-    return [signature.solve(dtypes, _input_shapes(signature, call)) for call in shapes]
+    return [signature.solve(dtypes, input_shapes(signature, call)) for call in listed_calls(shapes)]
 
 
-def _input_shapes(signature: Signature, call: Any) -> list[Shape]:
+def listed_calls(shapes: Any) -> Iterable[Any]:
+    return [shapes] if isinstance(shapes, Mapping) or not isinstance(shapes, Iterable) else shapes
+
+
+def input_shapes(signature: Signature, call: Any) -> list[Shape]:
     names, count = [symbol.name for symbol in signature.domain.symbols], len(signature.inputs)
     try:
         if isinstance(call, Mapping):

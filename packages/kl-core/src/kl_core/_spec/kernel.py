@@ -14,7 +14,9 @@ from kl_core._spec.domain import Domain, SizeSource
 from kl_core._spec.dtypes import DTYPES
 from kl_core._spec.expr import Expr
 
-SCHEMA_VERSION = 1
+SCHEMA_VERSION = 2
+"""Of the backend protocol. Version 2 added bundles with several graphs, and left kernel specs as they were."""
+_SPEC_VERSION = 1
 """The version of `KernelSpec`'s JSON form, and of the protocol that backends implement."""
 
 ONNX_DOMAIN = "kernel_lens"
@@ -219,15 +221,15 @@ class KernelSpec:
         return None
 
     def to_json(self) -> str:
-        return json.dumps({"schema_version": SCHEMA_VERSION, "spec": serde.encode(self)})
+        return json.dumps({"schema_version": _SPEC_VERSION, "spec": serde.encode(self)})
 
     @staticmethod
     def from_json(text: str) -> KernelSpec:
         document = serde.parse(text, "the kernel spec")
-        if document.get("schema_version") != SCHEMA_VERSION:
+        if document.get("schema_version") != _SPEC_VERSION:
             raise BundleError(
                 f"The kernel spec has schema version {document.get('schema_version')!r}, and this "
-                f"kl-core reads version {SCHEMA_VERSION}.",
+                f"kl-core reads version {_SPEC_VERSION}.",
                 "Upgrade kl-core, or compile the model again.",
             )
         return serde.decode(KernelSpec, document.get("spec"), "the kernel spec")

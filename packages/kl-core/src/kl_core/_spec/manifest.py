@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import hashlib
 import json
+import math
 import re
 from dataclasses import dataclass, field
 from typing import Any
 
 from kl_core._errors import BundleError
 from kl_core._spec import serde
+from kl_core._spec.domain import shape_at
+from kl_core._spec.dtypes import DTYPES
 from kl_core._spec.kernel import Binary, KernelSpec, arch_number
 from kl_core._spec.signature import Signature
 
 FORMAT_VERSION = 2
+FORWARD = "forward"
 MAX_MANIFEST_BYTES = 64 << 20
 BLOCK_BYTES = 64 << 20
 
@@ -89,6 +93,8 @@ class Manifest:
     `integers` has, by graph name, the least and the greatest value of each integer input of the
     example, and whether it was an ascending vector, as offsets are. Generated inputs keep to that.
 
+    All of this describes one graph of the `method`. `more_graphs` describe the others, but list no files.
+
     `index_checks` describes each check of an index that a generated kernel makes, for the error.
     """
 
@@ -105,8 +111,11 @@ class Manifest:
     integers: dict[str, tuple[int, int, bool]] = field(default_factory=dict)
     generated: tuple[Launch, ...] = ()
     index_checks: tuple[str, ...] = ()
+    method: str = FORWARD
+    more_graphs: tuple[Manifest, ...] = ()
 
     def __post_init__(self) -> None:
+        self._check_graphs()
         for arch in self.archs:
             arch_number(arch)
         libraries = [path for record in self.backends.values() for path in record.libraries]
@@ -118,6 +127,27 @@ class Manifest:
                 raise ValueError(f"the values {low}..{high} of {name!r} are no range")
         for op_type in {launch.op_type for launch in self.all_launches} - {k.op_type for k in self.kernels}:
             raise ValueError(f"the op {op_type!r} has no kernel spec")
+
+    def _check_graphs(self) -> None:
+        def states(graph: Manifest) -> list[tuple[str, int]]:
+            sizes = (
+                math.prod(shape_at(info.shape, {})) * DTYPES[info.dtype].itemsize for info in graph.signature.states
+            )
+            return [(info.label, size) for info, size in zip(graph.signature.states, sizes, strict=True)]
+
+        for graph in self.more_graphs:
+            if graph.more_graphs or graph.files:
+                raise ValueError("only the first graph lists files and other graphs")
+            if states(graph) != states(self) or graph.backends.keys() != self.backends.keys():
+                raise ValueError(f"a graph of {graph.method!r} has other states or backends than the first graph")
+
+    @property
+    def graphs(self) -> tuple[Manifest, ...]:
+        return (self, *self.more_graphs)
+
+    @property
+    def methods(self) -> list[str]:
+        return list(dict.fromkeys(graph.method for graph in self.graphs))
 
     @property
     def all_launches(self) -> tuple[Launch, ...]:

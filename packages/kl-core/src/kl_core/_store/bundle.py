@@ -17,6 +17,7 @@ from kl_core._spec.kernel import arch_fits
 from kl_core._spec.manifest import MAX_MANIFEST_BYTES, BackendRecord, Manifest
 from kl_core._spec.serde import RECOMPILE
 from kl_core._store.checksums import describe_file, unreadable, verify_files
+from kl_core._store.shared import Shared
 
 MANIFEST = "manifest.json"
 GRAPH = "model.onnx"
@@ -31,6 +32,15 @@ def kernel_file(digest: str, suffix: str) -> str:
 
 def state_file(index: int) -> str:
     return f"state/{index}.bin"
+
+
+def _is_common(name: str) -> bool:
+    return name == WEIGHTS or name.startswith(("kernels/", "state/"))
+
+
+def graph_folder(number: int) -> str:
+    """Where a graph after the first has what the first has at the top: its ONNX files and the backends' folders."""
+    return f"graphs/{number}/" if number else ""
 
 
 class Hold:
@@ -69,9 +79,13 @@ class Hold:
 
 @dataclass(frozen=True)
 class Bundle:
+    """A folder and its manifest. One that `graphs` gives stands for a single graph, which has that `number`."""
+
     path: Path
     manifest: Manifest
     hold: Hold | None = field(default=None, compare=False, repr=False)
+    number: int = 0
+    shared: Shared | None = field(default=None, compare=False, repr=False)
 
     @staticmethod
     def seal(path: Path, manifest: Manifest) -> Bundle:
@@ -100,6 +114,20 @@ class Bundle:
             bundle.require_in_place()
         return bundle
 
+    def graphs(self) -> list[Bundle]:
+        """Each graph as a bundle with nothing else. Runners that are loaded from one such list share their state."""
+        if not self.manifest.more_graphs:
+            return [self]
+        files, shared = self.manifest.files, Shared()
+        common = {name: record for name, record in files.items() if _is_common(name)}
+        views = []
+        for number, manifest in enumerate(self.manifest.graphs):
+            folder = graph_folder(number)
+            own = {name.removeprefix(folder): record for name, record in files.items() if name.startswith(folder)}
+            alone = dataclasses.replace(manifest, files=common | own, more_graphs=())
+            views.append(Bundle(self.path, alone, self.hold, number, shared))
+        return views
+
     @property
     def graph_in_memory_order(self) -> Path:
         """The graph that takes each input with its axes as the example had them in memory."""
@@ -118,7 +146,7 @@ class Bundle:
         if name not in self.manifest.files:
             raise BundleError(f"The bundle at {self.path} has no {name}.", RECOMPILE)
         self.require_in_place()
-        return self.path / name
+        return self.path / ("" if _is_common(name) else graph_folder(self.number)) / name
 
     def built(self, backend: str) -> BackendRecord:
         """What `backend` stored in the bundle."""

@@ -17,6 +17,8 @@ _ELSEWHERE = "export to another place"
 
 
 def export_bundle(bundle: Bundle, folder: Path) -> Path:
+    if bundle.shared is not None:
+        raise UsageError("This is one graph of a bundle.", "Export the whole model.")
     with replacing(bundle, folder, "a bundle", lambda old: {MANIFEST, *Hold(old).manifest().files}) as staged:
         copy_files(bundle, {name: name for name in bundle.manifest.files}, staged)
         (staged / MANIFEST).write_text(bundle.manifest.to_json())

@@ -7,7 +7,8 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from kl_core._errors import BackendError
+from kl_core._errors import BackendError, UsageError
+from kl_core._log import logger
 from kl_core._spec.signature import TensorInfo
 from kl_core._store.bundle import GRAPH, WEIGHTS, Bundle, state_file
 from kl_core._store.cache import folder_name
@@ -34,7 +35,15 @@ def export_repository(bundle: Bundle, repository: Path, backend: str | None) -> 
             f"Triton Inference Server runs the backends {list(_WRITERS)}, not {asked}.",
             f"Compile {name!r} for one of them, and export that.",
         )
+    if len(methods := bundle.manifest.methods) > 1:
+        raise UsageError(
+            f"A model of Triton Inference Server is one graph, and {name!r} has the methods {methods}.",
+            "Compile each method as a model of its own, or serve the bundle from Python.",
+        )
     signature = bundle.manifest.signature
+    if bundle.manifest.more_graphs:
+        needs = " and ".join(str(condition.holds) for condition in signature.domain.conditions)
+        logger.warning("%r has several graphs, and the server gets only the example's, which needs %s.", name, needs)
     tensors = [
         *(_tensor("input", tensor) for tensor in signature.graph_inputs),
         *(_tensor("output", tensor) for tensor in signature.graph_outputs),

@@ -1,12 +1,12 @@
 """Finds how much of the declared range one graph is right for.
 
 Host code branches on sizes. Where another branch makes the same graph and only launches differently,
-its launches become variants. Anywhere else, the range is narrowed.
+its launches become variants. Anywhere else, the graph's range is narrowed.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -67,13 +67,17 @@ def _simplified(declaration: Declaration, guards: list[Guard]) -> Declaration:
 
 @dataclass
 class Coverage:
-    """`paths` starts with the example's. `mask` has the samples inside `conditions` that fit a GPU."""
+    """`paths` starts with the example's. `mask` has the samples inside `conditions` that fit a GPU.
+
+    `possible` has all that fit, and `failing` those at which a trace is known to fail.
+    """
 
     samples: Samples
     paths: list[Path]
     conditions: list[Condition]
     mask: Array
     possible: Array
+    failing: Array
 
     def region(self, path: Path) -> Expr:
         """What tells this path from the others."""
@@ -96,30 +100,19 @@ class Coverage:
             self.require(test, origin)
         return True
 
-    def report(self) -> None:
-        """Say where the range that holds is smaller than the declared one."""
-        mask = self.possible
-        for condition in self.conditions:
-            if not self.samples.always(condition.holds, mask):
-                mask = mask & self.samples.where(condition.holds)
-                spans = []
-                for symbol in (s for s in self.samples.symbols if s.name in condition.holds.symbols):
-                    sizes = self.samples.values(Expr.of(symbol.name))[self.mask]
-                    spans.append(f"{symbol.name} {sizes.min()}..{sizes.max()} (declared {symbol.low}..{symbol.high})")
-                text = str(condition.holds)
-                text = text if len(text) < 200 else f"{text[:200]} ..."
-                logger.warning("The code at %s needs %s, which leaves %s.", condition.origin, text, ", ".join(spans))
 
-
-def explore(tracer: Tracer, first: Path, configs: Mapping[tuple[Any, int], Any]) -> Coverage:
+def explore(tracer: Tracer, first: Path, configs: Mapping[tuple[Any, int], Any], done: Sequence[Expr] = ()) -> Coverage:
+    """It does not look where any of `done` holds, since other graphs are there."""
     samples = Samples(tracer.declaration.symbols, first.point)
     possible = samples.everywhere
     for dtype, shape in {(storage.dtype, storage.shape) for storage in first.tape.storages}:
         volume = samples.volume([tracer.symbols.expr(size) for size in shape])
         possible = possible & (volume * dtype.itemsize <= max(_MAX_TENSOR_BYTES, volume[0] * dtype.itemsize))
-    paths, misses = [first], 0
+    paths, misses, failing = [first], 0, ~samples.everywhere
     open_points = possible & samples.where(*(g.holds for g in first.guards if not _worth_crossing(g, samples)))
-    open_points = open_points & ~samples.where(*(guard.holds for guard in first.guards))
+    open_points = (
+        open_points & ~samples.where(*(guard.holds for guard in first.guards)) & ~samples.where(fold("or", [*done]))
+    )
     for _ in range(MAX_TRACES):
         if not open_points.any() or misses >= _MAX_MISSES:
             break
@@ -133,12 +126,13 @@ def explore(tracer: Tracer, first: Path, configs: Mapping[tuple[Any, int], Any])
                 matches = True
         except Failed as failure:
             guards, matches = failure.guards, False
+            failing = failing | samples.where(*(guard.holds for guard in guards))
         except NeedsPlainSizes:
             break
         paths += [path] if matches else []
         misses = 0 if matches else misses + 1
         open_points = open_points & ~samples.where(*(guard.holds for guard in guards))
-    coverage = Coverage(samples, paths, [], possible, possible)
+    coverage = Coverage(samples, paths, [], possible, possible, failing)
     everywhere = set.intersection(*({guard.holds for guard in path.guards} for path in paths))
     for guard in first.guards:
         if guard.holds in everywhere:
@@ -173,6 +167,10 @@ def _pinned(tracer: Tracer, path: Path) -> dict[Any, int]:
 
 
 def _worth_crossing(guard: Guard, samples: Samples) -> bool:
-    """An operator's own guards change the graph, and a size that became a number has too many values."""
-    few = guard.fixed is None or len(np.unique(samples.values(guard.fixed))) <= _MAX_FIXED_VALUES
-    return guard.branch and few
+    """An operator's own guards change the graph."""
+    return guard.branch and has_few_values(guard, samples)
+
+
+def has_few_values(guard: Guard, samples: Samples) -> bool:
+    """False if it turned a size into a number that could be too many others."""
+    return guard.fixed is None or len(np.unique(samples.values(guard.fixed))) <= _MAX_FIXED_VALUES

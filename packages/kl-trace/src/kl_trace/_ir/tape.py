@@ -199,7 +199,8 @@ def _describe(event: Event) -> str:
 class Tape:
     """Its first storages are the inputs. `results` are the new tensors that `forward` returns.
 
-    `index_checks` describes the checks that its generated launches make, by number.
+    `index_checks` describes the checks that its generated launches make, by number. `shared` lists, in order, the
+    states of a model that has several graphs, whichever of those changes them.
     """
 
     storages: list[Storage] = field(default_factory=list)
@@ -207,6 +208,7 @@ class Tape:
     copies: list[Copy] = field(default_factory=list)
     results: list[Ref] = field(default_factory=list)
     index_checks: tuple[str, ...] = ()
+    shared: tuple[int, ...] = ()
 
     def __str__(self) -> str:
         """One line for each event. A launch writes the storages that are marked with `!`."""
@@ -215,7 +217,7 @@ class Tape:
 
     def states(self) -> set[int]:
         """The model's own tensors that a run changes."""
-        changed = {storage for event in self.events for storage in writes(event)}
+        changed = {storage for event in self.events for storage in writes(event)}.union(self.shared)
         return {storage for storage in changed if self.storages[storage].kind == "constant"}
 
     def visible(self) -> set[int]:

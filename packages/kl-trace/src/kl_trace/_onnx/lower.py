@@ -38,7 +38,7 @@ class Lowered:
 
 
 def lower(g: Builder, tape: Tape, declaration: Declaration) -> Lowered:
-    memory, states = Memory(g, tape), sorted(tape.states())
+    memory, states = Memory(g, tape), tape.shared or sorted(tape.states())
     inputs = {
         i: Value(tape.storages[i].dtype, tape.storages[i].shape) for i in (*range(len(declaration.shapes)), *states)
     }

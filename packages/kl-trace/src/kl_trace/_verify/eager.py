@@ -50,6 +50,10 @@ def call_and_collect(call: Call, inputs: Inputs, tensors: Sequence[torch.Tensor]
     return values
 
 
+def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
+
+
 def choose_device(module: Any, inputs: Any, *, prefer_gpu: bool) -> torch.device:
     """Where the module's weights are, or else its inputs."""
     if module is not None and not isinstance(module, torch.nn.Module):
@@ -116,8 +120,17 @@ class Eager:
                 mode.round(span(tensor))
         with self._prepared():
             values = call_and_collect(functools.partial(self._call, sizes, mode, watch), self.inputs, tensors)
+            values |= self.states_from(lambda index: _bytes_of(self._states[index]).clone())
         self.is_coarse |= mode is not None and mode.is_coarse
         return values
+
+    def states_from(self, read: Callable[[int], Any]) -> Values:
+        """What one graph leaves in the state may show only in another, so with several graphs that is compared too."""
+        states = self._bundle.manifest.signature.states if self._bundle.shared is not None else ()
+        return {
+            f"the state {info.label!r} (number {index})": torch.as_tensor(read(index)).view(getattr(torch, info.dtype))
+            for index, info in enumerate(states)
+        }
 
     def changing_state(self) -> str | None:
         """Names the Python state that calls keep changing. `values` puts that back each time, and so misses it."""

@@ -1,0 +1,101 @@
+"""Traces a model, has each backend build each graph, checks the result, and publishes it."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from kernel_lens._verify.validate import validate_bundle
+from kl_core import (
+    WEIGHTS,
+    Backend,
+    BackendError,
+    BuildError,
+    BuildRequest,
+    Bundle,
+    Manifest,
+    Method,
+    arch_fits,
+    find_gpu,
+    graph_folder,
+    logger,
+    publish,
+    staging,
+)
+
+if TYPE_CHECKING:
+    from kl_trace import Settings, Traced
+
+PluginApi = Literal["auto", "v2", "v3"]
+
+
+class GeneratedKernelsRefused(Exception):
+    """A backend could not build a bundle with generated kernels, and may be able to without them."""
+
+    def __init__(self, error: BuildError | BackendError) -> None:
+        super().__init__(error)
+        self.error = error
+
+
+def build_bundle(
+    model: Any,
+    methods: Mapping[str, Method],
+    backends: Sequence[Backend],
+    plugin_api: PluginApi,
+    attachments: Mapping[str, bytes],
+    settings: Settings,
+) -> Bundle:
+    from kl_trace import trace_program
+
+    with staging() as root:
+        kept: list[tuple[Traced, Manifest]] = []
+        for number, traced in enumerate(trace_program(model, methods, root, settings)):
+            folder = root / graph_folder(len(kept))
+            (root / graph_folder(number)).rename(folder)
+            try:
+                with _as_a_bundle(folder, root):
+                    kept.append((traced, _build_graph(traced, folder, backends, plugin_api)))
+            except (BuildError, BackendError) as error:
+                if any(manifest.method == traced.manifest.method for _, manifest in kept):
+                    logger.warning(
+                        "The sizes around %s get no graph. %s", traced.manifest.signature.example, error.cause
+                    )
+                    shutil.rmtree(folder)
+                elif traced.manifest.generated:
+                    raise GeneratedKernelsRefused(error) from None
+                else:
+                    raise
+        for name, data in attachments.items():
+            (root / name).parent.mkdir(parents=True, exist_ok=True)
+            (root / name).write_bytes(data)
+        first, *more = (manifest for _, manifest in kept)
+        staged = Bundle.seal(root, dataclasses.replace(first, more_graphs=tuple(more)))
+        if settings.validate:
+            validate_bundle(staged, [traced for traced, _ in kept])
+        return publish(staged)
+
+
+@contextlib.contextmanager
+def _as_a_bundle(folder: Path, root: Path) -> Iterator[None]:
+    """Meanwhile a graph's folder has what all graphs share, so a backend sees a bundle with one graph."""
+    with contextlib.ExitStack() as undo:
+        for name in (name for name in (WEIGHTS, "kernels", "state") if (root / name).exists()):
+            undo.callback((root / name).rename(folder / name).rename, root / name)
+        yield
+
+
+def _build_graph(traced: Traced, folder: Path, backends: Sequence[Backend], plugin_api: PluginApi) -> Manifest:
+    from kl_trace import integer_ranges
+
+    integers = integer_ranges(traced.manifest.signature, traced.example.tensors)
+    manifest, records, gpu = dataclasses.replace(traced.manifest, integers=integers), {}, find_gpu()
+    here = gpu is not None and any(arch_fits(built, gpu.arch) for built in manifest.archs)
+    for backend in backends:
+        logger.info("Building for %s", backend.name)
+        (folder / backend.name).mkdir()
+        records[backend.name] = backend.build(BuildRequest(folder, folder / backend.name, manifest, here, plugin_api))
+    return dataclasses.replace(manifest, backends=records)

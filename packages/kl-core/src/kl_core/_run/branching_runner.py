@@ -1,0 +1,86 @@
+"""Runs a method that has several graphs, each for its own sizes."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from kl_core._arrays.views import view_of
+from kl_core._errors import InputError
+from kl_core._run.runner import Bound, Runner
+from kl_core._run.shape_cache import MAX_PLANS
+from kl_core._run.warm_up import input_shapes, listed_calls
+from kl_core._spec.domain import Shape
+
+
+class BranchingRunner(Runner):
+    """A call goes to the first of `runners` whose graph takes its shapes. They share their state."""
+
+    def __init__(self, runners: Sequence[Runner]) -> None:
+        super().__init__(runners[0].bundle)
+        self.runners = runners
+        self._chosen: dict[tuple[Any, ...], Runner] = {}
+
+    def run(self, inputs: Any, kwargs: Mapping[str, Any] | None = None, stream: Any = None) -> Any:
+        return self._runner_of_call(inputs, kwargs).run(inputs, kwargs, stream)
+
+    def bind(
+        self, inputs: Any, kwargs: Mapping[str, Any] | None = None, outputs: Any = None, stream: Any = None
+    ) -> Bound:
+        return self._runner_of_call(inputs, kwargs).bind(inputs, kwargs, outputs, stream)
+
+    def warm_up(self, shapes: Iterable[Any]) -> None:
+        calls = [input_shapes(self._signature, call) for call in listed_calls(shapes)]
+        chosen = list(map(self._runner_of_shapes, calls))
+        for runner in dict.fromkeys(chosen):
+            runner.warm_up([call for call, its in zip(calls, chosen, strict=True) if its is runner])
+
+    def stop_capturing(self) -> None:
+        for runner in self.runners:
+            runner.stop_capturing()
+
+    def reset_state(self) -> None:
+        self.runners[0].reset_state()
+
+    def read_state(self, index: int) -> Any:
+        return self.runners[0].read_state(index)
+
+    def write_state(self, index: int, start: int, data: Any) -> None:
+        self.runners[0].write_state(index, start, data)
+
+    def close(self) -> None:
+        with contextlib.ExitStack() as stack:
+            for runner in self.runners:
+                stack.callback(runner.close)
+
+    @property
+    def why_not_replayed(self) -> str | None:
+        return next(filter(None, (getattr(runner, "why_not_replayed", None) for runner in self.runners)), None)
+
+    @contextlib.contextmanager
+    def plainly(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for runner in self.runners:
+                stack.enter_context(getattr(runner, "plainly", contextlib.nullcontext)())
+            yield
+
+    def _runner_of_call(self, inputs: Any, kwargs: Mapping[str, Any] | None) -> Runner:
+        pairs = zip(self._signature.flatten(inputs, kwargs), self._labels, strict=True)
+        shapes = tuple(
+            tuple(array.shape if hasattr(array, "shape") else view_of(array, label).shape) for array, label in pairs
+        )
+        if (runner := self._chosen.get(shapes)) is None:
+            if len(self._chosen) >= MAX_PLANS:
+                self._chosen.clear()
+            runner = self._chosen[shapes] = self._runner_of_shapes(shapes)
+        return runner
+
+    def _runner_of_shapes(self, shapes: Sequence[Shape]) -> Runner:
+        """If none takes them, the first says why."""
+        dtypes = [info.dtype for info in self._signature.inputs]
+        for runner in self.runners:
+            with contextlib.suppress(InputError):
+                runner.bundle.manifest.signature.solve(dtypes, shapes)
+                return runner
+        return self.runners[0]

@@ -1,0 +1,70 @@
+"""The order of a model's runs on one GPU, and the state that they share.
+
+All runs share working memory and state, so each is ordered after the one before, whatever their streams and graphs.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from typing import Any
+
+from kl_core._arrays.device_array import DeviceArray
+from kl_core._cuda.driver import Gpu, cuda_call, cuda_driver
+from kl_core._run.index_faults import IndexFaults
+from kl_core._run.state import Bytes, first_value
+from kl_core._spec.domain import shape_at
+from kl_core._store.bundle import Bundle
+
+
+class RunOrder:
+    """Plain runs and captures use its `stream`. `last` is the stream of the latest run.
+    `faults` has those of each graph, since any call raises what an earlier one met.
+
+    Whoever queues a run holds `lock`. The GPU's context is current in `follow`, `note` and `finish`.
+    """
+
+    def __init__(self, bundle: Bundle, gpu: Gpu) -> None:
+        self.gpu, self.lock, driver = gpu, threading.Lock(), cuda_driver()
+        self.faults: list[IndexFaults] = []
+        with gpu.current(), contextlib.ExitStack() as undo:
+            self.stream = self.last = gpu.new_stream_for_captures()
+            undo.callback(driver.cuStreamDestroy, self.stream)
+            self._done: Any = cuda_call("cuEventCreate", driver.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+            undo.callback(driver.cuEventDestroy, self._done)
+            self.states = []
+            for index, info in enumerate(bundle.manifest.signature.states):
+                self.states.append(DeviceArray(shape_at(info.shape, {}), info.dtype, gpu.ordinal, self.stream))
+                self.states[-1].upload(first_value(bundle, index))
+            self._undo = undo.pop_all()
+
+    def follow(self, stream: int) -> None:
+        """Order `stream` after the latest run. The default stream always exists, so its event is recorded only now."""
+        if self.last <= 1:
+            cuda_call("cuEventRecord", self._done, self.last)
+        cuda_call("cuStreamWaitEvent", stream, self._done, 0)
+
+    def note(self, stream: int) -> None:
+        """Make what `stream` has queued the latest run."""
+        self.last = stream
+        if stream > 1:
+            cuda_call("cuEventRecord", self._done, stream)
+
+    def finish(self) -> None:
+        self.follow(self.stream)
+        cuda_call("cuStreamSynchronize", self.stream)
+
+    def read(self, index: int) -> Bytes:
+        with self.lock, self.gpu.current():
+            self.follow(self.stream)
+            return self.states[index].numpy().reshape(-1).view("u1")
+
+    def write(self, index: int, start: int, data: Bytes) -> None:
+        with self.lock, self.gpu.current():
+            self.follow(self.stream)
+            cuda_call("cuMemcpyHtoDAsync", self.states[index].address + start, data.ctypes.data, data.size, self.stream)
+            cuda_call("cuStreamSynchronize", self.stream)
+
+    def close(self) -> None:
+        with self.gpu.current(), self._undo:
+            self.states = []

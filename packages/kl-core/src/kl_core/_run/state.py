@@ -1,0 +1,81 @@
+"""A model's state as its users see it: tensors by name."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from kl_core._arrays.device_array import DeviceArray
+from kl_core._arrays.views import is_torch, view_of
+from kl_core._errors import InputError, UsageError
+from kl_core._spec.domain import format_shape, shape_at
+from kl_core._spec.dtypes import DTYPES
+from kl_core._spec.signature import Signature
+from kl_core._store.bundle import Bundle, state_file
+
+Bytes = np.ndarray[Any, Any]
+Write = tuple[int, int, Bytes]
+"""A state's number, an offset in bytes, and the bytes that go there."""
+
+
+def first_value(bundle: Bundle, index: int, start: int = 0, count: int = -1) -> Bytes:
+    return np.fromfile(bundle.file(state_file(index)), np.uint8, count, offset=start)
+
+
+def state_numbers(signature: Signature, names: Iterable[str] | None = None) -> dict[str, int]:
+    """A state goes by its path in the module, or by its name in the graph if it has no path of its own."""
+    labels = [info.label for info in signature.states]
+    known = {info.label if labels.count(info.label) == 1 else info.name: at for at, info in enumerate(signature.states)}
+    wanted = list(known) if names is None else [names] if isinstance(names, str) else list(names)
+    for name in (name for name in wanted if name not in known):
+        shown = ", ".join(map(repr, list(known)[:8])) + ", ..." * (len(known) > 8)
+        raise UsageError(f"The model has no state {name!r}.", f"Name any of these: {shown or 'it has none'}.")
+    return {name: known[name] for name in wanted}
+
+
+def typed(signature: Signature, index: int, data: Bytes) -> np.ndarray[Any, Any]:
+    info = signature.states[index]
+    return data.view(DTYPES[info.dtype].numpy()).reshape(shape_at(info.shape, {}))
+
+
+def writes_to_set(signature: Signature, state: Mapping[str, Any]) -> list[Write]:
+    """It checks every array first, so a mistake changes nothing."""
+    if not isinstance(state, Mapping):
+        raise UsageError(f"Expected arrays by name, got a {type(state).__name__}.", "Pass what get_state() gave.")
+    writes = []
+    for name, index in state_numbers(signature, state).items():
+        array, info = state[name], signature.states[index]
+        array = array.detach().cpu() if is_torch(array) else array.numpy() if isinstance(array, DeviceArray) else array
+        view, shape = view_of(array, name), shape_at(info.shape, {})
+        if (view.dtype, view.shape, view.device) != (info.dtype, shape, None):
+            place = "" if view.device is None else " on a GPU"
+            raise InputError(
+                f"State {name!r}: expected {info.dtype} {format_shape(shape)}, "
+                f"got {view.dtype} {format_shape(view.shape)}{place}.",
+                "Pass a numpy array, a torch tensor or a DeviceArray like the one that get_state() gives.",
+            )
+        writes.append((index, 0, np.ascontiguousarray(view.raw()).reshape(-1).view(np.uint8)))
+    return writes
+
+
+def writes_to_reset(bundle: Bundle, row: int | None, names: Iterable[str] | None) -> Iterator[Write]:
+    signature = bundle.manifest.signature
+    numbers = state_numbers(signature, names)
+    if row is None:
+        return ((index, 0, first_value(bundle, index)) for index in numbers.values())
+    shapes = {name: shape_at(signature.states[index].shape, {}) for name, index in numbers.items()}
+    by_rows = {shape[:1]: name for name, shape in shapes.items()}
+    if len(by_rows) != 1 or () in by_rows:
+        found = " and ".join(f"{name!r} is {format_shape(shapes[name])}" for name in list(by_rows.values())[:3])
+        raise UsageError(
+            f"A row needs states whose first axis is the batch, and {found or 'there are none'}.",
+            "List those that have a row for each sequence with names=.",
+        )
+    ((rows,),) = by_rows
+    if not hasattr(row, "__index__") or not 0 <= operator.index(row) < rows:
+        raise UsageError(f"row={row!r} is not one of the state's {rows} rows.", f"Give 0 to {rows - 1}.")
+    lengths = {index: bundle.manifest.files[state_file(index)].size // rows for index in numbers.values()}
+    return ((index, row * size, first_value(bundle, index, row * size, size)) for index, size in lengths.items())

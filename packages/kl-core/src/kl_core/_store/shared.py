@@ -1,0 +1,39 @@
+"""What the loaded graphs of one model have in common, such as its state and its weights."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Hashable
+from typing import Any, Protocol, TypeVar
+
+
+class Closable(Protocol):
+    def close(self) -> None: ...
+
+
+Resource = TypeVar("Resource", bound=Closable)
+
+
+class Shared:
+    """A resource is made when its first user acquires it, and closed when its last one releases it."""
+
+    def __init__(self) -> None:
+        self._held: dict[Hashable, tuple[Any, int]] = {}
+        self._lock = threading.RLock()
+
+    def acquire(self, key: Hashable, make: Callable[[], Resource]) -> Resource:
+        with self._lock:
+            resource, users = self._held[key] if key in self._held else (make(), 0)
+            self._held[key] = resource, users + 1
+            return resource
+
+    def release(self, key: Hashable) -> None:
+        with self._lock:
+            resource, users = self._held.pop(key)
+            if users > 1:
+                self._held[key] = resource, users - 1
+                return
+        resource.close()
+
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._held

@@ -1,0 +1,87 @@
+"""Traces the sides of a method's branches on sizes, where they make different graphs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from kl_core import Domain, Expr, KernelLensError, fold, logger, sizes_left_out
+from kl_trace._capture.branches import has_few_values
+from kl_trace._capture.host_math import NeedsPlainSizes
+from kl_trace._capture.tracer import Failed, Tracer
+from kl_trace._example import Example
+from kl_trace._launches import Plan, plan_launches
+
+MAX_GRAPHS, _MAX_MISSES = 8, 4
+
+
+@dataclass(frozen=True)
+class Side:
+    """The trace of one graph. The example of its `tracer` has sizes that the graph takes."""
+
+    tracer: Tracer
+    plan: Plan
+
+    @property
+    def region(self) -> Expr:
+        return fold("and", [condition.holds for condition in self.plan.coverage.conditions])
+
+
+def trace_sides(tracer: Tracer, on_target: bool, max_graphs: int) -> list[Side]:
+    """The example's side comes first. Sizes at which the model fails, or that need too many graphs, get none."""
+    sides = [first := Side(tracer, plan_launches(tracer, on_target))]
+    coverage, misses = first.plan.coverage, 0
+    samples, path = coverage.samples, coverage.paths[0]
+    # A size that became a plain number would need a graph for each of its values.
+    pinning = [guard.holds for guard in path.guards if not has_few_values(guard, samples)]
+    left = coverage.possible & ~coverage.mask & samples.where(*pinning) & ~coverage.failing
+    while left.any() and len(sides) < max_graphs and misses < _MAX_MISSES:
+        point = samples.nearest(left, path.point)
+        logger.info("Tracing another graph, at %s", point)
+        other = _moved(tracer, point)
+        try:
+            guards = other.trace(point, {}).guards
+            if all(has_few_values(guard, samples) or guard.holds in pinning for guard in guards):
+                sides.append(Side(other, plan_launches(other, on_target, [side.region for side in sides])))
+                left = left & ~samples.where(sides[-1].region)
+                continue
+        except Failed as failure:
+            guards = failure.guards
+            logger.info("It fails there. %s", failure.error.cause)
+        except KernelLensError as error:
+            logger.warning("The sizes around %s get no graph. %s", point, error.cause)
+        except NeedsPlainSizes:
+            break
+        left, misses = left & ~samples.where(*(guard.holds for guard in guards)), misses + 1
+    return sides
+
+
+def _moved(tracer: Tracer, point: dict[str, int]) -> Tracer:
+    """All graphs of a method have the same sizes, so none is automatic any more."""
+    declaration = replace(tracer.declaration, example=point, automatic=frozenset())
+    tensors = tracer.example.resized(declaration.at(point))
+    example = Example(tracer.example.module, *tracer.example.arguments(tensors))
+    return Tracer(example, declaration, tracer.compiler, tracer.generates, plain=dict(tracer.plain), exact=tracer.exact)
+
+
+def report_holes(sides: Sequence[Side]) -> None:
+    """Say where the sizes that have a graph are fewer than the declared ones."""
+    coverage, declaration = sides[0].plan.coverage, sides[0].tracer.declaration
+    samples = coverage.samples
+    elsewhere = samples.where(fold("or", [side.region for side in sides[1:]]))
+    covered, mask = coverage.mask | (coverage.possible & elsewhere), coverage.possible & ~elsewhere
+    holes = None
+    for condition in coverage.conditions:
+        if samples.always(condition.holds, mask):
+            continue
+        if holes is None:
+            domains = [Domain(declaration.symbols, tuple(side.plan.coverage.conditions)) for side in sides]
+            holes = sizes_left_out(domains, declaration.example)
+        mask, spans = mask & samples.where(condition.holds), []
+        for symbol in (symbol for symbol in samples.symbols if symbol.name in condition.holds.symbols):
+            sizes = samples.values(Expr.of(symbol.name))[covered]
+            without = f", without {holes[symbol.name]}" if symbol.name in holes else ""
+            spans.append(f"{symbol.name} {sizes.min()}..{sizes.max()} (declared {symbol.low}..{symbol.high}){without}")
+        text = str(condition.holds)
+        text = text if len(text) < 200 else f"{text[:200]} ..."
+        logger.warning("The code at %s needs %s, which leaves %s.", condition.origin, text, ", ".join(spans))

@@ -1,0 +1,222 @@
+"""Methods share weights and state, and a branch on a size keeps both sides."""
+
+import json
+
+import numpy as np
+import onnx
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.export import Dim
+from typer.testing import CliRunner
+
+import kernel_lens as kl
+from kernel_lens._cli import app
+from kernel_lens._reference.backend import ReferenceBackend
+from kernels import scaled
+from kl_core import GRAPH, WEIGHTS, LoadedModel
+from support import assert_matches, both_backends, check, compile_function, device_of
+
+WIDTH = 96
+
+
+class Memory(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layer = torch.nn.Linear(WIDTH, WIDTH).requires_grad_(False)
+        self.register_buffer("total", torch.ones(2, WIDTH))
+        self.register_buffer("count", torch.zeros(2, dtype=torch.int64))
+
+    def absorb(self, x):
+        self.total += self.layer(scaled(x)).sum(1)
+        self.count += x.shape[1]
+
+    def answer(self, x, gain=2):
+        return (self.layer(self.total * x) * gain).tanh()
+
+    def forward(self, x):
+        return x + 1
+
+
+def absorb(module, x):
+    """`Memory.absorb`, with no kernel."""
+    module.total += module.layer(x * 2).sum(1)
+    module.count += x.shape[1]
+
+
+def methods_of_memory(device):
+    x = torch.randn(2, 3, WIDTH, device=device)
+    return {
+        "absorb": kl.Method((x,), dynamic_shapes=({1: Dim("seq", max=8)},)),
+        "answer": kl.Method((x[:, 0].clone(),), kwargs={"gain": 3}),
+    }
+
+
+@pytest.fixture(scope="module")
+def paths():
+    return {}
+
+
+@pytest.fixture
+def memory(backend, paths):
+    module = Memory().to(device_of(backend))
+    if backend not in paths:
+        methods = methods_of_memory(device_of(backend))
+        paths[backend] = kl.compile(module, methods=methods, name=f"memory on {backend}", backends=backend).path
+    with kl.load(paths[backend]) as compiled:
+        yield compiled, module
+
+
+@both_backends
+def test_a_method_reads_what_another_wrote(memory, backend):
+    (compiled, module), device = memory, device_of(backend)
+    x = torch.randn(2, WIDTH, device=device) / 8
+    bound = compiled.methods["answer"].bind((x,), kwargs={"gain": 3})
+    for length in (1, 8, 3, 3, 3, 3):
+        given = torch.randn(2, length, WIDTH, device=device) / 8
+        assert compiled.methods["absorb"](given) is absorb(module, given)
+        assert_matches([compiled.run(x, kwargs={"gain": 3}, method="answer"), bound()], [module.answer(x, 3)] * 2)
+    assert compiled.get_state()["count"].tolist() == [21, 21]
+
+
+@both_backends
+def test_state_is_saved_restored_and_reset_by_row(memory, backend):
+    (compiled, module), x = memory, torch.randn(2, 3, WIDTH, device=device_of(backend))
+    assert compiled.get_state()["total"].tolist() == module.total.tolist()
+    compiled.methods["absorb"](x), absorb(module, x)
+    saved = compiled.get_state()
+    assert_matches(torch.from_numpy(saved["total"]), module.total.cpu())
+    compiled.methods["absorb"](x)
+    compiled.set_state(saved)
+    compiled.reset_state(row=1)
+    assert compiled.get_state()["total"].tolist() == [saved["total"][0].tolist(), [1] * WIDTH]
+    compiled.set_state({"count": torch.tensor([5, 0, 6, 0], device=x.device)[::2]})
+    compiled.reset_state(names="total")
+    assert {name: values.sum() for name, values in compiled.get_state().items()} == {"total": 2 * WIDTH, "count": 11}
+
+
+@pytest.mark.parametrize("backend", ["reference"])
+def test_mistakes_are_named_and_change_nothing(memory, tmp_path):
+    compiled, _ = memory
+    for action, message in [
+        (lambda: compiled(torch.ones(3)), r"no method 'forward'.*\n.*\['absorb', 'answer'\]"),
+        (lambda: compiled.set_state({"count": np.array([1, 1]), "totals": 0}), "no state 'totals'"),
+        (lambda: compiled.set_state({"count": np.array([1, 1]), "total": np.ones(3)}), r"expected float32 \(2, 96\)"),
+        (lambda: compiled.reset_state(row=2), "Give 0 to 1"),
+        (lambda: compiled.graphs[1].export(tmp_path / "one"), "one graph of a bundle"),
+        (lambda: kl.compile(Memory(), methods={"absent": kl.Method()}, backends="reference"), "no method 'absent'"),
+        (lambda: kl.compile(Memory(), torch.ones(3), methods={"forward": kl.Method()}), "its own example"),
+        (lambda: kl.compile(Memory(), methods=["absorb"]), "must map names"),
+    ]:
+        with pytest.raises((kl.UsageError, kl.InputError), match=message):
+            action()
+    assert not compiled.get_state()["count"].any()
+
+
+@pytest.mark.parametrize("backend", ["reference"])
+def test_an_export_has_each_weight_once_under_its_name_and_is_checked_whole(memory, tmp_path):
+    compiled = kl.load(memory[0].export(tmp_path / "bundle"))
+    assert compiled.bundle.file(WEIGHTS).stat().st_size < 1.2 * 4 * WIDTH**2
+    for graph in compiled.graphs:
+        initializers = onnx.load(graph.bundle.file(GRAPH), load_external_data=False).graph.initializer
+        assert "layer.weight" in [tensor.name for tensor in initializers]
+    (tmp_path / "bundle/graphs/1" / GRAPH).write_bytes(b"damaged")
+    with pytest.raises(kl.BundleError, match=f"graphs/1/{GRAPH}"):
+        kl.load(tmp_path / "bundle")
+
+
+@both_backends
+def test_verify_compares_each_method_and_the_state_that_it_leaves(memory):
+    compiled, module = memory
+    assert {check.method for check in compiled.verify(module, across_range=False).checks} == {"absorb", "answer"}
+    module.absorb = lambda x: (Memory.absorb(module, x), module.count.add_(1))[0]
+    with pytest.raises(kl.ValidationError, match=r"seq=3 of absorb\. In the state 'count'"):
+        compiled.verify(module, across_range=False)
+
+
+class Earlier(ReferenceBackend):
+    schema_version = 1
+
+
+@pytest.mark.parametrize("backend", ["reference"])
+def test_a_backend_of_schema_1_is_refused_only_for_several_methods(memory, monkeypatch):
+    with pytest.raises(kl.BackendError, match="'reference' runs one method"):
+        LoadedModel(memory[0].bundle, Earlier()).runner(method="absorb")
+    monkeypatch.setattr(ReferenceBackend, "schema_version", 1)
+    with pytest.raises(kl.BackendError, match="'reference' runs one method"):
+        kl.compile(Memory(), methods=methods_of_memory("cpu"), backends="reference")
+    compiled = compile_function(by_length, [torch.ones(5)], dynamic_shapes=LENGTH)
+    assert len(compiled.graphs) == 1
+    check(compiled, by_length, [torch.randn(7)])
+
+
+def test_functions_and_bound_methods_compile():
+    module, x = Memory(), torch.randn(2, WIDTH) / 8
+    for function in (module.answer, lambda x: module.answer(x) + 1):
+        compiled = kl.compile(function, x, backends="reference")
+        assert_matches(compiled(x), function(x))
+        assert compiled.verify(function).ok
+    assert list(kl.compile(module.absorb, x[:, None], backends="reference").get_state()) == ["total", "count"]
+
+
+LENGTH = ({0: Dim("n", min=1, max=20)},)
+
+
+def by_length(x):
+    if x.shape[0] == 1:
+        return x.exp()
+    if x.shape[0] % 4:
+        x = F.pad(x, (0, 4 - x.shape[0] % 4))
+    return x.view(-1, 4).cumsum(1)
+
+
+@both_backends
+def test_each_side_of_a_branch_has_its_graph(backend, caplog):
+    compiled = compile_function(by_length, [torch.ones(5)], backend, dynamic_shapes=LENGTH)
+    assert len(compiled.graphs) == 3 and "leaves" not in caplog.text
+    compiled.warm_up([{"n": 20}, {"n": 1}, {"n": 19}])
+    for length in [*range(1, 21)] * 2:
+        check(compiled, by_length, [torch.randn(length)], backend)
+    with pytest.raises(kl.InputError, match=r"outside the compiled range 1\.\.20"):
+        compiled(torch.ones(21, device=device_of(backend)))
+    checks = compiled.verify(by_length, torch.randn(8, device=device_of(backend))).checks
+    assert {1, 2, 4, 19, 20} <= {check.sizes["n"] for check in checks if check.status == "agrees"}
+
+
+def test_the_sides_share_state_that_only_one_writes():
+    class Counting(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("steps", torch.zeros(()))
+
+        def forward(self, x):
+            if len(x.shape) and x.shape[0] == 1:
+                self.steps += 1
+            return x + self.steps
+
+    compiled = kl.compile(Counting(), torch.ones(3), backends="reference", dynamic_shapes=LENGTH)
+    assert [compiled(torch.zeros(length))[0] for length in (2, 1, 1, 5)] == [0, 1, 2, 2]
+
+
+def test_uneven_pooling_leaves_no_hole():
+    def forward(x):
+        return F.adaptive_avg_pool1d(x[None], 2)
+
+    compiled = compile_function(forward, [torch.ones(6)], dynamic_shapes=({0: Dim("n", min=2, max=12)},))
+    for length in range(2, 13):
+        check(compiled, forward, [torch.randn(length)])
+
+
+def test_the_log_and_inspect_say_which_sizes_are_left_out(caplog):
+    def forward(x):
+        assert x.shape[0] % 5
+        return x * 2 if x.shape[0] > 2 else x * 3
+
+    compiled = compile_function(forward, [torch.ones(6)], dynamic_shapes=LENGTH, name="holes")
+    assert "leaves n 1..19 (declared 1..20), without 5, 10, 15, 20." in caplog.text
+    with pytest.raises(kl.InputError, match="n is 10"):
+        compiled(torch.ones(10))
+    shown = json.loads(CliRunner().invoke(app, ["inspect", "holes", "--json"]).stdout)
+    assert shown["left_out"] == [{"method": "forward", "name": "n", "values": "5, 10, 15, 20"}]
+    assert len(shown["graphs"]) == 2 and CliRunner().invoke(app, ["inspect", "holes", "--graph", "1"]).exit_code == 0
