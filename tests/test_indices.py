@@ -194,13 +194,13 @@ def test_a_write_past_a_cache_after_many_calls(backend):
 
 @both_backends
 def test_a_check_that_no_kernel_takes_in_stays_in_the_graph(backend):
-    def forward(x, places, y):
-        return x.scatter_reduce(0, places, y, "amax").scatter_reduce(0, places, y, "amin")
+    def forward(x, places):
+        return F.nll_loss(x, places)
 
-    good = [X[:, 0].clone(), VALID, X[0, :3].clone()]
+    good = [X.T[:3].contiguous(), VALID]
     compiled = compile_function(forward, good, backend)
     assert operators(compiled)["launch"] == 1
-    assert fails(compiled, backend, [good[0], VALID + 2, good[2]], good, "scatter_reduce").isnan().all()
+    assert fails(compiled, backend, [good[0], VALID + 2], good, "nll_loss").isnan().all()
     check(compiled, forward, good, backend)
 
 
