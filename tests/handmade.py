@@ -83,6 +83,11 @@ def manifest(name="sample"):
     return Manifest(name, signature, (spec(),), (launch,), ("sm_90",), producer={"by": "hand"}, backends=backends)
 
 
+def two_methods():
+    """What `seal` takes to make a bundle of two graphs."""
+    return {"method": "first", "more_graphs": (dataclasses.replace(manifest(), method="second"),)}
+
+
 def seal(folder, name="sample", weights=b"weights", **changes):
     described = dataclasses.replace(manifest(name), **changes)
     files = {
@@ -93,6 +98,8 @@ def seal(folder, name="sample", weights=b"weights", **changes):
         kl_core.state_file(0): b"\1" * 8,
         **{path: b"\x7fELF" + path.encode() for built in described.backends.values() for path in built.libraries},
     }
+    for number in range(1, len(described.graphs)):
+        files |= {kl_core.graph_folder(number) + name: b"other" for name in (kl_core.GRAPH, "onnx/libkl_ort_0.so")}
     for path, data in files.items():
         (folder / path).parent.mkdir(parents=True, exist_ok=True)
         (folder / path).write_bytes(data)

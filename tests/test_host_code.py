@@ -142,21 +142,20 @@ def test_a_size_as_a_constexpr_and_in_num_warps(backend):
 
 
 @both_backends
-def test_a_branch_on_a_size_narrows_the_range(backend, caplog):
+def test_a_branch_that_changes_the_graph_keeps_both_sides(backend):
     def forward(x):
         return scaled(x) if x.shape[0] < 100 else x.cos()
 
-    compiled = check_rows(forward, lambda x: x * 2, backend, rows=(1, 99))
-    assert "seq 1..99 (declared 1..512)" in caplog.text
-    assert "test_host_code.py:" in caplog.text
+    compiled = check_rows(forward, lambda x: x * 2 if len(x) < 100 else x.cos(), backend, rows=(1, 99, 100, 512))
     with pytest.raises(kl.InputError, match=HERE):
-        compiled.run((torch.randn(100, 3, device=device_of(backend)),), backend=backend)
+        compiled.graphs[0].run((torch.randn(100, 3, device=device_of(backend)),), backend=backend)
 
 
 def test_a_branch_on_a_size_of_one_is_not_lost():
-    compiled = check_rows(lambda x: x + 5 if x.shape[0] == 1 else scaled(x), lambda x: x * 2, "reference", rows=(2, 80))
-    with pytest.raises(kl.InputError, match=HERE):
-        compiled.run((torch.randn(1, 3),), backend="reference")
+    def forward(x):
+        return x + 5 if x.shape[0] == 1 else scaled(x)
+
+    check_rows(forward, lambda x: x + 5 if len(x) == 1 else x * 2, "reference", rows=(1, 2, 80))
 
 
 @functools.lru_cache

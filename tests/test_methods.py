@@ -220,3 +220,59 @@ def test_the_log_and_inspect_say_which_sizes_are_left_out(caplog):
     shown = json.loads(CliRunner().invoke(app, ["inspect", "holes", "--json"]).stdout)
     assert shown["left_out"] == [{"method": "forward", "name": "n", "values": "5, 10, 15, 20"}]
     assert len(shown["graphs"]) == 2 and CliRunner().invoke(app, ["inspect", "holes", "--graph", "1"]).exit_code == 0
+
+
+class Transcriber(torch.nn.Module):
+    """Whisper, whose encoder leaves what it heard for the decoder."""
+
+    def __init__(self):
+        from transformers import WhisperConfig, WhisperForConditionalGeneration
+
+        super().__init__()
+        torch.manual_seed(0)
+        sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 32}
+        config = WhisperConfig(
+            **{f"{part}_{name}": size for part in ("encoder", "decoder") for name, size in sizes.items()},
+            **{f"{name}_token_id": 0 for name in ("pad", "bos", "eos", "decoder_start")},
+            vocab_size=50,
+            d_model=32,
+            num_mel_bins=8,
+            max_source_positions=6,
+            init_std=0.3,
+        )
+        self.whisper = WhisperForConditionalGeneration(config).eval()
+        self.register_buffer("heard", torch.zeros(1, 6, 32))
+
+    def encode(self, audio):
+        self.heard.copy_(self.whisper.model.encoder(audio).last_hidden_state)
+
+    def decode(self, tokens):
+        return self.whisper(encoder_outputs=(self.heard,), decoder_input_ids=tokens, use_cache=False).logits[:, -1]
+
+
+@both_backends
+def test_an_encoder_and_a_decoder(backend, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    device = device_of(backend)
+    module, audio, tokens = Transcriber().to(device), torch.zeros(1, 8, 12).to(device), torch.tensor([[1, 2, 3]])
+    methods = {
+        "encode": kl.Method((audio,)),
+        "decode": kl.Method((tokens.to(device),), dynamic_shapes=({1: Dim("length", max=8)},)),
+    }
+    compiled = kl.compile(module, methods=methods, backends=backend)
+    for audio in torch.randn(2, 1, 8, 12, device=device):
+        compiled.run(audio, method="encode")
+        tokens = torch.ones(1, 1, dtype=torch.long, device=device)
+        for _ in range(3):
+            logits = compiled.run(tokens, method="decode")
+            assert_matches(logits, module.whisper(audio, decoder_input_ids=tokens).logits[:, -1].detach())
+            tokens = torch.cat([tokens, logits.argmax(-1, keepdim=True)], 1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["onnx"])
+def test_the_methods_have_one_copy_of_the_weights_on_the_gpu(memory):
+    compiled, x = memory[0], torch.randn(2, 3, WIDTH, device="cuda")
+    compiled.run(x, method="absorb"), compiled.run(x[:, 0], kwargs={"gain": 3}, method="answer")
+    executors = [compiled.runner(method=name)._sessions[0].executor for name in compiled.methods]
+    assert len({executor._initializers["layer.weight"].data_ptr() for executor in executors}) == 1

@@ -8,6 +8,7 @@ import random
 import sys
 
 import pytest
+import torch
 
 import faults
 import kernel_lens as kl
@@ -54,6 +55,27 @@ def kills():
     assert factor_of(build(100)) == served() == 100
     assert not list((cache_dir() / "staging").iterdir())
     assert len(list(cache_dir().glob("models/*/*/"))) == 1
+
+
+def kills_of_two_methods():
+    def compile_methods(factor):
+        layers = torch.nn.ModuleDict({name: torch.nn.Threshold(5, factor) for name in ("first", "second")})
+        methods = {name: kl.Method((torch.ones(1),)) for name in layers}
+        kl.compile(layers, methods=methods, name="model", backends="reference").close()
+
+    def factors():
+        with kl.load("model") as model:
+            return {int(method(torch.ones(1))) for method in model.methods.values()}
+
+    compile_methods(1)
+    steps = count_steps(lambda: compile_methods(2))
+    for factor, step in enumerate([*range(steps // 7, steps, steps // 7), steps - 1], 3):
+        before = factors()
+        assert faults.killed_at(step, cache_dir(), functools.partial(compile_methods, factor))
+        assert factors() in (before, {factor}), f"killed at step {step} of {steps}"
+        with staging():
+            pass
+    assert factors() == {factor}
 
 
 def race():

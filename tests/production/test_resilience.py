@@ -15,6 +15,10 @@ def test_a_compile_killed_at_20_points_loses_nothing(python, empty_cache):
     python("-m", "production.scenarios", "kills", **FORKABLE)
 
 
+def test_a_killed_compile_leaves_all_old_methods_or_all_new_ones(python, empty_cache):
+    python("-m", "production.scenarios", "kills_of_two_methods", **FORKABLE)
+
+
 def test_8_compiles_of_one_name_each_get_their_own_model(python, empty_cache):
     python("-m", "production.scenarios", "race", **FORKABLE)
 

@@ -26,7 +26,7 @@ PAGES = sorted(
 )
 PUBLIC = """
     BackendError Bound BuildError BundleError Check CompiledModel DeviceArray ExpressionError InputError Kernel
-    KernelLensError KernelSpec Profile Profiler RunError TraceError UsageError ValidationError Verification
+    KernelLensError KernelSpec Method Profile Profiler RunError TraceError UsageError ValidationError Verification
     compile extract_libs load set_verbose
 """
 

@@ -19,7 +19,7 @@ def test_a_sealed_bundle_opens_from_any_path(tmp_path):
 
 @pytest.mark.parametrize("damage", faults.DAMAGE)
 def test_damage_to_any_file_is_named(tmp_path, damage):
-    handmade.seal(tmp_path)
+    handmade.seal(tmp_path, **handmade.two_methods())
     for name, data in faults.contents(tmp_path).items():
         damage(tmp_path / name)
         with pytest.raises(BundleError) as caught:
@@ -81,3 +81,10 @@ def test_another_gpu_or_an_old_driver_is_refused(tmp_path):
         bundle.require_device("sm_100", 13000)
     with pytest.raises(BundleError, match=r"(?s)CUDA 12\.4, and this one supports 12\.2.*Upgrade"):
         bundle.require_device("sm_90", 12020)
+
+
+def test_a_graph_has_its_own_files_and_the_common_ones(tmp_path):
+    first, second = handmade.seal(tmp_path, **handmade.two_methods()).graphs()
+    for name, contents in [(kl_core.GRAPH, [b"graph", b"other"]), (kl_core.WEIGHTS, [b"weights"] * 2)]:
+        assert [graph.file(name).read_bytes() for graph in (first, second)] == contents
+    assert first.shared is second.shared and second.manifest.methods == ["second"]

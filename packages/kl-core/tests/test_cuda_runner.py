@@ -30,6 +30,9 @@ from kl_core._run import shape_cache
 from stand_in_cuda import Status
 
 STREAMS = (0, 21, 22)
+SIGNATURE = dataclasses.replace(
+    handmade.manifest().signature, kwargs=Tree("dict"), updates=(Update("calls_next", 1, in_place=True),)
+)
 
 
 @pytest.fixture
@@ -74,10 +77,7 @@ class Model:
 
 @pytest.fixture
 def model(driver, executor, tmp_path):
-    signature = dataclasses.replace(
-        handmade.manifest().signature, kwargs=Tree("dict"), updates=(Update("calls_next", 1, in_place=True),)
-    )
-    bundle = handmade.seal(tmp_path, signature=signature)
+    bundle = handmade.seal(tmp_path, signature=SIGNATURE)
     bundle.file("state/0.bin").write_bytes(bytes(8))
     made = Model(CudaRunner(bundle, executor.open))
     yield made
@@ -305,6 +305,23 @@ def test_a_reported_index_fails_the_next_call_alone(model, executor, driver):
         model.check()
         with pytest.raises(RunError, match="index 77 is out of range for embedding"):
             model(8)
+
+
+def test_graphs_share_state_and_the_order_of_runs(driver, tmp_path):
+    other = dataclasses.replace(handmade.manifest(), signature=SIGNATURE, method="second")
+    bundle = handmade.seal(tmp_path, signature=SIGNATURE, more_graphs=(other,))
+    runners = [CudaRunner(graph, stand_in_cuda.Executor(driver).open) for graph in bundle.graphs()]
+    runners[1].write_state(0, 0, np.zeros(8, np.uint8))
+    model, rng = Model(None), random.Random(0)
+    arrays = [DeviceArray.from_numpy(np.ones(4, "f4"), stream=stream) for stream in STREAMS]
+    for _ in range(60):
+        model.expect(rng.choice(runners).run((rng.choice(arrays),)), np.ones(4))
+    assert runners[0].read_state(0).view("i8") == 60
+    runners[0].close()
+    model.expect(runners[1].run((arrays[1],)), np.ones(4))
+    model.check()
+    runners[1].close()
+    assert driver.counts["cuStreamDestroy"] == 1
 
 
 def test_spare_outputs_add_up_to_little_as_sizes_grow(driver):

@@ -11,7 +11,7 @@ import handmade
 from kl_core import Bundle, BundleError, KernelLensError, KernelSpec, Manifest
 
 STORED = Path(__file__).parent / "format-1"
-TEXT = (STORED / "manifest.json").read_text()
+TEXT = (STORED.with_name("format-2") / "manifest.json").read_text()
 
 
 def signed(document):
@@ -52,6 +52,7 @@ def test_the_stored_bundle_of_format_1_opens():
 def test_the_stored_bundle_of_format_2_opens():
     manifest = Bundle.open(STORED.with_name("format-2")).manifest
     assert manifest.launches == Bundle.open(STORED).manifest.launches
+    assert manifest.methods == ["first", "second"]
     assert [launch.lines for launch in manifest.generated] == [("model.py:7", "model.py:8")]
 
 
@@ -143,3 +144,10 @@ def test_changed_bytes_never_give_another_manifest(start, length, replacement):
     data = TEXT.encode()
     with contextlib.suppress(BundleError):
         assert Manifest.from_json(data[:start] + replacement + data[start + length :]) == Manifest.from_json(TEXT)
+
+
+def test_graphs_that_disagree_on_the_state_are_refused():
+    document = json.loads(TEXT)
+    document["more_graphs"][0]["signature"]["states"][0]["dtype"] = "int32"
+    with pytest.raises(BundleError, match="other states"):
+        Manifest.from_json(signed(document))

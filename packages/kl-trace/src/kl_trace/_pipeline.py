@@ -231,12 +231,13 @@ def _plain_graph(job: _Job) -> Assembled | None:
     plain = Tracer(tracer.example, tracer.declaration, tracer.compiler, generates=False)
     try:
         side = Side(plain, plan_launches(plain, on_target=False))
+        for condition in side.plan.coverage.conditions:
+            if not plan.coverage.samples.always(condition.holds, plan.coverage.mask):
+                raise TraceError(f"In a plain graph, {condition.origin} needs {condition.holds}.", "Generate it.")
         made = _build(replace(job, side=side, on_target=False), gpu_only=True)
     except TraceError as error:
         logger.info("%s So the model gets generated kernels.", error.cause)
         return None
-    for condition in side.plan.coverage.conditions:  # So that the sizes which the plain graph leaves out are reported.
-        plan.coverage.require(condition.holds, condition.origin)
     if logger.isEnabledFor(logging.INFO):
         tape = plan.coverage.paths[0].tape
         logger.info(
