@@ -115,7 +115,6 @@ class Manifest:
     more_graphs: tuple[Manifest, ...] = ()
 
     def __post_init__(self) -> None:
-        self._check_graphs()
         for arch in self.archs:
             arch_number(arch)
         libraries = [path for record in self.backends.values() for path in record.libraries]
@@ -127,6 +126,7 @@ class Manifest:
                 raise ValueError(f"the values {low}..{high} of {name!r} are no range")
         for op_type in {launch.op_type for launch in self.all_launches} - {k.op_type for k in self.kernels}:
             raise ValueError(f"the op {op_type!r} has no kernel spec")
+        self._check_graphs()
 
     def _check_graphs(self) -> None:
         def states(graph: Manifest) -> list[tuple[str, int]]:
