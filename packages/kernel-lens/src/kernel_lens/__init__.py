@@ -2,6 +2,7 @@
 
 from kernel_lens._compile import compile
 from kernel_lens._compiled import CompiledModel, load
+from kernel_lens._dims import may_be_empty
 from kernel_lens._kernels import Kernel
 from kernel_lens._profiler import Profile, Profiler
 from kernel_lens._verify.compare import Check
@@ -47,5 +48,6 @@ __all__ = [
     "compile",
     "extract_libs",
     "load",
+    "may_be_empty",
     "set_verbose",
 ]

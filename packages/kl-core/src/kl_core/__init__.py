@@ -36,6 +36,7 @@ from kl_core._run.executor import Executor, Step
 from kl_core._run.host_runner import HostRunner
 from kl_core._run.index_faults import IndexFaults
 from kl_core._run.runner import Bound, Runner
+from kl_core._spec.classes import class_name, fill_dataclass, pytree_node
 from kl_core._spec.domain import Condition, Domain, Shape, SizeSource, Symbol, format_shape, shape_at
 from kl_core._spec.dtypes import DTYPES, DType
 from kl_core._spec.expr import FALSE, OPERATORS, TRUE, Expr, fold
@@ -56,6 +57,7 @@ from kl_core._spec.kernel import (
     arch_number,
 )
 from kl_core._spec.manifest import FORMAT_VERSION, BackendRecord, Launch, Manifest, Tuning
+from kl_core._spec.parameters import Parameters
 from kl_core._spec.signature import Signature, TensorInfo, Update
 from kl_core._spec.tree import Record, Tree
 from kl_core._store.bundle import GRAPH, MANIFEST, MEMORY_GRAPH, WEIGHTS, Bundle, kernel_file, state_file
@@ -111,6 +113,7 @@ __all__ = [
     "LoadedModel",
     "Manifest",
     "Param",
+    "Parameters",
     "Record",
     "RunError",
     "Runner",
@@ -134,11 +137,13 @@ __all__ = [
     "cache_dir",
     "cached_models",
     "check_driver",
+    "class_name",
     "cuda_call",
     "cuda_driver",
     "disk_is_full",
     "dlpack_capsule",
     "extract_libs",
+    "fill_dataclass",
     "find_gpu",
     "fold",
     "format_shape",
@@ -149,6 +154,7 @@ __all__ = [
     "logger",
     "open_bundle",
     "publish",
+    "pytree_node",
     "remove_cached",
     "require",
     "require_backend_name",

@@ -90,6 +90,7 @@ def assemble(
     signature = Signature(
         *(tuple(inputs[:count]), tuple(results), example.args_tree, example.kwargs_tree, path.returns),
         *(declaration.example, tuple(inputs[count:]), tuple(updates), domain, declaration.sources),
+        parameters=example.parameters,
     )
     files: dict[str, bytes] = {}
     launches = _finish_launches(tracer, g, lowered, nodes, groups, signature.in_memory_order(), files)

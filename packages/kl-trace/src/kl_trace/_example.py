@@ -1,15 +1,17 @@
-"""The example arguments of a model, and the nesting of what it returns."""
+"""The example arguments of a model."""
 
 from __future__ import annotations
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
-from kl_core import DTYPES, TraceError, Tree, UsageError
+from kl_core import DTYPES, Parameters, TraceError, Tree, UsageError
+from kl_trace._containers import container_of, other_attributes, tree_of
 from kl_trace._layout import dense_copy, order_of
 
 
@@ -20,45 +22,54 @@ def dtype_name(dtype: torch.dtype) -> str:
     return name
 
 
-def tree_of(value: Any, label: str, leaf: Callable[[torch.Tensor, str], Tree]) -> Tree:
-    """`leaf` is given each tensor in turn, with a label for it."""
-    if isinstance(value, torch.Tensor):
-        return leaf(value, label)
-    if value is None or type(value) in (bool, int, float, str):
-        return Tree("constant", value)
-    kind: Any
-    if isinstance(value, Mapping) and all(type(key) in (str, int) for key in value):
-        kind, items = "record" if dataclasses.is_dataclass(value) else "dict", dict(value)
-    elif dataclasses.is_dataclass(value):
-        kind, items = "record", {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    elif isinstance(value, tuple) and (fields := getattr(value, "_fields", getattr(value, "__match_args__", None))):
-        kind, items = "namedtuple", dict(zip(fields, value, strict=True))
-    elif isinstance(value, (tuple, list)):
-        children = tuple(tree_of(item, f"{label}[{i}]", leaf) for i, item in enumerate(value))
-        return Tree("list" if isinstance(value, list) else "tuple", children=children)
-    else:
-        raise TraceError(
-            f"{label} is a {type(value).__name__}, which a compiled model can neither take nor return.",
-            "Wrap the model so that it uses only tensors and plain constants, in tuples, lists and dicts.",
-        )
-    children = tuple(tree_of(item, f"{label}[{key!r}]", leaf) for key, item in items.items())
-    return Tree(kind, children=children, keys=tuple(items))
-
-
 def _refill(value: Any, tensors: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return next(tensors)
-    if isinstance(value, Mapping):
-        return {key: _refill(item, tensors) for key, item in value.items()}
-    if isinstance(value, (tuple, list)):
-        items = [_refill(item, tensors) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    return value
+    container = container_of(value)
+    return container.rebuild([_refill(item, tensors) for item in container.items.values()]) if container else value
+
+
+def _require_whole(value: Any, label: str) -> None:
+    """Refuse an input that holds something which a call could change unnoticed."""
+    if (container := container_of(value)) is None:
+        return
+    if dataclasses.is_dataclass(value) and not isinstance(value, Mapping) and (others := other_attributes(value)):
+        raise UsageError(f"Input {label!r} has the attribute {others[0]!r}, which is no field.", "Declare it as one.")
+    if re.search(r" at 0x|\b(tensor|array)\(", container.context or ""):
+        raise UsageError(
+            f"Input {label!r} is a pytree whose context, {container.context:.80}, cannot be compared with a call's.",
+            "Make its tensors children, and keep only plain values in its context.",
+        )
+    for key, item in container.items.items():
+        _require_whole(item, f"{label}[{key!r}]")
+
+
+def _constant(value: Any) -> Tree | None:
+    """Its tree, if it has one and holds no tensor."""
+    try:
+        tree = tree_of(value, "", lambda tensor, label: Tree("tensor", 0))
+    except TraceError:
+        return None
+    return None if tree.positions() else tree
+
+
+def _parameters(signature: inspect.Signature, bound: Mapping[str, Any]) -> Parameters:
+    every = signature.parameters.values()
+    defaults = {one.name: _constant(one.default) for one in every if one.default is not one.empty}
+    fixed = {name: tree for name, value in bound.items() if (tree := _constant(value))}
+    return Parameters(
+        positional=tuple(one.name for one in every if one.kind in (one.POSITIONAL_ONLY, one.POSITIONAL_OR_KEYWORD)),
+        positional_only=sum(one.kind is one.POSITIONAL_ONLY for one in every),
+        defaults={name: tree for name, tree in defaults.items() if tree and name not in bound},
+        overridden=tuple(name for name, tree in defaults.items() if fixed.get(name, tree) != tree),
+    )
 
 
 def resize(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     """A new dense tensor, which repeats or cuts `tensor` along each axis and keeps their order in memory."""
     tensor, order = tensor.detach(), order_of(tensor)
+    if 0 in shape or not tensor.numel():
+        return dense_copy(tensor.new_zeros(tuple(shape)), order)
     for axis, size in enumerate(shape):
         if size != tensor.shape[axis]:
             tensor = torch.cat([tensor] * -(-size // tensor.shape[axis]), axis).narrow(axis, 0, size)
@@ -66,7 +77,10 @@ def resize(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
 
 
 class Example:
-    """`tensors` are the graph's inputs, and `labels` are what the user calls them."""
+    """`tensors` are the graph's inputs, and `labels` are what the user calls them.
+
+    `bound` has the arguments by the parameters of `forward`, and `names` has a name for each argument of the call.
+    """
 
     def __init__(self, module: torch.nn.Module, args: Any, kwargs: Mapping[str, Any] | None = None) -> None:
         if not isinstance(module, torch.nn.Module):
@@ -93,6 +107,8 @@ class Example:
         for name, value in bound.items():
             spread = self.signature.parameters[name].kind is inspect.Parameter.VAR_POSITIONAL
             names += [f"{name}[{i}]" for i in range(len(value))] if spread else [name]
+        self.bound, self.names = bound, [*names[: len(self.args)], *self.kwargs]
+        self.parameters = _parameters(self.signature, bound)
         self.args_tree = Tree("tuple", children=tuple(map(self._tree, self.args, names)))
         self.kwargs_tree = Tree(
             "dict", None, tuple(map(self._tree, self.kwargs.values(), self.kwargs)), tuple(self.kwargs)
@@ -103,8 +119,7 @@ class Example:
         self.device = devices.pop() if devices else torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 
     def _tree(self, value: Any, label: str) -> Tree:
-        if dataclasses.is_dataclass(value) and not isinstance(value, Mapping):
-            raise UsageError(f"Input {label!r} is a dataclass.", "Wrap the model so that it takes a dict or a tuple.")
+        _require_whole(value, label)
         return tree_of(value, label, self._leaf)
 
     def _leaf(self, tensor: torch.Tensor, label: str) -> Tree:

@@ -69,7 +69,7 @@ def _variants(manifest: Manifest, point: Sizes) -> set[int]:
 
 
 def _distance(point: Sizes, target: Sizes) -> float:
-    return sum(abs(math.log(size / target[name])) for name, size in point.items())
+    return sum(abs(math.log((size or 0.25) / (target[name] or 0.25))) for name, size in point.items())
 
 
 def _distinct(points: Iterator[Sizes]) -> Iterator[Sizes]:
@@ -91,7 +91,7 @@ def _corners(symbols: tuple[Symbol, ...]) -> list[Sizes]:
 def _notable(symbol: Symbol, example: int) -> list[int]:
     """Values near the ends, near the example, and where alignments and block sizes change."""
     anchors = (symbol.low, symbol.high, example, example * 5 // 4)
-    steps = (example, *(2**bit for bit in range(symbol.high.bit_length())))
+    steps = (example or 1, *(2**bit for bit in range(symbol.high.bit_length())))
     values = {anchor + near for anchor in anchors for near in range(-8, 9)}
     values |= {step + near for step in steps for near in (-1, 0, 1)}
     values |= {(anchor // step + above) * step for anchor in anchors for step in steps for above in (0, 1)}

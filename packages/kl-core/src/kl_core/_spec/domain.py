@@ -20,7 +20,7 @@ class Symbol:
     high: int
 
     def __post_init__(self) -> None:
-        if not 1 <= self.low <= self.high < 2**63:
+        if not 0 <= self.low <= self.high < 2**63:
             raise ValueError(f"the range {self.low}..{self.high} of {self.name!r} is not valid")
 
 

@@ -10,6 +10,7 @@ from kl_core._errors import InputError
 from kl_core._spec.domain import Domain, Shape, SizeSource, format_shape, shape_at
 from kl_core._spec.dtypes import DTYPES
 from kl_core._spec.expr import Expr
+from kl_core._spec.parameters import Parameters
 from kl_core._spec.tree import Tree
 
 
@@ -50,7 +51,8 @@ class Signature:
     """The graph takes `inputs` then `states`, and gives `results` then `updates`.
 
     A state is a module buffer that `forward` changes; state number i starts as `state/<i>.bin`.
-    `example` holds the sizes that the model was compiled at.
+    `example` holds the sizes that the model was compiled at. Without `parameters`, a call must give each
+    argument as the example did.
     """
 
     inputs: tuple[TensorInfo, ...]
@@ -63,6 +65,7 @@ class Signature:
     updates: tuple[Update, ...] = ()
     domain: Domain = Domain()
     sources: tuple[SizeSource, ...] = ()
+    parameters: Parameters | None = None
 
     def __post_init__(self) -> None:
         inputs = list(range(len(self.inputs)))
@@ -107,10 +110,19 @@ class Signature:
     def written_inputs(self) -> list[int]:
         return [update.target for update in self.updates if update.target < len(self.inputs)]
 
+    def arrange(self, inputs: Any, kwargs: Mapping[str, Any] | None) -> tuple[Sequence[Any], Mapping[str, Any]]:
+        """A call's arguments, by position and by name as the example had them. A lone argument needs no tuple."""
+        inputs, kwargs = inputs if isinstance(inputs, (tuple, list)) else (inputs,), kwargs or {}
+        if self.parameters is None or not isinstance(kwargs, Mapping):
+            return inputs, kwargs
+        if len(inputs) == len(self.args.children) and tuple(kwargs) == self.kwargs.keys:
+            return inputs, kwargs
+        return self.parameters.arrange(self.args, self.kwargs, inputs, kwargs)
+
     def flatten(self, inputs: Any, kwargs: Mapping[str, Any] | None) -> list[Any]:
-        """The tensors of a call, in the order of `inputs`. A lone argument needs no tuple."""
-        inputs = inputs if isinstance(inputs, (tuple, list)) else (inputs,)
-        return self.args.flatten(inputs, "inputs") + self.kwargs.flatten(kwargs or {}, "kwargs")
+        """The tensors of a call, in the order of `inputs`."""
+        inputs, kwargs = self.arrange(inputs, kwargs)
+        return self.args.flatten(inputs, "inputs") + self.kwargs.flatten(kwargs, "kwargs")
 
     def solve(self, dtypes: Sequence[str], shapes: Sequence[Shape]) -> dict[str, int]:
         """The sizes that these inputs give, once all of them are known to fit."""

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from kl_core._errors import InputError
+from kl_core._spec.classes import as_dataclass, as_pytree, loaded_class, pytree_node
 
 Plain = None | bool | int | float | str
 
 
 class Record(dict[Any, Any]):
-    """A dict whose items are attributes too. It stands for a returned dataclass or model output."""
+    """A dict whose items are attributes too. It stands for a returned object whose class is not loaded."""
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -34,12 +36,16 @@ class Tree:
 
     A "tensor" leaf's `value` is its position among the inputs or the results. An "input" leaf is a
     result that is one of the caller's own tensors. A "constant" leaf was fixed when compiling.
+    `class_name` is that of a dataclass, a named tuple or a registered pytree, as "module:name". Only the last
+    has a `context`: the `repr` of what it holds beside its children.
     """
 
     kind: Literal["tensor", "input", "constant", "tuple", "list", "namedtuple", "dict", "record"]
     value: Plain = None
     children: tuple[Tree, ...] = ()
     keys: tuple[str | int, ...] = ()
+    class_name: str = ""
+    context: str | None = None
 
     def __post_init__(self) -> None:
         keyed = self.kind in ("namedtuple", "dict", "record")
@@ -62,7 +68,13 @@ class Tree:
             return inputs[self.value]  # type: ignore[index]
         if kind == "constant":
             return self.value
-        items = [child.build(tensors, inputs) for child in self.children]
+        return self.holding([child.build(tensors, inputs) for child in self.children])
+
+    def holding(self, items: list[Any]) -> Any:
+        """This container with these items, in the user's class if that is loaded."""
+        kind = self.kind
+        if self.class_name and (own := self._in_own_class(items)) is not None:
+            return own
         if kind == "tuple":
             return tuple(items)
         if kind == "list":
@@ -70,6 +82,33 @@ class Tree:
         if kind == "namedtuple":
             return _named_tuple(tuple(map(str, self.keys)))(*items)
         return (dict if kind == "dict" else Record)(zip(self.keys, items, strict=True))
+
+    def _in_own_class(self, items: list[Any]) -> Any:
+        own = loaded_class(self.class_name)
+        if own is None:
+            return None
+        if self.context is not None:
+            return as_pytree(own, items, self.context)
+        if self.kind == "namedtuple":
+            fits = issubclass(own, tuple) and getattr(own, "_fields", None) == self.keys
+            return tuple.__new__(own, items) if fits else None
+        return as_dataclass(own, dict(zip(self.keys, items, strict=True)))
+
+    def _unpacked(self, given: Any, where: str) -> Any:
+        """An object of the user's as a dict or a list. Anything else is left as it is."""
+        if self.context is not None and (node := pytree_node(type(given))) is not None:
+            children, context = node.flatten_fn(given)
+            if repr(context) != self.context:
+                raise InputError(
+                    f"{where} held {self.context} when the model was compiled, but {context!r} came.",
+                    "What a pytree holds beside its children is fixed. Pass that value, or compile again.",
+                )
+            given = list(children)
+        elif dataclasses.is_dataclass(given) and not isinstance(given, (Mapping, type)):
+            return {field.name: getattr(given, field.name) for field in dataclasses.fields(given)}
+        if self.kind in ("dict", "record") and isinstance(given, (tuple, list)) and len(given) == len(self.keys):
+            return dict(zip(self.keys, given, strict=True))
+        return given
 
     def flatten(self, given: Any, where: str) -> list[Any]:
         """The tensors of `given`, which must be nested as this tree is and repeat its constants."""
@@ -83,6 +122,8 @@ class Tree:
                     "Arguments that are not tensors are fixed. Pass that value, or compile again.",
                 )
             return []
+        if self.class_name:
+            given = self._unpacked(given, where)
         keys: Sequence[Any]
         if self.kind in ("dict", "record"):
             keys = self.keys

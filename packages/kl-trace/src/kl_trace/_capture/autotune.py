@@ -118,7 +118,8 @@ def more_points(path: Path, samples: Samples, mask: Array) -> list[dict[str, int
     sizes = [size for launch in path.tape.launches if (size := key_size(launch.call)) is not None]
     varied = frozenset().union(*(size.symbols for size in sizes))
     volume = samples.volume([Expr.of(name) for name in varied])
-    points = []
+    # A launch with no work says nothing about its configs.
+    mask, volume, points = mask & (volume > 0), np.maximum(volume, 1), []
     for ratio in (1 / _SPREAD, _SPREAD) if varied else ():
         far = np.log(volume / volume[0]) * np.sign(math.log(ratio)) >= math.log(_MIN_SPREAD)
         if (mask & far).any():

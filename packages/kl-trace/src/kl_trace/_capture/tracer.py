@@ -5,17 +5,19 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 from kl_core import Expr, KernelLensError, TraceError, Tree, logger
 from kl_trace._capture.attention import patch_attention
+from kl_trace._capture.compiling import OWN_CODE, Answers
 from kl_trace._capture.contents import is_native_iterator
 from kl_trace._capture.eager_types import EagerTypes
+from kl_trace._capture.empty_sizes import guard_empty_sizes
 from kl_trace._capture.functions import Functions
-from kl_trace._capture.host_math import patch_host_math
+from kl_trace._capture.host_math import NeedsPlainSizes, patch_host_math
 from kl_trace._capture.intercept import Launches
 from kl_trace._capture.no_gpu import plain_cpu_kernels, pretend_gpu, refuse_cuda_autocast
 from kl_trace._capture.python_state import Change, Reach, Snapshot, clear_caches_holding
@@ -23,7 +25,8 @@ from kl_trace._capture.rebinding import record_rebinding
 from kl_trace._capture.recorder import Recorder
 from kl_trace._capture.steady import MAX_CALLS, Comparison, labels_of
 from kl_trace._compat.patches import Patches
-from kl_trace._example import Example, tree_of
+from kl_trace._containers import tree_of
+from kl_trace._example import Example
 from kl_trace._ir.fingerprint import fingerprints
 from kl_trace._ir.tape import KernelLaunch, Ref, Tape, reads
 from kl_trace._kernels.compiler import Compiler
@@ -111,7 +114,7 @@ class Tracer:
 
     If it `generates`, the tape may hold operators that only the generator takes. `plain` has the sizes that the
     code needs as plain numbers, with the line that does. `rejected` has the autotune configs that turned out
-    not to fit the GPU.
+    not to fit the GPU. `answers` are those that `torch.compiler.is_compiling()` gave in the first trace to succeed.
     """
 
     example: Example
@@ -122,8 +125,36 @@ class Tracer:
     plain: dict[str, str] = field(default_factory=dict)
     rejected: list[Any] = field(default_factory=list)
     exact: bool = False
+    answers: Answers | None = None
 
     def trace(self, point: Mapping[str, int], configs: Mapping[tuple[Any, int], Any]) -> Path:
+        def attempt(answers: Answers) -> Path:
+            _called_again.discard(self.example)
+            return self._trace_with(answers, point, configs)
+
+        first = Answers() if self.answers is None else replace(self.answers, heard={})
+        try:
+            answers, path = first, self._trace_with(first, point, configs)
+        except Failed as failure:
+            answers, path = self._first_that_traces(first.alternatives(), attempt, failure)
+        if self.answers is None or answers is not first:
+            answers, path = _nearest_to_eager(answers, path, attempt)
+        self.answers = self.answers or answers
+        return path
+
+    def _first_that_traces(
+        self, candidates: list[Answers], attempt: Callable[[Answers], Path], failure: Failed
+    ) -> tuple[Answers, Path]:
+        """If none does, the first `failure` stands, unless a later one may pass with exact answers about sizes."""
+        for answers in candidates:
+            try:
+                return answers, attempt(answers)
+            except Failed as later:
+                if later.error.__cause__ is not None and self.declaration.symbols and not self.exact:
+                    failure = later
+        raise failure
+
+    def _trace_with(self, answers: Answers, point: Mapping[str, int], configs: Mapping[tuple[Any, int], Any]) -> Path:
         env = SizeEnv(self.symbols, self.declaration, point, exact=self.exact)
         for name, place in self.plain.items():
             holds = Expr.call("eq", name, point[name])
@@ -137,7 +168,9 @@ class Tracer:
                 oldest = min(arch.number for arch in self.compiler.archs)
                 recorder = Recorder(env, oldest if self.generates else None, names)
                 fakes = recorder.fakes
-                return self._trace(recorder, snapshot, configs)
+                with Patches() as patches:
+                    answers.install(patches)
+                    return self._trace(recorder, snapshot, configs)
         except KernelLensError as error:
             raise Failed(error, list(env.assumed.values())) from None
         except Exception as error:
@@ -155,6 +188,7 @@ class Tracer:
         env, tape = recorder.env, recorder.tape
         returns, results = self._forward(recorder, snapshot, configs)
         changes, results = record_rebinding(recorder, snapshot, results)
+        guard_empty_sizes(env, tape, [ref for _, ref in results])
         frozen = {
             storage: TraceError(
                 f"The code at {place} reads a tensor's value on the host, and the model changes that tensor.",
@@ -240,6 +274,27 @@ class Tracer:
                     logger.info("forward sets %s. The compiled model does not.", labels_of(changes))
                 return
         raise error
+
+
+def _nearest_to_eager(answers: Answers, path: Path, attempt: Callable[[Answers], Path]) -> tuple[Answers, Path]:
+    """Take back each True that a library can do without, and the model's own if it changes the launches."""
+    told = sorted((asker for asker, answer in answers.heard.items() if answer), reverse=True)
+    libraries = [asker for asker in told if asker != OWN_CODE]
+    for asker in told:
+        if [asker] == libraries:  # The first trace has shown that it needs its answer.
+            continue
+        fewer = answers.without(asker)
+        try:
+            eager = attempt(fewer)
+        except (Failed, NeedsPlainSizes):
+            continue
+        ours, theirs = ([launch.call.key for launch in one.tape.launches] for one in (path, eager))
+        if asker != OWN_CODE or ours != theirs:
+            logger.info("torch.compiler.is_compiling() is False for %s, as in eager.", asker or "the model's code")
+            answers, path = fewer, eager
+        elif not path.makes_graph_of(eager):
+            logger.warning("The model runs other operators if torch.compiler.is_compiling(), and those are compiled.")
+    return answers, path
 
 
 def _depends_on_earlier_calls(changes: list[Change]) -> TraceError:

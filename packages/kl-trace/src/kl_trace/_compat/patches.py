@@ -6,6 +6,7 @@ import contextlib
 import functools
 import gc
 import threading
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -25,6 +26,11 @@ def _stop_observing(owner: Any, name: str, observer: Callable[..., None]) -> Non
         if not observers:
             setattr(owner, name, original)
             del _observed[owner, name]
+
+
+def _rerouted(*args: Any, _route: Callable[..., Any], **kwargs: Any) -> Any:
+    """Its code runs with another function's globals, so it may name none."""
+    return _route(*args, **kwargs)
 
 
 class Patches(contextlib.ExitStack):
@@ -70,6 +76,19 @@ class Patches(contextlib.ExitStack):
             # Python's caches borrow the property, so it must outlive them.
             self.callback(lambda kept: announce(), attributes["__class__"])
             self.callback(attributes.pop, "__class__")
+
+    def reroute(self, function: Any, replacement: Callable[..., Any]) -> None:
+        """This thread's calls of a Python function go to `replacement`, under whatever name it was imported."""
+        original = types.FunctionType(function.__code__, function.__globals__, None, function.__defaults__)
+        original.__kwdefaults__, thread = function.__kwdefaults__, threading.get_ident()
+
+        def route(*args: Any, **kwargs: Any) -> Any:
+            return (replacement if threading.get_ident() == thread else original)(*args, **kwargs)
+
+        self.callback(setattr, function, "__kwdefaults__", original.__kwdefaults__)
+        function.__kwdefaults__ = {**(original.__kwdefaults__ or {}), "_route": route}
+        self.callback(setattr, function, "__code__", original.__code__)
+        function.__code__ = _rerouted.__code__
 
     def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         """Calls go to `wrapper(original, ...)`. Other threads, and any reference that is kept, get the original."""

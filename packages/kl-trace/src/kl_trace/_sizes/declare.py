@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
-import inspect
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from kl_core import Expr, SizeSource, Symbol, UsageError
+from kl_core import Expr, SizeSource, Symbol, UsageError, logger
 from kl_trace._example import Example
 from kl_trace._layout import Arrangement, order_of
-
-_FORMS = "Give each input None, or a dict such as {0: torch.export.Dim('batch', min=1, max=8)}."
+from kl_trace._sizes.forms import FORMS, by_tensor, hint_of, readings
 
 
 @dataclass(frozen=True)
@@ -81,49 +79,49 @@ class Declaration:
 def declare(module: torch.nn.Module, example: Example, dynamic_shapes: Any, dynamic_max: int) -> Declaration:
     if type(dynamic_max) is not int or not 1 <= dynamic_max < 2**62:
         raise UsageError(f"dynamic_max is {dynamic_max!r}.", "Give a positive integer.")
-    specs: list[Any] = [None] * len(example.tensors)
     if dynamic_shapes is True:
-        specs = [[torch.export.Dim.AUTO] * tensor.ndim for tensor in example.tensors]
-    elif dynamic_shapes is not None and dynamic_shapes is not False:
-        if hasattr(dynamic_shapes, "dynamic_shapes"):
-            dynamic_shapes = dynamic_shapes.dynamic_shapes(module, example.args, example.kwargs)
-        specs = list(_by_tensor([*example.args, *example.kwargs.values()], _by_argument(example, dynamic_shapes)))
+        return _declare(example, [[torch.export.Dim.AUTO] * tensor.ndim for tensor in example.tensors], dynamic_max)
+    if dynamic_shapes is None or dynamic_shapes is False:
+        return _declare(example, [None] * len(example.tensors), dynamic_max)
+    found, errors = [], []
+    for reading in readings(module, example, dynamic_shapes):
+        try:
+            specs = by_tensor(example, reading)
+            if isinstance(dynamic_shapes, torch.export.AdditionalInputs):
+                specs = _spanning(module, example, specs, dynamic_shapes, dynamic_max)
+            found.append(_declare(example, specs, dynamic_max))
+        except UsageError as error:
+            errors.append(error)
+    if not found:
+        raise errors[0]
+    if found[0] != found[-1]:
+        logger.warning(
+            "dynamic_shapes is read in the order of the example's arguments, where torch.export would take that of "
+            "forward's parameters. Give it as a dict by name to leave no doubt."
+        )
+    return found[0]
+
+
+def _declare(example: Example, specs: Sequence[Any], dynamic_max: int) -> Declaration:
     reader = _Reader(dynamic_max)
     shapes = [reader.shape(*entry) for entry in zip(example.labels, example.tensors, specs, strict=True)]
     symbols, orders = tuple(reader.symbols.values()), tuple(map(order_of, example.tensors))
     return Declaration(tuple(shapes), symbols, reader.example, frozenset(reader.automatic), orders)
 
 
-def _by_argument(example: Example, given: Any) -> list[Any]:
-    count = len(example.args) + len(example.kwargs)
-    if isinstance(given, Mapping):
-        known = {*example.signature.parameters, *example.kwargs}
-        for name in given.keys() - known:
-            raise UsageError(f"dynamic_shapes names {name!r}, which is no argument of forward.", _FORMS)
-        specs: list[Any] = []
-        for name, parameter in example.signature.parameters.items():
-            if parameter.kind is inspect.Parameter.VAR_POSITIONAL:
-                specs += list(given.get(name) or [None] * (len(example.args) - len(specs)))
-            elif len(specs) < len(example.args):
-                specs.append(given.get(name))
-        given = [*specs, *map(given.get, example.kwargs)]
-    if not isinstance(given, (tuple, list)) or len(given) not in (count, len(example.args)):
-        came = f"{len(given)} entries" if isinstance(given, (tuple, list)) else f"a {type(given).__name__}"
-        raise UsageError(f"dynamic_shapes: expected True or one entry for each of {count} inputs, got {came}.", _FORMS)
-    return [*given, *[None] * (count - len(given))]
+def _spanning(module: torch.nn.Module, example: Example, specs: list[Any], more: Any, dynamic_max: int) -> list[Any]:
+    """The entries from an `AdditionalInputs`, with bounds that take in each of its calls."""
+    calls = [example, *(Example(module, args, kwargs) for args, kwargs in more._examples)]
+    shapes = [{label: t.shape for label, t in zip(call.labels, call.tensors, strict=True)} for call in calls]
 
+    def bounded(label: str, axis: int) -> Any:
+        sizes = [call[label][axis] for call in shapes]
+        return torch.export.Dim.DYNAMIC(min=min(1, *sizes), max=max(dynamic_max, *sizes))
 
-def _by_tensor(value: Any, spec: Any) -> Iterator[Any]:
-    if isinstance(value, torch.Tensor):
-        yield spec
-    elif isinstance(value, (Mapping, tuple, list)):
-        keys = list(value) if isinstance(value, Mapping) else range(len(value))
-        for key in keys:
-            try:
-                inner = None if spec is None else spec.get(key) if isinstance(value, Mapping) else spec[key]
-            except (AttributeError, LookupError, TypeError):
-                raise UsageError("dynamic_shapes is not nested as the inputs are.", _FORMS) from None
-            yield from _by_tensor(value[key], inner)
+    return [
+        spec and [dim and bounded(label, axis) for axis, dim in enumerate(spec)]
+        for label, spec in zip(example.labels, specs, strict=True)
+    ]
 
 
 class _Reader:
@@ -140,13 +138,13 @@ class _Reader:
         if not isinstance(spec, Mapping) or any(
             type(a) is not int or not -tensor.ndim <= a < tensor.ndim for a in spec
         ):
-            raise UsageError(f"dynamic_shapes has {spec!r} for {label!r}, which has {tensor.ndim} axes.", _FORMS)
+            raise UsageError(f"dynamic_shapes has {spec!r} for {label!r}, which has {tensor.ndim} axes.", FORMS)
         dims = {axis % tensor.ndim: dim for axis, dim in spec.items()}
         return tuple(self._axis(label, axis, size, dims.get(axis)) for axis, size in enumerate(tensor.shape))
 
     def _axis(self, label: str, axis: int, size: int, dim: Any) -> int | Axis:
         where = f"Axis {axis} of {label!r}"
-        hint = getattr(getattr(dim, "type", None), "name", None)
+        hint = hint_of(dim)
         if dim is None or hint == "STATIC" or (type(dim) is int and dim == size) or (hint == "AUTO" and size == 0):
             return size
         if hint is not None:
@@ -154,24 +152,32 @@ class _Reader:
             while name in self.symbols:
                 name += "_"
             self.automatic.update([name] if hint == "AUTO" else [])
-            return self._add(where, Axis(name), size, dim.min, dim.max)
+            return self._add(where, Axis(name), size, dim.min, dim.max, empty=dim.min == 0)
         if isinstance(dim, str):
             return self._add(where, Axis(dim), size, None, None)
         if not isinstance(dim, torch.export.Dim):
-            raise UsageError(f"{where} has size {size}, and dynamic_shapes has {dim!r} for it.", _FORMS)
+            raise UsageError(f"{where} has size {size}, and dynamic_shapes has {dim!r} for it.", FORMS)
         root, line = getattr(dim, "root", dim), getattr(dim, "fn", lambda n: n)
-        return self._add(where, Axis(root.__name__, line(1) - line(0), line(0)), size, root.min, root.max)
+        derived = Axis(root.__name__, line(1) - line(0), line(0))
+        # A Dim has a min of 0 by default, so that alone declares nothing.
+        return self._add(where, derived, size, root.min, root.max, empty=getattr(root, "may_be_empty", False))
 
-    def _add(self, where: str, axis: Axis, size: int, low: Any, high: Any) -> Axis:
+    def _add(self, where: str, axis: Axis, size: int, low: Any, high: Any, *, empty: bool = False) -> Axis:
         name = axis.symbol
         value, rest = divmod(size - axis.offset, axis.scale)
         bounded = high is not None and high < 2**62
-        low = max(int(low or 1), 1, -((axis.offset - 1) // axis.scale))
+        least = 0 if empty else 1
+        low = max(int(low or 0), least, -((axis.offset - least) // axis.scale))
         high = int(high) if bounded else max(self.dynamic_max, value)
+        if 0 in (size, value) and not rest:
+            raise UsageError(
+                f"{where} has size {size} in the example, and a dynamic size must be above 0 there.",
+                "Use a larger example. To allow 0 in a call, declare kl.may_be_empty(dim) or Dim.DYNAMIC(min=0).",
+            )
         if rest or not low <= value <= high:
             raise UsageError(
                 f"{where} has size {size} in the example, which {name!r} with its range {low}..{high} cannot give.",
-                "Widen the Dim, or use another example. Sizes start at 1.",
+                "Widen the Dim, or use another example.",
             )
         if self.example.setdefault(name, value) != value:
             raise UsageError(

@@ -79,7 +79,8 @@ class Samples:
         """Each size swept alone, the corners, and random points that favour small and round sizes."""
         random = np.random.default_rng(0)
         low, high = (np.array([getattr(s, end) for s in self.symbols]) for end in ("low", "high"))
-        drawn = np.exp(random.uniform(np.log(low), np.log(high + 1.0), (_RANDOM, len(low)))).astype(np.int64)
+        exponents = random.uniform(np.log(np.maximum(low, 0.5)), np.log(high + 1.0), (_RANDOM, len(low)))
+        drawn = np.exp(exponents).astype(np.int64)
         step = 2 ** random.choice([0, 0, 0, 4, 7, 10], drawn.shape)
         drawn = np.where(random.random(drawn.shape) < 0.2, start, -(-drawn // step) * step).clip(low, high)
         parts = [drawn, np.array(list(itertools.islice(itertools.product(*zip(low, high, strict=True)), 1024)))]
@@ -128,5 +129,5 @@ class Samples:
 
     def nearest(self, mask: Array, target: Mapping[str, float]) -> dict[str, int]:
         candidates = np.flatnonzero(mask)
-        goal = np.array([target[s.name] for s in self.symbols])
-        return self.point(candidates[np.abs(np.log(self._points[candidates] / goal)).sum(1).argmin()])
+        points, goal = self._points[candidates], np.array([target[s.name] for s in self.symbols])
+        return self.point(candidates[np.abs(np.log(np.maximum(points, 0.25) / np.maximum(goal, 0.25))).sum(1).argmin()])

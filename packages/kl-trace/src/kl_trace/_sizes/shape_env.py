@@ -13,7 +13,8 @@ from typing import Any
 import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
-from torch.utils._sympy.value_ranges import ValueRanges
+from torch.utils._sympy.functions import Max
+from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from kl_core import Expr, TraceError
 from kl_trace._origin import origin, refusal
@@ -55,6 +56,7 @@ class SizeEnv(ShapeEnv):
 
     Operators keep asking whether a size is 1, to broadcast or to choose among equal layouts. The
     answer "no" gives a result that is right at 1 too, so it costs no guard. If `exact`, they get the truth.
+    They also hear that a size which `may_be_zero` is not, and `guard_empty_sizes` adds the guards that this needs.
     """
 
     def __init__(self, symbols: Symbols, declaration: Declaration, point: Mapping[str, int], *, exact: bool) -> None:
@@ -65,6 +67,11 @@ class SizeEnv(ShapeEnv):
         self.operators: list[str] = []
         self._general: dict[tuple[Any, bool], Any] = {}
         self.sizes = {s.name: self.define(Expr.of(s.name), s.low, s.high) for s in declaration.symbols}
+        self.may_be_zero = {size_of(self.sizes[s.name]) for s in declaration.symbols if s.low == 0}
+
+    def follows_empty(self, size: Any) -> bool:
+        """Whether it depends on a size that is declared to be 0 at times."""
+        return not self.may_be_zero.isdisjoint(getattr(size, "free_symbols", ()))
 
     def define(self, meaning: Expr, low: int, high: int) -> Any:
         """A `SymInt` that stands for `meaning`, which lies in `low..high`."""
@@ -138,6 +145,11 @@ class SizeEnv(ShapeEnv):
 
     def _at_general_sizes(self, relation: Any, orders: bool) -> Any:
         """The relation's truth if all that it asks is whether some size is above 1."""
+        if self.follows_empty(relation) and (orders or isinstance(relation, (sympy.Eq, sympy.Ne))):
+            relation = relation.replace(self._is_clamped_size, lambda clamp: clamp.args[1])
+            decided = relation.xreplace({size: sympy.Dummy(integer=True, positive=True) for size in self.may_be_zero})
+            if not isinstance(decided, sympy.Rel):
+                return decided
         left, right = (
             side.replace(_is_exact_division, lambda d: sympy.cancel(d.args[0] / d.args[1])) for side in relation.args
         )
@@ -158,8 +170,16 @@ class SizeEnv(ShapeEnv):
     def _is_size(self, value: Any) -> bool:
         if not value.free_symbols or not value.is_integer:
             return False
-        known = self.bound_sympy(value)
+        if self.follows_empty(value):
+            above_zero = {symbol: ValueRanges(1, self.var_to_range[symbol].upper) for symbol in self.may_be_zero}
+            known = bound_sympy(value, self.var_to_range | above_zero)
+        else:
+            known = self.bound_sympy(value)
         return bool(known.lower >= 1 and known.upper > 1)
+
+    def _is_clamped_size(self, value: Any) -> bool:
+        """PyTorch counts each size as at least 1 in a stride."""
+        return isinstance(value, Max) and len(value.args) == 2 and value.args[0] == 1 and self._is_size(value.args[1])
 
     def _may_exceed_one(self, value: Any) -> bool:
         """A size such as `seq - 1`, which can be 0 too. Whether it is 0 is a question of its own."""

@@ -15,7 +15,7 @@ from kl_trace._capture.no_gpu import pretend_gpu
 from kl_trace._capture.python_state import Snapshot
 from kl_trace._capture.steady import MAX_CALLS, Comparison, labels_of
 from kl_trace._compat.patches import WORLD, Patches
-from kl_trace._example import tree_of
+from kl_trace._containers import tree_of
 from kl_trace._kernels.archs import choose_archs
 from kl_trace._kernels.compiler import Compiler
 from kl_trace._layout import replicas, span

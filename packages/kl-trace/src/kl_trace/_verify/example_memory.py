@@ -15,7 +15,7 @@ import torch
 
 from kl_core import TraceError, Tree
 from kl_trace._capture.tracer import Failed, Path, Tracer
-from kl_trace._example import tree_of
+from kl_trace._containers import tree_of
 from kl_trace._interpreter.tape import run_tape
 from kl_trace._ir.call import Descriptor, Pointer, identify, map_arguments
 from kl_trace._ir.tape import KernelLaunch, leaves, writes

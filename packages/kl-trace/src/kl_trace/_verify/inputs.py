@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
 
 from kl_core import DTYPES, InputError, Manifest, Signature, TensorInfo, Tree, UsageError, shape_at
+from kl_trace._containers import container_of
 from kl_trace._example import dtype_name, resize
 from kl_trace._layout import can_update, dense_copy, order_of, replicas
 
@@ -28,16 +28,16 @@ def integer_ranges(signature: Signature, tensors: Sequence[torch.Tensor]) -> dic
 
 
 def _nest(tree: Tree, like: Any, tensors: Sequence[torch.Tensor]) -> Any:
-    """As `tree.build`, but a named tuple keeps its class from `like`, since the module may call its methods."""
-    if like is None or not tree.children:
+    """As `tree.build`, but an object keeps its class from `like`, since the module may call its methods."""
+    container = container_of(like)
+    if container is None or not tree.children:
         return tree.build(tensors)
-    keys = tree.keys if isinstance(like, Mapping) else range(len(tree.children))
-    items = {key: _nest(child, like[key], tensors) for key, child in zip(keys, tree.children, strict=True)}
-    if isinstance(like, Mapping):
-        return items
-    if tree.kind == "namedtuple" and hasattr(like, "_make"):
-        return like._make(items.values())
-    return replace(tree, children=tuple(Tree("tensor", at) for at in range(len(items)))).build(list(items.values()))
+    given = container.items
+    keys = tree.keys if tree.keys and given.keys() == set(tree.keys) else list(given)
+    items = {key: _nest(child, given[key], tensors) for key, child in zip(keys, tree.children, strict=True)}
+    if container.class_name and container.kind == tree.kind:
+        return container.rebuild([items[key] for key in given])
+    return tree.holding(list(items.values()))
 
 
 class Inputs:
@@ -51,10 +51,11 @@ class Inputs:
     ) -> None:
         self.signature = signature = manifest.signature
         self.device, self._integers, self.sizes = device, manifest.integers, signature.example
-        self._like = given if isinstance(given, (tuple, list)) else (given,), kwargs
+        self._like: tuple[Any, Any] = None, None
         self._given: list[torch.Tensor] | None = None
         if given is not None or kwargs:
-            self._given = tensors = signature.flatten(() if given is None else given, kwargs)
+            self._like = signature.arrange(() if given is None else given, kwargs)
+            self._given = tensors = signature.flatten(*self._like)
             for info, tensor in zip(signature.inputs, tensors, strict=True):
                 if not isinstance(tensor, torch.Tensor):
                     raise InputError(
@@ -95,7 +96,7 @@ class Inputs:
 
     def arguments(self, tensors: Sequence[torch.Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The tensors, nested for a call."""
-        args, kwargs = self._like if self._given is not None else (None, None)
+        args, kwargs = self._like
         return _nest(self.signature.args, args, tensors), _nest(self.signature.kwargs, kwargs, tensors)
 
     def _ceiling(self, info: TensorInfo, low: int, high: int, sizes: Mapping[str, int]) -> int:

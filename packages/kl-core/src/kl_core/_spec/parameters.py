@@ -1,0 +1,79 @@
+"""Matches the arguments of a call with those of the example, by the parameters of `forward`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from kl_core._errors import InputError
+from kl_core._log import logger
+from kl_core._spec.tree import Tree
+
+
+@dataclass(frozen=True)
+class Parameters:
+    """`positional` names those that a position can fill. The first `positional_only` of them take no keyword.
+
+    `defaults` has the constants that the example left to `forward`. `overridden` names the parameters that
+    have a default, and for which the example gave another constant.
+    """
+
+    positional: tuple[str, ...] = ()
+    positional_only: int = 0
+    defaults: dict[str, Tree] = field(default_factory=dict)
+    overridden: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.positional_only <= len(self.positional) or len(set(self.positional)) < len(self.positional):
+            raise ValueError("the positional parameters are not valid")
+        if any(tree.positions() or tree.positions("input") for tree in self.defaults.values()):
+            raise ValueError("a default is not a constant")
+
+    def arrange(
+        self, args: Tree, keywords: Tree, inputs: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[list[Any], dict[Any, Any]]:
+        """The call as the example, `args` and `keywords`, made it. Constants that are left out are filled in."""
+        most = max(len(args.children), len(self.positional))
+        if len(inputs) > most:
+            raise self._mismatch(f"inputs: expected {most} item{'s' * (most != 1)}, got {len(inputs)}.", args, keywords)
+        given: dict[str | int, Any] = {self._key(at): value for at, value in enumerate(inputs)}
+        for name, value in kwargs.items():
+            if name in given:
+                raise self._mismatch(f"The argument {name!r} came both by position and by name.", args, keywords)
+            given[name] = value
+
+        def take(key: str | int, tree: Tree) -> Any:
+            if key in given:
+                return given.pop(key)
+            if tree.positions():
+                raise self._mismatch(f"The argument {self._label(key)!r} is missing.", args, keywords)
+            if self._label(key) in self.overridden:
+                _warn_once(self._label(key), repr(tree.build(())))
+            return tree.build(())
+
+        by_position = [take(self._key(at), tree) for at, tree in enumerate(args.children)]
+        by_name = {key: take(key, tree) for key, tree in zip(keywords.keys, keywords.children, strict=True)}
+        for key, value in given.items():
+            if (label := self._label(key)) not in self.defaults:
+                raise self._mismatch(f"The example had no argument {label!r}.", args, keywords)
+            self.defaults[label].flatten(value, f"The argument {label!r}")
+        return by_position, by_name
+
+    def _key(self, position: int) -> str | int:
+        return self.positional[position] if self.positional_only <= position < len(self.positional) else position
+
+    def _label(self, key: str | int) -> str:
+        if isinstance(key, str):
+            return key
+        return self.positional[key] if key < len(self.positional) else f"inputs[{key}]"
+
+    def _mismatch(self, cause: str, args: Tree, keywords: Tree) -> InputError:
+        names = ", ".join([*map(self._label, range(len(args.children))), *map(str, keywords.keys)])
+        return InputError(cause, f"Pass the example's arguments ({names}), or compile with an example of this call.")
+
+
+@functools.cache
+def _warn_once(name: str, value: str) -> None:
+    logger.warning("%s was left out, so it is %s as when compiling, and not the default of forward.", name, value)

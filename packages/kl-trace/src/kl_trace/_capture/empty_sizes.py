@@ -1,0 +1,75 @@
+"""Says where a trace holds for a dynamic size of 0.
+
+Operators are traced as if no size were 0. That is right for one whose results are then empty too, and for a few others.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import sympy
+import torch
+
+from kl_core import Expr, TraceError
+from kl_trace._generate.sizes import quotient, volume
+from kl_trace._ir.tape import Event, KernelLaunch, Operation, Ref, Scalar, Tape, leaves
+from kl_trace._sizes.shape_env import Guard, SizeEnv
+from kl_trace._sizes.symbols import Size
+
+_TAKE_EMPTY_OPERANDS = {torch.ops.aten.cat, torch.ops.aten.sum}
+_DIVISIONS = ("FloorDiv", "CleanDiv", "Mod", "PythonMod", "IntTrueDiv", "FloatTrueDiv")
+
+
+def guard_empty_sizes(env: SizeEnv, tape: Tape, results: list[Ref]) -> None:
+    """Have the trace assume that no size is 0 where that would make a difference."""
+    if not env.may_be_zero:
+        return
+    needs = [(need, event.origin) for event in tape.events for need in _of_event(env, tape, event)]
+    needs += [(need, "the end of forward") for ref in results for need in _of_view(env, tape, ref)]
+    guards: dict[Expr, Guard] = {}
+    for need, origin in needs:
+        holds = env.symbols.expr(need)
+        if holds.symbols and not holds.evaluate(env.point):
+            fails = Expr.call("not", holds)
+            env.assumed[fails] = Guard(fails, origin, branch=False)
+            raise TraceError(f"The code at {origin} needs {holds}.", "Use sizes above 0.")
+        if holds.symbols:
+            guards.setdefault(holds, Guard(holds, origin, branch=False))
+    env.assumed = guards | env.assumed  # These come first, since the others may divide by a size.
+
+
+def _of_event(env: SizeEnv, tape: Tape, event: Event) -> Iterator[Any]:
+    if isinstance(event, KernelLaunch):
+        return
+    given: Any = (event.args, event.kwargs) if isinstance(event, Operation) else event.source
+    operands = leaves(given, Ref)
+    results = leaves(event.outputs if isinstance(event, Operation) else event.target, Ref)
+    for scalar in leaves(given, Scalar):
+        yield from _divisors_are_not_zero(env, scalar.value)
+    for ref in (*operands, *results):
+        yield from _of_view(env, tape, ref)
+    if not (isinstance(event, Operation) and event.op.overloadpacket in _TAKE_EMPTY_OPERANDS):
+        for result in results:
+            yield from _empty_together(env, [size for ref in operands for size in ref.sizes], result)
+
+
+def _of_view(env: SizeEnv, tape: Tape, ref: Ref) -> Iterator[Any]:
+    for size in (*ref.sizes, *ref.strides, ref.offset):
+        yield from _divisors_are_not_zero(env, size)
+    yield from (sympy.Ge(size, 0) for size in ref.sizes if env.follows_empty(size))
+    yield from _empty_together(env, list(tape.storages[ref.storage].shape), ref)
+
+
+def _empty_together(env: SizeEnv, sizes: list[Size], result: Ref) -> Iterator[Any]:
+    """If one of `sizes` is 0, `result` has no elements."""
+    count = volume(result.sizes)
+    for size in dict.fromkeys(sizes):
+        if env.follows_empty(size) and size not in result.sizes and quotient(count, size) is None:
+            yield sympy.Or(sympy.Ne(size, 0), sympy.Eq(count, 0)) if env.follows_empty(count) else sympy.Ne(size, 0)
+
+
+def _divisors_are_not_zero(env: SizeEnv, value: Any) -> Iterator[Any]:
+    for part in sympy.postorder_traversal(value) if env.follows_empty(value) else ():
+        if type(part).__name__ in _DIVISIONS and env.follows_empty(part.args[1]):
+            yield sympy.Ne(part.args[1], 0)
