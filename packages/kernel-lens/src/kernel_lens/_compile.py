@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from kernel_lens._backends import choose_backends
 from kernel_lens._compiled import CompiledModel
+from kernel_lens._progress import progress_on_terminal
 from kernel_lens._verify.validate import validate_bundle
 from kl_core import (
     Backend,
@@ -123,9 +124,12 @@ def _build(
 
 @contextlib.contextmanager
 def _verbosity(verbose: bool | None) -> Iterator[None]:
+    if verbose is None:
+        with progress_on_terminal():
+            yield
+        return
     before = logger.level
-    if verbose is not None:
-        logger.setLevel(logging.INFO if verbose else logging.WARNING)
+    logger.setLevel(logging.INFO if verbose else logging.WARNING)
     try:
         yield
     finally:

@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from kernel_lens import CompiledModel, Kernel, load
+from kernel_lens._cli.folding import repeats
 from kernel_lens._cli.output import Json, Model, format_bytes, print_json, print_table, progress, reporting, say
 from kl_core import UsageError, format_shape
 
@@ -146,7 +147,19 @@ def _print_model(model: dict[str, Any]) -> None:
     for table in ("tensors", "sizes", "conditions"):
         _print_records(model[table], _COLUMNS[table])
     for table in ("launches", "generated"):
-        _print_records([launch | {"variants": len(launch["variants"])} for launch in model[table]], _COLUMNS[table])
+        _print_records(_folded(model[table], _COLUMNS[table]), _COLUMNS[table])
+
+
+def _folded(launches: list[dict[str, Any]], columns: dict[str, str]) -> list[dict[str, Any]]:
+    """The rows of a table of launches. Layers that repeat have one row for each launch, with all its numbers."""
+    rows = [launch | {"variants": len(launch["variants"])} for launch in launches]
+    folded = []
+    for start, length, times in repeats([repr([row[key] for key in columns if key != "number"]) for row in rows]):
+        for at in range(start, start + length):
+            numbers = [str(row["number"]) for row in rows[at : start + length * times : length]]
+            shown = numbers if times <= 3 else [*numbers[:2], f"... {numbers[-1]} ({times} times)"]
+            folded.append(rows[at] | {"number": shown})
+    return folded
 
 
 def _print_launch(launch: dict[str, Any]) -> None:
