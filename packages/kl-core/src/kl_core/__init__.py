@@ -36,6 +36,7 @@ from kl_core._run.executor import Executor, Step
 from kl_core._run.host_runner import HostRunner
 from kl_core._run.index_faults import IndexFaults
 from kl_core._run.runner import Bound, Runner
+from kl_core._spec.classes import class_name, fill_dataclass, pytree_node
 from kl_core._spec.domain import Condition, Domain, Shape, SizeSource, Symbol, format_shape, shape_at
 from kl_core._spec.dtypes import DTYPES, DType
 from kl_core._spec.expr import FALSE, OPERATORS, TRUE, Expr, fold
@@ -58,6 +59,7 @@ from kl_core._spec.kernel import (
 )
 from kl_core._spec.manifest import FORMAT_VERSION, FORWARD, BackendRecord, Launch, Manifest, Tuning
 from kl_core._spec.method import Method
+from kl_core._spec.parameters import Parameters
 from kl_core._spec.signature import Signature, TensorInfo, Update
 from kl_core._spec.tree import Record, Tree
 from kl_core._store.bundle import GRAPH, MANIFEST, MEMORY_GRAPH, WEIGHTS, Bundle, graph_folder, kernel_file, state_file
@@ -117,6 +119,7 @@ __all__ = [
     "Manifest",
     "Method",
     "Param",
+    "Parameters",
     "Record",
     "RunError",
     "Runner",
@@ -141,11 +144,13 @@ __all__ = [
     "cache_dir",
     "cached_models",
     "check_driver",
+    "class_name",
     "cuda_call",
     "cuda_driver",
     "disk_is_full",
     "dlpack_capsule",
     "extract_libs",
+    "fill_dataclass",
     "find_gpu",
     "fold",
     "format_shape",
@@ -157,6 +162,7 @@ __all__ = [
     "logger",
     "open_bundle",
     "publish",
+    "pytree_node",
     "remove_cached",
     "require",
     "require_backend_name",
