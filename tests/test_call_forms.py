@@ -222,6 +222,8 @@ def test_verify_compares_at_zero():
     [
         lambda x: x.mean(0),
         lambda x: x[:1] * 2,
+        lambda x: x.topk(2).values,
+        lambda x: x.roll(1, 0),
         lambda x: x.new_ones(80 // x.shape[0]),
         lambda x: x + 1 if x.shape[0] else x.new_ones(2),
     ],

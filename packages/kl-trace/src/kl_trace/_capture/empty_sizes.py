@@ -1,6 +1,7 @@
 """Says where a trace holds for a dynamic size of 0.
 
-Operators are traced as if no size were 0. That is right for one whose results are then empty too, and for a few others.
+Operators are traced as if no size were 0. That is right for one whose results are then empty too, and for a few others,
+as long as the runtime takes empty tensors for it.
 """
 
 from __future__ import annotations
@@ -17,7 +18,14 @@ from kl_trace._ir.tape import Event, KernelLaunch, Operation, Ref, Scalar, Tape,
 from kl_trace._sizes.shape_env import Guard, SizeEnv
 from kl_trace._sizes.symbols import Size
 
-_TAKE_EMPTY_OPERANDS = {torch.ops.aten.cat, torch.ops.aten.sum}
+_TAKE_EMPTY_OPERANDS = {"cat", "sum"}
+# With the pointwise operators. Others may fail on empty tensors: ONNX Runtime's TopK ends the process.
+_GIVE_EMPTY_RESULTS = {
+    *("full", "arange", "clone", "_to_copy", "repeat", "flip", "tril", "triu", "embedding", "index", "index_select"),
+    *("mean", "amax", "amin", "var", "cumsum", "_softmax", "_log_softmax", "native_layer_norm"),
+    *("mm", "addmm", "bmm", "convolution", "avg_pool2d", "scaled_dot_product_attention"),
+}
+_DIVIDING_OPERATORS = {"div", "floor_divide", "fmod", "remainder"}
 _DIVISIONS = ("FloorDiv", "CleanDiv", "Mod", "PythonMod", "IntTrueDiv", "FloatTrueDiv")
 
 
@@ -49,9 +57,17 @@ def _of_event(env: SizeEnv, tape: Tape, event: Event) -> Iterator[Any]:
         yield from _divisors_are_not_zero(env, scalar.value)
     for ref in (*operands, *results):
         yield from _of_view(env, tape, ref)
-    if not (isinstance(event, Operation) and event.op.overloadpacket in _TAKE_EMPTY_OPERANDS):
-        for result in results:
-            yield from _empty_together(env, [size for ref in operands for size in ref.sizes], result)
+    if isinstance(event, Operation):
+        name = event.op.overloadpacket.__name__
+        if name in _TAKE_EMPTY_OPERANDS:
+            return
+        if name in _DIVIDING_OPERATORS and not results[0].dtype.is_floating_point:
+            yield from (sympy.Ne(by.value, 0) for by in leaves(event.args[1], Scalar) if env.follows_empty(by.value))
+        if name not in _GIVE_EMPTY_RESULTS and torch.Tag.pointwise not in event.op.tags:
+            sizes = (size for ref in (*operands, *results) for size in ref.sizes)
+            yield from (sympy.Ne(size, 0) for size in sizes if env.follows_empty(size))
+    for result in results:
+        yield from _empty_together(env, [size for ref in operands for size in ref.sizes], result)
 
 
 def _of_view(env: SizeEnv, tape: Tape, ref: Ref) -> Iterator[Any]:
