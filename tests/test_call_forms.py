@@ -221,9 +221,9 @@ def test_verify_compares_at_zero():
     "model",
     [
         lambda x: x.mean(0),
-        lambda x: x[:1] * 2,
+        lambda x: x.topk(2).values,
+        lambda x: x.roll(1, 0),
         lambda x: x.new_ones(80 // x.shape[0]),
-        lambda x: x + 1 if x.shape[0] else x.new_ones(2),
     ],
 )
 def test_zero_leaves_the_range_where_the_graph_is_not_eagers(model, caplog):
@@ -233,6 +233,13 @@ def test_zero_leaves_the_range_where_the_graph_is_not_eagers(model, caplog):
     check(compiled, model, [torch.randn(1, 6)])
     with pytest.raises(kl.InputError, match="is 0, but the code at"):
         compiled(torch.randn(0, 6))
+
+
+@pytest.mark.parametrize("model", [lambda x: x[:1] * 2, lambda x: x + 1 if x.shape[0] else x.new_ones(2)])
+def test_zero_gets_a_graph_of_its_own_where_the_code_branches_on_it(model):
+    compiled = compile_function(model, [torch.randn(4, 6)], dynamic_shapes=({0: ROWS},), optimize=False)
+    for rows in (0, 1, 4):
+        check(compiled, model, [torch.randn(rows, 6)])
 
 
 def test_a_plain_dim_starts_at_one_and_an_example_above_zero():

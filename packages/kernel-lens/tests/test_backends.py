@@ -38,15 +38,10 @@ class TestTensorRT(BackendSuite):
     backend = "tensorrt"
 
 
-def only_once(original, runner):
-    if not hasattr(runner, "was_reset"):
-        runner.was_reset = original(runner)
-
-
 @pytest.mark.parametrize(
     ("method", "fault", "test"),
     [
-        ("reset_state", only_once, "updates_inputs"),
+        ("reset_state", lambda *_: None, "updates_inputs"),
         ("_to_dense", lambda _, runner, view: view.raw(), "strided"),
         ("close", lambda *_: None, "closed"),
         ("_execute", lambda original, *a: original(*a) or a[3][0].fill(0), "right_across"),

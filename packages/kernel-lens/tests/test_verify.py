@@ -69,7 +69,7 @@ def test_comparing_nothing_is_no_success(two_steps):
 @pytest.mark.parametrize(
     ("arguments", "error", "cause"),
     [
-        ({"model": len}, kl.UsageError, "Expected a torch.nn.Module"),
+        ({"model": 3}, kl.UsageError, "Expected a torch.nn.Module"),
         ({"model": torch.nn.Linear(5, 5)}, kl.UsageError, "does not run at rows=8"),
         ({"model": Function(lambda x: (x, x))}, kl.ValidationError, "Only the bundle has output"),
         ({"model": Function(lambda x: x[:1])}, kl.ValidationError, r"eager's is float32 \(1, 6\).*no launch like it"),

@@ -1,5 +1,6 @@
 """Random chains of views, operators, in-place writes and launches over shared buffers, compared with eager."""
 
+import functools
 import random
 
 import pytest
@@ -82,8 +83,8 @@ FORMULAS = [
     lambda a, b: torch.where(a > b, a.long(), 3),
     lambda a, b: (a > 0) ^ (b < 1),
     lambda a, b: a.int() // 2 + b.to(torch.int8),
-    lambda a, b: a - a.float().amax(1, keepdim=True),
-    lambda a, b: a.float().sum(2, keepdim=True) + b.float().amin(0),
+    lambda a, b: a - a.float().topk(1, 1).values,
+    lambda a, b: a.float().sum(2, keepdim=True) + b.float()[-1],
     lambda a, b: a + b.float().sum(),
     lambda a, b: a.float().cumsum(1) - b,
     lambda a, b: a.double().flip(1, 2) + b.roll(1, 2),
@@ -96,16 +97,21 @@ FORMULAS = [
     lambda a, b: a.half() @ (b.half().mT @ (b > 1).half()).clamp(-3, 3),
     lambda a, b: a.mT.flatten(1).unflatten(1, (-1, 6)) + b.flatten(1).unflatten(1, (-1, 2, 3)).mT.flatten(2),
 ]
+EXTREMES = [
+    lambda a, b: a - a.float().amax(1, keepdim=True),
+    lambda a, b: a.float().sum(2, keepdim=True) + b.float().amin(0),
+]
+"""These have no plain graph."""
 
 
-def mixed_program(seed, kernel):
+def mixed_program(formulas, seed, kernel):
     def forward(x):
         choices = random.Random(seed)
         values = [x, x.half() + 1, (x - 1).long()]
         for _ in range(8):
             a, b = choices.choice(values), choices.choice(values)
             if (step := choices.random()) < 0.6:
-                made = choices.choice(FORMULAS)(a, b)
+                made = choices.choice(formulas)(a, b)
                 values.append(made.int() if made.dtype == torch.bool else made.clamp(-9, 9))
             elif step < 0.75:
                 values.append(torch.empty_like(x))
@@ -140,4 +146,4 @@ def test_a_random_program(seed, optimize, backend):
 @pytest.mark.parametrize("optimize", [False, True])
 @pytest.mark.parametrize("seed", range(8))
 def test_a_random_program_of_mixed_types(seed, optimize, backend):
-    check_program(mixed_program, seed, optimize, backend)
+    check_program(functools.partial(mixed_program, FORMULAS + EXTREMES * optimize), seed, optimize, backend)

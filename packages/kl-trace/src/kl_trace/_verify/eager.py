@@ -141,7 +141,7 @@ class Eager:
                 self._call(sizes, None, None, *self.inputs.arguments(replicas(tensors)))
                 moving = Comparison(before, traced=False).moving
                 first.mark_unsteady(moving if call else ())
-                if not moving:
+                if all(change.resizes for change in moving):  # What only grows is taken for a log of the calls.
                     return None
         return labels_of(moving)
 
