@@ -136,10 +136,10 @@ def main(path):
     assert built[0] < 900
     assert built[1] == 1024
 
-    for size, memory in ((7, 1 << 20), (950, 2 << 20)):
+    for size, memory in ((4, 1 << 20), (950, 2 << 20)):
         steps[3].reshape([(size,), (size,)])
         steps[3].enqueue([256, 512])
-        assert contexts[1 if size == 7 else 4]._runs[-1] == ((size,), {"x": 256, "y": 512}, memory, 7)
+        assert contexts[1 if size == 4 else 4]._runs[-1] == ((size,), {"x": 256, "y": 512}, memory, 7)
 
     for name in ("set_tensor_address", "execute_async_v3"):
         assert f"why {name} failed" in failure_of(name, lambda: steps[5].enqueue([256, 512]))
