@@ -6,6 +6,7 @@ from kl_trace._interpreter.kernel import TENSOR_MAP, InterpretedKernel
 from kl_trace._onnx.for_cpu import graph_for_cpu
 from kl_trace._onnx.outline import outline
 from kl_trace._pipeline import DYNAMIC_MAX, Traced, trace
+from kl_trace._verify.any_device import running_on
 from kl_trace._verify.ceiling import typical
 from kl_trace._verify.clock import Clock
 from kl_trace._verify.eager import Eager, Rejected, call_and_collect, choose_device
@@ -35,6 +36,7 @@ __all__ = [
     "integer_ranges",
     "outline",
     "preserved",
+    "running_on",
     "trace",
     "typical",
 ]

@@ -13,7 +13,7 @@ import itertools
 import json
 import struct
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import ml_dtypes
@@ -84,6 +84,7 @@ class InterpretedKernel:
                 patches.set(module, name, functools.partial(_math, name))
             for name in ("gdc_wait", "gdc_launch_dependents"):  # Launches here never overlap.
                 patches.set(tl.extra.cuda, name, lambda: None)
+            patches.wrap(tl, "range", lambda original, *a, **k: map(_Counter, original(*a, **k)))
             patches.set(tl.tensor, "__index__", lambda tensor: int(tensor.handle.data.item()))  # For numpy 2.4.
             places = ctypes.cast(params, ctypes.POINTER(ctypes.c_uint64))
             arguments = {name: self._argument(name, entry, places) for name, entry in self._arguments.items()}
@@ -161,10 +162,21 @@ def _load(address: int, kind: str) -> Any:
     return _scalar(np.frombuffer(ctypes.string_at(address, stored.itemsize), stored)[0], kind)
 
 
+class _Counter(int):
+    """A loop's variable. The interpreter gives a plain int, where compiled code has a tensor that can be cast."""
+
+    def to(self, dtype: Any) -> Any:
+        return triton_interpreter.interpreter_semantic.to_tensor(int(self)).to(dtype)
+
+
+def _counting(*bounds: Any) -> Iterator[_Counter]:
+    return map(_Counter, range(*bounds))
+
+
 @functools.lru_cache(1024)
 def _rewrite(function: Any, content: str) -> Callable[..., Any]:
     """The rewriter adds names to a function's globals, so it gets a copy. `content` tells when that is stale."""
-    scope = {**function.__globals__}
+    scope = {"range": _counting, **function.__globals__}
     scope.update(zip(function.__code__.co_freevars, (c.cell_contents for c in function.__closure__ or ()), strict=True))
     for name, value in scope.items():
         if inspect.isfunction(value) and value.__module__.endswith(".libdevice") and value.__name__ in _MATH:

@@ -1,0 +1,31 @@
+"""Runs a module with Triton kernels eagerly, wherever its weights are."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+
+from kl_trace._capture.no_gpu import pretend_gpu
+from kl_trace._compat.patches import WORLD, Patches
+from kl_trace._kernels.archs import choose_archs
+from kl_trace._kernels.compiler import Compiler
+from kl_trace._verify.launches import EagerLaunches
+from kl_trace._verify.modes import AsTraced
+
+
+@contextlib.contextmanager
+def running_on(device: torch.device) -> Iterator[None]:
+    """On the CPU, kernels run in Triton's interpreter, and host code is told of a GPU as it is in a trace."""
+    if device.type == "cuda":
+        with WORLD, torch.cuda.device(device):
+            yield
+        return
+    with WORLD, Patches() as patches:
+        compiler = Compiler(choose_archs(None, device))
+        EagerLaunches({}, compiler, None).install(patches)
+        if not torch.cuda.is_available():
+            pretend_gpu(patches, compiler.archs[0])
+        patches.enter_context(AsTraced(pretend=True))
+        yield
