@@ -108,7 +108,7 @@ def wheels(session):
     for package in PACKAGES:  # Each wheel is built from its sdist.
         session.run(python, "-m", "uv", "build", "--quiet", f"--out-dir={dist}", package)
     session.run(python, "tests/production/check_dist.py", dist)
-    lean = [wheel for name in ("core", "codegen", "ort") for wheel in dist.glob(f"kl_{name}-*.whl")]
+    lean = [wheel for name in ("core", "codegen", "ort", "llm") for wheel in dist.glob(f"kl_{name}-*.whl")]
     url = f"kernel-lens-installer[ort] @ git+{ROOT.as_uri().replace('file://', 'file://localhost', 1)}"
     with tempfile.TemporaryDirectory() as name, session.chdir(name):
         for script in ("examples/quickstart.py", "tests/production/models.py", "tests/production/serve.py"):
@@ -120,6 +120,7 @@ def wheels(session):
             run("models.py", "deploy", "example.npz")
         run = clean_environment(session, lean)
         run("serve.py", "deploy", "example.npz", "--lean")
+        run("-c", "import kl_llm")
 
 
 def clean_environment(session, requirements):

@@ -17,11 +17,16 @@ MAY_IMPORT = {
     "kl_codegen": {"kl_core"},
     "kl_ort": {"kl_core", "kl_codegen", "onnxruntime", "onnx_ir"},
     "kl_trt": {"kl_core", "kl_codegen", "tensorrt", "onnx_ir"},
+    "kl_llm": {"kl_core", "tokenizers"},
     "kernel_lens": {"kl_core", "kl_trace"},
 }
-GOVERNED = {*MAY_IMPORT, "cupy"}.union(*MAY_IMPORT.values())
-REFERENCE_BACKEND = "kernel_lens/_reference"  # The one module of the umbrella that may import kl_ort.
-SERVING = ["kl_core", "kl_codegen", "kl_ort", "kl_trt"]
+# The parts of the umbrella that may import more.
+MAY_ALSO_IMPORT = {
+    "kernel_lens/_reference": {"kl_ort"},
+    "kernel_lens/_llm": {"kl_llm", "torch", "triton", "transformers"},
+}
+GOVERNED = {*MAY_IMPORT, "cupy"}.union(*MAY_IMPORT.values(), *MAY_ALSO_IMPORT.values())
+SERVING = ["kl_core", "kl_codegen", "kl_ort", "kl_trt", "kl_llm"]
 
 
 def folder(package):
@@ -46,7 +51,8 @@ def imported(source):
 
 
 def violations(package, file, source):
-    allowed = {package, *MAY_IMPORT[package], *(["kl_ort"] if file.startswith(REFERENCE_BACKEND) else [])}
+    more = (name for part, names in MAY_ALSO_IMPORT.items() if file.startswith(part) for name in names)
+    allowed = {package, *MAY_IMPORT[package], *more}
     for module in imported(source):
         top = module.split(".")[0]
         private = top in MAY_IMPORT and top != package and "._" in module

@@ -40,16 +40,18 @@ def check_package(package, dist):
 
 def main(dist):
     wheels = {package.name: check_package(package, dist) for package in ROOT.glob("packages/*/")}
-    assert len(wheels) == 6
+    assert len(wheels) == 7
     installer = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    for extra, runtimes in {"ort": {"onnxruntime"}, "trt": {"tensorrt"}, "all": {"onnxruntime", "tensorrt"}}.items():
+    extras = {"ort": {"onnxruntime"}, "trt": {"tensorrt"}, "llm": {"transformers", "tokenizers"}}
+    heavy = set().union(*extras.values())
+    for extra, runtimes in (extras | {"all": heavy}).items():
         listed = [*installer["dependencies"], *installer["optional-dependencies"][extra]]
         by_path = [line.replace("{root:uri}", ROOT.as_uri()) for line in listed]
         for requirements in (by_path, [f"kernel-lens[{extra}]"]):
             names = reachable(requirements, "", wheels)
-            assert {name.split("-")[0] for name in names} & {"onnxruntime", "tensorrt"} == runtimes, (extra, names)
+            assert {name.split("-")[0] for name in names} & heavy == runtimes, (extra, names)
             # A sibling that the installer did not list would be looked for on the index.
-            assert names & set(wheels) == {Requirement(line).name for line in by_path}, (extra, names)
+            assert names & set(wheels) == {Requirement(line).name for line in by_path} & set(wheels), (extra, names)
     print(f"{len(wheels)} wheels and sdists are complete, and each extra names its runtimes.")
 
 

@@ -3,6 +3,7 @@
 from kernel_lens._compile import compile
 from kernel_lens._compiled import CompiledModel, load
 from kernel_lens._kernels import Kernel
+from kernel_lens._llm import compile_causal_lm
 from kernel_lens._profiler import Profile, Profiler
 from kernel_lens._verify.compare import Check
 from kernel_lens._verify.verification import Verification
@@ -45,6 +46,7 @@ __all__ = [
     "ValidationError",
     "Verification",
     "compile",
+    "compile_causal_lm",
     "extract_libs",
     "load",
     "set_verbose",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import typer
 
-from kernel_lens._cli import cache, host, inspect, models
+from kernel_lens._cli import cache, generate, host, inspect, models
 
 app = typer.Typer(
     help="Compile PyTorch modules with Triton kernels for ONNX Runtime and TensorRT, and look inside the result.",
@@ -17,6 +17,7 @@ for command in (
     host.doctor,
     host.backends,
     models.compile,
+    generate.generate,
     inspect.inspect,
     models.verify,
     models.bench,

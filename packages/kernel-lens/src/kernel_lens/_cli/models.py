@@ -13,10 +13,12 @@ import typer
 import kernel_lens
 from kernel_lens._cli.factory import call_factory
 from kernel_lens._cli.output import Json, Model, print_json, print_table, progress, reporting, say, verdict
+from kernel_lens._llm.checkpoint import compile_checkpoint, names_checkpoint
 from kernel_lens._verify.compare import format_sizes
-from kl_core import UsageError
+from kl_core import LoadedModel, UsageError
 
 _FACTORY = "module:function or file.py:function. It returns (module, inputs), or a dict of compile's arguments."
+_SOURCE = f"A language model's folder or Hugging Face name (owner/name), or a factory: {_FACTORY}"
 
 Factory = Annotated[str, typer.Argument(metavar="FACTORY", help=_FACTORY)]
 Backends = Annotated[list[str] | None, typer.Option("--backend", "-b", help="Repeat it for several.")]
@@ -24,8 +26,8 @@ OneBackend = Annotated[str | None, typer.Option("--backend", "-b", help="Which o
 
 
 def compile(
-    factory: Factory,
-    name: Annotated[str | None, typer.Option(help="Its name in the cache. By default, the function's.")] = None,
+    source: Annotated[str, typer.Argument(metavar="SOURCE", help=_SOURCE)],
+    name: Annotated[str | None, typer.Option(help="Its name in the cache. By default, the source's last part.")] = None,
     backend: Backends = None,
     arch: Annotated[list[str] | None, typer.Option(help="Such as sm_90. Repeat it for several.")] = None,
     dynamic: Annotated[bool, typer.Option("--dynamic", help="Let every axis vary that can.")] = False,
@@ -36,28 +38,46 @@ def compile(
         bool | None,
         typer.Option(help="Generate kernels for PyTorch's operators. By default, if the model launches any."),
     ] = None,
+    liger: Annotated[bool, typer.Option("--liger", help="Apply Liger's patches to a language model.")] = False,
+    dtype: Annotated[str | None, typer.Option(help="A language model's type. By default, its checkpoint's.")] = None,
+    max_batch: Annotated[int | None, typer.Option(help="The prompts that a language model serves at once.")] = None,
+    max_length: Annotated[int | None, typer.Option(help="The most tokens of a prompt with its answer.")] = None,
     out: Annotated[Path | None, typer.Option("--out", "-o", help="Also export the bundle to this folder.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Compile the module that a function returns. Options override what it returns."""
-    options: dict[str, Any] = {
-        "name": name,
-        "backends": backend or None,
-        "arch": arch or None,
-        "dynamic_shapes": dynamic or None,
-        "dynamic_max": dynamic_max,
-        "plugin_api": plugin_api,
-        "optimize": optimize,
-        "validate": False if no_validate else None,
-    }
-    with reporting(as_json), progress(f"Calling {factory}"):
-        arguments: dict[str, Any] = {"name": factory.rpartition(":")[2]} | call_factory(factory)
-        compiled = kernel_lens.compile(**arguments | {key: v for key, v in options.items() if v is not None})
+    """Compile a language model, or the module that a function returns. Options override what it returns."""
+    common = _given(
+        name=name,
+        backends=backend or None,
+        arch=arch or None,
+        plugin_api=plugin_api,
+        optimize=optimize,
+        validate=False if no_validate else None,
+    )
+    for_factories = _given(dynamic_shapes=dynamic or None, dynamic_max=dynamic_max)
+    for_language_models = _given(liger=liger or None, dtype=dtype, max_batch=max_batch, max_length=max_length)
+    is_language_model = names_checkpoint(source)
+    with reporting(as_json), progress(f"{'Loading' if is_language_model else 'Calling'} {source}"):
+        compiled: LoadedModel
+        if is_language_model:
+            if for_factories:
+                raise UsageError("--dynamic and --dynamic-max are for factories.", "Use --max-batch and --max-length.")
+            compiled = compile_checkpoint(source, **common, **for_language_models).model
+        else:
+            if for_language_models:
+                option = next(iter(for_language_models)).replace("_", "-")
+                raise UsageError(f"--{option} is for a language model's name or folder.", "Leave it out.")
+            arguments: dict[str, Any] = {"name": source.rpartition(":")[2]} | call_factory(source)
+            compiled = kernel_lens.compile(**arguments | common | for_factories)
         path = compiled.path if out is None else compiled.export(out)
     if as_json:
         print_json({"name": compiled.name, "path": str(path), "backends": compiled.backends})
     else:
         say(f"Compiled {compiled.name!r} for {', '.join(compiled.backends)}: {path}")
+
+
+def _given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
 
 
 def verify(

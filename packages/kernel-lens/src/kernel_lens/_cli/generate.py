@@ -1,0 +1,46 @@
+"""`generate`."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from typing import Annotated, Any
+
+import typer
+
+from kernel_lens._cli.models import OneBackend
+from kernel_lens._cli.output import Json, Model, print_json, printable, reporting
+from kernel_lens._llm.extra import load_llm
+from kl_core import UsageError
+
+
+def generate(
+    model: Model,
+    prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="The user's message, or with --raw the text so far.")],
+    raw: Annotated[bool, typer.Option("--raw", help="Continue the prompt, and use no chat template.")] = False,
+    system: Annotated[str | None, typer.Option(help="A system message, for the chat template.")] = None,
+    max_new_tokens: Annotated[int | None, typer.Option("--max-new-tokens", "-n", help="The longest answer.")] = None,
+    temperature: Annotated[float | None, typer.Option(help="Sample. Without it, decoding is greedy.")] = None,
+    top_k: Annotated[int | None, typer.Option(help="Sample from this many tokens.")] = None,
+    top_p: Annotated[float | None, typer.Option(help="Sample from this share of the probability.")] = None,
+    seed: Annotated[int | None, typer.Option(help="Make the sampling repeatable.")] = None,
+    backend: OneBackend = None,
+    as_json: Json = False,
+) -> None:
+    """Stream a compiled language model's answer."""
+    with reporting(as_json), load_llm(model, backend) as llm:
+        is_chat = llm.config.chat_template is not None and not raw
+        if system is not None and not is_chat:
+            raise UsageError("--system needs a chat template, and none is in use.", "Put that text in the prompt.")
+        said = {"system": system, "user": prompt}
+        messages = [{"role": role, "content": text} for role, text in said.items() if text is not None]
+        options: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
+        pieces = llm.stream(messages if is_chat else prompt, max_new_tokens, **options)
+        with contextlib.closing(pieces):
+            if as_json:
+                print_json({"text": "".join(pieces)})
+                return
+            for piece in pieces:
+                shown = "\t".join(map(printable, piece.split("\t"))) if sys.stdout.isatty() else piece
+                print(shown, end="", flush=True)
+            print()

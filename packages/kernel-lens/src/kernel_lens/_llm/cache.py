@@ -1,0 +1,132 @@
+"""The layers of a fixed cache in which each row has its own length, behind the cache interfaces of `transformers`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+from transformers.cache_utils import CacheLayerMixin, LinearAttentionLayer
+
+from kl_core import TraceError
+
+ATTENTION = ("full_attention", "sliding_attention")
+RECURRENT = ("linear_attention", "conv", "mlp", "moe")  # The last two are places that stay empty.
+_RECURRENT_STATES = ("conv_states", "recurrent_states")
+
+
+def refusal(reason: str) -> TraceError:
+    return TraceError(
+        f"compile_causal_lm cannot serve this model: {reason}.",
+        "Write its prefill and decoding step as methods of a module, and give that to compile.",
+    )
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a call's tokens go: a row of the cache for each of its rows, and a position for each token.
+
+    If it `is_leading`, the rows are the first ones in order, and so can be read where they lie.
+    """
+
+    rows: torch.Tensor
+    positions: torch.Tensor
+    is_leading: bool
+
+    def read(self, state: torch.Tensor) -> torch.Tensor:
+        return state[: self.rows.shape[0]] if self.is_leading else state.index_select(0, self.rows)
+
+
+class AttentionState(torch.nn.Module):
+    """One layer's keys and values, for all rows. `example` is that layer of a cache which the model has filled."""
+
+    keys: torch.Tensor
+    values: torch.Tensor
+
+    def __init__(self, example: Any, max_batch: int, max_length: int) -> None:
+        super().__init__()
+        for name in ("keys", "values"):
+            like = getattr(example, name)
+            if like is None or like.ndim != 4:
+                raise refusal("an attention layer does not keep its keys and values in the cache, by head")
+            self.register_buffer(name, like.new_zeros(max_batch, like.shape[1], max_length, like.shape[3]))
+
+    def open(self, place: Place) -> AttentionLayer:
+        return AttentionLayer(self, place)
+
+
+class AttentionLayer(CacheLayerMixin):
+    """It gives the whole length of the cache, and a mask hides what a query must not see."""
+
+    is_compileable, is_sliding = True, False
+
+    def __init__(self, state: AttentionState, place: Place) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._state, self._place, self.is_initialized = state, place, True
+
+    def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:
+        """Its memory exists from the start."""
+
+    def update(
+        self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        state, place = self._state, self._place
+        state.keys[place.rows[:, None], :, place.positions] = key_states.transpose(1, 2)
+        state.values[place.rows[:, None], :, place.positions] = value_states.transpose(1, 2)
+        return place.read(state.keys), place.read(state.values)
+
+    def get_max_length(self) -> int:
+        return self._state.keys.shape[2]
+
+    def get_seq_length(self) -> NoReturn:
+        raise refusal("it asks its cache for one length, where each row has its own")
+
+    def get_mask_sizes(self, query_length: int) -> NoReturn:
+        raise refusal("it builds an attention mask of its own")
+
+    def save(self) -> None:
+        """`update` has written everything."""
+
+
+class RecurrentState(torch.nn.Module):
+    """One layer's convolution and recurrent states, for all rows. Zeros stand for a row with no past."""
+
+    def __init__(self, example: Any, max_batch: int) -> None:
+        super().__init__()
+        self.count = example.number_of_states
+        self.slots: list[tuple[str, int]] = []
+        for kind in _RECURRENT_STATES:
+            for index, like in getattr(example, kind).items():
+                if like is None:
+                    continue
+                if like.shape[0] != 1:
+                    raise refusal("a recurrent layer's state does not have the batch as its first axis")
+                self.slots.append((kind, index))
+                self.register_buffer(f"{kind}_{index}", like.new_zeros(max_batch, *like.shape[1:]))
+
+    def tensor(self, kind: str, index: int) -> torch.Tensor:
+        return self.get_buffer(f"{kind}_{index}")
+
+    def open(self, place: Place) -> RecurrentLayer:
+        return RecurrentLayer(self, place)
+
+
+class RecurrentLayer(LinearAttentionLayer):
+    """It always has a past, so that the model takes one path for every chunk of a prompt."""
+
+    def __init__(self, state: RecurrentState, place: Place) -> None:
+        super().__init__(number_of_states=state.count)
+        self._state, self._place = state, place
+        self._given = {slot: place.read(state.tensor(*slot)) for slot in state.slots}
+        for (kind, index), tensor in self._given.items():
+            getattr(self, kind)[index] = tensor
+            getattr(self, f"is_{kind}_initialized")[index] = self.has_previous_state[index] = True
+            if kind == "conv_states":
+                self.conv_kernel_size[index] = tensor.shape[-1]
+
+    def save(self) -> None:
+        """Writes back what the model has not changed in the state itself."""
+        for (kind, index), given in self._given.items():
+            found = getattr(self, kind)[index]
+            if found is not given or not self._place.is_leading:
+                self._state.tensor(kind, index).index_copy_(0, self._place.rows, found)

@@ -1,0 +1,73 @@
+"""`compile_causal_lm`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Literal
+
+from kernel_lens._compile import compile_program
+from kernel_lens._llm.extra import require_extra
+from kl_core import Bundle, TraceError, UsageError, sizes_left_out
+
+if TYPE_CHECKING:
+    from kl_llm import LLM
+
+_LEAST_LENGTH = 4  # Any longer prompt then splits into chunks that `prefill` takes.
+
+
+def compile_causal_lm(
+    model: Any,
+    tokenizer: Any = None,
+    name: str = "chat",
+    max_batch: int = 4,
+    max_length: int = 4096,
+    backends: str | Sequence[str] | None = None,
+    *,
+    prefill_chunk: int = 512,
+    arch: str | Sequence[str] | None = None,
+    validate: bool = True,
+    plugin_api: Literal["auto", "v2", "v3"] = "auto",
+    verbose: bool | None = None,
+    optimize: bool | Literal["auto"] = "auto",
+) -> LLM:
+    """Compile a causal language model of `transformers` with a cache and a sampler, and keep it under `name`.
+
+    It serves `max_batch` prompts at once, each of up to `max_length` tokens with its answer. A prompt is read
+    `prefill_chunk` tokens at a time. With a `tokenizer`, it takes text too. The rest is as in `compile`.
+    """
+    limits = {"max_batch": (max_batch, 1), "max_length": (max_length, _LEAST_LENGTH)}
+    for label, (value, least) in (limits | {"prefill_chunk": (prefill_chunk, _LEAST_LENGTH)}).items():
+        if type(value) is not int or value < least:
+            raise UsageError(f"{label}={value!r:.60} is not valid.", f"Give a whole number from {least}.")
+    require_extra("kl_llm", "transformers")
+    from kernel_lens._llm.program import make_program
+    from kl_llm import LLM
+
+    program = make_program(model, tokenizer, max_batch, max_length, prefill_chunk)
+    compiled = compile_program(
+        program.decoder,
+        program.methods,
+        name,
+        backends,
+        arch=arch,
+        validate=validate,
+        plugin_api=plugin_api,
+        verbose=verbose,
+        optimize=optimize,
+        attachments=program.files,
+    )
+    _require_every_size(compiled.bundle)
+    return LLM(compiled)
+
+
+def _require_every_size(bundle: Bundle) -> None:
+    """The token loop may ask for any of them."""
+    for method, option in (("decode", "max_batch"), ("prefill", "prefill_chunk")):
+        graphs = [graph.manifest for graph in bundle.graphs() if graph.manifest.method == method]
+        holes = sizes_left_out([graph.signature.domain for graph in graphs], graphs[0].example)
+        for size, values in holes.items():
+            raise TraceError(
+                f"The model's code treats too many sizes in ways of their own: {method} has no graph for a {size} of "
+                f"{values}.",
+                f"Lower {option} below those.",
+            )

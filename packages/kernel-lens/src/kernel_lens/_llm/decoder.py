@@ -1,0 +1,104 @@
+"""The module that is compiled: a language model with its cache, and the methods that `kl_llm` calls."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from transformers import Cache
+
+from kernel_lens._llm.architecture import Architecture
+from kernel_lens._llm.cache import ATTENTION, AttentionState, Place, RecurrentState
+from kernel_lens._llm.sampler import choose
+
+
+class Decoder(torch.nn.Module):
+    """`example` is a cache that the model has filled for one row, and gives the states their shapes.
+
+    No call is padded: a prompt is read alone, and each row of a step has its own position.
+    """
+
+    seen: torch.Tensor | None
+
+    def __init__(
+        self,
+        model: Any,
+        architecture: Architecture,
+        example: Cache,
+        *,
+        vocabulary: int,
+        max_batch: int,
+        max_length: int,
+        repetition_penalty: float,
+    ) -> None:
+        super().__init__()
+        self.model, self.training = model, model.training
+        self._architecture, self._max_length, self._penalty = architecture, max_length, repetition_penalty
+        self._states = [
+            AttentionState(layer, max_batch, max_length) if kind in ATTENTION else RecurrentState(layer, max_batch)
+            for kind, layer in zip(architecture.layer_types, example.layers, strict=True)
+        ]
+        self.cache = torch.nn.ModuleList(self._states)
+        seen = torch.zeros(max_batch, vocabulary, dtype=torch.int32, device=architecture.device)
+        self.register_buffer("seen", seen if repetition_penalty != 1 else None)
+
+    def unmasked_state(self) -> list[torch.Tensor]:
+        """What a row's last prompt would pass on to its next."""
+        found = [tensor for state in self._states if isinstance(state, RecurrentState) for tensor in state.buffers()]
+        return found if self.seen is None else [*found, self.seen]
+
+    def clear(self, row: torch.Tensor) -> None:
+        for tensor in self.unmasked_state():
+            tensor.index_fill_(0, row, 0)
+
+    def prefill(self, tokens: torch.Tensor, row: torch.Tensor, start: torch.Tensor) -> None:
+        """Reads a chunk of one row's prompt, from the position `start` on."""
+        positions = start + torch.arange(tokens.shape[0], device=tokens.device)
+        self._run(tokens[None], Place(row, positions[None], is_leading=False))
+
+    def decode(
+        self,
+        tokens: torch.Tensor,
+        positions: torch.Tensor,
+        forced: torch.Tensor,
+        seeds: torch.Tensor,
+        sampling: torch.Tensor,
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """One step of the first rows. Gives the tokens that `choose` picks, and the model's logits."""
+        scores = logits = self.step(tokens, positions)
+        if self.seen is not None:
+            wide = logits.float()
+            lowered = torch.where(wide < 0, wide * self._penalty, wide / self._penalty)
+            scores = torch.where(self.seen[: tokens.shape[0]] != 0, lowered, wide)
+        elif logits.dtype == torch.float64:
+            scores = logits.float()
+        return choose(scores, tokens, positions, forced, seeds, sampling, self._max_length - 1), logits
+
+    def step(self, tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+        rows = torch.arange(tokens.shape[0], device=tokens.device)
+        return self._run(tokens[:, None], Place(rows, positions[:, None], is_leading=True))
+
+    def _run(self, ids: torch.Tensor, place: Place) -> torch.Tensor:
+        if self.seen is not None:
+            self.seen[place.rows[:, None], ids] = torch.ones_like(ids, dtype=self.seen.dtype)
+        layers = [state.open(place) for state in self._states]
+        cache, masks = Cache(layers=list(layers)), self._masks(place.positions)
+        logits = self._architecture.last_logits(self.model, ids, cache, place.positions, masks)
+        for layer in layers:
+            layer.save()
+        return logits
+
+    def _masks(self, positions: torch.Tensor) -> Any:
+        """One mask, or one for each type of layer if attention layers differ."""
+        architecture, masks = self._architecture, dict.fromkeys(self._architecture.layer_types)
+        keys, queries = torch.arange(self._max_length, device=positions.device), positions[:, None, :, None]
+        for kind in architecture.attention_types:
+            mask = keys <= queries
+            if kind == "sliding_attention":
+                mask = mask & (keys > queries - architecture.window)
+            if architecture.additive_mask:
+                mask = torch.where(mask, 0.0, torch.finfo(architecture.dtype).min).to(architecture.dtype)
+            masks[kind] = mask
+        if len(architecture.attention_types) > 1:
+            return masks
+        return next((masks[kind] for kind in architecture.attention_types), None)

@@ -1,0 +1,25 @@
+"""Says what to install when the extra `llm` is missing."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+from typing import TYPE_CHECKING
+
+from kl_core import UsageError
+
+if TYPE_CHECKING:
+    from kl_llm import LLM
+
+
+def require_extra(*modules: str) -> None:
+    for module in modules:
+        if importlib.util.find_spec(module) is None:
+            raise UsageError(f"Language models need the package {module}.", "From a checkout: pip install '.[llm]'")
+
+
+def load_llm(name_or_path: str | os.PathLike[str], backend: str | None) -> LLM:
+    require_extra("kl_llm")
+    from kl_llm import load
+
+    return load(name_or_path, backend)

@@ -1,0 +1,171 @@
+"""A compiled language model, as its user calls it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kl_core import CudaRunner, InputError, LoadedModel, find_gpu, open_bundle, require_backend_name
+from kl_llm._config import Config
+from kl_llm._loop import TokenLoop
+from kl_llm._queue import Array, CudaQueue, HostQueue
+from kl_llm._request import Request, make_request
+from kl_llm._text import Text
+from kl_llm._turns import Turns
+
+Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
+
+_FORMS = "A prompt is a text, a list of token ids, or a list of chat messages."
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _is_batch(prompts: Any) -> bool:
+    return isinstance(prompts, (list, tuple)) and bool(prompts) and isinstance(_plain(prompts[0]), (str, list, tuple))
+
+
+def _is_text(prompt: Any) -> bool:
+    return isinstance(prompt, str) or (bool(prompt) and isinstance(prompt[0], Mapping))
+
+
+def _listed(prompts: Any) -> list[Any]:
+    listed = [_plain(prompt) for prompt in prompts] if _is_batch(prompts) else [prompts]
+    for prompt in listed:
+        if not isinstance(prompt, (str, list, tuple)):
+            raise InputError(f"Expected a prompt, got a {type(prompt).__name__}.", _FORMS)
+    return listed
+
+
+class LLM:
+    """Generates from the bundle `model`, on `backend` or else its first usable one. Threads take turns.
+
+    A prompt is a text, a list of chat messages, or a list of token ids. Ids are answered in ids, and the rest in text.
+    """
+
+    def __init__(self, model: LoadedModel, backend: str | None = None) -> None:
+        if backend is not None:
+            require_backend_name(backend)
+        self.model, self.config = model, Config.of(model.bundle)
+        self._backend, self._turns = backend, Turns()
+        self._loop: TokenLoop | None = None
+
+    def generate(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        max_new_tokens: int | None = None,
+        *,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+        stop_tokens: Sequence[int] | None = None,
+    ) -> Any:
+        """What follows one prompt, or a list of what follows each. It is greedy unless `temperature` is above 0.
+
+        An answer ends with a stop token, which ids include and text does not, or after `max_new_tokens`.
+        """
+        prompts = _plain(prompts)
+        listed = _listed(prompts)
+        request = make_request(
+            self.config, self._encode(listed), max_new_tokens, temperature, top_k, top_p, seed, stop_tokens
+        )
+        answers: list[Any] = [[] for _ in listed]
+        with self._turn() as loop:
+            for first in range(0, len(listed), self.config.max_batch):
+                for index, token in loop.tokens(request.rows[first : first + self.config.max_batch], request):
+                    answers[first + index].append(token)
+        for index, prompt in enumerate(listed):
+            if _is_text(prompt):
+                answers[index] = "".join(self._pieces(request, index, answers[index]))
+        return answers if _is_batch(prompts) else answers[0]
+
+    def stream(
+        self,
+        prompt: Prompt,
+        max_new_tokens: int | None = None,
+        *,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+        stop_tokens: Sequence[int] | None = None,
+    ) -> Generator[Any, None, None]:
+        """As `generate` for one prompt, in ids or pieces of text as they come. It keeps its turn until it is closed."""
+        prompt = _plain(prompt)
+        if _is_batch(prompt):
+            raise InputError("stream takes one prompt, and got a list of them.", f"{_FORMS} Use generate for several.")
+        request = make_request(
+            self.config, self._encode(_listed(prompt)), max_new_tokens, temperature, top_k, top_p, seed, stop_tokens
+        )
+        return self._stream(request, as_text=_is_text(prompt))
+
+    def logits(self, prompts: Prompt | Sequence[Prompt]) -> Array:
+        """The model's float32 logits for the token after a prompt, or a row of them for each of several."""
+        prompts = _plain(prompts)
+        request, size = make_request(self.config, self._encode(_listed(prompts))), self.config.max_batch
+        with self._turn() as loop:
+            parts = [loop.logits(request.rows[at : at + size], request) for at in range(0, len(request.rows), size)]
+        return np.concatenate(parts) if _is_batch(prompts) else np.asarray(parts[0][0])
+
+    def export(self, dir: str | os.PathLike[str]) -> Path:
+        """Copy the bundle to a folder, which `kl_llm.load` opens."""
+        return self.model.export(dir)
+
+    def close(self) -> None:
+        """Wait for this thread's turn, and free the model's memory."""
+        with self._turns.take():
+            self.model.close()
+            if self._loop is not None:
+                self._loop.close()
+                self._loop = None
+
+    def __enter__(self) -> LLM:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"LLM({self.model.name!r}, max_batch={self.config.max_batch}, max_length={self.config.max_length})"
+
+    @functools.cached_property
+    def _text(self) -> Text:
+        return Text(self.model.bundle, self.config)
+
+    def _encode(self, prompts: Sequence[Any]) -> list[Sequence[Any]]:
+        return [self._text.encode(prompt) if _is_text(prompt) else prompt for prompt in prompts]
+
+    def _pieces(self, request: Request, index: int, tokens: Iterable[int]) -> Iterator[str]:
+        shown = (token for token in tokens if token not in request.stop_tokens)
+        return self._text.pieces(request.rows[index].prompt, shown)
+
+    def _stream(self, request: Request, *, as_text: bool) -> Generator[Any, None, None]:
+        with self._turn() as loop:
+            tokens = (token for _, token in loop.tokens(request.rows, request))
+            for piece in self._pieces(request, 0, tokens) if as_text else tokens:
+                yield piece
+                self._turns.resume()
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[TokenLoop]:
+        with self._turns.take():
+            if self._loop is None:
+                runner = self.model.runner(self._backend)
+                first_graph = getattr(runner, "runners", [runner])[0]
+                gpu = find_gpu() if isinstance(first_graph, CudaRunner) else None
+                queue = HostQueue() if gpu is None else CudaQueue(gpu, self.config.max_batch)
+                self._loop = TokenLoop(self.model, self._backend, self.config, queue)
+            yield self._loop
+
+
+def load(name_or_path: str | os.PathLike[str], backend: str | None = None) -> LLM:
+    """The language model that was compiled under this name, or exported to this folder."""
+    return LLM(LoadedModel(open_bundle(name_or_path)), backend)

@@ -1,0 +1,88 @@
+"""Tiny causal models of each kind of layer, with random weights, and what `transformers` generates from them.
+
+Liger's patches go on the instance, but its rotary kernel is global: build a model with `liger` in its own process.
+"""
+
+import torch
+import transformers
+
+VOCABULARY = 200
+WINDOW = 8
+# Wide weights, so that the tokens depend on attention and on positions.
+SIZES = {"vocab_size": VOCABULARY, "hidden_size": 64, "num_hidden_layers": 2, "initializer_range": 0.15}
+SIZES |= {"bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
+HEADS = {"intermediate_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
+
+
+def from_config(kind, **options):
+    torch.manual_seed(0)
+    return transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **SIZES | options))
+
+
+def llama(**options):
+    return from_config("llama", **HEADS | options)
+
+
+def qwen3():
+    return from_config("qwen3", **HEADS)
+
+
+def gemma3():
+    layers = ["sliding_attention", "full_attention"]
+    return from_config("gemma3_text", **HEADS, layer_types=layers, sliding_window=WINDOW, tie_word_embeddings=False)
+
+
+def qwen3_5():
+    """It launches FLA's kernels where FLA is installed."""
+    linear = {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
+    linear |= {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
+    return from_config(
+        "qwen3_5_text", **HEADS | {"head_dim": 32}, **linear, layer_types=["linear_attention", "full_attention"]
+    )
+
+
+def mamba2():
+    return from_config("mamba2", num_heads=4, head_dim=32, state_size=16, n_groups=1, chunk_size=8, num_hidden_layers=1)
+
+
+def lora():
+    from peft import LoraConfig, get_peft_model
+
+    config = LoraConfig(r=8, target_modules=["q_proj", "v_proj", "up_proj"], init_lora_weights=False)
+    return get_peft_model(llama(), config)
+
+
+def int4():
+    from corpus.zoo import QuantLinear
+
+    model = llama()
+    for parent in list(model.model.layers.modules()):
+        for name, child in parent.named_children():
+            if isinstance(child, torch.nn.Linear):
+                layer = QuantLinear(child.in_features, child.out_features, 4)
+                layer.scales *= 5
+                setattr(parent, name, layer)
+    return model
+
+
+def liger_llama():
+    from liger_kernel.transformers import apply_liger_kernel_to_llama
+
+    apply_liger_kernel_to_llama()
+    return llama()
+
+
+ARCHITECTURES = {build.__name__: build for build in (llama, liger_llama, qwen3, gemma3, qwen3_5, mamba2, lora, int4)}
+
+
+def prompts(*lengths):
+    generator = torch.Generator().manual_seed(1)
+    return [torch.randint(VOCABULARY, (length,), generator=generator).tolist() for length in lengths]
+
+
+def generated(model, prompt, count):
+    """The greedy tokens of `generate` for one prompt alone, and the logits of the first."""
+    ids = torch.tensor([prompt], device=model.device)
+    options = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    result = model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, **options)
+    return result.sequences[0, len(prompt) :].tolist(), result.logits[0][0].float()
