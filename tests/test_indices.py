@@ -39,7 +39,6 @@ SCATTERS = {
     "scatter_add": (lambda x, i: x.scatter_add(0, columns(i), x[:3]), False),
 }
 WITH_THE_RUNTIME = {
-    "scatter_reduce": (lambda x, i: x.scatter_reduce(0, columns(i), x[:3], "amax"), False),
     "nll_loss": (lambda x, i: F.nll_loss(x.T[:3], i), False),
 }
 USES = GATHERS | SCATTERS | WITH_THE_RUNTIME
@@ -195,13 +194,13 @@ def test_a_write_past_a_cache_after_many_calls(backend):
 
 @both_backends
 def test_a_check_that_no_kernel_takes_in_stays_in_the_graph(backend):
-    def forward(x, places, y):
-        return x.scatter_reduce(0, places, y, "amax").scatter_reduce(0, places, y, "amin")
+    def forward(x, places):
+        return F.nll_loss(x, places)
 
-    good = [X[:, 0].clone(), VALID, X[0, :3].clone()]
+    good = [X.T[:3].contiguous(), VALID]
     compiled = compile_function(forward, good, backend)
     assert operators(compiled)["launch"] == 1
-    assert fails(compiled, backend, [good[0], VALID + 2, good[2]], good, "scatter_reduce").isnan().all()
+    assert fails(compiled, backend, [good[0], VALID + 2], good, "nll_loss").isnan().all()
     check(compiled, forward, good, backend)
 
 
@@ -273,3 +272,13 @@ def test_a_class_past_those_of_one_hot(backend):
     check(compiled, lambda classes: F.one_hot(classes, 4), [VALID], backend)
     result = fails(compiled, backend, [torch.tensor([3, 4, 1])], [VALID], "index 4 is out of range")
     assert result.tolist() == [[0, 0, 0, 1], [0, 0, 0, 0], [0, 1, 0, 0]]
+
+
+@both_backends
+def test_reducing_scatters_skip_the_index(backend):
+    def forward(x, places):
+        return [x.scatter_reduce(0, columns(places), x[: len(places)] + 1, how) for how in ("amax", "prod")]
+
+    compiled = compile_function(forward, [X, VALID], backend)
+    results = fails(compiled, backend, [X, torch.tensor([3, 0, ROWS])], [X, VALID], "out of range for scatter_reduce")
+    assert_matches([result.cpu() for result in results], forward(X, VALID[:2]))

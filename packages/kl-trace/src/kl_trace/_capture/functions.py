@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from kl_core import TraceError
 from kl_trace._capture.attention import attend
+from kl_trace._capture.interpolation import interpolate
 from kl_trace._capture.no_gpu import kept_on_cpu, pretended_answer
 from kl_trace._capture.recorder import Recorder, keeping_sizes_symbolic, real_tensors
 from kl_trace._capture.size_arguments import holds_sizes, select_by_sizes, tensor_of_sizes
@@ -101,6 +102,8 @@ class Functions(TorchFunctionMode):
                 return attend(recorder, *args, **kwargs)
             if name == "one_hot":
                 return _one_hot(*args, **kwargs)
+            if func is torch.nn.functional.interpolate:
+                return interpolate(func, *args, **kwargs)
             return func(*args, **kwargs)
 
 
