@@ -57,11 +57,38 @@ def model_tables(models):
     return lines
 
 
+def llm_tables(results):
+    """The times of each system, and the measures that compare them."""
+    times = {(system, case): time for system, found in results.items() for case, time in found.get("times", {}).items()}
+    rows = [
+        [*key, f"{t['first_ms']:.1f}", f"{t['step_us']:,.0f}", f"{t['tokens_per_s']:,.0f}"] for key, t in times.items()
+    ]
+    lines = [table(["Generation", "", "First token, ms", "Each step, µs", "Tokens a second"], rows)]
+    lines += [f"{system} failed: {found['failed']}" for system, found in results.items() if "failed" in found]
+    lines += [f"{system} was not compiled" for system, found in results.items() if found.get("is_compiled") is False]
+    if (step := times.get(("cache_2048", "batch 1, sampled"))) is None:
+        return lines
+    ours = results["cache_2048"]
+    share = ours["weights"] / (step["step_us"] * 1e-6) / ours["bandwidth"]
+    rows = [[f"The weights' bytes a step, over {ours['bandwidth'] / 1e12:.2f} TB/s", f"{share:.0%}"]]
+    for batch in (1, 8):
+        case = f"batch {batch}, sampled"
+        if theirs := times.get((f"generate_{batch}", case)):
+            ratio = times["cache_2048", case]["tokens_per_s"] / theirs["tokens_per_s"]
+            rows.append([f"Tokens a second over those of generate, at batch {batch}", f"{ratio:.2f}x"])
+    if long := times.get(("cache_32768", "batch 1, sampled")):
+        rows.append(["A step with a cache of 32,768 over one of 2,048", f"{long['step_us'] / step['step_us']:.3f}x"])
+    extra = ours["memory"] - ours["weights"] - ours["cache"]
+    rows.append(["GPU memory beyond a bare context, the weights and the cache", f"{extra / 2**20:,.0f} MiB"])
+    return [*lines, table(["Measure", ""], rows)]
+
+
 def tables(results):
     latency = results["us"]
     labels = dict.fromkeys(label for row in latency.values() for label in row)
     rows = [[label, *(f"{row[label]:,.1f}" if label in row else "-" for row in latency.values())] for label in labels]
     lines = [f"Median µs on an {results['card']}", *(model_tables(results["models"]) if results["models"] else [])]
+    lines += llm_tables(results["llm"]) if results.get("llm") else []
     lines += [table(["", *latency], rows)] if latency else []
     for name, systems in results["prepare_s"].items():
         lines += [f"{system} failed on {name}: {why}" for system, why in systems.items() if isinstance(why, str)]

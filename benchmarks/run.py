@@ -16,6 +16,8 @@ import report
 import torch
 import triton
 import worker
+from language_model import SYSTEMS as LLM_SYSTEMS
+from language_model import run_language_model
 from model_worker import MODELS
 from model_worker import SYSTEMS as MODEL_SYSTEMS
 from processes import Processes
@@ -44,6 +46,7 @@ def parse():
     parser.add_argument("--out", type=Path, default=ROOT / "build" / "bench")
     parser.add_argument("--models", nargs="*", choices=MODELS, default=list(MODELS))
     parser.add_argument("--model-systems", nargs="*", choices=MODEL_SYSTEMS, default=list(MODEL_SYSTEMS))
+    parser.add_argument("--llm", nargs="*", choices=LLM_SYSTEMS, default=list(LLM_SYSTEMS))
     parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--systems", nargs="*", choices=names, default=names)
     parser.add_argument("--extras", nargs="*", choices=extras, default=extras)
@@ -59,7 +62,7 @@ class Bench:
         self.ask, self.ask_once = self.processes.ask, self.processes.ask_once
         self.systems = [system for system in SYSTEMS if system.__name__ in options.systems]
         self.engines = [name for name in options.workloads if name in CORPUS and options.tensorrt_python]
-        self.results = {"us": {name: {} for name in options.workloads}, "prepare_s": {}, "models": {}}
+        self.results = {"us": {name: {} for name in options.workloads}, "prepare_s": {}, "models": {}, "llm": {}}
 
     def ask_system(self, system, name, function, *arguments):
         group = [name in names for names in GROUPS].index(True) if system.__name__ in SLOW_COMPILERS else 0
@@ -88,6 +91,9 @@ class Bench:
 
     def models(self):
         run_models(self.processes, self.options.models, self.options.model_systems, self.results["models"])
+
+    def llm(self):
+        run_language_model(self.processes, self.options.llm, self.results["llm"])
 
     def tune(self):
         """The matmul is tuned once, on an idle GPU, and every system gets that config."""
@@ -169,7 +175,7 @@ def main():
         extras = [extra for extra in options.extras if extra != "compile"]
         try:
             small = ("tune", "prepare", "latency", "tensorrt", *extras) if options.workloads else ()
-            for step in ("models", *small):
+            for step in ("models", "llm", *small):
                 begun = time.perf_counter()
                 getattr(bench, step)()
                 print(f"{step}: {time.perf_counter() - begun:.0f} s", flush=True)
@@ -177,7 +183,8 @@ def main():
             (options.out / "results.json").write_text(json.dumps(bench.results, indent=1) + "\n")
             print(report.tables(bench.results), flush=True)
             bench.processes.close()
-    report.chart(bench.results, options.out / "chart.svg")
+    if options.models or options.workloads:
+        report.chart(bench.results, options.out / "chart.svg")
 
 
 if __name__ == "__main__":

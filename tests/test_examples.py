@@ -17,6 +17,17 @@ def test_example(name, capsys):
 
 
 @pytest.mark.gpu
+def test_chat():
+    hub = pytest.importorskip("huggingface_hub")
+    try:
+        hub.hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "model.safetensors")
+    except OSError as error:
+        pytest.skip(f"needs SmolLM2: {error}")
+    done = subprocess.run([sys.executable, EXAMPLES / "chat.py"], capture_output=True, text=True)
+    assert "Paris" in done.stdout, done.stderr[-4000:]
+
+
+@pytest.mark.gpu
 def test_liger_llama():
     """Liger's patches last for the process, so this gets its own."""
     pytest.importorskip("transformers")

@@ -1,7 +1,11 @@
 """Tiny causal models of each kind of layer, with random weights, and what `transformers` generates from them.
 
-Liger's patches go on the instance, but its rotary kernel is global: build a model with `liger` in its own process.
+Liger's patches are global, so build that model in its own process: language_models.py NAME DTYPE FOLDER BACKEND
 """
+
+import json
+import sys
+from pathlib import Path
 
 import torch
 import transformers
@@ -86,3 +90,24 @@ def generated(model, prompt, count):
     options = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
     result = model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, **options)
     return result.sequences[0, len(prompt) :].tolist(), result.logits[0][0].float()
+
+
+def export(name, dtype, folder, backend):
+    """Writes a bundle, and beside it a ragged batch with the tokens and logits that `transformers` gives it."""
+    import kernel_lens as kl
+    from kl_trace import running_on
+
+    device = torch.device("cpu" if backend == "reference" else "cuda")
+    torch.backends.cudnn.allow_tf32 = False
+    model = ARCHITECTURES[name]().to(device, getattr(torch, dtype)).eval()
+    llm = kl.compile_causal_lm(model, name=name, max_batch=4, max_length=160, backends=backend, prefill_chunk=24)
+    llm.export(folder / "bundle")
+    ragged, count = (prompts(50, 2, 1, 17, 5), 12) if device.type == "cuda" else (prompts(27, 2, 1), 2)
+    with running_on(device):
+        tokens, logits = zip(*(generated(model, prompt, count) for prompt in ragged), strict=True)
+    expected = {"prompts": ragged, "tokens": tokens, "logits": torch.stack(logits).tolist()}
+    (folder / "expected.json").write_text(json.dumps(expected))
+
+
+if __name__ == "__main__":
+    export(sys.argv[1], sys.argv[2], Path(sys.argv[3]), sys.argv[4])

@@ -158,7 +158,7 @@ class LLM:
     def _turn(self) -> Iterator[TokenLoop]:
         with self._turns.take():
             if self._loop is None:
-                runner = self.model.runner(self._backend)
+                runner = self.model.runner(self._backend, "decode")
                 first_graph = getattr(runner, "runners", [runner])[0]
                 gpu = find_gpu() if isinstance(first_graph, CudaRunner) else None
                 queue = HostQueue() if gpu is None else CudaQueue(gpu, self.config.max_batch)

@@ -63,8 +63,8 @@ def compile_causal_lm(
 def _require_every_size(bundle: Bundle) -> None:
     """The token loop may ask for any of them."""
     for method, option in (("decode", "max_batch"), ("prefill", "prefill_chunk")):
-        graphs = [graph.manifest for graph in bundle.graphs() if graph.manifest.method == method]
-        holes = sizes_left_out([graph.signature.domain for graph in graphs], graphs[0].example)
+        signatures = [graph.signature for graph in bundle.manifest.graphs if graph.method == method]
+        holes = sizes_left_out([signature.domain for signature in signatures], signatures[0].example)
         for size, values in holes.items():
             raise TraceError(
                 f"The model's code treats too many sizes in ways of their own: {method} has no graph for a {size} of "

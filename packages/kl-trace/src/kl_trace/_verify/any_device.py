@@ -23,7 +23,7 @@ def running_on(device: torch.device) -> Iterator[None]:
             yield
         return
     with WORLD, Patches() as patches:
-        compiler = Compiler(choose_archs(None, device))
+        compiler = Compiler(choose_archs("sm_90", device))
         EagerLaunches({}, compiler, None).install(patches)
         if not torch.cuda.is_available():
             pretend_gpu(patches, compiler.archs[0])

@@ -1,0 +1,139 @@
+"""Times generation with the 1B Llama, beside `generate` with a static cache and `torch.compile`."""
+
+import statistics
+import time
+
+import model_worker
+import torch
+import triton
+import triton.language as tl
+import worker
+
+from corpus import models
+
+PROMPT, NEW, ROUNDS = 1024, 128, 3
+# Each has a process. Ours are named by their cache's length, and those of `generate` by their batch.
+OURS = {
+    "cache_2048": {"max_batch": 8, "max_length": 2048},
+    "cache_32768": {"max_batch": 2, "max_length": 32768, "validate": False},
+}
+THEIRS = {"generate_1": 1, "generate_8": 8}
+SYSTEMS = (*OURS, *THEIRS)
+
+held = {}
+
+
+def prompts(vocabulary, batch):
+    return torch.randint(vocabulary, (batch, PROMPT), generator=torch.Generator().manual_seed(0))
+
+
+def compile_ours(system):
+    """The seconds that it takes, the bundle's folder, and the bytes of the weights and of the cache."""
+    import kernel_lens as kl
+
+    llama, begun = models._llama_1b(plain=False), time.perf_counter()
+    llm = kl.compile_causal_lm(llama, name=system, backends="onnx", **OURS[system])
+    seconds, config = time.perf_counter() - begun, llama.config
+    per_token = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * llama.dtype.itemsize
+    return {
+        "prepare_s": seconds,
+        "folder": str(llm.model.path),
+        "weights": sum(weight.nbytes for weight in llama.parameters()),
+        "cache": per_token * llm.config.max_batch * llm.config.max_length,
+    }
+
+
+def load_ours(folder, batches):
+    """The bytes that it then takes from the card, beyond a bare context."""
+    import kl_llm
+
+    free = torch.cuda.mem_get_info()[0]
+    held["llm"] = llm = kl_llm.load(folder)
+    sampling = {"temperature": 0.7, "top_k": 50, "top_p": 0.9, "seed": 0}
+    for batch in batches:
+        ids = prompts(llm.config.vocabulary, batch).tolist()
+        for label, options in {"sampled": sampling, "greedy": {}}.items():
+            held[batch, label] = lambda count, ids=ids, options=options: llm.generate(
+                ids, count, stop_tokens=[], **options
+            )
+        held[batch, "sampled"](4), held[batch, "sampled"](4)
+    return free - torch.cuda.mem_get_info()[0]
+
+
+def prepare_theirs(batch):
+    llama, begun = models._llama_1b(plain=True), time.perf_counter()
+    llama.generation_config.eos_token_id = None
+    ids = prompts(llama.config.vocab_size, batch).to(llama.device)
+    options = {"attention_mask": torch.ones_like(ids), "cache_implementation": "static", "max_cache_len": 2048}
+    sampling = {"do_sample": True, "temperature": 0.7, "top_k": 50, "top_p": 0.9}
+    held[batch, "sampled"] = lambda count: llama.generate(ids, max_new_tokens=count, **options, **sampling).cpu()
+    for _ in range(2):  # With a static cache, it compiles its decoding step with CUDA graphs.
+        held[batch, "sampled"](8)
+    return {"prepare_s": time.perf_counter() - begun, "is_compiled": hasattr(llama, "_compiled_call")}
+
+
+def measure():
+    """By batch and way to choose: the time to the first token, that of each later one, and a whole call's rate."""
+
+    def seconds(call, count):
+        times = []
+        for _ in range(ROUNDS):
+            torch.cuda.synchronize()
+            begun = time.perf_counter()
+            call(count)
+            times.append(time.perf_counter() - begun)
+        return statistics.median(times)
+
+    found = {}
+    for batch, label in (key for key in held if isinstance(key, tuple)):
+        whole, first = (seconds(held[batch, label], count) for count in (NEW, 1))
+        found[f"batch {batch}, {label}"] = {
+            "first_ms": first * 1e3,
+            "step_us": (whole - first) / (NEW - 1) * 1e6,
+            "tokens_per_s": batch * NEW / whole,
+        }
+    return found
+
+
+def profile(batch):
+    """The kernels of one sampled step, after the prompt."""
+    rows = [torch.full((batch,), value, device=models.DEVICE) for value in (1, PROMPT, -1, 0)]
+    step = held["llm"].model.bind((*rows, torch.tensor([0.7, 50, 0.9], device=models.DEVICE)), method="decode")
+    for _ in range(4):
+        step()
+    torch.cuda.synchronize()
+    worker.calls["step"] = {"bound": step}
+    return model_worker.profile("step")
+
+
+@triton.jit
+def read_once(x, sums, BLOCK: tl.constexpr):
+    tl.store(sums + tl.program_id(0), tl.sum(tl.load(x + tl.program_id(0) * BLOCK + tl.arange(0, BLOCK))))
+
+
+def read_bandwidth():
+    """Bytes a second, by the faster of two kernels that read 2 GiB."""
+    x, sums = torch.ones(1 << 29, device="cuda"), torch.empty(1 << 16, device="cuda")
+    reads = (x.sum, lambda: read_once[(len(sums),)](x, sums, len(x) // len(sums), num_warps=8))
+    return x.nbytes / min(triton.testing.do_bench(read, return_mode="median") for read in reads) * 1e3
+
+
+def run_language_model(processes, systems, results):
+    """All compile side by side, and then one at a time is loaded and timed. It fills `results` as it goes."""
+    ours = [system for system in systems if system in OURS]
+    asked = {system: processes.ask(f"compile {system}", compile_ours, system) for system in ours}
+    asked |= {system: processes.ask(system, prepare_theirs, THEIRS[system]) for system in systems if system in THEIRS}
+    for system in ours:
+        processes.ask(f"serve {system}", int)  # It starts meanwhile.
+    for system, future in asked.items():
+        results[system] = {"failed": repr(future.exception())} if future.exception() else future.result()
+    for system in (system for system in asked if "failed" not in results[system]):
+        found, process = results[system], f"serve {system}" if system in OURS else system
+        batches = (1, 8) if system == "cache_2048" else (1,)
+        if system in OURS:
+            found["memory"] = processes.ask(process, load_ours, found.pop("folder"), batches).result()
+            found["bandwidth"] = processes.ask(process, read_bandwidth).result()
+        found["times"] = processes.ask(process, measure).result()
+        if system in OURS:
+            found["profile"] = {batch: processes.ask(process, profile, batch).result() for batch in batches}
+    processes.close()

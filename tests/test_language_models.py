@@ -1,0 +1,207 @@
+"""`compile_causal_lm`, against the `generate` of `transformers`."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+import kernel_lens as kl
+from kernel_lens._cli import app
+from kl_llm import LLM
+from kl_trace import running_on
+from support import assert_matches
+
+transformers = pytest.importorskip("transformers")
+
+from corpus import language_models as tiny  # noqa: E402
+from kernel_lens._llm.program import make_program  # noqa: E402
+
+TESTS, CPU = Path(__file__).parent, torch.device("cpu")
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+OTHERS = {
+    "learned_positions": lambda: tiny.from_config("gpt2", num_attention_heads=4),
+    "all_sliding": lambda: tiny.from_config("mistral", **tiny.HEADS, sliding_window=tiny.WINDOW),
+    "eager_attention": lambda: tiny.from_config("gemma2", **tiny.HEADS, sliding_window=4, attn_implementation="eager"),
+    "convolutions": lambda: tiny.from_config("lfm2", **tiny.HEADS, layer_types=["conv", "full_attention"]),
+}
+
+
+def python(*arguments):
+    path = os.pathsep.join([str(TESTS), *filter(None, [os.environ.get("PYTHONPATH")])])
+    command = [sys.executable, "-P", *map(str, arguments)]
+    done = subprocess.run(command, env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-4000:]
+    return done.stdout
+
+
+class Uncompiled:
+    """The module that `compile_causal_lm` would compile, run by PyTorch in the place of its bundle."""
+
+    name = "uncompiled"
+
+    def __init__(self, model, folder):
+        program = make_program(model.eval(), None, max_batch=3, max_length=24, prefill_chunk=7)
+        (folder / "llm").mkdir()
+        for name, data in program.files.items():
+            (folder / name).write_bytes(data)
+        self._decoder = program.decoder
+        self.bundle = SimpleNamespace(manifest=SimpleNamespace(name="", files=program.files), file=folder.joinpath)
+
+    def runner(self, backend, method):
+        return None
+
+    def run(self, inputs, backend, *, method, stream):
+        with running_on(CPU), torch.no_grad():
+            results = getattr(self._decoder, method)(*map(torch.from_numpy, inputs))
+        return [result.numpy() for result in results or ()]
+
+    def bind(self, *arguments, **options):
+        return lambda: self.run(*arguments, **options)
+
+
+def assert_generates_alike(llm, model, prompts, count):
+    with running_on(CPU):
+        tokens, logits = zip(*(tiny.generated(model, prompt, count) for prompt in prompts), strict=True)
+    assert llm.generate(prompts, count) == list(tokens)
+    assert_matches(torch.from_numpy(llm.logits(prompts[::-1])), torch.stack(logits[::-1]))
+
+
+@pytest.mark.parametrize("name", ["qwen3", "gemma3", "qwen3_5", "mamba2", "lora", "int4", *OTHERS])
+def test_an_architecture_generates_alike_before_it_is_compiled(name, tmp_path):
+    if name == "lora":
+        pytest.importorskip("peft")
+    model = (tiny.ARCHITECTURES | OTHERS)[name]()
+    assert_generates_alike(LLM(Uncompiled(model, tmp_path)), model, tiny.prompts(2, 16, 1), 3)
+
+
+def test_a_repetition_penalty_and_stop_tokens_come_from_the_generation_config(tmp_path):
+    model, prompts = tiny.llama(vocab_size=12).eval(), [[1, 2, 3, 4], [5]]
+    plain = [tiny.generated(model, prompt, 6)[0] for prompt in prompts]
+    model.generation_config.repetition_penalty = 3.0
+    penalised = [tiny.generated(model, prompt, 6)[0] for prompt in prompts]
+    model.generation_config.eos_token_id = penalised[0][4]
+    wanted = [tiny.generated(model, prompt, 6)[0] for prompt in prompts]
+    llm = LLM(Uncompiled(model, tmp_path))
+    assert plain != penalised != wanted == llm.generate(prompts, 6) == llm.generate(prompts[::-1], 6)[::-1]
+
+
+def with_setting(**settings):
+    model = tiny.llama()
+    model.generation_config.update(**settings)
+    return model
+
+
+def ignoring_positions():
+    model = tiny.llama()
+    model.model.rotary_emb.register_forward_pre_hook(
+        lambda _, args, kwargs: (args, {"position_ids": torch.arange(args[0].shape[1])[None]}), with_kwargs=True
+    )
+    return model
+
+
+@pytest.mark.parametrize(
+    ("build", "options", "cause"),
+    [
+        (lambda: torch.nn.Linear(2, 2), {}, "got a Linear"),
+        (lambda: tiny.llama().model, {}, "got a LlamaModel"),
+        (lambda: tiny.from_config("bloom", n_head=4), {}, "takes no position_ids"),
+        (lambda: tiny.llama(attention_chunk_size=4), {}, "layers of the type 'chunked_attention'"),
+        (lambda: tiny.from_config("opt", num_attention_heads=4, ffn_dim=8), {}, "asks its cache for one length"),
+        (ignoring_positions, {}, r"its logits differ from its own by \d+%"),
+        (lambda: tiny.llama(attn_implementation="flex_attention"), {}, "takes no mask over a fixed cache"),
+        (lambda: tiny.llama().to("meta"), {}, "weights are on meta"),
+        (lambda: with_setting(num_beams=2), {}, "sets num_beams=2"),
+        (lambda: with_setting(suppress_tokens=[3]), {}, r"sets suppress_tokens=\[3\]"),
+        (tiny.llama, {"tokenizer": "gpt2"}, "got a str"),
+        (tiny.llama, {"max_batch": 0}, "max_batch=0"),
+        (tiny.llama, {"max_length": 2**44}, "does not fit in memory"),
+    ],
+)
+def test_what_cannot_be_served_is_refused(build, options, cause):
+    with pytest.raises((kl.UsageError, kl.TraceError), match=cause):
+        kl.compile_causal_lm(build().eval(), backends="reference", **options)
+
+
+def command(*arguments, code=0):
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == code, result.output
+    return result
+
+
+def test_a_folder_is_compiled_and_answers(tmp_path):
+    import tokenizers
+
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{i}": i for i in range(tiny.VOCABULARY)}, "w0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    template = "{% for m in messages %}w1 {{ m.content }} {% endfor %}{{ 'w2' if add_generation_prompt }}"
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, chat_template=template)
+    model = tiny.llama(num_hidden_layers=1).eval()
+    for part in (model, tokenizer):
+        part.save_pretrained(tmp_path / "tiny")
+    command(
+        "compile", tmp_path / "tiny", "-b", "reference", "--max-batch", 3, "--max-length", 16, "-o", tmp_path / "out"
+    )
+    for options, ids in ((["--system", "w5"], [1, 5, 1, 7, 9, 2]), (["--raw"], [7, 9])):
+        answer = command("generate", tmp_path / "out", "w7 w9", "-n", 2, *options).stdout
+        assert answer == f" {tokenizer.decode(tiny.generated(model, ids, 2)[0])}\n"
+    assert "exceed max_length=16" in command("generate", "tiny", "w7", "-n", 16, code=1).stderr
+    with LLM(kl.load("tiny")) as llm:
+        assert_generates_alike(llm, model, tiny.prompts(9, 2, 1), 3)
+        one, again, other = (llm.generate([[4], [4]], 2, temperature=9.0, seed=seed) for seed in (1, 1, 2))
+        assert one == again != other and one[0] != one[1]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("compile {folder}", "cannot be loaded"),
+        ("compile {folder} --dtype int8", "--dtype int8 is unknown"),
+        ("compile {folder} --dynamic", "are for factories"),
+        ("compile module:function --liger", "--liger is for a language model"),
+        ("generate absent Hello", "neither a model"),
+    ],
+)
+def test_a_mistake_on_the_command_line_gets_its_cause(arguments, cause, tmp_path):
+    assert cause in command(*arguments.format(folder=tmp_path).split(), code=1).stderr
+
+
+def test_smollm2_with_liger_starts_its_answer_as_generate_does(empty_cache):
+    """Generated matmuls would take the interpreter minutes for each token, so they stay with the runtime."""
+    try:
+        model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM2)
+    except OSError as error:
+        pytest.skip(f"needs {SMOLLM2}: {error}")
+    prompt = "The capital of France is"
+    wanted = tokenizer.decode(tiny.generated(model, tokenizer.encode(prompt), 2)[0])
+    del model
+    options = "--liger -b reference --dtype float32 --no-optimize --max-batch 1 --max-length 16 --name smol"
+    python("-m", "kernel_lens", "compile", SMOLLM2, *options.split())
+    assert command("generate", "smol", prompt, "--raw", "-n", 2).stdout == f"{wanted}\n"
+    assert {"_triton_rope", "_swiglu_forward_kernel"} < {kernel.name for kernel in kl.load("smol").kernels}
+    command("cache", "remove", "smol")
+
+
+def check_export(name, dtype, folder, backend):
+    python("-m", "corpus.language_models", name, dtype, folder, backend)
+    found = json.loads(python(TESTS / "production" / "serve_llm.py", folder, backend).splitlines()[-1])
+    expected = json.loads((folder / "expected.json").read_text())
+    if dtype == "float32":
+        assert found["tokens"] == expected["tokens"] and found["streamed"] == expected["tokens"][0]
+    else:
+        assert_matches(torch.tensor(found["logits"]), torch.tensor(expected["logits"]), getattr(torch, dtype))
+    assert found["sampled"][0] == found["sampled"][1] != found["sampled"][2]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("name", tiny.ARCHITECTURES)
+def test_an_export_generates_alike_without_torch(name, dtype, tmp_path):
+    pytest.importorskip({"lora": "peft", "liger_llama": "liger_kernel", "qwen3_5": "fla"}.get(name, "torch"))
+    check_export(name, dtype, tmp_path, "onnx")
