@@ -12,6 +12,7 @@ from typing import Any, Literal
 from kernel_lens._backends import choose_backends
 from kernel_lens._build import GeneratedKernelsRefused, build_bundle
 from kernel_lens._compiled import CompiledModel
+from kernel_lens._progress import progress_on_terminal
 from kl_core import (
     FORWARD,
     Backend,
@@ -138,9 +139,12 @@ def _serving(backends: list[Backend], methods: Mapping[str, Method], *, asked: b
 
 @contextlib.contextmanager
 def _verbosity(verbose: bool | None) -> Iterator[None]:
+    if verbose is None:
+        with progress_on_terminal():
+            yield
+        return
     before = logger.level
-    if verbose is not None:
-        logger.setLevel(logging.INFO if verbose else logging.WARNING)
+    logger.setLevel(logging.INFO if verbose else logging.WARNING)
     try:
         yield
     finally:
