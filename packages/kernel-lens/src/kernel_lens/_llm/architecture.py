@@ -6,7 +6,7 @@ import inspect
 from typing import Any
 
 import torch
-from transformers import GenerationMixin, PreTrainedModel
+from transformers import PreTrainedModel
 from transformers.cache_utils import get_layer_types_and_kwargs
 
 from kernel_lens._llm.cache import ATTENTION, RECURRENT, refusal
@@ -22,7 +22,7 @@ class Architecture:
         self.generation_config = getattr(model, "generation_config", None) or inner.generation_config
         text = inner.config.get_text_config(decoder=True)
         self.layer_types, options = get_layer_types_and_kwargs(text)
-        self.window: int | None = options.get("sliding_window")
+        self.window: int = options.get("sliding_window", 0)
         if unknown := [kind for kind in self.layer_types if kind not in (*ATTENTION, *RECURRENT)]:
             raise refusal(f"it has layers of the type {unknown[0]!r}")
         self.attention_types = [kind for kind in ATTENTION if kind in self.layer_types]
@@ -60,7 +60,7 @@ class Architecture:
 def _find_inner(model: Any) -> Any:
     modules = model.modules() if isinstance(model, torch.nn.Module) else ()
     inner: Any = next((module for module in modules if isinstance(module, PreTrainedModel)), None)
-    if not isinstance(inner, GenerationMixin):
+    if inner is None or not inner.can_generate():
         raise UsageError(
             f"Expected a causal language model from transformers, got a {type(model).__name__}.",
             "Load it with AutoModelForCausalLM.",
