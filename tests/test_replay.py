@@ -209,3 +209,14 @@ def test_a_failed_capture_falls_back_to_plain_runs():
     for x in (rows(8) for _ in range(4)):
         assert_matches(compiled.run(x), (x * 2).atan())
     assert "under capture" in compiled.runner().why_not_replayed
+
+
+def test_an_input_that_nothing_reads_is_no_hindrance():
+    def model(x, ignored):
+        return x.exp(), ignored
+
+    compiled = compile_function(model, [rows(8), rows(2)], "onnx")
+    for _ in range(4):
+        inputs = rows(8), rows(2)
+        assert_matches(compiled.run(inputs), model(*inputs))
+    assert compiled.runner().why_not_replayed is None

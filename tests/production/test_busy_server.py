@@ -1,9 +1,11 @@
 """What a server does to a runner: many shapes, threads that come and go, other work beside it, and failures."""
 
+import mmap
 import random
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -187,6 +189,22 @@ def test_working_memory_is_that_of_the_largest_shape():
             return model.runner()._sessions[0].executor._pool._memory.size
 
     assert 2048 * 2048 * 4 <= working_memory(range(2, 2049, 3)) <= 1.25 * working_memory([2048])
+
+
+def test_plain_runs_keep_no_host_memory():
+    def forward(x):
+        return [torch.cat([x[:count], x]) for count in range(1, 9)]
+
+    def resident_bytes_after(count):
+        for _ in range(count):
+            results = model(x)
+        assert_matches(results, forward(x))
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+    x = rows(16)
+    with compile_function(forward, [x], "onnx") as model, model.runner().plainly():
+        before = resident_bytes_after(3000)
+        assert resident_bytes_after(12_000) - before < 16 << 20
 
 
 def test_an_input_that_is_freed_after_a_call_on_another_stream(model, layers):

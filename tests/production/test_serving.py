@@ -10,11 +10,11 @@ import onnx
 import pytest
 import torch
 import torch.nn.functional as F
-from kl_ort._cudnn import _WITHOUT_CUDNN
 
 import faults
 import kernel_lens as kl
 import kl_core
+from kl_ort._graph_needs import _WITHOUT_CUDNN
 from production.models import DEVICE, Scaled, factor_of, scaled
 from support import check, compile_function, device_of, dynamic_shapes
 

@@ -9,7 +9,7 @@ import os
 from kl_codegen import check_compiler
 from kl_core import GRAPH, BackendRecord, BuildRequest, Bundle, CudaRunner, Finding, LoadedModel, Runner, open_bundle
 from kl_ort._executor import SessionExecutor
-from kl_ort._graph_needs import library_settings
+from kl_ort._graph_needs import graph_settings
 from kl_ort._library import build_plugin
 from kl_ort._runtime import check_cuda
 from kl_ort._weights import write_index
@@ -30,7 +30,7 @@ class OrtBackend:
             import onnx_ir
 
             graph = onnx_ir.load(request.root / GRAPH).graph
-            settings = library_settings(graph)
+            settings = graph_settings(graph)
             write_index(graph, request.folder)
         return BackendRecord((library.relative_to(request.root).as_posix(),), settings)
 

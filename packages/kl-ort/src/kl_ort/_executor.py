@@ -22,10 +22,11 @@ from kl_core import (
     RunError,
     Shape,
     Shared,
+    cuda_call,
     is_out_of_memory,
     logger,
 )
-from kl_ort._graph_needs import cudnn_options, may_convolve, may_use_cublas
+from kl_ort._graph_needs import cudnn_options, may_convolve, may_use_cublas, unread_inputs
 from kl_ort._pool import Pool, has_pool
 from kl_ort._runtime import forget_last_error, import_runtime
 from kl_ort._weights import Weights
@@ -34,18 +35,23 @@ from kl_ort._workspace import Workspace
 CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
 
 # Folding turns fills into stored tensors. A fused bias makes Gemm keep a buffer that it later replaces.
-_DISABLED_OPTIMIZERS = ["ConstantFolding", "MatMulAddFusion", "GemmSumFusion"]
+# A fused factor or padding of 0 is skipped, and so hides a NaN or an infinity.
+_DISABLED_OPTIMIZERS = ["ConstantFolding", "MatMulAddFusion", "GemmSumFusion", "MatMulScaleFusion", "Pad_Fusion"]
 # The graph computes its dynamic sizes with these, and ONNX Runtime rightly keeps that on the CPU.
 _SIZE_ARITHMETIC = frozenset(
     {"Add", "Concat", "Div", "Gather", "Max", "Min", "Mod", "Mul", "Reshape", "Slice", "Squeeze", "Sub", "Unsqueeze"}
 )
 _MAX_SESSIONS = 16
+_RUNS_BETWEEN_RELEASES = 1024
 _Held = TypeVar("_Held", Pool, Weights, Workspace)
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Session:
+    """`runs` counts those since its host buffers were released."""
+
     runtime_session: Any
+    runs: int = 0
     cublas: threading.local = field(default_factory=threading.local)
 
 
@@ -81,6 +87,7 @@ class SessionExecutor:
         self.run_options.add_run_config_entry("disable_synchronize_execution_providers", "1")
         self.run_options.add_run_config_entry("gpu_graph_id", "-1")  # Unset, each run throws and catches an error.
         self.not_capturable: str | None = None
+        self.unread: set[int] = set()
         self._bundle, self._library, self._gpu, self._stream = bundle, library, gpu, stream
         file = bundle.graph_in_memory_order if in_memory_order else bundle.file(GRAPH)
         # Given a path, ONNX Runtime looks for the weights beside it, where only the first graph has them.
@@ -113,6 +120,7 @@ class SessionExecutor:
     def _prepare_gpu(self, gpu: Gpu) -> None:
         record, library = self._bundle.built("onnx"), self._library
         self.faults = IndexFaults.of(self._bundle.manifest, library, gpu)
+        self.unread = unread_inputs(record)
         varies = bool(self._bundle.manifest.signature.domain.symbols)
         if varies and may_convolve(record):
             self._session_per_step, self.max_steps = True, _MAX_SESSIONS
@@ -185,6 +193,9 @@ class SessionExecutor:
 
     def run(self, binding: Any, session: _Session | None = None) -> None:
         session = session or self._sessions[0]
+        if session.runs >= _RUNS_BETWEEN_RELEASES:
+            self._release_host_buffers(session)
+        session.runs += 1
         run = functools.partial(session.runtime_session.run_with_iobinding, binding, self.run_options)
         try:
             run() if self._workspace is None or self._library is None else self._workspace.run(
@@ -194,8 +205,26 @@ class SessionExecutor:
             if self._pool is not None:
                 self._pool.end_run(self._stream)
 
+    def _release_host_buffers(self, session: _Session) -> None:
+        """A run that does not wait leaves its pinned buffers with the session. One that waits releases them all.
+
+        A session that ends with some frees them in a CUDA callback, which can abort the process.
+        The run here is cancelled before its first node.
+        """
+        if self._gpu is None or not session.runs or cuda_call("cuStreamIsCapturing", self._stream):
+            return
+        cancelled, binding = import_runtime().RunOptions(), session.runtime_session.io_binding()
+        cancelled.terminate, cancelled.log_severity_level = True, 4
+        binding.bind_output(self.tensors[-1].name, *self.device)
+        with contextlib.suppress(Exception):  # It reports the cancellation as an error.
+            session.runtime_session.run_with_iobinding(binding, cancelled)
+        cuda_call("cuStreamSynchronize", self._stream)
+        session.runs = 0
+
     def close(self) -> None:
-        self._sessions.clear()
+        while self._sessions:
+            with contextlib.suppress(RunError):  # After a kernel has faulted, no callback runs.
+                self._release_host_buffers(self._sessions.pop())
         self._initializers.clear()
         self._held.close()
         if self.faults is not None:
@@ -245,7 +274,7 @@ class _Step:
         executor, binding = self._executor, self._binding
         try:
             for at, (tensor, address) in enumerate(zip(executor.tensors, addresses, strict=True)):
-                if address != self._bound[at]:
+                if address != self._bound[at] and at not in executor.unread:
                     bind = binding.bind_input if at < executor.input_count else binding.bind_output
                     # It takes no null address, even for an empty tensor.
                     bind(tensor.name, *executor.device, DTYPES[tensor.dtype].onnx, self._shapes[at], address or 256)
