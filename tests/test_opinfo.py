@@ -28,6 +28,8 @@ REFUSED = {
     # Some calls have none: stable sorts, long lists, singular values, volumes, tensors of repeats and `reduce=`.
     *("argsort", "sort", "isin", "linalg.matrix_norm", "linalg.norm", "nn.functional.grid_sample"),
     *("repeat_interleave", "scatter"),
+    # Under torch 2.11.
+    "histc",
 }
 """OpInfo's names of the operators of which a sample may be refused. A name covers its variants."""
 

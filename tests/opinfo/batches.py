@@ -27,7 +27,10 @@ _CALLS_ON_GPU = (*VALUES, *VALUES[:3])
 
 @dataclass(frozen=True)
 class Finding:
-    """`kind` is "right", "refused", "unreplayed", "wrong" or "failed". `path` is "plain" or "generated"."""
+    """`kind` is "right", "refused", "unreplayed", "wrong" or "failed". `path` is "plain" or "generated".
+
+    One sample that cannot be replayed makes its whole batch "unreplayed".
+    """
 
     kind: str
     path: str
@@ -97,12 +100,10 @@ def _check_batch(samples, path, backend):
         if len(samples) == 1:
             return [_failure(error, path, samples[0], compiling=compiled is None)]
     else:
-        # Plain graphs are cheap enough to look for the sample that keeps the others from being replayed.
-        if not why or path == "generated" or len(samples) == 1:
-            verdicts = {sample: ("wrong", fault) for sample, fault in faults.items()}
-            otherwise = ("unreplayed", why) if why else ("right", "")
-            pairs = ((sample, *verdicts.get(sample, otherwise)) for sample in samples)
-            return [Finding(kind, path, sample, detail) for sample, kind, detail in pairs]
+        verdicts = {sample: ("wrong", fault) for sample, fault in faults.items()}
+        otherwise = ("unreplayed", why) if why else ("right", "")
+        pairs = ((sample, *verdicts.get(sample, otherwise)) for sample in samples)
+        return [Finding(kind, path, sample, detail) for sample, kind, detail in pairs]
     middle = len(samples) // 2
     return [*_check_batch(samples[:middle], path, backend), *_check_batch(samples[middle:], path, backend)]
 

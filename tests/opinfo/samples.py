@@ -35,6 +35,8 @@ _SPARED = {
     "nn.functional.scaled_dot_product_attention": {"infinite": [0, 1, 2], "masked": [0]},
 }
 VALUES = ("ordinary", *_PLANTED, "masked")
+# Their indices repeat, and PyTorch leaves open which of several values is then kept.
+_SPARED |= {f"nn.functional.max_unpool{rank}d": {values: [0] for values in VALUES} for rank in (1, 2, 3)}
 
 
 def operators():
@@ -70,7 +72,7 @@ class Sample:
 
     def inputs(self, values):
         """New tensors. "masked" ones have a first row of -inf, and the others have special numbers here and there."""
-        tensors = [tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in self.tensors]
+        tensors = [one.detach().cpu().clone(memory_format=torch.contiguous_format) for one in self.tensors]
         spared = _SPARED.get(self.info.name, {}).get(values, ())
         floats = [one for at, one in enumerate(tensors) if one.is_floating_point() and one.numel() and at not in spared]
         if values == "masked" and floats:

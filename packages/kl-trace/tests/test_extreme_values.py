@@ -19,6 +19,11 @@ KNOWN = {
     "clamp_min": (lambda x: x.clamp_min(0), [INF, -1, NAN], [INF, 0, NAN]),
     "amax": (lambda x: x.amax(1), [[-INF, -INF], [1, NAN]], [-INF, NAN]),
     "logsumexp": (lambda x: x.logsumexp(1), [[-INF, -INF], [INF, 0]], [-INF, INF]),
+    "byte": (lambda x: x.byte().float(), [-100, -1.5, 300], [156, 255, 44]),
+    "short": (lambda x: x.short().float().cumprod(0), [40000], [-25536]),
+    "zero_factor": (lambda x: (x @ x) * 0, [[[NAN]], [[1]]], [[[NAN]], [[0]]]),
+    "negative_eps": (lambda x: F.group_norm(x, 1, eps=-0.75), [[[1, 3]]], [[[-2, 2]]]),
+    "empty_sum": (lambda x: x + x[:0].sum(0), [[1, 2]], [[1, 2]]),
     "linear": (lambda x: F.interpolate(x, size=1, mode="linear"), [[[INF, 0]]], [[[INF]]]),
     # The windows are centred on 0.83 and 2.5, and not on 1 and 3 as the sizes alone would have it.
     "antialias": (

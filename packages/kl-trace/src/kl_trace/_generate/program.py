@@ -359,6 +359,7 @@ def _guarded(value: Value, mask: Value) -> Value:
 
 
 _SATURATES = not torch.tensor(1e4).to(torch.float8_e4m3fn).float().isnan().item()
+_WRAPS_FROM = {torch.uint8: torch.int64, torch.int8: torch.int32, torch.int16: torch.int32}
 
 
 def convert(value: Value, dtype: torch.dtype) -> Value:
@@ -369,8 +370,8 @@ def convert(value: Value, dtype: torch.dtype) -> Value:
         value = value.widened()
     if dtype.is_floating_point and dtype.itemsize < 4:
         value = value.to(torch.float32)
-    if dtype == torch.uint8 and value.dtype.is_floating_point:
-        value = value.to(torch.int64)
+    if dtype in _WRAPS_FROM and value.dtype.is_floating_point:
+        value = value.to(_WRAPS_FROM[dtype])
     if dtype == torch.float8_e4m3fn and not _SATURATES:
         value = where(value.apply("abs") <= 464, value, float("nan"))
     if dtype == torch.float8_e5m2:

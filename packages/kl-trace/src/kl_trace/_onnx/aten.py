@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from kl_core import Expr
 from kl_trace._ir.tape import Operation, Ref, Scalar, map_leaves
 from kl_trace._onnx import torchlib
 from kl_trace._onnx.builder import Builder
@@ -266,6 +267,20 @@ def _index(g: Builder, out: Ref, value: Value, indices: list[Value | None]) -> A
 @_rule(aten._softmax.default)
 def _softmax(g: Builder, out: Ref, value: Value, dim: int, half_to_float: bool) -> Value:
     return g.op("Softmax", g.cast(value, out.dtype), axis=dim)
+
+
+@_rule(aten.sum.default, aten.sum.dim_IntList)
+def _sum(g: Builder, out: Ref, value: Value, dim: Any = None, keepdim: bool = False) -> Any:
+    """ONNX Runtime's CUDA provider reduces no empty axis, so one that may be empty gets a zero."""
+    rank = len(value.dims)
+    axes = [axis % rank for axis in dim or range(rank)] if rank else []
+    empty = [axis for axis in axes if not g.holds(Expr.call("lt", 0, g.expr(value.dims[axis])))]
+    if not empty:
+        return NotImplemented
+    for axis in empty:
+        before, size, after = value.dims[:axis], value.dims[axis], value.dims[axis + 1 :]
+        value = g.concat([value, g.fill(0, value.dtype, (*before, 1, *after))], axis, (*before, size + 1, *after))
+    return g.op("ReduceSum", value, g.sizes(axes), shape=out.sizes, keepdims=int(keepdim))
 
 
 @_rule(aten.var_mean.correction, aten.var.correction)

@@ -87,6 +87,8 @@ class Dag:
             return value
         if value.data is not None and value.data.numel() <= _BY_CONTENT:
             return self.constant(value.data.to(dtype))
+        if dtype == torch.uint8 and value.dtype.is_floating_point:  # A GPU would make negative numbers 0.
+            value = self.cast(value, torch.int64)
         return self.op("Cast", value, dtype=dtype, shape=value.shape, to=dtype)
 
     def transpose(self, value: Value, order: Sequence[int]) -> Value:

@@ -70,6 +70,11 @@ _FAULTS: tuple[tuple[str, str, Callable[[_Call], Any]], ...] = (
     ("clamp", "makes an infinity finite", lambda c: c.on_floats and None in (c.named["min"], c.named["max"])),
     ("clamp_min clamp_max", "makes an infinity finite", lambda c: c.on_floats),
     ("baddbmm", "reads the bias that it should ignore", lambda c: c.named["beta"] == 0),
+    (
+        "native_group_norm native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training",
+        "takes a negative eps for 0",
+        lambda c: c.named["eps"] < 0,
+    ),
     ("avg_pool2d avg_pool3d", "ignores the divisor", lambda c: c.named["divisor_override"]),
     (
         "scatter",
