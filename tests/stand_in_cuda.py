@@ -16,7 +16,7 @@ from cuda.bindings import driver as real
 from kl_core import KernelArguments, RunError
 
 OK, Status = real.CUresult.CUDA_SUCCESS, real.CUresult
-KERNEL, CONTEXT = 7, 11
+KERNEL, CONTEXT, GREEN_CONTEXT = 7, 11, 13
 ATTRIBUTES = {"COMPUTE_CAPABILITY_MAJOR": 9, "COMPUTE_CAPABILITY_MINOR": 0}
 
 
@@ -30,7 +30,8 @@ def kernel(x, calls, y, count):
 
 
 class Node:
-    def __init__(self, kind, words=()):
+    def __init__(self, kind, words=(), context=CONTEXT):
+        self.context = context
         self.kind, self.arguments = kind, KernelArguments([word.to_bytes(8, "little") for word in words])
 
 
@@ -42,7 +43,7 @@ class Driver:
         self.memory, self.graphs, self.executables, self.captures = {}, {}, {}, {}
         self._queues, self._done = collections.defaultdict(list), collections.Counter()
         self._events, self._handles, self._progress = {}, itertools.count(100), threading.Condition()
-        self._freed = []
+        self._freed, self._contexts = [], {}
 
     def __getattr__(self, name):
         if not name.startswith("cu"):
@@ -65,7 +66,7 @@ class Driver:
 
     def launch(self, stream, *words):
         if stream in self.captures:
-            self.captures[stream].append(Node("KERNEL", words))
+            self.captures[stream].append(Node("KERNEL", words, self._contexts.get(stream, CONTEXT)))
         else:
             self.put(stream, lambda: kernel(*words))
 
@@ -91,7 +92,11 @@ class Driver:
 
     _cuInit = _cuCtxPushCurrent = _cuCtxPopCurrent = _cuStreamDestroy = _cuEventDestroy = _nothing
     _cuStreamCreate = _cuEventCreate = _new
-    _cuDeviceGetDevResource = _cuDevResourceGenerateDesc = _cuGreenCtxCreate = _cuGreenCtxStreamCreate = _new
+    _cuDeviceGetDevResource = _cuDevResourceGenerateDesc = _cuGreenCtxCreate = _new
+
+    def _cuGreenCtxStreamCreate(self, *_):
+        self._contexts[stream := self._new()] = GREEN_CONTEXT
+        return stream
 
     def _cuDevicePrimaryCtxRetain(self, *_):
         return CONTEXT
@@ -168,7 +173,11 @@ class Driver:
     def _cuGraphKernelNodeGetParams(self, node):
         launch = {f"{part}Dim{axis}": 1 for part in ("grid", "block") for axis in "XYZ"}
         values = node.arguments.address
-        return SimpleNamespace(func=KERNEL, kern=0, sharedMemBytes=0, kernelParams=values, extra=0, **launch)
+        code = {"func": KERNEL, "kern": 0, "ctx": node.context}
+        return SimpleNamespace(sharedMemBytes=0, kernelParams=values, extra=0, **code, **launch)
+
+    def _cuGraphKernelNodeSetParams(self, node, params):
+        node.context = CONTEXT
 
     def _cuFuncGetParamInfo(self, function, index):
         return (OK, 8 * index, 8) if index < 4 else (Status.CUDA_ERROR_INVALID_VALUE, 0, 0)
@@ -178,8 +187,11 @@ class Driver:
         return executable
 
     def _cuGraphExecKernelNodeSetParams(self, executable, node, params):
+        if node.context != CONTEXT:
+            return (Status.CUDA_ERROR_INVALID_VALUE,)
         pointers = at(params.kernelParams, 4, "u8")
         self.executables[executable][node] = [int(at(int(pointer), 1, "u8")[0]) for pointer in pointers]
+        return None
 
     def _cuGraphLaunch(self, executable, stream):
         for words in self.executables[executable].values():

@@ -16,6 +16,7 @@ from kl_core._cuda.driver import (
     get_gpu,
     is_out_of_memory,
 )
+from kl_core._cuda.graph_capture import call_with_its_callbacks
 from kl_core._cuda.growing_memory import GrowingMemory
 from kl_core._errors import (
     BackendError,
@@ -143,6 +144,7 @@ __all__ = [
     "backend_names",
     "cache_dir",
     "cached_models",
+    "call_with_its_callbacks",
     "check_driver",
     "class_name",
     "cuda_call",

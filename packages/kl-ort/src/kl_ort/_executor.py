@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,6 +23,7 @@ from kl_core import (
     RunError,
     Shape,
     Shared,
+    call_with_its_callbacks,
     cuda_call,
     is_out_of_memory,
     logger,
@@ -42,14 +44,12 @@ _SIZE_ARITHMETIC = frozenset(
     {"Add", "Concat", "Div", "Gather", "Max", "Min", "Mod", "Mul", "Reshape", "Slice", "Squeeze", "Sub", "Unsqueeze"}
 )
 _MAX_SESSIONS = 16
-_RUNS_BETWEEN_RELEASES = 1024
+_RUNS_BETWEEN_WAITS = 1024
 _Held = TypeVar("_Held", Pool, Weights, Workspace)
 
 
 @dataclass
 class _Session:
-    """`runs` counts those since its host buffers were released."""
-
     runtime_session: Any
     runs: int = 0
     cublas: threading.local = field(default_factory=threading.local)
@@ -77,15 +77,12 @@ class SessionExecutor:
         *,
         in_memory_order: bool = False,
     ) -> None:
-        runtime, signature = import_runtime(), bundle.manifest.signature
+        signature = bundle.manifest.signature
         self.name = bundle.manifest.name
         self.tensors = (*signature.graph_inputs, *signature.graph_outputs)
         self.input_count = len(signature.graph_inputs)
         self.device = ("cpu", 0) if gpu is None else ("cuda", gpu.ordinal)
-        self.run_options = runtime.RunOptions()
-        self.run_options.log_severity_level = 4
-        self.run_options.add_run_config_entry("disable_synchronize_execution_providers", "1")
-        self.run_options.add_run_config_entry("gpu_graph_id", "-1")  # Unset, each run throws and catches an error.
+        self.run_options = _run_options(waits=False)
         self.not_capturable: str | None = None
         self.unread: set[int] = set()
         self._bundle, self._library, self._gpu, self._stream = bundle, library, gpu, stream
@@ -193,10 +190,7 @@ class SessionExecutor:
 
     def run(self, binding: Any, session: _Session | None = None) -> None:
         session = session or self._sessions[0]
-        if session.runs >= _RUNS_BETWEEN_RELEASES:
-            self._release_host_buffers(session)
-        session.runs += 1
-        run = functools.partial(session.runtime_session.run_with_iobinding, binding, self.run_options)
+        run = functools.partial(session.runtime_session.run_with_iobinding, binding, self._options_for(session))
         try:
             run() if self._workspace is None or self._library is None else self._workspace.run(
                 run, self._library, session.cublas
@@ -205,30 +199,32 @@ class SessionExecutor:
             if self._pool is not None:
                 self._pool.end_run(self._stream)
 
-    def _release_host_buffers(self, session: _Session) -> None:
-        """A run that does not wait leaves its pinned buffers with the session. One that waits releases them all.
-
-        A session that ends with some frees them in a CUDA callback, which can abort the process.
-        The run here is cancelled before its first node.
-        """
-        if self._gpu is None or not session.runs or cuda_call("cuStreamIsCapturing", self._stream):
-            return
-        cancelled, binding = import_runtime().RunOptions(), session.runtime_session.io_binding()
-        cancelled.terminate, cancelled.log_severity_level = True, 4
-        binding.bind_output(self.tensors[-1].name, *self.device)
-        with contextlib.suppress(Exception):  # It reports the cancellation as an error.
-            session.runtime_session.run_with_iobinding(binding, cancelled)
-        cuda_call("cuStreamSynchronize", self._stream)
-        session.runs = 0
+    def _options_for(self, session: _Session) -> Any:
+        """A run that does not wait leaves its pinned buffers with the session, so now and then one waits."""
+        session.runs += 1
+        if self._gpu is None or session.runs % _RUNS_BETWEEN_WAITS or cuda_call("cuStreamIsCapturing", self._stream):
+            return self.run_options
+        return _run_options(waits=True)
 
     def close(self) -> None:
-        while self._sessions:
+        if self._gpu is not None and any(session.runs for session in self._sessions):
+            # A session frees its pinned buffers in a callback, and aborts the process if that outlasts the session.
             with contextlib.suppress(RunError):  # After a kernel has faulted, no callback runs.
-                self._release_host_buffers(self._sessions.pop())
+                call_with_its_callbacks(self._sessions.clear, self._stream, self._gpu.ordinal)
+            forget_last_error()
+        self._sessions.clear()
         self._initializers.clear()
         self._held.close()
         if self.faults is not None:
             self.faults.close()
+
+
+def _run_options(*, waits: bool) -> Any:
+    options = import_runtime().RunOptions()
+    options.log_severity_level = 4
+    options.add_run_config_entry("disable_synchronize_execution_providers", str(int(not waits)))
+    options.add_run_config_entry("gpu_graph_id", "-1")  # Unset, each run throws and catches an error.
+    return options
 
 
 def _session_options(runtime: Any, bundle: Bundle, library: Path | None, gpu: Gpu | None) -> Any:
@@ -271,17 +267,14 @@ class _Step:
         self._bound: list[int | None] = [None] * len(shapes)
 
     def enqueue(self, addresses: Sequence[int]) -> None:
-        executor, binding = self._executor, self._binding
+        executor = self._executor
         try:
-            for at, (tensor, address) in enumerate(zip(executor.tensors, addresses, strict=True)):
-                if address != self._bound[at] and at not in executor.unread:
-                    bind = binding.bind_input if at < executor.input_count else binding.bind_output
-                    # It takes no null address, even for an empty tensor.
-                    bind(tensor.name, *executor.device, DTYPES[tensor.dtype].onnx, self._shapes[at], address or 256)
-                    self._bound[at] = address
-            executor.run(binding, self._session)
+            self._bind(addresses)
+            executor.run(self._binding, self._session)
         except Exception as error:
             forget_last_error()
+            for raised in filter(None, (error, error.__context__)):  # Their frames would keep the session past `close`.
+                traceback.clear_frames(raised.__traceback__)
             if isinstance(error, RunError):
                 raise
             remedy = "Set KERNEL_LENS_DEBUG=1 to see each launch before it happens."
@@ -289,6 +282,15 @@ class _Step:
                 f"ONNX Runtime failed to run {executor.name!r}: {error}",
                 FREE_MEMORY if is_out_of_memory(error) else remedy,
             ) from error
+
+    def _bind(self, addresses: Sequence[int]) -> None:
+        executor, binding = self._executor, self._binding
+        for at, (tensor, address) in enumerate(zip(executor.tensors, addresses, strict=True)):
+            if address != self._bound[at] and at not in executor.unread:
+                bind = binding.bind_input if at < executor.input_count else binding.bind_output
+                # It takes no null address, even for an empty tensor.
+                bind(tensor.name, *executor.device, DTYPES[tensor.dtype].onnx, self._shapes[at], address or 256)
+                self._bound[at] = address
 
     def close(self) -> None:
         self._binding = self._session = None

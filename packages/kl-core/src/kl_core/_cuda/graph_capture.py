@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+import itertools
 import struct
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +14,7 @@ from kl_core._cuda.driver import cuda_call, cuda_driver
 from kl_core._errors import RunError
 
 _MAX_UPLOAD = 64 * WRITE_BYTES_LIMIT
+_BUFFER_POINTER, _BUFFER_SIZE = 1, 2
 
 
 class NotCapturable(Exception):
@@ -25,6 +28,30 @@ def graph_nodes(graph: Any) -> list[Any]:
 
 def node_kind(node: Any) -> str:
     return str(cuda_call("cuGraphNodeGetType", node).name.removeprefix("CU_GRAPH_NODE_TYPE_"))
+
+
+def kernel_values(params: Any) -> list[bytes]:
+    """The bytes of each argument of a kernel node."""
+    driver = cuda_driver()
+    places = []
+    for index in itertools.count():
+        status, offset, size = driver.cuFuncGetParamInfo(params.func, index) if int(params.func) else (1, 0, 0)
+        if status and int(params.kern):
+            status, offset, size = driver.cuKernelGetParamInfo(params.kern, index)
+        if status:
+            break
+        places.append((offset, size))
+    if not places and (params.kernelParams or params.extra):
+        raise NotCapturable("a kernel's parameters cannot be listed")
+    if params.kernelParams:
+        pointers = (ctypes.c_uint64 * len(places)).from_address(params.kernelParams)
+        return [ctypes.string_at(pointer, size) for pointer, (_, size) in zip(pointers, places, strict=True)]
+    if not places:
+        return []
+    extra = ctypes.cast(params.extra, ctypes.POINTER(ctypes.c_uint64))
+    options = {extra[at]: extra[at + 1] for at in itertools.takewhile(extra.__getitem__, itertools.count(0, 2))}
+    data = ctypes.string_at(options[_BUFFER_POINTER], ctypes.c_size_t.from_address(options[_BUFFER_SIZE]).value)
+    return [data[offset : offset + size].ljust(size, b"\0") for offset, size in places]
 
 
 def capture(enqueue: Callable[[], None], stream: int, device: int) -> Any:
@@ -45,10 +72,34 @@ def capture(enqueue: Callable[[], None], stream: int, device: int) -> Any:
         raise NotCapturable(f"the runtime or another thread waited for the GPU during the capture ({status.name})")
     try:
         _detach_from_host(graph, device)
+        _move_to_current_context(graph)
     except BaseException:
         driver.cuGraphDestroy(graph)
         raise
     return graph
+
+
+def call_with_its_callbacks(work: Callable[[], None], stream: int, device: int) -> None:
+    """Call `work`, and then the host callbacks that it queued on `stream`. On the driver's thread, none may use CUDA.
+
+    Nothing else that it queues runs. If it waits for the stream, the callbacks are dropped.
+    """
+    with contextlib.suppress(NotCapturable):
+        cuda_driver().cuGraphDestroy(capture(work, stream, device))
+
+
+def _move_to_current_context(graph: Any) -> None:
+    """The nodes from a green context's stream belong to that context, and could not be patched from the primary one."""
+    current = int(cuda_call("cuCtxGetCurrent"))
+    for node in graph_nodes(graph):
+        kind = node_kind(node).capitalize()
+        if kind in ("Memcpy", "Memset"):
+            cuda_call(f"cuGraph{kind}NodeSetParams", node, cuda_call(f"cuGraph{kind}NodeGetParams", node))
+        elif kind == "Kernel" and int((params := cuda_call("cuGraphKernelNodeGetParams", node)).ctx) != current:
+            with contextlib.suppress(NotCapturable):  # Such a graph is never patched.
+                arguments = KernelArguments(kernel_values(params))
+                params.kernelParams, params.extra, params.ctx = arguments.address, 0, 0
+                cuda_call("cuGraphKernelNodeSetParams", node, params)
 
 
 def _detach_from_host(graph: Any, device: int) -> None:

@@ -6,17 +6,14 @@ one of those distances follows that address. If anything else differs, the graph
 
 from __future__ import annotations
 
-import ctypes
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
 from kl_core._cuda.copy_kernels import KernelArguments
 from kl_core._cuda.driver import cuda_call, cuda_driver, cuda_error
-from kl_core._cuda.graph_capture import NotCapturable, graph_nodes, node_kind
+from kl_core._cuda.graph_capture import NotCapturable, graph_nodes, kernel_values, node_kind
 
 _MASK = 2**64 - 1
-_BUFFER_POINTER, _BUFFER_SIZE = 1, 2
 _LAUNCH = ("gridDimX", "gridDimY", "gridDimZ", "blockDimX", "blockDimY", "blockDimZ", "sharedMemBytes")
 
 
@@ -39,7 +36,7 @@ class _Kernel(Patch):
         super().__init__(node)
         self._params = params = cuda_call("cuGraphKernelNodeGetParams", node)
         self.fixed = (int(params.func), int(params.kern), *(getattr(params, name) for name in _LAUNCH))
-        self._arguments = KernelArguments(_kernel_values(params))
+        self._arguments = KernelArguments(kernel_values(params))
         self.words = self._arguments.words
         params.kernelParams, params.extra = self._arguments.address, 0
         self._set = cuda_driver().cuGraphExecKernelNodeSetParams
@@ -51,29 +48,6 @@ class _Kernel(Patch):
         (status,) = self._set(executable, self.node, self._params)
         if status:
             raise cuda_error("cuGraphExecKernelNodeSetParams", status)
-
-
-def _kernel_values(params: Any) -> list[bytes]:
-    driver = cuda_driver()
-    places = []
-    for index in itertools.count():
-        status, offset, size = driver.cuFuncGetParamInfo(params.func, index) if int(params.func) else (1, 0, 0)
-        if status and int(params.kern):
-            status, offset, size = driver.cuKernelGetParamInfo(params.kern, index)
-        if status:
-            break
-        places.append((offset, size))
-    if not places and (params.kernelParams or params.extra):
-        raise NotCapturable("a kernel's parameters cannot be listed")
-    if params.kernelParams:
-        pointers = (ctypes.c_uint64 * len(places)).from_address(params.kernelParams)
-        return [ctypes.string_at(pointer, size) for pointer, (_, size) in zip(pointers, places, strict=True)]
-    if not places:
-        return []
-    extra = ctypes.cast(params.extra, ctypes.POINTER(ctypes.c_uint64))
-    options = {extra[at]: extra[at + 1] for at in itertools.takewhile(extra.__getitem__, itertools.count(0, 2))}
-    data = ctypes.string_at(options[_BUFFER_POINTER], ctypes.c_size_t.from_address(options[_BUFFER_SIZE]).value)
-    return [data[offset : offset + size].ljust(size, b"\0") for offset, size in places]
 
 
 class _Memory(Patch):
