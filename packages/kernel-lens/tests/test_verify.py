@@ -227,3 +227,18 @@ def test_a_kernel_that_is_warmed_up_and_launched_directly(backend):
     assert compiled.verify(Function(forward)).ok
     with pytest.raises(kl.ValidationError, match="launch 0"):
         compiled.verify(Function(lambda x: forward(x, 3.0)))
+
+
+@both_backends
+def test_the_module_never_gets_an_index_out_of_range_from_made_up_inputs(backend):
+    """On a GPU, that would end the CUDA context."""
+
+    def model(x):
+        return x[torch.arange(4, device=x.device) * 2] + 1
+
+    x = torch.randn(8, device=device_of(backend))
+    compiled = compile_function(model, [x], backend, dynamic_shapes=({0: torch.export.Dim("n", min=2, max=16)},))
+    checks = compiled.verify(Function(model), (x,), backends=[backend]).checks
+    assert {each.status for each in checks if each.sizes["n"] >= 7} == {"agrees"}
+    too_short = [each.detail for each in checks if each.sizes["n"] < 7]
+    assert too_short and all("gets the index" in detail for detail in too_short)

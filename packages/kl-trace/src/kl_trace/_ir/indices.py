@@ -40,32 +40,32 @@ class IndexUse:
 
 def unproved_indices(event: Operation) -> list[IndexUse]:
     """The indices that may hold a value which PyTorch rejects."""
-    return [use for use in _uses(event) if 0 not in use.ref.sizes and (use.argument, use.item) not in event.proved]
+    uses = index_uses(event.op, event.arguments)
+    return [use for use in uses if 0 not in use.ref.sizes and (use.argument, use.item) not in event.proved]
 
 
-def _uses(event: Operation) -> list[IndexUse]:
-    name = event.op.overloadpacket.__name__
-    if event.op.namespace != "aten":
+def index_uses(op: Any, named: Mapping[str, Any]) -> list[IndexUse]:
+    """All indices among the arguments of `op`, which may work in place."""
+    name = op.overloadpacket.__name__.removesuffix("_")
+    if op.namespace != "aten":
         return []
     if name in _ALONG_DIM:
-        named = event.arguments
         size = (named["self"].sizes or (1,))[named["dim"]]
         return [IndexUse("index", named["index"], size, wraps=name == "index_fill")]
     if name in _TABLES:
-        return [IndexUse("indices", event.arguments["indices"], event.arguments["weight"].sizes[0])]
+        return [IndexUse("indices", named["indices"], named["weight"].sizes[0])]
     if name in ("take", "put"):
-        return [IndexUse("index", event.arguments["index"], product(event.arguments["self"].sizes), wraps=True)]
+        return [IndexUse("index", named["index"], product(named["self"].sizes), wraps=True)]
     if name in ("nll_loss_forward", "nll_loss2d_forward"):
-        named = event.arguments
         classes = named["self"].sizes[:2][-1]
         return [IndexUse("target", named["target"], classes, ignored=named["ignore_index"])]
     # Unpooling hands the user's indices to `_unsafe_index_put`. Those of `_unsafe_index` are PyTorch's own.
-    return _advanced(event) if name in ("index", "index_put", "_unsafe_index_put") else []
+    return _advanced(named) if name in ("index", "index_put", "_unsafe_index_put") else []
 
 
-def _advanced(event: Operation) -> list[IndexUse]:
+def _advanced(named: Mapping[str, Any]) -> list[IndexUse]:
     """A mask stands for as many axes as it has."""
-    named, axis, uses = event.arguments, 0, []
+    axis, uses = 0, []
     for item, index in enumerate(named["indices"]):
         is_mask = index is not None and index.dtype in _MASKS
         if index is not None and not is_mask:

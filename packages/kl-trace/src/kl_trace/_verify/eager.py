@@ -20,6 +20,7 @@ from kl_trace._kernels.archs import choose_archs
 from kl_trace._kernels.compiler import Compiler
 from kl_trace._layout import replicas, span
 from kl_trace._origin import origin_of
+from kl_trace._verify.checked_indices import CheckedIndices
 from kl_trace._verify.inputs import Inputs
 from kl_trace._verify.launches import EagerLaunches, Watch
 from kl_trace._verify.modes import AsTraced, Disturbance, Disturbed
@@ -203,5 +204,8 @@ class Eager:
                 pretend_gpu(patches, compiler.archs[0])
             if mode is not None or not self._on_gpu:
                 patches.enter_context(AsTraced(pretend=not self._on_gpu))
+            inputs_are_made_up = sizes != self.inputs.sizes or self._bundle.number > 0
+            if inputs_are_made_up:
+                patches.enter_context(CheckedIndices())  # type: ignore[no-untyped-call]
             patches.enter_context(mode or contextlib.nullcontext())
             return self._module(*args, **kwargs)
