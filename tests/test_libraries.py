@@ -17,7 +17,6 @@ NAMES = [name for name, case in CASES.items() if case.build.__module__ == librar
 READ_THE_DATA = {"liger_cross_entropy", "liger_moe", "fla_chunk_gated_delta_varlen"}
 # Their kernels take a size itself as a constexpr.
 TOO_MANY_VARIANTS = {"liger_mhc", "liger_neighborhood_attention"}
-FIX_THE_BATCH = {"liger_multi_token_attention"}
 LINE = r"(liger_kernel|fla)/[\w/]+\.py:\d+"
 
 
@@ -49,10 +48,7 @@ def test_static_and_dynamic(name, monkeypatch):
             kl.compile(module, inputs, **options)
         return
     compiled = kl.compile(module, inputs, **options)
-    if name in FIX_THE_BATCH:
-        with pytest.raises(kl.InputError, match=f"{LINE} needs batch == 2"):
-            compiled.run(case(3, 203)[1])
-    for sizes in [(2 if name in FIX_THE_BATCH else 3, 203), (2, 80)] * 2:
+    for sizes in [(3, 203), (2, 80)] * 2:
         check(compiled, module, case(*sizes)[1], "onnx", narrowest(compiled, module, inputs))
 
 

@@ -20,6 +20,8 @@ KNOWN = {
     "amax": (lambda x: x.amax(1), [[-INF, -INF], [1, NAN]], [-INF, NAN]),
     "logsumexp": (lambda x: x.logsumexp(1), [[-INF, -INF], [INF, 0]], [-INF, INF]),
     "byte": (lambda x: x.byte().float(), [-100, -1.5, 300], [156, 255, 44]),
+    "long_byte": (lambda x: x.long().byte().float(), [-100], [156]),
+    "xlogy": (lambda x: x[0].xlogy(x[1]), [[0, 0], [NAN, 0]], [NAN, 0]),
     "short": (lambda x: x.short().float().cumprod(0), [40000], [-25536]),
     "zero_factor": (lambda x: (x @ x) * 0, [[[NAN]], [[1]]], [[[NAN]], [[0]]]),
     "negative_eps": (lambda x: F.group_norm(x, 1, eps=-0.75), [[[1, 3]]], [[[-2, 2]]]),

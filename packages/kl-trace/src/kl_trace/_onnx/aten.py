@@ -101,6 +101,8 @@ def lower(g: Builder, event: Operation, read: Callable[[Ref], Value]) -> list[Va
             named = {**named, "self": g.cast(named["self"], out.dtype)}
             named.pop("dtype", None)
         may_overflow = out.dtype == torch.float16 and named.get("alpha", 1) != 1  # Before it is scaled down.
+        # For these, cuDNN may keep partial sums in float16.
+        may_overflow |= out.dtype == torch.float16 and named.get("transposed", False) and len(out.sizes) == 5
         if name not in _EXACT_IN_HALF or may_overflow:
             named = map_leaves(named, Value, lambda v: g.cast(v, torch.float32) if v.dtype in _HALVES else v)
     args = [named[key] for key in names[: len(event.args)] if key in named]

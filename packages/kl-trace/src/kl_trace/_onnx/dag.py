@@ -87,8 +87,11 @@ class Dag:
             return value
         if value.data is not None and value.data.numel() <= _BY_CONTENT:
             return self.constant(value.data.to(dtype))
-        if dtype == torch.uint8 and value.dtype.is_floating_point:  # A GPU would make negative numbers 0.
-            value = self.cast(value, torch.int64)
+        source = earlier.first if (earlier := value.made_by("Cast")) else value
+        if dtype == torch.uint8 and (value.dtype.is_floating_point or source.dtype.is_floating_point):
+            # PyTorch wraps a negative float, and a GPU makes it 0. ONNX Runtime would merge two bare casts.
+            wide = self.cast(value, torch.int64)
+            value = self.op("Mod", wide, self.constant(256, torch.int64), shape=value.shape)
         return self.op("Cast", value, dtype=dtype, shape=value.shape, to=dtype)
 
     def transpose(self, value: Value, order: Sequence[int]) -> Value:

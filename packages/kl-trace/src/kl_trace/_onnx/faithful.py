@@ -47,7 +47,7 @@ _FAULTS: tuple[tuple[str, str, Callable[[_Call], Any]], ...] = (
     ("logsumexp", "makes an infinity a NaN", lambda c: True),
     ("scatter_reduce", "passes over a NaN, or never ends on one", lambda c: True),
     ("_softmax _log_softmax", "loses a NaN", lambda c: not c.first.sizes or c.result.dtype == torch.float64),
-    ("angle heaviside logit sgn sign", "is wrong at a NaN", lambda c: c.on_floats),
+    ("angle heaviside logit sgn sign xlogy", "is wrong at a NaN", lambda c: c.on_floats),
     ("lerp _prelu_kernel", "is wrong at an infinity", lambda c: True),
     ("sinc", "is NaN at 0", lambda c: True),
     ("mean var var_mean", "is 0 for no elements", lambda c: 0 in c.first.sizes),
