@@ -101,6 +101,8 @@ def tables(results):
     }.items():
         if figures:
             lines.append(f"{title}: " + ", ".join(f"{key} {value:.2f}" for key, value in figures.items()))
+    for at, figures in enumerate(results.get("many_shapes", []), 1):
+        lines.append(f"1,200 shapes, round {at}: " + ", ".join(f"{key} {value}" for key, value in figures.items()))
     for label, (early, late) in results.get("memory_mib", {}).items():
         lines.append(f"GPU memory of decoder_8x512, {label}: {early:.0f} MiB, and in the end {late:.0f} MiB")
     return "\n\n".join(lines)
