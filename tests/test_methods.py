@@ -15,7 +15,8 @@ from kernel_lens._cli import app
 from kernel_lens._reference.backend import ReferenceBackend
 from kernels import scaled
 from kl_core import GRAPH, WEIGHTS, LoadedModel
-from support import assert_matches, both_backends, check, compile_function, device_of
+from kl_trace import Example
+from support import Function, assert_matches, both_backends, check, compile_function, device_of
 
 WIDTH = 96
 
@@ -182,6 +183,27 @@ def test_each_side_of_a_branch_has_its_graph(backend, caplog):
         compiled(torch.ones(21, device=device_of(backend)))
     checks = compiled.verify(by_length, torch.randn(8, device=device_of(backend))).checks
     assert {1, 2, 4, 19, 20} <= {check.sizes["n"] for check in checks if check.status == "agrees"}
+
+
+def fourth_or_doubled(x):
+    """The short side can only index past its input."""
+    return scaled(x)[torch.arange(3, 4, device=x.device)] if x.shape[0] < 4 else scaled(x)
+
+
+@both_backends
+def test_a_side_that_the_module_rejects_costs_only_its_own_sizes(backend):
+    compiled = compile_function(fourth_or_doubled, [torch.ones(8)], backend, dynamic_shapes=LENGTH)
+    check(compiled, lambda x: 2 * x, [torch.randn(13)], backend)
+    with pytest.raises((kl.InputError, kl.RunError), match=r"but the code at|outside the compiled|index 3 is out"):
+        compiled(torch.ones(2, device=device_of(backend)))
+
+
+def test_tuning_and_the_check_of_launches_pass_on_no_bad_index_from_made_up_inputs():
+    example = Example(Function(lambda x: x[torch.tensor([3])]), torch.ones(8))
+    example.run([(4,)])
+    for made_up in (example, example.at([(3,)])):
+        with pytest.raises(IndexError, match="gets the index 3 for an axis of size 3"):
+            made_up.run([(3,)])
 
 
 def test_the_sides_share_state_that_only_one_writes():

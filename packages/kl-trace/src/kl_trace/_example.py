@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import inspect
 import re
@@ -13,6 +14,7 @@ import torch
 from kl_core import DTYPES, Parameters, TraceError, Tree, UsageError
 from kl_trace._containers import container_of, other_attributes, tree_of
 from kl_trace._layout import dense_copy, order_of
+from kl_trace._verify.checked_indices import CheckedIndices
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -91,7 +93,7 @@ class Example:
                 f"{culprit} is a TorchScript module, whose forward is no longer Python.",
                 "Pass the module as it was before torch.jit.script or torch.jit.trace.",
             )
-        self.module = module
+        self.module, self._is_made_up = module, False
         self.args = tuple(args) if isinstance(args, (tuple, list)) else (args,)
         self.kwargs = dict(kwargs or {})
         self.signature = inspect.signature(module.forward)
@@ -138,3 +140,16 @@ class Example:
     def resized(self, shapes: Sequence[Sequence[int]]) -> list[torch.Tensor]:
         """New dense inputs of these shapes. They repeat or cut the example, so they hold only its values."""
         return [resize(tensor, shape) for tensor, shape in zip(self.tensors, shapes, strict=True)]
+
+    def at(self, shapes: Sequence[Sequence[int]]) -> Example:
+        """An example that is made up from this one, so the module need not accept it."""
+        made = Example(self.module, *self.arguments(self.resized(shapes)))
+        made._is_made_up = True
+        return made
+
+    def run(self, shapes: Sequence[Sequence[int]]) -> None:
+        """Call the module on new inputs. If they are made up, a bad index is an `IndexError`, on a GPU too."""
+        args, kwargs = self.arguments(self.resized(shapes))
+        is_made_up = self._is_made_up or list(map(tuple, shapes)) != [tensor.shape for tensor in self.tensors]
+        with CheckedIndices() if is_made_up else contextlib.nullcontext():  # type: ignore[no-untyped-call]
+            self.module(*args, **kwargs)

@@ -9,7 +9,6 @@ from kl_core import Domain, Expr, KernelLensError, fold, logger, sizes_left_out
 from kl_trace._capture.branches import has_few_values
 from kl_trace._capture.host_math import NeedsPlainSizes
 from kl_trace._capture.tracer import Failed, Tracer
-from kl_trace._example import Example
 from kl_trace._launches import Plan, plan_launches
 
 MAX_GRAPHS, _MAX_MISSES = 8, 4
@@ -59,8 +58,7 @@ def trace_sides(tracer: Tracer, on_target: bool, max_graphs: int) -> list[Side]:
 def _moved(tracer: Tracer, point: dict[str, int]) -> Tracer:
     """All graphs of a method have the same sizes, so none is automatic any more."""
     declaration = replace(tracer.declaration, example=point, automatic=frozenset())
-    tensors = tracer.example.resized(declaration.at(point))
-    example = Example(tracer.example.module, *tracer.example.arguments(tensors))
+    example = tracer.example.at(declaration.at(point))
     return Tracer(example, declaration, tracer.compiler, tracer.generates, plain=dict(tracer.plain), exact=tracer.exact)
 
 

@@ -89,9 +89,8 @@ def tune(tracer: Tracer, path: Path, point: dict[str, int]) -> Tuned:
     with preserved(example.module, exposed_constants(path)), Patches() as patches, torch.cuda.device(example.device):
         for tuner in set(tuner_classes()):
             patches.wrap(tuner, "run", run)
-        args, kwargs = example.arguments(example.resized(tracer.declaration.at(point)))
         try:
-            example.module(*args, **kwargs)
+            example.run(tracer.declaration.at(point))
             torch.cuda.synchronize()
         except Exception as error:
             raise TraceError(

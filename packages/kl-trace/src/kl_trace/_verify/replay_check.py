@@ -76,9 +76,8 @@ def check_launches(
         patches.callback(launcher.close)
         patches.wrap(JITFunction, "run", run)
         patches.wrap(Autotuner, "_bench", bench)
-        args, kwargs = example.arguments(example.resized([tensor.shape for tensor in example.tensors]))
         try:
-            example.module(*args, **kwargs)
+            example.run([tensor.shape for tensor in example.tensors])
             torch.cuda.synchronize()
         except ValidationError:
             raise
