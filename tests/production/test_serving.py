@@ -110,10 +110,10 @@ def test_a_run_leaves_the_home_folder_and_the_environment_alone(backend, python,
     assert [path for path in tmp_path.iterdir() if path.name != ".nv"] == []  # That one is the driver's.
 
 
-@pytest.mark.parametrize(("last", "settings"), [(torch.relu, {"cudnn": "unused"}), (torch.sum, {})])
-def test_cudnn_is_left_out_only_if_no_operator_needs_it(last, settings):
+@pytest.mark.parametrize(("last", "unused"), [(torch.relu, "cudnn"), (torch.sum, "convolutions")])
+def test_cudnn_is_left_out_only_if_no_operator_needs_it(last, unused):
     compiled = compile_function(lambda x: last(scaled(x @ x, 2.0)), [torch.ones(4, 4)], optimize=False)
-    assert compiled.bundle.built("reference").settings == settings
+    assert compiled.bundle.built("reference").settings == {unused: "unused"}
 
 
 def test_cublas_gets_no_workspace_if_no_operator_needs_it():
@@ -159,5 +159,5 @@ def test_a_biased_softmax_of_long_rows_keeps_cudnn(backend):
 
     inputs = [torch.randn(3, 5000), torch.randn(1, 5000)]
     compiled = compile_function(forward, inputs, backend)
-    assert compiled.bundle.built(backend).settings == {}
+    assert compiled.bundle.built(backend).settings == {"convolutions": "unused"}
     check(compiled, forward, inputs, backend)

@@ -7,7 +7,7 @@ import torch
 from lens_models import two_steps
 
 import kernel_lens as kl
-from kernel_lens import _compile
+from kernel_lens import _build
 from kernel_lens._verify import validate
 from support import both_backends, device_of
 
@@ -15,8 +15,12 @@ from support import both_backends, device_of
 @pytest.fixture
 def compile_checked(backend, monkeypatch, empty_cache):
     """With no GPU, the same comparison is made on the reference backend."""
+
+    def compare_here(staged, graphs):
+        validate.compare_once(staged, *graphs, [backend])
+
     if backend == "reference":
-        monkeypatch.setattr(_compile, "validate_bundle", lambda *given: validate.compare_once(*given, [backend]))
+        monkeypatch.setattr(_build, "validate_bundle", compare_here)
 
     def build(validate=True, **changes):
         return kl.compile(**two_steps(device_of(backend), **changes), backends=backend, validate=validate)
