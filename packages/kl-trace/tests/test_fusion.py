@@ -189,3 +189,13 @@ def test_a_files_name_stays_text_in_the_source(tmp_path):
     compiled = kl.compile(Function(scope["forward"]), single(3), backends=["reference"], optimize=True)
     assert r'# a\n    raise 1 # "\xe9\\.py:2: sin' in source(compiled)
     assert_matches(compiled(single(3)), single(3).sin())
+
+
+@both_backends
+@pytest.mark.parametrize(("copies", "length"), [(3, 200), (16, 16)])
+def test_a_repeated_row_is_written_beside_its_sum(copies, length, backend):
+    def forward(x):
+        repeated = x[:, None].expand(-1, copies, -1).sin()
+        return repeated, repeated.sum(-1)
+
+    generate(forward, [single(5, length)], backend, kernels=1)

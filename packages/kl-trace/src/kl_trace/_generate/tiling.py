@@ -136,7 +136,9 @@ def _around_template(nest: Nest, result: Value) -> Part | None:
 def _reduction(
     nest: Nest, axes: list[Var], reductions: Sequence[Value], loads: Sequence[Value], target: Target
 ) -> Part:
-    folded = frozenset().union(*(each.free for each in reductions))
+    # A tile has one axis of columns, so a store along a reduction's column has all its other axes in the rows.
+    along = [store for store in nest.stores if not store.free <= set(axes)]
+    folded = frozenset().union(*(each.free for each in reductions), *(store.free & set(axes) for store in along))
     rows, columns = [axis for axis in axes if axis in folded], [axis for axis in axes if axis not in folded]
     turned = [axis for site in loads[:1] for axis in rows if stride_along(site.position, axis) == 1]
     if loads and any(stride_along(loads[0].position, axis) == 1 for axis in loads[0].free - folded):
