@@ -18,7 +18,7 @@ VENV, NEWEST_TRITON = ROOT / ".venv", ROOT / ".venv" / "newest-triton"
 PYTEST = ["-m", "pytest", "--timeout=900"]
 PARALLEL = ["--numprocesses=auto", "--maxprocesses=4", "--dist=loadfile"]
 # A second run of these would take CI past 25 minutes.
-ONE_TRITON_ONLY = ["attention", "fusion", "matmul", "operator_corners", "random_programs"]
+ONE_TRITON_ONLY = ["attention", "complex_numbers", "fusion", "matmul", "operator_corners", "random_programs", "sorting"]
 
 
 def group(name):

@@ -128,6 +128,27 @@ def test_valid_negative_indices_are_no_error(optimize, backend, compiled_uses):
         check(compiled_uses(backend, optimize), all_uses, [X, places], backend)
 
 
+def bags(offsets):
+    return F.embedding_bag(torch.arange(4, device=offsets.device), X.to(offsets.device), offsets)
+
+
+def repeated(counts):
+    return X[:3].to(counts.device).repeat_interleave(counts, 0, output_size=4)
+
+
+@both_backends
+@pytest.mark.parametrize(
+    ("forward", "good", "bad"),
+    [(bags, [0, 1, 4], [[1, 1, 4], [0, 1, 5]]), (repeated, [3, 0, 1], [[3, 0, 0], [3, 1, 1], [3, -1, 2]])],
+)
+def test_counts_that_do_not_add_up(forward, good, bad, backend):
+    good = [torch.tensor(good)]
+    compiled = compile_function(forward, good, backend)
+    for each in bad:
+        fails(compiled, backend, [torch.tensor(each)], good, r"out of range .* at \S*test_indices.py")
+    check(compiled, forward, good, backend)
+
+
 @both_backends
 @pytest.mark.parametrize("optimize", [True, False])
 def test_a_column_past_the_end_is_not_the_next_row(optimize, backend):

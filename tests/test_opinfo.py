@@ -16,18 +16,15 @@ import pytest
 SHARDS, SECONDS = 16, 840
 REFUSED = {
     # The size of the result follows the data, or the host reads a value.
-    *("argwhere", "combinations", "cov", "masked_select", "narrow", "nonzero", "take", "tensor_split", "unique"),
+    *("argwhere", "combinations", "cov", "masked_select", "narrow", "nonzero", "tensor_split", "unique"),
     *("unique_consecutive", "nn.functional.ctc_loss", "nn.functional.gaussian_nll_loss"),
     # They update running statistics.
     *("native_batch_norm", "nn.functional.batch_norm", "nn.functional.instance_norm"),
     # They have neither a rule nor an ONNX form.
-    *("as_strided_scatter", "cdist", "cummax", "cummin", "diagonal_scatter", "digamma", "frexp", "grid_sampler_3d"),
-    *("histogram", "histogramdd", "i0", "igamma", "igammac", "index_reduce", "kthvalue", "median", "mode", "nanmedian"),
-    *("nonzero_static", "put", "searchsorted", "nn.functional.bilinear", "nn.functional.embedding_bag"),
+    *("as_strided_scatter", "digamma", "frexp", "histogram", "histogramdd", "i0", "igamma", "igammac", "mode"),
     *("nn.functional.pdist", "nn.functional.linear_cross_entropy.chunked", "norm.nuc"),
-    # Some calls have none: stable sorts, long lists, singular values, volumes, tensors of repeats and `reduce=`.
-    *("argsort", "sort", "isin", "linalg.matrix_norm", "linalg.norm", "nn.functional.grid_sample"),
-    *("repeat_interleave", "scatter"),
+    # Some calls have none: singular values, and tensors of repeats with no `output_size`.
+    *("linalg.matrix_norm", "linalg.norm", "repeat_interleave"),
     # Under torch 2.11.
     "histc",
 }

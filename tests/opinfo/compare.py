@@ -7,7 +7,7 @@ import torch
 # Relative to an element plus the median element, so that one large number hides no other.
 _TOLERANCES = {torch.float64: 1e-6, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 _FLOOR = 1e-6
-_ORDERINGS = {"argsort", "sort", "topk"}
+_ORDERINGS = {"argsort", "kthvalue", "sort", "topk"}
 # Eager's running mean over an infinity is that infinity or NaN, by where it lies.
 _RUNNING_MEANS = {"native_group_norm", "native_layer_norm", "nn.functional.group_norm", "std_mean", "var_mean"}
 # An infinity at a weight of 0 gives NaN, and rounding decides whether a weight is 0.
@@ -53,10 +53,12 @@ def difference(sample, inputs, found, expected, device):
     return None
 
 
-def _differ_in_ties(keys, ours, theirs):
+def _differ_in_ties(keys, *indices):
     """Whether both are indices that pick the same keys along some axis. Equal keys have no set order."""
-    for axis in range(keys.ndim) if ours.dtype == torch.int64 and ours.numel() else ():
-        if ours.min() >= 0 and max(ours.max(), theirs.max()) < keys.shape[axis]:
+    for axis in range(keys.ndim) if indices[0].dtype == torch.int64 and indices[0].numel() else ():
+        ours, theirs = (index if index.ndim == keys.ndim else index.unsqueeze(axis) for index in indices)
+        fits = all(ours.shape[other] == keys.shape[other] for other in range(keys.ndim) if other != axis)
+        if fits and ours.min() >= 0 and max(ours.max(), theirs.max()) < keys.shape[axis]:
             repeats = (ours.sort(axis).values.diff(dim=axis) == 0).any()
             if not repeats and torch.allclose(keys.gather(axis, ours), keys.gather(axis, theirs), 0, 0, equal_nan=True):
                 return True

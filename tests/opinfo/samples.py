@@ -18,6 +18,7 @@ _LEFT_OUT = re.compile(
     r"|special\.(?!entr|erfcx|log_ndtr|ndtr$|xlog1py).*"
     r"|.*(empty|dropout|fractional|rrelu|_backward|resize|complex|polygamma|multi_head|(?<!index)_copy).*"
     r"|bernoulli|cauchy|exponential|geometric|log_normal|multinomial|normal|uniform|c(double|float|half)|polar"
+    r"|grid_sampler_3d"  # Its samples are too large for the interpreter. Those of `grid_sample` reach it.
     r"|geqrf|ormqr|qr|pinverse|logdet|matrix_exp|triangular_solve|i?stft|hash_tensor"
 )
 _PLANTED = {

@@ -182,7 +182,7 @@ def test_a_view_that_only_the_layout_of_the_example_allows():
 
 def test_a_translation_that_loops_is_refused():
     with pytest.raises(kl.TraceError, match=r"test_operator_corners\.py:\d+ calls aten\._embedding_bag"):
-        compile_function(lambda x: F.embedding_bag((x > 0).long(), x), [torch.randn(4, 3)])
+        compile_function(lambda x, i: torch.embedding_bag(x, i, i)[0], [torch.randn(4, 3), torch.arange(3)])
 
 
 def test_a_copy_that_is_none_at_a_size_of_one_is_not_changed_unseen():

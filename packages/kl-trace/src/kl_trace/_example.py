@@ -19,6 +19,11 @@ from kl_trace._verify.checked_indices import CheckedIndices
 
 def dtype_name(dtype: torch.dtype) -> str:
     name = str(dtype).removeprefix("torch.")
+    if dtype.is_complex:
+        raise TraceError(
+            f"A tensor of {name} goes into or out of the model, to a Triton kernel, or to the host.",
+            "Only PyTorch's operators take it. Pass what torch.view_as_real gives: torch.view_as_complex undoes that.",
+        )
     if name not in DTYPES:
         raise TraceError(f"The model uses a tensor of {name}.", f"Use one of {', '.join(DTYPES)}.")
     return name

@@ -89,6 +89,19 @@ def _fill_behind_slices(op: Any, value: Tensor, indices: Any, source: Tensor, ac
     return value.masked_fill(mask[(..., *[None] * (value.ndim - len(before) - mask.ndim))], source)
 
 
+@_rewrites(aten._unsafe_index_put.default)
+def _put_at_narrow_indices(op: Any, value: Tensor, indices: Any, source: Tensor, accumulate: bool = False) -> Any:
+    """ONNX takes only int64, and `istft` adds its frames up at int32."""
+    if all(index is None or index.dtype != torch.int32 for index in indices):
+        return NotImplemented
+    return aten.index_put(value, indices, source, accumulate)
+
+
+@_rewrites(aten.searchsorted.Tensor, aten.searchsorted.Scalar)
+def _search_in_order(op: Any, rows: Tensor, targets: Any, *, sorter: Tensor | None = None, **options: Any) -> Any:
+    return NotImplemented if sorter is None else op(rows.gather(-1, sorter), targets, **options)
+
+
 @_rewrites(aten.pow.Tensor_Scalar)
 def _power_of_a_size(op: Any, base: Tensor, exponent: Any) -> Any:
     """PyTorch would ask whether the exponent is one of those that it has a shortcut for."""

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from kl_core import TraceError
 from kl_trace._capture.attention import attend
+from kl_trace._capture.embedding_bag import embedding_bag
 from kl_trace._capture.interpolation import interpolate
 from kl_trace._capture.no_gpu import kept_on_cpu, pretended_answer
 from kl_trace._capture.recorder import Recorder, keeping_sizes_symbolic, real_tensors
@@ -104,6 +105,8 @@ class Functions(TorchFunctionMode):
                 return _one_hot(*args, **kwargs)
             if func is torch.nn.functional.interpolate:
                 return interpolate(func, *args, **kwargs)
+            if func is torch.nn.functional.embedding_bag:
+                return embedding_bag(func, *args, **kwargs)
             return func(*args, **kwargs)
 
 

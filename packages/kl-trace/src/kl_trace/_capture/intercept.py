@@ -210,11 +210,12 @@ class Launches:
         return value
 
     def _pointer(self, storages: dict[int, int], value: Any) -> Pointer:
-        ref = self._recorder.ref(value.base if isinstance(value, TensorWrapper) else value)
+        tensor = value.base if isinstance(value, TensorWrapper) else value
+        dtype, ref = dtype_name(tensor.dtype), self._recorder.ref(tensor)
         if 0 in ref.sizes:
-            return Pointer(None, Expr.of(0), dtype_name(ref.dtype), value.dtype)
+            return Pointer(None, Expr.of(0), dtype, value.dtype)
         offset = self._recorder.env.symbols.expr(ref.offset * ref.dtype.itemsize)
-        return Pointer(storages.setdefault(ref.storage, len(storages)), offset, dtype_name(ref.dtype), value.dtype)
+        return Pointer(storages.setdefault(ref.storage, len(storages)), offset, dtype, value.dtype)
 
 
 def _functions_among(arguments: Any) -> list[Any]:

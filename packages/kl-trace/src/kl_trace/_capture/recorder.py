@@ -13,7 +13,11 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._sympy.functions import Max
 
+from kl_trace._capture import volume_sampling  # noqa: F401
+from kl_trace._capture.complex_numbers import in_real_operators, involves_complex, parts
+from kl_trace._capture.compositions import COMPOSITIONS
 from kl_trace._capture.decompositions import REWRITES
+from kl_trace._capture.fourier import TRANSFORMS
 from kl_trace._capture.operand_types import OperandTypes
 from kl_trace._example import Example, dtype_name
 from kl_trace._generate.rules import has_rule, prefers_decomposition
@@ -100,8 +104,14 @@ class Recorder(TorchDispatchMode):
             return inputs
 
     def ref(self, tensor: torch.Tensor) -> Ref:
+        """That of a complex tensor has a further axis, for the two parts."""
         with torch._C.DisableTorchFunction():
             fake = self._fake(tensor)
+            if fake.is_complex():
+                if fake.is_conj():
+                    raise refusal("keeps or changes a conjugated view", "Call resolve_conj() on it.")
+                with real_tensors(), self.fake_mode:
+                    fake = torch.view_as_real(fake)
             known = self._storages.get(fake.untyped_storage()._cdata)
             if known is None:
                 raise refusal("uses a tensor that an earlier trace left in a cache", "Keep that cache on the module.")
@@ -110,6 +120,7 @@ class Recorder(TorchDispatchMode):
 
     def value_of(self, tensor: torch.Tensor, what: str) -> torch.Tensor:
         """The real contents of a tensor that does not depend on the inputs."""
+        dtype_name(tensor.dtype)
         ref = self.ref(tensor)
         events, storages = self.tape.history(ref.storage)
         kinds = {self.tape.storages[storage].kind for storage in storages}
@@ -144,7 +155,9 @@ class Recorder(TorchDispatchMode):
             with real_tensors():
                 return func(*real, **kwargs)
         if packet is aten.lift_fresh and not isinstance(args[0], FakeTensor):
-            return self._record(aten.clone.default, (self._fake(args[0], literal=True),), {})
+            return self._dispatch(aten.clone.default, (self._fake(args[0], literal=True),), {})
+        if packet is aten._neg_view:
+            raise refusal("takes the imaginary part of a conjugated view", "Call resolve_conj() on it first.")
         if func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
             with self:
                 if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
@@ -159,6 +172,8 @@ class Recorder(TorchDispatchMode):
             return self._squeeze(*args, **kwargs)
         if func.is_view or not any("Tensor" in str(result.type) for result in func._schema.returns):
             return func(*args, **kwargs)
+        if packet in (aten.complex, aten.polar, *TRANSFORMS) or involves_complex(args, kwargs):
+            return self._complex(func, args, kwargs)
         if packet in _EMPTY or packet in _FILLS or packet in _FILLS_WITH_VALUE:
             return self._create(func, args, kwargs)
         if "batch_norm" in func.__name__ and args[3] is not None and args[5] is True:
@@ -169,6 +184,8 @@ class Recorder(TorchDispatchMode):
             with self, keeping_sizes_symbolic():
                 if (result := REWRITES[func](*args, **kwargs)) is not NotImplemented:
                     return result
+        if func in COMPOSITIONS:
+            return self._decompose(func, args, kwargs)
         if self.generate_for is not None:
             if has_rule(func) or uses_running_statistics(func, named_arguments(func, args, kwargs)):
                 return self._record(func, args, kwargs)
@@ -180,6 +197,24 @@ class Recorder(TorchDispatchMode):
             raise refusal(f"calls {self.env.operators[0]}, and {func} has no ONNX form", _REWRITE)
         return result
 
+    def _complex(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        packet = func.overloadpacket
+        if packet in TRANSFORMS and self.generate_for is None:
+            raise refusal("takes a Fourier transform, which has no ONNX form", "Compile without optimize=False.")
+        with keeping_sizes_symbolic():  # A complex mean would fix its sizes, and a sum has the same form.
+            expected = (aten.sum if packet is aten.mean else func)(*args, **kwargs)
+        if not isinstance(expected, torch.Tensor):
+            raise refusal(f"calls {func} on complex numbers", _REWRITE)
+        with self, keeping_sizes_symbolic():
+            if packet in _EMPTY or packet in _FILLS or packet in _FILLS_WITH_VALUE:
+                value = args[_FILLS_WITH_VALUE[packet]] if packet in _FILLS_WITH_VALUE else _FILLS.get(packet, 0)
+                like = {"dtype": expected.dtype.to_real(), "device": expected.device}
+                pair = [torch.full(expected.shape, part, **like) for part in parts(value)]
+                result = torch.complex(*pair) if expected.is_complex() else pair[0]
+            else:
+                result = in_real_operators(func, expected.dtype, *args, **kwargs)
+            return _laid_out(result, expected, _memory_of((args, kwargs)))
+
     def _squeeze(self, tensor: torch.Tensor, dim: int | list[int] | None = None) -> torch.Tensor:
         """Only for the axes that it names does it matter whether they have a size of 1."""
         axes = range(tensor.ndim)
@@ -190,23 +225,23 @@ class Recorder(TorchDispatchMode):
             return aten.as_strided.default(tensor, sizes, strides, tensor.storage_offset())  # type: ignore[no-any-return]
 
     def _decompose(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """The results of PyTorch's decomposition, laid out as the operator's own, or `NotImplemented`."""
+        """The results of a composition or a decomposition, laid out as the operator's own, or `NotImplemented`."""
         from torch._decomp import decomposition_table
 
         with keeping_sizes_symbolic():
             expected = func(*args, **kwargs)  # An operator whose result's size depends on data says so here.
         # A primitive names the ATen operator that it stands for, whose decomposition may be that primitive.
         in_aten = None if self.generate_for is None else getattr(func.overloadpacket, "impl_aten", None)
-        parts = decomposition_table.get(func) or in_aten
-        if parts is None or func in self._decomposing:
+        steps = COMPOSITIONS.get(func) or decomposition_table.get(func) or in_aten
+        if steps is None or func in self._decomposing:
             return NotImplemented
         self._decomposing.append(func)
         try:
             with self, keeping_sizes_symbolic():
-                result = parts(*args, **kwargs)
+                result = steps(*args, **kwargs)
                 if result is NotImplemented or not isinstance(expected, (torch.Tensor, tuple)):
                     return result
-                operands = {tensor.untyped_storage()._cdata for tensor in leaves((args, kwargs), torch.Tensor)}
+                operands = _memory_of((args, kwargs))
                 if isinstance(expected, tuple):
                     return tuple(_laid_out(*pair, operands) for pair in zip(result, expected, strict=True))
                 return _laid_out(result, expected, operands)
@@ -272,6 +307,8 @@ class Recorder(TorchDispatchMode):
                     )
             else:
                 raise refusal(f"changes a tensor with {func}, which cannot be exported", _REWRITE)
+            pairs = zip(targets, results, strict=True)
+            results = [new.to(old.dtype, copy=True) if involves_complex((old, new), {}) else new for old, new in pairs]
         for target, source in zip(targets, results, strict=True):
             aten.copy_.default(self._fake(target), self._fake(source))
             self.tape.events.append(Write(self.ref(target), self.ref(source), origin()))
@@ -303,6 +340,12 @@ class Recorder(TorchDispatchMode):
         if tensor.is_meta:
             raise refusal("uses a tensor on the meta device", "Load the model's weights first.")
         with real_tensors():
+            if tensor.is_complex():
+                pairs = self._fake(torch.view_as_real(tensor.conj() if tensor.is_conj() else tensor), literal=literal)
+                with self.fake_mode:
+                    return torch.view_as_complex(pairs).conj() if tensor.is_conj() else torch.view_as_complex(pairs)
+            if tensor.is_neg():
+                raise refusal("uses the imaginary part of a conjugated view", "Call resolve_neg() on it.")
             memory = tensor.untyped_storage()
             if memory._cdata not in self._twins:
                 data = torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(memory)
@@ -326,6 +369,10 @@ def _unclamped(steps: Sequence[Any], shape: Sequence[Size]) -> list[Size]:
             if len(clamp.args) == 2 and clamp.args[0] == 1 and clamp.args[1] in shape:
                 found[at] = size_of(found[at].xreplace({clamp: clamp.args[1]}))
     return found
+
+
+def _memory_of(arguments: Any) -> set[int]:
+    return {tensor.untyped_storage()._cdata for tensor in leaves(arguments, torch.Tensor)}
 
 
 def _laid_out(result: Any, expected: Any, operands: set[int]) -> Any:

@@ -24,9 +24,10 @@ from kl_trace._capture.python_state import Change, Reach, Snapshot, clear_caches
 from kl_trace._capture.rebinding import record_rebinding
 from kl_trace._capture.recorder import Recorder
 from kl_trace._capture.steady import MAX_CALLS, Comparison, labels_of
+from kl_trace._capture.stock_encoder import patch_stock_encoder
 from kl_trace._compat.patches import Patches
 from kl_trace._containers import tree_of
-from kl_trace._example import Example
+from kl_trace._example import Example, dtype_name
 from kl_trace._ir.fingerprint import fingerprints
 from kl_trace._ir.tape import KernelLaunch, Ref, Tape, reads
 from kl_trace._kernels.compiler import Compiler
@@ -224,12 +225,14 @@ class Tracer:
                 refuse_cuda_autocast(patches)
             patch_host_math(patches, recorder.env)
             patch_attention(patches, recorder)
+            patch_stock_encoder(patches)
             functions = Functions(recorder, _watcher(snapshot, EagerTypes(patches)), pretend=pretend)
             with raising_what_is_caught(), recorder.fake_mode, recorder, functions:
                 returned = example.module(*args, **kwargs)
         results: dict[Ref, tuple[int, str]] = {}
 
         def leaf(tensor: torch.Tensor, label: str) -> Tree:
+            dtype_name(tensor.dtype)
             ref = recorder.ref(tensor)
             if ref in given:
                 return Tree("input", given.index(ref))

@@ -13,7 +13,7 @@ from kl_trace._generate.index import Var
 from kl_trace._generate.sizes import ceil_div, known_factor, next_power_of_2, volume
 from kl_trace._generate.target import Target
 from kl_trace._generate.template import Config, Part, Point, Template
-from kl_trace._generate.values import Store, Value, find, neutral, walk
+from kl_trace._generate.values import Store, Value, extreme, find, neutral, walk
 from kl_trace._generate.writer import Writer, type_name
 from kl_trace._sizes.symbols import Size
 
@@ -29,6 +29,7 @@ _SCANS = {
     "sum": ("0", "carry + tl.cumsum({}, 1)"),
     "prod": ("1", "carry * tl.cumprod({}, 1)"),
     "logsumexp": ('float("-inf")', "log_add_exp(carry, tl.associative_scan({}, 1, log_add_exp))"),
+    "max": ("{least}", "tl.maximum(carry, tl.associative_scan({}, 1, greater))"),
 }
 
 
@@ -185,6 +186,7 @@ class Scan(Template):
     def write(self, w: Writer, config: Config, stores: Sequence[Store]) -> Size:
         (row, column), (value,), (rows, block) = self.axes, self.extras, config.blocks
         first, running = _SCANS[self._fold]
+        first = first.format(least=extreme(value.dtype, -1).number)
         w.bind_block(row, f"pid * {rows}", rows, "row", across=False)
         w.define_result("result", self.axes)
         w.wait()

@@ -64,6 +64,7 @@ HELPERS = {
         '    same_infinity = (low == high) & (tl.abs(low) == float("inf"))\n'
         "    return tl.where(same_infinity, low, high + libdevice.log1p(libdevice.exp(low - high)))\n"
     ),
+    "greater": "def greater(a, b):\n    return tl.maximum(a, b)\n",
     "multiply": "def multiply(a, b):\n    return a * b\n",
     "integer_power": (
         "def integer_power(base, exponent):\n"

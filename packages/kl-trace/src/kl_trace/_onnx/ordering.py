@@ -1,4 +1,4 @@
-"""`TopK`, with NaNs and infinities ordered as PyTorch has them. The generator has no kernel for sorting.
+"""`TopK`, with NaNs and infinities ordered as PyTorch has them. Only stable sorts are generated.
 
 ONNX leaves a NaN to the runtime. And runtimes pad with the extreme finite number, which beats an infinity.
 """

@@ -10,6 +10,7 @@ from kl_trace._generate.rules import (
     pooling,
     reductions,
     scatter_reduce,
+    sorting,
 )
 from kl_trace._generate.rules.registry import add_event, has_rule, prefers_decomposition
 
@@ -26,4 +27,5 @@ __all__ = [
     "prefers_decomposition",
     "reductions",
     "scatter_reduce",
+    "sorting",
 ]

@@ -22,7 +22,7 @@ _MASKS = {"condition", "mask"}
 _TESTS = {"eq", "ne", "lt", "le", "gt", "ge"}
 
 
-def _common_type(p: Program, operands: list[Any]) -> torch.dtype:
+def common_type(p: Program, operands: list[Any]) -> torch.dtype:
     def stand_in(operand: Any) -> Any:
         if isinstance(operand, View):
             return torch.empty([1] * operand.rank, dtype=operand.dtype, device="meta")
@@ -43,7 +43,7 @@ def _elementwise(formula: Formula, p: Program, out: Ref, *arguments: Any) -> Non
     ]
     operands = [given for given, counts in zip(arguments, is_operand, strict=True) if counts]
     selects = p.operator in ("where", "masked_fill")
-    common = _common_type(p, operands) if out.dtype == torch.bool and not selects else out.dtype
+    common = common_type(p, operands) if out.dtype == torch.bool and not selects else out.dtype
     wide = (
         common
         if selects or (common == torch.bool == out.dtype and p.operator.startswith(("bitwise", "logical")))

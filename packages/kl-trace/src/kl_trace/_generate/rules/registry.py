@@ -20,7 +20,7 @@ _DECOMPOSED = {
     *("stack", "repeat", "glu", "pixel_shuffle", "pixel_unshuffle", "channel_shuffle", "eye", "linspace"),
     *("reflection_pad1d", "reflection_pad2d", "reflection_pad3d", "replication_pad1d", "replication_pad2d"),
     *("replication_pad3d", "linalg_vector_norm", "logsumexp", "std", "std_mean", "all", "aminmax", "nansum"),
-    *("diagonal_copy", "unfold_copy", "diagonal_scatter", "slice_scatter", "select_scatter"),
+    *("diagonal_copy", "unfold_copy", "slice_scatter", "select_scatter"),
     *("count_nonzero", "mv", "dot", "addmv", "linalg_cross", "diag_embed", "trace", "mse_loss"),
     *("_fused_rms_norm", "_prelu_kernel", "log_sigmoid_forward", "hardswish", "hardsigmoid", "hardtanh", "leaky_relu"),
     *("elu", "celu", "mish", "softplus", "threshold", "softshrink", "hardshrink", "_safe_softmax", "masked_fill"),

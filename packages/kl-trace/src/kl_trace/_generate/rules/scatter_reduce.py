@@ -29,19 +29,12 @@ def _scatter_reduce(p: Program, out: Ref, x: View, dim: int, index: View, source
 
 
 def _extreme(p: Program, out: Ref, x: View, dim: int, index: View, source: View, *, least: bool) -> None:
-    """An atomic maximum of integers that are ordered as the elements are, with NaN above all."""
+    """An atomic maximum of the elements' keys."""
     sizes, places = _for_each(x, dim, index)
-
-    def key(element: Value) -> Value:
-        wide = element.widened()
-        if not wide.dtype.is_floating_point:
-            return ~wide if least else wide
-        ordered = _mirror_negatives(Value("bitcast", _BITS[wide.dtype], -wide if least else wide))
-        return where(wide.is_nan(), extreme(ordered.dtype, 1), ordered)
 
     def scattered(at: Indices) -> tuple[Indices, Value, Value]:
         indices, valid = places(at)
-        return indices, key(source.at(at)), valid
+        return indices, ordered_key(source.at(at), least=least), valid
 
     def element(at: Indices) -> Value:
         best = keys.at(at)
@@ -50,9 +43,18 @@ def _extreme(p: Program, out: Ref, x: View, dim: int, index: View, source: View,
         number = Value("bitcast", x.at(at).widened().dtype, _mirror_negatives(best))
         return -number if least else number
 
-    keys = p.define(x.sizes, lambda at: key(x.at(at)))
+    keys = p.define(x.sizes, lambda at: ordered_key(x.at(at), least=least))
     p.update(keys, sizes, scattered, adds=True, fold="max")
     p.assign(out, element)
+
+
+def ordered_key(element: Value, *, least: bool) -> Value:
+    """An integer that grows with the element, or falls with it if the `least` is to win. NaN is above all."""
+    wide = element.widened()
+    if not wide.dtype.is_floating_point:
+        return ~wide if least else wide
+    ordered = _mirror_negatives(Value("bitcast", _BITS[wide.dtype], -wide if least else wide))
+    return where(wide.is_nan(), extreme(ordered.dtype, 1), ordered)
 
 
 def _mirror_negatives(bits: Value) -> Value:
