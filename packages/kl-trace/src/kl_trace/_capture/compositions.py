@@ -93,7 +93,7 @@ def _repeat_interleave(repeats: Tensor, *, output_size: int) -> Tensor:
 @composes(aten.index_reduce.default)
 def _index_reduce(x: Tensor, dim: int, index: Tensor, source: Tensor, how: str, *, include_self: bool = True) -> Tensor:
     lines, parts = (torch.atleast_1d(tensor).movedim(dim, -1) for tensor in (x, source))
-    reduced = lines.scatter_reduce(-1, index.long().expand_as(parts), parts, how, include_self=include_self)
+    reduced: Tensor = lines.scatter_reduce(-1, index.long().expand_as(parts), parts, how, include_self=include_self)
     return reduced.movedim(-1, dim).reshape(x.shape)
 
 

@@ -208,8 +208,8 @@ class Recorder(TorchDispatchMode):
         with self, keeping_sizes_symbolic():
             if packet in _EMPTY or packet in _FILLS or packet in _FILLS_WITH_VALUE:
                 value = args[_FILLS_WITH_VALUE[packet]] if packet in _FILLS_WITH_VALUE else _FILLS.get(packet, 0)
-                like = {"dtype": expected.dtype.to_real(), "device": expected.device}
-                pair = [torch.full(expected.shape, part, **like) for part in parts(value)]
+                dtype = expected.dtype.to_real()
+                pair = [torch.full(expected.shape, part, dtype=dtype, device=expected.device) for part in parts(value)]
                 result = torch.complex(*pair) if expected.is_complex() else pair[0]
             else:
                 result = in_real_operators(func, expected.dtype, *args, **kwargs)
