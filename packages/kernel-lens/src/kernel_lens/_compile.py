@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 from kernel_lens._backends import choose_backends
@@ -45,6 +45,7 @@ def compile(
     verbose: bool | None = None,
     optimize: bool | Literal["auto"] = "auto",
     methods: Mapping[str, Method] | None = None,
+    replacements: Mapping[Any, Callable[..., Any]] | None = None,
 ) -> CompiledModel:
     """Compile the module or function `model`, as called on `inputs` and `kwargs`, and cache it under `name`.
 
@@ -53,6 +54,7 @@ def compile(
     the result is compared with the module on the GPU, and is kept only if they agree. `optimize` turns
     the operators around the launches into kernels too; "auto" leaves a model with no launch as a plain graph.
     `methods` compiles several of the module's methods, which share its weights and its state.
+    `replacements` maps operators and libraries' functions to functions that are compiled in their place.
     """
     return compile_program(
         model,
@@ -65,6 +67,7 @@ def compile(
         plugin_api=plugin_api,
         verbose=verbose,
         optimize=optimize,
+        replacements=replacements,
     )
 
 
@@ -91,6 +94,7 @@ def compile_program(
     plugin_api: Literal["auto", "v2", "v3"] = "auto",
     verbose: bool | None = None,
     optimize: bool | Literal["auto"] = "auto",
+    replacements: Mapping[Any, Callable[..., Any]] | None = None,
     attachments: Mapping[str, bytes] | None = None,
 ) -> CompiledModel:
     """As `compile`. `attachments` are more files for the bundle, by their paths in it."""
@@ -110,7 +114,7 @@ def compile_program(
         chosen = _serving(chosen, methods, asked=names is not None)
         from kl_trace import Settings  # It imports torch, so the checks of the arguments come first.
 
-        settings = Settings(name, dynamic_max, arch, validate, optimize)
+        settings = Settings(name, dynamic_max, arch, validate, optimize, replacements=replacements)
         if not all(map(serves_programs, chosen)):
             settings = dataclasses.replace(settings, max_graphs=1)
         build = functools.partial(build_bundle, model, methods, chosen, plugin_api, attachments or {})

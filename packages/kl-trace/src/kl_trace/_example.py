@@ -14,6 +14,7 @@ import torch
 from kl_core import DTYPES, Parameters, TraceError, Tree, UsageError
 from kl_trace._containers import container_of, other_attributes, tree_of
 from kl_trace._layout import dense_copy, order_of
+from kl_trace._replacements import Replacements
 from kl_trace._verify.checked_indices import CheckedIndices
 
 
@@ -89,7 +90,13 @@ class Example:
     `bound` has the arguments by the parameters of `forward`, and `names` has a name for each argument of the call.
     """
 
-    def __init__(self, module: torch.nn.Module, args: Any, kwargs: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self,
+        module: torch.nn.Module,
+        args: Any,
+        kwargs: Mapping[str, Any] | None = None,
+        replacements: Replacements | None = None,
+    ) -> None:
         if not isinstance(module, torch.nn.Module):
             raise UsageError(f"Expected a torch.nn.Module, got a {type(module).__name__}.", "Wrap it in a module.")
         for name in (name for name, part in module.named_modules() if isinstance(part, torch.jit.ScriptModule)):
@@ -99,6 +106,7 @@ class Example:
                 "Pass the module as it was before torch.jit.script or torch.jit.trace.",
             )
         self.module, self._is_made_up = module, False
+        self.replacements = replacements or Replacements()
         self.args = tuple(args) if isinstance(args, (tuple, list)) else (args,)
         self.kwargs = dict(kwargs or {})
         self.signature = inspect.signature(module.forward)
@@ -148,13 +156,17 @@ class Example:
 
     def at(self, shapes: Sequence[Sequence[int]]) -> Example:
         """An example that is made up from this one, so the module need not accept it."""
-        made = Example(self.module, *self.arguments(self.resized(shapes)))
+        made = Example(self.module, *self.arguments(self.resized(shapes)), self.replacements)
         made._is_made_up = True
         return made
+
+    def call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        with self.replacements.of_operators():
+            return self.module(*args, **kwargs)
 
     def run(self, shapes: Sequence[Sequence[int]]) -> None:
         """Call the module on new inputs. If they are made up, a bad index is an `IndexError`, on a GPU too."""
         args, kwargs = self.arguments(self.resized(shapes))
         is_made_up = self._is_made_up or list(map(tuple, shapes)) != [tensor.shape for tensor in self.tensors]
         with CheckedIndices() if is_made_up else contextlib.nullcontext():  # type: ignore[no-untyped-call]
-            self.module(*args, **kwargs)
+            self.call(args, kwargs)

@@ -31,6 +31,11 @@ def is_users(frame: FrameType) -> bool:
     return _is_users(str(frame.f_globals.get("__name__")), frame.f_code.co_filename)
 
 
+def is_installed(frame: FrameType) -> bool:
+    """Whether its code is that of an installed package, which the user cannot well edit."""
+    return not {"site-packages", "dist-packages"}.isdisjoint(frame.f_code.co_filename.split(os.sep))
+
+
 def is_users_namespace(namespace: dict[str, Any], file: str) -> bool:
     return _is_users(str(namespace.get("__name__")), file)
 
@@ -44,18 +49,18 @@ def user_frames() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def _place(frame: FrameType, line: int) -> str:
+def place_of(frame: FrameType, line: int) -> str:
     """A bundle holds no absolute path, so a file goes by its place in its package."""
     depth = str(frame.f_globals.get("__name__")).count(".") + 1
     return f"{'/'.join(frame.f_code.co_filename.split(os.sep)[-depth:])}:{line}"
 
 
 def origin() -> str:
-    return next((_place(frame, frame.f_lineno) for frame in user_frames()), "an unknown line")
+    return next((place_of(frame, frame.f_lineno) for frame in user_frames()), "an unknown line")
 
 
 def origin_of(error: BaseException) -> str:
-    places = [_place(frame, line) for frame, line in traceback.walk_tb(error.__traceback__) if is_users(frame)]
+    places = [place_of(frame, line) for frame, line in traceback.walk_tb(error.__traceback__) if is_users(frame)]
     return places[-1] if places else "an unknown line"
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import logging
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path as Folder
 from typing import Any, Literal
@@ -33,6 +33,7 @@ from kl_trace._launches import Plan, compile_launches, plan_launches
 from kl_trace._onnx.weights_file import WeightsFile
 from kl_trace._passes.generate import Generator, schedule
 from kl_trace._passes.order import run_passes
+from kl_trace._replacements import Replacements
 from kl_trace._sides import MAX_GRAPHS, Side, report_holes, trace_sides
 from kl_trace._sizes.declare import declare
 from kl_trace._sizes.symbols import Size, size_of
@@ -52,6 +53,7 @@ class Settings:
     validate: bool
     optimize: bool | Literal["auto"]
     max_graphs: int = MAX_GRAPHS
+    replacements: Mapping[Any, Callable[..., Any]] | None = None
 
     def __post_init__(self) -> None:
         if not (isinstance(self.optimize, bool) or (isinstance(self.optimize, str) and self.optimize == "auto")):
@@ -92,7 +94,10 @@ def trace(
 
 def trace_program(model: Any, methods: Mapping[str, Method], folder: Folder, settings: Settings) -> list[Traced]:
     """As `trace`, for each graph of each method. Each method's first graph is that of its example."""
-    examples = {name: Example(entry_of(model, name), one.inputs, one.kwargs) for name, one in methods.items()}
+    replacements = Replacements(settings.replacements)
+    examples = {
+        name: Example(entry_of(model, name), one.inputs, one.kwargs, replacements) for name, one in methods.items()
+    }
     declarations = {
         name: declare(example.module, example, methods[name].dynamic_shapes, settings.dynamic_max)
         for name, example in examples.items()
@@ -103,7 +108,8 @@ def trace_program(model: Any, methods: Mapping[str, Method], folder: Folder, set
     compiler = Compiler(choose_archs(settings.arch, device))
     card = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
     on_target = card is not None and 10 * card.major + card.minor in [one.number for one in compiler.archs]
-    with WORLD, triton_settings(), torch.inference_mode(False), torch.no_grad():
+    replacing = replacements.of_functions(next(iter(examples.values())).module)
+    with WORLD, triton_settings(), replacing, torch.inference_mode(False), torch.no_grad():
         sides = {}
         for name, example in examples.items():
             tracer = Tracer(example, declarations[name], compiler, generates=bool(settings.optimize))
@@ -166,7 +172,9 @@ def _finish(job: _Job, method: str, settings: Settings) -> Traced:
         specs = {at: spec for at, (_, spec) in made.launches.items() if at not in ours}
         with torch.cuda.device(example.device):
             check_launches(tracer, path, specs, job.place.root, exposed_constants(path))
-    weights = {"weights": weights_digest(path.tape)} if ours else {}
+    notes = {"weights": weights_digest(path.tape)} if ours else {}
+    if example.replacements.names:
+        notes["replaced"] = ", ".join(example.replacements.names)
     card = torch.cuda.get_device_properties(example.device) if example.device.type == "cuda" else None
     device = f"{card.name}, {card.multi_processor_count} SMs" if card else f"{archs[0].name}, {archs[0].processors} SMs"
     manifest = Manifest(
@@ -183,7 +191,7 @@ def _finish(job: _Job, method: str, settings: Settings) -> Traced:
         archs=tuple(one.name for one in archs),
         matmul_tf32=_uses_tf32(torch.backends.cuda.matmul, torch.backends.cuda.matmul),
         conv_tf32=_conv_tf32(),
-        producer={"torch": str(torch.__version__), "triton": triton.__version__, "device": device, **weights},
+        producer={"torch": str(torch.__version__), "triton": triton.__version__, "device": device, **notes},
         method=method,
     )
     return Traced(manifest, example, made.state_tensors, job.on_target)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from kernel_lens._compile import compile_program
@@ -29,6 +29,7 @@ def compile_causal_lm(
     plugin_api: Literal["auto", "v2", "v3"] = "auto",
     verbose: bool | None = None,
     optimize: bool | Literal["auto"] = "auto",
+    replacements: Mapping[Any, Callable[..., Any]] | None = None,
 ) -> LLM:
     """Compile a causal language model of `transformers` with a cache and a sampler, and keep it under `name`.
 
@@ -54,6 +55,7 @@ def compile_causal_lm(
         plugin_api=plugin_api,
         verbose=verbose,
         optimize=optimize,
+        replacements=replacements,
         attachments=program.files,
     )
     _require_every_size(compiled.bundle)

@@ -92,6 +92,9 @@ class _Case:
             if problem is not None:
                 if turn:
                     return Check(name, self._sizes, "differs", f"{problem} Its first run agreed, and a replay not.")
+                if replaced := runner.bundle.manifest.producer.get("replaced"):  # The launches need not correspond.
+                    detail = f"{problem} Check first that the replacement for {replaced} gives the same results."
+                    return Check(name, self._sizes, "differs", detail)
                 launch, cause, suspects = self._blame(runner)
                 stage, verdict = self._stage(runner.bundle, suspects)
                 detail = " ".join(filter(None, [problem, cause, verdict]))

@@ -9,13 +9,13 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import PurePath
 from types import FrameType
 from typing import Any
 
 import torch
 
 from kl_trace._compat.patches import Patches
+from kl_trace._origin import is_installed
 
 OWN_CODE = ""
 """The asker that stands for all code outside installed packages. Each of those is an asker of its own."""
@@ -56,8 +56,7 @@ def _asker(frame: FrameType) -> str:
     while frame.f_back and (frame.f_globals.get("__name__") in _FORWARDERS or frame.f_code.co_name == "is_compiling"):
         frame = frame.f_back
     package = str(frame.f_globals.get("__name__")).partition(".")[0]
-    installed = not {"site-packages", "dist-packages"}.isdisjoint(PurePath(frame.f_code.co_filename).parts)
-    return package if installed or package == "torch" else OWN_CODE
+    return package if is_installed(frame) or package == "torch" else OWN_CODE
 
 
 def _branch(pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], operands: Any = ()) -> Any:

@@ -27,17 +27,25 @@ class Address:
     """What `data_ptr()` gives. Storages start at multiples of 16, so it can tell its alignment."""
 
     def __init__(self, storage: int, offset: Any) -> None:
-        self._storage, self._offset = storage, offset
+        self.storage, self.offset = storage, offset
 
     def __mod__(self, divisor: Any) -> Any:
-        return self._offset % divisor if type(divisor) is int and divisor > 0 and 16 % divisor == 0 else self._refuse()
+        return self.offset % divisor if type(divisor) is int and divisor > 0 and 16 % divisor == 0 else self._refuse()
+
+    def __add__(self, step: Any) -> Any:
+        return Address(self.storage, self.offset + step) if isinstance(step, (int, torch.SymInt)) else self._refuse()
+
+    def __sub__(self, step: Any) -> Any:
+        return self + -step if isinstance(step, (int, torch.SymInt)) else self._refuse()
+
+    __radd__ = __add__
 
     def __and__(self, mask: Any) -> Any:
         return self % (mask + 1)
 
     def __eq__(self, other: object) -> Any:
         if isinstance(other, Address):
-            return self._storage == other._storage and self._offset == other._offset
+            return self.storage == other.storage and self.offset == other.offset
         return False if other == 0 else self._refuse()
 
     def _refuse(self, *_: Any) -> Any:
@@ -46,7 +54,7 @@ class Address:
             "Pass the tensors to the kernel, as a tuple if there are many. Only alignment up to 16 can be asked.",
         )
 
-    __int__ = __index__ = __float__ = __hash__ = __add__ = __radd__ = __sub__ = __floordiv__ = _refuse
+    __int__ = __index__ = __float__ = __hash__ = __floordiv__ = _refuse
     __lt__ = __le__ = __gt__ = __ge__ = __rsub__ = __mul__ = __rshift__ = __or__ = __xor__ = _refuse
 
 

@@ -15,12 +15,13 @@ import triton.language as tl
 from triton.compiler import CompiledKernel
 from triton.runtime import Autotuner, JITFunction
 from triton.runtime.interpreter import InterpretedFunction
-from triton.runtime.jit import JITCallable, MockTensor, TensorWrapper
+from triton.runtime.jit import JITCallable, MockTensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kl_core import Expr
 from kl_trace._capture.functions import Address
 from kl_trace._capture.recorder import Recorder, real_tensors
+from kl_trace._capture.stand_ins import holds_no_tensor, tensor_behind, tensors_held
 from kl_trace._compat.patches import Patches
 from kl_trace._example import dtype_name
 from kl_trace._ir.call import Call, Choice, Descriptor, Pointer, Varying, map_arguments
@@ -196,7 +197,7 @@ class Launches:
             return int(value)
         if isinstance(value, MockTensor):
             return Pointer(None, Expr.of(0), dtype_name(value.dtype), value.dtype)
-        if isinstance(value, (torch.Tensor, TensorWrapper)):
+        if hasattr(value, "data_ptr"):
             if constexpr:
                 raise refusal("passes a tensor as a constexpr", "Remove the tl.constexpr annotation.")
             return self._pointer(storages, value)
@@ -205,17 +206,29 @@ class Launches:
             settings["block_shape"] = [int(size) for size in value.block_shape]
             shape, strides = (tuple(map(self._integer, part)) for part in (value.shape, value.strides))
             return Descriptor(self._pointer(storages, value.base), shape, strides, settings)
-        if hasattr(value, "data_ptr"):
-            raise refusal(f"passes a {type(value).__name__} as a pointer", "Pass a torch tensor.")
         return value
 
     def _pointer(self, storages: dict[int, int], value: Any) -> Pointer:
-        tensor = value.base if isinstance(value, TensorWrapper) else value
+        tensor, offset = (value, None) if isinstance(value, torch.Tensor) else self._follow(value)
         dtype, ref = dtype_name(tensor.dtype), self._recorder.ref(tensor)
         if 0 in ref.sizes:
             return Pointer(None, Expr.of(0), dtype, value.dtype)
-        offset = self._recorder.env.symbols.expr(ref.offset * ref.dtype.itemsize)
+        if offset is not None and offset % ref.dtype.itemsize != 0:
+            raise refusal(f"points into the middle of an element of {dtype}", "Hold a view of that tensor's bytes.")
+        offset = self._recorder.env.symbols.expr(ref.offset * ref.dtype.itemsize if offset is None else offset)
         return Pointer(storages.setdefault(ref.storage, len(storages)), offset, dtype, value.dtype)
+
+    def _follow(self, stand_in: Any) -> tuple[torch.Tensor, Any]:
+        """The tensor that it stands for, and how many bytes into that one's storage it points."""
+        address = stand_in.data_ptr()
+        if not isinstance(address, Address):  # It noted its address before the trace.
+            with real_tensors():
+                tensor = tensor_behind(stand_in)
+                return tensor, address - tensor.untyped_storage().data_ptr()
+        for tensor in tensors_held(stand_in):
+            if self._recorder.ref(tensor).storage == address.storage:
+                return tensor, address.offset
+        raise holds_no_tensor(stand_in)
 
 
 def _functions_among(arguments: Any) -> list[Any]:

@@ -13,7 +13,9 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._sympy.functions import Max
 
+from kl_core import TraceError
 from kl_trace._capture import volume_sampling  # noqa: F401
+from kl_trace._capture.blockers import Blockers
 from kl_trace._capture.complex_numbers import in_real_operators, involves_complex, parts
 from kl_trace._capture.compositions import COMPOSITIONS
 from kl_trace._capture.decompositions import REWRITES
@@ -75,9 +77,9 @@ class Recorder(TorchDispatchMode):
     `names` label constants.
     """
 
-    def __init__(self, env: SizeEnv, generate_for: int | None, names: Mapping[int, str]) -> None:
+    def __init__(self, env: SizeEnv, generate_for: int | None, names: Mapping[int, str], blockers: Blockers) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.env, self.tape = env, Tape()
+        self.env, self.tape, self.blockers = env, Tape(), blockers
         self.fake_mode = FakeTensorMode(shape_env=env, allow_non_fake_inputs=True)
         self.read_by_host: dict[int, str] = {}
         self.fakes: list[weakref.ref[torch.Tensor]] = []
@@ -163,7 +165,15 @@ class Recorder(TorchDispatchMode):
                 if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
                     return result
         if torch.Tag.nondeterministic_seeded in func.tags:
-            raise refusal(f"draws random numbers ({func})", "Call eval() on the model, or pass them in as an input.")
+            error = refusal(f"draws random numbers ({func})", "Call eval() on the model, or pass them in as an input.")
+            return self._go_past(error, func, args, kwargs)
+        if _is_extension(func):
+            name = f"torch.ops.{packet}"
+            error = refusal(
+                f"calls {name}, which is an extension's native code and has no ONNX form",
+                f"Write it with PyTorch's operators or a Triton kernel, and pass replacements={{{name}: yours}}.",
+            )
+            return self._go_past(error, func, args, kwargs)
         if func._schema.is_mutable:
             return self._mutate(func, args, kwargs)
         args, kwargs = map_leaves((args, kwargs), torch.Tensor, self._fake)
@@ -177,7 +187,8 @@ class Recorder(TorchDispatchMode):
         if packet in _EMPTY or packet in _FILLS or packet in _FILLS_WITH_VALUE:
             return self._create(func, args, kwargs)
         if "batch_norm" in func.__name__ and args[3] is not None and args[5] is True:
-            raise refusal("updates batch norm statistics", "Call eval() on the model.")
+            error = refusal("updates batch norm statistics", "Call eval() on the model.")
+            return self._go_past(error, func, args, kwargs)
         if not self._decomposing:
             self._operand_types.require_accepted(func, args, kwargs)
         if func in REWRITES:
@@ -194,7 +205,22 @@ class Recorder(TorchDispatchMode):
         if can_lower(func):
             return self._record(func, args, kwargs)
         if (result := self._decompose(func, args, kwargs)) is NotImplemented:
-            raise refusal(f"calls {self.env.operators[0]}, and {func} has no ONNX form", _REWRITE)
+            error = refusal(f"calls {self.env.operators[0]}, and {func} has no ONNX form", _REWRITE)
+            return self._go_past(error, func, args, kwargs)
+        return result
+
+    def _go_past(self, error: TraceError, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Refuse the model, but trace on if the shapes of the results are known. Their values are as an input's."""
+        try:
+            args, kwargs = map_leaves((args, kwargs), torch.Tensor, self._fake)
+            with keeping_sizes_symbolic():
+                result = func(*args, **kwargs)
+            for tensor in leaves(result, torch.Tensor):
+                if tensor.untyped_storage()._cdata not in self._storages:
+                    self._adopt(tensor, "input")
+        except Exception:
+            raise error from None
+        self.blockers.add(error)
         return result
 
     def _complex(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -359,6 +385,12 @@ class Recorder(TorchDispatchMode):
             with self.fake_mode:
                 typed = twin if twin.dtype == tensor.dtype else twin.view(-1).view(tensor.dtype)
                 return typed.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+def _is_extension(func: Any) -> bool:
+    from torch._decomp import decomposition_table
+
+    return func.namespace not in ("aten", "prims") and not (can_lower(func) or func in decomposition_table)
 
 
 def _unclamped(steps: Sequence[Any], shape: Sequence[Size]) -> list[Size]:

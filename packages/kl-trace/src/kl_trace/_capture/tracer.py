@@ -12,6 +12,7 @@ import torch
 
 from kl_core import Expr, KernelLensError, TraceError, Tree, logger
 from kl_trace._capture.attention import patch_attention
+from kl_trace._capture.blockers import Blockers
 from kl_trace._capture.compiling import OWN_CODE, Answers
 from kl_trace._capture.contents import is_native_iterator
 from kl_trace._capture.eager_types import EagerTypes
@@ -73,6 +74,10 @@ class Failed(Exception):
     def __init__(self, error: KernelLensError, guards: list[Guard]) -> None:
         super().__init__(error)
         self.error, self.guards = error, guards
+
+
+class _Blocked(Exception):
+    """`forward` has returned, but only since the recorder went past what it refuses."""
 
 
 @contextlib.contextmanager
@@ -161,27 +166,31 @@ class Tracer:
             holds = Expr.call("eq", name, point[name])
             env.sizes[name], env.assumed[holds] = point[name], Guard(holds, place, True, Expr.of(name))
         fakes: list[Any] = []
+        blockers = Blockers(self.example.module, env)
         try:
             with torch.inference_mode(False), frozen_module(self.example.module) as snapshot:
                 names = {
                     t.untyped_storage()._cdata: n for n, t in reversed(snapshot.tensors) if t.layout == torch.strided
                 }
                 oldest = min(arch.number for arch in self.compiler.archs)
-                recorder = Recorder(env, oldest if self.generates else None, names)
+                recorder = Recorder(env, oldest if self.generates else None, names, blockers)
                 fakes = recorder.fakes
                 with Patches() as patches:
                     answers.install(patches)
                     return self._trace(recorder, snapshot, configs)
+        except _Blocked:
+            raise Failed(blockers.error(), blockers.guards) from None
         except KernelLensError as error:
-            raise Failed(error, list(env.assumed.values())) from None
+            raise Failed(blockers.ended_by(error, error), blockers.guards) from None
         except Exception as error:
             hint = ", and that it accepts torch.SymInt sizes or the axis is not dynamic" if env.sizes else ""
             wrapped = TraceError(
                 f"Tracing failed at {origin_of(error)} with {type(error).__name__}: {error}",
-                f"Check that the model runs in PyTorch on this example{hint}.",
+                f"Check that the model runs in PyTorch on this example{hint}. If that line calls a C++ extension, "
+                "name it in replacements=.",
             )
             wrapped.__cause__ = error
-            raise Failed(wrapped, list(env.assumed.values())) from None
+            raise Failed(blockers.ended_by(wrapped, error), blockers.guards) from None
         finally:
             clear_caches_holding([fake for fake in (alive() for alive in fakes) if fake is not None])
 
@@ -228,7 +237,9 @@ class Tracer:
             patch_stock_encoder(patches)
             functions = Functions(recorder, _watcher(snapshot, EagerTypes(patches)), pretend=pretend)
             with raising_what_is_caught(), recorder.fake_mode, recorder, functions:
-                returned = example.module(*args, **kwargs)
+                returned = example.call(args, kwargs)
+        if recorder.blockers:
+            raise _Blocked
         results: dict[Ref, tuple[int, str]] = {}
 
         def leaf(tensor: torch.Tensor, label: str) -> Tree:

@@ -28,9 +28,13 @@ def _stop_observing(owner: Any, name: str, observer: Callable[..., None]) -> Non
             del _observed[owner, name]
 
 
-def _rerouted(*args: Any, _route: Callable[..., Any], **kwargs: Any) -> Any:
-    """Its code runs with another function's globals, so it may name none."""
-    return _route(*args, **kwargs)
+@functools.cache
+def _rerouting_code(cells: int) -> types.CodeType:
+    """It takes the place of another function's code, so it names no global and has as many free variables."""
+    names = "".join(f"_{number}, " for number in range(cells))
+    source = f"lambda {names}: lambda *args, _route, **kwargs: _route(*args, **kwargs) if True else ({names})"
+    code: types.CodeType = eval(compile(source, "<frozen reroute>", "eval"))(*range(cells)).__code__
+    return code
 
 
 class Patches(contextlib.ExitStack):
@@ -79,16 +83,21 @@ class Patches(contextlib.ExitStack):
 
     def reroute(self, function: Any, replacement: Callable[..., Any]) -> None:
         """This thread's calls of a Python function go to `replacement`, under whatever name it was imported."""
-        original = types.FunctionType(function.__code__, function.__globals__, None, function.__defaults__)
+        self.wrap_function(function, lambda _, /, *args, **kwargs: replacement(*args, **kwargs))
+
+    def wrap_function(self, function: Any, wrapper: Callable[..., Any]) -> None:
+        """As `reroute`, but the calls go to `wrapper(original, ...)`."""
+        code, cells = function.__code__, function.__closure__
+        original = types.FunctionType(code, function.__globals__, None, function.__defaults__, cells)
         original.__kwdefaults__, thread = function.__kwdefaults__, threading.get_ident()
 
         def route(*args: Any, **kwargs: Any) -> Any:
-            return (replacement if threading.get_ident() == thread else original)(*args, **kwargs)
+            return wrapper(original, *args, **kwargs) if threading.get_ident() == thread else original(*args, **kwargs)
 
         self.callback(setattr, function, "__kwdefaults__", original.__kwdefaults__)
         function.__kwdefaults__ = {**(original.__kwdefaults__ or {}), "_route": route}
         self.callback(setattr, function, "__code__", original.__code__)
-        function.__code__ = _rerouted.__code__
+        function.__code__ = _rerouting_code(len(cells or ()))
 
     def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         """Calls go to `wrapper(original, ...)`. Other threads, and any reference that is kept, get the original."""

@@ -10,12 +10,13 @@ from typing import Any
 import torch
 import triton.language as tl
 from triton.runtime import interpreter as triton_interpreter
-from triton.runtime.jit import mangle_type
+from triton.runtime.jit import MockTensor, mangle_type
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kl_core import Expr
 from kl_trace._capture.intercept import Launches, _Handle, adopt_config, bind_arguments, pruned_configs
 from kl_trace._capture.recorder import real_tensors
+from kl_trace._capture.stand_ins import tensor_behind
 from kl_trace._compat.patches import Patches
 from kl_trace._example import dtype_name
 from kl_trace._interpreter.kernel import InterpretedKernel, _scalar
@@ -81,7 +82,7 @@ class EagerLaunches(Launches):
         def plain(value: Any) -> Any:
             if not hasattr(value, "data_ptr"):
                 return value
-            dtype = dtype_name(getattr(value, "base", value).dtype)
+            dtype = dtype_name((value if isinstance(value, MockTensor) else tensor_behind(value)).dtype)
             return Pointer(0, Expr.of(value.data_ptr() % 16), dtype, value.dtype)
 
         assert self._for_host is not None
@@ -134,10 +135,10 @@ class _FromArguments(InterpretedKernel):
                 padding_option=value.padding,
             )
         if hasattr(value, "data_ptr"):
-            tensor = getattr(value, "base", value)
+            tensor = tensor_behind(value)
             start = tensor.untyped_storage().data_ptr()
             moved = self._memory[start][1].data_ptr() - start if tensor.numel() else 0
-            return _scalar(tensor.data_ptr() + moved, mangle_type(value))
+            return _scalar(value.data_ptr() + moved, mangle_type(value))
         if isinstance(value, (int, float)):
             return _scalar(value, mangle_type(value))
         return value.value if isinstance(value, tl.constexpr) else value

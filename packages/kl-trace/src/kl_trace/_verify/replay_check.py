@@ -20,6 +20,7 @@ from kl_core import (
     shape_at,
 )
 from kl_trace._capture.intercept import bind_arguments
+from kl_trace._capture.stand_ins import tensor_behind
 from kl_trace._capture.tracer import Path, Tracer
 from kl_trace._compat.patches import Patches
 from kl_trace._ir.call import Call, Varying, map_arguments
@@ -93,13 +94,10 @@ def _storages(arguments: dict[str, Any]) -> list[torch.Tensor]:
     found: dict[int, torch.Tensor] = {}
 
     def visit(value: Any) -> None:
-        while isinstance(value, TensorDescriptor) or (
-            hasattr(value, "data_ptr") and not isinstance(value, torch.Tensor)
-        ):
-            value = value.base
-        if isinstance(value, torch.Tensor) and value.numel():
-            memory = value.untyped_storage()
-            found.setdefault(memory.data_ptr(), value.new_empty(0, dtype=torch.uint8).set_(memory))
+        value = value.base if isinstance(value, TensorDescriptor) else value
+        if hasattr(value, "data_ptr") and (tensor := tensor_behind(value)).numel():
+            memory = tensor.untyped_storage()
+            found.setdefault(memory.data_ptr(), tensor.new_empty(0, dtype=torch.uint8).set_(memory))
 
     map_arguments(arguments, visit)
     return list(found.values())

@@ -1,0 +1,44 @@
+"""Finds the tensor behind an object that Triton takes for one, since it has `data_ptr()` and `dtype`."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+
+from kl_trace._origin import refusal
+
+_MAX_DEPTH = 8
+
+
+def tensors_held(value: Any, depth: int = _MAX_DEPTH) -> Iterator[torch.Tensor]:
+    """Those among its attributes, and among those of the stand-ins that it wraps."""
+    for referent in gc.get_referents(value) if depth else ():
+        for attribute in referent.values() if isinstance(referent, dict) else [referent]:
+            if isinstance(attribute, torch.Tensor):
+                yield attribute
+            elif not isinstance(attribute, type) and hasattr(attribute, "data_ptr"):
+                yield from tensors_held(attribute, depth - 1)
+
+
+def tensor_behind(value: Any) -> torch.Tensor:
+    """The real tensor in whose storage `value` points. A tensor is its own."""
+    if isinstance(value, torch.Tensor):
+        return value
+    address = value.data_ptr()
+    for tensor in tensors_held(value):
+        if not isinstance(tensor, FakeTensor):
+            memory = tensor.untyped_storage()
+            if 0 <= address - memory.data_ptr() < max(memory.nbytes(), 1) or (address == 0 and not tensor.numel()):
+                return tensor
+    raise holds_no_tensor(value)
+
+
+def holds_no_tensor(value: Any) -> Exception:
+    return refusal(
+        f"passes a {type(value).__name__} as a pointer, and it points into no tensor that it holds",
+        "Pass a torch tensor, or keep the tensor as an attribute of that object.",
+    )

@@ -1,0 +1,115 @@
+"""Calls the user's functions in place of operators and of libraries' functions, while a model is compiled."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import sys
+import types
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.overrides import TorchFunctionMode, resolve_name
+from triton.runtime import KernelInterface
+
+from kl_core import UsageError, logger
+from kl_trace._compat.patches import Patches
+
+_FORM = "Write replacements={library.function: yours}, with the functions themselves. A method goes as Class.method."
+
+
+@dataclass
+class _Replacement:
+    name: str
+    function: Callable[..., Any]
+    was_called: bool = False
+    is_running: bool = False
+
+    def call(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """It may call what it replaces."""
+        if self.is_running:
+            return original(*args, **kwargs)
+        self.was_called = self.is_running = True
+        try:
+            return self.function(*args, **kwargs)
+        finally:
+            self.is_running = False
+
+
+class _Operators(TorchFunctionMode):
+    def __init__(self, replacements: Mapping[Any, _Replacement]) -> None:
+        super().__init__()
+        self._replacements = replacements
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        found = self._replacements.get(func) or self._replacements.get(getattr(func, "overloadpacket", None))
+        if found is None or found.is_running:
+            return func(*args, **(kwargs or {}))
+        with self:
+            return found.call(func, *args, **(kwargs or {}))
+
+
+class Replacements:
+    """`given` maps each function to the one that is compiled in its place."""
+
+    def __init__(self, given: Any = None) -> None:
+        if given is not None and not isinstance(given, Mapping):
+            raise UsageError(f"replacements is a {type(given).__name__}.", _FORM)
+        self._operators: dict[Any, _Replacement] = {}
+        self._functions: dict[Any, _Replacement] = {}
+        for key, function in (given or {}).items():
+            key = _callee(key)
+            operator = resolve_name(key)
+            name = operator or f"{getattr(key, '__module__', None)}.{getattr(key, '__qualname__', type(key).__name__)}"
+            if not callable(function) or isinstance(function, KernelInterface):
+                raise UsageError(f"The replacement for {name} is {function!r:.60}, which cannot be called.", _FORM)
+            (self._operators if operator else self._functions)[key] = _Replacement(name, function)
+
+    @property
+    def names(self) -> list[str]:
+        return sorted(one.name for one in (*self._operators.values(), *self._functions.values()))
+
+    @contextlib.contextmanager
+    def of_functions(self, model: torch.nn.Module) -> Iterator[None]:
+        """Replace all but PyTorch's own, in this thread. It spans the traces, which would take it for state."""
+        with Patches() as patches:
+            for function, replacement in self._functions.items():
+                if inspect.isfunction(function):
+                    patches.wrap_function(function, replacement.call)
+                else:
+                    for owner, name in _holders(function, model):
+                        patches.wrap(owner, name, replacement.call)
+            yield
+        for one in (*self._operators.values(), *self._functions.values()):
+            if not one.was_called:
+                logger.warning("The model never called %s, so its replacement is not used.", one.name)
+
+    def of_operators(self) -> contextlib.AbstractContextManager[Any]:
+        """Replace PyTorch's functions and operators. It spans one call of the model, since the tracer uses them too."""
+        return _Operators(self._operators) if self._operators else contextlib.nullcontext()
+
+
+def _callee(key: Any) -> Any:
+    """What a call of `key` shows as. An operator with one overload may be called by either name."""
+    if isinstance(key, torch.library.CustomOpDef):
+        key = key._opoverload
+    if isinstance(key, OpOverload) and len(key.overloadpacket.overloads()) == 1:
+        return key.overloadpacket
+    is_function = callable(key) and not isinstance(key, (type, types.MethodType, torch.nn.Module, KernelInterface))
+    if not is_function:
+        raise UsageError(f"replacements has the key {key!r:.60}, which is no function or operator.", _FORM)
+    return key
+
+
+def _holders(function: Any, model: torch.nn.Module) -> list[tuple[Any, str]]:
+    """Native code cannot be rerouted, so each name that an imported module or a submodule has for it is rebound."""
+    imported = [module for module in list(sys.modules.values()) if issubclass(type(module), types.ModuleType)]
+    return [
+        (owner, name)
+        for owner in {id(owner): owner for owner in (*imported, *model.modules())}.values()
+        for name, value in list(object.__getattribute__(owner, "__dict__").items())  # A lazy module stays unloaded.
+        if value is function
+    ]
