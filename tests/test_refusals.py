@@ -81,7 +81,9 @@ def test_one_compile_lists_each_blocker_with_its_places(library):
     heading, digamma, random, mask = re.split(r"\n\d\. ", refusal_of(Model(library)))
     assert heading == "The model is refused in 3 places."
     assert "installed.py:16 calls digamma" in digamma and "'layers.0' (Layer) and 2 more" in digamma
-    assert f"from tests/test_refusals.py:{loop}." in digamma and "replacements={installed.Layer.forward: yours}" in digamma
+    assert (
+        f"from tests/test_refusals.py:{loop}." in digamma and "replacements={installed.Layer.forward: yours}" in digamma
+    )
     assert f"test_refusals.py:{last} draws random" in random and "submodule" not in random and "replace" not in random
     assert "installed.py:12" in mask and "'head' (Head)" in mask and f"from tests/test_refusals.py:{last}." in mask
     assert "replacements={installed.positive_sum: yours}" in mask and mask.endswith("more may follow it.")

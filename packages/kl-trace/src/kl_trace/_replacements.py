@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch._library.custom_ops import CustomOpDef
 from torch._ops import OpOverload
 from torch.overrides import TorchFunctionMode, resolve_name
 from triton.runtime import KernelInterface
@@ -94,7 +95,7 @@ class Replacements:
 
 def _callee(key: Any) -> Any:
     """What a call of `key` shows as. An operator with one overload may be called by either name."""
-    if isinstance(key, torch.library.CustomOpDef):
+    if isinstance(key, CustomOpDef):
         key = key._opoverload
     if isinstance(key, OpOverload) and len(key.overloadpacket.overloads()) == 1:
         return key.overloadpacket
