@@ -1,7 +1,5 @@
 """Decides whether a sample's results are eager's."""
 
-import itertools
-
 import torch
 
 # Relative to an element plus the median element, so that one large number hides no other.
@@ -39,8 +37,6 @@ def difference(sample, inputs, found, expected, device):
             wrong &= ~(ours.isinf() & theirs.isnan())
         if sample.info.name in _SAMPLERS and inputs[0].isinf().any():
             wrong &= ~(ours.isnan() | theirs.isnan())
-        if sample.info.name in _SAMPLERS and wrong.any():
-            wrong &= ~_close_at_a_rounded_grid(sample, inputs, ours)
         if wrong.any() and (exact := _part(eager(sample, inputs, dtype=torch.float64), at, ours)) is not None:
             wrong &= ~_close(ours, exact.to(ours.dtype)) & ~_as_near(ours, theirs, exact)
             if wrong.any() and ours.is_floating_point():
@@ -63,15 +59,6 @@ def _differ_in_ties(keys, *indices):
             if not repeats and torch.allclose(keys.gather(axis, ours), keys.gather(axis, theirs), 0, 0, equal_nan=True):
                 return True
     return False
-
-
-def _close_at_a_rounded_grid(sample, inputs, ours):
-    """At a whole coordinate, a float32 rounding decides which pixels of weight 0 are read, and one may be NaN."""
-    (image, grid), close = inputs, torch.zeros_like(ours, dtype=torch.bool)
-    for nudge in itertools.product((-2e-7, 2e-7), repeat=grid.shape[-1]):
-        (moved,) = eager(sample, [image.double(), grid.double() + torch.tensor(nudge, dtype=torch.float64)])
-        close |= _close(ours, moved.to(ours.dtype))
-    return close
 
 
 def _part(results, at, like):
