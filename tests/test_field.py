@@ -7,7 +7,7 @@ from corpus import field
 from corpus.registry import CASES
 from support import both_backends, check, device_of, dynamic_shapes
 
-REFUSED = {"masked_copy": "depends on", "multinomial_sampling": "random numbers"}
+REFUSED = {"multinomial_sampling": "random numbers"}
 NAMES = [name for name, case in CASES.items() if case.build.__module__ == field.__name__ and name not in REFUSED]
 UNROLLED = {"two_way_gru"}
 

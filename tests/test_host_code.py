@@ -306,9 +306,6 @@ def stored_addresses(x):
 
 
 REFUSED = {
-    "item": (lambda x: scaled(x[: (x > 0).sum().item()]), "depends on the data"),
-    "mask": (lambda x: scaled(x[x > 0]), "depends on the data"),
-    "branch": (lambda x: scaled(x) if x.sum() > 0 else x, "depends on the data"),
     "pointer table": (lambda x: scaled(torch.tensor([x.data_ptr()])), "address"),
     "stored addresses": (stored_addresses, "stored addresses"),
     "host seed": (lambda x: scaled(x, random.randint(0, 99)), "random number"),

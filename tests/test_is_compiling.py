@@ -66,8 +66,9 @@ def test_cond_is_a_branch(caplog):
 
     compiled = compile_function(model, [X], dynamic_shapes=({0: torch.export.Dim("n", min=4, max=9)},))
     check(compiled, model, [torch.randn(8)])
-    with pytest.raises(kl.TraceError, match=r"test_is_compiling\.py:\d+.*depends on the data"):
-        compile_function(lambda x: cond(x.sum() > 0, torch.sin, torch.cos, (x,)), [X])
+    compiled = compile_function(lambda x: cond(x.sum() > 0, torch.sin, torch.cos, (x,)), [X])
+    check(compiled, torch.sin, [X.abs()])
+    check(compiled, torch.cos, [-X.abs()])
 
 
 def test_the_static_cache_wrapper_of_transformers():

@@ -49,18 +49,21 @@ def build_bundle(
     attachments: Mapping[str, bytes],
     settings: Settings,
 ) -> Bundle:
-    from kl_trace import trace_program
+    from kl_trace import is_reached, trace_program
 
     with staging() as root:
         kept: list[tuple[Traced, Manifest]] = []
         for number, traced in enumerate(trace_program(model, methods, root, settings)):
             folder = root / graph_folder(len(kept))
             (root / graph_folder(number)).rename(folder)
+            if not is_reached(traced.manifest, [manifest for _, manifest in kept]):
+                shutil.rmtree(folder)
+                continue
             try:
                 with _as_a_bundle(folder, root):
                     kept.append((traced, _build_graph(traced, folder, backends, plugin_api)))
             except (BuildError, BackendError) as error:
-                if any(manifest.method == traced.manifest.method for _, manifest in kept):
+                if not traced.serves_example:
                     logger.warning(
                         "The sizes around %s get no graph. %s", traced.manifest.signature.example, error.cause
                     )
@@ -91,7 +94,7 @@ def _as_a_bundle(folder: Path, root: Path) -> Iterator[None]:
 def _build_graph(traced: Traced, folder: Path, backends: Sequence[Backend], plugin_api: PluginApi) -> Manifest:
     from kl_trace import integer_ranges
 
-    integers = integer_ranges(traced.manifest.signature, traced.example.tensors)
+    integers = integer_ranges(traced.manifest.signature, traced.example.tensors) if traced.manifest.is_entry else {}
     manifest, records, gpu = dataclasses.replace(traced.manifest, integers=integers), {}, find_gpu()
     here = gpu is not None and any(arch_fits(built, gpu.arch) for built in manifest.archs)
     for backend in backends:

@@ -96,8 +96,12 @@ def compile_program(
     optimize: bool | Literal["auto"] = "auto",
     replacements: Mapping[Any, Callable[..., Any]] | None = None,
     attachments: Mapping[str, bytes] | None = None,
+    host_reads: bool = True,
 ) -> CompiledModel:
-    """As `compile`. `attachments` are more files for the bundle, by their paths in it."""
+    """As `compile`. `attachments` are more files for the bundle, by their paths in it.
+
+    Without `host_reads`, a model that reads a tensor's value on the host is refused.
+    """
     if not isinstance(name, str) or not 0 < len(name) <= MAX_NAME_LENGTH:
         raise UsageError(f"name={name!r:.60} is not valid.", f"Give a text of 1 to {MAX_NAME_LENGTH} characters.")
     if plugin_api not in ("auto", "v2", "v3"):
@@ -114,9 +118,11 @@ def compile_program(
         chosen = _serving(chosen, methods, asked=names is not None)
         from kl_trace import Settings  # It imports torch, so the checks of the arguments come first.
 
-        settings = Settings(name, dynamic_max, arch, validate, optimize, replacements=replacements)
+        settings = Settings(
+            name, dynamic_max, arch, validate, optimize, replacements=replacements, host_reads=host_reads
+        )
         if not all(map(serves_programs, chosen)):
-            settings = dataclasses.replace(settings, max_graphs=1)
+            settings = dataclasses.replace(settings, max_graphs=1, host_reads=False)
         build = functools.partial(build_bundle, model, methods, chosen, plugin_api, attachments or {})
         try:
             return CompiledModel(build(settings))

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from kernel_lens._kernels import Kernel, host_source
 from kernel_lens._profiler import Profiler
 from kernel_lens._verify.verification import Verification, graph_of_call, verify
-from kl_core import LoadedModel, Tuning, UsageError, open_bundle, require_backend_name
+from kl_core import Bundle, LoadedModel, Tuning, UsageError, open_bundle, require_backend_name
 
 if TYPE_CHECKING:
     from kl_trace import CompiledModule
@@ -20,13 +20,21 @@ class CompiledModel(LoadedModel):
 
     @property
     def kernels(self) -> list[Kernel]:
-        """One for each launch, in the order of the module's code. Here and below, that is in the first graph."""
-        return [Kernel(self.bundle, launch) for launch in self.bundle.manifest.launches]
+        """One for each launch, in the order of the module's code. Here and below, that is on the example's way."""
+        return [Kernel(graph, launch) for graph in self._examples_graphs() for launch in graph.manifest.launches]
 
     @property
     def generated_kernels(self) -> list[Kernel]:
         """One for each launch that the optimiser made of PyTorch's operators, in the order in which they run."""
-        return [Kernel(self.bundle, launch) for launch in self.bundle.manifest.generated]
+        return [Kernel(graph, launch) for graph in self._examples_graphs() for launch in graph.manifest.generated]
+
+    def _examples_graphs(self) -> list[Bundle]:
+        """The first graph, and after each read on the host the first that may follow it."""
+        found, last = [self.bundle], self.bundle.manifest.stage
+        for graph in self.bundle.graphs()[0].later_stages if last else ():
+            if last and (stage := graph.manifest.stage) and stage.follows == last.number:
+                found, last = [*found, graph], stage
+        return found
 
     @property
     def graphs(self) -> list[CompiledModel]:

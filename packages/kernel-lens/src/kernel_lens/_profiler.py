@@ -123,7 +123,7 @@ class Profiler:
             device = device_for({backend: runner}, self._model, (self._given, self._kwargs))
             inputs = Inputs(manifest, device, self._given, self._kwargs)
             point = self._point(inputs.sizes, sizes or {})
-            on_gpu = device.type == "cuda" and not isinstance(runner, HostRunner)
+            on_gpu = device.type == "cuda" and not isinstance(runner.first_graph, HostRunner)
             clock, (warmup, usual) = Clock(device, on_gpu=on_gpu), _ON_GPU if on_gpu else _INTERPRETED
 
             def latency(call: Callable[[Any, Any], Any]) -> float:

@@ -62,6 +62,7 @@ from kl_core._spec.manifest import FORMAT_VERSION, FORWARD, BackendRecord, Launc
 from kl_core._spec.method import Method
 from kl_core._spec.parameters import Parameters
 from kl_core._spec.signature import Signature, TensorInfo, Update
+from kl_core._spec.stage import HostRead, Stage
 from kl_core._spec.tree import Record, Tree
 from kl_core._store.bundle import GRAPH, MANIFEST, MEMORY_GRAPH, WEIGHTS, Bundle, graph_folder, kernel_file, state_file
 from kl_core._store.cache import CachedModel, cache_dir, cached_models, open_bundle, publish, remove_cached, staging
@@ -108,6 +109,7 @@ __all__ = [
     "Finding",
     "Gpu",
     "GrowingMemory",
+    "HostRead",
     "HostRunner",
     "IndexFaults",
     "InputError",
@@ -128,6 +130,7 @@ __all__ = [
     "Shared",
     "Signature",
     "SizeSource",
+    "Stage",
     "Step",
     "Symbol",
     "TensorInfo",

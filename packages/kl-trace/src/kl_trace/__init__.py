@@ -6,7 +6,7 @@ from kl_trace._example import Example
 from kl_trace._interpreter.kernel import TENSOR_MAP, InterpretedKernel
 from kl_trace._onnx.for_cpu import graph_for_cpu
 from kl_trace._onnx.outline import outline
-from kl_trace._pipeline import DYNAMIC_MAX, Settings, Traced, trace, trace_program
+from kl_trace._pipeline import DYNAMIC_MAX, Settings, Traced, is_reached, trace, trace_program
 from kl_trace._verify.any_device import running_on
 from kl_trace._verify.ceiling import typical
 from kl_trace._verify.clock import Clock
@@ -37,6 +37,7 @@ __all__ = [
     "entry_of",
     "graph_for_cpu",
     "integer_ranges",
+    "is_reached",
     "outline",
     "preserved",
     "running_on",

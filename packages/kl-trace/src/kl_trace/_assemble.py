@@ -26,8 +26,8 @@ from kl_core import (
 from kl_trace._capture.branches import Coverage
 from kl_trace._capture.tracer import Tracer
 from kl_trace._example import dtype_name
+from kl_trace._interface import Interface
 from kl_trace._ir.call import Pointer
-from kl_trace._ir.tape import Tape
 from kl_trace._kernels.launch_group import LaunchGroup
 from kl_trace._kernels.pdl import overlap_is_on
 from kl_trace._onnx.builder import Builder
@@ -69,11 +69,18 @@ class OnTheCpu(TraceError):
 
 
 def assemble(
-    tracer: Tracer, coverage: Coverage, tape: Tape, groups: Mapping[int, LaunchGroup], place: Place, *, gpu_only: bool
+    tracer: Tracer,
+    coverage: Coverage,
+    interface: Interface,
+    groups: Mapping[int, LaunchGroup],
+    place: Place,
+    *,
+    gpu_only: bool,
 ) -> Assembled:
     """`groups` are by the launches' ids. With `gpu_only`, it raises `OnTheCpu` before it writes anything."""
-    path, declaration, example = coverage.paths[0], tracer.declaration, tracer.example
-    require_dense_inputs_suffice(tracer, path)
+    path, declaration, tape = coverage.paths[0], interface.declaration, interface.tape
+    if tracer.earlier is None:
+        require_dense_inputs_suffice(tracer, path)
     g: Builder = Builder(tracer.symbols, lambda test: coverage.holds(test, g.origin))
     lowered = lower(g, tape, declaration)
     outputs = choose_outputs(g, lowered)
@@ -88,14 +95,15 @@ def assemble(
     domain = Domain(declaration.symbols, tuple(coverage.conditions))
     names = _Names()
     storages = [tape.storages[storage] for storage in lowered.inputs]
-    count, first_update = len(example.tensors), len(lowered.results)
+    count, first_update = len(tracer.example.tensors) + len(tape.handed), len(lowered.results)
     inputs = []
     for at, (one, value) in enumerate(zip(storages, lowered.inputs.values(), strict=True)):
-        shape, order = (declaration.exprs(at), declaration.orders[at]) if at < count else (dims_of(g, value), ())
+        is_declared = at < len(declaration.shapes)
+        shape, order = (declaration.exprs(at), declaration.orders[at]) if is_declared else (dims_of(g, value), ())
         inputs.append(TensorInfo(names(one.label), one.label, dtype_name(one.dtype), shape, order))
     results = [
         TensorInfo(names(label), label, dtype_name(ref.dtype), tuple(map(g.expr, ref.sizes)))
-        for label, ref in path.results
+        for label, ref in zip(interface.labels, tape.results, strict=True)
     ]
     updates = []
     for storage, new in zip(lowered.updates, outputs[first_update:], strict=True):
@@ -103,9 +111,9 @@ def assemble(
         shares = may_share(lowered, users, outputs, lowered.inputs[storage], new)
         updates.append(Update(names(f"{inputs[target].name}_updated"), target, shares))
     signature = Signature(
-        *(tuple(inputs[:count]), tuple(results), example.args_tree, example.kwargs_tree, path.returns),
+        *(tuple(inputs[:count]), tuple(results), interface.args, interface.kwargs, interface.returns),
         *(declaration.example, tuple(inputs[count:]), tuple(updates), domain, declaration.sources),
-        parameters=example.parameters,
+        parameters=interface.parameters,
     )
     files: dict[str, bytes] = {}
     launches = _finish_launches(tracer, g, lowered, nodes, groups, signature.in_memory_order(), files)
@@ -210,5 +218,5 @@ def _source(
         if buffer.reads is not None and (dim := carrier.shape[source.axis]) in buffer.shape:
             return SizeSource(source.symbol, at, buffer.shape.index(dim), source.scale, source.offset)
     buffers.append(Buffer(carrier.label, carrier.dtype, carrier.shape, len(node.inputs), None))
-    node.inputs.append(lowered.inputs[source.tensor])
+    node.inputs.append(list(lowered.inputs.values())[source.tensor])
     return SizeSource(source.symbol, len(buffers) - 1, source.axis, source.scale, source.offset)

@@ -105,7 +105,7 @@ class Example:
                 f"{culprit} is a TorchScript module, whose forward is no longer Python.",
                 "Pass the module as it was before torch.jit.script or torch.jit.trace.",
             )
-        self.module, self._is_made_up = module, False
+        self.module, self.is_made_up = module, False
         self.replacements = replacements or Replacements()
         self.args = tuple(args) if isinstance(args, (tuple, list)) else (args,)
         self.kwargs = dict(kwargs or {})
@@ -157,7 +157,7 @@ class Example:
     def at(self, shapes: Sequence[Sequence[int]]) -> Example:
         """An example that is made up from this one, so the module need not accept it."""
         made = Example(self.module, *self.arguments(self.resized(shapes)), self.replacements)
-        made._is_made_up = True
+        made.is_made_up = True
         return made
 
     def call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -167,6 +167,6 @@ class Example:
     def run(self, shapes: Sequence[Sequence[int]]) -> None:
         """Call the module on new inputs. If they are made up, a bad index is an `IndexError`, on a GPU too."""
         args, kwargs = self.arguments(self.resized(shapes))
-        is_made_up = self._is_made_up or list(map(tuple, shapes)) != [tensor.shape for tensor in self.tensors]
+        is_made_up = self.is_made_up or list(map(tuple, shapes)) != [tensor.shape for tensor in self.tensors]
         with CheckedIndices() if is_made_up else contextlib.nullcontext():  # type: ignore[no-untyped-call]
             self.call(args, kwargs)

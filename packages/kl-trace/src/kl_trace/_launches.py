@@ -32,12 +32,14 @@ def plan_launches(tracer: Tracer, on_target: bool, done: Sequence[Expr] = ()) ->
         logger.info("Tracing the model")
         path = first_trace(tracer, {})
         tuned = Tuned(path.point)
-        if has_choices(path) and on_target:
+        # Inputs that are cut or repeated may not suit each other, and a model that reads them counts on that.
+        reads = bool(path.reads) or tracer.earlier is not None
+        if has_choices(path) and on_target and not (reads and tracer.example.is_made_up):
             logger.info("Tuning at the example")
             tuned = tune(tracer, path, path.point)
             path = first_trace(tracer, tuned.configs)
         coverage = explore(tracer, path, tuned.configs, done)
-        elsewhere = _tune_elsewhere(tracer, coverage) if on_target else []
+        elsewhere = _tune_elsewhere(tracer, coverage) if on_target and not reads else []
         cases, tunings = _cases(coverage, tuned, elsewhere)
         path = coverage.paths[0]
         launches = [replace(launch, cases=cases[launch.id]) for launch in path.tape.launches]

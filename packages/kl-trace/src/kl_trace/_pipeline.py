@@ -13,7 +13,7 @@ from typing import Any, Literal
 import torch
 import triton
 
-from kl_core import FORWARD, Expr, KernelLensError, Manifest, Method, TraceError, UsageError, logger
+from kl_core import FORWARD, Expr, KernelLensError, Manifest, Method, Stage, TraceError, UsageError, logger
 from kl_trace._assemble import Assembled, Place, assemble
 from kl_trace._capture.aliasing import require_real_copies
 from kl_trace._capture.autotune import exposed_constants
@@ -24,6 +24,7 @@ from kl_trace._example import Example
 from kl_trace._generate.sizes import at_most
 from kl_trace._generate.target import Target
 from kl_trace._generate.tuning import Tuner
+from kl_trace._interface import Interface, interface_of
 from kl_trace._ir.indices import unproved_indices
 from kl_trace._ir.tape import Operation, Storage, Tape, writes
 from kl_trace._kernels.archs import choose_archs
@@ -34,9 +35,10 @@ from kl_trace._onnx.weights_file import WeightsFile
 from kl_trace._passes.generate import Generator, schedule
 from kl_trace._passes.order import run_passes
 from kl_trace._replacements import Replacements
-from kl_trace._sides import MAX_GRAPHS, Side, report_holes, trace_sides
+from kl_trace._sides import MAX_GRAPHS, Side, report_holes
 from kl_trace._sizes.declare import declare
 from kl_trace._sizes.symbols import Size, size_of
+from kl_trace._stages import Node, trace_stages
 from kl_trace._verify.replay_check import check_launches
 from kl_trace._verify.retrace import weights_digest
 
@@ -45,7 +47,7 @@ DYNAMIC_MAX = 4096
 
 @dataclass(frozen=True)
 class Settings:
-    """As `compile` takes them. A method gets at most `max_graphs`."""
+    """As `compile` takes them. A branch gets at most `max_graphs`, and a read on the host needs `host_reads`."""
 
     name: str
     dynamic_max: int
@@ -54,6 +56,7 @@ class Settings:
     optimize: bool | Literal["auto"]
     max_graphs: int = MAX_GRAPHS
     replacements: Mapping[Any, Callable[..., Any]] | None = None
+    host_reads: bool = True
 
     def __post_init__(self) -> None:
         if not (isinstance(self.optimize, bool) or (isinstance(self.optimize, str) and self.optimize == "auto")):
@@ -64,13 +67,15 @@ class Settings:
 class Traced:
     """`state_tensors` are the model's own tensors behind the signature's states.
 
-    `on_target` says that the example is on a GPU that the kernels were compiled for.
+    `on_target` says that the example is on a GPU that the kernels were compiled for. The graph `serves_example`
+    if a call on its method's example runs it.
     """
 
     manifest: Manifest
     example: Example
     state_tensors: list[torch.Tensor]
     on_target: bool
+    serves_example: bool = True
 
 
 def trace(
@@ -88,7 +93,7 @@ def trace(
 ) -> Traced:
     """Write the example's graph, its weights, the states and the kernels into `folder`."""
     methods = {FORWARD: Method(inputs, kwargs=kwargs, dynamic_shapes=dynamic_shapes)}
-    settings = Settings(name, dynamic_max, arch, validate, optimize, max_graphs=1)
+    settings = Settings(name, dynamic_max, arch, validate, optimize, max_graphs=1, host_reads=False)
     return trace_program(module, methods, folder, settings)[0]
 
 
@@ -110,26 +115,51 @@ def trace_program(model: Any, methods: Mapping[str, Method], folder: Folder, set
     on_target = card is not None and 10 * card.major + card.minor in [one.number for one in compiler.archs]
     replacing = replacements.of_functions(next(iter(examples.values())).module)
     with WORLD, triton_settings(), replacing, torch.inference_mode(False), torch.no_grad():
-        sides = {}
+        entries = {}
         for name, example in examples.items():
-            tracer = Tracer(example, declarations[name], compiler, generates=bool(settings.optimize))
-            sides[name] = trace_sides(tracer, on_target, settings.max_graphs)
-        every = [side for found in sides.values() for side in found]
+            tracer = Tracer(
+                example, declarations[name], compiler, bool(settings.optimize), may_read=settings.host_reads
+            )
+            entries[name] = trace_stages(tracer, on_target, settings.max_graphs)
+        every = [node.side for found in entries.values() for entry in found for node in entry.walk()]
         states = _states_of(every) if every[1:] else []
         weights, traced = WeightsFile(folder, shared=len(every) > 1), list[Traced]()
-        for name, found in sides.items():
-            for side in list(found):
-                job = _Job(side, states, Place(folder, len(traced), weights), on_target)
+        for name, found in entries.items():
+            nodes, written = [node for entry in found for node in entry.walk()], set[Node]()
+            for node, (interface, stage) in _interfaces(nodes).items():
+                if stage is not None and stage.follows is not None and nodes[stage.follows] not in written:
+                    continue
+                job = _Job(node.side, interface, states, Place(folder, len(traced), weights), on_target, stage)
                 try:
-                    traced.append(_finish(job, name, settings))
+                    traced.append(replace(_finish(job, name, settings), serves_example=node.serves_example))
+                    written.add(node)
                 except KernelLensError as error:
-                    if side is found[0]:
+                    if node.serves_example:
                         raise
-                    logger.warning("The sizes around %s get no graph. %s", side.tracer.declaration.example, error.cause)
-                    found.remove(side)
+                    logger.warning("The sizes around %s get no graph. %s", node.path.point, error.cause)
                     shutil.rmtree(job.place.folder, ignore_errors=True)
-            report_holes(found)
+            for alternatives in (found, *(node.followers for node in nodes)):
+                if sides := [node.side for node in alternatives if node in written]:
+                    report_holes(sides)
     return traced
+
+
+def is_reached(manifest: Manifest, others: Sequence[Manifest]) -> bool:
+    """Whether a call starts with this graph, or gets to it from one of `others`."""
+    numbers = [other.stage.number for other in others if other.stage and other.method == manifest.method]
+    return manifest.stage is None or manifest.stage.follows in (None, *numbers)
+
+
+def _interfaces(nodes: Sequence[Node]) -> dict[Node, tuple[Interface, Stage | None]]:
+    """Each of `nodes` comes before those that follow it. A stage's number is its place among them."""
+    follows = {follower: number for number, node in enumerate(nodes) for follower in node.followers}
+    found: dict[Node, tuple[Interface, Stage | None]] = {}
+    for number, node in reversed(list(enumerate(nodes))):
+        wanted = frozenset().union(*(found[follower][0].needs for follower in node.followers))
+        reads = tuple(read.described for read in node.path.reads)
+        stage = Stage(number, follows.get(node), reads) if reads or node in follows else None
+        found[node] = interface_of(node.side.tracer, node.path, wanted), stage
+    return dict(reversed(found.items()))
 
 
 @dataclass(frozen=True)
@@ -137,9 +167,11 @@ class _Job:
     """One graph to write. `states` are those of all graphs, if there are several."""
 
     side: Side
+    interface: Interface
     states: Sequence[Storage]
     place: Place
     on_target: bool
+    stage: Stage | None
 
 
 def _states_of(sides: Sequence[Side]) -> list[Storage]:
@@ -165,10 +197,11 @@ def _with_states(tape: Tape, states: Sequence[Storage]) -> Tape:
 def _finish(job: _Job, method: str, settings: Settings) -> Traced:
     tracer, plan = job.side.tracer, job.side.plan
     example, archs, path = tracer.example, tracer.compiler.archs, plan.coverage.paths[0]
-    made = _plain_graph(job) if settings.optimize == "auto" and not path.tape.launches else None
+    may_be_plain = settings.optimize == "auto" and not path.tape.launches and job.stage is None
+    made = _plain_graph(job) if may_be_plain else None
     made = made or _build(job)
     ours = {at: launch for at, (launch, _) in made.launches.items() if at not in plan.groups}
-    if settings.validate and job.on_target:
+    if settings.validate and job.on_target and job.stage is None:
         specs = {at: spec for at, (_, spec) in made.launches.items() if at not in ours}
         with torch.cuda.device(example.device):
             check_launches(tracer, path, specs, job.place.root, exposed_constants(path))
@@ -193,17 +226,20 @@ def _finish(job: _Job, method: str, settings: Settings) -> Traced:
         conv_tf32=_conv_tf32(),
         producer={"torch": str(torch.__version__), "triton": triton.__version__, "device": device, **notes},
         method=method,
+        stage=job.stage,
     )
     return Traced(manifest, example, made.state_tensors, job.on_target)
 
 
 def _build(job: _Job, *, gpu_only: bool = False) -> Assembled:
     tracer, plan = job.side.tracer, job.side.plan
-    coverage, tape = plan.coverage, _with_states(plan.coverage.paths[0].tape, job.states)
-    by_kernels = {storage for launch in tape.launches for storage in writes(launch)}
-    for storage in coverage.paths[0].frozen.keys() & (tape.states() | by_kernels):
-        raise coverage.paths[0].frozen[storage]
-    require_real_copies(coverage, tracer.symbols.expr)
+    coverage, path = plan.coverage, plan.coverage.paths[0]
+    by_kernels = {storage for launch in path.tape.launches for storage in writes(launch)}
+    for storage in path.frozen.keys() & (_with_states(path.tape, job.states).states() | by_kernels):
+        raise path.frozen[storage]
+    if not path.reads:  # The last stage has the whole tape.
+        require_real_copies(coverage, tracer.symbols.expr)
+    tape = _with_states(job.interface.tape, job.states)
     generator = None
     if tracer.generates:
         logger.info("Generating kernels")
@@ -214,7 +250,8 @@ def _build(job: _Job, *, gpu_only: bool = False) -> Assembled:
         _require_proved_indices(tape)
     generated = compile_launches(tracer.compiler, coverage, [one for one in tape.launches if one.id not in plan.groups])
     logger.info("Building the graph")
-    return assemble(tracer, coverage, tape, plan.groups | generated, job.place, gpu_only=gpu_only)
+    interface = replace(job.interface, tape=tape)
+    return assemble(tracer, coverage, interface, plan.groups | generated, job.place, gpu_only=gpu_only)
 
 
 def _at_most(tracer: Tracer, plan: Plan, first: Size, second: Size) -> bool:
@@ -242,7 +279,8 @@ def _plain_graph(job: _Job) -> Assembled | None:
         for condition in side.plan.coverage.conditions:
             if not plan.coverage.samples.always(condition.holds, plan.coverage.mask):
                 raise TraceError(f"In a plain graph, {condition.origin} needs {condition.holds}.", "Generate it.")
-        made = _build(replace(job, side=side, on_target=False), gpu_only=True)
+        interface = interface_of(plain, side.plan.coverage.paths[0])
+        made = _build(replace(job, side=side, interface=interface, on_target=False), gpu_only=True)
     except TraceError as error:
         logger.info("%s So the model gets generated kernels.", error.cause)
         return None

@@ -6,10 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from kl_core import Domain, Expr, KernelLensError, fold, logger, sizes_left_out
-from kl_trace._capture.branches import has_few_values
+from kl_trace._capture.branches import has_few_values, report_refused_branch
 from kl_trace._capture.host_math import NeedsPlainSizes
 from kl_trace._capture.tracer import Failed, Tracer
 from kl_trace._launches import Plan, plan_launches
+from kl_trace._sizes.points import Samples
+from kl_trace._sizes.shape_env import Guard
 
 MAX_GRAPHS, _MAX_MISSES = 8, 4
 
@@ -32,21 +34,23 @@ def trace_sides(tracer: Tracer, on_target: bool, max_graphs: int) -> list[Side]:
     coverage, misses = first.plan.coverage, 0
     samples, path = coverage.samples, coverage.paths[0]
     # A size that became a plain number would need a graph for each of its values.
-    pinning = [guard.holds for guard in path.guards if not has_few_values(guard, samples)]
+    pinning = _pinning(tracer, path.guards, samples)
     left = coverage.possible & ~coverage.mask & samples.where(*pinning) & ~coverage.failing
     while left.any() and len(sides) < max_graphs and misses < _MAX_MISSES:
         point = samples.nearest(left, path.point)
         logger.info("Tracing another graph, at %s", point)
-        other = _moved(tracer, point)
+        other = moved(tracer, point)
         try:
             guards = other.trace(point, {}).guards
-            if all(has_few_values(guard, samples) or guard.holds in pinning for guard in guards):
+            if set(_pinning(tracer, guards, samples)) <= set(pinning):
                 sides.append(Side(other, plan_launches(other, on_target, [side.region for side in sides])))
                 left = left & ~samples.where(sides[-1].region)
                 continue
         except Failed as failure:
             guards = failure.guards
             logger.info("It fails there. %s", failure.error.cause)
+            report_refused_branch(tracer, failure)
+            coverage.failing = coverage.failing | samples.where(*(guard.holds for guard in guards))
         except KernelLensError as error:
             logger.warning("The sizes around %s get no graph. %s", point, error.cause)
         except NeedsPlainSizes:
@@ -55,11 +59,24 @@ def trace_sides(tracer: Tracer, on_target: bool, max_graphs: int) -> list[Side]:
     return sides
 
 
-def _moved(tracer: Tracer, point: dict[str, int]) -> Tracer:
+def _pinning(tracer: Tracer, guards: Sequence[Guard], samples: Samples) -> list[Expr]:
+    """A value that was read has no declared range, so the model's own checks bound it."""
+    earlier = () if tracer.earlier is None else tracer.earlier.conditions
+    bounds = [guard for guard in guards if guard.holds.symbols & tracer.declaration.reads]
+    bounds += [Guard(condition.holds, condition.origin, branch=False) for condition in earlier]
+    return [guard.holds for guard in guards if not has_few_values(guard, samples, bounds)]
+
+
+def moved(tracer: Tracer, point: dict[str, int]) -> Tracer:
     """All graphs of a method have the same sizes, so none is automatic any more."""
     declaration = replace(tracer.declaration, example=point, automatic=frozenset())
-    example = tracer.example.at(declaration.at(point))
-    return Tracer(example, declaration, tracer.compiler, tracer.generates, plain=dict(tracer.plain), exact=tracer.exact)
+    shapes = declaration.at(point)
+    is_same = shapes == [list(tensor.shape) for tensor in tracer.example.tensors]
+    example = tracer.example if is_same else tracer.example.at(shapes)
+    answers = None if tracer.earlier is None else tracer.earlier.path.answers
+    return replace(
+        tracer, example=example, declaration=declaration, plain=dict(tracer.plain), rejected=[], answers=answers
+    )
 
 
 def report_holes(sides: Sequence[Side]) -> None:
@@ -68,6 +85,8 @@ def report_holes(sides: Sequence[Side]) -> None:
     samples = coverage.samples
     elsewhere = samples.where(fold("or", [side.region for side in sides[1:]]))
     covered, mask = coverage.mask | (coverage.possible & elsewhere), coverage.possible & ~elsewhere
+    if sides[0].tracer.earlier is not None:
+        mask = mask & ~coverage.failing
     holes = None
     for condition in coverage.conditions:
         if samples.always(condition.holds, mask):

@@ -19,6 +19,7 @@ _COLUMNS = {
     "tensors": {"name": "Tensor", "role": "Role", "dtype": "Type", "shape": "Shape"},
     "sizes": {"name": "Size", "low": "From", "high": "To", "example": "Example"},
     "graphs": {"number": "Graph", "method": "Method", "inputs": "Inputs", "where": "Where", "launches": "Launches"},
+    "reads": {"graph": "After graph", "symbol": "Size", "what": "The host reads", "origin": "At", "next": "Then graph"},
     "left_out": {"method": "Method", "name": "Size", "values": "Left out, the others as in the example"},
     "conditions": {"holds": "Condition", "origin": "Because of"},
     "launches": {
@@ -131,6 +132,7 @@ def summary(compiled: CompiledModel) -> dict[str, Any]:
         "sizes": [dict(vars(size)) | {"example": signature.example[size.name]} for size in signature.domain.symbols],
         "conditions": [{"holds": str(c.holds), "origin": c.origin} for c in signature.domain.conditions],
         "graphs": _graphs(manifest) if manifest.more_graphs else [],
+        "reads": _reads(manifest),
         "left_out": _left_out(manifest),
         "launches": [kernel.to_dict() for kernel in compiled.kernels],
         "generated": [kernel.to_dict() for kernel in compiled.generated_kernels],
@@ -150,11 +152,24 @@ def _graphs(manifest: Manifest) -> list[dict[str, Any]]:
     ]
 
 
+def _reads(manifest: Manifest) -> list[dict[str, Any]]:
+    stages = [(number, graph.method, graph.stage) for number, graph in enumerate(manifest.graphs) if graph.stage]
+    return [
+        {
+            "graph": number,
+            **vars(read),
+            "next": [str(at) for at, its, other in stages if (its, other.follows) == (method, stage.number)],
+        }
+        for number, method, stage in stages
+        for read in stage.reads
+    ]
+
+
 def _left_out(manifest: Manifest) -> list[dict[str, str]]:
     rows = []
     for method in manifest.methods:
-        signatures = [graph.signature for graph in manifest.graphs if graph.method == method]
-        holes = sizes_left_out([signature.domain for signature in signatures], signatures[0].example)
+        signatures = [graph.signature for graph in manifest.graphs if graph.method == method and graph.is_entry]
+        holes = sizes_left_out([one.domain for one in signatures], signatures[0].example) if signatures else {}
         rows += [{"method": method, "name": name, "values": values} for name, values in holes.items()]
     return rows
 
@@ -175,7 +190,7 @@ def _print_records(records: list[dict[str, Any]], columns: dict[str, str]) -> No
 def _print_model(model: dict[str, Any]) -> None:
     say(f"{model['name']}: {', '.join(model['backends'])} on {', '.join(model['archs'])}")
     say(f"{format_bytes(model['bytes'])} in {model['path']}")
-    for table in ("graphs", "tensors", "sizes", "conditions", "left_out"):
+    for table in ("graphs", "reads", "tensors", "sizes", "conditions", "left_out"):
         _print_records(model[table], _COLUMNS[table])
     for table in ("launches", "generated"):
         _print_records(_folded(model[table], _COLUMNS[table]), _COLUMNS[table])

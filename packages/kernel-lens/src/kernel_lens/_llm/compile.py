@@ -57,6 +57,7 @@ def compile_causal_lm(
         optimize=optimize,
         replacements=replacements,
         attachments=program.files,
+        host_reads=False,  # The token loop runs ahead of the GPU.
     )
     _require_every_size(compiled.bundle)
     return LLM(compiled)

@@ -95,6 +95,8 @@ class _Case:
                 if replaced := runner.bundle.manifest.producer.get("replaced"):  # The launches need not correspond.
                     detail = f"{problem} Check first that the replacement for {replaced} gives the same results."
                     return Check(name, self._sizes, "differs", detail)
+                if runner.bundle.manifest.stage is not None:  # Its launches are spread over several graphs.
+                    return Check(name, self._sizes, "differs", problem)
                 launch, cause, suspects = self._blame(runner)
                 stage, verdict = self._stage(runner.bundle, suspects)
                 detail = " ".join(filter(None, [problem, cause, verdict]))

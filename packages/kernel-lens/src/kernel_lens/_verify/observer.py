@@ -89,21 +89,24 @@ def _loaded_plugins() -> list[ctypes.CDLL]:
 def observing(runner: Runner, watch: Callable[[Event], None], *, on_gpu: bool) -> Iterator[None]:
     """`runner` must have run before, so that its library is loaded. One that has no such library shows nothing."""
     manifest = runner.bundle.manifest
-    known = {one.node.encode(): (one, len(manifest.kernel(one.op_type).buffers)) for one in manifest.all_launches}
+    known = {
+        (one.node.encode(), one.op_type.encode()): (one, len(manifest.kernel(one.op_type).buffers))
+        for one in manifest.all_launches
+    }
     failures: list[BaseException] = []
 
     def handle(raw: _Event) -> None:
         try:
-            if raw.node in known and not failures:
-                launch, count = known[raw.node]
+            if (raw.node, raw.op_type) in known and not failures:
+                launch, count = known[raw.node, raw.op_type]
                 places = raw.addresses[:count], raw.bytes[:count]
                 watch(Event(launch, bool(raw.after), raw.variant, raw.stream or 0, *places, on_gpu))
         except BaseException as error:  # Nothing can be raised through the plugin's frames.
             failures.append(error)
 
     with _lock, contextlib.ExitStack() as stack:
-        if isinstance(runner, CudaRunner):
-            stack.enter_context(runner.plainly())
+        if isinstance(runner.first_graph, CudaRunner):
+            stack.enter_context(runner.first_graph.plainly())
         _local.handle = handle
         stack.callback(delattr, _local, "handle")
         for library in _loaded_plugins():

@@ -46,6 +46,8 @@ def validate_bundle(staged: Bundle, graphs: Sequence[Traced]) -> None:
     # Loading the reference backend would tie its library to the staging folder, and it runs nothing on the GPU.
     backends, seen = [backend for backend in staged.manifest.backends if backend != "reference"], set()
     for graph, traced in zip(staged.graphs(), graphs, strict=True):
+        if not graph.manifest.is_entry:
+            continue
         try:
             compare_once(graph, traced, backends)
         except UsageError as error:
@@ -81,7 +83,7 @@ def _compare(staged: Bundle, traced: Traced, backend: str, runner: Runner) -> bo
 
     manifest, example = staged.manifest, traced.example
     logger.info("Comparing %s with PyTorch", backend)
-    interpreted = isinstance(runner, HostRunner)
+    interpreted = isinstance(runner.first_graph, HostRunner)
     inputs = Inputs(manifest, example.device, example.args, example.kwargs)
     eager = Eager(example.module, staged, inputs, interpreted=interpreted, states=traced.state_tensors)
     limit = max(_GROWTH * largest_tensor(manifest, inputs.sizes), _SMALL)
@@ -113,4 +115,5 @@ def _receipt(staged: Bundle, backend: str) -> Path:
         integers={},
     )
     host = repr((find_gpu(), get_backend(backend).check()))
-    return cache_dir() / "validated" / hashlib.sha256((essence.to_json() + host).encode()).hexdigest()[:32]
+    later = "".join(_receipt(stage, backend).name for stage in staged.later_stages)
+    return cache_dir() / "validated" / hashlib.sha256((essence.to_json() + host + later).encode()).hexdigest()[:32]

@@ -23,10 +23,10 @@ from kl_core import (
     logger,
 )
 
-# In the largest tensor. The interpreter takes about a second for a million.
 if TYPE_CHECKING:
     from kl_trace import Eager
 
+# In the largest tensor. The interpreter takes about a second for a million.
 _MAX_ELEMENTS, _MAX_INTERPRETED = 1 << 27, 1 << 20
 # On a GPU these are two plain runs, the second with a capture, and a replay.
 _GPU_RUNS = 3
@@ -70,7 +70,7 @@ def device_for(runners: Mapping[str, Runner], model: Any, inputs: Any) -> Any:
     """The torch device on which the module and these runners get their inputs."""
     from kl_trace import choose_device
 
-    on_gpu = [name for name, runner in runners.items() if isinstance(runner, CudaRunner)]
+    on_gpu = [name for name, runner in runners.items() if isinstance(runner.first_graph, CudaRunner)]
     device = choose_device(model, inputs, prefer_gpu=bool(on_gpu))
     if on_gpu and device.type != "cuda":
         raise UsageError(
@@ -100,7 +100,7 @@ def verify(
         own = graph_of_call(bundle, method, given, kwargs)
         checks += _verify_graph(own, module, *arguments, backends, whole_range, max_elements)
         for graph in bundle.graphs() if whole_range else ():
-            if graph.manifest.method != method or graph.number == own.number:
+            if graph.manifest.method != method or graph.number == own.number or not graph.manifest.is_entry:
                 continue
             sizes = graph.manifest.signature.example
             try:
@@ -119,7 +119,7 @@ def graph_of_call(bundle: Bundle, method: str, given: Any, kwargs: Mapping[str, 
     """The graph that would run this call. With no arguments, or none that takes them, it is the method's first."""
     from kl_trace import Inputs, choose_device
 
-    graphs = [graph for graph in bundle.graphs() if graph.manifest.method == method]
+    graphs = [graph for graph in bundle.graphs() if graph.manifest.method == method and graph.manifest.is_entry]
     for graph in graphs if graphs[1:] else ():
         with contextlib.suppress(InputError):
             Inputs(graph.manifest, choose_device(None, (given, kwargs), prefer_gpu=False), given, kwargs)
@@ -149,7 +149,7 @@ def _verify_graph(
         device = device_for(runners, model, (given, kwargs))
         inputs = Inputs(manifest, device, given, kwargs)
         for on_host in (False, True):
-            group = {name: runner for name, runner in runners.items() if isinstance(runner, HostRunner) == on_host}
+            group = {name: one for name, one in runners.items() if isinstance(one.first_graph, HostRunner) == on_host}
             if not group:
                 continue
             eager = Eager(model, bundle, inputs, interpreted=on_host)

@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from kl_core._arrays.views import view_of
 from kl_core._errors import InputError
 from kl_core._run.runner import Bound, Runner
+from kl_core._run.runner_group import RunnerGroup
 from kl_core._run.shape_cache import MAX_PLANS
 from kl_core._run.warm_up import input_shapes, listed_calls
 from kl_core._spec.domain import Shape
 
 
-class BranchingRunner(Runner):
-    """A call goes to the first of `runners` whose graph takes its shapes. They share their state."""
+class BranchingRunner(RunnerGroup):
+    """A call goes to the first of `runners` whose graph takes its shapes."""
 
     def __init__(self, runners: Sequence[Runner]) -> None:
-        super().__init__(runners[0].bundle)
-        self.runners = runners
+        super().__init__(runners)
         self._chosen: dict[tuple[Any, ...], Runner] = {}
 
     def run(self, inputs: Any, kwargs: Mapping[str, Any] | None = None, stream: Any = None) -> Any:
@@ -35,35 +35,6 @@ class BranchingRunner(Runner):
         chosen = list(map(self._runner_of_shapes, calls))
         for runner in dict.fromkeys(chosen):
             runner.warm_up([call for call, its in zip(calls, chosen, strict=True) if its is runner])
-
-    def stop_capturing(self) -> None:
-        for runner in self.runners:
-            runner.stop_capturing()
-
-    def reset_state(self) -> None:
-        self.runners[0].reset_state()
-
-    def read_state(self, index: int) -> Any:
-        return self.runners[0].read_state(index)
-
-    def write_state(self, index: int, start: int, data: Any) -> None:
-        self.runners[0].write_state(index, start, data)
-
-    def close(self) -> None:
-        with contextlib.ExitStack() as stack:
-            for runner in self.runners:
-                stack.callback(runner.close)
-
-    @property
-    def why_not_replayed(self) -> str | None:
-        return next(filter(None, (getattr(runner, "why_not_replayed", None) for runner in self.runners)), None)
-
-    @contextlib.contextmanager
-    def plainly(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            for runner in self.runners:
-                stack.enter_context(getattr(runner, "plainly", contextlib.nullcontext)())
-            yield
 
     def _runner_of_call(self, inputs: Any, kwargs: Mapping[str, Any] | None) -> Runner:
         pairs = zip(self._signature.flatten(inputs, kwargs), self._labels, strict=True)

@@ -83,6 +83,11 @@ class Runner(abc.ABC):
         self._shared = bundle.shared or Shared()
         self._closed = False
 
+    @property
+    def first_graph(self) -> Runner:
+        """The backend's own runner for the method's first graph. Its class says where the method runs."""
+        return self
+
     @abc.abstractmethod
     def run(self, inputs: Any, kwargs: Mapping[str, Any] | None = None, stream: Any = None) -> Any:
         """What the module returns for these arguments, in new arrays."""

@@ -15,6 +15,7 @@ from kl_core._spec.domain import shape_at
 from kl_core._spec.dtypes import DTYPES
 from kl_core._spec.kernel import Binary, KernelSpec, arch_number
 from kl_core._spec.signature import Signature
+from kl_core._spec.stage import Stage
 
 FORMAT_VERSION = 2
 FORWARD = "forward"
@@ -94,6 +95,7 @@ class Manifest:
     example, and whether it was an ascending vector, as offsets are. Generated inputs keep to that.
 
     All of this describes one graph of the `method`. `more_graphs` describe the others, but list no files.
+    A graph has a `stage` if the host reads a value before or after it.
 
     `index_checks` describes each check of an index that a generated kernel makes, for the error.
     """
@@ -113,6 +115,7 @@ class Manifest:
     index_checks: tuple[str, ...] = ()
     method: str = FORWARD
     more_graphs: tuple[Manifest, ...] = ()
+    stage: Stage | None = None
 
     def __post_init__(self) -> None:
         for arch in self.archs:
@@ -144,6 +147,11 @@ class Manifest:
     @property
     def graphs(self) -> tuple[Manifest, ...]:
         return (self, *self.more_graphs)
+
+    @property
+    def is_entry(self) -> bool:
+        """Whether a call can start with this graph."""
+        return self.stage is None or self.stage.follows is None
 
     @property
     def methods(self) -> list[str]:

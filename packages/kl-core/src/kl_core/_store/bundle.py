@@ -79,13 +79,17 @@ class Hold:
 
 @dataclass(frozen=True)
 class Bundle:
-    """A folder and its manifest. One that `graphs` gives stands for a single graph, which has that `number`."""
+    """A folder and its manifest. One that `graphs` gives stands for a single graph, which has that `number`.
+
+    If a call starts with that graph and reads values on the host, `later_stages` has the graphs that may follow.
+    """
 
     path: Path
     manifest: Manifest
     hold: Hold | None = field(default=None, compare=False, repr=False)
     number: int = 0
     shared: Shared | None = field(default=None, compare=False, repr=False)
+    later_stages: tuple[Bundle, ...] = field(default=(), compare=False, repr=False)
 
     @staticmethod
     def seal(path: Path, manifest: Manifest) -> Bundle:
@@ -126,7 +130,7 @@ class Bundle:
             own = {name.removeprefix(folder): record for name, record in files.items() if name.startswith(folder)}
             alone = dataclasses.replace(manifest, files=common | own, more_graphs=())
             views.append(Bundle(self.path, alone, self.hold, number, shared))
-        return views
+        return [dataclasses.replace(view, later_stages=_stages_after(view, views)) for view in views]
 
     @property
     def graph_in_memory_order(self) -> Path:
@@ -172,3 +176,14 @@ class Bundle:
                 f"and this one supports {driver // 1000}.{driver % 1000 // 10}.",
                 "Upgrade the NVIDIA driver.",
             )
+
+
+def _stages_after(entry: Bundle, graphs: list[Bundle]) -> tuple[Bundle, ...]:
+    if entry.manifest.stage is None or not entry.manifest.is_entry:
+        return ()
+    reached, found = {entry.manifest.stage.number}, []
+    for graph in (graph for graph in graphs if graph.manifest.method == entry.manifest.method):
+        if (stage := graph.manifest.stage) is not None and stage.follows in reached:
+            reached.add(stage.number)
+            found.append(graph)
+    return tuple(found)

@@ -40,6 +40,12 @@ def export_repository(bundle: Bundle, repository: Path, backend: str | None) -> 
             f"A model of Triton Inference Server is one graph, and {name!r} has the methods {methods}.",
             "Compile each method as a model of its own, or serve the bundle from Python.",
         )
+    if (stage := bundle.manifest.stage) is not None:
+        raise UsageError(
+            f"A model of Triton Inference Server is one graph, and {name!r} reads values on the host between several"
+            + "".join(f", first at {read.origin}." for read in stage.reads[:1]),
+            "Serve the bundle from Python, or size that code by an upper bound.",
+        )
     signature = bundle.manifest.signature
     if bundle.manifest.more_graphs:
         needs = " and ".join(str(condition.holds) for condition in signature.domain.conditions)

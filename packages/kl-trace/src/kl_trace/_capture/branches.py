@@ -108,6 +108,8 @@ def explore(tracer: Tracer, first: Path, configs: Mapping[tuple[Any, int], Any],
     for dtype, shape in {(storage.dtype, storage.shape) for storage in first.tape.storages}:
         volume = samples.volume([tracer.symbols.expr(size) for size in shape])
         possible = possible & (volume * dtype.itemsize <= max(_MAX_TENSOR_BYTES, volume[0] * dtype.itemsize))
+    given = () if tracer.earlier is None else tracer.earlier.conditions
+    possible = possible & samples.where(*(condition.holds for condition in given))
     paths, misses, failing = [first], 0, ~samples.everywhere
     open_points = possible & samples.where(*(g.holds for g in first.guards if not _worth_crossing(g, samples)))
     open_points = (
@@ -127,12 +129,15 @@ def explore(tracer: Tracer, first: Path, configs: Mapping[tuple[Any, int], Any],
         except Failed as failure:
             guards, matches = failure.guards, False
             failing = failing | samples.where(*(guard.holds for guard in guards))
+            report_refused_branch(tracer, failure)
         except NeedsPlainSizes:
             break
         paths += [path] if matches else []
         misses = 0 if matches else misses + 1
         open_points = open_points & ~samples.where(*(guard.holds for guard in guards))
     coverage = Coverage(samples, paths, [], possible, possible, failing)
+    for condition in given:
+        coverage.require(condition.holds, condition.origin)
     everywhere = set.intersection(*({guard.holds for guard in path.guards} for path in paths))
     for guard in first.guards:
         if guard.holds in everywhere:
@@ -145,6 +150,12 @@ def explore(tracer: Tracer, first: Path, configs: Mapping[tuple[Any, int], Any],
         if not samples.exhaustive or outside.any():
             coverage.require(either, culprit.origin)
     return coverage
+
+
+def report_refused_branch(tracer: Tracer, failure: Failed) -> None:
+    """After a read, an error of the model's own is an assert, which a run reports too. A refusal is news."""
+    if tracer.earlier is not None and failure.error.__cause__ is None:
+        logger.warning("A run will fail for some values that the host reads. %s", failure.error.cause)
 
 
 def _with_graph_of(special: Path, general: Path) -> Path:
@@ -171,6 +182,9 @@ def _worth_crossing(guard: Guard, samples: Samples) -> bool:
     return guard.branch and has_few_values(guard, samples)
 
 
-def has_few_values(guard: Guard, samples: Samples) -> bool:
-    """False if it turned a size into a number that could be too many others."""
-    return guard.fixed is None or len(np.unique(samples.values(guard.fixed))) <= _MAX_FIXED_VALUES
+def has_few_values(guard: Guard, samples: Samples, beside: Sequence[Guard] = ()) -> bool:
+    """False if it turned a size into a number that could be too many others, within the bounds that are `beside` it."""
+    if guard.fixed is None:
+        return True
+    allowed = samples.where(*(other.holds for other in beside if other.fixed is None))
+    return len(np.unique(samples.values(guard.fixed)[allowed])) <= _MAX_FIXED_VALUES

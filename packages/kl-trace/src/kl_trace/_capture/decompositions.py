@@ -78,17 +78,6 @@ def _widely_padded_output(op: Any, value: Tensor, weight: Tensor, bias: Tensor |
     return (result if bias is None else result + bias.view(-1, *[1] * rank)).to(value.dtype)
 
 
-@_rewrites(aten.index_put.default)
-def _fill_behind_slices(op: Any, value: Tensor, indices: Any, source: Tensor, accumulate: bool = False) -> Any:
-    """`value[:, mask] = number`."""
-    *before, mask = indices
-    if accumulate or source.ndim or not before or any(index is not None for index in before):
-        return NotImplemented
-    if mask is None or mask.dtype != torch.bool:
-        return NotImplemented
-    return value.masked_fill(mask[(..., *[None] * (value.ndim - len(before) - mask.ndim))], source)
-
-
 @_rewrites(aten._unsafe_index_put.default)
 def _put_at_narrow_indices(op: Any, value: Tensor, indices: Any, source: Tensor, accumulate: bool = False) -> Any:
     """ONNX takes only int64, and `istft` adds its frames up at int32."""

@@ -22,6 +22,7 @@ _TAKE_EMPTY_OPERANDS = {"cat", "sum"}
 # With the pointwise operators. Others may fail on empty tensors: ONNX Runtime's TopK ends the process.
 _GIVE_EMPTY_RESULTS = {
     *("full", "arange", "clone", "_to_copy", "repeat", "flip", "tril", "triu", "embedding", "index", "index_select"),
+    *("_unsafe_index", "searchsorted"),
     *("mean", "amax", "amin", "var", "cumsum", "_softmax", "_log_softmax", "native_layer_norm"),
     *("mm", "addmm", "bmm", "convolution", "avg_pool2d", "scaled_dot_product_attention"),
 }

@@ -15,7 +15,7 @@ from kl_trace._capture.embedding_bag import embedding_bag
 from kl_trace._capture.interpolation import interpolate
 from kl_trace._capture.no_gpu import kept_on_cpu, pretended_answer
 from kl_trace._capture.recorder import Recorder, keeping_sizes_symbolic, real_tensors
-from kl_trace._capture.size_arguments import holds_sizes, select_by_sizes, tensor_of_sizes
+from kl_trace._capture.size_arguments import holds_sizes, select_by_sizes, tensor_of_sizes, with_numbers
 from kl_trace._ir.tape import map_leaves
 from kl_trace._origin import refusal, trace_only
 
@@ -87,6 +87,8 @@ class Functions(TorchFunctionMode):
             args, kwargs = kept_on_cpu(name, args, kwargs)
         if name == "data_ptr":
             return Address(recorder.ref(args[0]).storage, args[0].storage_offset() * args[0].element_size())
+        if name == "tolist" and not recorder.reads.is_known(args[0]):
+            return recorder.listed(func, args[0])
         if name in _ON_HOST:
             value = recorder.value_of(args[0], name)
             with real_tensors():
@@ -98,6 +100,10 @@ class Functions(TorchFunctionMode):
         if (body := _python_kernel(func, args, kwargs)) is not None:
             with self, recorder.env.inside(None):
                 return body(*args, **kwargs)
+        if name in ("__getitem__", "__setitem__"):
+            args = (args[0], with_numbers(args[1]), *args[2:])
+        elif name == "one_hot":
+            args, kwargs = _with_class_count(*args, **kwargs), {}
         with recorder.env.inside(name), keeping_sizes_symbolic():
             if name in ("__getitem__", "__setitem__"):
                 args = (*select_by_sizes(*args[:2]), *args[2:])
@@ -118,7 +124,12 @@ class Functions(TorchFunctionMode):
             return func(*args, **kwargs)
 
 
-def _one_hot(tensor: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
+def _with_class_count(tensor: torch.Tensor, num_classes: Any = -1) -> tuple[torch.Tensor, Any]:
+    is_open = tensor.dtype == torch.int64 and isinstance(num_classes, int) and num_classes == -1
+    return tensor, tensor.max().relu().item() + 1 if is_open else num_classes
+
+
+def _one_hot(tensor: torch.Tensor, num_classes: int) -> torch.Tensor:
     """Fake tensors make it a comparison, which takes any class. A lookup has its indices checked."""
     if tensor.dtype != torch.int64 or (isinstance(num_classes, int) and num_classes < 1):
         return torch.nn.functional.one_hot(tensor, num_classes)

@@ -77,6 +77,8 @@ def patch_host_math(patches: Patches, env: SizeEnv) -> None:
         if env.operators or not _from_model():
             return original(n)
         names = env.symbols.expr(n).symbols
+        if names & env.reads:
+            raise refusal("hashes a value that depends on the data", "Do not use it as a key or in a cached call.")
         if names:
             raise trace_only(NeedsPlainSizes(names))
         return hash(int(n))

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,8 +19,10 @@ from kl_trace._capture import volume_sampling  # noqa: F401
 from kl_trace._capture.blockers import Blockers
 from kl_trace._capture.complex_numbers import in_real_operators, involves_complex, parts
 from kl_trace._capture.compositions import COMPOSITIONS
+from kl_trace._capture.data_sizes import DataSizes
 from kl_trace._capture.decompositions import REWRITES
 from kl_trace._capture.fourier import TRANSFORMS
+from kl_trace._capture.host_reads import HostReads, nested
 from kl_trace._capture.operand_types import OperandTypes
 from kl_trace._example import Example, dtype_name
 from kl_trace._generate.rules import has_rule, prefers_decomposition
@@ -50,7 +53,8 @@ aten = torch.ops.aten
 _EMPTY = {aten.empty, aten.empty_like, aten.empty_strided, aten.empty_permuted, aten.new_empty, aten.new_empty_strided}
 _FILLS = {aten.zeros_like: 0, aten.ones_like: 1, aten.new_zeros: 0, aten.new_ones: 1, aten.zeros: 0, aten.ones: 1}
 _FILLS_WITH_VALUE = {aten.full: 1, aten.full_like: 1, aten.new_full: 2, aten.scalar_tensor: 0}
-_READ_VALUES = {aten._local_scalar_dense, aten.equal, aten.allclose, aten.is_nonzero}
+_TESTS: dict[Any, Any] = {aten.equal: torch.eq, aten.allclose: aten.isclose, aten.is_nonzero: torch.Tensor.bool}
+_READ_VALUES = {aten._local_scalar_dense, *_TESTS}
 _IGNORED = {aten.record_stream, aten._assert_async, aten._assert_tensor_metadata, aten._assert_scalar}
 _METADATA = {aten.size, aten.stride, aten.storage_offset, aten.numel, aten.dim, aten.is_contiguous}
 _VIEWS = {aten._unsafe_view: aten.view.default, aten.unsafe_split: aten.split.Tensor}
@@ -74,8 +78,10 @@ class Recorder(TorchDispatchMode):
     """Records the operators that the graph or the generator takes, and decomposes the others.
 
     `generate_for` is the oldest compute capability that kernels may be generated for, or None if none may.
-    `names` label constants.
+    `names` label constants. `reads` must be set before it records.
     """
+
+    reads: HostReads
 
     def __init__(self, env: SizeEnv, generate_for: int | None, names: Mapping[int, str], blockers: Blockers) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -88,6 +94,11 @@ class Recorder(TorchDispatchMode):
         self._operand_types = OperandTypes(real_tensors)
         self._storages: dict[int, tuple[int, Any]] = {}
         self._twins: dict[int, torch.Tensor] = {}
+        env.position = self.tape.events.__len__
+
+    @functools.cached_property
+    def _data_sizes(self) -> DataSizes:
+        return DataSizes(self.reads)
 
     def new_inputs(self, example: Example, declaration: Declaration) -> list[torch.Tensor]:
         """Fake tensors that lie in memory as declared."""
@@ -125,8 +136,7 @@ class Recorder(TorchDispatchMode):
         dtype_name(tensor.dtype)
         ref = self.ref(tensor)
         events, storages = self.tape.history(ref.storage)
-        kinds = {self.tape.storages[storage].kind for storage in storages}
-        if "input" in kinds or any(isinstance(event, KernelLaunch) for event in events):
+        if not self.reads.is_known(tensor):
             raise data_dependent(f"reads a tensor's value ({what})")
         self.read_by_host.update(dict.fromkeys(storages, origin()))
         constants = Constants(self.tape, self.env.fix)
@@ -138,11 +148,23 @@ class Recorder(TorchDispatchMode):
                 raise refusal("reads a tensor that nothing has written", "Initialise it.")
             return constants.view(ref)
 
+    def listed(self, tolist: Callable[[torch.Tensor], Any], tensor: torch.Tensor) -> Any:
+        """What `tolist(tensor)` gives. That of fake tensors would stop for each element by itself."""
+        if self.reads.is_known(tensor):
+            return tolist(tensor)
+        with self.env.inside(None):
+            items = self.reads.numbers(tensor, "tolist")
+        self.env.hand_over_value()
+        return nested(items, tensor.shape)
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.namespace in ("prim", "profiler"):
             return func(*args, **(kwargs or {}))
         with self.env.inside(func.__name__), torch._C.DisableTorchFunction():
             result = self._dispatch(func, args, kwargs or {})
+            if not func._schema.is_mutable:
+                with self:
+                    self._data_sizes.selections.follow(func, args, kwargs or {}, result)
         self.fakes += map(weakref.ref, leaves(result, FakeTensor))
         return result
 
@@ -153,9 +175,7 @@ class Recorder(TorchDispatchMode):
         if packet in _METADATA:
             return func(*args, **kwargs)
         if packet in _READ_VALUES:
-            real = map_leaves(args, torch.Tensor, lambda tensor: self.value_of(tensor, "item, bool or a comparison"))
-            with real_tensors():
-                return func(*real, **kwargs)
+            return self._read(func, args, kwargs)
         if packet is aten.lift_fresh and not isinstance(args[0], FakeTensor):
             return self._dispatch(aten.clone.default, (self._fake(args[0], literal=True),), {})
         if packet is aten._neg_view:
@@ -180,6 +200,10 @@ class Recorder(TorchDispatchMode):
         func = _VIEWS.get(packet, func)
         if packet is aten.squeeze:
             return self._squeeze(*args, **kwargs)
+        if func in self._data_sizes.forms and not involves_complex(args, kwargs):
+            with self, keeping_sizes_symbolic():
+                if (result := self._data_sizes.forms[func](*args, **kwargs)) is not NotImplemented:
+                    return result
         if func.is_view or not any("Tensor" in str(result.type) for result in func._schema.returns):
             return func(*args, **kwargs)
         if packet in (aten.complex, aten.polar, *TRANSFORMS) or involves_complex(args, kwargs):
@@ -208,6 +232,22 @@ class Recorder(TorchDispatchMode):
             error = refusal(f"calls {self.env.operators[0]}, and {func} has no ONNX form", _REWRITE)
             return self._go_past(error, func, args, kwargs)
         return result
+
+    def _read(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """An operator that gives a Python number."""
+        what, packet = "item, bool or a comparison", func.overloadpacket
+        if all(map(self.reads.is_known, leaves(args, torch.Tensor))):
+            real = map_leaves(args, torch.Tensor, lambda tensor: self.value_of(tensor, what))
+            with real_tensors():
+                return func(*real, **kwargs)
+        with self, keeping_sizes_symbolic(), self.env.inside(None):
+            if packet is aten.equal and args[0].shape != args[1].shape:
+                return False
+            if packet is aten.is_nonzero and args[0].numel() != 1:
+                raise RuntimeError("The truth of a tensor is ambiguous unless it has one element")
+            (number,) = self.reads.numbers(_TESTS[packet](*args, **kwargs).all() if packet in _TESTS else args[0], what)
+        self.env.hand_over_value()
+        return number
 
     def _go_past(self, error: TraceError, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Refuse the model, but trace on if the shapes of the results are known. Their values are as an input's."""
@@ -338,6 +378,7 @@ class Recorder(TorchDispatchMode):
         for target, source in zip(targets, results, strict=True):
             aten.copy_.default(self._fake(target), self._fake(source))
             self.tape.events.append(Write(self.ref(target), self.ref(source), origin()))
+            self._data_sizes.selections.copied(target, source)
         return targets[0] if len(targets) == 1 else tuple(targets)
 
     def _adopt(self, fake: torch.Tensor, kind: Any, label: str = "", data: torch.Tensor | None = None) -> Ref:

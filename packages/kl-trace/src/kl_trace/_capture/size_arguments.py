@@ -9,6 +9,20 @@ import torch
 from kl_trace._ir.tape import leaves
 
 
+def with_numbers(index: Any) -> Any:
+    """`index`, with the value of each tensor that PyTorch would read: a slice's bound, or an integer with no axes."""
+
+    def number(item: Any) -> Any:
+        return item.item() if isinstance(item, torch.Tensor) and not item.is_floating_point() else item
+
+    if isinstance(index, slice):
+        return slice(number(index.start), number(index.stop), number(index.step))
+    if type(index) is tuple:
+        return tuple(map(with_numbers, index))
+    is_scalar = isinstance(index, torch.Tensor) and not index.ndim and index.dtype not in (torch.bool, torch.uint8)
+    return number(index) if is_scalar else index
+
+
 def select_by_sizes(tensor: torch.Tensor, index: Any) -> tuple[torch.Tensor, Any]:
     """A view that has the symbolic integers of `index` applied, and the rest of the index."""
     items = list(index) if isinstance(index, tuple) else [index]

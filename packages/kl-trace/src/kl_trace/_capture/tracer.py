@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
 
-from kl_core import Expr, KernelLensError, TraceError, Tree, logger
+from kl_core import Condition, Expr, KernelLensError, TraceError, Tree, logger
 from kl_trace._capture.attention import patch_attention
 from kl_trace._capture.blockers import Blockers
 from kl_trace._capture.compiling import OWN_CODE, Answers
 from kl_trace._capture.contents import is_native_iterator
+from kl_trace._capture.conversions import Conversions, Site
 from kl_trace._capture.eager_types import EagerTypes
 from kl_trace._capture.empty_sizes import guard_empty_sizes
 from kl_trace._capture.functions import Functions
 from kl_trace._capture.host_math import NeedsPlainSizes, patch_host_math
+from kl_trace._capture.host_reads import ConvertsRead, HostReads
 from kl_trace._capture.intercept import Launches
 from kl_trace._capture.no_gpu import plain_cpu_kernels, pretend_gpu, refuse_cuda_autocast
 from kl_trace._capture.python_state import Change, Reach, Snapshot, clear_caches_holding
@@ -29,12 +33,13 @@ from kl_trace._capture.stock_encoder import patch_stock_encoder
 from kl_trace._compat.patches import Patches
 from kl_trace._containers import tree_of
 from kl_trace._example import Example, dtype_name
+from kl_trace._ir.cuts import Read, Unread, label_of, touched
 from kl_trace._ir.fingerprint import fingerprints
 from kl_trace._ir.tape import KernelLaunch, Ref, Tape, reads
 from kl_trace._kernels.compiler import Compiler
 from kl_trace._origin import origin_of, raising_what_is_caught
 from kl_trace._sizes.declare import Declaration
-from kl_trace._sizes.shape_env import Guard, SizeEnv
+from kl_trace._sizes.shape_env import Guard, NeedsValue, SizeEnv
 from kl_trace._sizes.symbols import Symbols
 
 _USE_A_BUFFER = (
@@ -50,6 +55,9 @@ class Path:
     """What the model does wherever `guards` hold. The tape's first storages are the inputs.
 
     `frozen` has the storages that must not change between runs, with the error if they do.
+
+    If it stops for the host to make these `reads`, its `results` are all that it has touched. The values in `zeros`
+    were read before, and the code got them as a plain 0. It heard these `answers`.
     """
 
     point: dict[str, int]
@@ -58,6 +66,14 @@ class Path:
     returns: Tree
     results: list[tuple[str, Ref]]
     frozen: dict[int, TraceError]
+    reads: tuple[Read, ...] = ()
+    zeros: frozenset[str] = frozenset()
+    answers: Answers | None = None
+
+    @property
+    def progress(self) -> float:
+        """How far it gets before the host must read."""
+        return len(self.tape.events) if self.reads else math.inf
 
     def makes_graph_of(self, other: Path, known: Mapping[Any, int] | None = None) -> bool:
         """Whether both make one graph, wherever the symbols in `known` have those values."""
@@ -65,7 +81,19 @@ class Path:
             next(fingerprints(path.tape, [(len(path.tape.events), [ref for _, ref in path.results])], known))
             for path in (self, other)
         )
-        return ours == theirs and self.returns == other.returns
+        stops = [[(read.symbol, read.value.storage) for read in path.reads] for path in (self, other)]
+        labels = [[label for label, _ in path.results] for path in (self, other)]
+        is_alike = not self.reads or (labels[0], self.progress) == (labels[1], other.progress)
+        is_alike = is_alike and stops[0] == stops[1] and self.zeros == other.zeros
+        return ours == theirs and self.returns == other.returns and is_alike
+
+
+@dataclass(frozen=True)
+class Earlier:
+    """The stage before the one that is traced. Its `path` has run, so these `conditions` hold."""
+
+    path: Path
+    conditions: tuple[Condition, ...]
 
 
 class Failed(Exception):
@@ -74,6 +102,10 @@ class Failed(Exception):
     def __init__(self, error: KernelLensError, guards: list[Guard]) -> None:
         super().__init__(error)
         self.error, self.guards = error, guards
+
+
+class _ReadsState(Exception):
+    """The trace took a value of the model's for a constant, and the model changes it."""
 
 
 class _Blocked(Exception):
@@ -121,6 +153,9 @@ class Tracer:
     If it `generates`, the tape may hold operators that only the generator takes. `plain` has the sizes that the
     code needs as plain numbers, with the line that does. `rejected` has the autotune configs that turned out
     not to fit the GPU. `answers` are those that `torch.compiler.is_compiling()` gave in the first trace to succeed.
+
+    If it `may_read` values on the host, a trace stops where it needs one that no `earlier` stage has read.
+    `changing` and `sites` are as in `HostReads`, and grow as traces show them.
     """
 
     example: Example
@@ -132,20 +167,63 @@ class Tracer:
     rejected: list[Any] = field(default_factory=list)
     exact: bool = False
     answers: Answers | None = None
+    may_read: bool = False
+    earlier: Earlier | None = None
+    changing: set[int] = field(default_factory=set)
+    sites: set[Site] = field(default_factory=set)
 
     def trace(self, point: Mapping[str, int], configs: Mapping[tuple[Any, int], Any]) -> Path:
         def attempt(answers: Answers) -> Path:
             _called_again.discard(self.example)
-            return self._trace_with(answers, point, configs)
+            return self._trace_stage(answers, point, configs)
 
         first = Answers() if self.answers is None else replace(self.answers, heard={})
         try:
-            answers, path = first, self._trace_with(first, point, configs)
+            answers, path = first, self._trace_stage(first, point, configs)
         except Failed as failure:
             answers, path = self._first_that_traces(first.alternatives(), attempt, failure)
+        for other in first.alternatives() if path.reads and answers is first else ():
+            with contextlib.suppress(Failed, NeedsPlainSizes):  # A library may skip its read for a compiler.
+                if (further := attempt(other)).progress > path.progress:
+                    answers, path = other, further
         if self.answers is None or answers is not first:
             answers, path = _nearest_to_eager(answers, path, attempt)
         self.answers = self.answers or answers
+        return replace(path, answers=answers)
+
+    def _trace_stage(self, answers: Answers, point: Mapping[str, int], configs: Mapping[tuple[Any, int], Any]) -> Path:
+        """Where the general graph does not take a count of 0, the code gets a plain 0, as it does in eager."""
+        before = None if self.earlier is None else self.earlier.path
+        zeros = frozenset() if before is None else before.zeros
+        every = {name for name in self.declaration.reads if not point[name]}
+        fresh = set() if before is None else every.intersection(read.symbol.name for read in before.reads)
+        while True:
+            try:
+                return self._continued(self._trace_with(answers, point, configs, zeros))
+            except ConvertsRead as need:
+                self.sites.add(need.site)
+            except _ReadsState:
+                _called_again.discard(self.example)
+            except Failed:
+                if every <= zeros:
+                    raise
+                zeros |= every if fresh <= zeros else fresh
+
+    def _continued(self, path: Path) -> Path:
+        """It must start as the stage before it did."""
+        if self.earlier is None:
+            return path
+        before = self.earlier.path
+        end = len(before.tape.events)
+        known = {self.symbols.symbol(Expr.of(name)): size for name, size in path.point.items()}
+        starts = [(tape, touched(tape, end)) for tape in (before.tape, path.tape)]
+        ours, theirs = (
+            ([ref.storage for ref in refs], *fingerprints(tape, [(end, refs)], known)) for tape, refs in starts
+        )
+        if ours != theirs:
+            place = before.reads[0].described.origin
+            error = TraceError(f"The model does not always do the same before it reads at {place}.", _USE_A_BUFFER)
+            raise Failed(error, path.guards)
         return path
 
     def _first_that_traces(
@@ -160,8 +238,13 @@ class Tracer:
                     failure = later
         raise failure
 
-    def _trace_with(self, answers: Answers, point: Mapping[str, int], configs: Mapping[tuple[Any, int], Any]) -> Path:
+    def _trace_with(
+        self, answers: Answers, point: Mapping[str, int], configs: Mapping[tuple[Any, int], Any], zeros: frozenset[str]
+    ) -> Path:
         env = SizeEnv(self.symbols, self.declaration, point, exact=self.exact)
+        for name in zeros:
+            holds = Expr.call("eq", name, 0)
+            env.sizes[name], env.assumed[holds] = 0, Guard(holds, "a read on the host", branch=False)
         for name, place in self.plain.items():
             holds = Expr.call("eq", name, point[name])
             env.sizes[name], env.assumed[holds] = point[name], Guard(holds, place, True, Expr.of(name))
@@ -174,10 +257,13 @@ class Tracer:
                 }
                 oldest = min(arch.number for arch in self.compiler.archs)
                 recorder = Recorder(env, oldest if self.generates else None, names, blockers)
+                recorder.reads = HostReads(recorder, self.declaration, self.changing, self.sites, allowed=self.may_read)
                 fakes = recorder.fakes
                 with Patches() as patches:
                     answers.install(patches)
-                    return self._trace(recorder, snapshot, configs)
+                    return replace(self._trace(recorder, snapshot, configs), zeros=zeros)
+        except _ReadsState:
+            raise
         except _Blocked:
             raise Failed(blockers.error(), blockers.guards) from None
         except KernelLensError as error:
@@ -196,8 +282,40 @@ class Tracer:
 
     def _trace(self, recorder: Recorder, snapshot: Snapshot, configs: Mapping[tuple[Any, int], Any]) -> Path:
         env, tape = recorder.env, recorder.tape
-        returns, results = self._forward(recorder, snapshot, configs)
+        unread = Unread(tape, env.unread, env.symbols.expr)
+        try:
+            returns, results = self._forward(recorder, snapshot, configs)
+        except NeedsValue:
+            if recorder.blockers:
+                raise _Blocked from None
+            return self._stopped(recorder, unread)
         changes, results = record_rebinding(recorder, snapshot, results)
+        if unread.matters_to([ref for _, ref in results]):
+            return self._stopped(recorder, unread)
+        path = self._path(recorder, unread.without(len(tape.events)), returns, results)
+        path.tape.results = [ref for _, ref in results]
+        if changes or self.example not in _called_again:
+            self._require_steady(path, recorder, snapshot, configs, changes)
+            _called_again.add(self.example)
+        return path
+
+    def _stopped(self, recorder: Recorder, unread: Unread) -> Path:
+        """The path up to the first event that needs a value."""
+        env, end = recorder.env, min([unread.first_use(), *recorder.env.stops])
+        env.assumed = {holds: guard for holds, guard in env.assumed.items() if guard.position <= end}
+        tape = unread.without(end)
+        path = self._path(
+            recorder, tape, Tree("constant"), [(label_of(ref.storage), ref) for ref in touched(tape, end)]
+        )
+        pending = [read for read in recorder.reads.found if read.symbol.name in env.unread and read.position <= end]
+        return replace(path, reads=tuple(pending))
+
+    def _path(self, recorder: Recorder, tape: Tape, returns: Tree, results: list[tuple[str, Ref]]) -> Path:
+        env = recorder.env
+        read_and_changed = (tape.storages[at].data for at in recorder.tape.states().intersection(recorder.read_by_host))
+        if self.may_read and (states := {data.data_ptr() for data in read_and_changed if data is not None}):
+            self.changing |= states
+            raise _ReadsState
         guard_empty_sizes(env, tape, [ref for _, ref in results])
         frozen = {
             storage: TraceError(
@@ -206,18 +324,8 @@ class Tracer:
             )
             for storage, place in recorder.read_by_host.items()
         }
-        path = Path(
-            env.point,
-            Tape(list(tape.storages), list(tape.events), list(tape.copies), [ref for _, ref in results]),
-            list(env.assumed.values()),
-            returns,
-            results,
-            frozen,
-        )
-        if changes or self.example not in _called_again:
-            self._require_steady(path, recorder, snapshot, configs, changes)
-            _called_again.add(self.example)
-        return path
+        point = {name: size for name, size in env.point.items() if name not in env.unread}
+        return Path(point, tape, list(env.assumed.values()), returns, results, frozen)
 
     def _forward(
         self, recorder: Recorder, snapshot: Snapshot, configs: Mapping[tuple[Any, int], Any]
@@ -226,6 +334,7 @@ class Tracer:
         inputs = recorder.new_inputs(example, self.declaration)
         given = [recorder.ref(tensor) for tensor in inputs]
         args, kwargs = example.arguments(inputs)
+        recorder.reads.start_call()
         with Patches() as patches, plain_cpu_kernels():
             Launches(recorder, self.compiler, configs, self.rejected).install(patches)
             if pretend and not torch.cuda.is_available():
@@ -235,6 +344,8 @@ class Tracer:
             patch_host_math(patches, recorder.env)
             patch_attention(patches, recorder)
             patch_stock_encoder(patches)
+            patches.wrap(FakeTensor, "tolist", recorder.listed)
+            Conversions(self.sites, recorder.reads.is_read).install(patches)
             functions = Functions(recorder, _watcher(snapshot, EagerTypes(patches)), pretend=pretend)
             with raising_what_is_caught(), recorder.fake_mode, recorder, functions:
                 returned = example.call(args, kwargs)
@@ -301,6 +412,8 @@ def _nearest_to_eager(answers: Answers, path: Path, attempt: Callable[[Answers],
         try:
             eager = attempt(fewer)
         except (Failed, NeedsPlainSizes):
+            continue
+        if eager.reads and eager.progress < path.progress:
             continue
         ours, theirs = ([launch.call.key for launch in one.tape.launches] for one in (path, eager))
         if asker != OWN_CODE or ours != theirs:

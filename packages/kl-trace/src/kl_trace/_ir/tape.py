@@ -200,7 +200,8 @@ class Tape:
     """Its first storages are the inputs. `results` are the new tensors that `forward` returns.
 
     `index_checks` describes the checks that its generated launches make, by number. `shared` lists, in order, the
-    states of a model that has several graphs, whichever of those changes them.
+    states of a model that has several graphs, whichever of those changes them. `handed` lists the inputs that a stage
+    takes after the model's own.
     """
 
     storages: list[Storage] = field(default_factory=list)
@@ -209,6 +210,7 @@ class Tape:
     results: list[Ref] = field(default_factory=list)
     index_checks: tuple[str, ...] = ()
     shared: tuple[int, ...] = ()
+    handed: tuple[int, ...] = ()
 
     def __str__(self) -> str:
         """One line for each event. A launch writes the storages that are marked with `!`."""

@@ -39,15 +39,14 @@ class Lowered:
 
 def lower(g: Builder, tape: Tape, declaration: Declaration) -> Lowered:
     memory, states = Memory(g, tape), tape.shared or sorted(tape.states())
-    inputs = {
-        i: Value(tape.storages[i].dtype, tape.storages[i].shape) for i in (*range(len(declaration.shapes)), *states)
-    }
+    given = (*range(len(declaration.shapes) - len(declaration.reads)), *tape.handed)
+    inputs = {at: Value(tape.storages[at].dtype, tape.storages[at].shape) for at in (*given, *states)}
     for storage, value in inputs.items():
         memory.replace(storage, value)
     for symbol, source in zip(declaration.symbols, declaration.sources, strict=True):
         order = declaration.orders[source.tensor]
         axis = order.index(source.axis) if order else source.axis
-        g.read_size_from(symbol, inputs[source.tensor], axis, source.scale, source.offset)
+        g.read_size_from(symbol, inputs[given[source.tensor]], axis, source.scale, source.offset)
     launches: dict[Node, tuple[KernelLaunch, list[Operand]]] = {}
     for event in tape.events:
         g.origin = event.origin

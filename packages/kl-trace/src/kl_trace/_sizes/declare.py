@@ -30,7 +30,8 @@ class Declaration:
     """`automatic` sizes were not named by the user: they vary only as far as the model lets them.
 
     The inputs are dense, with their axes in `orders` as `order_of` gives them. With an `arrangement` they lie as
-    that says instead, which only a trace of fixed shapes can do, and no graph.
+    that says instead, which only a trace of fixed shapes can do, and no graph. The symbols in `reads`
+    are no input's sizes, but values that the host has read.
     """
 
     shapes: tuple[tuple[int | Axis, ...], ...]
@@ -39,6 +40,7 @@ class Declaration:
     automatic: frozenset[str]
     orders: tuple[tuple[int, ...], ...]
     arrangement: Arrangement | None = None
+    reads: frozenset[str] = frozenset()
 
     def exprs(self, index: int) -> tuple[Expr, ...]:
         return tuple(

@@ -6,8 +6,8 @@ This is the one module that knows `ShapeEnv`'s private parts.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import sympy
@@ -16,8 +16,8 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._sympy.functions import Max
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
-from kl_core import Expr, TraceError
-from kl_trace._origin import origin, refusal
+from kl_core import Expr, Symbol, TraceError
+from kl_trace._origin import origin, refusal, trace_only
 from kl_trace._sizes.declare import Declaration
 from kl_trace._sizes.symbols import Symbols, size_of
 
@@ -35,13 +35,18 @@ _LAYOUT_ONLY = {
 class Guard:
     """Something that a trace assumed. `branch` says that the model's own code asked, and not an operator.
 
-    `fixed` is the value that the code turned into a plain number, if it did.
+    `fixed` is the value that the code turned into a plain number, if it did. The tape had `position` events by then.
     """
 
     holds: Expr
     origin: str
     branch: bool
     fixed: Expr | None = None
+    position: int = field(default=0, compare=False)
+
+
+class NeedsValue(BaseException):
+    """The code cannot go on until the host has read a value. That ends a stage."""
 
 
 def data_dependent(what: str) -> TraceError:
@@ -57,6 +62,10 @@ class SizeEnv(ShapeEnv):
     Operators keep asking whether a size is 1, to broadcast or to choose among equal layouts. The
     answer "no" gives a result that is right at 1 too, so it costs no guard. If `exact`, they get the truth.
     They also hear that a size which `may_be_zero` is not, and `guard_empty_sizes` adds the guards that this needs.
+
+    The sizes in `reads` come from tensors' values, and those in `unread` are not known in this stage.
+    `position` gives the length of the tape, and `stops` has it for each question about those: a `finally` block may
+    record more. `before_fixing` hears of each size that becomes a plain number.
     """
 
     def __init__(self, symbols: Symbols, declaration: Declaration, point: Mapping[str, int], *, exact: bool) -> None:
@@ -65,6 +74,12 @@ class SizeEnv(ShapeEnv):
         self._automatic = declaration.automatic
         self.assumed: dict[Expr, Guard] = {}
         self.operators: list[str] = []
+        self.reads = set(declaration.reads)
+        self.unread: set[str] = set()
+        self.position: Callable[[], int] = int
+        self.before_fixing: Callable[[Expr], None] = lambda meaning: None
+        self.stops: list[int] = []
+        self._has_value = False
         self._general: dict[tuple[Any, bool], Any] = {}
         self.sizes = {s.name: self.define(Expr.of(s.name), s.low, s.high) for s in declaration.symbols}
         self.may_be_zero = {size_of(self.sizes[s.name]) for s in declaration.symbols if s.low == 0}
@@ -83,6 +98,15 @@ class SizeEnv(ShapeEnv):
             self.var_to_range[symbol] = ValueRanges(low, high)
         return self.create_symintnode(symbol, hint=hint)
 
+    def define_unread(self, symbol: Symbol) -> Any:
+        """A `SymInt` for a value that the host has yet to read. A question about it raises `NeedsValue`."""
+        self.point[symbol.name] = symbol.high
+        self.reads.add(symbol.name)
+        self.unread.add(symbol.name)
+        size = self.sizes[symbol.name] = self.define(Expr.of(symbol.name), symbol.low, symbol.high)
+        self.may_be_zero.add(size_of(size))
+        return size
+
     def bounds(self, size: torch.SymInt) -> tuple[int, int]:
         known = self.bound_sympy(size_of(size))
         return int(max(known.lower, -(2**62))), int(min(known.upper, 2**62))
@@ -96,23 +120,33 @@ class SizeEnv(ShapeEnv):
             yield
         finally:
             self.operators = before
+            self._has_value = self._has_value and bool(before)
+
+    def hand_over_value(self) -> None:
+        """The outermost operator has read a value, of which 0 and 1 are no special cases: it gets true answers."""
+        self._has_value = bool(self.operators)
 
     def fix(self, value: Any) -> Any:
         """The number that a size has in this trace, which is assumed from now on."""
         meaning = self.symbols.expr(value)
+        if meaning.symbols.isdisjoint(self.unread):
+            self.before_fixing(meaning)
         number = meaning.evaluate(self.point)
         self.assume(Expr.call("eq", meaning, number), meaning)
         return number
 
     def assume(self, holds: Expr, fixed: Expr | None = None) -> None:
+        if holds.symbols & self.unread:
+            self.stops.append(self.position())
+            raise trace_only(NeedsValue())
         if holds.symbols and holds not in self.assumed:
-            self.assumed[holds] = Guard(holds, origin(), not self.operators, fixed)
+            self.assumed[holds] = Guard(holds, origin(), not self.operators, fixed, self.position())
 
     def evaluate_expr(self, orig_expr: Any, *args: Any, **kwargs: Any) -> Any:
         question = sympy.sympify(orig_expr)
         if not isinstance(question, sympy.logic.boolalg.Boolean) or question.is_Symbol:
             return sympy.sympify(self.fix(question))
-        if self.operators and not self.exact and not self._asked_by(_SENSITIVE_TO_ONE):
+        if self.operators and not (self.exact or self._has_value or self._asked_by(_SENSITIVE_TO_ONE)):
             if self._asks_for_gaps(question, kwargs.get("fallback_value")):
                 return sympy.true
             compares = self._asked_by(_COMPARE_SIZES) or self.operators[-1] in _INDEXING

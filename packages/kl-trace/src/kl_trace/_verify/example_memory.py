@@ -35,6 +35,12 @@ def require_dense_inputs_suffice(tracer: Tracer, path: Path) -> None:
     written = {storage for event in path.tape.events for storage in writes(event) if storage < len(example.tensors)}
     if not arrangement.irregular or not can_update(example.tensors, sorted(written)):
         return  # In the second case, a runner refuses inputs that overlap as these do.
+    for read in path.reads[:1]:
+        raise TraceError(
+            f"The example has gaps or shared memory, and the code at {read.described.origin} reads its values on the "
+            "host, so it cannot be shown that dense inputs give the same.",
+            _REMEDY,
+        )
     shapes = tuple(tuple(tensor.shape) for tensor in example.tensors)
     fixed = replace(tracer.declaration, shapes=shapes, symbols=(), example={}, automatic=frozenset())
     try:

@@ -1,0 +1,94 @@
+"""Runs a method that reads values on the host: a graph, the read, and then the graph that those values call for."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from kl_core._arrays.frameworks import library_of, stream_handle
+from kl_core._arrays.views import view_of
+from kl_core._cuda.driver import cuda_call, get_gpu
+from kl_core._errors import InputError, UsageError
+from kl_core._run.runner import Bound, Runner
+from kl_core._run.runner_group import RunnerGroup
+from kl_core._spec.stage import Stage
+
+
+class StagedRunner(RunnerGroup):
+    """A call starts with the first of `runners`. The others are the stages that may follow it."""
+
+    def __init__(self, runners: Sequence[Runner]) -> None:
+        super().__init__(runners)
+        self._followers: dict[int | None, list[Runner]] = {}
+        for runner in runners[1:]:
+            self._followers.setdefault(_stage_of(runner).follows, []).append(runner)
+        # No other call may change the state between two stages.
+        self._turn = threading.Lock() if self._signature.states else contextlib.nullcontext()
+
+    def run(self, inputs: Any, kwargs: Mapping[str, Any] | None = None, stream: Any = None) -> Any:
+        with self._turn:
+            runner = self.runners[0]
+            returned = runner.run(inputs, kwargs, stream)
+            arrays = self._signature.flatten(inputs, kwargs)
+            shapes = [view_of(array, label).shape for array, label in zip(arrays, self._labels, strict=True)]
+            sizes = {source.symbol: source.read(shapes) for source in self._signature.sources}
+            held: dict[str, Any] = {}
+            while reads := _stage_of(runner).reads:
+                held.update(zip((info.label for info in runner._signature.results), returned, strict=True))
+                sizes.update(zip((read.symbol for read in reads), _on_host(returned[0], stream), strict=True))
+                runner = self._follower(_stage_of(runner), sizes)
+                held.update({read.symbol: np.empty((sizes[read.symbol], 0), np.uint8) for read in reads})
+                returned = runner.run((*arrays, *(held[name] for name in runner._labels[len(arrays) :])), None, stream)
+            return returned[0]
+
+    def bind(
+        self, inputs: Any, kwargs: Mapping[str, Any] | None = None, outputs: Any = None, stream: Any = None
+    ) -> Bound:
+        origin = _stage_of(self.runners[0]).reads[0].origin
+        raise UsageError(
+            f"{self.bundle.manifest.name!r} cannot be bound: the code at {origin} reads a value on the host, so its "
+            "buffers differ from call to call.",
+            "Use run.",
+        )
+
+    def warm_up(self, shapes: Iterable[Any]) -> None:
+        """Shapes do not say what the host will read, so only the first stage can be warmed."""
+        self.runners[0].warm_up(shapes)
+
+    def _follower(self, stage: Stage, sizes: Mapping[str, int]) -> Runner:
+        violations = []
+        for runner in self._followers.get(stage.number, ()):
+            if (violation := runner._signature.domain.violation(sizes)) is None:
+                return runner
+            violations.append(violation)
+        values = "; ".join(f"{read.symbol} is {read.what} at {read.origin}" for read in stage.reads)
+        raise InputError(
+            f"{self.bundle.manifest.name!r} has no graph for what it read on the host: "
+            f"{violations[0] if violations else 'none follows that read'} ({values}).",
+            "If PyTorch accepts these inputs, compile the model with them as the example.",
+        )
+
+
+def _stage_of(runner: Runner) -> Stage:
+    stage = runner.bundle.manifest.stage
+    assert stage is not None
+    return stage
+
+
+def _on_host(values: Any, stream: Any) -> list[int]:
+    """The numbers in an int32 vector that a run on `stream` has returned. It waits for that run."""
+    view = view_of(values, "the values to read")
+    host = np.empty(view.shape, np.int32)
+    if view.device is None:
+        host[...] = view.raw().view(np.int32)
+    else:
+        choices = (stream_handle(stream), library_of([values]).current_stream(view.device), view.stream, 0)
+        handle = next(choice for choice in choices if choice is not None)
+        with get_gpu(view.device).current():
+            cuda_call("cuMemcpyDtoHAsync", host.ctypes.data, view.address, host.nbytes, handle)
+            cuda_call("cuStreamSynchronize", handle)
+    return list(map(int, host))

@@ -1,0 +1,187 @@
+"""Gives the code a symbol for each value that it reads on the host.
+
+Every such number is made of sizes from 0 to `LIMIT`. The GPU computes them, and a later stage has them as its own.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kl_core import Expr, HostRead, Symbol
+from kl_trace._capture.conversions import Site, calls_on
+from kl_trace._ir.cuts import Read, Unread
+from kl_trace._ir.tape import KernelLaunch, Operation, follows_sizes, writes
+from kl_trace._ir.value_numbers import ValueNumbers
+from kl_trace._origin import origin, refusal, trace_only, user_frames
+from kl_trace._sizes.declare import Declaration
+from kl_trace._sizes.points import Samples
+from kl_trace._sizes.shape_env import data_dependent
+from kl_trace._sizes.symbols import SYMBOLIC
+
+if TYPE_CHECKING:
+    from kl_trace._capture.recorder import Recorder
+
+LIMIT = 2**31 - 2
+# A plugin takes 32 sizes, the declared ones included.
+MAX_SIZES, _MAX_PLAIN_VALUES = 32, 8
+_BIAS = 2**30
+_KEEP_SIGN = {"clone", "_to_copy", "sum", "cumsum", "amax", "amin", "max", "min"}
+_NEVER_NEGATIVE = {"argmax", "argmin", "count_nonzero", "searchsorted", "relu"}
+
+
+class ConvertsRead(BaseException):
+    """The code at `site` makes a plain number of a value that it has read. Trace again, and keep the symbol."""
+
+    def __init__(self, site: Site) -> None:
+        super().__init__()
+        self.site = site
+
+
+class HostReads:
+    """`found` has the reads of the last call of `forward`, in order. Unless they are `allowed`, each is refused.
+
+    The model changes its tensors whose memory is in `changing`. `sites` are as in `Conversions`.
+    """
+
+    def __init__(
+        self, recorder: Recorder, declaration: Declaration, changing: set[int], sites: set[Site], *, allowed: bool
+    ) -> None:
+        self._recorder, self._env, self._declaration = recorder, recorder.env, declaration
+        self._changing, self._sites, self._allowed = changing, sites, allowed
+        self._numbers = ValueNumbers(recorder.tape)
+        self._known: dict[Hashable, Any] = {}
+        self.found: list[Read] = []
+        self._env.before_fixing = self._require_few_values
+
+    def start_call(self) -> None:
+        self.found, self._known = [], {}
+
+    def key(self, tensor: Tensor) -> Hashable:
+        """Equal for tensors that have the same elements."""
+        return self._numbers.key(self._recorder.ref(tensor))
+
+    def is_read(self, number: Any) -> bool:
+        return isinstance(number, SYMBOLIC) and not self._env.reads.isdisjoint(self._env.symbols.expr(number).symbols)
+
+    def is_known(self, tensor: Tensor, *, at_all_sizes: bool = False) -> bool:
+        """Whether the weights and the sizes settle its elements, or with `at_all_sizes` the weights alone."""
+        tape = self._recorder.tape
+        events, storages = tape.history(self._recorder.ref(tensor).storage)
+        for storage in (tape.storages[at] for at in storages):
+            if storage.kind == "input" or (storage.data is not None and storage.data.data_ptr() in self._changing):
+                return False
+        read = Unread(tape, self._env.reads, self._env.symbols.expr)
+        return not any(
+            isinstance(event, KernelLaunch)
+            or read.is_in(event)
+            or (at_all_sizes and follows_sizes(event, tape.storages))
+            for event in events
+        ) and not read.is_in(self._recorder.ref(tensor))
+
+    def count(self, tensor: Tensor, what: str, most: Any = LIMIT) -> Any:
+        """The integer in `tensor`. If it is negative or above `most`, a run fails."""
+        high = min(self._env.bounds(most)[1] if isinstance(most, torch.SymInt) else most, LIMIT)
+        if high == 0:
+            return 0
+        if self.is_known(tensor, at_all_sizes=True):
+            return int(tensor.item())
+        if not self._allowed:
+            raise data_dependent(f"reads {what}")
+        if (key := self.key(tensor)) not in self._known:
+            self._require_room(1)
+            value = tensor.long().clamp(-1, LIMIT + 1).int()
+            symbol = Symbol(self._next_name(), 0, high)
+            described = HostRead(symbol.name, origin(), what)
+            position = len(self._recorder.tape.events)
+            self.found.append(
+                Read(symbol, self._env.symbols.expr(most), self._recorder.ref(value), position, described)
+            )
+            sizes = self._env.sizes
+            self._known[key] = sizes[symbol.name] if symbol.name in sizes else self._env.define_unread(symbol)
+        return self._known[key]
+
+    def numbers(self, tensor: Tensor, what: str) -> list[Any]:
+        """What `tensor.flatten().tolist()` gives."""
+        if not self._allowed:
+            raise data_dependent(f"reads a tensor's value ({what})")
+        self._require_room(int(tensor.numel()) - len(self.found))
+        items = tensor.flatten().unbind()
+        if tensor.is_floating_point():
+            return list(map(self._float, items))
+        if tensor.dtype == torch.bool:
+            return list(map(bool, [self._truth(item, "a condition") for item in items]))  # One stop for all.
+        if self._is_never_negative(tensor):
+            return [self.count(item, "an integer") for item in items]
+        if len(items) == 1:
+            value = items[0].long()
+            size = self.count(torch.where(value < 0, -1 - value, value), "an integer's magnitude")
+            return [-1 - size if self._truth(value < 0, "whether an integer is negative") else size]
+        is_signed = (tensor < 0).any()
+        sizes = [self.count(item.long() + is_signed * _BIAS, "an integer of a list") for item in items]
+        return [size - _BIAS for size in sizes] if self._truth(is_signed, "whether a list has a negative") else sizes
+
+    def _require_room(self, more: int) -> None:
+        declared = len(self._declaration.symbols) - len(self._declaration.reads)
+        if declared + len(self.found) + more > MAX_SIZES:
+            raise refusal(
+                f"brings a call to more than {MAX_SIZES} dynamic sizes and numbers read on the host (a float is 3)",
+                "Compute with tensors, as torch.where does, or give a loop a fixed number of steps.",
+            )
+
+    def _truth(self, tensor: Tensor, what: str) -> Any:
+        return self.count(tensor, what, 1) != 0
+
+    def _float(self, item: Tensor) -> Any:
+        if item.dtype == torch.float64:
+            raise refusal("reads a float64 on the host", "Read it as float32, or compute with the tensor.")
+        bits = item.float().view(torch.int32)
+        field = (bits >> 23) & 255
+        digits = self.count((bits & (2**23 - 1)) + (field > 0) * 2**23, "the digits of a float", 2**24 - 1)
+        exponent = self.count(field.clamp(min=1) - 1, "the exponent of a float, which must be finite", 253)
+        sign = 1 - 2 * self.count(bits < 0, "the sign of a float", 1)
+        return torch.sym_float(sign * digits) * 2.0 ** torch.sym_float(exponent - 149)
+
+    def _is_never_negative(self, tensor: Tensor) -> bool:
+        """As a sum of booleans is. It spares the graphs for a negative value."""
+        ref, events = self._recorder.ref(tensor), self._recorder.tape.events
+        for event in reversed(events):
+            if not ref.dtype.is_signed:
+                break
+            if ref.storage in (event.storages if isinstance(event, KernelLaunch) else writes(event)):
+                if not isinstance(event, Operation):
+                    return False
+                if (name := event.op.overloadpacket.__name__) not in _KEEP_SIGN:
+                    return name in _NEVER_NEGATIVE
+                ref = event.args[0]
+        return not ref.dtype.is_signed
+
+    def _next_name(self) -> str:
+        taken = self._declaration.example.keys() - self._declaration.reads
+        names = (f"read{len(self.found)}{'_' * extra}" for extra in itertools.count())
+        return next(name for name in names if name not in taken)
+
+    def _require_few_values(self, meaning: Expr) -> None:
+        """Each value that becomes a plain number needs a graph of its own."""
+        if meaning.symbols.isdisjoint(self._env.reads):
+            return
+        frame = next(user_frames(), None)
+        if frame is not None and (site := (frame.f_code, frame.f_lineno)) not in self._sites and calls_on(frame):
+            raise trace_only(ConvertsRead(site))
+        samples = Samples(self._declaration.symbols, self._env.point)
+        if len(np.unique(samples.values(meaning)[samples.where(*self._env.assumed)])) > _MAX_PLAIN_VALUES:
+            raise refusal(
+                "needs a plain Python number for a value that depends on the data, as range() and loops over a "
+                f"tensor do, and it can take more than {_MAX_PLAIN_VALUES} values",
+                "Use tensor operators or a kernel in place of the loop, or bound the value with torch._check.",
+            )
+
+
+def nested(items: Sequence[Any], shape: Sequence[Any]) -> Any:
+    """A flat list as `tolist` nests it."""
+    return np.array([*items, None], object)[:-1].reshape([int(size) for size in shape]).tolist()

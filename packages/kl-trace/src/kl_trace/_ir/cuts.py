@@ -1,0 +1,157 @@
+"""Where a tape must stop for the host to read values, and the part of it that one stage runs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence, Set
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from kl_core import Expr, HostRead, Symbol
+from kl_trace._ir.call import Descriptor, Pointer, Varying, map_arguments
+from kl_trace._ir.tape import (
+    Event,
+    KernelLaunch,
+    Operation,
+    Ref,
+    Scalar,
+    Storage,
+    Tape,
+    Write,
+    leaves,
+    new_tensor,
+    reads,
+    whole,
+    writes,
+)
+from kl_trace._sizes.symbols import Size
+
+ToExpr = Callable[[Any], Expr]
+
+
+@dataclass(frozen=True)
+class Read:
+    """The int32 at `value`, which the first `position` events compute. It is never above `bound`."""
+
+    symbol: Symbol
+    bound: Expr
+    value: Ref
+    position: int
+    described: HostRead
+
+
+class Unread:
+    """Finds what depends on the sizes in `names`, which the host has yet to read."""
+
+    def __init__(self, tape: Tape, names: Set[str], expr: ToExpr) -> None:
+        self._tape, self._names, self._expr = tape, names, expr
+
+    def is_in(self, item: Event | Ref | Storage) -> bool:
+        return bool(self._names) and any(one.symbols & self._names for one in self._exprs(item))
+
+    def first_use(self) -> int:
+        events = self._tape.events
+        return next((at for at, event in enumerate(events) if self.is_in(event)), len(events))
+
+    def matters_to(self, results: Sequence[Ref]) -> bool:
+        """Whether any of them changes a result, an input or a state. What a launch writes is not known yet."""
+        live = self._tape.visible() | {ref.storage for ref in results}
+        for event in reversed(self._tape.events) if self._names else ():
+            if isinstance(event, KernelLaunch) or live.intersection(writes(event)):
+                if self.is_in(event):
+                    return True
+                live.update(reads(event))
+        return any(map(self.is_in, results))
+
+    def without(self, end: int) -> Tape:
+        """The first `end` events, less those that depend on these sizes or on what such an event made."""
+        tape, gone, kept = self._tape, set[int](), []
+        for position, event in enumerate(tape.events[:end]):
+            if self.is_in(event) or (gone and gone.intersection(reads(event))):
+                gone.update(writes(event))
+            else:
+                kept.append(position)
+        copies = [
+            replace(copy, position=sum(position < copy.position for position in kept))
+            for copy in tape.copies
+            if copy.position <= end and copy.storage not in gone
+        ]
+        storages = [replace(one, shape=()) if self.is_in(one) else one for one in tape.storages]
+        return Tape(storages, [tape.events[position] for position in kept], copies)
+
+    def _exprs(self, item: Event | Ref | Storage) -> Iterator[Expr]:
+        if isinstance(item, Storage):
+            yield from map(self._expr, item.shape)
+        elif isinstance(item, Ref):
+            yield from map(self._expr, (*item.sizes, *item.strides, item.offset))
+            yield from self._exprs(self._tape.storages[item.storage])
+        elif isinstance(item, KernelLaunch):
+            yield from _exprs_of_launch(item)
+            for storage in item.storages:
+                yield from self._exprs(self._tape.storages[storage])
+        else:
+            parts = (item.target, item.source) if isinstance(item, Write) else (item.args, item.kwargs, item.outputs)
+            yield from (self._expr(scalar.value) for scalar in leaves(parts, Scalar))
+            for ref in leaves(parts, Ref):
+                yield from self._exprs(ref)
+
+
+def _exprs_of_launch(launch: KernelLaunch) -> list[Expr]:
+    found = list(launch.call.grid)
+
+    def collect(value: Any) -> None:
+        if isinstance(value, Descriptor):
+            found.extend((*value.shape, *value.strides, value.base.offset))
+        elif isinstance(value, (Pointer, Varying)):
+            found.append(value.offset if isinstance(value, Pointer) else value.value)
+
+    map_arguments([launch.call.arguments, launch.call.options], collect)
+    return found
+
+
+def touched(tape: Tape, end: int) -> list[Ref]:
+    """All that the first `end` events may have left for later ones."""
+    storages = {storage for event in tape.events[:end] for storage in (*reads(event), *writes(event))}
+    return [whole(tape.storages, at) for at in sorted(storages) if tape.storages[at].kind != "constant"]
+
+
+def with_values(tape: Tape, pending: Sequence[Read]) -> Tape:
+    """Its first result is the vector of these values."""
+    storages = list(tape.storages)
+    vector = new_tensor(storages, torch.int32, (len(pending),))
+    pieces = [replace(read.value, sizes=(1,), strides=(1,)) for read in pending]
+    join = Operation(torch.ops.aten.cat.default, (pieces, 0), {}, (vector,), pending[-1].described.origin)
+    return replace(tape, storages=storages, events=[*tape.events, join], results=[vector, *tape.results])
+
+
+def made_before(tape: Tape, start: int) -> set[int]:
+    """The intermediate storages that the first `start` events write."""
+    written = {storage for event in tape.events[:start] for storage in writes(event)}
+    return {storage for storage in written if tape.storages[storage].kind in ("empty", "computed")}
+
+
+def label_of(storage: int) -> str:
+    """What a storage is called on its way from one stage to another."""
+    return f"tensor {storage}"
+
+
+def from_event(tape: Tape, start: int, sizes: dict[str, Size], wanted: Set[int]) -> Tape:
+    """The events from `start` on. It is `handed` an array for each of the `sizes`, and then what it needs of the rest.
+
+    Later stages need the storages in `wanted`.
+    """
+    earlier = made_before(tape, start)
+    live, events = tape.visible() | (wanted & earlier), list[Event]()
+    needed = {ref.storage for ref in tape.results}
+    for event in reversed(tape.events[start:]):
+        if live.intersection(writes(event)):
+            live.update(reads(event))
+            needed.update(reads(event))
+            events.append(event)
+    storages, carried = list(tape.storages), sorted(earlier & needed)
+    for storage in carried:
+        storages[storage] = replace(storages[storage], kind="input", label=label_of(storage))
+    storages += [Storage("input", torch.uint8, (size, 0), name) for name, size in sizes.items()]
+    handed = (*range(len(tape.storages), len(storages)), *carried)
+    return replace(tape, storages=storages, events=events[::-1], copies=[], handed=handed)
