@@ -1,5 +1,6 @@
 """Sizes and branches that depend on the data. Each model is called on values that its example did not have."""
 
+import collections
 import math
 
 import numpy as np
@@ -83,6 +84,20 @@ def test_each_side_of_a_branch_has_a_graph_and_they_share_state(backend):
     assert compiled.verify(module).ok
 
 
+def test_a_cache_by_identity_is_no_state():
+    recent = collections.deque(maxlen=2)
+    weights = values(4)
+
+    def forward(x):
+        low, high = (x * weights > 0).view(2, 2).sum(1).tolist()
+        recent.append((x, {id(x): x._version}))
+        return x[low : high + 2] * 2
+
+    compiled = compile_function(forward, [values(4)])
+    for x in variety(4):
+        check(compiled, forward, [x])
+
+
 def test_a_position_in_the_state_may_be_read():
     class Ring(torch.nn.Module):
         def __init__(self):
@@ -147,6 +162,7 @@ OPERATORS = {
     "signed": signed,
     "float": lambda x: x / x.max().item() + float(x[1] * 1e-42) * 1e42,
     "flags": lambda x: (x * ((x > 0).sum().item() > 1), x * ((x[0] > 0).item() is True)),
+    "beta": lambda x: torch.addmm(x[:1] / 0, x[None], x[:, None], beta=(x > 0).sum().item()),
     "tensor_as_index": lambda x: (x[x.argmax()] * 1, x[: x.argmin()] * 1),
 }
 
@@ -163,7 +179,7 @@ def test_a_failed_assert_and_a_value_past_its_bound_are_errors(tmp_path):
     def forward(x, count):
         assert (x < 10).all()
         n = count.item()
-        torch._check(0 <= n <= 2)
+        torch._check(0 <= n <= 2, lambda: f"{n} steps")
         for _ in range(n):
             x = x * x
         return x
@@ -227,6 +243,7 @@ REFUSED = {
     "loop": (lambda x: sum(row for row in x[x > 0]) + x, "plain Python number"),
     "key": (lambda x: x + {(x > 0).sum().item(): 1}.get(1, 0), "hashes a value"),
     "long list": (lambda x: x * x.repeat(3).tolist()[0], "more than 32 "),
+    "text": (lambda x: x + {"3": 1}.get(f"{(x > 0).sum().item()}", 0), "makes text of a value"),
     "float64": (lambda x: x * x.double().sum().item(), "float64"),
     "numpy": (lambda x: x * x.numpy().sum(), "depends on the data"),
 }

@@ -14,7 +14,6 @@ pytestmark = pytest.mark.gpu
 os.environ.setdefault("LIGER_FUSED_MOE_AUTOTUNE", "0")
 
 NAMES = [name for name, case in CASES.items() if case.build.__module__ == libraries.__name__]
-READ_THE_DATA = {"liger_cross_entropy", "liger_moe", "fla_chunk_gated_delta_varlen"}
 # Their kernels take a size itself as a constexpr.
 TOO_MANY_VARIANTS = {"liger_mhc", "liger_neighborhood_attention"}
 LINE = r"(liger_kernel|fla)/[\w/]+\.py:\d+"
@@ -34,13 +33,10 @@ def test_static_and_dynamic(name, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     case = CASES[name]
     module, inputs = case(2, 80)
-    if name in READ_THE_DATA:
-        with pytest.raises(kl.TraceError, match=f"{LINE}.*depends on the data"):
-            kl.compile(module, inputs, name=name, backends=["onnx"])
-        return
     compiled = kl.compile(module, inputs, name=name, backends=["onnx"])
     for turn in range(4):
-        check(compiled, module, [tensor.roll(turn) for tensor in inputs], "onnx", narrowest(compiled, module, inputs))
+        rolled = [tensor if tensor.ndim == 1 else tensor.roll(turn) for tensor in inputs]  # Offsets must ascend.
+        check(compiled, module, rolled, "onnx", narrowest(compiled, module, inputs))
     print("static is right")
     options = {"name": name, "backends": ["onnx"], "dynamic_shapes": dynamic_shapes(case.axes)}
     if name in TOO_MANY_VARIANTS:

@@ -64,6 +64,8 @@ def _of_event(env: SizeEnv, tape: Tape, event: Event) -> Iterator[Any]:
             return
         if name in _DIVIDING_OPERATORS and not results[0].dtype.is_floating_point:
             yield from (sympy.Ne(by.value, 0) for by in leaves(event.args[1], Scalar) if env.follows_empty(by.value))
+        if isinstance(beta := event.kwargs.get("beta"), Scalar) and env.follows_empty(beta.value):
+            yield sympy.Ne(beta.value, 0)  # At 0, `addmm` ignores even a NaN in its first operand.
         if name not in _GIVE_EMPTY_RESULTS and torch.Tag.pointwise not in event.op.tags:
             sizes = (size for ref in (*operands, *results) for size in ref.sizes)
             yield from (sympy.Ne(size, 0) for size in sizes if env.follows_empty(size))

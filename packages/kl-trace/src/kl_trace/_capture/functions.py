@@ -87,7 +87,7 @@ class Functions(TorchFunctionMode):
             args, kwargs = kept_on_cpu(name, args, kwargs)
         if name == "data_ptr":
             return Address(recorder.ref(args[0]).storage, args[0].storage_offset() * args[0].element_size())
-        if name == "tolist" and not recorder.reads.is_known(args[0]):
+        if name == "tolist" and not recorder.reads.is_known(args[0]):  # A buffer that the model changes.
             return recorder.listed(func, args[0])
         if name in _ON_HOST:
             value = recorder.value_of(args[0], name)
@@ -104,6 +104,8 @@ class Functions(TorchFunctionMode):
             args = (args[0], with_numbers(args[1]), *args[2:])
         elif name == "one_hot":
             args, kwargs = _with_class_count(*args, **kwargs), {}
+        if name != "scaled_dot_product_attention":
+            args, kwargs = tuple(map(_decided, args)), {key: _decided(value) for key, value in kwargs.items()}
         with recorder.env.inside(name), keeping_sizes_symbolic():
             if name in ("__getitem__", "__setitem__"):
                 args = (*select_by_sizes(*args[:2]), *args[2:])
@@ -122,6 +124,11 @@ class Functions(TorchFunctionMode):
             if func is torch.nn.functional.embedding_bag:
                 return embedding_bag(func, *args, **kwargs)
             return func(*args, **kwargs)
+
+
+def _decided(argument: Any) -> Any:
+    """A flag that follows a size is a branch. Inside an operator, the answer would be as if no size were 0 or 1."""
+    return bool(argument) if isinstance(argument, torch.SymBool) else argument
 
 
 def _with_class_count(tensor: torch.Tensor, num_classes: Any = -1) -> tuple[torch.Tensor, Any]:

@@ -83,6 +83,11 @@ def patch_host_math(patches: Patches, env: SizeEnv) -> None:
             raise trace_only(NeedsPlainSizes(names))
         return hash(int(n))
 
+    def as_text(original: Any, n: Any) -> Any:
+        if not env.operators and _from_model() and env.symbols.expr(n).symbols & env.reads:
+            env.unless_it_fails.append(refusal("makes text of a value that depends on the data", "Take that line out."))
+        return original(n)
+
     def draw(original: Any, *args: Any, **kwargs: Any) -> Any:
         if _from_model():
             raise refusal("draws a random number on the host", "Pass the seed to the model as a tensor input.")
@@ -96,6 +101,8 @@ def patch_host_math(patches: Patches, env: SizeEnv) -> None:
     patches.wrap(triton.next_power_of_2, "fn", next_power_of_2)
     patches.set(torch.SymInt, "bit_length", bit_length)
     patches.wrap(torch.SymInt, "__hash__", hash_size)
+    for kind in _NUMBERS:
+        patches.wrap(kind, "__repr__", as_text)
     # In PyTorch 2.11, pooling asks whether its stride divides the size, though the answer changes nothing.
     patches.wrap(torch._meta_registrations, "div_rtn", lambda _, top, bottom: top // bottom)
     for module, names in _RANDOM.items():

@@ -150,9 +150,9 @@ class Recorder(TorchDispatchMode):
 
     def listed(self, tolist: Callable[[torch.Tensor], Any], tensor: torch.Tensor) -> Any:
         """What `tolist(tensor)` gives. That of fake tensors would stop for each element by itself."""
-        if self.reads.is_known(tensor):
-            return tolist(tensor)
-        with self.env.inside(None):
+        with torch._C.DisableTorchFunction(), keeping_sizes_symbolic(), self.env.inside(None):
+            if self.reads.is_known(tensor):
+                return tolist(tensor)
             items = self.reads.numbers(tensor, "tolist")
         self.env.hand_over_value()
         return nested(items, tensor.shape)

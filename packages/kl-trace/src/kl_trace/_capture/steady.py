@@ -47,6 +47,8 @@ class Comparison:
             self.before.append(old)
             self.after.append(new)
             return True
+        if type(old) is int and (old, new) in zip(map(id, self.before), map(id, self.after), strict=True):
+            return True  # A cache keeps the id() of each tensor that it holds.
         if isinstance(old, SYMBOLIC):
             return bool(size_of(old) == size_of(new))
         if isinstance(old, (torch.Tensor, type)):

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses import fake_tensor
 
 from kl_core import Condition, Expr, KernelLensError, TraceError, Tree, logger
 from kl_trace._capture.attention import patch_attention
@@ -312,6 +312,8 @@ class Tracer:
 
     def _path(self, recorder: Recorder, tape: Tape, returns: Tree, results: list[tuple[str, Ref]]) -> Path:
         env = recorder.env
+        for error in env.unless_it_fails:
+            raise error
         read_and_changed = (tape.storages[at].data for at in recorder.tape.states().intersection(recorder.read_by_host))
         if self.may_read and (states := {data.data_ptr() for data in read_and_changed if data is not None}):
             self.changing |= states
@@ -344,7 +346,8 @@ class Tracer:
             patch_host_math(patches, recorder.env)
             patch_attention(patches, recorder)
             patch_stock_encoder(patches)
-            patches.wrap(FakeTensor, "tolist", recorder.listed)
+            patches.wrap(fake_tensor.FakeTensor, "tolist", recorder.listed)
+            patches.wrap(fake_tensor.log, "exception", lambda *_, **__: None)  # It raises what it logs.
             Conversions(self.sites, recorder.reads.is_read).install(patches)
             functions = Functions(recorder, _watcher(snapshot, EagerTypes(patches)), pretend=pretend)
             with raising_what_is_caught(), recorder.fake_mode, recorder, functions:

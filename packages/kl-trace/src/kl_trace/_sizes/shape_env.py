@@ -65,7 +65,8 @@ class SizeEnv(ShapeEnv):
 
     The sizes in `reads` come from tensors' values, and those in `unread` are not known in this stage.
     `position` gives the length of the tape, and `stops` has it for each question about those: a `finally` block may
-    record more. `before_fixing` hears of each size that becomes a plain number.
+    record more. `before_fixing` hears of each size that becomes a plain number. The refusals in
+    `unless_it_fails` do not count if the model raises an error, since its message may be their cause.
     """
 
     def __init__(self, symbols: Symbols, declaration: Declaration, point: Mapping[str, int], *, exact: bool) -> None:
@@ -79,6 +80,7 @@ class SizeEnv(ShapeEnv):
         self.position: Callable[[], int] = int
         self.before_fixing: Callable[[Expr], None] = lambda meaning: None
         self.stops: list[int] = []
+        self.unless_it_fails: list[TraceError] = []
         self._has_value = False
         self._general: dict[tuple[Any, bool], Any] = {}
         self.sizes = {s.name: self.define(Expr.of(s.name), s.low, s.high) for s in declaration.symbols}
