@@ -72,7 +72,7 @@ def assert_generates_alike(llm, model, prompts, count):
     assert_matches(torch.from_numpy(llm.logits(prompts[::-1])), torch.stack(logits[::-1]))
 
 
-@pytest.mark.parametrize("name", ["qwen3", "gemma3", "qwen3_5", "mamba2", "lora", "int4", *OTHERS])
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_moe", "gemma3", "qwen3_5", "mamba2", "lora", "int4", *OTHERS])
 def test_an_architecture_generates_alike_before_it_is_compiled(name, tmp_path):
     if name == "lora":
         pytest.importorskip("peft")

@@ -12,7 +12,7 @@ NAMES = re.findall(r"^@model\ndef (\w+)", ZOO.read_text(), re.M)
 NEEDS = {"lora": "peft", "nms_torchvision": "torchvision"}
 # These read values on the host, or call operators that have no form.
 REFUSED = {
-    *("moe_default", "moe_eager", "nms_torchvision"),
+    *("moe_eager", "nms_torchvision"),
     *("flex_attention", "flex_attention_compiled"),
 }
 

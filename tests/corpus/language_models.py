@@ -31,6 +31,10 @@ def qwen3():
     return from_config("qwen3", **HEADS)
 
 
+def qwen3_moe():
+    return from_config("qwen3_moe", **HEADS, num_experts=6, num_experts_per_tok=2, moe_intermediate_size=32)
+
+
 def gemma3():
     layers = ["sliding_attention", "full_attention"]
     return from_config("gemma3_text", **HEADS, layer_types=layers, sliding_window=WINDOW, tie_word_embeddings=False)
@@ -76,7 +80,9 @@ def liger_llama():
     return llama()
 
 
-ARCHITECTURES = {build.__name__: build for build in (llama, liger_llama, qwen3, gemma3, qwen3_5, mamba2, lora, int4)}
+ARCHITECTURES = {
+    build.__name__: build for build in (llama, liger_llama, qwen3, qwen3_moe, gemma3, qwen3_5, mamba2, lora, int4)
+}
 
 
 def prompts(*lengths):

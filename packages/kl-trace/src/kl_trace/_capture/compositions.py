@@ -30,6 +30,12 @@ def widened(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32)) if x.is_floating_point() else x
 
 
+def failing_where(excess: Tensor) -> Tensor:
+    """A vector of one 0. Unless `excess` is 0 too, a run reports an index out of range."""
+    index = excess.long()[None]
+    return torch.zeros_like(index).index_select(0, index)
+
+
 def _pick_in_order(x: Tensor, dim: int, keepdim: bool, rank: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
     """`rank` gets `x` with that axis last, and says which element of each sorted line to take."""
     lines = torch.atleast_1d(x).movedim(dim, -1)
@@ -86,8 +92,20 @@ def _nonzero_static(x: Tensor, *, size: int, fill_value: int = -1) -> Tensor:
 def _repeat_interleave(repeats: Tensor, *, output_size: int) -> Tensor:
     """Repeats that are negative or miss `output_size` show as an index out of range."""
     excess = (repeats.sum() - output_size).abs() + (repeats < 0).sum()
-    steps = torch.arange(output_size, device=repeats.device) + excess.new_zeros(1).index_select(0, excess[None])
+    steps = torch.arange(output_size, device=repeats.device) + failing_where(excess)
     return torch.searchsorted(repeats.cumsum(0), steps, right=True).to(repeats.dtype)
+
+
+@composes(aten.mode.default)
+def _mode(x: Tensor, dim: int = -1, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    """The least of the most frequent values, at its last position."""
+
+    def rank(lines: Tensor) -> Tensor:
+        ordered, places = lines.sort(stable=True).values, torch.arange(lines.shape[-1], device=x.device)
+        starts = torch.where(ordered != ordered.roll(1, -1), places, 0).cummax(-1).values
+        return (places - starts).argmax(-1, keepdim=True)
+
+    return _pick_in_order(x, dim, keepdim, rank)
 
 
 @composes(aten.index_reduce.default)

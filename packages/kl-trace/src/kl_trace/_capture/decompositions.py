@@ -14,10 +14,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kl_trace._capture.compositions import failing_where, widened
 from kl_trace._generate.rules.pooling import per_axis
 from kl_trace._sizes.symbols import SYMBOLIC
 
 aten = torch.ops.aten
+
+_COMPARED_BINS = 512  # More are counted by atomic sums.
 
 Rewrite = Callable[..., Any]
 REWRITES: dict[Any, Rewrite] = {}
@@ -100,3 +103,21 @@ def _power_of_a_size(op: Any, base: Tensor, exponent: Any) -> Any:
     number: Any = exponent
     dtype = base.dtype if whole else torch.promote_types(base.dtype, torch.float32)
     return base.pow(base.new_full((), number, dtype=dtype))
+
+
+@_rewrites(aten.histc.default)
+def _histc(op: Any, x: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
+    """Equal ends stand for the extremes of `x`. The arithmetic is PyTorch's, so values at an edge agree."""
+    if bins < 1 or not -math.inf < min <= max < math.inf:
+        raise RuntimeError("histc takes at least one bin, and a finite range that ascends")
+    values = widened(x.flatten()) if x.is_floating_point() else x.flatten().long()
+    low, high = values.new_full((), min), values.new_full((), max)
+    if min == max and x.numel():
+        low, high = values.aminmax()
+        low, high = torch.where(low == high, low - 1, low), torch.where(low == high, high + 1, high)
+        values = values + failing_where(~(high - low).isfinite())
+    places = ((values - low) * bins).div(high - low, rounding_mode=None if x.is_floating_point() else "trunc")
+    places = torch.where((values >= low) & (values <= high), places.long().clamp(0, bins - 1), bins)
+    if bins <= _COMPARED_BINS:
+        return (places == torch.arange(bins, device=x.device)[:, None]).sum(1).to(x.dtype)
+    return places.new_zeros(bins + 1).index_add(0, places, torch.ones_like(places))[:bins].to(x.dtype)

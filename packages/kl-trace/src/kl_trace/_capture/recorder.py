@@ -22,6 +22,7 @@ from kl_trace._capture.compositions import COMPOSITIONS
 from kl_trace._capture.data_sizes import DataSizes
 from kl_trace._capture.decompositions import REWRITES
 from kl_trace._capture.fourier import TRANSFORMS
+from kl_trace._capture.grouped_matmul import grouped_product
 from kl_trace._capture.host_reads import HostReads, nested
 from kl_trace._capture.operand_types import OperandTypes
 from kl_trace._example import Example, dtype_name
@@ -210,6 +211,9 @@ class Recorder(TorchDispatchMode):
             return self._complex(func, args, kwargs)
         if packet in _EMPTY or packet in _FILLS or packet in _FILLS_WITH_VALUE:
             return self._create(func, args, kwargs)
+        if packet is aten._grouped_mm:
+            with self, keeping_sizes_symbolic():
+                return grouped_product(self._record_grouped, *args, **kwargs)
         if "batch_norm" in func.__name__ and args[3] is not None and args[5] is True:
             error = refusal("updates batch norm statistics", "Call eval() on the model.")
             return self._go_past(error, func, args, kwargs)
@@ -330,6 +334,14 @@ class Recorder(TorchDispatchMode):
         with keeping_sizes_symbolic():
             result = func(*args, **kwargs)
         self.log(func, args, kwargs, result)
+        return result
+
+    def _record_grouped(self, operands: tuple[torch.Tensor, ...], shape: list[Any]) -> torch.Tensor:
+        if self.generate_for is None:
+            raise refusal("calls grouped_mm, which has no ONNX form", "Compile without optimize=False.")
+        with real_tensors(), self.fake_mode:
+            result = torch.empty(shape, dtype=operands[0].dtype, device=operands[0].device)
+        self.log(aten._grouped_mm.default, operands, {}, result)
         return result
 
     def log(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:

@@ -68,5 +68,10 @@ def _report(index: Value, use: IndexUse, number: int) -> Store:
     invalid = (index < scalar(plain(use.least), torch.int64)) | (index >= scalar(plain(use.size), torch.int64))
     if use.ignored is not None:
         invalid &= index.ne(use.ignored)
+    return report(index, invalid, number)
+
+
+def report(index: Value, invalid: Value, number: int) -> Store:
+    """Where it is `invalid`, the check `number` fails for this int64."""
     clamped = index.apply("maximum", -FAULT_INDEX_LIMIT).apply("minimum", FAULT_INDEX_LIMIT)
     return Store(FAULT_WORD, (), clamped * (1 << FAULT_CHECK_BITS) + (1 + number), invalid)

@@ -175,18 +175,25 @@ class Product(Template):
         )
 
     def _write_tile(self, w: Writer, config: Config, stores: Sequence[Store], tile: str) -> None:
-        (_, row, column), (rows, columns, deep) = self.axes, config.blocks
         self._locate(w, config, tile)
-        w.line(f"result = tl.zeros(({rows}, {columns}), tl.float32)")
-        with w.scope(f"for step in range({w.blocks(self.depth.size, deep)}):"):
+        self._write_product(w, config, stores, w.blocks(self.depth.size, config.blocks[2]))
+
+    def _bind(self, w: Writer, axis: Var, start: str, block: int, *, across: bool) -> None:
+        w.bind_block(axis, start, block, "column" if across else "row", across=across)
+
+    def _write_product(self, w: Writer, config: Config, stores: Sequence[Store], steps: str, start: str = "") -> None:
+        """The tile at `row_start` and `column_start`. Its sums begin at `start`, or at 0."""
+        (_, row, column), (rows, columns, _) = self.axes, config.blocks
+        w.line(f"result = tl.zeros(({rows}, {columns}), tl.float32){start and ' + '}{start}")
+        with w.scope(f"for step in range({steps}):"):
             left = self._read(w, config, self.tiles[0], row, "row_start", rows, across=False)
             right = self._read(w, config, self.tiles[1], column, "column_start", columns, across=True)
             if self._precision == "tf32":  # The tensor cores cut the low bits off, which would bias each sum.
                 left = f"round_to_tf32({left})"
             precision = f', input_precision="{self._precision}"' if self.tiles[0].dtype == torch.float32 else ""
             w.line(f"result = tl.dot({left}, {right}, result{precision})")
-        w.bind_block(row, "row_start", rows, "row", across=False)
-        w.bind_block(column, "column_start", columns, "column", across=True)
+        self._bind(w, row, "row_start", rows, across=False)
+        self._bind(w, column, "column_start", columns, across=True)
         w.size(column.size, aligns=True)
         plain_stores = []
         for store in stores:
@@ -216,7 +223,7 @@ class Product(Template):
                 if matrix is not None:
                     return w.let(f"{w.parameter(matrix, 'tiles')}.load([{place}]){'.T' if flipped else ''}", "block")
         with w.scope():
-            w.bind_block(axis, start, block, "column" if across else "row", across=across)
+            self._bind(w, axis, start, block, across=across)
             if known_factor(self.depth.size) % deep == 0:
                 steps, lanes = Var(ceil_div(self.depth.size, deep)), Var(deep)
                 w.bind_block(lanes, "0", deep, "lane", across=not across)

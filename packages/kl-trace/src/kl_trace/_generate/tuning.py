@@ -209,6 +209,8 @@ class Tuner:
         tensor = torch.empty(max(self._target.example(buffer.size), 1), dtype=buffer.dtype, device=self._target.device)
         if buffer.dtype.is_floating_point and buffer.dtype.itemsize > 1:
             return tensor.normal_(generator=noise)
+        if buffer.ascends:
+            return tensor.copy_(torch.arange(1, len(tensor) + 1) * buffer.typical // len(tensor))
         return tensor.fill_(buffer.typical)
 
     def _library(self, products: Sequence[Product], noise: torch.Generator) -> Callable[[], object]:

@@ -31,8 +31,8 @@ class Buffer:
 
     `order` lists its axes from the outermost in memory. Something other than a generated kernel sees a
     `pinned` buffer, so it is really written and keeps its order. One that `follows` takes the order in which
-    it is computed. While a kernel is timed, a buffer of integers holds its `typical` value. `sources` has the
-    operators and the user's lines that it comes from.
+    it is computed. While a kernel is timed, a buffer of integers holds its `typical` value, or `ascends` evenly
+    up to that. `sources` has the operators and the user's lines that it comes from.
     """
 
     dtype: torch.dtype
@@ -46,6 +46,7 @@ class Buffer:
     keeps_order: bool = False
     follows: bool = False
     typical: int = 0
+    ascends: bool = False
     sources: dict[tuple[str, str], None] = field(default_factory=dict)
 
     @property

@@ -149,13 +149,15 @@ class Writer:
         self._names = self._names.parents
         self._indent -= bool(header)
 
-    def bind(self, axis: Var, text: str, stem: str, *, is_block: bool = False, overshoots: bool = False) -> str:
-        """`text` computes the variable. If it `overshoots` the variable's size, loads and stores are masked."""
+    def bind(
+        self, axis: Var, text: str, stem: str, *, is_block: bool = False, overshoots: bool = False, stop: str = ""
+    ) -> str:
+        """`text` computes the variable. Loads and stores are masked if it `overshoots` its size, or from `stop` on."""
         name = self.fresh(stem)
         self.line(f"{name} = tl.cast({text}, tl.int64)" if self.wide else f"{name} = {text}")
-        if overshoots:
-            self.line(f"{name}_in = {name} < {self.size(axis.size)}")
-        self._names[axis] = _Bound(name, f"{name}_in" if overshoots else None, is_block, self._count)
+        if stop := stop or (self.size(axis.size) if overshoots else ""):
+            self.line(f"{name}_in = {name} < {stop}")
+        self._names[axis] = _Bound(name, f"{name}_in" if stop else None, is_block, self._count)
         return name
 
     def bind_block(self, axis: Var, start: str, block: int, stem: str, *, across: bool) -> str:

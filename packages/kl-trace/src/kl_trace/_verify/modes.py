@@ -36,6 +36,8 @@ class AsTraced(TorchFunctionMode):
             if (answer := pretended_answer(name, args)) is not NotImplemented:
                 return answer
             args, kwargs = kept_on_cpu(name, args, kwargs)
+            if name == "histc" and args and not args[0].is_floating_point():  # Only the GPU's counts integers.
+                return func(args[0].double(), *args[1:], **kwargs).to(args[0].dtype)
         return func(*args, **kwargs)
 
 

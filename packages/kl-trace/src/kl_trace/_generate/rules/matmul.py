@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 
+from kl_trace._generate.grouped_matmul import GroupedProduct
 from kl_trace._generate.index import ZERO, loops, of
 from kl_trace._generate.matmul import Product
 from kl_trace._generate.program import Element, Indices, Program, Unsupported, View, convert
 from kl_trace._generate.rules.registry import rule
-from kl_trace._generate.values import Value, scalar
+from kl_trace._generate.values import Value, inside, scalar
 from kl_trace._ir.tape import Operation, Ref, new_tensor
 
 aten = torch.ops.aten
@@ -69,3 +70,26 @@ def _addmm(p: Program, out: Ref, bias: View, left: View, right: View, beta: Any,
         )
 
     p.assign(out, element)
+
+
+@rule(aten._grouped_mm.default)
+def _grouped_mm(p: Program, out: Ref, left: View, right: View, offsets: View, bias: None, dtype: None) -> None:
+    if 0 in (*left.sizes, *right.sizes):
+        p.assign(out, lambda at: scalar(0, out.dtype))
+        return
+    groups = p.target.example(right.sizes[0])  # Tracing has fixed it.
+    *axes, k, group, place = loops([1, *out.sizes, left.sizes[1], groups, groups + 1])
+    left.buffer.keeps_order = right.buffer.keeps_order = True
+    offsets.buffer.typical, offsets.buffer.ascends = p.target.example(left.sizes[0]), True
+    start, stop = (offsets.at([at], inside(at, groups)) for at in (of(place) - 1, of(place)))
+    text = f"the offsets of grouped_mm at {p.origin}, which must ascend from 0 to at most {p.target.expr(out.sizes[0])}"
+    product = GroupedProduct(
+        tuple(axes),
+        k,
+        (left.at([of(axes[1]), of(k)]), right.at([of(group), of(k), of(axes[2])])),
+        group=group,
+        place=place,
+        bounds=(start, stop),
+        number=p.check_numbers.setdefault(text, len(p.check_numbers)),
+    )
+    p.assign(out, lambda at: Value("template", torch.float32, product, ZERO, *at))
