@@ -309,7 +309,7 @@ REFUSED = {
     "pointer table": (lambda x: scaled(torch.tensor([x.data_ptr()])), "address"),
     "stored addresses": (stored_addresses, "stored addresses"),
     "host seed": (lambda x: scaled(x, random.randint(0, 99)), "random number"),
-    "dropout": (lambda x: scaled(x) * torch.rand_like(x), "random numbers"),
+    "dropout": (lambda x: torch.dropout(scaled(x), 0.5, True), "random numbers"),
 }
 
 

@@ -26,7 +26,7 @@ def logged(function):
 
 @logged
 def positive_sum(x, *, power=1):
-    return (x[x > 0] ** power).sum()
+    return x.new_tensor((x.cpu().numpy().clip(min=0) ** power).sum())
 
 class Layer(torch.nn.Module):
     def forward(self, x):
@@ -67,7 +67,7 @@ class Model(torch.nn.Module):
     def forward(self, x):
         for layer in self.layers:
             x = layer(x)
-        return self.head(x + torch.rand_like(x))
+        return self.head(torch.dropout(x, 0.5, True))
 
 
 def refusal_of(model, **options):
@@ -92,13 +92,15 @@ def test_one_compile_lists_each_blocker_with_its_places(library):
 def test_going_past_a_blocker_draws_no_numbers_and_compiles_nothing():
     x, state = torch.ones(8), torch.get_rng_state()
     with pytest.raises(kl.TraceError, match=r"(?s)refused in 2 places.*The rest of the model was traced"):
-        kl.compile(lambda x: scaled(x + torch.randn(8) + torch.poisson(torch.ones(8))), x, backends="reference")
+        kl.compile(
+            lambda x: scaled(torch.dropout(x, 0.5, True) + torch.poisson(torch.ones(8))), x, backends="reference"
+        )
     assert torch.equal(state, torch.get_rng_state())
 
 
 def test_a_long_list_is_cut():
     namespace = {"torch": torch, "__name__": "many"}
-    exec("def forward(x):\n" + "    x = x + torch.rand_like(x)\n" * 25 + "    return x", namespace)
+    exec("def forward(x):\n" + "    x = torch.poisson(x)\n" * 25 + "    return x", namespace)
     text = refusal_of(namespace["forward"])
     assert "25 places. These are the first 20." in text and "\n20. " in text and "\n21. " not in text
 
@@ -137,13 +139,13 @@ def median(x: torch.Tensor) -> torch.Tensor:
 
 def test_operators_are_replaced_by_any_of_their_names(extension):
     def forward(x):
-        return extension.twice.default(x), extension.opaque(x), median(x), torch.mode(x)[0], torch.sin(x)
+        return extension.twice.default(x), extension.opaque(x), median(x), torch.digamma(x * 0 + 1), torch.sin(x)
 
     replacements = {
         extension.twice: scaled,
         extension.opaque.default: lambda x: extension.twice(x),
         median: torch.median,
-        torch.mode: lambda x: (x.amin(), None),
+        torch.digamma: lambda x: x * -0.5772156649,
         torch.sin: lambda x: -torch.sin(-x),
     }
     x = torch.randn(9)

@@ -11,10 +11,7 @@ ZOO = Path(__file__).parent / "corpus" / "zoo.py"
 NAMES = re.findall(r"^@model\ndef (\w+)", ZOO.read_text(), re.M)
 NEEDS = {"lora": "peft", "nms_torchvision": "torchvision"}
 # These read values on the host, or call operators that have no form.
-REFUSED = {
-    *("moe_eager", "nms_torchvision"),
-    *("flex_attention", "flex_attention_compiled"),
-}
+REFUSED = {"moe_eager", "nms_torchvision"}
 
 
 @pytest.mark.gpu

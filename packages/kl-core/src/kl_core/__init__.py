@@ -58,7 +58,7 @@ from kl_core._spec.kernel import (
     arch_fits,
     arch_number,
 )
-from kl_core._spec.manifest import FORMAT_VERSION, FORWARD, BackendRecord, Launch, Manifest, Tuning
+from kl_core._spec.manifest import FORMAT_VERSION, FORWARD, RANDOM_STATE, BackendRecord, Launch, Manifest, Tuning
 from kl_core._spec.method import Method
 from kl_core._spec.parameters import Parameters
 from kl_core._spec.signature import Signature, TensorInfo, Update
@@ -76,6 +76,7 @@ __all__ = [
     "FAULT_INDEX_LIMIT",
     "FORMAT_VERSION",
     "FORWARD",
+    "RANDOM_STATE",
     "FREE_MEMORY",
     "GRAPH",
     "MANIFEST",

@@ -18,7 +18,7 @@ from kl_core._errors import BackendError, UsageError
 from kl_core._run.loading import load_methods
 from kl_core._run.runner import Bound, Runner
 from kl_core._run.state import state_numbers, typed, writes_to_reset, writes_to_set
-from kl_core._spec.manifest import FORWARD
+from kl_core._spec.manifest import FORWARD, RANDOM_STATE
 from kl_core._store.bundle import Bundle
 from kl_core._store.export import export_bundle, export_libraries, export_library
 from kl_core._store.triton_server import export_repository
@@ -154,6 +154,13 @@ class LoadedModel:
         runner = self._any_runner(backend)
         for write in writes_to_set(self.bundle.manifest.signature, state):
             runner.write_state(*write)
+
+    def manual_seed(self, seed: int, backend: str | None = None) -> None:
+        """Start the model's random numbers anew. Until then, the seed is 0."""
+        if not isinstance(seed, (int, np.integer)) or not 0 <= seed < 2**64:
+            raise UsageError(f"seed={seed!r:.40} is not valid.", "Give an integer from 0 to 2**64 - 1.")
+        if RANDOM_STATE in state_numbers(self.bundle.manifest.signature):
+            self.set_state({RANDOM_STATE: np.array([seed, 0], np.uint64).view(np.int64)}, backend)
 
     def reset_state(self, row: int | None = None, names: Iterable[str] | None = None) -> None:
         """Give the state the values that it had when compiling: all of it, or only those `names`, or that `row`."""

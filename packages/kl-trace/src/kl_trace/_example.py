@@ -168,5 +168,6 @@ class Example:
         """Call the module on new inputs. If they are made up, a bad index is an `IndexError`, on a GPU too."""
         args, kwargs = self.arguments(self.resized(shapes))
         is_made_up = self.is_made_up or list(map(tuple, shapes)) != [tensor.shape for tensor in self.tensors]
-        with CheckedIndices() if is_made_up else contextlib.nullcontext():  # type: ignore[no-untyped-call]
+        checking = CheckedIndices() if is_made_up else contextlib.nullcontext()  # type: ignore[no-untyped-call]
+        with checking, torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
             self.call(args, kwargs)

@@ -13,6 +13,7 @@ from kl_core._arrays.views import is_torch, view_of
 from kl_core._errors import InputError, UsageError
 from kl_core._spec.domain import format_shape, shape_at
 from kl_core._spec.dtypes import DTYPES
+from kl_core._spec.manifest import RANDOM_STATE
 from kl_core._spec.signature import Signature
 from kl_core._store.bundle import Bundle, state_file
 
@@ -66,6 +67,7 @@ def writes_to_reset(bundle: Bundle, row: int | None, names: Iterable[str] | None
     numbers = state_numbers(signature, names)
     if row is None:
         return ((index, 0, first_value(bundle, index)) for index in numbers.values())
+    numbers.pop(RANDOM_STATE, None)
     shapes = {name: shape_at(signature.states[index].shape, {}) for name, index in numbers.items()}
     by_rows = {shape[:1]: name for name, shape in shapes.items()}
     if len(by_rows) != 1 or () in by_rows:

@@ -19,6 +19,8 @@ from kl_core._spec.stage import Stage
 
 FORMAT_VERSION = 2
 FORWARD = "forward"
+RANDOM_STATE = "torch.random"
+"""The state of a model that draws random numbers: the seed, and how many it has drawn, as int64."""
 MAX_MANIFEST_BYTES = 64 << 20
 BLOCK_BYTES = 64 << 20
 

@@ -15,7 +15,9 @@ from kl_trace._capture.embedding_bag import embedding_bag
 from kl_trace._capture.interpolation import interpolate
 from kl_trace._capture.no_gpu import kept_on_cpu, pretended_answer
 from kl_trace._capture.recorder import Recorder, keeping_sizes_symbolic, real_tensors
+from kl_trace._capture.recurrent import run_layers
 from kl_trace._capture.size_arguments import holds_sizes, select_by_sizes, tensor_of_sizes, with_numbers
+from kl_trace._ir.recurrence import GATES
 from kl_trace._ir.tape import map_leaves
 from kl_trace._origin import refusal, trace_only
 
@@ -117,6 +119,8 @@ class Functions(TorchFunctionMode):
                 )
             if name == "scaled_dot_product_attention":
                 return attend(recorder, *args, **kwargs)
+            if name in GATES and (results := run_layers(recorder, name, *args)) is not NotImplemented:
+                return results
             if name == "one_hot":
                 return _one_hot(*args, **kwargs)
             if func is torch.nn.functional.interpolate:

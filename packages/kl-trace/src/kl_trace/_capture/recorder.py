@@ -25,6 +25,7 @@ from kl_trace._capture.fourier import TRANSFORMS
 from kl_trace._capture.grouped_matmul import grouped_product
 from kl_trace._capture.host_reads import HostReads, nested
 from kl_trace._capture.operand_types import OperandTypes
+from kl_trace._capture.random_numbers import Draws
 from kl_trace._example import Example, dtype_name
 from kl_trace._generate.rules import has_rule, prefers_decomposition
 from kl_trace._ir.constants import Constants
@@ -79,10 +80,11 @@ class Recorder(TorchDispatchMode):
     """Records the operators that the graph or the generator takes, and decomposes the others.
 
     `generate_for` is the oldest compute capability that kernels may be generated for, or None if none may.
-    `names` label constants. `reads` must be set before it records.
+    `names` label constants. `reads` and `random_state` must be set before it records.
     """
 
     reads: HostReads
+    random_state: torch.Tensor
 
     def __init__(self, env: SizeEnv, generate_for: int | None, names: Mapping[int, str], blockers: Blockers) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -186,8 +188,7 @@ class Recorder(TorchDispatchMode):
                 if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
                     return result
         if torch.Tag.nondeterministic_seeded in func.tags:
-            error = refusal(f"draws random numbers ({func})", "Call eval() on the model, or pass them in as an input.")
-            return self._go_past(error, func, args, kwargs)
+            return self._draw(func, args, kwargs)
         if _is_extension(func):
             name = f"torch.ops.{packet}"
             error = refusal(
@@ -213,7 +214,7 @@ class Recorder(TorchDispatchMode):
             return self._create(func, args, kwargs)
         if packet is aten._grouped_mm:
             with self, keeping_sizes_symbolic():
-                return grouped_product(self._record_grouped, *args, **kwargs)
+                return grouped_product(functools.partial(self.record_as, func), *args, **kwargs)
         if "batch_norm" in func.__name__ and args[3] is not None and args[5] is True:
             error = refusal("updates batch norm statistics", "Call eval() on the model.")
             return self._go_past(error, func, args, kwargs)
@@ -252,6 +253,16 @@ class Recorder(TorchDispatchMode):
             (number,) = self.reads.numbers(_TESTS[packet](*args, **kwargs).all() if packet in _TESTS else args[0], what)
         self.env.hand_over_value()
         return number
+
+    def _draw(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """One that another operator calls, as dropout does, shows a model in training mode."""
+        asked = self.env.operators[0].partition(".")[0].rstrip("_")
+        if self.generate_for is not None and asked in (func.overloadpacket.__name__.rstrip("_"), "gumbel_softmax"):
+            with self, keeping_sizes_symbolic():
+                if (result := Draws(self._fake(self.random_state)).draw(func, args, kwargs)) is not NotImplemented:
+                    return result
+        remedy = "Call eval() on the model, or pass them in as an input. A generator of your own is not followed."
+        return self._go_past(refusal(f"draws random numbers ({func})", remedy), func, args, kwargs)
 
     def _go_past(self, error: TraceError, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Refuse the model, but trace on if the shapes of the results are known. Their values are as an input's."""
@@ -336,12 +347,13 @@ class Recorder(TorchDispatchMode):
         self.log(func, args, kwargs, result)
         return result
 
-    def _record_grouped(self, operands: tuple[torch.Tensor, ...], shape: list[Any]) -> torch.Tensor:
+    def record_as(self, func: Any, args: Sequence[Any], shape: Sequence[Any]) -> torch.Tensor:
+        """For an operator that only the generator takes. Its result is contiguous, and of its first operand's type."""
         if self.generate_for is None:
-            raise refusal("calls grouped_mm, which has no ONNX form", "Compile without optimize=False.")
+            raise refusal(f"calls {func}, which has no ONNX form", "Compile without optimize=False.")
         with real_tensors(), self.fake_mode:
-            result = torch.empty(shape, dtype=operands[0].dtype, device=operands[0].device)
-        self.log(aten._grouped_mm.default, operands, {}, result)
+            result = torch.empty(shape, dtype=args[0].dtype, device=args[0].device)
+        self.log(func, args, {}, result)
         return result
 
     def log(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:

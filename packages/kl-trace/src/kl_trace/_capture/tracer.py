@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch._subclasses import fake_tensor
 
-from kl_core import Condition, Expr, KernelLensError, TraceError, Tree, logger
+from kl_core import RANDOM_STATE, Condition, Expr, KernelLensError, TraceError, Tree, logger
 from kl_trace._capture.attention import patch_attention
 from kl_trace._capture.blockers import Blockers
 from kl_trace._capture.compiling import OWN_CODE, Answers
@@ -20,12 +20,14 @@ from kl_trace._capture.contents import is_native_iterator
 from kl_trace._capture.conversions import Conversions, Site
 from kl_trace._capture.eager_types import EagerTypes
 from kl_trace._capture.empty_sizes import guard_empty_sizes
+from kl_trace._capture.flex_attention import patch_flex_attention
 from kl_trace._capture.functions import Functions
 from kl_trace._capture.host_math import NeedsPlainSizes, patch_host_math
 from kl_trace._capture.host_reads import ConvertsRead, HostReads
 from kl_trace._capture.intercept import Launches
 from kl_trace._capture.no_gpu import plain_cpu_kernels, pretend_gpu, refuse_cuda_autocast
 from kl_trace._capture.python_state import Change, Reach, Snapshot, clear_caches_holding
+from kl_trace._capture.random_numbers import random_state
 from kl_trace._capture.rebinding import record_rebinding
 from kl_trace._capture.recorder import Recorder
 from kl_trace._capture.steady import MAX_CALLS, Comparison, labels_of
@@ -255,10 +257,12 @@ class Tracer:
                 names = {
                     t.untyped_storage()._cdata: n for n, t in reversed(snapshot.tensors) if t.layout == torch.strided
                 }
+                seed = random_state(self.example.device)
+                names[seed.untyped_storage()._cdata] = RANDOM_STATE
                 oldest = min(arch.number for arch in self.compiler.archs)
                 recorder = Recorder(env, oldest if self.generates else None, names, blockers)
                 recorder.reads = HostReads(recorder, self.declaration, self.changing, self.sites, allowed=self.may_read)
-                fakes = recorder.fakes
+                fakes, recorder.random_state = recorder.fakes, seed
                 with Patches() as patches:
                     answers.install(patches)
                     return replace(self._trace(recorder, snapshot, configs), zeros=zeros)
@@ -345,6 +349,7 @@ class Tracer:
                 refuse_cuda_autocast(patches)
             patch_host_math(patches, recorder.env)
             patch_attention(patches, recorder)
+            patch_flex_attention(patches, recorder)
             patch_stock_encoder(patches)
             patches.wrap(fake_tensor.FakeTensor, "tolist", recorder.listed)
             patches.wrap(fake_tensor.log, "exception", lambda *_, **__: None)  # It raises what it logs.

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from kl_core import Bundle, RunError, Tree, UsageError, arch_fits, state_file
+from kl_core import RANDOM_STATE, Bundle, RunError, Tree, UsageError, arch_fits, state_file
 from kl_trace._capture.no_gpu import pretend_gpu
 from kl_trace._capture.python_state import Snapshot
+from kl_trace._capture.random_numbers import Drawing, random_state
 from kl_trace._capture.steady import MAX_CALLS, Comparison, labels_of
 from kl_trace._compat.patches import WORLD, Patches
 from kl_trace._containers import tree_of
@@ -94,7 +95,7 @@ class Eager:
         self._states, self._protected = self._find_states() if states is None else (list(states), list(states))
 
     def _find_states(self) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
-        named, states = dict(reversed(Snapshot(self._module).tensors)), []
+        named, states = dict(reversed(Snapshot(self._module).tensors)) | {RANDOM_STATE: random_state(self._device)}, []
         for index, info in enumerate(self._bundle.manifest.signature.states):
             size = self._bundle.manifest.files[state_file(index)].size
             if info.label not in named or named[info.label].untyped_storage().nbytes() != size:
@@ -115,7 +116,7 @@ class Eager:
         """As `call_and_collect`. It raises `Rejected` if the module fails."""
         manifest, mode = self._bundle.manifest, None
         if disturbance is not None:
-            tf32 = ["mm"] * manifest.matmul_tf32 + ["conv"] * manifest.conv_tf32
+            tf32 = ["mm"] * manifest.matmul_tf32 + ["conv", "rnn"] * manifest.conv_tf32
             mode, tensors = Disturbed(disturbance, tf32 if self._on_gpu else []), replicas(tensors)
             for tensor in tensors:
                 mode.round(span(tensor))
@@ -208,4 +209,6 @@ class Eager:
             if inputs_are_made_up:
                 patches.enter_context(CheckedIndices())  # type: ignore[no-untyped-call]
             patches.enter_context(mode or contextlib.nullcontext())
+            if any(info.label == RANDOM_STATE for info in manifest.signature.states):
+                patches.enter_context(Drawing(random_state(self._device)))
             return self._module(*args, **kwargs)

@@ -1,0 +1,23 @@
+"""A layer of a recurrent network."""
+
+from __future__ import annotations
+
+import torch
+
+from kl_trace._generate.index import loops, of
+from kl_trace._generate.program import Program, View
+from kl_trace._generate.recurrence import Recurrence
+from kl_trace._generate.rules.registry import rule
+from kl_trace._generate.values import Value
+from kl_trace._ir.recurrence import GATES, RECUR
+from kl_trace._ir.tape import Ref
+
+
+@rule(RECUR)
+def _recur(p: Program, out: Ref, driven: View, weight: View, bias: View, first: View, kind: str) -> None:
+    *axes, gate, source = loops([*out.sizes, GATES[kind], out.sizes[-1]])
+    step, batch, part, unit = map(of, axes)
+    column = of(gate) * out.sizes[-1] + unit
+    operands = driven.at([step, batch, column]), weight.at([of(source), column]), bias.at([column])
+    kernel = Recurrence(kind, tuple(axes), gate, source, [*operands, first.at([batch, part, unit])])
+    p.assign(out, lambda at: Value("template", torch.float32, kernel, *at))
