@@ -70,7 +70,7 @@ def _at_each_place(function: Callable[..., Tensor], places: Sequence[Tensor], *s
     """`function` takes scalars: a score if there are `scores`, and a batch, a head, a query and a key."""
     for axis in reversed(range(len(places))):
         function = torch.vmap(function, (*[0] * len(scores), *(0 if at == axis else None for at in range(len(places)))))
-    with TransformGetItemToIndex():  # type: ignore[no-untyped-call]
+    with TransformGetItemToIndex():
         return function(*scores, *places)
 
 

@@ -29,7 +29,7 @@ def random_state(device: torch.device) -> Tensor:
 
 
 def _top(bits: Tensor, count: int) -> Tensor:
-    return (bits >> (64 - count)) & (2**count - 1)
+    return bits.bitwise_right_shift(64 - count) & ((1 << count) - 1)
 
 
 def _mixed(bits: Tensor) -> Tensor:

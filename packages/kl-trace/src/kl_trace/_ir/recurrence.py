@@ -30,7 +30,7 @@ def _recur(driven: Tensor, weight: Tensor, bias: Tensor, first: Tensor, kind: st
     return torch.stack(states[1:])
 
 
-_OPERATORS = torch.library.Library("kernel_lens", "FRAGMENT")  # type: ignore[no-untyped-call]
-_OPERATORS.define("recur(Tensor driven, Tensor weight, Tensor bias, Tensor first, str kind) -> Tensor")  # type: ignore[no-untyped-call]
-_OPERATORS.impl("recur", _recur, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+_OPERATORS = torch.library.Library("kernel_lens", "FRAGMENT")
+_OPERATORS.define("recur(Tensor driven, Tensor weight, Tensor bias, Tensor first, str kind) -> Tensor")
+_OPERATORS.impl("recur", _recur, "CompositeExplicitAutograd")
 RECUR = torch.ops.kernel_lens.recur.default
