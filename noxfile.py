@@ -73,6 +73,8 @@ def lint(session):
 def tests(session):
     """Run all tests, and most of the tracer's on the newest Triton too. With arguments, run pytest on those."""
     python = environment(session)
+    # Many tests start Python, which would take twice as long if it compiled torch each time.
+    session.env["PYTHONDONTWRITEBYTECODE"] = None
     if session.posargs:
         session.run(python, *PYTEST, *session.posargs)
         return
