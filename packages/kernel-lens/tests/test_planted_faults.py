@@ -66,7 +66,7 @@ def test_frozen_python_state(name, backend, monkeypatch):
 def test_a_refusal_that_the_model_swallowed(backend, monkeypatch):
     def forward(x):
         with contextlib.suppress(Exception):
-            return x / x.abs().max().item()
+            return x / float(x.cpu().numpy().max())
         return x + 0
 
     monkeypatch.setattr(tracer, "raising_what_is_caught", contextlib.nullcontext)

@@ -13,24 +13,38 @@ from support import check, compile_function, dynamic_shapes
 
 ROWS = dynamic_shapes([{0: "seq"}])
 
-CAUGHT = {
+READ = {
     "item": lambda x: x.max().item(),
-    "tolist": lambda x: x.tolist()[0],
+    "branch": lambda x: 2 if x.max() > 2 else 3,
     "nonzero": lambda x: len(x.nonzero()),
+}
+CAUGHT = {
+    "numpy": lambda x: x.numpy().max(),
     "address": lambda x: x.data_ptr() // 2,
     "random": lambda x: random.random(),
 }
 
 
-@pytest.mark.parametrize("name", CAUGHT)
-def test_the_model_cannot_catch_a_refusal(name):
+def catching(factor):
     def forward(x):
         with contextlib.suppress(BaseException):
-            return x * CAUGHT[name](x)
+            return x * factor(x)
         return x + 1
 
+    return forward
+
+
+@pytest.mark.parametrize("name", CAUGHT)
+def test_the_model_cannot_catch_a_refusal(name):
     with pytest.raises(kl.TraceError, match=r"test_trace_is_unseen\.py:\d+"):
-        compile_function(forward, [torch.ones(3)])
+        compile_function(catching(CAUGHT[name]), [torch.ones(3)])
+
+
+@pytest.mark.parametrize("name", READ)
+def test_the_model_cannot_catch_the_end_of_a_stage(name):
+    compiled = compile_function(catching(READ[name]), [torch.ones(3)])
+    for x in (torch.ones(3), torch.tensor([0.0, 5, 2])):
+        check(compiled, catching(READ[name]), [x])
 
 
 def test_the_model_may_catch_what_eager_raises_too():
