@@ -124,9 +124,21 @@ def adds(x, out, n, factor, BLOCK: tl.constexpr, ROWS: tl.constexpr):
     scale(x, out, n, factor + ROWS, BLOCK)
 
 
-def test_too_many_variants_name_the_axis():
-    with pytest.raises(kl.TraceError, match=r"(?s)'adds'.* 512 variants.*'seq' \(now 1..512\)"):
-        check_rows(lambda x: scaled(x, kernel=adds, ROWS=x.shape[0]), None, "reference")
+@both_backends
+def test_a_constexpr_with_too_many_values_becomes_an_argument(backend):
+    compiled = check_rows(lambda x: scaled(x, kernel=adds, ROWS=x.shape[0]), lambda x: x * (2 + len(x)), backend)
+    assert [variant.constants.get("ROWS") for variant in variants(compiled)][:2] == ["80", None]
+
+
+@triton.jit
+def floors(x, out, n, factor, BLOCK: tl.constexpr, ROWS: tl.constexpr):
+    scale(x, out, n, factor * (-ROWS // 7), BLOCK)
+
+
+@pytest.mark.parametrize(("kernel", "dtype"), [(floors, torch.float32), (adds, torch.int8)], ids=["floor", "narrow"])
+def test_too_many_variants_name_the_axis_if_an_argument_may_mean_otherwise(kernel, dtype):
+    with pytest.raises(kl.TraceError, match=rf"(?s)'{kernel.__name__}'.* 512 variants.*'seq' \(now 1..512\)"):
+        check_rows(lambda x: scaled(x.to(dtype), kernel=kernel, ROWS=x.shape[0]), None, "reference")
 
 
 @both_backends

@@ -1,4 +1,4 @@
-"""Liger Kernel and FLA, unmodified: each call is right or refused."""
+"""Liger Kernel and FLA, unmodified: each call is right."""
 
 import os
 
@@ -14,9 +14,6 @@ pytestmark = pytest.mark.gpu
 os.environ.setdefault("LIGER_FUSED_MOE_AUTOTUNE", "0")
 
 NAMES = [name for name, case in CASES.items() if case.build.__module__ == libraries.__name__]
-# Their kernels take a size itself as a constexpr.
-TOO_MANY_VARIANTS = {"liger_mhc", "liger_neighborhood_attention"}
-LINE = r"(liger_kernel|fla)/[\w/]+\.py:\d+"
 
 
 def narrowest(compiled, module, inputs):
@@ -38,12 +35,7 @@ def test_static_and_dynamic(name, monkeypatch):
         rolled = [tensor if tensor.ndim == 1 else tensor.roll(turn) for tensor in inputs]  # Offsets must ascend.
         check(compiled, module, rolled, "onnx", narrowest(compiled, module, inputs))
     print("static is right")
-    options = {"name": name, "backends": ["onnx"], "dynamic_shapes": dynamic_shapes(case.axes)}
-    if name in TOO_MANY_VARIANTS:
-        with pytest.raises(kl.TraceError, match=f"{LINE}.*variants"):
-            kl.compile(module, inputs, **options)
-        return
-    compiled = kl.compile(module, inputs, **options)
+    compiled = kl.compile(module, inputs, name=name, backends=["onnx"], dynamic_shapes=dynamic_shapes(case.axes))
     for sizes in [(3, 203), (2, 80)] * 2:
         check(compiled, module, case(*sizes)[1], "onnx", narrowest(compiled, module, inputs))
 

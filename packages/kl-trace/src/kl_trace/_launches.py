@@ -66,7 +66,8 @@ def plan_launches(tracer: Tracer, on_target: bool, done: Sequence[Expr] = ()) ->
 
 def _tune_elsewhere(tracer: Tracer, coverage: Coverage) -> list[tuple[Tuned, Path]]:
     first, found = coverage.paths[0], []
-    for point in more_points(first, coverage.samples, coverage.mask):
+    limits = [Expr.call("le", *limit) for limit in first.point.items() if tracer.declaration.guessed]
+    for point in more_points(first, coverage.samples, coverage.mask & coverage.samples.where(*limits)):
         logger.info("Tuning at %s", point)
         try:
             tuned = tune(tracer, first, point)

@@ -36,7 +36,7 @@ from kl_trace._passes.generate import Generator, schedule
 from kl_trace._passes.order import run_passes
 from kl_trace._replacements import Replacements
 from kl_trace._sides import MAX_GRAPHS, Side, report_holes
-from kl_trace._sizes.declare import declare
+from kl_trace._sizes.declare import declare, report_guess
 from kl_trace._sizes.symbols import Size, size_of
 from kl_trace._stages import Node, trace_stages
 from kl_trace._verify.replay_check import check_launches
@@ -68,7 +68,7 @@ class Traced:
     """`state_tensors` are the model's own tensors behind the signature's states.
 
     `on_target` says that the example is on a GPU that the kernels were compiled for. The graph `serves_example`
-    if a call on its method's example runs it.
+    if a call on its method's example runs it. Unless it `may_grow`, nobody has allowed larger inputs for its kernels.
     """
 
     manifest: Manifest
@@ -76,6 +76,7 @@ class Traced:
     state_tensors: list[torch.Tensor]
     on_target: bool
     serves_example: bool = True
+    may_grow: bool = True
 
 
 def trace(
@@ -121,6 +122,8 @@ def trace_program(model: Any, methods: Mapping[str, Method], folder: Folder, set
                 example, declarations[name], compiler, bool(settings.optimize), may_read=settings.host_reads
             )
             entries[name] = trace_stages(tracer, on_target, settings.max_graphs)
+            if tracer.declaration.guessed:
+                report_guess(example, tracer.declaration)
         every = [node.side for found in entries.values() for entry in found for node in entry.walk()]
         states = _states_of(every) if every[1:] else []
         weights, traced = WeightsFile(folder, shared=len(every) > 1), list[Traced]()
@@ -228,7 +231,8 @@ def _finish(job: _Job, method: str, settings: Settings) -> Traced:
         method=method,
         stage=job.stage,
     )
-    return Traced(manifest, example, made.state_tensors, job.on_target)
+    may_grow = not (tracer.declaration.guessed and path.tape.launches)
+    return Traced(manifest, example, made.state_tensors, job.on_target, may_grow=may_grow)
 
 
 def _build(job: _Job, *, gpu_only: bool = False) -> Assembled:

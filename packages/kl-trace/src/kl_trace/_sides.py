@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from kl_core import Domain, Expr, KernelLensError, fold, logger, sizes_left_out
+from kl_core import Domain, Expr, KernelLensError, TraceError, fold, logger, sizes_left_out
 from kl_trace._capture.branches import has_few_values, report_refused_branch
 from kl_trace._capture.host_math import NeedsPlainSizes
 from kl_trace._capture.tracer import Failed, Tracer
@@ -41,7 +41,9 @@ def trace_sides(tracer: Tracer, on_target: bool, max_graphs: int) -> list[Side]:
         logger.info("Tracing another graph, at %s", point)
         other = moved(tracer, point)
         try:
-            guards = other.trace(point, {}).guards
+            guards = (found := other.trace(point, {})).guards
+            if tracer.declaration.guessed and found.tape.launches:
+                raise TraceError("dynamic_shapes=True does not try your kernels on another branch.", "Give Dims.")
             if set(_pinning(tracer, guards, samples)) <= set(pinning):
                 sides.append(Side(other, plan_launches(other, on_target, [side.region for side in sides])))
                 left = left & ~samples.where(sides[-1].region)
@@ -69,7 +71,7 @@ def _pinning(tracer: Tracer, guards: Sequence[Guard], samples: Samples) -> list[
 
 def moved(tracer: Tracer, point: dict[str, int]) -> Tracer:
     """All graphs of a method have the same sizes, so none is automatic any more."""
-    declaration = replace(tracer.declaration, example=point, automatic=frozenset())
+    declaration = replace(tracer.declaration, example=point, automatic=frozenset(), guessed=False)
     shapes = declaration.at(point)
     is_same = shapes == [list(tensor.shape) for tensor in tracer.example.tensors]
     example = tracer.example if is_same else tracer.example.at(shapes)

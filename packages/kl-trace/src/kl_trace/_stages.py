@@ -75,6 +75,12 @@ def trace_stages(tracer: Tracer, on_target: bool, max_graphs: int) -> list[Node]
         others += sum(not follower.serves_example for follower in node.followers)
         for follower in node.followers:
             waiting.appendleft(follower) if follower.serves_example else waiting.append(follower)
+    launches = {len(node.path.tape.launches) for node in entries[0].walk()}
+    if tracer.declaration.guessed and tracer.declaration.symbols and len(launches) > 1:
+        logger.warning("Each size stays fixed: the model launches kernels after it reads a value on the host.")
+        for symbol in tracer.declaration.symbols:
+            tracer.declaration = tracer.declaration.without(symbol.name)
+        return trace_stages(tracer, on_target, max_graphs)
     return _finishing(entries)
 
 

@@ -88,6 +88,7 @@ def _compare(staged: Bundle, traced: Traced, backend: str, runner: Runner) -> bo
     eager = Eager(example.module, staged, inputs, interpreted=interpreted, states=traced.state_tensors)
     limit = max(_GROWTH * largest_tensor(manifest, inputs.sizes), _SMALL)
     others = (sizes for sizes in neighbours(manifest, inputs.sizes) if largest_tensor(manifest, sizes) <= limit)
+    others = (sizes for sizes in others if traced.may_grow or all(n <= inputs.sizes[s] for s, n in sizes.items()))
     complete = True
     for attempts in ([inputs.sizes], itertools.islice(others, _ATTEMPTS)):
         check = None

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from kl_core import TRUE, Condition, Expr, fold, logger
+from kl_trace._capture.guessed_sizes import settled
 from kl_trace._capture.host_math import NeedsPlainSizes
 from kl_trace._capture.tracer import Failed, Path, Tracer
 from kl_trace._ir.tape import KernelLaunch
@@ -46,6 +47,8 @@ def first_trace(tracer: Tracer, configs: Mapping[tuple[Any, int], Any]) -> Path:
                 tracer.declaration = tracer.declaration.without(name)
             continue
         tracer.declaration = _simplified(declaration, path.guards)
+        if tracer.declaration is declaration and declaration.guessed:
+            tracer.declaration = settled(declaration, path.tape, path.guards, tracer.symbols.expr)
         if tracer.declaration is declaration:
             return path
 

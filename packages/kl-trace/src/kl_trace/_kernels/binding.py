@@ -8,6 +8,7 @@ from __future__ import annotations
 import copy
 import functools
 import hashlib
+import inspect
 from collections.abc import Iterator, Mapping, Set
 from dataclasses import dataclass
 from typing import Any
@@ -122,9 +123,16 @@ def _stand_in(point: Mapping[str, int], assumed: Set[Expr], value: Any) -> Any:
 
 
 @functools.lru_cache(256)
-def _binder(kernel: Any, identity: int, arch: Arch) -> tuple[Any, Any]:
+def _binder(kernel: Any, identity: int, arch: Arch, plain: frozenset[str]) -> tuple[Any, Any]:
+    """The parameters in `plain` are no constexprs, whatever the kernel declares."""
     backend = make_backend(arch.target)
-    return backend, create_function_from_signature(kernel.signature, kernel.params, backend)
+    params = [_demoted(p) if p.is_constexpr and p.name in plain else p for p in kernel.params]
+    return backend, create_function_from_signature(kernel.signature, params, backend)
+
+
+def _demoted(param: Any) -> Any:
+    unannotated = param._param.replace(annotation=inspect.Parameter.empty)
+    return type(param)(param.num, unannotated, param.do_not_specialize, param.do_not_specialize_on_alignment)
 
 
 def bind(call: Call, arch: Arch, point: Mapping[str, int], assumed: Set[Expr]) -> Binding:
@@ -133,7 +141,8 @@ def bind(call: Call, arch: Arch, point: Mapping[str, int], assumed: Set[Expr]) -
     stand_in = functools.partial(_stand_in, point, assumed)
     values, given = map_arguments(call.arguments, stand_in), map_arguments(call.options, stand_in)
     keywords = {**given, "debug": bool(given.get("debug", kernel.debug) or knobs.runtime.debug)}
-    backend, binder = _binder(kernel, id(kernel), arch)
+    plain = (name for name, value in call.arguments.items() if isinstance(value, Varying) and not value.constexpr)
+    backend, binder = _binder(kernel, id(kernel), arch, frozenset(plain))
     bound, specialisation, extra = binder(**values)
     options, signature, constants, attributes = kernel._pack_args(backend, keywords, bound, specialisation, extra)
 

@@ -23,10 +23,13 @@ def _parse(source: str) -> ast.FunctionDef:
     return function
 
 
+def body_nodes(source: str) -> list[ast.AST]:
+    return [node for statement in _parse(source).body for node in ast.walk(statement)]
+
+
 @functools.lru_cache(1024)
 def _mentioned(source: str) -> frozenset[str]:
-    nodes = (node for statement in _parse(source).body for node in ast.walk(statement))
-    return frozenset(node.id for node in nodes if isinstance(node, ast.Name))
+    return frozenset(node.id for node in body_nodes(source) if isinstance(node, ast.Name))
 
 
 def unused_parameters(kernel: Any) -> set[str]:

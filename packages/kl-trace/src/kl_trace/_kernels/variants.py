@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import re
+from dataclasses import replace
+
 import numpy as np
 
 from kl_core import TraceError
-from kl_trace._ir.call import Call
+from kl_trace._ir.call import Call, Pointer, Varying
+from kl_trace._ir.tape import leaves
 from kl_trace._kernels.archs import Arch
 from kl_trace._kernels.binding import Binding, bind, bind_exactly, properties
+from kl_trace._kernels.parameter_uses import may_be_demoted
 from kl_trace._sizes.points import Array, Samples
 
 MAX_CLASSES = 64
@@ -32,12 +37,16 @@ def _classes(columns: list[Array], count: int) -> tuple[Array, Array]:
 
 def choose_bindings(call: Call, arch: Arch, samples: Samples, mask: Array, place: str) -> list[Binding]:
     """The most specialised first. Together they cover `mask`, and the example gets the JIT's own cubin."""
-    splits, alignments, ones = properties(call)
-    points = np.flatnonzero(mask)
-    firsts, codes = _classes([samples.values(split)[points] for split in splits], len(points))
+    points, original = np.flatnonzero(mask), call
+    while True:
+        splits, alignments, ones = properties(call)
+        firsts, codes = _classes([samples.values(split)[points] for split in splits], len(points))
+        if len(firsts) <= MAX_CLASSES or (demoted := _with_one_demoted(call, samples, points)) is None:
+            break
+        call = demoted
     if len(firsts) > MAX_CLASSES:
         raise _too_many(call, samples, points, len(firsts), place)
-    bindings = [bind_exactly(call, arch, samples.point(0))] if mask[0] else []
+    bindings = [bind_exactly(original, arch, samples.point(0))] if mask[0] else []
     for code in range(len(firsts)):
         members = points[codes == code]
         flags = np.array([samples.values(test)[members] != 0 for test in alignments], bool).reshape(-1, len(members))
@@ -51,6 +60,24 @@ def choose_bindings(call: Call, arch: Arch, samples: Samples, mask: Array, place
             bindings.append(bind(call, arch, samples.point(members[0]), assumed | always_one))
     distinct = {binding.guard: binding for binding in bindings}.values()
     return sorted(distinct, key=lambda b: -sum(leaf.aligned or leaf.type == "constexpr" for leaf in b.leaves))
+
+
+def _with_one_demoted(call: Call, samples: Samples, points: Array) -> Call | None:
+    """Of the constexprs that can be ordinary arguments, the one with the most values is."""
+    # Beside a narrow or unsigned integer, a constant takes that type, and an argument keeps its own.
+    if any(re.match(r"uint|int8|int16", pointer.dtype) for pointer in leaves(call.arguments, Pointer)) or re.search(
+        r"\.(uint|int8|int16)", call.kernel.src
+    ):
+        return None
+    counts = {
+        name: len(np.unique(samples.values(value.value)[points]))
+        for name, value in call.arguments.items()
+        if isinstance(value, Varying) and value.constexpr and value.type is int and may_be_demoted(call.kernel, name)
+    }
+    if not counts:
+        return None
+    name = max(counts, key=counts.__getitem__)
+    return replace(call, arguments=call.arguments | {name: replace(call.arguments[name], constexpr=False)})
 
 
 def _too_many(call: Call, samples: Samples, points: Array, count: int, place: str) -> TooManyVariants:

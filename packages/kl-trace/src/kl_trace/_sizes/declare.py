@@ -31,7 +31,7 @@ class Declaration:
 
     The inputs are dense, with their axes in `orders` as `order_of` gives them. With an `arrangement` they lie as
     that says instead, which only a trace of fixed shapes can do, and no graph. The symbols in `reads`
-    are no input's sizes, but values that the host has read.
+    are no input's sizes, but values that the host has read. A `guessed` one comes from `dynamic_shapes=True`.
     """
 
     shapes: tuple[tuple[int | Axis, ...], ...]
@@ -41,6 +41,7 @@ class Declaration:
     orders: tuple[tuple[int, ...], ...]
     arrangement: Arrangement | None = None
     reads: frozenset[str] = frozenset()
+    guessed: bool = False
 
     def exprs(self, index: int) -> tuple[Expr, ...]:
         return tuple(
@@ -82,7 +83,8 @@ def declare(module: torch.nn.Module, example: Example, dynamic_shapes: Any, dyna
     if type(dynamic_max) is not int or not 1 <= dynamic_max < 2**62:
         raise UsageError(f"dynamic_max is {dynamic_max!r}.", "Give a positive integer.")
     if dynamic_shapes is True:
-        return _declare(example, [[torch.export.Dim.AUTO] * tensor.ndim for tensor in example.tensors], dynamic_max)
+        every = [[torch.export.Dim.AUTO] * tensor.ndim for tensor in example.tensors]
+        return dataclasses.replace(_declare(example, every, dynamic_max), guessed=True)
     if dynamic_shapes is None or dynamic_shapes is False:
         return _declare(example, [None] * len(example.tensors), dynamic_max)
     found, errors = [], []
@@ -102,6 +104,12 @@ def declare(module: torch.nn.Module, example: Example, dynamic_shapes: Any, dyna
             "forward's parameters. Give it as a dict by name to leave no doubt."
         )
     return found[0]
+
+
+def report_guess(example: Example, declaration: Declaration) -> None:
+    shapes = (", ".join(map(str, declaration.exprs(at))) for at in range(len(example.labels)))
+    chosen = (f"({shape}) for {label!r}" for label, shape in zip(example.labels, shapes, strict=True))
+    logger.warning("dynamic_shapes=True chose the shapes %s. To vary other axes, give Dims.", ", ".join(chosen))
 
 
 def _declare(example: Example, specs: Sequence[Any], dynamic_max: int) -> Declaration:
