@@ -29,6 +29,7 @@ class Entry(torch.nn.Module):
 
 
 def entry_of(model: Any, method: str = FORWARD) -> torch.nn.Module:
+    model = model.module() if isinstance(model, torch.export.ExportedProgram) else model
     if isinstance(model, torch.nn.Module):
         if method == FORWARD:
             return model

@@ -17,8 +17,9 @@ from kl_core import FORWARD, Expr, KernelLensError, Manifest, Method, Stage, Tra
 from kl_trace._assemble import Assembled, Place, assemble
 from kl_trace._capture.aliasing import require_real_copies
 from kl_trace._capture.autotune import exposed_constants
+from kl_trace._capture.compiler_output import follow_compiler_output
 from kl_trace._capture.tracer import Tracer
-from kl_trace._compat.patches import WORLD
+from kl_trace._compat.patches import WORLD, Patches
 from kl_trace._entry import entry_of
 from kl_trace._example import Example
 from kl_trace._generate.sizes import at_most
@@ -115,9 +116,10 @@ def trace_program(model: Any, methods: Mapping[str, Method], folder: Folder, set
     card = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
     on_target = card is not None and 10 * card.major + card.minor in [one.number for one in compiler.archs]
     replacing = replacements.of_functions(next(iter(examples.values())).module)
-    with WORLD, triton_settings(), replacing, torch.inference_mode(False), torch.no_grad():
+    with WORLD, triton_settings(), replacing, torch.inference_mode(False), torch.no_grad(), Patches() as patches:
         entries = {}
         for name, example in examples.items():
+            follow_compiler_output(patches, example.module)
             tracer = Tracer(
                 example, declarations[name], compiler, bool(settings.optimize), may_read=settings.host_reads
             )

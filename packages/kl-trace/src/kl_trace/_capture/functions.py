@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from kl_core import TraceError
 from kl_trace._capture.attention import attend
+from kl_trace._capture.compiler_output import reinterpreted
 from kl_trace._capture.embedding_bag import embedding_bag
 from kl_trace._capture.interpolation import interpolate
 from kl_trace._capture.no_gpu import kept_on_cpu, pretended_answer
@@ -121,6 +122,8 @@ class Functions(TorchFunctionMode):
                 return attend(recorder, *args, **kwargs)
             if name in GATES and (results := run_layers(recorder, name, *args)) is not NotImplemented:
                 return results
+            if name in ("_reinterpret_tensor", "_reinterpret_tensor.default"):  # Its schema would fix the sizes.
+                return reinterpreted(*args, *kwargs.values())
             if name == "one_hot":
                 return _one_hot(*args, **kwargs)
             if func is torch.nn.functional.interpolate:

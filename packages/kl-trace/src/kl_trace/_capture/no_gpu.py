@@ -78,6 +78,7 @@ def pretend_gpu(patches: Patches, arch: Arch) -> None:
     )
     answers: dict[str, Any] = {
         "device": contextlib.nullcontext(),
+        "_DeviceGuard": contextlib.nullcontext(),
         "device_of": contextlib.nullcontext(),
         "current_device": 0,
         "current_stream": SimpleNamespace(cuda_stream=0, synchronize=lambda: None),

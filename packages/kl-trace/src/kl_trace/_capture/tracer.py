@@ -15,6 +15,7 @@ from torch._subclasses import fake_tensor
 from kl_core import RANDOM_STATE, Condition, Expr, KernelLensError, TraceError, Tree, logger
 from kl_trace._capture.attention import patch_attention
 from kl_trace._capture.blockers import Blockers
+from kl_trace._capture.compiler_output import refuse_tuned_launchers
 from kl_trace._capture.compiling import OWN_CODE, Answers
 from kl_trace._capture.contents import is_native_iterator
 from kl_trace._capture.conversions import Conversions, Site
@@ -351,6 +352,7 @@ class Tracer:
             patch_attention(patches, recorder)
             patch_flex_attention(patches, recorder)
             patch_stock_encoder(patches)
+            refuse_tuned_launchers(patches)
             patches.wrap(fake_tensor.FakeTensor, "tolist", recorder.listed)
             patches.wrap(fake_tensor.log, "exception", lambda *_, **__: None)  # It raises what it logs.
             Conversions(self.sites, recorder.reads.is_read).install(patches)

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from kl_core import RANDOM_STATE, Bundle, RunError, Tree, UsageError, arch_fits, state_file
+from kl_trace._capture.compiler_output import follow_compiler_output
 from kl_trace._capture.no_gpu import pretend_gpu
 from kl_trace._capture.python_state import Snapshot
 from kl_trace._capture.random_numbers import Drawing, random_state
@@ -201,6 +202,8 @@ class Eager:
         compiler = Compiler(choose_archs(self.arch, self._device)) if self.interpreted else None
         with Patches() as patches:
             EagerLaunches(constants, compiler, watch).install(patches)
+            if self.interpreted:
+                follow_compiler_output(patches, self._module)
             if compiler is not None and not torch.cuda.is_available():
                 pretend_gpu(patches, compiler.archs[0])
             if mode is not None or not self._on_gpu:

@@ -1,0 +1,83 @@
+"""Makes what `torch.export` and Inductor write into ordinary calls, which a trace sees."""
+
+from __future__ import annotations
+
+import sys
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._higher_order_ops import triton_kernel_wrap as wrapped
+
+from kl_trace._compat.patches import Patches
+from kl_trace._origin import refusal
+
+_NATIVE = torch._C._dynamo.guards
+
+
+def reinterpreted(tensor: Tensor, sizes: Sequence[Any], strides: Sequence[Any], offset: Any = 0) -> Tensor:
+    return tensor.as_strided(sizes, strides, tensor.storage_offset() + offset)
+
+
+def _assert_layout(tensor: Tensor, sizes: Sequence[Any], strides: Sequence[Any], name: str = "") -> None:
+    for size, stride, wanted, step in zip(tensor.shape, tensor.stride(), sizes, strides, strict=True):
+        assert size == wanted and (stride == step or size <= 1), f"{name} expects sizes {sizes} and strides {strides}"
+
+
+def _empty_on(device: str) -> Callable[..., Tensor]:
+    return lambda sizes, strides, dtype: torch.empty_strided(sizes, strides, dtype=dtype, device=device)
+
+
+# These are native code that no dispatch mode sees. The alignment of a launch's pointers is checked anyway.
+_HELPERS: dict[str, Callable[..., Any]] = {
+    "_empty_strided_cuda": _empty_on("cuda"),
+    "_empty_strided_cpu": _empty_on("cpu"),
+    "_reinterpret_tensor": reinterpreted,
+    "assert_size_stride": _assert_layout,
+    "assert_alignment": lambda *_: None,
+    "copy_if_misaligned": lambda tensor: tensor,
+}
+_OURS_BY_ID = {id(getattr(_NATIVE, name)): ours for name, ours in _HELPERS.items() if hasattr(_NATIVE, name)}
+
+
+def follow_compiler_output(patches: Patches, model: torch.nn.Module) -> None:
+    """It must span all traces of `model`, which would take the rebound globals for state."""
+    for kind, direct in (
+        (wrapped.TritonKernelWrapperMutation, wrapped.triton_kernel_wrapper_mutation_dense),
+        (wrapped.TritonKernelWrapperFunctional, wrapped.triton_kernel_wrapper_functional_dense),
+    ):
+        patches.wrap(kind, "__call__", lambda _, __, direct=direct, **arguments: direct(**arguments))
+    for namespace in _namespaces(model):
+        if _OURS_BY_ID.keys().isdisjoint(map(id, list(namespace.values()))):
+            continue
+        for name, value in list(namespace.items()):
+            if ours := _OURS_BY_ID.get(id(value)):
+                patches.wrap(_owner_of(namespace), name, lambda _, *args, ours=ours: ours(*args))
+
+
+def refuse_tuned_launchers(patches: Patches) -> None:
+    """Such a launcher holds a cubin whose argument types Inductor chose, and Triton's binder would choose others."""
+
+    def refuse(*_: Any, **__: Any) -> None:
+        raise refusal(
+            "launches a kernel through Inductor's own autotuner",
+            "Compile the module that this code was generated from, or launch it as kernel[grid](...).",
+        )
+
+    if heuristics := sys.modules.get("torch._inductor.runtime.triton_heuristics"):
+        patches.wrap(heuristics.CachingAutotuner, "run", refuse)
+
+
+def _namespaces(model: torch.nn.Module) -> list[dict[str, Any]]:
+    """Generated code is often run with `exec`, and so is in no imported module."""
+    imported = (module for module in list(sys.modules.values()) if type(module) is types.ModuleType)
+    found = [*map(vars, imported), *(getattr(part.forward, "__globals__", {}) for part in model.modules())]
+    return list({id(namespace): namespace for namespace in found}.values())
+
+
+def _owner_of(namespace: dict[str, Any]) -> Any:
+    owner = type("Owner", (), {})()
+    owner.__dict__ = namespace
+    return owner
