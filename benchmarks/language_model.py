@@ -1,4 +1,4 @@
-"""Times generation with the 1B Llama, beside `generate` with a static cache and `torch.compile`."""
+"""Times generation with the 1B Llama and a Qwen3-MoE, beside `generate` with a static cache and `torch.compile`."""
 
 import statistics
 import time
@@ -12,15 +12,20 @@ import worker
 from corpus import models
 
 PROMPT, NEW, ROUNDS = 1024, 128, 3
-# Each has a process. Ours are named by their cache's length, and those of `generate` by their batch.
+# Each has a process. For the Llama, ours are named by their cache's length, and `generate`'s by their batch.
 OURS = {
     "cache_2048": {"max_batch": 8, "max_length": 2048},
     "cache_32768": {"max_batch": 2, "max_length": 32768, "validate": False},
+    "experts": {"max_batch": 2, "max_length": 2048},
 }
-THEIRS = {"generate_1": 1, "generate_8": 8}
+THEIRS = {"generate_1": 1, "generate_8": 8, "experts_generate": 1}
 SYSTEMS = (*OURS, *THEIRS)
 
 held = {}
+
+
+def model_of(system, plain):
+    return models._qwen3_moe(plain) if system.startswith("experts") else models._llama_1b(plain)
 
 
 def prompts(vocabulary, batch):
@@ -31,14 +36,14 @@ def compile_ours(system):
     """The seconds that it takes, the bundle's folder, and the bytes of the weights and of the cache."""
     import kernel_lens as kl
 
-    llama, begun = models._llama_1b(plain=False), time.perf_counter()
-    llm = kl.compile_causal_lm(llama, name=system, backends="onnx", **OURS[system])
-    seconds, config = time.perf_counter() - begun, llama.config
-    per_token = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * llama.dtype.itemsize
+    model, begun = model_of(system, plain=False), time.perf_counter()
+    llm = kl.compile_causal_lm(model, name=system, backends="onnx", **OURS[system])
+    seconds, config = time.perf_counter() - begun, model.config
+    per_token = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * model.dtype.itemsize
     return {
         "prepare_s": seconds,
         "folder": str(llm.model.path),
-        "weights": sum(weight.nbytes for weight in llama.parameters()),
+        "weights": sum(weight.nbytes for weight in model.parameters()),
         "cache": per_token * llm.config.max_batch * llm.config.max_length,
     }
 
@@ -60,16 +65,16 @@ def load_ours(folder, batches):
     return free - torch.cuda.mem_get_info()[0]
 
 
-def prepare_theirs(batch):
-    llama, begun = models._llama_1b(plain=True), time.perf_counter()
-    llama.generation_config.eos_token_id = None
-    ids = prompts(llama.config.vocab_size, batch).to(llama.device)
+def prepare_theirs(system):
+    model, batch, begun = model_of(system, plain=True), THEIRS[system], time.perf_counter()
+    model.generation_config.eos_token_id = None
+    ids = prompts(model.config.vocab_size, batch).to(model.device)
     options = {"attention_mask": torch.ones_like(ids), "cache_implementation": "static", "max_cache_len": 2048}
     sampling = {"do_sample": True, "temperature": 0.7, "top_k": 50, "top_p": 0.9}
-    held[batch, "sampled"] = lambda count: llama.generate(ids, max_new_tokens=count, **options, **sampling).cpu()
+    held[batch, "sampled"] = lambda count: model.generate(ids, max_new_tokens=count, **options, **sampling).cpu()
     for _ in range(2):  # With a static cache, it compiles its decoding step with CUDA graphs.
         held[batch, "sampled"](8)
-    return {"prepare_s": time.perf_counter() - begun, "is_compiled": hasattr(llama, "_compiled_call")}
+    return {"prepare_s": time.perf_counter() - begun, "is_compiled": hasattr(model, "_compiled_call")}
 
 
 def measure():
@@ -122,7 +127,7 @@ def run_language_model(processes, systems, results):
     """All compile side by side, and then one at a time is loaded and timed. It fills `results` as it goes."""
     ours = [system for system in systems if system in OURS]
     asked = {system: processes.ask(f"compile {system}", compile_ours, system) for system in ours}
-    asked |= {system: processes.ask(system, prepare_theirs, THEIRS[system]) for system in systems if system in THEIRS}
+    asked |= {system: processes.ask(system, prepare_theirs, system) for system in systems if system in THEIRS}
     for system in ours:
         processes.ask(f"serve {system}", int)  # It starts meanwhile.
     for system, future in asked.items():

@@ -66,6 +66,10 @@ def llm_tables(results):
     lines = [table(["Generation", "", "First token, ms", "Each step, µs", "Tokens a second"], rows)]
     lines += [f"{system} failed: {found['failed']}" for system, found in results.items() if "failed" in found]
     lines += [f"{system} was not compiled" for system, found in results.items() if found.get("is_compiled") is False]
+    experts, peer = (times.get((system, "batch 1, sampled")) for system in ("experts", "experts_generate"))
+    if experts and peer:
+        first, later = (experts[key] / peer[key] for key in ("first_ms", "step_us"))
+        lines.append(f"Experts, time over that of generate: first token {first:.2f}x, each step {later:.2f}x")
     if (step := times.get(("cache_2048", "batch 1, sampled"))) is None:
         return lines
     ours = results["cache_2048"]

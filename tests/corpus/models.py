@@ -40,6 +40,22 @@ def _llama_1b(plain):
     return llama.eval().requires_grad_(False)
 
 
+def _qwen3_moe(plain):
+    """The layers of Qwen3-30B-A3B, with four of its 48: 6 GB, of which a token reads a sixth."""
+    from transformers import AutoModelForCausalLM, Qwen3MoeConfig
+
+    if not plain:
+        from liger_kernel.transformers import apply_liger_kernel_to_qwen3_moe
+
+        apply_liger_kernel_to_qwen3_moe(swiglu=False)
+    torch.manual_seed(0)
+    with torch.device(DEVICE):
+        model = AutoModelForCausalLM.from_config(
+            Qwen3MoeConfig(num_hidden_layers=4, head_dim=128), dtype=torch.bfloat16
+        )
+    return model.eval().requires_grad_(False)
+
+
 class Prefill(nn.Module):
     def __init__(self, llama):
         super().__init__()
