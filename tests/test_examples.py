@@ -10,7 +10,7 @@ import pytest
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
 
-@pytest.mark.parametrize("name", ["quickstart", "softmax", "matmul", "attention"])
+@pytest.mark.parametrize("name", ["quickstart", "softmax", "matmul", "attention", "nms"])
 def test_example(name, capsys):
     runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
     assert "matches" in capsys.readouterr().out

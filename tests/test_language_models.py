@@ -24,6 +24,8 @@ from kernel_lens._llm.program import make_program  # noqa: E402
 
 TESTS, CPU = Path(__file__).parent, torch.device("cpu")
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+EXPERTS = tiny.HEADS | {"num_hidden_layers": 1, "num_experts": 12, "num_experts_per_tok": 2}
+EXPERTS |= {"moe_intermediate_size": 32, "experts_implementation": "eager"}
 OTHERS = {
     "learned_positions": lambda: tiny.from_config("gpt2", num_attention_heads=4),
     "all_sliding": lambda: tiny.from_config("mistral", **tiny.HEADS, sliding_window=tiny.WINDOW),
@@ -205,3 +207,14 @@ def check_export(name, dtype, folder, backend):
 def test_an_export_generates_alike_without_torch(name, dtype, tmp_path):
     pytest.importorskip({"lora": "peft", "liger_llama": "liger_kernel", "qwen3_5": "fla"}.get(name, "torch"))
     check_export(name, dtype, tmp_path, "onnx")
+
+
+def test_experts_that_loop_are_refused_with_a_remedy_that_works():
+    model, ids = tiny.from_config("qwen3_moe", **EXPERTS).eval(), torch.tensor(tiny.prompts(9, 9))
+    options = {"kwargs": {"use_cache": False}, "backends": ["reference"]}
+    with torch.no_grad():
+        wanted = model(ids[1:]).logits
+    with pytest.raises(kl.TraceError, match=r'Fix: Call model.set_experts_implementation\("grouped_mm"\)'):
+        kl.compile(model, (ids[:1],), **options)
+    model.set_experts_implementation("grouped_mm")
+    assert_matches(kl.compile(model, (ids[:1],), **options)(ids[1:], use_cache=False).logits, wanted)

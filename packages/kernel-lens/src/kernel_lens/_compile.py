@@ -13,6 +13,7 @@ from kernel_lens._backends import choose_backends
 from kernel_lens._build import GeneratedKernelsRefused, build_bundle
 from kernel_lens._compiled import CompiledModel
 from kernel_lens._progress import progress_on_terminal
+from kernel_lens._remedies import naming_settings
 from kl_core import (
     FORWARD,
     Backend,
@@ -125,7 +126,8 @@ def compile_program(
             settings = dataclasses.replace(settings, max_graphs=1, host_reads=False)
         build = functools.partial(build_bundle, model, methods, chosen, plugin_api, attachments or {})
         try:
-            return CompiledModel(build(settings))
+            with naming_settings(model):
+                return CompiledModel(build(settings))
         except GeneratedKernelsRefused as refusal:
             if optimize == "auto":
                 with contextlib.suppress(TraceError, BuildError, BackendError):
