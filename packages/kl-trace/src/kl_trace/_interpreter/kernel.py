@@ -6,6 +6,7 @@ This is the one module that knows the interpreter's private parts.
 from __future__ import annotations
 
 import ctypes
+import dataclasses
 import functools
 import importlib
 import inspect
@@ -81,6 +82,8 @@ class InterpretedKernel:
             patches.callback(triton_interpreter._patch_lang(_ANCHOR).restore)
             patches.wrap(JITFunction, "__call__", lambda _, function, *a, **k: self._interpreted(function)(*a, **k))
             _patch_narrow_floats(patches, builder)
+            # It would repeat each integer operation in 64 bits, for an assertion that only debug mode makes.
+            patches.set(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
             for module, name in itertools.product(_LIBDEVICES, _MATH):
                 patches.set(module, name, functools.partial(_math, name))
             for name in ("gdc_wait", "gdc_launch_dependents"):  # Launches here never overlap.

@@ -16,7 +16,7 @@ from typing import Any
 import triton
 from triton import knobs
 from triton.compiler import make_backend
-from triton.runtime.cache import get_cache_manager
+from triton.runtime.cache import get_cache_manager, triton_key
 
 from kl_core import TraceError, cache_dir, logger
 from kl_trace._compat.patches import Patches
@@ -90,6 +90,8 @@ class Compiler:
         for call in {binding.call for binding in bindings}:
             _require_unchanged(call)
         pending = {binding.key: binding for binding in bindings if binding.key not in self._results}
+        if pending:
+            triton_key()  # It hashes all of Triton, which each thread would do for itself the first time.
         reported = time.monotonic()
         with _parsing_in_turn(), ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
             futures = {pool.submit(_compile, binding): key for key, binding in pending.items()}
