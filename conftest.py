@@ -1,5 +1,6 @@
 """What all test folders share. It must import on a serving host: Python 3.10, and no torch."""
 
+import collections
 import importlib.util
 import os
 
@@ -14,7 +15,28 @@ if importlib.util.find_spec("hypothesis"):
     settings.load_profile("seeded")
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="run all cases of the tests that are marked slow")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--slow"):
+        _skip_slow_cases(items)
+    _skip_without_gpu(items)
+
+
+def _skip_slow_cases(items):
+    """Cases on the GPU are never left out: it is the interpreter that is slow."""
+    cases = collections.Counter()
+    for item in items:
+        if (slow := item.get_closest_marker("slow")) and not item.get_closest_marker("gpu"):
+            every = slow.kwargs.get("keep_every")
+            if every is None or cases[item.function] % every:
+                item.add_marker(pytest.mark.skip(reason="is slow: pass --slow"))
+            cases[item.function] += 1
+
+
+def _skip_without_gpu(items):
     on_gpu = [item for item in items if item.get_closest_marker("gpu")]
     if not on_gpu:
         return

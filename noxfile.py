@@ -17,8 +17,8 @@ PACKAGES = sorted(file.parent for file in ROOT.glob("packages/*/pyproject.toml")
 VENV, NEWEST_TRITON = ROOT / ".venv", ROOT / ".venv" / "newest-triton"
 PYTEST = ["-m", "pytest", "--timeout=900"]
 PARALLEL = ["--numprocesses=auto", "--maxprocesses=4", "--dist=loadfile"]
-# A second run of these would take CI past 25 minutes.
-ONE_TRITON_ONLY = ["attention", "complex_numbers", "fusion", "matmul", "operator_corners", "random_programs", "sorting"]
+# A second run of the others would take CI past 25 minutes.
+ON_BOTH_TRITONS = ["changed_kernels", "compiler_output", "graph", "index", "modules", "passes"]
 
 
 def group(name):
@@ -71,21 +71,23 @@ def lint(session):
 
 @nox.session
 def tests(session):
-    """Run all tests, and most of the tracer's on the newest Triton too. With arguments, run pytest on those."""
+    """Run the tests, and some on the newest Triton too. `--slow` leaves none out. Other arguments go to pytest."""
     python = environment(session)
     # Many tests start Python, which would take twice as long if it compiled torch each time.
     session.env["PYTHONDONTWRITEBYTECODE"] = None
-    if session.posargs:
+    everything = session.posargs == ["--slow"]
+    if session.posargs and not everything:
         session.run(python, *PYTEST, *session.posargs)
         return
-    session.run(python, *PYTEST, *PARALLEL)
+    session.run(python, *PYTEST, *PARALLEL, *session.posargs)
     if not NEWEST_TRITON.exists():
         uv_install(session, "--no-deps", f"--target={NEWEST_TRITON}", *group("newest-triton"))
     newest = {"PYTHONPATH": str(NEWEST_TRITON)}
     check = "import sys, triton; print('Triton', triton.__version__); assert triton.__file__.startswith(sys.argv[1])"
     session.run(python, "-c", check, NEWEST_TRITON, env=newest)
-    slow = [f"--ignore=packages/kl-trace/tests/test_{name}.py" for name in ONE_TRITON_ONLY]
-    session.run(python, *PYTEST, *PARALLEL, "tests/test_patterns.py", "packages/kl-trace/tests", *slow, env=newest)
+    folder = "packages/kl-trace/tests"
+    again = [folder, "--slow"] if everything else [f"{folder}/test_{name}.py" for name in ON_BOTH_TRITONS]
+    session.run(python, *PYTEST, *PARALLEL, "tests/test_patterns.py", *again, env=newest)
 
 
 @nox.session

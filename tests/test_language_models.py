@@ -75,6 +75,7 @@ def assert_generates_alike(llm, model, prompts, count):
 
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_moe", "gemma3", "qwen3_5", "mamba2", "lora", "int4", *OTHERS])
+@pytest.mark.slow(keep_every=5)
 def test_an_architecture_generates_alike_before_it_is_compiled(name, tmp_path):
     if name == "lora":
         pytest.importorskip("peft")
@@ -136,6 +137,7 @@ def command(*arguments, code=0):
     return result
 
 
+@pytest.mark.slow
 def test_a_folder_is_compiled_and_answers(tmp_path):
     import tokenizers
 

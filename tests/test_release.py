@@ -45,6 +45,7 @@ def blocks(page, language):
 @pytest.mark.parametrize(
     "name", ["quickstart", "softmax", "matmul", "attention", pytest.param("liger_llama", marks=pytest.mark.gpu)]
 )
+@pytest.mark.slow(keep_every=5)
 def test_its_examples(name, release, tmp_path):
     assert re.search("matches|of eager's", python(release / "examples" / f"{name}.py", cwd=tmp_path))
 
@@ -65,6 +66,7 @@ def test_its_manuals_commands(release, tmp_path):
 
 
 @pytest.mark.parametrize("source", ["manual", "example"])
+@pytest.mark.slow(keep_every=2)
 def test_its_backends_conform(source, release, tmp_path):
     (info := tmp_path / "backend-1.dist-info").mkdir()
     (info / "METADATA").write_text("Name: backend\nVersion: 1\n")

@@ -11,6 +11,7 @@ from production.models import Scaled, factor_of
 FORKABLE = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 
+@pytest.mark.slow
 def test_a_compile_killed_at_20_points_loses_nothing(python, empty_cache):
     python("-m", "production.scenarios", "kills", **FORKABLE)
 
@@ -19,6 +20,7 @@ def test_a_killed_compile_leaves_all_old_methods_or_all_new_ones(python, empty_c
     python("-m", "production.scenarios", "kills_of_two_methods", **FORKABLE)
 
 
+@pytest.mark.slow
 def test_8_compiles_of_one_name_each_get_their_own_model(python, empty_cache):
     python("-m", "production.scenarios", "race", **FORKABLE)
 

@@ -87,6 +87,7 @@ class Table(torch.nn.Module):
         return scaled(torch.nn.functional.embedding(index, self.table), 2.0)
 
 
+@pytest.mark.slow
 def test_weights_past_2_gb(backend, empty_cache):
     index = np.array([0, 1234, 2**19 + 7])
     try:

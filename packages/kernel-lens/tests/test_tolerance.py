@@ -83,6 +83,7 @@ def agrees(expected, key, actual):
 
 
 @pytest.mark.parametrize("error", [0.02, 0.04, 0.08, 0.12])
+@pytest.mark.slow(keep_every=2)
 def test_logits_of_a_deep_model_may_move_as_rounding_moves_them(error):
     """The bundle is `error` away in relative L2. A disturbed run rounds more coarsely, and goes three times as far."""
     exact = sample(64, 2000)

@@ -165,6 +165,7 @@ def deep(dtype, device, factor=1.0):
 
 @both_backends
 @pytest.mark.parametrize(("dtype", "wrong"), [(torch.bfloat16, 1.25), (torch.float16, 1.03), (torch.float32, 1.03)])
+@pytest.mark.slow(keep_every=3)
 def test_rounding_passes_and_a_small_error_does_not(backend, dtype, wrong):
     """The results are float32 and indices, so their own types say nothing about the rounding on the way."""
     device = device_of(backend)

@@ -59,6 +59,7 @@ MASKS = {
 
 @both_backends
 @pytest.mark.parametrize("name", MASKS)
+@pytest.mark.slow(keep_every=4)
 def test_masks(name, backend):
     def forward(attention, q, k, v):
         return attention(q, k, v, MASKS[name](*positions(q, k)))
@@ -78,6 +79,7 @@ def test_the_lowest_float_hides_a_key_unless_it_hides_all(backend):
     ("size", "dtype"),
     [(1, torch.float16), (24, torch.bfloat16), (80, torch.float32), (256, torch.float16), (256, torch.float32)],
 )
+@pytest.mark.slow(keep_every=3)
 def test_head_sizes_and_types(size, dtype, backend):
     def forward(attention, q, k, v):
         return attention(q, k, v, is_causal=True), attention(q[:, :, :1], k, v[..., : size // 2 + 1], scale=-0.1)
@@ -142,6 +144,7 @@ def test_layers_share_the_ranges_of_their_mask_until_it_changes():
 
 @both_backends
 @pytest.mark.parametrize("config", [Config(4, (64, 32), 2), Config(8, (128, 128), 2), Config(4, (16, 16), 1)], ids=str)
+@pytest.mark.slow(keep_every=3)
 def test_each_config(config, backend, monkeypatch):
     force(monkeypatch, Attention, config)
     compare(

@@ -54,6 +54,7 @@ CASES = {
 
 @both_backends
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow(keep_every=2)
 def test_operators(name, backend):
     options = {"others": [[single(3, 2, 4, 2)]], "dynamic_shapes": dynamic_shapes([{0: "batch"}])}
     generate(on_pairs(CASES[name]), [single(2, 2, 4, 2)], backend, dtype=torch.float32, **options)
@@ -117,6 +118,7 @@ def test_transforms_of_fixed_lengths(backend):
 
 
 @both_backends
+@pytest.mark.slow
 def test_transforms_of_a_dynamic_length(backend):
     def transforms(z):
         there_and_back = torch.fft.irfft2(torch.fft.rfft2(z.imag) * 2j, z.shape)

@@ -31,6 +31,7 @@ def by_group(x, weights, ends):
     [(Config(4, (16, 32, 64), 2), torch.float32), (Config(4, (64, 16, 32), 3), torch.bfloat16)],
     ids=str,
 )
+@pytest.mark.slow(keep_every=2)
 def test_groups_of_any_size_in_both_layouts(config, dtype, backend, monkeypatch):
     force(monkeypatch, GroupedProduct, config)
     up, down = ((randn(4, 40, 72, dtype=dtype) / n).to(device_of(backend)) for n in (8, 7))

@@ -47,6 +47,7 @@ def test_known_values(name, backend):
 
 
 @both_backends
+@pytest.mark.slow
 def test_interpolation_at_all_sizes(backend):
     def forward(x):
         smooth = {"antialias": True}

@@ -39,6 +39,7 @@ def definition(mod, q, k, v):
 
 @both_backends
 @pytest.mark.parametrize("name", MODS)
+@pytest.mark.slow(keep_every=3)
 def test_a_score_mod_with_a_block_mask(name, backend):
     mod, is_fused = MODS[name]
 

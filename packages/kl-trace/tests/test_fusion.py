@@ -50,6 +50,7 @@ ONE_KERNEL = {
 
 @both_backends
 @pytest.mark.parametrize("name", ONE_KERNEL)
+@pytest.mark.slow(keep_every=2)
 def test_one_kernel(name, backend):
     others = [[single(1, 1, 24)], [single(3, 130, 24)]]
     dtype = torch.float16 if name == "masked_softmax" else None
@@ -59,6 +60,7 @@ def test_one_kernel(name, backend):
 
 
 @both_backends
+@pytest.mark.slow
 def test_long_rows_are_folded_in_pieces_or_in_a_loop(backend):
     def forward(x):
         return x.sum(), x.argmax(-1), x.softmax(-1), x.var(-1), x.cumsum(-1), x.T.amin(0)
@@ -70,6 +72,7 @@ def test_long_rows_are_folded_in_pieces_or_in_a_loop(backend):
 
 
 @both_backends
+@pytest.mark.slow
 def test_pools_norms_and_resizing(backend):
     def forward(x):
         pools = (

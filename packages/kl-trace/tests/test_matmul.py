@@ -34,6 +34,7 @@ CONFIGS = [
 
 @both_backends
 @pytest.mark.parametrize("config", CONFIGS, ids=str)
+@pytest.mark.slow(keep_every=4)
 def test_each_config_and_layout(config, backend, monkeypatch):
     force(monkeypatch, Product, config)
     wide, odd, bias = weights(backend, (200, 72), (37, 72), (200,))
@@ -142,6 +143,7 @@ CONVOLUTIONS = {
 
 @both_backends
 @pytest.mark.parametrize("name", CONVOLUTIONS)
+@pytest.mark.slow(keep_every=3)
 def test_convolutions(name, backend):
     channels, outputs, taps, options = CONVOLUTIONS[name]
     torch.manual_seed(0)

@@ -18,6 +18,7 @@ LAYERS = {
 
 @both_backends
 @pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.slow(keep_every=4)
 def test_outputs_and_last_states(name, backend, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     torch.manual_seed(0)

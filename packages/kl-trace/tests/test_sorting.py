@@ -21,6 +21,7 @@ def with_ties(*shape, dtype=torch.float32):
 
 @both_backends
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64, torch.int64, torch.uint8, torch.bool], ids=str)
+@pytest.mark.slow(keep_every=5)
 def test_equal_elements_keep_their_order(dtype, backend):
     def forward(x):
         return *x.sort(stable=True), x.argsort(dim=0, descending=True, stable=True), *x.cummax(1), *x.cummin(0)
@@ -36,6 +37,7 @@ def test_rows_of_any_length_are_merged_from_runs(backend):
 
 
 @both_backends
+@pytest.mark.slow
 def test_a_running_extreme_is_carried_from_block_to_block(backend):
     rising = (randn(2, 4500, dtype=torch.float32) + torch.arange(4500) / 200).round()
     generate(lambda x: (*x.cummax(1), *(-x).cummin(1)), [rising], backend)
