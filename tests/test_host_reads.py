@@ -169,7 +169,7 @@ OPERATORS = {
 
 @both_backends
 @pytest.mark.parametrize("name", OPERATORS)
-@pytest.mark.slow(keep_every=4)
+@pytest.mark.slow(keep_every=6)
 def test_operators(name, backend):
     compiled = compile_function(OPERATORS[name], [values(8)], backend)
     for x in variety(8):

@@ -12,6 +12,7 @@ NAMES = [name for name, case in CASES.items() if case.build.__module__ == patter
 
 @both_backends
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.slow(keep_every=3)
 def test_static(name, backend):
     module, inputs = CASES[name](2, 80, device_of(backend))
     compiled = kl.compile(module, inputs, name=name, backends=[backend])

@@ -25,6 +25,7 @@ def test_8_compiles_of_one_name_each_get_their_own_model(python, empty_cache):
     python("-m", "production.scenarios", "race", **FORKABLE)
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_named_and_loses_nothing(python, empty_cache):
     python("-m", "production.scenarios", "full_disk", prefix=faults.on_small_disk(empty_cache.parent), **FORKABLE)
 

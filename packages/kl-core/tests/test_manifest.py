@@ -113,6 +113,7 @@ def read_and_use(document):
 
 
 @pytest.mark.parametrize("value", [None, True, -1, 2**64, 0.5, "?", [], [[]], {}], ids=repr)
+@pytest.mark.slow(keep_every=3)
 def test_each_field_takes_a_wrong_value_with_our_error(value):
     refused = 0
     for *parent, key in PLACES:

@@ -54,7 +54,7 @@ CASES = {
 
 @both_backends
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.slow(keep_every=2)
+@pytest.mark.slow(keep_every=4)
 def test_operators(name, backend):
     options = {"others": [[single(3, 2, 4, 2)]], "dynamic_shapes": dynamic_shapes([{0: "batch"}])}
     generate(on_pairs(CASES[name]), [single(2, 2, 4, 2)], backend, dtype=torch.float32, **options)

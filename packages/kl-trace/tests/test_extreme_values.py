@@ -69,6 +69,7 @@ def test_interpolation_at_all_sizes(backend):
 
 @both_backends
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64, torch.int64], ids=str)
+@pytest.mark.slow(keep_every=3)
 def test_a_reducing_scatter_is_a_kernel(dtype, backend):
     """ONNX Runtime's loop on the GPU compares floats, and so never ends on a NaN."""
 

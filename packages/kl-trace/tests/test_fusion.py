@@ -50,7 +50,7 @@ ONE_KERNEL = {
 
 @both_backends
 @pytest.mark.parametrize("name", ONE_KERNEL)
-@pytest.mark.slow(keep_every=2)
+@pytest.mark.slow(keep_every=5)
 def test_one_kernel(name, backend):
     others = [[single(1, 1, 24)], [single(3, 130, 24)]]
     dtype = torch.float16 if name == "masked_softmax" else None
@@ -97,6 +97,7 @@ def test_many_pieces_are_joined(backend):
 
 @both_backends
 @pytest.mark.parametrize("name", DTYPES)
+@pytest.mark.slow(keep_every=3)
 def test_every_type_is_moved_and_converted(name, backend):
     dtype = getattr(torch, name)
 

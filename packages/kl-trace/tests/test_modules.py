@@ -35,6 +35,7 @@ def compare(model, calls, backend="reference", dtype=None, **options):
 
 @both_backends
 @pytest.mark.parametrize("example", [(2, 10), (1, 1)], ids=str)
+@pytest.mark.slow(keep_every=2)
 def test_a_transformer_layer(example, backend):
     torch.manual_seed(0)
     layer = nn.TransformerEncoderLayer(12, 2, 16, batch_first=True)

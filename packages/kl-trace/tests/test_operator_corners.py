@@ -114,7 +114,7 @@ CASES = {
 
 @both_backends
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.slow(keep_every=4)
+@pytest.mark.slow(keep_every=8)
 def test_at_all_sizes(name, backend):
     torch.manual_seed(0)
     compiled = compile_function(CASES[name], [torch.randn(2, 10, 12)], backend, dynamic_shapes=SHAPES)

@@ -52,7 +52,7 @@ def check_case(name, api, host, graph="graph"):
 
 
 @pytest.mark.parametrize("name", ALL)
-@pytest.mark.slow(keep_every=4)
+@pytest.mark.slow(keep_every=8)
 def test_numbers_on_the_reference_driver(name, tmp_path_factory):
     for api in ["v3"] if name in NEEDS_V3 else ["v3", "v2"]:
         driver, host = on_reference_driver(name, api, tmp_path_factory.getbasetemp())
