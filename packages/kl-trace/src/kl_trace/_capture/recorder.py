@@ -21,6 +21,7 @@ from kl_trace._capture.complex_numbers import in_real_operators, involves_comple
 from kl_trace._capture.compositions import COMPOSITIONS
 from kl_trace._capture.data_sizes import DataSizes
 from kl_trace._capture.decompositions import REWRITES
+from kl_trace._capture.extensions import blaming_extension, extension_refusal, is_unknown_extension
 from kl_trace._capture.fourier import TRANSFORMS
 from kl_trace._capture.grouped_matmul import grouped_product
 from kl_trace._capture.host_reads import HostReads, nested
@@ -189,13 +190,8 @@ class Recorder(TorchDispatchMode):
                     return result
         if torch.Tag.nondeterministic_seeded in func.tags:
             return self._draw(func, args, kwargs)
-        if _is_extension(func):
-            name = f"torch.ops.{packet}"
-            error = refusal(
-                f"calls {name}, which is an extension's native code and has no ONNX form",
-                f"Write it with PyTorch's operators or a Triton kernel, and pass replacements={{{name}: yours}}.",
-            )
-            return self._go_past(error, func, args, kwargs)
+        if is_unknown_extension(func):
+            return self._go_past(extension_refusal(func), func, args, kwargs)
         if func._schema.is_mutable:
             return self._mutate(func, args, kwargs)
         args, kwargs = map_leaves((args, kwargs), torch.Tensor, self._fake)
@@ -232,7 +228,8 @@ class Recorder(TorchDispatchMode):
             if prefers_decomposition(func) and (result := self._decompose(func, args, kwargs)) is not NotImplemented:
                 return result
         if can_lower(func):
-            return self._record(func, args, kwargs)
+            with blaming_extension(func):
+                return self._record(func, args, kwargs)
         if (result := self._decompose(func, args, kwargs)) is NotImplemented:
             error = refusal(f"calls {self.env.operators[0]}, and {func} has no ONNX form", _REWRITE)
             return self._go_past(error, func, args, kwargs)
@@ -450,12 +447,6 @@ class Recorder(TorchDispatchMode):
             with self.fake_mode:
                 typed = twin if twin.dtype == tensor.dtype else twin.view(-1).view(tensor.dtype)
                 return typed.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
-
-
-def _is_extension(func: Any) -> bool:
-    from torch._decomp import decomposition_table
-
-    return func.namespace not in ("aten", "prims") and not (can_lower(func) or func in decomposition_table)
 
 
 def _unclamped(steps: Sequence[Any], shape: Sequence[Size]) -> list[Size]:

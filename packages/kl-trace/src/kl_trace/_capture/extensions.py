@@ -1,0 +1,38 @@
+"""Tells which operators are the native code of a C++ extension, and refuses them by name."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from kl_core import TraceError
+from kl_trace._onnx.aten import can_lower
+from kl_trace._origin import refusal
+
+_PYTORCH = ("aten", "prims")
+
+
+def is_unknown_extension(func: Any) -> bool:
+    from torch._decomp import decomposition_table
+
+    return func.namespace not in _PYTORCH and not (can_lower(func) or func in decomposition_table)
+
+
+def extension_refusal(func: Any) -> TraceError:
+    name = f"torch.ops.{func.overloadpacket}"
+    return refusal(
+        f"calls {name}, which is an extension's native code and cannot be compiled",
+        f"Write it with PyTorch's operators or a Triton kernel, and pass replacements={{{name}: yours}}.",
+    )
+
+
+@contextlib.contextmanager
+def blaming_extension(func: Any) -> Iterator[None]:
+    """One that has an ONNX form may still be refused, from inside its rule for shapes, which nobody can replace."""
+    try:
+        yield
+    except TraceError:
+        if func.namespace in _PYTORCH:
+            raise
+        raise extension_refusal(func) from None
