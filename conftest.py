@@ -26,7 +26,10 @@ def pytest_collection_modifyitems(config, items):
 
 
 def _skip_slow_cases(items):
-    """Cases on the GPU are never left out: it is the interpreter that is slow."""
+    """Cases on the GPU are never left out: it is the interpreter that is slow.
+
+    With stacked parameters, a `keep_every` must share no factor with the inner counts, or some values never run.
+    """
     cases = collections.Counter()
     for item in items:
         if (slow := item.get_closest_marker("slow")) and not item.get_closest_marker("gpu"):

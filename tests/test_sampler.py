@@ -66,7 +66,7 @@ def random_logits(vocabulary, dtype, spread=3.0):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize(("top_k", "top_p"), [(1, 1.0), (40, 1.0), (1400, 1.0), (0, 0.9), (0, 1e-9), (12, 0.6)])
-@pytest.mark.slow(keep_every=3)
+@pytest.mark.slow(keep_every=4)
 def test_the_searches_keep_exactly_the_tokens_that_generate_keeps(dtype, top_k, top_p, monkeypatch):
     """The draw is given the search's result, and logits in which only two tokens can win."""
     from kernel_lens._llm import sampler

@@ -133,7 +133,7 @@ def assert_replayed(compiled, backend):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("optimize", ["auto", True])
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.slow(keep_every=8)
+@pytest.mark.slow(keep_every=7)
 def test_dynamic(name, optimize, dtype, backend, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     torch.manual_seed(1)

@@ -138,7 +138,7 @@ def check_program(build, seed, optimize, backend):
 @both_backends
 @pytest.mark.parametrize("optimize", [False, True])
 @pytest.mark.parametrize("seed", [0, 1, 6, 7])
-@pytest.mark.slow(keep_every=2)
+@pytest.mark.slow(keep_every=3)
 def test_a_random_program(seed, optimize, backend):
     check_program(program, seed, optimize, backend)
 
@@ -146,6 +146,6 @@ def test_a_random_program(seed, optimize, backend):
 @both_backends
 @pytest.mark.parametrize("optimize", [False, True])
 @pytest.mark.parametrize("seed", range(8))
-@pytest.mark.slow(keep_every=4)
+@pytest.mark.slow(keep_every=5)
 def test_a_random_program_of_mixed_types(seed, optimize, backend):
     check_program(functools.partial(mixed_program, FORMULAS + EXTREMES * optimize), seed, optimize, backend)
