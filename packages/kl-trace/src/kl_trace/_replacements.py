@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-import sys
 import types
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ from torch.overrides import TorchFunctionMode, resolve_name
 from triton.runtime import KernelInterface
 
 from kl_core import UsageError, logger
+from kl_trace._compat.native_functions import names_of
 from kl_trace._compat.patches import Patches
 
 _FORM = "Write replacements={library.function: yours}, with the functions themselves. A method goes as Class.method."
@@ -81,7 +81,7 @@ class Replacements:
                 if inspect.isfunction(function):
                     patches.wrap_function(function, replacement.call)
                 else:
-                    for owner, name in _holders(function, model):
+                    for owner, name, _ in names_of([function], model.modules()):
                         patches.wrap(owner, name, replacement.call)
             yield
         for one in (*self._operators.values(), *self._functions.values()):
@@ -103,14 +103,3 @@ def _callee(key: Any) -> Any:
     if not is_function:
         raise UsageError(f"replacements has the key {key!r:.60}, which is no function or operator.", _FORM)
     return key
-
-
-def _holders(function: Any, model: torch.nn.Module) -> list[tuple[Any, str]]:
-    """Native code cannot be rerouted, so each name that an imported module or a submodule has for it is rebound."""
-    imported = [module for module in list(sys.modules.values()) if issubclass(type(module), types.ModuleType)]
-    return [
-        (owner, name)
-        for owner in {id(owner): owner for owner in (*imported, *model.modules())}.values()
-        for name, value in list(object.__getattribute__(owner, "__dict__").items())  # A lazy module stays unloaded.
-        if value is function
-    ]

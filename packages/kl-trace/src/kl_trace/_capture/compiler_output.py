@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor
 from torch._higher_order_ops import triton_kernel_wrap as wrapped
 
+from kl_trace._compat.native_functions import names_of
 from kl_trace._compat.patches import Patches
 from kl_trace._origin import refusal
 
@@ -39,7 +39,7 @@ _HELPERS: dict[str, Callable[..., Any]] = {
     "assert_alignment": lambda *_: None,
     "copy_if_misaligned": lambda tensor: tensor,
 }
-_OURS_BY_ID = {id(getattr(_NATIVE, name)): ours for name, ours in _HELPERS.items() if hasattr(_NATIVE, name)}
+_OURS = {getattr(_NATIVE, name): ours for name, ours in _HELPERS.items() if hasattr(_NATIVE, name)}
 
 
 def follow_compiler_output(patches: Patches, model: torch.nn.Module) -> None:
@@ -49,12 +49,10 @@ def follow_compiler_output(patches: Patches, model: torch.nn.Module) -> None:
         (wrapped.TritonKernelWrapperFunctional, wrapped.triton_kernel_wrapper_functional_dense),
     ):
         patches.wrap(kind, "__call__", lambda _, __, direct=direct, **arguments: direct(**arguments))
-    for namespace in _namespaces(model):
-        if _OURS_BY_ID.keys().isdisjoint(map(id, list(namespace.values()))):
-            continue
-        for name, value in list(namespace.items()):
-            if ours := _OURS_BY_ID.get(id(value)):
-                patches.wrap(_owner_of(namespace), name, lambda _, *args, ours=ours: ours(*args))
+    # Generated code is often run with `exec`, and so is in no imported module.
+    scopes = [_owner_of(getattr(part.forward, "__globals__", {})) for part in model.modules()]
+    for owner, name, native in names_of(_OURS, scopes):
+        patches.wrap(owner, name, lambda _, *args, ours=_OURS[native]: ours(*args))
 
 
 def refuse_tuned_launchers(patches: Patches) -> None:
@@ -70,14 +68,11 @@ def refuse_tuned_launchers(patches: Patches) -> None:
         patches.wrap(heuristics.CachingAutotuner, "run", refuse)
 
 
-def _namespaces(model: torch.nn.Module) -> list[dict[str, Any]]:
-    """Generated code is often run with `exec`, and so is in no imported module."""
-    imported = (module for module in list(sys.modules.values()) if type(module) is types.ModuleType)
-    found = [*map(vars, imported), *(getattr(part.forward, "__globals__", {}) for part in model.modules())]
-    return list({id(namespace): namespace for namespace in found}.values())
+class _Scope:
+    """Shows a dict of globals as attributes."""
 
 
 def _owner_of(namespace: dict[str, Any]) -> Any:
-    owner = type("Owner", (), {})()
+    owner = _Scope()
     owner.__dict__ = namespace
     return owner
