@@ -18,6 +18,7 @@ REFUSED = {"moe_eager", "nms_torchvision"}
 @pytest.mark.parametrize("name", NAMES)
 def test_right_or_refused(name):
     pytest.importorskip(NEEDS.get(name, "transformers"))
-    done = subprocess.run([sys.executable, "-P", ZOO, f"{name}:dynamic"], capture_output=True, text=True)
+    command = [sys.executable, "-m", "corpus.run_zoo", f"{name}:dynamic"]
+    done = subprocess.run(command, cwd=ZOO.parent.parent, capture_output=True, text=True)
     print(done.stdout)
     assert f"RESULT {name}:dynamic: {'refused' if name in REFUSED else 'right'}" in done.stdout, done.stderr[-3000:]

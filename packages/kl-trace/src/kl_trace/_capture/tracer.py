@@ -31,6 +31,13 @@ from kl_trace._capture.python_state import Change, Reach, Snapshot, clear_caches
 from kl_trace._capture.random_numbers import random_state
 from kl_trace._capture.rebinding import record_rebinding
 from kl_trace._capture.recorder import Recorder
+from kl_trace._capture.repeated_calls import (
+    USE_A_BUFFER,
+    depends_on_earlier_calls,
+    hold_the_same,
+    made_from,
+    tables_made_by_kernels,
+)
 from kl_trace._capture.steady import MAX_CALLS, Comparison, labels_of
 from kl_trace._capture.stock_encoder import patch_stock_encoder
 from kl_trace._compat.patches import Patches
@@ -45,10 +52,6 @@ from kl_trace._sizes.declare import Declaration
 from kl_trace._sizes.shape_env import Guard, NeedsValue, SizeEnv
 from kl_trace._sizes.symbols import Symbols
 
-_USE_A_BUFFER = (
-    "Keep state in a buffer of fixed shape (register_buffer) and update it in place, or pass it as an input. "
-    "Take counters and logs out of forward."
-)
 # The examples on which a second call has shown that no state hides where a snapshot cannot see it.
 _called_again: weakref.WeakSet[Example] = weakref.WeakSet()
 
@@ -225,7 +228,7 @@ class Tracer:
         )
         if ours != theirs:
             place = before.reads[0].described.origin
-            error = TraceError(f"The model does not always do the same before it reads at {place}.", _USE_A_BUFFER)
+            error = TraceError(f"The model does not always do the same before it reads at {place}.", USE_A_BUFFER)
             raise Failed(error, path.guards)
         return path
 
@@ -383,11 +386,11 @@ class Tracer:
         """Call `forward` until a call leaves Python's state as it found it. Each must do what the first did."""
         used_up = [c for c in changes if c.reach is Reach.OWNED and is_native_iterator(c.container)]
         if used_up:
-            raise _depends_on_earlier_calls(used_up)
-        error, tape = _depends_on_earlier_calls(changes), recorder.tape
+            raise depends_on_earlier_calls(used_up)
+        error, tape = depends_on_earlier_calls(changes), recorder.tape
         ends, results = [len(tape.events)], [[ref for _, ref in path.results]]
         for _ in range(MAX_CALLS - 1):
-            clear_caches_holding(_tables_made_by_kernels(recorder))
+            clear_caches_holding(tables_made_by_kernels(recorder))
             before = snapshot.again()
             try:
                 returns, outputs = self._forward(recorder, snapshot, configs)
@@ -395,7 +398,7 @@ class Tracer:
             finally:
                 state = Comparison(before)
                 snapshot.mark_unsteady(state.moving)
-            error = _depends_on_earlier_calls(state.moving or changes)
+            error = depends_on_earlier_calls(state.moving or changes)
             ends.append(len(tape.events))
             results.append([ref for _, ref in outputs])
             _freeze_what_is_reused(path, tape, ends[-2], results[-1], error)
@@ -404,7 +407,7 @@ class Tracer:
                 break
             if len(set(fingerprints(tape, list(zip(ends, results, strict=True))))) > 1:
                 break
-            if not state.moving and _hold_the_same(recorder, ends, before, state):
+            if not state.moving and hold_the_same(recorder, ends, before, state):
                 if changes:
                     logger.info("forward sets %s. The compiled model does not.", labels_of(changes))
                 return
@@ -434,45 +437,11 @@ def _nearest_to_eager(answers: Answers, path: Path, attempt: Callable[[Answers],
     return answers, path
 
 
-def _depends_on_earlier_calls(changes: list[Change]) -> TraceError:
-    through = labels_of(changes) or "something outside the module, such as a clock or a library's own state"
-    return TraceError(f"Each call of the model depends on the one before, through {through}.", _USE_A_BUFFER)
-
-
 def _freeze_what_is_reused(path: Path, tape: Tape, start: int, results: list[Ref], error: TraceError) -> None:
     """The call from event `start` on may use a tensor of the first call only if that is the same in every run."""
     used = {storage for event in tape.events[start:] for storage in reads(event)} | {ref.storage for ref in results}
     for storage in used:
         if storage < len(path.tape.storages) and tape.storages[storage].kind in ("input", "computed"):
-            if any(_made_from(path.tape, storage)):
+            if any(made_from(path.tape, storage)):
                 raise error
             path.frozen.setdefault(storage, error)
-
-
-def _made_from(tape: Tape, storage: int) -> tuple[bool, bool]:
-    """Whether its contents come from an input, and whether they come from a launch."""
-    events, sources = tape.history(storage)
-    return (
-        any(tape.storages[source].kind == "input" for source in sources),
-        any(isinstance(event, KernelLaunch) for event in events),
-    )
-
-
-def _tables_made_by_kernels(recorder: Recorder) -> list[torch.Tensor]:
-    """The graph makes such a table in each run, so the next call must not find it in a `functools` cache."""
-    if not recorder.tape.launches:
-        return []
-    alive = [fake for fake in (ref() for ref in recorder.fakes) if fake is not None]
-    return [fake for fake in alive if _made_from(recorder.tape, recorder.ref(fake).storage) == (False, True)]
-
-
-def _hold_the_same(recorder: Recorder, ends: list[int], before: Snapshot, state: Comparison) -> bool:
-    """Whether the traced tensors in Python's state are, after the last call, what they were after the one before."""
-    replaced = set(map(id, state.before))
-    kept = [fake for fake in before.fakes if id(fake) not in replaced and fake.fake_mode is recorder.fake_mode]
-    if not kept and not state.before:
-        return True
-    old, new = ([recorder.ref(fake) for fake in (*kept, *fakes)] for fakes in (state.before, state.after))
-    runs: list[tuple[int, list[Ref]]] = [(end, []) for end in ends[:-2]]
-    *_, first, second = fingerprints(recorder.tape, [*runs, (ends[-2], old), (ends[-1], new)])
-    return first == second
