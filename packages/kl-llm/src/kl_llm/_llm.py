@@ -7,7 +7,7 @@ import functools
 import os
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -115,9 +115,9 @@ class LLM:
             parts = [loop.logits(request.rows[at : at + size], request) for at in range(0, len(request.rows), size)]
         return np.concatenate(parts) if _is_batch(prompts) else np.asarray(parts[0][0])
 
-    def export(self, dir: str | os.PathLike[str]) -> Path:
-        """Copy the bundle to a folder, which `kl_llm.load` opens."""
-        return self.model.export(dir)
+    def export(self, dir: str | os.PathLike[str], format: str = "bundle", **options: Any) -> Path:
+        """Copy the bundle to a folder, which `kl_llm.load` opens. Other formats and options are the model's."""
+        return self.model.export(dir, cast(Any, format), **options)
 
     def close(self) -> None:
         """Wait for this thread's turn, and free the model's memory."""
