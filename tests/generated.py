@@ -6,7 +6,7 @@ import onnx
 import torch
 
 from kl_core import GRAPH
-from kl_trace._generate.kernel import Kernel
+from kl_trace._generate.kernel import GeneratedKernel
 from support import check, compile_function
 
 
@@ -33,10 +33,10 @@ def source(compiled):
 
 def force(monkeypatch, template, config):
     """Kernels of this template get this config and no other."""
-    configs = Kernel.configs
+    configs = GeneratedKernel.configs
     monkeypatch.setenv("KERNEL_LENS_TUNE", "0")
     monkeypatch.setattr(
-        Kernel,
+        GeneratedKernel,
         "configs",
         lambda k, regime: [config] if isinstance(k.parts[0].template, template) else configs(k, regime),
     )

@@ -16,6 +16,7 @@ from kernel_lens._reference.backend import ReferenceBackend
 from kernels import scaled
 from kl_core import GRAPH, WEIGHTS, LoadedModel
 from kl_trace import Example
+from kl_trace._capture.real_runs import run_at
 from support import Function, assert_matches, both_backends, check, compile_function, device_of
 
 WIDTH = 96
@@ -200,10 +201,10 @@ def test_a_side_that_the_module_rejects_costs_only_its_own_sizes(backend):
 
 def test_tuning_and_the_check_of_launches_pass_on_no_bad_index_from_made_up_inputs():
     example = Example(Function(lambda x: x[torch.tensor([3])]), torch.ones(8))
-    example.run([(4,)])
+    run_at(example, [(4,)])
     for made_up in (example, example.at([(3,)])):
         with pytest.raises(IndexError, match="gets the index 3 for an axis of size 3"):
-            made_up.run([(3,)])
+            run_at(made_up, [(3,)])
 
 
 def test_the_sides_share_state_that_only_one_writes():

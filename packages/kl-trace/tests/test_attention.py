@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import kernel_lens as kl
 from generated import force, generate, operators, randn
 from kl_trace._generate.attention import Attention
-from kl_trace._generate.template import Config
+from kl_trace._generate.template import TileConfig
 from support import assert_matches, both_backends, compile_function, device_of
 
 attend = F.scaled_dot_product_attention
@@ -143,7 +143,9 @@ def test_layers_share_the_ranges_of_their_mask_until_it_changes():
 
 
 @both_backends
-@pytest.mark.parametrize("config", [Config(4, (64, 32), 2), Config(8, (128, 128), 2), Config(4, (16, 16), 1)], ids=str)
+@pytest.mark.parametrize(
+    "config", [TileConfig(4, (64, 32), 2), TileConfig(8, (128, 128), 2), TileConfig(4, (16, 16), 1)], ids=str
+)
 @pytest.mark.slow(keep_every=3)
 def test_each_config(config, backend, monkeypatch):
     force(monkeypatch, Attention, config)

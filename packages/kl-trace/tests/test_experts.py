@@ -8,7 +8,7 @@ import torch
 import kernel_lens as kl
 from generated import force, generate, operators, randn, source
 from kl_trace._generate.grouped_matmul import GroupedProduct
-from kl_trace._generate.template import Config
+from kl_trace._generate.template import TileConfig
 from support import assert_matches, both_backends, compile_function, device_of
 
 ROWS = ({0: torch.export.Dim("rows", min=1, max=2000)}, None)
@@ -28,7 +28,7 @@ def by_group(x, weights, ends):
 @both_backends
 @pytest.mark.parametrize(
     ("config", "dtype"),
-    [(Config(4, (16, 32, 64), 2), torch.float32), (Config(4, (64, 16, 32), 3), torch.bfloat16)],
+    [(TileConfig(4, (16, 32, 64), 2), torch.float32), (TileConfig(4, (64, 16, 32), 3), torch.bfloat16)],
     ids=str,
 )
 @pytest.mark.slow(keep_every=2)

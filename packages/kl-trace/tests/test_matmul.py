@@ -8,7 +8,7 @@ import kernel_lens as kl
 from generated import force, generate, operators, randn, source
 from kernels import scaled
 from kl_trace._generate.matmul import Product
-from kl_trace._generate.template import Config
+from kl_trace._generate.template import TileConfig
 from support import Function, assert_matches, both_backends, device_of
 
 ROWS = ({0: torch.export.Dim("rows", max=2000)},)
@@ -25,10 +25,10 @@ def weights(backend, *shapes, dtype=torch.float16):
 
 
 CONFIGS = [
-    Config(4, (16, 16, 64), 2),
-    Config(4, (64, 32, 16), 3),
-    Config(4, (64, 64, 32), 3, copy_engine=True),
-    Config(8, (128, 128, 64), 3, copy_engine=True, persistent=True),
+    TileConfig(4, (16, 16, 64), 2),
+    TileConfig(4, (64, 32, 16), 3),
+    TileConfig(4, (64, 64, 32), 3, copy_engine=True),
+    TileConfig(8, (128, 128, 64), 3, copy_engine=True, persistent=True),
 ]
 
 

@@ -1,6 +1,8 @@
 """Traces a PyTorch module with Triton kernels into an ONNX graph and kernel specs."""
 
 from kl_trace._as_module import CompiledModule
+from kl_trace._capture.real_runs import preserved
+from kl_trace._compat.versions import REQUIREMENTS, Requirement
 from kl_trace._entry import entry_of
 from kl_trace._example import Example
 from kl_trace._interpreter.kernel import TENSOR_MAP, InterpretedKernel
@@ -13,12 +15,12 @@ from kl_trace._verify.clock import Clock
 from kl_trace._verify.eager import Eager, Rejected, call_and_collect, choose_device
 from kl_trace._verify.expected import Expected
 from kl_trace._verify.inputs import Inputs, integer_ranges
-from kl_trace._verify.preserved import preserved
 from kl_trace._verify.samples import conformance_sample
 from kl_trace._verify.snapshots import Snapshots
 
 __all__ = [
     "DYNAMIC_MAX",
+    "REQUIREMENTS",
     "TENSOR_MAP",
     "Clock",
     "CompiledModule",
@@ -28,6 +30,7 @@ __all__ = [
     "Inputs",
     "InterpretedKernel",
     "Rejected",
+    "Requirement",
     "Settings",
     "Snapshots",
     "Traced",

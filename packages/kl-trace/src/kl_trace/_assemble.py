@@ -52,7 +52,7 @@ class Assembled:
 
 
 @dataclass(frozen=True)
-class Place:
+class Destination:
     """Where graph number `number` goes, in the bundle at `root`."""
 
     root: Path
@@ -73,7 +73,7 @@ def assemble(
     coverage: Coverage,
     interface: Interface,
     groups: Mapping[int, LaunchGroup],
-    place: Place,
+    place: Destination,
     *,
     gpu_only: bool,
 ) -> Assembled:

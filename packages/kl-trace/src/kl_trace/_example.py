@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import inspect
 import re
@@ -15,7 +14,6 @@ from kl_core import DTYPES, Parameters, TraceError, Tree, UsageError
 from kl_trace._containers import container_of, other_attributes, tree_of
 from kl_trace._layout import dense_copy, order_of
 from kl_trace._replacements import Replacements
-from kl_trace._verify.checked_indices import CheckedIndices
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -163,11 +161,3 @@ class Example:
     def call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         with self.replacements.of_operators():
             return self.module(*args, **kwargs)
-
-    def run(self, shapes: Sequence[Sequence[int]]) -> None:
-        """Call the module on new inputs. If they are made up, a bad index is an `IndexError`, on a GPU too."""
-        args, kwargs = self.arguments(self.resized(shapes))
-        is_made_up = self.is_made_up or list(map(tuple, shapes)) != [tensor.shape for tensor in self.tensors]
-        checking = CheckedIndices() if is_made_up else contextlib.nullcontext()  # type: ignore[no-untyped-call]
-        with checking, torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
-            self.call(args, kwargs)

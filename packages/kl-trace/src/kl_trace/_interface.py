@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from kl_core import Expr, Parameters, Tree
-from kl_trace._capture.tracer import Path, Tracer
+from kl_trace._capture.tracer import ExecutionPath, Tracer
 from kl_trace._ir.cuts import from_event, label_of, made_before, with_values
 from kl_trace._ir.tape import Operation, Tape, new_tensor, whole
 from kl_trace._sizes.declare import Axis, Declaration
@@ -28,7 +28,7 @@ class Interface:
     needs: frozenset[int] = frozenset()
 
 
-def interface_of(tracer: Tracer, path: Path, wanted: Set[int] = frozenset()) -> Interface:
+def interface_of(tracer: Tracer, path: ExecutionPath, wanted: Set[int] = frozenset()) -> Interface:
     """`wanted` has what the stages that follow it need. `kl_core.Stage` describes the form."""
     example, declaration, tape = tracer.example, tracer.declaration, path.tape
     labels, returns = [label for label, _ in path.results], path.returns

@@ -9,8 +9,8 @@ from typing import Any
 from kl_core import FALSE, TRUE, Expr, KernelLensError, Tuning, fold, logger
 from kl_trace._capture.autotune import Tuned, has_choices, key_size, more_points, nearer_to, tune
 from kl_trace._capture.branches import Coverage, explore, first_trace
-from kl_trace._capture.tracer import Failed, Path, Tracer
-from kl_trace._ir.call import Call
+from kl_trace._capture.tracer import ExecutionPath, Failed, Tracer
+from kl_trace._ir.call import KernelCall
 from kl_trace._ir.tape import KernelLaunch
 from kl_trace._kernels.compiler import Compiler
 from kl_trace._kernels.launch_group import ExampleUnusable, LaunchGroup
@@ -18,7 +18,7 @@ from kl_trace._kernels.variants import TooManyVariants
 
 
 @dataclass(frozen=True)
-class Plan:
+class LaunchPlan:
     """`groups` and `tunings` are by the launches' ids. The launches on the first path's tape are complete."""
 
     coverage: Coverage
@@ -26,7 +26,7 @@ class Plan:
     tunings: dict[int, list[Tuning]]
 
 
-def plan_launches(tracer: Tracer, on_target: bool, done: Sequence[Expr] = ()) -> Plan:
+def plan_launches(tracer: Tracer, on_target: bool, done: Sequence[Expr] = ()) -> LaunchPlan:
     """Trace, tune and compile, again if that shows a size or a config to be impossible. `explore` takes `done`."""
     while True:
         logger.info("Tracing the model")
@@ -61,10 +61,10 @@ def plan_launches(tracer: Tracer, on_target: bool, done: Sequence[Expr] = ()) ->
                 logger.warning("With no target GPU to time them on, autotuned kernels take their first valid config.")
             complete = (replace(launch, written=frozenset(groups[launch.id].written)) for launch in launches)
             path.tape.events = [next(complete) if isinstance(e, KernelLaunch) else e for e in path.tape.events]
-            return Plan(coverage, groups, tunings)
+            return LaunchPlan(coverage, groups, tunings)
 
 
-def _tune_elsewhere(tracer: Tracer, coverage: Coverage) -> list[tuple[Tuned, Path]]:
+def _tune_elsewhere(tracer: Tracer, coverage: Coverage) -> list[tuple[Tuned, ExecutionPath]]:
     first, found = coverage.paths[0], []
     limits = [Expr.call("le", *limit) for limit in first.point.items() if tracer.declaration.guessed]
     for point in more_points(first, coverage.samples, coverage.mask & coverage.samples.where(*limits)):
@@ -81,8 +81,8 @@ def _tune_elsewhere(tracer: Tracer, coverage: Coverage) -> list[tuple[Tuned, Pat
 
 
 def _cases(
-    coverage: Coverage, tuned: Tuned, elsewhere: list[tuple[Tuned, Path]]
-) -> tuple[dict[int, tuple[tuple[Expr, Call], ...]], dict[int, list[Tuning]]]:
+    coverage: Coverage, tuned: Tuned, elsewhere: list[tuple[Tuned, ExecutionPath]]
+) -> tuple[dict[int, tuple[tuple[Expr, KernelCall], ...]], dict[int, list[Tuning]]]:
     """For each launch: its calls with the sizes that each is for, and what its autotuners chose."""
     first, samples = coverage.paths[0], coverage.samples
     regions = [(coverage.region(path), path.tape.launches) for path in reversed(coverage.paths)]
@@ -92,14 +92,14 @@ def _cases(
     ]
     found, tunings = {}, {}
     for at, launch in enumerate(first.tape.launches):
-        cases: list[tuple[Expr, Call]] = []
+        cases: list[tuple[Expr, KernelCall]] = []
         tunings[at] = tuned.records(launch.call)
         for other, valid, launches in others if (size := key_size(launch.call)) is not None else ():
             assert size is not None
             tunings[at] += other.records(launches[at].call)
             if launches[at].call.key != launch.call.key:
                 cases.append((fold("and", [valid, nearer_to(size, other.point, first.point)]), launches[at].call))
-        alike: dict[str, tuple[list[Expr], Call]] = {}
+        alike: dict[str, tuple[list[Expr], KernelCall]] = {}
         for region, launches in regions:
             where, _ = alike.pop(launches[at].call.key, ([], None))
             alike[launches[at].call.key] = ([*where, region], launches[at].call)

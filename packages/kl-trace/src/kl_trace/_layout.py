@@ -48,7 +48,7 @@ def can_update(tensors: Sequence[torch.Tensor], written: Sequence[int]) -> bool:
 
 
 @dataclass(frozen=True)
-class Place:
+class Placement:
     """A tensor inside block number `block`. The strides and the offset count its elements."""
 
     block: int
@@ -67,7 +67,7 @@ class Arrangement:
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
         self._tensors = tensors
         sizes: dict[int, int] = {}
-        found: dict[int, Place] = {}
+        found: dict[int, Placement] = {}
         start = end = 0
         for at in sorted(range(len(tensors)), key=lambda at: tensors[at].data_ptr()):
             tensor, address = tensors[at], tensors[at].data_ptr()
@@ -76,7 +76,7 @@ class Arrangement:
             end = max(end, address + _reach(tensor) * tensor.element_size())
             sizes[start] = ((end - start) // _ALIGNMENT + 1) * _ALIGNMENT
             offset = (address - start) // tensor.element_size()
-            found[at] = Place(start, tensor.dtype, tuple(tensor.shape), tensor.stride(), offset)
+            found[at] = Placement(start, tensor.dtype, tuple(tensor.shape), tensor.stride(), offset)
         # Blocks are numbered as their tensors come, so that copies at other addresses get the same numbers.
         starts = list(dict.fromkeys(found[at].block for at in range(len(tensors))))
         self.sizes = [sizes[start] for start in starts]

@@ -7,19 +7,20 @@ import logging
 import shutil
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path as Folder
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
-import triton
 
 from kl_core import FORWARD, Expr, KernelLensError, Manifest, Method, Stage, TraceError, UsageError, logger
-from kl_trace._assemble import Assembled, Place, assemble
+from kl_trace._assemble import Assembled, Destination, assemble
 from kl_trace._capture.aliasing import require_real_copies
 from kl_trace._capture.autotune import exposed_constants
 from kl_trace._capture.compiler_output import follow_compiler_output
 from kl_trace._capture.tracer import Tracer
 from kl_trace._compat.patches import WORLD, Patches
+from kl_trace._compat.torch_api import storage_id
+from kl_trace._compat.versions import REQUIREMENTS, TORCH, TRITON, warn_if_untested
 from kl_trace._entry import entry_of
 from kl_trace._example import Example
 from kl_trace._generate.sizes import at_most
@@ -31,7 +32,7 @@ from kl_trace._ir.tape import Operation, Storage, Tape, writes
 from kl_trace._kernels.archs import choose_archs
 from kl_trace._kernels.compiler import Compiler, triton_settings
 from kl_trace._kernels.pdl import overlap_is_on
-from kl_trace._launches import Plan, compile_launches, plan_launches
+from kl_trace._launches import LaunchPlan, compile_launches, plan_launches
 from kl_trace._onnx.weights_file import WeightsFile
 from kl_trace._passes.generate import Generator, schedule
 from kl_trace._passes.order import run_passes
@@ -39,7 +40,7 @@ from kl_trace._replacements import Replacements
 from kl_trace._sides import MAX_GRAPHS, Side, report_holes
 from kl_trace._sizes.declare import declare, report_guess
 from kl_trace._sizes.symbols import Size, size_of
-from kl_trace._stages import Node, trace_stages
+from kl_trace._stages import StageNode, trace_stages
 from kl_trace._verify.replay_check import check_launches
 from kl_trace._verify.retrace import weights_digest
 
@@ -83,7 +84,7 @@ class Traced:
 def trace(
     module: torch.nn.Module,
     inputs: Any,
-    folder: Folder,
+    folder: Path,
     *,
     name: str = "custom_model",
     kwargs: Mapping[str, Any] | None = None,
@@ -99,8 +100,10 @@ def trace(
     return trace_program(module, methods, folder, settings)[0]
 
 
-def trace_program(model: Any, methods: Mapping[str, Method], folder: Folder, settings: Settings) -> list[Traced]:
+def trace_program(model: Any, methods: Mapping[str, Method], folder: Path, settings: Settings) -> list[Traced]:
     """As `trace`, for each graph of each method. Each method's first graph is that of its example."""
+    for library in REQUIREMENTS:
+        warn_if_untested(library)
     replacements = Replacements(settings.replacements)
     examples = {
         name: Example(entry_of(model, name), one.inputs, one.kwargs, replacements) for name, one in methods.items()
@@ -130,11 +133,11 @@ def trace_program(model: Any, methods: Mapping[str, Method], folder: Folder, set
         states = _states_of(every) if every[1:] else []
         weights, traced = WeightsFile(folder, shared=len(every) > 1), list[Traced]()
         for name, found in entries.items():
-            nodes, written = [node for entry in found for node in entry.walk()], set[Node]()
+            nodes, written = [node for entry in found for node in entry.walk()], set[StageNode]()
             for node, (interface, stage) in _interfaces(nodes).items():
                 if stage is not None and stage.follows is not None and nodes[stage.follows] not in written:
                     continue
-                job = _Job(node.side, interface, states, Place(folder, len(traced), weights), on_target, stage)
+                job = _Job(node.side, interface, states, Destination(folder, len(traced), weights), on_target, stage)
                 try:
                     traced.append(replace(_finish(job, name, settings), serves_example=node.serves_example))
                     written.add(node)
@@ -155,10 +158,10 @@ def is_reached(manifest: Manifest, others: Sequence[Manifest]) -> bool:
     return manifest.stage is None or manifest.stage.follows in (None, *numbers)
 
 
-def _interfaces(nodes: Sequence[Node]) -> dict[Node, tuple[Interface, Stage | None]]:
+def _interfaces(nodes: Sequence[StageNode]) -> dict[StageNode, tuple[Interface, Stage | None]]:
     """Each of `nodes` comes before those that follow it. A stage's number is its place among them."""
     follows = {follower: number for number, node in enumerate(nodes) for follower in node.followers}
-    found: dict[Node, tuple[Interface, Stage | None]] = {}
+    found: dict[StageNode, tuple[Interface, Stage | None]] = {}
     for number, node in reversed(list(enumerate(nodes))):
         wanted = frozenset().union(*(found[follower][0].needs for follower in node.followers))
         reads = tuple(read.described for read in node.path.reads)
@@ -174,7 +177,7 @@ class _Job:
     side: Side
     interface: Interface
     states: Sequence[Storage]
-    place: Place
+    place: Destination
     on_target: bool
     stage: Stage | None
 
@@ -186,7 +189,7 @@ def _states_of(sides: Sequence[Side]) -> list[Storage]:
 
 
 def _memory(storage: Storage) -> int | None:
-    return None if storage.data is None else storage.data.untyped_storage()._cdata
+    return None if storage.data is None else storage_id(storage.data)
 
 
 def _with_states(tape: Tape, states: Sequence[Storage]) -> Tape:
@@ -229,7 +232,7 @@ def _finish(job: _Job, method: str, settings: Settings) -> Traced:
         archs=tuple(one.name for one in archs),
         matmul_tf32=_uses_tf32(torch.backends.cuda.matmul, torch.backends.cuda.matmul),
         conv_tf32=_conv_tf32(),
-        producer={"torch": str(torch.__version__), "triton": triton.__version__, "device": device, **notes},
+        producer={"torch": TORCH.version, "triton": TRITON.version, "device": device, **notes},
         method=method,
         stage=job.stage,
     )
@@ -260,7 +263,7 @@ def _build(job: _Job, *, gpu_only: bool = False) -> Assembled:
     return assemble(tracer, coverage, interface, plan.groups | generated, job.place, gpu_only=gpu_only)
 
 
-def _at_most(tracer: Tracer, plan: Plan, first: Size, second: Size) -> bool:
+def _at_most(tracer: Tracer, plan: LaunchPlan, first: Size, second: Size) -> bool:
     if at_most(first, second):
         return True
     test = Expr.call("le", tracer.symbols.expr(size_of(first)), tracer.symbols.expr(size_of(second)))
@@ -301,7 +304,7 @@ def _plain_graph(job: _Job) -> Assembled | None:
     return made
 
 
-def _target(tracer: Tracer, plan: Plan) -> Target:
+def _target(tracer: Tracer, plan: LaunchPlan) -> Target:
     coverage, archs, device = plan.coverage, tracer.compiler.archs, tracer.example.device
     return Target(
         archs=archs,

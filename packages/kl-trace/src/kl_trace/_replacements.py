@@ -10,14 +10,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._library.custom_ops import CustomOpDef
-from torch._ops import OpOverload
 from torch.overrides import TorchFunctionMode, resolve_name
-from triton.runtime import KernelInterface
 
 from kl_core import UsageError, logger
 from kl_trace._compat.native_functions import names_of
 from kl_trace._compat.patches import Patches
+from kl_trace._compat.torch_api import OpOverload, operator_behind
+from kl_trace._compat.triton_api import KernelInterface
 
 _FORM = "Write replacements={library.function: yours}, with the functions themselves. A method goes as Class.method."
 
@@ -81,8 +80,8 @@ class Replacements:
                 if inspect.isfunction(function):
                     patches.wrap_function(function, replacement.call)
                 else:
-                    for owner, name, _ in names_of([function], model.modules()):
-                        patches.wrap(owner, name, replacement.call)
+                    for target, _ in names_of([function], model.modules()):
+                        patches.wrap(target, replacement.call)
             yield
         for one in (*self._operators.values(), *self._functions.values()):
             if not one.was_called:
@@ -95,8 +94,7 @@ class Replacements:
 
 def _callee(key: Any) -> Any:
     """What a call of `key` shows as. An operator with one overload may be called by either name."""
-    if isinstance(key, CustomOpDef):
-        key = key._opoverload
+    key = operator_behind(key)
     if isinstance(key, OpOverload) and len(key.overloadpacket.overloads()) == 1:
         return key.overloadpacket
     is_function = callable(key) and not isinstance(key, (type, types.MethodType, torch.nn.Module, KernelInterface))

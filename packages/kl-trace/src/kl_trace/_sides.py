@@ -9,7 +9,7 @@ from kl_core import Domain, Expr, KernelLensError, TraceError, fold, logger, siz
 from kl_trace._capture.branches import has_few_values, report_refused_branch
 from kl_trace._capture.host_math import NeedsPlainSizes
 from kl_trace._capture.tracer import Failed, Tracer
-from kl_trace._launches import Plan, plan_launches
+from kl_trace._launches import LaunchPlan, plan_launches
 from kl_trace._sizes.points import Samples
 from kl_trace._sizes.shape_env import Guard
 
@@ -21,7 +21,7 @@ class Side:
     """The trace of one graph. The example of its `tracer` has sizes that the graph takes."""
 
     tracer: Tracer
-    plan: Plan
+    plan: LaunchPlan
 
     @property
     def region(self) -> Expr:

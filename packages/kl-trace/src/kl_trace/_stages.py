@@ -11,7 +11,8 @@ import torch
 
 from kl_core import Condition, Expr, KernelLensError, TraceError, logger
 from kl_trace._capture.autotune import exposed_constants
-from kl_trace._capture.tracer import Earlier, Failed, Path, Tracer
+from kl_trace._capture.real_runs import preserved
+from kl_trace._capture.tracer import Earlier, ExecutionPath, Failed, Tracer
 from kl_trace._compat.patches import Patches
 from kl_trace._interpreter.tape import run_tape
 from kl_trace._ir.cuts import with_values
@@ -19,7 +20,6 @@ from kl_trace._passes.dead_code import remove_dead_code
 from kl_trace._sides import Side, moved, trace_sides
 from kl_trace._sizes.points import Samples
 from kl_trace._verify.launches import EagerLaunches
-from kl_trace._verify.preserved import preserved
 
 MAX_OTHER_STAGES = 32
 _MAX_GUESSES, _GUESS = 6, 64
@@ -28,7 +28,7 @@ _MAX_INTERPRETED = 1 << 22
 
 
 @dataclass(eq=False)
-class Node:
+class StageNode:
     """One stage. It `serves_example` if a call on the example runs it, as far as is known.
 
     It `is_real` if its example's values are what the host reads then. Kernels may count on that.
@@ -37,23 +37,23 @@ class Node:
     side: Side
     serves_example: bool
     is_real: bool
-    followers: list[Node] = field(default_factory=list)
+    followers: list[StageNode] = field(default_factory=list)
 
     @property
-    def path(self) -> Path:
+    def path(self) -> ExecutionPath:
         return self.side.plan.coverage.paths[0]
 
-    def walk(self) -> Iterator[Node]:
+    def walk(self) -> Iterator[StageNode]:
         """Each stage comes before those that follow it, and the example's come first."""
         yield self
         for follower in self.followers:
             yield from follower.walk()
 
 
-def trace_stages(tracer: Tracer, on_target: bool, max_graphs: int) -> list[Node]:
+def trace_stages(tracer: Tracer, on_target: bool, max_graphs: int) -> list[StageNode]:
     """The stages that a call can start with. The example's way is traced first, and then the shortest others."""
     sides = trace_sides(tracer, on_target, max_graphs)
-    entries = [Node(side, side is sides[0], side is sides[0]) for side in sides]
+    entries = [StageNode(side, side is sides[0], side is sides[0]) for side in sides]
     waiting, others = collections.deque(entries), 0
     while waiting:
         if not (node := waiting.popleft()).path.reads:
@@ -84,14 +84,14 @@ def trace_stages(tracer: Tracer, on_target: bool, max_graphs: int) -> list[Node]
     return _finishing(entries)
 
 
-def _finishing(nodes: list[Node]) -> list[Node]:
+def _finishing(nodes: list[StageNode]) -> list[StageNode]:
     """Those from which a call can get to its end."""
     for node in nodes:
         node.followers = _finishing(node.followers)
     return [node for node in nodes if node.followers or not node.path.reads]
 
 
-def _followers(node: Node, on_target: bool, max_graphs: int) -> list[Node]:
+def _followers(node: StageNode, on_target: bool, max_graphs: int) -> list[StageNode]:
     path, before = node.path, node.side.tracer
     bounds = [Condition(Expr.call("le", one.symbol.name, one.bound), one.described.origin) for one in path.reads]
     conditions = (*node.side.plan.coverage.conditions, *(one for one in bounds if one.holds.args[1].symbols))
@@ -108,10 +108,10 @@ def _followers(node: Node, on_target: bool, max_graphs: int) -> list[Node]:
     logger.info("Tracing what follows the read at %s", path.reads[0].described.origin)
     sides = trace_sides(tracer if real else _where_it_traces(tracer, conditions, values), on_target, max_graphs)
     first = sides[0]
-    return [Node(s, node.serves_example and s is first, bool(real) and s is first) for s in sides]
+    return [StageNode(s, node.serves_example and s is first, bool(real) and s is first) for s in sides]
 
 
-def _real_values(node: Node) -> list[int] | None:
+def _real_values(node: StageNode) -> list[int] | None:
     """What the host reads for the example. None if that would keep the interpreter busy for long."""
     tracer, path = node.side.tracer, node.path
     example, expr = tracer.example, tracer.symbols.expr

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import enum
-import importlib
 import platform
 import sys
 from typing import Annotated, Any
@@ -65,9 +64,15 @@ def _print_findings(sections: dict[str, list[Finding]]) -> None:
 def _host_findings() -> list[Finding]:
     findings = [Finding("Python", True, f"{platform.python_version()} at {sys.executable}", "build")]
     try:
-        importlib.import_module("kl_trace")
-        for title, module in (("PyTorch", sys.modules["torch"]), ("Triton", sys.modules["triton"])):
-            findings.append(Finding(title, True, f"{module.__version__} at {module.__path__[0]}", "build"))
+        from kl_trace import REQUIREMENTS
+
+        for library in REQUIREMENTS:
+            detail = f"{library.version} at {sys.modules[library.module].__path__[0]}"
+            if not library.is_tested:
+                detail += f". This version is not tested. If a model fails: {library.remedy}"
+            findings.append(Finding(library.title, True, detail, "build"))
+    except KernelLensError as error:
+        findings.append(Finding("PyTorch and Triton", False, error.cause, "build", error.remedy))
     except Exception as error:  # A broken install of torch can raise anything.
         fix = "Install PyTorch and Triton: `pip install .` in the checkout."
         findings.append(Finding("PyTorch and Triton", False, f"{type(error).__name__}: {error}", "build", fix))

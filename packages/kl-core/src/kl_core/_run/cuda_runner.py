@@ -28,7 +28,7 @@ from kl_core._store.shared import Shared
 
 
 @dataclass(frozen=True)
-class _Call:
+class _CheckedInputs:
     """A call whose inputs have passed the checks. `views` have their axes as the graph does."""
 
     views: list[View]
@@ -148,7 +148,7 @@ class CudaRunner(Runner):
         return Bound(returned, functools.partial(launch, plan, addresses, fixed), (self, views, made, stream))
 
     def _converting(
-        self, call: _Call, converted: list[int], addresses: tuple[int, ...]
+        self, call: _CheckedInputs, converted: list[int], addresses: tuple[int, ...]
     ) -> tuple[Callable[..., None], tuple[int, ...]]:
         """A launch that copies these inputs to the graph's order and their updates back, and its addresses."""
         session, copies = call.session, {index: call.empty(index) for index in converted}
@@ -271,7 +271,7 @@ class CudaRunner(Runner):
                 session.stop_capturing()
             return session
 
-    def _check(self, arrays: Sequence[Any], stream: Any) -> _Call:
+    def _check(self, arrays: Sequence[Any], stream: Any) -> _CheckedInputs:
         handle = stream_handle(stream)
         views = [view_of(array, label, handle) for array, label in zip(arrays, self._labels, strict=True)]
         sizes = self._solve(views)
@@ -292,7 +292,7 @@ class CudaRunner(Runner):
             if handle > 1:  # DLPack producers were promised the default stream.
                 views = [view_of(array, label, handle) for array, label in zip(arrays, self._labels, strict=True)]
         session = self._session(device, handle)
-        return _Call(self._for_graph(views), library, session, session.plan(sizes), device, handle)
+        return _CheckedInputs(self._for_graph(views), library, session, session.plan(sizes), device, handle)
 
     def _run_checked(self, arrays: Sequence[Any], stream: Any) -> Any:
         call = self._check(arrays, stream)
@@ -319,7 +319,7 @@ class CudaRunner(Runner):
         return self._signature.returns.build(results, arrays)
 
     @staticmethod
-    def _stage(call: _Call, index: int) -> tuple[Any, int]:
+    def _stage(call: _CheckedInputs, index: int) -> tuple[Any, int]:
         """A dense, aligned copy on the GPU if the input needs one, and the address to bind."""
         view = call.views[index]
         if view.device is None:
@@ -332,7 +332,7 @@ class CudaRunner(Runner):
         strided_copy(view, address, call.stream, gather=True)
         return copy, address
 
-    def _remember(self, arrays: Sequence[Any], call: _Call) -> None:
+    def _remember(self, arrays: Sequence[Any], call: _CheckedInputs) -> None:
         alike = len(set(map(type, arrays))) == 1 or all(map(is_torch, arrays))
         if not alike or (shortcut := call.library.shortcut(arrays, call.device, strided=self._permutes)) is None:
             return

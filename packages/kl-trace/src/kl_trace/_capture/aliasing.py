@@ -10,9 +10,9 @@ from typing import Any
 
 from kl_core import Expr, TraceError, fold
 from kl_trace._capture.branches import Coverage
-from kl_trace._capture.tracer import Path
+from kl_trace._capture.tracer import ExecutionPath
 from kl_trace._ir.call import Descriptor, Pointer
-from kl_trace._ir.tape import Copy, KernelLaunch, Operation, Ref, Write, leaves, writes
+from kl_trace._ir.tape import KernelLaunch, Operation, OptionalCopy, Ref, Write, leaves, writes
 from kl_trace._sizes.symbols import product
 
 _REMEDY = "Use clone() for a copy, or change the original tensor."
@@ -40,7 +40,7 @@ def require_real_copies(coverage: Coverage, expr: ToExpr) -> None:
         coverage.require(holds, f"{copy.origin} (it copies only at some sizes, unlike clone())")
 
 
-def _steps(path: Path) -> Iterator[tuple[list[Use], list[Use]]]:
+def _steps(path: ExecutionPath) -> Iterator[tuple[list[Use], list[Use]]]:
     """What each event changes and what it reads, and then the same for returning."""
     for event in path.tape.events:
         if isinstance(event, Write):
@@ -60,7 +60,7 @@ def _pointers(launch: KernelLaunch) -> list[Use]:
     return [(launch.storages[pointer.buffer], pointer.offset) for pointer in pointers if pointer.buffer is not None]
 
 
-def _exposed(copy: Copy, steps: Sequence[tuple[list[Use], list[Use]]]) -> set[Ref | Expr]:
+def _exposed(copy: OptionalCopy, steps: Sequence[tuple[list[Use], list[Use]]]) -> set[Ref | Expr]:
     """The parts of the source that are read after the copy changed, or changed before the copy is read."""
     exposed: set[Ref | Expr] = set()
     stale: set[Ref | Expr] = set()

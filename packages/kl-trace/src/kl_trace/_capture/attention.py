@@ -7,8 +7,10 @@ from typing import Any
 
 import torch
 
-from kl_trace._capture.recorder import Recorder, real_tensors
+from kl_trace._capture.recorder import Recorder
+from kl_trace._compat import targets
 from kl_trace._compat.patches import Patches
+from kl_trace._compat.torch_api import real_tensors, without_autocast
 from kl_trace._generate.rules.attention import is_supported
 from kl_trace._ir.tape import map_leaves
 from kl_trace._origin import refusal
@@ -21,7 +23,7 @@ def patch_attention(patches: Patches, recorder: Recorder) -> None:
         args, kwargs = map_leaves((args, kwargs), torch.SymBool, bool)
         return attend(recorder, *args, **kwargs) if recorder.env.operators else original(*args, **kwargs)
 
-    patches.wrap(torch.nn.functional, "scaled_dot_product_attention", patched)
+    patches.wrap(targets.ATTENTION, patched)
 
 
 def attend(
@@ -47,7 +49,7 @@ def attend(
     query, key, value, attn_mask = tensors
     # The fused kernels give the result the query's order in memory, and models count on it.
     heads_inside = query.ndim == 4 and bool(query.stride(1) < query.stride(2))
-    with torch._C._DisableAutocast():
+    with without_autocast():
         if recorder.generate_for is None or not is_supported(query, key, value, recorder.generate_for):
             result = _in_plain_operators(query, key, value, attn_mask, is_causal, scale, enable_gqa)
             return result.transpose(1, 2).contiguous().transpose(1, 2) if heads_inside else result

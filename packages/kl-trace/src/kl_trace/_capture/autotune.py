@@ -11,14 +11,14 @@ import numpy as np
 import torch
 
 from kl_core import Expr, TraceError, Tuning, fold
-from kl_trace._capture.intercept import tuner_classes
-from kl_trace._capture.tracer import Path, Tracer
+from kl_trace._capture.real_runs import preserved, run_at
+from kl_trace._capture.tracer import ExecutionPath, Tracer
+from kl_trace._compat import targets
 from kl_trace._compat.patches import Patches
-from kl_trace._ir.call import Call, Varying
+from kl_trace._ir.call import KernelCall, Varying
 from kl_trace._ir.tape import Write
 from kl_trace._origin import origin_of
 from kl_trace._sizes.points import Array, Samples
-from kl_trace._verify.preserved import preserved
 
 # A varying key is tuned again this many times smaller and larger than the example, if the range reaches.
 _SPREAD, _MIN_SPREAD = 16, 3
@@ -32,7 +32,7 @@ class Tuned:
     configs: dict[tuple[Any, int], Any] = field(default_factory=dict)
     latencies: dict[tuple[Any, int], tuple[float | None, float | None]] = field(default_factory=dict)
 
-    def records(self, call: Call) -> list[Tuning]:
+    def records(self, call: KernelCall) -> list[Tuning]:
         return [
             Tuning(
                 self.point,
@@ -44,18 +44,18 @@ class Tuned:
         ]
 
 
-def has_choices(path: Path) -> bool:
+def has_choices(path: ExecutionPath) -> bool:
     return any(choice.candidates > 1 for launch in path.tape.launches for choice in launch.call.choices)
 
 
-def exposed_constants(path: Path) -> list[torch.Tensor]:
+def exposed_constants(path: ExecutionPath) -> list[torch.Tensor]:
     """The model's own tensors that a run may change."""
     storages = {storage for launch in path.tape.launches for storage in launch.storages}
     storages |= {event.target.storage for event in path.tape.events if isinstance(event, Write)}
     return [data for storage in storages if (data := path.tape.storages[storage].data) is not None]
 
 
-def tune(tracer: Tracer, path: Path, point: dict[str, int]) -> Tuned:
+def tune(tracer: Tracer, path: ExecutionPath, point: dict[str, int]) -> Tuned:
     tuned, example = Tuned(point), tracer.example
     counts: collections.Counter[Any] = collections.Counter()
     running: list[Any] = []
@@ -87,10 +87,10 @@ def tune(tracer: Tracer, path: Path, point: dict[str, int]) -> Tuned:
         return result
 
     with preserved(example.module, exposed_constants(path)), Patches() as patches, torch.cuda.device(example.device):
-        for tuner in set(tuner_classes()):
-            patches.wrap(tuner, "run", run)
+        for target in set(targets.tuner_runs()):
+            patches.wrap(target, run)
         try:
-            example.run(tracer.declaration.at(point))
+            run_at(example, tracer.declaration.at(point))
             torch.cuda.synchronize()
         except Exception as error:
             raise TraceError(
@@ -105,14 +105,14 @@ def _median(timing: Any) -> float | None:
     return float(value) if value is not None and math.isfinite(value) else None
 
 
-def key_size(call: Call) -> Expr | None:
+def key_size(call: KernelCall) -> Expr | None:
     """The product of the sizes in a call's tuning keys, if they vary."""
     keys = [value for choice in call.choices if choice.candidates > 1 for value in choice.key.values()]
     sizes = list(dict.fromkeys(key.value for key in keys if isinstance(key, Varying) and key.type is int))
     return fold("mul", sizes) if sizes else None
 
 
-def more_points(path: Path, samples: Samples, mask: Array) -> list[dict[str, int]]:
+def more_points(path: ExecutionPath, samples: Samples, mask: Array) -> list[dict[str, int]]:
     """A smaller and a larger point to tune at. Equal sizes stay equal, in case the kernels count on it."""
     sizes = [size for launch in path.tape.launches if (size := key_size(launch.call)) is not None]
     varied = frozenset().union(*(size.symbols for size in sizes))

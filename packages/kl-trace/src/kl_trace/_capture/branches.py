@@ -15,7 +15,7 @@ import numpy as np
 from kl_core import TRUE, Condition, Expr, fold, logger
 from kl_trace._capture.guessed_sizes import settled
 from kl_trace._capture.host_math import NeedsPlainSizes
-from kl_trace._capture.tracer import Failed, Path, Tracer
+from kl_trace._capture.tracer import ExecutionPath, Failed, Tracer
 from kl_trace._ir.tape import KernelLaunch
 from kl_trace._sizes.declare import Declaration
 from kl_trace._sizes.points import Array, Samples
@@ -26,7 +26,7 @@ MAX_TRACES, _MAX_MISSES, _MAX_FIXED_VALUES = 32, 4, 16
 _MAX_TENSOR_BYTES = 2**38
 
 
-def first_trace(tracer: Tracer, configs: Mapping[tuple[Any, int], Any]) -> Path:
+def first_trace(tracer: Tracer, configs: Mapping[tuple[Any, int], Any]) -> ExecutionPath:
     """The trace at the example. On the way, automatic sizes that cannot vary are taken out."""
     while True:
         declaration = tracer.declaration
@@ -76,13 +76,13 @@ class Coverage:
     """
 
     samples: Samples
-    paths: list[Path]
+    paths: list[ExecutionPath]
     conditions: list[Condition]
     mask: Array
     possible: Array
     failing: Array
 
-    def region(self, path: Path) -> Expr:
+    def region(self, path: ExecutionPath) -> Expr:
         """What tells this path from the others."""
         shared = {condition.holds for condition in self.conditions}
         tests = [guard.holds for guard in path.guards if guard.holds not in shared] if len(self.paths) > 1 else []
@@ -104,7 +104,9 @@ class Coverage:
         return True
 
 
-def explore(tracer: Tracer, first: Path, configs: Mapping[tuple[Any, int], Any], done: Sequence[Expr] = ()) -> Coverage:
+def explore(
+    tracer: Tracer, first: ExecutionPath, configs: Mapping[tuple[Any, int], Any], done: Sequence[Expr] = ()
+) -> Coverage:
     """It does not look where any of `done` holds, since other graphs are there."""
     samples = Samples(tracer.declaration.symbols, first.point)
     possible = samples.everywhere
@@ -161,14 +163,14 @@ def report_refused_branch(tracer: Tracer, failure: Failed) -> None:
         logger.warning("A run will fail for some values that the host reads. %s", failure.error.cause)
 
 
-def _with_graph_of(special: Path, general: Path) -> Path:
+def _with_graph_of(special: ExecutionPath, general: ExecutionPath) -> ExecutionPath:
     """The example took a branch such as `batch == 1`, where the general graph does the same. Its launches stay."""
     calls = (launch.call for launch in special.tape.launches)
     events = [replace(e, call=next(calls)) if isinstance(e, KernelLaunch) else e for e in general.tape.events]
     return replace(general, point=special.point, guards=special.guards, tape=replace(general.tape, events=events))
 
 
-def _pinned(tracer: Tracer, path: Path) -> dict[Any, int]:
+def _pinned(tracer: Tracer, path: ExecutionPath) -> dict[Any, int]:
     """The symbols that have only one value wherever `path` holds. A branch for `batch == 1` often does the same."""
     pinned = {}
     for symbol in tracer.declaration.symbols:

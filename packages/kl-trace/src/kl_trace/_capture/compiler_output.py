@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._higher_order_ops import triton_kernel_wrap as wrapped
 
+from kl_trace._compat import targets
 from kl_trace._compat.native_functions import names_of
 from kl_trace._compat.patches import Patches
 from kl_trace._origin import refusal
-
-_NATIVE = torch._C._dynamo.guards
 
 
 def reinterpreted(tensor: Tensor, sizes: Sequence[Any], strides: Sequence[Any], offset: Any = 0) -> Tensor:
@@ -32,27 +29,24 @@ def _empty_on(device: str) -> Callable[..., Tensor]:
 
 # These are native code that no dispatch mode sees. The alignment of a launch's pointers is checked anyway.
 _HELPERS: dict[str, Callable[..., Any]] = {
-    "_empty_strided_cuda": _empty_on("cuda"),
-    "_empty_strided_cpu": _empty_on("cpu"),
-    "_reinterpret_tensor": reinterpreted,
+    "empty_strided_cuda": _empty_on("cuda"),
+    "empty_strided_cpu": _empty_on("cpu"),
+    "reinterpret_tensor": reinterpreted,
     "assert_size_stride": _assert_layout,
     "assert_alignment": lambda *_: None,
     "copy_if_misaligned": lambda tensor: tensor,
 }
-_OURS = {getattr(_NATIVE, name): ours for name, ours in _HELPERS.items() if hasattr(_NATIVE, name)}
+_OURS = {native: _HELPERS[name] for name, native in targets.INDUCTOR_HELPERS.items()}
 
 
 def follow_compiler_output(patches: Patches, model: torch.nn.Module) -> None:
     """It must span all traces of `model`, which would take the rebound globals for state."""
-    for kind, direct in (
-        (wrapped.TritonKernelWrapperMutation, wrapped.triton_kernel_wrapper_mutation_dense),
-        (wrapped.TritonKernelWrapperFunctional, wrapped.triton_kernel_wrapper_functional_dense),
-    ):
-        patches.wrap(kind, "__call__", lambda _, __, direct=direct, **arguments: direct(**arguments))
+    for target, direct in targets.EXPORTED_LAUNCHES.items():
+        patches.wrap(target, lambda _, __, direct=direct, **arguments: direct(**arguments))
     # Generated code is often run with `exec`, and so is in no imported module.
     scopes = [_owner_of(getattr(part.forward, "__globals__", {})) for part in model.modules()]
-    for owner, name, native in names_of(_OURS, scopes):
-        patches.wrap(owner, name, lambda _, *args, ours=_OURS[native]: ours(*args))
+    for target, native in names_of(_OURS, scopes):
+        patches.wrap(target, lambda _, *args, ours=_OURS[native]: ours(*args))
 
 
 def refuse_tuned_launchers(patches: Patches) -> None:
@@ -64,8 +58,8 @@ def refuse_tuned_launchers(patches: Patches) -> None:
             "Compile the module that this code was generated from, or launch it as kernel[grid](...).",
         )
 
-    if heuristics := sys.modules.get("torch._inductor.runtime.triton_heuristics"):
-        patches.wrap(heuristics.CachingAutotuner, "run", refuse)
+    for target in targets.inductor_tuner_runs():
+        patches.wrap(target, refuse)
 
 
 class _Scope:

@@ -12,8 +12,7 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
-import torch
-
+from kl_trace._compat import targets
 from kl_trace._compat.patches import Patches
 from kl_trace._origin import is_installed
 
@@ -35,8 +34,8 @@ class Answers:
     heard: dict[str, bool] = field(default_factory=dict)
 
     def install(self, patches: Patches) -> None:
-        patches.reroute(torch.compiler.is_compiling, self._answer)
-        patches.reroute(torch.cond, _branch)
+        patches.reroute(targets.IS_COMPILING, self._answer)
+        patches.reroute(targets.COND, _branch)
 
     def _answer(self) -> bool:
         asker = _asker(sys._getframe(1))

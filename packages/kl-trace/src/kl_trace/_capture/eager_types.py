@@ -11,9 +11,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
 
 from kl_trace._compat.patches import Patches
+from kl_trace._compat.torch_api import FakeTensor
 from kl_trace._origin import is_users
 
 _IN_EAGER: dict[type, type] = {FakeTensor: torch.Tensor, torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
@@ -51,7 +51,8 @@ class EagerTypes:
 
     def __init__(self, patches: Patches) -> None:
         self._patches, self._shown = patches, 0
-        patches.set(_thread, "traces", True)
+        patches.callback(setattr, _thread, "traces", getattr(_thread, "traces", False))
+        _thread.traces = True
         for traced, eager in _IN_EAGER.items():
             patches.set_class_property(traced, functools.partial(_class_of, eager))
 

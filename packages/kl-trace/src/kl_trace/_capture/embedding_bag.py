@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from kl_trace._capture.compositions import widened
+from kl_trace._compat import targets
 from kl_trace._compat.patches import Patches
 
 _MEAN, _MAX = 1, 2
@@ -18,7 +19,7 @@ _MEAN, _MAX = 1, 2
 def embedding_bag(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
     """Call `F.embedding_bag`, which checks its arguments and brings them into one form."""
     with Patches() as patches:
-        patches.wrap(torch, "embedding_bag", lambda _, *given: (_bags(*given), None, None, None))
+        patches.wrap(targets.EMBEDDING_BAG, lambda _, *given: (_bags(*given), None, None, None))
         return function(*args, **kwargs)
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from kl_core import TraceError
+from kl_trace._compat.torch_api import decomposition_table
 from kl_trace._onnx.aten import can_lower
 from kl_trace._origin import refusal
 
@@ -14,8 +15,6 @@ _PYTORCH = ("aten", "prims")
 
 
 def is_unknown_extension(func: Any) -> bool:
-    from torch._decomp import decomposition_table
-
     return func.namespace not in _PYTORCH and not (can_lower(func) or func in decomposition_table)
 
 

@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 from torch.nn.attention import flex_attention as flex
 
 from kl_trace._capture.recorder import Recorder
+from kl_trace._compat import targets
 from kl_trace._compat.patches import Patches
+from kl_trace._compat.torch_api import UNBLOCKED_MASK_SIZE, TransformGetItemToIndex
 from kl_trace._ir.tape import Event, Operation, Ref, reads, writes
 from kl_trace._origin import refusal
 
@@ -21,7 +22,7 @@ aten = torch.ops.aten
 
 
 def patch_flex_attention(patches: Patches, recorder: Recorder) -> None:
-    patches.reroute(flex.flex_attention, functools.partial(_attend, recorder))
+    patches.reroute(targets.FLEX_ATTENTION, functools.partial(_attend, recorder))
 
 
 def _attend(
@@ -58,7 +59,7 @@ def _attend(
 def _seen(block_mask: flex.BlockMask, places: Sequence[Tensor]) -> Tensor | None:
     """The lists of blocks only sum up the `mask_mod`, if they were made from it."""
     if block_mask.mask_mod is flex.noop_mask:
-        if block_mask.BLOCK_SIZE[0] != flex._LARGE_SPARSE_BLOCK_SIZE:
+        if block_mask.BLOCK_SIZE[0] != UNBLOCKED_MASK_SIZE:
             raise refusal("gives flex_attention a block mask with no mask_mod", "Make it with create_block_mask.")
         return None
     if tuple(block_mask.seq_lengths) != tuple(place.shape[0] for place in places[2:]):

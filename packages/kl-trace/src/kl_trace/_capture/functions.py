@@ -15,9 +15,10 @@ from kl_trace._capture.compiler_output import reinterpreted
 from kl_trace._capture.embedding_bag import embedding_bag
 from kl_trace._capture.interpolation import interpolate
 from kl_trace._capture.no_gpu import kept_on_cpu, pretended_answer
-from kl_trace._capture.recorder import Recorder, keeping_sizes_symbolic, real_tensors
+from kl_trace._capture.recorder import Recorder, keeping_sizes_symbolic
 from kl_trace._capture.recurrent import run_layers
 from kl_trace._capture.size_arguments import holds_sizes, select_by_sizes, tensor_of_sizes, with_numbers
+from kl_trace._compat.torch_api import python_kernel, real_tensors
 from kl_trace._ir.recurrence import GATES
 from kl_trace._ir.tape import map_leaves
 from kl_trace._origin import refusal, trace_only
@@ -100,7 +101,7 @@ class Functions(TorchFunctionMode):
             map_leaves(args[0], Address, int)
         if name == "__set__" and getattr(func.__self__, "__name__", "") == "data":
             raise refusal("assigns to a tensor's .data", "Use copy_().")
-        if (body := _python_kernel(func, args, kwargs)) is not None:
+        if (body := python_kernel(func, args, kwargs)) is not None:
             with self, recorder.env.inside(None):
                 return body(*args, **kwargs)
         if name in ("__getitem__", "__setitem__"):
@@ -149,20 +150,3 @@ def _one_hot(tensor: torch.Tensor, num_classes: int) -> torch.Tensor:
         return torch.nn.functional.one_hot(tensor, num_classes)
     numbers = torch.arange(1, num_classes + 1, device=tensor.device)
     return (torch.nn.functional.embedding(tensor, numbers[:, None]) == numbers).long()
-
-
-def _python_kernel(func: Any, args: Any, kwargs: Any) -> Callable[..., Any] | None:
-    """The Python function behind an operator from `custom_op`, `triton_op` or `Library.impl`."""
-    if isinstance(func, torch._ops.OpOverloadPacket) and not func._qualified_op_name.startswith("aten::"):
-        names = func.overloads()
-        which = names[0] if len(names) == 1 else torch._C._jit_resolve_packet(func._qualified_op_name, *args, **kwargs)
-        func = getattr(func, which)
-    if not isinstance(func, torch._ops.OpOverload) or func.namespace in ("aten", "prims", "prim", "profiler"):
-        return None
-    definition = torch._library.custom_ops.OPDEFS.get(func._name)
-    if definition is not None:
-        return definition._backend_fns.get("cuda") or definition._backend_fns.get(None)  # type: ignore[no-any-return]
-    for key in ("CUDA", "CompositeExplicitAutograd", "CompositeImplicitAutograd"):
-        if f"{func._name.replace('::', '/')}/{key}" in torch.library._impls:
-            return lambda *a, **k: func._op_dk(getattr(torch._C.DispatchKey, key), *a, **k)
-    return None

@@ -2,33 +2,20 @@
 
 from __future__ import annotations
 
-import builtins
 import functools
-import math
-import random
 import sys
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
-import triton
 
 from kl_core import Expr
+from kl_trace._compat import targets
 from kl_trace._compat.patches import Patches
 from kl_trace._origin import is_users, origin, refusal, trace_only
 from kl_trace._sizes.shape_env import SizeEnv
 
 _NUMBERS = (torch.SymInt, torch.SymFloat)
-_RANDOM = {
-    module: [
-        name
-        for name in module.__all__
-        if isinstance(getattr(getattr(module, name), "__self__", None), (random.Random, np.random.RandomState))
-        and not name.endswith(("seed", "state"))
-    ]
-    for module in (random, np.random)
-} | {torch: ["seed"]}
 
 
 class NeedsPlainSizes(BaseException):
@@ -93,18 +80,16 @@ def patch_host_math(patches: Patches, env: SizeEnv) -> None:
             raise refusal("draws a random number on the host", "Pass the seed to the model as a tensor input.")
         return original(*args, **kwargs)
 
-    patches.wrap(builtins, "min", extreme(torch.sym_min))
-    patches.wrap(builtins, "max", extreme(torch.sym_max))
-    patches.wrap(math, "sqrt", unary("__sym_sqrt__"))
-    patches.wrap(math, "log2", unary("__sym_log2__"))
-    # Libraries import this function by name, so the patch goes inside it.
-    patches.wrap(triton.next_power_of_2, "fn", next_power_of_2)
-    patches.set(torch.SymInt, "bit_length", bit_length)
-    patches.wrap(torch.SymInt, "__hash__", hash_size)
-    for kind in _NUMBERS:
-        patches.wrap(kind, "__repr__", as_text)
+    patches.wrap(targets.MIN, extreme(torch.sym_min))
+    patches.wrap(targets.MAX, extreme(torch.sym_max))
+    patches.wrap(targets.SQRT, unary("__sym_sqrt__"))
+    patches.wrap(targets.LOG2, unary("__sym_log2__"))
+    patches.wrap(targets.NEXT_POWER_OF_2, next_power_of_2)
+    patches.set(targets.SIZE_BIT_LENGTH, bit_length)
+    patches.wrap(targets.SIZE_HASH, hash_size)
+    for target in targets.SIZE_REPRS:
+        patches.wrap(target, as_text)
     # In PyTorch 2.11, pooling asks whether its stride divides the size, though the answer changes nothing.
-    patches.wrap(torch._meta_registrations, "div_rtn", lambda _, top, bottom: top // bottom)
-    for module, names in _RANDOM.items():
-        for name in names:
-            patches.wrap(module, name, draw)
+    patches.wrap(targets.POOLING_DIVISION, lambda _, top, bottom: top // bottom)
+    for target in targets.HOST_DRAWS:
+        patches.wrap(target, draw)

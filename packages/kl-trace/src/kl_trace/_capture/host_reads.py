@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from torch import Tensor
 
 from kl_core import Expr, HostRead, Symbol
 from kl_trace._capture.conversions import Site, calls_on
+from kl_trace._capture.storages import Storages
 from kl_trace._ir.cuts import Read, Unread
 from kl_trace._ir.tape import KernelLaunch, Operation, follows_sizes, writes
 from kl_trace._ir.value_numbers import ValueNumbers
@@ -23,9 +24,6 @@ from kl_trace._sizes.declare import Declaration
 from kl_trace._sizes.points import Samples
 from kl_trace._sizes.shape_env import data_dependent
 from kl_trace._sizes.symbols import SYMBOLIC
-
-if TYPE_CHECKING:
-    from kl_trace._capture.recorder import Recorder
 
 LIMIT = 2**31 - 2
 # A plugin takes 32 sizes, the declared ones included.
@@ -50,11 +48,11 @@ class HostReads:
     """
 
     def __init__(
-        self, recorder: Recorder, declaration: Declaration, changing: set[int], sites: set[Site], *, allowed: bool
+        self, storages: Storages, declaration: Declaration, changing: set[int], sites: set[Site], *, allowed: bool
     ) -> None:
-        self._recorder, self._env, self._declaration = recorder, recorder.env, declaration
+        self._storages, self._env, self._declaration = storages, storages.env, declaration
         self._changing, self._sites, self._allowed = changing, sites, allowed
-        self._numbers = ValueNumbers(recorder.tape)
+        self._numbers = ValueNumbers(storages.tape)
         self._known: dict[Hashable, Any] = {}
         self.found: list[Read] = []
         self._env.before_fixing = self._require_few_values
@@ -64,15 +62,15 @@ class HostReads:
 
     def key(self, tensor: Tensor) -> Hashable:
         """Equal for tensors that have the same elements."""
-        return self._numbers.key(self._recorder.ref(tensor))
+        return self._numbers.key(self._storages.ref(tensor))
 
     def is_read(self, number: Any) -> bool:
         return isinstance(number, SYMBOLIC) and not self._env.reads.isdisjoint(self._env.symbols.expr(number).symbols)
 
     def is_known(self, tensor: Tensor, *, at_all_sizes: bool = False) -> bool:
         """Whether the weights and the sizes settle its elements, or with `at_all_sizes` the weights alone."""
-        tape = self._recorder.tape
-        events, storages = tape.history(self._recorder.ref(tensor).storage)
+        tape = self._storages.tape
+        events, storages = tape.history(self._storages.ref(tensor).storage)
         for storage in (tape.storages[at] for at in storages):
             if storage.kind == "input" or (storage.data is not None and storage.data.data_ptr() in self._changing):
                 return False
@@ -82,7 +80,7 @@ class HostReads:
             or read.is_in(event)
             or (at_all_sizes and follows_sizes(event, tape.storages))
             for event in events
-        ) and not read.is_in(self._recorder.ref(tensor))
+        ) and not read.is_in(self._storages.ref(tensor))
 
     def count(self, tensor: Tensor, what: str, most: Any = LIMIT) -> Any:
         """The integer in `tensor`. If it is negative or above `most`, a run fails."""
@@ -98,9 +96,9 @@ class HostReads:
             value = tensor.long().clamp(-1, LIMIT + 1).int()
             symbol = Symbol(self._next_name(), 0, high)
             described = HostRead(symbol.name, origin(), what)
-            position = len(self._recorder.tape.events)
+            position = len(self._storages.tape.events)
             self.found.append(
-                Read(symbol, self._env.symbols.expr(most), self._recorder.ref(value), position, described)
+                Read(symbol, self._env.symbols.expr(most), self._storages.ref(value), position, described)
             )
             sizes = self._env.sizes
             self._known[key] = sizes[symbol.name] if symbol.name in sizes else self._env.define_unread(symbol)
@@ -149,7 +147,7 @@ class HostReads:
 
     def _is_never_negative(self, tensor: Tensor) -> bool:
         """As a sum of booleans is. It spares the graphs for a negative value."""
-        ref, events = self._recorder.ref(tensor), self._recorder.tape.events
+        ref, events = self._storages.ref(tensor), self._storages.tape.events
         for event in reversed(events):
             if not ref.dtype.is_signed:
                 break

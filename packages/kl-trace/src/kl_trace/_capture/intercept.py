@@ -7,24 +7,21 @@ import dataclasses
 import functools
 import inspect
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-import triton.language as tl
-from triton.compiler import CompiledKernel
-from triton.runtime import Autotuner, JITFunction
-from triton.runtime.interpreter import InterpretedFunction
-from triton.runtime.jit import JITCallable, MockTensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kl_core import Expr
 from kl_trace._capture.functions import Address
-from kl_trace._capture.recorder import Recorder, real_tensors
+from kl_trace._capture.recorder import Recorder
 from kl_trace._capture.stand_ins import holds_no_tensor, tensor_behind, tensors_held
+from kl_trace._compat import targets
 from kl_trace._compat.patches import Patches
+from kl_trace._compat.torch_api import real_tensors
+from kl_trace._compat.triton_api import JITCallable, JITFunction, MockTensor, TensorDescriptor, tl
 from kl_trace._example import dtype_name
-from kl_trace._ir.call import Call, Choice, Descriptor, Pointer, Varying, map_arguments
+from kl_trace._ir.call import Choice, Descriptor, KernelCall, Pointer, Varying, map_arguments
 from kl_trace._ir.dependencies import refresh
 from kl_trace._ir.tape import KernelLaunch
 from kl_trace._kernels.compiler import Compiler
@@ -44,14 +41,6 @@ _LAUNCH_OPTIONS = (
 )
 
 
-def tuner_classes(root: Any = Autotuner) -> Iterator[type]:
-    """`Autotuner` and each subclass that has a `run` of its own."""
-    if "run" in vars(root):
-        yield root
-    for subclass in root.__subclasses__():
-        yield from tuner_classes(subclass)
-
-
 def pruned_configs(tuner: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
     if len(tuner.configs) > 1 and tuner.early_config_prune:
         return list(tuner.early_config_prune(tuner.configs, dict(zip(tuner.arg_names, args, strict=False)), **kwargs))
@@ -60,7 +49,7 @@ def pruned_configs(tuner: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
 
 def adopt_config(patches: Patches, tuner: Any, config: Any, args: Any, kwargs: dict[str, Any]) -> None:
     """What an autotuner does between choosing `config` and launching with it."""
-    patches.set(tuner, "best_config", config)
+    patches.set(targets.best_config(tuner), config)
     if config.pre_hook is not None:
         config.pre_hook({**dict(zip(tuner.arg_names, args, strict=False)), **kwargs, **config.all_kwargs()})
 
@@ -88,11 +77,11 @@ class Launches:
         self.counts: collections.Counter[Any] = collections.Counter()
 
     def install(self, patches: Patches) -> None:
-        patches.wrap(JITFunction, "run", self._run)
-        patches.wrap(InterpretedFunction, "run", self._refuse_interpreted)
-        patches.wrap(CompiledKernel, "__getitem__", self._run_compiled)
-        for tuner in set(tuner_classes()):
-            patches.wrap(tuner, "run", functools.partial(self._run_tuner, patches))
+        patches.wrap(targets.LAUNCH, self._run)
+        patches.wrap(targets.LAUNCH_INTERPRETED, self._refuse_interpreted)
+        patches.wrap(targets.LAUNCH_COMPILED, self._run_compiled)
+        for target in set(targets.tuner_runs()):
+            patches.wrap(target, functools.partial(self._run_tuner, patches))
 
     @staticmethod
     def _refuse_interpreted(*_: Any, **__: Any) -> None:
@@ -159,14 +148,14 @@ class Launches:
         if not 1 <= len(extents) <= 3:
             raise refusal(f"gives {kernel.__name__!r} a grid of {len(extents)} axes", "Use one, two or three.")
         x, y, z = (self._integer(extent) for extent in (*extents, 1, 1)[:3])
-        call = Call(kernel, arguments, options, (x, y, z), tuple(self._choices), functions)
+        call = KernelCall(kernel, arguments, options, (x, y, z), tuple(self._choices), functions)
         if not warmup:
             self._recorder.tape.events.append(KernelLaunch(call, tuple(storages), origin(), next(self._ids)))
         constants = {p.name: given[p.name] for p in kernel.params if p.is_constexpr}
         settings = {**{name: kwargs[name] for name in options}, **constants}
         return _Handle(kernel, settings, functools.partial(self._compile_now, call, origin()))
 
-    def _compile_now(self, call: Call, place: str) -> Any:
+    def _compile_now(self, call: KernelCall, place: str) -> Any:
         """Host code looks at the compiled kernel, so it depends on the constexprs that this trace has."""
         env = self._recorder.env
 

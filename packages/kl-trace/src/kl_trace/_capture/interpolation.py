@@ -8,18 +8,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._prims_common import suggest_memory_format
 
+from kl_trace._compat import targets
 from kl_trace._compat.patches import Patches
-
-_LINEAR = ("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d")
+from kl_trace._compat.torch_api import suggest_memory_format
 
 
 def interpolate(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
     """Call `F.interpolate`. That decomposition runs above the recorder, which is too early for a rewrite."""
     with Patches() as patches:
-        for name in _LINEAR:
-            patches.wrap(torch._C._nn, name, _linear)
+        for target in targets.LINEAR_RESIZES:
+            patches.wrap(target, _linear)
         return function(*args, **kwargs)
 
 

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
 import torch
-import triton
 
+from kl_trace._compat import targets
 from kl_trace._compat.patches import Patches
 from kl_trace._ir.tape import map_leaves
 from kl_trace._kernels.archs import Arch
@@ -33,19 +32,6 @@ def kept_on_cpu(name: str, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict
     return args, {**kwargs, "device": _CPU} if name != "device" and kwargs.get("device") is not None else kwargs
 
 
-@contextlib.contextmanager
-def plain_cpu_kernels() -> Iterator[None]:
-    """PyTorch chooses among its CPU libraries by size, and each such question would narrow the range."""
-    onednn, nnpack = torch._C._get_mkldnn_enabled(), torch._C._get_nnpack_enabled()
-    try:
-        torch._C._set_mkldnn_enabled(False)
-        torch._C._set_nnpack_enabled(False)
-        yield
-    finally:
-        torch._C._set_mkldnn_enabled(onednn)
-        torch._C._set_nnpack_enabled(nnpack)
-
-
 def refuse_cuda_autocast(patches: Patches) -> None:
     """It would pass over the CPU tensors that stand in for the GPU's, and the graph would keep float32."""
 
@@ -59,7 +45,7 @@ def refuse_cuda_autocast(patches: Patches) -> None:
             )
         original(self, device_type, dtype, enabled, *a, **k)
 
-    patches.wrap(torch.autocast, "__init__", create)
+    patches.wrap(targets.CREATE_AUTOCAST, create)
 
 
 def pretend_gpu(patches: Patches, arch: Arch) -> None:
@@ -76,21 +62,18 @@ def pretend_gpu(patches: Patches, arch: Arch) -> None:
         total_memory=80 << 30,
         warp_size=32,
     )
-    answers: dict[str, Any] = {
-        "device": contextlib.nullcontext(),
-        "_DeviceGuard": contextlib.nullcontext(),
-        "device_of": contextlib.nullcontext(),
-        "current_device": 0,
-        "current_stream": SimpleNamespace(cuda_stream=0, synchronize=lambda: None),
-        "get_device_capability": (major, minor),
-        "get_device_name": properties.name,
-        "get_device_properties": properties,
-        "is_current_stream_capturing": False,
-        "set_device": None,
-        "synchronize": None,
+    answers = {
+        **dict.fromkeys(targets.CUDA_DEVICE_GUARDS, contextlib.nullcontext()),
+        **dict.fromkeys(targets.CUDA_COMMANDS),
+        targets.CUDA_DEVICE: 0,
+        targets.CUDA_STREAM: SimpleNamespace(cuda_stream=0, synchronize=lambda: None),
+        targets.CUDA_CAPABILITY: (major, minor),
+        targets.CUDA_NAME: properties.name,
+        targets.CUDA_PROPERTIES: properties,
+        targets.CUDA_IS_CAPTURING: False,
     }
-    for name, answer in answers.items():
-        patches.wrap(torch.cuda, name, lambda *_, answer=answer, **__: answer)
+    for target, answer in answers.items():
+        patches.wrap(target, lambda *_, answer=answer, **__: answer)
     limits = {
         "max_shared_mem": arch.shared_bytes,
         "max_num_regs": 65536,
@@ -104,4 +87,4 @@ def pretend_gpu(patches: Patches, arch: Arch) -> None:
         get_active_torch_device=lambda: torch.device("cuda", 0),
         utils=SimpleNamespace(get_device_properties=lambda device: limits),
     )
-    patches.set(triton.runtime.driver, "_active", driver)
+    patches.set(targets.ACTIVE_DRIVER, driver)

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
+from kl_trace._compat.torch_api import real_tensors, without_autocast
 from kl_trace._ir.tape import leaves, map_leaves, named_arguments
 from kl_trace._origin import refusal
 from kl_trace._sizes.symbols import SYMBOLIC
@@ -19,10 +18,9 @@ _ABOUT_TYPES = re.compile(r"dtype|scalar.?type|\btype\b", re.IGNORECASE)
 
 
 class OperandTypes:
-    """`real_tensors` steps out of the trace. Each operator is asked once for each mix."""
+    """Refuses the mixes of types that eager refuses. Each operator is asked once for each mix."""
 
-    def __init__(self, real_tensors: Callable[[], AbstractContextManager[None]]) -> None:
-        self._real_tensors = real_tensors
+    def __init__(self) -> None:
         self._asked: set[tuple[Any, ...]] = set()
 
     def require_accepted(self, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
@@ -35,7 +33,7 @@ class OperandTypes:
         if not _mixes_types(named_arguments(func, args, kwargs)) or any(0 in _example(t.shape) for t in tensors):
             return
         try:
-            with self._real_tensors(), torch._C._DisableAutocast():
+            with real_tensors(), without_autocast():
                 args, kwargs = map_leaves(_example((args, kwargs)), torch.Tensor, _zeros_like)
                 func(*args, **kwargs)
         except (RuntimeError, TypeError, ValueError, IndexError) as error:

@@ -13,12 +13,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
 
 from kl_trace._capture import contents
 from kl_trace._capture.contents import Items
 from kl_trace._capture.eager_types import EagerType
+from kl_trace._compat import targets
 from kl_trace._compat.patches import Patches
+from kl_trace._compat.torch_api import FakeTensor, attribute_tables, without_function_modes
 from kl_trace._origin import is_users_namespace, user_frames
 from kl_trace._sizes.symbols import SYMBOLIC
 
@@ -103,7 +104,7 @@ class Snapshot:
                 return
             if id(frame.f_code) not in self._ran:
                 self._ran[id(frame.f_code)] = frame.f_code, frame.f_globals
-                with torch._C.DisableTorchFunction():
+                with without_function_modes():
                     self._add_code(frame.f_code, frame.f_globals, _DEPTH)
                     self._walk()
                     self._queue.append((frame.f_globals, _name_of(frame.f_globals), _NEARBY_DEPTH, Reach.NEARBY))
@@ -115,10 +116,9 @@ class Snapshot:
 
         def note(module: torch.nn.Module, name: str, value: Any) -> None:
             if threading.get_ident() != ours and id(module) in self._seen:
-                tables = (vars(module), module._parameters, module._buffers, module._modules)
-                self._foreign.update((id(table), name) for table in tables)
+                self._foreign.update((id(table), name) for table in attribute_tables(module))
 
-        patches.observe(torch.nn.Module, "__setattr__", note)
+        patches.observe(targets.SET_MODULE_ATTRIBUTE, note)
 
     def _walk(self) -> None:
         while self._queue:

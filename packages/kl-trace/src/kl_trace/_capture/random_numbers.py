@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from kl_trace._capture.compositions import failing_where, widened
+from kl_trace._compat.torch_api import TorchDispatchMode, without_function_modes
 
 aten = torch.ops.aten
 
@@ -134,7 +134,7 @@ class Drawing(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.Tag.nondeterministic_seeded in func.tags:
-            with torch._C.DisableTorchFunction():
+            with without_function_modes():
                 if (result := self._draws.draw(func, args, kwargs or {})) is not NotImplemented:
                     return result
         return func(*args, **(kwargs or {}))

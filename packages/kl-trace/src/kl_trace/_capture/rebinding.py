@@ -7,7 +7,8 @@ from collections.abc import Sequence
 import torch
 
 from kl_trace._capture.python_state import Change, Snapshot
-from kl_trace._capture.recorder import Recorder, real_tensors
+from kl_trace._capture.recorder import Recorder
+from kl_trace._compat.torch_api import real_tensors, storage_id
 from kl_trace._ir.tape import KernelLaunch, Operation, Ref, Tape, Write, new_tensor, reads
 
 Results = list[tuple[str, Ref]]
@@ -53,7 +54,7 @@ def _overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
         return True
     if any(type(t) not in (torch.Tensor, torch.nn.Parameter) or t.layout != torch.strided for t in (first, second)):
         return False
-    if first.untyped_storage()._cdata != second.untyped_storage()._cdata:
+    if storage_id(first) != storage_id(second):
         return False
     (start, end), (other_start, other_end) = _span(first), _span(second)
     return start < other_end and other_start < end

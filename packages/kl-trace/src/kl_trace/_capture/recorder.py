@@ -2,17 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._dispatch.python import enable_python_dispatcher
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._sympy.functions import Max
 
 from kl_core import TraceError
 from kl_trace._capture import volume_sampling  # noqa: F401
@@ -27,16 +22,28 @@ from kl_trace._capture.grouped_matmul import grouped_product
 from kl_trace._capture.host_reads import HostReads, nested
 from kl_trace._capture.operand_types import OperandTypes
 from kl_trace._capture.random_numbers import Draws
+from kl_trace._capture.storages import REWRITE, Storages, unclamped
+from kl_trace._compat.torch_api import (
+    FakeTensor,
+    FakeTensorMode,
+    TorchDispatchMode,
+    decomposition_table,
+    enable_python_dispatcher,
+    is_composite,
+    real_tensors,
+    schema_of,
+    storage_id,
+    without_function_modes,
+)
 from kl_trace._example import Example, dtype_name
 from kl_trace._generate.rules import has_rule, prefers_decomposition
 from kl_trace._ir.constants import Constants
 from kl_trace._ir.tape import (
-    Copy,
     KernelLaunch,
     Operation,
+    OptionalCopy,
     Ref,
     Scalar,
-    Storage,
     Tape,
     Write,
     leaves,
@@ -49,7 +56,7 @@ from kl_trace._origin import origin, refusal
 from kl_trace._passes.batch_norms import uses_running_statistics
 from kl_trace._sizes.declare import Declaration
 from kl_trace._sizes.shape_env import SizeEnv, data_dependent, dense_order
-from kl_trace._sizes.symbols import SYMBOLIC, Size, size_of
+from kl_trace._sizes.symbols import SYMBOLIC, size_of
 
 aten = torch.ops.aten
 
@@ -62,14 +69,6 @@ _IGNORED = {aten.record_stream, aten._assert_async, aten._assert_tensor_metadata
 _METADATA = {aten.size, aten.stride, aten.storage_offset, aten.numel, aten.dim, aten.is_contiguous}
 _VIEWS = {aten._unsafe_view: aten.view.default, aten.unsafe_split: aten.split.Tensor}
 _COPY_IF_NEEDED = {"contiguous", "reshape", "reshape_as", "flatten", "ravel"}
-_REWRITE = "Express it with other operators, or move it into a Triton kernel."
-
-
-@contextlib.contextmanager
-def real_tensors() -> Iterator[None]:
-    """Step out of the trace."""
-    with _disable_current_modes(), torch._C.DisableTorchFunction():
-        yield
 
 
 def keeping_sizes_symbolic() -> Any:
@@ -93,11 +92,10 @@ class Recorder(TorchDispatchMode):
         self.fake_mode = FakeTensorMode(shape_env=env, allow_non_fake_inputs=True)
         self.read_by_host: dict[int, str] = {}
         self.fakes: list[weakref.ref[torch.Tensor]] = []
-        self.generate_for, self._names = generate_for, names
+        self.generate_for = generate_for
         self._decomposing: list[Any] = []
-        self._operand_types = OperandTypes(real_tensors)
-        self._storages: dict[int, tuple[int, Any]] = {}
-        self._twins: dict[int, torch.Tensor] = {}
+        self._operand_types = OperandTypes()
+        self.storages = Storages(self.tape, env, self.fake_mode, names)
         env.position = self.tape.events.__len__
 
     @functools.cached_property
@@ -110,30 +108,18 @@ class Recorder(TorchDispatchMode):
             if (arrangement := declaration.arrangement) is not None:
                 blocks = [torch.empty(size, dtype=torch.uint8, device=example.device) for size in arrangement.sizes]
                 for block in blocks:
-                    self._adopt(block, "input")
+                    self.storages.adopt(block, "input")
                 return arrangement.views(blocks)
             inputs = []
             for at, shape in enumerate(declaration.at(self.env.sizes)):
                 dtype, order = example.tensors[at].dtype, declaration.orders[at]
                 tensor = torch.empty([shape[axis] for axis in order] or shape, dtype=dtype, device=example.device)
-                self._adopt(tensor, "input", example.labels[at])
+                self.storages.adopt(tensor, "input", example.labels[at])
                 inputs.append(tensor.permute(inverse(order)) if order else tensor)
             return inputs
 
     def ref(self, tensor: torch.Tensor) -> Ref:
-        """That of a complex tensor has a further axis, for the two parts."""
-        with torch._C.DisableTorchFunction():
-            fake = self._fake(tensor)
-            if fake.is_complex():
-                if fake.is_conj():
-                    raise refusal("keeps or changes a conjugated view", "Call resolve_conj() on it.")
-                with real_tensors(), self.fake_mode:
-                    fake = torch.view_as_real(fake)
-            known = self._storages.get(fake.untyped_storage()._cdata)
-            if known is None:
-                raise refusal("uses a tensor that an earlier trace left in a cache", "Keep that cache on the module.")
-            offset, *strides = _unclamped([fake.storage_offset(), *fake.stride()], self.tape.storages[known[0]].shape)
-            return Ref(known[0], fake.dtype, tuple(map(size_of, fake.shape)), tuple(strides), offset)
+        return self.storages.ref(tensor)
 
     def value_of(self, tensor: torch.Tensor, what: str) -> torch.Tensor:
         """The real contents of a tensor that does not depend on the inputs."""
@@ -154,7 +140,7 @@ class Recorder(TorchDispatchMode):
 
     def listed(self, tolist: Callable[[torch.Tensor], Any], tensor: torch.Tensor) -> Any:
         """What `tolist(tensor)` gives. That of fake tensors would stop for each element by itself."""
-        with torch._C.DisableTorchFunction(), keeping_sizes_symbolic(), self.env.inside(None):
+        with without_function_modes(), keeping_sizes_symbolic(), self.env.inside(None):
             if self.reads.is_known(tensor):
                 return tolist(tensor)
             items = self.reads.numbers(tensor, "tolist")
@@ -164,9 +150,9 @@ class Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.namespace in ("prim", "profiler"):
             return func(*args, **(kwargs or {}))
-        with self.env.inside(func.__name__), torch._C.DisableTorchFunction():
+        with self.env.inside(func.__name__), without_function_modes():
             result = self._dispatch(func, args, kwargs or {})
-            if not func._schema.is_mutable:
+            if not schema_of(func).is_mutable:
                 with self:
                     self._data_sizes.selections.follow(func, args, kwargs or {}, result)
         self.fakes += map(weakref.ref, leaves(result, FakeTensor))
@@ -181,10 +167,10 @@ class Recorder(TorchDispatchMode):
         if packet in _READ_VALUES:
             return self._read(func, args, kwargs)
         if packet is aten.lift_fresh and not isinstance(args[0], FakeTensor):
-            return self._dispatch(aten.clone.default, (self._fake(args[0], literal=True),), {})
+            return self._dispatch(aten.clone.default, (self.storages.fake(args[0], literal=True),), {})
         if packet is aten._neg_view:
             raise refusal("takes the imaginary part of a conjugated view", "Call resolve_conj() on it first.")
-        if func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
+        if is_composite(func):
             with self:
                 if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
                     return result
@@ -192,9 +178,9 @@ class Recorder(TorchDispatchMode):
             return self._draw(func, args, kwargs)
         if is_unknown_extension(func):
             return self._go_past(extension_refusal(func), func, args, kwargs)
-        if func._schema.is_mutable:
+        if schema_of(func).is_mutable:
             return self._mutate(func, args, kwargs)
-        args, kwargs = map_leaves((args, kwargs), torch.Tensor, self._fake)
+        args, kwargs = map_leaves((args, kwargs), torch.Tensor, self.storages.fake)
         func = _VIEWS.get(packet, func)
         if packet is aten.squeeze:
             return self._squeeze(*args, **kwargs)
@@ -202,7 +188,7 @@ class Recorder(TorchDispatchMode):
             with self, keeping_sizes_symbolic():
                 if (result := self._data_sizes.forms[func](*args, **kwargs)) is not NotImplemented:
                     return result
-        if func.is_view or not any("Tensor" in str(result.type) for result in func._schema.returns):
+        if func.is_view or not any("Tensor" in str(result.type) for result in schema_of(func).returns):
             return func(*args, **kwargs)
         if packet in (aten.complex, aten.polar, *TRANSFORMS) or involves_complex(args, kwargs):
             return self._complex(func, args, kwargs)
@@ -231,7 +217,7 @@ class Recorder(TorchDispatchMode):
             with blaming_extension(func):
                 return self._record(func, args, kwargs)
         if (result := self._decompose(func, args, kwargs)) is NotImplemented:
-            error = refusal(f"calls {self.env.operators[0]}, and {func} has no ONNX form", _REWRITE)
+            error = refusal(f"calls {self.env.operators[0]}, and {func} has no ONNX form", REWRITE)
             return self._go_past(error, func, args, kwargs)
         return result
 
@@ -256,7 +242,9 @@ class Recorder(TorchDispatchMode):
         asked = self.env.operators[0].partition(".")[0].rstrip("_")
         if self.generate_for is not None and asked in (func.overloadpacket.__name__.rstrip("_"), "gumbel_softmax"):
             with self, keeping_sizes_symbolic():
-                if (result := Draws(self._fake(self.random_state)).draw(func, args, kwargs)) is not NotImplemented:
+                if (
+                    result := Draws(self.storages.fake(self.random_state)).draw(func, args, kwargs)
+                ) is not NotImplemented:
                     return result
         remedy = "Call eval() on the model, or pass them in as an input. A generator of your own is not followed."
         return self._go_past(refusal(f"draws random numbers ({func})", remedy), func, args, kwargs)
@@ -264,12 +252,12 @@ class Recorder(TorchDispatchMode):
     def _go_past(self, error: TraceError, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Refuse the model, but trace on if the shapes of the results are known. Their values are as an input's."""
         try:
-            args, kwargs = map_leaves((args, kwargs), torch.Tensor, self._fake)
+            args, kwargs = map_leaves((args, kwargs), torch.Tensor, self.storages.fake)
             with keeping_sizes_symbolic():
                 result = func(*args, **kwargs)
             for tensor in leaves(result, torch.Tensor):
-                if tensor.untyped_storage()._cdata not in self._storages:
-                    self._adopt(tensor, "input")
+                if tensor not in self.storages:
+                    self.storages.adopt(tensor, "input")
         except Exception:
             raise error from None
         self.blockers.add(error)
@@ -282,7 +270,7 @@ class Recorder(TorchDispatchMode):
         with keeping_sizes_symbolic():  # A complex mean would fix its sizes, and a sum has the same form.
             expected = (aten.sum if packet is aten.mean else func)(*args, **kwargs)
         if not isinstance(expected, torch.Tensor):
-            raise refusal(f"calls {func} on complex numbers", _REWRITE)
+            raise refusal(f"calls {func} on complex numbers", REWRITE)
         with self, keeping_sizes_symbolic():
             if packet in _EMPTY or packet in _FILLS or packet in _FILLS_WITH_VALUE:
                 value = args[_FILLS_WITH_VALUE[packet]] if packet in _FILLS_WITH_VALUE else _FILLS.get(packet, 0)
@@ -304,8 +292,6 @@ class Recorder(TorchDispatchMode):
 
     def _decompose(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """The results of a composition or a decomposition, laid out as the operator's own, or `NotImplemented`."""
-        from torch._decomp import decomposition_table
-
         with keeping_sizes_symbolic():
             expected = func(*args, **kwargs)  # An operator whose result's size depends on data says so here.
         # A primitive names the ATen operator that it stands for, whose decomposition may be that primitive.
@@ -330,7 +316,7 @@ class Recorder(TorchDispatchMode):
         """These take only a shape from their arguments, so the tape need not mention those."""
         packet, tensor = func.overloadpacket, func(*args, **kwargs)
         if packet in _EMPTY:
-            self._adopt(tensor, "empty")
+            self.storages.adopt(tensor, "empty")
             return tensor  # type: ignore[no-any-return]
         value = _FILLS[packet] if packet in _FILLS else args[_FILLS_WITH_VALUE[packet]]
         self.log(
@@ -357,10 +343,12 @@ class Recorder(TorchDispatchMode):
         """Put an operator on the tape. The storages of `result` are new to it."""
         args, kwargs = map_leaves((tuple(args), kwargs), (torch.Tensor, *SYMBOLIC), self._plain)
         results = result if isinstance(result, (tuple, list)) else (result,)
-        outputs = tuple(self._adopt(item, "computed") if isinstance(item, torch.Tensor) else None for item in results)
+        outputs = tuple(
+            self.storages.adopt(item, "computed") if isinstance(item, torch.Tensor) else None for item in results
+        )
         self.tape.events.append(Operation(func, args, kwargs, outputs, origin()))
         if func is aten.clone.default and self.env.operators[0] in _COPY_IF_NEEDED and outputs[0]:
-            self.tape.copies.append(Copy(args[0], outputs[0].storage, len(self.tape.events), origin()))
+            self.tape.copies.append(OptionalCopy(args[0], outputs[0].storage, len(self.tape.events), origin()))
 
     def _plain(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
@@ -369,7 +357,7 @@ class Recorder(TorchDispatchMode):
         return size if isinstance(size, int) else Scalar(size)
 
     def _mutate(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        packet, schema = func.overloadpacket, func._schema
+        packet, schema = func.overloadpacket, schema_of(func)
         if torch.Tag.inplace_view in func.tags and packet not in (aten.set_, aten.resize_, aten.resize_as_):
             if not isinstance(args[0], FakeTensor):
                 raise refusal(f"reshapes a tensor of the model in place ({func})", "Use the operator without the _.")
@@ -393,74 +381,18 @@ class Recorder(TorchDispatchMode):
                         "Convert the tensor first, or give the example the types that the model takes.",
                     )
             else:
-                raise refusal(f"changes a tensor with {func}, which cannot be exported", _REWRITE)
+                raise refusal(f"changes a tensor with {func}, which cannot be exported", REWRITE)
             pairs = zip(targets, results, strict=True)
             results = [new.to(old.dtype, copy=True) if involves_complex((old, new), {}) else new for old, new in pairs]
         for target, source in zip(targets, results, strict=True):
-            aten.copy_.default(self._fake(target), self._fake(source))
+            aten.copy_.default(self.storages.fake(target), self.storages.fake(source))
             self.tape.events.append(Write(self.ref(target), self.ref(source), origin()))
             self._data_sizes.selections.copied(target, source)
         return targets[0] if len(targets) == 1 else tuple(targets)
 
-    def _adopt(self, fake: torch.Tensor, kind: Any, label: str = "", data: torch.Tensor | None = None) -> Ref:
-        """Put the new storage of `fake` on the tape."""
-        dtype_name(fake.dtype)
-        memory = fake.untyped_storage()
-        if memory._cdata in self._storages:
-            raise refusal(f"calls {self.env.operators[-1]}, which returns an undeclared view", _REWRITE)
-        sizes = [size_of(size) for size in fake.shape]
-        strides = _unclamped(fake.stride(), sizes)
-        order = list(range(len(sizes))) if 0 in sizes else dense_order(sizes, strides)
-        if order is None or size_of(fake.storage_offset()) != 0:
-            shape = (size_of(memory.nbytes() // fake.element_size()),)
-        else:
-            shape = tuple(sizes[axis] for axis in order)
-        self._storages[memory._cdata] = (len(self.tape.storages), memory)
-        self.tape.storages.append(Storage(kind, fake.dtype, shape, label, data))
-        return self.ref(fake)
-
-    def _fake(self, tensor: torch.Tensor, *, literal: bool = False) -> torch.Tensor:
-        """A real tensor is a weight, a buffer or a global. Its storage gets one fake twin."""
-        if isinstance(tensor, FakeTensor):
-            return tensor
-        if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or tensor.layout != torch.strided:
-            raise refusal(f"uses a {type(tensor).__name__} that is no plain dense tensor", "Store plain tensors.")
-        if tensor.is_meta:
-            raise refusal("uses a tensor on the meta device", "Load the model's weights first.")
-        with real_tensors():
-            if tensor.is_complex():
-                pairs = self._fake(torch.view_as_real(tensor.conj() if tensor.is_conj() else tensor), literal=literal)
-                with self.fake_mode:
-                    return torch.view_as_complex(pairs).conj() if tensor.is_conj() else torch.view_as_complex(pairs)
-            if tensor.is_neg():
-                raise refusal("uses the imaginary part of a conjugated view", "Call resolve_neg() on it.")
-            memory = tensor.untyped_storage()
-            if memory._cdata not in self._twins:
-                data = torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(memory)
-                order = dense_order(tensor.shape, tensor.stride())
-                if order is not None and tensor.numel() == data.numel():
-                    data = data.view([tensor.shape[axis] for axis in order])
-                with self.fake_mode:
-                    self._twins[memory._cdata] = twin = torch.empty(data.shape, dtype=data.dtype, device=data.device)
-                self._adopt(twin, "constant", "" if literal else self._names.get(memory._cdata, "constant"), data)
-            twin = self._twins[memory._cdata]
-            with self.fake_mode:
-                typed = twin if twin.dtype == tensor.dtype else twin.view(-1).view(tensor.dtype)
-                return typed.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
-
-
-def _unclamped(steps: Sequence[Any], shape: Sequence[Size]) -> list[Size]:
-    """PyTorch counts each size of `shape` as at least 1 in a stride. That only shows where the storage is empty."""
-    found = [size_of(step) for step in steps]
-    for at, step in enumerate(found):
-        for clamp in () if isinstance(step, int) else step.atoms(Max):
-            if len(clamp.args) == 2 and clamp.args[0] == 1 and clamp.args[1] in shape:
-                found[at] = size_of(found[at].xreplace({clamp: clamp.args[1]}))
-    return found
-
 
 def _memory_of(arguments: Any) -> set[int]:
-    return {tensor.untyped_storage()._cdata for tensor in leaves(arguments, torch.Tensor)}
+    return {storage_id(tensor) for tensor in leaves(arguments, torch.Tensor)}
 
 
 def _laid_out(result: Any, expected: Any, operands: set[int]) -> Any:
@@ -468,10 +400,10 @@ def _laid_out(result: Any, expected: Any, operands: set[int]) -> Any:
     if not isinstance(result, torch.Tensor) or result.ndim != expected.ndim:
         return result
     sizes = [size_of(size) for size in expected.shape]
-    strides = _unclamped(expected.stride(), sizes)
-    axes = zip(sizes, _unclamped(result.stride(), sizes), strides, strict=True)
+    strides = unclamped(expected.stride(), sizes)
+    axes = zip(sizes, unclamped(result.stride(), sizes), strides, strict=True)
     alike = all(size == 1 or ours == theirs for size, ours, theirs in axes)
-    if alike and size_of(result.storage_offset()) == 0 and result.untyped_storage()._cdata not in operands:
+    if alike and size_of(result.storage_offset()) == 0 and storage_id(result) not in operands:
         return result
     order = dense_order(sizes, strides)
     order = list(range(result.ndim)) if order is None else order
@@ -481,7 +413,7 @@ def _laid_out(result: Any, expected: Any, operands: set[int]) -> Any:
 
 def _without_mutation(func: Any, changed: list[Any]) -> Any:
     """`add` for `add_` and for `add(out=)`."""
-    name, arguments = func.overloadpacket.__name__, func._schema.arguments
+    name, arguments = func.overloadpacket.__name__, schema_of(func).arguments
     if not all(argument.kwarg_only for argument in changed):
         if [argument.name for argument in changed] != [arguments[0].name] or not name.endswith("_"):
             return None
@@ -489,6 +421,9 @@ def _without_mutation(func: Any, changed: list[Any]) -> Any:
     wanted = [(a.name, str(a.type)) for a in arguments if all(a.name != other.name for other in changed)]
     packet = getattr(aten, name, None) if func.namespace == "aten" else None
     for overload in (getattr(packet, which) for which in packet.overloads()) if packet else ():
-        if not overload._schema.is_mutable and [(a.name, str(a.type)) for a in overload._schema.arguments] == wanted:
+        if (
+            not schema_of(overload).is_mutable
+            and [(a.name, str(a.type)) for a in schema_of(overload).arguments] == wanted
+        ):
             return overload
     return None

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
 
+from kl_trace._compat.torch_api import FakeTensor
 from kl_trace._origin import refusal
 
 _MAX_DEPTH = 8

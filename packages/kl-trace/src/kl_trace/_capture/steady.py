@@ -8,11 +8,11 @@ import weakref
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
 
 from kl_trace._capture import contents
 from kl_trace._capture.contents import Items
 from kl_trace._capture.python_state import Change, Reach, Snapshot
+from kl_trace._compat.torch_api import FakeTensor
 from kl_trace._sizes.symbols import SYMBOLIC, size_of
 
 _DEPTH = 8

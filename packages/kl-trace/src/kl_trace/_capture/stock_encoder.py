@@ -12,11 +12,12 @@ import torch
 from torch import Tensor
 from torch.nn import TransformerEncoder
 
+from kl_trace._compat import targets
 from kl_trace._compat.patches import Patches
 
 
 def patch_stock_encoder(patches: Patches) -> None:
-    patches.wrap(TransformerEncoder, "forward", _forward)
+    patches.wrap(targets.ENCODER_FORWARD, _forward)
 
 
 def _forward(

@@ -10,7 +10,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from torch._subclasses import fake_tensor
 
 from kl_core import RANDOM_STATE, Condition, Expr, KernelLensError, TraceError, Tree, logger
 from kl_trace._capture.attention import patch_attention
@@ -26,7 +25,7 @@ from kl_trace._capture.functions import Functions
 from kl_trace._capture.host_math import NeedsPlainSizes, patch_host_math
 from kl_trace._capture.host_reads import ConvertsRead, HostReads
 from kl_trace._capture.intercept import Launches
-from kl_trace._capture.no_gpu import plain_cpu_kernels, pretend_gpu, refuse_cuda_autocast
+from kl_trace._capture.no_gpu import pretend_gpu, refuse_cuda_autocast
 from kl_trace._capture.python_state import Change, Reach, Snapshot, clear_caches_holding
 from kl_trace._capture.random_numbers import random_state
 from kl_trace._capture.rebinding import record_rebinding
@@ -40,7 +39,9 @@ from kl_trace._capture.repeated_calls import (
 )
 from kl_trace._capture.steady import MAX_CALLS, Comparison, labels_of
 from kl_trace._capture.stock_encoder import patch_stock_encoder
+from kl_trace._compat import targets
 from kl_trace._compat.patches import Patches
+from kl_trace._compat.torch_api import plain_cpu_kernels, storage_id
 from kl_trace._containers import tree_of
 from kl_trace._example import Example, dtype_name
 from kl_trace._ir.cuts import Read, Unread, label_of, touched
@@ -57,7 +58,7 @@ _called_again: weakref.WeakSet[Example] = weakref.WeakSet()
 
 
 @dataclass
-class Path:
+class ExecutionPath:
     """What the model does wherever `guards` hold. The tape's first storages are the inputs.
 
     `frozen` has the storages that must not change between runs, with the error if they do.
@@ -81,7 +82,7 @@ class Path:
         """How far it gets before the host must read."""
         return len(self.tape.events) if self.reads else math.inf
 
-    def makes_graph_of(self, other: Path, known: Mapping[Any, int] | None = None) -> bool:
+    def makes_graph_of(self, other: ExecutionPath, known: Mapping[Any, int] | None = None) -> bool:
         """Whether both make one graph, wherever the symbols in `known` have those values."""
         ours, theirs = (
             next(fingerprints(path.tape, [(len(path.tape.events), [ref for _, ref in path.results])], known))
@@ -98,7 +99,7 @@ class Path:
 class Earlier:
     """The stage before the one that is traced. Its `path` has run, so these `conditions` hold."""
 
-    path: Path
+    path: ExecutionPath
     conditions: tuple[Condition, ...]
 
 
@@ -132,13 +133,8 @@ def frozen_module(module: torch.nn.Module) -> Iterator[Snapshot]:
             parameter.requires_grad_(False)
             patches.callback(parameter.requires_grad_, True)
         patches.callback(snapshot.restore)
-        with torch.no_grad(), torch.compiler.set_stance("force_eager") if _compiles() else contextlib.nullcontext():
+        with torch.no_grad(), torch.compiler.set_stance("force_eager"):
             yield snapshot
-
-
-def _compiles() -> bool:
-    """Whether `torch.compile` can be in use. Asking it directly would import all of Dynamo."""
-    return "_dynamo" in vars(torch)
 
 
 def _watcher(snapshot: Snapshot, types: EagerTypes) -> Callable[[], None]:
@@ -178,8 +174,8 @@ class Tracer:
     changing: set[int] = field(default_factory=set)
     sites: set[Site] = field(default_factory=set)
 
-    def trace(self, point: Mapping[str, int], configs: Mapping[tuple[Any, int], Any]) -> Path:
-        def attempt(answers: Answers) -> Path:
+    def trace(self, point: Mapping[str, int], configs: Mapping[tuple[Any, int], Any]) -> ExecutionPath:
+        def attempt(answers: Answers) -> ExecutionPath:
             _called_again.discard(self.example)
             return self._trace_stage(answers, point, configs)
 
@@ -197,7 +193,9 @@ class Tracer:
         self.answers = self.answers or answers
         return replace(path, answers=answers)
 
-    def _trace_stage(self, answers: Answers, point: Mapping[str, int], configs: Mapping[tuple[Any, int], Any]) -> Path:
+    def _trace_stage(
+        self, answers: Answers, point: Mapping[str, int], configs: Mapping[tuple[Any, int], Any]
+    ) -> ExecutionPath:
         """Where the general graph does not take a count of 0, the code gets a plain 0, as it does in eager."""
         before = None if self.earlier is None else self.earlier.path
         zeros = frozenset() if before is None else before.zeros
@@ -215,7 +213,7 @@ class Tracer:
                     raise
                 zeros |= every if fresh <= zeros else fresh
 
-    def _continued(self, path: Path) -> Path:
+    def _continued(self, path: ExecutionPath) -> ExecutionPath:
         """It must start as the stage before it did."""
         if self.earlier is None:
             return path
@@ -233,8 +231,8 @@ class Tracer:
         return path
 
     def _first_that_traces(
-        self, candidates: list[Answers], attempt: Callable[[Answers], Path], failure: Failed
-    ) -> tuple[Answers, Path]:
+        self, candidates: list[Answers], attempt: Callable[[Answers], ExecutionPath], failure: Failed
+    ) -> tuple[Answers, ExecutionPath]:
         """If none does, the first `failure` stands, unless a later one may pass with exact answers about sizes."""
         for answers in candidates:
             try:
@@ -246,7 +244,7 @@ class Tracer:
 
     def _trace_with(
         self, answers: Answers, point: Mapping[str, int], configs: Mapping[tuple[Any, int], Any], zeros: frozenset[str]
-    ) -> Path:
+    ) -> ExecutionPath:
         env = SizeEnv(self.symbols, self.declaration, point, exact=self.exact)
         for name in zeros:
             holds = Expr.call("eq", name, 0)
@@ -258,14 +256,14 @@ class Tracer:
         blockers = Blockers(self.example.module, env)
         try:
             with torch.inference_mode(False), frozen_module(self.example.module) as snapshot:
-                names = {
-                    t.untyped_storage()._cdata: n for n, t in reversed(snapshot.tensors) if t.layout == torch.strided
-                }
+                names = {storage_id(t): n for n, t in reversed(snapshot.tensors) if t.layout == torch.strided}
                 seed = random_state(self.example.device)
-                names[seed.untyped_storage()._cdata] = RANDOM_STATE
+                names[storage_id(seed)] = RANDOM_STATE
                 oldest = min(arch.number for arch in self.compiler.archs)
                 recorder = Recorder(env, oldest if self.generates else None, names, blockers)
-                recorder.reads = HostReads(recorder, self.declaration, self.changing, self.sites, allowed=self.may_read)
+                recorder.reads = HostReads(
+                    recorder.storages, self.declaration, self.changing, self.sites, allowed=self.may_read
+                )
                 fakes, recorder.random_state = recorder.fakes, seed
                 with Patches() as patches:
                     answers.install(patches)
@@ -288,7 +286,7 @@ class Tracer:
         finally:
             clear_caches_holding([fake for fake in (alive() for alive in fakes) if fake is not None])
 
-    def _trace(self, recorder: Recorder, snapshot: Snapshot, configs: Mapping[tuple[Any, int], Any]) -> Path:
+    def _trace(self, recorder: Recorder, snapshot: Snapshot, configs: Mapping[tuple[Any, int], Any]) -> ExecutionPath:
         env, tape = recorder.env, recorder.tape
         unread = Unread(tape, env.unread, env.symbols.expr)
         try:
@@ -307,7 +305,7 @@ class Tracer:
             _called_again.add(self.example)
         return path
 
-    def _stopped(self, recorder: Recorder, unread: Unread) -> Path:
+    def _stopped(self, recorder: Recorder, unread: Unread) -> ExecutionPath:
         """The path up to the first event that needs a value."""
         env, end = recorder.env, min([unread.first_use(), *recorder.env.stops])
         env.assumed = {holds: guard for holds, guard in env.assumed.items() if guard.position <= end}
@@ -318,7 +316,7 @@ class Tracer:
         pending = [read for read in recorder.reads.found if read.symbol.name in env.unread and read.position <= end]
         return replace(path, reads=tuple(pending))
 
-    def _path(self, recorder: Recorder, tape: Tape, returns: Tree, results: list[tuple[str, Ref]]) -> Path:
+    def _path(self, recorder: Recorder, tape: Tape, returns: Tree, results: list[tuple[str, Ref]]) -> ExecutionPath:
         env = recorder.env
         for error in env.unless_it_fails:
             raise error
@@ -335,7 +333,7 @@ class Tracer:
             for storage, place in recorder.read_by_host.items()
         }
         point = {name: size for name, size in env.point.items() if name not in env.unread}
-        return Path(point, tape, list(env.assumed.values()), returns, results, frozen)
+        return ExecutionPath(point, tape, list(env.assumed.values()), returns, results, frozen)
 
     def _forward(
         self, recorder: Recorder, snapshot: Snapshot, configs: Mapping[tuple[Any, int], Any]
@@ -356,8 +354,8 @@ class Tracer:
             patch_flex_attention(patches, recorder)
             patch_stock_encoder(patches)
             refuse_tuned_launchers(patches)
-            patches.wrap(fake_tensor.FakeTensor, "tolist", recorder.listed)
-            patches.wrap(fake_tensor.log, "exception", lambda *_, **__: None)  # It raises what it logs.
+            patches.wrap(targets.FAKE_TOLIST, recorder.listed)
+            patches.wrap(targets.FAKE_ERROR_LOG, lambda *_, **__: None)  # It raises what it logs.
             Conversions(self.sites, recorder.reads.is_read).install(patches)
             functions = Functions(recorder, _watcher(snapshot, EagerTypes(patches)), pretend=pretend)
             with raising_what_is_caught(), recorder.fake_mode, recorder, functions:
@@ -377,7 +375,7 @@ class Tracer:
 
     def _require_steady(
         self,
-        path: Path,
+        path: ExecutionPath,
         recorder: Recorder,
         snapshot: Snapshot,
         configs: Mapping[tuple[Any, int], Any],
@@ -414,7 +412,9 @@ class Tracer:
         raise error
 
 
-def _nearest_to_eager(answers: Answers, path: Path, attempt: Callable[[Answers], Path]) -> tuple[Answers, Path]:
+def _nearest_to_eager(
+    answers: Answers, path: ExecutionPath, attempt: Callable[[Answers], ExecutionPath]
+) -> tuple[Answers, ExecutionPath]:
     """Take back each True that a library can do without, and the model's own if it changes the launches."""
     told = sorted((asker for asker, answer in answers.heard.items() if answer), reverse=True)
     libraries = [asker for asker in told if asker != OWN_CODE]
@@ -437,7 +437,7 @@ def _nearest_to_eager(answers: Answers, path: Path, attempt: Callable[[Answers],
     return answers, path
 
 
-def _freeze_what_is_reused(path: Path, tape: Tape, start: int, results: list[Ref], error: TraceError) -> None:
+def _freeze_what_is_reused(path: ExecutionPath, tape: Tape, start: int, results: list[Ref], error: TraceError) -> None:
     """The call from event `start` on may use a tensor of the first call only if that is the same in every run."""
     used = {storage for event in tape.events[start:] for storage in reads(event)} | {ref.storage for ref in results}
     for storage in used:

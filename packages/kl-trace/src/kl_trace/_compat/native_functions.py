@@ -7,14 +7,16 @@ import types
 from collections.abc import Iterable
 from typing import Any
 
+from kl_trace._compat.patches import PatchTarget
 
-def names_of(functions: Iterable[Any], others: Iterable[Any]) -> list[tuple[Any, str, Any]]:
-    """(owner, name, function) for each attribute of an imported module, or of `others`, that is one of `functions`."""
+
+def names_of(functions: Iterable[Any], others: Iterable[Any]) -> list[tuple[PatchTarget, Any]]:
+    """Each attribute of an imported module, or of `others`, that is one of `functions`, with that function."""
     wanted = set(map(id, functions))
     imported = [module for module in list(sys.modules.values()) if issubclass(type(module), types.ModuleType)]
     scopes = [(owner, object.__getattribute__(owner, "__dict__")) for owner in (*others, *imported)]  # Loads nothing.
     return [
-        (owner, name, value)
+        (PatchTarget(owner, name), value)
         for owner, scope in {id(scope): (owner, scope) for owner, scope in scopes}.values()
         if not wanted.isdisjoint(map(id, list(scope.values())))
         for name, value in list(scope.items())

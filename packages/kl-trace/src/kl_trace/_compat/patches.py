@@ -8,9 +8,17 @@ import gc
 import threading
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 _ABSENT = object()
+
+
+class PatchTarget(NamedTuple):
+    """An attribute that can be patched."""
+
+    owner: Any
+    name: str
+
 
 WORLD = threading.RLock()
 """Tracing and interpreting both patch Triton, so one thread at a time does either."""
@@ -38,9 +46,11 @@ def _rerouting_code(cells: int) -> types.CodeType:
 
 
 class Patches(contextlib.ExitStack):
-    """Leaving it undoes every patch."""
+    """A stack of patches. Leaving it undoes them all."""
 
-    def set(self, owner: Any, name: str, value: Any) -> None:
+    def set(self, target: PatchTarget, value: Any) -> None:
+        """Give the attribute this value, for every thread."""
+        owner, name = target
         before = vars(owner).get(name, _ABSENT)
         setattr(owner, name, value)
         if before is _ABSENT:
@@ -48,8 +58,9 @@ class Patches(contextlib.ExitStack):
         else:
             self.callback(setattr, owner, name, before)
 
-    def observe(self, owner: Any, name: str, observer: Callable[..., None]) -> None:
+    def observe(self, target: PatchTarget, observer: Callable[..., None]) -> None:
         """`observer` sees the arguments of each call, in any thread. Threads may stop observing in any order."""
+        owner, name = target
         with _OBSERVING:
             if (owner, name) not in _observed:
                 original = vars(owner)[name]
@@ -99,9 +110,9 @@ class Patches(contextlib.ExitStack):
         self.callback(setattr, function, "__code__", original.__code__)
         function.__code__ = _rerouting_code(len(cells or ()))
 
-    def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    def wrap(self, target: PatchTarget, wrapper: Callable[..., Any]) -> None:
         """Calls go to `wrapper(original, ...)`. Other threads, and any reference that is kept, get the original."""
-        original, thread = getattr(owner, name), [threading.get_ident()]
+        original, thread = getattr(target.owner, target.name), [threading.get_ident()]
 
         @functools.wraps(original)
         def patched(*args: Any, **kwargs: Any) -> Any:
@@ -109,5 +120,5 @@ class Patches(contextlib.ExitStack):
                 return wrapper(original, *args, **kwargs)
             return original(*args, **kwargs)
 
-        self.set(owner, name, patched)
+        self.set(target, patched)
         self.callback(thread.clear)

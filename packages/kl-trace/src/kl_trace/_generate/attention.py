@@ -13,8 +13,8 @@ from kl_core import Expr
 from kl_trace._generate.index import Var, of, stride_along
 from kl_trace._generate.sizes import ceil_div, next_power_of_2, plain, volume
 from kl_trace._generate.target import Target
-from kl_trace._generate.template import Config, Part, Point, Template
-from kl_trace._generate.values import TRUE, Buffer, Rewrite, Store, Value
+from kl_trace._generate.template import Part, Point, Template, TileConfig
+from kl_trace._generate.values import TRUE, Rewrite, Store, TensorBuffer, Value
 from kl_trace._generate.writer import Writer
 from kl_trace._sizes.symbols import Size
 
@@ -52,7 +52,7 @@ class Attention(Template):
         operands: tuple[Value, ...],
         window: Window,
         scale: Value,
-        totals: Buffer | None,
+        totals: TensorBuffer | None,
     ) -> None:
         self.axes, self._key, self._channel, self.tiles, self._totals = axes, key, channel, operands, totals
         self.extras = (window.start, window.stop, window.plain_stop, window.mask, scale)
@@ -78,12 +78,12 @@ class Attention(Template):
     def regimes(self, target: Target) -> list[Expr]:
         return [Expr.call("le", target.expr(self.axes[2].size * self._group()), FEW_QUERIES), ALWAYS]
 
-    def configs(self, target: Target, point: Point, parts: Sequence[Part]) -> list[Config]:
+    def configs(self, target: Target, point: Point, parts: Sequence[Part]) -> list[TileConfig]:
         batch, heads, queries = (target.expr(axis.size).integer(point) for axis in self.axes[:3])
         width = next_power_of_2(max(self._channel.size, self.axes[4].size)) * self.tiles[0].dtype.itemsize
         if queries * self._group() <= FEW_QUERIES:
-            usual = Config(4, (FEW_QUERIES, 64 if width <= 256 else 32), 2)
-            return [usual, Config(4, (FEW_QUERIES, 16), timed=False)]
+            usual = TileConfig(4, (FEW_QUERIES, 64 if width <= 256 else 32), 2)
+            return [usual, TileConfig(4, (FEW_QUERIES, 16), timed=False)]
         if self.tiles[0].dtype == torch.float32:
             shapes = [(4, 64, 32, 2), (4, 32, 32, 2), (4, 16, 16, 1)][(width > 256) + (width > 512) :]
         elif width <= 128:
@@ -95,11 +95,11 @@ class Attention(Template):
         if batch * heads * queries < 256 * target.processors and point == target.samples.point(0):
             shapes.sort(key=lambda shape: abs(shape[1] - 64))
         return [
-            *(Config(warps, (rows, keys), stages) for warps, rows, keys, stages in shapes),
-            Config(4, (32, 16), timed=False),
+            *(TileConfig(warps, (rows, keys), stages) for warps, rows, keys, stages in shapes),
+            TileConfig(4, (32, 16), timed=False),
         ]
 
-    def write(self, w: Writer, config: Config, stores: Sequence[Store]) -> Size:
+    def write(self, w: Writer, config: TileConfig, stores: Sequence[Store]) -> Size:
         batch, head, query, split, result_channel = self.axes
         (rows, keys), group = config.blocks, self._group()
         row, shared_head = Var(plain(query.size * group)), Var(ceil_div(head.size, group))
@@ -146,7 +146,7 @@ class Attention(Template):
         w.aligning.clear()
         return volume([split.size, shared_head.size, batch.size, blocks])
 
-    def _write_ranges(self, w: Writer, config: Config, row: Var, window: Sequence[Value]) -> None:
+    def _write_ranges(self, w: Writer, config: TileConfig, row: Var, window: Sequence[Value]) -> None:
         """Sets the keys that any of the program's queries sees, and within them the whole blocks that all see."""
         (rows, keys), split = config.blocks, self.axes[3]
 

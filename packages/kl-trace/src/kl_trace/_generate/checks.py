@@ -11,14 +11,14 @@ import torch
 
 from kl_core import FAULT_CHECK_BITS, FAULT_INDEX_LIMIT
 from kl_trace._generate.index import loops, of
-from kl_trace._generate.program import Check, Program
+from kl_trace._generate.program import BoundsCheck, LoopProgram
 from kl_trace._generate.sizes import at_most, plain
-from kl_trace._generate.values import FAULT_WORD, Buffer, Store, Value, scalar
+from kl_trace._generate.values import FAULT_WORD, Store, TensorBuffer, Value, scalar
 from kl_trace._ir.indices import IndexUse, unproved_indices, with_index
 from kl_trace._ir.tape import Operation, Ref, new_tensor
 
 
-def check_indices(p: Program, event: Operation) -> Operation:
+def check_indices(p: LoopProgram, event: Operation) -> Operation:
     """Add the checks that `event` needs. Gives the event, which may now read copies that the checks write."""
     for use in unproved_indices(event):
         distinct = _without_broadcast(use.ref)
@@ -46,7 +46,7 @@ def _elements(ref: Ref) -> Ref:
     return replace(ref, sizes=tuple(ref.sizes[a] for a in axes), strides=tuple(ref.strides[a] for a in axes))
 
 
-def _check(p: Program, event: Operation, use: IndexUse, distinct: Ref) -> Ref | None:
+def _check(p: LoopProgram, event: Operation, use: IndexUse, distinct: Ref) -> Ref | None:
     """Gives the copy of the indices that it writes, if it must."""
     ref = _elements(distinct)
     axes = loops(ref.sizes)
@@ -58,9 +58,9 @@ def _check(p: Program, event: Operation, use: IndexUse, distinct: Ref) -> Ref | 
     stores, copy = [_report(index.to(torch.int64), use, number)], None
     if p.position in p.copying_checks:
         copy = new_tensor(p.storages, ref.dtype, ref.sizes)
-        p.current[copy.storage] = Buffer(ref.dtype, tuple(map(plain, ref.sizes)), keeps_order=True)
+        p.current[copy.storage] = TensorBuffer(ref.dtype, tuple(map(plain, ref.sizes)), keeps_order=True)
         stores.insert(0, Store(p.current[copy.storage], at, index))
-    p.steps.append(Check(tuple(stores), axes, {("check", event.origin): None}, p.position))
+    p.steps.append(BoundsCheck(tuple(stores), axes, {("check", event.origin): None}, p.position))
     return copy
 
 

@@ -12,12 +12,23 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from kl_trace._generate.index import Lookup, Var, dense_axes, flatten, of, stride_along
-from kl_trace._generate.program import Check, Define, Kept, Step, Update
+from kl_trace._generate.program import BoundsCheck, Define, Kept, PartialWrite, Step
 from kl_trace._generate.sizes import volume
 from kl_trace._generate.target import Target
 from kl_trace._generate.template import Part, Template
 from kl_trace._generate.tiling import Nest, lay_out, streams_weights
-from kl_trace._generate.values import FAULT_WORD, TRUE, Buffer, Rewrite, Store, Value, definition_at, find, load, walk
+from kl_trace._generate.values import (
+    FAULT_WORD,
+    TRUE,
+    Rewrite,
+    Store,
+    TensorBuffer,
+    Value,
+    definition_at,
+    find,
+    load,
+    walk,
+)
 from kl_trace._generate.writer import LIBDEVICE
 
 _MAX_NODES, _CHEAP_NODES, _TINY = 400, 48, 64
@@ -28,18 +39,18 @@ _COSTLY = {*LIBDEVICE, "div", "fast_div", "fast_exp", "sqrt", "integer_power", "
 
 
 @dataclass(frozen=True)
-class Copy:
+class PlainCopy:
     """`target` gets the bytes of `source`. The graph needs no kernel for that."""
 
-    target: Buffer
-    source: Buffer
+    target: TensorBuffer
+    source: TensorBuffer
 
     @property
-    def reads(self) -> set[Buffer]:
+    def reads(self) -> set[TensorBuffer]:
         return {self.source}
 
     @property
-    def writes(self) -> set[Buffer]:
+    def writes(self) -> set[TensorBuffer]:
         return {self.target}
 
 
@@ -51,11 +62,11 @@ class CheckPart:
     position: int
 
     @property
-    def reads(self) -> set[Buffer]:
+    def reads(self) -> set[TensorBuffer]:
         return self.part.reads
 
     @property
-    def writes(self) -> set[Buffer]:
+    def writes(self) -> set[TensorBuffer]:
         return set()
 
 
@@ -67,10 +78,10 @@ class _Site:
     loops: frozenset[Var]
 
 
-Item = Part | CheckPart | Kept | Copy
+Item = Part | CheckPart | Kept | PlainCopy
 
 
-def fuse(steps: Sequence[Step], wanted: Sequence[Buffer], target: Target) -> list[Item]:
+def fuse(steps: Sequence[Step], wanted: Sequence[TensorBuffer], target: Target) -> list[Item]:
     """The kernels and the kept events, in an order in which they can run. `wanted` must be written in the end."""
     fusion = _Fusion(steps, wanted, target)
     fusion.write_all(wanted)
@@ -81,7 +92,7 @@ def fuse(steps: Sequence[Step], wanted: Sequence[Buffer], target: Target) -> lis
         if isinstance(item, (Kept, CheckPart)) or item.writes & live:
             live |= item.reads
             items.append(item)
-    written: set[Buffer] = set()
+    written: set[TensorBuffer] = set()
     for item in reversed(items):
         assert not any(buffer.axes and buffer not in written for buffer in item.reads), "a definition was not written"
         written |= item.writes
@@ -115,19 +126,19 @@ def _is_copy(value: Value) -> bool:
 
 
 class _Fusion:
-    def __init__(self, steps: Sequence[Step], wanted: Sequence[Buffer], target: Target) -> None:
+    def __init__(self, steps: Sequence[Step], wanted: Sequence[TensorBuffer], target: Target) -> None:
         self._target = target
         self.items: list[Item] = []
         self._last_read = dict.fromkeys(wanted, len(steps))
-        self._elements_read: dict[Buffer, float] = collections.defaultdict(float)
-        self._waiting: dict[Buffer, int] = {}
-        self._cheap: set[Buffer] = set()
+        self._elements_read: dict[TensorBuffer, float] = collections.defaultdict(float)
+        self._waiting: dict[TensorBuffer, int] = {}
+        self._cheap: set[TensorBuffer] = set()
         for position, step in reversed(self._live(steps)):
             if isinstance(step, Define):
                 self._define(step, position)
-            elif isinstance(step, Update):
+            elif isinstance(step, PartialWrite):
                 self._update(step, position)
-            elif isinstance(step, Check):
+            elif isinstance(step, BoundsCheck):
                 self._check(step)
             else:
                 self.write_all(step.buffers.values())
@@ -139,8 +150,10 @@ class _Fusion:
         live = []
         for position, step in reversed(list(enumerate(steps))):
             if isinstance(step, Kept):
-                read: Iterable[Buffer] = step.buffers.values()
-            elif isinstance(step, Check):  # Its reads are not counted, so that the rest fuses as it would without it.
+                read: Iterable[TensorBuffer] = step.buffers.values()
+            elif isinstance(
+                step, BoundsCheck
+            ):  # Its reads are not counted, so that the rest fuses as it would without it.
                 read = [site.buffer for site in find("load", [v for store in step.stores for v in store.values])]
             elif (step.buffer if isinstance(step, Define) else step.store.buffer) not in self._last_read:
                 continue
@@ -166,7 +179,7 @@ class _Fusion:
     def _volume(self, axes: Iterable[Var]) -> int:
         return math.prod(self._target.example(axis.size) for axis in axes)
 
-    def _size(self, buffer: Buffer) -> int:
+    def _size(self, buffer: TensorBuffer) -> int:
         return self._target.example(buffer.size)
 
     def _define(self, step: Define, position: int) -> None:
@@ -183,7 +196,7 @@ class _Fusion:
         if step.now or len(walk([buffer.value])) > _MAX_NODES:
             self.write(buffer)
 
-    def _is_cheap(self, buffer: Buffer) -> bool:
+    def _is_cheap(self, buffer: TensorBuffer) -> bool:
         """Whether computing an element wherever it is read beats loading it."""
         value = buffer.value
         assert value is not None
@@ -206,19 +219,19 @@ class _Fusion:
             if buffer in self._cheap or (once and self._fits(nest, buffer, sites)):
                 self._inline(nest, buffer)
 
-    def _waiting_in(self, values: Sequence[Value]) -> list[Buffer]:
+    def _waiting_in(self, values: Sequence[Value]) -> list[TensorBuffer]:
         """The latest first, since it may read the others."""
         buffers = {site.buffer for site in find("load", values) if site.buffer in self._waiting}
         return sorted(buffers, key=self._waiting.__getitem__, reverse=True)
 
-    def _inline(self, nest: Nest, buffer: Buffer) -> None:
+    def _inline(self, nest: Nest, buffer: TensorBuffer) -> None:
         nest.rewrite(Rewrite(change=lambda v: definition_at(v) if v.op == "load" and v.buffer is buffer else v))
         merged = buffer.sources | nest.sources
         nest.sources.clear()
         nest.sources.update(merged)
         nest.follows |= buffer.follows
 
-    def _fits(self, nest: Nest, buffer: Buffer, sites: Sequence[_Site]) -> bool:
+    def _fits(self, nest: Nest, buffer: TensorBuffer, sites: Sequence[_Site]) -> bool:
         """Whether one kernel can have the loops of both, without repeating much of `buffer`'s."""
         assert buffer.value is not None
         theirs, ours = find("reduce", [buffer.value]), find("reduce", nest.values)
@@ -250,7 +263,7 @@ class _Fusion:
         longest = max(self._volume([column]) for _, column in reductions)
         return self._volume(set(nest.axes) - all_rows) <= max(2 * longest, own_columns, _TINY)
 
-    def _prepare(self, template: Template, result: Buffer, sources: dict[tuple[str, str], None]) -> None:
+    def _prepare(self, template: Template, result: TensorBuffer, sources: dict[tuple[str, str], None]) -> None:
         """Write the operands that a library kernel cannot compute itself."""
         template.tiles = tuple(self._plain_load(template, tile) for tile in template.tiles)
         nest = Nest(template.axes, [Store(result, (), value) for value in template.extras], sources)
@@ -274,7 +287,7 @@ class _Fusion:
         through = definition_at(tile)
         return through if through.op == "load" and template.accepts(through) else tile
 
-    def _finish_readers(self, changed: set[Buffer], position: int) -> None:
+    def _finish_readers(self, changed: set[TensorBuffer], position: int) -> None:
         """Write the definitions that are still needed, and that read memory which is about to change."""
         stale = set(changed)
         for buffer in list(self._waiting):
@@ -287,7 +300,7 @@ class _Fusion:
 
     def _forget(self, position: int) -> None:
         """Drop the definitions that nothing can read any more."""
-        needed: set[Buffer] = set()
+        needed: set[TensorBuffer] = set()
         for buffer in reversed(list(self._waiting)):
             assert buffer.value is not None
             if buffer in needed or self._last_read.get(buffer, -1) >= position:
@@ -295,7 +308,7 @@ class _Fusion:
             else:
                 del self._waiting[buffer]
 
-    def _update(self, step: Update, position: int) -> None:
+    def _update(self, step: PartialWrite, position: int) -> None:
         target = step.store.buffer
         self.write(target)
         for template in _templates(step.store.values):
@@ -315,7 +328,7 @@ class _Fusion:
             nest = self._read_first(nest)
         self.items.append(lay_out(nest, self._target, self.items.append))
 
-    def _check(self, step: Check) -> None:
+    def _check(self, step: BoundsCheck) -> None:
         """It computes the indices again if that is simple, so that they need not be written."""
         nest = Nest(step.axes, list(step.stores), dict(step.sources))
         while waiting := self._waiting_in(nest.values):
@@ -334,20 +347,20 @@ class _Fusion:
         """One program could overwrite what another has yet to read, so a kernel before it does all the reading."""
         store, indices = nest.stores[0], tuple(map(of, nest.axes))
         shape = tuple(axis.size for axis in nest.axes)
-        saved = {value: Buffer(value.dtype, shape) for value in store.values if value.op != "constant"}
+        saved = {value: TensorBuffer(value.dtype, shape) for value in store.values if value.op != "constant"}
         stores = [*(Store(buffer, indices, value) for value, buffer in saved.items()), *nest.stores[1:]]
         self.items.append(lay_out(Nest(nest.axes, stores, nest.sources), self._target, self.items.append))
         loads = {value: load(buffer, indices) for value, buffer in saved.items()}
         return Nest(nest.axes, [store.rewritten(Rewrite(known=loads))], nest.sources)
 
-    def write_all(self, buffers: Iterable[Buffer]) -> None:
+    def write_all(self, buffers: Iterable[TensorBuffer]) -> None:
         """A buffer waits for those that read it, since their kernels may write it on the way."""
         wanted = sorted((buffer for buffer in set(buffers) if buffer in self._waiting), key=self._waiting.__getitem__)
         read = {site.buffer for site in find("load", self._reachable(wanted))}
         for buffer in (*(one for one in wanted if one not in read), *reversed(wanted)):
             self.write(buffer)
 
-    def _reachable(self, buffers: Sequence[Buffer]) -> list[Value]:
+    def _reachable(self, buffers: Sequence[TensorBuffer]) -> list[Value]:
         """Their definitions, and the waiting ones that those read."""
         queue = list(buffers)
         for buffer in queue:
@@ -355,7 +368,7 @@ class _Fusion:
             queue += [other for other in self._waiting_in([buffer.value]) if other not in queue]
         return [buffer.value for buffer in queue if buffer.value is not None]
 
-    def write(self, buffer: Buffer) -> None:
+    def write(self, buffer: TensorBuffer) -> None:
         """Make sure that its memory holds its value."""
         if buffer not in self._waiting:
             return
@@ -368,7 +381,7 @@ class _Fusion:
         source = store.value
         if not others and source.op == "load" and _covers(source) and source.position == store.position:
             buffer.pinned = source.buffer.pinned = True
-            self.items.append(Copy(buffer, source.buffer))
+            self.items.append(PlainCopy(buffer, source.buffer))
         else:
             self.items.append(lay_out(nest, self._target, self.items.append))
 
@@ -393,7 +406,7 @@ class _Fusion:
                 self.write(buffer)
         nest.refine()
 
-    def _computed_once(self, nest: Nest, buffer: Buffer, sites: Sequence[_Site]) -> bool:
+    def _computed_once(self, nest: Nest, buffer: TensorBuffer, sites: Sequence[_Site]) -> bool:
         """Whether the kernel's loops visit all of the buffer, and compute no element of it over and over."""
         assert buffer.value is not None
         if len({site.load for site in sites}) > _MAX_SITES or not all(_covers(site.load) for site in sites):
@@ -415,7 +428,7 @@ class _Fusion:
         largest = max(loads, key=lambda one: self._volume(one.free), default=site.load)
         return all(stride_along(largest.position, column) == 1 for column in site.loops - set(nest.axes))
 
-    def _worth_repeating(self, nest: Nest, buffer: Buffer, sites: Sequence[_Site]) -> bool:
+    def _worth_repeating(self, nest: Nest, buffer: TensorBuffer, sites: Sequence[_Site]) -> bool:
         assert buffer.value is not None
         nodes = walk([buffer.value])
         if any(node.op == "template" for node in nodes) or len(nodes) > _CHEAP_NODES:
@@ -435,8 +448,8 @@ def _moves_with(site: Value, loops: Iterable[Var]) -> bool:
     return all(axis in site.free or axis.size == 1 for axis in loops)
 
 
-def _values_of(step: Define | Update) -> tuple[list[Value], tuple[Var, ...]]:
-    if isinstance(step, Update):
+def _values_of(step: Define | PartialWrite) -> tuple[list[Value], tuple[Var, ...]]:
+    if isinstance(step, PartialWrite):
         return step.store.values, step.axes
     assert step.buffer.value is not None
     return [step.buffer.value], step.buffer.axes

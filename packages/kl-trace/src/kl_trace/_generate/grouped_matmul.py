@@ -14,7 +14,7 @@ from kl_trace._generate.index import Var
 from kl_trace._generate.matmul import Product
 from kl_trace._generate.sizes import ceil_div, next_power_of_2, volume
 from kl_trace._generate.target import Target
-from kl_trace._generate.template import Config, Part, Point
+from kl_trace._generate.template import Part, Point, TileConfig
 from kl_trace._generate.values import Store, Value
 from kl_trace._generate.writer import Writer
 from kl_trace._sizes.symbols import Size
@@ -55,17 +55,17 @@ class GroupedProduct(Product):
         rows, (*limits, _) = target.expr(self.axes[1].size), _SHAPES
         return [*(Expr.call("le", rows, int(limit) * self._group.size) for limit in limits), ALWAYS]
 
-    def configs(self, target: Target, point: Point, parts: Sequence[Part]) -> list[Config]:
+    def configs(self, target: Target, point: Point, parts: Sequence[Part]) -> list[TileConfig]:
         rows, depth = (target.expr(axis.size).integer(point) for axis in (self.axes[1], self.depth))
         found = []
         for warps, (tall, wide, deep) in next(v for most, v in _SHAPES.items() if rows <= most * self._group.size):
             deep = self._depth_block(deep, depth)
             room = target.shared_bytes // ((tall + wide) * deep * self.tiles[0].dtype.itemsize)
             if (stages := min(room, math.ceil(depth / deep) + 1, 4)) >= 2:
-                found.append(Config(warps, (tall, wide, deep), stages))
-        return [*dict.fromkeys(found), Config(4, (32, 32, 32), 2, timed=False)]
+                found.append(TileConfig(warps, (tall, wide, deep), stages))
+        return [*dict.fromkeys(found), TileConfig(4, (32, 32, 32), 2, timed=False)]
 
-    def write(self, w: Writer, config: Config, stores: Sequence[Store]) -> Size:
+    def write(self, w: Writer, config: TileConfig, stores: Sequence[Store]) -> Size:
         (_, row, column), (rows, columns, deep) = self.axes, config.blocks
         # Each group wastes less than a tile, and each tile has a row.
         down = ceil_div(row.size, rows) + self._group.size

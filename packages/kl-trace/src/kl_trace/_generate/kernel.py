@@ -9,18 +9,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from triton.tools.tensor_descriptor import TensorDescriptor
-
 from kl_core import TRUE, Expr, fold
+from kl_trace._compat.triton_api import TensorDescriptor
 from kl_trace._example import dtype_name
 from kl_trace._generate.fusion import CheckPart, Item
 from kl_trace._generate.rowwise import Elementwise, Reduction
 from kl_trace._generate.sizes import plain, volume
 from kl_trace._generate.target import Target
-from kl_trace._generate.template import Config, Part
-from kl_trace._generate.values import FAULT_WORD, Buffer, walk
+from kl_trace._generate.template import Part, TileConfig
+from kl_trace._generate.values import FAULT_WORD, TensorBuffer, walk
 from kl_trace._generate.writer import HELPERS, Tiles, Writer
-from kl_trace._ir.call import Call, Descriptor, Pointer, Varying
+from kl_trace._ir.call import Descriptor, KernelCall, Pointer, Varying
 from kl_trace._kernels.source import kernel_from_source
 from kl_trace._sizes.symbols import Size
 
@@ -43,20 +42,20 @@ class Regime:
 
 
 @dataclass(eq=False)
-class Kernel:
+class GeneratedKernel:
     target: Target
     parts: list[Part] = field(default_factory=list)
 
     @property
-    def reads(self) -> set[Buffer]:
+    def reads(self) -> set[TensorBuffer]:
         return set().union(*(part.reads for part in self.parts))
 
     @property
-    def writes(self) -> set[Buffer]:
+    def writes(self) -> set[TensorBuffer]:
         return set().union(*(part.writes for part in self.parts))
 
     @functools.cached_property
-    def buffers(self) -> list[Buffer]:
+    def buffers(self) -> list[TensorBuffer]:
         """The launch's storages, in order."""
         loaded = (value.buffer for part in self.parts for value in walk(part.values) if value.op == "load")
         stored = (store.buffer for part in self.parts for store in part.stores if store.buffer is not FAULT_WORD)
@@ -101,10 +100,10 @@ class Kernel:
                 taken = fold("or", [taken, where])
         return found
 
-    def configs(self, regime: Regime) -> list[Config]:
+    def configs(self, regime: Regime) -> list[TileConfig]:
         return self.parts[0].template.configs(self.target, regime.point, self.parts)
 
-    def call(self, config: Config, regime: Regime) -> Call:
+    def call(self, config: TileConfig, regime: Regime) -> KernelCall:
         template = self.parts[0].template
         early = self.target.overlap and template.loads_early(config)
         writers = [Writer(self.target, wide=regime.wide, loads_early=early) for _ in self.parts]
@@ -117,7 +116,7 @@ class Kernel:
         options = {"num_warps": config.warps, "num_stages": config.stages, "enable_fp_fusion": template.contracts}
         arguments = {name: self._argument(key) for key, name in entry.parameters.items()}
         grid = self.target.expr(plain(sum(counts))), Expr.of(1), Expr.of(1)
-        return Call(kernel_from_source(source), arguments, options, grid)
+        return KernelCall(kernel_from_source(source), arguments, options, grid)
 
     def _source(self, entry: Writer, functions: Sequence[str], wide: bool) -> str:
         names = entry.parameters
@@ -139,7 +138,7 @@ class Kernel:
         expr = self.target.expr
         if key is FAULT_WORD:
             return Pointer(None, Expr.of(0), dtype_name(key.dtype), key.dtype, fault_word=True)
-        if isinstance(key, Buffer):
+        if isinstance(key, TensorBuffer):
             return Pointer(self.buffers.index(key), Expr.of(0), dtype_name(key.dtype), key.dtype)
         if not isinstance(key, Tiles):
             return Varying(expr(key), float if expr(key).is_float else int, constexpr=False)
@@ -166,7 +165,7 @@ def _dispatch(entry: Writer, writers: Sequence[Writer], counts: Sequence[Size]) 
 
 
 def join_parts(items: Sequence[Item], target: Target) -> list[Any]:
-    """The items, with each part in a `Kernel`. A part joins a recent one that is like it and independent of it.
+    """The items, with each part in a kernel. A part joins a recent one that is like it and independent of it.
 
     A `CheckPart` that no kernel takes stays as it is.
     """
@@ -179,10 +178,10 @@ def join_parts(items: Sequence[Item], target: Target) -> list[Any]:
         for earlier in _recent(joined):
             if not (earlier.writes.isdisjoint(reads | writes) and earlier.reads.isdisjoint(writes)):
                 break
-            if isinstance(earlier, Kernel) and earlier.takes(item):
+            if isinstance(earlier, GeneratedKernel) and earlier.takes(item):
                 host = earlier
         if host is None:
-            joined.append(host := Kernel(target))
+            joined.append(host := GeneratedKernel(target))
         host.parts.append(item)
     return [item for at, item in enumerate(joined) if not (isinstance(item, CheckPart) and _place_check(joined, at))]
 
@@ -203,7 +202,7 @@ def _place_check(items: Sequence[Any], at: int) -> bool:
     reads = part.reads
     for others in (items[at + 1 :], reversed(items[:at])):
         unchanged = itertools.takewhile(lambda other: other.writes.isdisjoint(reads), others)
-        hosts += [other for other in unchanged if isinstance(other, Kernel) and other.takes_check(part)]
+        hosts += [other for other in unchanged if isinstance(other, GeneratedKernel) and other.takes_check(part)]
     if hosts:
         min(hosts, key=lambda host: len(reads - host.reads)).parts.append(part)
     return bool(hosts)

@@ -13,8 +13,8 @@ from kl_core import Expr
 from kl_trace._generate.index import Div, Index, Mod, Var, of, stride_along
 from kl_trace._generate.sizes import ceil_div, known_factor, next_power_of_2, volume
 from kl_trace._generate.target import Target
-from kl_trace._generate.template import Config, Part, Point, Template
-from kl_trace._generate.values import TRUE, Buffer, Rewrite, Store, Value, find
+from kl_trace._generate.template import Part, Point, Template, TileConfig
+from kl_trace._generate.values import TRUE, Rewrite, Store, TensorBuffer, Value, find
 from kl_trace._generate.writer import Tiles, Writer
 from kl_trace._sizes.symbols import Size
 
@@ -62,10 +62,10 @@ class Product(Template):
         limits = [1] * (target.example(rows) == 1) + [FEW_ROWS] * (self.position is not None) + [_SOME_ROWS]
         return [*(Expr.call("le", target.expr(rows), limit) for limit in limits), ALWAYS]
 
-    def loads_early(self, config: Config) -> bool:
+    def loads_early(self, config: TileConfig) -> bool:
         return config.blocks[0] == 1
 
-    def configs(self, target: Target, point: Point, parts: Sequence[Part]) -> list[Config]:
+    def configs(self, target: Target, point: Point, parts: Sequence[Part]) -> list[TileConfig]:
         def at(size: Size) -> int:
             return target.expr(size).integer(point)
 
@@ -74,9 +74,9 @@ class Product(Template):
         if rows == 1 and self._streams():
             whole = next_power_of_2(depth)
             return [
-                Config(4, (1, 8192 // whole if whole > 256 else 16, whole))
+                TileConfig(4, (1, 8192 // whole if whole > 256 else 16, whole))
                 if whole <= 4096
-                else Config(8, (1, 2, whole))
+                else TileConfig(8, (1, 2, whole))
             ]
         if point != target.samples.point(0):  # Another regime is served as its typical member would be.
             rows = FEW_ROWS // 2 if rows <= FEW_ROWS else _SOME_ROWS // 4 if rows <= _SOME_ROWS else 4 * _SOME_ROWS
@@ -99,7 +99,7 @@ class Product(Template):
             for c in self._arrangements(target, *shape, batch * rows * sum(widths), depth, len(parts))
         ]
         # The smallest is for a GPU with little shared memory, or an epilogue that needs much.
-        return [*list(dict.fromkeys(found))[:_TIMED], Config(4, (32, 32, 32), 2, timed=False)]
+        return [*list(dict.fromkeys(found))[:_TIMED], TileConfig(4, (32, 32, 32), 2, timed=False)]
 
     def _streams(self) -> bool:
         depth = self.depth.size
@@ -118,7 +118,7 @@ class Product(Template):
 
     def _arrangements(
         self, target: Target, warps: int, blocks: tuple[int, int, int], results: int, depth: int, parts: int
-    ) -> list[Config]:
+    ) -> list[TileConfig]:
         """Ways to run one shape of tile. Two programs on a processor hide each other's stores, and so does a loop."""
         (rows, columns, deep), itemsize = blocks, self.tiles[0].dtype.itemsize
         tiles = results // (rows * columns)
@@ -131,14 +131,14 @@ class Product(Template):
         if stages < 2:
             return []
         engine = target.oldest >= 90 and itemsize == 2 and results * depth >= 1 << 27 and rows >= 64
-        config = Config(warps, (rows, columns, deep), stages, copy_engine=engine)
+        config = TileConfig(warps, (rows, columns, deep), stages, copy_engine=engine)
         looping = min((target.shared_bytes - 1024 - rows * columns * itemsize) // stage, 5)
         if not (engine and parts == 1 and tiles > target.processors and rows * columns >= _TILE and looping >= 3):
             return [config]
         persistent = replace(config, stages=looping, persistent=True)
         return [config, persistent] if crowded else [persistent]
 
-    def write(self, w: Writer, config: Config, stores: Sequence[Store]) -> Size:
+    def write(self, w: Writer, config: TileConfig, stores: Sequence[Store]) -> Size:
         batch, row, column = self.axes
         rows, columns, _ = config.blocks
         tiles = volume([batch.size, ceil_div(row.size, rows), ceil_div(column.size, columns)])
@@ -154,7 +154,7 @@ class Product(Template):
             self._write_tile(w, config, stores, "tile")
         return w.target.processors
 
-    def _locate(self, w: Writer, config: Config, tile: str) -> None:
+    def _locate(self, w: Writer, config: TileConfig, tile: str) -> None:
         """Sets `row_start` and `column_start`."""
         (batch, row, column), (rows, columns, _) = self.axes, config.blocks
         down, across = ceil_div(row.size, rows), ceil_div(column.size, columns)
@@ -174,14 +174,16 @@ class Product(Template):
             f"column_start = {tile} % {group} // height * {columns}",
         )
 
-    def _write_tile(self, w: Writer, config: Config, stores: Sequence[Store], tile: str) -> None:
+    def _write_tile(self, w: Writer, config: TileConfig, stores: Sequence[Store], tile: str) -> None:
         self._locate(w, config, tile)
         self._write_product(w, config, stores, w.blocks(self.depth.size, config.blocks[2]))
 
     def _bind(self, w: Writer, axis: Var, start: str, block: int, *, across: bool) -> None:
         w.bind_block(axis, start, block, "column" if across else "row", across=across)
 
-    def _write_product(self, w: Writer, config: Config, stores: Sequence[Store], steps: str, start: str = "") -> None:
+    def _write_product(
+        self, w: Writer, config: TileConfig, stores: Sequence[Store], steps: str, start: str = ""
+    ) -> None:
         """The tile at `row_start` and `column_start`. Its sums begin at `start`, or at 0."""
         (_, row, column), (rows, columns, _) = self.axes, config.blocks
         w.line(f"result = tl.zeros(({rows}, {columns}), tl.float32){start and ' + '}{start}")
@@ -211,7 +213,9 @@ class Product(Template):
                 plain_stores.append(store)
         w.store(plain_stores)
 
-    def _read(self, w: Writer, config: Config, site: Value, axis: Var, start: str, block: int, *, across: bool) -> str:
+    def _read(
+        self, w: Writer, config: TileConfig, site: Value, axis: Var, start: str, block: int, *, across: bool
+    ) -> str:
         """One step's block of an operand. `axis` is its other one, which runs `across` the result or down it."""
         deep = config.blocks[2]
         if config.copy_engine and site.op == "load" and site.mask is None:
@@ -234,7 +238,7 @@ class Product(Template):
                 w.bind_block(lanes := self.depth, f"step * {deep}", deep, "depth", across=not across)
             return _full_block(w, site, lanes, axis, (deep, block) if across else (block, deep))
 
-    def _write_vector(self, w: Writer, config: Config, stores: Sequence[Store]) -> None:
+    def _write_vector(self, w: Writer, config: TileConfig, stores: Sequence[Store]) -> None:
         """One row, with all of the depth in one load."""
         (_, row, column), (_, columns, deep) = self.axes, config.blocks
         self._locate(w, config, "pid")
@@ -259,7 +263,7 @@ def _at(w: Writer, start: str) -> str:
     return f"tl.cast({start}, tl.int32)" if w.wide else start
 
 
-def _tiles(buffer: Buffer, position: Index, outer: Var, inner: Var, block: tuple[int, int]) -> Tiles | None:
+def _tiles(buffer: TensorBuffer, position: Index, outer: Var, inner: Var, block: tuple[int, int]) -> Tiles | None:
     """The matrix at `position`, if the copy engine can move it."""
     if position.terms.keys() != {outer, inner} or position.terms[inner] != 1 or buffer.dtype.itemsize != 2:
         return None

@@ -17,10 +17,10 @@ from kl_trace._generate.sizes import ceil_div, plain, volume
 from kl_trace._generate.target import Target
 from kl_trace._generate.values import (
     TRUE,
-    Buffer,
     Fold,
     Rewrite,
     Store,
+    TensorBuffer,
     Value,
     column,
     find,
@@ -47,10 +47,10 @@ class Unsupported(Exception):
 
 
 @dataclass(frozen=True)
-class View:
+class IndexedView:
     """A tensor. Its element at `axes` is that of `buffer` at `indices`."""
 
-    buffer: Buffer
+    buffer: TensorBuffer
     dtype: torch.dtype
     axes: tuple[Var, ...]
     indices: tuple[Index, ...]
@@ -77,21 +77,21 @@ class View:
         return view_of(data, ref, int) if data is not None and ref is not None and ref.is_static else None
 
 
-def whole(buffer: Buffer) -> View:
+def whole(buffer: TensorBuffer) -> IndexedView:
     axes = loops(buffer.shape)
-    return View(buffer, buffer.dtype, axes, tuple(map(of, axes)))
+    return IndexedView(buffer, buffer.dtype, axes, tuple(map(of, axes)))
 
 
 @dataclass(frozen=True)
 class Define:
     """From here on the buffer has its value. If it is needed `now`, it is not computed inside a later kernel."""
 
-    buffer: Buffer
+    buffer: TensorBuffer
     now: bool = False
 
 
 @dataclass(frozen=True)
-class Update:
+class PartialWrite:
     """Changes part of a buffer, by a store for each value of `axes`."""
 
     store: Store
@@ -100,7 +100,7 @@ class Update:
 
 
 @dataclass(frozen=True)
-class Check:
+class BoundsCheck:
     """Reports the indices out of range of the event at `position`. The last of its stores does that."""
 
     stores: tuple[Store, ...]
@@ -114,21 +114,21 @@ class Kept:
     """An event that stays on the tape. `buffers` has what stands for each of its storages."""
 
     event: Event
-    buffers: dict[int, Buffer]
+    buffers: dict[int, TensorBuffer]
 
     @property
-    def reads(self) -> set[Buffer]:
+    def reads(self) -> set[TensorBuffer]:
         return {self.buffers[storage] for storage in reads(self.event)}
 
     @property
-    def writes(self) -> set[Buffer]:
+    def writes(self) -> set[TensorBuffer]:
         return {self.buffers[storage] for storage in writes(self.event)}
 
 
-Step = Define | Update | Check | Kept
+Step = Define | PartialWrite | BoundsCheck | Kept
 
 
-class Program:
+class LoopProgram:
     """Rules add steps to it. The products at the positions in `by_library` are left to the runtime.
 
     `shared` has what several events may use, such as a weight in another order. `position`, `event`, `operator`
@@ -146,57 +146,59 @@ class Program:
     def __init__(self, tape: Tape, target: Target, by_library: Set[int], copying_checks: Set[int]) -> None:
         self.storages, self.target, self.by_library = list(tape.storages), target, by_library
         self.steps: list[Step] = []
-        self.current: dict[int, Buffer] = {}
-        self.shared: dict[object, list[View]] = {}
+        self.current: dict[int, TensorBuffer] = {}
+        self.shared: dict[object, list[IndexedView]] = {}
         self.copying_checks = copying_checks
         self.check_numbers: dict[str, int] = {}
         self.checked: dict[object, Ref | None] = {}
         self._states = tape.states()
-        self._changes: collections.Counter[Buffer] = collections.Counter()
+        self._changes: collections.Counter[TensorBuffer] = collections.Counter()
 
-    def buffer(self, storage: int) -> Buffer:
+    def buffer(self, storage: int) -> TensorBuffer:
         if storage not in self.current:
             described = self.storages[storage]
             data = None if storage in self._states else described.data
             shape = tuple(map(plain, described.shape))
-            self.current[storage] = Buffer(described.dtype, shape, storage, data, pinned=data is None, keeps_order=True)
+            self.current[storage] = TensorBuffer(
+                described.dtype, shape, storage, data, pinned=data is None, keeps_order=True
+            )
         return self.current[storage]
 
-    def version(self, buffer: Buffer) -> int:
+    def version(self, buffer: TensorBuffer) -> int:
         """How often it has been changed in place so far."""
         return self._changes[buffer]
 
-    def view(self, ref: Ref) -> View:
+    def view(self, ref: Ref) -> IndexedView:
         buffer, axes = self.buffer(ref.storage), loops(ref.sizes)
         if ref.dtype != buffer.dtype and buffer.data is not None and ref.is_static:
             return self.constant(view_of(buffer.data, ref, int))
         if not _has_same_bits(ref.dtype, buffer.dtype):
             raise Unsupported
         if 0 in ref.sizes or 0 in buffer.shape:
-            return whole(Buffer(ref.dtype, tuple(map(plain, ref.sizes))))
+            return whole(TensorBuffer(ref.dtype, tuple(map(plain, ref.sizes))))
         position = weighted_sum(
             ((of(axis), plain(stride)) for axis, stride in zip(axes, ref.strides, strict=True)), ref.offset
         )
-        return View(buffer, ref.dtype, axes, unflatten(position, buffer.shape), ref)
+        return IndexedView(buffer, ref.dtype, axes, unflatten(position, buffer.shape), ref)
 
-    def constant(self, tensor: torch.Tensor) -> View:
-        return whole(Buffer(tensor.dtype, tuple(tensor.shape), data=tensor.contiguous(), keeps_order=True))
+    def constant(self, tensor: torch.Tensor) -> IndexedView:
+        return whole(TensorBuffer(tensor.dtype, tuple(tensor.shape), data=tensor.contiguous(), keeps_order=True))
 
-    def broadcast(self, view: View, indices: Indices, sizes: Sequence[Size]) -> list[Index]:
+    def broadcast(self, view: IndexedView, indices: Indices, sizes: Sequence[Size]) -> list[Index]:
         """The indices into `view` of the element at `indices` of a result of `sizes`."""
         paired = zip(reversed(view.sizes), reversed(indices), reversed(sizes), strict=False)
         kept = [index if own == plain(size) or not self.target.same(own, 1) else ZERO for own, index, size in paired]
         return [*[ZERO] * (view.rank - len(kept)), *reversed(kept)]
 
-    def read(self, view: View, indices: Indices, sizes: Sequence[Size]) -> Value:
+    def read(self, view: IndexedView, indices: Indices, sizes: Sequence[Size]) -> Value:
         return view.at(self.broadcast(view, indices, sizes))
 
-    def define(self, sizes: Sequence[Size], element: Element, *, now: bool = False) -> View:
+    def define(self, sizes: Sequence[Size], element: Element, *, now: bool = False) -> IndexedView:
         """A new tensor."""
         axes = loops(sizes)
         shape = tuple(axis.size for axis in axes)
         value = element([of(axis) for axis in axes])
-        buffer = Buffer(value.dtype, shape, sources=self._sources())
+        buffer = TensorBuffer(value.dtype, shape, sources=self._sources())
         buffer.follows = any(site.buffer.follows and site.buffer.shape == shape for site in find("load", [value]))
         if 0 not in shape:
             buffer.axes, buffer.value = axes, value
@@ -224,7 +226,7 @@ class Program:
 
     def update(
         self,
-        view: View,
+        view: IndexedView,
         sizes: Sequence[Size],
         element: Callable[[Indices], tuple[Indices, Value, Value]],
         *,
@@ -241,7 +243,7 @@ class Program:
         view.buffer.pinned = True
         self._changes[view.buffer] += 1
         store = Store(view.buffer, view.place(indices), value, mask, adds, fold)
-        self.steps.append(Update(store, axes, self._sources()))
+        self.steps.append(PartialWrite(store, axes, self._sources()))
 
     def dense(self, ref: Ref, *, any_order: bool) -> Ref:
         """`ref` if it is all of its storage, or a weight. Else a contiguous copy, which a kernel writes."""
@@ -279,7 +281,7 @@ class Program:
         unroll: int = _UNROLLED,
         strided: bool = False,
         nans: bool = True,
-    ) -> View:
+    ) -> IndexedView:
         """A tensor of the sizes `outer`, each element of which folds `element` over the sizes `inner`.
 
         Up to `unroll` terms are spelled out. If the fold is `strided`, its terms are far apart in memory.
@@ -315,7 +317,7 @@ class Program:
         element: Callable[[Indices, Indices], Value],
         unroll: int,
         nans: bool,
-    ) -> View:
+    ) -> IndexedView:
         length = volume(inner)
 
         def folded(at: Indices) -> Value:

@@ -9,7 +9,7 @@ import torch
 from kl_trace._generate.index import ZERO, Var
 from kl_trace._generate.sizes import next_power_of_2
 from kl_trace._generate.target import Target
-from kl_trace._generate.template import Config, Part, Point, Template
+from kl_trace._generate.template import Part, Point, Template, TileConfig
 from kl_trace._generate.values import Rewrite, Store, Value
 from kl_trace._generate.writer import Writer, type_name
 from kl_trace._sizes.symbols import Size
@@ -43,12 +43,12 @@ class Recurrence(Template):
         self._kind, self.axes, self._gate, self._source = kind, axes, gate, source
         self.tiles, self.extras = tuple(operands[:2]), tuple(operands[2:])
 
-    def configs(self, target: Target, point: Point, parts: Sequence[Part]) -> list[Config]:
+    def configs(self, target: Target, point: Point, parts: Sequence[Part]) -> list[TileConfig]:
         units = next_power_of_2(self._source.size)
         sources = min(units, _TILE // units)
-        return [Config(max(1, min(8, sources * units // 256)), (sources, units))]
+        return [TileConfig(max(1, min(8, sources * units // 256)), (sources, units))]
 
-    def write(self, w: Writer, config: Config, stores: Sequence[Store]) -> Size:
+    def write(self, w: Writer, config: TileConfig, stores: Sequence[Store]) -> Size:
         (step, batch, part, unit), (sources, units), (bias, first) = self.axes, config.blocks, self.extras
         gates, states = range(self._gate.size), ["hidden", "cell"][: part.size]
 

@@ -12,7 +12,7 @@ from kl_core import Expr
 from kl_trace._generate.index import Var
 from kl_trace._generate.sizes import ceil_div, known_factor, next_power_of_2, volume
 from kl_trace._generate.target import Target
-from kl_trace._generate.template import Config, Part, Point, Template
+from kl_trace._generate.template import Part, Point, Template, TileConfig
 from kl_trace._generate.values import Store, Value, extreme, find, neutral, walk
 from kl_trace._generate.writer import Writer, type_name
 from kl_trace._sizes.symbols import Size
@@ -39,17 +39,17 @@ class Elementwise(Template):
     def __init__(self, row: Var, column: Var, *, transposes: bool, example: int) -> None:
         self.axes, self._transposes, self._example = (row, column), transposes, example
 
-    def configs(self, target: Target, point: Point, parts: Sequence[Part]) -> list[Config]:
+    def configs(self, target: Target, point: Point, parts: Sequence[Part]) -> list[TileConfig]:
         if max(len(walk(part.values)) for part in parts) > 200:
-            return [Config(4, (1024,)), Config(4, (512,))][: 1 + (self._example >= _WORTH_TUNING)]
+            return [TileConfig(4, (1024,)), TileConfig(4, (512,))][: 1 + (self._example >= _WORTH_TUNING)]
         if self._example < _WORTH_TUNING:
-            return [Config(4, (1024,))]
-        return [Config(4, (2048,)), Config(4, (1024,))]
+            return [TileConfig(4, (1024,))]
+        return [TileConfig(4, (2048,)), TileConfig(4, (1024,))]
 
     def joins(self, other: Template, target: Target) -> bool:
         return isinstance(other, Elementwise)
 
-    def write(self, w: Writer, config: Config, stores: Sequence[Store]) -> Size:
+    def write(self, w: Writer, config: TileConfig, stores: Sequence[Store]) -> Size:
         (row, column), (elements,) = self.axes, config.blocks
         columns = min(next_power_of_2(w.target.largest(column.size)), 64 if self._transposes else elements)
         factor = known_factor(column.size)
@@ -77,16 +77,16 @@ class Reduction(Template):
     def __init__(self, row: Var, length: int, *, transposes: bool, streams: bool) -> None:
         self.axes, self._length, self._transposes, self.streams = (row,), length, transposes, streams
 
-    def configs(self, target: Target, point: Point, parts: Sequence[Part]) -> list[Config]:
+    def configs(self, target: Target, point: Point, parts: Sequence[Part]) -> list[TileConfig]:
         block = min(next_power_of_2(self._length), _MAX_RESIDENT)
         if self._transposes:
-            return [Config(8, (4096,))]
+            return [TileConfig(8, (4096,))]
         if self.streams:
-            return [Config(4, (8192,)) if block <= 4096 else Config(8, (16384,))]
-        usual = Config(min(max(block // 512, 4), 16), (max(block, 2048),))
+            return [TileConfig(4, (8192,)) if block <= 4096 else TileConfig(8, (16384,))]
+        usual = TileConfig(min(max(block // 512, 4), 16), (max(block, 2048),))
         if target.example(self.axes[0].size) * self._length < _WORTH_TUNING or block > 2048:
             return [usual]
-        return [usual, Config(1 if block <= 1024 else 2, (max(block, 1024),)), Config(8, (4096,))]
+        return [usual, TileConfig(1 if block <= 1024 else 2, (max(block, 1024),)), TileConfig(8, (4096,))]
 
     def joins(self, other: Template, target: Target) -> bool:
         return isinstance(other, Reduction) and (self._length, self._transposes, self.streams) == (
@@ -95,10 +95,10 @@ class Reduction(Template):
             other.streams,
         )
 
-    def loads_early(self, config: Config) -> bool:
+    def loads_early(self, config: TileConfig) -> bool:
         return self.streams
 
-    def write(self, w: Writer, config: Config, stores: Sequence[Store]) -> Size:
+    def write(self, w: Writer, config: TileConfig, stores: Sequence[Store]) -> Size:
         (row,), (elements,), target = self.axes, config.blocks, w.target
         values = [value for store in stores for value in store.values]
         reductions = find("reduce", values)
@@ -178,12 +178,12 @@ class Scan(Template):
     def __init__(self, fold: str, row: Var, column: Var, value: Value, *, transposes: bool) -> None:
         self.axes, self.extras, self._fold, self._transposes = (row, column), (value,), fold, transposes
 
-    def configs(self, target: Target, point: Point, parts: Sequence[Part]) -> list[Config]:
+    def configs(self, target: Target, point: Point, parts: Sequence[Part]) -> list[TileConfig]:
         rows, length = (next_power_of_2(target.expr(axis.size).integer(point)) for axis in self.axes)
         columns = min(max(length, 32), 64 if self._transposes else 4096)
-        return [Config(4, (min(max(2048 // columns, 1), rows), columns))]
+        return [TileConfig(4, (min(max(2048 // columns, 1), rows), columns))]
 
-    def write(self, w: Writer, config: Config, stores: Sequence[Store]) -> Size:
+    def write(self, w: Writer, config: TileConfig, stores: Sequence[Store]) -> Size:
         (row, column), (value,), (rows, block) = self.axes, self.extras, config.blocks
         first, running = _SCANS[self._fold]
         first = first.format(least=extreme(value.dtype, -1).number)

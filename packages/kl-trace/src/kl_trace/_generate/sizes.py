@@ -7,8 +7,8 @@ import math
 from collections.abc import Iterable
 
 import sympy
-from torch.utils._sympy.functions import FloorDiv
 
+from kl_trace._compat.torch_api import FloorDiv
 from kl_trace._sizes.symbols import Size, size_of
 
 _expand = functools.lru_cache(1 << 14)(sympy.expand)

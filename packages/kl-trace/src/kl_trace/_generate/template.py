@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from kl_core import TRUE, Expr
 from kl_trace._generate.index import Var
 from kl_trace._generate.target import Target
-from kl_trace._generate.values import Buffer, Store, Value, find
+from kl_trace._generate.values import Store, TensorBuffer, Value, find
 from kl_trace._generate.writer import Writer
 from kl_trace._sizes.symbols import Size
 
@@ -17,7 +17,7 @@ Point = Mapping[str, int]
 
 
 @dataclass(frozen=True)
-class Config:
+class TileConfig:
     """How a template divides its work. What the block sizes count is the template's business.
 
     One that is not `timed` serves only if no other compiles.
@@ -48,14 +48,14 @@ class Template(abc.ABC):
     """Whether the compiler may fuse a product and a sum into one rounding."""
 
     @abc.abstractmethod
-    def configs(self, target: Target, point: Point, parts: Sequence[Part]) -> list[Config]:
+    def configs(self, target: Target, point: Point, parts: Sequence[Part]) -> list[TileConfig]:
         """The few that are worth timing at these sizes for the launch of `parts`, the likeliest first.
 
         One that is too large for the GPU is passed over.
         """
 
     @abc.abstractmethod
-    def write(self, w: Writer, config: Config, stores: Sequence[Store]) -> Size:
+    def write(self, w: Writer, config: TileConfig, stores: Sequence[Store]) -> Size:
         """Write the code of the program number `pid`, and give the number of programs."""
 
     def regimes(self, target: Target) -> list[Expr]:
@@ -74,7 +74,7 @@ class Template(abc.ABC):
         """Whether one launch with one config serves both well."""
         return False
 
-    def loads_early(self, config: Config) -> bool:
+    def loads_early(self, config: TileConfig) -> bool:
         """Whether it gains from loading weights before the previous launch has finished."""
         return False
 
@@ -92,9 +92,9 @@ class Part:
         return [*self.template.tiles, *self.template.extras, *(v for store in self.stores for v in store.values)]
 
     @property
-    def reads(self) -> set[Buffer]:
+    def reads(self) -> set[TensorBuffer]:
         return {site.buffer for site in find("load", self.values)}
 
     @property
-    def writes(self) -> set[Buffer]:
+    def writes(self) -> set[TensorBuffer]:
         return {store.buffer for store in self.stores}

@@ -11,7 +11,7 @@ from kl_trace._generate.rowwise import Elementwise, Reduction
 from kl_trace._generate.sizes import plain, quotient, volume
 from kl_trace._generate.target import Target
 from kl_trace._generate.template import Part
-from kl_trace._generate.values import Buffer, Rewrite, Store, Value, column, find, load, walk
+from kl_trace._generate.values import Rewrite, Store, TensorBuffer, Value, column, find, load, walk
 
 _STREAMED = 1 << 16
 
@@ -83,7 +83,7 @@ def lay_out(nest: Nest, target: Target, run_before: Callable[[Part], None]) -> P
 def _spill(nest: Nest, result: Value, target: Target, run_before: Callable[[Part], None]) -> None:
     """Have a library kernel write its result as it is, for the nest to load."""
     axes = loops(axis.size for axis in result.args[0].axes)
-    spilled, indices = Buffer(result.dtype, tuple(axis.size for axis in axes)), tuple(map(of, axes))
+    spilled, indices = TensorBuffer(result.dtype, tuple(axis.size for axis in axes)), tuple(map(of, axes))
     alone = Store(spilled, indices, Value("template", result.dtype, result.args[0], *indices))
     run_before(lay_out(Nest(axes, [alone], nest.sources), target, run_before))
     nest.rewrite(Rewrite(known={result: load(spilled, result.indices)}))

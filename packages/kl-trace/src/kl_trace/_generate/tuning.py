@@ -14,16 +14,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
-import triton
 
 from kl_core import TRUE, Expr, TraceError, cache_dir, logger, staging
+from kl_trace._compat.torch_api import keep_gpu_busy
+from kl_trace._compat.versions import TRITON
 from kl_trace._generate.index import stride_along
-from kl_trace._generate.kernel import Kernel, Regime
+from kl_trace._generate.kernel import GeneratedKernel, Regime
 from kl_trace._generate.matmul import FEW_ROWS, Product
 from kl_trace._generate.target import Target
-from kl_trace._generate.template import Config
-from kl_trace._generate.values import Buffer, walk
-from kl_trace._ir.call import Call
+from kl_trace._generate.template import TileConfig
+from kl_trace._generate.values import TensorBuffer, walk
+from kl_trace._ir.call import KernelCall
 from kl_trace._kernels.binding import Binding, bind_exactly
 from kl_trace._kernels.compiler import Compiler, Unusable
 from kl_trace._kernels.launch_group import variant_of
@@ -41,17 +42,17 @@ _LIBRARY_ROWS = 512
 class _Choice:
     """The configs that could serve one regime, the best first. `times` has those of the GPU, by their text."""
 
-    kernel: Kernel
+    kernel: GeneratedKernel
     regime: Regime
-    configs: list[Config]
+    configs: list[TileConfig]
     times: dict[str, float] | None = None
-    _calls: dict[Config, Call] = field(default_factory=dict)
+    _calls: dict[TileConfig, KernelCall] = field(default_factory=dict)
 
     @property
-    def timed(self) -> list[Config]:
+    def timed(self) -> list[TileConfig]:
         return [config for config in self.configs if config.timed]
 
-    def call(self, config: Config) -> Call:
+    def call(self, config: TileConfig) -> KernelCall:
         if config not in self._calls:
             self._calls[config] = self.kernel.call(config, self.regime)
         return self._calls[config]
@@ -64,9 +65,9 @@ class Tuner:
         self._target, self._compiler = target, compiler
         self._timed = timed and os.environ.get("KERNEL_LENS_TUNE") != "0"
         self._choices: dict[str, list[_Choice]] = {}
-        self._keys: dict[Kernel, str] = {}
+        self._keys: dict[GeneratedKernel, str] = {}
 
-    def left_to_library(self, kernels: Sequence[Kernel]) -> set[int]:
+    def left_to_library(self, kernels: Sequence[GeneratedKernel]) -> set[int]:
         """The positions on the tape of the products that are faster in the runtime's library."""
         products = [kernel for kernel in kernels if _products(kernel)]
         bare = {kernel for kernel in products if self._is_bare(kernel)}
@@ -82,7 +83,7 @@ class Tuner:
             left |= {product.position for product in _products(kernel) if slower and product.position is not None}
         return left
 
-    def cases(self, kernels: Sequence[Kernel]) -> list[list[tuple[Expr, Call]]]:
+    def cases(self, kernels: Sequence[GeneratedKernel]) -> list[list[tuple[Expr, KernelCall]]]:
         """For each kernel, the call of each regime."""
         self._prepare(kernels)
         pending = [choice for key in dict.fromkeys(self._keys[k] for k in kernels) for choice in self._choices[key]]
@@ -99,13 +100,13 @@ class Tuner:
             pending = [choice for choice, _ in failed]
         return [[(c.regime.where, c.call(c.configs[0])) for c in self._choices[self._keys[k]]] for k in kernels]
 
-    def _rows(self, kernel: Kernel) -> int:
+    def _rows(self, kernel: GeneratedKernel) -> int:
         return self._target.example(kernel.parts[0].template.axes[1].size)
 
-    def _is_bare(self, kernel: Kernel) -> bool:
+    def _is_bare(self, kernel: GeneratedKernel) -> bool:
         return len(kernel.parts) == 1 and self._rows(kernel) > _LIBRARY_ROWS and not self._epilogue_us(kernel)
 
-    def _epilogue_us(self, kernel: Kernel) -> float:
+    def _epilogue_us(self, kernel: GeneratedKernel) -> float:
         """What the work on the products would take if it were not fused with them."""
         total = 0.0
         for part in kernel.parts:
@@ -121,11 +122,11 @@ class Tuner:
                 total += 2 * self._target.example(batch.size * row.size * column.size) * 2 / _BYTES_PER_US
         return total + _LAUNCH_US * bool(total)
 
-    def _example_choice(self, kernel: Kernel) -> _Choice:
+    def _example_choice(self, kernel: GeneratedKernel) -> _Choice:
         example = self._target.samples.point(0)
         return next(choice for choice in self._choices[self._keys[kernel]] if choice.regime.point == example)
 
-    def _prepare(self, kernels: Sequence[Kernel]) -> None:
+    def _prepare(self, kernels: Sequence[GeneratedKernel]) -> None:
         """Kernels with the same source, arguments and shapes share their choices."""
         untimed = []
         for kernel in (kernel for kernel in kernels if kernel not in self._keys):
@@ -139,15 +140,15 @@ class Tuner:
         if untimed:
             self._time(untimed)
 
-    def _bindings(self, choice: _Choice, config: Config) -> list[Binding]:
+    def _bindings(self, choice: _Choice, config: TileConfig) -> list[Binding]:
         return [bind_exactly(choice.call(config), arch, choice.regime.point) for arch in self._target.archs]
 
-    def _failure(self, choice: _Choice, config: Config) -> Unusable | None:
+    def _failure(self, choice: _Choice, config: TileConfig) -> Unusable | None:
         results = map(self._compiler.result, self._bindings(choice, config))
         return next((result for result in results if isinstance(result, Unusable)), None)
 
     def _file(self, choice: _Choice) -> Path:
-        host = torch.cuda.get_device_name(self._target.device), triton.__version__
+        host = torch.cuda.get_device_name(self._target.device), TRITON.version
         calls = [choice.call(config).key for config in choice.timed]
         name = digest(repr((host, self._keys[choice.kernel], choice.regime.point, calls)))
         return cache_dir() / "tuning" / f"{name}.json"
@@ -196,7 +197,7 @@ class Tuner:
                 for name, launch in launches.items():
                     for tensor in (evictor, *warm):
                         tensor.view(-1).view(torch.uint8).max()
-                    torch.cuda._sleep(_HEAD_START_CYCLES)
+                    keep_gpu_busy(_HEAD_START_CYCLES)
                     before, after = (torch.cuda.Event(enable_timing=True) for _ in range(2))
                     before.record()
                     launch()
@@ -205,7 +206,7 @@ class Tuner:
             torch.cuda.synchronize()
         return {name: round(sorted(1000 * a.elapsed_time(b) for a, b in pairs)[1], 1) for name, pairs in marks.items()}
 
-    def _sample(self, buffer: Buffer, noise: torch.Generator) -> torch.Tensor:
+    def _sample(self, buffer: TensorBuffer, noise: torch.Generator) -> torch.Tensor:
         tensor = torch.empty(max(self._target.example(buffer.size), 1), dtype=buffer.dtype, device=self._target.device)
         if buffer.dtype.is_floating_point and buffer.dtype.itemsize > 1:
             return tensor.normal_(generator=noise)
@@ -228,7 +229,7 @@ class Tuner:
         return lambda: [left @ right for right in rights]
 
 
-def _products(kernel: Kernel) -> list[Product]:
+def _products(kernel: GeneratedKernel) -> list[Product]:
     """Its products, if the library could run them."""
     templates = (part.template for part in kernel.parts)
     return [each for each in templates if isinstance(each, Product) and each.position is not None]

@@ -26,7 +26,7 @@ _interned: weakref.WeakValueDictionary[Any, Value] = weakref.WeakValueDictionary
 
 
 @dataclass(eq=False)
-class Buffer:
+class TensorBuffer:
     """Memory that a kernel may read or write. While it has a `value` of its `axes`, no kernel has written it.
 
     `order` lists its axes from the outermost in memory. Something other than a generated kernel sees a
@@ -61,7 +61,7 @@ class Buffer:
         return flatten(indices if self.order is None else [indices[axis] for axis in self.order], self.memory_shape)
 
 
-FAULT_WORD = Buffer(torch.int64, (), keeps_order=True)
+FAULT_WORD = TensorBuffer(torch.int64, (), keeps_order=True)
 """Where checks report an index out of range. It is the host's memory and no storage, and may be null."""
 
 
@@ -106,8 +106,8 @@ class Value:
         return tuple(arg for arg in self.args if isinstance(arg, Index))
 
     @property
-    def buffer(self) -> Buffer:
-        buffer: Buffer = self.args[0]
+    def buffer(self) -> TensorBuffer:
+        buffer: TensorBuffer = self.args[0]
         return buffer
 
     @property
@@ -262,7 +262,7 @@ def where(test: Value, yes: Value, no: Value | Number) -> Value:
     return Value("where", yes.dtype, test, yes, no)
 
 
-def load(buffer: Buffer, indices: Sequence[Index], mask: Value | None = None) -> Value:
+def load(buffer: TensorBuffer, indices: Sequence[Index], mask: Value | None = None) -> Value:
     if mask is FALSE or 0 in buffer.shape:
         return constant(0, buffer.dtype)
     return Value("load", buffer.dtype, buffer, None if mask is TRUE else mask, *indices)
@@ -361,7 +361,7 @@ def definition_at(site: Value) -> Value:
 class Store:
     """Writes `value` at `indices` of `buffer` where `mask` holds. If it `adds`, it is an atomic `fold`."""
 
-    buffer: Buffer
+    buffer: TensorBuffer
     indices: tuple[Index, ...]
     value: Value
     mask: Value = TRUE

@@ -15,7 +15,7 @@ import torch
 from kl_trace._generate.index import Atom, Div, Index, Lookup, Var, free_in
 from kl_trace._generate.sizes import at_most, ceil_div, known_factor, plain
 from kl_trace._generate.target import Target
-from kl_trace._generate.values import FAULT_WORD, TRUE, Buffer, Store, Value, find, walk
+from kl_trace._generate.values import FAULT_WORD, TRUE, Store, TensorBuffer, Value, find, walk
 from kl_trace._sizes.symbols import Size
 
 LIBDEVICE = (
@@ -89,7 +89,7 @@ def type_name(dtype: torch.dtype) -> str:
 class Tiles:
     """A matrix in `buffer` that the copy engine moves in blocks. Its rows are `stride` elements apart."""
 
-    buffer: Buffer
+    buffer: TensorBuffer
     offset: Size
     shape: tuple[Size, Size]
     stride: Size

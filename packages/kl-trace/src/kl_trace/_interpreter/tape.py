@@ -6,10 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-import triton
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kl_core import Expr
+from kl_trace._compat.triton_api import TensorDescriptor, reinterpret
 from kl_trace._ir.call import Descriptor, Pointer, Varying, map_arguments
 from kl_trace._ir.constants import Constants
 from kl_trace._ir.tape import KernelLaunch, Tape
@@ -59,7 +58,7 @@ def _launch(
         if value.buffer is not None:
             whole = tensor.set_(memory[value.buffer].untyped_storage())
             tensor = whole[value.offset.integer(sizes) // whole.element_size() :]
-        return tensor if value.seen_as == tensor.dtype else triton.reinterpret(tensor, value.seen_as)
+        return tensor if value.seen_as == tensor.dtype else reinterpret(tensor, value.seen_as)
 
     call = next((call for where, call in event.cases if where.evaluate(sizes)), event.call)
     arguments = map_arguments({**call.options, **call.arguments}, real)

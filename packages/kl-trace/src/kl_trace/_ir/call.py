@@ -7,9 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from triton.runtime.jit import JITCallable
-
 from kl_core import Expr
+from kl_trace._compat.triton_api import JITCallable
 from kl_trace._ir.dependencies import content_key
 
 
@@ -58,7 +57,7 @@ class Choice:
 
 
 @dataclass(frozen=True, eq=False)
-class Call:
+class KernelCall:
     """`arguments` has every parameter of `kernel`, in order; `options` are such as `num_warps`.
 
     `functions` has the user's kernel and those among its arguments, each with its `content_key` at the launch.

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from kl_trace._compat.torch_api import without_autocast
 from kl_trace._ir.tape import Operation, Ref, Scalar, Tape, Write, leaves, map_leaves
 
 
@@ -38,7 +39,7 @@ class Constants:
             self._write(event.target, self.view(event.source))
             return
         args, kwargs = map_leaves((event.args, event.kwargs), (Ref, Scalar), self._real)
-        with torch._C._DisableAutocast():  # The casts that autocast made are on the tape already.
+        with without_autocast():  # The casts that autocast made are on the tape already.
             results = event.op(*args, **kwargs)
         for ref, result in zip(filter(None, event.outputs), leaves(results, torch.Tensor), strict=True):
             self._write(ref, result)

@@ -13,8 +13,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-import triton.language as tl
-from triton.runtime.jit import JITCallable
+from kl_trace._compat.triton_api import JITCallable, tl
 
 _ABSENT = object()
 _last_keys: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()

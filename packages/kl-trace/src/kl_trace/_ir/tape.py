@@ -12,8 +12,11 @@ from typing import Any, Literal, TypeVar
 import torch
 
 from kl_core import Expr
-from kl_trace._ir.call import Call
+from kl_trace._compat.torch_api import schema_of
+from kl_trace._ir.call import KernelCall
 from kl_trace._sizes.symbols import Size, product
+
+StorageKind = Literal["input", "constant", "empty", "computed"]
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,7 @@ class Scalar:
 class Storage:
     """`shape` is dense and in memory order. A constant's `data` is the user's own memory, in that shape."""
 
-    kind: Literal["input", "constant", "empty", "computed"]
+    kind: StorageKind
     dtype: torch.dtype
     shape: tuple[Size, ...]
     label: str = ""
@@ -76,7 +79,7 @@ class Operation:
 
 
 def named_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    schema = op._schema.arguments
+    schema = schema_of(op).arguments
     return {
         one.name: args[at] if at < len(args) else kwargs.get(one.name, one.default_value)
         for at, one in enumerate(schema)
@@ -100,17 +103,17 @@ class KernelLaunch:
     with the sizes at which it is the right one. A generated launch has the user's `lines` that it comes from.
     """
 
-    call: Call
+    call: KernelCall
     storages: tuple[int, ...]
     origin: str
     id: int
     written: frozenset[int] = frozenset()
-    cases: tuple[tuple[Expr, Call], ...] = ()
+    cases: tuple[tuple[Expr, KernelCall], ...] = ()
     lines: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
-class Copy:
+class OptionalCopy:
     """An operator that copies only when it must put `source` into `storage`, before event number `position`."""
 
     source: Ref
@@ -206,7 +209,7 @@ class Tape:
 
     storages: list[Storage] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
-    copies: list[Copy] = field(default_factory=list)
+    copies: list[OptionalCopy] = field(default_factory=list)
     results: list[Ref] = field(default_factory=list)
     index_checks: tuple[str, ...] = ()
     shared: tuple[int, ...] = ()

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from triton.backends.compiler import GPUTarget
 
 from kl_core import UsageError, logger
+from kl_trace._compat.triton_api import GPUTarget
 
 DEFAULT_ARCH = "sm_90"
 

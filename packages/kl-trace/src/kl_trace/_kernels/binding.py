@@ -1,25 +1,17 @@
-"""Has Triton's own binder specialise a launch, and reads from its answer what the cubin assumes.
-
-This is the one module that knows the binder's private interface.
-"""
+"""Has Triton's own binder specialise a launch, and reads from its answer what the cubin assumes."""
 
 from __future__ import annotations
 
 import copy
 import functools
 import hashlib
-import inspect
 from collections.abc import Iterator, Mapping, Set
 from dataclasses import dataclass
 from typing import Any
 
-from triton import knobs
-from triton.compiler import ASTSource, make_backend
-from triton.runtime.jit import create_function_from_signature
-from triton.tools.tensor_descriptor import TensorDescriptor
-
 from kl_core import Expr, fold
-from kl_trace._ir.call import Call, Descriptor, Pointer, Varying, identify, map_arguments
+from kl_trace._compat.triton_api import ASTSource, Binder, TensorDescriptor, knobs
+from kl_trace._ir.call import Descriptor, KernelCall, Pointer, Varying, identify, map_arguments
 from kl_trace._kernels.archs import Arch
 
 
@@ -64,7 +56,7 @@ class Leaf:
 class Binding:
     """A call, specialised. `arguments` are nested as the call's, with a `Leaf` for each item."""
 
-    call: Call
+    call: KernelCall
     arch: Arch
     source: Any
     options: dict[str, Any]
@@ -123,28 +115,20 @@ def _stand_in(point: Mapping[str, int], assumed: Set[Expr], value: Any) -> Any:
 
 
 @functools.lru_cache(256)
-def _binder(kernel: Any, identity: int, arch: Arch, plain: frozenset[str]) -> tuple[Any, Any]:
-    """The parameters in `plain` are no constexprs, whatever the kernel declares."""
-    backend = make_backend(arch.target)
-    params = [_demoted(p) if p.is_constexpr and p.name in plain else p for p in kernel.params]
-    return backend, create_function_from_signature(kernel.signature, params, backend)
+def _binder(kernel: Any, identity: int, arch: Arch, plain: frozenset[str]) -> Binder:
+    """Kernels with the same source compare equal, so the cache takes their `identity` too."""
+    return Binder(kernel, arch.target, plain)
 
 
-def _demoted(param: Any) -> Any:
-    unannotated = param._param.replace(annotation=inspect.Parameter.empty)
-    return type(param)(param.num, unannotated, param.do_not_specialize, param.do_not_specialize_on_alignment)
-
-
-def bind(call: Call, arch: Arch, point: Mapping[str, int], assumed: Set[Expr]) -> Binding:
+def bind(call: KernelCall, arch: Arch, point: Mapping[str, int], assumed: Set[Expr]) -> Binding:
     """Constexprs and integer widths are those at `point`."""
     kernel = call.kernel
     stand_in = functools.partial(_stand_in, point, assumed)
     values, given = map_arguments(call.arguments, stand_in), map_arguments(call.options, stand_in)
     keywords = {**given, "debug": bool(given.get("debug", kernel.debug) or knobs.runtime.debug)}
     plain = (name for name, value in call.arguments.items() if isinstance(value, Varying) and not value.constexpr)
-    backend, binder = _binder(kernel, id(kernel), arch, frozenset(plain))
-    bound, specialisation, extra = binder(**values)
-    options, signature, constants, attributes = kernel._pack_args(backend, keywords, bound, specialisation, extra)
+    binder = _binder(kernel, id(kernel), arch, frozenset(plain))
+    options, signature, constants, attributes = binder.specialise(values, keywords)
 
     def describe(name: str, path: tuple[int, ...], value: Any, shown: Any, kind: Any, fixed: bool) -> Any:
         if not isinstance(value, (tuple, list)):
@@ -166,7 +150,7 @@ def bind(call: Call, arch: Arch, point: Mapping[str, int], assumed: Set[Expr]) -
     return Binding(call, arch, source, dict(vars(options)), arguments, option_leaves)
 
 
-def properties(call: Call) -> tuple[list[Expr], list[Expr], list[Expr]]:
+def properties(call: KernelCall) -> tuple[list[Expr], list[Expr], list[Expr]]:
     """What varies in a call: values that need a cubin each, divisibilities, and equalities to 1."""
     splits: list[Expr] = []
     alignments: list[Expr] = []
@@ -186,7 +170,7 @@ def properties(call: Call) -> tuple[list[Expr], list[Expr], list[Expr]]:
     return list(dict.fromkeys(splits)), list(dict.fromkeys(alignments)), list(dict.fromkeys(ones))
 
 
-def bind_exactly(call: Call, arch: Arch, point: Mapping[str, int]) -> Binding:
+def bind_exactly(call: KernelCall, arch: Arch, point: Mapping[str, int]) -> Binding:
     """As Triton's JIT would at `point`."""
     _, alignments, ones = properties(call)
     return bind(call, arch, point, {test for test in (*alignments, *ones) if test.evaluate(point)})

@@ -13,14 +13,11 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
 from typing import Any
 
-import triton
-from triton import knobs
-from triton.compiler import make_backend
-from triton.runtime.cache import get_cache_manager, triton_key
-
 from kl_core import TraceError, cache_dir, logger
+from kl_trace._compat import targets
 from kl_trace._compat.patches import Patches
-from kl_trace._ir.call import Call
+from kl_trace._compat.triton_api import compile_source, get_cache_manager, knobs, make_backend, triton_key
+from kl_trace._ir.call import KernelCall
 from kl_trace._ir.dependencies import content_key
 from kl_trace._kernels.archs import Arch
 from kl_trace._kernels.binding import Binding, bind_exactly
@@ -52,7 +49,7 @@ def _parsing_in_turn() -> Iterator[None]:
             return parse(*args, **kwargs)
 
     with Patches() as patches:
-        patches.set(ast, "parse", locked)
+        patches.set(targets.PARSE, locked)
         yield
 
 
@@ -110,7 +107,7 @@ class Compiler:
     def result(self, binding: Binding) -> Compiled | Unusable:
         return self._results[binding.key]
 
-    def compile_at(self, call: Call, point: Mapping[str, int], place: str) -> Compiled:
+    def compile_at(self, call: KernelCall, point: Mapping[str, int], place: str) -> Compiled:
         binding = bind_exactly(call, self.archs[0], point)
         self.compile([binding])
         result = self.result(binding)
@@ -152,7 +149,7 @@ def unusable(binding: Binding, place: str, reason: Unusable) -> TraceError:
     return error
 
 
-def _require_unchanged(call: Call) -> None:
+def _require_unchanged(call: KernelCall) -> None:
     """Triton reads a kernel's globals when it compiles, which here is after `forward` has returned."""
     for function, key in call.functions:
         if content_key(function) != key:
@@ -164,7 +161,7 @@ def _require_unchanged(call: Call) -> None:
 
 def _compile(binding: Binding) -> Compiled | Unusable:
     try:
-        kernel = triton.compile(binding.source, target=binding.arch.target, options=binding.options)
+        kernel = compile_source(binding.source, target=binding.arch.target, options=binding.options)
     except OSError:
         raise
     except Exception as error:  # The front end, the passes and the assembler each have errors of their own.

@@ -10,9 +10,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from triton._C.libtriton import ir
-from triton.compiler import make_backend
-
+from kl_trace._compat.triton_api import make_backend, mlir
 from kl_trace._kernels.archs import Arch
 
 _READS = {"tt.load", "tt.descriptor_load", "tt.descriptor_gather", "tt.print"}
@@ -100,10 +98,10 @@ class _Flow:
 
 
 def analyse(ttir_path: str, arch: Arch) -> Effects:
-    context = ir.context()
-    ir.load_dialects(context)
+    context = mlir.context()
+    mlir.load_dialects(context)
     make_backend(arch.target).load_dialects(context)
-    module = ir.parse_mlir_module(ttir_path, context)
+    module = mlir.parse_mlir_module(ttir_path, context)
     module.context = context
     flow = _Flow()
     module.walk(flow.visit)

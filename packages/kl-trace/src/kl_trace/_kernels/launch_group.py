@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from kl_core import TRUE, Binary, Buffer, Domain, Expr, KernelSpec, SizeSource, TraceError, Variant, fold, kernel_file
-from kl_trace._ir.call import Call
+from kl_trace._ir.call import KernelCall
 from kl_trace._kernels.binding import Binding
 from kl_trace._kernels.compiler import Compiled, Compiler, Unusable, unusable
 from kl_trace._kernels.params import check_against_ptx, lay_out, written_buffers
@@ -23,7 +23,7 @@ _GRID_LIMITS = (2**31 - 1, 65535, 65535)
 class ExampleUnusable(Exception):
     """The cubin for the example itself failed. Another autotune config of `call` may do."""
 
-    def __init__(self, call: Call, error: TraceError) -> None:
+    def __init__(self, call: KernelCall, error: TraceError) -> None:
         super().__init__(error)
         self.call, self.error = call, error
 
@@ -36,7 +36,7 @@ class LaunchGroup:
     """
 
     origin: str
-    cases: Sequence[tuple[Expr, Call]]
+    cases: Sequence[tuple[Expr, KernelCall]]
     members: list[tuple[Expr, Binding]] = field(default_factory=list)
     written: set[int] = field(default_factory=set)
     _variants: tuple[Variant, ...] = ()

@@ -11,10 +11,8 @@ import importlib
 import json
 from typing import Any
 
-import triton.language as tl
-from triton.runtime.jit import JITCallable
-
 from kl_core import BackendError, Param
+from kl_trace._compat.triton_api import JITCallable, tl
 from kl_trace._ir.call import Descriptor
 from kl_trace._ir.dependencies import content_key
 from kl_trace._kernels.binding import Binding, Leaf

@@ -10,8 +10,7 @@ import linecache
 from collections.abc import Iterable
 from typing import Any
 
-import triton.language as tl
-from triton.runtime.jit import JITCallable
+from kl_trace._compat.triton_api import JITCallable, tl
 
 _GENERATED = "__generated_source__"
 

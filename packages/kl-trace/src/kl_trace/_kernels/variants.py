@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from kl_core import TraceError
-from kl_trace._ir.call import Call, Pointer, Varying
+from kl_trace._ir.call import KernelCall, Pointer, Varying
 from kl_trace._ir.tape import leaves
 from kl_trace._kernels.archs import Arch
 from kl_trace._kernels.binding import Binding, bind, bind_exactly, properties
@@ -35,7 +35,7 @@ def _classes(columns: list[Array], count: int) -> tuple[Array, Array]:
     return np.unique(codes, return_index=True)[1], codes
 
 
-def choose_bindings(call: Call, arch: Arch, samples: Samples, mask: Array, place: str) -> list[Binding]:
+def choose_bindings(call: KernelCall, arch: Arch, samples: Samples, mask: Array, place: str) -> list[Binding]:
     """The most specialised first. Together they cover `mask`, and the example gets the JIT's own cubin."""
     points, original = np.flatnonzero(mask), call
     while True:
@@ -62,7 +62,7 @@ def choose_bindings(call: Call, arch: Arch, samples: Samples, mask: Array, place
     return sorted(distinct, key=lambda b: -sum(leaf.aligned or leaf.type == "constexpr" for leaf in b.leaves))
 
 
-def _with_one_demoted(call: Call, samples: Samples, points: Array) -> Call | None:
+def _with_one_demoted(call: KernelCall, samples: Samples, points: Array) -> KernelCall | None:
     """Of the constexprs that can be ordinary arguments, the one with the most values is."""
     # Beside a narrow or unsigned integer, a constant takes that type, and an argument keeps its own.
     if any(re.match(r"uint|int8|int16", pointer.dtype) for pointer in leaves(call.arguments, Pointer)) or re.search(
@@ -80,7 +80,7 @@ def _with_one_demoted(call: Call, samples: Samples, points: Array) -> Call | Non
     return replace(call, arguments=call.arguments | {name: replace(call.arguments[name], constexpr=False)})
 
 
-def _too_many(call: Call, samples: Samples, points: Array, count: int, place: str) -> TooManyVariants:
+def _too_many(call: KernelCall, samples: Samples, points: Array, count: int, place: str) -> TooManyVariants:
     worst = max(properties(call)[0], key=lambda split: len(np.unique(samples.values(split)[points])))
     names = [name for name, value in {**call.arguments, **call.options}.items() if getattr(value, "value", 0) == worst]
     symbol = max((s for s in samples.symbols if s.name in worst.symbols), key=lambda s: s.high - s.low)

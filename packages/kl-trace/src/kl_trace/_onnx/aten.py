@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from kl_core import Expr
+from kl_trace._compat.torch_api import schema_of
 from kl_trace._ir.tape import Operation, Ref, Scalar, map_leaves
 from kl_trace._onnx import torchlib
 from kl_trace._onnx.builder import Builder
@@ -90,7 +91,7 @@ def lower(g: Builder, event: Operation, read: Callable[[Ref], Value]) -> list[Va
     """One value for each of the event's outputs."""
     require_faithful(event)
     op, name = event.op, event.op.overloadpacket.__name__
-    names = [argument.name for argument in op._schema.arguments]
+    names = [argument.name for argument in schema_of(op).arguments]
     named = map_leaves({**dict(zip(names, event.args, strict=False)), **event.kwargs}, Ref, read)
     guard = IndexGuard(g, event, named)
     named, out = guard.arguments, next(filter(None, event.outputs))
@@ -124,7 +125,7 @@ def _conform(g: Builder, value: Value, ref: Ref) -> Value:
 
 def _promote(g: Builder, op: Any, named: dict[str, Any], out: Ref) -> dict[str, Any]:
     name = op.overloadpacket.__name__
-    kinds = {argument.name: str(argument.type) for argument in op._schema.arguments}
+    kinds = {argument.name: str(argument.type) for argument in schema_of(op).arguments}
     given = {k: v for k, v in named.items() if k not in _MASKS and isinstance(v, (Value, Scalar, int, float))}
     operands: dict[str, Any] = {k: v for k, v in given.items() if "Tensor" in kinds[k] or "number" in kinds[k]}
     dtype = out.dtype

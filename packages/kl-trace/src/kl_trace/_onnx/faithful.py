@@ -20,7 +20,7 @@ ON_THE_CPU = frozenset(
 """ONNX Runtime's CUDA provider has no kernel for these."""
 
 
-class _Call:
+class _OperatorCall:
     def __init__(self, event: Operation) -> None:
         self.named: dict[str, Any] = event.arguments
         self.first: Ref = next(value for value in self.named.values() if isinstance(value, Ref))
@@ -30,12 +30,12 @@ class _Call:
         self.takes_a_size = bool(leaves(self.named, Scalar))
 
 
-def _crops(call: _Call) -> bool:
+def _crops(call: _OperatorCall) -> bool:
     return any(isinstance(pad, int) and pad < 0 for pad in call.named["padding"])
 
 
 # Each group has the operators' names, what goes wrong, and for which calls.
-_FAULTS: tuple[tuple[str, str, Callable[[_Call], Any]], ...] = (
+_FAULTS: tuple[tuple[str, str, Callable[[_OperatorCall], Any]], ...] = (
     (
         "argmax argmin",
         "may pass over a NaN",
@@ -87,7 +87,7 @@ _FAULTS: tuple[tuple[str, str, Callable[[_Call], Any]], ...] = (
 def require_faithful(event: Operation) -> None:
     name = event.op.overloadpacket.__name__
     for names, fault, applies in _FAULTS:
-        if name in names.split() and applies(_Call(event)):
+        if name in names.split() and applies(_OperatorCall(event)):
             raise TraceError(
                 f"The code at {event.origin} calls {event.op}, whose ONNX form {fault}.",
                 "Compile without optimize=False, so that it becomes a kernel, or express it with other operators.",

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 import sympy
 import torch
-from torch.utils._sympy.functions import FloorDiv
 
 from kl_core import Expr, TraceError
+from kl_trace._compat.torch_api import FloorDiv
 from kl_trace._ir.constants import view_of
 from kl_trace._ir.tape import Ref, Tape
 from kl_trace._onnx.builder import Builder

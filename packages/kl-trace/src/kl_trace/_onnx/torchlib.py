@@ -1,7 +1,4 @@
-"""Borrows the translation of an ATen operator from onnxscript, which is slow to import and often not needed.
-
-This is the one module that knows the private parts of PyTorch's ONNX exporter.
-"""
+"""Borrows the translation of an ATen operator from onnxscript, which is slow to import and often not needed."""
 
 from __future__ import annotations
 
@@ -13,6 +10,7 @@ import onnx
 import torch
 
 from kl_core import DTYPES, TraceError
+from kl_trace._compat.torch_api import onnx_exporter
 from kl_trace._ir.tape import Scalar, map_leaves
 from kl_trace._onnx.builder import Builder
 from kl_trace._onnx.dag import Value
@@ -49,8 +47,8 @@ def has(op: Any) -> bool:
 def call(g: Builder, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
     import onnx_ir as ir
     import onnxscript
-    from torch.onnx._internal.exporter import _building, _tensors
 
+    op_recorder, symbolic_tensor = onnx_exporter()
     opset = getattr(onnxscript, f"opset{OPSET}")
     known: dict[Any, Value] = {}
 
@@ -64,10 +62,10 @@ def call(g: Builder, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
             return str(item)
         shape = ir.Shape([size if isinstance(size, int) else str(size) for size in item.dims])
         kind = ir.TensorType(ir.DataType(onnx_type(item.dtype)))
-        known[stand_in := _tensors.SymbolicTensor(opset, f"in{len(known)}", shape, kind)] = item
+        known[stand_in := symbolic_tensor(opset, f"in{len(known)}", shape, kind)] = item
         return stand_in
 
-    class Inlining(_building.OpRecorder):
+    class Inlining(op_recorder):  # type: ignore[misc, valid-type]
         def eval_function(self, function: Any, args: Any, kwargs: Any) -> Any:
             if _branches(function):
                 raise NotImplementedError("it needs a branch or a loop")
@@ -78,7 +76,7 @@ def call(g: Builder, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         (args, {k: v for k, v in kwargs.items() if k != "dtype" or v is not None}), kinds, convert
     )
     try:
-        with onnxscript.evaluator.default_as(recorder := Inlining(opset, {})):  # type: ignore[abstract]
+        with onnxscript.evaluator.default_as(recorder := Inlining(opset, {})):
             results = _find(op)(*args, **kwargs)
         for node in recorder.nodes:
             inputs = [None if value is None else known[value] for value in node.inputs]

@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 
-from kl_trace._generate.fusion import CheckPart, Copy, fuse
-from kl_trace._generate.kernel import Kernel, join_parts
-from kl_trace._generate.program import Kept, Program
+from kl_trace._generate.fusion import CheckPart, PlainCopy, fuse
+from kl_trace._generate.kernel import GeneratedKernel, join_parts
+from kl_trace._generate.program import Kept, LoopProgram
 from kl_trace._generate.rules import add_event
 from kl_trace._generate.target import Target
 from kl_trace._generate.tuning import Tuner
-from kl_trace._generate.values import Buffer
+from kl_trace._generate.values import TensorBuffer
 from kl_trace._ir.tape import Event, KernelLaunch, Ref, Storage, Tape, Write, renamed, whole
 
 _END = "the end of forward"
@@ -37,7 +37,7 @@ def generate_kernels(tape: Tape, generator: Generator) -> Tape:
     cases = dict(zip(plan.kernels, generator.tuner.cases(plan.kernels), strict=True))
     storages, ids = plan.storages, itertools.count(generator.first_id)
 
-    def place(buffer: Buffer) -> int:
+    def place(buffer: TensorBuffer) -> int:
         if buffer.storage is None:
             buffer.storage = len(storages)
             storages.append(_storage(buffer))
@@ -47,7 +47,7 @@ def generate_kernels(tape: Tape, generator: Generator) -> Tape:
     for item in plan.items:
         if isinstance(item, Kept):
             events.append(renamed(item.event, {storage: place(buffer) for storage, buffer in item.buffers.items()}))
-        elif isinstance(item, Copy):
+        elif isinstance(item, PlainCopy):
             target, source = place(item.target), place(item.source)
             events.append(Write(whole(storages, target), replace(whole(storages, target), storage=source), "a copy"))
         else:
@@ -74,12 +74,12 @@ class Schedule:
     items: list[Any]
     storages: list[Storage]
     results: list[Ref]
-    final: dict[int, Buffer]
+    final: dict[int, TensorBuffer]
     index_checks: tuple[str, ...]
 
     @property
-    def kernels(self) -> list[Kernel]:
-        return [item for item in self.items if isinstance(item, Kernel)]
+    def kernels(self) -> list[GeneratedKernel]:
+        return [item for item in self.items if isinstance(item, GeneratedKernel)]
 
 
 def schedule(tape: Tape, target: Target, by_library: Set[int] = frozenset()) -> Schedule:
@@ -90,13 +90,13 @@ def schedule(tape: Tape, target: Target, by_library: Set[int] = frozenset()) -> 
     """
     copying_checks: set[int] = set()
     while True:
-        plan = _schedule(tape, Program(tape, target, by_library, copying_checks))
+        plan = _schedule(tape, LoopProgram(tape, target, by_library, copying_checks))
         if not (alone := {item.position for item in plan.items if isinstance(item, CheckPart)}):
             return plan
         copying_checks |= alone
 
 
-def _schedule(tape: Tape, program: Program) -> Schedule:
+def _schedule(tape: Tape, program: LoopProgram) -> Schedule:
     target = program.target
     for position, event in enumerate(tape.events):
         add_event(program, event, position)
@@ -109,7 +109,7 @@ def _schedule(tape: Tape, program: Program) -> Schedule:
     return Schedule(items, program.storages, results, final, tuple(program.check_numbers))
 
 
-def _storage(buffer: Buffer) -> Storage:
+def _storage(buffer: TensorBuffer) -> Storage:
     """TensorRT 8.6 has no int64, so such a buffer goes as pairs of int32 if only generated kernels see it."""
     dtype, shape = buffer.dtype, buffer.memory_shape
     if dtype == torch.int64 and not buffer.pinned and buffer.data is None:

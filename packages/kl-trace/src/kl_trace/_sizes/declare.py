@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from kl_core import Expr, SizeSource, Symbol, UsageError, logger
+from kl_trace._compat.torch_api import calls_of
 from kl_trace._example import Example
 from kl_trace._layout import Arrangement, order_of
 from kl_trace._sizes.forms import FORMS, by_tensor, hint_of, readings
@@ -121,7 +122,7 @@ def _declare(example: Example, specs: Sequence[Any], dynamic_max: int) -> Declar
 
 def _spanning(module: torch.nn.Module, example: Example, specs: list[Any], more: Any, dynamic_max: int) -> list[Any]:
     """The entries from an `AdditionalInputs`, with bounds that take in each of its calls."""
-    calls = [example, *(Example(module, args, kwargs) for args, kwargs in more._examples)]
+    calls = [example, *(Example(module, args, kwargs) for args, kwargs in calls_of(more))]
     shapes = [{label: t.shape for label, t in zip(call.labels, call.tensors, strict=True)} for call in calls]
 
     def bounded(label: str, axis: int) -> Any:

@@ -12,11 +12,9 @@ from typing import Any
 
 import sympy
 import torch
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
-from torch.utils._sympy.functions import Max
-from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from kl_core import Expr, Symbol, TraceError
+from kl_trace._compat.torch_api import Max, ShapeEnv, ValueRanges, bound_sympy
 from kl_trace._origin import origin, refusal, trace_only
 from kl_trace._sizes.declare import Declaration
 from kl_trace._sizes.symbols import Symbols, size_of

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from kl_trace._compat.torch_api import keep_gpu_busy
+
 _CYCLES_PER_SECOND = 2e9
 _cuda: Any = torch.cuda
 
@@ -25,7 +27,7 @@ class Clock:
         """Keep the GPU busy while the host queues a run, so that the marks then measure no waiting for the host."""
         if self._on_gpu:
             with _cuda.device(self._device):
-                _cuda._sleep(int(seconds * _CYCLES_PER_SECOND))
+                keep_gpu_busy(int(seconds * _CYCLES_PER_SECOND))
 
     def mark(self, stream: int = 0) -> Any:
         """In `stream`, or else in PyTorch's current one."""

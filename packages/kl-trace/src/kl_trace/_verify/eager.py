@@ -11,25 +11,26 @@ import numpy as np
 import torch
 
 from kl_core import RANDOM_STATE, Bundle, RunError, Tree, UsageError, arch_fits, state_file
+from kl_trace._capture.checked_indices import CheckedIndices
 from kl_trace._capture.compiler_output import follow_compiler_output
 from kl_trace._capture.no_gpu import pretend_gpu
 from kl_trace._capture.python_state import Snapshot
 from kl_trace._capture.random_numbers import Drawing, random_state
+from kl_trace._capture.real_runs import preserved
 from kl_trace._capture.steady import MAX_CALLS, Comparison, labels_of
 from kl_trace._compat.patches import WORLD, Patches
+from kl_trace._compat.torch_api import tree_leaves
 from kl_trace._containers import tree_of
 from kl_trace._kernels.archs import choose_archs
 from kl_trace._kernels.compiler import Compiler
 from kl_trace._layout import replicas, span
 from kl_trace._origin import origin_of
-from kl_trace._verify.checked_indices import CheckedIndices
 from kl_trace._verify.inputs import Inputs
 from kl_trace._verify.launches import EagerLaunches, Watch
 from kl_trace._verify.modes import AsTraced, Disturbance, Disturbed
-from kl_trace._verify.preserved import preserved
 from kl_trace._verify.retrace import Retraced
 
-Call = Callable[[tuple[Any, ...], dict[str, Any]], Any]
+ModelFunction = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 Values = dict[Any, torch.Tensor]
 
 
@@ -37,7 +38,7 @@ class Rejected(Exception):
     """The module itself does not run on these inputs. The text says why."""
 
 
-def call_and_collect(call: Call, inputs: Inputs, tensors: Sequence[torch.Tensor]) -> Values:
+def call_and_collect(call: ModelFunction, inputs: Inputs, tensors: Sequence[torch.Tensor]) -> Values:
     """What `call` returns for copies of `tensors`, and what it makes of them. State shows in a second call."""
     values: Values = {}
     signature = inputs.signature
@@ -62,7 +63,7 @@ def choose_device(module: Any, inputs: Any, *, prefer_gpu: bool) -> torch.device
     if module is not None and not isinstance(module, torch.nn.Module):
         raise UsageError(f"Expected a torch.nn.Module, got a {type(module).__name__}.", "Pass the compiled module.")
     own = [] if module is None else [*module.parameters(), *module.buffers()]
-    devices = [tensor.device for tensor in torch.utils._pytree.tree_leaves((inputs, own)) if torch.is_tensor(tensor)]
+    devices = [tensor.device for tensor in tree_leaves((inputs, own)) if torch.is_tensor(tensor)]
     if devices:
         return next((device for device in devices if device.type == "cuda"), devices[0])
     on_gpu = prefer_gpu and torch.cuda.is_available()
@@ -158,7 +159,7 @@ class Eager:
         return other.values(tensors, sizes)
 
     @contextlib.contextmanager
-    def unwatched(self, sizes: Mapping[str, int]) -> Iterator[Call]:
+    def unwatched(self, sizes: Mapping[str, int]) -> Iterator[ModelFunction]:
         """The module as its user calls it, with its own tuning, to be timed."""
         with self._prepared():
             if self.interpreted:

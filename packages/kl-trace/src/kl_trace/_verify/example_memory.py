@@ -14,7 +14,8 @@ from typing import Any
 import torch
 
 from kl_core import TraceError, Tree
-from kl_trace._capture.tracer import Failed, Path, Tracer
+from kl_trace._capture.real_runs import preserved
+from kl_trace._capture.tracer import ExecutionPath, Failed, Tracer
 from kl_trace._containers import tree_of
 from kl_trace._interpreter.tape import run_tape
 from kl_trace._ir.call import Descriptor, Pointer, identify, map_arguments
@@ -23,13 +24,12 @@ from kl_trace._layout import Arrangement, can_update, dense_copy, is_dense, repl
 from kl_trace._verify.eager import Values
 from kl_trace._verify.expected import Expected
 from kl_trace._verify.modes import Disturbance, Disturbed
-from kl_trace._verify.preserved import preserved
 
 _BYTES_COMPARED = 1 << 16
 _REMEDY = "Give each input dense memory of its own, as clone() does, and take slices or repeat a tensor inside forward."
 
 
-def require_dense_inputs_suffice(tracer: Tracer, path: Path) -> None:
+def require_dense_inputs_suffice(tracer: Tracer, path: ExecutionPath) -> None:
     """`path` is the trace of the example, with what its launches write."""
     example, arrangement = tracer.example, Arrangement(tracer.example.tensors)
     written = {storage for event in path.tape.events for storage in writes(event) if storage < len(example.tensors)}
@@ -78,7 +78,9 @@ def _with_random_floats(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     return copies
 
 
-def _difference(tracer: Tracer, own: Path, dense: Path, tensors: Sequence[torch.Tensor]) -> str | None:
+def _difference(
+    tracer: Tracer, own: ExecutionPath, dense: ExecutionPath, tensors: Sequence[torch.Tensor]
+) -> str | None:
     if list(map(_without_pointers, own.tape.launches)) != list(map(_without_pointers, dense.tape.launches)):
         return "it makes other launches"
     arrangement = Arrangement(tensors)
@@ -117,7 +119,7 @@ def _without_pointers(launch: KernelLaunch) -> tuple[Any, ...]:
 
 def _run(
     tracer: Tracer,
-    path: Path,
+    path: ExecutionPath,
     storages: Sequence[torch.Tensor],
     inputs: Sequence[torch.Tensor],
     disturbance: Disturbance | None,

@@ -8,19 +8,17 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
-import triton.language as tl
-from triton.runtime import interpreter as triton_interpreter
-from triton.runtime.jit import MockTensor, mangle_type
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kl_core import Expr
 from kl_trace._capture.intercept import Launches, _Handle, adopt_config, bind_arguments, pruned_configs
-from kl_trace._capture.recorder import real_tensors
 from kl_trace._capture.stand_ins import tensor_behind
+from kl_trace._compat import interpreter
 from kl_trace._compat.patches import Patches
+from kl_trace._compat.torch_api import real_tensors
+from kl_trace._compat.triton_api import MockTensor, TensorDescriptor, mangle_type, tl
 from kl_trace._example import dtype_name
-from kl_trace._interpreter.kernel import InterpretedKernel, _scalar
-from kl_trace._ir.call import Call, Pointer, map_arguments
+from kl_trace._interpreter.kernel import InterpretedKernel
+from kl_trace._ir.call import KernelCall, Pointer, map_arguments
 from kl_trace._kernels.compiler import Compiler
 from kl_trace._origin import origin
 from kl_trace._verify.replay_check import _storages
@@ -88,7 +86,7 @@ class EagerLaunches(Launches):
         assert self._for_host is not None
         one = Expr.of(1)
         with real_tensors():
-            call = Call(kernel, map_arguments(arguments, plain), options, (one, one, one))
+            call = KernelCall(kernel, map_arguments(arguments, plain), options, (one, one, one))
             return self._for_host.compile_at(call, {}, origin())
 
     @contextlib.contextmanager
@@ -122,23 +120,19 @@ class _FromArguments(InterpretedKernel):
         if parameter.is_constexpr:
             return entry.value if isinstance(entry, tl.constexpr) else entry
         if parameter.annotation_type and isinstance(entry, (int, float)):
-            return _scalar(entry, parameter.annotation_type)
+            return interpreter.scalar(entry, parameter.annotation_type)
         return map_arguments(entry, self._convert)
 
     def _convert(self, value: Any) -> Any:
         if isinstance(value, TensorDescriptor):
-            return triton_interpreter.interpreter_semantic.make_tensor_descriptor(
-                base=self._convert(value.base),
-                shape=[_scalar(size, "i32") for size in value.shape],
-                strides=[*(_scalar(stride, "i64") for stride in value.strides[:-1]), tl.constexpr(1)],
-                block_shape=[tl.constexpr(size) for size in value.block_shape],
-                padding_option=value.padding,
-            )
+            shape = [interpreter.scalar(size, "i32") for size in value.shape]
+            strides = [interpreter.scalar(stride, "i64") for stride in value.strides[:-1]]
+            return interpreter.descriptor(self._convert(value.base), shape, strides, value.block_shape, value.padding)
         if hasattr(value, "data_ptr"):
             tensor = tensor_behind(value)
             start = tensor.untyped_storage().data_ptr()
             moved = self._memory[start][1].data_ptr() - start if tensor.numel() else 0
-            return _scalar(value.data_ptr() + moved, mangle_type(value))
+            return interpreter.scalar(value.data_ptr() + moved, mangle_type(value))
         if isinstance(value, (int, float)):
-            return _scalar(value, mangle_type(value))
+            return interpreter.scalar(value, mangle_type(value))
         return value.value if isinstance(value, tl.constexpr) else value

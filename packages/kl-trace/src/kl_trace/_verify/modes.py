@@ -7,11 +7,10 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from kl_trace._capture.functions import _python_kernel
 from kl_trace._capture.no_gpu import kept_on_cpu, pretended_answer
 from kl_trace._capture.recorder import _EMPTY
+from kl_trace._compat.torch_api import TorchDispatchMode, python_kernel, without_function_modes
 from kl_trace._ir.tape import leaves
 
 # How far two right implementations of one operator may be apart, relative to its result.
@@ -28,7 +27,7 @@ class AsTraced(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if (body := _python_kernel(func, args, kwargs)) is not None:
+        if (body := python_kernel(func, args, kwargs)) is not None:
             with self:
                 return body(*args, **kwargs)
         if self._pretend:
@@ -68,7 +67,7 @@ class Disturbed(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        with torch._C.DisableTorchFunction():
+        with without_function_modes():
             coarse = any(part in func.__name__ for part in self._tf32)
             narrow = (t.is_floating_point() and t.element_size() <= 2 for t in leaves((args, result), torch.Tensor))
             self.is_coarse = self.is_coarse or coarse or any(narrow)

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path as Folder
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from triton.runtime import Autotuner, JITFunction
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kl_core import (
     DTYPES,
@@ -20,19 +18,21 @@ from kl_core import (
     shape_at,
 )
 from kl_trace._capture.intercept import bind_arguments
+from kl_trace._capture.real_runs import preserved, run_at
 from kl_trace._capture.stand_ins import tensor_behind
-from kl_trace._capture.tracer import Path, Tracer
+from kl_trace._capture.tracer import ExecutionPath, Tracer
+from kl_trace._compat import targets
 from kl_trace._compat.patches import Patches
-from kl_trace._ir.call import Call, Varying, map_arguments
+from kl_trace._compat.triton_api import TensorDescriptor
+from kl_trace._ir.call import KernelCall, Varying, map_arguments
 from kl_trace._kernels.launcher import Launcher
 from kl_trace._origin import origin_of
-from kl_trace._verify.preserved import preserved
 
 _REPORT = "Please report this with the model. validate=False skips the check."
 
 
 def check_launches(
-    tracer: Tracer, path: Path, specs: Mapping[int, KernelSpec], folder: Folder, exposed: Sequence[torch.Tensor]
+    tracer: Tracer, path: ExecutionPath, specs: Mapping[int, KernelSpec], folder: Path, exposed: Sequence[torch.Tensor]
 ) -> None:
     """`specs` are by position among the launches of `path`."""
     example, launches = tracer.example, path.tape.launches
@@ -75,10 +75,10 @@ def check_launches(
 
     with preserved(example.module, exposed), Patches() as patches:
         patches.callback(launcher.close)
-        patches.wrap(JITFunction, "run", run)
-        patches.wrap(Autotuner, "_bench", bench)
+        patches.wrap(targets.LAUNCH, run)
+        patches.wrap(targets.TIME_CONFIG, bench)
         try:
-            example.run([tensor.shape for tensor in example.tensors])
+            run_at(example, [tensor.shape for tensor in example.tensors])
             torch.cuda.synchronize()
         except ValidationError:
             raise
@@ -104,7 +104,7 @@ def _storages(arguments: dict[str, Any]) -> list[torch.Tensor]:
 
 
 def _is_same(
-    call: Call,
+    call: KernelCall,
     kernel: Any,
     arguments: dict[str, Any],
     storages: list[torch.Tensor],

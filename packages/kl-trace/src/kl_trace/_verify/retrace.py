@@ -10,6 +10,7 @@ import torch
 from kl_core import Manifest, Signature
 from kl_trace._capture.tracer import Failed, Tracer
 from kl_trace._compat.patches import WORLD
+from kl_trace._compat.torch_api import without_function_modes
 from kl_trace._example import Example
 from kl_trace._interpreter.tape import run_tape
 from kl_trace._ir.tape import Tape
@@ -51,7 +52,7 @@ class Retraced(torch.nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         inputs = self._signature.flatten(args, kwargs)
-        with torch._C.DisableTorchFunction():
+        with without_function_modes():
             dense = list(map(dense_copy, inputs, self._tracer.declaration.orders))
             results = run_tape(self._path.tape, dense, self._sizes, self._tracer.symbols.expr)
             for index in self._signature.written_inputs:

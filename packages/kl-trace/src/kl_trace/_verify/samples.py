@@ -5,15 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-import triton
-import triton.language as tl
 
 from kl_core.conformance import MAX_ROWS, WEIGHT, Sample
+from kl_trace._compat.triton_api import cdiv, jit, tl
 
 _BLOCK = 1024
 
 
-@triton.jit  # type: ignore[untyped-decorator]
+@jit  # type: ignore[untyped-decorator]
 def multiply(x, out, n, factor, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
     i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     tl.store(out + i, tl.load(x + i, mask=i < n) * factor, mask=i < n)
@@ -21,7 +20,7 @@ def multiply(x, out, n, factor, BLOCK: tl.constexpr):  # type: ignore[no-untyped
 
 def _times(x: torch.Tensor, factor: float, out: torch.Tensor | None = None) -> torch.Tensor:
     out = torch.empty_like(x) if out is None else out
-    multiply[(triton.cdiv(x.numel(), _BLOCK),)](x, out, x.numel(), factor, BLOCK=_BLOCK)
+    multiply[(cdiv(x.numel(), _BLOCK),)](x, out, x.numel(), factor, BLOCK=_BLOCK)
     return out
 
 

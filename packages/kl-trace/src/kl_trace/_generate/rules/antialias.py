@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from kl_trace._generate.index import Index, Lookup, of
-from kl_trace._generate.program import Indices, Program, Unsupported, View
+from kl_trace._generate.program import IndexedView, Indices, LoopProgram, Unsupported
 from kl_trace._generate.rules.registry import rule
 from kl_trace._generate.sizes import ceil_div, plain
 from kl_trace._generate.values import Value, computed_in, constant, index_value, scalar, where
@@ -54,7 +54,9 @@ def _most_taps(radius: int, size: Size, count: Size, corners: bool, factor: floa
     return plain(2 * radius * ceil_div(plain(size * (1 + corners)), count) + 1)
 
 
-def _along(p: Program, x: View, axis: int, count: Size, kind: _Filter, corners: bool, factor: float | None) -> View:
+def _along(
+    p: LoopProgram, x: IndexedView, axis: int, count: Size, kind: _Filter, corners: bool, factor: float | None
+) -> IndexedView:
     size, wide = x.sizes[axis], computed_in(x.dtype)
     step = _step(size, count, corners, factor, wide)
     stretch = step.apply("maximum", 1)
@@ -84,7 +86,7 @@ def _along(p: Program, x: View, axis: int, count: Size, kind: _Filter, corners: 
 
 
 def _resample(
-    kind: _Filter, p: Program, out: Ref, x: View, sizes: Sequence[Size], corners: bool, *factors: float
+    kind: _Filter, p: LoopProgram, out: Ref, x: IndexedView, sizes: Sequence[Size], corners: bool, *factors: float
 ) -> None:
     if not x.dtype.is_floating_point:
         raise Unsupported

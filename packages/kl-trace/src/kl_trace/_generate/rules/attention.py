@@ -12,11 +12,11 @@ import torch
 
 from kl_trace._generate.attention import Attention, Window
 from kl_trace._generate.index import ZERO, Index, flatten, loops, of, unflatten
-from kl_trace._generate.program import Element, Indices, Program, View, whole
+from kl_trace._generate.program import Element, IndexedView, Indices, LoopProgram, whole
 from kl_trace._generate.rules.elementwise import exp
 from kl_trace._generate.rules.registry import rule
 from kl_trace._generate.sizes import ceil_div, floor_div, plain, volume
-from kl_trace._generate.values import TRUE, Buffer, Fold, Value, constant, index_value, scalar, where
+from kl_trace._generate.values import TRUE, Fold, TensorBuffer, Value, constant, index_value, scalar, where
 from kl_trace._ir.tape import Ref
 from kl_trace._sizes.symbols import Size, size_of
 
@@ -47,13 +47,13 @@ def _is_seen(mask: Value) -> Value:
     return ~(mask <= lowest)
 
 
-def _summary(p: Program, mask: View, keys: Size) -> list[View]:
+def _summary(p: LoopProgram, mask: IndexedView, keys: Size) -> list[IndexedView]:
     """For each row of the mask: the first key that it shows, the one after the last, and the unchanged scores."""
     if (key := (mask.buffer, mask.ref, keys, p.version(mask.buffer))) not in p.shared:
         moving = frozenset().union(*(index.free for index in mask.indices))
         rows = [axis.size if axis in moving else 1 for axis in mask.axes[:-1]]
 
-        def fold(kind: Fold, term: Callable[[Value, Value], Value]) -> View:
+        def fold(kind: Fold, term: Callable[[Value, Value], Value]) -> IndexedView:
             def element(at: Indices, k: Indices) -> Value:
                 return term(p.read(mask, [*at, *k], [*rows, keys]), index_value(k[0], torch.int32))
 
@@ -67,7 +67,7 @@ def _summary(p: Program, mask: View, keys: Size) -> list[View]:
     return p.shared[key]
 
 
-def _window(p: Program, mask: View | None, causal: bool, at: Indices, sizes: Sequence[Size]) -> Window:
+def _window(p: LoopProgram, mask: IndexedView | None, causal: bool, at: Indices, sizes: Sequence[Size]) -> Window:
     """`at` and `sizes` are those of the scores."""
     start, stop = constant(0, torch.int32), scalar(sizes[-1], torch.int32)
     plain_stop, shown = stop, TRUE
@@ -85,7 +85,7 @@ def _window(p: Program, mask: View | None, causal: bool, at: Indices, sizes: Seq
     return Window(start, stop, plain_stop, shown)
 
 
-def _splits(p: Program, programs: Size, keys: Size) -> Size:
+def _splits(p: LoopProgram, programs: Size, keys: Size) -> Size:
     """Few programs would leave most of the GPU idle, so they share the keys out."""
     target = p.target
     most = min(target.example(keys) // (2 * _KEYS_A_SPLIT), _MAX_SPLITS)
@@ -96,12 +96,12 @@ def _splits(p: Program, programs: Size, keys: Size) -> Size:
 
 @rule(torch.ops.aten.scaled_dot_product_attention.default)
 def _attention(
-    p: Program,
+    p: LoopProgram,
     out: Ref,
-    q: View,
-    k: View,
-    v: View,
-    mask: View | None,
+    q: IndexedView,
+    k: IndexedView,
+    v: IndexedView,
+    mask: IndexedView | None,
     dropout: float,
     causal: bool,
     scale: Any,
@@ -123,7 +123,7 @@ def _attention(
     batch, head, query, _, result_channel = map(of, axes)
     outer = unflatten(batch, batches)
 
-    def operand(view: View, row: Index, column: Index) -> Value:
+    def operand(view: IndexedView, row: Index, column: Index) -> Value:
         view.buffer.keeps_order = True
         shared = head // floor_div(heads, view.sizes[-3]) if gqa else head
         return p.read(
@@ -132,7 +132,9 @@ def _attention(
 
     operands = operand(q, query, of(channel)), operand(k, of(key), of(channel)), operand(v, of(key), result_channel)
     window = _window(p, mask, causal, [*outer, head, query, of(key)], [*batches, heads, queries, keys])
-    totals = None if splits == 1 else Buffer(torch.float32, tuple(axis.size for axis in axes[:4]), keeps_order=True)
+    totals = (
+        None if splits == 1 else TensorBuffer(torch.float32, tuple(axis.size for axis in axes[:4]), keeps_order=True)
+    )
     factor = scalar(depth**-0.5 if scale is None else scale, torch.float32)
     kernel = Attention(tuple(axes), key, channel, operands, window, factor, totals)
     if totals is None:
@@ -146,7 +148,7 @@ def _attention(
     p.assign(out, lambda at: merged([flatten(at[:-3], batches), *at[-3:]]))
 
 
-def _merge(p: Program, shares: View, totals: View) -> Element:
+def _merge(p: LoopProgram, shares: IndexedView, totals: IndexedView) -> Element:
     """Each split's result counts by its sum of weights."""
     *rows, splits, width = shares.sizes
     fold = functools.partial(p.fold, inner=[splits], unroll=0, nans=False)

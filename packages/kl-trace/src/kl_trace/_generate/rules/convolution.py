@@ -10,7 +10,7 @@ import torch
 
 from kl_trace._generate.index import Index, flatten, loops, of, unflatten
 from kl_trace._generate.matmul import Product
-from kl_trace._generate.program import Element, Indices, Program, Unsupported, View, convert
+from kl_trace._generate.program import Element, IndexedView, Indices, LoopProgram, Unsupported, convert
 from kl_trace._generate.rules.pooling import UNROLLED_TAPS, per_axis
 from kl_trace._generate.rules.registry import rule
 from kl_trace._generate.sizes import volume
@@ -25,10 +25,10 @@ _WIDE = 8
 
 @dataclass(frozen=True)
 class _Convolution:
-    p: Program
+    p: LoopProgram
     out: Ref
-    x: View
-    weight: View
+    x: IndexedView
+    weight: IndexedView
     strides: Sequence[int]
     pads: Sequence[int]
     dilations: Sequence[int]
@@ -43,7 +43,7 @@ class _Convolution:
     def outputs(self) -> int:
         return int(self.weight.sizes[0]) // self.groups
 
-    def window(self, x: View, image: Index, channel: Index, at: Indices, taps: Indices) -> Value:
+    def window(self, x: IndexedView, image: Index, channel: Index, at: Indices, taps: Indices) -> Value:
         geometry = zip(at, taps, self.strides, self.dilations, self.pads, strict=True)
         places = [index * stride + tap * dilation - pad for index, tap, stride, dilation, pad in geometry]
         # Without padding every tap is inside, also where that is hard to prove.
@@ -101,7 +101,7 @@ class _Convolution:
         return element
 
 
-def _channels_last(p: Program, x: View) -> View:
+def _channels_last(p: LoopProgram, x: IndexedView) -> IndexedView:
     """A copy, which costs nothing if `x` turns out to lie that way."""
     moved = p.define([x.sizes[0], *x.sizes[2:], x.sizes[1]], lambda at: x.at([at[0], at[-1], *at[1:-1]]))
     moved.buffer.keeps_order = moved.buffer.follows = True
@@ -109,7 +109,9 @@ def _channels_last(p: Program, x: View) -> View:
 
 
 @rule(aten.convolution.default)
-def _convolution(p: Program, out: Ref, x: View, weight: View, bias: View | None, *settings: Any) -> None:
+def _convolution(
+    p: LoopProgram, out: Ref, x: IndexedView, weight: IndexedView, bias: IndexedView | None, *settings: Any
+) -> None:
     *geometry, transposed, _, groups = settings
     fixed = all(isinstance(size, int) for size in (*weight.sizes, groups, *(n for part in geometry for n in part)))
     if transposed or not fixed or not x.dtype.is_floating_point or 0 in x.sizes:

@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from kl_trace._generate.program import Indices, Program, View, convert
+from kl_trace._compat.torch_api import schema_of
+from kl_trace._generate.program import IndexedView, Indices, LoopProgram, convert
 from kl_trace._generate.rules.registry import rule
 from kl_trace._generate.values import FALSE, Value, computed_in, constant, index_value, scalar, where
 from kl_trace._generate.writer import LIBDEVICE
@@ -22,21 +23,21 @@ _MASKS = {"condition", "mask"}
 _TESTS = {"eq", "ne", "lt", "le", "gt", "ge"}
 
 
-def common_type(p: Program, operands: list[Any]) -> torch.dtype:
+def common_type(p: LoopProgram, operands: list[Any]) -> torch.dtype:
     def stand_in(operand: Any) -> Any:
-        if isinstance(operand, View):
+        if isinstance(operand, IndexedView):
             return torch.empty([1] * operand.rank, dtype=operand.dtype, device="meta")
         return operand if isinstance(operand, (int, float)) else (1.0 if p.target.expr(operand).is_float else 1)
 
-    tensors = [operand.dtype for operand in operands if isinstance(operand, View)]
+    tensors = [operand.dtype for operand in operands if isinstance(operand, IndexedView)]
     if tensors[0].is_floating_point and tensors[0].itemsize == 1:  # PyTorch promotes no float8.
         return tensors[0]
     return torch.result_type(stand_in(operands[0]), stand_in(operands[-1]))
 
 
-def _elementwise(formula: Formula, p: Program, out: Ref, *arguments: Any) -> None:
+def _elementwise(formula: Formula, p: LoopProgram, out: Ref, *arguments: Any) -> None:
     assert isinstance(p.event, Operation)
-    schema = p.event.op._schema.arguments
+    schema = schema_of(p.event.op).arguments
     is_operand = [
         given is not None and slot.name not in _MASKS and any(kind in str(slot.type) for kind in ("Tensor", "number"))
         for slot, given in zip(schema, arguments, strict=True)
@@ -54,7 +55,7 @@ def _elementwise(formula: Formula, p: Program, out: Ref, *arguments: Any) -> Non
 
     def element(at: Indices) -> Value:
         def operand(given: Any) -> Value:
-            if not isinstance(given, View):
+            if not isinstance(given, IndexedView):
                 return scalar(given, wide if exact else common).to(wide)
             value = p.read(given, at, out.sizes)
             return convert(value if exact and value.dtype.is_floating_point else convert(value, common), wide)
@@ -63,7 +64,7 @@ def _elementwise(formula: Formula, p: Program, out: Ref, *arguments: Any) -> Non
             operand(given)
             if counts
             else p.read(given, at, out.sizes).to(torch.bool)
-            if isinstance(given, View)
+            if isinstance(given, IndexedView)
             else given
             for given, counts in zip(arguments, is_operand, strict=True)
         ]
@@ -71,7 +72,7 @@ def _elementwise(formula: Formula, p: Program, out: Ref, *arguments: Any) -> Non
 
     if p.operator == "gelu":
         formula = functools.partial(formula, coarse=out.dtype.itemsize < 4)
-    if p.operator == "div" and p.target.device.type == "cuda" and not isinstance(arguments[1], View):
+    if p.operator == "div" and p.target.device.type == "cuda" and not isinstance(arguments[1], IndexedView):
         formula = functools.partial(formula, by_reciprocal=True)
     p.assign(out, element)
 
@@ -246,22 +247,22 @@ rule(aten.where.self)(functools.partial(_elementwise, where))
 
 
 @rule(aten.clone.default, aten._to_copy.default, aten.lift_fresh_copy.default, prims.convert_element_type.default)
-def _copy(p: Program, out: Ref, x: View, *_: Any) -> None:
+def _copy(p: LoopProgram, out: Ref, x: IndexedView, *_: Any) -> None:
     p.assign(out, x.at)
 
 
 @rule(aten.copy.default)
-def _copy_over(p: Program, out: Ref, old: View, x: View, *_: Any) -> None:
+def _copy_over(p: LoopProgram, out: Ref, old: IndexedView, x: IndexedView, *_: Any) -> None:
     p.assign(out, lambda at: p.read(x, at, out.sizes))
 
 
 @rule(aten.full.default)
-def _full(p: Program, out: Ref, sizes: Any, number: Any, *_: Any) -> None:
+def _full(p: LoopProgram, out: Ref, sizes: Any, number: Any, *_: Any) -> None:
     p.assign(out, lambda at: scalar(number, out.dtype if isinstance(number, (int, float)) else computed_in(out.dtype)))
 
 
 @rule(aten.arange.default, aten.arange.start, aten.arange.start_step, prims.iota.default)
-def _arange(p: Program, out: Ref, *_: Any) -> None:
+def _arange(p: LoopProgram, out: Ref, *_: Any) -> None:
     assert isinstance(p.event, Operation)
     start, step = (
         getattr(n, "value", n) for n in (p.event.arguments.get("start", 0), p.event.arguments.get("step", 1))

@@ -11,10 +11,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.utils._sympy.functions import PythonMod
 
+from kl_trace._compat.torch_api import PythonMod
 from kl_trace._generate.index import ZERO, Index, Lookup, flatten, of, unflatten
-from kl_trace._generate.program import Indices, Program, Unsupported, View, convert
+from kl_trace._generate.program import IndexedView, Indices, LoopProgram, Unsupported, convert
 from kl_trace._generate.rules.registry import rule
 from kl_trace._generate.sizes import plain, volume
 from kl_trace._generate.values import TRUE, Value, all_of, index_value, inside, scalar, where
@@ -35,10 +35,10 @@ def _with(items: Sequence[Any], axis: int, item: Any) -> list[Any]:
 
 
 @rule(aten.cat.default)
-def _cat(p: Program, out: Ref, pieces: list[View], dim: int) -> None:
+def _cat(p: LoopProgram, out: Ref, pieces: list[IndexedView], dim: int) -> None:
     axis, pieces = dim % len(out.sizes), [piece for piece in pieces if 0 not in piece.sizes]
 
-    def joined(some: Sequence[View], at: Indices) -> Value:
+    def joined(some: Sequence[IndexedView], at: Indices) -> Value:
         starts = itertools.accumulate((piece.sizes[axis] for piece in some), initial=0)
         value = None
         for piece, start in zip(some, starts, strict=False):
@@ -64,7 +64,7 @@ def _cat(p: Program, out: Ref, pieces: list[View], dim: int) -> None:
 
 
 @rule(aten.constant_pad_nd.default)
-def _pad(p: Program, out: Ref, x: View, pads: Sequence[Size], number: Any) -> None:
+def _pad(p: LoopProgram, out: Ref, x: IndexedView, pads: Sequence[Size], number: Any) -> None:
     before = [*[0] * (x.rank - len(pads) // 2), *reversed(pads[::2])]
 
     def element(at: Indices) -> Value:
@@ -76,13 +76,13 @@ def _pad(p: Program, out: Ref, x: View, pads: Sequence[Size], number: Any) -> No
 
 
 @rule(aten.flip.default)
-def _flip(p: Program, out: Ref, x: View, dims: Sequence[int]) -> None:
+def _flip(p: LoopProgram, out: Ref, x: IndexedView, dims: Sequence[int]) -> None:
     flipped = {dim % max(x.rank, 1) for dim in dims}
     p.assign(out, lambda at: x.at([i * -1 + (x.sizes[a] - 1) if a in flipped else i for a, i in enumerate(at)]))
 
 
 @rule(aten.roll.default)
-def _roll(p: Program, out: Ref, x: View, shifts: Sequence[Size], dims: Sequence[int] | None) -> None:
+def _roll(p: LoopProgram, out: Ref, x: IndexedView, shifts: Sequence[Size], dims: Sequence[int] | None) -> None:
     def back(index: Index, shift: Size, size: Size) -> Index:
         moved: Index = (index + size_of(PythonMod(-shift, size))) % size
         return moved
@@ -98,7 +98,7 @@ def _roll(p: Program, out: Ref, x: View, shifts: Sequence[Size], dims: Sequence[
 
 
 @rule(aten.tril.default, aten.triu.default)
-def _triangle(p: Program, out: Ref, x: View, diagonal: Size) -> None:
+def _triangle(p: LoopProgram, out: Ref, x: IndexedView, diagonal: Size) -> None:
     def element(at: Indices) -> Value:
         above, limit = index_value(at[-1] - at[-2]), scalar(diagonal, torch.int64)
         return where(above <= limit if p.operator == "tril" else above >= limit, x.at(at), 0)
@@ -113,7 +113,7 @@ def _look_up(value: Value, size: Size, *, wraps: bool) -> tuple[Index, Value]:
     return ZERO if size == 1 else of(Lookup(value, size)), (value >= 0) & (value < limit)
 
 
-def _along(x: View, dim: int, index: View, *, wraps: bool = False) -> tuple[Sequence[Size], Places]:
+def _along(x: IndexedView, dim: int, index: IndexedView, *, wraps: bool = False) -> tuple[Sequence[Size], Places]:
     """As `index_select` has it: the index stands for one axis."""
     axis = dim % max(x.rank, 1)
 
@@ -125,7 +125,7 @@ def _along(x: View, dim: int, index: View, *, wraps: bool = False) -> tuple[Sequ
     return _with(x.sizes, axis, (*index.sizes, 1)[0])[: x.rank], places
 
 
-def _for_each(x: View, dim: int, index: View) -> tuple[Sequence[Size], Places]:
+def _for_each(x: IndexedView, dim: int, index: IndexedView) -> tuple[Sequence[Size], Places]:
     """As `gather` has it: each element has an index of its own."""
     if x.rank != index.rank or not x.rank:
         raise Unsupported
@@ -137,7 +137,7 @@ def _for_each(x: View, dim: int, index: View) -> tuple[Sequence[Size], Places]:
     return index.sizes, places
 
 
-def _advanced(p: Program, x: View, indices: Sequence[View | None]) -> tuple[Sequence[Size], Places]:
+def _advanced(p: LoopProgram, x: IndexedView, indices: Sequence[IndexedView | None]) -> tuple[Sequence[Size], Places]:
     """As `x[a, :, b]` has it: the indexed axes become their broadcast, in their place if they are neighbours."""
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
     if any(index.dtype in (torch.bool, torch.uint8) for index in given.values()):
@@ -160,7 +160,7 @@ def _advanced(p: Program, x: View, indices: Sequence[View | None]) -> tuple[Sequ
     return [*kept[:first], *common, *kept[first:]], places
 
 
-def _gather(p: Program, out: Ref, x: View, places: Places) -> None:
+def _gather(p: LoopProgram, out: Ref, x: IndexedView, places: Places) -> None:
     def element(at: Indices) -> Value:
         indices, valid = places(at)
         return where(valid, x.at(indices, valid), float("nan") if x.dtype.is_floating_point else 0)
@@ -169,7 +169,7 @@ def _gather(p: Program, out: Ref, x: View, places: Places) -> None:
 
 
 @rule(aten.embedding.default)
-def _embedding(p: Program, out: Ref, table: View, index: View, *_: Any) -> None:
+def _embedding(p: LoopProgram, out: Ref, table: IndexedView, index: IndexedView, *_: Any) -> None:
     def places(at: Indices) -> tuple[list[Index], Value]:
         place, valid = _look_up(index.at(at[:-1]), table.sizes[0], wraps=False)
         return [place, at[-1]], valid
@@ -178,17 +178,17 @@ def _embedding(p: Program, out: Ref, table: View, index: View, *_: Any) -> None:
 
 
 @rule(aten.index_select.default)
-def _index_select(p: Program, out: Ref, x: View, dim: int, index: View) -> None:
+def _index_select(p: LoopProgram, out: Ref, x: IndexedView, dim: int, index: IndexedView) -> None:
     _gather(p, out, x, _along(x, dim, index)[1])
 
 
 @rule(aten.gather.default)
-def _gather_along(p: Program, out: Ref, x: View, dim: int, index: View, sparse: bool) -> None:
+def _gather_along(p: LoopProgram, out: Ref, x: IndexedView, dim: int, index: IndexedView, sparse: bool) -> None:
     _gather(p, out, x, _for_each(x, dim, index)[1])
 
 
 @rule(aten.index.Tensor, aten._unsafe_index.Tensor)
-def _index(p: Program, out: Ref, x: View, indices: Sequence[View | None]) -> None:
+def _index(p: LoopProgram, out: Ref, x: IndexedView, indices: Sequence[IndexedView | None]) -> None:
     _gather(p, out, x, _advanced(p, x, indices)[1])
 
 
@@ -207,10 +207,10 @@ def is_scatter(event: Operation) -> bool:
 
 
 def _scatter(
-    p: Program,
+    p: LoopProgram,
     out: Ref,
-    x: View,
-    locate: Callable[[View], tuple[Sequence[Size], Places]],
+    x: IndexedView,
+    locate: Callable[[IndexedView], tuple[Sequence[Size], Places]],
     source: Any,
     adds: bool,
     alpha: Any = 1,
@@ -226,7 +226,7 @@ def _scatter(
 
     def element(at: Indices) -> tuple[Indices, Value, Value]:
         indices, valid = places(at)
-        if not isinstance(source, View):
+        if not isinstance(source, IndexedView):
             return indices, scalar(source, x.dtype), valid
         value = source.at(at) if p.operator.startswith("scatter") else p.read(source, at, sizes)
         if alpha != 1:
@@ -237,22 +237,26 @@ def _scatter(
 
 
 @rule(aten.index_put.default)
-def _index_put(p: Program, out: Ref, x: View, indices: Sequence[View | None], source: View, adds: bool) -> None:
+def _index_put(
+    p: LoopProgram, out: Ref, x: IndexedView, indices: Sequence[IndexedView | None], source: IndexedView, adds: bool
+) -> None:
     _scatter(p, out, x, lambda target: _advanced(p, target, indices), source, adds)
 
 
 @rule(aten.index_copy.default, aten.index_add.default)
-def _index_write(p: Program, out: Ref, x: View, dim: int, index: View, source: View, alpha: Any = 1) -> None:
+def _index_write(
+    p: LoopProgram, out: Ref, x: IndexedView, dim: int, index: IndexedView, source: IndexedView, alpha: Any = 1
+) -> None:
     _scatter(p, out, x, lambda target: _along(target, dim, index), source, p.operator == "index_add", alpha)
 
 
 @rule(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
-def _index_fill(p: Program, out: Ref, x: View, dim: int, index: View, value: Any) -> None:
+def _index_fill(p: LoopProgram, out: Ref, x: IndexedView, dim: int, index: IndexedView, value: Any) -> None:
     _scatter(p, out, x, lambda target: _along(target, dim, index, wraps=True), value, False)
 
 
 @rule(aten.scatter.src, aten.scatter.value, aten.scatter_add.default)
-def _scatter_each(p: Program, out: Ref, x: View, dim: int, index: View, source: Any) -> None:
+def _scatter_each(p: LoopProgram, out: Ref, x: IndexedView, dim: int, index: IndexedView, source: Any) -> None:
     _scatter(p, out, x, lambda target: _for_each(target, dim, index), source, p.operator == "scatter_add")
 
 

@@ -9,7 +9,7 @@ import torch
 from kl_trace._generate.grouped_matmul import GroupedProduct
 from kl_trace._generate.index import ZERO, loops, of
 from kl_trace._generate.matmul import Product
-from kl_trace._generate.program import Element, Indices, Program, Unsupported, View, convert
+from kl_trace._generate.program import Element, IndexedView, Indices, LoopProgram, Unsupported, convert
 from kl_trace._generate.rules.registry import rule
 from kl_trace._generate.values import Value, inside, scalar
 from kl_trace._ir.tape import Operation, Ref, new_tensor
@@ -19,11 +19,11 @@ aten = torch.ops.aten
 _FEW_TERMS = 4
 
 
-def has_tensor_cores(p: Program, dtype: torch.dtype) -> bool:
+def has_tensor_cores(p: LoopProgram, dtype: torch.dtype) -> bool:
     return dtype in (torch.float16, torch.bfloat16) and p.target.oldest >= 80
 
 
-def _product(p: Program, left: View, right: View) -> Element:
+def _product(p: LoopProgram, left: IndexedView, right: IndexedView) -> Element:
     """An element of `left @ right`, not yet rounded where our own kernel computes it."""
     *batch, rows, depth = left.sizes
     columns = right.sizes[-1]
@@ -51,12 +51,14 @@ def _product(p: Program, left: View, right: View) -> Element:
 
 
 @rule(aten.mm.default, aten.bmm.default)
-def _mm(p: Program, out: Ref, left: View, right: View) -> None:
+def _mm(p: LoopProgram, out: Ref, left: IndexedView, right: IndexedView) -> None:
     p.assign(out, _product(p, left, right))
 
 
 @rule(aten.addmm.default, aten.baddbmm.default)
-def _addmm(p: Program, out: Ref, bias: View, left: View, right: View, beta: Any, alpha: Any) -> None:
+def _addmm(
+    p: LoopProgram, out: Ref, bias: IndexedView, left: IndexedView, right: IndexedView, beta: Any, alpha: Any
+) -> None:
     product = _product(p, left, right)
 
     def element(at: Indices) -> Value:
@@ -73,7 +75,9 @@ def _addmm(p: Program, out: Ref, bias: View, left: View, right: View, beta: Any,
 
 
 @rule(aten._grouped_mm.default)
-def _grouped_mm(p: Program, out: Ref, left: View, right: View, offsets: View, bias: None, dtype: None) -> None:
+def _grouped_mm(
+    p: LoopProgram, out: Ref, left: IndexedView, right: IndexedView, offsets: IndexedView, bias: None, dtype: None
+) -> None:
     if 0 in (*left.sizes, *right.sizes):
         p.assign(out, lambda at: scalar(0, out.dtype))
         return

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from kl_trace._generate.index import Index, flatten
-from kl_trace._generate.program import Indices, Program, View
+from kl_trace._generate.program import IndexedView, Indices, LoopProgram
 from kl_trace._generate.rules.registry import rule
 from kl_trace._generate.sizes import ceil_div, quotient, volume
 from kl_trace._generate.values import Fold, Value, all_of, computed_in, extreme, index_value, inside, scalar, where
@@ -30,13 +30,13 @@ def per_axis(numbers: Any, rank: int) -> list[Any]:
 class _Windows:
     """`tap` gives, for a position in the result and a tap, the place on the last axes of `x` and whether it counts."""
 
-    p: Program
-    x: View
+    p: LoopProgram
+    x: IndexedView
     sizes: Sequence[Size]
     taps: Sequence[Size]
     tap: Callable[[Indices, Indices], tuple[list[Index], Value]]
 
-    def fold(self, kind: Fold, term: Callable[[Indices, Value, Value, Value], Value]) -> View:
+    def fold(self, kind: Fold, term: Callable[[Indices, Value, Value, Value], Value]) -> IndexedView:
         """`term` takes the position in the result, the element, whether it counts, and its flat place."""
         rank = len(self.taps)
 
@@ -61,7 +61,7 @@ class _Windows:
         self.p.assign(self.p.event.outputs[1], lambda at: places.at(at).apply("abs"))
 
 
-def _fixed(p: Program, out: Ref, x: View, rank: int, *settings: Any) -> _Windows:
+def _fixed(p: LoopProgram, out: Ref, x: IndexedView, rank: int, *settings: Any) -> _Windows:
     taps, strides, pads, dilations = (
         per_axis(each or default, rank) for each, default in zip(settings, (1, settings[0], 0, 1), strict=True)
     )
@@ -73,15 +73,15 @@ def _fixed(p: Program, out: Ref, x: View, rank: int, *settings: Any) -> _Windows
     return _Windows(p, x, out.sizes, taps, tap)
 
 
-def _max_pool(rank: int, p: Program, out: Ref, x: View, *settings: Any) -> None:
+def _max_pool(rank: int, p: LoopProgram, out: Ref, x: IndexedView, *settings: Any) -> None:
     _fixed(p, out, x, rank, *settings[:4]).assign_greatest()
 
 
 def _avg_pool(
     rank: int,
-    p: Program,
+    p: LoopProgram,
     out: Ref,
-    x: View,
+    x: IndexedView,
     taps: Any,
     strides: Any,
     pads: Any,
@@ -112,7 +112,7 @@ def _span(index: Index, size: Size, count: Size) -> tuple[Index, Index]:
     return start, ((index + 1) * size + (count - 1)) // count - start
 
 
-def _adaptive(p: Program, out: Ref, x: View, rank: int) -> _Windows:
+def _adaptive(p: LoopProgram, out: Ref, x: IndexedView, rank: int) -> _Windows:
     pairs = list(zip(x.sizes[-rank:], out.sizes[-rank:], strict=True))
 
     def tap(at: Indices, within: Indices) -> tuple[list[Index], Value]:
@@ -123,11 +123,11 @@ def _adaptive(p: Program, out: Ref, x: View, rank: int) -> _Windows:
     return _Windows(p, x, out.sizes, [quotient(size, count) or ceil_div(size, count) + 1 for size, count in pairs], tap)
 
 
-def _adaptive_max_pool(rank: int, p: Program, out: Ref, x: View, sizes: Any) -> None:
+def _adaptive_max_pool(rank: int, p: LoopProgram, out: Ref, x: IndexedView, sizes: Any) -> None:
     _adaptive(p, out, x, rank).assign_greatest()
 
 
-def _adaptive_avg_pool(rank: int, p: Program, out: Ref, x: View, sizes: Any) -> None:
+def _adaptive_avg_pool(rank: int, p: LoopProgram, out: Ref, x: IndexedView, sizes: Any) -> None:
     total = _adaptive(p, out, x, rank).fold("sum", lambda at, value, *_: value)
 
     def element(at: Indices) -> Value:

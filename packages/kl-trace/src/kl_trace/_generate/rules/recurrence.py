@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from kl_trace._generate.index import loops, of
-from kl_trace._generate.program import Program, View
+from kl_trace._generate.program import IndexedView, LoopProgram
 from kl_trace._generate.recurrence import Recurrence
 from kl_trace._generate.rules.registry import rule
 from kl_trace._generate.values import Value
@@ -14,7 +14,9 @@ from kl_trace._ir.tape import Ref
 
 
 @rule(RECUR)
-def _recur(p: Program, out: Ref, driven: View, weight: View, bias: View, first: View, kind: str) -> None:
+def _recur(
+    p: LoopProgram, out: Ref, driven: IndexedView, weight: IndexedView, bias: IndexedView, first: IndexedView, kind: str
+) -> None:
     *axes, gate, source = loops([*out.sizes, GATES[kind], out.sizes[-1]])
     step, batch, part, unit = map(of, axes)
     column = of(gate) * out.sizes[-1] + unit

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from kl_trace._generate.index import ZERO, flatten, loops, of, unflatten
-from kl_trace._generate.program import Indices, Program, View, convert
+from kl_trace._generate.program import IndexedView, Indices, LoopProgram, convert
 from kl_trace._generate.rowwise import Scan
 from kl_trace._generate.rules.elementwise import exp
 from kl_trace._generate.rules.registry import rule
@@ -25,8 +25,8 @@ aten = torch.ops.aten
 class _Over:
     """The axes of `x` that an operator folds, and those that it keeps."""
 
-    p: Program
-    x: View
+    p: LoopProgram
+    x: IndexedView
     folded: tuple[int, ...]
 
     @property
@@ -68,7 +68,7 @@ class _Over:
         return lambda at: (value := total(at)) / scalar(self.count if count is None else count, value.dtype)
 
 
-def _over(p: Program, x: View, dims: Any) -> _Over:
+def _over(p: LoopProgram, x: IndexedView, dims: Any) -> _Over:
     """No axis stands for all. They are folded in the order in which they lie in memory."""
     dims = [dims] if isinstance(dims, int) else dims or range(x.rank)
     axes = sorted({dim % x.rank for dim in dims} if x.rank else ())
@@ -77,17 +77,17 @@ def _over(p: Program, x: View, dims: Any) -> _Over:
     return _Over(p, x, tuple(axes))
 
 
-def _dims(p: Program) -> Any:
+def _dims(p: LoopProgram) -> Any:
     assert isinstance(p.event, Operation)
     return p.event.arguments.get("dim")
 
 
-def _outputs(p: Program) -> tuple[Ref | None, ...]:
+def _outputs(p: LoopProgram) -> tuple[Ref | None, ...]:
     assert isinstance(p.event, Operation)
     return p.event.outputs
 
 
-def _plain(kind: Fold, p: Program, out: Ref, x: View, *_: Any) -> None:
+def _plain(kind: Fold, p: LoopProgram, out: Ref, x: IndexedView, *_: Any) -> None:
     over = _over(p, x, _dims(p))
     over.assign(out, over.fold(kind, lambda at: convert(x.at(at), out.dtype).widened()))
 
@@ -99,14 +99,14 @@ rule(aten.amin.default, aten.min.default)(functools.partial(_plain, "min"))
 
 
 @rule(aten.any.default, aten.any.dim, aten.any.dims)
-def _any(p: Program, out: Ref, x: View, *_: Any) -> None:
+def _any(p: LoopProgram, out: Ref, x: IndexedView, *_: Any) -> None:
     over = _Over(p, x, ()) if _dims(p) in ([], ()) else _over(p, x, _dims(p))
     found = over.fold("max", lambda at: x.at(at).to(torch.bool).to(torch.int32))
     over.assign(out, lambda at: found(at) > 0)
 
 
 @rule(aten.mean.default, aten.mean.dim)
-def _mean(p: Program, out: Ref, x: View, *_: Any) -> None:
+def _mean(p: LoopProgram, out: Ref, x: IndexedView, *_: Any) -> None:
     over = _over(p, x, _dims(p))
     over.assign(out, over.mean(lambda at: convert(x.at(at), computed_in(out.dtype))))
 
@@ -118,7 +118,7 @@ def _moments(over: _Over, freedom: Any = None) -> tuple[Callable[[Indices], Valu
 
 
 @rule(aten.var.correction, aten.var_mean.correction)
-def _variance(p: Program, out: Ref, x: View, dims: Any, correction: Any, keepdim: bool) -> None:
+def _variance(p: LoopProgram, out: Ref, x: IndexedView, dims: Any, correction: Any, keepdim: bool) -> None:
     over, wide = _over(p, x, dims), computed_in(x.dtype)
     mean, squares = _moments(over, 1)
     freedom = (scalar(over.count, wide) - scalar(1 if correction is None else correction, wide)).apply("maximum", 0)
@@ -126,7 +126,7 @@ def _variance(p: Program, out: Ref, x: View, dims: Any, correction: Any, keepdim
     over.assign((*_outputs(p), None)[1], mean)
 
 
-def _arg_extreme(kind: Fold, p: Program, out: Ref, x: View, dim: int | None, keepdim: bool) -> None:
+def _arg_extreme(kind: Fold, p: LoopProgram, out: Ref, x: IndexedView, dim: int | None, keepdim: bool) -> None:
     """The first place of the extreme. A NaN beats every number."""
     over = _over(p, x, dim)
     best, sizes = over.fold(kind, over.wide), [x.sizes[axis] for axis in over.folded]
@@ -146,7 +146,7 @@ rule(aten.argmin.default, aten.min.dim)(functools.partial(_arg_extreme, "min"))
 
 
 @rule(aten._softmax.default, aten._log_softmax.default)
-def _softmax(p: Program, out: Ref, x: View, dim: int, half_to_float: bool) -> None:
+def _softmax(p: LoopProgram, out: Ref, x: IndexedView, dim: int, half_to_float: bool) -> None:
     over = _over(p, x, dim)
     top = over.fold("max", over.wide, nans=False)  # The sum spreads a NaN.
     total = over.fold("sum", lambda at: exp(over.wide(at) - top(at)))
@@ -156,14 +156,20 @@ def _softmax(p: Program, out: Ref, x: View, dim: int, half_to_float: bool) -> No
         p.assign(out, lambda at: over.wide(at) - top(at) - total(at).apply("log"))
 
 
-def _scaled(value: Value, weight: View | None, bias: View | None, at: Indices) -> Value:
+def _scaled(value: Value, weight: IndexedView | None, bias: IndexedView | None, at: Indices) -> Value:
     value = value if weight is None else value * convert(weight.at(at), value.dtype)
     return value if bias is None else value + convert(bias.at(at), value.dtype)
 
 
 @rule(aten.native_layer_norm.default)
 def _layer_norm(
-    p: Program, out: Ref, x: View, shape: Sequence[Any], weight: View | None, bias: View | None, eps: float
+    p: LoopProgram,
+    out: Ref,
+    x: IndexedView,
+    shape: Sequence[Any],
+    weight: IndexedView | None,
+    bias: IndexedView | None,
+    eps: float,
 ) -> None:
     first = x.rank - len(shape)
     over = _Over(p, x, tuple(range(first, x.rank)))
@@ -178,13 +184,15 @@ def _layer_norm(
 
 
 @rule(aten.native_group_norm.default)
-def _group_norm(p: Program, out: Ref, x: View, weight: View | None, bias: View | None, *settings: Any) -> None:
+def _group_norm(
+    p: LoopProgram, out: Ref, x: IndexedView, weight: IndexedView | None, bias: IndexedView | None, *settings: Any
+) -> None:
     """Each channel is summed first, which reads memory in order whether the channels come first or last."""
     groups, eps = settings[-2:]
     pixels, members = _Over(p, x, tuple(range(2, x.rank))), floor_div(x.sizes[1], groups)
     count = scalar(plain(pixels.count * members), computed_in(x.dtype))
 
-    def group_mean(term: Callable[[Indices], Value]) -> View:
+    def group_mean(term: Callable[[Indices], Value]) -> IndexedView:
         sums = pixels.fold("sum", term)
         total = p.fold(
             "sum", [x.sizes[0], groups], [members], lambda at, member: sums([at[0], at[1] * members + member[0]])
@@ -202,7 +210,7 @@ def _group_norm(p: Program, out: Ref, x: View, weight: View | None, bias: View |
         p.assign(ref, view.at)
 
 
-def _scan(kind: str, p: Program, out: Ref, x: View, dim: int, *_: Any) -> None:
+def _scan(kind: str, p: LoopProgram, out: Ref, x: IndexedView, dim: int, *_: Any) -> None:
     over = _over(p, x, dim)
     kept = [x.sizes[axis] for axis in over.kept]
     if over.count == 1 or 0 in x.sizes:

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
+from kl_trace._compat.torch_api import schema_of
 from kl_trace._generate.checks import check_indices
-from kl_trace._generate.program import Program, Unsupported
+from kl_trace._generate.program import LoopProgram, Unsupported
 from kl_trace._ir.tape import Event, KernelLaunch, Operation, Ref, Scalar, Write, leaves, map_leaves
 
 Rule = Callable[..., None]
@@ -35,7 +36,7 @@ def rule(*operators: Any) -> Callable[[Rule], Rule]:
         for operator in operators:
             if hasattr(operator, "overloads"):
                 overloads = (getattr(operator, name) for name in operator.overloads())
-                _RULES.update({one: function for one in overloads if not one._schema.is_mutable})
+                _RULES.update({one: function for one in overloads if not schema_of(one).is_mutable})
             else:
                 _RULES[operator] = function
         return function
@@ -52,7 +53,7 @@ def prefers_decomposition(op: Any) -> bool:
     return torch.Tag.pointwise in op.tags or op.namespace == "prims" or op.overloadpacket.__name__ in _DECOMPOSED
 
 
-def add_event(p: Program, event: Event, position: int) -> None:
+def add_event(p: LoopProgram, event: Event, position: int) -> None:
     p.event, p.position, p.origin = event, position, event.origin
     try:
         if isinstance(event, KernelLaunch):
@@ -74,7 +75,7 @@ def add_event(p: Program, event: Event, position: int) -> None:
         p.keep(event)
 
 
-def _add_operation(p: Program, event: Operation) -> None:
+def _add_operation(p: LoopProgram, event: Operation) -> None:
     if event.op not in _RULES:
         raise Unsupported
     p.operator = event.op.overloadpacket.__name__.removeprefix("native_").strip("_")

@@ -6,7 +6,7 @@ import math
 
 import torch
 
-from kl_trace._generate.program import Indices, Program, Unsupported, View, convert
+from kl_trace._generate.program import IndexedView, Indices, LoopProgram, Unsupported, convert
 from kl_trace._generate.rules.indexing import _for_each, _with
 from kl_trace._generate.rules.registry import rule
 from kl_trace._generate.values import Value, all_of, extreme, index_value, inside, where
@@ -18,7 +18,9 @@ _BITS = {torch.float32: torch.int32, torch.float64: torch.int64}
 
 
 @rule(aten.scatter_reduce.two)
-def _scatter_reduce(p: Program, out: Ref, x: View, dim: int, index: View, source: View, how: str, own: bool) -> None:
+def _scatter_reduce(
+    p: LoopProgram, out: Ref, x: IndexedView, dim: int, index: IndexedView, source: IndexedView, how: str, own: bool
+) -> None:
     """Tracing has rewritten sums and means, and the calls that leave out the tensor's `own` elements."""
     if not own or how not in ("amax", "amin", "prod"):
         raise Unsupported
@@ -28,7 +30,9 @@ def _scatter_reduce(p: Program, out: Ref, x: View, dim: int, index: View, source
         _extreme(p, out, x, dim, index, source, least=how == "amin")
 
 
-def _extreme(p: Program, out: Ref, x: View, dim: int, index: View, source: View, *, least: bool) -> None:
+def _extreme(
+    p: LoopProgram, out: Ref, x: IndexedView, dim: int, index: IndexedView, source: IndexedView, *, least: bool
+) -> None:
     """An atomic maximum of the elements' keys."""
     sizes, places = _for_each(x, dim, index)
 
@@ -62,7 +66,7 @@ def _mirror_negatives(bits: Value) -> Value:
     return where(bits < 0, bits.apply("xor", extreme(bits.dtype, 1)), bits)
 
 
-def _product(p: Program, out: Ref, x: View, axis: int, index: View, source: View) -> None:
+def _product(p: LoopProgram, out: Ref, x: IndexedView, axis: int, index: IndexedView, source: IndexedView) -> None:
     """The GPU has no atomic product, so each element looks through all the indices of its line."""
     if math.prod(index.sizes) == 0:
         p.assign(out, x.at)

@@ -9,13 +9,13 @@ import torch
 
 from kl_core import Expr
 from kl_trace._generate.index import ZERO, Index, Lookup, flatten, loops, of, unflatten
-from kl_trace._generate.program import Indices, Program, Unsupported, View, convert, whole
+from kl_trace._generate.program import IndexedView, Indices, LoopProgram, Unsupported, convert, whole
 from kl_trace._generate.rowwise import Scan
 from kl_trace._generate.rules.elementwise import common_type
 from kl_trace._generate.rules.registry import rule
 from kl_trace._generate.rules.scatter_reduce import ordered_key
 from kl_trace._generate.sizes import next_power_of_2, volume
-from kl_trace._generate.values import TRUE, Buffer, Value, constant, index_value, inside, scalar, where
+from kl_trace._generate.values import TRUE, TensorBuffer, Value, constant, index_value, inside, scalar, where
 from kl_trace._ir.tape import Operation, Ref
 from kl_trace._sizes.symbols import Size
 
@@ -25,7 +25,7 @@ aten = torch.ops.aten
 _RUN = 128
 
 
-def _bound(p: Program, length: Size) -> int:
+def _bound(p: LoopProgram, length: Size) -> int:
     """A power of 2 that `length` never exceeds. Positions have 32 bits."""
     bound = next_power_of_2(p.target.largest(length))
     if bound > 2**29 or not p.target.holds(Expr.call("le", p.target.expr(length), bound)):
@@ -55,14 +55,21 @@ def _search(low: Value, high: Value, most: int, is_before: Callable[[Value, Valu
 
 @rule(aten.searchsorted.Tensor, aten.searchsorted.Scalar)
 def _searchsorted(
-    p: Program, out: Ref, rows: View, targets: Any, as_int32: bool, right: bool, side: str | None, sorter: View | None
+    p: LoopProgram,
+    out: Ref,
+    rows: IndexedView,
+    targets: Any,
+    as_int32: bool,
+    right: bool,
+    side: str | None,
+    sorter: IndexedView | None,
 ) -> None:
     """Tracing has applied the `sorter`."""
     length, dtype = rows.sizes[-1], common_type(p, [rows, targets])
     most = _bound(p, length)
 
     def element(at: Indices) -> Value:
-        target = convert(targets.at(at), dtype) if isinstance(targets, View) else scalar(targets, dtype)
+        target = convert(targets.at(at), dtype) if isinstance(targets, IndexedView) else scalar(targets, dtype)
 
         def is_before(place: Value, exists: Value) -> Value:
             probe = convert(rows.at([*at[: rows.rank - 1], _index(place, length)], exists), dtype)
@@ -76,7 +83,7 @@ def _searchsorted(
 class _Lines:
     """The lines of `x` along one axis, as the rows of a matrix. An operator gives values and their positions."""
 
-    def __init__(self, p: Program, x: View, dim: int) -> None:
+    def __init__(self, p: LoopProgram, x: IndexedView, dim: int) -> None:
         if x.dtype in (torch.uint16, torch.uint32, torch.uint64):
             raise Unsupported
         self._p, self._x, self._axis = p, x, dim % max(x.rank, 1)
@@ -111,7 +118,7 @@ class _Lines:
 
 
 @rule(aten.sort.stable)
-def _sort(p: Program, out: Ref, x: View, stable: bool | None, dim: int, descending: bool) -> None:
+def _sort(p: LoopProgram, out: Ref, x: IndexedView, stable: bool | None, dim: int, descending: bool) -> None:
     lines = _Lines(p, x, dim)
     if lines.is_trivial:
         lines.assign(lambda at: _number(0))
@@ -126,7 +133,7 @@ def _sort(p: Program, out: Ref, x: View, stable: bool | None, dim: int, descendi
     lines.assign(_moved(p, origins, places).at)
 
 
-def _places_in_runs(p: Program, keys: View, run: int) -> View:
+def _places_in_runs(p: LoopProgram, keys: IndexedView, run: int) -> IndexedView:
     """Where each key goes if every `run` of its row is sorted."""
 
     def start(at: Indices) -> Index:
@@ -143,7 +150,7 @@ def _places_in_runs(p: Program, keys: View, run: int) -> View:
     return p.define(keys.sizes, lambda at: ranks.at(at) + index_value(start(at), torch.int32), now=True)
 
 
-def _places_in_merged_runs(p: Program, keys: View, run: int) -> View:
+def _places_in_merged_runs(p: LoopProgram, keys: IndexedView, run: int) -> IndexedView:
     """Where each key goes if each pair of sorted runs is merged. The first of a pair wins a tie."""
     length = keys.sizes[1]
 
@@ -161,15 +168,15 @@ def _places_in_merged_runs(p: Program, keys: View, run: int) -> View:
     return p.define(keys.sizes, element, now=True)
 
 
-def _moved(p: Program, rows: View, places: View) -> View:
+def _moved(p: LoopProgram, rows: IndexedView, places: IndexedView) -> IndexedView:
     """Each row of `places` is a permutation."""
-    moved = whole(Buffer(rows.dtype, rows.sizes, keeps_order=True))
+    moved = whole(TensorBuffer(rows.dtype, rows.sizes, keeps_order=True))
     p.update(moved, rows.sizes, lambda at: ([at[0], _index(places.at(at), rows.sizes[1])], rows.at(at), TRUE))
     return moved
 
 
 @rule(aten.cummax.default, aten.cummin.default)
-def _running_extreme(p: Program, out: Ref, x: View, dim: int) -> None:
+def _running_extreme(p: LoopProgram, out: Ref, x: IndexedView, dim: int) -> None:
     """The position is the last that equals the extreme so far. A NaN beats every number."""
     lines, least = _Lines(p, x, dim), p.operator == "cummin"
     if lines.is_trivial:
@@ -177,7 +184,7 @@ def _running_extreme(p: Program, out: Ref, x: View, dim: int) -> None:
         return
     _bound(p, lines.length)
 
-    def running_maximum(term: Callable[[Index, Index], Value]) -> View:
+    def running_maximum(term: Callable[[Index, Index], Value]) -> IndexedView:
         row, column = loops([lines.count, lines.length])
         value = term(of(row), of(column))
         scan = Scan("max", row, column, value, transposes=x.ref is not None and x.ref.strides[dim] != 1)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from kl_trace._compat.torch_api import TorchDispatchMode, schema_of, without_function_modes
 from kl_trace._ir.indices import index_uses
 from kl_trace._ir.tape import map_leaves
 
@@ -26,8 +26,8 @@ class CheckedIndices(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        with torch._C.DisableTorchFunction():
-            named = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
+        with without_function_modes():
+            named = dict(zip((argument.name for argument in schema_of(func).arguments), args, strict=False)) | kwargs
             operands = map_leaves(named, torch.Tensor, lambda one: _Operand(tuple(one.shape), one.dtype, one))
             uses: list[Any] = index_uses(func, operands)
             for use in uses:

@@ -1,0 +1,67 @@
+"""What the tracer uses of Triton, but for its interpreter. Importing it shows that the installed version has it."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping, Set
+from typing import Any
+
+from kl_trace._compat.versions import TRITON
+
+__all__ = [
+    "ASTSource",
+    "Autotuner",
+    "GPUTarget",
+    "JITCallable",
+    "JITFunction",
+    "KernelInterface",
+    "MockTensor",
+    "TensorDescriptor",
+    "cdiv",
+    "compile_source",
+    "get_cache_manager",
+    "jit",
+    "knobs",
+    "make_backend",
+    "mangle_type",
+    "mlir",
+    "reinterpret",
+    "tl",
+    "triton_key",
+]
+
+with TRITON.required():
+    import triton.language as tl
+    from triton import cdiv, jit, knobs, reinterpret
+    from triton import compile as compile_source
+    from triton._C.libtriton import ir as mlir
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource, make_backend
+    from triton.runtime import Autotuner, JITFunction, KernelInterface
+    from triton.runtime.cache import get_cache_manager, triton_key
+    from triton.runtime.jit import JITCallable, MockTensor, create_function_from_signature, mangle_type
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    _pack_args = JITFunction._pack_args
+
+
+class Binder:
+    """Triton's own binder for one kernel and GPU. It treats no parameter in `plain` as a constexpr."""
+
+    def __init__(self, kernel: JITFunction, target: GPUTarget, plain: Set[str]) -> None:
+        self._kernel, self._backend = kernel, make_backend(target)
+        params = [_demoted(p) if p.is_constexpr and p.name in plain else p for p in kernel.params]
+        self._bind = create_function_from_signature(kernel.signature, params, self._backend)
+
+    def specialise(self, values: Mapping[str, Any], keywords: dict[str, Any]) -> tuple[Any, Any, Any, Any]:
+        """The options, signature, constants and attributes that Triton would compile this launch with."""
+        bound, specialisation, extra = self._bind(**values)
+        options, signature, constants, attributes = _pack_args(
+            self._kernel, self._backend, keywords, bound, specialisation, extra
+        )
+        return options, signature, constants, attributes
+
+
+def _demoted(param: Any) -> Any:
+    unannotated = param._param.replace(annotation=inspect.Parameter.empty)
+    return type(param)(param.num, unannotated, param.do_not_specialize, param.do_not_specialize_on_alignment)

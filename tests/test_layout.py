@@ -1,0 +1,123 @@
+"""How each package is built inside: the order of its folders, and the one door to private APIs."""
+
+import ast
+import graphlib
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import kl_trace
+from kl_trace._compat.versions import TORCH, warn_if_untested
+
+PACKAGES = {folder.name: folder for folder in Path(__file__).parent.parent.glob("packages/*/src/*/")}
+# A folder or a module imports only those before it.
+ORDER = {
+    "kl_trace": """_compat _origin _layout _containers _replacements _entry _as_module _example _sizes _ir _kernels
+        _generate _passes _onnx _capture _interpreter _verify _launches _sides _stages _interface _assemble
+        _pipeline""",
+}
+# Python documents these, or they belong to no library.
+PYTHONS_OWN = {"_getframe", "_fields", "_replace", "_asdict", "_lru_cache_wrapper"}
+
+
+def modules(package):
+    root = PACKAGES[package]
+    return {".".join(file.relative_to(root).with_suffix("").parts): file.read_text() for file in root.rglob("*.py")}
+
+
+def imports(source):
+    """Each imported name, in full."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def own_imports(package):
+    """For each module of the package, those of its modules that it imports."""
+    sources = modules(package)
+
+    def module_of(name):
+        inner = name.removeprefix(f"{package}.")
+        candidates = (inner, f"{inner}.__init__", inner.rpartition(".")[0], f"{inner.rpartition('.')[0]}.__init__")
+        return next((candidate for candidate in candidates if candidate in sources), "__init__")
+
+    return {
+        module: {module_of(name) for name in imports(source) if name.startswith(f"{package}.")} - {module}
+        for module, source in sources.items()
+    }
+
+
+@pytest.mark.parametrize("package", sorted(set(PACKAGES) - {"kl_core"}))
+def test_no_import_runs_in_a_circle(package):
+    graphlib.TopologicalSorter(own_imports(package)).prepare()
+
+
+@pytest.mark.parametrize("package", ORDER)
+def test_a_folder_imports_only_those_before_it(package):
+    order = [*ORDER[package].split(), "__init__"]
+
+    def place(module):
+        return order.index(module.partition(".")[0])
+
+    pairs = ((module, other) for module, others in own_imports(package).items() for other in others)
+    assert [f"{module} imports {other}" for module, other in pairs if place(other) > place(module)] == []
+
+
+def private_uses(source):
+    """What a module may do only in `_compat`. It may use the private attributes that it defines, and ATen's names."""
+    nodes = list(ast.walk(ast.parse(source)))
+    attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
+    own = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+    own |= {node.attr for node in attributes if ast.unparse(node.value) in ("self", "super()")}
+    for node in attributes:
+        is_private = re.match("_[^_]", node.attr) and node.attr not in own | PYTHONS_OWN
+        if is_private and not ast.unparse(node.value).endswith("aten"):
+            yield ast.unparse(node)
+    for name in imports(source):
+        if re.match(r"triton\b|torch\b.*\.(_|experimental)", name) or name == "kl_trace._compat.patches.PatchTarget":
+            yield name
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import triton.language as tl",
+        "from torch.utils import _pytree",
+        "def f():\n from torch._decomp import x",
+        "torch._C.DisableTorchFunction()",
+        "operator._schema",
+        "from kl_trace._compat.patches import PatchTarget",
+    ],
+)
+def test_the_check_sees_each_kind_of_private_use(source):
+    assert list(private_uses(source))
+
+
+def test_private_names_and_patched_attributes_are_in_compat_alone():
+    outside = {name: text for name, text in modules("kl_trace").items() if not name.startswith("_compat.")}
+    assert [f"{name}: {use}" for name, text in outside.items() for use in private_uses(text)] == []
+
+
+def test_the_installed_versions_are_tested():
+    assert [library.version for library in kl_trace.REQUIREMENTS if not library.is_tested] == []
+
+
+def test_an_untested_version_warns_once(monkeypatch, caplog):
+    monkeypatch.setattr(torch, "__version__", "2.99.0+cu140")
+    warn_if_untested.cache_clear()
+    for _ in range(2):
+        warn_if_untested(TORCH)
+    assert caplog.text.count("PyTorch 2.99.0+cu140 is not tested") == 1
+
+
+def test_doctor_says_which_version_to_install_if_a_name_is_missing():
+    code = "import triton.runtime.jit as jit; del jit.MockTensor; from kernel_lens._cli import app; app()"
+    done = subprocess.run([sys.executable, "-c", code, "doctor", "-b", "reference"], capture_output=True, text=True)
+    assert done.returncode == 1
+    assert re.search(r"lacks.*MockTensor.*Install a tested version of Triton", " ".join(done.stdout.split()))
