@@ -14,11 +14,13 @@ nox.options.sessions = ["lint", "tests"]
 
 ROOT = Path(__file__).resolve().parent
 PACKAGES = sorted(file.parent for file in ROOT.glob("packages/*/pyproject.toml"))
-VENV, NEWEST_TRITON = ROOT / ".venv", ROOT / ".venv" / "newest-triton"
+VENV = ROOT / ".venv"
+OTHER_VERSIONS = ["newest-triton", "cuda-12"]  # Dependency groups, each installed into a folder of its own.
 PYTEST = ["-m", "pytest", "--timeout=900"]
 PARALLEL = ["--numprocesses=auto", "--maxprocesses=4", "--dist=loadfile"]
 # A second run of the others would take CI past 25 minutes.
 ON_BOTH_TRITONS = ["changed_kernels", "compiler_output", "graph", "index", "modules", "passes"]
+ON_BOTH_BINDINGS = ["packages/kl-core/tests/test_cuda_runner.py", "packages/kl-llm/tests"]
 
 
 def group(name):
@@ -38,7 +40,8 @@ def environment(session):
         editable = [f"--editable={package}" for package in PACKAGES]
         uv_install(session, *editable, *group("dev"))
         uv_install(session, "--no-deps", *group("no-deps"))
-        shutil.rmtree(NEWEST_TRITON, ignore_errors=True)
+        for name in OTHER_VERSIONS:
+            shutil.rmtree(VENV / name, ignore_errors=True)
         stamp.write_text(digest)
     return python
 
@@ -46,6 +49,16 @@ def environment(session):
 def uv_install(session, *arguments):
     python = VENV / "bin" / "python"
     session.run(python, "-m", "uv", "pip", "install", "--quiet", f"--python={python}", *arguments)
+
+
+def other_version(session, name, module):
+    """The variables with which `.venv` imports `module` from the group `name`."""
+    folder, variables = VENV / name, {"PYTHONPATH": str(VENV / name)}
+    if not folder.exists():
+        uv_install(session, "--no-deps", f"--target={folder}", *group(name))
+    check = f"import sys, {module} as m; print(m.__name__, m.__version__); assert m.__file__.startswith(sys.argv[1])"
+    session.run(VENV / "bin" / "python", "-c", check, folder, env=variables)
+    return variables
 
 
 @nox.session
@@ -71,7 +84,7 @@ def lint(session):
 
 @nox.session
 def tests(session):
-    """Run the tests, and some on the newest Triton too. `--slow` leaves none out. Other arguments go to pytest."""
+    """Run the tests, and some on other versions too. `--slow` leaves none out. Other arguments go to pytest."""
     python = environment(session)
     # Many tests start Python, which would take twice as long if it compiled torch each time.
     session.env["PYTHONDONTWRITEBYTECODE"] = None
@@ -80,11 +93,8 @@ def tests(session):
         session.run(python, *PYTEST, *session.posargs)
         return
     session.run(python, *PYTEST, *PARALLEL, *session.posargs)
-    if not NEWEST_TRITON.exists():
-        uv_install(session, "--no-deps", f"--target={NEWEST_TRITON}", *group("newest-triton"))
-    newest = {"PYTHONPATH": str(NEWEST_TRITON)}
-    check = "import sys, triton; print('Triton', triton.__version__); assert triton.__file__.startswith(sys.argv[1])"
-    session.run(python, "-c", check, NEWEST_TRITON, env=newest)
+    session.run(python, *PYTEST, *ON_BOTH_BINDINGS, env=other_version(session, "cuda-12", "cuda.bindings"))
+    newest = other_version(session, "newest-triton", "triton")
     folder = "packages/kl-trace/tests"
     again = [folder, "--slow"] if everything else [f"{folder}/test_{name}.py" for name in ON_BOTH_TRITONS]
     session.run(python, *PYTEST, *PARALLEL, "tests/test_patterns.py", *again, env=newest)

@@ -1,12 +1,17 @@
 """A CUDA driver on the host, and an executor for it. Its model is `y = 2 * x + calls; calls += 1`.
 
 Its streams are as lazy as CUDA allows: work runs only when something waits for it. So a missing wait, or memory that
-is reused too early, gives wrong numbers.
+is reused too early, gives wrong numbers. So does a missing edge in a graph.
+
+Each call must have the arguments and the results that the installed cuda-bindings give it.
 """
 
 import collections
 import ctypes
+import functools
+import inspect
 import itertools
+import re
 import threading
 from types import SimpleNamespace
 
@@ -16,7 +21,8 @@ from cuda.bindings import driver as real
 from kl_core import KernelArguments, RunError
 
 OK, Status = real.CUresult.CUDA_SUCCESS, real.CUresult
-KERNEL, CONTEXT, GREEN_CONTEXT = 7, 11, 13
+KERNEL, WRITE_BYTES, CONTEXT, GREEN_CONTEXT = 7, 9, 11, 13
+PARAMETER_BYTES = {KERNEL: (8, 8, 8, 8), WRITE_BYTES: (8, 512)}
 ATTRIBUTES = {"COMPUTE_CAPABILITY_MAJOR": 9, "COMPUTE_CAPABILITY_MINOR": 0}
 
 
@@ -29,10 +35,44 @@ def kernel(x, calls, y, count):
     at(calls, 1, "i8")[:] += 1
 
 
+@functools.cache
+def result_count(name, argument_count):
+    """That of the real function, with its status. It fails if the function does not take that many arguments."""
+    function = getattr(real, name)
+    inspect.signature(function).bind(*range(argument_count))
+    indent, results = re.search(r"\n( *)Returns\n *-+\n(.*?)(?:\n\n|\Z)", function.__doc__, re.DOTALL).groups()
+    return len(re.findall(rf"^{indent}\w", results, re.MULTILINE))
+
+
+def values_of(params, function):
+    sizes = PARAMETER_BYTES[function]
+    pointers = at(params.kernelParams, len(sizes), "u8")
+    return [ctypes.string_at(int(pointer), size) for pointer, size in zip(pointers, sizes, strict=True)]
+
+
 class Node:
-    def __init__(self, kind, words=(), context=CONTEXT):
-        self.context = context
-        self.kind, self.arguments = kind, KernelArguments([word.to_bytes(8, "little") for word in words])
+    """`before` has the nodes that it depends on. `params` are those of a copy or a callback, or a child's nodes."""
+
+    def __init__(self, kind, values=(), context=CONTEXT, function=KERNEL, threads=1, params=None):
+        self.kind, self.context, self.function, self.threads, self.params = kind, context, function, threads, params
+        self.values, self.arguments, self.before = values, KernelArguments(values), []
+
+    def run(self, values):
+        if self.function == WRITE_BYTES:
+            ctypes.memmove(int.from_bytes(values[0], "little"), values[1], self.threads)
+        else:
+            kernel(*(int.from_bytes(value, "little") for value in values))
+
+
+def kernels_in_order(nodes):
+    """Of the nodes that may run, the one that was added last goes first."""
+    waiting = list(reversed(nodes))
+    while waiting:
+        node = next(node for node in waiting if not any(other in waiting for other in node.before))
+        waiting.remove(node)
+        assert node.kind in ("KERNEL", "GRAPH", "EMPTY"), f"a replay would need the host for a {node.kind} node"
+        if node.kind != "EMPTY":
+            yield from [node] if node.kind == "KERNEL" else kernels_in_order(node.params)
 
 
 class Driver:
@@ -43,20 +83,23 @@ class Driver:
         self.memory, self.graphs, self.executables, self.captures = {}, {}, {}, {}
         self._queues, self._done = collections.defaultdict(list), collections.Counter()
         self._events, self._handles, self._progress = {}, itertools.count(100), threading.Condition()
-        self._freed, self._contexts = [], {}
+        self._freed, self._contexts, self._pinned, self._last_captured = [], {}, set(), {}
 
     def __getattr__(self, name):
         if not name.startswith("cu"):
             return getattr(real, name)
-        function = getattr(self, f"_{name}", None)
-        assert function is not None, f"the stand-in has no {name}"
+        function = getattr(self, "_" + re.sub(r"_v\d$", "", name), None)
 
         def call(*arguments):
             self.counts[name] += 1
+            count = result_count(name, len(arguments))
             if name in self.failing:
-                return (self.failing[name],) if name.endswith("SetParams") else (self.failing[name], None)
+                return (self.failing[name], *[None] * (count - 1))
+            assert function is not None, f"the stand-in has no {name}"
             result = function(*arguments)
-            return result if isinstance(result, tuple) else (OK,) if result is None else (OK, result)
+            result = result if isinstance(result, tuple) else (OK,) if result is None else (OK, result)
+            assert len(result) == count, f"the real {name} has {count} results"
+            return result
 
         return call
 
@@ -66,9 +109,21 @@ class Driver:
 
     def launch(self, stream, *words):
         if stream in self.captures:
-            self.captures[stream].append(Node("KERNEL", words, self._contexts.get(stream, CONTEXT)))
+            values = [word.to_bytes(8, "little") for word in words]
+            self.record(stream, Node("KERNEL", values, self._contexts.get(stream, CONTEXT)))
         else:
             self.put(stream, lambda: kernel(*words))
+
+    def record(self, stream, node):
+        self._last_captured[stream] = [self._add(self.captures[stream], self._last_captured[stream], node)]
+
+    def _add(self, nodes, before, node):
+        node.before = list(before)
+        nodes.append(node)
+        return node
+
+    def _graph_of(self, node):
+        return next(nodes for nodes in self.graphs.values() if node in nodes)
 
     def is_idle(self, stream):
         return self._done[max(stream, 1)] == len(self._queues[max(stream, 1)])
@@ -90,8 +145,8 @@ class Driver:
     def _nothing(self, *_):
         return None
 
-    _cuInit = _cuCtxPushCurrent = _cuCtxPopCurrent = _cuStreamDestroy = _cuEventDestroy = _nothing
-    _cuStreamCreate = _cuEventCreate = _new
+    _cuInit = _cuCtxPushCurrent = _cuStreamDestroy = _cuEventDestroy = _nothing
+    _cuStreamCreate = _cuEventCreate = _cuModuleLoadData = _new
     _cuDeviceGetDevResource = _cuDevResourceGenerateDesc = _cuGreenCtxCreate = _new
 
     def _cuGreenCtxStreamCreate(self, *_):
@@ -101,12 +156,23 @@ class Driver:
     def _cuDevicePrimaryCtxRetain(self, *_):
         return CONTEXT
 
-    _cuCtxGetCurrent = _cuDevicePrimaryCtxRetain
+    _cuCtxGetCurrent = _cuCtxPopCurrent = _cuDevicePrimaryCtxRetain
 
     def _cuCtxGetDevice(self, *_):
         return 0
 
-    _cuPointerGetAttribute = _cuThreadExchangeStreamCaptureMode = _cuCtxGetDevice
+    _cuThreadExchangeStreamCaptureMode = _cuCtxGetDevice
+
+    def _cuPointerGetAttribute(self, attribute, address):
+        if attribute != real.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE:
+            return 0
+        if address not in self.memory:
+            return Status.CUDA_ERROR_INVALID_VALUE, None
+        kinds = real.CUmemorytype
+        return kinds.CU_MEMORYTYPE_HOST if address in self._pinned else kinds.CU_MEMORYTYPE_DEVICE
+
+    def _cuModuleGetFunction(self, module, name):
+        return {b"write_bytes": WRITE_BYTES}[name]
 
     def _cuDeviceGetAttribute(self, attribute, device):
         return ATTRIBUTES[attribute.name.removeprefix("CU_DEVICE_ATTRIBUTE_")]
@@ -124,16 +190,25 @@ class Driver:
         return address
 
     def _cuMemHostAlloc(self, size, flags):
-        return self._cuMemAlloc(size)
+        self._pinned.add(address := self._cuMemAlloc(size))
+        return address
 
     def _cuMemFree(self, address):
         self.finish()
         self._freed.append(self.memory.pop(address))
 
-    def _cuMemcpyHtoDAsync(self, target, source, size, stream):
+    def _cuMemcpyDtoDAsync(self, target, source, size, stream):
         self.put(stream, lambda: ctypes.memmove(target, source, size))
 
-    _cuMemcpyDtoHAsync = _cuMemcpyDtoDAsync = _cuMemcpyHtoDAsync
+    _cuMemcpyDtoHAsync = _cuMemcpyDtoDAsync
+
+    def _cuMemcpyHtoDAsync(self, target, source, size, stream):
+        if stream not in self.captures:
+            return self._cuMemcpyDtoDAsync(target, source, size, stream)
+        copy, kinds = real.CUDA_MEMCPY3D(), real.CUmemorytype
+        copy.srcMemoryType, copy.dstMemoryType = kinds.CU_MEMORYTYPE_HOST, kinds.CU_MEMORYTYPE_DEVICE
+        copy.srcHost, copy.dstDevice, copy.WidthInBytes, copy.Height, copy.Depth = source, target, size, 1, 1
+        return self.record(stream, Node("MEMCPY", params=copy))
 
     def _cuStreamSynchronize(self, stream):
         self._run(max(stream, 1), len(self._queues[max(stream, 1)]))
@@ -155,7 +230,15 @@ class Driver:
         return int(stream in self.captures)
 
     def _cuStreamBeginCapture(self, stream, mode):
-        self.captures[stream] = []
+        self.captures[stream], self._last_captured[stream] = [], []
+
+    def _cuStreamGetCaptureInfo(self, stream):
+        before = self._last_captured[stream]
+        return OK, 1, stream, self.captures[stream], before, [None] * len(before), len(before)
+
+    def _cuStreamUpdateCaptureDependencies(self, stream, nodes, edges, count, flags):
+        replaces = flags == real.CUstreamUpdateCaptureDependencies_flags.CU_STREAM_SET_CAPTURE_DEPENDENCIES
+        self._last_captured[stream] = nodes[:count] + ([] if replaces else self._last_captured[stream])
 
     def _cuStreamEndCapture(self, stream):
         nodes = self.captures.pop(stream)
@@ -170,32 +253,65 @@ class Driver:
     def _cuGraphNodeGetType(self, node):
         return SimpleNamespace(name=node.kind)
 
+    def _cuGraphNodeGetDependencies(self, node, count):
+        return OK, node.before[:count], [None] * count, len(node.before)
+
+    def _cuGraphNodeGetDependentNodes(self, node, count):
+        after = [other for other in self._graph_of(node) if node in other.before]
+        return OK, after[:count], [None] * count, len(after)
+
+    def _cuGraphAddDependencies(self, graph, firsts, seconds, edges, count):
+        for first, second in zip(firsts[:count], seconds[:count], strict=True):
+            second.before.append(first)
+
+    def _cuGraphAddEmptyNode(self, graph, before, count):
+        return self._add(self.graphs[graph], before[:count], Node("EMPTY"))
+
+    def _cuGraphAddKernelNode(self, graph, before, count, params):
+        function = int(params.func)
+        node = Node("KERNEL", values_of(params, function), function=function, threads=params.blockDimX)
+        return self._add(self.graphs[graph], before[:count], node)
+
+    def _cuGraphAddChildGraphNode(self, captured, before, count, child):
+        return self._add(captured, before[:count], Node("GRAPH", params=self.graphs[child]))
+
+    def _cuGraphDestroyNode(self, node):
+        nodes = self._graph_of(node)
+        nodes.remove(node)
+        for other in nodes:
+            other.before = [one for one in other.before if one is not node]
+
+    def _cuGraphMemcpyNodeGetParams(self, node):
+        return node.params
+
+    _cuGraphHostNodeGetParams = _cuGraphMemcpyNodeGetParams
+
     def _cuGraphKernelNodeGetParams(self, node):
-        launch = {f"{part}Dim{axis}": 1 for part in ("grid", "block") for axis in "XYZ"}
-        values = node.arguments.address
-        code = {"func": KERNEL, "kern": 0, "ctx": node.context}
-        return SimpleNamespace(sharedMemBytes=0, kernelParams=values, extra=0, **code, **launch)
+        params = real.CUDA_KERNEL_NODE_PARAMS()
+        params.func, params.ctx, params.kernelParams = node.function, node.context, node.arguments.address
+        return params
 
     def _cuGraphKernelNodeSetParams(self, node, params):
         node.context = CONTEXT
 
     def _cuFuncGetParamInfo(self, function, index):
-        return (OK, 8 * index, 8) if index < 4 else (Status.CUDA_ERROR_INVALID_VALUE, 0, 0)
+        sizes = PARAMETER_BYTES[int(function)]
+        return (OK, sum(sizes[:index]), sizes[index]) if sizes[index:] else (Status.CUDA_ERROR_INVALID_VALUE, 0, 0)
 
     def _cuGraphInstantiate(self, graph, flags):
-        self.executables[executable := self._new()] = {node: node.arguments.words[:] for node in self.graphs[graph]}
+        kernels = kernels_in_order(self.graphs[graph])
+        self.executables[executable := self._new()] = {node: node.values for node in kernels}
         return executable
 
     def _cuGraphExecKernelNodeSetParams(self, executable, node, params):
         if node.context != CONTEXT:
             return (Status.CUDA_ERROR_INVALID_VALUE,)
-        pointers = at(params.kernelParams, 4, "u8")
-        self.executables[executable][node] = [int(at(int(pointer), 1, "u8")[0]) for pointer in pointers]
+        self.executables[executable][node] = values_of(params, node.function)
         return None
 
     def _cuGraphLaunch(self, executable, stream):
-        for words in self.executables[executable].values():
-            self.launch(int(stream), *words)
+        for node, values in self.executables[executable].items():
+            self.put(int(stream), functools.partial(node.run, values))
 
     def _cuGraphDestroy(self, graph):
         del self.graphs[graph]
@@ -220,7 +336,7 @@ class Step:
         if capturing and executor.under_capture == "raises":
             raise RunError("The runtime gave up.", "Try again.")
         if capturing and executor.under_capture == "allocates":
-            executor.driver.captures[executor.stream].append(Node("MEM_ALLOC"))
+            executor.driver.record(executor.stream, Node("MEM_ALLOC"))
         executor.driver.launch(executor.stream, x, calls, y, self.shapes[0][0])
 
     def close(self):

@@ -1,11 +1,18 @@
-"""The order of runs, the choice of shapes to replay, and failed captures, against a stand-in driver."""
+"""The order of runs, the choice of shapes to replay, and failed captures, against a stand-in driver.
 
+`./dev tests` runs them on cuda-bindings 12.9 and on 13.
+"""
+
+import ast
 import collections
+import ctypes
 import dataclasses
 import random
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
 
 import cuda.bindings
 import numpy as np
@@ -22,10 +29,12 @@ from kl_core import (
     Tree,
     Update,
     UsageError,
+    cuda_call,
     cuda_driver,
     get_gpu,
 )
 from kl_core._arrays import device_array
+from kl_core._cuda import copy_kernels, graph_capture
 from kl_core._run import shape_cache
 from stand_in_cuda import Status
 
@@ -41,12 +50,12 @@ def driver(monkeypatch):
     monkeypatch.setattr(cuda.bindings, "driver", made)
     monkeypatch.setattr(device_array, "_spare", collections.deque())
     monkeypatch.setattr(DeviceArray, "__setattr__", lambda *a: (arrays.add(a[0]), object.__setattr__(*a))[1])
-    cuda_driver.cache_clear(), get_gpu.cache_clear()
+    cuda_driver.cache_clear(), get_gpu.cache_clear(), copy_kernels._module.cache_clear()
     yield made
     made.finish()
     for array in list(arrays):  # No later test may be handed its memory.
         vars(array)["address"] = 0
-    cuda_driver.cache_clear(), get_gpu.cache_clear()
+    cuda_driver.cache_clear(), get_gpu.cache_clear(), copy_kernels._module.cache_clear()
 
 
 @pytest.fixture
@@ -263,6 +272,72 @@ def test_a_graph_that_cannot_move_serves_addresses_that_recur(model, driver):
         model.expect(bound(), np.ones(8))
         model.check()
     assert driver.counts["cuGraphLaunch"] == 8
+
+
+def replay(driver, graph, stream):
+    executable = cuda_call("cuGraphInstantiate", graph, 0)
+    cuda_call("cuGraphLaunch", executable, stream)
+    driver.finish()
+    cuda_call("cuGraphExecDestroy", executable), cuda_call("cuGraphDestroy", graph)
+
+
+def test_a_captured_upload_and_its_callback_need_the_host_no_more(driver):
+    """The upload takes two kernels, and lies between two launches that use its target."""
+    x, first, second = (DeviceArray.from_numpy(np.ones(200, "f4")) for _ in range(3))
+    calls, pinned = DeviceArray.from_numpy(np.zeros(1, "i8")), cuda_call("cuMemHostAlloc", 800, 0)
+    stand_in_cuda.at(pinned, 200, "f4")[:] = np.arange(200)
+    free = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda address: ctypes.memset(address, 0xFF, 800))
+    callback = SimpleNamespace(fn=ctypes.cast(free, ctypes.c_void_p).value, userData=pinned)
+
+    def enqueue():
+        driver.launch(21, x.address, calls.address, first.address, 200)
+        cuda_call("cuMemcpyHtoDAsync", x.address, pinned, 800, 21)
+        driver.record(21, stand_in_cuda.Node("HOST", params=callback))
+        driver.launch(21, x.address, calls.address, second.address, 200)
+
+    graph = graph_capture.capture(enqueue, 21, 0)
+    assert np.isnan(stand_in_cuda.at(pinned, 200, "f4")).all()
+    replay(driver, graph, 21)
+    assert (first.numpy() == 2).all() and (second.numpy() == 2 * np.arange(200) + 1).all()
+
+
+def test_a_run_takes_its_place_in_the_callers_own_capture(model, driver):
+    x, last = (DeviceArray.from_numpy(np.ones(8, "f4"), stream=21) for _ in range(2))
+    own_calls = DeviceArray.from_numpy(np.zeros(1, "i8"))
+    bound = model.runner.bind((x,), stream=21)
+    y = bound()
+    driver.finish()
+    cuda_call("cuStreamBeginCapture", 21, 0)
+    driver.launch(21, x.address, own_calls.address, x.address, 8)
+    bound()
+    driver.launch(21, y.address, own_calls.address, last.address, 8)
+    replay(driver, cuda_call("cuStreamEndCapture", 21), 21)
+    assert (last.numpy() == 2 * (2 * 2 + 1) + 1).all()
+
+
+def driver_calls(source):
+    """The name and the number of arguments of each call that spells both out, and whether `cuda_call` makes it."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Call) and not any(isinstance(argument, ast.Starred) for argument in node.args):
+            if getattr(node.func, "id", None) == "cuda_call" and isinstance(node.args[0], ast.Constant):
+                yield node.args[0].value, len(node.args) - 1, True
+            elif (name := getattr(node.func, "attr", "")).startswith("cu") and name[2].isupper():
+                yield name, len(node.args), False
+
+
+def test_every_call_in_the_packages_fits_the_installed_bindings(driver):
+    """Also those that no test reaches without a GPU."""
+    files = Path(__file__).parents[2].glob("*/src/**/*.py")
+    calls = {call for file in files if "cuda_" in (text := file.read_text()) for call in driver_calls(text)}
+    assert len(calls) > 50
+    driver.failing = dict.fromkeys(dir(stand_in_cuda.real), Status.CUDA_ERROR_UNKNOWN)
+    del driver.failing["cuInit"]
+    for name, count, by_cuda_call in calls:
+        if by_cuda_call:
+            with pytest.raises(RunError, match=f"{name} failed"):
+                cuda_call(name, *range(count))
+        else:
+            assert stand_in_cuda.result_count(name, count)
 
 
 def test_after_warming_up_nothing_is_captured_and_the_state_is_kept(model, executor, driver):

@@ -16,6 +16,14 @@ _NEEDS_GPU = 'Run on a host with an NVIDIA GPU and driver (check `nvidia-smi`), 
 _NO_MEMORY = re.compile("out.of.memory|failed to allocate|can't allocate|allocation failed|bad_alloc", re.IGNORECASE)
 
 _GREEN_STREAMS_SINCE = 13000
+# These calls take or give the data of a graph's edges. In cuda-bindings 12, only their names with a suffix do.
+_NAMES_BEFORE_13 = {
+    "cuGraphAddDependencies": "cuGraphAddDependencies_v2",
+    "cuGraphNodeGetDependencies": "cuGraphNodeGetDependencies_v2",
+    "cuGraphNodeGetDependentNodes": "cuGraphNodeGetDependentNodes_v2",
+    "cuStreamGetCaptureInfo": "cuStreamGetCaptureInfo_v3",
+    "cuStreamUpdateCaptureDependencies": "cuStreamUpdateCaptureDependencies_v2",
+}
 
 FREE_MEMORY = "Free GPU memory, or use smaller inputs."
 
@@ -48,8 +56,10 @@ def cuda_error(name: str, status: Any) -> RunError:
 
 
 def cuda_call(name: str, *arguments: Any) -> Any:
-    """Call the driver function `name`. Gives its one result, or a tuple of several."""
-    status, *results = getattr(cuda_driver(), name)(*arguments)
+    """Call the driver function that CUDA 13 calls `name`. Gives its one result, or a tuple of several."""
+    driver = cuda_driver()
+    function = getattr(driver, _NAMES_BEFORE_13.get(name, name) if driver.CUDA_VERSION < 13000 else name)
+    status, *results = function(*arguments)
     if status:
         raise cuda_error(name, status)
     return results[0] if len(results) == 1 else tuple(results)
