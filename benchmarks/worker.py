@@ -8,7 +8,6 @@ import statistics
 import time
 import traceback
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import torch
@@ -194,13 +193,9 @@ def memory_mib(bundle, count):
 def export(name, backend, folder, config):
     """Write a bundle and eager's inputs and outputs, for a process with no torch."""
     import kernel_lens as kl
-    from kl_core import get_backend
 
     module, inputs = build(name, config)
-    kind = type(get_backend(backend))
-    # The runtime may be in another interpreter, so this one must only be able to build.
-    with mock.patch.object(kind, "check", return_value=[f for f in kind().check() if f.needed_to == "build"]):
-        kl.compile(module, inputs, backends=[backend], validate=False).export(folder)
+    kl.compile(module, inputs, backends=[backend], validate=False).export(folder)
     arrays = {f"in{at}": tensor.cpu().numpy() for at, tensor in enumerate(inputs)}
     np.savez(f"{folder}.npz", **arrays, out0=module(*inputs).cpu().numpy())
     del module, inputs

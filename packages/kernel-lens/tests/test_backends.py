@@ -16,9 +16,10 @@ from typer.testing import CliRunner
 import kernel_lens as kl
 from corpus import patterns  # noqa: F401  It registers the cases.
 from corpus.registry import CASES
+from kernel_lens import _build, _compile
 from kernel_lens._cli import app
 from kernel_lens.testing import BackendSuite
-from kl_core import HostRunner, backend_names
+from kl_core import Gpu, HostRunner, backend_names
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "custom_backend"
 
@@ -36,6 +37,29 @@ class TestOnnx(BackendSuite):
 @pytest.mark.skipif(importlib.util.find_spec("tensorrt") is None, reason="needs TensorRT")
 class TestTensorRT(BackendSuite):
     backend = "tensorrt"
+
+
+def compile_without_tensorrt(monkeypatch, module, inputs, **options):
+    monkeypatch.setitem(sys.modules, "tensorrt", None)
+    compiled = kl.compile(module, inputs, backends=["tensorrt"], **options)
+    assert {"v2.graph", "v3.graph"} <= compiled.bundle.built("tensorrt").settings.keys()
+    with pytest.raises(kl.BackendError, match="pip install tensorrt"):
+        compiled.run(inputs)
+
+
+@pytest.mark.parametrize("arch", [None, "sm_90"])
+def test_a_host_with_a_gpu_and_no_tensorrt_compiles_for_it(arch, monkeypatch):
+    for module in (_compile, _build):
+        monkeypatch.setattr(module, "find_gpu", lambda: Gpu(0, "Some GPU", "sm_90", 13000))
+    compile_without_tensorrt(monkeypatch, torch.nn.ReLU(), torch.ones(3), arch=arch)
+
+
+@pytest.mark.gpu
+def test_a_backend_that_cannot_run_here_is_built_only_if_named_and_is_reported_unchecked(monkeypatch, caplog):
+    module, inputs = CASES["linear_add_linear"](2, 8, "cuda")
+    compile_without_tensorrt(monkeypatch, module, inputs)
+    assert "was not compared with PyTorch on tensorrt" in caplog.text
+    assert "tensorrt" not in kl.compile(module, inputs).backends
 
 
 @pytest.mark.parametrize(

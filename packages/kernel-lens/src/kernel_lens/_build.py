@@ -33,12 +33,12 @@ if TYPE_CHECKING:
 PluginApi = Literal["auto", "v2", "v3"]
 
 
-class GeneratedKernelsRefused(Exception):
-    """A backend could not build a bundle with generated kernels, and may be able to without them."""
+class GraphRefused(Exception):
+    """A backend could not build a graph, and may be able to with the opposite choice of `optimize`."""
 
-    def __init__(self, error: BuildError | BackendError) -> None:
+    def __init__(self, error: BuildError | BackendError, *, was_optimized: bool) -> None:
         super().__init__(error)
-        self.error = error
+        self.error, self.was_optimized = error, was_optimized
 
 
 def build_bundle(
@@ -68,8 +68,8 @@ def build_bundle(
                         "The sizes around %s get no graph. %s", traced.manifest.signature.example, error.cause
                     )
                     shutil.rmtree(folder)
-                elif traced.manifest.generated:
-                    raise GeneratedKernelsRefused(error) from None
+                elif traced.manifest.generated or not traced.manifest.launches:
+                    raise GraphRefused(error, was_optimized=bool(traced.manifest.generated)) from None
                 else:
                     raise
         for name, data in attachments.items():

@@ -1,4 +1,4 @@
-"""`compile`: its arguments, and its second attempt without generated kernels."""
+"""`compile`: its arguments, and its second attempt with or without generated kernels."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 from kernel_lens._backends import choose_backends
-from kernel_lens._build import GeneratedKernelsRefused, build_bundle
+from kernel_lens._build import GraphRefused, build_bundle
 from kernel_lens._compiled import CompiledModel
 from kernel_lens._progress import progress_on_terminal
 from kernel_lens._remedies import naming_settings
@@ -114,8 +114,8 @@ def compile_program(
         gpu = find_gpu()
         wanted = [arch] if isinstance(arch, str) else arch if isinstance(arch, (list, tuple)) else None
         here = gpu is not None and (wanted is None or gpu.arch in [str(one).removesuffix("a") for one in wanted])
-        # If the bundle is for this host, its backends must be able to run on it too.
-        chosen = choose_backends(names, ("build", "run") if here else ("build",))
+        # A bundle for this host gets the backends that run on it. One that is named may be for another host.
+        chosen = choose_backends(names, ("build", "run") if here and names is None else ("build",))
         chosen = _serving(chosen, methods, asked=names is not None)
         from kl_trace import Settings  # It imports torch, so the checks of the arguments come first.
 
@@ -128,11 +128,12 @@ def compile_program(
         try:
             with naming_settings(model):
                 return CompiledModel(build(settings))
-        except GeneratedKernelsRefused as refusal:
+        except GraphRefused as refusal:
             if optimize == "auto":
-                with contextlib.suppress(TraceError, BuildError, BackendError):
-                    compiled = CompiledModel(build(dataclasses.replace(settings, optimize=False)))
-                    logger.warning("%s So %r was compiled with optimize=False.", refusal.error.cause, name)
+                other = not refusal.was_optimized
+                with contextlib.suppress(TraceError, BuildError, BackendError, GraphRefused):
+                    compiled = CompiledModel(build(dataclasses.replace(settings, optimize=other)))
+                    logger.warning("%s So %r was compiled with optimize=%s.", refusal.error.cause, name, other)
                     return compiled
             raise refusal.error from refusal.error.__cause__
 

@@ -1,7 +1,5 @@
 """The corpus, and models that exercise what is special to TensorRT."""
 
-from unittest import mock
-
 import torch
 import triton
 import triton.language as tl
@@ -10,7 +8,6 @@ import kernel_lens as kl
 from corpus import patterns
 from corpus.registry import BS, CASES, Call, Case
 from kl_core import DTYPES
-from kl_trt import TrtBackend
 
 EXAMPLE, OTHER = (4, 16), (3, 21)
 
@@ -124,10 +121,7 @@ def compile_case(name, device, dynamic=True):
 
 
 def compile_module(module, inputs, name, **options):
-    """TensorRT may be in another interpreter, so this one must only be able to build."""
-    findings = [finding for finding in TrtBackend().check() if finding.needed_to == "build"]
-    with mock.patch.object(TrtBackend, "check", return_value=findings):
-        return kl.compile(module, inputs, name=name, backends=["tensorrt"], **options)
+    return kl.compile(module, inputs, name=name, backends=["tensorrt"], **options)
 
 
 def as_tuple(outputs):
