@@ -21,3 +21,5 @@ install() {  # FOLDER REQUIREMENT...
 install "$1/lean10" tensorrt-lean-cu13-{libs,bindings}==10.16.1.11
 install "$1/lean11" tensorrt-lean-cu13-{libs,bindings}==11.4.0.106
 install "$1/rtx" tensorrt-rtx-cu13-{libs,bindings}==1.7.1.116
+# Its builder opens itself by this name when a network has plugins, and aborts without it.
+ln -sfn libtensorrt_rtx.so.1 "$1/rtx/tensorrt_rtx_libs/libtensorrt_rtx.so"

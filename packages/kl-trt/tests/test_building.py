@@ -9,7 +9,7 @@ import pytest
 from trt_testing.graphs import bundle_of
 
 import handmade
-from kl_trt import _backend
+from kl_trt import _build
 from kl_trt._engine import parts as engine_parts
 from kl_trt._engine.plugins import Plugins
 from kl_trt._engine.precision import keep_precision
@@ -32,8 +32,8 @@ def trt(monkeypatch, tmp_path):
         return b"engine %d" % module.builds
 
     monkeypatch.setitem(sys.modules, "tensorrt", module)
-    monkeypatch.setattr(_backend, "find_gpu", lambda: GPU)
-    monkeypatch.setattr(_backend, "build_engine", build_engine)
+    monkeypatch.setattr(_build, "find_gpu", lambda: GPU)
+    monkeypatch.setattr(_build, "build_engine", build_engine)
     monkeypatch.setattr(engine_parts, "build_engine", build_engine)
     monkeypatch.setenv("KERNEL_LENS_CACHE_DIR", str(tmp_path / "cache"))
     return module
@@ -100,7 +100,7 @@ def test_a_cache_that_cannot_be_written_costs_only_a_warning(trt, tmp_path, capl
 )
 def test_only_a_host_with_cublas_gets_an_engine_that_calls_it(compiling, serving, expected, trt, tmp_path, monkeypatch):
     del trt.IPluginV3
-    for module, verb in ((_backend, "stored"), (engine_parts, "built")):
+    for module, verb in ((_build, "stored"), (engine_parts, "built")):
         monkeypatch.setattr(module, "build_engine", lambda *job, verb=verb: f"{verb} {job[2].graph.stem}".encode())
     monkeypatch.setattr(engine_parts, "load_plugins", lambda _, library, __: Plugins(library))
     monkeypatch.setattr(Plugins, "has_cublas", lambda _: compiling)

@@ -21,7 +21,7 @@ from kl_trt._engine.parts import Parts
 def build(tmp_path, monkeypatch):
     bundle = bundle_of("(float[n] x) => (float[n] y) { y = Neg(x) }", tmp_path)
     parts = Parts.of(bundle, V3)
-    source = Source(bundle.path, bundle.file(parts.graph), bundle.manifest, None, parts.namespace)
+    source = Source(bundle.path, bundle.file(parts.portable.plain), bundle.manifest, None, parts.namespace)
     trt, gpu = types.SimpleNamespace(__version__="8.6"), types.SimpleNamespace(ordinal=0, name="X", arch="sm_90")
 
     def run(work, start=int):
@@ -41,8 +41,9 @@ def test_the_engine_and_the_log_come_from_another_process(build, caplog):
 
 
 def test_a_crash_is_an_error(build):
-    with pytest.raises(BuildError, match=r"signal 11 \(Segmentation fault\) on 'sample'"):
+    with pytest.raises(BuildError, match=r"signal 11 \(Segmentation fault\) on 'sample'") as raised:
         build(fault)
+    assert "memory" not in raised.value.remedy
 
 
 def test_an_error_keeps_its_cause_and_remedy(build):

@@ -11,7 +11,7 @@ import onnx
 import pytest
 import torch
 from trt_testing import run_worker
-from trt_testing.cases import ALL, EXAMPLE, NEEDS_V3, OTHER, as_tuple, compile_case, compile_module, to_numpy
+from trt_testing.cases import ALL, EXAMPLE, OTHER, as_tuple, compile_case, compile_module, to_numpy
 from trt_testing.graphs import bundle_of, evaluate
 from trt_testing.samples import SAMPLES, inputs_for
 
@@ -66,8 +66,6 @@ def match_and_reload(bundle, *cases):
 
 
 def check_case(name, dynamic, folder):
-    if name in NEEDS_V3 and installed_api() == "v2":
-        pytest.skip(f"this TensorRT has no {NEEDS_V3[name]}")
     bundle, case = compile_case(name, "cuda", dynamic).bundle, ALL[name]
     sizes = (EXAMPLE, OTHER, (1, 1), (8, 64)) if dynamic else (EXAMPLE,)
     cases = [save_eager(folder / f"{b}x{s}", *case(b, s), case.mutates) for b, s in sizes]

@@ -78,14 +78,14 @@ def test_log_sum_exp_does_not_overflow(tmp_path):
 @pytest.mark.parametrize(
     ("api", "text", "message"),
     [
-        ("auto", "(double[4] x) => (double[4] y) { y = Neg(x) }", "input 'x' is float64"),
-        ("auto", "(float[4] x) => (int16[4] y) { y = Cast<to=5>(x) }", "output 'y' is int16"),
+        ("auto", "(double[4] x) => (double[4] y) { y = Neg(x) }", "input 'x', which .* reads, is float64"),
+        ("auto", "(float[4] x) => (int16[4] y) { y = Cast<to=5>(x) }", "Cast node 'node_0' is int16"),
         (
             "v3",
             "(float[4] x) => (float[4] y) { d = Cast<to=11>(x)\n y = Cast<to=1>(d) }",
             "Cast node 'node_0' is float64",
         ),
-        ("v2", "(int64[4] x) => (float[4] y) { y = Cast<to=1>(x) }", "input 'x' is int64"),
+        ("v2", "(int64[4] x) => (float[4] y) { y = Cast<to=1>(x) }", "input 'x', which .* reads, is int64"),
         ("v2", "(float[4] x) => (float[4] y) { d = Cast<to=7>(x)\n y = Cast<to=1>(d) }", "Cast node 'node_0' is int64"),
         (
             "v2",
@@ -101,9 +101,11 @@ def test_log_sum_exp_does_not_overflow(tmp_path):
         (
             "v2",
             '(float[4] x, float[1] u) => (float[4] y) <int64[1,1] i = {2}> { y = ScatterND<reduction="add">(x, i, u) }',
-            "ScatterND node 'node_0' with reduction='add'",
+            "ScatterND node 'node_0' with a reduction",
         ),
-        ("v3", "(uint8[4] x) => (uint8[4] y) { y = BitwiseNot(x) }", "BitwiseNot node 'node_0' in uint8"),
+        ("v3", "(uint8[4] x) => (uint8[4] y) <int64 k = {0}> { y = CumSum(x, k) }", "CumSum node 'node_0' in uint8"),
+        ("v3", "(int8[4] x) => (float[4] y) { y = Cast<to=1>(x) }", "operand of the graph's Cast node .* is int8"),
+        ("v3", "(int32[4] x) => (int32[4] y) { y = BitwiseXor(x, x) }", "cannot build the graph's BitwiseXor"),
         ("v3", "(float[1,1,1,1,1,1,1,1,2] x) => (float[1,1,1,1,1,1,1,1,2] y) { y = Neg(x) }", "allows 8 dimensions"),
     ],
 )
@@ -129,15 +131,15 @@ def test_int64_positions_are_refused_only_where_32_bits_could_differ(last, exact
 def test_a_kernel_s_type_is_refused_with_its_line(tmp_path):
     spec = handmade.spec()
     spec = dataclasses.replace(spec, buffers=(spec.buffers[0], dataclasses.replace(spec.buffers[1], dtype="float64")))
-    text = "(float[n] x) => (double[n] y) { y = kernel_lens.Scale(x) }"
-    with pytest.raises(BuildError, match=r"tensor 'y' of kernel 'scale' \(model.py:9\) is float64"):
+    text = "(float[n] x) => (double[n] y) { h = kernel_lens.Scale(x)\n y = Neg(h) }"
+    with pytest.raises(BuildError, match=r"tensor 'y' of kernel 'scale' \(model.py:9\), which .* reads, is float64"):
         bundle_of(text, tmp_path, kernels=[spec], launches=[Launch("node_0", "Scale", "model.py:9")])
 
 
 def test_auto_leaves_out_the_interface_that_cannot_carry_the_model(tmp_path):
     bundle = bundle_of("(int64[4] x) => (int64[4] y) { y = Neg(x) }", tmp_path)
-    assert Parts.of(bundle, V3).graph == "tensorrt/model_v3.onnx"
-    with pytest.raises(BackendError, match=r"input 'x' is int64, which TensorRT 8.6 and 9 cannot carry"):
+    assert Parts.of(bundle, V3).portable.plain == "tensorrt/model_v3.onnx"
+    with pytest.raises(BackendError, match=r"is int64, which TensorRT 8.6 and 9 cannot compute"):
         Parts.of(bundle, V2)
 
 
@@ -159,28 +161,28 @@ def test_only_a_spare_output_of_a_launch_is_aliased(tmp_path):
         e = kernel_lens.Scale(d, x)
     }"""
     bundle = bundle_of(text, tmp_path, kernels=[spec])
-    for api, expected in (("v3", "01010"), ("v2", "00000")):
+    for api, expected in (("v3", "01000"), ("v2", "00000")):
         nodes = [attributes_of(node) for node in stored_graph(bundle, api).graph.node]
         assert "".join(node["aliased"] for node in nodes) == expected
         assert {node["plugin_namespace"] for node in nodes} == {setting(bundle, api, "namespace")}
         assert [node["node"] for node in nodes] == [f"node_{index}" for index in range(5)]
+    # With no aliasing, `b` is written over `a`. So its reader takes `a`, and `b` only to wait for it.
+    inputs = [list(node.input) for node in stored_graph(bundle, "v2").graph.node]
+    assert inputs == [["x", "x"], ["a", "x"], ["a", "a", "b"], ["c", "x"], ["d", "x"]]
 
 
-def test_int64_between_generated_kernels_suits_tensorrt_8():
-    def forward(x):
-        best = x.argmax(-1)
-        return x[best].sum(0), patterns.run_affine(x, None, 2.0)[:, best]
-
-    compiled = compile_module(Function(forward), (torch.randn(6, 6),), "trt_int64", plugin_api="v2")
-    assert any(b.dtype == "int32" and len(b.shape) == 2 for k in compiled.generated_kernels for b in k.spec.outputs)
+def test_a_plain_graph_that_tensorrt_cannot_build_is_generated(caplog):
+    module, inputs = Function(lambda x: x.bfloat16().float() + 1), (torch.randn(6, 6),)
+    assert compile_module(module, inputs, "trt_generated", plugin_api="v2").generated_kernels
+    assert "compiled with optimize=True" in caplog.text
+    with pytest.raises(kl.BuildError, match=r"(?s)is bfloat16.*optimize=True"):
+        compile_module(module, inputs, "trt_generated", plugin_api="v2", optimize=False)
 
 
 def test_a_backend_that_refuses_generated_kernels_gets_the_plain_graph(caplog):
-    """The indices of `topk` would reach a plugin as int64."""
-    module, inputs = (
-        Function(lambda x: patterns.run_affine(x, None, 2.0)[x[:, 0].topk(2).indices]),
-        (torch.randn(6, 6),),
-    )
+    """A generated kernel would hand its int64 result to the standard operator."""
+    module = Function(lambda x: patterns.run_affine(x, None, 2.0).gt(0).long().topk(2).values.int())
+    inputs = (torch.randn(6, 6),)
     assert compile_module(module, inputs, "trt_plain", plugin_api="v2").generated_kernels == []
     assert "compiled with optimize=False" in caplog.text
     with pytest.raises(kl.KernelLensError, match="int64"):

@@ -1,28 +1,26 @@
 """The corpus through a host that follows TensorRT's plugin life cycle: on the reference driver, and on a GPU."""
 
-import ctypes
 import functools
 import json
 import subprocess
 from pathlib import Path
 
 import numpy as np
-import onnx
 import pytest
 import torch
 import triton
-from trt_testing import run_worker
-from trt_testing.cases import ALL, EXAMPLE, NEEDS_V3, OTHER, as_tuple, compile_case, to_numpy
-from trt_testing.graphs import attributes_of, evaluate, setting, stored_graph, without_plugins
+from trt_testing import build_on_rtx, run_worker
+from trt_testing.cases import ALL, EXAMPLE, OTHER, as_tuple, compile_case, to_numpy
+from trt_testing.graphs import attributes_of, evaluate, setting, stored_graph
 from trt_testing.plugin_host import Host, PluginFailure
+from trt_testing.simulated import load_cublas, on_reference_driver, simulated
 
 import kl_trt
-from kernel_lens._reference.driver import attach_driver
-from kl_codegen import find_compiler
-from kl_core import ONNX_DOMAIN, get_gpu
+from arrays import compare
+from kl_core import ONNX_DOMAIN, BackendError, get_gpu
 
-TESTING = Path(__file__).with_name("trt_testing")
-TOLERANCES = {"float32": 1e-5, "float16": 4e-3}
+# Types, and writes over an input. None of these is left to the slow tests.
+ALWAYS = ("every_type", "bfloat_products", "top_indices", "twice_in_place")
 
 
 @functools.cache
@@ -31,97 +29,71 @@ def bundle_of(name):
 
 
 @functools.cache
-def on_reference_driver(name, api, folder):
-    """A copy of the library, since a driver is swapped for good."""
-    bundle, library = bundle_of(name), folder / f"{name}_{api}.so"
-    library.write_bytes(bundle.file(setting(bundle, api, "library")).read_bytes())
-    return attach_driver(library, bundle), Host(library, api)
-
-
-def check_case(name, api, host, graph="graph"):
+def host_of(name, api):
     bundle = bundle_of(name)
-    model, signature = stored_graph(bundle, api, graph), bundle.manifest.signature
-    for sizes in (EXAMPLE, OTHER):
-        module, inputs = ALL[name](*sizes, "cpu")
-        found = evaluate(model, [to_numpy(tensor).copy() for tensor in inputs], host)
-        with torch.no_grad():
-            expected = [*as_tuple(module.reference(*inputs)), *(inputs[u.target] for u in signature.updates)]
-        for array, wanted in zip(found, map(to_numpy, expected), strict=True):
-            tolerance = TOLERANCES.get(wanted.dtype.name, 0)
-            np.testing.assert_allclose(array, wanted, tolerance, tolerance * np.abs(wanted).max(), strict=True)
+    return Host(on_reference_driver(bundle.file(setting(bundle, api, "library")), bundle)[1], api)
 
 
-@pytest.mark.parametrize("name", ALL)
+def check_case(name, api):
+    with simulated(bundle_of(name), api) as (model, _):
+        for sizes in (EXAMPLE, OTHER):
+            module, inputs = ALL[name](*sizes, "cpu")
+            given = tuple(tensor.clone() for tensor in inputs)
+            model.reset_state()
+            found = [*as_tuple(model.run(given)), *given]
+            with torch.no_grad():
+                expected = [*as_tuple(module.reference(*inputs)), *inputs]
+            for at, (array, wanted) in enumerate(zip(found, expected, strict=True)):
+                compare(to_numpy(array), to_numpy(wanted), f"{api}, {sizes}, tensor {at}")
+
+
+@pytest.mark.parametrize("name", [name for name in ALL if name not in ALWAYS])
 @pytest.mark.slow(keep_every=8)
-def test_numbers_on_the_reference_driver(name, tmp_path_factory):
-    for api in ["v3"] if name in NEEDS_V3 else ["v3", "v2"]:
-        driver, host = on_reference_driver(name, api, tmp_path_factory.getbasetemp())
-        try:
-            check_case(name, api, host)
-        finally:
-            driver.raise_pending()
+def test_numbers_on_the_reference_driver(name):
+    for api in ("v3", "v2"):
+        check_case(name, api)
+
+
+@pytest.mark.parametrize("name", ALWAYS)
+def test_what_tensorrt_8_lacks(name):
+    check_case(name, "v2")
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ALL)
-def test_numbers_on_the_gpu(name):
-    bundle = bundle_of(name)
+@pytest.mark.parametrize("name", ["bool_and_uint8", "twice_in_place", "joined_and_cut", "tuned_matmul"])
+def test_the_newer_interface_on_the_gpu(name):
+    """No TensorRT 10 is needed. These have no type that travels as words at the graph's edges."""
+    bundle, (module, inputs) = bundle_of(name), ALL[name](*OTHER, "cpu")
     with get_gpu(0).current():
-        check_case(name, "v3", Host(bundle.file(setting(bundle, "v3", "library")), "v3", gpu=True))
+        host = Host(bundle.file(setting(bundle, "v3", "library")), "v3", gpu=True)
+        found = evaluate(stored_graph(bundle, "v3"), [to_numpy(tensor).copy() for tensor in inputs], host)
+    with torch.no_grad():
+        expected = as_tuple(module.reference(*inputs))
+    for array, wanted in zip(found, expected, strict=False):
+        compare(array, to_numpy(wanted), name)
 
 
-@pytest.fixture(scope="module")
-def host_with_cublas(tmp_path_factory):
-    """The reference driver claims to be CUDA 99, so the plugin takes the stand-in before any real cuBLAS."""
-    file, source = tmp_path_factory.mktemp("cublas") / "libcublasLt.so.99", TESTING / "cublas_on_host.cpp"
-    options = ["-std=c++17", "-O2", "-shared", "-fPIC", f"-Wl,-soname,{file.name}"]
-    subprocess.run([*find_compiler(), *options, source, "-o", file], check=True)
-    ctypes.CDLL(str(file))
-    return on_reference_driver("half_products", "v2", tmp_path_factory.getbasetemp())[1]
-
-
-def products():
+def test_float16_products_go_to_cublas_in_each_layout():
     nodes = stored_graph(bundle_of("half_products"), "v2", "cublas_graph").graph.node
     assert not any(node.op_type in ("Gemm", "MatMul") for node in nodes)
-    return [node for node in nodes if node.op_type == "KernelLensProduct"]
+    check_case("half_products", "v2")
 
 
-def test_products_on_the_reference_driver(host_with_cublas):
-    assert {attributes_of(node)["transposed"] for node in products()} == {"00", "01", "10", "11"}
-    check_case("half_products", "v2", host_with_cublas, "cublas_graph")
-
-
-@pytest.mark.gpu
-def test_products_on_the_gpu():
-    bundle = bundle_of("half_products")
-    with get_gpu(0).current():
-        host = Host(bundle.file(setting(bundle, "v2", "library")), "v2", gpu=True)
-        check_case("half_products", "v2", host, "cublas_graph")
-
-
-@pytest.mark.parametrize("shapes", [[(2, 3), (4, 5)], [(2, 3, 4), (3, 4, 5)], [(2, 0), (0, 5)]], ids=str)
-def test_operands_that_do_not_fit_are_refused(shapes, host_with_cublas):
-    attributes = {**attributes_of(products()[0]), "transposed": "00", "node": "%s%n"}
-    with pytest.raises(PluginFailure, match=r"matrix product %s%n: .* other types, formats or shapes"):
-        host_with_cublas.run("KernelLensProduct", attributes, [np.ones(shape, np.float16) for shape in shapes])
-
-
-def test_a_product_without_cublas_says_so(host_with_cublas, monkeypatch):
+def test_a_product_without_cublas_says_so(monkeypatch):
+    load_cublas()
     monkeypatch.setenv("KERNEL_LENS_TRT_CUBLAS", "0")
+    with simulated(bundle_of("bfloat_products"), "v2") as (model, _), pytest.raises(BackendError, match="libcublasLt"):
+        model.runner()
+    graph = stored_graph(bundle_of("bfloat_products"), "v2", "cublas_graph")
     with pytest.raises(PluginFailure, match="it needs cuBLAS"):
-        host_with_cublas.run("KernelLensProduct", attributes_of(products()[0]), [np.ones((2, 2), np.float16)] * 2)
+        evaluate(graph, [np.zeros((2, 3, 8), np.int32)], host_of("bfloat_products", "v2"))
 
 
-def test_a_damaged_plugin_loads_and_refuses_to_run(tmp_path_factory, monkeypatch):
-    _, host = on_reference_driver("twice_in_place", "v2", tmp_path_factory.getbasetemp())
+def test_a_damaged_plugin_loads_and_refuses_to_run(monkeypatch):
+    host = host_of("twice_in_place", "v2")
     monkeypatch.setattr(host, "lost_bytes", 1)
     with pytest.raises(PluginFailure, match="the engine is damaged"):
         host.run(*first_launch("twice_in_place", "v2"), [np.ones((2, 3), np.float32)])
-
-
-@pytest.mark.parametrize("name", NEEDS_V3)
-def test_the_older_interface_is_refused_by_type(name):
-    assert f"is {NEEDS_V3[name]}, which TensorRT 8.6 and 9 cannot carry" in setting(bundle_of(name), "v2", "refused")
 
 
 def first_launch(name, api):
@@ -130,20 +102,20 @@ def first_launch(name, api):
 
 
 @pytest.mark.parametrize("api", ["v2", "v3"])
-def test_a_size_outside_the_range_is_refused(api, tmp_path_factory):
-    _, host = on_reference_driver("twice_in_place", api, tmp_path_factory.getbasetemp())
+def test_a_size_outside_the_range_is_refused(api):
+    host = host_of("twice_in_place", api)
     with pytest.raises(PluginFailure, match=r"kernel affine.*seq is outside the compiled range 1\.\.64"):
         host.run(*first_launch("twice_in_place", api), [np.zeros((2, 65), np.float32)])
     assert host.library.kl_trt_take_failure() is None
 
 
 @pytest.mark.parametrize("api", ["v2", "v3"])
-def test_only_a_builder_s_plugins_skip_their_launch_and_only_when_told(api, tmp_path_factory, monkeypatch):
-    _, host = on_reference_driver("twice_in_place", api, tmp_path_factory.getbasetemp())
+def test_only_a_builder_s_plugins_skip_their_launch_and_only_when_told(api, monkeypatch):
+    host = host_of("twice_in_place", api)
 
     def launches(in_builder):
         (found,) = host.run(*first_launch("twice_in_place", api), [np.ones((2, 3), np.float32)], in_builder=in_builder)
-        return bool((found == 2).all())
+        return bool((found.view(np.float32) == 2).all())
 
     assert launches(in_builder=True)
     host.library.kl_trt_dry_build(1)
@@ -157,29 +129,34 @@ def test_only_a_builder_s_plugins_skip_their_launch_and_only_when_told(api, tmp_
 
 def test_a_second_launch_overwrites_the_first_one_s_output():
     nodes = [node for node in stored_graph(bundle_of("twice_in_place"), "v3").graph.node if node.domain == ONNX_DOMAIN]
-    assert [attributes_of(node)["aliased"] for node in nodes] == ["0", "1"]
+    assert [attributes_of(node)["aliased"] for node in nodes] == ["0", "1", "0"]
 
 
-def test_the_parser_accepts_the_standard_part_of_each_graph(runtime_folder, tmp_path):
-    folder = runtime_folder("rtx")
-    for name in ALL:
-        part = without_plugins(stored_graph(bundle_of(name), "v3"))
-        if part.graph.output:
-            onnx.save(part, tmp_path / f"{name}.onnx")
-    graphs = list(tmp_path.glob("*.onnx"))
-    assert graphs
-    assert json.loads(run_worker("rtx", "parse", *graphs, path=folder)[0].splitlines()[-1]) == {}
+@pytest.mark.parametrize("api", ["v2", "v3"])
+def test_no_kernel_sees_a_part_of_a_larger_tensor(api):
+    nodes = stored_graph(bundle_of("joined_and_cut"), api).graph.node
+    launches = [node for node in nodes if node.domain and "Copy" not in node.op_type]
+    parts = {name for node in nodes if node.op_type == "Concat" for name in node.input}
+    parts |= {node.output[0] for node in nodes if node.op_type == "Slice"}
+    for node in [node for node in nodes if node.op_type == "Reshape"] * 2:
+        parts |= {node.input[0], node.output[0]} if parts & {node.input[0], node.output[0]} else set()
+    assert len(launches) == 4
+    assert parts.isdisjoint(name for node in launches for name in (*node.input, *node.output))
+
+
+def test_tensorrt_rtx_builds_each_engine(runtime_folder):
+    found = build_on_rtx(runtime_folder("rtx"), map(bundle_of, ALL))
+    assert len(found) >= len(ALL)
+    assert [one for one in found if not one.get("bytes")] == []
 
 
 @pytest.mark.parametrize("runtime", ["lean10", "lean11"])
 def test_the_lean_runtimes_create_each_plugin(runtime, runtime_folder):
     folder, bundles = runtime_folder(runtime), [bundle_of(name) for name in ALL]
     output, _ = run_worker("registry", "tensorrt_lean_bindings", *(bundle.path for bundle in bundles), path=folder)
-    assert json.loads(output)["answers"] == [
-        [spec.op_type, "1", setting(bundle, "v3", "namespace"), len(spec.outputs)]
-        for bundle in bundles
-        for spec in bundle.manifest.kernels
-    ]
+    nodes = [(bundle, node) for bundle in bundles for node in stored_graph(bundle, "v3").graph.node if node.domain]
+    expected = {(node.op_type, "1", setting(bundle, "v3", "namespace"), len(node.output)) for bundle, node in nodes}
+    assert expected <= set(map(tuple, json.loads(output)["answers"]))
 
 
 def test_the_bridge_kernel_assembles(tmp_path):

@@ -5,10 +5,9 @@ import json
 import os
 import sys
 
-import onnx
 import pytest
-from trt_testing import run_worker
-from trt_testing.graphs import bundle_of, setting, stored_graph
+from trt_testing import build_on_rtx, run_worker
+from trt_testing.graphs import bundle_of, setting
 from trt_testing.samples import SAMPLES
 
 import handmade
@@ -30,11 +29,10 @@ def runtime(request, runtime_folder):
 
 def test_two_models_with_one_op_name_share_a_registry(runtime, tmp_path):
     text = "(float[n] x) => (float[n] y) { y = kernel_lens.Scale(x) }"
-    kernels = [
-        [handmade.spec("first")],
-        [dataclasses.replace(handmade.spec("second"), op_type="Other"), handmade.spec()],
-    ]
-    bundles = [bundle_of(text, tmp_path / str(at), kernels=specs) for at, specs in enumerate([*kernels, kernels[0]])]
+    more = "(float[n] x) => (float[n] y) { h = kernel_lens.Scale(x)\n y = kernel_lens.Other(h) }"
+    alone = text, [handmade.spec("first")]
+    models = [alone, (more, [dataclasses.replace(handmade.spec("second"), op_type="Other"), handmade.spec()]), alone]
+    bundles = [bundle_of(graph, tmp_path / str(at), kernels=specs) for at, (graph, specs) in enumerate(models)]
     module, how = runtime
     found = json.loads(run_worker("registry", module, *(bundle.path for bundle in bundles), **how)[0])
     first, second, _ = (setting(bundle, found["api"], "namespace") for bundle in bundles)
@@ -53,26 +51,27 @@ def test_the_executor_s_calls_exist_and_its_engines_are_cached(runtime, tmp_path
     assert output.endswith("passed\n")
 
 
-def test_the_parser_accepts_the_rewritten_samples(runtime_folder, tmp_path):
-    for name, text in SAMPLES.items():
-        onnx.save(stored_graph(bundle_of(text, tmp_path / name, "v3"), "v3"), tmp_path / f"{name}.onnx")
-    output, _ = run_worker("rtx", "parse", *tmp_path.glob("*.onnx"), path=runtime_folder("rtx"))
-    assert json.loads(output.splitlines()[-1]) == {}
+def test_the_rewritten_samples_build(runtime_folder, tmp_path):
+    bundles = [bundle_of(text, tmp_path / name, "v3") for name, text in SAMPLES.items()]
+    found = build_on_rtx(runtime_folder("rtx"), bundles)
+    assert len(found) == len(SAMPLES)
+    assert [one for one in found if not one.get("bytes")] == []
 
 
-@pytest.mark.parametrize("tf32", [False, True])
-def test_the_builder_follows_the_manifest(tf32, runtime_folder, tmp_path):
-    bundle = bundle_of(MATMUL, tmp_path, "v3", matmul_tf32=tf32)
-    found = json.loads(run_worker("rtx", "build", bundle.path, path=runtime_folder("rtx"))[0].splitlines()[-1])
-    assert found.pop("bytes", 0) > 0, found
-    assert found == {"tf32": tf32, "aliasing": True}
+def test_the_builder_follows_the_manifest(runtime_folder, tmp_path):
+    bundles = [bundle_of(MATMUL, tmp_path / str(tf32), "v3", matmul_tf32=tf32) for tf32 in (False, True)]
+    found = build_on_rtx(runtime_folder("rtx"), bundles)
+    assert [(one["tf32"], one["aliasing"]) for one in found] == [(False, True), (True, True)]
 
 
-def test_a_parser_s_failure_names_the_operator(runtime_folder, tmp_path):
-    bundle = bundle_of("(float[3,3] x) => (float y) { y = Det(x) }", tmp_path, "v3")
-    found = json.loads(run_worker("rtx", "build", bundle.path, path=runtime_folder("rtx"))[0].splitlines()[-1])
-    assert "could not parse the graph" in found["error"]
-    assert "Det" in found["error"]
+def test_a_builder_s_failure_names_the_operator_and_does_not_blame_memory(runtime_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr("kl_trt._passes.graph.require_buildable", lambda *_: None)
+    unknown = bundle_of("(float[3,3] x) => (float y) { y = Det(x) }", tmp_path / "unknown", "v3")
+    integers = "(int32[3,3] x) => (int32[3,3] y) { y = BitwiseXor(x, x) }"
+    found = build_on_rtx(runtime_folder("rtx"), [unknown, bundle_of(integers, tmp_path / "integers", "v3")])
+    assert "could not parse the graph" in found[0]["error"]
+    assert "Det" in found[0]["error"]
+    assert [("optimize=True" in one["remedy"], "memory" in one["remedy"]) for one in found] == [(True, False)] * 2
 
 
 def test_a_host_without_tensorrt_is_told_what_to_install(tmp_path, monkeypatch):

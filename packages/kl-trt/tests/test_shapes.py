@@ -1,6 +1,5 @@
 """Output shapes, workspace bounds and profiles."""
 
-import dataclasses
 import itertools
 import math
 
@@ -8,10 +7,10 @@ import pytest
 from trt_testing.graphs import bundle_of, setting
 from trt_testing.plugin_host import Host
 
-import handmade
 import kl_core
 from kl_core import Buffer, BuildError, Condition, Domain, Expr, SizeSource, Symbol
 from kl_trt._api import APIS, V2
+from kl_trt._layers import Layer, Ports
 from kl_trt._library import build_plugin, plugin_source
 from kl_trt._shapes.bounds import upper_bound
 from kl_trt._shapes.profile import Profile, main_profile, profile_around
@@ -35,20 +34,19 @@ DIMS = [
 ]
 
 
-def spec_with(dims):
+def layer_with(dims):
     """It reads n from a dimension that is 3 * n + 2."""
     source = Buffer("x", "float32", (call("add", call("mul", N, 3), 2), M), 0, None)
     outputs = [Buffer(f"y{at}", "float32", (dim,), None, at) for at, dim in enumerate(dims)]
     sources = (SizeSource("n", 0, 0, 3, 2), SizeSource("m", 0, 1))
-    return dataclasses.replace(handmade.spec(), buffers=(source, *outputs), domain=DOMAIN, sources=sources)
+    return Layer(Ports("scale", "Scale", "", (source, *outputs), (), DOMAIN, sources), None, (-1,) * len(dims))
 
 
 @pytest.mark.parametrize("api", APIS.values(), ids=APIS)
 def test_tensorrt_computes_the_dimensions_that_python_does(api, tmp_path):
-    handmade.seal(tmp_path)
-    specs = [spec_with(DIMS)]
-    host = Host(build_plugin(specs, api, tmp_path), api.name)
-    _, plugin = host.create("Scale", {"plugin_version": "1", "plugin_namespace": plugin_source(specs, api)[1]})
+    layers = [layer_with(DIMS)]
+    host = Host(build_plugin(layers, api, tmp_path, tmp_path)[0], api.name)
+    _, plugin = host.create("Scale", {"plugin_version": "1", "plugin_namespace": plugin_source(layers, api)[1]})
     for sizes in SIZES[::7]:
         found = host.output_shapes(plugin, [(3 * sizes["n"] + 2, sizes["m"])])
         assert found == [(dim.integer(sizes),) for dim in DIMS], sizes
@@ -57,7 +55,7 @@ def test_tensorrt_computes_the_dimensions_that_python_does(api, tmp_path):
 @pytest.mark.parametrize("dim", [call("bit_xor", N, M), call("floor", call("sqrt", N)), call("mul", N, 2**40)], ids=str)
 def test_a_dimension_that_tensorrt_cannot_compute_is_refused(dim):
     with pytest.raises(BuildError, match="Kernel 'scale' writes 'y0', whose shape"):
-        plugin_source([spec_with([dim])], V2)
+        plugin_source([layer_with([dim])], V2)
 
 
 @pytest.mark.parametrize("expr", [*DIMS, call("bit_xor", N, M), call("mul", call("sub", 20, N), M)], ids=str)
@@ -75,7 +73,7 @@ def test_the_bound_on_a_grid_is_tight():
 
 
 def test_libraries_that_differ_have_their_own_namespaces():
-    namespaces = [plugin_source([spec_with([dim])], api)[1] for dim in DIMS[:2] for api in APIS.values()]
+    namespaces = [plugin_source([layer_with([dim])], api)[1] for dim in DIMS[:2] for api in APIS.values()]
     assert len(set(namespaces)) == 4
 
 

@@ -21,12 +21,19 @@ class Refusal(BuildError):
 
 @dataclass(frozen=True)
 class Api:
-    """`types` maps each dtype that a plugin takes to the constant for it in `kl_trt_abi.h`."""
+    """`types` maps each dtype that a plugin takes to the constant for it in `kl_trt_abi.h`.
+
+    Standard operators take only those that it `computes`.
+    """
 
     name: str
     versions: str
     types: dict[str, str]
     largest_dim: int
+
+    @property
+    def computes(self) -> set[str]:
+        return self.types.keys() - {"int8", "float8_e4m3fn"}
 
 
 _COMMON = {"float32": "kFloat", "float16": "kHalf", "int32": "kInt32", **dict.fromkeys(sorted(BRIDGED), "kInt32")}

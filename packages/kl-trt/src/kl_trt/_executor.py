@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,13 +14,17 @@ from kl_core import (
     IndexFaults,
     RunError,
     Shape,
+    Shared,
     TensorInfo,
     cuda_call,
     cuda_driver,
     format_shape,
+    shape_at,
 )
+from kl_trt._engine.bindings import Weights
 from kl_trt._engine.parts import Engines
-from kl_trt._runtime import import_runtime, log_of
+from kl_trt._runtime import api_of, import_runtime, log_of
+from kl_trt._shapes.forms import engine_signature
 from kl_trt._shapes.profile import Profile, known_tensors, profile_around
 
 _TYPE_NAMES = {
@@ -48,37 +53,51 @@ class _Loaded:
 
 
 class EngineExecutor:
-    """Runs on `gpu` and its `stream`. Sizes that no engine so far covers get an engine of their own."""
+    """Runs on `gpu` and its `stream`. Sizes that no engine so far covers get an engine of their own.
+
+    `in_memory_order` is as for `CudaRunner`, and needs a bundle with graphs for the runner.
+    """
 
     alignment = 256
-    aliases = False  # TensorRT may write an output before it has read an input.
     not_capturable: str | None = None
 
-    def __init__(self, bundle: Bundle, gpu: Gpu, stream: int) -> None:
+    def __init__(self, bundle: Bundle, gpu: Gpu, stream: int, *, in_memory_order: bool = False) -> None:
         self.trt, self.stream, self.manifest = import_runtime(), stream, bundle.manifest
         self.log = log_of(self.trt)
-        self._engines = Engines(self.trt, bundle, gpu)
-        self.plugins = self._engines.plugins
+        self.signature = self.manifest.signature.in_memory_order() if in_memory_order else self.manifest.signature
+        self._engines = Engines(self.trt, bundle, gpu, own=in_memory_order)
+        self.plugins, self.aliases = self._engines.plugins, self._engines.bindings.aliases
         self._loaded: list[_Loaded] = []
-        self._load(self._engines.parts.profile)
-        self.faults = IndexFaults.of(self.manifest, self.plugins.path, gpu)
+        with contextlib.ExitStack() as held:
+            held.callback(self._unload)
+            self._load(self._engines.parts.profile)
+            shared, key = bundle.shared or Shared(), (Weights, gpu.ordinal)
+            weights = shared.acquire(key, Weights)
+            held.callback(shared.release, key)
+            self.weights = weights.upload(bundle, self._engines.bindings.weights, stream)
+            self.faults = IndexFaults.of(self.manifest, self.plugins.path, gpu)
+            if self.faults is not None:
+                held.callback(self.faults.close)
+            self._held = held.pop_all()
 
     def prepare(self, shapes: Sequence[Shape]) -> _Step:
         return _Step(self, shapes)
 
-    def engine_for(self, shapes: Sequence[Shape]) -> _Loaded:
-        signature = self.manifest.signature
-        sizes = {source.symbol: source.read(shapes) for source in signature.sources}
+    def sizes_of(self, shapes: Sequence[Shape]) -> dict[str, int]:
+        return {source.symbol: source.read(shapes) for source in self.signature.sources}
+
+    def engine_for(self, sizes: dict[str, int]) -> _Loaded:
         loaded = next((loaded for loaded in self._loaded if loaded.profile.covers(sizes)), None)
         if loaded is None:
-            loaded = self._load(profile_around(signature.domain, sizes, known_tensors(self.manifest)))
+            loaded = self._load(profile_around(self.signature.domain, sizes, known_tensors(self.manifest)))
         return loaded
 
     def close(self) -> None:
+        self._held.close()
+
+    def _unload(self) -> None:
         while self._loaded:
             cuda_driver().cuMemFree(self._loaded.pop().memory)
-        if self.faults is not None:
-            self.faults.close()
 
     def _load(self, profile: Profile) -> _Loaded:
         engine = self._engines.get(profile)
@@ -89,7 +108,7 @@ class EngineExecutor:
         return self._loaded[-1]
 
     def _bound_tensors(self, engine: Any) -> dict[int, TensorInfo]:
-        signature = self.manifest.signature
+        signature = engine_signature(self.signature, api_of(self.trt))
         names = {engine.get_tensor_name(index) for index in range(engine.num_io_tensors)}
         tensors = {}
         for at, tensor in enumerate((*signature.graph_inputs, *signature.graph_outputs)):
@@ -119,21 +138,22 @@ class _Step:
         self.reshape(shapes)
 
     def reshape(self, shapes: Sequence[Shape]) -> None:
-        executor, loaded = self._executor, self._executor.engine_for(shapes)
+        executor, sizes = self._executor, self._executor.sizes_of(shapes)
+        loaded = executor.engine_for(sizes)
         self._mark = executor.log.mark()
         if self._context is None or loaded is not self._loaded:
             self._context, self._loaded = None, loaded
             self._context = self._create_context()
         context = self._context
-        input_count = len(executor.manifest.signature.graph_inputs)
+        input_count = len(executor.signature.graph_inputs)
         for at, tensor in loaded.tensors.items():
-            shape = format_shape(shapes[at])
+            shape = shape_at(tensor.shape, sizes)
             if at >= input_count:
                 found = context.get_tensor_shape(tensor.name)
-                if _dims(found) != shapes[at]:
-                    raise self._failure(f"give {tensor.label!r} the shape {shape} (it has {found})")
-            elif any(dim.symbols for dim in tensor.shape) and not context.set_input_shape(tensor.name, shapes[at]):
-                raise self._failure(f"take the shape {shape} for {tensor.label!r}")
+                if _dims(found) != shape:
+                    raise self._failure(f"give {tensor.label!r} the shape {format_shape(shape)} (it has {found})")
+            elif any(dim.symbols for dim in tensor.shape) and not context.set_input_shape(tensor.name, shape):
+                raise self._failure(f"take the shape {format_shape(shape)} for {tensor.label!r}")
 
     def _create_context(self) -> Any:
         trt, loaded = self._executor.trt, self._loaded
@@ -150,6 +170,9 @@ class _Step:
             context.set_device_memory(loaded.memory, loaded.memory_bytes)
         else:
             context.device_memory = loaded.memory
+        for name, address in self._executor.weights.items():
+            if not context.set_tensor_address(name, address):
+                raise self._failure(f"bind the weight {name!r}")
         return context
 
     def _failure(self, action: str, reason: str = "") -> RunError:

@@ -9,24 +9,32 @@ from pathlib import Path
 import kl_codegen
 from kl_core import Expr, KernelSpec, fold
 from kl_trt._api import BRIDGED, Api
+from kl_trt._layers import Layer, Product
 from kl_trt._shapes.bounds import upper_bound
 from kl_trt._shapes.dims import output_terms
 
 INCLUDE_DIR = Path(__file__).parent / "include"
 
-_WORKSPACE_ALIGNMENT = 128
+_WORKSPACE_ALIGNMENT = 256
+_PRODUCT_WORKSPACE = 32 << 20
 
 
-def plugin_source(specs: Sequence[KernelSpec], api: Api) -> tuple[str, str]:
+def plugin_source(layers: Sequence[Layer], api: Api) -> tuple[str, str]:
     """The C++, and the plugins' namespace. Libraries that differ in anything differ in that."""
-    lines = [kl_codegen.tables_source(specs), '#include "kl_trt_tables.h"\n', "namespace kl::trt {\n"]
-    for index, spec in enumerate(specs):
-        lines += _layer_tables(index, spec, api)
-    rows = "".join(
-        f"  {{kOps[{i}], types_{i}, terms_{i}, sizeof terms_{i} / sizeof(Term), dims_{i}, workspace_{i}}},\n"
-        for i in range(len(specs))
-    )
-    lines.append(f"static const Layer kLayers[] = {{\n{rows}}};")
+    kernels = _kernels(layers)
+    ops = [*(layer.ports for layer in layers), *kernels.values()]
+    lines = [kl_codegen.tables_source(ops), '#include "kl_trt_tables.h"\n', "namespace kl::trt {\n"]
+    rows = ""
+    for i, layer in enumerate(layers):
+        lines += _layer_tables(i, layer, api)
+        work = layer.work
+        kernel = f"kOps[{len(layers) + list(kernels).index(work.op_type)}]" if isinstance(work, KernelSpec) else None
+        product = f"product_{i}" if isinstance(work, Product) else None
+        rows += (
+            f"  {{kOps[{i}], {kernel or 'nullptr'}, {product or 'nullptr'}, types_{i}, homes_{i}, terms_{i}, "
+            f"sizeof terms_{i} / sizeof(Term), dims_{i}, workspace_{i}}},\n"
+        )
+    lines += [f"static const Layer kLayers[] = {{\n{rows}}};", f"constexpr int kLayerCount = {len(layers)};"]
     digest = hashlib.sha256("\n".join([api.name, *lines]).encode())
     for header in (*sorted(kl_codegen.INCLUDE_DIR.glob("*.h")), *sorted(INCLUDE_DIR.glob("*.h"))):
         digest.update(header.read_bytes())
@@ -35,30 +43,48 @@ def plugin_source(specs: Sequence[KernelSpec], api: Api) -> tuple[str, str]:
     return "\n".join([*lines, f'#include "kl_trt_{api.name}.h"\n']), namespace
 
 
-def build_plugin(specs: Sequence[KernelSpec], api: Api, root: Path, folder: Path | None = None) -> Path:
-    """Build the library for the bundle at `root`. It stays in the cache unless a `folder` is given."""
-    source, _ = plugin_source(specs, api)
-    files = [*sorted(INCLUDE_DIR.glob("*.h")), *kl_codegen.cubin_files(specs, root)]
+def build_plugin(layers: Sequence[Layer], api: Api, root: Path, folder: Path) -> tuple[Path, Path]:
+    """Build the library for the bundle at `root`. Gives its copy in the cache, and that in `folder`."""
+    source, _ = plugin_source(layers, api)
+    files = [*sorted(INCLUDE_DIR.glob("*.h")), *kl_codegen.cubin_files(list(_kernels(layers).values()), root)]
     library = kl_codegen.build_library(f"kl_trt_{api.name}", source, files)
-    return library if folder is None else kl_codegen.install_library(library, source, folder)
+    return library, kl_codegen.install_library(library, source, folder)
 
 
-def _layer_tables(index: int, spec: KernelSpec, api: Api) -> list[str]:
-    terms, outputs = output_terms(spec, api)
+def _kernels(layers: Sequence[Layer]) -> dict[str, KernelSpec]:
+    return {layer.work.op_type: layer.work for layer in layers if isinstance(layer.work, KernelSpec)}
+
+
+def _layer_tables(index: int, layer: Layer, api: Api) -> list[str]:
+    ports = layer.ports
+    terms, outputs = output_terms(ports, api)
     rows = ", ".join(f"{{{op}, {a}, {b}}}" for op, a, b in terms)
     dims = ", ".join(f"{{{', '.join(map(str, output))}}}" for output in outputs)
-    workspace = kl_codegen.cpp_expr(_workspace(spec), [symbol.name for symbol in spec.domain.symbols])
-    return [
-        f"// {spec.op_type}",
-        f"static const int types_{index}[] = {{{', '.join(api.types[buffer.dtype] for buffer in spec.buffers)}}};",
+    symbols = [symbol.name for symbol in ports.domain.symbols]
+    workspace = kl_codegen.cpp_expr(_workspace(layer), symbols)
+    lines = [
+        f"// {ports.op_type}",
+        f"static const int types_{index}[] = {{{', '.join(api.types[buffer.dtype] for buffer in ports.buffers)}}};",
+        f"static const int homes_{index}[] = {{{', '.join(map(str, layer.homes))}}};",
         f"static const Term terms_{index}[] = {{{rows}}};",
         f"static const int dims_{index}[][kMaxRank] = {{{dims}}};",
-        f"static Int workspace_{index}(Math& m, const Int* s) {{ return {workspace}; }}\n",
+        f"static Int workspace_{index}(Math& m, const Int* s) {{ return {workspace}; }}",
     ]
+    if isinstance(product := layer.work, Product):
+        sizes = [Expr.of(product.dtype == "bfloat16"), product.count, product.rows, product.columns, product.depth]
+        for operand in (product.left, product.right):
+            sizes += [Expr.of(operand.transposed), operand.leading, operand.batch_stride]
+        cells = ", ".join(kl_codegen.cpp_expr(size, symbols) for size in sizes)
+        lines.append(f"static Product product_{index}(Math& m, const Int* s) {{ return {{{cells}}}; }}")
+    return [*lines, ""]
 
 
-def _workspace(spec: KernelSpec) -> Expr:
-    """The bytes of each bridged buffer and of the scratch, with room to align each."""
-    parts = [fold("mul", list(buffer.shape)) for buffer in spec.buffers if buffer.dtype in BRIDGED]
-    parts += [spec.scratch] if spec.scratch else []
-    return fold("add", [Expr.call("add", upper_bound(part, spec.domain), _WORKSPACE_ALIGNMENT) for part in parts])
+def _workspace(layer: Layer) -> Expr:
+    """The bytes of each bridged port and of the scratch, with room to align each."""
+    parts = [fold("mul", list(buffer.shape)) for buffer in layer.ports.buffers if buffer.dtype in BRIDGED]
+    if isinstance(layer.work, Product):
+        parts.append(Expr.of(_PRODUCT_WORKSPACE))
+    elif layer.work is not None and layer.work.scratch:
+        parts.append(layer.work.scratch)
+    bounds = (upper_bound(part, layer.ports.domain) for part in parts)
+    return fold("add", [Expr.call("add", bound, _WORKSPACE_ALIGNMENT) for bound in bounds])

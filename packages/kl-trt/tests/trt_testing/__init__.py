@@ -1,5 +1,6 @@
 """Helpers of the TensorRT tests. The `*_worker` modules are scripts for a process with one TensorRT in it."""
 
+import json
 import os
 import subprocess
 import sys
@@ -14,3 +15,9 @@ def run_worker(name, *arguments, python=sys.executable, path=None, **variables):
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, f"status {done.returncode}\n{done.stdout[-2000:]}\n{done.stderr[-5000:]}"
     return done.stdout, done.stderr
+
+
+def build_on_rtx(folder, bundles):
+    """The outcome for each graph of these bundles. `folder` holds TensorRT-RTX."""
+    output, _ = run_worker("rtx", *(bundle.path for bundle in bundles), path=folder)
+    return [json.loads(line) for line in output.splitlines() if line.startswith("{")]

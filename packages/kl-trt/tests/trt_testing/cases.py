@@ -92,12 +92,82 @@ def half_products(batch, seq):
 def twice_in_place(batch, seq):
     def forward(m, x):
         h = patterns.run_affine(x, None, 2.0)
-        return patterns.run_affine(h, x, 3.0, out=h)
+        return patterns.run_affine(patterns.run_affine(h, x, 3.0, out=h), h, -2.0)
 
-    return Call(forward, lambda m, x: 7 * x), (torch.randn(batch, seq),)
+    return Call(forward, lambda m, x: -7 * x), (torch.randn(batch, seq),)
 
 
-PLAIN = ("bool_and_uint8", "mixed_precision", "half_products")
+@triton.jit
+def reverse(x, out, n, BLOCK: tl.constexpr):
+    i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out + i, tl.load(x + n - 1 - i, mask=i < n), mask=i < n)
+
+
+def reversed_bits(x):
+    out = torch.empty_like(x)
+    bits = getattr(torch, f"int{8 * x.itemsize}")
+    reverse[(triton.cdiv(x.numel(), 256),)](x.view(bits), out.view(bits), x.numel(), BLOCK=256)
+    return out
+
+
+def every_type(batch, seq):
+    """As inputs, weights, outputs and between launches, with whole words and without. No bit may change."""
+
+    def chain(step, m, *given):
+        inner = [step(step(x).reshape(-1, 1)).reshape(x.shape) for x in given[:2]]
+        return *inner, *map(step, (*given[2:], m.weights, m.levels)), given[0].clone().mT.mT
+
+    def flipped(x):
+        return x.view(getattr(torch, f"int{8 * x.itemsize}")).flatten().flip(0).view(x.dtype).reshape(x.shape)
+
+    module = Call(lambda m, *x: chain(reversed_bits, m, *x), lambda m, *x: chain(flipped, m, *x))
+    module.register_buffer("weights", torch.randn(601).bfloat16())
+    module.register_buffer("levels", torch.randint(-128, 128, (1031,), dtype=torch.int8))
+    # Float16 would take the first two for NaNs, and the third for a subnormal number.
+    special = torch.tensor([-torch.inf, torch.finfo(torch.bfloat16).min, 1e-38])
+    odd = torch.cat([special, torch.randn(batch * seq * 3)])[: batch * seq * 3].reshape(batch, seq, 3).bfloat16()
+    ids, wide = torch.randint(-(2**62), 2**62, (batch, seq)), torch.randn(batch, seq, 2).bfloat16()
+    return module, (odd, torch.randn(batch, seq).to(torch.float8_e4m3fn), ids, wide, torch.randn(batch, seq).double())
+
+
+def bfloat_products(batch, seq):
+    """The last operands have their batch in the middle."""
+
+    def products(m, x):
+        middle = x.transpose(0, 1)
+        return m.odd(x), x @ x.mT, x.mT @ x, torch.bmm(middle, middle.mT)
+
+    odd = torch.nn.Linear(16, 37, bias=False).bfloat16()
+    module = Call(lambda m, x: products(m, patterns.run_affine(x, None, 2.0)), lambda m, x: products(m, x * 2), odd=odd)
+    return module, (torch.randn(batch, seq, 16).bfloat16(),)
+
+
+def joined_and_cut(batch, seq):
+    """Where TensorRT drops the concatenation or the slice, a part lies at an address that is not aligned."""
+
+    def parts(scale, x):
+        rows, root = x.flatten(0, 1), x.flatten(0, 1).abs().sqrt()
+        joined = torch.cat([scale(rows, 2.0), scale(rows, 3.0), root])
+        return joined, scale(root, 4.0), scale(joined[1:].clone(), 5.0)
+
+    module = Call(
+        lambda m, x: parts(lambda t, factor: patterns.run_affine(t, None, factor), x), lambda m, x: parts(torch.mul, x)
+    )
+    return module, (torch.randn(batch, seq, 3),)
+
+
+def top_indices(batch, seq):
+    """A standard operator's int64 result goes to a launch and to an output."""
+
+    def places(step, x):
+        best = x.topk(2).indices
+        return step(best - 3), best
+
+    module = Call(lambda m, x: places(reversed_bits, x), lambda m, x: places(lambda t: t.flip(0, 1, 2), x))
+    return module, (torch.randn(batch, seq, 6),)
+
+
+PLAIN = ("bool_and_uint8", "mixed_precision", "half_products", "bfloat_products", "joined_and_cut", "top_indices")
 ALL = {
     **{name: case for name, case in CASES.items() if case.build.__module__ == patterns.__name__},
     "bool_and_uint8": Case(bool_and_uint8, 3, [BS] * 3, "any", "bridged tensors", (2,)),
@@ -105,10 +175,12 @@ ALL = {
     "mixed_precision": Case(mixed_precision, 3, [BS] * 2, "any", "float16 beside float32", ()),
     "half_products": Case(half_products, 3, [BS], "any", "float16 products that add in float32", ()),
     "twice_in_place": Case(twice_in_place, 3, [BS], "any", "an output that may overwrite its input", ()),
+    "every_type": Case(every_type, 3, [BS] * 5, "any", "types that travel as words", ()),
+    "bfloat_products": Case(bfloat_products, 3, [BS], "any", "bfloat16 products", ()),
+    "joined_and_cut": Case(joined_and_cut, 3, [BS], "any", "parts of a larger tensor", ()),
+    "top_indices": Case(top_indices, 3, [BS], "any", "int64 from a standard operator", ()),
 }
-ALL |= {f"{name}_generated": ALL[name] for name in PLAIN}
-# Each has a tensor of a type that TensorRT 8.6 lacks.
-NEEDS_V3 = {"max_and_index": "int64", "block_follows_size": "int64", "every_argument_kind": "bfloat16"}
+ALL |= {f"{name}_generated": ALL[name] for name in PLAIN[:3]}
 
 
 def compile_case(name, device, dynamic=True):

@@ -3,6 +3,7 @@
 #include <string.h>
 
 struct Layout {
+  int type;
   int64_t rows, columns, leading, stride = 0;
   int32_t count = 1;
 };
@@ -11,9 +12,25 @@ struct Operation {
   int32_t transposed[2] = {};
 };
 
-static _Float16& at(const void* data, const Layout& layout, int batch, int64_t row, int64_t column, bool transposed) {
+constexpr int kHalf = 2, kBFloat = 14;
+
+static uint16_t* at(const void* data, const Layout& layout, int batch, int64_t row, int64_t column, bool transposed) {
   int64_t place = transposed ? column + row * layout.leading : row + column * layout.leading;
-  return ((_Float16*)data)[batch * layout.stride + place];
+  return (uint16_t*)data + batch * layout.stride + place;
+}
+
+static float load(const uint16_t* place, int type) {
+  if (type == kHalf) return *(const _Float16*)place;
+  uint32_t bits = uint32_t(*place) << 16;
+  float value;
+  return memcpy(&value, &bits, 4), value;
+}
+
+static void store(uint16_t* place, int type, float value) {
+  uint32_t bits;
+  memcpy(&bits, &value, 4);
+  if (type == kHalf) *(_Float16*)place = value;
+  else *place = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
 extern "C" {
@@ -29,7 +46,7 @@ int cublasLtMatmulDescSetAttribute(Operation* operation, int which, const void* 
 }
 int cublasLtMatmulDescDestroy(Operation* operation) { return delete operation, 0; }
 int cublasLtMatrixLayoutCreate(Layout** made, int type, int64_t rows, int64_t columns, int64_t leading) {
-  return *made = new Layout{rows, columns, leading}, type != 2 || leading < rows;
+  return *made = new Layout{type, rows, columns, leading}, (type != kHalf && type != kBFloat) || leading < rows;
 }
 int cublasLtMatrixLayoutSetAttribute(Layout* layout, int which, const void* value, size_t size) {
   if (which == 5 && size == 4) return !memcpy(&layout->count, value, size);
@@ -52,8 +69,9 @@ int cublasLtMatmul(void*, Operation* operation, const float* alpha, const void* 
       for (int64_t column = 0; column < of_d->columns; ++column) {
         float sum = 0;
         for (int64_t k = 0; k < inner; ++k)
-          sum += float(at(a, *of_a, batch, row, k, flip_a)) * float(at(b, *of_b, batch, k, column, flip_b));
-        at(d, *of_d, batch, row, column, false) = *alpha * sum;
+          sum += load(at(a, *of_a, batch, row, k, flip_a), of_a->type) *
+                 load(at(b, *of_b, batch, k, column, flip_b), of_b->type);
+        store(at(d, *of_d, batch, row, column, false), of_d->type, *alpha * sum);
       }
   return 0;
 }

@@ -58,7 +58,7 @@ class Context(Strict):
         return True
 
     def get_tensor_shape(self, name):
-        return self._shape
+        return trt.Dims([7]) if "the shape" in failing else self._shape
 
     def set_tensor_address(self, name, address):
         self._addresses[name] = address
@@ -144,7 +144,7 @@ def main(path):
     for name in ("set_tensor_address", "execute_async_v3"):
         assert f"why {name} failed" in failure_of(name, lambda: steps[5].enqueue([256, 512]))
     assert "why set_input_shape failed" in failure_of("set_input_shape", lambda: executor.prepare([(4,), (4,)]))
-    assert "shape (7)" in failure_of("", lambda: executor.prepare([(4,), (7,)]))
+    assert "the shape (4) (it has (7,))" in failure_of("the shape", lambda: executor.prepare([(4,), (4,)]))
     executor.close()
     assert sorted(freed) == [1 << 20, 2 << 20]
 

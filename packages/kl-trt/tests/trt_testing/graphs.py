@@ -82,18 +82,3 @@ def evaluate(model, arrays, host=None):
     ops = [type(name, (OpRun,), {"op_domain": kl_core.ONNX_DOMAIN, "_run": launch}) for name in op_types]
     feeds = {value.name: array for value, array in zip(model.graph.input, arrays, strict=True)}
     return ReferenceEvaluator(model, new_ops=ops).run(None, feeds)
-
-
-def without_plugins(model):
-    """The standard part: each launch's outputs become inputs, and its inputs outputs."""
-    graph = model.graph
-    described = {value.name: value for value in (*graph.value_info, *graph.output)}
-    launches = [node for node in graph.node if node.domain == kl_core.ONNX_DOMAIN]
-    made = [name for node in launches for name in node.output]
-    computed = {name for node in graph.node if node not in launches for name in node.output}
-    wanted = [value.name for value in graph.output] + [name for node in launches for name in node.input]
-    outputs = [described[name] for name in dict.fromkeys(wanted) if name in computed]
-    nodes = [node for node in graph.node if node not in launches]
-    inputs = [*graph.input, *(described[name] for name in made)]
-    part = onnx.helper.make_graph(nodes, graph.name, inputs, outputs, graph.initializer)
-    return onnx.helper.make_model(part, opset_imports=model.opset_import, ir_version=model.ir_version)

@@ -232,4 +232,7 @@ class Host:
             self._check(call(runtime, 5, INT, descs, count, c.byref(descs[count]), len(outputs)))
             self._check(call(runtime, 6, INT, *arguments))
         assert (workspace.numpy()[workspace_bytes + 1 :] == GUARD).all(), "the plugin wrote past its workspace"
+        for position, (given, placed) in enumerate(zip(arrays, inputs, strict=True)):
+            if position not in aliases and (now := placed.numpy()).tobytes() != given.tobytes():
+                given[...] = now  # A plugin may write over an input that another plugin made.
         return [array.numpy() for array in outputs]

@@ -32,7 +32,10 @@ def main(module, *paths):
         load_plugins(trt, bundle.file(parts.library), parts.namespace)
     for bundle in bundles:
         namespace = Parts.of(bundle, api_of(trt)).namespace
-        answers += [query(trt, spec.op_type, namespace) for spec in bundle.manifest.kernels]
+        registry = trt.get_plugin_registry()
+        creators = registry.all_creators if api_of(trt).name == "v3" else registry.plugin_creator_list
+        names = sorted(one.name for one in creators if getattr(one, "plugin_namespace", None) == namespace)
+        answers += [query(trt, name, namespace) for name in names]
     print(json.dumps({"api": api_of(trt).name, "answers": answers}))
 
 

@@ -2,22 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
+import re
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kl_core import GRAPH, BuildError, Manifest, shape_at
+from kl_core import GRAPH, BuildError, Manifest, TensorInfo, is_out_of_memory, shape_at
 from kl_trt._api import V3
 from kl_trt._engine.plugins import load_plugins
 from kl_trt._engine.precision import keep_precision
 from kl_trt._engine.store import read_checked, write_checked
 from kl_trt._runtime import api_of, log_of
+from kl_trt._shapes.forms import engine_signature
 from kl_trt._shapes.profile import Profile
 
 SETTINGS_VERSION = 2
 """Part of a cached engine's key. It goes up whenever the builder is set up differently."""
 
+AVOID_ITS_LAYERS = (
+    "Compile with optimize=True, which leaves TensorRT few operators of its own, upgrade TensorRT, "
+    'or use the backend "onnx".'
+)
+
+_NO_ROOM = re.compile("OutOfMemory|insufficient (memory|workspace)", re.IGNORECASE)
 _EXTERNAL_TACTICS = ("CUBLAS", "CUBLAS_LT", "CUDNN")
 # The first lets each shape have a context of its own. Later versions need no flag for that.
 _PREVIEWS = {"v2": "PROFILE_SHARING_0806", "v3": "ALIASED_PLUGIN_IO_10_03"}
@@ -32,6 +40,7 @@ class Source:
     manifest: Manifest
     library: Path | None
     namespace: str
+    in_memory_order: bool = False
 
 
 def serialized_engine(trt: Any, source: Source, profile: Profile, timings: Path) -> Any:
@@ -54,18 +63,21 @@ def serialized_engine(trt: Any, source: Source, profile: Profile, timings: Path)
     parser = trt.OnnxParser(network, log.logger)
     if not parser.parse(source.graph.read_bytes(), str(source.root / GRAPH)):
         errors = " ".join(str(parser.get_error(index)) for index in range(parser.num_errors))
-        raise failure(
-            f"parse the graph ({errors})", 'Upgrade TensorRT, replace the operator, or use the backend "onnx".'
-        )
+        raise failure(f"parse the graph ({errors})", AVOID_ITS_LAYERS)
     config = builder.create_builder_config()
     _configure(trt, network, config, source.manifest, () if strongly_typed else keep_precision(trt, network, config))
-    if profile.low and config.add_optimization_profile(_shapes(builder, source.manifest, profile)) < 0:
+    signature = source.manifest.signature.in_memory_order() if source.in_memory_order else source.manifest.signature
+    inputs = engine_signature(signature, api_of(trt)).inputs
+    if profile.low and config.add_optimization_profile(_shapes(builder, inputs, profile)) < 0:
         raise failure("use the range of shapes", "Narrow the ranges in dynamic_shapes.")
     cache = _timing_cache(config, timings)
     with plugins.dry_build():
         engine = builder.build_serialized_network(network, config)
     if engine is None:
-        raise failure("build an engine", 'Free GPU memory, narrow dynamic_shapes, or use the backend "onnx".')
+        error = failure("build an engine", AVOID_ITS_LAYERS)
+        if is_out_of_memory(error) or _NO_ROOM.search(error.cause):
+            error = BuildError(error.cause, "Free GPU memory, or narrow dynamic_shapes.")
+        raise error
     if cache is not None and (timed := cache.serialize()) is not None:
         write_checked(timings, timed)
     return engine
@@ -91,9 +103,9 @@ def _configure(trt: Any, network: Any, config: Any, manifest: Manifest, exact_in
         config.clear_flag(trt.BuilderFlag.TF32)
 
 
-def _shapes(builder: Any, manifest: Manifest, profile: Profile) -> Any:
+def _shapes(builder: Any, inputs: Sequence[TensorInfo], profile: Profile) -> Any:
     shapes = builder.create_optimization_profile()
-    for tensor in manifest.signature.inputs:
+    for tensor in inputs:
         if any(dim.symbols for dim in tensor.shape):
             corners = [shape_at(tensor.shape, sizes) for sizes in (profile.low, profile.best, profile.high)]
             low, high = (tuple(map(pick, *corners)) for pick in (min, max))

@@ -23,6 +23,10 @@ class NoChild(Exception):
 class Crash(Exception):
     """The child ended with no answer. The text says how."""
 
+    def __init__(self, ending: str, *, killed: bool) -> None:
+        super().__init__(ending)
+        self.killed = killed
+
 
 def in_child(start: Callable[[], object], work: Callable[[], Any]) -> bytes:
     """The buffer that `work` gives, with its log and its errors. `start` shows that the child is able to do it."""
@@ -62,7 +66,7 @@ def _answer(pipe: Connection[Any, Any], child: subprocess.Popen[bytes], *task: o
     except (EOFError, OSError):
         status = child.wait()
     ending = f"signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"exit status {status}"
-    raise Crash(ending) if started else NoChild(f"the child ended with {ending}")
+    raise Crash(ending, killed=status == -signal.SIGKILL) if started else NoChild(f"the child ended with {ending}")
 
 
 class _Relay(logging.Handler):

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from kl_core import BuildError, Gpu, get_gpu, logger
-from kl_trt._engine.builder import Source, serialized_engine
+from kl_trt._engine.builder import AVOID_ITS_LAYERS, Source, serialized_engine
 from kl_trt._engine.child import Crash, NoChild, in_child
 from kl_trt._engine.store import timings_file
 from kl_trt._runtime import import_runtime
@@ -32,7 +32,7 @@ def build_engine(trt: Any, gpu: Gpu, source: Source, profile: Profile) -> Any:
         except Crash as crash:
             raise BuildError(
                 f"The builder of TensorRT {trt.__version__} ended with {crash} on {name!r} ({profile}).",
-                'Free GPU and host memory, narrow dynamic_shapes, or use the backend "onnx".',
+                "Free host memory, since the system may have ended it for that." if crash.killed else AVOID_ITS_LAYERS,
             ) from None
         return work()
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from kl_core import WEIGHTS, BackendError, Bundle, Gpu, logger
 from kl_trt._api import APIS, Api
+from kl_trt._engine.bindings import Bindings
 from kl_trt._engine.builder import SETTINGS_VERSION, Source
 from kl_trt._engine.job import build_engine
 from kl_trt._engine.plugins import Plugins, load_plugins
@@ -19,31 +20,47 @@ BACKEND = "tensorrt"
 
 
 @dataclass(frozen=True)
-class Parts:
-    """What a bundle holds for one plugin interface. The files are paths in the bundle."""
+class Graphs:
+    """Two ways to build one engine, of which at least one is there. They are paths in the bundle."""
 
-    graph: str
+    plain: str | None
+    with_cublas: str | None
+
+    def choose(self, plugins: Plugins) -> str | None:
+        """The graph to build from in this process. None if there is only one that needs cuBLAS, which is missing."""
+        if self.with_cublas is not None and plugins.has_cublas():
+            return self.with_cublas
+        if self.with_cublas is not None and self.plain is not None:
+            logger.warning("Without libcublasLt, this TensorRT computes float16 products in float32, which is slower.")
+        return self.plain
+
+
+@dataclass(frozen=True)
+class Parts:
+    """What a bundle holds for one plugin interface. `library` is a path in the bundle.
+
+    Any host can bind an engine of the `portable` graphs. Where the runner does better, it has its `own`, which take
+    the inputs in memory order, and may take the weights as inputs.
+    """
+
+    portable: Graphs | None
+    own: Graphs | None
     library: str | None
     namespace: str
     profile: Profile
-    cublas_graph: str | None = None
-
-    def graph_for(self, plugins: Plugins) -> str:
-        """The graph to build from in this process."""
-        if self.cublas_graph is None:
-            return self.graph
-        if plugins.has_cublas():
-            return self.cublas_graph
-        logger.warning("Without libcublasLt, this TensorRT computes float16 products in float32, which is slower.")
-        return self.graph
 
     def engine_file(self, trt: Any, gpu: Gpu, graph: str) -> str:
         """Where the bundle would hold an engine that was built from `graph`."""
-        return f"{graph.rpartition('/')[0]}/{target_name(trt, gpu)}{'_cublas' * (graph == self.cublas_graph)}.engine"
+        needs_cublas = any(graphs is not None and graph == graphs.with_cublas for graphs in (self.portable, self.own))
+        is_own = self.own is not None and graph in (self.own.plain, self.own.with_cublas)
+        name = f"{target_name(trt, gpu)}{'_cublas' * needs_cublas}.{'runner_engine' if is_own else 'engine'}"
+        return f"{graph.rpartition('/')[0]}/{name}"
 
     def settings(self, api: Api) -> dict[str, str]:
-        held = {"graph": self.graph, "library": self.library, "namespace": self.namespace}
-        held |= {"profile": self.profile.to_json(), "cublas_graph": self.cublas_graph}
+        held = {"library": self.library, "namespace": self.namespace, "profile": self.profile.to_json()}
+        for prefix, graphs in (("", self.portable), ("runner_", self.own)):
+            if graphs is not None:
+                held |= {f"{prefix}graph": graphs.plain, f"{prefix}cublas_graph": graphs.with_cublas}
         return {f"{api.name}.{name}": text for name, text in held.items() if text is not None}
 
     @staticmethod
@@ -52,26 +69,35 @@ class Parts:
         held = {key.partition(".")[2]: text for key, text in settings.items() if key.startswith(f"{api.name}.")}
         if "refused" in held:
             raise BackendError(f"{name!r} does not run on the installed TensorRT. {held['refused']}", held["remedy"])
-        if "graph" not in held:
-            built = " and ".join(other.versions for other in APIS.values() if f"{other.name}.graph" in settings)
+        if "profile" not in held:
+            built = " and ".join(other.versions for other in APIS.values() if f"{other.name}.profile" in settings)
             raise BackendError(
                 f"{name!r} has plugins for {built}, and this host needs those for {api.versions}.",
                 f'Compile it again with plugin_api="{api.name}" or "auto".',
             )
-        profile = Profile.from_json(held["profile"])
-        return Parts(held["graph"], held.get("library"), held["namespace"], profile, held.get("cublas_graph"))
+        pairs = ((held.get(f"{prefix}graph"), held.get(f"{prefix}cublas_graph")) for prefix in ("", "runner_"))
+        portable, own = (Graphs(*pair) if any(pair) else None for pair in pairs)
+        return Parts(portable, own, held.get("library"), held["namespace"], Profile.from_json(held["profile"]))
 
 
 class Engines:
-    """Its calls need `gpu` to be current."""
+    """Those of the runner's `own` graphs, or of the portable ones. Its calls need `gpu` to be current."""
 
-    def __init__(self, trt: Any, bundle: Bundle, gpu: Gpu) -> None:
+    def __init__(self, trt: Any, bundle: Bundle, gpu: Gpu, *, own: bool = False) -> None:
         self._trt, self._bundle, self._gpu, self._log = trt, bundle, gpu, log_of(trt)
         self.parts = parts = Parts.of(bundle, api_of(trt))
+        graphs, name = parts.own if own else parts.portable, bundle.manifest.name
+        if graphs is None:
+            raise BackendError(f"{name!r} has no such graph for TensorRT.", "Run it through kl_trt.load.")
         library = bundle.file(parts.library) if parts.library else None
         self.plugins = load_plugins(trt, library, parts.namespace)
-        self._graph = parts.graph_for(self.plugins)
-        self._source = Source(bundle.path, bundle.file(self._graph), bundle.manifest, library, parts.namespace)
+        if (graph := graphs.choose(self.plugins)) is None:
+            raise BackendError(
+                f"TensorRT {trt.__version__} has no bfloat16, so the products of {name!r} need libcublasLt.",
+                "Install cuBLAS where the dynamic loader finds it, and unset KERNEL_LENS_TRT_CUBLAS.",
+            )
+        self._graph, self._plain, self.bindings = graph, graphs.plain, Bindings.of(bundle, graph)
+        self._source = Source(bundle.path, bundle.file(graph), bundle.manifest, library, parts.namespace, own)
         mark = self._log.mark()
         try:
             self._runtime = trt.Runtime(self._log.logger)
@@ -83,7 +109,9 @@ class Engines:
 
     def get(self, profile: Profile) -> Any:
         trt, bundle, gpu = self._trt, self._bundle, self._gpu
-        usable = (self.parts.engine_file(trt, gpu, graph) for graph in (self._graph, self.parts.graph))
+        graphs = (graph for graph in (self._graph, self._plain) if graph is not None)
+        alike = (graph for graph in graphs if Bindings.of(bundle, graph) == self.bindings)
+        usable = (self.parts.engine_file(trt, gpu, graph) for graph in alike)
         shipped = next((name for name in usable if name in bundle.manifest.files), None)
         if profile == self.parts.profile and shipped is not None:
             engine = self._deserialize(bundle.file(shipped).read_bytes())

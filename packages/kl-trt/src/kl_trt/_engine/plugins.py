@@ -23,7 +23,6 @@ class Plugins:
             self._library.kl_trt_take_failure.restype = ctypes.c_char_p
 
     def has_cublas(self) -> bool:
-        """Only the plugins for TensorRT 8.6 and 9 can be asked."""
         return self._library is not None and bool(self._library.kl_trt_has_cublas())
 
     def take_failure(self) -> str:
@@ -45,14 +44,19 @@ class Plugins:
 
 
 _loaded: dict[str, Plugins] = {}
+_with_stock_plugins: set[Any] = set()
 _lock = threading.Lock()
 
 
 def load_plugins(trt: Any, path: Path | None, namespace: str) -> Plugins:
     """Register a library for good. One with a namespace seen before is a copy, and the first serves both."""
-    if path is None:
-        return Plugins()
     with _lock:
+        # Some operators are parsed into NVIDIA's stock plugins, which no runtime and not every parser registers.
+        if hasattr(trt, "init_libnvinfer_plugins") and trt not in _with_stock_plugins:
+            trt.init_libnvinfer_plugins(log_of(trt).logger, "")
+            _with_stock_plugins.add(trt)
+        if path is None:
+            return Plugins()
         if namespace not in _loaded:
             log = log_of(trt)
             mark = log.mark()

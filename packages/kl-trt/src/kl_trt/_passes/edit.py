@@ -84,6 +84,15 @@ class Editor:
                 yield node
         self.graph = self.root
 
+    def tidy(self) -> None:
+        """Sort the nodes, and drop what nothing uses."""
+        self.root.sort()
+        for node in reversed(list(self.root.all_nodes())):
+            if node.graph is not None and not any(map(is_used, node.outputs)):
+                node.graph.remove(node, safe=True)
+        for name in [name for name, value in self.root.initializers.items() if not is_used(value)]:
+            del self.root.initializers[name]
+
     def fresh_name(self) -> str:
         return next(name for index in self._count if (name := f"kl_trt_{index}") not in self._taken)
 

@@ -1,4 +1,4 @@
-"""The graphs that TensorRT parses. Only `build` imports this module and the passes, since they need onnx-ir."""
+"""The graphs that TensorRT parses."""
 
 from __future__ import annotations
 
@@ -7,60 +7,96 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from kl_core import GRAPH, Domain, Manifest
+from kl_core import GRAPH, MEMORY_GRAPH, Manifest, Signature
 from kl_trt._api import V2, Api
-from kl_trt._passes.edit import Editor, all_values, is_used
+from kl_trt._engine.bindings import Bindings
+from kl_trt._passes.carry import choose_forms
+from kl_trt._passes.edit import Editor, all_values
 from kl_trt._passes.int64 import require_small_integers
-from kl_trt._passes.launches import drop_scratch, present_launches
+from kl_trt._passes.operators import require_buildable
 from kl_trt._passes.opset17 import lower_to_opset_17
-from kl_trt._passes.products import present_products
+from kl_trt._passes.plugins import find_launches, is_computed, standard_users
+from kl_trt._passes.ports import Layers, label_plugins, present_plugins
+from kl_trt._passes.products import find_products
 from kl_trt._passes.rewrites import rewrite_operators
 from kl_trt._passes.types import require_graph_types
 from kl_trt._passes.uint8 import widen_uint8
+from kl_trt._passes.views import keep_aligned, skip_views
 from kl_trt._shapes.profile import Tensor
 from kl_trt._shapes.sizes import shape_of
 
 
 @dataclass(frozen=True)
-class Graphs:
-    """Serialised graphs, whose weights stay in the bundle's own file. The second is there only if it differs."""
+class Options:
+    """A graph `in_memory_order` is made from the bundle's `MEMORY_GRAPH`, if it has one."""
 
-    plain: bytes
-    with_cublas: bytes | None
+    with_cublas: bool = False
+    in_memory_order: bool = False
+    weights_as_inputs: bool = False
+
+
+@dataclass(frozen=True)
+class Graph:
+    """A graph whose weights stay in the bundle's own file."""
+
+    model: ir.Model
+    bindings: Bindings
     tensors: list[Tensor]
 
+    def serialized(self, api: Api, namespace: str) -> bytes:
+        """`namespace` is that of the library, which is known only when all of its graphs are made."""
+        label_plugins(Editor(self.model.graph), api, namespace)
+        return bytes(ir.to_proto(self.model).SerializeToString())
 
-def tensorrt_graphs(root: Path, manifest: Manifest, api: Api, namespace: str) -> Graphs:
-    model = ir.load(root / GRAPH)
-    editor = Editor(model.graph)
-    drop_scratch(editor, manifest)
+
+def tensorrt_graph(root: Path, manifest: Manifest, api: Api, options: Options, layers: Layers) -> Graph | None:
+    """It adds its plugins to `layers`. None if it was to be `with_cublas`, and has no product for that."""
+    signature = manifest.signature.in_memory_order() if options.in_memory_order else manifest.signature
+    permuted = options.in_memory_order and (root / MEMORY_GRAPH).exists()
+    model = ir.load(root / (MEMORY_GRAPH if permuted else GRAPH))
+    graph, editor, domain = model.graph, Editor(model.graph), signature.domain
+    plugins = find_launches(editor, manifest)
+    if options.with_cublas and not find_products(editor, plugins, domain):
+        return None
     rewrite_operators(editor, api)
-    _tidy(model.graph)
-    require_graph_types(model.graph, api)
+    editor.tidy()
+    if manifest.kernels:  # Otherwise the bundle has no plugin library.
+        skip_views(editor, plugins, signature)
+        keep_aligned(editor, plugins)
+        editor.tidy()
+    forms = choose_forms(editor, plugins, signature, api, root)
+    editor.tidy()
+    require_graph_types(graph, api)
+    require_buildable(graph, api)
     if api is V2:
-        require_small_integers(model.graph, manifest.signature.domain)
+        require_small_integers(graph, domain)
+    present_plugins(editor, plugins, forms, signature, api, layers)
     widen_uint8(editor)
     if api is V2:
         lower_to_opset_17(editor)
-    present_launches(editor, manifest, api, namespace)
-    _tidy(model.graph)
-    plain, tensors = ir.to_proto(model).SerializeToString(), _tensors(model.graph, manifest.signature.domain)
-    # A model that launches no kernel has no plugin library.
-    if api is not V2 or not manifest.kernels or not present_products(editor, manifest.signature.domain, namespace):
-        return Graphs(plain, None, tensors)
-    _tidy(model.graph)
-    return Graphs(plain, ir.to_proto(model).SerializeToString(), tensors)
-
-
-def _tidy(graph: ir.Graph) -> None:
-    graph.sort()
-    for node in reversed(list(graph.all_nodes())):
-        if node.graph is not None and not any(map(is_used, node.outputs)):
-            node.graph.remove(node, safe=True)
-    for name in [name for name, value in graph.initializers.items() if not is_used(value)]:
-        del graph.initializers[name]
-
-
-def _tensors(graph: ir.Graph, domain: Domain) -> list[Tensor]:
+    editor.tidy()
     found = ((shape_of(value, domain), value.dtype) for value in all_values(graph))
-    return list(dict.fromkeys((shape, int(dtype.itemsize)) for shape, dtype in found if shape and dtype is not None))
+    tensors = list(dict.fromkeys((shape, int(dtype.itemsize)) for shape, dtype in found if shape and dtype is not None))
+    weights = _take_weights_as_inputs(graph) if options.weights_as_inputs else {}
+    return Graph(model, Bindings(api is V2 and _updates_in_place(graph, signature), weights), tensors)
+
+
+def _take_weights_as_inputs(graph: ir.Graph) -> dict[str, tuple[int, int]]:
+    """Those in the weights' file that only plugins read."""
+    places = {}
+    for name, value in list(graph.initializers.items()):
+        if isinstance(tensor := value.const_value, ir.ExternalTensor) and not standard_users(value):
+            places[name] = tensor.offset or 0, tensor.nbytes
+            del graph.initializers[name]
+            value.const_value = None
+            graph.inputs.append(value)
+    return places
+
+
+def _updates_in_place(graph: ir.Graph, signature: Signature) -> bool:
+    """Whether only plugins see each tensor that may be updated in place. TensorRT's own layers keep no order."""
+    updates = zip(signature.updates, graph.outputs[len(signature.results) :], strict=True)
+    pairs = [(graph.inputs[update.target], output) for update, output in updates if update.in_place]
+    return bool(pairs) and not any(
+        is_computed(new) or any(node.op_type != "Shape" for node in standard_users(old)) for old, new in pairs
+    )

@@ -1,51 +1,63 @@
-"""Hands float16 matrix products to the plugin that calls cuBLAS: see `kl_trt_product.h`."""
+"""Hands 16-bit matrix products to cuBLAS: see `kl_trt_product.h`."""
 
 from __future__ import annotations
 
 import onnx_ir as ir
 
-from kl_core import ONNX_DOMAIN, Domain, Expr
-from kl_trt._api import V2
-from kl_trt._passes.edit import Editor, attribute, operand, optional
-from kl_trt._passes.launches import label_plugin
+from kl_core import ONNX_DOMAIN, Domain, Expr, fold
+from kl_trt._layers import Operand, Product
+from kl_trt._passes.edit import Editor, attribute, dtype_name, operand, optional
+from kl_trt._passes.plugins import Plugin, Plugins
 from kl_trt._shapes.bounds import upper_bound
+from kl_trt._shapes.forms import Form
 from kl_trt._shapes.sizes import shape_of
 
-_OP_TYPE = "KernelLensProduct"
 
-
-def present_products(editor: Editor, domain: Domain, namespace: str) -> bool:
+def find_products(editor: Editor, plugins: Plugins, domain: Domain) -> bool:
     """Gives whether there was one."""
-    found = False
+    count = len(plugins)
     for node in editor.nodes("Gemm", "MatMul"):
-        if not _fits_plugin(node, domain):
+        dtype, sides = dtype_name(operand(node, 0)), [_matrices(node, position, domain) for position in (0, 1)]
+        if dtype not in ("float16", "bfloat16") or optional(node, 2) is not None or attribute(node, "alpha", 1) != 1:
             continue
-        flips = ""
-        for position, name in enumerate(("transA", "transB")):
-            value, flipped = _untransposed(operand(node, position))
+        if sides[0] is None or sides[1] is None:
+            continue
+        (_, _, (*batch, rows, depth), left), (_, _, (*same, _, columns), right) = sides[0], sides[1]
+        if batch != same or _may_be_empty(depth, domain):
+            continue
+        inputs = []
+        for position, (value, stored, _, _) in enumerate((sides[0], sides[1])):
             node.replace_input_with(position, value)
-            flips += "01"[flipped != bool(attribute(node, name, 0))]
-        node.domain, node.op_type, found = ONNX_DOMAIN, _OP_TYPE, True
+            inputs.append((("left", "right")[position], Form(dtype, stored)))
+        product = Product(dtype, fold("mul", batch), rows, columns, depth, left, right)
+        outputs = [("product", Form(dtype, (*batch, rows, columns)))]
+        plugins[node] = Plugin(product, inputs, outputs, node.doc_string or "a matrix product")
+        node.domain, node.op_type = ONNX_DOMAIN, "KernelLensProduct"
         node.attributes.clear()
-        label_plugin(node, V2, namespace, transposed=flips)
-    return found
+    return len(plugins) > count
 
 
-def _fits_plugin(node: ir.Node, domain: Domain) -> bool:
-    """It has no bias, factor or broadcasting, and the inner size is never 0."""
-    left, right = (shape_of(operand(node, position), domain) for position in (0, 1))
-    if operand(node, 0).dtype != ir.DataType.FLOAT16 or left is None or right is None:
-        return False
-    if optional(node, 2) is not None or attribute(node, "alpha", 1) != 1:
-        return False
-    if len(left) != len(right) or len(left) not in (2, 3) or left[:-2] != right[:-2]:
-        return False
-    negated = Expr.call("sub", 0, left[-2 if attribute(node, "transA", 0) else -1])
-    return upper_bound(negated, domain).evaluate({symbol.name: symbol.high for symbol in domain.symbols}) < 0
+def _matrices(
+    node: ir.Node, position: int, domain: Domain
+) -> tuple[ir.Value, tuple[Expr, ...], list[Expr], Operand] | None:
+    """The value that holds an operand, its shape, the operand's sizes, and its layout. None if cuBLAS has no such."""
+    value, order = operand(node, position), None
+    if (source := value.producer()) is not None and source.op_type == "Transpose" and "perm" in source.attributes:
+        permutation = list(attribute(source, "perm"))
+        if len(permutation) - 1 in permutation[-2:]:
+            value, order = operand(source, 0), permutation
+    stored = shape_of(value, domain)
+    if stored is None or len(stored) not in (2, 3):
+        return None
+    order = order or list(range(len(stored)))
+    if attribute(node, ("transA", "transB")[position], 0):
+        order.reverse()
+    strides = [fold("mul", list(stored[axis + 1 :])) for axis in order]
+    transposed = order[-1] != len(stored) - 1
+    layout = Operand(transposed, strides[-1 if transposed else -2], strides[0])
+    return value, stored, [stored[axis] for axis in order], layout
 
 
-def _untransposed(value: ir.Value) -> tuple[ir.Value, bool]:
-    node = value.producer()
-    if node is not None and node.op_type == "Transpose" and tuple(attribute(node, "perm", ())) in ((1, 0), (0, 2, 1)):
-        return operand(node, 0), True
-    return value, False
+def _may_be_empty(size: Expr, domain: Domain) -> bool:
+    highest = {symbol.name: symbol.high for symbol in domain.symbols}
+    return upper_bound(Expr.call("sub", 0, size), domain).evaluate(highest) >= 0

@@ -36,7 +36,7 @@ def output_terms(spec: KernelSpec, api: Api) -> tuple[list[Term], list[list[int]
     lowering, outputs = _Lowering(spec, api), []
     for buffer in spec.outputs:
         try:
-            outputs.append([lowering.term(dim) for dim in buffer.shape or (Expr.of(1),)])
+            outputs.append([lowering.term(dim) for dim in buffer.shape])
         except _Inexpressible as part:
             raise Refusal(
                 f"Kernel {spec.name!r} writes {buffer.name!r}, whose shape {api.versions} cannot compute: {part}.",

@@ -1,4 +1,4 @@
-// Float16 matrix products that add in float32, by cuBLASLt, which is opened at run time. `nox -s abi` checks it.
+// 16-bit matrix products that add in float32, by cuBLASLt, which is opened at run time. `nox -s abi` checks it.
 #pragma once
 
 #include "kl_driver.h"
@@ -74,10 +74,10 @@ inline Library library;
 
 #define KL_CUBLAS(name, ...) Library::check(library.name(__VA_ARGS__), #name, error)
 
-// Dense matrices of one size that follow each other, each row by row.
+// Matrices of one size. Their rows are `leading` elements apart, and they themselves `stride`.
 struct Matrices {
   const void* data;
-  Int rows, columns;
+  Int rows, columns, leading, stride;
   bool transposed;
 };
 
@@ -85,6 +85,8 @@ struct Matrices {
 // The library must be open.
 class Product {
  public:
+  explicit Product(int type) : type_(type) {}
+
   bool run(int32_t count, const Matrices& left, const Matrices& right, const Matrices& out, void* workspace,
            uint64_t workspace_bytes, void* stream, Error& error) {
     DeviceScope scope;
@@ -121,15 +123,16 @@ class Product {
   }
 
  private:
+  int type_;
   void *a_ = nullptr, *b_ = nullptr, *c_ = nullptr, *operation_ = nullptr, *preference_ = nullptr;
 
   static uint32_t alignment(const Matrices& matrices) {
     return uint32_t(1) << __builtin_ctzll(uint64_t(matrices.data) | 256);
   }
 
-  static bool describe(void*& layout, int32_t count, const Matrices& matrices, Error& error) {
-    int64_t stride = matrices.rows * matrices.columns;
-    if (!KL_CUBLAS(cublasLtMatrixLayoutCreate, &layout, kHalf, matrices.columns, matrices.rows, matrices.columns))
+  bool describe(void*& layout, int32_t count, const Matrices& matrices, Error& error) const {
+    int64_t stride = matrices.stride;
+    if (!KL_CUBLAS(cublasLtMatrixLayoutCreate, &layout, type_, matrices.columns, matrices.rows, matrices.leading))
       return false;
     return count == 1 || (KL_CUBLAS(cublasLtMatrixLayoutSetAttribute, layout, kBatchCount, &count, sizeof count) &&
                           KL_CUBLAS(cublasLtMatrixLayoutSetAttribute, layout, kBatchStride, &stride, sizeof stride));

@@ -1,19 +1,16 @@
 // All that a plugin does, whichever interface presents it. Include it after the generated tables.
-//
-// In TensorRT's graph an op has no scratch output, has one unused input if it reads nothing, and takes
-// a buffer of rank 0 as a vector of one element.
 #pragma once
 
 #include "kl_runtime.h"
 #include "kl_trt_bridge.h"
-#include "kl_trt_tables.h"
+#include "kl_trt_product.h"
 
 extern "C" void __cxa_pure_virtual() { abort(); }
 
 namespace kl::trt {
 
 constexpr char kVersion[] = "1";
-constexpr Int kWorkspaceAlignment = 128;
+constexpr Int kWorkspaceAlignment = 256;
 
 // The node's attributes, as text. `aliased` has a '1' for each output that may overwrite its input.
 struct Attributes {
@@ -50,18 +47,22 @@ void read_text(const PluginFieldCollection* given, const char* name, const char*
 }
 
 struct Node {
-  static constexpr const PluginFieldCollection& fields = kFields;
-
   const Layer* layer;
   bool for_builder = false;
   Attributes attributes{};
 
-  const Op& op() const { return *layer->op; }
+  const Op& op() const { return *layer->ports; }
   const char* op_type() const { return op().op_type; }
   int output_count() const { return op().output_count; }
-  int input_count() const { return op().input_count ? op().input_count : 1; }
+  int input_count() const { return op().input_count; }
   bool has_arity(int inputs, int outputs) const { return inputs == input_count() && outputs == output_count(); }
-  int output_type(int position) const { return layer->types[&op().output(position) - op().buffers]; }
+  int output_type(int position) const { return layer->types[input_count() + position]; }
+
+  // The input whose memory an output may share, or -1.
+  int aliased_input(int position) const {
+    bool aliased = position >= 0 && position < output_count() && attributes.aliased[position] == '1';
+    return aliased && layer->kernel ? layer->kernel->output(position).reads : -1;
+  }
 
   void read(const char* name, const PluginFieldCollection* given) {
     read_text(given, "node", name, attributes.node);
@@ -77,10 +78,7 @@ struct Node {
 
   // `at` counts the inputs and then the outputs.
   template <class Extent> bool accepts(int at, const PluginTensorDesc<Extent>& desc) const {
-    int type = kFloat;
-    if (at >= input_count()) type = output_type(at - input_count());
-    else if (op().input_count) type = layer->types[&op().input(at) - op().buffers];
-    return desc.type == type && desc.format == kLinear;
+    return desc.type == layer->types[at] && desc.format == kLinear;
   }
 
   template <class Extent>
@@ -93,7 +91,7 @@ struct Node {
       else made[i] = builder.mImpl->operation(term.op, made[term.a], made[term.b]);
       if (!made[i]) return refuse("TensorRT could not express the shapes of its outputs");
     }
-    out.nbDims = Math::max(op().output(position).rank, 1);
+    out.nbDims = op().output(position).rank;
     for (int axis = 0; axis < out.nbDims; ++axis) out.d[axis] = made[layer->dims[position][axis]];
     return true;
   }
@@ -131,10 +129,9 @@ struct Node {
   }
 
  private:
-  template <class Extent> static Shape shape_of(const Buffer& buffer, const Dims<Extent>& dims) {
+  template <class Extent> static Shape shape_of(const Dims<Extent>& dims) {
     Shape shape{dims.nbDims, {}};
     for (int axis = 0; axis < dims.nbDims && axis < kMaxRank; ++axis) shape.dims[axis] = dims.d[axis];
-    if (buffer.rank == 0 && shape.rank == 1 && shape.dims[0] == 1) shape.rank = 0;
     return shape;
   }
 
@@ -142,51 +139,64 @@ struct Node {
   bool check(const PluginTensorDesc<Extent>* in, const PluginTensorDesc<Extent>* out, Plan& planned,
              Error& error) const {
     Shape shapes[kMaxBuffers];
-    for (int i = 0; i < op().input_count; ++i) shapes[i] = shape_of(op().input(i), in[i].dims);
+    for (int i = 0; i < input_count(); ++i) shapes[i] = shape_of(in[i].dims);
     if (!plan(op(), shapes, planned, error)) return false;
     for (int i = 0; i < op().buffer_count; ++i) {
-      const Buffer& buffer = op().buffers[i];
-      bool valid = buffer.reads < 0 || accepts(buffer.reads, in[buffer.reads]);
-      if (valid && buffer.writes >= 0) {
-        Shape given = shape_of(buffer, out[buffer.writes].dims);
-        valid = accepts(input_count() + buffer.writes, out[buffer.writes]) && given.rank == buffer.rank &&
-                check_input(buffer, planned.shapes[i], given, error);
-      }
-      if (valid) continue;
-      error.fail("TensorRT gave %s another type, format or shape than it was compiled for", buffer.name);
+      const Buffer& port = op().buffers[i];
+      const PluginTensorDesc<Extent>& desc = i < input_count() ? in[i] : out[i - input_count()];
+      Shape given = shape_of(desc.dims);
+      if (accepts(i, desc) && given.rank == port.rank && check_input(port, planned.shapes[i], given, error)) continue;
+      error.fail("TensorRT gave %s another type, format or shape than it was compiled for", port.name);
       return blame(op(), planned.sizes, error);
     }
     return true;
   }
 
-  // The workspace holds the bytes of each bridged buffer, and then the kernel's scratch.
+  // The workspace holds the bytes of each bridged port, and then what the work itself needs.
   bool run(const Plan& planned, const void* const* inputs, void* const* outputs, void* workspace, void* stream,
            Error& error) const {
     auto aligned = [](uint64_t address) { return (address + kWorkspaceAlignment - 1) & -kWorkspaceAlignment; };
-    const void* reads[kMaxBuffers];
-    void* writes[kMaxBuffers];
+    auto blamed = [&] { return blame(op(), planned.sizes, error); };
+    void* places[kMaxBuffers];
     uint64_t next = aligned(uint64_t(workspace));
     for (int i = 0; i < op().buffer_count; ++i) {
-      const Buffer& buffer = op().buffers[i];
-      void* bytes = nullptr;
-      if (is_bridged(buffer)) {
-        if (!workspace) return error.fail("TensorRT gave it no workspace") || blame(op(), planned.sizes, error);
-        bytes = reinterpret_cast<void*>(next);
-        next = aligned(next + planned.bytes[i]);
-        if (buffer.reads >= 0 && !bridge(inputs[buffer.reads], bytes, planned.bytes[i], 0, stream, error))
-          return blame(op(), planned.sizes, error);
-      }
-      if (buffer.reads >= 0) reads[buffer.reads] = bytes ? bytes : inputs[buffer.reads];
-      if (buffer.writes >= 0) writes[buffer.writes] = bytes ? bytes : outputs[buffer.writes];
+      int output = i - input_count();
+      if (output < 0) places[i] = const_cast<void*>(inputs[i]);
+      else places[i] = layer->homes[output] < 0 ? outputs[output] : places[layer->homes[output]];
+      if (!workspace && (layer->product || is_bridged(op().buffers[i])))
+        return error.fail("TensorRT gave it no workspace") || blamed();
+      if (!is_bridged(op().buffers[i])) continue;
+      places[i] = reinterpret_cast<void*>(next);
+      next = aligned(next + planned.bytes[i]);
+      if (output < 0 && !bridge(inputs[i], places[i], planned.bytes[i], 0, stream, error)) return blamed();
     }
-    if (!launch(op(), attributes.node, planned, reads, writes, reinterpret_cast<void*>(next), stream, error))
-      return false;
-    for (int i = 0; i < op().buffer_count; ++i) {
-      int at = op().buffers[i].writes;
-      if (at >= 0 && is_bridged(op().buffers[i]) && !bridge(outputs[at], writes[at], planned.bytes[i], 1, stream, error))
-        return blame(op(), planned.sizes, error);
-    }
+    if (!work(planned, places, places + input_count(), reinterpret_cast<void*>(next), stream, error)) return false;
+    for (int i = input_count(); i < op().buffer_count; ++i)
+      if (is_bridged(op().buffers[i]) && !bridge(outputs[i - input_count()], places[i], planned.bytes[i], 1, stream, error))
+        return blamed();
     return true;
+  }
+
+  bool work(const Plan& ports, void* const* reads, void* const* writes, void* scratch, void* stream,
+            Error& error) const {
+    if (layer->kernel) {
+      Plan planned;
+      memcpy(planned.sizes, ports.sizes, sizeof planned.sizes);
+      if (!measure(*layer->kernel, planned, error)) return blame(op(), ports.sizes, error);
+      return launch(*layer->kernel, attributes.node, planned, reads, writes, scratch, stream, error);
+    }
+    Math m;  // These sizes are factors of the ports' own, so none overflows.
+    bool done = layer->product ? multiply(layer->product(m, ports.sizes), reads, *writes, scratch, stream, error)
+                               : copy(*reads, *writes, Math::min(ports.bytes[0], ports.bytes[input_count()]), stream, error);
+    return done || blame(op(), ports.sizes, error);
+  }
+
+  // Of the two forms, the larger only ends in an unused part of a word.
+  static bool copy(const void* from, void* to, Int bytes, void* stream, Error& error) {
+    if (!bytes || from == to) return true;
+    DeviceScope scope;
+    return scope.enter(stream, uint64_t(to), error) &&
+           KL_CUDA(cuMemcpyDtoDAsync_v2, uint64_t(to), uint64_t(from), bytes, stream);
   }
 };
 

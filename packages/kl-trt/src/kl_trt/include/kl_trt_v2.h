@@ -1,16 +1,16 @@
-// Presents each op, and the matrix product, to TensorRT 8.6 and 9. Include it after the generated tables.
+// Presents each layer to TensorRT 8.6 and 9. Include it after the generated tables.
 #pragma once
 
-#include "kl_trt_product.h"
+#include "kl_trt_node.h"
 #include "kl_trt_v2_abi.h"
 
 namespace kl::trt::v2 {
 
 constexpr int32_t kBuiltFor = 8600;
 
-template <class AnyNode> class Plugin final : public IPluginV2DynamicExt {
+class Plugin final : public IPluginV2DynamicExt {
  public:
-  explicit Plugin(const AnyNode& node, bool damaged = false) : node_(node), damaged_(damaged) {}
+  explicit Plugin(const Node& node, bool damaged = false) : node_(node), damaged_(damaged) {}
 
   int32_t getTensorRTVersion() const override { return kDynamicExt << 24 | kBuiltFor; }
   const char* getPluginType() const override { return node_.op_type(); }
@@ -57,49 +57,46 @@ template <class AnyNode> class Plugin final : public IPluginV2DynamicExt {
   }
 
  private:
-  AnyNode node_;
+  Node node_;
   bool damaged_;
   size_t configured_ = 0;
   bool is_configured_ = false;
 };
 
-template <class AnyNode> class Creator final : public IPluginCreator {
+class Creator final : public IPluginCreator {
  public:
-  explicit Creator(const AnyNode& blank) : blank_(blank) {}
+  explicit Creator(const Node& blank) : blank_(blank) {}
 
   int32_t getTensorRTVersion() const override { return kBuiltFor; }
   const char* getPluginName() const override { return blank_.op_type(); }
   const char* getPluginVersion() const override { return kVersion; }
   const char* getPluginNamespace() const override { return kNamespace; }
   void setPluginNamespace(const char*) override {}
-  const PluginFieldCollection* getFieldNames() override { return &AnyNode::fields; }
+  const PluginFieldCollection* getFieldNames() override { return &kFields; }
 
   IPluginV2* createPlugin(const char* name, const PluginFieldCollection* fields) override {
-    AnyNode node = blank_;
+    Node node = blank_;
     node.for_builder = true;
     node.read(name, fields);
-    return new Plugin<AnyNode>(node);
+    return new Plugin(node);
   }
 
   // TensorRT 8.6 crashes on a null result.
   IPluginV2* deserializePlugin(const char*, const void* data, size_t size) override {
-    AnyNode node = blank_;
-    if (size != sizeof node.attributes) return new Plugin<AnyNode>(node, true);
+    Node node = blank_;
+    if (size != sizeof node.attributes) return new Plugin(node, true);
     memcpy(&node.attributes, data, size);
     node.attributes.node[sizeof node.attributes.node - 1] = 0;
-    return new Plugin<AnyNode>(node);
+    return new Plugin(node);
   }
 
  private:
-  const AnyNode blank_;
+  const Node blank_;
 };
 
 }  // namespace kl::trt::v2
 
 KL_EXPORT kl::trt::v2::IPluginCreator* const* getPluginCreators(int32_t& count) {
   using namespace kl::trt;
-  return creators<v2::IPluginCreator, kOpCount + 1>(count, [](int i) -> v2::IPluginCreator* {
-    if (i == kOpCount) return new v2::Creator<ProductNode>(ProductNode{});
-    return new v2::Creator<Node>(Node{&kLayers[i]});
-  });
+  return creators<v2::IPluginCreator, kLayerCount>(count, [](int i) { return new v2::Creator(Node{&kLayers[i]}); });
 }

@@ -1,4 +1,4 @@
-// Presents each op to TensorRT 10 and 11. Include it after the generated tables.
+// Presents each layer to TensorRT 10 and 11. Include it after the generated tables.
 #pragma once
 
 #include "kl_trt_node.h"
@@ -25,10 +25,7 @@ class Plugin final : public IPluginV3, public IPluginV3OneCore, public Build, pu
   const char* getPluginNamespace() const override { return kNamespace; }
   int32_t getNbOutputs() const override { return node_.op().output_count; }
 
-  int32_t getAliasedInput(int32_t output) {
-    bool aliased = output >= 0 && output < getNbOutputs() && node_.attributes.aliased[output] == '1';
-    return aliased ? node_.op().output(output).reads : -1;
-  }
+  int32_t getAliasedInput(int32_t output) { return node_.aliased_input(output); }
 
   int32_t configurePlugin(const DynamicPluginTensorDesc*, int32_t inputs, const DynamicPluginTensorDesc*,
                           int32_t outputs) override {
@@ -84,7 +81,7 @@ class Creator final : public IPluginCreatorV3One {
  public:
   explicit Creator(const Layer& layer) : layer_(layer) {}
 
-  const char* getPluginName() const override { return layer_.op->op_type; }
+  const char* getPluginName() const override { return layer_.ports->op_type; }
   const char* getPluginVersion() const override { return kVersion; }
   const char* getPluginNamespace() const override { return kNamespace; }
   const PluginFieldCollection* getFieldNames() override { return &kFields; }
@@ -104,5 +101,5 @@ class Creator final : public IPluginCreatorV3One {
 
 KL_EXPORT kl::trt::v3::IVersionedInterface* const* getCreators(int32_t& count) {
   using namespace kl::trt;
-  return creators<v3::IVersionedInterface, kOpCount>(count, [](int i) { return new v3::Creator(kLayers[i]); });
+  return creators<v3::IVersionedInterface, kLayerCount>(count, [](int i) { return new v3::Creator(kLayers[i]); });
 }

@@ -1,0 +1,107 @@
+"""Writes a bundle's files for one plugin interface. Only `build` imports this module, since the passes need onnx-ir."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from kl_core import FORWARD, MEMORY_GRAPH, BuildError, BuildRequest, find_gpu, graph_folder, logger
+from kl_trt._api import V2, Api, Refusal
+from kl_trt._engine.bindings import Bindings
+from kl_trt._engine.builder import Source
+from kl_trt._engine.job import build_engine
+from kl_trt._engine.parts import Graphs, Parts
+from kl_trt._engine.plugins import Plugins
+from kl_trt._library import build_plugin, plugin_source
+from kl_trt._passes.graph import Graph, Options, tensorrt_graph
+from kl_trt._passes.ports import Layers
+from kl_trt._runtime import import_runtime
+from kl_trt._shapes.profile import known_tensors, main_profile
+
+DEFAULT_TENSOR_MIB = 1024
+
+
+@dataclass(frozen=True)
+class Built:
+    """The bundle's folder is about to move, so a builder loads the `library` in the cache."""
+
+    parts: Parts
+    library: Path | None
+
+
+def build_parts(request: BuildRequest, api: Api) -> Built:
+    manifest, root, layers = request.manifest, request.root, Layers()
+    shares_weights = _is_later_graph(root) or (root / graph_folder(1)).is_dir()
+    own: dict[bool, Graph] = {}
+    if shares_weights or (root / MEMORY_GRAPH).exists():
+        own = _graphs(request, api, Options(in_memory_order=True, weights_as_inputs=shares_weights), layers)
+    portable: dict[bool, Graph] = {}
+    # A host that knows nothing of the manifest can run only a first graph that is the whole of `forward`.
+    if not shares_weights or (manifest.method == FORWARD and manifest.stage is None and not _is_later_graph(root)):
+        try:
+            portable = _graphs(request, api, Options(), layers)
+        except Refusal as error:
+            if not own:
+                raise
+            logger.warning("%s So on those versions, %r runs only from Python.", error.cause, manifest.name)
+    domain, tensors = manifest.signature.domain, known_tensors(manifest)
+    tensors += [tensor for graph in (*portable.values(), *own.values()) for tensor in graph.tensors]
+    profile = main_profile(domain, manifest.signature.example, list(dict.fromkeys(tensors)), _tensor_limit())
+    if not all(map(profile.covers, domain.corners())):
+        logger.info("The first engine of %r covers %s. Other sizes get one on first use.", manifest.name, profile)
+    _, namespace = plugin_source(layers.all, api)
+    cached, library = build_plugin(layers.all, api, root, request.folder) if layers.all else (None, None)
+    stored = [_store(request, api, namespace, *kind) for kind in (("model", portable), ("runner", own))]
+    return Built(
+        Parts(stored[0], stored[1], library and library.relative_to(root).as_posix(), namespace, profile), cached
+    )
+
+
+def store_engines(request: BuildRequest, built: Built) -> None:
+    trt, gpu, root, parts = import_runtime(), find_gpu(), request.root, built.parts
+    for graphs in (parts.portable, parts.own):
+        if gpu is None or graphs is None or (graph := graphs.choose(Plugins(built.library))) is None:
+            continue
+        logger.info("Building the TensorRT engine for %s (%s)", gpu.name, parts.profile)
+        source = Source(root, root / graph, request.manifest, built.library, parts.namespace, graphs is parts.own)
+        (root / parts.engine_file(trt, gpu, graph)).write_bytes(build_engine(trt, gpu, source, parts.profile))
+
+
+def _is_later_graph(root: Path) -> bool:
+    return root.name.isdecimal() and root.match(graph_folder(int(root.name)) or "/")
+
+
+def _graphs(request: BuildRequest, api: Api, options: Options, layers: Layers) -> dict[bool, Graph]:
+    """By whether they call cuBLAS. It raises the refusal if there is neither."""
+    root, manifest, found = request.root, request.manifest, {}
+    # A model that launches no kernel has no plugin library.
+    may_call = api is V2 and bool(manifest.kernels)
+    if may_call and (graph := tensorrt_graph(root, manifest, api, replace(options, with_cublas=True), layers)):
+        found[True] = graph
+    try:
+        if graph := tensorrt_graph(root, manifest, api, options, layers):
+            found[False] = graph
+    except Refusal:
+        if not found:
+            raise
+    return found
+
+
+def _store(request: BuildRequest, api: Api, namespace: str, stem: str, graphs: dict[bool, Graph]) -> Graphs | None:
+    request.folder.mkdir(parents=True, exist_ok=True)
+    names = {}
+    for with_cublas, graph in graphs.items():
+        file = request.folder / f"{stem}_{api.name}{'_cublas' * with_cublas}.onnx"
+        file.write_bytes(graph.serialized(api, namespace))
+        names[with_cublas] = name = file.relative_to(request.root).as_posix()
+        if graph.bindings != Bindings():
+            (request.root / Bindings.file_of(name)).write_text(graph.bindings.to_json())
+    return Graphs(names.get(False), names.get(True)) if names else None
+
+
+def _tensor_limit() -> int:
+    text = os.environ.get("KERNEL_LENS_TRT_TENSOR_MIB") or str(DEFAULT_TENSOR_MIB)
+    if not text.isdecimal():
+        raise BuildError(f"KERNEL_LENS_TRT_TENSOR_MIB is {text!r}.", "Set it to a whole number of MiB.")
+    return int(text) << 20

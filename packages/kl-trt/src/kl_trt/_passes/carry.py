@@ -1,0 +1,98 @@
+"""Chooses the form of each tensor that a plugin touches. If no standard operator does, it travels as words."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from kl_core import DTYPES, MAX_RANK, Expr, Signature
+from kl_trt._api import Api
+from kl_trt._passes.edit import Editor, attribute, dtype_name, operand
+from kl_trt._passes.plugins import Plugins, is_computed, shape_for, standard_users
+from kl_trt._passes.types import describe, refusal
+from kl_trt._shapes.forms import WORD, WORD_BYTES, Form, as_words, at_edge
+
+Forms = dict[ir.Value, Form]
+
+_INT32 = ir.DataType.INT32
+
+
+def choose_forms(editor: Editor, plugins: Plugins, signature: Signature, api: Api, root: Path) -> Forms:
+    """It gives each such value its form. `root` holds the weights."""
+    graph, forms = editor.root, Forms()
+    for value, info in zip(graph.inputs, signature.graph_inputs, strict=True):
+        form = Form(info.dtype, info.shape)
+        forms[value] = at_edge(form, api)
+        _require_untouched(value, form, forms[value], f"the input {info.label!r}", api)
+    for position, (value, info) in enumerate(zip(list(graph.outputs), signature.graph_outputs, strict=True)):
+        if is_computed(value) and info.dtype == "int64" and info.dtype not in api.types:
+            value.name = editor.fresh_name()
+            graph.outputs[position] = pairs = _as_pairs(editor, value, len(info.shape), api)
+            pairs.name, forms[pairs] = info.name, at_edge(Form(info.dtype, info.shape), api)
+    weights: dict[ir.Value, ir.Value] = {}
+    for node, plugin in plugins.live(editor):
+        for position, (_, form) in enumerate(plugin.inputs):
+            value = operand(node, position)
+            if value.is_initializer():
+                if value not in weights:
+                    weights[value] = _weight(editor, value, api, root, forms)
+                node.replace_input_with(position, weights[value])
+            elif value not in forms and form.dtype == "int64" and form.dtype not in api.types:
+                node.replace_input_with(position, pairs := _as_pairs(editor, value, len(form.shape), api))
+                forms[pairs] = as_words(form)
+            else:
+                forms.setdefault(value, form)
+        for value, (name, form) in zip(node.outputs, plugin.outputs, strict=True):
+            is_free = not (value.is_graph_output() or standard_users(value))
+            forms[value] = as_words(form) if is_free else at_edge(form, api)
+            _require_untouched(value, form, forms[value], plugin.describe(name), api)
+    for value, form in forms.items():
+        value.type, value.shape = ir.TensorType(ir.DataType(DTYPES[form.dtype].onnx)), shape_for(form)
+    return forms
+
+
+def _require_untouched(value: ir.Value, own: Form, carried: Form, what: str, api: Api) -> None:
+    """A standard operator may still read the axes that both forms have."""
+    if carried.dtype not in api.types:
+        raise refusal(f"{what}, of {len(own.shape)} dimensions,", own.dtype, api)
+    for node in standard_users(value) if own != carried else ():
+        start, end = attribute(node, "start", 0), attribute(node, "end")
+        if node.op_type != "Shape" or own.shape[start:end] != carried.shape[start:end]:
+            raise refusal(f"{what}, which {describe(node)} reads,", own.dtype, api)
+
+
+def _as_pairs(editor: Editor, value: ir.Value, rank: int, api: Api) -> ir.Value:
+    """The two words of an int64 that TensorRT holds in 32 bits. `require_small_integers` checks that it fits."""
+    if rank == MAX_RANK:
+        raise refusal(f"the value {value.name!r}, of {rank} dimensions,", "int64", api)
+    negative = editor.op("Less", value, editor.constant(0), dtype=ir.DataType.BOOL)
+    high = editor.op("Where", negative, editor.constant(-1, np.int32), editor.constant(0, np.int32), dtype=_INT32)
+    words = (editor.op("Unsqueeze", word, editor.constant([rank])) for word in (editor.cast(value, _INT32), high))
+    return editor.op("Concat", *words, axis=rank)
+
+
+def _weight(editor: Editor, value: ir.Value, api: Api, root: Path, forms: Forms) -> ir.Value:
+    """The initializer that plugins read in the place of `value`."""
+    tensor = value.const_value
+    assert tensor is not None
+    own = Form(str(dtype_name(value)), tuple(map(Expr.of, tensor.shape.numpy())))
+    if standard_users(value) and own.dtype in api.computes:
+        forms[value] = own
+        return value
+    name, count = f"{value.name}.words", -(-tensor.nbytes // WORD_BYTES)
+    words: ir.TensorProtocol
+    if isinstance(tensor, ir.ExternalTensor) and _holds(root / tensor.location, tensor.offset, count * WORD_BYTES):
+        place = tensor.location, tensor.offset, count * WORD_BYTES
+        words = ir.ExternalTensor(*place, _INT32, shape=ir.Shape([count]), name=name, base_dir=root)
+    else:
+        words = ir.Tensor(np.frombuffer(tensor.tobytes().ljust(count * WORD_BYTES, b"\0"), np.int32), name=name)
+    made = ir.Value(name=name, const_value=words)
+    editor.root.register_initializer(made)
+    forms[made] = Form(WORD, (Expr.of(count),))
+    return made
+
+
+def _holds(file: Path, offset: int | None, length: int) -> bool:
+    return (offset or 0) + length <= file.stat().st_size

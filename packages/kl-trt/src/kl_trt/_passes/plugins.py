@@ -1,0 +1,75 @@
+"""The nodes that become plugins, while their tensors still have the model's own types and shapes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from kl_core import ONNX_DOMAIN, KernelSpec, Manifest
+from kl_trt._layers import Product
+from kl_trt._passes.edit import Editor, operand
+from kl_trt._shapes.forms import Form
+
+VIEWS = frozenset({"Reshape", "Squeeze", "Unsqueeze", "Flatten", "Identity"})
+"""These leave the bytes as they are."""
+
+
+@dataclass
+class Plugin:
+    """`work` is as in `Layer`. Each of the node's inputs and outputs has a name for messages, and a form."""
+
+    work: KernelSpec | Product | None
+    inputs: list[tuple[str, Form]]
+    outputs: list[tuple[str, Form]]
+    origin: str
+
+    def describe(self, name: str) -> str:
+        owner = f"kernel {self.work.name!r}" if isinstance(self.work, KernelSpec) else "the code"
+        return f"the tensor {name!r} of {owner} ({self.origin})"
+
+
+class Plugins(dict[ir.Node, Plugin]):
+    def live(self, editor: Editor) -> Iterator[tuple[ir.Node, Plugin]]:
+        """Those that the graph has now, in its order."""
+        return ((node, self[node]) for node in editor.nodes(domain=ONNX_DOMAIN))
+
+    def copy(self, editor: Editor, value: ir.Value, form: Form) -> ir.Value:
+        """A copy of `value`, which has the bytes of `form`. TensorRT cannot drop it, and it takes any address."""
+        copied = editor.op("KernelLensCopy", value, shape=shape_for(form))
+        node = copied.producer()
+        assert node is not None
+        node.domain, self[node] = ONNX_DOMAIN, Plugin(None, [("source", form)], [("copy", form)], "a copy")
+        return copied
+
+
+def find_launches(editor: Editor, manifest: Manifest) -> Plugins:
+    """It also drops their scratch outputs, since a plugin has a workspace."""
+    origins, found = {launch.node: launch.origin for launch in manifest.all_launches}, Plugins()
+    for node in editor.nodes(domain=ONNX_DOMAIN):
+        spec = manifest.kernel(node.op_type)
+        node.resize_outputs(len(spec.outputs))
+        inputs, outputs = ([(b.name, Form(b.dtype, b.shape)) for b in side] for side in (spec.inputs, spec.outputs))
+        found[node] = Plugin(spec, inputs, outputs, origins.get(node.name or "", spec.op_type))
+    return found
+
+
+def shape_for(form: Form) -> ir.Shape:
+    return ir.Shape([str(dim) if dim.symbols else dim.integer({}) for dim in form.shape])
+
+
+def behind_views(value: ir.Value) -> ir.Value:
+    while (node := value.producer()) is not None and not node.domain and node.op_type in VIEWS:
+        value = operand(node, 0)
+    return value
+
+
+def is_computed(value: ir.Value) -> bool:
+    """Whether a standard operator makes it."""
+    node = value.producer()
+    return node is not None and not node.domain
+
+
+def standard_users(value: ir.Value) -> list[ir.Node]:
+    return [node for node, _ in value.uses() if not node.domain]

@@ -1,0 +1,134 @@
+"""Turns each plugin's node into what the plugin expects, and describes that as a `Layer`: see `kl_trt_node.h`."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import numpy as np
+import onnx_ir as ir
+
+from kl_core import ONNX_DOMAIN, Buffer, Expr, KernelSpec, Signature, SizeSource
+from kl_trt._api import BRIDGED, HALVES_MARK, PLUGIN_VERSION, V3, Api
+from kl_trt._layers import Layer, Ports, Product
+from kl_trt._passes.carry import Forms
+from kl_trt._passes.edit import Editor, operand
+from kl_trt._passes.plugins import Plugin, Plugins, shape_for, standard_users
+from kl_trt._shapes.forms import WORD, Form
+
+_ONE = Expr.of(1)
+_TOKEN = Form(WORD, (_ONE,))
+
+
+class Layers:
+    """The types of plugin in one library, which all graphs of a `Parts` share."""
+
+    def __init__(self) -> None:
+        self.all: list[Layer] = []
+        self._known: dict[object, list[tuple[object, str]]] = {}
+
+    def op_type(self, layer: Layer) -> str:
+        """Add `layer` if it is new. The first of a kernel's layers is named as the kernel's op is."""
+        stem = layer.ports.op_type
+        key = (layer.ports.buffers, layer.homes, layer.work if isinstance(layer.work, Product) else None)
+        known = self._known.setdefault(stem, [])
+        if (name := next((name for other, name in known if other == key), None)) is None:
+            known.append((key, name := f"{stem}_form{len(known)}" if known else stem))
+            self.all.append(dataclasses.replace(layer, ports=dataclasses.replace(layer.ports, op_type=name)))
+        return name
+
+
+def present_plugins(
+    editor: Editor, plugins: Plugins, forms: Forms, signature: Signature, api: Api, layers: Layers
+) -> None:
+    overwritten = {node: _overwritten(node, plugin, forms) for node, plugin in plugins.live(editor)}
+    homes: dict[ir.Value, ir.Value] = {}  # Where the bytes of an output that holds none are.
+    for node, plugin in plugins.live(editor):
+        given = [operand(node, position) for position in range(len(node.inputs))]
+        inputs = [(name, homes.get(value, value)) for (name, _), value in zip(plugin.inputs, given, strict=True)]
+        inputs += [("order", value) for value in dict.fromkeys(given) if value in homes]
+        sources = [_source(editor, source, signature, inputs, forms) for source in signature.sources]
+        if not inputs:
+            forms[unused := editor.constant([0], np.int32)] = _TOKEN
+            inputs.append(("unused", unused))
+        own_homes, aliased = [-1] * len(node.outputs), ["0"] * len(node.outputs)
+        for position, reads in overwritten[node].items():
+            value = node.outputs[position]
+            if api is V3:
+                aliased[position] = "01"[forms[value] == forms[given[reads]]]
+            elif forms[inputs[reads][1]].dtype == WORD and not (value.is_graph_output() or standard_users(value)):
+                own_homes[position], homes[value], forms[value] = reads, inputs[reads][1], _TOKEN
+                value.shape = shape_for(_TOKEN)
+        outputs = [(name, value) for (name, _), value in zip(plugin.outputs, node.outputs, strict=True)]
+        buffers = [_port(name, forms[value], at, None) for at, (name, value) in enumerate(inputs)]
+        buffers += [_port(name, forms[value], None, at) for at, (name, value) in enumerate(outputs)]
+        work = plugin.work
+        name, domain = (work.name, work.domain) if isinstance(work, KernelSpec) else (node.op_type, signature.domain)
+        ports = Ports(name, node.op_type, "", tuple(buffers), (), domain, tuple(sources))
+        node.op_type = layers.op_type(Layer(ports, work, tuple(own_homes)))
+        node.attributes["aliased"] = ir.AttrString("aliased", "".join(aliased))
+        node.resize_inputs(len(inputs))
+        for position, (_, value) in enumerate(inputs):
+            node.replace_input_with(position, value)
+    for node, _ in plugins.live(editor):
+        for position in range(len(node.inputs)):
+            node.replace_input_with(position, _carried(editor, operand(node, position), forms))
+    for node, _ in plugins.live(editor):
+        for value in node.outputs:
+            _restore(editor, value, forms[value])
+
+
+def label_plugins(editor: Editor, api: Api, namespace: str) -> None:
+    for node in editor.nodes(domain=ONNX_DOMAIN):
+        label = node.name or node.op_type
+        for name, text in {"plugin_version": PLUGIN_VERSION, "plugin_namespace": namespace, "node": label}.items():
+            node.attributes[name] = ir.AttrString(name, text)
+        if api is not V3:
+            node.name = label + HALVES_MARK + "".join("01"[v.dtype == ir.DataType.FLOAT16] for v in node.outputs)
+
+
+def _overwritten(node: ir.Node, plugin: Plugin, forms: Forms) -> dict[int, int]:
+    """The outputs that may be written over an input, and its position.
+
+    Only another plugin's output, used nowhere else, is sure to be memory that may be overwritten. TensorRT may turn
+    any other value into a weight or a view of the caller's input.
+    """
+    found = {}
+    for position, buffer in enumerate(plugin.work.outputs if isinstance(plugin.work, KernelSpec) else ()):
+        if buffer.reads is not None:
+            value = operand(node, buffer.reads)
+            producer = value.producer()
+            is_spare = len(value.uses()) == 1 and not value.is_graph_output() and forms[value].dtype not in BRIDGED
+            if is_spare and producer is not None and producer.domain == ONNX_DOMAIN:
+                found[position] = buffer.reads
+    return found
+
+
+def _source(
+    editor: Editor, source: SizeSource, signature: Signature, inputs: list[tuple[str, ir.Value]], forms: Forms
+) -> SizeSource:
+    """Where the plugin reads a size. If none of its `inputs` has it, the graph's input that does becomes one."""
+    info = signature.inputs[source.tensor]
+    dim = info.shape[source.axis]
+    if not any(dim in forms[value].shape for _, value in inputs):
+        inputs.append((info.label, editor.root.inputs[source.tensor]))
+    at, shape = next((at, forms[value].shape) for at, (_, value) in enumerate(inputs) if dim in forms[value].shape)
+    return dataclasses.replace(source, tensor=at, axis=shape.index(dim))
+
+
+def _port(name: str, form: Form, reads: int | None, writes: int | None) -> Buffer:
+    return Buffer(name, form.dtype, form.shape or (_ONE,), reads, writes)
+
+
+def _carried(editor: Editor, value: ir.Value, forms: Forms) -> ir.Value:
+    form = forms[value]
+    if form.dtype == "bool":
+        value = editor.cast(value, ir.DataType.INT32)
+    return value if form.shape else editor.op("Reshape", value, editor.constant([1]), shape=ir.Shape([1]))
+
+
+def _restore(editor: Editor, value: ir.Value, form: Form) -> None:
+    if form.dtype == "bool":
+        editor.replace(value, lambda wide: editor.cast(wide, ir.DataType.BOOL), ir.DataType.INT32)
+    if not form.shape:
+        editor.replace(value, lambda vector: editor.op("Squeeze", vector, editor.constant([0])))
+        value.shape = ir.Shape([1])

@@ -1,0 +1,53 @@
+"""The type and shape under which TensorRT holds a tensor. A kernel needs only the bytes to be its own."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from kl_core import DTYPES, MAX_RANK, Expr, Signature, fold
+from kl_trt._api import Api
+
+WORD, WORD_BYTES = "int32", 4
+"""TensorRT has one format for this type, and never converts it."""
+
+
+@dataclass(frozen=True)
+class Form:
+    dtype: str
+    shape: tuple[Expr, ...]
+
+
+def as_words(form: Form) -> Form:
+    """For a tensor inside the engine. The last word may be partly unused."""
+    per_word = max(WORD_BYTES // DTYPES[form.dtype].itemsize, 1)
+    count = fold("mul", [*form.shape, Expr.of(max(DTYPES[form.dtype].itemsize // WORD_BYTES, 1))])
+    return _whole_words(form) or Form(WORD, (Expr.call("floordiv", Expr.call("add", count, per_word - 1), per_word),))
+
+
+def at_edge(form: Form, api: Api) -> Form:
+    """For an engine's input or output. It has exactly the tensor's bytes, and each dynamic axis stays where it is."""
+    if form.dtype in (api.types if form.shape else api.computes):
+        return form
+    same_width = {1: "uint8", 2: "float16"}.get(DTYPES[form.dtype].itemsize)
+    return _whole_words(form) or Form(same_width or form.dtype, form.shape)
+
+
+def engine_signature(signature: Signature, api: Api) -> Signature:
+    """`signature`, with its tensors as an engine takes and gives them."""
+    groups = {}
+    for group in ("inputs", "states", "results"):
+        forms = ((info, at_edge(Form(info.dtype, info.shape), api)) for info in getattr(signature, group))
+        groups[group] = tuple(replace(info, dtype=form.dtype, shape=form.shape, order=()) for info, form in forms)
+    return replace(signature, inputs=groups["inputs"], states=groups["states"], results=groups["results"])
+
+
+def _whole_words(form: Form) -> Form | None:
+    """One axis of words stands for as few of the last axes as fill them."""
+    if form.dtype == WORD and 0 < len(form.shape) <= MAX_RANK:
+        return form
+    kept, size = list(form.shape), DTYPES[form.dtype].itemsize
+    while size % WORD_BYTES or len(kept) >= MAX_RANK:
+        if not kept or kept[-1].symbols:
+            return None
+        size *= kept.pop().integer({})
+    return Form(WORD, (*kept, Expr.of(size // WORD_BYTES)))
