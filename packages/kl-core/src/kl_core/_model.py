@@ -18,10 +18,11 @@ from kl_core._errors import BackendError, UsageError
 from kl_core._run.loading import load_methods
 from kl_core._run.runner import Bound, Runner
 from kl_core._run.state import state_numbers, typed, writes_to_reset, writes_to_set
+from kl_core._server.options import ServerOptions
+from kl_core._server.repository import export_native, export_python
 from kl_core._spec.manifest import FORWARD, RANDOM_STATE
 from kl_core._store.bundle import Bundle
 from kl_core._store.export import export_bundle, export_libraries, export_library
-from kl_core._store.triton_server import export_repository
 
 Model = TypeVar("Model", bound="LoadedModel")
 _UNNAMED = (None, None)
@@ -177,23 +178,48 @@ class LoadedModel:
     def export(
         self,
         dir: str | os.PathLike[str],
-        format: Literal["bundle", "triton-server"] = "bundle",
+        format: Literal["bundle", "triton-server", "triton-server-python"] = "bundle",
         *,
         backend: str | None = None,
+        max_batch_size: int = 0,
+        max_queue_delay_us: int = 0,
+        check_rows: bool | str = True,
+        max_sequences: int | None = None,
+        max_idle_s: int = 60,
+        served_from: str | os.PathLike[str] | None = None,
     ) -> Path:
         """Copy the bundle to `dir`, or add the model to a Triton Inference Server repository there.
 
-        The repository gets one model for each backend, or only `backend`'s. Nothing but an earlier
-        export is ever replaced.
+        "triton-server" adds a model for each backend that the server has too, or only `backend`'s.
+        "triton-server-python" adds one that runs the whole bundle in the server's Python backend.
+        Nothing but an earlier export is ever replaced.
+
+        With `max_batch_size`, the server joins requests, and waits `max_queue_delay_us` for more. The export first
+        runs the model to check that its rows are independent: `check_rows` names the backend for that, or is False.
+        With `max_sequences`, the server keeps a state for each sequence, until it has been idle for `max_idle_s`.
+        `served_from` is the path at which the server sees the repository, if that is not `dir`.
         """
         if backend is not None:
             require_backend_name(backend)
-        if format == "triton-server":
-            return export_repository(self.bundle, Path(dir), backend)
+        options = ServerOptions(
+            max_batch_size=max_batch_size,
+            max_queue_delay_us=max_queue_delay_us,
+            check_rows=check_rows,
+            max_sequences=max_sequences,
+            max_idle_s=max_idle_s,
+            served_from=served_from,
+        )
+        if format in ("triton-server", "triton-server-python"):
+            add_models = export_native if format == "triton-server" else export_python
+            return add_models(self.bundle, Path(dir), backend, options, lambda flat: LoadedModel(flat, self._default))
         if format != "bundle":
-            raise UsageError(f"format={format!r} is unknown.", 'Use "bundle" or "triton-server".')
+            raise UsageError(
+                f"format={format!r} is unknown.", 'Use "bundle", "triton-server" or "triton-server-python".'
+            )
         if backend is not None:
             raise UsageError("A bundle is exported with all of its backends.", "Leave backend= out.")
+        if options != ServerOptions():
+            raise UsageError("A bundle has no options for a server.", 'Leave them out, or give format="triton-server".')
         return export_bundle(self.bundle, Path(dir))
 
     def export_library(self, path: str | os.PathLike[str], backend: str | None = None) -> Path:

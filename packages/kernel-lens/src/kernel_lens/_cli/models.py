@@ -161,6 +161,7 @@ def _parse_size(text: str) -> tuple[str, int]:
 class Format(str, enum.Enum):
     bundle = "bundle"
     server = "triton-server"
+    server_python = "triton-server-python"
     library = "library"
 
 
@@ -169,15 +170,34 @@ def export(
     destination: Annotated[Path, typer.Argument(metavar="DESTINATION", help="A folder, or a file for a library.")],
     format: Annotated[Format, typer.Option(help="What to write.")] = Format.bundle,
     backend: OneBackend = None,
+    max_batch_size: Annotated[int | None, typer.Option(help="Let the server join requests, up to these rows.")] = None,
+    max_queue_delay_us: Annotated[int | None, typer.Option(help="How long a batch waits for more.")] = None,
+    check_rows_on: Annotated[
+        str | None, typer.Option(help="The backend that checks that rows are independent.")
+    ] = None,
+    no_check_rows: Annotated[bool, typer.Option("--no-check-rows", help="Skip that check.")] = False,
+    max_sequences: Annotated[int | None, typer.Option(help="Let the server keep this many states.")] = None,
+    max_idle_s: Annotated[int | None, typer.Option(help="How long it keeps an idle sequence's.")] = None,
+    served_from: Annotated[Path | None, typer.Option(help="Where the server sees the repository.")] = None,
     as_json: Json = False,
 ) -> None:
     """Copy out the bundle, a server model or a plugin library."""
+    for_servers = _given(
+        max_batch_size=max_batch_size,
+        max_queue_delay_us=max_queue_delay_us,
+        check_rows=False if no_check_rows else check_rows_on,
+        max_sequences=max_sequences,
+        max_idle_s=max_idle_s,
+        served_from=served_from,
+    )
     with reporting(as_json), progress(f"Exporting {model!r}"):
         compiled = kernel_lens.load(model)
         if format is Format.library:
+            if for_servers:
+                raise UsageError("A library has no options for a server.", "Leave them out, or change --format.")
             path = compiled.export_library(destination, backend)
         else:
-            path = compiled.export(destination, format.value, backend=backend)
+            path = compiled.export(destination, format.value, backend=backend, **for_servers)
     if as_json:
         print_json({"path": str(path)})
     else:

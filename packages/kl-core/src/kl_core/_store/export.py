@@ -17,12 +17,16 @@ _ELSEWHERE = "export to another place"
 
 
 def export_bundle(bundle: Bundle, folder: Path) -> Path:
+    with replacing(bundle, folder, "a bundle", lambda old: {MANIFEST, *Hold(old).manifest().files}) as staged:
+        copy_bundle(bundle, staged)
+    return folder
+
+
+def copy_bundle(bundle: Bundle, folder: Path) -> None:
     if bundle.shared is not None:
         raise UsageError("This is one graph of a bundle.", "Export the whole model.")
-    with replacing(bundle, folder, "a bundle", lambda old: {MANIFEST, *Hold(old).manifest().files}) as staged:
-        copy_files(bundle, {name: name for name in bundle.manifest.files}, staged)
-        (staged / MANIFEST).write_text(bundle.manifest.to_json())
-    return folder
+    copy_files(bundle, {name: name for name in bundle.manifest.files}, folder)
+    (folder / MANIFEST).write_text(bundle.manifest.to_json())
 
 
 def export_libraries(bundle: Bundle, folder: Path, backends: Sequence[str]) -> list[Path]:

@@ -1,0 +1,67 @@
+"""The lines of a model's `config.pbtxt`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from kl_core._server.options import ServerOptions
+from kl_core._spec.signature import TensorInfo
+
+TYPES = {
+    "bool": "TYPE_BOOL",
+    **{f"{sign}int{bits}": f"TYPE_{sign.upper()}INT{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)},
+    **{f"float{bits}": f"TYPE_FP{bits}" for bits in (16, 32, 64)},
+    "bfloat16": "TYPE_BF16",
+    "text": "TYPE_STRING",
+}
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or an output, under the name that clients use. A size of -1 varies."""
+
+    name: str
+    dtype: str
+    dims: tuple[int, ...]
+
+    @staticmethod
+    def of(tensor: TensorInfo) -> Port:
+        return Port(tensor.name, tensor.dtype, tuple(-1 if dim.symbols else dim.integer({}) for dim in tensor.shape))
+
+
+def quoted(text: str) -> str:
+    data = text.encode(errors="backslashreplace")
+    return '"{}"'.format("".join(chr(b) if 32 <= b < 127 and chr(b) not in '"\\' else f"\\{b:03o}" for b in data))
+
+
+def type_and_dims(port: Port) -> str:
+    """The server has no scalars, so one has the shape [1]."""
+    return f"data_type: {TYPES[port.dtype]} dims: {list(port.dims) or [1]}"
+
+
+def declaration(role: str, port: Port, *, batched: bool = False, optional: bool = False) -> str:
+    """A batched model's config leaves the first axis out. If no other remains, clients add one of size 1."""
+    fields = [f"name: {quoted(port.name)}", type_and_dims(Port(port.name, port.dtype, port.dims[batched:]))]
+    if batched and len(port.dims) == 1:
+        fields.append("reshape { shape: [] }")
+    if optional:
+        fields.append("optional: true")
+    return f"{role} {{ {' '.join(fields)} }}"
+
+
+def batching(options: ServerOptions) -> list[str]:
+    lines = [f"max_batch_size: {options.max_batch_size}"]
+    if options.max_batch_size:
+        lines.append(f"dynamic_batching {{ max_queue_delay_microseconds: {options.max_queue_delay_us} }}")
+    return lines
+
+
+def sequences(count: int, max_idle_s: int, states: list[str]) -> list[str]:
+    """With the strategy `oldest`, one instance serves several sequences in turn."""
+    return [
+        "sequence_batching {",
+        f"  max_sequence_idle_microseconds: {max_idle_s * 1_000_000}",
+        f"  oldest {{ max_candidate_sequences: {count} }}",
+        *(f"  {line}" for line in states),
+        "}",
+    ]

@@ -1,0 +1,158 @@
+"""Models for the server's ONNX Runtime and TensorRT backends, which run one graph with no Python."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from kl_core._errors import BackendError, UsageError
+from kl_core._log import logger
+from kl_core._server import config
+from kl_core._server.config import Port, quoted
+from kl_core._server.options import ServerOptions
+from kl_core._spec.manifest import Manifest
+from kl_core._spec.signature import Signature, TensorInfo
+from kl_core._store.bundle import GRAPH, WEIGHTS, Bundle, state_file
+from kl_core._store.export import copy_files
+
+_THROUGH_PYTHON = 'export with format="triton-server-python"'
+
+
+def native_backends(manifest: Manifest, backend: str | None) -> list[str]:
+    """Those that get a model, once the bundle is known to be one graph for them."""
+    name, asked = manifest.name, list(manifest.backends) if backend is None else [backend]
+    wanted = [each for each in asked if each in _WRITERS]
+    if not wanted:
+        raise BackendError(
+            f"Triton Inference Server runs the backends {list(_WRITERS)}, not {asked}.",
+            f"Compile {name!r} for one of them, or {_THROUGH_PYTHON}.",
+        )
+    if len(methods := manifest.methods) > 1:
+        raise UsageError(
+            f"A model of Triton Inference Server is one graph, and {name!r} has the methods {methods}.",
+            f"Compile each method as a model of its own, or {_THROUGH_PYTHON}.",
+        )
+    if (stage := manifest.stage) is not None:
+        raise UsageError(
+            f"A model of Triton Inference Server is one graph, and {name!r} reads values on the host between several"
+            + "".join(f", first at {read.origin}." for read in stage.reads[:1]),
+            f"Size that code by an upper bound, or {_THROUGH_PYTHON}.",
+        )
+    if manifest.more_graphs:
+        needs = " and ".join(str(condition.holds) for condition in manifest.signature.domain.conditions)
+        logger.warning("%r has several graphs, and the server gets only the example's, which needs %s.", name, needs)
+    return wanted
+
+
+def native_interface(signature: Signature, options: ServerOptions) -> list[str]:
+    """The lines that all backends share. Without sequences, the state is among the inputs and the outputs."""
+    inputs = [_port("input", tensor) for tensor in signature.graph_inputs]
+    outputs = [_port("output", tensor) for tensor in signature.graph_outputs]
+    lines = config.batching(options)
+    if options.max_sequences:
+        updates = _state_updates(signature)
+        states = [_state(index, port, updates[port.name]) for index, port in enumerate(inputs[len(signature.inputs) :])]
+        lines += config.sequences(options.max_sequences, options.max_idle_s, states)
+        inputs = inputs[: len(signature.inputs)]
+        outputs = [port for port in outputs if port.name not in updates.values()]
+    for role, ports in (("input", inputs), ("output", outputs)):
+        if not ports:
+            raise UsageError(
+                f"The server's own backends need an {role}, and this model has none for its clients.",
+                f"Give it one, or {_THROUGH_PYTHON}.",
+            )
+        lines += [config.declaration(role, port, batched=options.max_batch_size > 0) for port in ports]
+    return [*lines, "instance_group { kind: KIND_GPU }"]
+
+
+def write_native(bundle: Bundle, backend: str, folder: Path, served_from: Path) -> list[str]:
+    """Fill `folder`, which the server will see at `served_from`. Gives the backend's lines of the config."""
+    places = {library: Path(library).name for library in bundle.built(backend).libraries}
+    # The server warns of any other folder that is not a version.
+    places |= {state_file(at): f"initial_state/{at}.bin" for at in range(len(bundle.manifest.signature.states))}
+    copy_files(bundle, places, folder)
+    return _WRITERS[backend](bundle, folder, served_from)
+
+
+def _port(role: str, tensor: TensorInfo) -> Port:
+    port = Port.of(tensor)
+    if tensor.dtype not in config.TYPES:
+        raise BackendError(
+            f"Triton Inference Server has no type for the {role} {tensor.label!r}, which is {tensor.dtype}.",
+            f"Pass it as uint8 and view it as that type inside the model, or {_THROUGH_PYTHON}.",
+        )
+    if 0 in port.dims:
+        raise BackendError(
+            f"Triton Inference Server takes no fixed size of 0, which the {role} {tensor.label!r} has.",
+            f"Leave that tensor out of the model's inputs and outputs, or {_THROUGH_PYTHON}.",
+        )
+    return port
+
+
+def _state_updates(signature: Signature) -> dict[str, str]:
+    """The name of each state's output, by that of its input."""
+    names = {signature.graph_inputs[update.target].name: update.name for update in signature.updates}
+    for state in (state for state in signature.states if state.name not in names):
+        raise UsageError(
+            f"The server keeps only a state that each call gives anew, and this graph leaves {state.label!r} as it is.",
+            f"Leave max_sequences out, or {_THROUGH_PYTHON}.",
+        )
+    # The server ignores the pairs in its config: it sorts the inputs' names and the outputs', and pairs them up.
+    by_input = sorted(signature.states, key=lambda state: state.name)
+    by_output = sorted(signature.states, key=lambda state: names[state.name])
+    for one, other in ((one, other) for one, other in zip(by_input, by_output, strict=True) if one != other):
+        raise UsageError(
+            f"The server would mix up the states {one.label!r} and {other.label!r}, since it pairs each with its new "
+            "value by the order of their names.",
+            f"Rename them so that neither name starts with the other, or {_THROUGH_PYTHON}.",
+        )
+    return {state.name: names[state.name] for state in signature.states}
+
+
+def _state(index: int, port: Port, output: str) -> str:
+    form = config.type_and_dims(port)
+    first = f'initial_state {{ name: {quoted(port.name)} {form} data_file: "{index}.bin" }}'
+    return f"state {{ input_name: {quoted(port.name)} output_name: {quoted(output)} {form} {first} }}"
+
+
+def _write_onnx(bundle: Bundle, folder: Path, served_from: Path) -> list[str]:
+    """`enable_cuda_graph` stays off. This backend binds other buffers for each request, which a replay ignores."""
+    manifest = bundle.manifest
+    # The server takes a folder named model.onnx for a graph that has its weights beside it.
+    copy_files(bundle, {name: f"1/{GRAPH}/{name}" for name in (GRAPH, WEIGHTS) if name in manifest.files}, folder)
+    libraries = [quoted(str(served_from / Path(library).name)) for library in bundle.built("onnx").libraries]
+    tf32 = int(manifest.matmul_tf32 and manifest.conv_tf32)
+    return [
+        'backend: "onnxruntime"',
+        *(f"model_operations {{ op_library_filename: {library} }}" for library in libraries),
+        "optimization {",
+        "  graph { level: 1 }",
+        "  execution_accelerators {",
+        f'    gpu_execution_accelerator {{ name: "cuda" parameters {{ key: "use_tf32" value: "{tf32}" }} }}',
+        "  }",
+        "}",
+    ]
+
+
+def _write_tensorrt(bundle: Bundle, folder: Path, served_from: Path) -> list[str]:
+    manifest = bundle.manifest
+    engine = next((name for name in manifest.files if re.fullmatch(r"tensorrt/.*\.engine", name)), None)
+    if engine is None:
+        raise BackendError(
+            f"{manifest.name!r} holds no TensorRT engine, and Triton Inference Server builds none.",
+            "Compile it on the server's kind of GPU with the server's TensorRT, or export with backend=\"onnx\".",
+        )
+    # This backend wants the engine's ranks in the config, and no config can state a rank of 0.
+    scalars = [info for info in (*manifest.signature.graph_inputs, *manifest.signature.results) if not info.shape]
+    if scalars and bundle.built("tensorrt").settings.get("scalar_rank") != "1":
+        raise BackendError(
+            f"The server's TensorRT backend takes no scalar, and {scalars[0].label!r} is one in this engine.",
+            'Compile it again with the newest kl-trt, or export with backend="onnx".',
+        )
+    plan = Path(engine).name  # It names the TensorRT version and the GPU that the engine is for.
+    copy_files(bundle, {engine: f"1/{plan}"}, folder)
+    return ['backend: "tensorrt"', f"default_model_filename: {quoted(plan)}"]
+
+
+_WRITERS: dict[str, Callable[[Bundle, Path, Path], list[str]]] = {"onnx": _write_onnx, "tensorrt": _write_tensorrt}

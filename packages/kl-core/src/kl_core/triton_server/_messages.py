@@ -1,0 +1,80 @@
+"""Arrays and errors, to and from the Python backend's own classes.
+
+Numbers go through DLPack. It has bfloat16, and under NumPy 2 the backend's own conversions silently give wrong values
+before release 24.11.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import importlib
+import traceback
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from kl_core._arrays import dlpack
+from kl_core._errors import InputError, KernelLensError, UsageError
+from kl_core._server.python_model import carried_as
+from kl_core._spec.dtypes import DTYPES
+
+Array = np.ndarray[Any, Any]
+
+server: Any = importlib.import_module("triton_python_backend_utils")
+
+_BY_DLPACK = {(dtype.dlpack, 8 * dtype.itemsize): dtype for dtype in DTYPES.values()}
+_set_destructor = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p)(
+    ("PyCapsule_SetDestructor", ctypes.pythonapi)
+)
+
+
+def array_of(tensor: Any) -> Array:
+    """A copy, which the model may update."""
+    capsule = tensor.to_dlpack()
+    found = dlpack.read_capsule(capsule)
+    if found.device_type == dlpack.CUDA:
+        raise UsageError(
+            f"The input {tensor.name()!r} came in GPU memory, and this model takes its inputs on the host.",
+            "Remove FORCE_CPU_ONLY_INPUT_TENSORS from its config.",
+        )
+    dtype = _BY_DLPACK[found.code, found.bits]
+    return dlpack.array_at(found.data, tuple(tensor.shape()), dtype.itemsize).copy().view(dtype.numpy())
+
+
+def tensor_of(name: str, array: Array) -> Any:
+    """A scalar gets the shape [1]."""
+    dtype = DTYPES[carried_as(array.dtype.name)]
+    capsule = np.ascontiguousarray(array).view(f"u{dtype.itemsize}").__dlpack__()
+    dlpack.read_capsule(capsule).code = dtype.dlpack
+    tensor = server.Tensor.from_dlpack(name, capsule)
+    # The tensor now frees the memory. It renames the capsule in a way of its own, which numpy would report as an error.
+    _set_destructor(capsule, None)
+    return tensor
+
+
+def carries_text() -> bool:
+    """Text cannot go through DLPack, so it needs the backend's own conversions."""
+    return bool(tensor_of("probe", np.array([1, 2], np.uint8)).as_numpy().tolist() == [1, 2])
+
+
+def response_of(outputs: Mapping[str, Array | str]) -> Any:
+    return server.InferenceResponse(
+        [
+            server.Tensor(name, np.array([value.encode()], object))
+            if isinstance(value, str)
+            else tensor_of(name, value)
+            for name, value in outputs.items()
+        ]
+    )
+
+
+def failure_of(error: Exception) -> Any:
+    """The response for a request that raised `error`."""
+    if not isinstance(error, KernelLensError):
+        server.Logger.log_error("".join(traceback.format_exception(error)))
+    code = (
+        server.TritonError.INVALID_ARG if isinstance(error, (InputError, UsageError)) else server.TritonError.INTERNAL
+    )
+    message = f"{type(error).__name__}: {error}".encode(errors="backslashreplace").decode()
+    return server.InferenceResponse([], server.TritonError(message, code))

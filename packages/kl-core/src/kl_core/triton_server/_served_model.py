@@ -1,0 +1,119 @@
+"""Serves a bundle's methods."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import json
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from kl_core._arrays.views import view_of
+from kl_core._errors import InputError, KernelLensError, UsageError
+from kl_core._model import LoadedModel
+from kl_core._server.flat import flatten
+from kl_core._server.sequences import Sequences
+from kl_core._spec.dtypes import DTYPES
+from kl_core.triton_server._instance import Instance
+from kl_core.triton_server._messages import Array, array_of, failure_of, response_of, server
+
+
+@dataclass(frozen=True)
+class _Call:
+    method: str
+    arrays: tuple[Array, ...]
+
+
+class ServedModel:
+    """The server calls `initialize`, then `execute` for each batch, and `finalize`. A request fails alone."""
+
+    def initialize(self, arguments: Mapping[str, str]) -> None:
+        self._instance = instance = Instance(arguments)
+        bundle, self._endpoints = flatten(instance.bundle)
+        self._model = LoadedModel(bundle)
+        self._sequences = None
+        with instance.on_device():
+            instance.load_graphs(self._model)
+            self._model.manual_seed(secrets.randbits(64), instance.backend)
+            if (scheduler := instance.config.get("sequence_batching")) is not None:
+                most = scheduler.get("oldest", {}).get("max_candidate_sequences", 1)
+                idle_s = int(scheduler["max_sequence_idle_microseconds"]) / 1e6
+                self._sequences = Sequences(self._model, instance.backend, most, idle_s)
+
+    def execute(self, requests: Sequence[Any]) -> list[Any]:
+        with self._instance.on_device():
+            joined = self._answer_together(requests) if self._instance.config["max_batch_size"] and requests[1:] else {}
+            return [joined[at] if at in joined else self._answer(request) for at, request in enumerate(requests)]
+
+    def finalize(self) -> None:
+        self._model.close()
+
+    def _answer(self, request: Any) -> Any:
+        try:
+            with self._turn(request):
+                return response_of(self._run(self._read(request)))
+        except Exception as error:  # Raising it would fail the whole batch.
+            return failure_of(error)
+
+    def _answer_together(self, requests: Sequence[Any]) -> dict[int, Any]:
+        """Responses by position. It leaves out a batch that fails, whose requests then show alone which is at fault."""
+        batches: dict[tuple[Any, ...], dict[int, _Call]] = {}
+        for at, request in enumerate(requests):
+            with contextlib.suppress(KernelLensError):
+                call = self._read(request)
+                batches.setdefault((call.method, *(array.shape[1:] for array in call.arrays)), {})[at] = call
+        responses: dict[int, Any] = {}
+        for calls in (calls for calls in batches.values() if len(calls) > 1):
+            with contextlib.suppress(KernelLensError):
+                responses.update(zip(calls, map(response_of, self._run_joined(list(calls.values()))), strict=True))
+        return responses
+
+    def _run_joined(self, calls: list[_Call]) -> list[dict[str, Array]]:
+        columns = zip(*(call.arrays for call in calls), strict=True)
+        results = self._run(_Call(calls[0].method, tuple(map(np.concatenate, columns))))
+        ends = list(itertools.accumulate((len(call.arrays[0]) for call in calls), initial=0))
+        if any(result.shape[:1] != (ends[-1],) for result in results.values()):
+            raise UsageError("A result does not have a row for each row of the batch.")
+        return [{name: rows[start:end] for name, rows in results.items()} for start, end in itertools.pairwise(ends)]
+
+    def _run(self, call: _Call) -> dict[str, Array]:
+        results = self._model.run(call.arrays, self._instance.backend, method=call.method)
+        # With no inputs to follow, a runner on the CPU may answer in torch's tensors.
+        return {name: _as_numpy(result) for name, result in results.items()}
+
+    def _turn(self, request: Any) -> contextlib.AbstractContextManager[None]:
+        if self._sequences is None:
+            return contextlib.nullcontext()
+        starts = bool(request.flags() & server.TRITONSERVER_REQUEST_FLAG_SEQUENCE_START)
+        ends = bool(request.flags() & server.TRITONSERVER_REQUEST_FLAG_SEQUENCE_END)
+        return self._sequences.turn(request.correlation_id(), starts=starts, ends=ends)
+
+    def _read(self, request: Any) -> _Call:
+        method = self._method_of(request)
+        ports, given = self._endpoints[method].inputs, {tensor.name(): tensor for tensor in request.inputs()}
+        if given.keys() != {port.name for port in ports}:
+            raise InputError(
+                f"The method {method!r} takes the inputs {[port.name for port in ports]}, and {list(given)} came.",
+                "Send those, or name another method in the request's parameter `method`.",
+            )
+        arrays = [array_of(given[port.name]).view(DTYPES[port.dtype].numpy()) for port in ports]
+        pairs = zip(arrays, ports, strict=True)
+        return _Call(method, tuple(array if port.dims else array.reshape(()) for array, port in pairs))
+
+    def _method_of(self, request: Any) -> str:
+        try:
+            return self._model.method_name(json.loads(request.parameters()).get("method"))
+        except UsageError as error:
+            remedy = f"Name one of {list(self._endpoints)} in the request's parameter `method`."
+            raise InputError(error.cause, remedy) from None
+
+
+def _as_numpy(result: Any) -> Array:
+    if isinstance(result, np.ndarray):
+        return result
+    view = view_of(result, "a result")
+    return view.raw().view(DTYPES[view.dtype].numpy())

@@ -1,0 +1,124 @@
+"""A language model in the Python backend of the real server."""
+
+import http.client
+import itertools
+import json
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import kernel_lens as kl
+from support import ON_GPU, device_of
+
+transformers, tokenizers = pytest.importorskip("transformers"), pytest.importorskip("tokenizers")
+
+from corpus import language_models as tiny  # noqa: E402
+
+FORMAT, MAX_LENGTH = "triton-server-python", 256
+
+
+@pytest.fixture(scope="module")
+def server(start_server):
+    numpy1 = Path(os.environ["KL_TEST_SERVER"], "numpy1")
+    if not numpy1.exists():
+        pytest.skip("needs NumPy 1 for the server, and so Python 3.12 or older")
+    return start_server("--log-verbose=1", first_path=str(numpy1))
+
+
+def bytewise_tokenizer():
+    bytewise = tokenizers.pre_tokenizers.ByteLevel
+    made = tokenizers.Tokenizer(tokenizers.models.BPE(dict(zip(sorted(bytewise.alphabet()), itertools.count())), []))
+    made.pre_tokenizer, made.decoder = bytewise(add_prefix_space=False), tokenizers.decoders.ByteLevel()
+    template = "{% for message in messages %}<{{ message.content }}>{% endfor %}"
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=made, chat_template=template)
+
+
+@pytest.fixture(scope="module", params=["reference", ON_GPU])
+def chat(request, server):
+    """The served model's name, the same model in this process, and its module."""
+    backend = request.param
+    module = tiny.llama(num_hidden_layers=1, vocab_size=256).to(device_of(backend)).eval()
+    options = {"max_batch": 2, "max_length": MAX_LENGTH, "backends": backend, "optimize": backend != "reference"}
+    with kl.compile_causal_lm(module, bytewise_tokenizer(), name=f"chat-{backend}", **options) as llm:
+        llm.export(server.repository, FORMAT)
+        server.load(name := f"chat-{backend}_python")
+        yield name, llm, module
+
+
+def test_tokens_are_streamed_one_by_one(server, chat):
+    name, _, module = chat
+    (prompt,) = tiny.prompts(5)
+    responses = server.stream(name, {"input_ids": prompt, "max_new_tokens": 4, "stream": True})
+    expected = module.generate(torch.tensor([prompt], device=module.device), max_length=9)
+    assert [found["output_ids"].tolist() for found in responses] == [[token] for token in expected[0, 5:].tolist()]
+
+
+def test_text_and_messages_are_answered_in_text(server, chat):
+    name, llm, _ = chat
+    messages, count = [{"role": "user", "content": 'é 漢 "{{ 7 * 7 }}"'}], {"max_new_tokens": 3}
+    expected = llm.generate(messages, 3)
+    pieces = server.stream(name, {"messages": json.dumps(messages), "stream": True} | count)
+    assert b"".join(found["text_output"].item() for found in pieces).decode() == expected != ""
+    connection = http.client.HTTPConnection(server.url.removeprefix("http://"))
+    body = json.dumps({"text_input": f"<{messages[0]['content']}>"} | count)
+    connection.request("POST", f"/v2/models/{name}/generate", body)
+    assert json.load(connection.getresponse())["text_output"] == expected
+
+
+def test_concurrent_requests_get_their_own_answers_and_errors(server, chat):
+    name, llm, _ = chat
+    prompts, sampling = tiny.prompts(3, 4, 6), {"temperature": np.float32(1.5), "top_k": 20, "seed": 3}
+    requests = [{"input_ids": prompt} for prompt in prompts] + [{"input_ids": prompts[0]} | sampling]
+    bad = {
+        "256 at position 1, which is not a token": {"input_ids": [1, 256]},
+        "has 2 prompts": {"input_ids": [1], "text_input": "a"},
+        "messages cannot be read": {"messages": "["},
+        "not a list of chat messages": {"messages": "[1]"},
+        "text_input cannot be read": {"text_input": np.array([b"\xff"], object)},
+    }
+
+    def call(request):
+        try:
+            (found,) = server.stream(name, request | {"max_new_tokens": 2})
+        except server.Error as error:
+            return error.message()
+        return found["output_ids"].tolist()
+
+    with ThreadPoolExecutor(9) as pool:
+        errors, answers = pool.map(call, bad.values()), pool.map(call, requests)
+        assert list(answers) == [*llm.generate(prompts, 2), llm.generate(prompts[0], 2, **sampling)]
+        for expected, message in zip(bad, errors, strict=True):
+            assert expected in message
+
+
+def test_a_client_that_leaves_frees_the_model_for_a_batch_of_those_that_wait(server, chat):
+    name, llm, module = chat
+    if module.device.type == "cuda":
+        pytest.skip("needs a model that is too slow to finish first")
+    prompts, logged = tiny.prompts(3, 4), len(server.log.read_bytes())
+    endless = server.stream(name, {"input_ids": [1, 2], "max_new_tokens": MAX_LENGTH - 2, "stream": True})
+    next(endless)
+    queued, requests = server.counts(name)[1], [{"input_ids": prompt, "max_new_tokens": 1} for prompt in prompts]
+    with ThreadPoolExecutor(2) as pool:
+        answers = pool.map(lambda request: next(server.stream(name, request))["output_ids"].tolist(), requests)
+        while server.counts(name)[1] < queued + 2:
+            time.sleep(0.01)
+        endless.close()
+        assert list(answers) == llm.generate(prompts, 1)
+    log = server.log.read_bytes()[logged:]
+    assert b"A request was cancelled after" in log and b"2 requests were answered in one batch" in log
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(np.__version__ < "2", reason="needs NumPy 2")
+def test_a_backend_that_would_garble_text_is_refused(start_server, chat):
+    name, llm, _ = chat
+    server = start_server()
+    llm.export(server.repository, FORMAT)
+    with pytest.raises(server.Error, match="cannot pass text under NumPy 2"):
+        server.load(name)
