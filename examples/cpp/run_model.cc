@@ -1,99 +1,87 @@
-// Runs an exported bundle on the GPU through ONNX Runtime's C API, with no Python.
-//
-//   run_model MODEL.onnx LIBRARY.so INPUT OUTPUT SIZE...
-//
-// The model takes one float32 tensor, whose shape is SIZE..., and its first result is float32 too.
-// INPUT and OUTPUT are files of raw values in row-major order.
-#include <onnxruntime_c_api.h>
-
-#include <cstdlib>
-#include <fstream>
+// Runs an exported bundle on the GPU with no Python. model.h does the work.
+#include <algorithm>
+#include <charconv>
+#include <chrono>
 #include <iostream>
-#include <iterator>
-#include <vector>
 
-static const OrtApi* ort;
+#include "model.h"
 
-[[noreturn]] static void fail(const char* message) {
-  std::cerr << "error: " << message << '\n';
-  std::_Exit(1);
+constexpr char kUsage[] = R"(usage: run_model BUNDLE OUTPUT [--calls N] [--time N] [--no-replay] FILE:SHAPE...
+
+Each FILE holds an input's raw values in row-major order, and SHAPE is like 37x32, or empty for a scalar.
+The results of the last of the --calls are written likewise, as OUTPUT/0.bin and so on.
+--time makes that many more calls, and prints their median time.)";
+
+struct Arguments {
+  std::filesystem::path bundle, output;
+  std::vector<example::HostTensor> inputs;
+  int64_t calls = 1, timed_calls = 0;
+  bool replay = true;
+};
+
+static int64_t number(const std::string& text, int64_t least) {
+  int64_t value;
+  auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+  if (error != std::errc() || end != text.data() + text.size() || value < least)
+    throw std::runtime_error("'" + text + "' is no whole number from " + std::to_string(least));
+  return value;
 }
 
-static void check(OrtStatus* status) {
-  if (status) fail(ort->GetErrorMessage(status));
+static example::HostTensor read_input(const std::string& argument) {
+  size_t colon = argument.rfind(':');
+  if (colon == std::string::npos) throw std::runtime_error("'" + argument + "' is not FILE:SHAPE\n" + kUsage);
+  example::HostTensor tensor{{}, example::read_file(argument.substr(0, colon))};
+  std::istringstream sizes(argument.substr(colon + 1));
+  for (std::string size; std::getline(sizes, size, 'x');) tensor.shape.push_back(number(size, 0));
+  return tensor;
 }
 
-static OrtSession* open_session(OrtEnv* env, const char* model, const char* library) {
-  OrtSessionOptions* options;
-  check(ort->CreateSessionOptions(&options));
-  check(ort->SetSessionGraphOptimizationLevel(options, ORT_ENABLE_EXTENDED));
-  check(ort->RegisterCustomOpsLibrary_V2(options, library));
-
-  // ONNX Runtime multiplies float32 matrices as TF32 by default, and PyTorch does not.
-  OrtCUDAProviderOptionsV2* cuda;
-  const char *key = "use_tf32", *value = "0";
-  check(ort->CreateCUDAProviderOptions(&cuda));
-  check(ort->UpdateCUDAProviderOptions(cuda, &key, &value, 1));
-  check(ort->SessionOptionsAppendExecutionProvider_CUDA_V2(options, cuda));
-  ort->ReleaseCUDAProviderOptions(cuda);
-
-  OrtSession* session;
-  check(ort->CreateSession(env, model, options, &session));
-  ort->ReleaseSessionOptions(options);
-  return session;
+static Arguments parse(int argc, char** argv) {
+  if (argc < 3) throw std::runtime_error(kUsage);
+  Arguments parsed{argv[1], argv[2], {}};
+  for (int at = 3; at < argc; ++at) {
+    std::string argument = argv[at];
+    if (argument == "--no-replay") parsed.replay = false;
+    else if (argument == "--calls" && at + 1 < argc) parsed.calls = number(argv[++at], 1);
+    else if (argument == "--time" && at + 1 < argc) parsed.timed_calls = number(argv[++at], 1);
+    else parsed.inputs.push_back(read_input(argument));
+  }
+  return parsed;
 }
 
-// The values are in host memory. ONNX Runtime copies them to the GPU, and the result back.
-static OrtValue* run(OrtSession* session, std::vector<char>& bytes, const std::vector<int64_t>& shape) {
-  OrtAllocator* allocator;
-  char *input_name, *output_name;
-  check(ort->GetAllocatorWithDefaultOptions(&allocator));
-  check(ort->SessionGetInputName(session, 0, allocator, &input_name));
-  check(ort->SessionGetOutputName(session, 0, allocator, &output_name));
-
-  OrtValue *input, *output = nullptr;
-  check(ort->CreateTensorWithDataAsOrtValue(allocator->Info(allocator), bytes.data(), bytes.size(), shape.data(),
-                                            shape.size(), ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT, &input));
-  check(ort->Run(session, nullptr, &input_name, &input, 1, &output_name, 1, &output));
-  ort->ReleaseValue(input);
-  allocator->Free(allocator, input_name);
-  allocator->Free(allocator, output_name);
-  return output;
+static void write_results(example::Model& model, const std::filesystem::path& folder) {
+  std::filesystem::create_directories(folder);
+  for (size_t at = 0; at < model.results.size(); ++at) {
+    const example::Tensor& result = model.results[at];
+    auto path = folder / (std::to_string(at) + ".bin");
+    if (!std::ofstream(path, std::ios::binary).write(model.read(result).data(), result.size).flush())
+      throw std::runtime_error("cannot write " + path.string());
+    std::cout << "result: " << result.dtype << ' ' << nlohmann::json(result.shape) << '\n';
+  }
 }
 
-static void write_floats(OrtValue* tensor, const char* path) {
-  OrtTensorTypeAndShapeInfo* info;
-  ONNXTensorElementDataType type;
-  size_t count;
-  void* data;
-  check(ort->GetTensorTypeAndShape(tensor, &info));
-  check(ort->GetTensorElementType(info, &type));
-  check(ort->GetTensorShapeElementCount(info, &count));
-  check(ort->GetTensorMutableData(tensor, &data));
-  ort->ReleaseTensorTypeAndShapeInfo(info);
-  if (type != ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT) fail("the model's first result is not float32");
-  std::ofstream file(path, std::ios::binary);
-  if (!file.write(static_cast<char*>(data), count * sizeof(float)).flush()) fail("cannot write OUTPUT");
+static double median_microseconds(example::Model& model, int64_t calls) {
+  std::vector<double> times;
+  while (calls--) {
+    auto begun = std::chrono::steady_clock::now();
+    model.run();
+    times.push_back(std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - begun).count());
+  }
+  std::sort(times.begin(), times.end());
+  return times[times.size() / 2];
 }
 
-int main(int argc, char** argv) {
-  if (argc < 5) fail("usage: run_model MODEL.onnx LIBRARY.so INPUT OUTPUT SIZE...");
-  std::ifstream file(argv[3], std::ios::binary);
-  if (!file) fail("cannot read INPUT");
-  std::vector<char> bytes(std::istreambuf_iterator<char>(file), {});
-  std::vector<int64_t> shape;
-  size_t expected = sizeof(float);
-  for (int i = 5; i < argc; ++i) expected *= shape.emplace_back(std::atoll(argv[i]));
-  if (bytes.size() != expected) fail("INPUT does not hold a float32 tensor of that shape");
-
-  ort = OrtGetApiBase()->GetApi(ORT_API_VERSION);
-  if (!ort) fail("ONNX Runtime is older than the header that this was built with");
-  OrtEnv* env;
-  check(ort->CreateEnv(ORT_LOGGING_LEVEL_ERROR, "run_model", &env));
-  OrtSession* session = open_session(env, argv[1], argv[2]);
-  OrtValue* output = run(session, bytes, shape);
-  write_floats(output, argv[4]);
-  ort->ReleaseValue(output);
-  ort->ReleaseSession(session);
-  ort->ReleaseEnv(env);
+int main(int argc, char** argv) try {
+  Arguments arguments = parse(argc, argv);
+  if (!OrtGetApiBase()->GetApi(ORT_API_VERSION))
+    throw std::runtime_error("ONNX Runtime is older than the headers that this was built with");
+  Ort::Env env(ORT_LOGGING_LEVEL_FATAL, "run_model");
+  example::Model model(env, arguments.bundle, arguments.inputs, arguments.replay);
+  std::cout << "replay: " << (model.why_not_replayed.empty() ? "yes" : "no, since " + model.why_not_replayed) << '\n';
+  for (int64_t call = 0; call < arguments.calls; ++call) model.run();
+  write_results(model, arguments.output);
+  if (arguments.timed_calls) std::cout << "median us: " << median_microseconds(model, arguments.timed_calls) << '\n';
+} catch (const std::exception& error) {
+  std::cerr << "error: " << error.what() << '\n';
+  return 1;
 }

@@ -1,70 +1,124 @@
-"""examples/cpp, linked against the library in the installed ONNX Runtime wheel."""
+"""examples/cpp, on the GPU and on a stand-in for it."""
 
-import importlib.util
+import copy
+import functools
 import os
-import re
-import subprocess
-from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 
+import cpp_example
 import kernel_lens as kl
-from kl_codegen import find_compiler
-from production.models import FEATURES, MAX_ROWS, Scaled, rows
+from cpp_example import Failed
+from production.models import MAX_ROWS, Scaled, rows, scaled
+from support import assert_matches
 
-SOURCE = Path(__file__).parents[2] / "examples/cpp/run_model.cc"
+pytestmark = pytest.mark.skipif(not os.environ.get("KL_TEST_ORT_INCLUDE"), reason=cpp_example.NEEDS_HEADERS)
+both_devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+
+
+class Stateful(torch.nn.Module):
+    """It has several types, a scalar, an input that it ignores and one that it writes, and two states."""
+
+    def __init__(self, launches):
+        super().__init__()
+        torch.manual_seed(0)
+        self.launches, self.table = launches, torch.nn.Embedding(10, 16)
+        self.register_buffer("total", torch.arange(16.0))
+        self.register_buffer("previous", torch.ones(16))
+
+    def forward(self, ids, shift, ignored, position):
+        x = self.table(ids) + shift.float() + position + self.previous
+        self.previous.copy_(self.total.flip(0))
+        self.total += (scaled(x, 0.5) if self.launches else x).sum(0)
+        position += 1
+        return x.bfloat16(), self.total * 2
+
+
+def inputs_on(device, ids=(3, 9, 0)):
+    made = torch.tensor(ids), torch.arange(16).bfloat16(), torch.zeros(2), torch.tensor(5)
+    return tuple(tensor.to(device) for tensor in made)
 
 
 @pytest.fixture(scope="module")
 def program(tmp_path_factory):
-    if not (include := os.environ.get("KL_TEST_ORT_INCLUDE")):
-        pytest.skip("set KL_TEST_ORT_INCLUDE to a folder with ONNX Runtime's headers")
-    (header,) = Path(include).rglob("onnxruntime_c_api.h")
-    folder = tmp_path_factory.mktemp("cpp")
-    for library in Path(importlib.util.find_spec("onnxruntime").origin).parent.glob("capi/libonnxruntime*"):
-        (folder / re.sub(r"(\.so\.1)\..*", r"\1", library.name)).symlink_to(library)
-    flags = ["-std=c++17", "-Wall", "-Werror", "-isystem", header.parent, f"-Wl,-rpath,{folder}"]
-    subprocess.run([*find_compiler(), *flags, SOURCE, folder / "libonnxruntime.so.1", "-o", folder / "run"], check=True)
-    return folder / "run"
-
-
-def run(program, bundle, x, folder, **variables):
-    x.tofile(folder / "input")
-    files = [bundle / "model.onnx", *bundle.glob("onnx/*.so"), folder / "input", folder / "output"]
-    command = [program, *files, *map(str, x.shape)]
-    return subprocess.run(command, env={**os.environ, **variables}, capture_output=True, text=True)
+    return functools.cache(lambda device: cpp_example.build(tmp_path_factory.mktemp("cpp"), stand_in=device == "cpu"))
 
 
 @pytest.fixture(scope="module")
-def cuda_libraries(exported):
-    """A search path for the CUDA libraries: where this process found them for the same model."""
+def stateful(tmp_path_factory):
+    """The module and its export, by device."""
+
+    @functools.cache
+    def export(device):
+        module = Stateful(launches=device == "cuda").to(device).requires_grad_(False)
+        shapes = ({0: torch.export.Dim("length", min=1, max=64)}, None, None, None)
+        options = {"dynamic_shapes": shapes, "optimize": device == "cuda"}
+        compiled = kl.compile(module, inputs_on(device), "stateful", ["onnx"], **options)
+        return module, compiled.export(tmp_path_factory.mktemp("stateful"))
+
+    return export
+
+
+def assert_like_eager(program, module, bundle, device, calls, *options, **variables):
+    inputs, module = inputs_on(device, (1, 2, 3, 4, 9)), copy.deepcopy(module)
+    outcome = cpp_example.run(program(device), bundle, inputs, "--calls", calls, *options, **variables)
+    for _ in range(calls):
+        expected = module(*inputs)
+    assert_matches(outcome.results, [tensor.cpu() for tensor in expected])
+    return outcome
+
+
+@both_devices
+@pytest.mark.parametrize("calls", [1, 4])
+def test_replays_keep_the_state_and_give_eagers_numbers(program, stateful, device, calls):
+    outcome = assert_like_eager(program, *stateful(device), device, calls, "--time", 2)
+    assert outcome.replay == "yes" and outcome.median_us > 0
+
+
+@both_devices
+def test_so_do_plain_runs(program, stateful, device):
+    assert "turned off" in assert_like_eager(program, *stateful(device), device, 3, "--no-replay").replay
+
+
+@pytest.mark.parametrize(("capture", "reason"), [("refused", "graph capture"), ("on-host", "read on the CPU")])
+def test_a_graph_that_cannot_be_replayed_runs_plainly(program, stateful, capture, reason):
+    assert reason in assert_like_eager(program, *stateful("cpu"), "cpu", 3, KL_TEST_CAPTURE=capture).replay
+
+
+@pytest.mark.parametrize(
+    ("change", "options", "cause"),
+    [
+        (lambda inputs: inputs[1:], (), "takes 4 inputs, not 3"),
+        (lambda inputs: (inputs[0].int(), *inputs[1:]), (), "is int64 and takes 24 bytes at that shape, not 12"),
+        (lambda inputs: (inputs[0][None], *inputs[1:]), (), "Invalid rank"),
+        (lambda inputs: inputs, ("--calls", "0"), "'0' is no whole number from 1"),
+        (lambda inputs: inputs, ("absent:3",), "cannot read absent"),
+    ],
+)
+def test_a_mistake_is_an_error(program, stateful, change, options, cause):
+    with pytest.raises(Failed, match=cause):
+        cpp_example.run(program("cpu"), stateful("cpu")[1], change(inputs_on("cpu")), *options)
+
+
+def test_a_bundle_with_several_graphs_is_refused(program, request):
+    with pytest.raises(Failed, match="several graphs"):
+        cpp_example.run(program("cpu"), request.config.rootpath / "packages/kl-core/tests/format-2", ())
+
+
+@pytest.mark.gpu
+def test_an_index_out_of_range_fails_its_replay(program, stateful):
+    with pytest.raises(Failed, match="the index 77 is out of range for embedding"):
+        cpp_example.run(program("cuda"), stateful("cuda")[1], inputs_on("cuda", (1, 77)))
+
+
+@pytest.mark.gpu
+def test_a_product_is_replayed_at_the_shapes_in_range(program, exported):
     with kl.load(exported) as model:
         model.run((rows(1),))
-    folders = re.findall(r" (/.*)/lib(?:cudart|cublas|cudnn|cufft|curand|nvrtc)\b", Path("/proc/self/maps").read_text())
-    return os.pathsep.join([*dict.fromkeys(folders), *filter(None, [os.environ.get("LD_LIBRARY_PATH")])])
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("count", [1, 37])
-def test_it_gives_eagers_numbers(program, exported, cuda_libraries, tmp_path, count):
-    done = run(program, exported, rows(count), tmp_path, LD_LIBRARY_PATH=cuda_libraries)
-    assert done.returncode == 0, done.stderr
-    eager = Scaled()(torch.from_numpy(rows(count)).cuda()).cpu().numpy()
-    np.testing.assert_allclose(np.fromfile(tmp_path / "output", np.float32), eager.ravel(), rtol=1e-5, atol=1e-5)
-
-
-@pytest.mark.gpu
-def test_a_shape_outside_the_range_is_an_error(program, exported, cuda_libraries, tmp_path):
-    done = run(program, exported, rows(MAX_ROWS + 1), tmp_path, LD_LIBRARY_PATH=cuda_libraries)
-    assert done.returncode == 1, done.stderr
-    assert f"outside the compiled range 1..{MAX_ROWS}" in done.stderr
-    assert not (tmp_path / "output").exists()
-
-
-def test_with_no_gpu_it_reports_an_error(program, exported, tmp_path):
-    done = run(program, exported, np.zeros((2, FEATURES), np.float32), tmp_path, CUDA_VISIBLE_DEVICES="")
-    assert done.returncode == 1, done.stderr
-    assert re.search("^error: .*(cuda|CUDA)", done.stderr, re.MULTILINE), done.stderr
-    assert not (tmp_path / "output").exists()
+    for x in map(torch.from_numpy, (rows(1), rows(37))):
+        outcome = cpp_example.run(program("cuda"), exported, (x,), "--calls", 2)
+        assert outcome.replay == "yes"
+        assert_matches(outcome.results, [Scaled()(x.cuda()).cpu()])
+    with pytest.raises(Failed, match=f"outside the compiled range 1..{MAX_ROWS}"):
+        cpp_example.run(program("cuda"), exported, (torch.from_numpy(rows(MAX_ROWS + 1)),))
