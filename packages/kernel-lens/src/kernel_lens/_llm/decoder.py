@@ -75,8 +75,12 @@ class Decoder(torch.nn.Module):
         return choose(scores, tokens, positions, forced, seeds, sampling, self._max_length - 1), logits
 
     def step(self, tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-        rows = torch.arange(tokens.shape[0], device=tokens.device)
-        return self._run(tokens[:, None], Place(rows, positions[:, None], is_leading=True))
+        return self.extend(tokens[:, None], positions[:, None])
+
+    def extend(self, ids: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+        """Reads tokens into the first rows, and gives the logits of each row's next one."""
+        rows = torch.arange(ids.shape[0], device=ids.device)
+        return self._run(ids, Place(rows, positions, is_leading=True))
 
     def _run(self, ids: torch.Tensor, place: Place) -> torch.Tensor:
         if self.seen is not None:

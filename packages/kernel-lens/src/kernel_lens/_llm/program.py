@@ -15,7 +15,7 @@ from kernel_lens._llm.tokenizer import chat_settings, serialise
 from kl_core import FREE_MEMORY, Method, UsageError, is_out_of_memory, logger
 from kl_llm import CONFIG_FILE, SHORTEST_CHUNK, TOKENIZER_FILE, Config
 
-_TYPICAL_POSITION = 1024  # Kernels are tuned at the example.
+_TYPICAL_POSITION = 1024
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,11 @@ def make_program(model: Any, tokenizer: Any, max_batch: int, max_length: int, pr
     return Program(decoder, config, _methods(config, architecture.device), files | {CONFIG_FILE: config.to_bytes()})
 
 
+def typical_position(max_length: int) -> int:
+    """That of a step's example, at which kernels are tuned."""
+    return min(max_length // 2, _TYPICAL_POSITION)
+
+
 def _methods(config: Config, device: torch.device) -> dict[str, Method]:
     def one(value: int) -> torch.Tensor:
         return torch.tensor([value], device=device)
@@ -64,7 +69,7 @@ def _methods(config: Config, device: torch.device) -> dict[str, Method]:
     length = torch.export.Dim("length", min=SHORTEST_CHUNK, max=config.prefill_chunk)
     chunk = torch.arange(1, config.prefill_chunk + 1, device=device) * 7919 % config.vocabulary
     rows = {0: torch.export.Dim("batch", min=1, max=config.max_batch)} if config.max_batch > 1 else None
-    token, position = config.vocabulary // 2, min(config.max_length // 2, _TYPICAL_POSITION)
+    token, position = config.vocabulary // 2, typical_position(config.max_length)
     # One row gets the matrix-vector kernels. Its next token is forced, since a near tie may fall either way.
     step = one(token), one(position), one(token), one(0), torch.tensor([0.0, 0.0, 1.0], device=device)
     methods = {
