@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 from trt_testing import build_on_rtx
-from trt_testing.cases import compile_module
+from trt_testing.cases import Counter, compile_module
 from trt_testing.simulated import simulated
 
 import kernel_lens as kl
@@ -13,22 +13,6 @@ from corpus import patterns
 from kl_core import WEIGHTS
 from kl_trace import running_on
 from support import Function, assert_matches
-
-
-class Counter(torch.nn.Module):
-    """Its methods read one weight, and update one state, both of a type that TensorRT 8.6 lacks."""
-
-    def __init__(self):
-        super().__init__()
-        self.register_buffer("table", torch.randn(40, 16).bfloat16())
-        self.register_buffer("total", torch.zeros(16).bfloat16())
-
-    def add(self, ids):
-        self.total += self.table[ids].sum(0)
-        return self.total * 2
-
-    def score(self, x):
-        return (self.table * self.total * x).sum(1)
 
 
 @functools.cache
@@ -45,9 +29,9 @@ def counter():
 @pytest.mark.parametrize("api", ["v2", "v3"])
 def test_methods_share_one_copy_of_the_weights_and_one_state(api):
     module, bundle = counter()
-    module.total.zero_()
+    module.seen.zero_()
     with simulated(bundle, api) as (model, backend):
-        for method, given in (("add", [5]), ("add", [7, 39, 0, 7]), ("score", torch.randn(16).bfloat16())):
+        for method, given in (("add", [5]), ("add", [7, 39, 0, 8]), ("score", torch.randn(16).bfloat16())):
             inputs = (torch.as_tensor(given),)
             assert_matches(model.run(inputs, method=method), getattr(module, method)(*inputs))
         first, second = (list(executor.weights.values()) for executor in backend.executors)

@@ -52,10 +52,9 @@ def build_parts(request: BuildRequest, api: Api) -> Built:
         logger.info("The first engine of %r covers %s. Other sizes get one on first use.", manifest.name, profile)
     _, namespace = plugin_source(layers.all, api)
     cached, library = build_plugin(layers.all, api, root, request.folder) if layers.all else (None, None)
-    stored = [_store(request, api, namespace, *kind) for kind in (("model", portable), ("runner", own))]
-    return Built(
-        Parts(stored[0], stored[1], library and library.relative_to(root).as_posix(), namespace, profile), cached
-    )
+    graphs = _store(request, api, namespace, "model", portable), _store(request, api, namespace, "runner", own)
+    library_file = None if library is None else library.relative_to(root).as_posix()
+    return Built(Parts(*graphs, library_file, namespace, profile), cached)
 
 
 def store_engines(request: BuildRequest, built: Built) -> None:

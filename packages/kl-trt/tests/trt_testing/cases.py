@@ -183,6 +183,22 @@ ALL = {
 ALL |= {f"{name}_generated": ALL[name] for name in PLAIN[:3]}
 
 
+class Counter(torch.nn.Module):
+    """Its methods read one weight, and update one state, both of a type that TensorRT 8.6 lacks."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("table", torch.randn(40, 16).bfloat16())
+        self.register_buffer("seen", torch.zeros(40, 16).bfloat16())
+
+    def add(self, ids):
+        self.seen[ids] = self.table[ids] * 2
+        return ids + 1
+
+    def score(self, x):
+        return (self.table * self.seen * x).sum(1)
+
+
 def compile_case(name, device, dynamic=True):
     """The cases about TensorRT's own layers keep them."""
     module, inputs = ALL[name](*EXAMPLE, device)

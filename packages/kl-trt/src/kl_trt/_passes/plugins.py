@@ -35,7 +35,7 @@ class Plugins(dict[ir.Node, Plugin]):
         """Those that the graph has now, in its order."""
         return ((node, self[node]) for node in editor.nodes(domain=ONNX_DOMAIN))
 
-    def copy(self, editor: Editor, value: ir.Value, form: Form) -> ir.Value:
+    def add_copy(self, editor: Editor, value: ir.Value, form: Form) -> ir.Value:
         """A copy of `value`, which has the bytes of `form`. TensorRT cannot drop it, and it takes any address."""
         copied = editor.op("KernelLensCopy", value, shape=shape_for(form))
         node = copied.producer()

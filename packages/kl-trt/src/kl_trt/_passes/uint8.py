@@ -16,7 +16,7 @@ _EXACT = {
     *("Abs", "Clip", "Concat", "Div", "Expand", "Flatten", "Gather", "GatherElements", "GatherND", "Identity"),
     *("Max", "Min", "Mod", "Pad", "ReduceMax", "ReduceMin", "Reshape", "ScatterElements", "ScatterND", "Slice"),
     *("Split", "Squeeze", "Tile", "Transpose", "Trilu", "Unsqueeze", "Where"),
-    *("BitwiseAnd", "BitwiseOr", "BitwiseXor", "Constant", "ConstantOfShape"),
+    *("Constant", "ConstantOfShape"),
 }
 
 

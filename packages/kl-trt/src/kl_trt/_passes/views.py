@@ -21,7 +21,7 @@ def skip_views(editor: Editor, plugins: Plugins, signature: Signature) -> None:
     copies = []
     for output, info in zip(list(graph.outputs), signature.graph_outputs, strict=True):
         if (source := behind_views(output)) is not output and not is_computed(source):
-            copies.append(plugins.copy(editor, source, Form(info.dtype, info.shape)))
+            copies.append(plugins.add_copy(editor, source, Form(info.dtype, info.shape)))
             editor.substitute(output, copies[-1])
     editor.tidy()
     for copied in copies:
@@ -57,10 +57,10 @@ def keep_aligned(editor: Editor, plugins: Plugins) -> None:
             maker = source.producer() if is_computed(source) else None
             may_be_a_part = maker is not None and (maker.op_type in ("Slice", "Split") or _is_joined(source))
             if may_be_a_part and form.dtype not in BRIDGED:
-                node.replace_input_with(position, plugins.copy(editor, value, form))
+                node.replace_input_with(position, plugins.add_copy(editor, value, form))
         for value, (_, form) in zip(node.outputs, plugin.outputs, strict=True):
             if _is_joined(value) and form.dtype not in BRIDGED:
-                uses, copied = list(value.uses()), plugins.copy(editor, value, form)
+                uses, copied = list(value.uses()), plugins.add_copy(editor, value, form)
                 for user, position in (use for use in uses if not use[0].domain):
                     user.replace_input_with(position, copied)
 
