@@ -18,8 +18,3 @@ def start_server(tmp_path_factory):
     yield start
     for server in started:
         server.close()
-
-
-@pytest.fixture(scope="module")
-def server(start_server):
-    return start_server()

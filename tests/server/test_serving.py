@@ -1,6 +1,7 @@
 """Bundles in the Python backend of the real server, called through `tritonclient`."""
 
 import itertools
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,37 +14,51 @@ from torch.export import Dim
 import faults
 import kernel_lens as kl
 from kernels import scaled
-from support import ON_GPU, assert_matches, device_of
+from server import cpu_backend
+from support import ON_GPU, assert_matches
 
 FORMAT, MAX_BATCH, TOKENS = "triton-server-python", 8, 50
 
 
+def compile_on(backend, module, name, **arguments):
+    options = {"name": f"{name}-{backend}", "backends": backend, "optimize": backend != "cpu"}
+    return kl.compile(module.to(device_of(backend)), **arguments, **options)
+
+
+def device_of(backend):
+    return "cuda" if backend == "onnx" else "cpu"
+
+
 class Ranker(torch.nn.Module):
-    def __init__(self, seed):
+    def __init__(self, seed, backend):
         super().__init__()
+        self.backend = backend
         torch.manual_seed(seed)
         self.embedding = torch.nn.Embedding(TOKENS, 6)
 
     def forward(self, x, *, token):
-        scores = scaled(x + self.embedding(token)[:, None])
-        return {"scores": scores, "best": scores.amax((1, 2))}
+        if self.backend == "cpu":  # Only a generated kernel reports an index out of range.
+            assert (token < TOKENS).all()
+        hidden = x + self.embedding(token)[:, None]
+        scores = hidden * 2 if self.backend == "cpu" else scaled(hidden)
+        return {"scores": scores, "first": scores[:, 0, 1] + 1}
 
-    def compile(self, backend):
-        rows, device = Dim("rows", max=MAX_BATCH), device_of(backend)
-        return kl.compile(
-            self.to(device),
-            (torch.randn(4, 3, 6, device=device),),
+    def compile(self):
+        rows, device = Dim("rows", max=MAX_BATCH), device_of(self.backend)
+        return compile_on(
+            self.backend,
+            self,
+            "ranker",
+            inputs=(torch.randn(4, 3, 6, device=device),),
             kwargs={"token": torch.tensor([0, 7, 3, TOKENS - 1], device=device)},
             dynamic_shapes={"x": {0: rows, 1: Dim("length", max=5)}, "token": {0: rows}},
-            name=f"ranker-{backend}",
-            backends=backend,
         )
 
     def answer(self, request):
         with torch.no_grad():
             x, token = torch.from_numpy(request["x"]), torch.from_numpy(request["token"][:, 0])
             scores = 2 * (x + self.embedding.weight.cpu()[token][:, None])
-        return {"output_scores": scores, "output_best": scores.amax((1, 2))[:, None]}
+        return {"output_scores": scores, "output_first": scores[:, 0, 1:2] + 1}
 
 
 def ranking(seed, rows=1, length=3):
@@ -71,7 +86,15 @@ def at_once(server, model, requests):
         return list(pool.map(call, requests))
 
 
-@pytest.fixture(scope="module", params=["reference", ON_GPU])
+@pytest.fixture(scope="module")
+def server(start_server, tmp_path_factory):
+    cpu_backend.install(folder := tmp_path_factory.mktemp("site"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(folder)
+        yield start_server()
+
+
+@pytest.fixture(scope="module", params=["cpu", pytest.param("reference", marks=pytest.mark.slow), ON_GPU])
 def backend(request):
     return request.param
 
@@ -79,8 +102,8 @@ def backend(request):
 @pytest.fixture(scope="module")
 def ranker(server, backend):
     """The server waits up to a minute for a batch to fill, so each test sends whole batches."""
-    module = Ranker(0)
-    module.compile(backend).export(server.repository, FORMAT, max_batch_size=MAX_BATCH, max_queue_delay_us=60_000_000)
+    module = Ranker(0, backend)
+    module.compile().export(server.repository, FORMAT, max_batch_size=MAX_BATCH, max_queue_delay_us=60_000_000)
     files = faults.contents(server.repository)
     server.load(name := f"ranker-{backend}_python")
     assert faults.contents(server.repository) == files
@@ -105,7 +128,7 @@ def test_a_bad_request_harms_no_other_of_its_batch(server, ranker):
     requests[5]["x"][0, 0, 0] = np.nan
     executions, answers = server.counts(name)[1], at_once(server, name, requests)
     assert server.counts(name)[1] == executions + 1
-    assert f"the index {TOKENS} is out of range" in answers.pop(2).message()
+    assert re.search(rf"RunError.*index {TOKENS} is out of range|InputError.*test_serving.py", answers.pop(2).message())
     for request, found in zip(requests[:2] + requests[3:], answers, strict=True):
         assert_outputs(found, module.answer(request))
 
@@ -116,8 +139,8 @@ def test_a_size_out_of_range_is_the_clients_error(server, ranker):
 
 
 def test_a_model_is_replaced_while_it_serves(server, ranker, backend):
-    (name, old), new = ranker, Ranker(1)
-    compiled, request, seen, done = new.compile(backend), ranking(0, MAX_BATCH), [], threading.Event()
+    (name, old), new = ranker, Ranker(1, backend)
+    compiled, request, seen, done = new.compile(), ranking(0, MAX_BATCH), [], threading.Event()
 
     def keep_calling():
         while not done.wait(0.1):
@@ -135,7 +158,7 @@ def test_a_model_is_replaced_while_it_serves(server, ranker, backend):
             done.set()
         calling.result()
     seen.append(server.infer(name, request))
-    is_new = [np.allclose(found["output_best"], new.answer(request)["output_best"]) for found in seen]
+    is_new = [np.allclose(found["output_first"], new.answer(request)["output_first"]) for found in seen]
     assert [key for key, _ in itertools.groupby(is_new)] == [False, True]
     for found, replaced in zip(seen, is_new, strict=True):
         assert_outputs(found, (new if replaced else old).answer(request))
@@ -157,7 +180,7 @@ class Ledger(torch.nn.Module):
 
     def take(self, x):
         x.neg_()
-        return x[x > self.total[0]]
+        return x[: int((x > self.total[0]).sum())] * 2
 
 
 @pytest.fixture(scope="module")
@@ -168,7 +191,7 @@ def ledger(server, backend):
         "read": kl.Method(),
         "take": kl.Method((-torch.arange(4.0, device=device),)),
     }
-    compiled = kl.compile(Ledger().to(device), methods=methods, name=f"ledger-{backend}", backends=backend)
+    compiled = compile_on(backend, Ledger(), "ledger", methods=methods)
     compiled.export(server.repository, FORMAT, max_sequences=3)
     server.load(name := f"ledger-{backend}_python")
 
@@ -210,7 +233,7 @@ def test_a_bad_request_leaves_its_sequence_and_the_others_whole(server, ledger):
         ledger(1, "read")
 
 
-@pytest.mark.parametrize(("x", "kept"), [([-3, 5, -1, -2], [3, 2]), ([1, 1, 1, 1], [])])
+@pytest.mark.parametrize(("x", "kept"), [([-3, 5, -1, -2], [6, -10]), ([1, 1, 1, 1], [])])
 def test_a_method_of_several_graphs_and_an_updated_input(ledger, x, kept):
     found = ledger(9, "take", start=True, end=True, x=np.array(x, "f4"))
     assert {name: array.tolist() for name, array in found.items()} == {
@@ -236,6 +259,14 @@ def test_branches_float8_and_random_numbers(server):
         assert found["output_0"].view(ml_dtypes.float8_e4m3fn).tolist() == [expected] * length
         drawn.append(found["output_1"].tolist())
     assert drawn[0] != drawn[1]
+
+
+@pytest.mark.slow
+def test_a_kernel_that_mixes_rows_is_not_batched(tmp_path):
+    shapes = ({0: Dim("rows", max=MAX_BATCH)},)
+    mixing = kl.compile(lambda x: scaled(x.cumsum(0)), torch.ones(4, 3), dynamic_shapes=shapes, backends="reference")
+    with pytest.raises(kl.UsageError, match="changes with the other rows"):
+        mixing.export(tmp_path, FORMAT, max_batch_size=MAX_BATCH)
 
 
 @pytest.mark.slow

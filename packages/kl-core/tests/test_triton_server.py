@@ -96,7 +96,7 @@ def test_each_type_is_in_the_schema_or_refused(repository, config):
             with pytest.raises(BackendError, match=f"output 'output', which is {dtype}"):
                 typed.export(repository, "triton-server")
             continue
-        output = config(typed.export(repository, "triton-server") / "sample_onnx").output[0]
+        output = config(typed.export(repository, "triton-server", backend="onnx") / "sample_onnx").output[0]
         assert list(output.dims) == [3, -1]
         declared.add(output.data_type)
     assert len(declared) == len(kl_core.DTYPES) - 2
@@ -140,17 +140,24 @@ def test_the_library_is_named_where_the_server_sees_it(repository, config, monke
         assert list(libraries) == [f"{root}/sample_onnx/libort.so"]
 
 
-def test_an_engine_with_a_scalar_of_rank_0_is_refused(repository):
+def test_an_engine_whose_tensors_the_config_cannot_state_is_refused(repository):
+    with pytest.raises(BackendError, match="TensorRT has no float64, so its engine takes 'output' as another"):
+        model(result=TensorInfo("y", "output", "float64", (handmade.N,))).export(repository, "triton-server")
     with pytest.raises(BackendError, match="takes no scalar, and 'calls' is one"):
         model(backends={"tensorrt": BackendRecord()}).export(repository, "triton-server")
 
 
 @pytest.mark.parametrize("backend", BOTH)
-def test_sequences_keep_the_state_from_the_client(repository, config, backend):
-    folder = model().export(repository, "triton-server", max_sequences=5, max_idle_s=7) / f"sample_{backend}"
+@pytest.mark.parametrize(("shape", "names"), [((handmade.ONE,), ["x", "y"]), ((), ["x", "y", "calls_next"])])
+def test_sequences_keep_the_state_on_the_server(repository, config, backend, shape, names):
+    signature = dataclasses.replace(
+        handmade.manifest().signature, states=(TensorInfo("calls", "calls", "int64", shape),)
+    )
+    model(signature=signature).export(repository, "triton-server", max_sequences=5, max_idle_s=7)
+    folder = repository / f"sample_{backend}"
     parsed = config(folder)
     scheduler, (state,) = parsed.sequence_batching, parsed.sequence_batching.state
-    assert [tensor.name for tensor in (*parsed.input, *parsed.output)] == ["x", "y"]
+    assert [tensor.name for tensor in (*parsed.input, *parsed.output)] == names
     assert (scheduler.oldest.max_candidate_sequences, scheduler.max_sequence_idle_microseconds) == (5, 7_000_000)
     assert (state.input_name, state.output_name, list(state.dims)) == ("calls", "calls_next", [1])
     (first,) = state.initial_state

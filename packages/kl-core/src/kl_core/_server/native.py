@@ -17,6 +17,7 @@ from kl_core._store.bundle import GRAPH, WEIGHTS, Bundle, state_file
 from kl_core._store.export import copy_files
 
 _THROUGH_PYTHON = 'export with format="triton-server-python"'
+_NOT_IN_TENSORRT = ("float64", "int16", "uint16", "uint32", "uint64")
 
 
 def native_backends(manifest: Manifest, backend: str | None) -> list[str]:
@@ -55,7 +56,8 @@ def native_interface(signature: Signature, options: ServerOptions) -> list[str]:
         states = [_state(index, port, updates[port.name]) for index, port in enumerate(inputs[len(signature.inputs) :])]
         lines += config.sequences(options.max_sequences, options.max_idle_s, states)
         inputs = inputs[: len(signature.inputs)]
-        outputs = [port for port in outputs if port.name not in updates.values()]
+        # The ONNX Runtime backend fails on a scalar state that is not among the outputs too.
+        outputs = [port for port in outputs if port.name not in updates.values() or not port.dims]
     for role, ports in (("input", inputs), ("output", outputs)):
         if not ports:
             raise UsageError(
@@ -143,8 +145,14 @@ def _write_tensorrt(bundle: Bundle, folder: Path, served_from: Path) -> list[str
             f"{manifest.name!r} holds no TensorRT engine, and Triton Inference Server builds none.",
             "Compile it on the server's kind of GPU with the server's TensorRT, or export with backend=\"onnx\".",
         )
+    tensors = (*manifest.signature.graph_inputs, *manifest.signature.results)
+    for info in (info for info in tensors if info.dtype in _NOT_IN_TENSORRT):
+        raise BackendError(
+            f"TensorRT has no {info.dtype}, so its engine takes {info.label!r} as another type.",
+            f'Give it another type, export with backend="onnx", or {_THROUGH_PYTHON}.',
+        )
     # This backend wants the engine's ranks in the config, and no config can state a rank of 0.
-    scalars = [info for info in (*manifest.signature.graph_inputs, *manifest.signature.results) if not info.shape]
+    scalars = [info for info in tensors if not info.shape]
     if scalars and bundle.built("tensorrt").settings.get("scalar_rank") != "1":
         raise BackendError(
             f"The server's TensorRT backend takes no scalar, and {scalars[0].label!r} is one in this engine.",
