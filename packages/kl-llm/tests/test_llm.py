@@ -237,6 +237,14 @@ def test_another_kind_of_bundle_is_refused(tmp_path):
         LLM(Toy(bundle_of(tmp_path, {CONFIG_FILE: b'{"version": 2}'})))
 
 
+def test_an_export_is_the_models_own_unless_it_must_compile(tmp_path):
+    llm = LLM(toy := Toy(bundle_of(tmp_path, {CONFIG_FILE: CONFIG.to_bytes()})))
+    toy.export = lambda *arguments, **options: (arguments, options)
+    assert llm.export("out", "triton-server", backend="onnx") == (("out", "triton-server"), {"backend": "onnx"})
+    with pytest.raises(UsageError, match="what compile_causal_lm returns"):
+        llm.export("out", "onnxruntime-genai")
+
+
 def test_pieces_of_text_are_whole_characters(tokenizer, tmp_path):
     text = Text(bundle_of(tmp_path, {TOKENIZER_FILE: tokenizer.to_str().encode()}), CONFIG)
     tokens = text.encode("aé 漢😀!")

@@ -11,7 +11,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from kl_core import CudaRunner, InputError, LoadedModel, find_gpu, open_bundle, require_backend_name
+from kl_core import CudaRunner, InputError, LoadedModel, UsageError, find_gpu, open_bundle, require_backend_name
 from kl_llm._config import Config
 from kl_llm._loop import TokenLoop
 from kl_llm._queue import Array, CudaQueue, HostQueue
@@ -21,6 +21,7 @@ from kl_llm._turns import Turns
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
+GENAI = "onnxruntime-genai"
 _FORMS = "A prompt is a text, a list of token ids, or a list of chat messages."
 
 
@@ -117,6 +118,11 @@ class LLM:
 
     def export(self, dir: str | os.PathLike[str], format: str = "bundle", **options: Any) -> Path:
         """Copy the bundle to a folder, which `kl_llm.load` opens. Other formats and options are the model's."""
+        if format == GENAI:
+            raise UsageError(
+                f"The export for {GENAI} compiles the PyTorch model again, and a loaded bundle does not have it.",
+                "Export what compile_causal_lm returns.",
+            )
         return self.model.export(dir, cast(Any, format), **options)
 
     def close(self) -> None:

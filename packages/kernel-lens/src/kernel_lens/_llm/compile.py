@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -41,26 +42,23 @@ def compile_causal_lm(
         if type(value) is not int or value < least:
             raise UsageError(f"{label}={value!r:.60} is not valid.", f"Give a whole number from {least}.")
     require_extra("kl_llm", "transformers")
+    from kernel_lens._llm.compiled import CompiledLLM
     from kernel_lens._llm.program import make_program
-    from kl_llm import LLM
 
     program = make_program(model, tokenizer, max_batch, max_length, prefill_chunk)
-    compiled = compile_program(
-        program.decoder,
-        program.methods,
-        name,
-        backends,
+    compile = functools.partial(
+        compile_program,
         arch=arch,
         validate=validate,
         plugin_api=plugin_api,
         verbose=verbose,
         optimize=optimize,
         replacements=replacements,
-        attachments=program.files,
         host_reads=False,  # The token loop runs ahead of the GPU.
     )
+    compiled = compile(program.decoder, program.methods, name, backends, attachments=program.files)
     _require_every_size(compiled.bundle)
-    return LLM(compiled)
+    return CompiledLLM(compiled, model, tokenizer, compile)
 
 
 def _require_every_size(bundle: Bundle) -> None:

@@ -1,0 +1,33 @@
+"""What `compile_causal_lm` returns."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from pathlib import Path
+from typing import Any
+
+from kernel_lens._llm.genai import Compile, export_for_genai
+from kl_core import LoadedModel, UsageError
+from kl_llm import GENAI, LLM
+
+
+class CompiledLLM(LLM):
+    """A language model that knows its source, and so can compile it in another form. It does not keep it alive."""
+
+    def __init__(self, compiled: LoadedModel, source: Any, tokenizer: Any, compile: Compile) -> None:
+        super().__init__(compiled)
+        self._source, self._tokenizer, self._compile = weakref.ref(source), tokenizer, compile
+
+    def export(self, dir: str | os.PathLike[str], format: str = "bundle", **options: Any) -> Path:
+        """As for any language model. The format "onnxruntime-genai" compiles the PyTorch model again, as one graph."""
+        if format != GENAI:
+            return super().export(dir, format, **options)
+        if options:
+            raise UsageError(f"The export for {GENAI} has no option {next(iter(options))}=.", "Leave it out.")
+        if (source := self._source()) is None:
+            raise UsageError(
+                f"The export for {GENAI} compiles the PyTorch model again, and that has been freed.",
+                "Keep it in a variable until the export is done.",
+            )
+        return export_for_genai(source, self._tokenizer, self.config.max_length, self._compile, Path(dir))

@@ -1,0 +1,149 @@
+"""The export for onnxruntime-genai, which calls one graph for a prompt and for each step, and chooses the tokens."""
+
+from __future__ import annotations
+
+import json
+import os
+import tempfile
+import uuid
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from kernel_lens._llm import generation
+from kernel_lens._llm.architecture import Architecture
+from kernel_lens._llm.decoder import Decoder
+from kernel_lens._llm.probe import Probe
+from kernel_lens._llm.program import typical_position
+from kl_core import FORWARD, GRAPH, Bundle, LoadedModel, Manifest, Method, UsageError, remove_cached, sizes_left_out
+
+Compile = Callable[[torch.nn.Module, Mapping[str, Method], str, str], LoadedModel]
+"""It takes a module, its methods, a name for the cache and a backend."""
+
+_CONFIG_FILE = "genai_config.json"
+_CACHES = {"key": "keys", "value": "values"}
+# These would store fills as weights, replace buffers that a CUDA graph holds, or hide a NaN.
+_DISABLED_OPTIMIZERS = "ConstantFolding;MatMulAddFusion;GemmSumFusion;MatMulScaleFusion;Pad_Fusion"
+
+
+class _OneRow(torch.nn.Module):
+    """Reads any number of tokens into a cache of one row, and gives the logits of the token after them."""
+
+    def __init__(self, decoder: Decoder) -> None:
+        super().__init__()
+        self.decoder, self.training = decoder, decoder.training
+
+    def forward(self, input_ids: torch.Tensor, position_ids: torch.Tensor) -> torch.Tensor:
+        return self.decoder.extend(input_ids, position_ids).float()[:, None]
+
+
+def export_for_genai(model: Any, tokenizer: Any, max_length: int, compile: Compile, folder: Path) -> Path:
+    """`folder` becomes a bundle of that one graph, with the files that onnxruntime-genai reads beside it."""
+    architecture = Architecture(model)
+    if model.training:
+        raise UsageError("The model is in training mode.", "Call eval() on it.")
+    for kind in (kind for kind in architecture.layer_types if kind != "full_attention"):
+        raise _refusal(f"it has layers of the type {kind!r}, and this export is for full attention")
+    settings = architecture.generation_config
+    generation.require_supported(settings)
+    if not generation.defaults(settings)["stop_tokens"]:
+        raise UsageError(
+            "onnxruntime-genai needs a stop token, and the model's generation config has none.",
+            "Set model.generation_config.eos_token_id, and export again.",
+        )
+    probe = Probe(model, architecture)
+    if any(layer.keys.shape != layer.values.shape for layer in probe.cache.layers):
+        raise _refusal("its keys and its values have different shapes")
+
+    length = {1: torch.export.Dim("length", min=1, max=max_length)}
+    # Kernels are tuned at the example, and most calls are steps.
+    step = (probe.vocabulary // 2, typical_position(max_length))
+    example = tuple(torch.tensor([[value]], device=architecture.device) for value in step)
+    module = _OneRow(probe.decoder(1, max_length, 1.0))
+    methods = {FORWARD: Method(example, dynamic_shapes=(length, length))}
+    compiled = compile(module, methods, f"genai-{uuid.uuid4().hex[:8]}", "onnx")  # It replaces no model in the cache.
+    try:
+        manifest = compiled.bundle.manifest
+        _require_servable(manifest)
+        with tempfile.TemporaryDirectory() as name:
+            staged = Path(name)
+            for file in manifest.files:
+                (staged / file).parent.mkdir(parents=True, exist_ok=True)
+                os.symlink(compiled.bundle.file(file), staged / file)
+            config = _config(manifest, settings, probe.vocabulary, max_length)
+            (staged / _CONFIG_FILE).write_text(json.dumps(config, indent=1))
+            if tokenizer is not None:
+                tokenizer.save_pretrained(staged)
+            return LoadedModel(Bundle.seal(staged, manifest)).export(folder)
+    finally:
+        compiled.close()
+        remove_cached(compiled.name)
+
+
+def _refusal(reason: str) -> UsageError:
+    return UsageError(
+        f"onnxruntime-genai cannot serve this model: {reason}.",
+        'Serve it with kl_llm.load, or export it with format="triton-server-python".',
+    )
+
+
+def _require_servable(manifest: Manifest) -> None:
+    signature = manifest.signature
+    if manifest.more_graphs or sizes_left_out([signature.domain], signature.example):
+        raise _refusal("its code depends on the number of tokens, so no one graph serves both a prompt and a step")
+    for state in (state for state in signature.states if not state.label.startswith("decoder.cache.")):
+        raise _refusal(f"it keeps {state.label!r} from call to call, beside its keys and values")
+    if not all(update.in_place for update in signature.updates):
+        raise _refusal("its graph cannot update the cache in place")
+
+
+def _config(manifest: Manifest, settings: Any, vocabulary: int, max_length: int) -> dict[str, Any]:
+    signature, defaults = manifest.signature, generation.defaults(settings)
+    _, heads, _, head_size = (size.integer({}) for size in signature.states[0].shape)
+    cuda = {
+        "use_tf32": str(int(manifest.matmul_tf32 and manifest.conv_tf32)),
+        # ONNX Runtime's own operators may take sizes from the host, and it refuses to capture those.
+        "enable_cuda_graph": str(int(bool(manifest.generated))),
+    }
+    decoder = {
+        "filename": GRAPH,
+        "num_hidden_layers": len(signature.states) // 2,
+        "num_key_value_heads": heads,
+        "head_size": head_size,
+        "inputs": {
+            "input_ids": signature.inputs[0].name,
+            "position_ids": signature.inputs[1].name,
+            **{f"past_{kind}_names": f"decoder_cache_%d_{name}" for kind, name in _CACHES.items()},
+        },
+        "outputs": {
+            "logits": signature.results[0].name,
+            **{f"present_{kind}_names": f"decoder_cache_%d_{name}_updated" for kind, name in _CACHES.items()},
+        },
+        "session_options": {
+            "custom_ops_library": manifest.backends["onnx"].libraries[0],
+            "graph_optimization_level": "ORT_ENABLE_EXTENDED",
+            "optimization.disable_specified_optimizers": _DISABLED_OPTIMIZERS,
+            "enable_mem_pattern": False,
+            "provider_options": [{"cuda": cuda}],
+        },
+    }
+    return {
+        "model": {
+            "type": "decoder",
+            "vocab_size": vocabulary,
+            "context_length": max_length,
+            "eos_token_id": defaults["stop_tokens"],
+            "pad_token_id": defaults["stop_tokens"][0],
+            "decoder": decoder,
+        },
+        "search": {
+            "max_length": max_length,
+            "past_present_share_buffer": True,
+            "do_sample": False,
+            "top_k": min(defaults["top_k"], vocabulary),
+            "top_p": defaults["top_p"],
+            "repetition_penalty": generation.repetition_penalty(settings),
+        },
+    }
