@@ -96,6 +96,7 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_public_api_is_fixed_and_documented():
+    """A name is documented if the text names it as code. A word in a sentence or in an example is not enough."""
     assert kl.__all__ == PUBLIC.split() and testing.__all__ == ["BackendSuite"]
     assert {name for name in vars(kl) if not name.startswith("_")} == {*kl.__all__, "testing"}
     names = [
@@ -105,8 +106,9 @@ def test_the_public_api_is_fixed_and_documented():
     ]
     names += [name for kind in (kl.CompiledModel, kl.Kernel, kl.Profiler, kl.Profile) for name in dir(kind)]
     names += [field.name for kind in (kl.Check, kl.Profile, kl.Verification) for field in dataclasses.fields(kind)]
-    words = set(re.findall(r"\w+", (ROOT / "docs/api.md").read_text()))
-    assert [name for name in names if not name.startswith("_") and name not in words] == []
+    prose = re.sub("^```.*?^```", "", (ROOT / "docs/api.md").read_text(), flags=re.M | re.S)
+    words = {word for code in re.findall("`([^`]+)`", prose) for word in re.findall(r"\w+", code)}
+    assert [name for name in names if name[0] != "_" and name not in {*words, "self"}] == []
     errors = [getattr(kl, name) for name in kl.__all__ if name.endswith("Error")]
     assert all(issubclass(error, kl.KernelLensError) for error in errors)
 

@@ -2,10 +2,13 @@
 
 import math
 
+import onnx
 import pytest
 import torch
 import torch.nn.functional as F
 
+from kl_core import GRAPH
+from kl_trace._onnx.faithful import ON_THE_CPU
 from support import both_backends, check, compile_function, device_of, dynamic_shapes
 
 torch.manual_seed(0)
@@ -125,8 +128,13 @@ CASES = {
 
 
 def assert_replayed(compiled, backend):
-    """Only a Triton launch can hand cuBLAS a workspace, and these models have none."""
-    assert backend == "reference" or compiled.runner().why_not_replayed in (None, "a run holds a mem_alloc step")
+    """`reference` replays nothing, so there it checks the usual reason: a node that would fall to the CPU."""
+    if backend == "reference":
+        nodes = onnx.load(compiled.path / GRAPH, load_external_data=False).graph.node
+        assert {node.op_type for node in nodes} & ON_THE_CPU == set()
+        return
+    has_launch = compiled.kernels or compiled.generated_kernels  # Only a launch can hand cuBLAS a workspace.
+    assert compiled.runner().why_not_replayed in ([None] if has_launch else [None, "a run holds a mem_alloc step"])
 
 
 @both_backends

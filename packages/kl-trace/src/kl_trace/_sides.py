@@ -14,6 +14,7 @@ from kl_trace._sizes.points import Samples
 from kl_trace._sizes.shape_env import Guard
 
 MAX_GRAPHS, _MAX_MISSES = 8, 4
+_MAX_CONDITION_LENGTH = 200
 
 
 @dataclass(frozen=True)
@@ -100,7 +101,10 @@ def report_holes(sides: Sequence[Side]) -> None:
         for symbol in (symbol for symbol in samples.symbols if symbol.name in condition.holds.symbols):
             sizes = samples.values(Expr.of(symbol.name))[covered]
             without = f", without {holes[symbol.name]}" if symbol.name in holes else ""
-            spans.append(f"{symbol.name} {sizes.min()}..{sizes.max()} (declared {symbol.low}..{symbol.high}){without}")
+            if without or (sizes.min(), sizes.max()) != (symbol.low, symbol.high):
+                declared = f"(declared {symbol.low}..{symbol.high})"
+                spans.append(f"{symbol.name} {sizes.min()}..{sizes.max()} {declared}{without}")
         text = str(condition.holds)
-        text = text if len(text) < 200 else f"{text[:200]} ..."
-        logger.warning("The code at %s needs %s, which leaves %s.", condition.origin, text, ", ".join(spans))
+        demand = f"needs {text}" if len(text) < _MAX_CONDITION_LENGTH else "takes only some sizes"
+        left = ", ".join(spans) or f"out some combinations of {', '.join(sorted(condition.holds.symbols))}"
+        logger.warning("The code at %s %s, which leaves %s.", condition.origin, demand, left)

@@ -53,7 +53,7 @@ def _fixed(declaration: Declaration, reasons: dict[str, str]) -> Declaration:
         by_reason[reasons[name]].append(f"{name} = {declaration.example[name]}")
         declaration = declaration.without(name)
     for reason, sizes in by_reason.items():
-        logger.warning("%s stays fixed: %s.", " and ".join(sizes), reason)
+        logger.warning("%s%s stays fixed: %s.", "Each of " if sizes[1:] else "", ", ".join(sizes), reason)
     return declaration
 
 
