@@ -59,6 +59,7 @@ class EngineExecutor:
     """
 
     alignment = 256
+    aliases: bool
     not_capturable: str | None = None
 
     def __init__(self, bundle: Bundle, gpu: Gpu, stream: int, *, in_memory_order: bool = False) -> None:
