@@ -10,7 +10,10 @@ from kl_core import LoadedModel
 
 
 class CompiledModule(torch.nn.Module):
-    """It has no parameters, since the weights are the bundle's, and its results carry no gradient."""
+    """A `torch.nn.Module` that runs a compiled model.
+
+    It has no parameters, since the weights are the bundle's, and its results carry no gradient.
+    """
 
     def __init__(self, compiled: LoadedModel, backend: str | None) -> None:
         super().__init__()

@@ -43,7 +43,10 @@ from kl_trace._verify.example_memory import require_dense_inputs_suffice
 
 @dataclass(frozen=True)
 class Assembled:
-    """`launches` maps the id of each launch in the graph to its record and its spec."""
+    """What `assemble` wrote, as the manifest needs it.
+
+    `launches` maps the id of each launch in the graph to its record and its spec.
+    """
 
     signature: Signature
     launches: dict[int, tuple[Launch, KernelSpec]]
@@ -53,7 +56,7 @@ class Assembled:
 
 @dataclass(frozen=True)
 class Destination:
-    """Where graph number `number` goes, in the bundle at `root`."""
+    """The folder and the weights file of graph number `number`, in the bundle at `root`."""
 
     root: Path
     number: int
@@ -65,7 +68,7 @@ class Destination:
 
 
 class OnTheCpu(TraceError):
-    """The graph has an operator that ONNX Runtime would run on the CPU."""
+    """Raised for a graph with an operator that ONNX Runtime would run on the CPU."""
 
 
 def assemble(
@@ -77,7 +80,10 @@ def assemble(
     *,
     gpu_only: bool,
 ) -> Assembled:
-    """`groups` are by the launches' ids. With `gpu_only`, it raises `OnTheCpu` before it writes anything."""
+    """Lower a tape to a graph, and write that with its kernels and its states to `place`.
+
+    `groups` are by the launches' ids. With `gpu_only`, it raises `OnTheCpu` before it writes anything.
+    """
     path, declaration, tape = coverage.paths[0], interface.declaration, interface.tape
     if tracer.earlier is None:
         require_dense_inputs_suffice(tracer, path)

@@ -15,9 +15,10 @@ from kl_core import TraceError, Tree, class_name, fill_dataclass, pytree_node
 
 @dataclass(frozen=True)
 class Container:
-    """`items` are by key, or by position. `rebuild` makes the same container of other items.
+    """A tuple, list, mapping, dataclass or pytree node, taken apart.
 
-    `class_name` and `context` are those of `Tree`.
+    `items` are by key, or by position. `rebuild` makes the same container of other items. `class_name` and `context`
+    are those of `Tree`.
     """
 
     kind: Literal["tuple", "list", "namedtuple", "dict", "record"]
@@ -28,7 +29,7 @@ class Container:
 
 
 def container_of(value: Any) -> Container | None:
-    """None for a tensor, a constant, or an object that cannot be taken apart."""
+    """`value` taken apart, or None if it is a tensor, a constant or an object that cannot be."""
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return _dataclass(value)
     plain, node = _plain(value), pytree_node(type(value))
@@ -86,7 +87,10 @@ def _attribute_names(node: Any, value: Any) -> list[str]:
 
 
 def tree_of(value: Any, label: str, leaf: Callable[[torch.Tensor, str], Tree]) -> Tree:
-    """`leaf` is given each tensor in turn, with a label for it."""
+    """The structure of a nested value, as a bundle stores it.
+
+    `leaf` is given each tensor in turn, with a label for it.
+    """
     if isinstance(value, torch.Tensor):
         return leaf(value, label)
     if value is None or type(value) in (bool, int, float, str):

@@ -13,7 +13,10 @@ from kl_core import FORWARD, UsageError
 
 
 class Entry(torch.nn.Module):
-    """Its `forward` is `function`. It shows the parts of `owner` as its own, so that they keep their names."""
+    """A module whose `forward` is `function`.
+
+    It shows the parts of `owner` as its own, so that they keep their names.
+    """
 
     def __init__(self, function: Callable[..., Any], owner: torch.nn.Module | None) -> None:
         super().__init__()
@@ -29,6 +32,7 @@ class Entry(torch.nn.Module):
 
 
 def entry_of(model: Any, method: str = FORWARD) -> torch.nn.Module:
+    """A module whose `forward` is that method of `model`, which may also be a function or an exported program."""
     model = model.module() if isinstance(model, torch.export.ExportedProgram) else model
     if isinstance(model, torch.nn.Module):
         if method == FORWARD:

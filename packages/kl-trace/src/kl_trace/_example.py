@@ -17,6 +17,7 @@ from kl_trace._replacements import Replacements
 
 
 def dtype_name(dtype: torch.dtype) -> str:
+    """The name that bundles have for a dtype. It refuses one that they cannot hold."""
     name = str(dtype).removeprefix("torch.")
     if dtype.is_complex:
         raise TraceError(
@@ -83,9 +84,10 @@ def resize(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
 
 
 class Example:
-    """`tensors` are the graph's inputs, and `labels` are what the user calls them.
+    """A module with the arguments of one call.
 
-    `bound` has the arguments by the parameters of `forward`, and `names` has a name for each argument of the call.
+    `tensors` are the graph's inputs, and `labels` are what the user calls them. `bound` has the arguments by the
+    parameters of `forward`, and `names` has a name for each argument of the call.
     """
 
     def __init__(

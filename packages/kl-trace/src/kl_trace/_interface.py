@@ -16,7 +16,10 @@ from kl_trace._sizes.declare import Axis, Declaration
 
 @dataclass(frozen=True)
 class Interface:
-    """`labels` name the tape's results. `needs` has the storages of earlier stages that it or a later one takes."""
+    """The part of a tape that one graph runs, with what it takes and gives.
+
+    `labels` name the tape's results. `needs` has the storages of earlier stages that it or a later one takes.
+    """
 
     tape: Tape
     declaration: Declaration
@@ -29,7 +32,10 @@ class Interface:
 
 
 def interface_of(tracer: Tracer, path: ExecutionPath, wanted: Set[int] = frozenset()) -> Interface:
-    """`wanted` has what the stages that follow it need. `kl_core.Stage` describes the form."""
+    """The interface of the graph for `path`.
+
+    `wanted` has what the stages that follow it need. `kl_core.Stage` describes the form.
+    """
     example, declaration, tape = tracer.example, tracer.declaration, path.tape
     labels, returns = [label for label, _ in path.results], path.returns
     start = 0 if tracer.earlier is None else len(tracer.earlier.path.tape.events)

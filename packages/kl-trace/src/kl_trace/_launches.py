@@ -19,7 +19,10 @@ from kl_trace._kernels.variants import TooManyVariants
 
 @dataclass(frozen=True)
 class LaunchPlan:
-    """`groups` and `tunings` are by the launches' ids. The launches on the first path's tape are complete."""
+    """The user's launches, compiled and tuned for the sizes in `coverage`.
+
+    `groups` and `tunings` are by the launches' ids. The launches on the first path's tape are complete.
+    """
 
     coverage: Coverage
     groups: dict[int, LaunchGroup]

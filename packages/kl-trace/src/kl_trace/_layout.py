@@ -30,10 +30,12 @@ def is_dense(tensor: torch.Tensor) -> bool:
 
 
 def inverse(order: Sequence[int]) -> list[int]:
+    """The permutation that undoes `order`."""
     return [order.index(axis) for axis in range(len(order))]
 
 
 def dense_copy(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
+    """A copy without gaps, whose axes lie in memory in this `order`."""
     order = order or range(tensor.ndim)
     return tensor.detach().permute(list(order)).clone(memory_format=torch.contiguous_format).permute(inverse(order))
 
@@ -62,7 +64,10 @@ class Placement:
 
 
 class Arrangement:
-    """Where some tensors lie. Those whose ranges of addresses meet share a block, whose size in bytes is in `sizes`."""
+    """The places of some tensors in memory.
+
+    Those whose ranges of addresses meet share a block, whose size in bytes is in `sizes`.
+    """
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
         self._tensors = tensors

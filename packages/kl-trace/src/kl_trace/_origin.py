@@ -28,6 +28,7 @@ def _is_users(module: str, file: str) -> bool:
 
 
 def is_users(frame: FrameType) -> bool:
+    """Whether a frame runs the code of the model or its libraries, and not ours, a framework's or Python's."""
     return _is_users(str(frame.f_globals.get("__name__")), frame.f_code.co_filename)
 
 
@@ -37,6 +38,7 @@ def is_installed(frame: FrameType) -> bool:
 
 
 def is_users_namespace(namespace: dict[str, Any], file: str) -> bool:
+    """As `is_users`, for the code in `file` that has these globals."""
     return _is_users(str(namespace.get("__name__")), file)
 
 
@@ -56,10 +58,12 @@ def place_of(frame: FrameType, line: int) -> str:
 
 
 def origin() -> str:
+    """The user's line that is running now, as `file:line`."""
     return next((place_of(frame, frame.f_lineno) for frame in user_frames()), "an unknown line")
 
 
 def origin_of(error: BaseException) -> str:
+    """The user's innermost line in the traceback of `error`."""
     places = [place_of(frame, line) for frame, line in traceback.walk_tb(error.__traceback__) if is_users(frame)]
     return places[-1] if places else "an unknown line"
 

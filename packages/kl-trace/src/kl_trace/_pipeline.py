@@ -49,7 +49,10 @@ DYNAMIC_MAX = 4096
 
 @dataclass(frozen=True)
 class Settings:
-    """As `compile` takes them. A branch gets at most `max_graphs`, and a read on the host needs `host_reads`."""
+    """The options of `compile` that the tracer needs.
+
+    A branch gets at most `max_graphs`, and a read on the host needs `host_reads`.
+    """
 
     name: str
     dynamic_max: int
@@ -67,10 +70,11 @@ class Settings:
 
 @dataclass(frozen=True)
 class Traced:
-    """`state_tensors` are the model's own tensors behind the signature's states.
+    """One graph that has been written, with what its check needs.
 
-    `on_target` says that the example is on a GPU that the kernels were compiled for. The graph `serves_example`
-    if a call on its method's example runs it. Unless it `may_grow`, nobody has allowed larger inputs for its kernels.
+    `state_tensors` are the model's own tensors behind the signature's states. `on_target` says that the example is on a
+    GPU that the kernels were compiled for. The graph `serves_example` if a call on its method's example runs it. Unless
+    it `may_grow`, nobody has allowed larger inputs for its kernels.
     """
 
     manifest: Manifest
@@ -101,7 +105,7 @@ def trace(
 
 
 def trace_program(model: Any, methods: Mapping[str, Method], folder: Path, settings: Settings) -> list[Traced]:
-    """As `trace`, for each graph of each method. Each method's first graph is that of its example."""
+    """Write every graph of these methods into `folder`. Each method's first graph is that of its example."""
     for library in REQUIREMENTS:
         warn_if_untested(library)
     replacements = Replacements(settings.replacements)

@@ -23,6 +23,8 @@ _FORM = "Write replacements={library.function: yours}, with the functions themse
 
 @dataclass
 class _Replacement:
+    """One function of the user's, which runs in place of the one called `name`."""
+
     name: str
     function: Callable[..., Any]
     was_called: bool = False
@@ -40,6 +42,8 @@ class _Replacement:
 
 
 class _Operators(TorchFunctionMode):
+    """The function mode that calls replacements in place of PyTorch's functions and operators."""
+
     def __init__(self, replacements: Mapping[Any, _Replacement]) -> None:
         super().__init__()
         self._replacements = replacements
@@ -53,7 +57,10 @@ class _Operators(TorchFunctionMode):
 
 
 class Replacements:
-    """`given` maps each function to the one that is compiled in its place."""
+    """The argument `replacements` of `compile`, checked.
+
+    `given` maps each function to the one that is compiled in its place.
+    """
 
     def __init__(self, given: Any = None) -> None:
         if given is not None and not isinstance(given, Mapping):

@@ -71,7 +71,10 @@ def _pinning(tracer: Tracer, guards: Sequence[Guard], samples: Samples) -> list[
 
 
 def moved(tracer: Tracer, point: dict[str, int]) -> Tracer:
-    """All graphs of a method have the same sizes, so none is automatic any more."""
+    """A tracer like this one, whose example has the sizes `point`.
+
+    All graphs of a method have the same sizes, so none is automatic any more.
+    """
     declaration = replace(tracer.declaration, example=point, automatic=frozenset(), guessed=False)
     shapes = declaration.at(point)
     is_same = shapes == [list(tensor.shape) for tensor in tracer.example.tensors]

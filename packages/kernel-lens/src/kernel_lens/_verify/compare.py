@@ -181,16 +181,16 @@ class _Case:
             unseen = "This backend does not show its launches." if manifest.launches else ""
             return None, unseen, list(reversed(manifest.generated))
         expected, launches = Expected(run_eager), {launch.number: launch for launch in manifest.launches}
-        for moment in sorted(ours.values):
-            launch = launches[moment.launch]
+        for key in sorted(ours.values):
+            launch = launches[key.launch]
             spec = manifest.kernel(launch.op_type)
             first = f"The first launch that differs is launch {launch.number}, of {spec.name!r} at {launch.origin}:"
-            buffer = spec.buffers[moment.buffer].name
-            if not any(other[:2] == moment[:2] for other in expected.values) and moment.after:
+            buffer = spec.buffers[key.buffer].name
+            if not any(other[:2] == key[:2] for other in expected.values) and key.after:
                 return launch.number, f"{first} the module makes no launch like it.", []
-            if moment in expected.values and (difference := expected.difference(moment, ours.values[moment])):
-                cause = "it writes other values to" if moment.after else "the graph before it gives it other values for"
-                earlier = [] if moment.after else [one for one in order[: order.index(launch)] if one.lines]
+            if key in expected.values and (difference := expected.difference(key, ours.values[key])):
+                cause = "it writes other values to" if key.after else "the graph before it gives it other values for"
+                earlier = [] if key.after else [one for one in order[: order.index(launch)] if one.lines]
                 return launch.number, f"{first} {cause} {buffer} ({difference}).", earlier[::-1]
         return (
             None,

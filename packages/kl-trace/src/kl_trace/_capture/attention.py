@@ -17,7 +17,10 @@ from kl_trace._origin import refusal
 
 
 def patch_attention(patches: Patches, recorder: Recorder) -> None:
-    """For calls that never reach `Functions`: from PyTorch's own layers, or with a test on a size as a flag."""
+    """Record the attention calls that never reach `Functions`.
+
+    Those come from PyTorch's own layers, or have a test on a size as a flag.
+    """
 
     def patched(original: Any, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = map_leaves((args, kwargs), torch.SymBool, bool)
@@ -37,7 +40,7 @@ def attend(
     scale: Any = None,
     enable_gqa: bool = False,
 ) -> torch.Tensor:
-    """It goes on the tape whole if a kernel can be generated for it, and otherwise in plain operators."""
+    """Record one attention: whole if a kernel can be generated for it, and otherwise in plain operators."""
     if dropout_p:
         raise refusal("applies dropout in attention", "Call eval() on the model.")
     tensors = (query, key, value, attn_mask)

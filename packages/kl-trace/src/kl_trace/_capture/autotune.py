@@ -45,6 +45,7 @@ class Tuned:
 
 
 def has_choices(path: ExecutionPath) -> bool:
+    """Whether any launch has an autotuner with more than one config to choose from."""
     return any(choice.candidates > 1 for launch in path.tape.launches for choice in launch.call.choices)
 
 
@@ -56,6 +57,7 @@ def exposed_constants(path: ExecutionPath) -> list[torch.Tensor]:
 
 
 def tune(tracer: Tracer, path: ExecutionPath, point: dict[str, int]) -> Tuned:
+    """Run the model for real at the sizes `point`, and note what each call of an autotuner chose."""
     tuned, example = Tuned(point), tracer.example
     counts: collections.Counter[Any] = collections.Counter()
     running: list[Any] = []
@@ -130,7 +132,7 @@ def more_points(path: ExecutionPath, samples: Samples, mask: Array) -> list[dict
 
 
 def nearer_to(size: Expr, point: dict[str, int], example: dict[str, int]) -> Expr:
-    """Where a key of this size is nearer to its value at `point` than to the example's."""
+    """The condition that a key of this size is nearer to its value at `point` than to the example's."""
     theirs, ours = size.integer(point), size.integer(example)
     middle = math.isqrt(max(theirs * ours, 0))
     return (

@@ -23,7 +23,10 @@ Stack = Sequence[tuple[FrameType, int]]
 
 @dataclass
 class _Blocker:
-    """`submodules` are those that meet it. If it lies in a library's `function`, `own_line` leads there."""
+    """One reason to refuse the model.
+
+    `submodules` are those that meet it. If it lies in a library's `function`, `own_line` leads there.
+    """
 
     error: KernelLensError
     own_line: str | None

@@ -70,9 +70,10 @@ def _simplified(declaration: Declaration, guards: list[Guard]) -> Declaration:
 
 @dataclass
 class Coverage:
-    """`paths` starts with the example's. `mask` has the samples inside `conditions` that fit a GPU.
+    """The sizes that one graph is right for, and the traces that show it.
 
-    `possible` has all that fit, and `failing` those at which a trace is known to fail.
+    `paths` starts with the example's. `mask` has the samples inside `conditions` that fit a GPU. `possible` has all
+    that fit, and `failing` those at which a trace is known to fail.
     """
 
     samples: Samples
@@ -107,7 +108,10 @@ class Coverage:
 def explore(
     tracer: Tracer, first: ExecutionPath, configs: Mapping[tuple[Any, int], Any], done: Sequence[Expr] = ()
 ) -> Coverage:
-    """It does not look where any of `done` holds, since other graphs are there."""
+    """Trace the other side of each branch of `first`, to find the sizes at which the graph is the same.
+
+    Sizes at which any of `done` holds have other graphs, and are skipped.
+    """
     samples = Samples(tracer.declaration.symbols, first.point)
     possible = samples.everywhere
     for dtype, shape in {(storage.dtype, storage.shape) for storage in first.tape.storages}:

@@ -15,6 +15,7 @@ from kl_trace._origin import refusal
 
 
 def reinterpreted(tensor: Tensor, sizes: Sequence[Any], strides: Sequence[Any], offset: Any = 0) -> Tensor:
+    """Inductor's `_reinterpret_tensor`: a view of the same storage, `offset` elements further on."""
     return tensor.as_strided(sizes, strides, tensor.storage_offset() + offset)
 
 
@@ -40,7 +41,10 @@ _OURS = {native: _HELPERS[name] for name, native in targets.INDUCTOR_HELPERS.ite
 
 
 def follow_compiler_output(patches: Patches, model: torch.nn.Module) -> None:
-    """It must span all traces of `model`, which would take the rebound globals for state."""
+    """Make the launches and helpers in exported or generated code ordinary calls.
+
+    `patches` must outlast all traces of `model`, which would take the rebound globals for state.
+    """
     for target, direct in targets.EXPORTED_LAUNCHES.items():
         patches.wrap(target, lambda _, __, direct=direct, **arguments: direct(**arguments))
     # Generated code is often run with `exec`, and so is in no imported module.
@@ -50,7 +54,10 @@ def follow_compiler_output(patches: Patches, model: torch.nn.Module) -> None:
 
 
 def refuse_tuned_launchers(patches: Patches) -> None:
-    """Such a launcher holds a cubin whose argument types Inductor chose, and Triton's binder would choose others."""
+    """Refuse a launch through Inductor's own autotuner.
+
+    Such a launcher holds a cubin whose argument types Inductor chose, and Triton's binder would choose others.
+    """
 
     def refuse(*_: Any, **__: Any) -> None:
         raise refusal(

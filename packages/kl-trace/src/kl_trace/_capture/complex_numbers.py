@@ -29,6 +29,7 @@ _PART_BY_PART = (
 
 
 def involves_complex(args: Any, kwargs: Any) -> bool:
+    """Whether any argument is a complex tensor, number or dtype."""
     found = leaves((args, kwargs), (Tensor, torch.dtype, complex))
     return any(isinstance(one, complex) or getattr(one, "dtype", one).is_complex for one in found)
 
@@ -56,10 +57,13 @@ def parts(z: Any, dtype: torch.dtype | None = None) -> Any:
 
 
 def times(z: Any, w: Any, product: Callable[[Any, Any], Tensor] = lambda a, b: a * b) -> Pair:
+    """The product of two complex numbers, each given by its parts. `product` multiplies two parts."""
     return product(z[0], w[0]) - product(z[1], w[1]), product(z[0], w[1]) + product(z[1], w[0])
 
 
 def formula(*operators: Any) -> Callable[[Formula], Formula]:
+    """Register the decorated function as the form of these operators on complex tensors."""
+
     def register(function: Formula) -> Formula:
         FORMULAS.update(dict.fromkeys(operators, function))
         return function

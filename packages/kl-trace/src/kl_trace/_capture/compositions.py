@@ -19,6 +19,8 @@ COMPOSITIONS: dict[Any, Composition] = {}
 
 
 def composes(*overloads: Any) -> Callable[[Composition], Composition]:
+    """Register the decorated function as the composition of these overloads."""
+
     def register(composition: Composition) -> Composition:
         COMPOSITIONS.update(dict.fromkeys(overloads, composition))
         return composition
@@ -27,6 +29,7 @@ def composes(*overloads: Any) -> Callable[[Composition], Composition]:
 
 
 def widened(x: Tensor) -> Tensor:
+    """`x` in at least float32, if it holds floats."""
     return x.to(torch.promote_types(x.dtype, torch.float32)) if x.is_floating_point() else x
 
 

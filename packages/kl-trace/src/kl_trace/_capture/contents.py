@@ -36,6 +36,7 @@ def is_opaque(owner: Any) -> bool:
 
 
 def is_written_in_python(kind: type) -> bool:
+    """Whether a class was defined in Python, and not by native code."""
     return kind.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
 
 

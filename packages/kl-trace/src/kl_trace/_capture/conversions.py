@@ -35,7 +35,10 @@ def calls_on(frame: FrameType) -> list[str]:
 
 
 class Conversions:
-    """`is_read` says whether a symbolic number follows a value that the host has read. Others become plain."""
+    """Replaces `int`, `float` and `len` on the lines in `sites`, so that they keep a symbol.
+
+    `is_read` says whether a symbolic number follows a value that the host has read. Others become plain.
+    """
 
     def __init__(self, sites: Set[Site], is_read: Callable[[Any], bool]) -> None:
         self._sites, self._is_read = sites, is_read

@@ -19,7 +19,10 @@ Indices = Sequence[Tensor | None]
 
 
 class DataSizes:
-    """`forms` has a function for each such operator. It gives `NotImplemented` where the size is known anyway."""
+    """The operators whose result's size depends on the data, written as a read on the host and other operators.
+
+    `forms` has a function for each such operator. It gives `NotImplemented` where the size is known anyway.
+    """
 
     def __init__(self, reads: HostReads) -> None:
         self._reads, self.selections = reads, Selections(reads)

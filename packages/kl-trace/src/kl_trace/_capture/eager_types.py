@@ -21,6 +21,8 @@ _thread = threading.local()
 
 
 class _LikeType(type):
+    """The metaclass that makes `EagerType` act as the builtin `type` does."""
+
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         if cls is not EagerType:
             return super().__call__(*args, **kwargs)

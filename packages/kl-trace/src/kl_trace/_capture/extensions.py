@@ -15,10 +15,12 @@ _PYTORCH = ("aten", "prims")
 
 
 def is_unknown_extension(func: Any) -> bool:
+    """Whether an operator is not PyTorch's own, and has neither an ONNX form nor a decomposition."""
     return func.namespace not in _PYTORCH and not (can_lower(func) or func in decomposition_table)
 
 
 def extension_refusal(func: Any) -> TraceError:
+    """The error for an extension's operator, which says how to replace it."""
     name = f"torch.ops.{func.overloadpacket}"
     return refusal(
         f"calls {name}, which is an extension's native code and cannot be compiled",

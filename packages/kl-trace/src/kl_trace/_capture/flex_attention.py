@@ -22,6 +22,7 @@ aten = torch.ops.aten
 
 
 def patch_flex_attention(patches: Patches, recorder: Recorder) -> None:
+    """Record calls of `flex_attention` as ordinary attention."""
     patches.reroute(targets.FLEX_ATTENTION, functools.partial(_attend, recorder))
 
 

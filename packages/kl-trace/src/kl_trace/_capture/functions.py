@@ -63,7 +63,10 @@ class Address:
 
 
 class Functions(TorchFunctionMode):
-    """With `pretend`, tensors are on the CPU and the model's code is told that they are on a GPU."""
+    """The function mode of a trace, which sees PyTorch's functions before they become operators.
+
+    With `pretend`, tensors are on the CPU and the model's code is told that they are on a GPU.
+    """
 
     def __init__(self, recorder: Recorder, on_call: Callable[[], None], *, pretend: bool) -> None:
         super().__init__()

@@ -23,7 +23,10 @@ def grouped_product(
     bias: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """`record` puts the operator on the tape, and gives a contiguous result of that shape."""
+    """Check the arguments of `grouped_mm`, and record it.
+
+    `record` puts the operator on the tape, and gives a contiguous result of that shape.
+    """
     if left.dtype != right.dtype or left.dtype not in _TYPES or out_dtype not in (None, left.dtype) or bias is not None:
         raise RuntimeError("grouped_mm takes and gives one of float16, bfloat16 and float32, and has no bias")
     if right.ndim != 3 or left.ndim not in (2, 3):

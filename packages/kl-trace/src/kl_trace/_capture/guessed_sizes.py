@@ -27,7 +27,10 @@ _SMALL_TILE = 256
 
 
 def settled(declaration: Declaration, tape: Tape, guards: Sequence[Guard], expr: Callable[[Size], Expr]) -> Declaration:
-    """With some sizes fixed or made equal, which may show more such. The same object, if all may vary."""
+    """The declaration, with the sizes that a launch objects to fixed or made equal.
+
+    That may show more such sizes. If all may vary, the same object is returned.
+    """
     checked = {name for guard in guards if _divisions(guard.holds) for name in guard.holds.symbols}
     launches = [_Launch(launch, tape, declaration, expr, checked) for launch in tape.launches]
     reasons: dict[str, str] = {}
@@ -58,7 +61,10 @@ def _fixed(declaration: Declaration, reasons: dict[str, str]) -> Declaration:
 
 
 class _Launch:
-    """Its `told` sizes bound its grid, its masks or its loops. Its `untold` ones only shape its tensors."""
+    """What one launch says about the sizes that reach it.
+
+    Its `told` sizes bound its grid, its masks or its loops. Its `untold` ones only shape its tensors.
+    """
 
     def __init__(
         self,

@@ -32,6 +32,8 @@ def _from_model() -> bool:
 
 
 def patch_host_math(patches: Patches, env: SizeEnv) -> None:
+    """Let `min`, `max`, `math.sqrt` and the like take symbolic sizes, and refuse random numbers drawn on the host."""
+
     def extreme(symbolic: Callable[[Any, Any], Any]) -> Callable[..., Any]:
         def choose(original: Any, *args: Any, **kwargs: Any) -> Any:
             items = args[0] if len(args) == 1 and isinstance(args[0], (tuple, list)) else args

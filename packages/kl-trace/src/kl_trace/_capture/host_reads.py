@@ -42,9 +42,10 @@ class ConvertsRead(BaseException):
 
 
 class HostReads:
-    """`found` has the reads of the last call of `forward`, in order. Unless they are `allowed`, each is refused.
+    """The values that the traced code reads on the host, each as a symbol.
 
-    The model changes its tensors whose memory is in `changing`. `sites` are as in `Conversions`.
+    `found` has the reads of the last call of `forward`, in order. Unless they are `allowed`, each is refused. The model
+    changes its tensors whose memory is in `changing`. `sites` are as in `Conversions`.
     """
 
     def __init__(

@@ -42,6 +42,7 @@ _LAUNCH_OPTIONS = (
 
 
 def pruned_configs(tuner: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    """The configs that an autotuner would consider for these arguments."""
     if len(tuner.configs) > 1 and tuner.early_config_prune:
         return list(tuner.early_config_prune(tuner.configs, dict(zip(tuner.arg_names, args, strict=False)), **kwargs))
     return list(tuner.configs)
@@ -63,9 +64,10 @@ def bind_arguments(kernel: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, 
 
 
 class Launches:
-    """`configs` has what tuning chose for each call of each tuner.
+    """Puts each of Triton's launches on the tape, in place of making it.
 
-    Other calls take their first config that survives pruning and is not `rejected`.
+    `configs` has what tuning chose for each call of each tuner. Other calls take their first config that survives
+    pruning and is not `rejected`.
     """
 
     def __init__(

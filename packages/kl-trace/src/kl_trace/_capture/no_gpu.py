@@ -33,7 +33,10 @@ def kept_on_cpu(name: str, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict
 
 
 def refuse_cuda_autocast(patches: Patches) -> None:
-    """It would pass over the CPU tensors that stand in for the GPU's, and the graph would keep float32."""
+    """Refuse autocast for the GPU while the example is on the CPU.
+
+    Autocast would pass over the CPU tensors that stand in for the GPU's, and the graph would keep float32.
+    """
 
     def create(
         original: Any, self: Any, device_type: str, dtype: Any = None, enabled: bool = True, *a: Any, **k: Any
@@ -49,6 +52,7 @@ def refuse_cuda_autocast(patches: Patches) -> None:
 
 
 def pretend_gpu(patches: Patches, arch: Arch) -> None:
+    """Make `torch.cuda` and Triton's driver describe a GPU of this arch."""
     major, minor = divmod(arch.number, 10)
     properties = SimpleNamespace(
         name=f"NVIDIA {arch.name}",

@@ -39,7 +39,10 @@ class Reach(enum.IntEnum):
 
 @dataclass
 class _Saved:
-    """`names` is None unless `holder` has a Python module's globals. Then it has those that the code names."""
+    """The items that one object held when the snapshot was taken.
+
+    `names` is None unless `holder` has a Python module's globals. Then it has those that the code names.
+    """
 
     holder: Any
     items: Items
@@ -52,7 +55,10 @@ class _Saved:
 
 @dataclass(frozen=True)
 class Change:
-    """`container[key]` was `before`, and is `after`. Either is None where there is no such item."""
+    """One item of Python state that `forward` has changed.
+
+    `container[key]` was `before`, and is `after`. Either is None where there is no such item.
+    """
 
     label: str
     before: Any
@@ -67,9 +73,10 @@ class Change:
 
 
 class Snapshot:
-    """The module is always put back. Other state is only if a traced value got into it, or if it is unsteady.
+    """The Python state that a module's `forward` can reach, as it was at one time.
 
-    `code` has the functions that `forward` may run, each with its globals.
+    The module is always put back. Other state is only if a traced value got into it, or if it is unsteady. `code` has
+    the functions that `forward` may run, each with its globals.
     """
 
     def __init__(self, module: torch.nn.Module) -> None:

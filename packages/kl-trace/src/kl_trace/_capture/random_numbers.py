@@ -39,7 +39,7 @@ def _mixed(bits: Tensor) -> Tensor:
 
 
 class Draws:
-    """Its operators move `state` on."""
+    """The random operators, as arithmetic on the tensor `state`. Each moves that state on."""
 
     def __init__(self, state: Tensor) -> None:
         self._state = state

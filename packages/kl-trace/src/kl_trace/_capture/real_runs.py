@@ -16,7 +16,7 @@ from kl_trace._kernels.compiler import triton_settings
 
 @contextlib.contextmanager
 def preserved(module: torch.nn.Module, tensors: Sequence[torch.Tensor] | None = None) -> Iterator[Snapshot]:
-    """Inside, the module runs for inference. Afterwards its attributes and `tensors` are put back.
+    """Let the module run for inference, and afterwards put its attributes and `tensors` back.
 
     By default those are all of its tensors but the parameters.
     """

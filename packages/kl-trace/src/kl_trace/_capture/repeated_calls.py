@@ -18,6 +18,7 @@ USE_A_BUFFER = (
 
 
 def depends_on_earlier_calls(changes: list[Change]) -> TraceError:
+    """The error for a model whose calls differ because of these changes to Python state."""
     through = labels_of(changes) or "something outside the module, such as a clock or a library's own state"
     return TraceError(f"Each call of the model depends on the one before, through {through}.", USE_A_BUFFER)
 

@@ -21,7 +21,10 @@ aten = torch.ops.aten
 
 @dataclass(frozen=True)
 class _Twin:
-    """The selected tensor is `rows[mask]`, for the mask whose contents have that `key`."""
+    """What a tensor that a mask has selected would be without the mask.
+
+    The selected tensor is `rows[mask]`, for the mask whose contents have that `key`.
+    """
 
     rows: Tensor
     mask: Tensor
@@ -34,6 +37,8 @@ def over_rows(mask: Tensor, ndim: int) -> Tensor:
 
 
 class Selections:
+    """Follows the tensors that a mask has selected, and computes each for all rows too."""
+
     def __init__(self, reads: HostReads) -> None:
         self._reads = reads
         self._twins: dict[Hashable, _Twin] = {}

@@ -38,6 +38,7 @@ def tensor_behind(value: Any) -> torch.Tensor:
 
 
 def holds_no_tensor(value: Any) -> Exception:
+    """The error for a pointer argument that cannot be traced back to a tensor."""
     return refusal(
         f"passes a {type(value).__name__} as a pointer, and it points into no tensor that it holds",
         "Pass a torch tensor, or keep the tensor as an attribute of that object.",

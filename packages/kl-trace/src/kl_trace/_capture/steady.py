@@ -76,6 +76,7 @@ class Comparison:
 
 
 def labels_of(changes: list[Change]) -> str:
+    """The names of the first few changed items, for a message."""
     return ", ".join(map(repr, list(dict.fromkeys(change.label for change in changes))[:4]))
 
 

@@ -17,6 +17,7 @@ from kl_trace._compat.patches import Patches
 
 
 def patch_stock_encoder(patches: Patches) -> None:
+    """Give `nn.TransformerEncoder` the results of its fast path, without nested tensors."""
     patches.wrap(targets.ENCODER_FORWARD, _forward)
 
 

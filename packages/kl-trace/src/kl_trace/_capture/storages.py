@@ -91,7 +91,10 @@ class Storages:
 
 
 def unclamped(steps: Sequence[int | torch.SymInt], shape: Sequence[Size]) -> list[Size]:
-    """PyTorch counts each size of `shape` as at least 1 in a stride. That only shows where the storage is empty."""
+    """Strides or offsets, with `max(1, size)` written as `size`.
+
+    PyTorch counts each size of `shape` as at least 1 in a stride. That only shows where the storage is empty.
+    """
     found = [size_of(step) for step in steps]
     for at, step in enumerate(found):
         for clamp in () if isinstance(step, int) else step.atoms(Max):

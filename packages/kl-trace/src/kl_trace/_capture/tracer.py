@@ -59,9 +59,10 @@ _called_again: weakref.WeakSet[Example] = weakref.WeakSet()
 
 @dataclass
 class ExecutionPath:
-    """What the model does wherever `guards` hold. The tape's first storages are the inputs.
+    """One way through `forward`: the tape that it records wherever `guards` hold.
 
-    `frozen` has the storages that must not change between runs, with the error if they do.
+    The tape's first storages are the inputs. `frozen` has the storages that must not change between runs, with the
+    error if they do.
 
     If it stops for the host to make these `reads`, its `results` are all that it has touched. The values in `zeros`
     were read before, and the code got them as a plain 0. It heard these `answers`.
@@ -116,7 +117,7 @@ class _ReadsState(Exception):
 
 
 class _Blocked(Exception):
-    """`forward` has returned, but only since the recorder went past what it refuses."""
+    """Raised when `forward` has returned only because the recorder went past something that it refuses."""
 
 
 @contextlib.contextmanager

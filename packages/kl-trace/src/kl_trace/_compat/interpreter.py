@@ -52,7 +52,7 @@ _MATH: dict[str, Any] = {
 
 @contextlib.contextmanager
 def interpreting(rewritten: Callable[[JITFunction], Callable[..., Any]]) -> Iterator[None]:
-    """Inside, `triton.language` computes with numpy, and a kernel's helpers run in their `rewritten` form."""
+    """Make `triton.language` compute with numpy, and a kernel's helpers run in their `rewritten` form."""
     builder = interpreter_builder
     _finish_imports()
     with WORLD, Patches() as patches, np.errstate(all="ignore"):

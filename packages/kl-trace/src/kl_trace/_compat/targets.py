@@ -111,7 +111,7 @@ def tuner_runs(root: Any = Autotuner) -> Iterator[PatchTarget]:
 
 
 def best_config(tuner: Autotuner) -> PatchTarget:
-    """Where host code reads what an autotuner has chosen."""
+    """The attribute in which host code reads what an autotuner has chosen."""
     return PatchTarget(tuner, "best_config")
 
 

@@ -36,10 +36,11 @@ class Window:
 
 
 class Attention(Template):
-    """Its axes are the batch, the head, the query, the split of the keys, and the channel of the values.
+    """The template of a flash attention kernel.
 
-    Each split attends to its share of the keys alone, and writes the logarithm of its sum of weights to `totals`.
-    A config's blocks are a tile's queries and keys.
+    Its axes are the batch, the head, the query, the split of the keys, and the channel of the values. Each split
+    attends to its share of the keys alone, and writes the logarithm of its sum of weights to `totals`. A config's
+    blocks are a tile's queries and keys.
     """
 
     contracts = True

@@ -72,6 +72,6 @@ def _report(index: Value, use: IndexUse, number: int) -> Store:
 
 
 def report(index: Value, invalid: Value, number: int) -> Store:
-    """Where it is `invalid`, the check `number` fails for this int64."""
+    """The store that reports the int64 `index` as a failure of check `number`, wherever it is `invalid`."""
     clamped = index.apply("maximum", -FAULT_INDEX_LIMIT).apply("minimum", FAULT_INDEX_LIMIT)
     return Store(FAULT_WORD, (), clamped * (1 << FAULT_CHECK_BITS) + (1 + number), invalid)

@@ -40,7 +40,7 @@ _COSTLY = {*LIBDEVICE, "div", "fast_div", "fast_exp", "sqrt", "integer_power", "
 
 @dataclass(frozen=True)
 class PlainCopy:
-    """`target` gets the bytes of `source`. The graph needs no kernel for that."""
+    """A step that gives `target` the bytes of `source`. The graph needs no kernel for that."""
 
     target: TensorBuffer
     source: TensorBuffer
@@ -126,6 +126,8 @@ def _is_copy(value: Value) -> bool:
 
 
 class _Fusion:
+    """Goes through a program's steps, and groups their definitions into kernels."""
+
     def __init__(self, steps: Sequence[Step], wanted: Sequence[TensorBuffer], target: Target) -> None:
         self._target = target
         self.items: list[Item] = []

@@ -21,12 +21,16 @@ class Var:
 
 @dataclass(frozen=True)
 class Div:
+    """An index divided by a size, rounded down."""
+
     index: Index
     divisor: Size
 
 
 @dataclass(frozen=True)
 class Mod:
+    """The remainder of an index divided by a size."""
+
     index: Index
     divisor: Size
 
@@ -43,9 +47,10 @@ Atom = Var | Div | Mod | Lookup
 
 
 class Index:
-    """`constant` plus each atom times its factor. `free` has the variables that it depends on.
+    """An integer expression of loop variables: `constant` plus each atom times its factor.
 
-    Only indices that are not negative may be divided, unless a mask hides the result.
+    `free` has the variables that it depends on. Only indices that are not negative may be divided, unless a mask hides
+    the result.
     """
 
     __slots__ = ("_hash", "constant", "free", "terms")
@@ -162,6 +167,7 @@ class Index:
 
 
 def free_in(atom: Atom) -> frozenset[Var]:
+    """The loop variables that an atom depends on."""
     if isinstance(atom, Var):
         return frozenset({atom})
     free: frozenset[Var] = atom.value.free if isinstance(atom, Lookup) else atom.index.free
@@ -183,15 +189,17 @@ ZERO = Index()
 
 
 def of(atom: Atom) -> Index:
+    """The index that consists of one atom."""
     return ZERO if isinstance(atom, Var) and atom.size == 1 else Index({atom: 1})
 
 
 def loops(sizes: Iterable[Size]) -> tuple[Var, ...]:
+    """A new loop variable for each size."""
     return tuple(Var(plain(size)) for size in sizes)
 
 
 def weighted_sum(parts: Iterable[tuple[Index, Size]], constant: Size = 0) -> Index:
-    """It puts `x // n * n + x % n` together again."""
+    """`constant` plus each index times its scale. It puts `x // n * n + x % n` together again."""
     terms: dict[Atom, Size] = {}
     for index, scale in parts:
         constant += index.constant * scale
@@ -212,6 +220,7 @@ def flatten(indices: Sequence[Index], sizes: Sequence[Size]) -> Index:
 
 
 def unflatten(position: Index, sizes: Sequence[Size]) -> tuple[Index, ...]:
+    """The index along each axis of element number `position` of a contiguous tensor."""
     indices = [ZERO] * len(sizes)
     moving = [axis for axis, size in enumerate(sizes) if size != 1]
     for axis in reversed(moving[1:]):

@@ -43,6 +43,8 @@ class Regime:
 
 @dataclass(eq=False)
 class GeneratedKernel:
+    """One launch of ours. Its `parts` are independent, and share its grid."""
+
     target: Target
     parts: list[Part] = field(default_factory=list)
 

@@ -43,7 +43,7 @@ _COMBINE = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
 
 
 class Unsupported(Exception):
-    """The generator has no form for this event, so it stays on the tape."""
+    """Raised by a rule that has no form for its event, which then stays on the tape."""
 
 
 @dataclass(frozen=True)
@@ -78,6 +78,7 @@ class IndexedView:
 
 
 def whole(buffer: TensorBuffer) -> IndexedView:
+    """The view of all of a buffer, in its own shape."""
     axes = loops(buffer.shape)
     return IndexedView(buffer, buffer.dtype, axes, tuple(map(of, axes)))
 

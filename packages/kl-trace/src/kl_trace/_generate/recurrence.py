@@ -31,9 +31,10 @@ _STEPS = {
 
 
 class Recurrence(Template):
-    """Its axes are those of `RECUR`'s result. `weight` takes a unit `source` to a `gate` of a unit.
+    """The template of a recurrent layer.
 
-    A config's blocks are the sources and the units of a tile of weights.
+    Its axes are those of `RECUR`'s result. `weight` takes a unit `source` to a `gate` of a unit. A config's blocks are
+    the sources and the units of a tile of weights.
     """
 
     contracts = True

@@ -34,7 +34,10 @@ _SCANS = {
 
 
 class Elementwise(Template):
-    """If it `transposes`, some load runs along the rows. A config's one block counts a tile's elements."""
+    """The template of a kernel that reduces nothing.
+
+    If it `transposes`, some load runs along the rows. A config's one block counts a tile's elements.
+    """
 
     def __init__(self, row: Var, column: Var, *, transposes: bool, example: int) -> None:
         self.axes, self._transposes, self._example = (row, column), transposes, example
@@ -69,9 +72,10 @@ class Elementwise(Template):
 
 
 class Reduction(Template):
-    """If it `transposes`, the largest load runs along the rows. If it `streams`, that load is a weight.
+    """The template of a kernel that reduces or scans along its columns.
 
-    A config's one block counts a tile's elements.
+    If it `transposes`, the largest load runs along the rows. If it `streams`, that load is a weight. A config's one
+    block counts a tile's elements.
     """
 
     def __init__(self, row: Var, length: int, *, transposes: bool, streams: bool) -> None:

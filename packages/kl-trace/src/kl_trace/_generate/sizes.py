@@ -15,15 +15,18 @@ _expand = functools.lru_cache(1 << 14)(sympy.expand)
 
 
 def plain(size: Size) -> Size:
+    """A size in its expanded form, and as an `int` if it is constant."""
     return size if type(size) is int else size_of(_expand(size))
 
 
 def volume(sizes: Iterable[Size]) -> Size:
+    """The number of elements of a tensor with these sizes."""
     return plain(math.prod(sizes))
 
 
 @functools.lru_cache(1 << 14)
 def floor_div(top: Size, bottom: Size) -> Size:
+    """`top // bottom`, with no rounding where the quotient is always whole."""
     if isinstance(top, int) and isinstance(bottom, int):
         return top // bottom
     exact = quotient(top, bottom)
@@ -31,11 +34,13 @@ def floor_div(top: Size, bottom: Size) -> Size:
 
 
 def ceil_div(top: Size, bottom: Size) -> Size:
+    """`top / bottom`, rounded up."""
     exact = quotient(top, bottom)
     return floor_div(plain(top + bottom - 1), bottom) if exact is None else exact
 
 
 def next_power_of_2(number: int) -> int:
+    """The least power of 2 that is at least `number`."""
     return 1 << max(number - 1, 0).bit_length()
 
 

@@ -15,9 +15,10 @@ from kl_trace._sizes.symbols import Size
 
 @dataclass(frozen=True)
 class Target:
-    """`holds` says whether something is true at all sizes, and makes sure that it stays so.
+    """The GPUs and the sizes that generated kernels must serve.
 
-    `device` is where the example is. Launches may start early if they `overlap`.
+    `holds` says whether something is true at all sizes, and makes sure that it stays so. `device` is where the example
+    is. Launches may start early if they `overlap`.
     """
 
     archs: Sequence[Arch]

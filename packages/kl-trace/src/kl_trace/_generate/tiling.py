@@ -62,7 +62,10 @@ def streams_weights(values: Sequence[Value], target: Target) -> bool:
 
 
 def lay_out(nest: Nest, target: Target, run_before: Callable[[Part], None]) -> Part:
-    """`run_before` takes a further kernel, in the rare case that the loops do not fit one."""
+    """Choose a template for a nest of loops, and map the loops onto its axes.
+
+    `run_before` takes a further kernel, in the rare case that the loops do not fit one.
+    """
     nest.axes = tuple(axis for axis in nest.axes if axis.size != 1)
     for result in find("template", nest.values):
         if (part := _around_template(nest, result)) is not None:

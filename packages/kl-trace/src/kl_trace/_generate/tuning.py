@@ -59,7 +59,10 @@ class _Choice:
 
 
 class Tuner:
-    """With `timed`, the example's device is a GPU that the kernels are for."""
+    """Chooses the configs of generated kernels: by timing them, or else by a rule.
+
+    With `timed`, the example's device is a GPU that the kernels are for.
+    """
 
     def __init__(self, target: Target, compiler: Compiler, *, timed: bool) -> None:
         self._target, self._compiler = target, compiler

@@ -66,17 +66,15 @@ FAULT_WORD = TensorBuffer(torch.int64, (), keeps_order=True)
 
 
 class Value:
-    """`op` on `args`. `children` are the values that it needs, and `free` the loop variables.
+    """The value of one element, as the operation `op` on `args`.
 
-    | `op` | `args` |
-    | --- | --- |
-    | load | a buffer, a mask or None, an index for each axis. Where the mask is false it gives 0 |
-    | constant, size | the number's text; a number that follows the sizes |
-    | index, inside | an index; an index and the size that it should be below |
-    | reduce | how to fold, the variable to fold over, a value |
-    | template | a library kernel, and an index for each axis of its result |
-    | local | the name of a variable that a library kernel has set |
-    | any other | values: see `writer.FORMS` |
+    `children` are the values that it needs, and `free` the loop variables.
+
+    | `op` | `args` | | --- | --- | | load | a buffer, a mask or None, an index for each axis. Where the mask is false
+    it gives 0 | | constant, size | the number's text; a number that follows the sizes | | index, inside | an index; an
+    index and the size that it should be below | | reduce | how to fold, the variable to fold over, a value | | template
+    | a library kernel, and an index for each axis of its result | | local | the name of a variable that a library
+    kernel has set | | any other | values: see `writer.FORMS` |
     """
 
     op: str
@@ -206,6 +204,7 @@ def computed_in(dtype: torch.dtype) -> torch.dtype:
 
 
 def constant(number: Number, dtype: torch.dtype) -> Value:
+    """A number, rounded to `dtype`."""
     return Value("constant", dtype, _rounded(repr(number), type(number) is float, dtype))
 
 
@@ -233,10 +232,12 @@ def extreme(dtype: torch.dtype, side: int) -> Value:
 
 
 def neutral(fold: Fold, dtype: torch.dtype) -> Value:
+    """The value that a sum, product, minimum or maximum starts from."""
     return constant(int(fold == "prod"), dtype) if fold in ("sum", "prod") else extreme(dtype, (fold == "min") * 2 - 1)
 
 
 def index_value(index: Index, dtype: torch.dtype = torch.int64) -> Value:
+    """An index as a value, for use in arithmetic."""
     return Value("index", dtype, index) if index.terms else scalar(index.constant, dtype)
 
 
@@ -249,11 +250,13 @@ def inside(index: Index, size: Size) -> Value:
 
 
 def all_of(tests: Iterable[Value]) -> Value:
+    """The conjunction of some boolean values."""
     tests = list(tests)
     return FALSE if any(test is FALSE for test in tests) else functools.reduce(Value.__and__, tests, TRUE)
 
 
 def where(test: Value, yes: Value, no: Value | Number) -> Value:
+    """`yes` where `test` is true, and `no` elsewhere."""
     no = no if isinstance(no, Value) else constant(no, yes.dtype)
     if test.op == "constant" or yes is no:
         return yes if test is TRUE else no
@@ -263,6 +266,7 @@ def where(test: Value, yes: Value, no: Value | Number) -> Value:
 
 
 def load(buffer: TensorBuffer, indices: Sequence[Index], mask: Value | None = None) -> Value:
+    """The element of `buffer` at `indices`, or 0 where `mask` is false."""
     if mask is FALSE or 0 in buffer.shape:
         return constant(0, buffer.dtype)
     return Value("load", buffer.dtype, buffer, None if mask is TRUE else mask, *indices)
@@ -288,6 +292,7 @@ def walk(roots: Iterable[Value], stop: Callable[[Value], bool] = lambda _: False
 
 
 def find(op: str, roots: Iterable[Value]) -> list[Value]:
+    """The values with this operation among `roots` and all that they need."""
     return [value for value in walk(roots) if value.op == op]
 
 

@@ -82,6 +82,7 @@ _VECTOR = 8  # Elements in the widest load of a 16-bit type.
 
 
 def type_name(dtype: torch.dtype) -> str:
+    """A dtype, as Triton source."""
     return f"tl.{_TYPE_NAMES.get(dtype, str(dtype).removeprefix('torch.'))}"
 
 

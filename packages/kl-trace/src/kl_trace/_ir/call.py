@@ -14,7 +14,7 @@ from kl_trace._ir.dependencies import content_key
 
 @dataclass(frozen=True)
 class Pointer:
-    """`offset` bytes into the launch's storage number `buffer`. An empty tensor has no buffer.
+    """A pointer argument: `offset` bytes into the launch's storage number `buffer`. An empty tensor has no buffer.
 
     `dtype` is the tensor's, and `seen_as` the one that Triton is told. The `fault_word` has no buffer either.
     """
@@ -58,9 +58,10 @@ class Choice:
 
 @dataclass(frozen=True, eq=False)
 class KernelCall:
-    """`arguments` has every parameter of `kernel`, in order; `options` are such as `num_warps`.
+    """One call of a `@triton.jit` kernel, with plain data for its arguments.
 
-    `functions` has the user's kernel and those among its arguments, each with its `content_key` at the launch.
+    `arguments` has every parameter of `kernel`, in order; `options` are such as `num_warps`. `functions` has the user's
+    kernel and those among its arguments, each with its `content_key` at the launch.
     """
 
     kernel: Any

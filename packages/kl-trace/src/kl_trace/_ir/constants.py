@@ -12,14 +12,17 @@ from kl_trace._ir.tape import Operation, Ref, Scalar, Tape, Write, leaves, map_l
 
 
 def view_of(memory: torch.Tensor, ref: Ref, number: Callable[[Any], Any]) -> torch.Tensor:
-    """`number` gives a size its value."""
+    """The real tensor that `ref` describes in `memory`. `number` gives a size its value."""
     sizes, strides = ([number(size) for size in part] for part in (ref.sizes, ref.strides))
     blank = torch.empty(0, dtype=ref.dtype, device=memory.device)
     return blank.set_(memory.untyped_storage(), number(ref.offset), sizes, strides)
 
 
 class Constants:
-    """`memory` holds each storage whose contents are known. `number` gives a size its value."""
+    """Runs a tape's events on real tensors.
+
+    `memory` holds each storage whose contents are known. `number` gives a size its value.
+    """
 
     def __init__(self, tape: Tape, number: Callable[[Any], Any]) -> None:
         self._tape, self._number = tape, number

@@ -111,13 +111,13 @@ def _exprs_of_launch(launch: KernelLaunch) -> list[Expr]:
 
 
 def touched(tape: Tape, end: int) -> list[Ref]:
-    """All that the first `end` events may have left for later ones."""
+    """The storages that the first `end` events may have left for later ones, each whole."""
     storages = {storage for event in tape.events[:end] for storage in (*reads(event), *writes(event))}
     return [whole(tape.storages, at) for at in sorted(storages) if tape.storages[at].kind != "constant"]
 
 
 def with_values(tape: Tape, pending: Sequence[Read]) -> Tape:
-    """Its first result is the vector of these values."""
+    """The tape, with a vector of the values that are `pending` as its first result."""
     storages = list(tape.storages)
     vector = new_tensor(storages, torch.int32, (len(pending),))
     pieces = [replace(read.value, sizes=(1,), strides=(1,)) for read in pending]

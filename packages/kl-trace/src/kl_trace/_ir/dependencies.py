@@ -90,6 +90,7 @@ def dependencies(kernel: Any) -> tuple[str, list[Any]]:
 
 
 def content_key(kernel: Any) -> str:
+    """A digest of a kernel's source, with the helpers and the globals that it uses now."""
     return dependencies(kernel)[0]
 
 

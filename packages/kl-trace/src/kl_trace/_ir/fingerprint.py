@@ -14,7 +14,7 @@ from kl_trace._sizes.symbols import product
 def fingerprints(
     tape: Tape, runs: Sequence[tuple[int, Sequence[Ref]]], known: Mapping[Any, int] | None = None
 ) -> Iterator[str]:
-    """For each run (where its events end, and its results), a digest of the graph that it makes.
+    """A digest of the graph that each run makes. A run is given by where its events end, and by its results.
 
     It covers which memory each launch gets, but not how the launch is made. `known` gives symbols a value.
     """

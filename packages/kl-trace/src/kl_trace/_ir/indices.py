@@ -21,9 +21,10 @@ _MASKS = (torch.bool, torch.uint8)
 
 @dataclass(frozen=True)
 class IndexUse:
-    """`ref` is the operator's `argument`, or that `item` of it, and has positions along an axis of `size`.
+    """An argument of an operator that holds indices.
 
-    If it `wraps`, a negative position counts from the end. The value `ignored` stands for no position.
+    `ref` is the operator's `argument`, or that `item` of it, and has positions along an axis of `size`. If it `wraps`,
+    a negative position counts from the end. The value `ignored` stands for no position.
     """
 
     argument: str

@@ -21,7 +21,10 @@ StorageKind = Literal["input", "constant", "empty", "computed"]
 
 @dataclass(frozen=True)
 class Ref:
-    """Strides and the offset count elements of `dtype`."""
+    """A tensor on the tape: a strided view of storage number `storage`.
+
+    Strides and the offset count elements of `dtype`.
+    """
 
     storage: int
     dtype: torch.dtype
@@ -49,7 +52,10 @@ class Scalar:
 
 @dataclass(frozen=True)
 class Storage:
-    """`shape` is dense and in memory order. A constant's `data` is the user's own memory, in that shape."""
+    """One block of memory on the tape.
+
+    `shape` is dense and in memory order. A constant's `data` is the user's own memory, in that shape.
+    """
 
     kind: StorageKind
     dtype: torch.dtype
@@ -79,6 +85,7 @@ class Operation:
 
 
 def named_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """All arguments of a call of `op` by their names, with the defaults filled in."""
     schema = schema_of(op).arguments
     return {
         one.name: args[at] if at < len(args) else kwargs.get(one.name, one.default_value)
@@ -88,7 +95,7 @@ def named_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
 
 @dataclass(frozen=True)
 class Write:
-    """`target.copy_(source)`. Every in-place operator becomes an `Operation` and one of these."""
+    """The event `target.copy_(source)`. Every in-place operator becomes an `Operation` and one of these."""
 
     target: Ref
     source: Ref
@@ -139,24 +146,28 @@ def map_leaves(value: Any, kinds: Any, convert: Callable[[Any], Any]) -> Any:
 
 
 def leaves(value: Any, kinds: Any) -> list[Any]:
+    """The items of these kinds in nested tuples, lists and dicts."""
     found: list[Any] = []
     map_leaves(value, kinds, found.append)
     return found
 
 
 def reads(event: Event) -> list[int]:
+    """The storages whose contents an event may depend on."""
     if isinstance(event, Operation):
         return [ref.storage for ref in leaves((event.args, event.kwargs), Ref)]
     return [event.source.storage, event.target.storage] if isinstance(event, Write) else list(event.storages)
 
 
 def writes(event: Event) -> list[int]:
+    """The storages that an event makes or changes."""
     if isinstance(event, KernelLaunch):
         return [event.storages[at] for at in sorted(event.written)]
     return [event.target.storage] if isinstance(event, Write) else [ref.storage for ref in event.outputs if ref]
 
 
 def follows_sizes(event: Operation | Write, storages: Sequence[Storage]) -> bool:
+    """Whether an event involves a dynamic size."""
     parts = (event.target, event.source) if isinstance(event, Write) else (event.args, event.kwargs, event.outputs)
     shapes = (size for ref in leaves(parts, Ref) for size in storages[ref.storage].shape)
     fixed = all(ref.is_static for ref in leaves(parts, Ref)) and all(isinstance(size, int) for size in shapes)
@@ -176,6 +187,7 @@ def renamed(item: Renamed, storages: Mapping[int, int]) -> Renamed:
 
 
 def whole(storages: Sequence[Storage], storage: int) -> Ref:
+    """The contiguous view of all of a storage."""
     shape = storages[storage].shape
     return Ref(storage, storages[storage].dtype, shape, tuple(product(shape[at + 1 :]) for at in range(len(shape))), 0)
 
@@ -200,7 +212,9 @@ def _describe(event: Event) -> str:
 
 @dataclass
 class Tape:
-    """Its first storages are the inputs. `results` are the new tensors that `forward` returns.
+    """The storages that a run of `forward` used, and the events that happened to them, in order.
+
+    Its first storages are the inputs. `results` are the new tensors that `forward` returns.
 
     `index_checks` describes the checks that its generated launches make, by number. `shared` lists, in order, the
     states of a model that has several graphs, whichever of those changes them. `handed` lists the inputs that a stage

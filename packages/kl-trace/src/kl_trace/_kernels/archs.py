@@ -32,6 +32,8 @@ _KNOWN = {
 
 @dataclass(frozen=True)
 class Arch:
+    """A GPU architecture, such as 90 for sm_90, with a block's most shared memory and a typical count of SMs."""
+
     number: int
     shared_bytes: int
     processors: int

@@ -16,14 +16,17 @@ from kl_trace._kernels.archs import Arch
 
 
 def divisible(value: Expr) -> Expr:
+    """The condition under which Triton specialises an integer or an offset as aligned."""
     return Expr.call("eq", Expr.call("mod", value, 16), 0)
 
 
 def is_one(value: Expr) -> Expr:
+    """The condition under which Triton makes an integer a constant."""
     return Expr.call("eq", value, 1)
 
 
 def fits_32_bits(value: Expr) -> Expr:
+    """The condition under which Triton passes an integer as an i32."""
     return Expr.call("and", Expr.call("le", -(2**31), value), Expr.call("lt", value, 2**31))
 
 
@@ -81,7 +84,10 @@ class Binding:
 
 
 class _Source(ASTSource):  # type: ignore[misc]
-    """Triton's hash misses some of what a kernel captures, such as a constant that it reads from a module."""
+    """A kernel's source for Triton's compiler, with a hash that covers all that it depends on.
+
+    Triton's hash misses some of what a kernel captures, such as a constant that it reads from a module.
+    """
 
     def hash(self) -> str:
         functions = map_arguments([self.fn, *self.constants.values()], identify)
@@ -89,6 +95,8 @@ class _Source(ASTSource):  # type: ignore[misc]
 
 
 class _Address:
+    """Stands for a tensor before Triton's binder, which asks only for its dtype and its address."""
+
     def __init__(self, dtype: Any, address: int) -> None:
         self.dtype, self._address = dtype, address
 
@@ -171,6 +179,6 @@ def properties(call: KernelCall) -> tuple[list[Expr], list[Expr], list[Expr]]:
 
 
 def bind_exactly(call: KernelCall, arch: Arch, point: Mapping[str, int]) -> Binding:
-    """As Triton's JIT would at `point`."""
+    """Specialise a call as Triton's JIT would at the sizes `point`."""
     _, alignments, ones = properties(call)
     return bind(call, arch, point, {test for test in (*alignments, *ones) if test.evaluate(point)})

@@ -31,7 +31,7 @@ _QUIET_SECONDS = 10
 
 @contextlib.contextmanager
 def triton_settings() -> Iterator[None]:
-    """Triton writes to our cache, and puts no paths of this machine into the cubins."""
+    """Make Triton write to our cache, and put no paths of this machine into the cubins."""
     with knobs.cache.scope(), knobs.compilation.scope():
         if "TRITON_CACHE_DIR" not in os.environ:
             knobs.cache.dir = str(cache_dir() / "triton")
@@ -55,7 +55,7 @@ def _parsing_in_turn() -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Compiled:
-    """It has the attributes of Triton's `CompiledKernel` that host code reads."""
+    """A compiled kernel. It has the attributes of Triton's `CompiledKernel` that host code reads."""
 
     metadata: Any
     asm: Mapping[str, Any]
@@ -77,6 +77,8 @@ class Unusable(Exception):
 
 
 class Compiler:
+    """Compiles bindings for `archs`, and remembers the results."""
+
     def __init__(self, archs: list[Arch]) -> None:
         self.archs = archs
         self._results: dict[str, Compiled | Unusable] = {}
@@ -141,6 +143,7 @@ class Compiler:
 
 
 def unusable(binding: Binding, place: str, reason: Unusable) -> TraceError:
+    """The error for a launch at `place` whose kernel does not compile or does not fit the GPU."""
     error = TraceError(
         f"Kernel {binding.call.name!r}, launched at {place}, is not usable on {binding.arch.name}: {reason}",
         "Fix the kernel, choose smaller blocks or fewer stages, or compile for another arch.",

@@ -22,7 +22,10 @@ _FORWARDS = {
 
 @dataclass(frozen=True)
 class Effects:
-    """`written` counts the entry function's pointer and descriptor parameters, in order."""
+    """What a kernel does with its pointers.
+
+    `written` counts the entry function's pointer and descriptor parameters, in order.
+    """
 
     written: frozenset[int]
     pointer_count: int
@@ -35,6 +38,8 @@ def _is_pointer(value: Any) -> bool:
 
 
 class _Flow:
+    """Follows pointers through the operations of a kernel's IR."""
+
     def __init__(self) -> None:
         self.sources: dict[int, set[int]] = collections.defaultdict(set)
         self.pointers: set[int] = set()
@@ -98,6 +103,7 @@ class _Flow:
 
 
 def analyse(ttir_path: str, arch: Arch) -> Effects:
+    """The effects of the kernel whose Triton IR is in this file."""
     context = mlir.context()
     mlir.load_dialects(context)
     make_backend(arch.target).load_dialects(context)

@@ -122,6 +122,7 @@ def _function_arguments(members: list[tuple[Expr, Binding]]) -> list[object]:
 
 
 def variant_of(compiler: Compiler, guard: Expr, binding: Binding, files: dict[str, bytes]) -> Variant:
+    """The spec's record of one compiled binding. Its cubin and its listings are added to `files`."""
     compiled = compiler.result(binding)
     assert isinstance(compiled, Compiled)
     metadata, layout = compiled.metadata, lay_out(binding, compiled)

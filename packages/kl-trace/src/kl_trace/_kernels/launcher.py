@@ -14,7 +14,10 @@ from kl_core import KernelArguments, Param, Variant, cuda_call, cuda_driver, get
 
 
 class Launcher:
-    """`read` gives a file of the bundle. Launches go to torch's current stream."""
+    """Loads and launches the variants of a bundle at one point of its range.
+
+    `read` gives a file of the bundle. Launches go to torch's current stream.
+    """
 
     def __init__(self, read: Callable[[str], bytes], device: torch.device, sizes: Mapping[str, int]) -> None:
         self._read, self._device, self._sizes = read, device, sizes

@@ -24,6 +24,7 @@ def lay_out(binding: Binding, compiled: Compiled) -> list[tuple[Leaf, list[Param
 
 
 def written_buffers(binding: Binding, compiled: Compiled, place: str) -> set[int]:
+    """Which of a launch's storages its kernel may write."""
     effects = compiled.effects
     if effects.loads_pointers:
         raise TraceError(
@@ -87,7 +88,7 @@ def _descriptor(name: str, descriptor: Descriptor, layout: dict[str, Any] | None
 
 
 def check_against_ptx(name: str, params: Sequence[Param], ptx: str) -> None:
-    """The entry must take these parameters, and then the two scratch pointers."""
+    """Raise unless the PTX entry takes these parameters, and then the two scratch pointers."""
     entry = re.search(r"\.entry \S+?\((.*?)\)", ptx, re.S)
     found = [
         (max(int(bits) // 8, 1) * int(count or 1), bool(pointer))

@@ -15,6 +15,7 @@ _RELEASE, _WAIT = "\tgriddepcontrol.launch_dependents;\n", "\tgriddepcontrol.wai
 
 
 def overlap_is_on() -> bool:
+    """Whether launches may overlap. `KERNEL_LENS_PDL=0` says no."""
     return os.environ.get("KERNEL_LENS_PDL") != "0"
 
 

@@ -46,6 +46,7 @@ def _constant(value: Any) -> dict[str, Any]:
 
 
 def write_recipe(binding: Binding, layout: list[tuple[Leaf, list[Param]]]) -> str:
+    """The recipe of a binding, as JSON."""
     remaining, position = iter(layout), 0
 
     def encode(item: Any) -> dict[str, Any]:
@@ -67,6 +68,7 @@ def write_recipe(binding: Binding, layout: list[tuple[Leaf, list[Param]]]) -> st
 
 
 def find_function(entry: dict[str, str]) -> Any:
+    """The `@triton.jit` function that a recipe's entry names."""
     if "generated" in entry:
         return kernel_from_source(entry["generated"])
     where = f"the kernel {entry['name']!r} of the module {entry['module']!r}"
@@ -93,6 +95,7 @@ def find_function(entry: dict[str, str]) -> Any:
 
 
 def read_constant(entry: dict[str, Any]) -> Any:
+    """The value of a constexpr argument in a recipe."""
     if "function" in entry:
         return find_function(entry["function"])
     if "dtype" in entry:
@@ -106,4 +109,5 @@ def read_constant(entry: dict[str, Any]) -> Any:
 
 
 def make_tuple(entry: dict[str, Any], items: list[Any]) -> tuple[Any, ...]:
+    """A tuple argument of a recipe, which is a named tuple if the model passed one."""
     return collections.namedtuple("Arguments", entry["fields"])(*items) if entry["fields"] else tuple(items)

@@ -23,6 +23,7 @@ def _parse(source: str) -> ast.FunctionDef:
 
 
 def body_nodes(source: str) -> list[ast.AST]:
+    """Every node of the syntax tree of a function's body."""
     return [node for statement in _parse(source).body for node in ast.walk(statement)]
 
 
@@ -32,6 +33,7 @@ def _mentioned(source: str) -> frozenset[str]:
 
 
 def unused_parameters(kernel: Any) -> set[str]:
+    """The parameters that a kernel's body never mentions."""
     return set(kernel.arg_names) - _mentioned(kernel.src)
 
 
@@ -76,6 +78,7 @@ def generated_source(kernel: Any) -> str:
 
 
 def digest(*parts: str | bytes) -> str:
+    """A short hash of these texts or bytes."""
     hashed = hashlib.sha256()
     for part in parts:
         hashed.update(hashlib.sha256(part.encode() if isinstance(part, str) else part).digest())

@@ -20,7 +20,7 @@ _MAX_ALIGNMENTS = 4
 
 
 class TooManyVariants(TraceError):
-    """`symbol` is the size that causes most of them."""
+    """Raised for a launch that needs too many cubins. `symbol` is the size that causes most of them."""
 
     symbol = ""
 

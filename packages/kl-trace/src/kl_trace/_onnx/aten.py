@@ -84,6 +84,7 @@ def _rule(*overloads: Any) -> Callable[[Rule], Rule]:
 
 
 def can_lower(op: Any) -> bool:
+    """Whether this overload has an ONNX form, ours or onnxscript's."""
     return op in _RULES or torchlib.has(op)
 
 

@@ -18,7 +18,10 @@ _MAX_TABLE = 1 << 16
 
 
 class Builder(Dag):
-    """`holds` says whether something is true at all supported sizes, and makes sure that it stays so."""
+    """A graph under construction that knows the dynamic sizes.
+
+    `holds` says whether something is true at all supported sizes, and makes sure that it stays so.
+    """
 
     def __init__(self, symbols: Symbols, holds: Callable[[Expr], bool]) -> None:
         super().__init__()

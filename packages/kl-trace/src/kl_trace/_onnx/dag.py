@@ -17,7 +17,10 @@ _BY_CONTENT = 64
 
 @dataclass(eq=False)
 class Value:
-    """A constant has `data`, a graph input has neither that nor a `node`. `shape` may be unknown."""
+    """A tensor of the graph.
+
+    A constant has `data`, a graph input has neither that nor a `node`. `shape` may be unknown.
+    """
 
     dtype: torch.dtype
     shape: Dims | None
@@ -35,6 +38,8 @@ class Value:
 
 @dataclass(eq=False)
 class Node:
+    """An operator of the graph. `origin` is the user's line that it came from."""
+
     op: str
     inputs: list[Value | None]
     attributes: dict[str, Any]
@@ -48,6 +53,8 @@ class Node:
 
 
 class Dag:
+    """A graph under construction. New nodes get its current `origin`."""
+
     def __init__(self) -> None:
         self.origin = ""
         self._made: dict[Any, Any] = {}

@@ -21,6 +21,8 @@ ON_THE_CPU = frozenset(
 
 
 class _OperatorCall:
+    """The arguments of one operator, as the tests in `_FAULTS` read them."""
+
     def __init__(self, event: Operation) -> None:
         self.named: dict[str, Any] = event.arguments
         self.first: Ref = next(value for value in self.named.values() if isinstance(value, Ref))
@@ -85,6 +87,7 @@ _FAULTS: tuple[tuple[str, str, Callable[[_OperatorCall], Any]], ...] = (
 
 
 def require_faithful(event: Operation) -> None:
+    """Refuse a call that its ONNX form would get wrong."""
     name = event.op.overloadpacket.__name__
     for names, fault, applies in _FAULTS:
         if name in names.split() and applies(_OperatorCall(event)):

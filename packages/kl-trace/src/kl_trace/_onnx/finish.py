@@ -16,6 +16,7 @@ Users = dict[Value, list[Node]]
 
 
 def users_of(nodes: Sequence[Node]) -> Users:
+    """For each value, the nodes that read it."""
     users: Users = collections.defaultdict(list)
     for node in nodes:
         for value in filter(None, node.inputs):

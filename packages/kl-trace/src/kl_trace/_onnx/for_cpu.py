@@ -12,6 +12,7 @@ from kl_trace._onnx.upcast import upcast
 
 
 def graph_for_cpu(file: Path) -> bytes:
+    """The serialised model in `file`, rewritten for the CPU provider."""
     model = onnx.load(file, load_external_data=False)
     graph = model.graph
     # It has hardly any bfloat16 kernels, and where it widens float16 itself, it skips the rounding between nodes.

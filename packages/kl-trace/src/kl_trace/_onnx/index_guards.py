@@ -20,7 +20,10 @@ _SELECTABLE = (torch.int32, torch.int64)
 
 
 class IndexGuard:
-    """`arguments` are the operator's, with each index in range. `marked` then shows in a result where one was not."""
+    """The nodes that keep one operator's indices in range.
+
+    `arguments` are the operator's, with each index in range. `marked` then shows in a result where one was not.
+    """
 
     def __init__(self, g: Builder, event: Operation, arguments: dict[str, Any]) -> None:
         self._g, self._name, self.arguments = g, event.op.overloadpacket.__name__, arguments

@@ -26,9 +26,10 @@ class Operand:
 
 @dataclass
 class Lowered:
-    """`inputs` has the storages of the model's inputs and then of its states, and `updates` their new values.
+    """The values and the launches of a lowered tape.
 
-    The inputs and their updates have their axes in the example's order in memory.
+    `inputs` has the storages of the model's inputs and then of its states, and `updates` their new values. The inputs
+    and their updates have their axes in the example's order in memory.
     """
 
     inputs: dict[int, Value]
@@ -38,6 +39,7 @@ class Lowered:
 
 
 def lower(g: Builder, tape: Tape, declaration: Declaration) -> Lowered:
+    """Add the nodes for each event of `tape` to the graph."""
     memory, states = Memory(g, tape), tape.shared or sorted(tape.states())
     given = (*range(len(declaration.shapes) - len(declaration.reads)), *tape.handed)
     inputs = {at: Value(tape.storages[at].dtype, tape.storages[at].shape) for at in (*given, *states)}
@@ -90,4 +92,5 @@ def _launch(g: Builder, memory: Memory, tape: Tape, event: KernelLaunch) -> tupl
 
 
 def dims_of(g: Builder, value: Value) -> tuple[Expr, ...]:
+    """A value's shape, as a bundle's expressions."""
     return tuple(map(g.expr, value.dims))

@@ -36,6 +36,8 @@ def _inverse(order: list[int]) -> list[int]:
 
 
 class Memory:
+    """Keeps the graph's value of each storage, as the tape's events read and write it."""
+
     def __init__(self, builder: Builder, tape: Tape) -> None:
         self._g, self._tape = builder, tape
         self.values: dict[int, Value] = {}

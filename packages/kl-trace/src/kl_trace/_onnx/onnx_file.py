@@ -25,19 +25,23 @@ _PLAIN_LABEL = re.compile(r"(?!constant\b|.*\.(launch\d|memory$|wide\d|unrounded
 
 
 def onnx_type(dtype: torch.dtype) -> int:
+    """ONNX's number for a dtype."""
     return DTYPES[dtype_name(dtype)].onnx
 
 
 def raw_bytes(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
+    """The bytes of a contiguous copy of `tensor`, on the host."""
     dense = tensor.detach().contiguous().cpu().reshape(-1)
     return dense.view(torch.uint8).numpy() if dense.numel() else np.empty(0, np.uint8)
 
 
 def to_array(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
+    """`tensor` as a numpy array, also for types such as bfloat16."""
     return raw_bytes(tensor).view(DTYPES[dtype_name(tensor.dtype)].numpy()).reshape(tuple(tensor.shape))
 
 
 def to_attributes(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    """A node's attributes as `onnx.helper` takes them. Empty lists are left out, since their type is unknown."""
     return {
         name: onnx.numpy_helper.from_array(to_array(value)) if isinstance(value, torch.Tensor) else value
         for name, value in attributes.items()
@@ -55,9 +59,10 @@ def write_graph(
     launches: Mapping[Node, str],
     expr: Callable[[Any], Expr],
 ) -> None:
-    """`inputs` and `outputs` have their names. `launches` are the custom nodes, with theirs.
+    """Write these nodes as the graph in `folder`, and their large constants to `weights`.
 
-    `labels` has the names of the module's tensors, by their addresses and sizes in bytes.
+    `inputs` and `outputs` have their names. `launches` are the custom nodes, with theirs. `labels` has the names of the
+    module's tensors, by their addresses and sizes in bytes.
     """
     names = {**inputs, **outputs}
     graph, taken = onnx.GraphProto(name="model"), set(names.values())

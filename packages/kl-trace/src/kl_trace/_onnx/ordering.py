@@ -14,9 +14,10 @@ from kl_trace._onnx.dag import Value
 
 
 def top_in_order(g: Builder, data: Value, top: Callable[[Value], list[Value]]) -> list[Value]:
-    """`top` is the operator with its other inputs. It gets finite keys in the same order, with NaN above all.
+    """The values and the indices of a `TopK` on `data`, in PyTorch's order.
 
-    Only subnormal numbers can become equal.
+    `top` is the operator with its other inputs. It gets finite keys in the same order, with NaN above all. Only
+    subnormal numbers can become equal.
     """
     largest = torch.finfo(data.dtype).max
     quarter, low, high, above = (

@@ -24,7 +24,7 @@ class OutlineRow:
 
 
 def outline(bundle: Bundle) -> list[OutlineRow]:
-    """In the graph's order, without weights and the nodes that only compute sizes."""
+    """The rows of a bundle's graph in its order, without weights and the nodes that only compute sizes."""
     graph = onnx.load(bundle.file(GRAPH), load_external_data=False).graph
     signature = bundle.manifest.signature
     types = {info.name: _describe(info) for info in (*graph.input, *graph.value_info, *graph.output)}

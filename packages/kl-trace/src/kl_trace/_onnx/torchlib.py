@@ -41,10 +41,12 @@ def _find(op: Any) -> Any:
 
 
 def has(op: Any) -> bool:
+    """Whether onnxscript translates this overload without control flow."""
     return _find(op) is not None
 
 
 def call(g: Builder, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    """Add the nodes of onnxscript's translation of a call, and give their results."""
     import onnx_ir as ir
     import onnxscript
 

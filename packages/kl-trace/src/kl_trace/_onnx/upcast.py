@@ -18,12 +18,16 @@ BFLOAT16_ON_GPU = _ANY_TYPE | {
 
 
 def cast_node(source: str, target: str, kind: int, name: str) -> onnx.NodeProto:
+    """A `Cast` to the type `kind`. One to float8 does not saturate, as in PyTorch."""
     # PyTorch does not saturate on the way to float8.
     return helper.make_node("Cast", [source], [target], name, to=kind, saturate=0 if kind in _FLOAT8 else None)
 
 
 def upcast(graph: onnx.GraphProto, kept: Set[str] = _ANY_TYPE, halves: Sequence[int] = (TensorProto.BFLOAT16,)) -> None:
-    """Only the operators in `kept` may see the types in `halves`. Every value of `graph` must have its type listed."""
+    """Put casts around each node that may not compute in a narrow type.
+
+    Only the operators in `kept` may see the types in `halves`. Every value of `graph` must have its type listed.
+    """
     types = {info.name: info.type.tensor_type.elem_type for info in (*graph.input, *graph.output, *graph.value_info)}
     types |= {tensor.name: tensor.data_type for tensor in graph.initializer}
     inline = {tensor.name: tensor for tensor in graph.initializer if tensor.raw_data}

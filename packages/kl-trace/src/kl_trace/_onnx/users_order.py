@@ -14,7 +14,10 @@ from kl_trace._onnx.upcast import BFLOAT16_ON_GPU, upcast
 
 
 def write_users_graph(folder: Path, signature: Signature) -> None:
-    """The `GRAPH` in `folder` takes its inputs in memory order. It becomes `MEMORY_GRAPH`, and a new one wraps it."""
+    """Wrap a graph whose tensors are in memory order in one that takes them contiguous.
+
+    The `GRAPH` in `folder` takes its inputs in memory order. It becomes `MEMORY_GRAPH`, and a new one wraps it.
+    """
     model = onnx.load((folder / GRAPH).rename(folder / MEMORY_GRAPH), load_external_data=False)
     graph = model.graph
     orders = {info.name: info.order for info in (*signature.inputs, *signature.graph_outputs) if info.order}

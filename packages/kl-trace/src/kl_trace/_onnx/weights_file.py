@@ -14,7 +14,7 @@ _ALIGNMENT = 4096
 
 
 class WeightsFile:
-    """If it is `shared`, equal bytes are stored once."""
+    """Appends tensors to a bundle's `weights.bin`. If the file is `shared`, equal bytes are stored once."""
 
     def __init__(self, folder: Path, *, shared: bool) -> None:
         self._file, self._shared = folder / WEIGHTS, shared

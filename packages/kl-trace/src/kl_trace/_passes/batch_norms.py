@@ -21,6 +21,7 @@ def uses_running_statistics(op: Any, arguments: dict[str, Any]) -> bool:
 
 
 def fold_batch_norms(tape: Tape) -> Tape:
+    """The tape, with a multiply-add for each batch norm that uses running statistics."""
     storages = list(tape.storages)
     read = {storage for event in tape.events for storage in reads(event)} | tape.visible()
     events: list[Event] = []

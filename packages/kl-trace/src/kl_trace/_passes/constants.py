@@ -20,6 +20,7 @@ _SMALL, _SEED, _TABLE, _ALL_TABLES = 16 << 10, 4 << 10, 1 << 20, 16 << 20
 
 
 def fold_constants(tape: Tape) -> Tape:
+    """The tape, with constants in place of the events that depend on weights alone."""
     sources = _sources(tape)
     folded, kept = _choose(tape, sources)
     writers = collections.Counter(storage for event in tape.events for storage in writes(event))

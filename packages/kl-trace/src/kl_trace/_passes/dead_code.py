@@ -8,6 +8,7 @@ from kl_trace._ir.tape import Event, Tape, reads, writes
 
 
 def remove_dead_code(tape: Tape) -> Tape:
+    """The tape, without the events that nothing visible depends on."""
     live = tape.visible()
     events: list[Event] = []
     for event in reversed(tape.events):

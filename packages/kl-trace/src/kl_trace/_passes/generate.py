@@ -31,6 +31,7 @@ class Generator:
 
 
 def generate_kernels(tape: Tape, generator: Generator) -> Tape:
+    """The tape, with launches of generated kernels in place of the operators that have rules."""
     plan = schedule(tape, generator.target)
     if by_library := generator.tuner.left_to_library(plan.kernels):
         plan = schedule(tape, generator.target, by_library)
@@ -66,9 +67,10 @@ def generate_kernels(tape: Tape, generator: Generator) -> Tape:
 
 @dataclass(frozen=True)
 class Schedule:
-    """`items` are the kernels, copies and kept events that do a tape's work, in order.
+    """A tape's work, grouped into kernels.
 
-    `final` has the buffer that stands for each visible storage in the end.
+    `items` are the kernels, copies and kept events that do a tape's work, in order. `final` has the buffer that stands
+    for each visible storage in the end.
     """
 
     items: list[Any]
@@ -83,10 +85,10 @@ class Schedule:
 
 
 def schedule(tape: Tape, target: Target, by_library: Set[int] = frozenset()) -> Schedule:
-    """It compiles nothing.
+    """Group a tape's work into kernels, without compiling any.
 
-    The graph drops a launch whose outputs nobody reads. So a check that no other kernel can take in writes a copy
-    of its indices, which its operator then reads.
+    The graph drops a launch whose outputs nobody reads. So a check that no other kernel can take in writes a copy of
+    its indices, which its operator then reads.
     """
     copying_checks: set[int] = set()
     while True:

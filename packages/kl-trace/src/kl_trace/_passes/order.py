@@ -19,7 +19,10 @@ from kl_trace._passes.repeats import remove_repeats
 
 
 def run_passes(tape: Tape, generator: Generator | None, at_most: AtMost = sizes.at_most) -> Tape:
-    """With no `generator`, the tape is only simplified. `KERNEL_LENS_PRINT_TAPE=1` shows it after each pass."""
+    """The tape after every pass.
+
+    With no `generator`, the tape is only simplified. `KERNEL_LENS_PRINT_TAPE=1` shows it after each pass.
+    """
     prove = functools.update_wrapper(functools.partial(prove_indices, at_most=at_most), prove_indices)
     passes: list[Callable[[Tape], Tape]] = [remove_dead_code, remove_repeats, fold_constants, prove]
     if generator is not None:

@@ -9,7 +9,10 @@ from kl_trace._ir.tape import Event, Operation, Tape, reads, renamed, writes
 
 
 def remove_repeats(tape: Tape) -> Tape:
-    """An operator's result serves for a later one's if neither is ever changed, and its operands have not been."""
+    """The tape, with each repeated operator computed once.
+
+    An operator's result serves for a later one's if neither is ever changed, and its operands have not been.
+    """
     writers = collections.Counter(storage for event in tape.events for storage in writes(event))
     versions: collections.Counter[int] = collections.Counter()
     seen: dict[str, Operation] = {}

@@ -28,11 +28,13 @@ class Axis:
 
 @dataclass(frozen=True)
 class Declaration:
-    """`automatic` sizes were not named by the user: they vary only as far as the model lets them.
+    """The shapes of a model's inputs, with a symbol for each size that may vary.
 
-    The inputs are dense, with their axes in `orders` as `order_of` gives them. With an `arrangement` they lie as
-    that says instead, which only a trace of fixed shapes can do, and no graph. The symbols in `reads`
-    are no input's sizes, but values that the host has read. A `guessed` one comes from `dynamic_shapes=True`.
+    `automatic` sizes were not named by the user: they vary only as far as the model lets them.
+
+    The inputs are dense, with their axes in `orders` as `order_of` gives them. With an `arrangement` they lie as that
+    says instead, which only a trace of fixed shapes can do, and no graph. The symbols in `reads` are no input's sizes,
+    but values that the host has read. A `guessed` one comes from `dynamic_shapes=True`.
     """
 
     shapes: tuple[tuple[int | Axis, ...], ...]
@@ -81,6 +83,7 @@ class Declaration:
 
 
 def declare(module: torch.nn.Module, example: Example, dynamic_shapes: Any, dynamic_max: int) -> Declaration:
+    """The declaration that `dynamic_shapes` makes for this example."""
     if type(dynamic_max) is not int or not 1 <= dynamic_max < 2**62:
         raise UsageError(f"dynamic_max is {dynamic_max!r}.", "Give a positive integer.")
     if dynamic_shapes is True:
@@ -108,6 +111,7 @@ def declare(module: torch.nn.Module, example: Example, dynamic_shapes: Any, dyna
 
 
 def report_guess(example: Example, declaration: Declaration) -> None:
+    """Log which sizes `dynamic_shapes=True` has left to vary."""
     shapes = (", ".join(map(str, declaration.exprs(at))) for at in range(len(example.labels)))
     chosen = (f"({shape}) for {label!r}" for label, shape in zip(example.labels, shapes, strict=True))
     logger.warning("dynamic_shapes=True chose the shapes %s. To vary other axes, give Dims.", ", ".join(chosen))
@@ -136,6 +140,8 @@ def _spanning(module: torch.nn.Module, example: Example, specs: list[Any], more:
 
 
 class _Reader:
+    """Reads the entries of `dynamic_shapes` one tensor at a time, and collects their symbols."""
+
     def __init__(self, dynamic_max: int) -> None:
         self.dynamic_max = dynamic_max
         self.symbols: dict[str, Symbol] = {}

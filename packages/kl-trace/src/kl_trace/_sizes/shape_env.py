@@ -44,10 +44,11 @@ class Guard:
 
 
 class NeedsValue(BaseException):
-    """The code cannot go on until the host has read a value. That ends a stage."""
+    """Raised where the code cannot go on until the host has read a value. That ends a stage."""
 
 
 def data_dependent(what: str) -> TraceError:
+    """The error for code that needs a tensor's value where no read on the host is allowed."""
     return refusal(
         f"{what}, which depends on the data and so is unknown until the GPU has run",
         "Pass the tensor to the kernel and size grids and buffers by an upper bound, or compute it outside forward.",

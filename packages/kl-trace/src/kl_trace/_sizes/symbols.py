@@ -49,13 +49,15 @@ def size_of(value: Any) -> Size:
 
 
 def product(sizes: Any) -> Size:
+    """The product of some sizes."""
     return size_of(math.prod(sizes))
 
 
 class Symbols:
-    """Each symbol stands for an expression: a declared size, or something sympy has no word for.
+    """The sympy symbols of one compile.
 
-    All traces of a model share one of these, so that their expressions can be compared.
+    Each symbol stands for an expression: a declared size, or something sympy has no word for. All traces of a model
+    share one of these, so that their expressions can be compared.
     """
 
     def __init__(self) -> None:

@@ -17,7 +17,10 @@ from kl_trace._verify.modes import AsTraced
 
 @contextlib.contextmanager
 def running_on(device: torch.device) -> Iterator[None]:
-    """On the CPU, kernels run in Triton's interpreter, and host code is told of a GPU as it is in a trace."""
+    """Let a module with Triton kernels run eagerly on this device.
+
+    On the CPU, kernels run in Triton's interpreter, and host code is told of a GPU as it is in a trace.
+    """
     if device.type == "cuda":
         with WORLD, torch.cuda.device(device):
             yield

@@ -29,7 +29,10 @@ def mean_error(actual: torch.Tensor, expected: torch.Tensor, floor: float) -> fl
 
 
 def exceeds_ceiling(actual: torch.Tensor, expected: torch.Tensor, runs: Sequence[torch.Tensor], floor: float) -> bool:
-    """`runs` have eager's values under other roundings. An element may take the side of a near tie that one took."""
+    """Whether `actual` as a whole is too far from `expected`.
+
+    `runs` have eager's values under other roundings. An element may take the side of a near tie that one took.
+    """
     if not expected.is_floating_point():
         return _integers_exceed(actual, expected, runs)
     errors = _errors(actual, expected, floor)

@@ -14,7 +14,10 @@ _cuda: Any = torch.cuda
 
 
 class Clock:
-    """On a GPU a mark is an event in a stream, and otherwise the host's time."""
+    """Marks points in time, and measures between them.
+
+    On a GPU a mark is an event in a stream, and otherwise the host's time.
+    """
 
     def __init__(self, device: torch.device, *, on_gpu: bool) -> None:
         self._device, self._on_gpu = device, on_gpu

@@ -35,7 +35,7 @@ Values = dict[Any, torch.Tensor]
 
 
 class Rejected(Exception):
-    """The module itself does not run on these inputs. The text says why."""
+    """Raised when the module itself does not run on some inputs. The text says why."""
 
 
 def call_and_collect(call: ModelFunction, inputs: Inputs, tensors: Sequence[torch.Tensor]) -> Values:
@@ -59,7 +59,7 @@ def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def choose_device(module: Any, inputs: Any, *, prefer_gpu: bool) -> torch.device:
-    """Where the module's weights are, or else its inputs."""
+    """The device to compare on: that of the module's weights, or else of its inputs."""
     if module is not None and not isinstance(module, torch.nn.Module):
         raise UsageError(f"Expected a torch.nn.Module, got a {type(module).__name__}.", "Pass the compiled module.")
     own = [] if module is None else [*module.parameters(), *module.buffers()]
@@ -71,10 +71,11 @@ def choose_device(module: Any, inputs: Any, *, prefer_gpu: bool) -> torch.device
 
 
 class Eager:
-    """If `interpreted`, and always on the CPU, kernels run in Triton's interpreter.
+    """Runs the user's module, for comparison with its bundle.
 
-    `states` are the module's tensors behind the signature's. Left out, they are found by name.
-    It `is_coarse` once a disturbed run has met a type with less precision than float32.
+    If `interpreted`, and always on the CPU, kernels run in Triton's interpreter. `states` are the module's tensors
+    behind the signature's. Left out, they are found by name. It `is_coarse` once a disturbed run has met a type with
+    less precision than float32.
     """
 
     def __init__(

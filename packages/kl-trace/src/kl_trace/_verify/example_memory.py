@@ -30,7 +30,10 @@ _REMEDY = "Give each input dense memory of its own, as clone() does, and take sl
 
 
 def require_dense_inputs_suffice(tracer: Tracer, path: ExecutionPath) -> None:
-    """`path` is the trace of the example, with what its launches write."""
+    """Refuse an example with gaps or overlaps, if the model does something else on dense copies of it.
+
+    `path` is the trace of the example, with what its launches write.
+    """
     example, arrangement = tracer.example, Arrangement(tracer.example.tensors)
     written = {storage for event in path.tape.events for storage in writes(event) if storage < len(example.tensors)}
     if not arrangement.irregular or not can_update(example.tensors, sorted(written)):

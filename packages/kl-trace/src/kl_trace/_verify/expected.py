@@ -41,10 +41,11 @@ _RANDOM_TRIES = 16
 
 
 class Expected:
-    """`run` gives eager's values under a disturbance, or under none. It is called only as often as needed.
+    """Eager's values for one call, and how far another's may be from them.
 
-    `is_coarse` tells after a disturbed run whether the module has less precision than float32, and `scale` is the
-    typical magnitude of its inputs. If runs under the same conditions turn out to differ, `unrepeatable` says how.
+    `run` gives eager's values under a disturbance, or under none. It is called only as often as needed. `is_coarse`
+    tells after a disturbed run whether the module has less precision than float32, and `scale` is the typical magnitude
+    of its inputs. If runs under the same conditions turn out to differ, `unrepeatable` says how.
     """
 
     def __init__(

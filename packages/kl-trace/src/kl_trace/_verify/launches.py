@@ -28,10 +28,11 @@ Watch = Callable[[int, bool, list[torch.Tensor]], None]
 
 
 class EagerLaunches(Launches):
-    """With a `compiler`, kernels run in the interpreter, and it serves host code that looks at a compiled one.
+    """Makes the launches of an eager run, and shows them to `watch`.
 
-    Nothing is tuned. An autotuner takes the config that agrees with `constants`, which has those of
-    the bundle's variant for each launch. That saves its timing runs, and keeps the order of its sums.
+    With a `compiler`, kernels run in the interpreter, and it serves host code that looks at a compiled one. Nothing is
+    tuned. An autotuner takes the config that agrees with `constants`, which has those of the bundle's variant for each
+    launch. That saves its timing runs, and keeps the order of its sums.
     """
 
     def __init__(

@@ -54,9 +54,10 @@ class Disturbance:
 
 
 class Disturbed(TorchDispatchMode):
-    """`tf32` has parts of the names of the operators that may compute in TF32.
+    """A dispatch mode that changes an eager run in ways that a right result must not depend on.
 
-    It `is_coarse` once it has met one of those, or a float of 16 bits or fewer.
+    `tf32` has parts of the names of the operators that may compute in TF32. It `is_coarse` once it has met one of
+    those, or a float of 16 bits or fewer.
     """
 
     def __init__(self, disturbance: Disturbance, tf32: list[str]) -> None:

@@ -34,7 +34,10 @@ _REPORT = "Please report this with the model. validate=False skips the check."
 def check_launches(
     tracer: Tracer, path: ExecutionPath, specs: Mapping[int, KernelSpec], folder: Path, exposed: Sequence[torch.Tensor]
 ) -> None:
-    """`specs` are by position among the launches of `path`."""
+    """Raise unless each launch, made from its spec, writes what Triton's own launch does.
+
+    `specs` are by position among the launches of `path`.
+    """
     example, launches = tracer.example, path.tape.launches
     launcher = Launcher(lambda name: (folder / name).read_bytes(), example.device, path.point)
     seen, tuning = 0, 0

@@ -25,6 +25,8 @@ def _times(x: torch.Tensor, factor: float, out: torch.Tensor | None = None) -> t
 
 
 class _Layers(torch.nn.Module):
+    """The sample with launches between standard operators."""
+
     def __init__(self) -> None:
         super().__init__()
         self.weight = torch.nn.Parameter(torch.tensor(WEIGHT))
@@ -35,6 +37,8 @@ class _Layers(torch.nn.Module):
 
 
 class _Stateful(torch.nn.Module):
+    """The sample that changes its input and a buffer."""
+
     def __init__(self) -> None:
         super().__init__()
         self.state = torch.nn.Buffer(torch.ones(8))

@@ -17,7 +17,7 @@ from kl_trace._verify.eager import Values
 _MAX_ELEMENTS = 1 << 27
 
 
-class Moment(NamedTuple):
+class SnapshotKey(NamedTuple):
     """A launch's buffer, before or after it. They sort in the order in which the module's code meets them."""
 
     call: int
@@ -27,7 +27,10 @@ class Moment(NamedTuple):
 
 
 class Snapshots:
-    """`values` has a tensor on the host for each `Moment`."""
+    """The storages of each launch of one run, before and after it.
+
+    `values` has a tensor on the host for each `SnapshotKey`.
+    """
 
     def __init__(self, manifest: Manifest, sizes: Mapping[str, int]) -> None:
         self.values: Values = {}
@@ -53,4 +56,4 @@ class Snapshots:
             if used and 0 < length == math.prod(shape) * DTYPES[buffer.dtype].itemsize:
                 value = read(index).view(getattr(torch, buffer.dtype))
                 value = value.view(shape) if self._step == 1 else value[:: self._step]
-                self.values[Moment(call, launch, after, index)] = value.to("cpu", copy=True)
+                self.values[SnapshotKey(call, launch, after, index)] = value.to("cpu", copy=True)

@@ -22,7 +22,10 @@ aten = torch.ops.aten
 
 @dataclass(frozen=True)
 class _Filter:
-    """`weight` takes a distance, and is 0 from `radius` on."""
+    """An interpolation's filter.
+
+    `weight` takes a distance, and is 0 from `radius` on.
+    """
 
     radius: int
     weight: Callable[[Value], Value]

@@ -25,6 +25,8 @@ _WIDE = 8
 
 @dataclass(frozen=True)
 class _Convolution:
+    """One convolution, which can be defined by direct loops or as a matrix product."""
+
     p: LoopProgram
     out: Ref
     x: IndexedView

@@ -24,6 +24,8 @@ _TESTS = {"eq", "ne", "lt", "le", "gt", "ge"}
 
 
 def common_type(p: LoopProgram, operands: list[Any]) -> torch.dtype:
+    """The type that PyTorch promotes these operands to."""
+
     def stand_in(operand: Any) -> Any:
         if isinstance(operand, IndexedView):
             return torch.empty([1] * operand.rank, dtype=operand.dtype, device="meta")
@@ -144,7 +146,7 @@ def _power(x: Value, y: Value) -> Value:
 
 
 def exp(x: Value) -> Value:
-    """For a result that is divided by a sum, where the last bits of tiny terms do not show."""
+    """A fast exponential, for a result that is divided by a sum. There the last bits of tiny terms do not show."""
     return x.apply("fast_exp" if x.dtype == torch.float32 else "exp")
 
 

@@ -20,6 +20,7 @@ _FEW_TERMS = 4
 
 
 def has_tensor_cores(p: LoopProgram, dtype: torch.dtype) -> bool:
+    """Whether our matmul kernel can use tensor cores for this type, on every target GPU."""
     return dtype in (torch.float16, torch.bfloat16) and p.target.oldest >= 80
 
 

@@ -23,12 +23,16 @@ UNROLLED_TAPS = 64
 
 
 def per_axis(numbers: Any, rank: int) -> list[Any]:
+    """An argument such as a stride, given once or for each axis, as a list with an item for each axis."""
     return list(numbers) * (rank // len(numbers)) if isinstance(numbers, (list, tuple)) else [numbers] * rank
 
 
 @dataclass(frozen=True)
 class _Windows:
-    """`tap` gives, for a position in the result and a tap, the place on the last axes of `x` and whether it counts."""
+    """The windows that a pooling operator folds.
+
+    `tap` gives, for a position in the result and a tap, the place on the last axes of `x` and whether it counts.
+    """
 
     p: LoopProgram
     x: IndexedView

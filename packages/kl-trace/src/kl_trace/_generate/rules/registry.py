@@ -30,7 +30,10 @@ _DECOMPOSED = {
 
 
 def rule(*operators: Any) -> Callable[[Rule], Rule]:
-    """An operator is one overload, or a packet for all of its overloads that change nothing."""
+    """Register the decorated function as the rule of these operators.
+
+    An operator is one overload, or a packet for all of its overloads that change nothing.
+    """
 
     def register(function: Rule) -> Rule:
         for operator in operators:
@@ -45,6 +48,7 @@ def rule(*operators: Any) -> Callable[[Rule], Rule]:
 
 
 def has_rule(op: Any) -> bool:
+    """Whether the generator has a rule for this overload."""
     return op in _RULES
 
 
@@ -54,6 +58,7 @@ def prefers_decomposition(op: Any) -> bool:
 
 
 def add_event(p: LoopProgram, event: Event, position: int) -> None:
+    """Add a tape's event to the program: by its rule, or else as a step that is kept as it is."""
     p.event, p.position, p.origin = event, position, event.origin
     try:
         if isinstance(event, KernelLaunch):
