@@ -1,6 +1,7 @@
 """A model sees its inputs laid out as the example was, or the example is refused."""
 
 import numpy as np
+import onnx
 import pytest
 import torch
 import triton
@@ -8,6 +9,7 @@ import triton.language as tl
 
 import kernel_lens as kl
 from kl_core import GRAPH, HostRunner
+from kl_trace import graph_for_cpu
 from support import Function, assert_matches, both_backends, check, compile_function, device_of
 
 
@@ -229,3 +231,14 @@ def test_an_update_of_shared_memory_is_refused_at_the_call():
     check(compiled, forward, [x, x + 1])
     with pytest.raises(kl.InputError, match="overlaps"):
         compiled(x, x)
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.bfloat16], ids=str)
+def test_the_graph_for_plain_hosts_names_each_cast_once(dtype):
+    """Narrow types get casts around the model's own nodes, and again around the transposes for those hosts."""
+
+    def forward(x):
+        return x.copy_(torch.where(x.float() > 0, x, x[:1])).float().cos()
+
+    compiled = compile_function(forward, [channels_last(2, 4, 3, 5).to(dtype)], optimize=False)
+    onnx.checker.check_model(graph_for_cpu(compiled.path / GRAPH))

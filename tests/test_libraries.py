@@ -10,7 +10,6 @@ from corpus import libraries, workloads
 from corpus.registry import CASES
 from support import assert_matches, check, clones, dynamic_shapes
 
-pytestmark = pytest.mark.gpu
 os.environ.setdefault("LIGER_FUSED_MOE_AUTOTUNE", "0")
 
 NAMES = [name for name, case in CASES.items() if case.build.__module__ == libraries.__name__]
@@ -23,6 +22,15 @@ def narrowest(compiled, module, inputs):
     return torch.bfloat16 if torch.bfloat16 in kinds else torch.float16 if tf32 else None
 
 
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.slow(keep_every=4)
+def test_it_compiles_with_no_gpu(name):
+    pytest.importorskip("fla" if name.startswith("fla") else "liger_kernel")
+    compiled = kl.compile(*CASES[name](2, 80, "cpu"), name=name, backends=["reference"], arch="sm_90")
+    assert compiled.kernels and all(kernel.variant.binary.arch == "sm_90" for kernel in compiled.kernels)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("name", NAMES)
 def test_static_and_dynamic(name, monkeypatch):
     """One test does both, since tuning a library's kernels takes most of the time."""
@@ -40,6 +48,7 @@ def test_static_and_dynamic(name, monkeypatch):
         check(compiled, module, case(*sizes)[1], "onnx", narrowest(compiled, module, inputs))
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("name", workloads.WORKLOADS)
 def test_workloads(name):
     module, inputs = workloads.WORKLOADS[name]()

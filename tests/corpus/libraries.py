@@ -1,4 +1,4 @@
-"""Forward calls into liger-kernel 0.8.7 and fla-core 0.6.2, unmodified. They need a GPU.
+"""Forward calls into liger-kernel 0.8.7 and fla-core 0.6.2, unmodified. Running them needs a GPU.
 
 Use batch >= 2 and 16 <= seq <= 4096, then batch 1 as an edge. `dynamic` was read from their source.
 Set LIGER_FUSED_MOE_AUTOTUNE=0 to spare liger_moe about 100 compilations.

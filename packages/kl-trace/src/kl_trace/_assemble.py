@@ -8,9 +8,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import onnx_ir as ir
 import torch
 
 from kl_core import (
+    GRAPH,
+    MEMORY_GRAPH,
     Buffer,
     Domain,
     KernelSpec,
@@ -31,12 +34,12 @@ from kl_trace._ir.call import Pointer
 from kl_trace._kernels.launch_group import LaunchGroup
 from kl_trace._kernels.pdl import overlap_is_on
 from kl_trace._onnx.builder import Builder
-from kl_trace._onnx.dag import Node, Value
 from kl_trace._onnx.faithful import ON_THE_CPU
-from kl_trace._onnx.finish import choose_outputs, may_share, users_of
-from kl_trace._onnx.lower import LAUNCH, Lowered, Operand, dims_of, lower
-from kl_trace._onnx.onnx_file import raw_bytes, write_graph
-from kl_trace._onnx.users_order import write_users_graph
+from kl_trace._onnx.finish import choose_outputs, may_share
+from kl_trace._onnx.graph import is_launch, raw_bytes, traced
+from kl_trace._onnx.lower import Lowered, Operand, dims_of, lower
+from kl_trace._onnx.onnx_file import finish_graph, write_graph
+from kl_trace._onnx.users_order import take_users_order
 from kl_trace._onnx.weights_file import WeightsFile
 from kl_trace._verify.example_memory import require_dense_inputs_suffice
 
@@ -92,12 +95,10 @@ def assemble(
     outputs = choose_outputs(g, lowered)
     if not outputs:
         raise TraceError("The model returns no new tensor and changes none.", "Return what it computes.")
-    nodes = g.needed(outputs)
-    for node in (node for node in nodes if gpu_only and node.op in ON_THE_CPU):
+    for node in (node for node in g.graph if gpu_only and node.op_type in ON_THE_CPU):
         raise OnTheCpu(
-            f"The code at {node.origin} needs {node.op}, which would run on the CPU.", "Let it be generated."
+            f"The code at {node.doc_string} needs {node.op_type}, which would run on the CPU.", "Let it be generated."
         )
-    users = users_of(nodes)
     domain = Domain(declaration.symbols, tuple(coverage.conditions))
     names = _Names()
     storages = [tape.storages[storage] for storage in lowered.inputs]
@@ -114,7 +115,7 @@ def assemble(
     updates = []
     for storage, new in zip(lowered.updates, outputs[first_update:], strict=True):
         target = list(lowered.inputs).index(storage)
-        shares = may_share(lowered, users, outputs, lowered.inputs[storage], new)
+        shares = may_share(lowered, outputs, lowered.inputs[storage], new)
         updates.append(Update(names(f"{inputs[target].name}_updated"), target, shares))
     signature = Signature(
         *(tuple(inputs[:count]), tuple(results), interface.args, interface.kwargs, interface.returns),
@@ -122,20 +123,19 @@ def assemble(
         parameters=interface.parameters,
     )
     files: dict[str, bytes] = {}
-    launches = _finish_launches(tracer, g, lowered, nodes, groups, signature.in_memory_order(), files)
+    launches = _finish_launches(tracer, g, lowered, groups, signature.in_memory_order(), files)
     place.folder.mkdir(parents=True, exist_ok=True)
-    write_graph(
-        place.folder,
-        place.weights,
-        {(one.data.data_ptr(), one.data.nbytes): one.label for one in path.tape.storages if one.data is not None},
-        nodes,
+    finish_graph(
+        g,
         {value: info.name for value, info in zip(lowered.inputs.values(), inputs, strict=True)},
         {value: info.name for value, info in zip(outputs, signature.graph_outputs, strict=True)},
-        {node: launches[event.id][0].node for node, (event, _) in lowered.launches.items() if event.id in launches},
-        g.expr,
+        place.weights,
+        {(one.data.data_ptr(), one.data.nbytes): one.label for one in path.tape.storages if one.data is not None},
     )
     if any(declaration.orders):
-        write_users_graph(place.folder, signature)
+        write_graph(g.graph, place.folder / MEMORY_GRAPH)
+        take_users_order(g.graph, signature)
+    write_graph(g.graph, place.folder / GRAPH)
     states = [storage.data for storage in storages if storage.data is not None]
     if not place.number:
         files |= {state_file(index): raw_bytes(data).tobytes() for index, data in enumerate(states)}
@@ -163,15 +163,15 @@ def _finish_launches(
     tracer: Tracer,
     g: Builder,
     lowered: Lowered,
-    nodes: Sequence[Node],
     groups: Mapping[int, LaunchGroup],
     signature: Signature,
     files: dict[str, bytes],
 ) -> dict[int, tuple[Launch, KernelSpec]]:
     """Give each launch's node its spec, and the operands and the scratch that the spec adds."""
-    live = {node: lowered.launches[node] for node in nodes if node.op == LAUNCH}
+    live = {node: lowered.launches[node] for node in g.graph if is_launch(node)}
     if overlap_is_on():
-        tracer.compiler.prepare_overlap(b for node in _back_to_back(nodes) for _, b in groups[live[node][0].id].members)
+        overlapping = (groups[live[node][0].id] for node in _back_to_back(g.graph))
+        tracer.compiler.prepare_overlap(binding for group in overlapping for _, binding in group.members)
     launches, specs = {}, {}
     for node, (event, operands) in live.items():
         group = groups[event.id]
@@ -181,25 +181,26 @@ def _finish_launches(
         if key not in specs:
             specs[key] = group.spec(tracer.compiler, buffers, signature.domain, sources, files)
         spec = specs[key]
-        node.op = spec.op_type
+        node.op_type, node.name = spec.op_type, f"{spec.op_type.rpartition('_')[0]}.launch{event.id}"
         if spec.scratch is not None:
-            node.outputs.append(Value(torch.uint8, None, node))
-        name = f"{spec.op_type.rpartition('_')[0]}.launch{event.id}"
-        launches[event.id] = (Launch(name, spec.op_type, event.origin, lines=event.lines), spec)
+            node.resize_outputs(len(node.outputs) + 1)
+            node.outputs[-1].dtype = ir.DataType.UINT8
+        launches[event.id] = (Launch(node.name, spec.op_type, event.origin, lines=event.lines, number=event.id), spec)
     return dict(sorted(launches.items()))
 
 
-def _back_to_back(nodes: Sequence[Node]) -> set[Node]:
+def _back_to_back(graph: ir.Graph) -> set[ir.Node]:
     """The launches with another right before or after them. Overlap with a library's kernel gains nothing."""
-    working = [node for node in nodes if node.op != "Reshape" and not _is_size(node)]
-    return {node for pair in itertools.pairwise(working) if pair[0].op == pair[1].op == LAUNCH for node in pair}
+    working = [node for node in graph if node.op_type != "Reshape" and not _is_size(node)]
+    return {node for pair in itertools.pairwise(working) if all(map(is_launch, pair)) for node in pair}
 
 
-def _is_size(node: Node) -> bool:
-    return node.op != LAUNCH and all(v.dtype == torch.int64 and len(v.shape or ()) <= 1 for v in node.outputs)
+def _is_size(node: ir.Node) -> bool:
+    are_vectors = (value.torch_dtype == torch.int64 and len(value.sizes or ()) <= 1 for value in traced(node.outputs))
+    return not is_launch(node) and all(are_vectors)
 
 
-def _buffers(g: Builder, node: Node, operands: Sequence[Operand], group: LaunchGroup) -> list[Buffer]:
+def _buffers(g: Builder, node: ir.Node, operands: Sequence[Operand], group: LaunchGroup) -> list[Buffer]:
     names: dict[int | None, str] = {}
     for leaf in (leaf for _, binding in group.members for leaf in binding.leaves):
         if isinstance(pointer := getattr(leaf.value, "base", leaf.value), Pointer):
@@ -210,13 +211,15 @@ def _buffers(g: Builder, node: Node, operands: Sequence[Operand], group: LaunchG
         assert value is not None
         writes = None if operand.after is None else node.outputs.index(operand.after)
         position = None if operand.before is None else reads
-        buffers.append(Buffer(names.get(at, "unused"), dtype_name(value.dtype), dims_of(g, value), position, writes))
+        buffers.append(
+            Buffer(names.get(at, "unused"), dtype_name(value.torch_dtype), dims_of(g, value), position, writes)
+        )
         reads += operand.before is not None
     return buffers
 
 
 def _source(
-    node: Node, buffers: list[Buffer], source: SizeSource, signature: Signature, lowered: Lowered
+    node: ir.Node, buffers: list[Buffer], source: SizeSource, signature: Signature, lowered: Lowered
 ) -> SizeSource:
     """Where the launch reads a size. If no operand has it, the input that does becomes one."""
     carrier = signature.inputs[source.tensor]
@@ -224,5 +227,6 @@ def _source(
         if buffer.reads is not None and (dim := carrier.shape[source.axis]) in buffer.shape:
             return SizeSource(source.symbol, at, buffer.shape.index(dim), source.scale, source.offset)
     buffers.append(Buffer(carrier.label, carrier.dtype, carrier.shape, len(node.inputs), None))
-    node.inputs.append(list(lowered.inputs.values())[source.tensor])
+    node.resize_inputs(len(node.inputs) + 1)
+    node.replace_input_with(len(node.inputs) - 1, list(lowered.inputs.values())[source.tensor])
     return SizeSource(source.symbol, len(buffers) - 1, source.axis, source.scale, source.offset)

@@ -45,7 +45,8 @@ class Tuning:
 class Launch:
     """The graph node `node`, of the op `op_type`, which the user's code launches at `origin`.
 
-    A generated kernel has all the `lines` of the user's code whose operators it runs.
+    `number` is its position among all launches of the module's code. Generated launches are numbered on from there,
+    and each has all the `lines` of the user's code whose operators it runs.
     """
 
     node: str
@@ -53,15 +54,12 @@ class Launch:
     origin: str
     tunings: tuple[Tuning, ...] = ()
     lines: tuple[str, ...] = ()
+    number: int = -1
 
-    @property
-    def number(self) -> int:
-        """Its position among all launches of the module's code, which ends its node's name. -1 if it does not.
-
-        Generated launches are numbered on from there.
-        """
-        found = re.search(r"\.launch(\d{1,9})$", self.node, re.ASCII)
-        return int(found[1]) if found else -1
+    def __post_init__(self) -> None:
+        # Format 1 has the number only at the end of the node's name.
+        if self.number < 0 and (found := re.search(r"\.launch(\d{1,9})$", self.node, re.ASCII)):
+            object.__setattr__(self, "number", int(found[1]))
 
 
 @dataclass(frozen=True)

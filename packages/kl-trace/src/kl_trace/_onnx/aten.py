@@ -16,8 +16,8 @@ from kl_trace._compat.torch_api import schema_of
 from kl_trace._ir.tape import Operation, Ref, Scalar, map_leaves
 from kl_trace._onnx import torchlib
 from kl_trace._onnx.builder import Builder
-from kl_trace._onnx.dag import Value
 from kl_trace._onnx.faithful import require_faithful
+from kl_trace._onnx.graph import GraphValue
 from kl_trace._onnx.index_guards import IndexGuard
 from kl_trace._onnx.index_writes import INDEX_WRITES
 from kl_trace._sizes.symbols import product
@@ -88,7 +88,7 @@ def can_lower(op: Any) -> bool:
     return op in _RULES or torchlib.has(op)
 
 
-def lower(g: Builder, event: Operation, read: Callable[[Ref], Value]) -> list[Value | None]:
+def lower(g: Builder, event: Operation, read: Callable[[Ref], GraphValue]) -> list[GraphValue | None]:
     """One value for each of the event's outputs."""
     require_faithful(event)
     op, name = event.op, event.op.overloadpacket.__name__
@@ -106,7 +106,7 @@ def lower(g: Builder, event: Operation, read: Callable[[Ref], Value]) -> list[Va
         # For these, cuDNN may keep partial sums in float16.
         may_overflow |= out.dtype == torch.float16 and named.get("transposed", False) and len(out.sizes) == 5
         if name not in _EXACT_IN_HALF or may_overflow:
-            named = map_leaves(named, Value, lambda v: g.cast(v, torch.float32) if v.dtype in _HALVES else v)
+            named = map_leaves(named, GraphValue, lambda v: g.cast(v, torch.float32) if v.torch_dtype in _HALVES else v)
     args = [named[key] for key in names[: len(event.args)] if key in named]
     kwargs = {key: named[key] for key in event.kwargs if key in named}
     made = _RULES[op](g, out, *args, **kwargs) if op in _RULES else NotImplemented
@@ -118,16 +118,16 @@ def lower(g: Builder, event: Operation, read: Callable[[Ref], Value]) -> list[Va
     return [guard.marked(_conform(g, v, ref)) if ref and v else None for ref, v in pairs]
 
 
-def _conform(g: Builder, value: Value, ref: Ref) -> Value:
-    if value.shape is None:
-        value.shape = ref.sizes
+def _conform(g: Builder, value: GraphValue, ref: Ref) -> GraphValue:
+    if value.sizes is None:
+        value.sizes = ref.sizes
     return g.reshape(g.cast(value, ref.dtype), ref.sizes) if 0 not in ref.sizes else g.fill(0, ref.dtype, ref.sizes)
 
 
 def _promote(g: Builder, op: Any, named: dict[str, Any], out: Ref) -> dict[str, Any]:
     name = op.overloadpacket.__name__
     kinds = {argument.name: str(argument.type) for argument in schema_of(op).arguments}
-    given = {k: v for k, v in named.items() if k not in _MASKS and isinstance(v, (Value, Scalar, int, float))}
+    given = {k: v for k, v in named.items() if k not in _MASKS and isinstance(v, (GraphValue, Scalar, int, float))}
     operands: dict[str, Any] = {k: v for k, v in given.items() if "Tensor" in kinds[k] or "number" in kinds[k]}
     dtype = out.dtype
     if dtype == torch.bool:
@@ -137,12 +137,12 @@ def _promote(g: Builder, op: Any, named: dict[str, Any], out: Ref) -> dict[str, 
         dtype = torch.result_type(stand_ins[0], stand_ins[-1])
     wide = dtype
     if dtype in _HALVES and name not in _COMPARISONS:
-        inexact = any(not isinstance(v, Value) and not _fits(v, dtype) for v in operands.values())
+        inexact = any(not isinstance(v, GraphValue) and not _fits(v, dtype) for v in operands.values())
         if name not in _EXACT_IN_HALF or named.get("alpha", 1) != 1 or named.get("rounding_mode") or inexact:
             wide = torch.float32
     promoted = dict(named)
     for key, value in operands.items():
-        if isinstance(value, Value):
+        if isinstance(value, GraphValue):
             promoted[key] = g.cast(value if value.dims == () else g.cast(value, dtype), wide)
         elif isinstance(value, Scalar) or "Tensor" in kinds[key] or (op in _RULES and key != "alpha"):
             promoted[key] = g.scalar(_number(value), wide)
@@ -158,29 +158,33 @@ def _fits(number: Any, dtype: torch.dtype) -> bool:
 
 
 def _stand_in(g: Builder, value: Any) -> Any:
-    if isinstance(value, Value):
-        return torch.empty([1] * len(value.dims), dtype=value.dtype)
+    if isinstance(value, GraphValue):
+        return torch.empty([1] * len(value.dims), dtype=value.torch_dtype)
     return (1.0 if g.expr(value.value).is_float else 1) if isinstance(value, Scalar) else value
 
 
-def _arithmetic(name: str, g: Builder, out: Ref, left: Value, right: Value, alpha: Any = 1) -> Any:
-    if left.dtype == torch.bool:
+def _arithmetic(name: str, g: Builder, out: Ref, left: GraphValue, right: GraphValue, alpha: Any = 1) -> Any:
+    if left.torch_dtype == torch.bool:
         return g.op("And" if name == "mul" else "Or", left, right)
     left, right = (right, left) if name == "rsub" else (left, right)
     if alpha != 1:
-        right = g.op("Mul", right, alpha if isinstance(alpha, Value) else g.scalar(alpha, right.dtype))
+        right = g.op("Mul", right, alpha if isinstance(alpha, GraphValue) else g.scalar(alpha, right.torch_dtype))
     return g.op(_ARITHMETIC[name], left, right)
 
 
-def _compare(name: str, g: Builder, out: Ref, left: Value, right: Value) -> Value:
-    if left.dtype == torch.bool:
+def _compare(name: str, g: Builder, out: Ref, left: GraphValue, right: GraphValue) -> GraphValue:
+    if left.torch_dtype == torch.bool:
         left, right = g.cast(left, torch.int32), g.cast(right, torch.int32)
     result = g.op(_COMPARISONS[name], left, right, dtype=torch.bool)
     return g.op("Not", result) if name == "ne" else result
 
 
-def _unary(name: str, g: Builder, out: Ref, value: Value) -> Value:
-    return value if name in ("ceil", "floor") and not value.dtype.is_floating_point else g.op(name.capitalize(), value)
+def _unary(name: str, g: Builder, out: Ref, value: GraphValue) -> GraphValue:
+    return (
+        value
+        if name in ("ceil", "floor") and not value.torch_dtype.is_floating_point
+        else g.op(name.capitalize(), value)
+    )
 
 
 for _table, _lowering in ((_ARITHMETIC, _arithmetic), (_COMPARISONS, _compare)):
@@ -191,42 +195,46 @@ for _name in _UNARY:
 
 
 @_rule(aten.rsqrt.default)
-def _rsqrt(g: Builder, out: Ref, value: Value) -> Value:
+def _rsqrt(g: Builder, out: Ref, value: GraphValue) -> GraphValue:
     return g.op("Reciprocal", g.op("Sqrt", value))
 
 
 @_rule(aten.silu.default)
-def _silu(g: Builder, out: Ref, value: Value) -> Value:
+def _silu(g: Builder, out: Ref, value: GraphValue) -> GraphValue:
     return g.op("Mul", value, g.op("Sigmoid", value))
 
 
 @_rule(aten.where.self)
-def _where(g: Builder, out: Ref, test: Value, yes: Value, no: Value) -> Value:
-    if yes.dtype == torch.bool:
+def _where(g: Builder, out: Ref, test: GraphValue, yes: GraphValue, no: GraphValue) -> GraphValue:
+    if yes.torch_dtype == torch.bool:
         return g.op("Or", g.op("And", test, yes), g.op("And", g.op("Not", test), no))
-    if yes.dtype in (torch.int8, torch.int16):  # ONNX Runtime selects neither.
+    if yes.torch_dtype in (torch.int8, torch.int16):  # ONNX Runtime selects neither.
         yes, no = g.cast(yes, torch.int32), g.cast(no, torch.int32)
     return g.select(test, yes, no)
 
 
 @_rule(aten.masked_fill.Scalar, aten.masked_fill.Tensor)
-def _masked_fill(g: Builder, out: Ref, value: Value, mask: Value, other: Any) -> Any:
-    other = g.cast(other, value.dtype) if isinstance(other, Value) else g.scalar(_number(other), value.dtype)
+def _masked_fill(g: Builder, out: Ref, value: GraphValue, mask: GraphValue, other: Any) -> Any:
+    other = (
+        g.cast(other, value.torch_dtype)
+        if isinstance(other, GraphValue)
+        else g.scalar(_number(other), value.torch_dtype)
+    )
     return _where(g, out, mask, other, value)
 
 
 @_rule(aten.clone.default, aten._to_copy.default, aten.lift_fresh_copy.default)
-def _copy(g: Builder, out: Ref, value: Value, **_: Any) -> Value:
+def _copy(g: Builder, out: Ref, value: GraphValue, **_: Any) -> GraphValue:
     return value
 
 
 @_rule(aten.full.default)
-def _full(g: Builder, out: Ref, shape: Any, value: Any, **_: Any) -> Value:
+def _full(g: Builder, out: Ref, shape: Any, value: Any, **_: Any) -> GraphValue:
     return g.fill(_number(value), out.dtype, out.sizes)
 
 
 @_rule(aten.arange.default, aten.arange.start, aten.arange.start_step)
-def _arange(g: Builder, out: Ref, *bounds: Any, **_: Any) -> Value:
+def _arange(g: Builder, out: Ref, *bounds: Any, **_: Any) -> GraphValue:
     start, step = _number(bounds[0]) if len(bounds) > 1 else 0, _number(bounds[2]) if len(bounds) > 2 else 1
     if not (g.expr(start).is_float or g.expr(step).is_float):
         return g.arange(start, out.sizes[0], step)
@@ -237,20 +245,20 @@ def _arange(g: Builder, out: Ref, *bounds: Any, **_: Any) -> Value:
 
 
 @_rule(aten.cat.default)
-def _cat(g: Builder, out: Ref, values: list[Value], dim: int = 0) -> Value:
+def _cat(g: Builder, out: Ref, values: list[GraphValue], dim: int = 0) -> GraphValue:
     return g.concat([g.cast(value, out.dtype) for value in values], dim % len(out.sizes), out.sizes)
 
 
 @_rule(aten.embedding.default)
-def _embedding(g: Builder, out: Ref, table: Value, indices: Value, *_: Any) -> Value:
+def _embedding(g: Builder, out: Ref, table: GraphValue, indices: GraphValue, *_: Any) -> GraphValue:
     return g.op("Gather", table, indices)
 
 
 @_rule(aten.index.Tensor, aten._unsafe_index.Tensor)
-def _index(g: Builder, out: Ref, value: Value, indices: list[Value | None]) -> Any:
+def _index(g: Builder, out: Ref, value: GraphValue, indices: list[GraphValue | None]) -> Any:
     """One Gather. GatherND uploads its strides in a way that no CUDA graph can hold."""
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
-    if any(index.dtype in (torch.bool, torch.uint8) for index in given.values()):
+    if any(index.torch_dtype in (torch.bool, torch.uint8) for index in given.values()):
         return NotImplemented
     first, others = min(given), [axis for axis in range(len(value.dims)) if axis not in given]
     # The indexed axes become one: in their place if they are neighbours, and otherwise in front.
@@ -269,12 +277,12 @@ def _index(g: Builder, out: Ref, value: Value, indices: list[Value | None]) -> A
 
 
 @_rule(aten._softmax.default)
-def _softmax(g: Builder, out: Ref, value: Value, dim: int, half_to_float: bool) -> Value:
+def _softmax(g: Builder, out: Ref, value: GraphValue, dim: int, half_to_float: bool) -> GraphValue:
     return g.op("Softmax", g.cast(value, out.dtype), axis=dim)
 
 
 @_rule(aten.sum.default, aten.sum.dim_IntList)
-def _sum(g: Builder, out: Ref, value: Value, dim: Any = None, keepdim: bool = False) -> Any:
+def _sum(g: Builder, out: Ref, value: GraphValue, dim: Any = None, keepdim: bool = False) -> Any:
     """ONNX Runtime's CUDA provider reduces no empty axis, so one that may be empty gets a zero."""
     rank = len(value.dims)
     axes = [axis % rank for axis in dim or range(rank)] if rank else []
@@ -283,13 +291,13 @@ def _sum(g: Builder, out: Ref, value: Value, dim: Any = None, keepdim: bool = Fa
         return NotImplemented
     for axis in empty:
         before, size, after = value.dims[:axis], value.dims[axis], value.dims[axis + 1 :]
-        value = g.concat([value, g.fill(0, value.dtype, (*before, 1, *after))], axis, (*before, size + 1, *after))
+        value = g.concat([value, g.fill(0, value.torch_dtype, (*before, 1, *after))], axis, (*before, size + 1, *after))
     return g.op("ReduceSum", value, g.sizes(axes), shape=out.sizes, keepdims=int(keepdim))
 
 
 @_rule(aten.var_mean.correction, aten.var.correction)
 def _var_mean(
-    g: Builder, out: Ref, value: Value, dim: Any = None, correction: Any = None, keepdim: bool = False
+    g: Builder, out: Ref, value: GraphValue, dim: Any = None, correction: Any = None, keepdim: bool = False
 ) -> Any:
     """The count stays an expression. Reading it from the shape would put nodes on the host."""
     axes = [axis % len(value.dims) for axis in dim or range(len(value.dims))] if value.dims else []
@@ -297,19 +305,21 @@ def _var_mean(
     mean = g.op("ReduceMean", value, g.sizes(axes))
     centred = g.op("Sub", value, mean)
     total = g.op("ReduceSum", g.op("Mul", centred, centred), g.sizes(axes))
-    freedom = g.op("Sub", g.scalar(count, value.dtype), g.scalar(1 if correction is None else correction, value.dtype))
+    freedom = g.op(
+        "Sub", g.scalar(count, value.torch_dtype), g.scalar(1 if correction is None else correction, value.torch_dtype)
+    )
     return [g.op("Reshape", part, g.sizes(out.sizes)) for part in (g.op("Div", total, g.op("Relu", freedom)), mean)]
 
 
 @_rule(aten.bmm.default)
-def _bmm(g: Builder, out: Ref, left: Value, right: Value) -> Value:
+def _bmm(g: Builder, out: Ref, left: GraphValue, right: GraphValue) -> GraphValue:
     return g.op("MatMul", left, right)
 
 
 @_rule(aten.mm.default)
-def _mm(g: Builder, out: Ref, left: Value, right: Value) -> Value:
+def _mm(g: Builder, out: Ref, left: GraphValue, right: GraphValue) -> GraphValue:
     """Gemm reads a transposed operand where it lies, as PyTorch's call to cuBLAS does."""
-    if not left.dtype.is_floating_point:
+    if not left.torch_dtype.is_floating_point:
         return g.op("MatMul", left, right)
     flips = [bool(v.made_by("Transpose")) or (v.data is not None and not v.data.is_contiguous()) for v in (left, right)]
     operands = (g.transpose(value, [1, 0]) if flip else value for value, flip in zip((left, right), flips, strict=True))
@@ -317,9 +327,11 @@ def _mm(g: Builder, out: Ref, left: Value, right: Value) -> Value:
 
 
 @_rule(aten.addmm.default)
-def _addmm(g: Builder, out: Ref, bias: Value, left: Value, right: Value, beta: Any = 1, alpha: Any = 1) -> Value:
-    def scaled(value: Value, factor: Any) -> Value:
-        return value if factor == 1 else g.op("Mul", value, g.scalar(_number(factor), value.dtype))
+def _addmm(
+    g: Builder, out: Ref, bias: GraphValue, left: GraphValue, right: GraphValue, beta: Any = 1, alpha: Any = 1
+) -> GraphValue:
+    def scaled(value: GraphValue, factor: Any) -> GraphValue:
+        return value if factor == 1 else g.op("Mul", value, g.scalar(_number(factor), value.torch_dtype))
 
     total = scaled(_mm(g, out, left, right), alpha)
     return total if beta == 0 else g.op("Add", total, scaled(bias, beta))

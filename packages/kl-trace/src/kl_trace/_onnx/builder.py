@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from kl_core import Expr, Symbol, TraceError
-from kl_trace._onnx.dag import Dag, Dims, Value
+from kl_trace._onnx.graph import Dims, GraphBuilder, GraphValue, first_input
 from kl_trace._sizes.symbols import Size, Symbols, product
 
 _INTEGER = {"add": "Add", "sub": "Sub", "mul": "Mul", "min": "Min", "max": "Max"}
@@ -17,7 +17,7 @@ _FLOAT = {**_INTEGER, "truediv": "Div", "float_pow": "Pow", "sqrt": "Sqrt"}
 _MAX_TABLE = 1 << 16
 
 
-class Builder(Dag):
+class Builder(GraphBuilder):
     """A graph under construction that knows the dynamic sizes.
 
     `holds` says whether something is true at all supported sizes, and makes sure that it stays so.
@@ -26,18 +26,18 @@ class Builder(Dag):
     def __init__(self, symbols: Symbols, holds: Callable[[Expr], bool]) -> None:
         super().__init__()
         self.expr, self.holds = symbols.expr, holds
-        self._sources: dict[str, tuple[Symbol, Value, int, int, int]] = {}
+        self._sources: dict[str, tuple[Symbol, GraphValue, int, int, int]] = {}
 
-    def read_size_from(self, symbol: Symbol, tensor: Value, axis: int, scale: int, offset: int) -> None:
+    def read_size_from(self, symbol: Symbol, tensor: GraphValue, axis: int, scale: int, offset: int) -> None:
         self._sources[symbol.name] = (symbol, tensor, axis, scale, offset)
 
     def same(self, first: Size, second: Size) -> bool:
         return bool(first == second) or self.holds(Expr.call("eq", self.expr(first), self.expr(second)))
 
-    def reshape(self, value: Value, shape: Dims) -> Value:
-        if value.shape != shape and (earlier := value.made_by("Reshape")):
-            value = earlier.first
-        if value.shape == shape:
+    def reshape(self, value: GraphValue, shape: Dims) -> GraphValue:
+        if value.sizes != shape and (earlier := value.made_by("Reshape")):
+            value = first_input(earlier)
+        if value.sizes == shape:
             return value
         dynamic = [axis for axis, size in enumerate(shape) if not isinstance(size, int)]
         if value.data is not None and not dynamic:
@@ -47,15 +47,15 @@ class Builder(Dag):
         target = [-1 if [axis] == dynamic[:1] else size for axis, size in enumerate(shape)]
         return self.op("Reshape", value, self.sizes(target), shape=shape)
 
-    def expand(self, value: Value, shape: Dims) -> Value:
-        if value.shape is not None and len(value.shape) == len(shape) and all(map(self.same, value.shape, shape)):
+    def expand(self, value: GraphValue, shape: Dims) -> GraphValue:
+        if value.sizes is not None and len(value.sizes) == len(shape) and all(map(self.same, value.sizes, shape)):
             return value
         return self.op("Expand", value, self.sizes(shape), shape=shape)
 
-    def fill(self, number: Any, dtype: torch.dtype, shape: Dims) -> Value:
+    def fill(self, number: Any, dtype: torch.dtype, shape: Dims) -> GraphValue:
         return self.expand(self.scalar(number, dtype), shape)
 
-    def slice(self, value: Value, axis: int, start: Size, length: Size) -> Value:
+    def slice(self, value: GraphValue, axis: int, start: Size, length: Size) -> GraphValue:
         if start == 0 and self.same(length, value.dims[axis]):
             return value
         if value.data is not None and isinstance(start, int) and isinstance(length, int):
@@ -65,18 +65,18 @@ class Builder(Dag):
             "Slice", value, self.sizes([start]), self.sizes([start + length]), self.sizes([axis]), shape=shape
         )
 
-    def concat(self, parts: Sequence[Value], axis: int, shape: Dims) -> Value:
-        parts = [part for part in parts if part.shape is None or 0 not in part.shape] or parts[:1]
+    def concat(self, parts: Sequence[GraphValue], axis: int, shape: Dims) -> GraphValue:
+        parts = [part for part in parts if part.sizes is None or 0 not in part.sizes] or parts[:1]
         return parts[0] if len(parts) == 1 else self.op("Concat", *parts, shape=shape, axis=axis)
 
-    def select(self, test: Value, yes: Value, no: Value, shape: Dims | None = None) -> Value:
-        return self.op("Where", test, yes, no, dtype=yes.dtype, shape=shape)
+    def select(self, test: GraphValue, yes: GraphValue, no: GraphValue, shape: Dims | None = None) -> GraphValue:
+        return self.op("Where", test, yes, no, dtype=yes.torch_dtype, shape=shape)
 
-    def arange(self, start: Size, length: Size, step: Size = 1) -> Value:
+    def arange(self, start: Size, length: Size, step: Size = 1) -> GraphValue:
         bounds = (self.reshape(self.sizes([size]), ()) for size in (start, start + length * step, step))
         return self.op("Range", *bounds, shape=(length,))
 
-    def scalar(self, number: Any, dtype: torch.dtype) -> Value:
+    def scalar(self, number: Any, dtype: torch.dtype) -> GraphValue:
         """A tensor with no axes, for use as data. `number` may be a sympy expression."""
         if isinstance(number, (bool, int, float)):
             return self.constant(
@@ -84,7 +84,7 @@ class Builder(Dag):
             )
         return self.cast(self._as_data(self.expr(number)), dtype)
 
-    def _as_data(self, expr: Expr) -> Value:
+    def _as_data(self, expr: Expr) -> GraphValue:
         if not expr.is_float:
             # Runtimes keep sizes on the host. Range makes the number on the GPU, with no copy between.
             start, end, step = (self.reshape(self._size(e), ()) for e in (expr, Expr.call("add", expr, 1), Expr.of(1)))
@@ -98,14 +98,14 @@ class Builder(Dag):
             raise self._unsupported(expr)
         return self.op(_FLOAT[expr.op], *operands, shape=())
 
-    def sizes(self, sizes: Sequence[Size]) -> Value:
+    def sizes(self, sizes: Sequence[Size]) -> GraphValue:
         """A list of sizes, as the int64 vector that ONNX operators take."""
         exprs = [self.expr(size) for size in sizes]
         if not any(expr.symbols for expr in exprs):
             return self.constant([expr.integer({}) for expr in exprs], torch.int64)
         return self.concat([self._size(expr) for expr in exprs], 0, (len(sizes),))
 
-    def _size(self, expr: Expr) -> Value:
+    def _size(self, expr: Expr) -> GraphValue:
         call, node = Expr.call, functools.partial(self.op, shape=(1,))
         if not expr.symbols:
             return self.constant([expr.integer({})], torch.int64)

@@ -2,84 +2,89 @@
 
 from __future__ import annotations
 
-import collections
 from collections.abc import Sequence
+
+import onnx_ir as ir
 
 from kl_core import MAX_RANK
 from kl_trace._onnx.builder import Builder
-from kl_trace._onnx.dag import Node, Value
-from kl_trace._onnx.lower import LAUNCH, Lowered
+from kl_trace._onnx.graph import GraphValue, first_input, is_launch
+from kl_trace._onnx.lower import Lowered
 
 _ALIASES = {"Reshape", "Squeeze", "Unsqueeze", "Flatten", "Identity"}
 
-Users = dict[Value, list[Node]]
 
-
-def users_of(nodes: Sequence[Node]) -> Users:
-    """For each value, the nodes that read it."""
-    users: Users = collections.defaultdict(list)
-    for node in nodes:
-        for value in filter(None, node.inputs):
-            users[value].append(node)
-    return users
-
-
-def choose_outputs(g: Builder, lowered: Lowered) -> list[Value]:
-    """The results and then the updates, each a value of its own that some node makes."""
+def choose_outputs(g: Builder, lowered: Lowered) -> list[GraphValue]:
+    """The results and then the updates, each a value of its own that some node makes. No other nodes are left."""
     wanted = [*lowered.results, *lowered.updates.values()]
-    users = users_of(g.needed(wanted))
-    outputs: list[Value] = []
+    g.keep_only(wanted)
+    reshaped_at_last = {value for value in wanted if _only_reshapes_a_launch(value, wanted)}
+    outputs: list[GraphValue] = []
     # Updates choose first: one that a launch writes directly costs no copy.
     for value in reversed(wanted):
-        if (reshape := value.made_by("Reshape")) and not users[value] and wanted.count(value) == 1:
-            source = reshape.first
-            if source.made_by(LAUNCH) and users[source] == [reshape] and source not in wanted:
-                value = _write_in_shape(g, lowered, source, value)
-        while value.node is None or value in outputs:
-            value = g.op("Identity", value, shape=value.shape)
+        if value in reshaped_at_last:
+            value = _write_in_shape(g, lowered, value)
+        while value.producer() is None or value in outputs:
+            value = g.op("Identity", value, shape=value.sizes)
         outputs.insert(0, value)
+    g.keep_only(outputs)
     return outputs
 
 
-def _write_in_shape(g: Builder, lowered: Lowered, source: Value, reshaped: Value) -> Value:
+def _only_reshapes_a_launch(value: GraphValue, wanted: Sequence[GraphValue]) -> bool:
+    """Whether it is a reshape of a launch's output, and neither serves anything else."""
+    reshape = value.made_by("Reshape")
+    if reshape is None or value.uses() or wanted.count(value) > 1 or len(value.dims) > MAX_RANK:
+        return False
+    source = first_input(reshape)
+    return is_launch(source.producer()) and len(source.uses()) == 1 and source not in wanted
+
+
+def _write_in_shape(g: Builder, lowered: Lowered, reshaped: GraphValue) -> GraphValue:
     """Have the launch make its output in the final shape. A reshape into a graph output is a copy."""
-    node = source.node
+    reshape = reshaped.producer()
+    assert reshape is not None
+    source = first_input(reshape)
+    node = source.producer()
     assert node is not None
-    if len(reshaped.dims) > MAX_RANK:
-        return reshaped
-    operands = lowered.launches[node][1]
-    operand = next(operand for operand in operands if operand.after is source)
-    source.shape = reshaped.shape
-    if operand.before is not None:
-        operand.before = g.reshape(operand.before, source.dims)
-        node.inputs = [other.before for other in operands if other.before is not None]
+    source.sizes = reshaped.sizes
+    read = (operand for operand in lowered.launches[node][1] if operand.before is not None)
+    for at, operand in enumerate(read):
+        if operand.after is source and operand.before is not None:
+            operand.before = g.reshape(operand.before, source.dims)
+            node.replace_input_with(at, operand.before)
     return source
 
 
-def may_share(lowered: Lowered, users: Users, outputs: Sequence[Value], old: Value, new: Value) -> bool:
+def may_share(lowered: Lowered, outputs: Sequence[GraphValue], old: GraphValue, new: GraphValue) -> bool:
     """Whether every use of `old` is over before `new` is written, in whatever order a runtime goes."""
-    writer = new.node
+    writer = new.producer()
     assert writer is not None
-    while writer.op in _ALIASES and writer.first.node is not None:
+    while writer.op_type in _ALIASES and (earlier := first_input(writer).producer()) is not None:
         # A runtime may write such a node's input straight into the output.
-        new, writer = writer.first, writer.first.node
-    ancestors: set[Node] = set()
-    queue = [writer]
-    while queue:
-        fresh = {value.node for value in queue.pop().inputs if value and value.node} - ancestors
-        ancestors |= fresh
-        queue += fresh
-    views = [old]
+        new, writer = first_input(writer), earlier
+    ancestors = _ancestors(writer)
+    views: list[ir.Value] = [old]
     for view in views:
         if view in outputs:
             return False
-        for user in users[view]:
-            if user.op in _ALIASES:
+        for user in view.consumers():
+            if user.op_type in _ALIASES:
                 views.append(user.outputs[0])
             elif user is writer:
-                operands = lowered.launches[writer][1] if writer in lowered.launches else []
+                operands = lowered.launches[writer][1] if is_launch(writer) else []
                 if [operand.after for operand in operands if operand.before is view] != [new]:
                     return False
-            elif user.op != "Shape" and user not in ancestors:
+            elif user.op_type != "Shape" and user not in ancestors:
                 return False
     return True
+
+
+def _ancestors(node: ir.Node) -> set[ir.Node]:
+    found: set[ir.Node] = set()
+    queue = [node]
+    while queue:
+        fresh = set(queue.pop().predecessors()) - found
+        found |= fresh
+        queue += fresh
+    return found

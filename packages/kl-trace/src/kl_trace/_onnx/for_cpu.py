@@ -2,37 +2,40 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from pathlib import Path
 
-import onnx
-from onnx import TensorProto, helper
+import onnx_ir as ir
 
 from kl_trace._onnx.upcast import upcast
 
 
 def graph_for_cpu(file: Path) -> bytes:
     """The serialised model in `file`, rewritten for the CPU provider."""
-    model = onnx.load(file, load_external_data=False)
-    graph = model.graph
+    model = ir.load(file)
     # It has hardly any bfloat16 kernels, and where it widens float16 itself, it skips the rounding between nodes.
-    upcast(graph, halves=(TensorProto.BFLOAT16, TensorProto.FLOAT16))
-    types = {info.name: info.type.tensor_type.elem_type for info in (*graph.output, *graph.value_info)}
-    mended = onnx.GraphProto(node=[made for node in graph.node for made in _mend(node, types.get(node.output[0]))])
-    del graph.node[:]
-    graph.MergeFrom(mended)
-    return bytes(model.SerializeToString())
+    upcast(model.graph, halves=(ir.DataType.BFLOAT16, ir.DataType.FLOAT16))
+    for node in list(model.graph):
+        if node.outputs[0].dtype == ir.DataType.INT64:
+            _mend_int64(model.graph, node)
+    return bytes(ir.to_proto(model).SerializeToString())
 
 
-def _mend(node: onnx.NodeProto, kind: int | None) -> Iterator[onnx.NodeProto]:
-    result, raw = node.output[0], f"{node.output[0]}.raw"
-    if kind == TensorProto.INT64 and node.op_type in ("Max", "Min") and len(node.input) == 2:
-        yield helper.make_node("Greater" if node.op_type == "Max" else "Less", node.input, [raw])
-        yield helper.make_node("Where", [raw, *node.input], [result])
-    elif kind == TensorProto.INT64 and node.op_type == "Mod" and any(each.i for each in node.attribute):
-        # Its fmod goes through float64.
-        yield helper.make_node("Div", node.input, [raw])
-        yield helper.make_node("Mul", [raw, node.input[1]], [f"{raw}.whole"])
-        yield helper.make_node("Sub", [node.input[0], f"{raw}.whole"], [result])
-    else:
-        yield node
+def _mend_int64(graph: ir.Graph, node: ir.Node) -> None:
+    def before(op_type: str, *inputs: ir.Value | None) -> ir.Value:
+        result = ir.val(f"{node.outputs[0].name}.{op_type}")
+        graph.insert_before(node, ir.node(op_type, inputs, outputs=[result], name=result.name))
+        return result
+
+    if node.op_type in ("Max", "Min") and len(node.inputs) == 2:
+        _become(node, "Where", before("Greater" if node.op_type == "Max" else "Less", *node.inputs), *node.inputs)
+    elif node.op_type == "Mod" and node.attributes.get_int("fmod"):  # It would go through float64.
+        top, bottom = node.inputs
+        _become(node, "Sub", top, before("Mul", before("Div", top, bottom), bottom))
+
+
+def _become(node: ir.Node, op_type: str, *inputs: ir.Value | None) -> None:
+    node.op_type = op_type
+    node.attributes.clear()
+    node.resize_inputs(len(inputs))
+    for at, value in enumerate(inputs):
+        node.replace_input_with(at, value)

@@ -14,7 +14,7 @@ import torch
 from kl_trace._ir.indices import IndexUse, unproved_indices, with_index
 from kl_trace._ir.tape import Operation
 from kl_trace._onnx.builder import Builder
-from kl_trace._onnx.dag import Dims, Value
+from kl_trace._onnx.graph import Dims, GraphValue
 
 _SELECTABLE = (torch.int32, torch.int64)
 
@@ -27,38 +27,42 @@ class IndexGuard:
 
     def __init__(self, g: Builder, event: Operation, arguments: dict[str, Any]) -> None:
         self._g, self._name, self.arguments = g, event.op.overloadpacket.__name__, arguments
-        self._valid: list[Value] = []
+        self._valid: list[GraphValue] = []
         for use in unproved_indices(event):
             given = arguments[use.argument]
             index = g.cast(given if use.item is None else given[use.item], torch.int64)
             self._valid.append(valid := self._in_range(index, use))
-            safe = g.select(valid, index, g.scalar(0, torch.int64), index.shape)
+            safe = g.select(valid, index, g.scalar(0, torch.int64), index.sizes)
             self.arguments = with_index(self.arguments, use, safe)
 
-    def marked(self, result: Value) -> Value:
+    def marked(self, result: GraphValue) -> GraphValue:
         g = self._g
         if not self._valid or 0 in result.dims:
             return result
         valid = self._for_each_element(result.dims)
-        if result.dtype.is_floating_point:
-            return g.select(valid or self._all_valid(), result, g.scalar(float("nan"), result.dtype), result.shape)
+        if result.torch_dtype.is_floating_point:
+            return g.select(
+                valid or self._all_valid(), result, g.scalar(float("nan"), result.torch_dtype), result.sizes
+            )
         before = self.arguments.get("self")
-        if valid is None and (before is None or before.dtype != result.dtype):
+        if valid is None and (before is None or before.torch_dtype != result.torch_dtype):
             return result  # It only counts or numbers the indices.
-        kind = result.dtype if result.dtype in _SELECTABLE else torch.int32
+        kind = result.torch_dtype if result.torch_dtype in _SELECTABLE else torch.int32
         other = g.cast(before, kind) if valid is None and before is not None else g.scalar(0, kind)
-        return g.cast(g.select(valid or self._all_valid(), g.cast(result, kind), other, result.shape), result.dtype)
+        return g.cast(
+            g.select(valid or self._all_valid(), g.cast(result, kind), other, result.sizes), result.torch_dtype
+        )
 
-    def _in_range(self, index: Value, use: IndexUse) -> Value:
+    def _in_range(self, index: GraphValue, use: IndexUse) -> GraphValue:
         g = self._g
-        test = functools.partial(g.op, dtype=torch.bool, shape=index.shape)
+        test = functools.partial(g.op, dtype=torch.bool, shape=index.sizes)
         above = test("Greater", index, g.scalar(use.least - 1, torch.int64))
         valid = test("And", above, test("Less", index, g.scalar(use.size, torch.int64)))
         if use.ignored is None:
             return valid
         return test("Or", valid, test("Equal", index, g.scalar(use.ignored, torch.int64)))
 
-    def _for_each_element(self, dims: Dims) -> Value | None:
+    def _for_each_element(self, dims: Dims) -> GraphValue | None:
         """For a gather, whether the element's indices are valid, in a shape that broadcasts to the result's."""
         if self._name in ("gather", "take"):
             return self._g.reshape(self._valid[0], dims)
@@ -76,15 +80,15 @@ class IndexGuard:
             return None
         return self._both([self._g.reshape(valid, (*valid.dims, *[1] * after)) for valid in self._valid])
 
-    def _all_valid(self) -> Value:
+    def _all_valid(self) -> GraphValue:
         g, tests = self._g, []
         for valid in self._valid:
             if valid.dims:
-                invalid = g.cast(g.op("Not", valid, shape=valid.shape), torch.float32)
+                invalid = g.cast(g.op("Not", valid, shape=valid.sizes), torch.float32)
                 count = g.op("ReduceSum", invalid, g.sizes(range(len(valid.dims))), shape=(), keepdims=0)
                 valid = g.op("Less", count, g.scalar(1, torch.float32), dtype=torch.bool, shape=())
             tests.append(valid)
         return self._both(tests)
 
-    def _both(self, tests: list[Value]) -> Value:
+    def _both(self, tests: list[GraphValue]) -> GraphValue:
         return functools.reduce(functools.partial(self._g.op, "And"), tests)

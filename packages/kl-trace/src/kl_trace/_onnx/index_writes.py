@@ -13,31 +13,33 @@ import torch
 from kl_trace._ir.tape import Ref, Scalar
 from kl_trace._onnx import torchlib
 from kl_trace._onnx.builder import Builder
-from kl_trace._onnx.dag import Value
+from kl_trace._onnx.graph import GraphValue
 
 aten = torch.ops.aten
 
 
-def _put(g: Builder, target: Value, dim: int, index: Value, source: Value, *, adds: bool) -> Any:
+def _put(g: Builder, target: GraphValue, dim: int, index: GraphValue, source: GraphValue, *, adds: bool) -> Any:
     target, index = (value if value.dims else g.reshape(value, (1,)) for value in (target, index))
     axis = dim % len(target.dims)
     source = g.expand(source, (*target.dims[:axis], *index.dims, *target.dims[axis + 1 :]))
     return torchlib.call(g, aten.index_put.default, [target, [*[None] * axis, index], source, adds], {})
 
 
-def _operand(g: Builder, given: Any, dtype: torch.dtype) -> Value:
-    if isinstance(given, Value):
+def _operand(g: Builder, given: Any, dtype: torch.dtype) -> GraphValue:
+    if isinstance(given, GraphValue):
         return g.cast(given, dtype)
     return g.scalar(given.value if isinstance(given, Scalar) else given, dtype)
 
 
-def _write(g: Builder, out: Ref, target: Value, dim: int, index: Value, source: Any) -> Any:
-    return _put(g, target, dim, index, _operand(g, source, target.dtype), adds=False)
+def _write(g: Builder, out: Ref, target: GraphValue, dim: int, index: GraphValue, source: Any) -> Any:
+    return _put(g, target, dim, index, _operand(g, source, target.torch_dtype), adds=False)
 
 
-def _add(g: Builder, out: Ref, target: Value, dim: int, index: Value, source: Value, alpha: Any = 1) -> Any:
+def _add(
+    g: Builder, out: Ref, target: GraphValue, dim: int, index: GraphValue, source: GraphValue, alpha: Any = 1
+) -> Any:
     if alpha != 1:
-        source = g.op("Mul", source, _operand(g, alpha, source.dtype), shape=source.shape)
+        source = g.op("Mul", source, _operand(g, alpha, source.torch_dtype), shape=source.sizes)
     return _put(g, target, dim, index, source, adds=True)
 
 

@@ -4,24 +4,24 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import onnx_ir as ir
+
 from kl_core import MAX_RANK, Expr
 from kl_trace._ir.tape import KernelLaunch, Tape, Write
 from kl_trace._onnx import aten
 from kl_trace._onnx.builder import Builder
-from kl_trace._onnx.dag import Node, Value
+from kl_trace._onnx.graph import GraphValue, traced
 from kl_trace._onnx.memory import Memory
 from kl_trace._sizes.declare import Declaration
 from kl_trace._sizes.symbols import product
-
-LAUNCH = "launch"
 
 
 @dataclass
 class Operand:
     """One storage of a launch, before and after it."""
 
-    before: Value | None
-    after: Value | None
+    before: GraphValue | None
+    after: GraphValue | None
 
 
 @dataclass
@@ -32,24 +32,24 @@ class Lowered:
     and their updates have their axes in the example's order in memory.
     """
 
-    inputs: dict[int, Value]
-    results: list[Value]
-    updates: dict[int, Value]
-    launches: dict[Node, tuple[KernelLaunch, list[Operand]]]
+    inputs: dict[int, GraphValue]
+    results: list[GraphValue]
+    updates: dict[int, GraphValue]
+    launches: dict[ir.Node, tuple[KernelLaunch, list[Operand]]]
 
 
 def lower(g: Builder, tape: Tape, declaration: Declaration) -> Lowered:
     """Add the nodes for each event of `tape` to the graph."""
     memory, states = Memory(g, tape), tape.shared or sorted(tape.states())
     given = (*range(len(declaration.shapes) - len(declaration.reads)), *tape.handed)
-    inputs = {at: Value(tape.storages[at].dtype, tape.storages[at].shape) for at in (*given, *states)}
+    inputs = {at: GraphValue(tape.storages[at].dtype, tape.storages[at].shape) for at in (*given, *states)}
     for storage, value in inputs.items():
         memory.replace(storage, value)
     for symbol, source in zip(declaration.symbols, declaration.sources, strict=True):
         order = declaration.orders[source.tensor]
         axis = order.index(source.axis) if order else source.axis
         g.read_size_from(symbol, inputs[given[source.tensor]], axis, source.scale, source.offset)
-    launches: dict[Node, tuple[KernelLaunch, list[Operand]]] = {}
+    launches: dict[ir.Node, tuple[KernelLaunch, list[Operand]]] = {}
     for event in tape.events:
         g.origin = event.origin
         if isinstance(event, KernelLaunch):
@@ -74,8 +74,8 @@ def _write(g: Builder, memory: Memory, event: Write) -> None:
     memory.write(target, g.expand(g.reshape(value, value.dims[extra:]) if extra > 0 else value, target.sizes))
 
 
-def _launch(g: Builder, memory: Memory, tape: Tape, event: KernelLaunch) -> tuple[Node, list[Operand]]:
-    befores: list[Value | None] = []
+def _launch(g: Builder, memory: Memory, tape: Tape, event: KernelLaunch) -> tuple[ir.Node, list[Operand]]:
+    befores: list[GraphValue | None] = []
     made = {}
     for at, storage in enumerate(event.storages):
         described = tape.storages[storage]
@@ -84,13 +84,13 @@ def _launch(g: Builder, memory: Memory, tape: Tape, event: KernelLaunch) -> tupl
         befores.append(None if blank else g.reshape(memory.whole(storage), shape))
         if blank or at in event.written:
             made[at] = (described.dtype, shape)
-    node = g.node(LAUNCH, list(filter(None, befores)), made.values(), id=event.id)
-    afters = dict(zip(made, node.outputs, strict=True))
+    node = g.launch(traced(befores), made.values())
+    afters = dict(zip(made, traced(node.outputs), strict=True))
     for at in event.written:
         memory.replace(event.storages[at], afters[at])
     return node, [Operand(before, afters.get(at)) for at, before in enumerate(befores)]
 
 
-def dims_of(g: Builder, value: Value) -> tuple[Expr, ...]:
+def dims_of(g: Builder, value: GraphValue) -> tuple[Expr, ...]:
     """A value's shape, as a bundle's expressions."""
     return tuple(map(g.expr, value.dims))

@@ -16,7 +16,7 @@ from kl_trace._compat.torch_api import FloorDiv
 from kl_trace._ir.constants import view_of
 from kl_trace._ir.tape import Ref, Tape
 from kl_trace._onnx.builder import Builder
-from kl_trace._onnx.dag import Dims, Value
+from kl_trace._onnx.graph import Dims, GraphValue
 from kl_trace._sizes.shape_env import dense_order
 from kl_trace._sizes.symbols import Size, product, size_of
 
@@ -40,27 +40,27 @@ class Memory:
 
     def __init__(self, builder: Builder, tape: Tape) -> None:
         self._g, self._tape = builder, tape
-        self.values: dict[int, Value] = {}
+        self.values: dict[int, GraphValue] = {}
 
     def is_blank(self, storage: int) -> bool:
         """Whether it is an `empty` that nothing has written."""
         return storage not in self.values and self._tape.storages[storage].data is None
 
-    def whole(self, storage: int) -> Value:
+    def whole(self, storage: int) -> GraphValue:
         described = self._tape.storages[storage]
         if self.is_blank(storage):
             return self._g.fill(0, described.dtype, described.shape)
         return self.values.get(storage) or self._g.constant(described.data)
 
-    def replace(self, storage: int, value: Value) -> None:
+    def replace(self, storage: int, value: GraphValue) -> None:
         self.values[storage] = self._g.reshape(value, self._tape.storages[storage].shape)
 
-    def read(self, ref: Ref) -> Value:
+    def read(self, ref: Ref) -> GraphValue:
         g = self._g
         if 0 in ref.sizes:
             return g.fill(0, ref.dtype, ref.sizes)
         whole = self.whole(ref.storage)
-        if ref.dtype != whole.dtype and whole.data is not None and ref.is_static:
+        if ref.dtype != whole.torch_dtype and whole.data is not None and ref.is_static:
             return g.constant(view_of(whole.data.contiguous(), ref, int))
         whole = self._reinterpreted(whole, ref.dtype)
         if (order := self._covering_order(ref)) is not None:
@@ -77,7 +77,7 @@ class Memory:
         value = g.transpose(g.reshape(value, tuple(ref.sizes[axis] for axis in axes)), _inverse(axes))
         return g.expand(g.reshape(value, kept), ref.sizes)
 
-    def write(self, ref: Ref, value: Value) -> None:
+    def write(self, ref: Ref, value: GraphValue) -> None:
         """`value` has the shape and the type of `ref`."""
         g = self._g
         if 0 in ref.sizes:
@@ -92,7 +92,7 @@ class Memory:
         if box is None:
             count = (product(ref.sizes),)
             places = g.reshape(self._indices(ref, ref.sizes), count)
-            self.replace(ref.storage, g.op("ScatterElements", flat, places, g.reshape(value, count), shape=flat.shape))
+            self.replace(ref.storage, g.op("ScatterElements", flat, places, g.reshape(value, count), shape=flat.sizes))
             return
         value = g.transpose(g.reshape(value, tuple(ref.sizes[axis] for axis in sorted(axes))), _inverse(_inverse(axes)))
         around = [g.reshape(g.slice(flat, 0, *box.window), box.shape)]
@@ -103,17 +103,18 @@ class Memory:
             value = self._splice(around[axis], axis, box.starts[axis], value)
         self.replace(ref.storage, self._splice(flat, 0, box.window[0], g.reshape(value, (box.window[1],))))
 
-    def _splice(self, old: Value, axis: int, start: Size, part: Value) -> Value:
+    def _splice(self, old: GraphValue, axis: int, start: Size, part: GraphValue) -> GraphValue:
         g, end = self._g, size_of(start + part.dims[axis])
         before = [] if start == 0 else [g.slice(old, axis, 0, start)]
         after = [] if g.same(end, old.dims[axis]) else [g.slice(old, axis, end, size_of(old.dims[axis] - end))]
         return g.concat([*before, part, *after], axis, old.dims)
 
-    def _reinterpreted(self, value: Value, dtype: torch.dtype) -> Value:
-        kinds = (value.dtype, dtype)
-        if value.dtype != dtype and (any(k.is_floating_point for k in kinds) or value.dtype.itemsize != dtype.itemsize):
+    def _reinterpreted(self, value: GraphValue, dtype: torch.dtype) -> GraphValue:
+        stored = value.torch_dtype
+        is_same_bits = not (stored.is_floating_point or dtype.is_floating_point) and stored.itemsize == dtype.itemsize
+        if stored != dtype and not is_same_bits:
             raise TraceError(
-                f"The code at {self._g.origin} uses the bits of a {value.dtype} tensor as {dtype}, which ONNX cannot.",
+                f"The code at {self._g.origin} uses the bits of a {stored} tensor as {dtype}, which ONNX cannot.",
                 "Hand that view straight to a Triton kernel, or bitcast inside the kernel.",
             )
         return self._g.cast(value, dtype)
@@ -166,10 +167,10 @@ class Memory:
         exact = sympy.cancel(sympy.sympify(top) / bottom)
         return size_of(exact if sympy.denom(sympy.together(exact)) == 1 else FloorDiv(top, bottom))
 
-    def _indices(self, ref: Ref, shape: Dims) -> Value:
+    def _indices(self, ref: Ref, shape: Dims) -> GraphValue:
         g = self._g
         places = g.scalar(ref.offset, torch.int64)
         for axis, size in enumerate(shape):
             steps = g.arange(0, size, 1 if size == 1 else ref.strides[axis])
             places = g.op("Add", places, g.reshape(steps, (size, *[1] * (len(shape) - axis - 1))))
-        return g.op("Identity", places, shape=shape) if places.shape != shape else places
+        return g.op("Identity", places, shape=shape) if places.sizes != shape else places

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-import onnx
+import onnx_ir as ir
 
-from kl_core import DTYPES, GRAPH, ONNX_DOMAIN, Bundle, KernelSpec, format_shape
+from kl_core import DTYPES, GRAPH, Bundle, KernelSpec, format_shape
+from kl_trace._onnx.graph import is_launch
 
 _DTYPE_NAMES = {dtype.onnx: name for name, dtype in DTYPES.items()}
 
@@ -25,34 +26,34 @@ class OutlineRow:
 
 def outline(bundle: Bundle) -> list[OutlineRow]:
     """The rows of a bundle's graph in its order, without weights and the nodes that only compute sizes."""
-    graph = onnx.load(bundle.file(GRAPH), load_external_data=False).graph
+    graph = ir.load(bundle.file(GRAPH)).graph
     signature = bundle.manifest.signature
-    types = {info.name: _describe(info) for info in (*graph.input, *graph.value_info, *graph.output)}
-    rows = [OutlineRow("input", info.name, info.label, types[info.name]) for info in signature.graph_inputs]
-    made = {row.name: at for at, row in enumerate(rows)}
-    for node in graph.node:
-        is_launch = node.domain == ONNX_DOMAIN
-        read = _pointed_into(bundle.manifest.kernel(node.op_type), node) if is_launch else node.input
-        sources = tuple(dict.fromkeys(made[name] for name in read if name in made))
-        gives = [types[name] for name in node.output if name in types]
-        if not is_launch and (node.op_type == "Shape" or (not sources and all(t.startswith("int64") for t in gives))):
+    given = zip(signature.graph_inputs, graph.inputs, strict=True)
+    rows = [OutlineRow("input", info.name, info.label, _describe(value)) for info, value in given]
+    made: dict[ir.Value | None, int] = {value: at for at, value in enumerate(graph.inputs)}
+    for node in graph:
+        spec = bundle.manifest.kernel(node.op_type) if is_launch(node) else None
+        read = node.inputs if spec is None else _pointed_into(spec, node)
+        sources = tuple(dict.fromkeys(made[value] for value in read if value in made))
+        makes_sizes = not sources and all(value.dtype == ir.DataType.INT64 for value in node.outputs)
+        if spec is None and (node.op_type == "Shape" or makes_sizes):
             continue
-        kind, title = ("launch", bundle.manifest.kernel(node.op_type).name) if is_launch else ("operator", node.op_type)
-        made.update(dict.fromkeys(node.output, len(rows)))
-        rows.append(OutlineRow(kind, node.name, title, ", ".join(gives), node.doc_string, sources))
-    for info in signature.graph_outputs:
-        sources = (made[info.name],) if info.name in made else ()
-        rows.append(OutlineRow("output", info.name, info.label, types[info.name], sources=sources))
+        kind, title = ("operator", node.op_type) if spec is None else ("launch", spec.name)
+        made.update(dict.fromkeys(node.outputs, len(rows)))
+        gives = ", ".join(map(_describe, node.outputs))
+        rows.append(OutlineRow(kind, node.name or "", title, gives, node.doc_string or "", sources))
+    for info, value in zip(signature.graph_outputs, graph.outputs, strict=True):
+        sources = (made[value],) if value in made else ()
+        rows.append(OutlineRow("output", info.name, info.label, _describe(value), sources=sources))
     return rows
 
 
-def _pointed_into(spec: KernelSpec, node: onnx.NodeProto) -> list[str]:
-    """Its other inputs only carry a size."""
+def _pointed_into(spec: KernelSpec, node: ir.Node) -> list[ir.Value | None]:
+    """The inputs of a launch that its kernel gets pointers into. The others only carry a size."""
     used = {param.buffer for variant in spec.variants for param in variant.params}
-    return [node.input[b.reads] for at, b in enumerate(spec.buffers) if at in used and b.reads is not None]
+    return [node.inputs[b.reads] for at, b in enumerate(spec.buffers) if at in used and b.reads is not None]
 
 
-def _describe(info: onnx.ValueInfoProto) -> str:
-    tensor = info.type.tensor_type
-    shape = format_shape([dim.dim_param or dim.dim_value for dim in tensor.shape.dim])
-    return f"{_DTYPE_NAMES.get(tensor.elem_type, '')} {shape if tensor.HasField('shape') else ''}".strip()
+def _describe(value: ir.Value) -> str:
+    shape = "" if value.shape is None else format_shape([str(dim) for dim in value.shape])
+    return f"{_DTYPE_NAMES.get(value.dtype or 0, '')} {shape}".strip()

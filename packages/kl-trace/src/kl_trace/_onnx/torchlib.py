@@ -7,14 +7,15 @@ from typing import Any
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import torch
 
 from kl_core import DTYPES, TraceError
 from kl_trace._compat.torch_api import onnx_exporter
 from kl_trace._ir.tape import Scalar, map_leaves
 from kl_trace._onnx.builder import Builder
-from kl_trace._onnx.dag import Value
-from kl_trace._onnx.onnx_file import OPSET, onnx_type, to_array, to_attributes
+from kl_trace._onnx.graph import GraphValue, onnx_type, to_array, to_attributes
+from kl_trace._onnx.onnx_file import OPSET
 from kl_trace._onnx.ordering import top_in_order
 
 _TORCH_TYPES = {dtype.onnx: getattr(torch, name) for name, dtype in DTYPES.items()}
@@ -47,23 +48,22 @@ def has(op: Any) -> bool:
 
 def call(g: Builder, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
     """Add the nodes of onnxscript's translation of a call, and give their results."""
-    import onnx_ir as ir
     import onnxscript
 
     op_recorder, symbolic_tensor = onnx_exporter()
     opset = getattr(onnxscript, f"opset{OPSET}")
-    known: dict[Any, Value] = {}
+    known: dict[Any, GraphValue] = {}
 
     def convert(item: Any) -> Any:
         if isinstance(item, torch.dtype):
-            return onnx_type(item)
+            return int(onnx_type(item))
         if isinstance(item, Scalar):
             as_size = not g.expr(item.value).is_float
             item = g.reshape(g.sizes([item.value]), ()) if as_size else g.scalar(item.value, torch.float32)
-        if not isinstance(item, Value):
+        if not isinstance(item, GraphValue):
             return str(item)
         shape = ir.Shape([size if isinstance(size, int) else str(size) for size in item.dims])
-        kind = ir.TensorType(ir.DataType(onnx_type(item.dtype)))
+        kind = ir.TensorType(onnx_type(item.torch_dtype))
         known[stand_in := symbolic_tensor(opset, f"in{len(known)}", shape, kind)] = item
         return stand_in
 
@@ -73,7 +73,7 @@ def call(g: Builder, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
                 raise NotImplementedError("it needs a branch or a loop")
             return function.function(*args, **kwargs)
 
-    kinds = (Value, Scalar, torch.dtype, torch.device, torch.layout, torch.memory_format)
+    kinds = (GraphValue, Scalar, torch.dtype, torch.device, torch.layout, torch.memory_format)
     args, kwargs = map_leaves(
         (args, {k: v for k, v in kwargs.items() if k != "dtype" or v is not None}), kinds, convert
     )
@@ -93,7 +93,7 @@ def call(g: Builder, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         ) from error
 
 
-def _add(g: Builder, node: Any, inputs: list[Value | None]) -> list[Value]:
+def _add(g: Builder, node: ir.Node, inputs: list[GraphValue | None]) -> list[GraphValue]:
     attributes: dict[str, Any] = {
         name: _tensor(attribute.value.numpy()) if attribute.type.name == "TENSOR" else attribute.value
         for name, attribute in node.attributes.items()
@@ -108,24 +108,24 @@ def _add(g: Builder, node: Any, inputs: list[Value | None]) -> list[Value]:
         if op == "Identity":
             return [first]
         if op in ("Cast", "CastLike"):
-            return [g.cast(first, inputs[-1].dtype if op == "CastLike" else _TORCH_TYPES[attributes["to"]])]  # type: ignore[union-attr]
-        if op == "Shape" and first.shape is not None:
-            return [g.sizes(first.shape[attributes.get("start", 0) : attributes.get("end")])]
+            return [g.cast(first, inputs[-1].torch_dtype if op == "CastLike" else _TORCH_TYPES[attributes["to"]])]  # type: ignore[union-attr]
+        if op == "Shape" and first.sizes is not None:
+            return [g.sizes(first.sizes[attributes.get("start", 0) : attributes.get("end")])]
         if op == "Transpose" and "perm" in attributes:
             return [g.transpose(first, attributes["perm"])]
     if op in _ONE_TYPE:
         inputs = [*inputs[:-2], *_alike(g, *filter(None, inputs[-2:]))]
     count = len(node.outputs)
-    if op == "TopK" and first is not None and first.dtype.is_floating_point:
+    if op == "TopK" and first is not None and first.torch_dtype.is_floating_point:
         return top_in_order(g, first, lambda keys: _add_inferred(g, op, [keys, *inputs[1:]], count, attributes))
     return _add_inferred(g, op, inputs, count, attributes)
 
 
-def _alike(g: Builder, first: Value, second: Value) -> list[Value]:
+def _alike(g: Builder, first: GraphValue, second: GraphValue) -> list[GraphValue]:
     """onnxscript gives a literal a default type where it does not know that of the other operand."""
     for literal, other in ((first, second), (second, first)):
-        if literal.data is not None and other.data is None and torch.can_cast(literal.dtype, other.dtype):
-            return [g.cast(first, other.dtype), g.cast(second, other.dtype)]
+        if literal.data is not None and other.data is None and torch.can_cast(literal.torch_dtype, other.torch_dtype):
+            return [g.cast(first, other.torch_dtype), g.cast(second, other.torch_dtype)]
     return [first, second]
 
 
@@ -135,18 +135,19 @@ def _tensor(array: np.ndarray[Any, Any]) -> torch.Tensor:
 
 
 def _add_inferred(
-    g: Builder, op: str, inputs: list[Value | None], count: int, attributes: dict[str, Any]
-) -> list[Value]:
+    g: Builder, op: str, inputs: list[GraphValue | None], count: int, attributes: dict[str, Any]
+) -> list[GraphValue]:
     given = {f"in{at}": value for at, value in enumerate(inputs) if value is not None}
-    names = [f"in{at}" if value else "" for at, value in enumerate(inputs)]
-    proto = onnx.helper.make_node(op, names, [f"out{at}" for at in range(count)], **to_attributes(attributes))
+    operands = [value and ir.val(f"in{at}") for at, value in enumerate(inputs)]
+    results = [ir.val(f"out{at}") for at in range(count)]
+    proto = ir.to_proto(ir.node(op, operands, to_attributes(attributes), outputs=results))  # ONNX infers on protobuf.
     small = {n: to_array(v.data) for n, v in given.items() if v.data is not None and v.data.numel() <= _MAX_FOLDED}
     # The file gives bfloat16 nodes their casts later, so here they count as float32.
-    narrow = any(value.dtype == torch.bfloat16 for value in given.values())
+    narrow = any(value.torch_dtype == torch.bfloat16 for value in given.values())
     types = {
         name: onnx.helper.make_tensor_type_proto(
-            onnx_type(torch.float32 if value.dtype == torch.bfloat16 else value.dtype),
-            None if value.shape is None else [size if isinstance(size, int) else None for size in value.shape],
+            onnx_type(torch.float32 if value.torch_dtype == torch.bfloat16 else value.torch_dtype),
+            None if value.sizes is None else [size if isinstance(size, int) else None for size in value.sizes],
         )
         for name, value in given.items()
     }
@@ -163,4 +164,4 @@ def _add_inferred(
 
         folded: Any = ReferenceEvaluator(proto, opsets={"": OPSET}).run(None, small)
         return [g.constant(_tensor(np.asarray(a)).to(dtype)) for a, (dtype, _) in zip(folded, outputs, strict=True)]
-    return g.node(op, inputs, outputs, **attributes).outputs
+    return g.node(op, inputs, outputs, **attributes)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence, Set
 
-import onnx
-from onnx import TensorProto, helper, numpy_helper
+import numpy as np
+import onnx_ir as ir
 
-_FLOAT8 = (TensorProto.FLOAT8E4M3FN, TensorProto.FLOAT8E5M2)
+from kl_trace._onnx.graph import FLOAT8, cast_attributes
+
 _ANY_TYPE = frozenset({"Cast", "Identity", "Reshape", "Shape"})
 
 BFLOAT16_ON_GPU = _ANY_TYPE | {
@@ -17,52 +19,56 @@ BFLOAT16_ON_GPU = _ANY_TYPE | {
 """The operators that both opset 18 and ONNX Runtime's CUDA provider take bfloat16 for."""
 
 
-def cast_node(source: str, target: str, kind: int, name: str) -> onnx.NodeProto:
-    """A `Cast` to the type `kind`. One to float8 does not saturate, as in PyTorch."""
-    # PyTorch does not saturate on the way to float8.
-    return helper.make_node("Cast", [source], [target], name, to=kind, saturate=0 if kind in _FLOAT8 else None)
-
-
-def upcast(graph: onnx.GraphProto, kept: Set[str] = _ANY_TYPE, halves: Sequence[int] = (TensorProto.BFLOAT16,)) -> None:
+def upcast(
+    graph: ir.Graph, kept: Set[str] = _ANY_TYPE, halves: Sequence[ir.DataType] = (ir.DataType.BFLOAT16,)
+) -> None:
     """Put casts around each node that may not compute in a narrow type.
 
-    Only the operators in `kept` may see the types in `halves`. Every value of `graph` must have its type listed.
+    Only the operators in `kept` may see the types in `halves`, and none may compute in float8.
     """
-    types = {info.name: info.type.tensor_type.elem_type for info in (*graph.input, *graph.output, *graph.value_info)}
-    types |= {tensor.name: tensor.data_type for tensor in graph.initializer}
-    inline = {tensor.name: tensor for tensor in graph.initializer if tensor.raw_data}
-    nodes: list[onnx.NodeProto] = []
-    widened: dict[str, str] = {}
+    widened: dict[ir.Value, ir.Value] = {}
+    taken = set(ir.convenience.create_value_mapping(graph))
 
-    def declare(name: str, role: str) -> str:
-        wide = f"{name}.{role}"
-        graph.value_info.append(helper.make_tensor_value_info(wide, TensorProto.FLOAT, None))
-        return wide
+    def name_for(value: ir.Value, role: str) -> str:
+        """A graph may be upcast more than once, so the plain name may be taken."""
+        name = next(name for count in itertools.count() if (name := f"{value.name}.{role}{count}") not in taken)
+        taken.add(name)
+        return name
 
-    def is_narrow(node: onnx.NodeProto, name: str) -> bool:
+    for node in list(graph):
         if node.domain or node.op_type in _ANY_TYPE:
-            return False
-        return types.get(name) in _FLOAT8 or (types.get(name) in halves and node.op_type not in kept)
+            continue
+        narrow = FLOAT8 if node.op_type in kept else (*FLOAT8, *halves)
+        for at, value in enumerate(node.inputs):
+            if value is not None and value.dtype in narrow:
+                if value not in widened:
+                    widened[value] = _widen(graph, node, value, name_for(value, "wide"))
+                node.replace_input_with(at, widened[value])
+        for value in reversed(node.outputs):
+            if value.dtype in narrow:
+                _round_after(graph, node, value, name_for(value, "unrounded"))
+    for name, value in list(graph.initializers.items()):
+        if not value.uses():
+            del graph.initializers[name]
 
-    for node in graph.node:
-        after = []
-        for at, name in enumerate(node.input):
-            if is_narrow(node, name):
-                if name not in widened and name in inline:
-                    # An operator may want this on the host, where a cast on the GPU would make it wait.
-                    widened[name] = f"{name}.wide{len(kept)}"
-                    wide = numpy_helper.to_array(inline[name]).astype("float32")
-                    graph.initializer.append(numpy_helper.from_array(wide, widened[name]))
-                elif name not in widened:
-                    widened[name] = declare(name, f"wide{len(kept)}")
-                    nodes.append(cast_node(name, widened[name], TensorProto.FLOAT, widened[name]))
-                node.input[at] = widened[name]
-        for at, name in enumerate(node.output):
-            if is_narrow(node, name):
-                node.output[at] = declare(name, "unrounded")
-                after.append(cast_node(node.output[at], name, types[name], f"{name}.rounded"))
-        nodes += [node, *after]
-    used = {name for node in nodes for name in node.input}
-    ordered = onnx.GraphProto(node=nodes, initializer=[tensor for tensor in graph.initializer if tensor.name in used])
-    del graph.node[:], graph.initializer[:]
-    graph.MergeFrom(ordered)
+
+def _widen(graph: ir.Graph, user: ir.Node, value: ir.Value, name: str) -> ir.Value:
+    wide = ir.val(name, ir.DataType.FLOAT)
+    if value.const_value is None or isinstance(value.const_value, ir.ExternalTensor):
+        graph.insert_before(
+            user, ir.node("Cast", [value], cast_attributes(ir.DataType.FLOAT), outputs=[wide], name=name)
+        )
+    else:  # An operator may want this on the host, where a cast on the GPU would make it wait.
+        wide.const_value = ir.Tensor(np.asarray(value.const_value.numpy(), np.float32), name=name)
+        graph.register_initializer(wide)
+    return wide
+
+
+def _round_after(graph: ir.Graph, node: ir.Node, result: ir.Value, name: str) -> None:
+    """The node's `result` becomes float32 under this `name`, and a cast of it takes its old name and its place."""
+    assert result.dtype is not None
+    rounded = ir.val(result.name, result.dtype, result.shape)
+    attributes = cast_attributes(result.dtype)
+    result.replace_all_uses_with(rounded, replace_graph_outputs=True)
+    result.name, result.type, result.shape = name, ir.TensorType(ir.DataType.FLOAT), None
+    graph.insert_after(node, ir.node("Cast", [result], attributes, outputs=[rounded], name=f"{name}.rounded"))
