@@ -54,12 +54,29 @@ def test_the_python_examples_run(folder, capsys, page, printed):
     assert printed in capsys.readouterr().out
 
 
-def test_the_commands_run(folder):
-    (folder / "doubler.py").write_text(*blocks("docs/cli.md", "python"))
-    for line in "".join(blocks("docs/cli.md", "sh")).splitlines():
+def run_commands(text):
+    for line in text.splitlines():
         program, *arguments = shlex.split(line)
         result = CliRunner().invoke(app, arguments, catch_exceptions=False)
         assert (program, result.exit_code) == ("kernel-lens", 0) and result.stdout, result.output
+
+
+def test_the_commands_run(folder):
+    (folder / "doubler.py").write_text(*blocks("docs/cli.md", "python"))
+    run_commands("".join(blocks("docs/cli.md", "sh")))
+
+
+@pytest.mark.parametrize("on_gpu", [pytest.param(True, marks=pytest.mark.gpu), False])
+@pytest.mark.slow
+def test_the_tutorial(on_gpu, folder, capsys):
+    (model, program), commands = blocks("docs/tutorial.md", "python"), "".join(blocks("docs/tutorial.md", "sh"))
+    if not on_gpu:  # The two changes that it asks for.
+        commands = commands.replace("--name scorer", "--name scorer --backend reference")
+        program = program.replace("import kl_ort", "import kernel_lens as kl_ort")
+    (folder / "scorer.py").write_text(model)
+    run_commands(commands)
+    exec(program, {})
+    assert capsys.readouterr().out == "(5, 3)\n" and list(folder.glob("models/scorer*/config.pbtxt"))
 
 
 def test_the_documented_backend_conforms(folder):

@@ -88,7 +88,7 @@ def identify(value: Any) -> Any:
 
 
 def map_arguments(value: Any, convert: Callable[[Any], Any]) -> Any:
-    """Convert each leaf of a launch's arguments. Named tuples keep their type."""
+    """Convert each leaf of nested tuples, lists and dicts, such as a launch's arguments. Named tuples keep their type."""
     if isinstance(value, dict):
         return {name: map_arguments(item, convert) for name, item in value.items()}
     if isinstance(value, (tuple, list)):

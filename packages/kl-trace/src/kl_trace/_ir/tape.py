@@ -13,7 +13,7 @@ import torch
 
 from kl_core import Expr
 from kl_trace._compat.torch_api import schema_of
-from kl_trace._ir.call import KernelCall
+from kl_trace._ir.call import KernelCall, map_arguments
 from kl_trace._sizes.symbols import Size, product
 
 StorageKind = Literal["input", "constant", "empty", "computed"]
@@ -135,14 +135,7 @@ Renamed = TypeVar("Renamed", bound=Event | Ref)
 
 def map_leaves(value: Any, kinds: Any, convert: Callable[[Any], Any]) -> Any:
     """`value`, with each item of these kinds in it converted."""
-    if isinstance(value, kinds):
-        return convert(value)
-    if isinstance(value, (tuple, list)):
-        items = [map_leaves(item, kinds, convert) for item in value]
-        return items if isinstance(value, list) else tuple(items)
-    if isinstance(value, dict):
-        return {key: map_leaves(item, kinds, convert) for key, item in value.items()}
-    return value
+    return map_arguments(value, lambda item: convert(item) if isinstance(item, kinds) else item)
 
 
 def leaves(value: Any, kinds: Any) -> list[Any]:
