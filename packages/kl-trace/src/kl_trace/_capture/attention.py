@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ def patch_attention(patches: Patches, recorder: Recorder) -> None:
     Those come from PyTorch's own layers, or have a test on a size as a flag.
     """
 
-    def patched(original: Any, *args: Any, **kwargs: Any) -> Any:
+    def patched(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         args, kwargs = map_leaves((args, kwargs), torch.SymBool, bool)
         return attend(recorder, *args, **kwargs) if recorder.env.operators else original(*args, **kwargs)
 

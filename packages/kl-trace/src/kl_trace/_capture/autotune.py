@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +16,7 @@ from kl_trace._capture.real_runs import preserved, run_at
 from kl_trace._capture.tracer import ExecutionPath, Tracer
 from kl_trace._compat import targets
 from kl_trace._compat.patches import Patches
+from kl_trace._compat.triton_api import Autotuner
 from kl_trace._ir.call import KernelCall, Varying
 from kl_trace._ir.tape import Write
 from kl_trace._origin import origin_of
@@ -63,7 +65,7 @@ def tune(tracer: Tracer, path: ExecutionPath, point: dict[str, int]) -> Tuned:
     running: list[Any] = []
     timed: dict[Any, Any] = {}
 
-    def run(original: Any, tuner: Any, *args: Any, **kwargs: Any) -> Any:
+    def run(original: Callable[..., Any], tuner: Autotuner, *args: Any, **kwargs: Any) -> Any:
         if tuner in running:
             return original(tuner, *args, **kwargs)
         before = getattr(tuner, "configs_timings", None)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from kl_trace._compat.torch_api import TorchDispatchMode, schema_of, without_function_modes
+from kl_trace._compat.torch_api import OpOverload, TorchDispatchMode, schema_of, without_function_modes
 from kl_trace._ir.indices import index_uses
 from kl_trace._ir.tape import map_leaves
 
@@ -24,7 +24,7 @@ class _Operand:
 class CheckedIndices(TorchDispatchMode):
     """Reads each index on the host, and raises `IndexError` before an operator gets one that PyTorch rejects."""
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         with without_function_modes():
             named = dict(zip((argument.name for argument in schema_of(func).arguments), args, strict=False)) | kwargs

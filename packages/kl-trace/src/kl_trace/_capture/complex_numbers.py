@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kl_trace._compat.torch_api import OpOverload
 from kl_trace._ir.tape import leaves, map_leaves
 from kl_trace._origin import refusal
 
@@ -34,7 +35,7 @@ def involves_complex(args: Any, kwargs: Any) -> bool:
     return any(isinstance(one, complex) or getattr(one, "dtype", one).is_complex for one in found)
 
 
-def in_real_operators(op: Any, dtype: torch.dtype, /, *args: Any, **kwargs: Any) -> Tensor:
+def in_real_operators(op: OpOverload, dtype: torch.dtype, /, *args: Any, **kwargs: Any) -> Tensor:
     """The result of `op`, which has `dtype`."""
     if op.overloadpacket not in FORMULAS:
         raise refusal(f"calls {op} on complex numbers", "Apply it to the parts that torch.view_as_real gives.")
@@ -71,7 +72,7 @@ def formula(*operators: Any) -> Callable[[Formula], Formula]:
     return register
 
 
-def _part_by_part(op: Any) -> Formula:
+def _part_by_part(op: Callable[..., Tensor]) -> Formula:
     def apply(result: torch.dtype, first: Any, *args: Any, dtype: Any = None, **kwargs: Any) -> Pair:
         def on(side: int) -> Tensor:
             def part(z: Tensor) -> Tensor:

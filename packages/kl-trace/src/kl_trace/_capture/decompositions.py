@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from kl_trace._capture.compositions import failing_where, widened
+from kl_trace._compat.torch_api import OpOverload
 from kl_trace._generate.rules.pooling import per_axis
 from kl_trace._sizes.symbols import SYMBOLIC
 
@@ -37,7 +38,7 @@ def _rewrites(*overloads: Any) -> Callable[[Rewrite], Rewrite]:
 
 
 @_rewrites(aten.scatter.src, aten.scatter_add.default, aten.scatter_reduce.two)
-def _scatter(op: Any, value: Tensor, dim: int, index: Tensor, source: Tensor, *how: str, **options: Any) -> Any:
+def _scatter(op: OpOverload, value: Tensor, dim: int, index: Tensor, source: Tensor, *how: str, **options: Any) -> Any:
     """Afterwards the source has the index's shape, and only extremes and products that include `value` are left."""
     if 0 in (value.ndim, index.ndim, source.ndim):
         value_1d, index, source = torch.atleast_1d(value, index, source)
@@ -68,7 +69,7 @@ def _neutral(how: str, dtype: torch.dtype) -> float:
 
 
 @_rewrites(aten.convolution.default)
-def _widely_padded_output(op: Any, value: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Any:
+def _widely_padded_output(op: OpOverload, value: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Any:
     """A dilated, transposed convolution may pad its output by a stride or more. ONNX Runtime's may not."""
     strides, pads, dilations, transposed, extras, groups = settings
     rank = value.ndim - 2
@@ -82,7 +83,9 @@ def _widely_padded_output(op: Any, value: Tensor, weight: Tensor, bias: Tensor |
 
 
 @_rewrites(aten._unsafe_index_put.default)
-def _put_at_narrow_indices(op: Any, value: Tensor, indices: Any, source: Tensor, accumulate: bool = False) -> Any:
+def _put_at_narrow_indices(
+    op: OpOverload, value: Tensor, indices: Any, source: Tensor, accumulate: bool = False
+) -> Any:
     """ONNX takes only int64, and `istft` adds its frames up at int32."""
     if all(index is None or index.dtype != torch.int32 for index in indices):
         return NotImplemented
@@ -90,12 +93,14 @@ def _put_at_narrow_indices(op: Any, value: Tensor, indices: Any, source: Tensor,
 
 
 @_rewrites(aten.searchsorted.Tensor, aten.searchsorted.Scalar)
-def _search_in_order(op: Any, rows: Tensor, targets: Any, *, sorter: Tensor | None = None, **options: Any) -> Any:
+def _search_in_order(
+    op: OpOverload, rows: Tensor, targets: Any, *, sorter: Tensor | None = None, **options: Any
+) -> Any:
     return NotImplemented if sorter is None else op(rows.gather(-1, sorter), targets, **options)
 
 
 @_rewrites(aten.pow.Tensor_Scalar)
-def _power_of_a_size(op: Any, base: Tensor, exponent: Any) -> Any:
+def _power_of_a_size(op: OpOverload, base: Tensor, exponent: Any) -> Any:
     """PyTorch would ask whether the exponent is one of those that it has a shortcut for."""
     if not isinstance(exponent, SYMBOLIC):
         return NotImplemented
@@ -106,7 +111,7 @@ def _power_of_a_size(op: Any, base: Tensor, exponent: Any) -> Any:
 
 
 @_rewrites(aten.histc.default)
-def _histc(op: Any, x: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
+def _histc(op: OpOverload, x: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
     """Equal ends stand for the extremes of `x`. The arithmetic is PyTorch's, so values at an edge agree."""
     if bins < 1 or not -math.inf < min <= max < math.inf:
         raise RuntimeError("histc takes at least one bin, and a finite range that ascends")

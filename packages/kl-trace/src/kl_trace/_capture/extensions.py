@@ -4,22 +4,21 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 from kl_core import TraceError
-from kl_trace._compat.torch_api import decomposition_table
+from kl_trace._compat.torch_api import OpOverload, decomposition_table
 from kl_trace._onnx.aten import can_lower
 from kl_trace._origin import refusal
 
 _PYTORCH = ("aten", "prims")
 
 
-def is_unknown_extension(func: Any) -> bool:
+def is_unknown_extension(func: OpOverload) -> bool:
     """Whether an operator is not PyTorch's own, and has neither an ONNX form nor a decomposition."""
     return func.namespace not in _PYTORCH and not (can_lower(func) or func in decomposition_table)
 
 
-def extension_refusal(func: Any) -> TraceError:
+def extension_refusal(func: OpOverload) -> TraceError:
     """The error for an extension's operator, which says how to replace it."""
     name = f"torch.ops.{func.overloadpacket}"
     return refusal(
@@ -29,7 +28,7 @@ def extension_refusal(func: Any) -> TraceError:
 
 
 @contextlib.contextmanager
-def blaming_extension(func: Any) -> Iterator[None]:
+def blaming_extension(func: OpOverload) -> Iterator[None]:
     """One that has an ONNX form may still be refused, from inside its rule for shapes, which nobody can replace."""
     try:
         yield

@@ -35,7 +35,7 @@ def patch_host_math(patches: Patches, env: SizeEnv) -> None:
     """Let `min`, `max`, `math.sqrt` and the like take symbolic sizes, and refuse random numbers drawn on the host."""
 
     def extreme(symbolic: Callable[[Any, Any], Any]) -> Callable[..., Any]:
-        def choose(original: Any, *args: Any, **kwargs: Any) -> Any:
+        def choose(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             items = args[0] if len(args) == 1 and isinstance(args[0], (tuple, list)) else args
             for item in items:
                 if isinstance(item, _NUMBERS) and not kwargs and _from_model():
@@ -49,7 +49,7 @@ def patch_host_math(patches: Patches, env: SizeEnv) -> None:
     def unary(method: str) -> Callable[..., Any]:
         return lambda original, n: getattr(torch.sym_float(n), method)() if isinstance(n, _NUMBERS) else original(n)
 
-    def next_power_of_2(original: Any, n: Any) -> Any:
+    def next_power_of_2(original: Callable[..., Any], n: Any) -> Any:
         if not isinstance(n, torch.SymInt):
             return original(n)
         low, high = (original(max(end, 0)) for end in env.bounds(n))
@@ -62,7 +62,7 @@ def patch_host_math(patches: Patches, env: SizeEnv) -> None:
         above = Expr.call("next_power_of_2", Expr.call("add", env.symbols.expr(n), 1))
         return env.define(Expr.call("round", Expr.call("log2", above)), low.bit_length(), high.bit_length())
 
-    def hash_size(original: Any, n: torch.SymInt) -> Any:
+    def hash_size(original: Callable[..., Any], n: torch.SymInt) -> Any:
         if env.operators or not _from_model():
             return original(n)
         names = env.symbols.expr(n).symbols
@@ -72,12 +72,12 @@ def patch_host_math(patches: Patches, env: SizeEnv) -> None:
             raise trace_only(NeedsPlainSizes(names))
         return hash(int(n))
 
-    def as_text(original: Any, n: Any) -> Any:
+    def as_text(original: Callable[..., Any], n: Any) -> Any:
         if not env.operators and _from_model() and env.symbols.expr(n).symbols & env.reads:
             env.unless_it_fails.append(refusal("makes text of a value that depends on the data", "Take that line out."))
         return original(n)
 
-    def draw(original: Any, *args: Any, **kwargs: Any) -> Any:
+    def draw(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if _from_model():
             raise refusal("draws a random number on the host", "Pass the seed to the model as a tensor input.")
         return original(*args, **kwargs)

@@ -19,7 +19,7 @@ from kl_trace._capture.stand_ins import holds_no_tensor, tensor_behind, tensors_
 from kl_trace._compat import targets
 from kl_trace._compat.patches import Patches
 from kl_trace._compat.torch_api import real_tensors
-from kl_trace._compat.triton_api import JITCallable, JITFunction, MockTensor, TensorDescriptor, tl
+from kl_trace._compat.triton_api import Autotuner, Config, JITCallable, JITFunction, MockTensor, TensorDescriptor, tl
 from kl_trace._example import dtype_name
 from kl_trace._ir.call import Choice, Descriptor, KernelCall, Pointer, Varying, map_arguments
 from kl_trace._ir.dependencies import refresh
@@ -41,21 +41,21 @@ _LAUNCH_OPTIONS = (
 )
 
 
-def pruned_configs(tuner: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+def pruned_configs(tuner: Autotuner, args: Any, kwargs: dict[str, Any]) -> list[Any]:
     """The configs that an autotuner would consider for these arguments."""
     if len(tuner.configs) > 1 and tuner.early_config_prune:
         return list(tuner.early_config_prune(tuner.configs, dict(zip(tuner.arg_names, args, strict=False)), **kwargs))
     return list(tuner.configs)
 
 
-def adopt_config(patches: Patches, tuner: Any, config: Any, args: Any, kwargs: dict[str, Any]) -> None:
+def adopt_config(patches: Patches, tuner: Autotuner, config: Config, args: Any, kwargs: dict[str, Any]) -> None:
     """What an autotuner does between choosing `config` and launching with it."""
     patches.set(targets.best_config(tuner), config)
     if config.pre_hook is not None:
         config.pre_hook({**dict(zip(tuner.arg_names, args, strict=False)), **kwargs, **config.all_kwargs()})
 
 
-def bind_arguments(kernel: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+def bind_arguments(kernel: JITFunction, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     """Every parameter of `kernel`, in order, without the launch's options."""
     signature = kernel.signature
     bound = signature.bind(*args, **{name: value for name, value in kwargs.items() if name in signature.parameters})
@@ -91,7 +91,7 @@ class Launches:
             "launches a kernel that TRITON_INTERPRET=1 made uncompilable", "Unset it before importing Triton."
         )
 
-    def _run_tuner(self, patches: Patches, _: Any, tuner: Any, *args: Any, **kwargs: Any) -> Any:
+    def _run_tuner(self, patches: Patches, _: Any, tuner: Autotuner, *args: Any, **kwargs: Any) -> Any:
         valid = pruned_configs(tuner, args, kwargs)
         valid = [config for config in valid if not any(config is other for other in self._rejected)]
         if not valid:
@@ -124,7 +124,7 @@ class Launches:
         }
         return _Handle(kernel, {**options, **constants}, lambda: compiled)[grid]
 
-    def _run(self, _: Any, kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> _Handle:
+    def _run(self, _: Any, kernel: JITFunction, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> _Handle:
         if kernel.is_gluon():
             raise refusal(f"launches the Gluon kernel {kernel.__name__!r}", "Write it with @triton.jit.")
         for hook in kernel.pre_run_hooks:
@@ -235,7 +235,7 @@ def _brief(value: Any) -> Any:
 class _Handle:
     """Stands for the `CompiledKernel` that a launch or a warm-up returns. It compiles only if looked at."""
 
-    def __init__(self, kernel: Any, settings: dict[str, Any], compile_now: Callable[[], Any]) -> None:
+    def __init__(self, kernel: JITFunction, settings: dict[str, Any], compile_now: Callable[[], Any]) -> None:
         self._kernel, self._settings, self._compile = kernel, settings, functools.cache(compile_now)
 
     def _init_handles(self) -> None:

@@ -22,7 +22,9 @@ def interpolate(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> T
         return function(*args, **kwargs)
 
 
-def _linear(original: Any, x: Tensor, counts: Any, corners: bool, factors: Sequence[float] | None) -> Any:
+def _linear(
+    original: Callable[..., Any], x: Tensor, counts: Any, corners: bool, factors: Sequence[float] | None
+) -> Any:
     if not x.is_floating_point():
         return original(x, counts, corners, factors)
     sizes, wide = x.shape[2:], torch.promote_types(x.dtype, torch.float32)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -39,7 +40,13 @@ def refuse_cuda_autocast(patches: Patches) -> None:
     """
 
     def create(
-        original: Any, self: Any, device_type: str, dtype: Any = None, enabled: bool = True, *a: Any, **k: Any
+        original: Callable[..., Any],
+        self: Any,
+        device_type: str,
+        dtype: Any = None,
+        enabled: bool = True,
+        *a: Any,
+        **k: Any,
     ) -> None:
         if device_type == "cuda" and enabled:
             raise refusal(

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from kl_trace._compat.torch_api import real_tensors, without_autocast
+from kl_trace._compat.torch_api import OpOverload, real_tensors, without_autocast
 from kl_trace._ir.tape import leaves, map_leaves, named_arguments
 from kl_trace._origin import refusal
 from kl_trace._sizes.symbols import SYMBOLIC
@@ -23,7 +23,7 @@ class OperandTypes:
     def __init__(self) -> None:
         self._asked: set[tuple[Any, ...]] = set()
 
-    def require_accepted(self, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    def require_accepted(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> None:
         tensors = leaves((args, kwargs), torch.Tensor)
         key = (func, *(tensor.dtype for tensor in tensors))
         if torch.Tag.pointwise in func.tags or func.namespace != "aten" or key in self._asked:

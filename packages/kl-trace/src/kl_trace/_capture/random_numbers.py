@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from kl_trace._capture.compositions import failing_where, widened
-from kl_trace._compat.torch_api import TorchDispatchMode, without_function_modes
+from kl_trace._compat.torch_api import OpOverload, TorchDispatchMode, without_function_modes
 
 aten = torch.ops.aten
 
@@ -62,7 +62,7 @@ class Draws:
             aten.multinomial: self._multinomial,
         }
 
-    def draw(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def draw(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         """The operator's result, or `NotImplemented`."""
         is_complex = any(isinstance(x, Tensor) and x.is_complex() for x in args) or (
             kwargs.get("dtype") is not None and kwargs["dtype"].is_complex
@@ -132,7 +132,7 @@ class Drawing(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self._draws = Draws(state)
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.Tag.nondeterministic_seeded in func.tags:
             with without_function_modes():
                 if (result := self._draws.draw(func, args, kwargs or {})) is not NotImplemented:

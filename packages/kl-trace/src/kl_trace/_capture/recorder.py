@@ -26,6 +26,7 @@ from kl_trace._capture.storages import REWRITE, Storages, unclamped
 from kl_trace._compat.torch_api import (
     FakeTensor,
     FakeTensorMode,
+    OpOverload,
     TorchDispatchMode,
     decomposition_table,
     enable_python_dispatcher,
@@ -147,7 +148,7 @@ class Recorder(TorchDispatchMode):
         self.env.hand_over_value()
         return nested(items, tensor.shape)
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.namespace in ("prim", "profiler"):
             return func(*args, **(kwargs or {}))
         with self.env.inside(func.__name__), without_function_modes():
@@ -158,7 +159,7 @@ class Recorder(TorchDispatchMode):
         self.fakes += map(weakref.ref, leaves(result, FakeTensor))
         return result
 
-    def _dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _dispatch(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         packet = func.overloadpacket
         if packet in _IGNORED:
             return None
@@ -221,7 +222,7 @@ class Recorder(TorchDispatchMode):
             return self._go_past(error, func, args, kwargs)
         return result
 
-    def _read(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _read(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         """An operator that gives a Python number."""
         what, packet = "item, bool or a comparison", func.overloadpacket
         if all(map(self.reads.is_known, leaves(args, torch.Tensor))):
@@ -237,7 +238,7 @@ class Recorder(TorchDispatchMode):
         self.env.hand_over_value()
         return number
 
-    def _draw(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _draw(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         """One that another operator calls, as dropout does, shows a model in training mode."""
         asked = self.env.operators[0].partition(".")[0].rstrip("_")
         if self.generate_for is not None and asked in (func.overloadpacket.__name__.rstrip("_"), "gumbel_softmax"):
@@ -249,7 +250,7 @@ class Recorder(TorchDispatchMode):
         remedy = "Call eval() on the model, or pass them in as an input. A generator of your own is not followed."
         return self._go_past(refusal(f"draws random numbers ({func})", remedy), func, args, kwargs)
 
-    def _go_past(self, error: TraceError, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _go_past(self, error: TraceError, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         """Refuse the model, but trace on if the shapes of the results are known. Their values are as an input's."""
         try:
             args, kwargs = map_leaves((args, kwargs), torch.Tensor, self.storages.fake)
@@ -263,7 +264,7 @@ class Recorder(TorchDispatchMode):
         self.blockers.add(error)
         return result
 
-    def _complex(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _complex(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         packet = func.overloadpacket
         if packet in TRANSFORMS and self.generate_for is None:
             raise refusal("takes a Fourier transform, which has no ONNX form", "Compile without optimize=False.")
@@ -290,7 +291,7 @@ class Recorder(TorchDispatchMode):
             sizes, strides = ([part[axis] for axis in kept] for part in (tensor.shape, tensor.stride()))
             return aten.as_strided.default(tensor, sizes, strides, tensor.storage_offset())  # type: ignore[no-any-return]
 
-    def _decompose(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _decompose(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         """The results of a composition or a decomposition, laid out as the operator's own, or `NotImplemented`."""
         with keeping_sizes_symbolic():
             expected = func(*args, **kwargs)  # An operator whose result's size depends on data says so here.
@@ -312,7 +313,7 @@ class Recorder(TorchDispatchMode):
         finally:
             self._decomposing.pop()
 
-    def _create(self, func: Any, args: Any, kwargs: dict[str, Any]) -> torch.Tensor:
+    def _create(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> torch.Tensor:
         """These take only a shape from their arguments, so the tape need not mention those."""
         packet, tensor = func.overloadpacket, func(*args, **kwargs)
         if packet in _EMPTY:
@@ -324,13 +325,13 @@ class Recorder(TorchDispatchMode):
         )
         return tensor  # type: ignore[no-any-return]
 
-    def _record(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _record(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         with keeping_sizes_symbolic():
             result = func(*args, **kwargs)
         self.log(func, args, kwargs, result)
         return result
 
-    def record_as(self, func: Any, args: Sequence[Any], shape: Sequence[Any]) -> torch.Tensor:
+    def record_as(self, func: OpOverload, args: Sequence[Any], shape: Sequence[Any]) -> torch.Tensor:
         """For an operator that only the generator takes. Its result is contiguous, and of its first operand's type."""
         if self.generate_for is None:
             raise refusal(f"calls {func}, which has no ONNX form", "Compile without optimize=False.")
@@ -339,7 +340,7 @@ class Recorder(TorchDispatchMode):
         self.log(func, args, {}, result)
         return result
 
-    def log(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+    def log(self, func: OpOverload, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         """Put an operator on the tape. The storages of `result` are new to it."""
         args, kwargs = map_leaves((tuple(args), kwargs), (torch.Tensor, *SYMBOLIC), self._plain)
         results = result if isinstance(result, (tuple, list)) else (result,)
@@ -356,7 +357,7 @@ class Recorder(TorchDispatchMode):
         size = size_of(value)
         return size if isinstance(size, int) else Scalar(size)
 
-    def _mutate(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _mutate(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         packet, schema = func.overloadpacket, schema_of(func)
         if torch.Tag.inplace_view in func.tags and packet not in (aten.set_, aten.resize_, aten.resize_as_):
             if not isinstance(args[0], FakeTensor):
@@ -411,7 +412,7 @@ def _laid_out(result: Any, expected: Any, operands: set[int]) -> Any:
     return copy.permute([order.index(axis) for axis in range(result.ndim)])
 
 
-def _without_mutation(func: Any, changed: list[Any]) -> Any:
+def _without_mutation(func: OpOverload, changed: list[Any]) -> Any:
     """`add` for `add_` and for `add(out=)`."""
     name, arguments = func.overloadpacket.__name__, schema_of(func).arguments
     if not all(argument.kwarg_only for argument in changed):

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from kl_trace._capture.compositions import widened
 from kl_trace._capture.host_reads import HostReads
+from kl_trace._compat.torch_api import OpOverload
 from kl_trace._ir.tape import leaves, map_leaves
 
 aten = torch.ops.aten
@@ -51,7 +52,7 @@ class Selections:
         twin = self._twin(tensor)
         return twin.rows if twin is not None and twin.key == self._reads.key(mask) else None
 
-    def follow(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+    def follow(self, func: OpOverload, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         """Repeat an elementwise operator on the twins."""
         if not self._twins or not isinstance(result, Tensor):
             return
@@ -69,7 +70,7 @@ class Selections:
         if twin is not None and target.dtype == source.dtype and target.ndim == source.ndim:
             self._twins[self._reads.key(target)] = twin
 
-    def total(self, func: Any, tensor: Tensor, *, dtype: torch.dtype | None = None) -> Any:
+    def total(self, func: OpOverload, tensor: Tensor, *, dtype: torch.dtype | None = None) -> Any:
         """The sum or the mean of all elements, or `NotImplemented`."""
         if dtype is not None or (twin := self._twin(tensor)) is None:
             return NotImplemented

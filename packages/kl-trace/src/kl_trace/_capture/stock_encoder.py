@@ -6,6 +6,7 @@ A trace takes its slow path, which computes those positions like any other.
 from __future__ import annotations
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ def patch_stock_encoder(patches: Patches) -> None:
 
 
 def _forward(
-    original: Any,
+    original: Callable[..., Any],
     encoder: TransformerEncoder,
     src: Tensor,
     mask: Tensor | None = None,

@@ -11,6 +11,7 @@ from kl_trace._compat.versions import TRITON
 __all__ = [
     "ASTSource",
     "Autotuner",
+    "Config",
     "GPUTarget",
     "JITCallable",
     "JITFunction",
@@ -32,7 +33,7 @@ __all__ = [
 
 with TRITON.required():
     import triton.language as tl
-    from triton import cdiv, jit, knobs, reinterpret
+    from triton import Config, cdiv, jit, knobs, reinterpret
     from triton import compile as compile_source
     from triton._C.libtriton import ir as mlir
     from triton.backends.compiler import GPUTarget

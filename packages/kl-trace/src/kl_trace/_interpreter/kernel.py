@@ -14,7 +14,7 @@ import torch
 from kl_core import RunError
 from kl_trace._compat import interpreter
 from kl_trace._compat.patches import WORLD
-from kl_trace._compat.triton_api import JITFunction, mangle_type
+from kl_trace._compat.triton_api import JITCallable, JITFunction, mangle_type
 from kl_trace._ir.dependencies import content_key, dependencies
 from kl_trace._kernels.recipe import find_function, make_tuple, read_constant
 
@@ -38,7 +38,7 @@ class InterpretedKernel:
     def _rewritten(self) -> dict[Any, Callable[..., Any]]:
         return {}
 
-    def _interpreted(self, function: Any) -> Callable[..., Any]:
+    def _interpreted(self, function: JITCallable) -> Callable[..., Any]:
         if function.fn not in self._rewritten:
             self._rewritten[function.fn] = interpreter.rewrite(function.fn, content_key(function))
         return self._rewritten[function.fn]

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kl_core import Expr
-from kl_trace._compat.triton_api import JITCallable
+from kl_trace._compat.triton_api import Autotuner, Config, JITCallable, JITFunction
 from kl_trace._ir.dependencies import content_key
 
 
@@ -49,10 +49,10 @@ class Varying:
 class Choice:
     """What an autotuner above the launch did. `ordinal` counts that tuner's calls in the run."""
 
-    tuner: Any
+    tuner: Autotuner
     ordinal: int
     key: dict[str, Any]
-    config: Any
+    config: Config
     candidates: int
 
 
@@ -64,7 +64,7 @@ class KernelCall:
     kernel and those among its arguments, each with its `content_key` at the launch.
     """
 
-    kernel: Any
+    kernel: JITFunction
     arguments: dict[str, Any]
     options: dict[str, Any]
     grid: tuple[Expr, Expr, Expr]
@@ -88,7 +88,7 @@ def identify(value: Any) -> Any:
 
 
 def map_arguments(value: Any, convert: Callable[[Any], Any]) -> Any:
-    """Convert each leaf of nested tuples, lists and dicts, such as a launch's arguments. Named tuples keep their type."""
+    """Convert each leaf of nested tuples, lists and dicts, such as a launch's arguments. Named tuples stay so."""
     if isinstance(value, dict):
         return {name: map_arguments(item, convert) for name, item in value.items()}
     if isinstance(value, (tuple, list)):

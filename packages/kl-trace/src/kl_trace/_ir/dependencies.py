@@ -38,7 +38,7 @@ def _is_tritons(value: Any) -> bool:
     return isinstance(name, str) and name.partition(".")[0] == "triton"
 
 
-def _captured(function: Any) -> Iterator[tuple[str, Any]]:
+def _captured(function: JITCallable) -> Iterator[tuple[str, Any]]:
     """The values that the source of a `@triton.jit` function takes from outside."""
     python = function.fn
     cells = dict(zip(python.__code__.co_freevars, python.__closure__ or (), strict=True))
@@ -80,7 +80,7 @@ def _describe(value: Any, functions: list[Any]) -> Any:
     return kind.__name__ if kind.__repr__ is object.__repr__ else repr(value)
 
 
-def dependencies(kernel: Any) -> tuple[str, list[Any]]:
+def dependencies(kernel: JITCallable) -> tuple[str, list[Any]]:
     """A digest of the kernel's source with all that it captures, and the kernel with its helpers."""
     functions, parts = [kernel], []
     for function in functions:
@@ -89,12 +89,12 @@ def dependencies(kernel: Any) -> tuple[str, list[Any]]:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:24], functions
 
 
-def content_key(kernel: Any) -> str:
+def content_key(kernel: JITCallable) -> str:
     """A digest of a kernel's source, with the helpers and the globals that it uses now."""
     return dependencies(kernel)[0]
 
 
-def refresh(kernel: Any) -> str:
+def refresh(kernel: JITCallable) -> str:
     """Have Triton forget what it holds of an earlier form of `kernel`, and return the `content_key`.
 
     Otherwise an eager launch runs the old code, or stores the new code on disk under the old code's hash.
@@ -109,7 +109,7 @@ def refresh(kernel: Any) -> str:
     return key
 
 
-def _saw_other_globals(function: Any) -> bool:
+def _saw_other_globals(function: JITCallable) -> bool:
     """Whether a constexpr has changed since Triton hashed the function."""
     return any(
         isinstance(value, tl.constexpr) and repr(scope.get(name)) != repr(value)

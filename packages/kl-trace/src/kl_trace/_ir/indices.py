@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from kl_trace._compat.torch_api import OpOverload
 from kl_trace._ir.tape import Operation, Ref
 from kl_trace._sizes.symbols import Size, product
 
@@ -45,7 +46,7 @@ def unproved_indices(event: Operation) -> list[IndexUse]:
     return [use for use in uses if 0 not in use.ref.sizes and (use.argument, use.item) not in event.proved]
 
 
-def index_uses(op: Any, named: Mapping[str, Any]) -> list[IndexUse]:
+def index_uses(op: OpOverload, named: Mapping[str, Any]) -> list[IndexUse]:
     """All indices among the arguments of `op`, which may work in place."""
     name = op.overloadpacket.__name__.removesuffix("_")
     if op.namespace != "aten":

@@ -12,7 +12,7 @@ from typing import Any, Literal, TypeVar
 import torch
 
 from kl_core import Expr
-from kl_trace._compat.torch_api import schema_of
+from kl_trace._compat.torch_api import OpOverload, schema_of
 from kl_trace._ir.call import KernelCall, map_arguments
 from kl_trace._sizes.symbols import Size, product
 
@@ -71,7 +71,7 @@ class Operation:
     `proved` names its indices that are always in range, each by its argument and its item in that.
     """
 
-    op: Any
+    op: OpOverload
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     outputs: tuple[Ref | None, ...]
@@ -84,7 +84,7 @@ class Operation:
         return named_arguments(self.op, self.args, self.kwargs)
 
 
-def named_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+def named_arguments(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """All arguments of a call of `op` by their names, with the defaults filled in."""
     schema = schema_of(op).arguments
     return {

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kl_core import Expr, fold
-from kl_trace._compat.triton_api import ASTSource, Binder, TensorDescriptor, knobs
+from kl_trace._compat.triton_api import ASTSource, Binder, JITFunction, TensorDescriptor, knobs
 from kl_trace._ir.call import Descriptor, KernelCall, Pointer, Varying, identify, map_arguments
 from kl_trace._kernels.archs import Arch
 
@@ -123,7 +123,7 @@ def _stand_in(point: Mapping[str, int], assumed: Set[Expr], value: Any) -> Any:
 
 
 @functools.lru_cache(256)
-def _binder(kernel: Any, identity: int, arch: Arch, plain: frozenset[str]) -> Binder:
+def _binder(kernel: JITFunction, identity: int, arch: Arch, plain: frozenset[str]) -> Binder:
     """Kernels with the same source compare equal, so the cache takes their `identity` too."""
     return Binder(kernel, arch.target, plain)
 

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import ast
 import functools
-from typing import Any
 
+from kl_trace._compat.triton_api import JITFunction
 from kl_trace._kernels.source import body_nodes
 
 _TAKE_ANY_INTEGER = {"range", "minimum", "maximum", "cdiv"}
 
 
-def may_be_demoted(kernel: Any, name: str) -> bool:
+def may_be_demoted(kernel: JITFunction, name: str) -> bool:
     """Whether this constexpr means the same as an ordinary argument.
 
     Among constexprs, arithmetic is Python's: it floors, and never overflows. So each use must meet a run-time value.
@@ -20,7 +20,7 @@ def may_be_demoted(kernel: Any, name: str) -> bool:
     return name in kernel.arg_names and name not in _needed_as_constants(kernel.src, plain)
 
 
-def strides_of(kernel: Any) -> frozenset[str]:
+def strides_of(kernel: JITFunction) -> frozenset[str]:
     """The parameters that bound nothing: each use is a factor outside a test or a loop's range, or a block's stride."""
     return frozenset(kernel.arg_names) - _not_only_factors(kernel.src)
 

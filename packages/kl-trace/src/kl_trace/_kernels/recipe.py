@@ -22,7 +22,7 @@ from kl_trace._kernels.source import digest, generated_source, kernel_from_sourc
 _in_this_process: dict[str, Any] = {}
 
 
-def _function(function: Any) -> dict[str, str]:
+def _function(function: JITCallable) -> dict[str, str]:
     if text := generated_source(function):
         return {"generated": text}
     source = digest(source_text([function]))

@@ -10,7 +10,7 @@ import linecache
 from collections.abc import Iterable
 from typing import Any
 
-from kl_trace._compat.triton_api import JITCallable, tl
+from kl_trace._compat.triton_api import JITCallable, JITFunction, tl
 
 _GENERATED = "__generated_source__"
 
@@ -32,7 +32,7 @@ def _mentioned(source: str) -> frozenset[str]:
     return frozenset(node.id for node in body_nodes(source) if isinstance(node, ast.Name))
 
 
-def unused_parameters(kernel: Any) -> set[str]:
+def unused_parameters(kernel: JITFunction) -> set[str]:
     """The parameters that a kernel's body never mentions."""
     return set(kernel.arg_names) - _mentioned(kernel.src)
 
@@ -72,7 +72,7 @@ def kernel_from_source(text: str) -> Any:
     return list(scope.values())[-1]
 
 
-def generated_source(kernel: Any) -> str:
+def generated_source(kernel: JITFunction) -> str:
     """The text that `kernel_from_source` made it from. A user's kernel has none."""
     return str(kernel.fn.__globals__.get(_GENERATED, ""))
 

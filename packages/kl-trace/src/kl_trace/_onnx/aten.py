@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from kl_core import Expr
-from kl_trace._compat.torch_api import schema_of
+from kl_trace._compat.torch_api import OpOverload, schema_of
 from kl_trace._ir.tape import Operation, Ref, Scalar, map_leaves
 from kl_trace._onnx import torchlib
 from kl_trace._onnx.builder import Builder
@@ -83,7 +83,7 @@ def _rule(*overloads: Any) -> Callable[[Rule], Rule]:
     return register
 
 
-def can_lower(op: Any) -> bool:
+def can_lower(op: OpOverload) -> bool:
     """Whether this overload has an ONNX form, ours or onnxscript's."""
     return op in _RULES or torchlib.has(op)
 
@@ -124,7 +124,7 @@ def _conform(g: Builder, value: GraphValue, ref: Ref) -> GraphValue:
     return g.reshape(g.cast(value, ref.dtype), ref.sizes) if 0 not in ref.sizes else g.fill(0, ref.dtype, ref.sizes)
 
 
-def _promote(g: Builder, op: Any, named: dict[str, Any], out: Ref) -> dict[str, Any]:
+def _promote(g: Builder, op: OpOverload, named: dict[str, Any], out: Ref) -> dict[str, Any]:
     name = op.overloadpacket.__name__
     kinds = {argument.name: str(argument.type) for argument in schema_of(op).arguments}
     given = {k: v for k, v in named.items() if k not in _MASKS and isinstance(v, (GraphValue, Scalar, int, float))}

@@ -11,7 +11,7 @@ import onnx_ir as ir
 import torch
 
 from kl_core import DTYPES, TraceError
-from kl_trace._compat.torch_api import onnx_exporter
+from kl_trace._compat.torch_api import OpOverload, onnx_exporter
 from kl_trace._ir.tape import Scalar, map_leaves
 from kl_trace._onnx.builder import Builder
 from kl_trace._onnx.graph import GraphValue, onnx_type, to_array, to_attributes
@@ -36,17 +36,17 @@ def _branches(function: Any) -> bool:
     return graph is not None and any(node.op_type in ("If", "Loop") for node in graph)
 
 
-def _find(op: Any) -> Any:
+def _find(op: OpOverload) -> Any:
     function = _library().get(op.name())
     return None if _branches(function) else function
 
 
-def has(op: Any) -> bool:
+def has(op: OpOverload) -> bool:
     """Whether onnxscript translates this overload without control flow."""
     return _find(op) is not None
 
 
-def call(g: Builder, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+def call(g: Builder, op: OpOverload, args: list[Any], kwargs: dict[str, Any]) -> Any:
     """Add the nodes of onnxscript's translation of a call, and give their results."""
     import onnxscript
 

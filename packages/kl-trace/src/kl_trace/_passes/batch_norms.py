@@ -10,12 +10,13 @@ from typing import Any
 
 import torch
 
+from kl_trace._compat.torch_api import OpOverload
 from kl_trace._ir.tape import Event, Operation, Ref, Storage, Tape, new_tensor, reads, writes
 
 aten = torch.ops.aten
 
 
-def uses_running_statistics(op: Any, arguments: dict[str, Any]) -> bool:
+def uses_running_statistics(op: OpOverload, arguments: dict[str, Any]) -> bool:
     """Whether this is a batch norm that `fold_batch_norms` takes."""
     return "batch_norm" in op.__name__ and arguments.get("running_mean") is not None and not arguments.get("training")
 
@@ -38,7 +39,7 @@ def _multiply_add(event: Operation, storages: list[Storage]) -> list[Operation]:
     named, made = event.arguments, []
     x, wide = named["input"], torch.promote_types(named["input"].dtype, torch.float32)
 
-    def apply(op: Any, *args: Any, **kwargs: Any) -> Ref:
+    def apply(op: OpOverload, *args: Any, **kwargs: Any) -> Ref:
         result = new_tensor(storages, wide, x.sizes[1:2])
         made.append(Operation(op, args, kwargs, (result,), event.origin))
         return result

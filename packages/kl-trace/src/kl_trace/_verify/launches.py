@@ -15,7 +15,7 @@ from kl_trace._capture.stand_ins import tensor_behind
 from kl_trace._compat import interpreter
 from kl_trace._compat.patches import Patches
 from kl_trace._compat.torch_api import real_tensors
-from kl_trace._compat.triton_api import MockTensor, TensorDescriptor, mangle_type, tl
+from kl_trace._compat.triton_api import Autotuner, Config, JITFunction, MockTensor, TensorDescriptor, mangle_type, tl
 from kl_trace._example import dtype_name
 from kl_trace._interpreter.kernel import InterpretedKernel
 from kl_trace._ir.call import KernelCall, Pointer, map_arguments
@@ -41,10 +41,10 @@ class EagerLaunches(Launches):
         self._constants, self._for_host, self._watch = constants, compiler, watch
         self._number = 0
 
-    def _run_tuner(self, patches: Patches, _: Any, tuner: Any, *args: Any, **kwargs: Any) -> Any:
+    def _run_tuner(self, patches: Patches, _: Any, tuner: Autotuner, *args: Any, **kwargs: Any) -> Any:
         wanted, last = self._constants.get(self._number, {}), getattr(tuner, "best_config", None)
 
-        def misfit(config: Any) -> tuple[int, bool]:
+        def misfit(config: Config) -> tuple[int, bool]:
             settings = config.all_kwargs().items()
             return sum(name in wanted and wanted[name] != str(value) for name, value in settings), config is not last
 
@@ -52,7 +52,7 @@ class EagerLaunches(Launches):
         adopt_config(patches, tuner, config, args, kwargs)
         return tuner.fn.run(*args, **kwargs, **config.all_kwargs())
 
-    def _run_compiled(self, original: Any, compiled: Any, grid: Any) -> Callable[..., None]:
+    def _run_compiled(self, original: Callable[..., Any], compiled: Any, grid: Any) -> Callable[..., None]:
         if self._for_host is not None:
             return super()._run_compiled(original, compiled, grid)
 
@@ -62,7 +62,9 @@ class EagerLaunches(Launches):
 
         return launch
 
-    def _run(self, original: Any, kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+    def _run(
+        self, original: Callable[..., Any], kernel: JITFunction, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any
+    ) -> Any:
         arguments = bind_arguments(kernel, args, kwargs)
         options = {name: value for name, value in kwargs.items() if name not in arguments}
         with contextlib.nullcontext() if warmup else self._launching(arguments):
@@ -77,7 +79,7 @@ class EagerLaunches(Launches):
         constants = {p.name: arguments[p.name] for p in kernel.params if p.is_constexpr}
         return _Handle(kernel, options | constants, functools.partial(self._compile, kernel, arguments, options))
 
-    def _compile(self, kernel: Any, arguments: dict[str, Any], options: dict[str, Any]) -> Any:
+    def _compile(self, kernel: JITFunction, arguments: dict[str, Any], options: dict[str, Any]) -> Any:
         def plain(value: Any) -> Any:
             if not hasattr(value, "data_ptr"):
                 return value
@@ -106,7 +108,7 @@ class EagerLaunches(Launches):
 class _FromArguments(InterpretedKernel):
     """Takes the launch's own arguments, so it owes nothing to the trace. GPU memory is copied both ways."""
 
-    def __init__(self, kernel: Any, arguments: dict[str, Any]) -> None:
+    def __init__(self, kernel: JITFunction, arguments: dict[str, Any]) -> None:
         self._kernel, self._arguments = kernel, arguments
         self._memory = {storage.data_ptr(): (storage, storage.cpu()) for storage in _storages(arguments)}
 

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from kl_trace._capture.no_gpu import kept_on_cpu, pretended_answer
 from kl_trace._capture.recorder import _EMPTY
-from kl_trace._compat.torch_api import TorchDispatchMode, python_kernel, without_function_modes
+from kl_trace._compat.torch_api import OpOverload, TorchDispatchMode, python_kernel, without_function_modes
 from kl_trace._ir.tape import leaves
 
 # How far two right implementations of one operator may be apart, relative to its result.
@@ -66,7 +66,7 @@ class Disturbed(TorchDispatchMode):
         self._generators: dict[torch.device, torch.Generator] = {}
         self.is_coarse = False
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         with without_function_modes():
             coarse = any(part in func.__name__ for part in self._tf32)

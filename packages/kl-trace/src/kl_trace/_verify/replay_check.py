@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ from kl_trace._capture.stand_ins import tensor_behind
 from kl_trace._capture.tracer import ExecutionPath, Tracer
 from kl_trace._compat import targets
 from kl_trace._compat.patches import Patches
-from kl_trace._compat.triton_api import TensorDescriptor
+from kl_trace._compat.triton_api import JITFunction, TensorDescriptor
 from kl_trace._ir.call import KernelCall, Varying, map_arguments
 from kl_trace._kernels.launcher import Launcher
 from kl_trace._origin import origin_of
@@ -42,7 +42,7 @@ def check_launches(
     launcher = Launcher(lambda name: (folder / name).read_bytes(), example.device, path.point)
     seen, tuning = 0, 0
 
-    def bench(original: Any, *args: Any, **kwargs: Any) -> Any:
+    def bench(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         nonlocal tuning
         tuning += 1
         try:
@@ -50,7 +50,7 @@ def check_launches(
         finally:
             tuning -= 1
 
-    def run(original: Any, kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def run(original: Callable[..., Any], kernel: JITFunction, /, *args: Any, **kwargs: Any) -> Any:
         nonlocal seen
         if kwargs["warmup"] or tuning:
             return original(kernel, *args, **kwargs)
@@ -108,7 +108,7 @@ def _storages(arguments: dict[str, Any]) -> list[torch.Tensor]:
 
 def _is_same(
     call: KernelCall,
-    kernel: Any,
+    kernel: JITFunction,
     arguments: dict[str, Any],
     storages: list[torch.Tensor],
     spec: KernelSpec,

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from kl_trace._compat.torch_api import schema_of
+from kl_trace._compat.torch_api import OpOverload, schema_of
 from kl_trace._generate.checks import check_indices
 from kl_trace._generate.program import LoopProgram, Unsupported
 from kl_trace._ir.tape import Event, KernelLaunch, Operation, Ref, Scalar, Write, leaves, map_leaves
@@ -47,12 +47,12 @@ def rule(*operators: Any) -> Callable[[Rule], Rule]:
     return register
 
 
-def has_rule(op: Any) -> bool:
+def has_rule(op: OpOverload) -> bool:
     """Whether the generator has a rule for this overload."""
     return op in _RULES
 
 
-def prefers_decomposition(op: Any) -> bool:
+def prefers_decomposition(op: OpOverload) -> bool:
     """Whether an operator that has no rule is better generated from its parts than left to the runtime."""
     return torch.Tag.pointwise in op.tags or op.namespace == "prims" or op.overloadpacket.__name__ in _DECOMPOSED
 
