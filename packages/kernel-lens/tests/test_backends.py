@@ -54,6 +54,14 @@ def test_a_host_with_a_gpu_and_no_tensorrt_compiles_for_it(arch, monkeypatch):
     compile_without_tensorrt(monkeypatch, torch.nn.ReLU(), torch.ones(3), arch=arch)
 
 
+def test_a_backend_that_refuses_the_model_is_left_out_unless_it_was_named(caplog):
+    module, x, options = torch.nn.ReLU(), torch.ones(3).double(), {"arch": "sm_80", "optimize": False}
+    assert list(kl.compile(module, x, **options).backends) == ["onnx"]
+    assert "was compiled without the backend tensorrt" in caplog.text
+    with pytest.raises(kl.BuildError, match="is float64"):
+        kl.compile(module, x, backends=["onnx", "tensorrt"], **options)
+
+
 @pytest.mark.gpu
 def test_a_backend_that_cannot_run_here_is_built_only_if_named_and_is_reported_unchecked(monkeypatch, caplog):
     module, inputs = CASES["linear_add_linear"](2, 8, "cuda")

@@ -139,7 +139,7 @@ def test_a_kernel_s_type_is_refused_with_its_line(tmp_path):
 def test_auto_leaves_out_the_interface_that_cannot_carry_the_model(tmp_path):
     bundle = bundle_of("(int64[4] x) => (int64[4] y) { y = Neg(x) }", tmp_path)
     assert Parts.of(bundle, V3).portable.plain == "tensorrt/model_v3.onnx"
-    with pytest.raises(BackendError, match=r"is int64, which TensorRT 8.6 and 9 cannot compute"):
+    with pytest.raises(BackendError, match=r"is int64, which TensorRT 8.6 and 9 cannot carry"):
         Parts.of(bundle, V2)
 
 

@@ -34,11 +34,12 @@ PluginApi = Literal["auto", "v2", "v3"]
 
 
 class GraphRefused(Exception):
-    """A backend could not build a graph, and may be able to with the opposite choice of `optimize`."""
+    """`backend` could not build a graph. It may be able to with `other_optimize`, unless that is None."""
 
-    def __init__(self, error: BuildError | BackendError, *, was_optimized: bool) -> None:
+    def __init__(self, error: BuildError | BackendError, backend: Backend, manifest: Manifest) -> None:
         super().__init__(error)
-        self.error, self.was_optimized = error, was_optimized
+        self.error, self.backend = error, backend
+        self.other_optimize = False if manifest.generated else None if manifest.launches else True
 
 
 def build_bundle(
@@ -62,16 +63,12 @@ def build_bundle(
             try:
                 with _as_a_bundle(folder, root):
                     kept.append((traced, _build_graph(traced, folder, backends, plugin_api)))
-            except (BuildError, BackendError) as error:
-                if not traced.serves_example:
-                    logger.warning(
-                        "The sizes around %s get no graph. %s", traced.manifest.signature.example, error.cause
-                    )
-                    shutil.rmtree(folder)
-                elif traced.manifest.generated or not traced.manifest.launches:
-                    raise GraphRefused(error, was_optimized=bool(traced.manifest.generated)) from None
-                else:
+            except GraphRefused as refusal:
+                if traced.serves_example:
                     raise
+                example = traced.manifest.signature.example
+                logger.warning("The sizes around %s get no graph. %s", example, refusal.error.cause)
+                shutil.rmtree(folder)
         for name, data in attachments.items():
             (root / name).parent.mkdir(parents=True, exist_ok=True)
             (root / name).write_bytes(data)
@@ -100,5 +97,9 @@ def _build_graph(traced: Traced, folder: Path, backends: Sequence[Backend], plug
     for backend in backends:
         logger.info("Building for %s", backend.name)
         (folder / backend.name).mkdir()
-        records[backend.name] = backend.build(BuildRequest(folder, folder / backend.name, manifest, here, plugin_api))
+        request = BuildRequest(folder, folder / backend.name, manifest, here, plugin_api)
+        try:
+            records[backend.name] = backend.build(request)
+        except (BuildError, BackendError) as error:
+            raise GraphRefused(error, backend, manifest) from None
     return dataclasses.replace(manifest, backends=records)

@@ -1,13 +1,12 @@
-"""`compile`: its arguments, and its second attempt with or without generated kernels."""
+"""`compile`: its arguments, and its further attempts when a backend refuses a graph."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from kernel_lens._backends import choose_backends
 from kernel_lens._build import GraphRefused, build_bundle
@@ -27,6 +26,9 @@ from kl_core import (
     logger,
     serves_programs,
 )
+
+if TYPE_CHECKING:
+    from kl_trace import Settings
 
 MAX_NAME_LENGTH = 1000
 
@@ -124,18 +126,31 @@ def compile_program(
         )
         if not all(map(serves_programs, chosen)):
             settings = dataclasses.replace(settings, max_graphs=1, host_reads=False)
-        build = functools.partial(build_bundle, model, methods, chosen, plugin_api, attachments or {})
+
+        def build(backends: list[Backend], settings: Settings) -> CompiledModel:
+            return CompiledModel(build_bundle(model, methods, backends, plugin_api, attachments or {}, settings))
+
         try:
             with naming_settings(model):
-                return CompiledModel(build(settings))
+                return build(chosen, settings)
         except GraphRefused as refusal:
-            if optimize == "auto":
-                other = not refusal.was_optimized
+            for others, changed, how in _second_attempts(refusal, chosen, settings, asked=names is not None):
                 with contextlib.suppress(TraceError, BuildError, BackendError, GraphRefused):
-                    compiled = CompiledModel(build(dataclasses.replace(settings, optimize=other)))
-                    logger.warning("%s So %r was compiled with optimize=%s.", refusal.error.cause, name, other)
+                    compiled = build(others, changed)
+                    logger.warning("%s So %r was compiled %s.", refusal.error.cause, name, how)
                     return compiled
             raise refusal.error from refusal.error.__cause__
+
+
+def _second_attempts(
+    refusal: GraphRefused, backends: list[Backend], settings: Settings, *, asked: bool
+) -> Iterator[tuple[list[Backend], Settings, str]]:
+    """Each changes only what the user left open. The first backend is the default one, and always stays."""
+    if settings.optimize == "auto" and (other := refusal.other_optimize) is not None:
+        yield backends, dataclasses.replace(settings, optimize=other), f"with optimize={other}"
+    if not asked and refusal.backend is not backends[0]:
+        others = [backend for backend in backends if backend is not refusal.backend]
+        yield others, settings, f"without the backend {refusal.backend.name}"
 
 
 def _serving(backends: list[Backend], methods: Mapping[str, Method], *, asked: bool) -> list[Backend]:

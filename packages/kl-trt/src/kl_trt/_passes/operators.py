@@ -12,14 +12,14 @@ from kl_trt._passes.types import GENERATE, describe
 
 LARGEST_TOP_K = 3840
 
-# What the parsers of all versions from 8.6 on have, and what `rewrite_operators` leaves none of.
+# What all versions from 8.6 on build, with shapes that do not depend on data.
 _KNOWN = frozenset(
     """Abs Acos Acosh Add And ArgMax ArgMin Asin Asinh Atan Atanh AveragePool BatchNormalization Cast Ceil Celu Clip
     Concat Constant ConstantOfShape Conv ConvTranspose Cos Cosh CumSum DepthToSpace Div Dropout Einsum Elu Equal Erf Exp
     Expand EyeLike Flatten Floor Gather GatherElements GatherND Gemm GlobalAveragePool GlobalMaxPool Greater
     GreaterOrEqual GridSample GroupNormalization HardSigmoid HardSwish Identity If InstanceNormalization IsInf IsNaN
     LayerNormalization LeakyRelu Less LessOrEqual Log LogSoftmax Loop LpPool LRN MatMul Max MaxPool Mean Min Mod Mul Neg
-    NonMaxSuppression NonZero Not OneHot Or Pad Pow PRelu Range Reciprocal ReduceL1 ReduceL2 ReduceLogSum ReduceMax
+    Not OneHot Or Pad Pow PRelu Range Reciprocal ReduceL1 ReduceL2 ReduceLogSum ReduceMax
     ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare Relu Reshape Resize RoiAlign Round ScatterElements
     ScatterND Selu Shape Shrink Sigmoid Sign Sin Sinh Size Slice Softmax Softplus Softsign SpaceToDepth Split Sqrt
     Squeeze Sub Sum Tan Tanh ThresholdedRelu Tile TopK Transpose Trilu Unsqueeze Where Xor GRU LSTM RNN""".split()  # noqa: SIM905
@@ -46,11 +46,11 @@ def _on_integers(node: ir.Node) -> bool:
 
 # The operators, what they lack, and for which nodes.
 _LIMITS: tuple[tuple[str, str, Callable[[ir.Node], bool]], ...] = (
-    ("ScatterND", "with a reduction", lambda node: attribute(node, "reduction", "none") != "none"),
-    ("TopK", f"for what may be more than {LARGEST_TOP_K} elements", _takes_too_many),
-    ("MaxPool", "with indices", lambda node: any(map(is_used, node.outputs[1:]))),
+    ("ScatterND ScatterElements", "with a reduction", lambda node: attribute(node, "reduction", "none") != "none"),
+    ("TopK", f"for what may be more than {LARGEST_TOP_K} elements, as in a sort without stable=True", _takes_too_many),
+    ("MaxPool LayerNormalization", "with its further results", lambda node: any(map(is_used, node.outputs[1:]))),
     ("MaxPool AveragePool LpPool", "with a dilation", _is_dilated),
-    ("MatMul Gemm Conv ConvTranspose Einsum MaxPool AveragePool", "on integers", _on_integers),
+    ("MatMul Gemm Conv ConvTranspose Einsum MaxPool AveragePool Relu", "on integers", _on_integers),
     ("Resize", "with antialiasing", lambda node: bool(attribute(node, "antialias", 0))),
 )
 
@@ -58,13 +58,13 @@ _LIMITS: tuple[tuple[str, str, Callable[[ir.Node], bool]], ...] = (
 def require_buildable(graph: ir.Graph, api: Api) -> None:
     for node in (node for node in graph.all_nodes() if not node.domain):
         if node.op_type not in _KNOWN and not (api is V3 and node.op_type in _NEWER):
-            raise unbuildable(node, "", api)
+            raise _unbuildable(node, "", api)
         for op_types, feature, applies in _LIMITS:
             if node.op_type in op_types.split() and applies(node):
-                raise unbuildable(node, f" {feature}", api)
+                raise _unbuildable(node, f" {feature}", api)
 
 
-def unbuildable(node: ir.Node, feature: str, api: Api) -> Refusal:
+def _unbuildable(node: ir.Node, feature: str, api: Api) -> Refusal:
     return Refusal(
         f"{api.versions} cannot build {describe(node)}{feature}.",
         f'{GENERATE}, express it with other operators, or use the backend "onnx".',

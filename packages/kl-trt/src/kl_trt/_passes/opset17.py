@@ -16,7 +16,6 @@ _REDUCTIONS = tuple(
 )
 # Each may have only this value, its default.
 _UNREAD: dict[str, dict[str, object]] = {
-    "ScatterElements": {"reduction": "none"},
     "Resize": {"antialias": 0, "axes": None, "keep_aspect_ratio_policy": "stretch"},
     "LpPool": {"ceil_mode": 0, "dilations": None},
 }

@@ -34,7 +34,7 @@ def rewrite_operators(editor: Editor, api: Api) -> None:
         node.attributes["upper"] = ir.AttrInt64("upper", attribute(node, "upper", 1))
         if operand(node, 0).dtype == ir.DataType.BOOL:  # TensorRT 8.6 cannot parse that.
             _compute_in(editor, node, ir.DataType.BOOL, ir.DataType.INT32)
-    for node in editor.nodes("ScatterND"):  # Some parsers refuse even the default.
+    for node in editor.nodes("ScatterND", "ScatterElements"):  # Some parsers refuse even the default.
         if attribute(node, "reduction") == "none":
             del node.attributes["reduction"]
     keep_nans(editor)

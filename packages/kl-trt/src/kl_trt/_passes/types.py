@@ -18,7 +18,7 @@ def describe(node: ir.Node) -> str:
 def refusal(what: str, dtype: str, api: Api) -> Refusal:
     newer = f'use {V3.versions} with plugin_api="v3", ' if api is not V3 and dtype in V3.computes else ""
     return Refusal(
-        f"{what[0].upper()}{what[1:]} is {dtype}, which {api.versions} cannot compute with.",
+        f"{what[0].upper()}{what[1:]} is {dtype}, which {api.versions} cannot carry through operators of their own.",
         f'{GENERATE}, convert it to one of {", ".join(sorted(api.computes))}, {newer}or use the backend "onnx".',
     )
 
