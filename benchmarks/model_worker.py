@@ -29,10 +29,10 @@ def dynamic_shapes(name, inputs):
     return [{0: batch} if tensor.ndim == 4 else {0: batch, 1: length} for tensor in inputs]
 
 
-def compiled(name, module, inputs, **options):
+def compiled(name, module, inputs, backend="onnx", **options):
     import kernel_lens as kl
 
-    held["compiled"] = kl.compile(module, inputs, name=name, backends=["onnx"], **options)
+    held["compiled"] = kl.compile(module, inputs, name=name, backends=[backend], **options)
     return lambda: held["compiled"].run(inputs)
 
 
@@ -53,6 +53,7 @@ SYSTEMS = {
     "dynamic": lambda name, module, inputs: {
         "run, dynamic": compiled(name, module, inputs, dynamic_shapes=dynamic_shapes(name, inputs))
     },
+    "tensorrt": lambda name, module, inputs: {"run on tensorrt": compiled(name, module, inputs, "tensorrt")},
     "eager": eager_and_replay,
     "reduce_overhead": systems.reduce_overhead,
     "twin": twin,

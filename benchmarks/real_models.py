@@ -38,7 +38,7 @@ def run_models(processes, names, systems, results):
         for system, name in pairs:
             if system in ("static", "eager"):
                 results[name]["memory_mib"][system] = ask(system, name, model_worker.memory_mib).result()
-            if system in ("static", "dynamic"):
+            if system in ("static", "dynamic", "tensorrt"):
                 results[name]["profile"][system] = ask(system, name, model_worker.profile, name).result()
         if ("static", "llama_prefill_2048") in pairs:
             results["llama_prefill_2048"]["long_ms"] = ask(

@@ -1,6 +1,7 @@
 """Times kernel-lens beside PyTorch's ways to run a model. It writes results.json and chart.svg."""
 
 import argparse
+import importlib.util
 import itertools
 import json
 import os
@@ -45,7 +46,8 @@ def parse():
     names, extras = [system.__name__ for system in SYSTEMS], ["compile", "rotation", "start", "memory"]
     parser.add_argument("--out", type=Path, default=ROOT / "build" / "bench")
     parser.add_argument("--models", nargs="*", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--model-systems", nargs="*", choices=MODEL_SYSTEMS, default=list(MODEL_SYSTEMS))
+    usable = [system for system in MODEL_SYSTEMS if system != "tensorrt" or importlib.util.find_spec(system)]
+    parser.add_argument("--model-systems", nargs="*", choices=MODEL_SYSTEMS, default=usable)
     parser.add_argument("--llm", nargs="*", choices=LLM_SYSTEMS, default=list(LLM_SYSTEMS))
     parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--systems", nargs="*", choices=names, default=names)
