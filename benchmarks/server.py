@@ -32,7 +32,7 @@ CLIENT_PROCESSES = 8
 
 
 def export_encoder(options, repository):
-    """Gives rows of token ids, PyTorch's results for them, and the tolerance."""
+    """Gives rows of ids, their float32 results, and a tolerance that allows for the rounding in eager."""
     import torch
     import transformers
 
@@ -60,7 +60,9 @@ def export_encoder(options, repository):
         module, example, name="encoder", backends=options.backend, dynamic_shapes=shapes, optimize=True
     ) as compiled:
         compiled.export(repository, FORMAT, max_batch_size=size["batch"])
-    return ids.cpu().numpy(), module(ids).cpu().numpy(), TOLERANCES[dtype]
+    eager, exact = module(ids), module.float()(ids)
+    rounding = ((eager - exact).abs().amax(1) / exact.abs().amax(1)).max().item()
+    return ids.cpu().numpy(), exact.cpu().numpy(), TOLERANCES[dtype] + 2 * rounding
 
 
 def export_chat(options, repository):

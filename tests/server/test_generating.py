@@ -1,5 +1,6 @@
 """A language model in the Python backend of the real server."""
 
+import contextlib
 import http.client
 import itertools
 import json
@@ -62,12 +63,13 @@ def test_text_and_messages_are_answered_in_text(server, chat):
     name, llm, _ = chat
     messages, count = [{"role": "user", "content": 'é 漢 "{{ 7 * 7 }}"'}], {"max_new_tokens": 3}
     expected = llm.generate(messages, 3)
-    pieces = server.stream(name, {"messages": json.dumps(messages), "stream": True} | count)
-    assert b"".join(found["text_output"].item() for found in pieces).decode() == expected != ""
-    connection = http.client.HTTPConnection(server.url.removeprefix("http://"))
-    body = json.dumps({"text_input": f"<{messages[0]['content']}>"} | count)
-    connection.request("POST", f"/v2/models/{name}/generate", body)
-    assert json.load(connection.getresponse())["text_output"] == expected
+    (whole,) = server.stream(name, {"messages": json.dumps(messages)} | count)
+    assert whole["text_output"].item().decode() == expected != ""
+    body = json.dumps({"text_input": f"<{messages[0]['content']}>", "stream": True} | count)
+    with contextlib.closing(http.client.HTTPConnection(server.url.removeprefix("http://"))) as connection:
+        connection.request("POST", f"/v2/models/{name}/generate_stream", body)
+        events = connection.getresponse().read().split(b"\n\n")[:-1]
+    assert "".join(json.loads(event.removeprefix(b"data: "))["text_output"] for event in events) == expected
 
 
 def test_concurrent_requests_get_their_own_answers_and_errors(server, chat):
