@@ -20,7 +20,16 @@ PYTEST = ["-m", "pytest", "--timeout=900"]
 PARALLEL = ["--numprocesses=auto", "--maxprocesses=4", "--dist=loadfile"]
 # A second run of the others would take CI past 25 minutes.
 ON_BOTH_TRITONS = ["changed_kernels", "compiler_output", "graph", "index", "modules", "passes"]
-ON_BOTH_BINDINGS = ["packages/kl-core/tests/test_cuda_runner.py", "packages/kl-llm/tests"]
+ON_BOTH_BINDINGS = ["packages/kl-core/tests/test_cuda_runner.py"]
+SERVING = ["kl-core", "kl-codegen", "kl-ort", "kl-trt", "kl-llm"]
+ON_OLDEST_FOR_SERVING = [f"packages/{name}/tests" for name in ("kl-core", "kl-llm")]
+ON_OLDEST_FOR_COMPILING = [
+    *(f"tests/test_{name}.py" for name in ("patterns", "methods")),
+    "tests/test_language_models.py::test_an_architecture_generates_alike_before_it_is_compiled",
+    *(f"packages/kernel-lens/tests/test_{name}.py" for name in ("cli", "inspection", "terminal")),
+    "packages/kl-ort/tests",
+    "packages/kl-trt/tests/test_building.py",
+]
 
 
 def group(name):
@@ -101,6 +110,30 @@ def tests(session):
 
 
 @nox.session
+def floors(session):
+    """Run tests on the oldest Python and libraries that the packages allow. It downloads several gigabytes."""
+    serving = oldest_environment(session, "3.10", SERVING)
+    compiling = oldest_environment(session, "3.11", [package.name for package in PACKAGES])
+    session.run(VENV / "bin" / "python", "tests/production/floors.py", "check", serving, compiling)
+    session.env["PYTHONDONTWRITEBYTECODE"] = None
+    session.run(serving, *PYTEST, *ON_OLDEST_FOR_SERVING)
+    session.run(compiling, *PYTEST, *(session.posargs or ON_OLDEST_FOR_COMPILING))
+
+
+def oldest_environment(session, version, names):
+    """The Python of a new environment with these packages, and the oldest releases that fit them all."""
+    python, folder = environment(session), ROOT / ".nox" / f"floors-{version}"
+    listed = session.run(python, "tests/production/floors.py", "list", *names, silent=True).splitlines()
+    tools = [line for line in group("dev") if line.startswith(("pytest", "hypothesis", "einops"))]
+    install = [python, "-m", "uv", "pip", "install", "--quiet", f"--python={folder}"]
+    session.run(python, "-m", "uv", "venv", "--quiet", "--clear", f"--python={version}", folder)
+    session.run(*install, "--resolution=lowest-direct", "--only-binary=:all:", *listed)
+    session.run(*install, *(tool.partition("==")[0] for tool in tools))
+    session.run(*install, "--no-deps", *group("no-deps"), *(f"--editable={ROOT}/packages/{name}" for name in names))
+    return folder / "bin" / "python"
+
+
+@nox.session
 def abi(session):
     """Check the plugins' declarations against the runtimes' own headers."""
     session.run(environment(session), *PYTEST, "tests/abi", *session.posargs)
@@ -122,19 +155,23 @@ def wheels(session):
     for package in PACKAGES:  # Each wheel is built from its sdist.
         session.run(python, "-m", "uv", "build", "--quiet", f"--out-dir={dist}", package)
     session.run(python, "tests/production/check_dist.py", dist)
-    lean = [wheel for name in ("core", "codegen", "ort", "llm") for wheel in dist.glob(f"kl_{name}-*.whl")]
-    url = f"kernel-lens-installer[ort] @ git+{ROOT.as_uri().replace('file://', 'file://localhost', 1)}"
+    extras = {"kernel_lens": "[llm]", "kl_llm": "[text]"}
+    files = {wheel.name.partition("-")[0]: wheel for wheel in dist.glob("*.whl")}
+    built = {name: f"{wheel}{extras.get(name, '')}" for name, wheel in files.items()}
+    lean = [built[name] for name in ("kl_core", "kl_codegen", "kl_ort", "kl_llm")]
+    url = f"kernel-lens-installer[ort,llm] @ git+{ROOT.as_uri().replace('file://', 'file://localhost', 1)}"
     with tempfile.TemporaryDirectory() as name, session.chdir(name):
-        for script in ("examples/quickstart.py", "tests/production/models.py", "tests/production/serve.py"):
+        for script in ("examples/quickstart.py", *(f"tests/production/{n}.py" for n in ("models", "serve", "chat"))):
             shutil.copy(ROOT / script, name)
         Path("constraints.txt").write_text("\n".join(group("torch")))
-        for requirements in (sorted(dist.glob("*.whl")), [url]):
+        for requirements in (sorted(built.values()), [url]):
             run = clean_environment(session, requirements)
             run("quickstart.py")
             run("models.py", "deploy", "example.npz")
+            run("chat.py", "compile", "llm")
         run = clean_environment(session, lean)
         run("serve.py", "deploy", "example.npz", "--lean")
-        run("-c", "import kl_llm")
+        run("chat.py", "serve", "llm")
 
 
 def clean_environment(session, requirements):

@@ -103,6 +103,17 @@ def test_a_compiled_model_is_exported_and_answers_in_text(python, tmp_path, devi
         llm.export(folder, "onnxruntime-genai")
 
 
+@needs_genai
+@pytest.mark.gpu
+def test_replayed_steps_fill_a_cache_of_bfloat16(python, tmp_path):
+    """A near tie may fall either way, so the second prompt follows whatever the first answer was."""
+    model, (first, second) = llama().to("cuda", torch.bfloat16), tiny.prompts(9, 1)
+    export_for_genai(model, None, 64, compile_program, tmp_path / "out")
+    ((answer, _),), logits = served(python, tmp_path / "out", "cuda", [[first, second]])
+    assert len(answer) == NEW_TOKENS
+    assert_matches(logits, expected(model, [[first], [first + answer + second]])[1], torch.bfloat16)
+
+
 def branching():
     model = llama(num_hidden_layers=1)
     model.model.embed_tokens.register_forward_hook(lambda module, inputs, x: x * 2 if x.shape[1] > 8 else x)

@@ -9,9 +9,11 @@ from onnx import TensorProto, helper
 import kl_ort
 from kl_core import RunError
 from kl_ort._pool import Pool
-from kl_ort._runtime import import_runtime
+from kl_ort._runtime import import_runtime, runtime_version
 
 LIMIT = 64 << 20
+
+pytestmark = pytest.mark.skipif(runtime_version() < (1, 23), reason="ONNX Runtime takes the pool from 1.23 on")
 
 
 class HostMemory:

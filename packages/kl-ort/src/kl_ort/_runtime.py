@@ -16,7 +16,7 @@ from typing import Any
 from kl_core import BackendError, Finding, check_driver, find_gpu
 
 _INSTALL = "Run `pip uninstall -y onnxruntime onnxruntime-gpu && pip install 'onnxruntime-gpu[cuda,cudnn]'`."
-_OLDEST = (1, 20)
+_OLDEST = (1, 21)
 _NO_TELEMETRY = "ORT_DISABLE_TELEMETRY"
 
 
@@ -51,7 +51,7 @@ def check_runtime() -> Finding:
     except BackendError as error:
         return Finding("ONNX Runtime", False, error.cause, "run", error.remedy)
     recent = runtime_version() >= _OLDEST
-    detail = f"{runtime.__version__} at {runtime.__path__[0]}{'' if recent else ', older than 1.20'}"
+    detail = f"{runtime.__version__} at {runtime.__path__[0]}{'' if recent else ', older than 1.21'}"
     return Finding("ONNX Runtime", recent, detail, "run", _INSTALL)
 
 
@@ -109,7 +109,7 @@ def _missing_libraries(major: int) -> list[str]:
     """Libraries that pip installed are on no search path, so ONNX Runtime is asked to load them."""
     needed = [f"lib{name}.so.{major}" for name in ("cudart", "cublasLt", "cublas")]
     runtime = import_runtime()
-    if not all(map(_loads, [*needed, "libcudnn.so.9"])) and hasattr(runtime, "preload_dlls"):
+    if not all(map(_loads, [*needed, "libcudnn.so.9"])):
         with contextlib.redirect_stdout(io.StringIO()):
             runtime.preload_dlls()
     return [name for name in needed if not _loads(name)]
