@@ -69,7 +69,7 @@ class Server:
         self.address, self.url = f"{HOST}:{grpc_port}", f"http://{HOST}:{http_port}"
         command = [root / "bin/tritonserver", *LOOPBACK, f"--http-port={http_port}", f"--grpc-port={grpc_port}"]
         command += [f"--model-repository={repository}", f"--backend-directory={root / 'backends'}"]
-        command += ["--model-control-mode=explicit", "--exit-timeout-secs=5", *flags]
+        command += ["--model-control-mode=explicit", *flags]
         environment = _environment(self.repository.with_name(f"{self.repository.name}-python"), first_path)
         with self.log.open("wb") as output:
             self._process = subprocess.Popen(
@@ -128,7 +128,7 @@ class Server:
     def close(self):
         self._process.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(30)
+            self._process.wait(40)
         with contextlib.suppress(ProcessLookupError):  # Its session holds only itself and its Python processes.
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
