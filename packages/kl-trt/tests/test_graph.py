@@ -104,6 +104,7 @@ def test_log_sum_exp_does_not_overflow(tmp_path):
             "ScatterND node 'node_0' with a reduction",
         ),
         ("v3", "(uint8[4] x) => (uint8[4] y) <int64 k = {0}> { y = CumSum(x, k) }", "CumSum node 'node_0' in uint8"),
+        ("v2", "(int32[4] x) => (int32[4] y) { y = Sign(x) }", "Sign node 'node_0' on integers"),
         ("v3", "(int8[4] x) => (float[4] y) { y = Cast<to=1>(x) }", "operand of the graph's Cast node .* is int8"),
         ("v3", "(int32[4] x) => (int32[4] y) { y = BitwiseXor(x, x) }", "cannot build the graph's BitwiseXor"),
         ("v3", "(float[1,1,1,1,1,1,1,1,2] x) => (float[1,1,1,1,1,1,1,1,2] y) { y = Neg(x) }", "allows 8 dimensions"),
@@ -179,6 +180,7 @@ def test_a_plain_graph_that_tensorrt_cannot_build_is_generated(caplog):
         compile_module(module, inputs, "trt_generated", plugin_api="v2", optimize=False)
 
 
+@pytest.mark.slow
 def test_a_backend_that_refuses_generated_kernels_gets_the_plain_graph(caplog):
     """A generated kernel would hand its int64 result to the standard operator."""
     module = Function(lambda x: patterns.run_affine(x, None, 2.0).gt(0).long().topk(2).values.int())

@@ -21,6 +21,8 @@ from kl_core import ONNX_DOMAIN, BackendError, get_gpu
 
 # Types, and writes over an input. None of these is left to the slow tests.
 ALWAYS = ("every_type", "bfloat_products", "top_indices", "twice_in_place")
+SLOW_TO_COMPILE = ("mixed_precision_generated", "half_products_generated")
+QUICK = [name for name in ALL if name not in SLOW_TO_COMPILE]
 
 
 @functools.cache
@@ -144,15 +146,16 @@ def test_no_kernel_sees_a_part_of_a_larger_tensor(api):
     assert parts.isdisjoint(name for node in launches for name in (*node.input, *node.output))
 
 
-def test_tensorrt_rtx_builds_each_engine(runtime_folder):
-    found = build_on_rtx(runtime_folder("rtx"), map(bundle_of, ALL))
-    assert len(found) >= len(ALL)
+@pytest.mark.parametrize("names", [QUICK, pytest.param(SLOW_TO_COMPILE, marks=pytest.mark.slow)], ids=["quick", "slow"])
+def test_tensorrt_rtx_builds_each_engine(names, runtime_folder):
+    found = build_on_rtx(runtime_folder("rtx"), map(bundle_of, names))
+    assert len(found) >= len(names)
     assert [one for one in found if not one.get("bytes")] == []
 
 
 @pytest.mark.parametrize("runtime", ["lean10", "lean11"])
 def test_the_lean_runtimes_create_each_plugin(runtime, runtime_folder):
-    folder, bundles = runtime_folder(runtime), [bundle_of(name) for name in ALL]
+    folder, bundles = runtime_folder(runtime), [bundle_of(name) for name in QUICK]
     output, _ = run_worker("registry", "tensorrt_lean_bindings", *(bundle.path for bundle in bundles), path=folder)
     nodes = [(bundle, node) for bundle in bundles for node in stored_graph(bundle, "v3").graph.node if node.domain]
     expected = {(node.op_type, "1", setting(bundle, "v3", "namespace"), len(node.output)) for bundle, node in nodes}

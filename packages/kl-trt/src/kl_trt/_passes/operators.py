@@ -50,16 +50,21 @@ _LIMITS: tuple[tuple[str, str, Callable[[ir.Node], bool]], ...] = (
     ("TopK", f"for what may be more than {LARGEST_TOP_K} elements, as in a sort without stable=True", _takes_too_many),
     ("MaxPool LayerNormalization", "with its further results", lambda node: any(map(is_used, node.outputs[1:]))),
     ("MaxPool AveragePool LpPool", "with a dilation", _is_dilated),
-    ("MatMul Gemm Conv ConvTranspose Einsum MaxPool AveragePool Relu", "on integers", _on_integers),
+    (
+        "MatMul Gemm Conv ConvTranspose Einsum MaxPool AveragePool Relu DepthToSpace",
+        "on integers or bools",
+        _on_integers,
+    ),
     ("Resize", "with antialiasing", lambda node: bool(attribute(node, "antialias", 0))),
 )
+_OLDER_LIMITS = (("Sign Ceil Floor PRelu SpaceToDepth", "on integers or bools", _on_integers),)
 
 
 def require_buildable(graph: ir.Graph, api: Api) -> None:
     for node in (node for node in graph.all_nodes() if not node.domain):
         if node.op_type not in _KNOWN and not (api is V3 and node.op_type in _NEWER):
             raise _unbuildable(node, "", api)
-        for op_types, feature, applies in _LIMITS:
+        for op_types, feature, applies in _LIMITS if api is V3 else (*_LIMITS, *_OLDER_LIMITS):
             if node.op_type in op_types.split() and applies(node):
                 raise _unbuildable(node, f" {feature}", api)
 
