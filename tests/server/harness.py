@@ -103,22 +103,24 @@ class Server:
         return outputs_of(self.client.infer(model, tensors(inputs), client_timeout=PATIENCE, **options))
 
     def stream(self, model, inputs):
-        """Each response's outputs, as they come. Closing the generator cancels the request."""
-        events = queue.Queue()
+        """Each response's outputs, as they come. Closing the generator early cancels the request.
+
+        This release can crash if a request is cancelled just as it ends, so no other is.
+        """
+        events, ended = queue.Queue(), False
         with self.connect() as client:
             client.start_stream(lambda result, error: events.put((result, error)))
             try:
                 client.async_stream_infer(model, tensors(inputs), enable_empty_final_response=True)
-                while True:
+                while not ended:
                     result, error = events.get(timeout=PATIENCE)
+                    ended = error is not None or result.get_response().parameters["triton_final_response"].bool_param
                     if error is not None:
                         raise error
                     if outputs := outputs_of(result):
                         yield outputs
-                    if result.get_response().parameters["triton_final_response"].bool_param:
-                        return
             finally:
-                client.stop_stream(cancel_requests=True)
+                client.stop_stream(cancel_requests=not ended)
 
     def counts(self, model):
         """The rows that the model has answered, and the executions that it took."""
