@@ -30,7 +30,7 @@ def test_rewrites_keep_the_numbers(name, api, tmp_path):
         expected = evaluate(onnx.load(bundle.file(GRAPH)), arrays)
         for found, wanted in zip(evaluate(model, arrays), expected, strict=True):
             tolerance = {"float32": 1e-5, "float16": 2e-3}.get(wanted.dtype.name, 0)
-            np.testing.assert_allclose(found, wanted, rtol=tolerance, atol=tolerance, strict=True)
+            np.testing.assert_allclose(found, np.atleast_1d(wanted), rtol=tolerance, atol=tolerance, strict=True)
 
 
 @pytest.mark.parametrize("name", SAMPLES)

@@ -10,7 +10,7 @@ import pytest
 import torch
 import triton
 from trt_testing import build_on_rtx, run_worker
-from trt_testing.cases import ALL, EXAMPLE, OTHER, as_tuple, compile_case, to_numpy
+from trt_testing.cases import ALL, EXAMPLE, OTHER, as_tuple, compile_case, to_numpy, without_tensorrt
 from trt_testing.graphs import attributes_of, evaluate, setting, stored_graph
 from trt_testing.plugin_host import Host, PluginFailure
 from trt_testing.simulated import load_cublas, on_reference_driver, simulated
@@ -26,6 +26,7 @@ QUICK = [name for name in ALL if name not in SLOW_TO_COMPILE]
 
 
 @functools.cache
+@without_tensorrt()
 def bundle_of(name):
     return compile_case(name, "cuda" if torch.cuda.is_available() else "cpu").bundle
 

@@ -5,7 +5,8 @@ import functools
 import pytest
 import torch
 from trt_testing import build_on_rtx
-from trt_testing.cases import Counter, compile_module
+from trt_testing.cases import Counter, compile_module, without_tensorrt
+from trt_testing.graphs import bundle_of, stored_graph
 from trt_testing.simulated import simulated
 
 import kernel_lens as kl
@@ -16,6 +17,7 @@ from support import Function, assert_matches
 
 
 @functools.cache
+@without_tensorrt()
 def counter():
     torch.manual_seed(0)
     module, count = Counter(), torch.export.Dim("count", min=1, max=16)
@@ -40,7 +42,18 @@ def test_methods_share_one_copy_of_the_weights_and_one_state(api):
     assert all(WEIGHTS.encode() not in source.graph.read_bytes() for source in backend.sources)
 
 
+@pytest.mark.parametrize("api", ["v2", "v3"])
+def test_an_engine_takes_and_gives_a_scalar_as_a_vector(api, tmp_path):
+    bundle = bundle_of("(float[n] x, float k) => (float y) { p = Mul(x, k)\n y = ReduceSum<keepdims=0>(p) }", tmp_path)
+    graph = stored_graph(bundle, api).graph
+    assert [len(value.type.tensor_type.shape.dim) for value in (*graph.input, *graph.output)] == [1, 1, 1]
+    assert bundle.built("tensorrt").settings["scalar_rank"] == "1"
+    with simulated(bundle, api) as (model, _):
+        assert_matches(model.run((torch.ones(3), torch.tensor(2.0))), torch.tensor(6.0))
+
+
 @functools.cache
+@without_tensorrt()
 def channels_last(dtype):
     x = torch.randn(2, 3, 4, 6).to(dtype).contiguous(memory_format=torch.channels_last)
     module = Function(lambda x: patterns.run_affine(x, None, 2.0).sum(1))
@@ -69,7 +82,9 @@ def test_a_bfloat16_llama_generates_on_the_older_interface(runtime_folder):
     from kl_llm import LLM
 
     model, prompts = tiny.llama().bfloat16().eval(), tiny.prompts(9, 2)
-    bundle = kl.compile_causal_lm(model, max_batch=2, max_length=16, backends="tensorrt", prefill_chunk=8).model.bundle
+    with without_tensorrt():
+        compiled = kl.compile_causal_lm(model, max_batch=2, max_length=16, backends="tensorrt", prefill_chunk=8)
+    bundle = compiled.model.bundle
     with running_on(torch.device("cpu")):
         tokens, logits = zip(*(tiny.generated(model, prompt, 3) for prompt in prompts), strict=True)
     with simulated(bundle, "v2") as (loaded, _):

@@ -137,7 +137,7 @@ def compile_program(
             for others, changed, how in _second_attempts(refusal, chosen, settings, asked=names is not None):
                 with contextlib.suppress(TraceError, BuildError, BackendError, GraphRefused):
                     compiled = build(others, changed)
-                    logger.warning("%s So %r was compiled %s.", refusal.error.cause, name, how)
+                    logger.warning("%s So %r %s.", refusal.error.cause, name, how)
                     return compiled
             raise refusal.error from refusal.error.__cause__
 
@@ -147,10 +147,11 @@ def _second_attempts(
 ) -> Iterator[tuple[list[Backend], Settings, str]]:
     """Each changes only what the user left open. The first backend is the default one, and always stays."""
     if settings.optimize == "auto" and (other := refusal.other_optimize) is not None:
-        yield backends, dataclasses.replace(settings, optimize=other), f"with optimize={other}"
+        how = "was compiled with optimize=True" if other else "was compiled with optimize=False"
+        yield backends, dataclasses.replace(settings, optimize=other), how
     if not asked and refusal.backend is not backends[0]:
         others = [backend for backend in backends if backend is not refusal.backend]
-        yield others, settings, f"without the backend {refusal.backend.name}"
+        yield others, settings, f"was compiled without the backend {refusal.backend.name}"
 
 
 def _serving(backends: list[Backend], methods: Mapping[str, Method], *, asked: bool) -> list[Backend]:

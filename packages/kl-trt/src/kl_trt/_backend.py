@@ -21,7 +21,7 @@ from kl_core import (
     require,
 )
 from kl_trt._api import APIS, Refusal
-from kl_trt._engine.parts import BACKEND, Parts
+from kl_trt._engine.parts import BACKEND, SCALAR_RANK, Parts
 from kl_trt._executor import EngineExecutor
 from kl_trt._runtime import api_of, check_runtime, import_runtime
 
@@ -41,7 +41,7 @@ class TrtBackend:
         installed = api_of(import_runtime()) if request.for_this_host and check_runtime().ok else None
         chosen = APIS.get(request.plugin_api, installed)
         built: dict[str, Built] = {}
-        settings: dict[str, str] = {}
+        settings = {SCALAR_RANK: "1"}
         for api in [chosen] if chosen else APIS.values():
             try:
                 built[api.name] = build_parts(request, api)

@@ -22,7 +22,7 @@ from kl_core import (
     shape_at,
 )
 from kl_trt._engine.bindings import Weights
-from kl_trt._engine.parts import Engines
+from kl_trt._engine.parts import BACKEND, SCALAR_RANK, Engines
 from kl_trt._runtime import api_of, import_runtime, log_of
 from kl_trt._shapes.forms import engine_signature
 from kl_trt._shapes.profile import Profile, known_tensors, profile_around
@@ -66,6 +66,8 @@ class EngineExecutor:
         self.trt, self.stream, self.manifest = import_runtime(), stream, bundle.manifest
         self.log = log_of(self.trt)
         self.signature = self.manifest.signature.in_memory_order() if in_memory_order else self.manifest.signature
+        has_forms = SCALAR_RANK in bundle.built(BACKEND).settings
+        self._edges = engine_signature(self.signature, api_of(self.trt)) if has_forms else self.signature
         self._engines = Engines(self.trt, bundle, gpu, own=in_memory_order)
         self.plugins, self.aliases = self._engines.plugins, self._engines.bindings.aliases
         self._loaded: list[_Loaded] = []
@@ -109,7 +111,7 @@ class EngineExecutor:
         return self._loaded[-1]
 
     def _bound_tensors(self, engine: Any) -> dict[int, TensorInfo]:
-        signature = engine_signature(self.signature, api_of(self.trt))
+        signature = self._edges
         names = {engine.get_tensor_name(index) for index in range(engine.num_io_tensors)}
         tensors = {}
         for at, tensor in enumerate((*signature.graph_inputs, *signature.graph_outputs)):

@@ -1,5 +1,9 @@
 """The corpus, and models that exercise what is special to TensorRT."""
 
+import contextlib
+import sys
+
+import pytest
 import torch
 import triton
 import triton.language as tl
@@ -197,6 +201,14 @@ class Counter(torch.nn.Module):
 
     def score(self, x):
         return (self.table * self.seen * x).sum(1)
+
+
+@contextlib.contextmanager
+def without_tensorrt():
+    """A host that has none builds the plugins for every version."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "tensorrt", None)
+        yield
 
 
 def compile_case(name, device, dynamic=True):

@@ -17,6 +17,8 @@ from kl_trt._runtime import api_of, log_of
 from kl_trt._shapes.profile import Profile
 
 BACKEND = "tensorrt"
+SCALAR_RANK = "scalar_rank"
+"""This setting is "1". A bundle without it has engines that take each tensor as the signature has it."""
 
 
 @dataclass(frozen=True)

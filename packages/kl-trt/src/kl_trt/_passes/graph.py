@@ -19,9 +19,11 @@ from kl_trt._passes.plugins import find_launches, is_computed, standard_users
 from kl_trt._passes.ports import Layers, label_plugins, present_plugins
 from kl_trt._passes.products import find_products
 from kl_trt._passes.rewrites import rewrite_operators
+from kl_trt._passes.scalars import scalars_as_vectors
 from kl_trt._passes.types import require_graph_types
 from kl_trt._passes.uint8 import widen_uint8
 from kl_trt._passes.views import keep_aligned, skip_views
+from kl_trt._shapes.forms import with_vectors
 from kl_trt._shapes.profile import Tensor
 from kl_trt._shapes.sizes import shape_of
 
@@ -59,6 +61,8 @@ def tensorrt_graph(root: Path, manifest: Manifest, api: Api, options: Options, l
     if options.with_cublas and not find_products(editor, plugins, domain):
         return None
     rewrite_operators(editor, api)
+    scalars_as_vectors(editor, signature)
+    signature = with_vectors(signature)
     editor.tidy()
     if manifest.kernels:  # Otherwise the bundle has no plugin library.
         skip_views(editor, plugins, signature)

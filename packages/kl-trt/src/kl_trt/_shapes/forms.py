@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from kl_core import DTYPES, MAX_RANK, Expr, Signature, fold
+from kl_core import DTYPES, MAX_RANK, Expr, Signature, TensorInfo, fold
 from kl_trt._api import Api
 
 WORD, WORD_BYTES = "int32", 4
@@ -26,19 +27,30 @@ def as_words(form: Form) -> Form:
 
 def at_edge(form: Form, api: Api) -> Form:
     """For an engine's input or output. It has exactly the tensor's bytes, and each dynamic axis stays where it is."""
-    if form.dtype in (api.types if form.shape else api.computes):
+    if form.dtype in api.types:
         return form
     same_width = {1: "uint8", 2: "float16"}.get(DTYPES[form.dtype].itemsize)
     return _whole_words(form) or Form(same_width or form.dtype, form.shape)
 
 
+def with_vectors(signature: Signature) -> Signature:
+    """`signature`, with one axis for each scalar."""
+    return _mapped(signature, lambda form: Form(form.dtype, form.shape or (Expr.of(1),)))
+
+
 def engine_signature(signature: Signature, api: Api) -> Signature:
     """`signature`, with its tensors as an engine takes and gives them."""
-    groups = {}
-    for group in ("inputs", "states", "results"):
-        forms = ((info, at_edge(Form(info.dtype, info.shape), api)) for info in getattr(signature, group))
-        groups[group] = tuple(replace(info, dtype=form.dtype, shape=form.shape, order=()) for info, form in forms)
-    return replace(signature, inputs=groups["inputs"], states=groups["states"], results=groups["results"])
+    return _mapped(with_vectors(signature), lambda form: at_edge(form, api))
+
+
+def _mapped(signature: Signature, change: Callable[[Form], Form]) -> Signature:
+    def each(tensors: tuple[TensorInfo, ...]) -> tuple[TensorInfo, ...]:
+        forms = ((info, change(Form(info.dtype, info.shape))) for info in tensors)
+        return tuple(replace(info, dtype=form.dtype, shape=form.shape, order=()) for info, form in forms)
+
+    return replace(
+        signature, inputs=each(signature.inputs), states=each(signature.states), results=each(signature.results)
+    )
 
 
 def _whole_words(form: Form) -> Form | None:
