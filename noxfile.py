@@ -129,7 +129,8 @@ def oldest_environment(session, version, names):
     session.run(python, "-m", "uv", "venv", "--quiet", "--clear", f"--python={version}", folder)
     session.run(*install, "--resolution=lowest-direct", "--only-binary=:all:", *listed)
     session.run(*install, *(tool.partition("==")[0] for tool in tools))
-    session.run(*install, "--no-deps", *group("no-deps"), *(f"--editable={ROOT}/packages/{name}" for name in names))
+    others = [line for line in group("no-deps") if "genai" not in line]  # It needs a new ONNX Runtime.
+    session.run(*install, "--no-deps", *others, *(f"--editable={ROOT}/packages/{name}" for name in names))
     return folder / "bin" / "python"
 
 
