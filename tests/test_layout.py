@@ -19,6 +19,10 @@ ORDER = {
     "kl_trace": """_compat _origin _layout _containers _replacements _entry _as_module _example _sizes _ir _kernels
         _generate _passes _onnx _capture _interpreter _verify _launches _sides _stages _interface _assemble
         _pipeline""",
+    "kl_core": """_errors _log _findings _spec _store _cuda _arrays _run _backend _server _model triton_server
+        conformance""",
+    "kernel_lens": """_backends _dims _progress _remedies _verify _kernels _profiler _reference _compiled _build
+        _compile _llm _cli testing __main__""",
 }
 # Python documents these, or they belong to no library.
 PYTHONS_OWN = {"_getframe", "_fields", "_replace", "_asdict", "_lru_cache_wrapper"}
@@ -53,7 +57,7 @@ def own_imports(package):
     }
 
 
-@pytest.mark.parametrize("package", sorted(set(PACKAGES) - {"kl_core"}))
+@pytest.mark.parametrize("package", PACKAGES)
 def test_no_import_runs_in_a_circle(package):
     graphlib.TopologicalSorter(own_imports(package)).prepare()
 
@@ -67,6 +71,14 @@ def test_a_folder_imports_only_those_before_it(package):
 
     pairs = ((module, other) for module, others in own_imports(package).items() for other in others)
     assert [f"{module} imports {other}" for module, other in pairs if place(other) > place(module)] == []
+
+
+def test_backends_import_only_what_is_meant_for_them():
+    body = ast.parse(modules("kl_core")["__init__"]).body
+    (meant,) = (ast.literal_eval(node.value) for node in body if isinstance(node, ast.Assign))
+    sources = [text for package in ("kl_codegen", "kl_ort", "kl_trt") for text in modules(package).values()]
+    used = {name.removeprefix("kl_core.") for text in sources for name in imports(text) if name.startswith("kl_core.")}
+    assert "Bundle" in used and used - set(meant) == set()
 
 
 def private_uses(source):

@@ -15,7 +15,10 @@ _GROUP = "kernel_lens.backends"
 
 @dataclass(frozen=True)
 class Status:
-    """`backend` is None if it cannot be loaded, and its findings then say why."""
+    """What one installed backend can do on this host.
+
+    `backend` is None if it cannot be loaded, and its findings then say why.
+    """
 
     name: str
     package: str

@@ -34,7 +34,7 @@ PluginApi = Literal["auto", "v2", "v3"]
 
 
 class GraphRefused(Exception):
-    """`backend` could not build a graph. It may be able to with `other_optimize`, unless that is None."""
+    """Raised when `backend` cannot build a graph. It may be able to with `other_optimize`, unless that is None."""
 
     def __init__(self, error: BuildError | BackendError, backend: Backend, manifest: Manifest) -> None:
         super().__init__(error)
@@ -50,6 +50,7 @@ def build_bundle(
     attachments: Mapping[str, bytes],
     settings: Settings,
 ) -> Bundle:
+    """Trace, build and check a model, and publish it in the cache."""
     from kl_trace import is_reached, trace_program
 
     with staging() as root:

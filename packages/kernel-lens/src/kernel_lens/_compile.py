@@ -101,9 +101,10 @@ def compile_program(
     attachments: Mapping[str, bytes] | None = None,
     host_reads: bool = True,
 ) -> CompiledModel:
-    """As `compile`. `attachments` are more files for the bundle, by their paths in it.
+    """Compile these methods of a model into one bundle. The other arguments are those of `compile`.
 
-    Without `host_reads`, a model that reads a tensor's value on the host is refused.
+    `attachments` are more files for the bundle, by their paths in it. Without `host_reads`, a model that
+    reads a tensor's value on the host is refused.
     """
     if not isinstance(name, str) or not 0 < len(name) <= MAX_NAME_LENGTH:
         raise UsageError(f"name={name!r:.60} is not valid.", f"Give a text of 1 to {MAX_NAME_LENGTH} characters.")

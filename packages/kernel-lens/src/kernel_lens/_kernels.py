@@ -163,7 +163,7 @@ class Kernel:
 
 
 def host_source(bundle: Bundle, backend: str | None) -> str:
-    """A backend keeps the C++ of a library beside it."""
+    """The generated C++ of a bundle's plugin library, which a backend keeps beside it."""
     backends = list(bundle.manifest.backends) if backend is None else [backend]
     for library in (library for each in backends for library in bundle.built(each).libraries):
         if (source := f"{library.removesuffix('.so')}.cpp") in bundle.manifest.files:

@@ -28,7 +28,10 @@ _OBSERVED_RUNS = 5
 
 @dataclass(frozen=True)
 class LaunchTime:
-    """`start_ms` counts from the first launch of the run. A generated kernel has the `lines` it comes from."""
+    """The time of one launch.
+
+    `start_ms` counts from the first launch of the run. A generated kernel has the `lines` it comes from.
+    """
 
     number: int
     kernel: str
@@ -106,7 +109,10 @@ def _totals(launches: Iterable[LaunchTime]) -> dict[str, float]:
 
 
 class Profiler:
-    """It loads the bundle anew for each measurement, so the caller's state stays as it is."""
+    """Times a compiled model, its launches and its module.
+
+    It loads the bundle anew for each measurement, so the caller's state stays as it is.
+    """
 
     def __init__(self, bundle: Bundle, model: Any, inputs: Any, kwargs: Mapping[str, Any] | None, backend: str) -> None:
         self._bundle, self._model, self._given, self._kwargs, self._backend = bundle, model, inputs, kwargs, backend

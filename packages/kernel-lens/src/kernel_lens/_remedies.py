@@ -13,6 +13,7 @@ _GROUPED = 'Call model.set_experts_implementation("grouped_mm"), which routes to
 
 @contextlib.contextmanager
 def naming_settings(model: Any) -> Iterator[None]:
+    """Add to a refusal the setting of `transformers` that avoids it, if there is one."""
     try:
         yield
     except TraceError as error:

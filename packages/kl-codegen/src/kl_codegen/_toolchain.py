@@ -31,6 +31,7 @@ def find_compiler() -> list[str] | None:
 
 
 def check_compiler() -> Finding:
+    """Whether this host has a C++ compiler."""
     command = find_compiler()
     if command is not None:
         return Finding("C++ compiler", True, shlex.join(command), "build")

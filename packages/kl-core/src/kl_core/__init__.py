@@ -1,9 +1,12 @@
-"""Where the kernel-lens packages meet: specs, bundles, errors, backends and runners."""
+"""Where the kernel-lens packages meet: specs, bundles, errors, backends and runners.
+
+The first list in `__all__` is the interface for backends. The second serves the other kernel-lens packages.
+"""
 
 from kl_core._arrays.device_array import DeviceArray
 from kl_core._arrays.dlpack import make_capsule as dlpack_capsule
 from kl_core._arrays.views import require_writable, view_of
-from kl_core._backend.protocol import Backend, BuildRequest, Finding, require, serves_programs
+from kl_core._backend.protocol import Backend, BuildRequest, serves_programs
 from kl_core._backend.registry import backend_names, get_backend, require_backend_name
 from kl_core._cuda.copy_kernels import KernelArguments
 from kl_core._cuda.driver import (
@@ -30,6 +33,7 @@ from kl_core._errors import (
     UsageError,
     ValidationError,
 )
+from kl_core._findings import Finding, require
 from kl_core._log import logger, set_verbose
 from kl_core._model import LoadedMethod, LoadedModel, extract_libs
 from kl_core._run.cuda_runner import CudaRunner
@@ -69,22 +73,17 @@ from kl_core._store.cache import CachedModel, cache_dir, cached_models, open_bun
 from kl_core._store.files import disk_is_full
 from kl_core._store.shared import Shared
 
+# For backends. The built-in ones use nothing else.
 __all__ = [
     "DTYPES",
     "FALSE",
-    "FAULT_CHECK_BITS",
-    "FAULT_INDEX_LIMIT",
     "FORMAT_VERSION",
     "FORWARD",
     "FREE_MEMORY",
     "GRAPH",
-    "MANIFEST",
     "MAX_RANK",
     "MEMORY_GRAPH",
     "ONNX_DOMAIN",
-    "OPERATORS",
-    "RANDOM_STATE",
-    "SCALAR_BYTES",
     "SCHEMA_VERSION",
     "TRUE",
     "WEIGHTS",
@@ -98,7 +97,6 @@ __all__ = [
     "BuildRequest",
     "Bundle",
     "BundleError",
-    "CachedModel",
     "Condition",
     "CudaRunner",
     "DType",
@@ -110,7 +108,6 @@ __all__ = [
     "Finding",
     "Gpu",
     "GrowingMemory",
-    "HostRead",
     "HostRunner",
     "IndexFaults",
     "InputError",
@@ -118,45 +115,31 @@ __all__ = [
     "KernelLensError",
     "KernelSpec",
     "Launch",
-    "LoadedMethod",
     "LoadedModel",
     "Manifest",
-    "Method",
     "Param",
-    "Parameters",
-    "Record",
     "RunError",
     "Runner",
     "Shape",
     "Shared",
     "Signature",
     "SizeSource",
-    "Stage",
     "Step",
     "Symbol",
     "TensorInfo",
     "TensorMap",
-    "TraceError",
-    "Tree",
-    "Tuning",
     "Update",
     "UsageError",
-    "ValidationError",
     "Variant",
     "arch_fits",
     "arch_number",
-    "backend_names",
     "cache_dir",
-    "cached_models",
     "call_with_its_callbacks",
     "check_driver",
-    "class_name",
     "cuda_call",
     "cuda_driver",
     "disk_is_full",
     "dlpack_capsule",
-    "extract_libs",
-    "fill_dataclass",
     "find_gpu",
     "fold",
     "format_shape",
@@ -167,17 +150,42 @@ __all__ = [
     "kernel_file",
     "logger",
     "open_bundle",
+    "require",
+    "shape_at",
+    "staging",
+    "state_file",
+]
+# For the tracer, the command line and the token loop.
+__all__ += [
+    "FAULT_CHECK_BITS",
+    "FAULT_INDEX_LIMIT",
+    "MANIFEST",
+    "OPERATORS",
+    "RANDOM_STATE",
+    "SCALAR_BYTES",
+    "CachedModel",
+    "HostRead",
+    "LoadedMethod",
+    "Method",
+    "Parameters",
+    "Record",
+    "Stage",
+    "TraceError",
+    "Tree",
+    "Tuning",
+    "ValidationError",
+    "backend_names",
+    "cached_models",
+    "class_name",
+    "extract_libs",
+    "fill_dataclass",
     "publish",
     "pytree_node",
     "remove_cached",
-    "require",
     "require_backend_name",
     "require_writable",
     "serves_programs",
     "set_verbose",
-    "shape_at",
     "sizes_left_out",
-    "staging",
-    "state_file",
     "view_of",
 ]

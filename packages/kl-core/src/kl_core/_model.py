@@ -12,10 +12,11 @@ from typing import Any, Literal, TypeVar
 
 import numpy as np
 
-from kl_core._backend.protocol import Backend, require
+from kl_core._backend.loading import load_methods
+from kl_core._backend.protocol import Backend
 from kl_core._backend.registry import get_backend, require_backend_name
 from kl_core._errors import BackendError, UsageError
-from kl_core._run.loading import load_methods
+from kl_core._findings import require
 from kl_core._run.runner import Bound, Runner
 from kl_core._run.state import state_numbers, typed, writes_to_reset, writes_to_set
 from kl_core._server.options import ServerOptions

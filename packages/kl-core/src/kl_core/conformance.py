@@ -16,9 +16,9 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 
 from kl_core._arrays.device_array import DeviceArray
-from kl_core._backend.protocol import Finding
 from kl_core._backend.registry import get_backend
 from kl_core._errors import InputError, KernelLensError, UsageError
+from kl_core._findings import Finding
 from kl_core._run.cuda_runner import CudaRunner
 from kl_core._run.runner import Runner
 from kl_core._store.bundle import GRAPH, MANIFEST, WEIGHTS, Bundle

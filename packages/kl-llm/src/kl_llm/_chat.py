@@ -18,7 +18,7 @@ from kl_core import InputError
 
 
 class _Generation(jinja2.ext.Extension):
-    """`{% generation %}` marks the assistant's words for training, and changes no text."""
+    """The tag `{% generation %}`, which marks the assistant's words for training and changes no text."""
 
     tags = {"generation"}  # noqa: RUF012
 
@@ -32,7 +32,10 @@ def _reject(message: str) -> NoReturn:
 
 
 class ChatTemplate:
-    """It offers the functions and variables that templates on the Hugging Face Hub expect."""
+    """A model's chat template.
+
+    It offers the functions and variables that templates on the Hugging Face Hub expect.
+    """
 
     def __init__(self, source: str | None, special_tokens: Mapping[str, str]) -> None:
         self._source, self._special_tokens = source, special_tokens

@@ -38,7 +38,10 @@ def _integers(values: Any) -> Array:
 
 
 class TokenLoop:
-    """It serves one batch at a time, in the first rows of the model's state."""
+    """Runs a compiled language model's methods to make tokens.
+
+    It serves one batch at a time, in the first rows of the model's state.
+    """
 
     def __init__(self, model: LoadedModel, backend: str | None, config: Config, queue: Queue) -> None:
         self._model, self._backend, self._config, self._queue = model, backend, config, queue

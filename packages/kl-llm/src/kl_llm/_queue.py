@@ -41,7 +41,7 @@ class Queue(Protocol):
 
 
 class HostQueue:
-    """For a runner that has finished when its call returns, so that nothing is gained by working ahead."""
+    """The arrays and the tokens of a runner that has finished when its call returns, and so cannot work ahead."""
 
     depth = 1
     stream: int | None = None

@@ -27,7 +27,10 @@ class Row:
 
 @dataclass(frozen=True)
 class Request:
-    """`sampling` has the temperature, top-k and top-p, as the method `decode` takes them."""
+    """One batch of prompts with its options, checked.
+
+    `sampling` has the temperature, top-k and top-p, as the method `decode` takes them.
+    """
 
     rows: list[Row]
     sampling: tuple[float, float, float]
@@ -35,6 +38,7 @@ class Request:
 
 
 def is_integer(value: object) -> bool:
+    """Whether it is a whole number, and not a bool."""
     return isinstance(value, Integral) and not isinstance(value, bool)
 
 
@@ -57,6 +61,7 @@ def make_request(
     seed: int | None = None,
     stop_tokens: Sequence[int] | None = None,
 ) -> Request:
+    """Check the arguments of `generate`, and fill in the model's defaults."""
     for name, value in (("max_new_tokens", max_new_tokens), ("top_k", top_k), ("seed", seed)):
         _require(value is None or (is_integer(value) and value >= 0), name, value, "a whole number from 0")
     stops = config.stop_tokens if stop_tokens is None else stop_tokens

@@ -136,6 +136,7 @@ class SessionExecutor:
         return held
 
     def _load(self) -> _Session:
+        self._bundle.require_in_place()  # A later session reads the graph and the weights again, by their paths.
         runtime, gpu = import_runtime(), self._gpu
         with self._loading():
             options = _session_options(runtime, self._bundle, self._library, gpu)

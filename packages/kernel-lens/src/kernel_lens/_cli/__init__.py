@@ -28,4 +28,5 @@ app.add_typer(cache.app, name="cache")
 
 
 def main() -> None:
+    """Run the command line."""
     app(prog_name="kernel-lens")

@@ -16,6 +16,8 @@ from kl_core import Finding, KernelLensError, backend_names, cache_dir, staging
 
 
 class Purpose(str, enum.Enum):
+    """The half of the work that `doctor` checks."""
+
     build = "build"
     run = "run"
 

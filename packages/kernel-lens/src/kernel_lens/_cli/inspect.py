@@ -52,7 +52,9 @@ _COLUMNS = {
 }
 
 
-class Source(str, enum.Enum):
+class SourceForm(str, enum.Enum):
+    """The forms in which `inspect` prints a kernel."""
+
     triton = "triton"
     ttir = "ttir"
     ptx = "ptx"
@@ -63,7 +65,7 @@ def inspect(
     model: Model,
     launch: Annotated[int | None, typer.Option(help="Show this launch in full.")] = None,
     graph: Annotated[int | None, typer.Option(help="Show this graph of a model that has several.")] = None,
-    source: Annotated[Source | None, typer.Option(help="Print source code. host is the generated C++.")] = None,
+    source: Annotated[SourceForm | None, typer.Option(help="Print source code. host is the generated C++.")] = None,
     html: Annotated[Path | None, typer.Option(help="Write one page with the graph, launches and sources.")] = None,
     as_json: Json = False,
 ) -> None:
@@ -82,7 +84,7 @@ def inspect(
             print_json({"path": str(html)}) if as_json else say(f"Wrote {html}")
         elif source is not None:
             owner = kernel or compiled
-            text = owner.get_host_source() if source is Source.host else owner.get_kernel_source(source.value)
+            text = owner.get_host_source() if source is SourceForm.host else owner.get_kernel_source(source.value)
             print_json({"source": text}) if as_json else sys.stdout.write(text)
         elif kernel is not None:
             print_json(kernel.to_dict()) if as_json else _print_launch(kernel.to_dict())
@@ -109,6 +111,7 @@ def _write_page(compiled: CompiledModel, file: Path) -> None:
 
 
 def summary(compiled: CompiledModel) -> dict[str, Any]:
+    """What `inspect` shows of a model, as plain data."""
     manifest, signature = compiled.bundle.manifest, compiled.bundle.manifest.signature
     updated = {signature.graph_inputs[update.target] for update in signature.updates}
     groups = {"input": signature.inputs, "state": signature.states, "output": signature.results}

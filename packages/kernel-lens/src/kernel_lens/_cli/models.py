@@ -159,6 +159,8 @@ def _parse_size(text: str) -> tuple[str, int]:
 
 
 class Format(str, enum.Enum):
+    """What `export` can write."""
+
     bundle = "bundle"
     server = "triton-server"
     server_python = "triton-server-python"

@@ -29,15 +29,20 @@ def printable(value: object) -> str:
 
 
 def say(line: str = "") -> None:
+    """Print a line, with its control characters made visible."""
     print(printable(line))
 
 
 def print_json(data: Any) -> None:
+    """Print data as JSON."""
     print(json.dumps(data, indent=2))
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """A cell is plain text unless it is a `Text`. Only a terminal's width wraps it."""
+    """Print a table.
+
+    A cell is plain text unless it is a `Text`. Only a terminal's width wraps it.
+    """
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for header in headers:
         table.add_column(header, overflow="fold")
@@ -50,10 +55,12 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
 
 
 def verdict(word: str, good: bool | None) -> Text:
+    """A word in green if it is good news, in red if bad, and in yellow if neither."""
     return Text(word, style={True: "green", False: "red", None: "yellow"}[good])
 
 
 def format_bytes(size: int) -> str:
+    """A size for people, such as "1.5 MiB"."""
     power = min(max(size.bit_length() - 1, 0) // 10, 3)
     return f"{size / 1024**power:.{min(power, 1)}f} {('B', 'KiB', 'MiB', 'GiB')[power]}"
 

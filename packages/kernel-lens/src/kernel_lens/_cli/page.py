@@ -16,6 +16,7 @@ _ROW, _LANE = 26, 14  # In pixels.
 
 
 def render(compiled: CompiledModel, summary: dict[str, Any], columns: dict[str, dict[str, str]]) -> str:
+    """The HTML page of a compiled model."""
     from kl_trace import outline
 
     rows = outline(compiled.bundle)

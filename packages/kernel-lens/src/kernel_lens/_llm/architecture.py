@@ -14,7 +14,10 @@ from kl_core import UsageError
 
 
 class Architecture:
-    """`model` may wrap the `transformers` model, as PEFT does. It is the one that is called."""
+    """What a `transformers` model declares about its layers and its call.
+
+    `model` may wrap the `transformers` model, as PEFT does. It is the one that is called.
+    """
 
     def __init__(self, model: Any) -> None:
         inner = _find_inner(model)

@@ -16,6 +16,7 @@ _RECURRENT_STATES = ("conv_states", "recurrent_states")
 
 
 def refusal(reason: str) -> TraceError:
+    """The error for a model whose use of its cache cannot be compiled."""
     return TraceError(
         f"compile_causal_lm cannot serve this model: {reason}.",
         "Write its prefill and decoding step as methods of a module, and give that to compile.",
@@ -23,8 +24,8 @@ def refusal(reason: str) -> TraceError:
 
 
 @dataclass(frozen=True)
-class Place:
-    """Where a call's tokens go: a row of the cache for each of its rows, and a position for each token.
+class CacheSlots:
+    """The slots that a call's tokens go to: a row of the cache for each of its rows, and a position for each token.
 
     If it `is_leading`, the rows are the first ones in order, and so can be read where they lie.
     """
@@ -51,16 +52,19 @@ class AttentionState(torch.nn.Module):
                 raise refusal("an attention layer does not keep its keys and values in the cache, by head")
             self.register_buffer(name, like.new_zeros(max_batch, like.shape[1], max_length, like.shape[3]))
 
-    def open(self, place: Place) -> AttentionLayer:
+    def open(self, place: CacheSlots) -> AttentionLayer:
         return AttentionLayer(self, place)
 
 
 class AttentionLayer(CacheLayerMixin):
-    """It gives the whole length of the cache, and a mask hides what a query must not see."""
+    """The keys and the values of one attention layer, in buffers of a fixed length.
+
+    It gives the whole length of the cache, and a mask hides what a query must not see.
+    """
 
     is_compileable, is_sliding = True, False
 
-    def __init__(self, state: AttentionState, place: Place) -> None:
+    def __init__(self, state: AttentionState, place: CacheSlots) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._state, self._place, self.is_initialized = state, place, True
 
@@ -107,14 +111,17 @@ class RecurrentState(torch.nn.Module):
     def tensor(self, kind: str, index: int) -> torch.Tensor:
         return self.get_buffer(f"{kind}_{index}")
 
-    def open(self, place: Place) -> RecurrentLayer:
+    def open(self, place: CacheSlots) -> RecurrentLayer:
         return RecurrentLayer(self, place)
 
 
 class RecurrentLayer(LinearAttentionLayer):
-    """It always has a past, so that the model takes one path for every chunk of a prompt."""
+    """The state of one recurrent or convolutional layer.
 
-    def __init__(self, state: RecurrentState, place: Place) -> None:
+    It always has a past, so that the model takes one path for every chunk of a prompt.
+    """
+
+    def __init__(self, state: RecurrentState, place: CacheSlots) -> None:
         super().__init__(number_of_states=state.count)
         self._state, self._place = state, place
         self._given = {slot: place.read(state.tensor(*slot)) for slot in state.slots}

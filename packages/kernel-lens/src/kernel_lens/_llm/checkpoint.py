@@ -21,7 +21,10 @@ def names_checkpoint(source: str) -> bool:
 
 
 def compile_checkpoint(source: str, *, liger: bool = False, dtype: str | None = None, **options: Any) -> LLM:
-    """`options` are those of `compile_causal_lm`. Code that comes with the checkpoint is never run."""
+    """Load a language model from a folder or from the Hub, and compile it.
+
+    `options` are those of `compile_causal_lm`. Code that comes with the checkpoint is never run.
+    """
     if dtype not in (None, *_DTYPES):
         raise UsageError(f"--dtype {dtype} is unknown.", f"Use one of {', '.join(_DTYPES)}.")
     require_extra("kl_llm", "transformers")

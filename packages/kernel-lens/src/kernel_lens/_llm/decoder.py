@@ -8,14 +8,15 @@ import torch
 from transformers import Cache
 
 from kernel_lens._llm.architecture import Architecture
-from kernel_lens._llm.cache import ATTENTION, AttentionState, Place, RecurrentState
+from kernel_lens._llm.cache import ATTENTION, AttentionState, CacheSlots, RecurrentState
 from kernel_lens._llm.sampler import choose
 
 
 class Decoder(torch.nn.Module):
-    """`example` is a cache that the model has filled for one row, and gives the states their shapes.
+    """A language model with its cache and its sampler, as the module that is compiled.
 
-    No call is padded: a prompt is read alone, and each row of a step has its own position.
+    `example` is a cache that the model has filled for one row, and gives the states their shapes. No call is padded: a
+    prompt is read alone, and each row of a step has its own position.
     """
 
     seen: torch.Tensor | None
@@ -54,7 +55,7 @@ class Decoder(torch.nn.Module):
     def prefill(self, tokens: torch.Tensor, row: torch.Tensor, start: torch.Tensor) -> None:
         """Reads a chunk of one row's prompt, from the position `start` on."""
         positions = start + torch.arange(tokens.shape[0], device=tokens.device)
-        self._run(tokens[None], Place(row, positions[None], is_leading=False))
+        self._run(tokens[None], CacheSlots(row, positions[None], is_leading=False))
 
     def decode(
         self,
@@ -80,9 +81,9 @@ class Decoder(torch.nn.Module):
     def extend(self, ids: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
         """Reads tokens into the first rows, and gives the logits of each row's next one."""
         rows = torch.arange(ids.shape[0], device=ids.device)
-        return self._run(ids, Place(rows, positions, is_leading=True))
+        return self._run(ids, CacheSlots(rows, positions, is_leading=True))
 
-    def _run(self, ids: torch.Tensor, place: Place) -> torch.Tensor:
+    def _run(self, ids: torch.Tensor, place: CacheSlots) -> torch.Tensor:
         if self.seen is not None:
             self.seen[place.rows[:, None], ids] = torch.ones_like(ids, dtype=self.seen.dtype)
         layers = [state.open(place) for state in self._states]

@@ -13,12 +13,14 @@ if TYPE_CHECKING:
 
 
 def require_extra(*modules: str) -> None:
+    """Raise, with the command that installs them, unless these modules can be imported."""
     for module in modules:
         if importlib.util.find_spec(module) is None:
             raise UsageError(f"Language models need the package {module}.", "From a checkout: pip install '.[llm]'")
 
 
 def load_llm(name_or_path: str | os.PathLike[str], backend: str | None) -> LLM:
+    """Open a compiled language model."""
     require_extra("kl_llm")
     from kl_llm import load
 

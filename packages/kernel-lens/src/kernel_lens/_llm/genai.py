@@ -40,7 +40,10 @@ class _OneRow(torch.nn.Module):
 
 
 def export_for_genai(model: Any, tokenizer: Any, max_length: int, compile: Compile, folder: Path) -> Path:
-    """`folder` becomes a bundle of that one graph, with the files that onnxruntime-genai reads beside it."""
+    """Compile a language model into the one graph that onnxruntime-genai calls.
+
+    `folder` becomes a bundle of that one graph, with the files that onnxruntime-genai reads beside it.
+    """
     architecture = Architecture(model)
     if model.training:
         raise UsageError("The model is in training mode.", "Call eval() on it.")

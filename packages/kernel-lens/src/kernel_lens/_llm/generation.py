@@ -20,6 +20,7 @@ _NEUTRAL: dict[str, Any] = {
 
 
 def require_supported(generation: Any) -> None:
+    """Refuse a generation config with a setting that a compiled model does not apply."""
     for name, neutral in _NEUTRAL.items():
         if (value := getattr(generation, name, None)) not in (None, neutral):
             raise UsageError(
@@ -29,6 +30,7 @@ def require_supported(generation: Any) -> None:
 
 
 def repetition_penalty(generation: Any) -> float:
+    """The penalty of a generation config, which is 1 if it has none."""
     penalty = generation.repetition_penalty
     if penalty is not None and not penalty > 0:
         raise UsageError(f"The model's generation config sets repetition_penalty={penalty}.", "Make it above 0.")

@@ -21,6 +21,8 @@ _WIDE_TOLERANCE, _HALF_TOLERANCE = 0.01, 0.125
 
 
 class Probe:
+    """One short run of a model with its own cache."""
+
     def __init__(self, model: Any, architecture: Architecture) -> None:
         self._model, self._architecture = model, architecture
         self.cache = DynamicCache(config=architecture.config)

@@ -19,14 +19,17 @@ _TYPICAL_POSITION = 1024
 
 
 @dataclass(frozen=True)
-class Program:
+class DecoderProgram:
+    """What `compile` is given for a language model, and the files that its bundle gets besides."""
+
     decoder: Decoder
     config: Config
     methods: dict[str, Method]
     files: dict[str, bytes]
 
 
-def make_program(model: Any, tokenizer: Any, max_batch: int, max_length: int, prefill_chunk: int) -> Program:
+def make_program(model: Any, tokenizer: Any, max_batch: int, max_length: int, prefill_chunk: int) -> DecoderProgram:
+    """Check a language model, and wrap it in the methods that `kl_llm` calls."""
     architecture = Architecture(model)
     if model.training:
         raise UsageError("The model is in training mode.", "Call eval() on it.")
@@ -54,11 +57,13 @@ def make_program(model: Any, tokenizer: Any, max_batch: int, max_length: int, pr
         **generation.defaults(settings),
         **({} if tokenizer is None else chat_settings(tokenizer)),
     )
-    return Program(decoder, config, _methods(config, architecture.device), files | {CONFIG_FILE: config.to_bytes()})
+    return DecoderProgram(
+        decoder, config, _methods(config, architecture.device), files | {CONFIG_FILE: config.to_bytes()}
+    )
 
 
 def typical_position(max_length: int) -> int:
-    """That of a step's example, at which kernels are tuned."""
+    """The position of a step's example, at which kernels are tuned."""
     return min(max_length // 2, _TYPICAL_POSITION)
 
 

@@ -11,6 +11,8 @@ from kl_core import BackendRecord, BuildRequest, Bundle, Finding, HostRunner, In
 
 
 class ReferenceBackend:
+    """The backend that needs no GPU."""
+
     name = "reference"
     schema_version = 2
     automatic = False
@@ -33,6 +35,8 @@ class ReferenceBackend:
 
 
 class _Executor:
+    """ONNX Runtime's CPU provider, with a plugin whose launches go to the interpreter."""
+
     alignment = 16
     aliases = True
     not_capturable: str | None = None
@@ -60,6 +64,8 @@ class _Executor:
 
 
 class _Step:
+    """A step of that provider, which then raises what its launches have reported."""
+
     def __init__(self, step: Step, driver: ReferenceDriver, faults: IndexFaults | None) -> None:
         self._step, self._driver, self._faults = step, driver, faults
 

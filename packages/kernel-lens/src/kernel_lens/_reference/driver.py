@@ -20,6 +20,8 @@ _Word, _Int = POINTER(c_uint64), POINTER(c_int)
 
 
 class _LaunchConfig(ctypes.Structure):
+    """The start of the driver's `CUlaunchConfig`."""
+
     _fields_ = (("grid", c_uint * 3), ("block", c_uint * 3), ("shared_bytes", c_uint))
 
 
@@ -28,7 +30,10 @@ def _answer(value: int) -> Callable[..., None]:
 
 
 class ReferenceDriver:
-    """A failure reaches the plugin as a status, and the caller through `raise_pending`."""
+    """The functions of the CUDA driver that one plugin library calls.
+
+    A failure reaches the plugin as a status, and the caller through `raise_pending`.
+    """
 
     def __init__(self, library: Path, arch: str) -> None:
         self._arch = arch_number(arch)

@@ -38,11 +38,15 @@ class Check:
 
 
 def format_sizes(sizes: Mapping[str, int]) -> str:
+    """Dynamic sizes, as messages show them."""
     return ", ".join(f"{name}={size}" for name, size in sizes.items()) or "the example's shapes"
 
 
 def compare(eager: Eager, runners: Mapping[str, Runner], sizes: dict[str, int], runs: int) -> list[Check]:
-    """Each runner goes `runs` times, since later runs are replayed. The module must run at the inputs' own sizes."""
+    """Compare each runner with the module at these sizes.
+
+    Each runner goes `runs` times, since later runs are replayed. The module must run at the inputs' own sizes.
+    """
     from kl_trace import Rejected
 
     try:
@@ -70,6 +74,8 @@ def compare(eager: Eager, runners: Mapping[str, Runner], sizes: dict[str, int], 
 
 
 class _Case:
+    """The inputs at one set of sizes, with what the module makes of them."""
+
     def __init__(self, eager: Eager, tensors: Sequence[Any], sizes: dict[str, int]) -> None:
         from kl_trace import Expected, typical
 

@@ -87,7 +87,10 @@ def _loaded_plugins() -> list[ctypes.CDLL]:
 
 @contextlib.contextmanager
 def observing(runner: Runner, watch: Callable[[Event], None], *, on_gpu: bool) -> Iterator[None]:
-    """`runner` must have run before, so that its library is loaded. One that has no such library shows nothing."""
+    """Show `watch` each launch that `runner` makes on this thread.
+
+    `runner` must have run before, so that its library is loaded. One that has no such library shows nothing.
+    """
     manifest = runner.bundle.manifest
     known = {
         (one.node.encode(), one.op_type.encode()): (one, len(manifest.kernel(one.op_type).buffers))

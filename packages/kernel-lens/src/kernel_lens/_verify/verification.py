@@ -34,7 +34,10 @@ _GPU_RUNS = 3
 
 @dataclass(frozen=True)
 class Verification:
-    """It is `ok` if nothing differs and each method on every backend was compared somewhere."""
+    """The result of `verify`.
+
+    It is `ok` if nothing differs and each method on every backend was compared somewhere.
+    """
 
     name: str
     checks: tuple[Check, ...]
@@ -90,6 +93,7 @@ def verify(
     whole_range: bool,
     max_elements: int | None,
 ) -> Verification:
+    """Compare these methods of a bundle with the module, on each of these backends."""
     from kl_trace import Inputs, choose_device, entry_of
 
     if model is None or not backends:

@@ -27,6 +27,7 @@ _spare: collections.deque[tuple[_Key, int]] = collections.deque()
 
 
 def release_spare_memory(keep_blocks: int = 0, keep_bytes: int = 0) -> None:
+    """Free the oldest blocks that dead arrays have left, until at most so many blocks and bytes remain."""
     while _spare and (len(_spare) > keep_blocks or sum(key[2] for key, _ in _spare.copy()) > keep_bytes):
         try:
             (device, _, _), address = _spare.popleft()

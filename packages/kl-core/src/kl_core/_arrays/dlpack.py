@@ -14,6 +14,8 @@ CPU, CUDA, CUDA_MANAGED = 1, 2, 13
 
 
 class DLTensor(ctypes.Structure):
+    """DLPack's description of a tensor."""
+
     _fields_ = (
         ("data", ctypes.c_uint64),
         ("device_type", ctypes.c_int32),

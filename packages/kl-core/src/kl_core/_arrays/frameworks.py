@@ -36,7 +36,10 @@ Maker = Callable[[], tuple[Any, int]]
 
 @dataclass(frozen=True)
 class Shortcut:
-    """`describe` gives all that the checks depend on in an array, and its address."""
+    """What lets a repeated call skip its checks, for one array library.
+
+    `describe` gives all that the checks depend on in an array, and its address.
+    """
 
     describe: Callable[[Any], tuple[Any, int]]
     current_stream: Callable[[], int]
@@ -44,7 +47,7 @@ class Shortcut:
 
 
 class Library:
-    """For arrays of any other origin, outputs are `DeviceArray`s."""
+    """An array library. This base serves arrays of any other origin, whose outputs are `DeviceArray`s."""
 
     def current_stream(self, device: int) -> int | None:
         return None
@@ -71,6 +74,8 @@ class Library:
 
 
 class Torch(Library):
+    """PyTorch as the caller's array library."""
+
     def __init__(self) -> None:
         self._torch = torch = sys.modules["torch"]
         public = lambda device: torch.cuda.current_stream(device).cuda_stream  # noqa: E731
@@ -114,6 +119,8 @@ class Torch(Library):
 
 
 class CuPy(Library):
+    """CuPy as the caller's array library."""
+
     def __init__(self) -> None:
         self._cupy = sys.modules["cupy"]
 
@@ -138,6 +145,7 @@ class CuPy(Library):
 
 
 def library_of(arrays: Sequence[Any]) -> Library:
+    """The library whose stream and allocator a call with these inputs uses."""
     if any(map(is_torch, arrays)):
         return Torch()
     cupy = sys.modules.get("cupy")

@@ -22,12 +22,16 @@ _KINDS = "Pass a torch tensor, a numpy array, or an array with DLPack or __cuda_
 
 
 def dense_strides(shape: Shape, itemsize: int) -> Shape:
+    """The strides of a contiguous array, in bytes."""
     return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 @dataclass(frozen=True)
 class View:
-    """`strides` are in bytes. `device` is None for host memory. `stream` is one to wait for."""
+    """An array of any library: where it lies, and how.
+
+    `strides` are in bytes. `device` is None for host memory. `stream` is one to wait for.
+    """
 
     owner: Any
     address: int
@@ -62,6 +66,7 @@ class View:
 
 
 def is_torch(array: Any) -> bool:
+    """Whether it is a PyTorch tensor. Asking does not import PyTorch."""
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(array, torch.Tensor)
 

@@ -4,45 +4,21 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, Protocol, runtime_checkable
+from typing import Literal, Protocol, runtime_checkable
 
-from kl_core._errors import BackendError
+from kl_core._findings import Finding
+from kl_core._run.runner import Runner
 from kl_core._spec.manifest import BackendRecord, Manifest
-
-if TYPE_CHECKING:
-    from kl_core._run.runner import Runner
-    from kl_core._store.bundle import Bundle
-
-Need = Literal["build", "run"]
-
-
-@dataclass(frozen=True)
-class Finding:
-    """One thing that a backend looked for. `detail` says what was found and where, or what was tried."""
-
-    subject: str
-    ok: bool
-    detail: str
-    needed_to: Need
-    fix: str = ""
-
-
-def require(findings: list[Finding], *needs: Need) -> None:
-    """Raise if something that is needed is missing."""
-    missing = [finding for finding in findings if not finding.ok and finding.needed_to in needs]
-    if missing:
-        raise BackendError(
-            " ".join(f"{finding.subject}: {finding.detail.rstrip('.')}." for finding in missing),
-            " ".join(dict.fromkeys(finding.fix for finding in missing)),
-        )
+from kl_core._store.bundle import Bundle
 
 
 @dataclass(frozen=True)
 class BuildRequest:
-    """`root` holds the graph, its weights and `kernels/`. The backend writes only into `folder`.
+    """What a backend is given to build one graph.
 
-    `for_this_host` says that this machine has a GPU that the bundle runs on. Otherwise, a step that
-    needs the target waits for the first load there.
+    `root` holds the graph, its weights and `kernels/`. The backend writes only into `folder`. `for_this_host` says that
+    this machine has a GPU that the bundle runs on. Otherwise, a step that needs the target waits for the first load
+    there.
     """
 
     root: Path

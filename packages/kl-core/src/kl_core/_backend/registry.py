@@ -17,11 +17,13 @@ def backend_names() -> list[str]:
 
 
 def require_backend_name(name: object) -> None:
+    """Raise unless `name` is a text."""
     if not isinstance(name, str):
         raise UsageError(f"Expected the name of one backend, got {name!r:.60}.", f"Pass one of {backend_names()}.")
 
 
 def get_backend(name: str) -> Backend:
+    """The installed backend of this name."""
     require_backend_name(name)
     entries = {entry.value: entry for entry in metadata.entry_points(group=ENTRY_POINT_GROUP, name=name)}
     if not entries:

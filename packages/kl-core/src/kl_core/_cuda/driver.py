@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from kl_core._backend.protocol import Finding
 from kl_core._errors import KernelLensError, RunError
+from kl_core._findings import Finding
 
 _NEEDS_GPU = 'Run on a host with an NVIDIA GPU and driver (check `nvidia-smi`), or use backend="reference".'
 _NO_MEMORY = re.compile("out.of.memory|failed to allocate|can't allocate|allocation failed|bad_alloc", re.IGNORECASE)
@@ -36,7 +36,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 @functools.cache
 def cuda_driver() -> Any:
-    """`cuda.bindings.driver`, initialised."""
+    """The module `cuda.bindings.driver`, initialised."""
     try:
         from cuda.bindings import driver
 
@@ -49,6 +49,7 @@ def cuda_driver() -> Any:
 
 
 def cuda_error(name: str, status: Any) -> RunError:
+    """The error for a driver call that ended in this status."""
     remedy = "If an earlier kernel faulted, restart the process and run it under compute-sanitizer."
     if "OUT_OF_MEMORY" in status.name:
         remedy = FREE_MEMORY
@@ -119,6 +120,7 @@ class Gpu:
 
 @functools.cache
 def get_gpu(ordinal: int) -> Gpu:
+    """The GPU with this number."""
     attribute = cuda_driver().CUdevice_attribute
     major = cuda_call("cuDeviceGetAttribute", attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, ordinal)
     minor = cuda_call("cuDeviceGetAttribute", attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, ordinal)
@@ -133,6 +135,7 @@ def current_gpu() -> Gpu:
 
 
 def find_gpu() -> Gpu | None:
+    """The current GPU, or None if there is none."""
     try:
         return current_gpu()
     except RunError:
@@ -140,6 +143,7 @@ def find_gpu() -> Gpu | None:
 
 
 def check_driver() -> Finding:
+    """Whether this host has a GPU whose driver is new enough."""
     try:
         gpu = current_gpu()
     except RunError as error:
@@ -149,6 +153,7 @@ def check_driver() -> Finding:
 
 
 def device_of(address: int) -> int:
+    """The number of the GPU that an address lies on."""
     return int(
         cuda_call(
             "cuPointerGetAttribute", cuda_driver().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address

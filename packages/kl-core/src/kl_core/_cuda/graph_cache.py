@@ -22,7 +22,10 @@ _ALIGNMENT = 256
 
 
 class Replays:
-    """`ready` maps addresses to an executable graph. The caller serialises all use of this."""
+    """The CUDA graphs of one shape.
+
+    `ready` maps addresses to an executable graph. The caller serialises all use of this.
+    """
 
     def __init__(self, gpu: Gpu, largest: int) -> None:
         """`largest` is the size in bytes of the largest tensor."""

@@ -18,15 +18,17 @@ _BUFFER_POINTER, _BUFFER_SIZE = 1, 2
 
 
 class NotCapturable(Exception):
-    """Its text says why."""
+    """Raised for a run that no CUDA graph can hold. Its text says why."""
 
 
 def graph_nodes(graph: Any) -> list[Any]:
+    """The nodes of a CUDA graph."""
     _, count = cuda_call("cuGraphGetNodes", graph, 0)
     return list(cuda_call("cuGraphGetNodes", graph, count)[0]) if count else []
 
 
 def node_kind(node: Any) -> str:
+    """The type of a CUDA graph's node, such as "KERNEL" or "MEMCPY"."""
     return str(cuda_call("cuGraphNodeGetType", node).name.removeprefix("CU_GRAPH_NODE_TYPE_"))
 
 

@@ -32,6 +32,8 @@ class Patch:
 
 
 class _Kernel(Patch):
+    """A kernel's parameters."""
+
     def __init__(self, node: Any) -> None:
         super().__init__(node)
         self._params = params = cuda_call("cuGraphKernelNodeGetParams", node)

@@ -9,9 +9,10 @@ from kl_core._errors import RunError
 
 
 class GrowingMemory:
-    """It reserves addresses for all of the GPU, and has memory behind the first `size` bytes of them.
+    """One range of GPU addresses, with memory mapped behind it as needed.
 
-    Its GPU's context is current in all calls.
+    It reserves addresses for all of the GPU, and has memory behind the first `size` bytes of them. Its GPU's context is
+    current in all calls.
     """
 
     def __init__(self, gpu: Gpu) -> None:

@@ -12,8 +12,8 @@ from typing import Any
 
 from kl_core._arrays.device_array import DeviceArray, release_spare_memory
 from kl_core._arrays.frameworks import Library, Maker, Torch, library_of, stream_handle
+from kl_core._arrays.strided_copy import strided_copy
 from kl_core._arrays.views import View, is_torch, view_of
-from kl_core._cuda.copy_kernels import strided_copy
 from kl_core._cuda.driver import cuda_call, current_gpu, get_gpu, wait_for
 from kl_core._cuda.in_flight import InFlight
 from kl_core._errors import InputError, RunError, UsageError
@@ -73,7 +73,10 @@ def _launch_and_mark(launch: Callable[..., None], in_flight: InFlight, *argument
 
 
 class CudaRunner(Runner):
-    """`open_executor(gpu, stream)` is called once for each device that inputs arrive on."""
+    """Runs a graph on GPUs, and replays it from CUDA graphs.
+
+    `open_executor(gpu, stream)` is called once for each device that inputs arrive on.
+    """
 
     def __init__(self, bundle: Bundle, open_executor: OpenExecutor, *, in_memory_order: bool = False) -> None:
         super().__init__(bundle, in_memory_order=in_memory_order)

@@ -36,7 +36,10 @@ def _switched(name: str, default: str) -> bool:
 
 
 class DeviceSession:
-    """`signature` is that of the executor's graph. While the session is `paused`, nothing is replayed."""
+    """One graph on one GPU: its executor, its shapes and their CUDA graphs.
+
+    `signature` is that of the executor's graph. While the session is `paused`, nothing is replayed.
+    """
 
     def __init__(self, bundle: Bundle, signature: Signature, order: RunOrder, open_executor: OpenExecutor) -> None:
         self.gpu, self.stream, self._order, self._lock = order.gpu, order.stream, order, order.lock

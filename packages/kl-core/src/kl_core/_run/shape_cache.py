@@ -54,8 +54,9 @@ class Plan:
 
 
 class ShapeCache:
-    """Its `residents` have steps of their own, and all other plans share a spare one. The caller serialises its use.
+    """The plans of the shapes that a graph has been called with.
 
+    Its `residents` have steps of their own, and all other plans share a spare one. The caller serialises its use.
     `settle` orders the executor's stream after all runs, as closing or reshaping a step requires.
     """
 

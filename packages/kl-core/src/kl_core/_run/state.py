@@ -23,6 +23,7 @@ Write = tuple[int, int, Bytes]
 
 
 def first_value(bundle: Bundle, index: int, start: int = 0, count: int = -1) -> Bytes:
+    """The bytes that state number `index` starts with, or `count` of them from `start` on."""
     return np.fromfile(bundle.file(state_file(index)), np.uint8, count, offset=start)
 
 
@@ -38,12 +39,13 @@ def state_numbers(signature: Signature, names: Iterable[str] | None = None) -> d
 
 
 def typed(signature: Signature, index: int, data: Bytes) -> np.ndarray[Any, Any]:
+    """The bytes of state number `index`, as an array of its type and shape."""
     info = signature.states[index]
     return data.view(DTYPES[info.dtype].numpy()).reshape(shape_at(info.shape, {}))
 
 
 def writes_to_set(signature: Signature, state: Mapping[str, Any]) -> list[Write]:
-    """It checks every array first, so a mistake changes nothing."""
+    """The writes that give the model this state. Every array is checked first, so a mistake changes nothing."""
     if not isinstance(state, Mapping):
         raise UsageError(f"Expected arrays by name, got a {type(state).__name__}.", "Pass what get_state() gave.")
     writes = []
@@ -63,6 +65,7 @@ def writes_to_set(signature: Signature, state: Mapping[str, Any]) -> list[Write]
 
 
 def writes_to_reset(bundle: Bundle, row: int | None, names: Iterable[str] | None) -> Iterator[Write]:
+    """The writes that put these states back to their first values, wholly or in one `row`."""
     signature = bundle.manifest.signature
     numbers = state_numbers(signature, names)
     if row is None:

@@ -22,10 +22,12 @@ def sizes_to_warm(signature: Signature, shapes: Iterable[Any]) -> list[dict[str,
 
 
 def listed_calls(shapes: Any) -> Iterable[Any]:
+    """The argument of `warm_up` as a series of calls, also if it is only one."""
     return [shapes] if isinstance(shapes, Mapping) or not isinstance(shapes, Iterable) else shapes
 
 
 def input_shapes(signature: Signature, call: Any) -> list[Shape]:
+    """The shape of each input in one call of `warm_up`."""
     names, count = [symbol.name for symbol in signature.domain.symbols], len(signature.inputs)
     try:
         if isinstance(call, Mapping):

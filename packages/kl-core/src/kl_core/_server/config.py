@@ -30,12 +30,13 @@ class Port:
 
 
 def quoted(text: str) -> str:
+    """A text as a string of protobuf's text format."""
     data = text.encode(errors="backslashreplace")
     return '"{}"'.format("".join(chr(b) if 32 <= b < 127 and chr(b) not in '"\\' else f"\\{b:03o}" for b in data))
 
 
 def type_and_dims(port: Port) -> str:
-    """The server has no scalars, so one has the shape [1]."""
+    """The fields that describe a tensor. The server has no scalars, so one has the shape [1]."""
     return f"data_type: {TYPES[port.dtype]} dims: {list(port.dims) or [1]}"
 
 
@@ -50,6 +51,7 @@ def declaration(role: str, port: Port, *, batched: bool = False, optional: bool 
 
 
 def batching(options: ServerOptions) -> list[str]:
+    """The lines that say whether the server joins requests."""
     lines = [f"max_batch_size: {options.max_batch_size}"]
     if options.max_batch_size:
         lines.append(f"dynamic_batching {{ max_queue_delay_microseconds: {options.max_queue_delay_us} }}")
@@ -57,7 +59,10 @@ def batching(options: ServerOptions) -> list[str]:
 
 
 def sequences(count: int, max_idle_s: int, states: list[str]) -> list[str]:
-    """With the strategy `oldest`, one instance serves several sequences in turn."""
+    """The lines that make the server keep `count` sequences.
+
+    With the strategy `oldest`, one instance serves several sequences in turn.
+    """
     return [
         "sequence_batching {",
         f"  max_sequence_idle_microseconds: {max_idle_s * 1_000_000}",

@@ -44,15 +44,17 @@ _TOKEN_INPUTS = (
 
 
 def is_language_model(manifest: Manifest) -> bool:
+    """Whether `compile_causal_lm` made the bundle."""
     return _LANGUAGE_MODEL_FILE in manifest.files
 
 
 def carried_as(dtype: str) -> str:
-    """The server has no float8, so such values travel as their bytes."""
+    """The type that a tensor has on the server. That has no float8, so such values travel as their bytes."""
     return dtype if dtype in config.TYPES else "uint8"
 
 
 def python_interface(bundle: Bundle, options: ServerOptions) -> list[str]:
+    """The lines of the config that declare the model's inputs, outputs and scheduling."""
     manifest = bundle.manifest
     if options.served_from is not None:
         raise UsageError("A model for the Python backend runs from any path.", "Leave served_from out.")

@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
 from kl_core._errors import BackendError, UsageError
 from kl_core._server.flat import flatten
@@ -22,10 +22,16 @@ from kl_core._store.cache import folder_name
 from kl_core._store.checksums import unreadable
 from kl_core._store.export import replacing
 
-if TYPE_CHECKING:
-    from kl_core._model import LoadedModel
 
-Load = Callable[[Bundle], "LoadedModel"]
+class Runnable(Protocol):
+    """What the check of rows needs of a loaded model."""
+
+    def runner(self, backend: str | None, method: str) -> object: ...
+
+    def run(self, inputs: Any, backend: str | None, *, method: str) -> Any: ...
+
+
+Load = Callable[[Bundle], contextlib.AbstractContextManager[Runnable]]
 Writer = Callable[[Path], list[str]]
 """Fills a model's folder, and gives its backend's lines of the config."""
 

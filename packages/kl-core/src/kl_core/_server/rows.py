@@ -63,7 +63,7 @@ def require_independent_rows(graphs: Sequence[Manifest], symbol: str, max_batch_
     for graph in graphs:
         takes = (n for n in range(max_batch_size, 0, -1) if not graph.signature.domain.violation(example | {symbol: n}))
         counts.add(next(takes, 1))
-    check = _Check(graphs[0], symbol, run)
+    check = _RowCheck(graphs[0], symbol, run)
     try:
         for count in sorted(counts - {1}):
             check.batches_of(count)
@@ -75,7 +75,9 @@ def _who(graph: Manifest) -> str:
     return repr(graph.name) if graph.method == "forward" else f"the method {graph.method!r} of {graph.name!r}"
 
 
-class _Check:
+class _RowCheck:
+    """Runs one method on made-up batches, and compares each row's results among them."""
+
     def __init__(self, graph: Manifest, symbol: str, run: Run) -> None:
         self._graph, self._symbol, self._run = graph, symbol, run
         self._random = np.random.default_rng(0)

@@ -5,27 +5,32 @@ from __future__ import annotations
 import contextlib
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from kl_core._errors import InputError
 from kl_core._spec.manifest import RANDOM_STATE
 
-if TYPE_CHECKING:
-    from kl_core._model import LoadedModel
-
 Key = int | str
 State = dict[str, np.ndarray[Any, Any]]
 
 
+class Stateful(Protocol):
+    """What `Sequences` needs of a loaded model."""
+
+    def get_state(self, backend: str | None) -> State: ...
+
+    def set_state(self, state: State, backend: str | None) -> None: ...
+
+
 class Sequences:
-    """The model holds the latest sequence's state, and the others wait in host memory.
+    """The states of a server's sequences. The model holds the latest one's, and the others wait in host memory.
 
     The server admits `most` at once, and does not say when it drops one that has been idle for `idle_s`.
     """
 
-    def __init__(self, model: LoadedModel, backend: str | None, most: int, idle_s: float) -> None:
+    def __init__(self, model: Stateful, backend: str | None, most: int, idle_s: float) -> None:
         self._model, self._backend, self._most, self._idle_s = model, backend, most, idle_s
         self._first = self._read()
         self._waiting: dict[Key, State] = {}

@@ -15,10 +15,12 @@ from typing import Any
 
 
 def class_name(kind: type) -> str:
+    """A class as a bundle names it: `module:qualified.name`."""
     return f"{kind.__module__}:{kind.__qualname__}"
 
 
 def loaded_class(name: str) -> type | None:
+    """The class of that name, if this process has imported it."""
     module, _, path = name.partition(":")
     found: Any = sys.modules.get(module)
     for part in path.split("."):
@@ -35,7 +37,7 @@ def pytree_node(kind: type | None) -> Any:
 
 
 def as_pytree(kind: type, children: Sequence[Any], context: str) -> Any:
-    """None if the class is not registered here, or if `context` is no Python literal."""
+    """An instance of a registered pytree class, or None if it is not registered here or `context` is no literal."""
     node = pytree_node(kind)
     try:
         literal = ast.literal_eval(context)

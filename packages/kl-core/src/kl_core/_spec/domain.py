@@ -34,7 +34,7 @@ class Condition:
 
 @dataclass(frozen=True)
 class SizeSource:
-    """Where a symbol is read: dimension `axis` of tensor `tensor` is `scale * symbol + offset`."""
+    """The place where a symbol is read: dimension `axis` of tensor `tensor` is `scale * symbol + offset`."""
 
     symbol: str
     tensor: int
@@ -101,8 +101,10 @@ class Domain:
 
 
 def shape_at(shape: Sequence[Expr], sizes: Mapping[str, int]) -> Shape:
+    """The numbers that a shape has at these sizes."""
     return tuple(dim.integer(sizes) for dim in shape)
 
 
 def format_shape(shape: Sequence[object]) -> str:
+    """A shape, as messages show it."""
     return f"({', '.join(map(str, shape))})"

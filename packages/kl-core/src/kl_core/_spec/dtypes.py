@@ -10,7 +10,10 @@ import numpy as np
 
 @dataclass(frozen=True)
 class DType:
-    """`name` is torch's and numpy's; `dlpack` is the type code; `typestr` is the array interface's."""
+    """An element type.
+
+    `name` is torch's and numpy's; `dlpack` is the type code; `typestr` is the array interface's.
+    """
 
     name: str
     itemsize: int

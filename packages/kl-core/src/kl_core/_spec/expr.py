@@ -30,7 +30,10 @@ def _power(base: int, exponent: int) -> int:
 
 @dataclass(frozen=True)
 class Operator:
-    """`result` is "int", "float", or "same": a float if any operand is one."""
+    """An operator of expressions: how it is computed and printed.
+
+    `result` is "int", "float", or "same": a float if any operand is one.
+    """
 
     arity: int
     result: Literal["int", "float", "same"]

@@ -64,7 +64,10 @@ class Launch:
 
 @dataclass(frozen=True)
 class FileRecord:
-    """`crc32` has one entry for each `BLOCK_BYTES` of the file."""
+    """The size and the checksums of one file of a bundle.
+
+    `crc32` has one entry for each `BLOCK_BYTES` of the file.
+    """
 
     size: int
     sha256: str
@@ -87,15 +90,17 @@ class BackendRecord:
 
 @dataclass(frozen=True)
 class Manifest:
-    """`launches` are the user's, in the order of the model's code, and `generated` are those of the optimiser.
-    `producer` names the tools and the device that the trace assumed.
-    `matmul_tf32` and `conv_tf32` are PyTorch's settings during the trace.
+    """The description of a bundle.
 
-    `integers` has, by graph name, the least and the greatest value of each integer input of the
-    example, and whether it was an ascending vector, as offsets are. Generated inputs keep to that.
+    `launches` are the user's, in the order of the model's code, and `generated` are those of the optimiser. `producer`
+    names the tools and the device that the trace assumed. `matmul_tf32` and `conv_tf32` are PyTorch's settings during
+    the trace.
 
-    All of this describes one graph of the `method`. `more_graphs` describe the others, but list no files.
-    A graph has a `stage` if the host reads a value before or after it.
+    `integers` has, by graph name, the least and the greatest value of each integer input of the example, and whether it
+    was an ascending vector, as offsets are. Generated inputs keep to that.
+
+    All of this describes one graph of the `method`. `more_graphs` describe the others, but list no files. A graph has a
+    `stage` if the host reads a value before or after it.
 
     `index_checks` describes each check of an index that a generated kernel makes, for the error.
     """

@@ -14,10 +14,11 @@ from kl_core._spec.tree import Tree
 
 @dataclass(frozen=True)
 class Parameters:
-    """`positional` names those that a position can fill. The first `positional_only` of them take no keyword.
+    """The parameters of `forward`, as far as a call of the bundle needs them.
 
-    `defaults` has the constants that the example left to `forward`. `overridden` names the parameters that
-    have a default, and for which the example gave another constant.
+    `positional` names those that a position can fill. The first `positional_only` of them take no keyword. `defaults`
+    has the constants that the example left to `forward`. `overridden` names the parameters that have a default, and for
+    which the example gave another constant.
     """
 
     positional: tuple[str, ...] = ()

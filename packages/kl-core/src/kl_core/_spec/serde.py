@@ -34,6 +34,7 @@ def encode(value: Any) -> Any:
 
 
 def parse(text: str | bytes, what: str) -> dict[str, Any]:
+    """The JSON object in `text`. `what` names it in errors."""
     too_deep = BundleError(f"Cannot read {what}: it nests deeper than the limit of {MAX_DEPTH}.", RECOMPILE)
     try:
         document = json.loads(text)
@@ -53,7 +54,10 @@ def parse(text: str | bytes, what: str) -> dict[str, Any]:
 
 
 def decode(kind: type[T], data: Any, what: str) -> T:
-    """`data` comes from `parse`, which bounds its depth."""
+    """An instance of `kind`, from its JSON form.
+
+    `data` comes from `parse`, which bounds its depth.
+    """
     try:
         return typing.cast(T, _decode(kind, data))
     except _Mismatch as error:
@@ -62,6 +66,8 @@ def decode(kind: type[T], data: Any, what: str) -> T:
 
 
 class _Mismatch(Exception):
+    """Raised for JSON that does not fit its type. It collects the path to the place."""
+
     def __init__(self, problem: str) -> None:
         super().__init__(problem)
         self.path: list[str] = []

@@ -36,7 +36,7 @@ class TensorInfo:
 
 @dataclass(frozen=True)
 class Update:
-    """The graph output `name` is the new value of graph input number `target`.
+    """An input or a state that a run changes: the graph output `name` is the new value of graph input `target`.
 
     If `in_place`, a host may bind both to one address, and nothing is copied.
     """
@@ -48,11 +48,11 @@ class Update:
 
 @dataclass(frozen=True)
 class Signature:
-    """The graph takes `inputs` then `states`, and gives `results` then `updates`.
+    """What a graph takes and gives, and how a call's arguments and results map to that.
 
-    A state is a module buffer that `forward` changes; state number i starts as `state/<i>.bin`.
-    `example` holds the sizes that the model was compiled at. Without `parameters`, a call must give each
-    argument as the example did.
+    The graph takes `inputs` then `states`, and gives `results` then `updates`. A state is a module buffer that
+    `forward` changes; state number i starts as `state/<i>.bin`. `example` holds the sizes that the model was compiled
+    at. Without `parameters`, a call must give each argument as the example did.
     """
 
     inputs: tuple[TensorInfo, ...]

@@ -31,6 +31,7 @@ def kernel_file(digest: str, suffix: str) -> str:
 
 
 def state_file(index: int) -> str:
+    """The path in a bundle of the first value of state number `index`."""
     return f"state/{index}.bin"
 
 
@@ -39,7 +40,7 @@ def _is_common(name: str) -> bool:
 
 
 def graph_folder(number: int) -> str:
-    """Where a graph after the first has what the first has at the top: its ONNX files and the backends' folders."""
+    """The folder in a bundle that has a graph's ONNX files and its backends' folders. The first's is the top."""
     return f"graphs/{number}/" if number else ""
 
 

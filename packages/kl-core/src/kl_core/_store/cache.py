@@ -28,7 +28,7 @@ _ELSEWHERE = "point KERNEL_LENS_CACHE_DIR at another folder"
 
 
 def cache_dir() -> Path:
-    """`KERNEL_LENS_CACHE_DIR`, or the user's cache folder."""
+    """The cache's folder: `KERNEL_LENS_CACHE_DIR`, or else one in the user's own cache folder."""
     chosen = os.environ.get("KERNEL_LENS_CACHE_DIR")
     return Path(chosen).expanduser().absolute() if chosen else platformdirs.user_cache_path("kernel_lens")
 
@@ -132,7 +132,10 @@ def open_bundle(name_or_path: str | os.PathLike[str]) -> Bundle:
 
 @dataclass(frozen=True)
 class CachedModel:
-    """`size` is in bytes. If the manifest cannot be read, `problem` says why."""
+    """One model in the cache.
+
+    `size` is in bytes. If the manifest cannot be read, `problem` says why.
+    """
 
     name: str
     path: Path

@@ -31,6 +31,7 @@ def _pieces(path: Path, block: int) -> Iterator[bytes]:
 
 
 def describe_file(path: Path) -> FileRecord:
+    """The size and the checksums of a file."""
     size, digest, sums = path.stat().st_size, hashlib.sha256(), []
     for block in range(-(-size // BLOCK_BYTES)):
         crc = 0
@@ -42,11 +43,13 @@ def describe_file(path: Path) -> FileRecord:
 
 
 def unreadable(path: Path, error: OSError) -> BundleError:
+    """The error for a file of a bundle that cannot be read."""
     remedy = "Give this user the right to read it." if isinstance(error, PermissionError) else RECOMPILE
     return BundleError(f"Cannot read {path}: {error.strerror}.", remedy)
 
 
 def verify_files(root: Path, files: Mapping[str, FileRecord]) -> None:
+    """Raise unless each of these files under `root` matches its record."""
     for name, record in files.items():
         _verify_size(root / name, record.size)
     blocks = [(root / name, *block) for name, record in files.items() for block in enumerate(record.crc32)]

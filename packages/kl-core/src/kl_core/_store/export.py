@@ -17,12 +17,14 @@ _ELSEWHERE = "export to another place"
 
 
 def export_bundle(bundle: Bundle, folder: Path) -> Path:
+    """Copy a bundle to `folder`, in place of an earlier export."""
     with replacing(bundle, folder, "a bundle", lambda old: {MANIFEST, *Hold(old).manifest().files}) as staged:
         copy_bundle(bundle, staged)
     return folder
 
 
 def copy_bundle(bundle: Bundle, folder: Path) -> None:
+    """Copy a bundle's files and its manifest into an empty `folder`."""
     if bundle.shared is not None:
         raise UsageError("This is one graph of a bundle.", "Export the whole model.")
     copy_files(bundle, {name: name for name in bundle.manifest.files}, folder)
@@ -30,11 +32,13 @@ def copy_bundle(bundle: Bundle, folder: Path) -> None:
 
 
 def export_libraries(bundle: Bundle, folder: Path, backends: Sequence[str]) -> list[Path]:
+    """Copy these backends' plugin libraries into `folder`."""
     libraries = {Path(name).name: name for backend in backends for name in bundle.built(backend).libraries}
     return [_copy_library(bundle, name, folder / file) for file, name in libraries.items()]
 
 
 def export_library(bundle: Bundle, path: Path, backend: str | None) -> Path:
+    """Copy a bundle's one plugin library, or that of `backend`, to the file `path`."""
     backends = list(bundle.manifest.backends) if backend is None else [backend]
     libraries = {Path(name).name: name for each in backends for name in bundle.built(each).libraries}
     if len(libraries) != 1:

@@ -19,7 +19,7 @@ _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
 def disk_is_full(folder: Path) -> bool:
-    """For failures that carry no error number, such as a compiler's or numpy's."""
+    """Whether the disk is full. It explains failures with no error number, such as a compiler's or numpy's."""
     try:
         return shutil.disk_usage(folder).free < 1 << 20
     except OSError:
@@ -85,6 +85,7 @@ def _remove_scratch(lock: Path) -> None:
 
 
 def sync(path: Path) -> None:
+    """Wait until a file or a folder is on the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -96,6 +97,7 @@ def sync(path: Path) -> None:
 
 
 def sync_tree(folder: Path) -> None:
+    """Wait until a folder and all that it holds are on the disk."""
     for path in (*folder.rglob("*"), folder):
         sync(path)
 

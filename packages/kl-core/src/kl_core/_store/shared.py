@@ -8,6 +8,8 @@ from typing import Any, Protocol, TypeVar
 
 
 class Closable(Protocol):
+    """A resource that must be closed."""
+
     def close(self) -> None: ...
 
 
@@ -15,7 +17,10 @@ Resource = TypeVar("Resource", bound=Closable)
 
 
 class Shared:
-    """A resource is made when its first user acquires it, and closed when its last one releases it."""
+    """The resources that the loaded graphs of one model share.
+
+    A resource is made when its first user acquires it, and closed when its last one releases it.
+    """
 
     def __init__(self) -> None:
         self._held: dict[Hashable, tuple[Any, int]] = {}

@@ -17,7 +17,10 @@ from kl_core._store.bundle import Bundle
 
 
 class Instance:
-    """`arguments` are those that the Python backend gives to `initialize`."""
+    """One instance of a model in the server.
+
+    `arguments` are those that the Python backend gives to `initialize`.
+    """
 
     def __init__(self, arguments: Mapping[str, str]) -> None:
         self.config: dict[str, Any] = json.loads(arguments["model_config"])

@@ -24,7 +24,10 @@ _PIECES_BETWEEN_POLLS = 8
 
 @dataclass(frozen=True)
 class _Job:
-    """`options` are the keyword arguments of `generate`."""
+    """One request for an answer.
+
+    `options` are the keyword arguments of `generate`.
+    """
 
     sender: Any
     prompt: Any

@@ -43,7 +43,7 @@ def array_of(tensor: Any) -> Array:
 
 
 def tensor_of(name: str, array: Array) -> Any:
-    """A scalar gets the shape [1]."""
+    """An array as a tensor of the server. A scalar gets the shape [1]."""
     dtype = DTYPES[carried_as(array.dtype.name)]
     capsule = np.ascontiguousarray(array).view(f"u{dtype.itemsize}").__dlpack__()
     dlpack.read_capsule(capsule).code = dtype.dlpack
@@ -59,6 +59,7 @@ def carries_text() -> bool:
 
 
 def response_of(outputs: Mapping[str, Array | str]) -> Any:
+    """A response with these outputs."""
     return server.InferenceResponse(
         [
             server.Tensor(name, np.array([value.encode()], object))

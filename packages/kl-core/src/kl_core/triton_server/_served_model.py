@@ -23,7 +23,9 @@ from kl_core.triton_server._messages import Array, array_of, failure_of, respons
 
 
 @dataclass(frozen=True)
-class _Call:
+class _MethodCall:
+    """The method that a request names, and its inputs."""
+
     method: str
     arrays: tuple[Array, ...]
 
@@ -61,7 +63,7 @@ class ServedModel:
 
     def _answer_together(self, requests: Sequence[Any]) -> dict[int, Any]:
         """Responses by position. It leaves out a batch that fails, whose requests then show alone which is at fault."""
-        batches: dict[tuple[Any, ...], dict[int, _Call]] = {}
+        batches: dict[tuple[Any, ...], dict[int, _MethodCall]] = {}
         for at, request in enumerate(requests):
             with contextlib.suppress(KernelLensError):
                 call = self._read(request)
@@ -72,15 +74,15 @@ class ServedModel:
                 responses.update(zip(calls, map(response_of, self._run_joined(list(calls.values()))), strict=True))
         return responses
 
-    def _run_joined(self, calls: list[_Call]) -> list[dict[str, Array]]:
+    def _run_joined(self, calls: list[_MethodCall]) -> list[dict[str, Array]]:
         columns = zip(*(call.arrays for call in calls), strict=True)
-        results = self._run(_Call(calls[0].method, tuple(map(np.concatenate, columns))))
+        results = self._run(_MethodCall(calls[0].method, tuple(map(np.concatenate, columns))))
         ends = list(itertools.accumulate((len(call.arrays[0]) for call in calls), initial=0))
         if any(result.shape[:1] != (ends[-1],) for result in results.values()):
             raise UsageError("A result does not have a row for each row of the batch.")
         return [{name: rows[start:end] for name, rows in results.items()} for start, end in itertools.pairwise(ends)]
 
-    def _run(self, call: _Call) -> dict[str, Array]:
+    def _run(self, call: _MethodCall) -> dict[str, Array]:
         results = self._model.run(call.arrays, self._instance.backend, method=call.method)
         # With no inputs to follow, a runner on the CPU may answer in torch's tensors.
         return {name: _as_numpy(result) for name, result in results.items()}
@@ -92,7 +94,7 @@ class ServedModel:
         ends = bool(request.flags() & server.TRITONSERVER_REQUEST_FLAG_SEQUENCE_END)
         return self._sequences.turn(request.correlation_id(), starts=starts, ends=ends)
 
-    def _read(self, request: Any) -> _Call:
+    def _read(self, request: Any) -> _MethodCall:
         method = self._method_of(request)
         ports, given = self._endpoints[method].inputs, {tensor.name(): tensor for tensor in request.inputs()}
         if given.keys() != {port.name for port in ports}:
@@ -102,7 +104,7 @@ class ServedModel:
             )
         arrays = [array_of(given[port.name]).view(DTYPES[port.dtype].numpy()) for port in ports]
         pairs = zip(arrays, ports, strict=True)
-        return _Call(method, tuple(array if port.dims else array.reshape(()) for array, port in pairs))
+        return _MethodCall(method, tuple(array if port.dims else array.reshape(()) for array, port in pairs))
 
     def _method_of(self, request: Any) -> str:
         try:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 
-from kl_core._backend.protocol import Backend, require, serves_programs
+from kl_core._backend.protocol import Backend, serves_programs
 from kl_core._errors import BackendError
+from kl_core._findings import require
 from kl_core._run.branching_runner import BranchingRunner
 from kl_core._run.runner import Runner
 from kl_core._run.staged_runner import StagedRunner
