@@ -81,6 +81,25 @@ def test_backends_import_only_what_is_meant_for_them():
     assert "Bundle" in used and used - set(meant) == set()
 
 
+def test_a_class_name_means_one_thing():
+    """But for the backends, whose files mirror each other."""
+    sources = (text for package in set(PACKAGES) - {"kl_trt"} for text in modules(package).values())
+    names = [node.name for text in sources for node in ast.parse(text).body if isinstance(node, ast.ClassDef)]
+    assert {name for name in names if names.count(name) > 1 and not name.startswith("_")} == set()
+
+
+def test_each_class_and_public_function_has_a_docstring():
+    bare = [
+        f"{package}.{module}.{node.name}"
+        for package in PACKAGES
+        for module, text in modules(package).items()
+        for node in ast.parse(text).body
+        if isinstance(node, ast.ClassDef) or (isinstance(node, ast.FunctionDef) and not node.name.startswith("_"))
+        if not ast.get_docstring(node)
+    ]
+    assert bare == []
+
+
 def private_uses(source):
     """What a module may do only in `_compat`. It may use the private attributes that it defines, and ATen's names."""
     nodes = list(ast.walk(ast.parse(source)))

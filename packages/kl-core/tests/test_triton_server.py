@@ -16,7 +16,7 @@ pytestmark = pytest.mark.usefixtures("empty_cache")
 
 BOTH = {
     "onnx": BackendRecord(("onnx/libort.so",)),
-    "tensorrt": BackendRecord(("tensorrt/libtrt.so",), {"scalar_rank": "1"}),
+    "tensorrt": BackendRecord(("tensorrt/libtrt.so",), {"scalar_rank": "1", "retyped": "int16 float64"}),
 }
 FORMATS = ["triton-server", "triton-server-python"]
 

@@ -11,7 +11,7 @@ from trt_testing.graphs import bundle_of
 import handmade
 from kl_trt import _build
 from kl_trt._engine import parts as engine_parts
-from kl_trt._engine.plugins import Plugins
+from kl_trt._engine.plugins import PluginLibrary
 from kl_trt._engine.precision import keep_precision
 
 NEGATE = "(float[n] x) => (float[n] y) { y = Neg(x) }"
@@ -102,11 +102,11 @@ def test_only_a_host_with_cublas_gets_an_engine_that_calls_it(compiling, serving
     del trt.IPluginV3
     for module, verb in ((_build, "stored"), (engine_parts, "built")):
         monkeypatch.setattr(module, "build_engine", lambda *job, verb=verb: f"{verb} {job[2].graph.stem}".encode())
-    monkeypatch.setattr(engine_parts, "load_plugins", lambda _, library, __: Plugins(library))
-    monkeypatch.setattr(Plugins, "has_cublas", lambda _: compiling)
+    monkeypatch.setattr(engine_parts, "load_plugins", lambda _, library, __: PluginLibrary(library))
+    monkeypatch.setattr(PluginLibrary, "has_cublas", lambda _: compiling)
     text = "(float16[n,4] x) => (float16[n,n] y) { y = Gemm<transB=1>(x, x) }"
     bundle = bundle_of(text, tmp_path / "bundle", kernels=[handmade.spec()], here=compiling is not None)
-    monkeypatch.setattr(Plugins, "has_cublas", lambda _: serving)
+    monkeypatch.setattr(PluginLibrary, "has_cublas", lambda _: serving)
     assert engine_of(trt, bundle) == expected
 
 

@@ -13,7 +13,7 @@ from trt_testing.graphs import bundle_of
 from kl_core import BuildError, RunError, logger
 from kl_trt._api import V3
 from kl_trt._engine import job
-from kl_trt._engine.builder import Source
+from kl_trt._engine.builder import EngineSource
 from kl_trt._engine.parts import Parts
 
 
@@ -21,7 +21,7 @@ from kl_trt._engine.parts import Parts
 def build(tmp_path, monkeypatch):
     bundle = bundle_of("(float[n] x) => (float[n] y) { y = Neg(x) }", tmp_path)
     parts = Parts.of(bundle, V3)
-    source = Source(bundle.path, bundle.file(parts.portable.plain), bundle.manifest, None, parts.namespace)
+    source = EngineSource(bundle.path, bundle.file(parts.portable.plain), bundle.manifest, None, parts.namespace)
     trt, gpu = types.SimpleNamespace(__version__="8.6"), types.SimpleNamespace(ordinal=0, name="X", arch="sm_90")
 
     def run(work, start=int):

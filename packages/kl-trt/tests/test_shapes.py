@@ -13,7 +13,7 @@ from kl_trt._api import APIS, V2
 from kl_trt._layers import Layer, Ports
 from kl_trt._library import build_plugin, plugin_source
 from kl_trt._shapes.bounds import upper_bound
-from kl_trt._shapes.profile import Profile, main_profile, profile_around
+from kl_trt._shapes.profile import EngineProfile, main_profile, profile_around
 
 call, N, M = Expr.call, Expr.of("n"), Expr.of("m")
 DOMAIN = Domain((Symbol("n", 1, 40), Symbol("m", 2, 9)))
@@ -84,8 +84,8 @@ def domain_with(*conditions, high=4096):
 def test_a_profile_spans_the_declared_ranges():
     example = {"n": 8, "m": 24}
     profile = main_profile(domain_with(), example, [((N, M), 4)], 1 << 30)
-    assert profile == Profile({"n": 1, "m": 1}, example, {"n": 4096, "m": 4096})
-    assert Profile.from_json(profile.to_json()) == profile
+    assert profile == EngineProfile({"n": 1, "m": 1}, example, {"n": 4096, "m": 4096})
+    assert EngineProfile.from_json(profile.to_json()) == profile
 
 
 def test_a_profile_s_corners_meet_the_conditions():
@@ -117,7 +117,7 @@ def test_nearby_sizes_share_a_profile():
 def test_an_intermediate_limits_the_profile(tmp_path, monkeypatch):
     text = "(float[n,1] x) => (float y) { t = Transpose(x)\n square = Mul(x, t)\n y = ReduceMax<keepdims=0>(square) }"
     monkeypatch.setenv("KERNEL_LENS_TRT_TENSOR_MIB", "1")
-    assert Profile.from_json(setting(bundle_of(text, tmp_path, high=2**20), "v3", "profile")).high == {"n": 320}
+    assert EngineProfile.from_json(setting(bundle_of(text, tmp_path, high=2**20), "v3", "profile")).high == {"n": 320}
     monkeypatch.setenv("KERNEL_LENS_TRT_TENSOR_MIB", "lots")
     with pytest.raises(kl_core.BuildError, match="KERNEL_LENS_TRT_TENSOR_MIB is 'lots'"):
         bundle_of(text, tmp_path)

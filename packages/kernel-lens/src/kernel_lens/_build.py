@@ -55,7 +55,8 @@ def build_bundle(
 
     with staging() as root:
         kept: list[tuple[Traced, Manifest]] = []
-        for number, traced in enumerate(trace_program(model, methods, root, settings)):
+        graphs = trace_program(model, methods, root, settings)
+        for number, traced in enumerate(graphs):
             folder = root / graph_folder(len(kept))
             (root / graph_folder(number)).rename(folder)
             if not is_reached(traced.manifest, [manifest for _, manifest in kept]):
@@ -63,7 +64,8 @@ def build_bundle(
                 continue
             try:
                 with _as_a_bundle(folder, root):
-                    kept.append((traced, _build_graph(traced, folder, backends, plugin_api)))
+                    built = _build_graph(traced, folder, backends, plugin_api, number=len(kept), count=len(graphs))
+                kept.append((traced, built))
             except GraphRefused as refusal:
                 if traced.serves_example:
                     raise
@@ -89,7 +91,9 @@ def _as_a_bundle(folder: Path, root: Path) -> Iterator[None]:
         yield
 
 
-def _build_graph(traced: Traced, folder: Path, backends: Sequence[Backend], plugin_api: PluginApi) -> Manifest:
+def _build_graph(
+    traced: Traced, folder: Path, backends: Sequence[Backend], plugin_api: PluginApi, *, number: int, count: int
+) -> Manifest:
     from kl_trace import integer_ranges
 
     integers = integer_ranges(traced.manifest.signature, traced.example.tensors) if traced.manifest.is_entry else {}
@@ -98,7 +102,7 @@ def _build_graph(traced: Traced, folder: Path, backends: Sequence[Backend], plug
     for backend in backends:
         logger.info("Building for %s", backend.name)
         (folder / backend.name).mkdir()
-        request = BuildRequest(folder, folder / backend.name, manifest, here, plugin_api)
+        request = BuildRequest(folder, folder / backend.name, manifest, here, plugin_api, number, count)
         try:
             records[backend.name] = backend.build(request)
         except (BuildError, BackendError) as error:

@@ -16,6 +16,8 @@ from kl_ort._weights import write_index
 
 
 class OrtBackend:
+    """The backend that runs a bundle on ONNX Runtime's CUDA provider."""
+
     name = "onnx"
     schema_version = 2
     automatic = True

@@ -50,6 +50,8 @@ _Held = TypeVar("_Held", Pool, Weights, Workspace)
 
 @dataclass
 class _Session:
+    """A session of ONNX Runtime, with its count of runs and each thread's cuBLAS handle."""
+
     runtime_session: Any
     runs: int = 0
     cublas: threading.local = field(default_factory=threading.local)
@@ -257,6 +259,8 @@ def _cuda_options(bundle: Bundle, gpu: Gpu, stream: int) -> dict[str, str]:
 
 
 class _Step:
+    """Runs a session at one set of shapes."""
+
     def __init__(self, executor: SessionExecutor, session: _Session, shapes: Sequence[Shape]) -> None:
         self._executor = executor
         self._session: _Session | None = session

@@ -43,14 +43,16 @@ def unread_inputs(record: BackendRecord) -> set[int]:
 
 
 def may_use_cublas(record: BackendRecord) -> bool:
+    """Whether the graph may have a product that cuBLAS runs."""
     return record.settings.get("cublas") != _UNUSED
 
 
 def may_convolve(record: BackendRecord) -> bool:
+    """Whether the graph may have a convolution that cuDNN runs."""
     return _UNUSED not in (record.settings.get(_SETTING), record.settings.get("convolutions"))
 
 
 def cudnn_options(record: BackendRecord) -> dict[str, str]:
-    """For the CUDA provider."""
+    """The CUDA provider's options that leave cuDNN out, if the graph needs none."""
     unused = record.settings.get(_SETTING) == _UNUSED
     return {"enable_cudnn": "0"} if unused and runtime_version() >= _OPTIONAL_SINCE else {}

@@ -19,7 +19,9 @@ _Request = ctypes.CFUNCTYPE(None, ctypes.c_uint64)
 _one_at_a_time = threading.Lock()
 
 
-class _Memory(ctypes.Structure):
+class _PoolState(ctypes.Structure):
+    """The part of the plugin's pool that Python reads and sets."""
+
     _fields_ = (
         *((name, ctypes.c_uint64) for name in ("base", "usable", "in_use", "reserved")),
         *((name, _Request) for name in ("grow", "reserve")),
@@ -27,13 +29,14 @@ class _Memory(ctypes.Structure):
 
 
 def has_pool(library: Path) -> bool:
-    """The libraries in bundles of format 1 have none."""
+    """Whether a plugin library has an allocator to offer. Those in bundles of format 1 have none."""
     return hasattr(ctypes.CDLL(str(library)), "kl_ort_pool_open")
 
 
 class Pool:
-    """It takes over `memory`. `device` is ONNX Runtime's name for its kind. The GPU's context is current in all calls.
+    """The plugin's allocator for ONNX Runtime's working memory.
 
+    It takes over `memory`. `device` is ONNX Runtime's name for its kind. The GPU's context is current in all calls.
     `moves` counts the runs that kept or freed a block for good. Graphs from before may use such a block as scratch.
     """
 
@@ -41,7 +44,7 @@ class Pool:
         self._library, self._memory, self._place = ctypes.CDLL(str(library)), memory, (device.encode(), ordinal)
         self._library.kl_ort_pool_open.restype = ctypes.c_void_p
         self._library.kl_ort_pool_offer.restype = ctypes.c_bool
-        self._shared = _Memory(memory.address, 0, 0, 0, _Request(self._grow), _Request(self._reserve))
+        self._shared = _PoolState(memory.address, 0, 0, 0, _Request(self._grow), _Request(self._reserve))
         self._handle = ctypes.c_void_p()
         self._reserved: list[int] = []
         self._failure: RunError | None = None
@@ -75,7 +78,7 @@ class Pool:
     def close(self) -> None:
         if self._handle:
             self._library.kl_ort_pool_close(self._handle)
-        self._handle, self._shared = ctypes.c_void_p(), _Memory()
+        self._handle, self._shared = ctypes.c_void_p(), _PoolState()
         while self._reserved:
             cuda_driver().cuMemFree(self._reserved.pop())
         self._memory.close()

@@ -21,6 +21,7 @@ _NO_TELEMETRY = "ORT_DISABLE_TELEMETRY"
 
 
 def import_runtime() -> Any:
+    """The module `onnxruntime`."""
     try:
         with _telemetry_off():
             return importlib.import_module("onnxruntime")
@@ -42,10 +43,12 @@ def _telemetry_off() -> Iterator[None]:
 
 
 def runtime_version() -> tuple[int, ...]:
+    """The major and the minor version of ONNX Runtime."""
     return tuple(map(int, re.findall(r"\d+", import_runtime().__version__)[:2]))
 
 
 def check_runtime() -> Finding:
+    """Whether this host has an ONNX Runtime that is new enough."""
     try:
         runtime = import_runtime()
     except BackendError as error:
@@ -56,7 +59,7 @@ def check_runtime() -> Finding:
 
 
 def check_cuda() -> list[Finding]:
-    """All that running on a GPU needs. Each finding is looked for only if those before it are there."""
+    """The findings on all that running on a GPU needs. Each is looked for only if those before it are there."""
     findings = [check_runtime(), check_driver()]
     if not findings[0].ok:
         return findings
@@ -76,7 +79,7 @@ def check_cuda() -> list[Finding]:
 
 
 def forget_last_error() -> None:
-    """The CUDA runtime keeps a failure until it is asked, and would blame the thread's next launch for it."""
+    """Clear the CUDA runtime's last failure, for which it would blame the thread's next launch."""
     if (cudart := loaded_library("cudart")) is not None:
         cudart.cudaGetLastError()
 

@@ -30,7 +30,10 @@ def write_index(graph: Any, folder: Path) -> None:
 
 
 class Weights:
-    """It must outlive the sessions that it gave values to. The GPU's context is current in all calls."""
+    """A model's large weights on one GPU.
+
+    It must outlive the sessions that it gave values to. The GPU's context is current in all calls.
+    """
 
     def __init__(self) -> None:
         self._blocks: list[int] = []

@@ -141,7 +141,9 @@ def trace_program(model: Any, methods: Mapping[str, Method], folder: Path, setti
             for node, (interface, stage) in _interfaces(nodes).items():
                 if stage is not None and stage.follows is not None and nodes[stage.follows] not in written:
                     continue
-                job = _Job(node.side, interface, states, Destination(folder, len(traced), weights), on_target, stage)
+                job = _GraphJob(
+                    node.side, interface, states, Destination(folder, len(traced), weights), on_target, stage
+                )
                 try:
                     traced.append(replace(_finish(job, name, settings), serves_example=node.serves_example))
                     written.add(node)
@@ -175,7 +177,7 @@ def _interfaces(nodes: Sequence[StageNode]) -> dict[StageNode, tuple[Interface, 
 
 
 @dataclass(frozen=True)
-class _Job:
+class _GraphJob:
     """One graph to write. `states` are those of all graphs, if there are several."""
 
     side: Side
@@ -206,7 +208,7 @@ def _with_states(tape: Tape, states: Sequence[Storage]) -> Tape:
     return replace(tape, storages=storages, shared=tuple(shared))
 
 
-def _finish(job: _Job, method: str, settings: Settings) -> Traced:
+def _finish(job: _GraphJob, method: str, settings: Settings) -> Traced:
     tracer, plan = job.side.tracer, job.side.plan
     example, archs, path = tracer.example, tracer.compiler.archs, plan.coverage.paths[0]
     may_be_plain = settings.optimize == "auto" and not path.tape.launches and job.stage is None
@@ -244,7 +246,7 @@ def _finish(job: _Job, method: str, settings: Settings) -> Traced:
     return Traced(manifest, example, made.state_tensors, job.on_target, may_grow=may_grow)
 
 
-def _build(job: _Job, *, gpu_only: bool = False) -> Assembled:
+def _build(job: _GraphJob, *, gpu_only: bool = False) -> Assembled:
     tracer, plan = job.side.tracer, job.side.plan
     coverage, path = plan.coverage, plan.coverage.paths[0]
     by_kernels = {storage for launch in path.tape.launches for storage in writes(launch)}
@@ -283,7 +285,7 @@ def _require_proved_indices(tape: Tape) -> None:
             )
 
 
-def _plain_graph(job: _Job) -> Assembled | None:
+def _plain_graph(job: _GraphJob) -> Assembled | None:
     """A model that launches nothing needs no plugin, if the runtime's own operators serve it."""
     tracer, plan = job.side.tracer, job.side.plan
     plain = Tracer(tracer.example, tracer.declaration, tracer.compiler, generates=False)

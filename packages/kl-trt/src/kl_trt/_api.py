@@ -21,9 +21,10 @@ class Refusal(BuildError):
 
 @dataclass(frozen=True)
 class Api:
-    """`types` maps each dtype that a plugin takes to the constant for it in `kl_trt_abi.h`.
+    """One of TensorRT's two plugin interfaces.
 
-    Standard operators take only those that it `computes`.
+    `types` maps each dtype that a plugin takes to the constant for it in `kl_trt_abi.h`. Standard operators take only
+    those that it `computes`.
     """
 
     name: str

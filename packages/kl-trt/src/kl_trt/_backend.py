@@ -8,6 +8,7 @@ import os
 
 from kl_codegen import check_compiler
 from kl_core import (
+    DTYPES,
     BackendRecord,
     BuildRequest,
     Bundle,
@@ -21,12 +22,14 @@ from kl_core import (
     require,
 )
 from kl_trt._api import APIS, Refusal
-from kl_trt._engine.parts import BACKEND, SCALAR_RANK, Parts
+from kl_trt._engine.parts import BACKEND, RETYPED, SCALAR_RANK, Parts
 from kl_trt._executor import EngineExecutor
 from kl_trt._runtime import api_of, check_runtime, import_runtime
 
 
 class TrtBackend:
+    """The backend that runs a bundle as TensorRT engines."""
+
     name = BACKEND
     schema_version = 2
     automatic = True
@@ -53,6 +56,7 @@ class TrtBackend:
                 settings |= {f"{api.name}.refused": error.cause, f"{api.name}.remedy": error.remedy}
         if installed is not None and installed.name in built:
             store_engines(request, built[installed.name])
+            settings[RETYPED] = " ".join(name for name in DTYPES if name not in installed.types)
         elif installed is not None:
             logger.warning("plugin_api=%r does not fit the TensorRT that is installed here.", request.plugin_api)
         return BackendRecord(tuple(one.parts.library for one in built.values() if one.parts.library), settings)

@@ -6,13 +6,13 @@ import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from kl_core import FORWARD, MEMORY_GRAPH, BuildError, BuildRequest, find_gpu, graph_folder, logger
+from kl_core import FORWARD, MEMORY_GRAPH, BuildError, BuildRequest, find_gpu, logger
 from kl_trt._api import V2, Api, Refusal
 from kl_trt._engine.bindings import Bindings
-from kl_trt._engine.builder import Source
+from kl_trt._engine.builder import EngineSource
 from kl_trt._engine.job import build_engine
 from kl_trt._engine.parts import Graphs, Parts
-from kl_trt._engine.plugins import Plugins
+from kl_trt._engine.plugins import PluginLibrary
 from kl_trt._library import build_plugin, plugin_source
 from kl_trt._passes.graph import Graph, Options, tensorrt_graph
 from kl_trt._passes.ports import Layers
@@ -24,21 +24,25 @@ DEFAULT_TENSOR_MIB = 1024
 
 @dataclass(frozen=True)
 class Built:
-    """The bundle's folder is about to move, so a builder loads the `library` in the cache."""
+    """What was written for one plugin interface.
+
+    The bundle's folder is about to move, so a builder loads the `library` in the cache.
+    """
 
     parts: Parts
     library: Path | None
 
 
 def build_parts(request: BuildRequest, api: Api) -> Built:
+    """Write the graphs and the plugin library for one interface."""
     manifest, root, layers = request.manifest, request.root, Layers()
-    shares_weights = _is_later_graph(root) or (root / graph_folder(1)).is_dir()
+    shares_weights = request.graph_count > 1
     own: dict[bool, Graph] = {}
     if shares_weights or (root / MEMORY_GRAPH).exists():
         own = _graphs(request, api, Options(in_memory_order=True, weights_as_inputs=shares_weights), layers)
     portable: dict[bool, Graph] = {}
     # A host that knows nothing of the manifest can run only a first graph that is the whole of `forward`.
-    if not shares_weights or (manifest.method == FORWARD and manifest.stage is None and not _is_later_graph(root)):
+    if not shares_weights or (manifest.method == FORWARD and manifest.stage is None and request.graph_number == 0):
         try:
             portable = _graphs(request, api, Options(), layers)
         except Refusal as error:
@@ -58,17 +62,14 @@ def build_parts(request: BuildRequest, api: Api) -> Built:
 
 
 def store_engines(request: BuildRequest, built: Built) -> None:
+    """Build the engines for this host's TensorRT and GPU, and put them into the bundle."""
     trt, gpu, root, parts = import_runtime(), find_gpu(), request.root, built.parts
     for graphs in (parts.portable, parts.own):
-        if gpu is None or graphs is None or (graph := graphs.choose(Plugins(built.library))) is None:
+        if gpu is None or graphs is None or (graph := graphs.choose(PluginLibrary(built.library))) is None:
             continue
         logger.info("Building the TensorRT engine for %s (%s)", gpu.name, parts.profile)
-        source = Source(root, root / graph, request.manifest, built.library, parts.namespace, graphs is parts.own)
+        source = EngineSource(root, root / graph, request.manifest, built.library, parts.namespace, graphs is parts.own)
         (root / parts.engine_file(trt, gpu, graph)).write_bytes(build_engine(trt, gpu, source, parts.profile))
-
-
-def _is_later_graph(root: Path) -> bool:
-    return root.name.isdecimal() and root.match(graph_folder(int(root.name)) or "/")
 
 
 def _graphs(request: BuildRequest, api: Api, options: Options, layers: Layers) -> dict[bool, Graph]:

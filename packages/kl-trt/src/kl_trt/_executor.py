@@ -25,7 +25,7 @@ from kl_trt._engine.bindings import Weights
 from kl_trt._engine.parts import BACKEND, SCALAR_RANK, Engines
 from kl_trt._runtime import api_of, import_runtime, log_of
 from kl_trt._shapes.forms import engine_signature
-from kl_trt._shapes.profile import Profile, known_tensors, profile_around
+from kl_trt._shapes.profile import EngineProfile, known_tensors, profile_around
 
 _TYPE_NAMES = {
     "float32": "FLOAT",
@@ -45,7 +45,7 @@ _DEBUG = "Set KERNEL_LENS_DEBUG=1 to see each launch, and call set_verbose() for
 class _Loaded:
     """An engine, the working memory that its contexts share, and the tensors that it binds by position."""
 
-    profile: Profile
+    profile: EngineProfile
     engine: Any
     memory: int
     memory_bytes: int
@@ -102,7 +102,7 @@ class EngineExecutor:
         while self._loaded:
             cuda_driver().cuMemFree(self._loaded.pop().memory)
 
-    def _load(self, profile: Profile) -> _Loaded:
+    def _load(self, profile: EngineProfile) -> _Loaded:
         engine = self._engines.get(profile)
         tensors = self._bound_tensors(engine)
         size = engine.device_memory_size_v2 if hasattr(engine, "device_memory_size_v2") else engine.device_memory_size

@@ -15,7 +15,7 @@ class Ports(KernelSpec):
 
 
 @dataclass(frozen=True)
-class Operand:
+class MatrixLayout:
     """How a stack of matrices lies in memory. Strides are in elements."""
 
     transposed: bool
@@ -24,16 +24,16 @@ class Operand:
 
 
 @dataclass(frozen=True)
-class Product:
-    """`count` products of `rows` x `depth` and `depth` x `columns` matrices."""
+class CublasProduct:
+    """The work of a cuBLASLt plugin: `count` products of `rows` x `depth` and `depth` x `columns` matrices."""
 
     dtype: str
     count: Expr
     rows: Expr
     columns: Expr
     depth: Expr
-    left: Operand
-    right: Operand
+    left: MatrixLayout
+    right: MatrixLayout
 
 
 @dataclass(frozen=True)
@@ -45,5 +45,5 @@ class Layer:
     """
 
     ports: Ports
-    work: KernelSpec | Product | None
+    work: KernelSpec | CublasProduct | None
     homes: tuple[int, ...]

@@ -9,7 +9,7 @@ from pathlib import Path
 import kl_codegen
 from kl_core import Expr, KernelSpec, fold
 from kl_trt._api import BRIDGED, Api
-from kl_trt._layers import Layer, Product
+from kl_trt._layers import CublasProduct, Layer
 from kl_trt._shapes.bounds import upper_bound
 from kl_trt._shapes.dims import output_terms
 
@@ -29,7 +29,7 @@ def plugin_source(layers: Sequence[Layer], api: Api) -> tuple[str, str]:
         lines += _layer_tables(i, layer, api)
         work = layer.work
         kernel = f"kOps[{len(layers) + list(kernels).index(work.op_type)}]" if isinstance(work, KernelSpec) else None
-        product = f"product_{i}" if isinstance(work, Product) else None
+        product = f"product_{i}" if isinstance(work, CublasProduct) else None
         rows += (
             f"  {{kOps[{i}], {kernel or 'nullptr'}, {product or 'nullptr'}, types_{i}, homes_{i}, terms_{i}, "
             f"sizeof terms_{i} / sizeof(Term), dims_{i}, workspace_{i}}},\n"
@@ -70,7 +70,7 @@ def _layer_tables(index: int, layer: Layer, api: Api) -> list[str]:
         f"static const int dims_{index}[][kMaxRank] = {{{dims}}};",
         f"static Int workspace_{index}(Math& m, const Int* s) {{ return {workspace}; }}",
     ]
-    if isinstance(product := layer.work, Product):
+    if isinstance(product := layer.work, CublasProduct):
         sizes = [Expr.of(product.dtype == "bfloat16"), product.count, product.rows, product.columns, product.depth]
         for operand in (product.left, product.right):
             sizes += [Expr.of(operand.transposed), operand.leading, operand.batch_stride]
@@ -82,7 +82,7 @@ def _layer_tables(index: int, layer: Layer, api: Api) -> list[str]:
 def _workspace(layer: Layer) -> Expr:
     """The bytes of each bridged port and of the scratch, with room to align each."""
     parts = [fold("mul", list(buffer.shape)) for buffer in layer.ports.buffers if buffer.dtype in BRIDGED]
-    if isinstance(layer.work, Product):
+    if isinstance(layer.work, CublasProduct):
         parts.append(Expr.of(_PRODUCT_WORKSPACE))
     elif layer.work is not None and layer.work.scratch:
         parts.append(layer.work.scratch)

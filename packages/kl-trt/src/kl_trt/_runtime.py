@@ -18,6 +18,7 @@ _OLDEST = (8, 6)
 
 
 def import_runtime() -> Any:
+    """The module `tensorrt`."""
     try:
         return importlib.import_module("tensorrt")
     except (ImportError, OSError) as error:
@@ -25,6 +26,7 @@ def import_runtime() -> Any:
 
 
 def check_runtime() -> Finding:
+    """Whether this host has a TensorRT that is new enough."""
     try:
         trt = import_runtime()
     except BackendError as error:
@@ -36,6 +38,7 @@ def check_runtime() -> Finding:
 
 
 def api_of(trt: Any) -> Api:
+    """The plugin interface of this TensorRT."""
     return V3 if hasattr(trt, "IPluginV3") else V2
 
 
@@ -72,6 +75,7 @@ _lock = threading.Lock()
 
 
 def log_of(trt: Any) -> Log:
+    """The one logger that this process gives TensorRT."""
     with _lock:
         if trt not in _logs:
             _logs[trt] = Log(trt)

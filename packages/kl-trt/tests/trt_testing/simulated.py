@@ -23,7 +23,7 @@ from kl_core import DTYPES, Gpu, HostRunner, IndexFaults, LoadedModel, cache_dir
 from kl_trt import _executor
 from kl_trt._api import APIS
 from kl_trt._engine import bindings, parts
-from kl_trt._engine.plugins import Plugins
+from kl_trt._engine.plugins import PluginLibrary
 from trt_testing.graphs import NAMES, evaluate
 from trt_testing.plugin_host import Host
 
@@ -147,7 +147,7 @@ class Simulation:
             return b"%d" % (len(self.sources) - 1)
 
         def load_plugins(trt, library, namespace):
-            return Plugins(library and on_reference_driver(library, self._bundle)[1])
+            return PluginLibrary(library and on_reference_driver(library, self._bundle)[1])
 
         trt = types.ModuleType("tensorrt")
         trt.__version__, trt.ILogger = "0", type("ILogger", (), {"Severity": types.SimpleNamespace(ERROR=1, WARNING=2)})

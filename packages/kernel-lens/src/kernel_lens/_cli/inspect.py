@@ -9,9 +9,10 @@ from typing import Annotated, Any
 
 import typer
 
-from kernel_lens import CompiledModel, Kernel, load
 from kernel_lens._cli.folding import repeats
 from kernel_lens._cli.output import Json, Model, format_bytes, print_json, print_table, progress, reporting, say
+from kernel_lens._compiled import CompiledModel, load
+from kernel_lens._kernels import Kernel
 from kl_core import Manifest, UsageError, format_shape, sizes_left_out
 
 # The header of each key, for the tables of the terminal and of the page.

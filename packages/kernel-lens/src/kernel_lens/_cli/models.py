@@ -10,11 +10,12 @@ from typing import Annotated, Any
 
 import typer
 
-import kernel_lens
+from kernel_lens import _compile
 from kernel_lens._cli.factory import call_factory
 from kernel_lens._cli.output import Json, Model, print_json, print_table, progress, reporting, say, verdict
+from kernel_lens._compiled import load
 from kernel_lens._llm.checkpoint import compile_checkpoint, names_checkpoint
-from kernel_lens._verify.compare import format_sizes
+from kernel_lens._verify.compare import Check, format_sizes
 from kl_core import LoadedModel, UsageError
 
 _FACTORY = "module:function or file.py:function. It returns (module, inputs), or a dict of compile's arguments."
@@ -68,7 +69,7 @@ def compile(
                 option = next(iter(for_language_models)).replace("_", "-")
                 raise UsageError(f"--{option} is for a language model's name or folder.", "Leave it out.")
             arguments: dict[str, Any] = {"name": source.rpartition(":")[2]} | call_factory(source)
-            compiled = kernel_lens.compile(**arguments | common | for_factories)
+            compiled = _compile.compile(**arguments | common | for_factories)
         path = compiled.path if out is None else compiled.export(out)
     if as_json:
         print_json({"name": compiled.name, "path": str(path), "backends": compiled.backends})
@@ -90,7 +91,7 @@ def verify(
 ) -> None:
     """Compare a compiled model with its module across its range. The exit code is 0 if they agree."""
     with reporting(as_json), progress(f"Calling {factory}"):
-        compiled, made = kernel_lens.load(model), call_factory(factory)
+        compiled, made = load(model), call_factory(factory)
         inputs, kwargs = (None, None) if generate else (made["inputs"], made.get("kwargs"))
         result = compiled.verify(
             made["model"], inputs, kwargs=kwargs, backends=backend or None, max_elements=max_elements, check=False
@@ -113,7 +114,7 @@ def verify(
         result.require()
 
 
-def _brief(check: kernel_lens.Check) -> str:
+def _brief(check: Check) -> str:
     return check.detail if check.launch is None else f"from launch {check.launch} on"
 
 
@@ -128,7 +129,7 @@ def bench(
 ) -> None:
     """Time a compiled model and each of its kernels."""
     with reporting(as_json), progress(f"Loading {model!r}", animate=False):  # A spinner would disturb the timing.
-        compiled, sizes = kernel_lens.load(model), dict(map(_parse_size, size or ()))
+        compiled, sizes = load(model), dict(map(_parse_size, size or ()))
         made: dict[str, Any] = {} if factory is None else call_factory(factory)
         profiler = compiled.get_profiler(
             made.get("model"), made.get("inputs"), kwargs=made.get("kwargs"), backend=backend
@@ -193,7 +194,7 @@ def export(
         served_from=served_from,
     )
     with reporting(as_json), progress(f"Exporting {model!r}"):
-        compiled = kernel_lens.load(model)
+        compiled = load(model)
         if format is Format.library:
             if for_servers:
                 raise UsageError("A library has no options for a server.", "Leave them out, or change --format.")

@@ -8,8 +8,8 @@ from typing import Any
 
 import jinja2
 
-from kernel_lens import CompiledModel
 from kernel_lens._cli.output import format_bytes
+from kernel_lens._compiled import CompiledModel
 from kl_core import UsageError
 
 _ROW, _LANE = 26, 14  # In pixels.

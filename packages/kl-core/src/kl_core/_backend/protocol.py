@@ -19,6 +19,8 @@ class BuildRequest:
     `root` holds the graph, its weights and `kernels/`. The backend writes only into `folder`. `for_this_host` says that
     this machine has a GPU that the bundle runs on. Otherwise, a step that needs the target waits for the first load
     there.
+
+    This is graph `graph_number` of at most `graph_count`, which share their weights.
     """
 
     root: Path
@@ -26,6 +28,8 @@ class BuildRequest:
     manifest: Manifest
     for_this_host: bool
     plugin_api: Literal["auto", "v2", "v3"] = "auto"
+    graph_number: int = 0
+    graph_count: int = 1
 
 
 @runtime_checkable

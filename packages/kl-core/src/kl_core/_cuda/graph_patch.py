@@ -52,7 +52,7 @@ class _Kernel(Patch):
             raise cuda_error("cuGraphExecKernelNodeSetParams", status)
 
 
-class _Memory(Patch):
+class _Transfer(Patch):
     """A copy or a fill."""
 
     def __init__(self, node: Any, kind: str, pointers: Sequence[str], sizes: Sequence[str]) -> None:
@@ -72,9 +72,9 @@ def _read(node: Any) -> Patch:
     kind = node_kind(node)
     if kind == "MEMCPY":
         sizes = ("WidthInBytes", "Height", "Depth", "srcXInBytes", "dstXInBytes", "srcY", "dstY")
-        return _Memory(node, "Memcpy", ("srcDevice", "dstDevice"), sizes)
+        return _Transfer(node, "Memcpy", ("srcDevice", "dstDevice"), sizes)
     if kind == "MEMSET":
-        return _Memory(node, "Memset", ("dst",), ("value", "elementSize", "width", "height"))
+        return _Transfer(node, "Memset", ("dst",), ("value", "elementSize", "width", "height"))
     return _Kernel(node) if kind == "KERNEL" else Patch(node)
 
 

@@ -17,7 +17,6 @@ from kl_core._store.bundle import GRAPH, WEIGHTS, Bundle, state_file
 from kl_core._store.export import copy_files
 
 _THROUGH_PYTHON = 'export with format="triton-server-python"'
-_NOT_IN_TENSORRT = ("float64", "int16", "uint16", "uint32", "uint64")
 
 
 def native_backends(manifest: Manifest, backend: str | None) -> list[str]:
@@ -146,14 +145,15 @@ def _write_tensorrt(bundle: Bundle, folder: Path, served_from: Path) -> list[str
             "Compile it on the server's kind of GPU with the server's TensorRT, or export with backend=\"onnx\".",
         )
     tensors = (*manifest.signature.graph_inputs, *manifest.signature.results)
-    for info in (info for info in tensors if info.dtype in _NOT_IN_TENSORRT):
+    settings = bundle.built("tensorrt").settings
+    for info in (info for info in tensors if info.dtype in settings.get("retyped", "").split()):
         raise BackendError(
-            f"TensorRT has no {info.dtype}, so its engine takes {info.label!r} as another type.",
+            f"This TensorRT has no {info.dtype}, so its engine takes {info.label!r} as another type.",
             f'Give it another type, export with backend="onnx", or {_THROUGH_PYTHON}.',
         )
     # This backend wants the engine's ranks in the config, and no config can state a rank of 0.
     scalars = [info for info in tensors if not info.shape]
-    if scalars and bundle.built("tensorrt").settings.get("scalar_rank") != "1":
+    if scalars and settings.get("scalar_rank") != "1":
         raise BackendError(
             f"The server's TensorRT backend takes no scalar, and {scalars[0].label!r} is one in this engine.",
             'Compile it again with the newest kl-trt, or export with backend="onnx".',

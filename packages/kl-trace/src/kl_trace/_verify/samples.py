@@ -14,6 +14,7 @@ _BLOCK = 1024
 
 @jit  # type: ignore[untyped-decorator]
 def multiply(x, out, n, factor, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
+    """The samples' one kernel."""
     i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     tl.store(out + i, tl.load(x + i, mask=i < n) * factor, mask=i < n)
 

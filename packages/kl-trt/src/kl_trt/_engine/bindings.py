@@ -17,9 +17,10 @@ _ALIGNMENT = 512
 
 @dataclass(frozen=True)
 class Bindings:
-    """If the engine `aliases`, an update that is `in_place` may get its target's address.
+    """What a host must know of an engine beyond the model's signature.
 
-    `weights` are further inputs, by their names.
+    If the engine `aliases`, an update that is `in_place` may get its target's address. `weights` are further inputs, by
+    their names.
     """
 
     aliases: bool = False

@@ -15,7 +15,7 @@ from kl_trt._engine.precision import keep_precision
 from kl_trt._engine.store import read_checked, write_checked
 from kl_trt._runtime import api_of, log_of
 from kl_trt._shapes.forms import engine_signature
-from kl_trt._shapes.profile import Profile
+from kl_trt._shapes.profile import EngineProfile
 
 SETTINGS_VERSION = 2
 """Part of a cached engine's key. It goes up whenever the builder is set up differently."""
@@ -32,7 +32,7 @@ _PREVIEWS = {"v2": "PROFILE_SHARING_0806", "v3": "ALIASED_PLUGIN_IO_10_03"}
 
 
 @dataclass(frozen=True)
-class Source:
+class EngineSource:
     """What an engine is built from. `root` is the bundle's folder, which holds the weights."""
 
     root: Path
@@ -43,7 +43,7 @@ class Source:
     in_memory_order: bool = False
 
 
-def serialized_engine(trt: Any, source: Source, profile: Profile, timings: Path) -> Any:
+def serialized_engine(trt: Any, source: EngineSource, profile: EngineProfile, timings: Path) -> Any:
     """The serialised engine for the current GPU, as a buffer. `timings` is the timing cache's file."""
     log, name = log_of(trt), source.manifest.name
     plugins, mark = load_plugins(trt, source.library, source.namespace), log.mark()
@@ -103,7 +103,7 @@ def _configure(trt: Any, network: Any, config: Any, manifest: Manifest, exact_in
         config.clear_flag(trt.BuilderFlag.TF32)
 
 
-def _shapes(builder: Any, inputs: Sequence[TensorInfo], profile: Profile) -> Any:
+def _shapes(builder: Any, inputs: Sequence[TensorInfo], profile: EngineProfile) -> Any:
     shapes = builder.create_optimization_profile()
     for tensor in inputs:
         if any(dim.symbols for dim in tensor.shape):

@@ -17,7 +17,7 @@ _MAIN = "import sys; sys.path[:] = sys.argv[2:]; from kl_trt._engine.child impor
 
 
 class NoChild(Exception):
-    """This host cannot do the work in another process."""
+    """Raised when this host cannot do the work in another process."""
 
 
 class Crash(Exception):
@@ -70,6 +70,8 @@ def _answer(pipe: Connection[Any, Any], child: subprocess.Popen[bytes], *task: o
 
 
 class _Relay(logging.Handler):
+    """Sends the child's log to its parent."""
+
     def __init__(self, pipe: Connection[Any, Any]) -> None:
         super().__init__()
         self._pipe = pipe
@@ -79,6 +81,7 @@ class _Relay(logging.Handler):
 
 
 def serve(descriptor: int) -> None:
+    """The child's whole life: take one job from the pipe with this descriptor, and send back its result."""
     pipe: Connection[Any, Any] = Connection(descriptor)
     logger.handlers, logger.propagate = [_Relay(pipe)], False
     logger.setLevel(logging.INFO)

@@ -11,16 +11,16 @@ from pathlib import Path
 from typing import Any
 
 from kl_core import BuildError, Gpu, get_gpu, logger
-from kl_trt._engine.builder import AVOID_ITS_LAYERS, Source, serialized_engine
+from kl_trt._engine.builder import AVOID_ITS_LAYERS, EngineSource, serialized_engine
 from kl_trt._engine.child import Crash, NoChild, in_child
 from kl_trt._engine.store import timings_file
 from kl_trt._runtime import import_runtime
-from kl_trt._shapes.profile import Profile
+from kl_trt._shapes.profile import EngineProfile
 
 _PROGRESS_SECONDS = 15
 
 
-def build_engine(trt: Any, gpu: Gpu, source: Source, profile: Profile) -> Any:
+def build_engine(trt: Any, gpu: Gpu, source: EngineSource, profile: EngineProfile) -> Any:
     """The serialised engine, as a buffer."""
     name = source.manifest.name
     work = functools.partial(_work, gpu.ordinal, source, profile, timings_file(trt, gpu))
@@ -43,7 +43,7 @@ def _start(ordinal: int) -> None:
         import_runtime()
 
 
-def _work(ordinal: int, source: Source, profile: Profile, timings: Path) -> Any:
+def _work(ordinal: int, source: EngineSource, profile: EngineProfile, timings: Path) -> Any:
     with get_gpu(ordinal).current():
         return serialized_engine(import_runtime(), source, profile, timings)
 

@@ -9,16 +9,18 @@ from typing import Any
 from kl_core import WEIGHTS, BackendError, Bundle, Gpu, logger
 from kl_trt._api import APIS, Api
 from kl_trt._engine.bindings import Bindings
-from kl_trt._engine.builder import SETTINGS_VERSION, Source
+from kl_trt._engine.builder import SETTINGS_VERSION, EngineSource
 from kl_trt._engine.job import build_engine
-from kl_trt._engine.plugins import Plugins, load_plugins
+from kl_trt._engine.plugins import PluginLibrary, load_plugins
 from kl_trt._engine.store import building, cache_folder, read_checked, target_name, write_checked
 from kl_trt._runtime import api_of, log_of
-from kl_trt._shapes.profile import Profile
+from kl_trt._shapes.profile import EngineProfile
 
 BACKEND = "tensorrt"
 SCALAR_RANK = "scalar_rank"
 """This setting is "1". A bundle without it has engines that take each tensor as the signature has it."""
+RETYPED = "retyped"
+"""The setting that lists the dtypes which the stored engine takes and gives as other types."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,7 @@ class Graphs:
     plain: str | None
     with_cublas: str | None
 
-    def choose(self, plugins: Plugins) -> str | None:
+    def choose(self, plugins: PluginLibrary) -> str | None:
         """The graph to build from in this process. None if there is only one that needs cuBLAS, which is missing."""
         if self.with_cublas is not None and plugins.has_cublas():
             return self.with_cublas
@@ -49,7 +51,7 @@ class Parts:
     own: Graphs | None
     library: str | None
     namespace: str
-    profile: Profile
+    profile: EngineProfile
 
     def engine_file(self, trt: Any, gpu: Gpu, graph: str) -> str:
         """Where the bundle would hold an engine that was built from `graph`."""
@@ -79,7 +81,7 @@ class Parts:
             )
         pairs = ((held.get(f"{prefix}graph"), held.get(f"{prefix}cublas_graph")) for prefix in ("", "runner_"))
         portable, own = (Graphs(*pair) if any(pair) else None for pair in pairs)
-        return Parts(portable, own, held.get("library"), held["namespace"], Profile.from_json(held["profile"]))
+        return Parts(portable, own, held.get("library"), held["namespace"], EngineProfile.from_json(held["profile"]))
 
 
 class Engines:
@@ -99,7 +101,7 @@ class Engines:
                 "Install cuBLAS where the dynamic loader finds it, and unset KERNEL_LENS_TRT_CUBLAS.",
             )
         self._graph, self._plain, self.bindings = graph, graphs.plain, Bindings.of(bundle, graph)
-        self._source = Source(bundle.path, bundle.file(graph), bundle.manifest, library, parts.namespace, own)
+        self._source = EngineSource(bundle.path, bundle.file(graph), bundle.manifest, library, parts.namespace, own)
         mark = self._log.mark()
         try:
             self._runtime = trt.Runtime(self._log.logger)
@@ -109,7 +111,7 @@ class Engines:
                 "Install the TensorRT that fits this GPU and driver.",
             ) from None
 
-    def get(self, profile: Profile) -> Any:
+    def get(self, profile: EngineProfile) -> Any:
         trt, bundle, gpu = self._trt, self._bundle, self._gpu
         graphs = (graph for graph in (self._graph, self._plain) if graph is not None)
         alike = (graph for graph in graphs if Bindings.of(bundle, graph) == self.bindings)
@@ -143,7 +145,7 @@ class Engines:
     def _deserialize(self, data: Any) -> Any:
         return None if data is None else self._runtime.deserialize_cuda_engine(data)
 
-    def _digest(self, profile: Profile) -> str:
+    def _digest(self, profile: EngineProfile) -> str:
         manifest = self._bundle.manifest
         files = [manifest.files.get(name) for name in (self._graph, WEIGHTS)]
         identity = (SETTINGS_VERSION, files, profile.to_json(), manifest.matmul_tf32, manifest.conv_tf32)

@@ -13,8 +13,11 @@ from kl_core import BackendError
 from kl_trt._runtime import log_of
 
 
-class Plugins:
-    """With no `path`, these are the plugins of a model that launches no kernel."""
+class PluginLibrary:
+    """A plugin library that is registered with TensorRT.
+
+    With no `path`, these are the plugins of a model that launches no kernel.
+    """
 
     def __init__(self, path: Path | None = None) -> None:
         self.path = path
@@ -43,12 +46,12 @@ class Plugins:
             self._library.kl_trt_dry_build(-1)
 
 
-_loaded: dict[str, Plugins] = {}
+_loaded: dict[str, PluginLibrary] = {}
 _with_stock_plugins: set[Any] = set()
 _lock = threading.Lock()
 
 
-def load_plugins(trt: Any, path: Path | None, namespace: str) -> Plugins:
+def load_plugins(trt: Any, path: Path | None, namespace: str) -> PluginLibrary:
     """Register a library for good. One with a namespace seen before is a copy, and the first serves both."""
     with _lock:
         # Some operators are parsed into NVIDIA's stock plugins, which no runtime and not every parser registers.
@@ -56,12 +59,12 @@ def load_plugins(trt: Any, path: Path | None, namespace: str) -> Plugins:
             trt.init_libnvinfer_plugins(log_of(trt).logger, "")
             _with_stock_plugins.add(trt)
         if path is None:
-            return Plugins()
+            return PluginLibrary()
         if namespace not in _loaded:
             log = log_of(trt)
             mark = log.mark()
             try:
-                plugins = Plugins(path)
+                plugins = PluginLibrary(path)
             except OSError as error:
                 raise BackendError(
                     f"The plugin library cannot be loaded: {error}.",

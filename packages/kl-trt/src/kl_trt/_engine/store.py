@@ -24,10 +24,12 @@ def target_name(trt: Any, gpu: Gpu) -> str:
 
 
 def cache_folder(trt: Any, gpu: Gpu) -> Path:
+    """The folder in the cache for the engines of this TensorRT and GPU."""
     return cache_dir() / "engines" / target_name(trt, gpu)
 
 
 def timings_file(trt: Any, gpu: Gpu) -> Path:
+    """The builder's timing cache for this TensorRT and GPU."""
     return cache_folder(trt, gpu) / "timings.cache"
 
 

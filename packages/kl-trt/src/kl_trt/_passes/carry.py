@@ -10,7 +10,7 @@ import onnx_ir as ir
 from kl_core import DTYPES, MAX_RANK, Expr, Signature
 from kl_trt._api import Api
 from kl_trt._passes.edit import Editor, attribute, dtype_name, operand
-from kl_trt._passes.plugins import Plugins, is_computed, shape_for, standard_users
+from kl_trt._passes.plugins import PluginNodes, is_computed, shape_for, standard_users
 from kl_trt._passes.types import describe, refusal
 from kl_trt._shapes.forms import WORD, WORD_BYTES, Form, as_words, at_edge
 
@@ -19,8 +19,8 @@ Forms = dict[ir.Value, Form]
 _INT32 = ir.DataType.INT32
 
 
-def choose_forms(editor: Editor, plugins: Plugins, signature: Signature, api: Api, root: Path) -> Forms:
-    """It gives each such value its form. `root` holds the weights."""
+def choose_forms(editor: Editor, plugins: PluginNodes, signature: Signature, api: Api, root: Path) -> Forms:
+    """Give each tensor that a plugin touches its form. `root` holds the weights."""
     graph, forms = editor.root, Forms()
     for value, info in zip(graph.inputs, signature.graph_inputs, strict=True):
         form = Form(info.dtype, info.shape)

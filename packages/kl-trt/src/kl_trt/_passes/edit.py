@@ -17,6 +17,7 @@ _DTYPE_NAMES = {dtype.onnx: name for name, dtype in DTYPES.items()}
 
 
 def dtype_name(value: ir.Value) -> str | None:
+    """The name that bundles have for a value's type, if that is known."""
     return None if value.dtype is None else _DTYPE_NAMES.get(int(value.dtype), value.dtype.name.lower())
 
 
@@ -28,18 +29,22 @@ def operand(node: ir.Node, position: int) -> ir.Value:
 
 
 def optional(node: ir.Node, position: int) -> ir.Value | None:
+    """A node's input at this position, or None if it is left out."""
     return node.inputs[position] if position < len(node.inputs) else None
 
 
 def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
+    """The value of a node's attribute, or `default`."""
     return node.attributes[name].value if name in node.attributes else default
 
 
 def is_used(value: ir.Value) -> bool:
+    """Whether a node reads the value, or the graph gives it."""
     return bool(value.uses()) or value.is_graph_output()
 
 
 def all_values(graph: ir.Graph) -> Iterator[ir.Value]:
+    """Every input, weight and result of a node."""
     yield from graph.inputs
     yield from graph.initializers.values()
     for node in graph.all_nodes():

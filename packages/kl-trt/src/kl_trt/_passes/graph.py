@@ -30,7 +30,10 @@ from kl_trt._shapes.sizes import shape_of
 
 @dataclass(frozen=True)
 class Options:
-    """A graph `in_memory_order` is made from the bundle's `MEMORY_GRAPH`, if it has one."""
+    """The kind of graph to make.
+
+    A graph `in_memory_order` is made from the bundle's `MEMORY_GRAPH`, if it has one.
+    """
 
     with_cublas: bool = False
     in_memory_order: bool = False
@@ -52,7 +55,10 @@ class Graph:
 
 
 def tensorrt_graph(root: Path, manifest: Manifest, api: Api, options: Options, layers: Layers) -> Graph | None:
-    """It adds its plugins to `layers`. None if it was to be `with_cublas`, and has no product for that."""
+    """The bundle's graph, rewritten for TensorRT. Its plugins are added to `layers`.
+
+    It is None if it was to be `with_cublas`, and has no product for that.
+    """
     signature = manifest.signature.in_memory_order() if options.in_memory_order else manifest.signature
     permuted = options.in_memory_order and (root / MEMORY_GRAPH).exists()
     model = ir.load(root / (MEMORY_GRAPH if permuted else GRAPH))

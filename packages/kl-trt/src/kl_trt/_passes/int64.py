@@ -34,6 +34,7 @@ _MODULAR = {
 
 
 def require_small_integers(graph: ir.Graph, domain: Domain) -> None:
+    """Refuse a graph in which 8.6 would compute an int64 that may not fit 32 bits."""
     bounds: dict[ir.Value, float] = {}  # Of magnitudes.
     data: set[ir.Value] = set()  # The int64 values that are not sizes.
     for node in graph.all_nodes():

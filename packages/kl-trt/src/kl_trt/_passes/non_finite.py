@@ -30,7 +30,7 @@ def _is_single(value: ir.Value) -> bool:
 
 
 def keep_nans(editor: Editor) -> None:
-    """PyTorch's maximum and minimum keep a NaN."""
+    """Make maxima and minima keep a NaN, as PyTorch's do."""
     for node in editor.nodes(*_ELEMENTWISE, *_REDUCTIONS):
         if node.outputs[0].dtype in _FLOATS:
             (_reduction if node.op_type in _REDUCTIONS else _elementwise)(editor, node)

@@ -61,6 +61,7 @@ _OLDER_LIMITS = (("Sign Ceil Floor PRelu SpaceToDepth", "on integers or bools", 
 
 
 def require_buildable(graph: ir.Graph, api: Api) -> None:
+    """Refuse the first standard operator that this TensorRT is known not to build."""
     for node in (node for node in graph.all_nodes() if not node.domain):
         if node.op_type not in _KNOWN and not (api is V3 and node.op_type in _NEWER):
             raise _unbuildable(node, "", api)

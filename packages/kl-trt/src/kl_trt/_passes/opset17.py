@@ -22,6 +22,7 @@ _UNREAD: dict[str, dict[str, object]] = {
 
 
 def lower_to_opset_17(editor: Editor) -> None:
+    """Rewrite the operators whose form changed after opset 17."""
     for node in editor.nodes(*_UNREAD):
         for name, default in _UNREAD[node.op_type].items():
             if attribute(node, name, default) != default:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from kl_core import ONNX_DOMAIN, KernelSpec, Manifest
-from kl_trt._layers import Product
+from kl_trt._layers import CublasProduct
 from kl_trt._passes.edit import Editor, operand
 from kl_trt._shapes.forms import Form
 
@@ -18,9 +18,12 @@ VIEWS = frozenset({"Reshape", "Squeeze", "Unsqueeze", "Flatten", "Identity"})
 
 @dataclass
 class Plugin:
-    """`work` is as in `Layer`. Each of the node's inputs and outputs has a name for messages, and a form."""
+    """One node that becomes a plugin.
 
-    work: KernelSpec | Product | None
+    `work` is as in `Layer`. Each of the node's inputs and outputs has a name for messages, and a form.
+    """
+
+    work: KernelSpec | CublasProduct | None
     inputs: list[tuple[str, Form]]
     outputs: list[tuple[str, Form]]
     origin: str
@@ -30,7 +33,9 @@ class Plugin:
         return f"the tensor {name!r} of {owner} ({self.origin})"
 
 
-class Plugins(dict[ir.Node, Plugin]):
+class PluginNodes(dict[ir.Node, Plugin]):
+    """The plugins of a graph, by their nodes."""
+
     def live(self, editor: Editor) -> Iterator[tuple[ir.Node, Plugin]]:
         """Those that the graph has now, in its order."""
         return ((node, self[node]) for node in editor.nodes(domain=ONNX_DOMAIN))
@@ -44,9 +49,9 @@ class Plugins(dict[ir.Node, Plugin]):
         return copied
 
 
-def find_launches(editor: Editor, manifest: Manifest) -> Plugins:
-    """It also drops their scratch outputs, since a plugin has a workspace."""
-    origins, found = {launch.node: launch.origin for launch in manifest.all_launches}, Plugins()
+def find_launches(editor: Editor, manifest: Manifest) -> PluginNodes:
+    """The plugin of each launch. Their scratch outputs are dropped, since a plugin has a workspace."""
+    origins, found = {launch.node: launch.origin for launch in manifest.all_launches}, PluginNodes()
     for node in editor.nodes(domain=ONNX_DOMAIN):
         spec = manifest.kernel(node.op_type)
         node.resize_outputs(len(spec.outputs))
@@ -56,10 +61,12 @@ def find_launches(editor: Editor, manifest: Manifest) -> Plugins:
 
 
 def shape_for(form: Form) -> ir.Shape:
+    """The ONNX shape of a form."""
     return ir.Shape([str(dim) if dim.symbols else dim.integer({}) for dim in form.shape])
 
 
 def behind_views(value: ir.Value) -> ir.Value:
+    """The value that this one is only a reshape of, or else itself."""
     while (node := value.producer()) is not None and not node.domain and node.op_type in VIEWS:
         value = operand(node, 0)
     return value
@@ -72,4 +79,5 @@ def is_computed(value: ir.Value) -> bool:
 
 
 def standard_users(value: ir.Value) -> list[ir.Node]:
+    """The standard operators that read a value."""
     return [node for node, _ in value.uses() if not node.domain]

@@ -9,10 +9,10 @@ import onnx_ir as ir
 
 from kl_core import ONNX_DOMAIN, Buffer, Expr, KernelSpec, Signature, SizeSource
 from kl_trt._api import BRIDGED, HALVES_MARK, PLUGIN_VERSION, V3, Api
-from kl_trt._layers import Layer, Ports, Product
+from kl_trt._layers import CublasProduct, Layer, Ports
 from kl_trt._passes.carry import Forms
 from kl_trt._passes.edit import Editor, operand
-from kl_trt._passes.plugins import Plugin, Plugins, shape_for, standard_users
+from kl_trt._passes.plugins import Plugin, PluginNodes, shape_for, standard_users
 from kl_trt._shapes.forms import WORD, Form
 
 _ONE = Expr.of(1)
@@ -29,7 +29,7 @@ class Layers:
     def op_type(self, layer: Layer) -> str:
         """Add `layer` if it is new. The first of a kernel's layers is named as the kernel's op is."""
         stem = layer.ports.op_type
-        key = (layer.ports.buffers, layer.homes, layer.work if isinstance(layer.work, Product) else None)
+        key = (layer.ports.buffers, layer.homes, layer.work if isinstance(layer.work, CublasProduct) else None)
         known = self._known.setdefault(stem, [])
         if (name := next((name for other, name in known if other == key), None)) is None:
             known.append((key, name := f"{stem}_form{len(known)}" if known else stem))
@@ -38,8 +38,9 @@ class Layers:
 
 
 def present_plugins(
-    editor: Editor, plugins: Plugins, forms: Forms, signature: Signature, api: Api, layers: Layers
+    editor: Editor, plugins: PluginNodes, forms: Forms, signature: Signature, api: Api, layers: Layers
 ) -> None:
+    """Give each plugin's node the tensors that the plugin expects, and add its description to `layers`."""
     overwritten = {node: _overwritten(node, plugin, forms) for node, plugin in plugins.live(editor)}
     homes: dict[ir.Value, ir.Value] = {}  # Where the bytes of an output that holds none are.
     for node, plugin in plugins.live(editor):
@@ -78,6 +79,7 @@ def present_plugins(
 
 
 def label_plugins(editor: Editor, api: Api, namespace: str) -> None:
+    """Give each plugin's node the attributes by which the parser finds its plugin."""
     for node in editor.nodes(domain=ONNX_DOMAIN):
         label = node.name or node.op_type
         for name, text in {"plugin_version": PLUGIN_VERSION, "plugin_namespace": namespace, "node": label}.items():

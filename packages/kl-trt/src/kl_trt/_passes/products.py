@@ -5,15 +5,15 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from kl_core import ONNX_DOMAIN, Domain, Expr, fold
-from kl_trt._layers import Operand, Product
+from kl_trt._layers import CublasProduct, MatrixLayout
 from kl_trt._passes.edit import Editor, attribute, dtype_name, operand, optional
-from kl_trt._passes.plugins import Plugin, Plugins
+from kl_trt._passes.plugins import Plugin, PluginNodes
 from kl_trt._shapes.bounds import upper_bound
 from kl_trt._shapes.forms import Form
 from kl_trt._shapes.sizes import shape_of
 
 
-def find_products(editor: Editor, plugins: Plugins, domain: Domain) -> bool:
+def find_products(editor: Editor, plugins: PluginNodes, domain: Domain) -> bool:
     """Gives whether there was one."""
     count = len(plugins)
     for node in editor.nodes("Gemm", "MatMul"):
@@ -29,7 +29,7 @@ def find_products(editor: Editor, plugins: Plugins, domain: Domain) -> bool:
         for position, (value, stored, _, _) in enumerate((sides[0], sides[1])):
             node.replace_input_with(position, value)
             inputs.append((("left", "right")[position], Form(dtype, stored)))
-        product = Product(dtype, fold("mul", batch), rows, columns, depth, left, right)
+        product = CublasProduct(dtype, fold("mul", batch), rows, columns, depth, left, right)
         outputs = [("product", Form(dtype, (*batch, rows, columns)))]
         plugins[node] = Plugin(product, inputs, outputs, node.doc_string or "a matrix product")
         node.domain, node.op_type = ONNX_DOMAIN, "KernelLensProduct"
@@ -39,7 +39,7 @@ def find_products(editor: Editor, plugins: Plugins, domain: Domain) -> bool:
 
 def _matrices(
     node: ir.Node, position: int, domain: Domain
-) -> tuple[ir.Value, tuple[Expr, ...], list[Expr], Operand] | None:
+) -> tuple[ir.Value, tuple[Expr, ...], list[Expr], MatrixLayout] | None:
     """The value that holds an operand, its shape, the operand's sizes, and its layout. None if cuBLAS has no such."""
     value, order = operand(node, position), None
     if (source := value.producer()) is not None and source.op_type == "Transpose" and "perm" in source.attributes:
@@ -54,7 +54,7 @@ def _matrices(
         order.reverse()
     strides = [fold("mul", list(stored[axis + 1 :])) for axis in order]
     transposed = order[-1] != len(stored) - 1
-    layout = Operand(transposed, strides[-1 if transposed else -2], strides[0])
+    layout = MatrixLayout(transposed, strides[-1 if transposed else -2], strides[0])
     return value, stored, [stored[axis] for axis in order], layout
 
 

@@ -16,6 +16,7 @@ _HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
 
 def rewrite_operators(editor: Editor, api: Api) -> None:
+    """Apply each of those rewrites that this interface needs."""
     for node in editor.nodes("CastLike"):
         if (dtype := operand(node, 1).dtype) is not None:
             editor.substitute(node.outputs[0], editor.cast(operand(node, 0), dtype))

@@ -9,6 +9,7 @@ from kl_trt._passes.edit import Editor
 
 
 def scalars_as_vectors(editor: Editor, signature: Signature) -> None:
+    """Give the graph's scalar inputs and outputs the shape [1]."""
     graph = editor.root
     for value, info in zip(graph.inputs, signature.graph_inputs, strict=True):
         if not info.shape:

@@ -12,10 +12,12 @@ GENERATE = "Compile with optimize=True, which generates most operators as kernel
 
 
 def describe(node: ir.Node) -> str:
+    """A node, as messages name it."""
     return f"the graph's {node.op_type} node {node.name!r}{f' ({node.doc_string})' if node.doc_string else ''}"
 
 
 def refusal(what: str, dtype: str, api: Api) -> Refusal:
+    """The error for a tensor of a type that TensorRT's own operators lack."""
     newer = f'use {V3.versions} with plugin_api="v3", ' if api is not V3 and dtype in V3.computes else ""
     return Refusal(
         f"{what[0].upper()}{what[1:]} is {dtype}, which {api.versions} cannot carry through operators of their own.",

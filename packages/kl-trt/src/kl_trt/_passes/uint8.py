@@ -21,6 +21,7 @@ _EXACT = {
 
 
 def widen_uint8(editor: Editor) -> None:
+    """Hold each uint8 tensor inside the graph as int32."""
     graph = editor.root
     outputs = [position for position, value in enumerate(graph.outputs) if value.dtype == _UINT8]
     for value in [value for value in all_values(graph) if value.dtype == _UINT8]:

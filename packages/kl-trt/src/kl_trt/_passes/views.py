@@ -7,12 +7,15 @@ import onnx_ir as ir
 from kl_core import Signature
 from kl_trt._api import BRIDGED
 from kl_trt._passes.edit import Editor, operand
-from kl_trt._passes.plugins import VIEWS, Plugins, behind_views, is_computed, shape_for, standard_users
+from kl_trt._passes.plugins import VIEWS, PluginNodes, behind_views, is_computed, shape_for, standard_users
 from kl_trt._shapes.forms import Form
 
 
-def skip_views(editor: Editor, plugins: Plugins, signature: Signature) -> None:
-    """A plugin needs no reshape, which TensorRT might perform as a copy, or lack for that type."""
+def skip_views(editor: Editor, plugins: PluginNodes, signature: Signature) -> None:
+    """Connect plugins past the reshapes between them.
+
+    A plugin needs no reshape, which TensorRT might perform as a copy, or lack for that type.
+    """
     graph = editor.root
     for node, _ in plugins.live(editor):
         for position in range(len(node.inputs)):
@@ -29,7 +32,7 @@ def skip_views(editor: Editor, plugins: Plugins, signature: Signature) -> None:
     editor.tidy()
 
 
-def _write_directly(editor: Editor, plugins: Plugins, copied: ir.Value) -> None:
+def _write_directly(editor: Editor, plugins: PluginNodes, copied: ir.Value) -> None:
     """Have the plugin whose result is copied to an output write that output itself."""
     copy = copied.producer()
     assert copy is not None
@@ -43,7 +46,7 @@ def _write_directly(editor: Editor, plugins: Plugins, copied: ir.Value) -> None:
     source.shape = shape_for(form)
 
 
-def keep_aligned(editor: Editor, plugins: Plugins) -> None:
+def keep_aligned(editor: Editor, plugins: PluginNodes) -> None:
     """TensorRT may drop a concatenation or a slice, and place the part inside the whole, at any offset.
 
     A bridged tensor needs no copy: its kernel sees the workspace.

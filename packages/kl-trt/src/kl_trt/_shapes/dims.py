@@ -28,7 +28,7 @@ _LARGEST_POWER = 2**30
 
 
 class _Inexpressible(Exception):
-    pass
+    """Raised for an expression that TensorRT's operations cannot compute."""
 
 
 def output_terms(spec: KernelSpec, api: Api) -> tuple[list[Term], list[list[int]]]:
@@ -46,6 +46,8 @@ def output_terms(spec: KernelSpec, api: Api) -> tuple[list[Term], list[list[int]
 
 
 class _Lowering:
+    """Translates expressions into those operations."""
+
     def __init__(self, spec: KernelSpec, api: Api) -> None:
         self.terms: dict[Term, int] = {}
         self._spec, self._api = spec, api

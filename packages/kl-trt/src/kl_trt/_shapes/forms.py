@@ -14,19 +14,21 @@ WORD, WORD_BYTES = "int32", 4
 
 @dataclass(frozen=True)
 class Form:
+    """A dtype and a shape."""
+
     dtype: str
     shape: tuple[Expr, ...]
 
 
 def as_words(form: Form) -> Form:
-    """For a tensor inside the engine. The last word may be partly unused."""
+    """The form of a tensor's bytes as int32 words, inside an engine. The last word may be partly unused."""
     per_word = max(WORD_BYTES // DTYPES[form.dtype].itemsize, 1)
     count = fold("mul", [*form.shape, Expr.of(max(DTYPES[form.dtype].itemsize // WORD_BYTES, 1))])
     return _whole_words(form) or Form(WORD, (Expr.call("floordiv", Expr.call("add", count, per_word - 1), per_word),))
 
 
 def at_edge(form: Form, api: Api) -> Form:
-    """For an engine's input or output. It has exactly the tensor's bytes, and each dynamic axis stays where it is."""
+    """The form of an engine's input or output. It has exactly the tensor's bytes, and keeps each dynamic axis."""
     if form.dtype in api.types:
         return form
     same_width = {1: "uint8", 2: "float16"}.get(DTYPES[form.dtype].itemsize)

@@ -24,7 +24,7 @@ Tensor = tuple[tuple[Expr, ...], int]
 
 
 @dataclass(frozen=True)
-class Profile:
+class EngineProfile:
     """TensorRT tunes the engine for the sizes `best`."""
 
     low: Sizes
@@ -38,8 +38,8 @@ class Profile:
         return json.dumps(asdict(self), sort_keys=True)
 
     @staticmethod
-    def from_json(text: str) -> Profile:
-        return Profile(**json.loads(text))
+    def from_json(text: str) -> EngineProfile:
+        return EngineProfile(**json.loads(text))
 
     def __str__(self) -> str:
         return ", ".join(f"{name} {self.low[name]}..{self.high[name]}" for name in sorted(self.low)) or "fixed shapes"
@@ -55,18 +55,18 @@ def known_tensors(manifest: Manifest) -> list[Tensor]:
     return list(dict.fromkeys((shape, DTYPES[dtype].itemsize) for shape, dtype in shapes))
 
 
-def main_profile(domain: Domain, example: Sizes, tensors: Sequence[Tensor], max_bytes: int) -> Profile:
-    """As much of the domain as keeps every tensor within `max_bytes`, or the example's largest."""
+def main_profile(domain: Domain, example: Sizes, tensors: Sequence[Tensor], max_bytes: int) -> EngineProfile:
+    """The first engine's profile: all sizes that keep each tensor within `max_bytes`, or the example's largest."""
     max_bytes = max([max_bytes, *(math.prod(shape_at(shape, example)) * size for shape, size in tensors)])
     highest = {symbol.name: symbol.high for symbol in domain.symbols}
-    return Profile(_lowest(domain, example), example, _highest(domain, example, highest, tensors, max_bytes))
+    return EngineProfile(_lowest(domain, example), example, _highest(domain, example, highest, tensors, max_bytes))
 
 
-def profile_around(domain: Domain, sizes: Sizes, tensors: Sequence[Tensor]) -> Profile:
-    """For sizes that the main profile lacks. It ends at powers of two, so that few engines serve all."""
+def profile_around(domain: Domain, sizes: Sizes, tensors: Sequence[Tensor]) -> EngineProfile:
+    """A profile for sizes that the main one lacks. It ends at powers of two, so that few engines serve all."""
     highest = {s.name: min(s.high, 1 << (sizes[s.name] - 1).bit_length()) for s in domain.symbols}
     high = _highest(domain, sizes, highest, tensors, math.inf)
-    return Profile(_lowest(domain, sizes), high, high)
+    return EngineProfile(_lowest(domain, sizes), high, high)
 
 
 def _holds(test: Callable[[Sizes], bool], sizes: Sizes) -> bool:

@@ -13,7 +13,7 @@ _INFIX = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.FloorDiv: "floord
 
 
 def shape_of(value: ir.Value, domain: Domain) -> tuple[Expr, ...] | None:
-    """None, unless each dimension is an expression of the model's sizes."""
+    """A value's shape as expressions of the model's sizes, or None if it has another dimension."""
     if value.shape is None:
         return None
     dims = [_dimension(str(dim)) for dim in value.shape]
