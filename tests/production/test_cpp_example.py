@@ -18,7 +18,7 @@ both_devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", ma
 
 
 class Stateful(torch.nn.Module):
-    """It has several types, a scalar, an input that it ignores and one that it writes, and two states."""
+    """It has several types, a scalar, an input that it ignores and one that it writes, and three states."""
 
     def __init__(self, launches):
         super().__init__()
@@ -26,13 +26,15 @@ class Stateful(torch.nn.Module):
         self.launches, self.table = launches, torch.nn.Embedding(10, 16)
         self.register_buffer("total", torch.arange(16.0))
         self.register_buffer("previous", torch.ones(16))
+        self.register_buffer("cache", torch.zeros(32, 16))  # A generated kernel updates it in place.
 
     def forward(self, ids, shift, ignored, position):
         x = self.table(ids) + shift.float() + position + self.previous
         self.previous.copy_(self.total.flip(0))
         self.total += (scaled(x, 0.5) if self.launches else x).sum(0)
+        self.cache[position[None]] = x[:1]
         position += 1
-        return x.bfloat16(), self.total * 2
+        return x.bfloat16(), self.total * 2, self.cache.sum(1)
 
 
 def inputs_on(device, ids=(3, 9, 0)):

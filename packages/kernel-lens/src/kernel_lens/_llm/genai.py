@@ -57,16 +57,16 @@ def export_for_genai(model: Any, tokenizer: Any, max_length: int, compile: Compi
             "Set model.generation_config.eos_token_id, and export again.",
         )
     probe = Probe(model, architecture)
-    if any(layer.keys.shape != layer.values.shape for layer in probe.cache.layers):
+    decoder = probe.decoder(1, max_length, 1.0)
+    if any(layer.get_buffer("keys").shape != layer.get_buffer("values").shape for layer in decoder.cache):
         raise _refusal("its keys and its values have different shapes")
 
     length = {1: torch.export.Dim("length", min=1, max=max_length)}
     # Kernels are tuned at the example, and most calls are steps.
     step = (probe.vocabulary // 2, typical_position(max_length))
     example = tuple(torch.tensor([[value]], device=architecture.device) for value in step)
-    module = _OneRow(probe.decoder(1, max_length, 1.0))
     methods = {FORWARD: Method(example, dynamic_shapes=(length, length))}
-    compiled = compile(module, methods, f"genai-{uuid.uuid4().hex[:8]}", "onnx")  # It replaces no model in the cache.
+    compiled = compile(_OneRow(decoder), methods, f"genai-{uuid.uuid4().hex[:8]}", "onnx")  # A name of no other model.
     try:
         manifest = compiled.bundle.manifest
         _require_servable(manifest)
