@@ -8,6 +8,7 @@ from kl_core import UsageError
 
 
 def serialise(tokenizer: Any) -> bytes:
+    """A tokenizer as the JSON that the package `tokenizers` reads."""
     backend = getattr(tokenizer, "backend_tokenizer", None)
     if not hasattr(backend, "to_str"):
         raise UsageError(

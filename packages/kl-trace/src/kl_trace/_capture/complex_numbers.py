@@ -79,7 +79,7 @@ def _part_by_part(op: Callable[..., Tensor]) -> Formula:
                 return parts(z, result)[side]  # type: ignore[no-any-return]
 
             rest = map_leaves(args, Tensor, lambda z: part(z) if z.is_complex() else z)
-            return op(map_leaves(first, Tensor, part), *rest, **kwargs)  # type: ignore[no-any-return]
+            return op(map_leaves(first, Tensor, part), *rest, **kwargs)
 
         return on(0), on(1)
 
