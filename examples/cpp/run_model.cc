@@ -41,10 +41,14 @@ static Arguments parse(int argc, char** argv) {
   Arguments parsed{argv[1], argv[2], {}};
   for (int at = 3; at < argc; ++at) {
     std::string argument = argv[at];
-    if (argument == "--no-replay") parsed.replay = false;
-    else if (argument == "--calls" && at + 1 < argc) parsed.calls = number(argv[++at], 1);
-    else if (argument == "--time" && at + 1 < argc) parsed.timed_calls = number(argv[++at], 1);
-    else parsed.inputs.push_back(read_input(argument));
+    if (argument == "--no-replay")
+      parsed.replay = false;
+    else if (argument == "--calls" && at + 1 < argc)
+      parsed.calls = number(argv[++at], 1);
+    else if (argument == "--time" && at + 1 < argc)
+      parsed.timed_calls = number(argv[++at], 1);
+    else
+      parsed.inputs.push_back(read_input(argument));
   }
   return parsed;
 }

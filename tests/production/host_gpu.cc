@@ -10,26 +10,26 @@
 #include <string>
 #include <vector>
 
-#define SUCCEEDS(...) \
-  { __VA_ARGS__; return CUDA_SUCCESS; }
+#define SUCCEEDS(...)    \
+  {                      \
+    __VA_ARGS__;         \
+    return CUDA_SUCCESS; \
+  }
 
-CUresult cuInit(unsigned) SUCCEEDS()
-CUresult cuGetErrorName(CUresult, const char**) SUCCEEDS()
-CUresult cuDevicePrimaryCtxRetain(CUcontext*, CUdevice) SUCCEEDS()
-CUresult cuCtxSetCurrent(CUcontext) SUCCEEDS()
-CUresult cuStreamCreate(CUstream* stream, unsigned) SUCCEEDS(*stream = nullptr)
-CUresult cuStreamDestroy(CUstream) SUCCEEDS()
-CUresult cuStreamSynchronize(CUstream) SUCCEEDS()
-CUresult cuMemAlloc(CUdeviceptr* address, size_t size) SUCCEEDS(*address = CUdeviceptr(malloc(size)))
-CUresult cuMemFree(CUdeviceptr address) SUCCEEDS(free((void*)address))
-CUresult cuMemHostAlloc(void** address, size_t size, unsigned) SUCCEEDS(*address = malloc(size))
-CUresult cuMemFreeHost(void* address) SUCCEEDS(free(address))
-CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t n, CUstream) SUCCEEDS(memcpy((void*)to, from, n))
-CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t n, CUstream) SUCCEEDS(memcpy(to, (void*)from, n))
-CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t n, CUstream)
-SUCCEEDS(memcpy((void*)to, (void*)from, n))
+CUresult cuInit(unsigned) SUCCEEDS() CUresult cuGetErrorName(CUresult, const char**) SUCCEEDS() CUresult
+    cuDevicePrimaryCtxRetain(CUcontext*, CUdevice) SUCCEEDS() CUresult cuCtxSetCurrent(CUcontext) SUCCEEDS() CUresult
+    cuStreamCreate(CUstream* stream, unsigned) SUCCEEDS(*stream = nullptr) CUresult cuStreamDestroy(CUstream)
+        SUCCEEDS() CUresult cuStreamSynchronize(CUstream) SUCCEEDS() CUresult
+    cuMemAlloc(CUdeviceptr* address, size_t size) SUCCEEDS(*address = CUdeviceptr(malloc(size))) CUresult
+    cuMemFree(CUdeviceptr address) SUCCEEDS(free((void*)address)) CUresult
+    cuMemHostAlloc(void** address, size_t size, unsigned) SUCCEEDS(*address = malloc(size)) CUresult
+    cuMemFreeHost(void* address) SUCCEEDS(free(address)) CUresult
+    cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t n, CUstream)
+        SUCCEEDS(memcpy((void*)to, from, n)) CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t n, CUstream)
+            SUCCEEDS(memcpy(to, (void*)from, n)) CUresult
+    cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t n, CUstream) SUCCEEDS(memcpy((void*)to, (void*)from, n))
 
-extern "C" const OrtApiBase* __real_OrtGetApiBase();
+        extern "C" const OrtApiBase* __real_OrtGetApiBase();
 
 static const OrtApi& real() { return *__real_OrtGetApiBase()->GetApi(ORT_API_VERSION); }
 

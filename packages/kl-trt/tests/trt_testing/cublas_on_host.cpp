@@ -29,8 +29,10 @@ static float load(const uint16_t* place, int type) {
 static void store(uint16_t* place, int type, float value) {
   uint32_t bits;
   memcpy(&bits, &value, 4);
-  if (type == kHalf) *(_Float16*)place = value;
-  else *place = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  if (type == kHalf)
+    *(_Float16*)place = value;
+  else
+    *place = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
 extern "C" {

@@ -30,25 +30,25 @@ struct alignas(128) EncodedMap {  // CUtensorMap
   uint64_t words[16];
 };
 
-#define KL_DRIVER_CALLS(X)                                                                       \
-  X(cuGetErrorString, int, const char**)                                                         \
-  X(cuDriverGetVersion, int*)                                                                    \
-  X(cuStreamGetCtx, void*, void**)                                                               \
-  X(cuCtxGetCurrent, void**)                                                                     \
-  X(cuCtxPushCurrent_v2, void*)                                                                  \
-  X(cuCtxPopCurrent_v2, void**)                                                                  \
-  X(cuCtxGetDevice, int*)                                                                        \
-  X(cuDeviceGetAttribute, int*, int, int)                                                        \
-  X(cuDevicePrimaryCtxRetain, void**, int)                                                       \
-  X(cuPointerGetAttribute, void*, int, uint64_t)                                                 \
-  X(cuLibraryLoadData, void**, const void*, void*, void*, unsigned, void*, void*, unsigned)      \
-  X(cuLibraryGetKernel, void**, void*, const char*)                                              \
-  X(cuKernelSetAttribute, int, int, void*, int)                                                  \
-  X(cuThreadExchangeStreamCaptureMode, int*)                                                     \
-  X(cuMemHostAlloc, void**, size_t, unsigned)                                                    \
-  X(cuMemcpyDtoDAsync_v2, uint64_t, uint64_t, size_t, void*)                                     \
-  X(cuTensorMapEncodeTiled, EncodedMap*, int, uint32_t, uint64_t, const uint64_t*,               \
-    const uint64_t*, const uint32_t*, const uint32_t*, int, int, int, int)                       \
+#define KL_DRIVER_CALLS(X)                                                                                           \
+  X(cuGetErrorString, int, const char**)                                                                             \
+  X(cuDriverGetVersion, int*)                                                                                        \
+  X(cuStreamGetCtx, void*, void**)                                                                                   \
+  X(cuCtxGetCurrent, void**)                                                                                         \
+  X(cuCtxPushCurrent_v2, void*)                                                                                      \
+  X(cuCtxPopCurrent_v2, void**)                                                                                      \
+  X(cuCtxGetDevice, int*)                                                                                            \
+  X(cuDeviceGetAttribute, int*, int, int)                                                                            \
+  X(cuDevicePrimaryCtxRetain, void**, int)                                                                           \
+  X(cuPointerGetAttribute, void*, int, uint64_t)                                                                     \
+  X(cuLibraryLoadData, void**, const void*, void*, void*, unsigned, void*, void*, unsigned)                          \
+  X(cuLibraryGetKernel, void**, void*, const char*)                                                                  \
+  X(cuKernelSetAttribute, int, int, void*, int)                                                                      \
+  X(cuThreadExchangeStreamCaptureMode, int*)                                                                         \
+  X(cuMemHostAlloc, void**, size_t, unsigned)                                                                        \
+  X(cuMemcpyDtoDAsync_v2, uint64_t, uint64_t, size_t, void*)                                                         \
+  X(cuTensorMapEncodeTiled, EncodedMap*, int, uint32_t, uint64_t, const uint64_t*, const uint64_t*, const uint32_t*, \
+    const uint32_t*, int, int, int, int)                                                                             \
   X(cuLaunchKernelEx, const LaunchConfig*, void*, void**, void**)
 
 // Guards work that is done once. It needs neither libstdc++ nor libpthread.
@@ -63,8 +63,14 @@ class Lock {
   bool& flag_;
 };
 
-template <class T> T acquire(const T& shared) { return __atomic_load_n(&shared, __ATOMIC_ACQUIRE); }
-template <class T> void release(T& shared, T value) { __atomic_store_n(&shared, value, __ATOMIC_RELEASE); }
+template <class T>
+T acquire(const T& shared) {
+  return __atomic_load_n(&shared, __ATOMIC_ACQUIRE);
+}
+template <class T>
+void release(T& shared, T value) {
+  __atomic_store_n(&shared, value, __ATOMIC_RELEASE);
+}
 
 struct Driver {
 #define KL_DECLARE(name, ...) int (*name)(__VA_ARGS__);
@@ -88,7 +94,7 @@ struct Driver {
     if (opened) return true;
     void* library = substitute ? nullptr : dlopen("libcuda.so.1", RTLD_NOW);
     if (!substitute && !library) return error.fail("%s. Install the NVIDIA driver", dlerror());
-#define KL_FIND(name, ...)                                                                       \
+#define KL_FIND(name, ...)                                                                         \
   name = reinterpret_cast<decltype(name)>(substitute ? substitute(#name) : dlsym(library, #name)); \
   if (!name) return error.fail("the NVIDIA driver has no " #name ". Upgrade it to 525 or newer");
     KL_DRIVER_CALLS(KL_FIND)

@@ -58,9 +58,10 @@ class OwnWords {
     if (!found) return true;
     // The ops after this one may have met the same index, which should not fail further runs.
     for (OwnWord* other = acquire(first_); other; other = other->next) release(other->value, Int(0));
-    return error.fail("an earlier launch met the index %ld, which is out of range, so the results of that run are "
-                      "wrong or hold NaN. index_checks[%ld] in manifest.json names the line. Pass valid indices",
-                      found >> 16, (found & 0xffff) - 1);
+    return error.fail(
+        "an earlier launch met the index %ld, which is out of range, so the results of that run are "
+        "wrong or hold NaN. index_checks[%ld] in manifest.json names the line. Pass valid indices",
+        found >> 16, (found & 0xffff) - 1);
   }
 
  private:

@@ -55,8 +55,14 @@ struct Math {
     return n > Int(1) << 62 ? fail() : Int(1) << (64 - __builtin_clzll(n - 1));
   }
 
-  template <class T> static T min(T a, T b) { return b < a ? b : a; }
-  template <class T> static T max(T a, T b) { return b > a ? b : a; }
+  template <class T>
+  static T min(T a, T b) {
+    return b < a ? b : a;
+  }
+  template <class T>
+  static T max(T a, T b) {
+    return b > a ? b : a;
+  }
 
   double truediv(double a, double b) { return b == 0 ? fail() : a / b; }
   double sqrt(double a) { return a < 0 ? fail() : __builtin_sqrt(a); }

@@ -54,8 +54,8 @@ inline void search() {
   void* library = path && *path ? dlopen(path, RTLD_LAZY) : nullptr;
   void* entry = library ? dlsym(library, "InitializeInjectionNvtx2") : nullptr;
   const Function* core = modules[kCore].functions;
-  attached = entry && reinterpret_cast<int (*)(const void* (*)(unsigned))>(entry)(export_table) &&
-             core[kRangePushA] && core[kRangePop];
+  attached = entry && reinterpret_cast<int (*)(const void* (*)(unsigned))>(entry)(export_table) && core[kRangePushA] &&
+             core[kRangePop];
   release(searched, true);
 }
 

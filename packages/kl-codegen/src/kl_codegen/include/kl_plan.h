@@ -31,8 +31,8 @@ inline bool check_domain(const Op& op, const Int* sizes, Error& error) {
   for (int i = 0; i < op.symbol_count; ++i) {
     const Symbol& symbol = op.symbols[i];
     if (sizes[i] < symbol.low || sizes[i] > symbol.high)
-      return error.fail("%s is outside the compiled range %ld..%ld. Compile again with a wider range",
-                        symbol.name, symbol.low, symbol.high);
+      return error.fail("%s is outside the compiled range %ld..%ld. Compile again with a wider range", symbol.name,
+                        symbol.low, symbol.high);
   }
   for (int i = 0; i < op.condition_count; ++i) {
     Math m;
@@ -64,8 +64,8 @@ inline bool measure(const Op& op, Plan& plan, Error& error) {
 inline bool check_input(const Buffer& buffer, const Shape& expected, const Shape& given, Error& error) {
   for (int axis = 0; axis < buffer.rank; ++axis)
     if (given.dims[axis] != expected.dims[axis])
-      return error.fail("axis %d of %s is %ld, but the kernel was compiled for %ld. Check the inputs' shapes",
-                        axis, buffer.name, given.dims[axis], expected.dims[axis]);
+      return error.fail("axis %d of %s is %ld, but the kernel was compiled for %ld. Check the inputs' shapes", axis,
+                        buffer.name, given.dims[axis], expected.dims[axis]);
   return true;
 }
 

@@ -119,8 +119,8 @@ class Launch {
     for (int axis = 0; axis < 3; ++axis) {
       Int limit = axis ? 65535 : 2147483647;
       if (m.fault || grid[axis] < 0 || grid[axis] > limit)
-        return error.fail("axis %d of its grid is %ld, and CUDA allows 0 to %ld. Use smaller inputs", axis,
-                          grid[axis], limit);
+        return error.fail("axis %d of its grid is %ld, and CUDA allows 0 to %ld. Use smaller inputs", axis, grid[axis],
+                          limit);
       config_.grid[axis] = unsigned(grid[axis]);
     }
     blocks_ = grid[0] * grid[1] * grid[2];
@@ -159,7 +159,8 @@ class Launch {
     }
     Math m;
     Int needed = m.mul(blocks_, variant_->binary->scratch_bytes);
-    if (needed && (m.fault || needed > plan_.scratch_bytes || !scratch || (uint64_t(scratch) % 128 && !driver.substitute)))
+    if (needed &&
+        (m.fault || needed > plan_.scratch_bytes || !scratch || (uint64_t(scratch) % 128 && !driver.substitute)))
       return error.fail("it needs %ld bytes of scratch memory at a multiple of 128", needed);
     words_[count] = needed ? uint64_t(scratch) : 0;
     words_[count + 1] = 0;
@@ -222,16 +223,19 @@ class Launch {
 
   void print() const {
     flockfile(stderr);
-    fprintf(stderr, "[kernel-lens] kernel=%s variant=%d {%s} grid=(%u, %u, %u) block=(%u, 1, 1) shared=%u",
-            op_.name, int(variant_ - op_.variants), variant_->constants, config_.grid[0], config_.grid[1],
-            config_.grid[2], config_.block[0], config_.shared_bytes);
+    fprintf(stderr, "[kernel-lens] kernel=%s variant=%d {%s} grid=(%u, %u, %u) block=(%u, 1, 1) shared=%u", op_.name,
+            int(variant_ - op_.variants), variant_->constants, config_.grid[0], config_.grid[1], config_.grid[2],
+            config_.block[0], config_.shared_bytes);
     const Value* value = values_ + 3;
     for (int i = 0; i < variant_->param_count; value += value_count(variant_->params[i++])) {
       const Param& param = variant_->params[i];
       if (param.kind == Kind::kFaultWord) continue;
-      if (param.kind >= Kind::kPointer) fprintf(stderr, " %s=0x%lx", param.name, address(param, *value));
-      else if (param.kind == Kind::kInteger) fprintf(stderr, " %s=%ld", param.name, value->i);
-      else fprintf(stderr, " %s=%g", param.name, value->f);
+      if (param.kind >= Kind::kPointer)
+        fprintf(stderr, " %s=0x%lx", param.name, address(param, *value));
+      else if (param.kind == Kind::kInteger)
+        fprintf(stderr, " %s=%ld", param.name, value->i);
+      else
+        fprintf(stderr, " %s=%g", param.name, value->f);
     }
     fputc('\n', stderr);
     funlockfile(stderr);
@@ -239,8 +243,8 @@ class Launch {
 };
 
 // `inputs` and `outputs` are the node's, without the scratch. `node` names it for observers and profilers.
-inline bool launch(const Op& op, const char* node, const Plan& plan, const void* const* inputs,
-                   void* const* outputs, void* scratch, void* stream, Error& error) {
+inline bool launch(const Op& op, const char* node, const Plan& plan, const void* const* inputs, void* const* outputs,
+                   void* scratch, void* stream, Error& error) {
   nvtx::Range range(node);
   return Launch(op, plan, stream).run(node, inputs, outputs, scratch, error) || blame(op, plan.sizes, error);
 }

@@ -10,9 +10,9 @@
 
 // Embeds a file as `name`. The assembler reads it, so a large cubin costs no compile time.
 // The 64 bytes before it start with the file's name, which tells a substitute driver what it is loading.
-#define KL_CUBIN(name, file)                                                    \
-  __asm__(".pushsection .rodata\n.balign 64\n.asciz \"" file "\"\n.balign 64\n" \
-          #name ": .incbin \"" file "\"\n.popsection");                         \
+#define KL_CUBIN(name, file)                                                                              \
+  __asm__(".pushsection .rodata\n.balign 64\n.asciz \"" file "\"\n.balign 64\n" #name ": .incbin \"" file \
+          "\"\n.popsection");                                                                             \
   extern "C" __attribute__((visibility("hidden"))) const char name[];
 
 namespace kl {

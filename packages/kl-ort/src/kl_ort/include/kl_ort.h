@@ -53,7 +53,9 @@ inline Status make_output(const Api& api, void* context, int position, const Int
 }
 
 // Only a running op can get at a session's cuBLAS handle. See kl_ort_find_cublas.
-static struct { void *stream, *cublas; } asked;
+static struct {
+  void *stream, *cublas;
+} asked;
 
 inline void find_cublas(const Api& api, void* context) {
   succeeded(api, api.KernelContext_GetResource(context, 1, kCublasHandle, &asked.cublas));
@@ -82,7 +84,8 @@ inline Status compute(void* self, void* context) {
 }
 
 // ONNX Runtime does not say which op it asks about, so each op gets a function of its own.
-template <int kIndex> size_t may_share(int** inputs, int** outputs) {
+template <int kIndex>
+size_t may_share(int** inputs, int** outputs) {
   static int reads[kMaxBuffers], writes[kMaxBuffers];
   size_t count = 0;
   for (int i = 0; i < kOps[kIndex]->buffer_count; ++i) {
@@ -127,7 +130,8 @@ inline void describe(Adapter& adapter, const Op& op, size_t (*sharing)(int**, in
 
 static Adapter adapters[kOpCount + 1];
 
-template <int kFirst, int kCount> void describe_all() {
+template <int kFirst, int kCount>
+void describe_all() {
   if constexpr (kCount == 1) {
     describe(adapters[kFirst], *kOps[kFirst], may_share<kFirst>);
   } else if constexpr (kCount > 1) {

@@ -14,32 +14,33 @@ using Status = void*;
 struct Allocator;
 
 // OrtApi is a table of functions that only ever grows. Each entry here is a name, its slot and its type.
-#define KL_ORT_CALLS(X)                                                       \
-  X(CreateStatus, 0, Status, int, const char*)                                \
-  X(CreateEnv, 3, Status, int, const char*, void**)                           \
-  X(CreateCustomOpDomain, 26, Status, const char*, void**)                    \
-  X(CustomOpDomain_Add, 27, Status, void*, const void*)                       \
-  X(AddCustomOpDomain, 28, Status, void*, void*)                              \
-  X(GetTensorMutableData, 51, Status, void*, void**)                          \
-  X(GetDimensionsCount, 61, Status, void*, size_t*)                           \
-  X(GetDimensions, 62, Status, void*, int64_t*, size_t)                       \
-  X(GetTensorTypeAndShape, 65, Status, void*, void**)                         \
-  X(CreateMemoryInfo, 68, Status, const char*, int, int, int, void**)         \
-  X(GetAllocatorWithDefaultOptions, 78, Status, Allocator**)                  \
-  X(KernelContext_GetInput, 90, Status, void*, size_t, void**)                \
+#define KL_ORT_CALLS(X)                                                                 \
+  X(CreateStatus, 0, Status, int, const char*)                                          \
+  X(CreateEnv, 3, Status, int, const char*, void**)                                     \
+  X(CreateCustomOpDomain, 26, Status, const char*, void**)                              \
+  X(CustomOpDomain_Add, 27, Status, void*, const void*)                                 \
+  X(AddCustomOpDomain, 28, Status, void*, void*)                                        \
+  X(GetTensorMutableData, 51, Status, void*, void**)                                    \
+  X(GetDimensionsCount, 61, Status, void*, size_t*)                                     \
+  X(GetDimensions, 62, Status, void*, int64_t*, size_t)                                 \
+  X(GetTensorTypeAndShape, 65, Status, void*, void**)                                   \
+  X(CreateMemoryInfo, 68, Status, const char*, int, int, int, void**)                   \
+  X(GetAllocatorWithDefaultOptions, 78, Status, Allocator**)                            \
+  X(KernelContext_GetInput, 90, Status, void*, size_t, void**)                          \
   X(KernelContext_GetOutput, 91, Status, void*, size_t, const int64_t*, size_t, void**) \
-  X(ReleaseEnv, 92, void, void*)                                              \
-  X(ReleaseStatus, 93, void, Status)                                          \
-  X(ReleaseTensorTypeAndShapeInfo, 99, void, void*)                           \
-  X(RegisterAllocator, 176, Status, void*, Allocator*)                        \
-  X(UnregisterAllocator, 177, Status, void*, const void*)                     \
-  X(KernelContext_GetGPUComputeStream, 193, Status, void*, void**)            \
-  X(KernelInfo_GetNodeName, 244, Status, const void*, char*, size_t*)         \
+  X(ReleaseEnv, 92, void, void*)                                                        \
+  X(ReleaseStatus, 93, void, Status)                                                    \
+  X(ReleaseTensorTypeAndShapeInfo, 99, void, void*)                                     \
+  X(RegisterAllocator, 176, Status, void*, Allocator*)                                  \
+  X(UnregisterAllocator, 177, Status, void*, const void*)                               \
+  X(KernelContext_GetGPUComputeStream, 193, Status, void*, void**)                      \
+  X(KernelInfo_GetNodeName, 244, Status, const void*, char*, size_t*)                   \
   X(KernelContext_GetResource, 265, Status, void*, int, int, void**)
 
 struct Api {
-#define KL_DECLARE(name, slot, Result, ...)                           \
-  template <class... Arguments> Result name(Arguments... arguments) const { \
+#define KL_DECLARE(name, slot, Result, ...)                                           \
+  template <class... Arguments>                                                       \
+  Result name(Arguments... arguments) const {                                         \
     return reinterpret_cast<Result (*const*)(__VA_ARGS__)>(this)[slot](arguments...); \
   }
   KL_ORT_CALLS(KL_DECLARE)

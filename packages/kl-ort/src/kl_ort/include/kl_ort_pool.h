@@ -106,8 +106,8 @@ KL_EXPORT bool kl_ort_pool_offer(kl::ort::Pool* pool, bool offered) {
   const kl::ort::Api& api = *pool->api;
   void* environment;
   if (!kl::ort::succeeded(api, api.CreateEnv(kl::ort::kLogErrors, "kernel-lens", &environment))) return false;
-  bool done = kl::ort::succeeded(api, offered ? api.RegisterAllocator(environment, pool)
-                                              : api.UnregisterAllocator(environment, pool->info));
+  bool done = kl::ort::succeeded(
+      api, offered ? api.RegisterAllocator(environment, pool) : api.UnregisterAllocator(environment, pool->info));
   api.ReleaseEnv(environment);
   pool->loading = offered && done;
   return done;

@@ -14,20 +14,20 @@ struct Choice {  // cublasLtMatmulHeuristicResult_t
   uint64_t rest[4];
 };
 
-#define KL_CUBLAS_CALLS(X)                                                                                \
-  X(cublasLtCreate, void**)                                                                               \
-  X(cublasLtMatmulDescCreate, void**, int, int)                                                           \
-  X(cublasLtMatmulDescSetAttribute, void*, int, const void*, size_t)                                      \
-  X(cublasLtMatmulDescDestroy, void*)                                                                     \
-  X(cublasLtMatrixLayoutCreate, void**, int, uint64_t, uint64_t, int64_t)                                 \
-  X(cublasLtMatrixLayoutSetAttribute, void*, int, const void*, size_t)                                    \
-  X(cublasLtMatrixLayoutDestroy, void*)                                                                   \
-  X(cublasLtMatmulPreferenceCreate, void**)                                                               \
-  X(cublasLtMatmulPreferenceSetAttribute, void*, int, const void*, size_t)                                \
-  X(cublasLtMatmulPreferenceDestroy, void*)                                                               \
-  X(cublasLtMatmulAlgoGetHeuristic, void*, void*, void*, void*, void*, void*, void*, int, Choice*, int*)  \
-  X(cublasLtMatmul, void*, void*, const void*, const void*, void*, const void*, void*, const void*,       \
-    const void*, void*, void*, void*, const void*, void*, size_t, void*)
+#define KL_CUBLAS_CALLS(X)                                                                                       \
+  X(cublasLtCreate, void**)                                                                                      \
+  X(cublasLtMatmulDescCreate, void**, int, int)                                                                  \
+  X(cublasLtMatmulDescSetAttribute, void*, int, const void*, size_t)                                             \
+  X(cublasLtMatmulDescDestroy, void*)                                                                            \
+  X(cublasLtMatrixLayoutCreate, void**, int, uint64_t, uint64_t, int64_t)                                        \
+  X(cublasLtMatrixLayoutSetAttribute, void*, int, const void*, size_t)                                           \
+  X(cublasLtMatrixLayoutDestroy, void*)                                                                          \
+  X(cublasLtMatmulPreferenceCreate, void**)                                                                      \
+  X(cublasLtMatmulPreferenceSetAttribute, void*, int, const void*, size_t)                                       \
+  X(cublasLtMatmulPreferenceDestroy, void*)                                                                      \
+  X(cublasLtMatmulAlgoGetHeuristic, void*, void*, void*, void*, void*, void*, void*, int, Choice*, int*)         \
+  X(cublasLtMatmul, void*, void*, const void*, const void*, void*, const void*, void*, const void*, const void*, \
+    void*, void*, void*, const void*, void*, size_t, void*)
 
 struct Library {
 #define KL_DECLARE(name, ...) int (*name)(__VA_ARGS__);
@@ -64,7 +64,7 @@ struct Library {
     char file[32];
     snprintf(file, sizeof file, "libcublasLt.so.%d", major);
     void* found = dlopen(file, mode);
-#define KL_FIND(name, ...) && (name = reinterpret_cast<decltype(name)>(dlsym(found, #name)))
+#define KL_FIND(name, ...) &&(name = reinterpret_cast<decltype(name)>(dlsym(found, #name)))
     return found KL_CUBLAS_CALLS(KL_FIND);
 #undef KL_FIND
   }
@@ -91,7 +91,8 @@ class Product {
            uint64_t workspace_bytes, void* stream, Error& error) {
     DeviceScope scope;
     void* handle;
-    if (!scope.enter(stream, uint64_t(out.data), error) || !library.handle_of(scope.device, handle, error)) return false;
+    if (!scope.enter(stream, uint64_t(out.data), error) || !library.handle_of(scope.device, handle, error))
+      return false;
     if (!describe(a_, count, right, error) || !describe(b_, count, left, error) || !describe(c_, count, out, error))
       return false;
     int32_t flip_a = right.transposed, flip_b = left.transposed;
@@ -138,7 +139,8 @@ class Product {
                           KL_CUBLAS(cublasLtMatrixLayoutSetAttribute, layout, kBatchStride, &stride, sizeof stride));
   }
 
-  template <class T> bool prefer(int attribute, T value, Error& error) {
+  template <class T>
+  bool prefer(int attribute, T value, Error& error) {
     return KL_CUBLAS(cublasLtMatmulPreferenceSetAttribute, preference_, attribute, &value, sizeof value);
   }
 };

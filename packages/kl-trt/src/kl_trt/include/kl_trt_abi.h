@@ -18,12 +18,14 @@ struct Allocated {
   static void operator delete(void* memory) { free(memory); }
 };
 
-template <class Extent> struct Dims {
+template <class Extent>
+struct Dims {
   int32_t nbDims;
   Extent d[8];
 };
 
-template <class Extent> struct PluginTensorDesc {
+template <class Extent>
+struct PluginTensorDesc {
   Dims<Extent> dims;
   int32_t type;
   int32_t format;
@@ -47,13 +49,15 @@ struct DimsExprs {
   const void* d[8];
 };
 
-template <class Extent> struct VExprBuilder : Allocated {
+template <class Extent>
+struct VExprBuilder : Allocated {
   virtual ~VExprBuilder() = default;
   virtual const void* constant(Extent value) = 0;
   virtual const void* operation(int32_t op, const void* first, const void* second) = 0;
 };
 
-template <class Extent> struct IExprBuilder : Allocated {
+template <class Extent>
+struct IExprBuilder : Allocated {
   virtual ~IExprBuilder() = default;
   VExprBuilder<Extent>* mImpl;
 };

@@ -47,8 +47,10 @@ inline bool bridge(const void* words, void* bytes, Int count, int widen, void* s
   if (!count) return true;
   if (driver.substitute) {
     for (Int i = 0; i < count; ++i) {
-      if (widen) static_cast<int32_t*>(const_cast<void*>(words))[i] = static_cast<uint8_t*>(bytes)[i];
-      else static_cast<uint8_t*>(bytes)[i] = uint8_t(static_cast<const int32_t*>(words)[i]);
+      if (widen)
+        static_cast<int32_t*>(const_cast<void*>(words))[i] = static_cast<uint8_t*>(bytes)[i];
+      else
+        static_cast<uint8_t*>(bytes)[i] = uint8_t(static_cast<const int32_t*>(words)[i]);
     }
     return true;
   }

@@ -70,14 +70,16 @@ struct Node {
   }
 
   // Whether a size that the workspace depends on is not known yet.
-  template <class Extent> bool is_open(const PluginTensorDesc<Extent>* in) const {
+  template <class Extent>
+  bool is_open(const PluginTensorDesc<Extent>* in) const {
     for (int i = 0; i < op().symbol_count; ++i)
       if (in[op().symbols[i].input].dims.d[op().symbols[i].axis] < 0) return true;
     return false;
   }
 
   // `at` counts the inputs and then the outputs.
-  template <class Extent> bool accepts(int at, const PluginTensorDesc<Extent>& desc) const {
+  template <class Extent>
+  bool accepts(int at, const PluginTensorDesc<Extent>& desc) const {
     return desc.type == layer->types[at] && desc.format == kLinear;
   }
 
@@ -86,9 +88,12 @@ struct Node {
     const void* made[kMaxTerms];
     for (int i = 0; i < layer->term_count; ++i) {
       const Term& term = layer->terms[i];
-      if (term.op == kConstant) made[i] = builder.mImpl->constant(Extent(term.a));
-      else if (term.op == kInputDim) made[i] = term.b < inputs[term.a].nbDims ? inputs[term.a].d[term.b] : nullptr;
-      else made[i] = builder.mImpl->operation(term.op, made[term.a], made[term.b]);
+      if (term.op == kConstant)
+        made[i] = builder.mImpl->constant(Extent(term.a));
+      else if (term.op == kInputDim)
+        made[i] = term.b < inputs[term.a].nbDims ? inputs[term.a].d[term.b] : nullptr;
+      else
+        made[i] = builder.mImpl->operation(term.op, made[term.a], made[term.b]);
       if (!made[i]) return refuse("TensorRT could not express the shapes of its outputs");
     }
     out.nbDims = op().output(position).rank;
@@ -97,7 +102,8 @@ struct Node {
   }
 
   // `largest(input, axis)` is the profile's maximum, or negative if that is not known.
-  template <class Largest> size_t workspace(Largest largest) const {
+  template <class Largest>
+  size_t workspace(Largest largest) const {
     Math m;
     Int sizes[kMaxSymbols];
     for (int i = 0; i < op().symbol_count; ++i) {
@@ -129,7 +135,8 @@ struct Node {
   }
 
  private:
-  template <class Extent> static Shape shape_of(const Dims<Extent>& dims) {
+  template <class Extent>
+  static Shape shape_of(const Dims<Extent>& dims) {
     Shape shape{dims.nbDims, {}};
     for (int axis = 0; axis < dims.nbDims && axis < kMaxRank; ++axis) shape.dims[axis] = dims.d[axis];
     return shape;
@@ -161,8 +168,10 @@ struct Node {
     uint64_t next = aligned(uint64_t(workspace));
     for (int i = 0; i < op().buffer_count; ++i) {
       int output = i - input_count();
-      if (output < 0) places[i] = const_cast<void*>(inputs[i]);
-      else places[i] = layer->homes[output] < 0 ? outputs[output] : places[layer->homes[output]];
+      if (output < 0)
+        places[i] = const_cast<void*>(inputs[i]);
+      else
+        places[i] = layer->homes[output] < 0 ? outputs[output] : places[layer->homes[output]];
       if (!workspace && (layer->product || is_bridged(op().buffers[i])))
         return error.fail("TensorRT gave it no workspace") || blamed();
       if (!is_bridged(op().buffers[i])) continue;
@@ -172,7 +181,8 @@ struct Node {
     }
     if (!work(planned, places, places + input_count(), reinterpret_cast<void*>(next), stream, error)) return false;
     for (int i = input_count(); i < op().buffer_count; ++i)
-      if (is_bridged(op().buffers[i]) && !bridge(outputs[i - input_count()], places[i], planned.bytes[i], 1, stream, error))
+      if (is_bridged(op().buffers[i]) &&
+          !bridge(outputs[i - input_count()], places[i], planned.bytes[i], 1, stream, error))
         return blamed();
     return true;
   }
@@ -186,8 +196,9 @@ struct Node {
       return launch(*layer->kernel, attributes.node, planned, reads, writes, scratch, stream, error);
     }
     Math m;  // These sizes are factors of the ports' own, so none overflows.
-    bool done = layer->product ? multiply(layer->product(m, ports.sizes), reads, *writes, scratch, stream, error)
-                               : copy(*reads, *writes, Math::min(ports.bytes[0], ports.bytes[input_count()]), stream, error);
+    bool done = layer->product
+                    ? multiply(layer->product(m, ports.sizes), reads, *writes, scratch, stream, error)
+                    : copy(*reads, *writes, Math::min(ports.bytes[0], ports.bytes[input_count()]), stream, error);
     return done || blame(op(), ports.sizes, error);
   }
 
@@ -201,7 +212,8 @@ struct Node {
 };
 
 // Registries keep pointers to the creators, so they last as long as the process. `make(i)` gives each in turn.
-template <class Interface, int kCount, class Make> Interface* const* creators(int32_t& count, Make make) {
+template <class Interface, int kCount, class Make>
+Interface* const* creators(int32_t& count, Make make) {
   static bool busy;
   static Interface* all[kCount + 1];
   Lock lock(busy);

@@ -27,8 +27,9 @@ inline bool multiply(const Product& p, const void* const* inputs, void* output, 
   cublas::Matrices left = matrices(inputs[0], p.rows, p.depth, p.left);
   cublas::Matrices right = matrices(inputs[1], p.depth, p.columns, p.right);
   cublas::Matrices result = matrices(output, p.rows, p.columns, {false, p.columns, p.rows * p.columns});
-  return has_cublas(error) && cublas::Product(p.is_bfloat ? kCudaBFloat : cublas::kHalf)
-                                  .run(int32_t(p.count), left, right, result, workspace, kProductWorkspace, stream, error);
+  return has_cublas(error) &&
+         cublas::Product(p.is_bfloat ? kCudaBFloat : cublas::kHalf)
+             .run(int32_t(p.count), left, right, result, workspace, kProductWorkspace, stream, error);
 }
 
 }  // namespace kl::trt
