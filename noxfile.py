@@ -16,6 +16,7 @@ ROOT = Path(__file__).resolve().parent
 PACKAGES = sorted(file.parent for file in ROOT.glob("packages/*/pyproject.toml"))
 VENV = ROOT / ".venv"
 OTHER_VERSIONS = ["newest-triton", "cuda-12"]  # Dependency groups, each installed into a folder of its own.
+CPP = (".h", ".cc", ".cpp")
 PYTEST = ["-m", "pytest", "--timeout=900"]
 PARALLEL = ["--numprocesses=auto", "--maxprocesses=4", "--dist=loadfile"]
 # A second run of the others would take CI past 25 minutes.
@@ -84,10 +85,14 @@ def quickstart(session):
 
 @nox.session
 def lint(session):
-    """Run ruff on all code, and mypy on the packages' source."""
+    """Run ruff and clang-format on all code, and mypy on the packages' source."""
     python = environment(session)
     session.run(python, "-m", "ruff", "check")
     session.run(python, "-m", "ruff", "format", "--check")
+    native = [
+        file for top in ("examples", "packages", "tests") for file in (ROOT / top).rglob("*") if file.suffix in CPP
+    ]
+    session.run(VENV / "bin" / "clang-format", "--dry-run", "--Werror", *native, log=False)
     session.run(python, "-m", "mypy")
 
 
