@@ -38,6 +38,7 @@ from kl_core._log import logger, set_verbose
 from kl_core._model import LoadedMethod, LoadedModel, extract_libs
 from kl_core._run.cuda_runner import CudaRunner
 from kl_core._run.executor import Executor, Step
+from kl_core._run.gpu_weights import GpuWeights
 from kl_core._run.host_runner import HostRunner
 from kl_core._run.index_faults import IndexFaults
 from kl_core._run.runner import Bound, Runner
@@ -107,6 +108,7 @@ __all__ = [
     "ExpressionError",
     "Finding",
     "Gpu",
+    "GpuWeights",
     "GrowingMemory",
     "HostRunner",
     "IndexFaults",

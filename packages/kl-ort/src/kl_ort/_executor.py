@@ -18,6 +18,7 @@ from kl_core import (
     BackendError,
     Bundle,
     Gpu,
+    GpuWeights,
     GrowingMemory,
     IndexFaults,
     RunError,
@@ -31,7 +32,7 @@ from kl_core import (
 from kl_ort._graph_needs import cudnn_options, may_convolve, may_use_cublas, unread_inputs
 from kl_ort._pool import Pool, has_pool
 from kl_ort._runtime import forget_last_error, import_runtime
-from kl_ort._weights import Weights
+from kl_ort._weights import initializers
 from kl_ort._workspace import Workspace
 
 CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
@@ -45,7 +46,7 @@ _SIZE_ARITHMETIC = frozenset(
 )
 _MAX_SESSIONS = 16
 _RUNS_BETWEEN_WAITS = 1024
-_Held = TypeVar("_Held", Pool, Weights, Workspace)
+_Held = TypeVar("_Held", Pool, GpuWeights, Workspace)
 
 
 @dataclass
@@ -129,7 +130,8 @@ class SessionExecutor:
         if pools and library is not None and has_pool(library) and GrowingMemory.is_supported(gpu):
             self._pool = self._hold(Pool, lambda: Pool(library, GrowingMemory(gpu), "Cuda", gpu.ordinal))
         with self._loading():
-            self._initializers = self._hold(Weights, Weights).upload(import_runtime(), self._bundle, gpu, self._stream)
+            weights = self._hold(GpuWeights, GpuWeights)
+            self._initializers = initializers(weights, import_runtime(), self._bundle, gpu, self._stream)
 
     def _hold(self, kind: type[_Held], make: Callable[[], _Held]) -> _Held:
         """A model's graphs run on one stream for each GPU, and so can use the same memory."""

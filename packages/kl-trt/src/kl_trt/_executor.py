@@ -11,6 +11,7 @@ from kl_core import (
     BackendError,
     Bundle,
     Gpu,
+    GpuWeights,
     IndexFaults,
     RunError,
     Shape,
@@ -21,7 +22,6 @@ from kl_core import (
     format_shape,
     shape_at,
 )
-from kl_trt._engine.bindings import Weights
 from kl_trt._engine.parts import BACKEND, SCALAR_RANK, Engines
 from kl_trt._runtime import api_of, import_runtime, log_of
 from kl_trt._shapes.forms import engine_signature
@@ -74,8 +74,8 @@ class EngineExecutor:
         with contextlib.ExitStack() as held:
             held.callback(self._unload)
             self._load(self._engines.parts.profile)
-            shared, key = bundle.shared or Shared(), (Weights, gpu.ordinal)
-            weights = shared.acquire(key, Weights)
+            shared, key = bundle.shared or Shared(), (GpuWeights, gpu.ordinal)
+            weights = shared.acquire(key, GpuWeights)
             held.callback(shared.release, key)
             self.weights = weights.upload(bundle, self._engines.bindings.weights, stream)
             self.faults = IndexFaults.of(self.manifest, self.plugins.path, gpu)

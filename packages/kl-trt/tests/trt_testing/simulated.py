@@ -20,9 +20,10 @@ import onnx
 from kernel_lens._reference.driver import attach_driver
 from kl_codegen import find_compiler
 from kl_core import DTYPES, Gpu, HostRunner, IndexFaults, LoadedModel, cache_dir
+from kl_core._run import gpu_weights
 from kl_trt import _executor
 from kl_trt._api import APIS
-from kl_trt._engine import bindings, parts
+from kl_trt._engine import parts
 from kl_trt._engine.plugins import PluginLibrary
 from trt_testing.graphs import NAMES, evaluate
 from trt_testing.plugin_host import Host
@@ -162,7 +163,7 @@ class Simulation:
         yield mock.patch.multiple(
             parts, build_engine=build_engine, load_plugins=load_plugins, cache_folder=lambda *_: folder
         )
-        for module in (_executor, bindings):
+        for module in (_executor, gpu_weights):
             yield mock.patch.multiple(module, cuda_call=self.cuda_call, cuda_driver=lambda: driver)
 
 

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from kl_trace._generate.index import Lookup, Var, dense_axes, flatten, of, stride_along
+from kl_trace._generate.items import CheckPart, Item, PlainCopy
 from kl_trace._generate.program import BoundsCheck, Define, Kept, PartialWrite, Step
 from kl_trace._generate.sizes import volume
 from kl_trace._generate.target import Target
@@ -39,46 +40,11 @@ _COSTLY = {*LIBDEVICE, "div", "fast_div", "fast_exp", "sqrt", "integer_power", "
 
 
 @dataclass(frozen=True)
-class PlainCopy:
-    """A step that gives `target` the bytes of `source`. The graph needs no kernel for that."""
-
-    target: TensorBuffer
-    source: TensorBuffer
-
-    @property
-    def reads(self) -> set[TensorBuffer]:
-        return {self.source}
-
-    @property
-    def writes(self) -> set[TensorBuffer]:
-        return {self.target}
-
-
-@dataclass(frozen=True)
-class CheckPart:
-    """A check of the event at `position` that writes no storage, so another part's kernel must take it in."""
-
-    part: Part
-    position: int
-
-    @property
-    def reads(self) -> set[TensorBuffer]:
-        return self.part.reads
-
-    @property
-    def writes(self) -> set[TensorBuffer]:
-        return set()
-
-
-@dataclass(frozen=True)
 class _Site:
     """A load, and the variables of the loops around it."""
 
     load: Value
     loops: frozenset[Var]
-
-
-Item = Part | CheckPart | Kept | PlainCopy
 
 
 def fuse(steps: Sequence[Step], wanted: Sequence[TensorBuffer], target: Target) -> list[Item]:

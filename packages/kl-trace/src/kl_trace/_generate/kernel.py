@@ -12,7 +12,7 @@ from typing import Any
 from kl_core import TRUE, Expr, fold
 from kl_trace._compat.triton_api import TensorDescriptor
 from kl_trace._example import dtype_name
-from kl_trace._generate.fusion import CheckPart, Item
+from kl_trace._generate.items import CheckPart, Item
 from kl_trace._generate.rowwise import Elementwise, Reduction
 from kl_trace._generate.sizes import plain, volume
 from kl_trace._generate.target import Target

@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from kl_trace._generate.fusion import CheckPart, PlainCopy, fuse
+from kl_trace._generate.fusion import fuse
+from kl_trace._generate.items import CheckPart, PlainCopy
 from kl_trace._generate.kernel import GeneratedKernel, join_parts
 from kl_trace._generate.program import Kept, LoopProgram
 from kl_trace._generate.rules import add_event
