@@ -30,7 +30,7 @@ def build(bundle):
     library = parts.library and bundle.file(parts.library)
     for graphs in filter(None, (parts.portable, parts.own)):
         graph, own = bundle.file(graphs.plain), graphs is parts.own
-        source = builder.Source(bundle.path, graph, bundle.manifest, library, parts.namespace, own)
+        source = builder.EngineSource(bundle.path, graph, bundle.manifest, library, parts.namespace, own)
         try:
             engine = builder.serialized_engine(trt, source, parts.profile, cache_dir() / "timings.cache")
         except BuildError as error:
