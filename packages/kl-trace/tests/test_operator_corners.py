@@ -123,6 +123,18 @@ def test_at_all_sizes(name, backend):
 
 
 @both_backends
+@pytest.mark.parametrize("mode", ["bilinear", "nearest", "bicubic"])
+def test_a_sample_outside_the_image_reads_no_pixel(mode, backend):
+    def forward(image, grid):
+        return F.grid_sample(image, grid, mode, align_corners=False)
+
+    image, grid = torch.randn(1, 2, 9, 9), torch.tensor([[[[3.0, 3.0], [0.9, 0.95], [0.1, 0.2], [1.05, -0.3]]]])
+    image[..., 0, 0] = math.nan
+    assert forward(image, grid).isfinite().all()
+    check(compile_function(forward, [image.nan_to_num(), grid], backend), forward, [image, grid], backend)
+
+
+@both_backends
 @pytest.mark.parametrize("optimize", [False, True])
 def test_float16_is_rounded_after_each_operator(optimize, backend):
     def forward(x):

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from kl_core import TraceError
-from kl_trace._capture import volume_sampling  # noqa: F401
+from kl_trace._capture import grid_sampling  # noqa: F401
 from kl_trace._capture.blockers import Blockers
 from kl_trace._capture.complex_numbers import in_real_operators, involves_complex, parts
 from kl_trace._capture.compositions import COMPOSITIONS

@@ -1,0 +1,77 @@
+"""`grid_sample` of an image or a volume, as lookups.
+
+PyTorch decomposes it for images only, and there a tap outside reads the first pixel at a weight of 0, which spreads
+that pixel's NaN or infinity along every border.
+"""
+
+from __future__ import annotations
+
+import itertools
+from functools import reduce
+
+import torch
+from torch import Tensor
+
+from kl_trace._capture.compositions import composes, widened
+
+aten = torch.ops.aten
+
+_NEAREST, _CUBIC = 1, 2
+_ZEROS, _REFLECTION = 0, 2
+_SHARPNESS = -0.75
+
+
+def _padded(place: Tensor, last: Tensor, padding: int, corners: bool) -> Tensor:
+    """The position that `place` stands for, on an axis that ends at `last`."""
+    if padding == _REFLECTION:
+        margin, span = (0.0, last + (last == 0)) if corners else (0.5, last + 1)
+        folded = (place + margin).abs().fmod(2 * span)
+        place = torch.minimum(folded, 2 * span - folded) - margin
+    return place if padding == _ZEROS else place.relu().minimum(last)
+
+
+def _cubic_shares(fraction: Tensor) -> list[Tensor]:
+    def near(distance: Tensor) -> Tensor:
+        return ((_SHARPNESS + 2) * distance - (_SHARPNESS + 3)) * distance * distance + 1
+
+    def far(distance: Tensor) -> Tensor:
+        return (((distance - 5) * distance + 8) * distance - 4) * _SHARPNESS
+
+    return [far(fraction + 1), near(fraction), near(1 - fraction), far(2 - fraction)]
+
+
+def _taps(coordinate: Tensor, size: int, mode: int, padding: int, corners: bool) -> list[tuple[Tensor, Tensor]]:
+    """The positions that a coordinate in -1..1 reads along an axis of `size`, each with its share."""
+    last = coordinate.new_full((), size - 1)
+    place = (coordinate + 1) / 2 * last if corners else ((coordinate + 1) * (last + 1) - 1) / 2
+    if mode == _CUBIC:
+        lower = place.floor()
+        shares = enumerate(_cubic_shares(place - lower), start=-1)
+        return [(_padded(lower + step, last, padding, corners), share) for step, share in shares]
+    place = _padded(place, last, padding, corners)
+    if mode == _NEAREST:
+        return [(place.round(), torch.ones_like(place))]
+    lower = place.floor()
+    return [(lower, lower + 1 - place), (lower + 1, place - lower)]
+
+
+@composes(aten.grid_sampler_2d.default, aten.grid_sampler_3d.default)
+def _sample(source: Tensor, grid: Tensor, mode: int, padding: int, corners: bool) -> Tensor:
+    sizes = source.shape[2:]
+    coordinates = reversed(widened(grid)[:, None].unbind(-1))
+    axes = [_taps(along, size, mode, padding, corners) for size, along in zip(sizes, coordinates, strict=True)]
+    channel = torch.arange(source.shape[1], device=source.device).view(-1, *[1] * len(sizes))
+    batch = torch.arange(source.shape[0], device=source.device).view(-1, 1, *[1] * len(sizes))
+    terms = []
+    for corner in itertools.product(*axes):
+        places, shares = zip(*corner, strict=True)
+        inside = [(place >= 0) & (place < size) for place, size in zip(places, sizes, strict=True)]
+        indices = [torch.where(ok, place, 0).long() for ok, place in zip(inside, places, strict=True)]
+        value = widened(aten._unsafe_index(source, [batch, channel, *indices]))
+        terms.append(torch.where(reduce(torch.logical_and, inside), value * reduce(torch.mul, shares), 0))
+    return reduce(torch.add, terms).to(source.dtype)
+
+
+@composes(aten.cudnn_grid_sampler.default)
+def _sample_by_cudnn(source: Tensor, grid: Tensor) -> Tensor:
+    return _sample(source, grid, mode=0, padding=_ZEROS, corners=True)
