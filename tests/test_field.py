@@ -1,6 +1,7 @@
 """Models with a habit that is known to break exports give the numbers of their plain PyTorch twins."""
 
 import pytest
+import torch
 
 import kernel_lens as kl
 from corpus import field
@@ -13,7 +14,8 @@ NAMES = [name for name, case in CASES.items() if case.build.__module__ == field.
 @both_backends
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 @pytest.mark.parametrize("name", NAMES)
-def test_right(name, backend):
+def test_right(name, backend, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     case = CASES[name]
     module, inputs = case(2, 7, device_of(backend))
     compiled = kl.compile(module, inputs, name=name, backends=[backend], dynamic_shapes=dynamic_shapes(case.axes))

@@ -9,7 +9,7 @@ import kernel_lens as kl
 from generated import force, generate, operators, randn, source
 from kl_trace._generate.grouped_matmul import GroupedProduct
 from kl_trace._generate.template import TileConfig
-from support import assert_matches, both_backends, compile_function, device_of
+from support import Function, assert_matches, both_backends, compile_function, device_of
 
 ROWS = ({0: torch.export.Dim("rows", min=1, max=2000)}, None)
 
@@ -92,3 +92,17 @@ def test_histograms_and_modes(backend):
     x = (randn(3, 50, dtype=torch.float32) * 4).round() / 2
     x[0, :3] = torch.tensor([math.nan, math.inf, -math.inf])
     generate(forward, [x], backend)
+
+
+def test_the_check_passes_over_rows_past_the_last_group():
+    """PyTorch leaves them uninitialised."""
+    weights = randn(4, 40, 72, dtype=torch.float32)
+
+    def forward(x, ends):
+        torch.full((len(x), 72), 7.0)  # Freed memory is not zero.
+        return torch._grouped_mm(x, weights, ends)
+
+    inputs = randn(30, 40, dtype=torch.float32), offsets(2, 3, 0, 4)
+    compiled = compile_function(forward, inputs)
+    assert compiled.verify(Function(forward), inputs).ok
+    assert not compiled.verify(Function(lambda x, ends: forward(x, ends + 1)), inputs, check=False).ok

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from generated import generate, randn
-from support import both_backends, check, dynamic_shapes
+from support import Function, both_backends, check, compile_function, device_of, dynamic_shapes
 
 
 def with_ties(*shape, dtype=torch.float32):
@@ -19,6 +19,17 @@ def with_ties(*shape, dtype=torch.float32):
     return torch.tensor(values, dtype=dtype)[picks]
 
 
+def sorts_as_on_the_cpu(forward, inputs, backend, others=(), **options):
+    """On a GPU, PyTorch puts a NaN with its sign bit set first or last, by the length of the row."""
+
+    def on_the_cpu(x):
+        return [part.to(x.device) for part in forward(x.cpu())]
+
+    compiled = compile_function(forward, inputs, backend, optimize=True, validate=False, **options)
+    for each in (inputs, *others):
+        check(compiled, on_the_cpu, each, backend)
+
+
 @both_backends
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64, torch.int64, torch.uint8, torch.bool], ids=str)
 @pytest.mark.slow(keep_every=5)
@@ -26,14 +37,14 @@ def test_equal_elements_keep_their_order(dtype, backend):
     def forward(x):
         return *x.sort(stable=True), x.argsort(dim=0, descending=True, stable=True), *x.cummax(1), *x.cummin(0)
 
-    generate(forward, [with_ties(5, 19, dtype=dtype)], backend)
+    sorts_as_on_the_cpu(forward, [with_ties(5, 19, dtype=dtype)], backend)
 
 
 @both_backends
 def test_rows_of_any_length_are_merged_from_runs(backend):
     others = [[with_ties(1, length)] for length in (1, 128, 129, 300)]
     shapes = dynamic_shapes([{0: "batch", 1: "seq"}])
-    generate(lambda x: x.sort(stable=True), [with_ties(2, 9)], backend, others=others, dynamic_shapes=shapes)
+    sorts_as_on_the_cpu(lambda x: x.sort(stable=True), [with_ties(2, 9)], backend, others, dynamic_shapes=shapes)
 
 
 @both_backends
@@ -75,3 +86,20 @@ def test_medians_of_any_length(backend):
 
     shapes = ({1: torch.export.Dim("length", min=2, max=40)},)
     generate(forward, inputs(9), backend, others=[inputs(2), inputs(16)], dynamic_shapes=shapes)
+
+
+@both_backends
+def test_the_check_allows_any_position_of_a_tie_and_no_other(backend):
+    def forward(x):
+        return *x.kthvalue(9), *x.topk(3)
+
+    def shifted(x):
+        values, positions, *rest = forward(x)
+        return values, positions + 1, *rest
+
+    torch.manual_seed(0)
+    tied, distinct = torch.rand(8, 6).argsort().float().repeat(1, 4), torch.rand(8, 24).argsort().float()
+    tied, distinct = ((x.to(device_of(backend)),) for x in (tied, distinct))
+    compiled = compile_function(forward, tied, backend)
+    assert compiled.verify(Function(forward), tied).ok
+    assert not compiled.verify(Function(shifted), distinct, check=False).ok

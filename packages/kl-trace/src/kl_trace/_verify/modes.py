@@ -17,6 +17,10 @@ from kl_trace._ir.tape import leaves
 _ROUNDING = {torch.float64: 2**-49, torch.float32: 2**-20, torch.float16: 2**-10, torch.bfloat16: 2**-7}
 _TF32 = 2**-10
 
+aten = torch.ops.aten
+# They give values and positions, and may take any position of a tie.
+_SELECTIONS = {aten.kthvalue.default, aten.median.dim, aten.nanmedian.dim, aten.sort.default, aten.topk.default}
+
 
 class AsTraced(TorchFunctionMode):
     """Runs custom operators inline. With `pretend`, the model's code is told that its CPU tensors are on a GPU."""
@@ -44,7 +48,8 @@ class AsTraced(TorchFunctionMode):
 class Disturbance:
     """A change that must not matter. New `empty` tensors hold `floats` or `integers`.
 
-    Unless `sign` is 0, results are also off by one rounding, up or down as `seed` and `sign` say.
+    Unless `sign` is 0, results are also off by one rounding, up or down as `seed` and `sign` say, and they
+    also decide ties.
     """
 
     floats: float = 0.0
@@ -69,12 +74,18 @@ class Disturbed(TorchDispatchMode):
     def __torch_dispatch__(self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         with without_function_modes():
+            if func in _SELECTIONS and self._disturbance.sign and args[0].dtype != torch.bool:
+                result[1].copy_(func(self._without_ties(args[0]), *args[1:], **(kwargs or {}))[1])
+            if func is aten._grouped_mm.default and (args[0].ndim, args[1].ndim) == (2, 3):
+                ends = args[2] if len(args) > 2 else kwargs["offs"]
+                unwritten = torch.arange(len(result), device=result.device) >= ends[-1]
+                result.masked_fill_(unwritten[:, None], self._disturbance.floats)
             coarse = any(part in func.__name__ for part in self._tf32)
             narrow = (t.is_floating_point() and t.element_size() <= 2 for t in leaves((args, result), torch.Tensor))
             self.is_coarse = self.is_coarse or coarse or any(narrow)
             if func.overloadpacket in _EMPTY:
                 result.fill_(self._disturbance.floats if result.is_floating_point() else self._disturbance.integers)
-            elif self._disturbance.sign and func.overloadpacket is not torch.ops.aten.lift_fresh:
+            elif self._disturbance.sign and func.overloadpacket is not aten.lift_fresh:
                 given = {_memory(tensor) for tensor in leaves((args, kwargs or {}), torch.Tensor)}
                 for tensor in leaves(result, torch.Tensor):
                     if _memory(tensor) not in given:
@@ -85,11 +96,21 @@ class Disturbed(TorchDispatchMode):
         """Whole numbers stay as they are, since they may be masks, counts or indices."""
         if not self._disturbance.sign or tensor.dtype not in _ROUNDING:
             return
-        if tensor.device not in self._generators:
-            self._generators[tensor.device] = torch.Generator(tensor.device).manual_seed(self._disturbance.seed)
-        draws = torch.empty_like(tensor).bernoulli_(0.5, generator=self._generators[tensor.device])
+        draws = torch.empty_like(tensor).bernoulli_(0.5, generator=self._generator(tensor.device))
         step = self._disturbance.sign * max(_ROUNDING[tensor.dtype], at_least)
         tensor.copy_(torch.where(tensor == tensor.round(), tensor, tensor + tensor * (2 * draws - 1) * step))
+
+    def _without_ties(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The same order, but for equal elements, which the opposite sign puts the other way round."""
+        wide = tensor.double()
+        draws = torch.empty_like(wide).uniform_(generator=self._generator(tensor.device))
+        step = wide.abs().nan_to_num(0, 0) * _ROUNDING[torch.float64] * 64 + torch.finfo(torch.float64).tiny
+        return wide + draws * step * self._disturbance.sign
+
+    def _generator(self, device: torch.device) -> torch.Generator:
+        if device not in self._generators:
+            self._generators[device] = torch.Generator(device).manual_seed(self._disturbance.seed)
+        return self._generators[device]
 
 
 def _memory(tensor: torch.Tensor) -> int:
