@@ -184,6 +184,8 @@ class Tracer:
         try:
             answers, path = first, self._trace_stage(first, point, configs)
         except Failed as failure:
+            if self.earlier is not None and point != self.declaration.example and failure.error.__cause__ is not None:
+                raise  # The model rejects these values, as it does a negative size. No other answer changes that.
             answers, path = self._first_that_traces(first.alternatives(), attempt, failure)
         for other in first.alternatives() if path.reads and answers is first else ():
             with contextlib.suppress(Failed, NeedsPlainSizes):  # A library may skip its read for a compiler.
