@@ -5,7 +5,7 @@ import torch
 # Relative to an element plus the median element, so that one large number hides no other.
 _TOLERANCES = {torch.float64: 1e-6, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 _FLOOR = 1e-6
-_ORDERINGS = {"argsort", "kthvalue", "sort", "topk"}
+_ORDERINGS = {"argsort", "kthvalue", "mode", "sort", "topk"}
 # Eager's running mean over an infinity is that infinity or NaN, by where it lies.
 _RUNNING_MEANS = {"native_group_norm", "native_layer_norm", "nn.functional.group_norm", "std_mean", "var_mean"}
 # An infinity at a weight of 0 gives NaN, and rounding decides whether a weight is 0.

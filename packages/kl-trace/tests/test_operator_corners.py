@@ -134,6 +134,16 @@ def test_a_sample_outside_the_image_reads_no_pixel(mode, backend):
     check(compile_function(forward, [image.nan_to_num(), grid], backend), forward, [image, grid], backend)
 
 
+def test_a_mean_of_many_scattered_halves_is_taken_in_float32():
+    def forward(x, index):
+        return x.new_zeros(2).scatter_reduce(0, index, x, "mean", include_self=False)
+
+    inputs = [torch.tensor([3e4, 1, -3e4, *[2] * 597]).bfloat16(), torch.zeros(600, dtype=torch.int64)]
+    for optimize in (False, True):
+        compiled = compile_function(forward, inputs, optimize=optimize)
+        check(compiled, lambda x, index: forward(x.double(), index).bfloat16(), inputs)
+
+
 @both_backends
 @pytest.mark.parametrize("optimize", [False, True])
 def test_float16_is_rounded_after_each_operator(optimize, backend):

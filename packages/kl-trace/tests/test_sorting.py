@@ -91,7 +91,7 @@ def test_medians_of_any_length(backend):
 @both_backends
 def test_the_check_allows_any_position_of_a_tie_and_no_other(backend):
     def forward(x):
-        return *x.kthvalue(9), *x.topk(3)
+        return *x.kthvalue(9), *x.topk(3), *x.mode()
 
     def shifted(x):
         values, positions, *rest = forward(x)

@@ -49,10 +49,11 @@ def _scatter(op: OpOverload, value: Tensor, dim: int, index: Tensor, source: Ten
         return NotImplemented
     own = int(options.get("include_self", True))
     if how == ("mean",):
-        total = (value if own else torch.zeros_like(value)).scatter_add(dim, index, source)
-        count = torch.full_like(value, own).scatter_add(dim, index, torch.ones_like(source))
+        wide, terms = widened(value), widened(source)  # In bfloat16, a count would stop at 256.
+        total = (wide if own else torch.zeros_like(wide)).scatter_add(dim, index, terms)
+        count = torch.full_like(wide, own).scatter_add(dim, index, torch.ones_like(terms))
         divide = torch.div if value.is_floating_point() else torch.floor_divide
-        return torch.where(count != 0, divide(total, count + (count == 0)), value)
+        return torch.where(count != 0, divide(total, count + (count == 0)).to(value.dtype), value)
     if not own:
         return op(
             value.scatter(dim, index, torch.full_like(source, _neutral(how[0], value.dtype))), dim, index, source, *how

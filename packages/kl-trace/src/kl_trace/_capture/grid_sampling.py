@@ -31,13 +31,12 @@ def _padded(place: Tensor, last: Tensor, padding: int, corners: bool) -> Tensor:
 
 
 def _cubic_shares(fraction: Tensor) -> list[Tensor]:
-    def near(distance: Tensor) -> Tensor:
-        return ((_SHARPNESS + 2) * distance - (_SHARPNESS + 3)) * distance * distance + 1
+    """In factors, so that a share near 0 keeps its digits."""
 
-    def far(distance: Tensor) -> Tensor:
-        return (((distance - 5) * distance + 8) * distance - 4) * _SHARPNESS
+    def side(distance: Tensor, rest: Tensor) -> list[Tensor]:
+        return [_SHARPNESS * distance * rest * rest, rest * (1 + distance - (_SHARPNESS + 2) * distance * distance)]
 
-    return [far(fraction + 1), near(fraction), near(1 - fraction), far(2 - fraction)]
+    return [*side(fraction, 1 - fraction), *reversed(side(1 - fraction, fraction))]
 
 
 def _taps(coordinate: Tensor, size: int, mode: int, padding: int, corners: bool) -> list[tuple[Tensor, Tensor]]:

@@ -74,12 +74,7 @@ class Disturbed(TorchDispatchMode):
     def __torch_dispatch__(self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         with without_function_modes():
-            if func in _SELECTIONS and self._disturbance.sign and args[0].dtype != torch.bool:
-                result[1].copy_(func(self._without_ties(args[0]), *args[1:], **(kwargs or {}))[1])
-            if func is aten._grouped_mm.default and (args[0].ndim, args[1].ndim) == (2, 3):
-                ends = args[2] if len(args) > 2 else kwargs["offs"]
-                unwritten = torch.arange(len(result), device=result.device) >= ends[-1]
-                result.masked_fill_(unwritten[:, None], self._disturbance.floats)
+            self._vary_what_is_open(func, args, kwargs or {}, result)
             coarse = any(part in func.__name__ for part in self._tf32)
             narrow = (t.is_floating_point() and t.element_size() <= 2 for t in leaves((args, result), torch.Tensor))
             self.is_coarse = self.is_coarse or coarse or any(narrow)
@@ -99,6 +94,18 @@ class Disturbed(TorchDispatchMode):
         draws = torch.empty_like(tensor).bernoulli_(0.5, generator=self._generator(tensor.device))
         step = self._disturbance.sign * max(_ROUNDING[tensor.dtype], at_least)
         tensor.copy_(torch.where(tensor == tensor.round(), tensor, tensor + tensor * (2 * draws - 1) * step))
+
+    def _vary_what_is_open(self, func: OpOverload, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        """PyTorch does not say which position of a tie it gives, nor what the rows past the last group hold."""
+        if func in _SELECTIONS and self._disturbance.sign:
+            result[1].copy_(func(self._without_ties(args[0]), *args[1:], **kwargs)[1])
+        elif func is aten.mode.default and self._disturbance.sign and args[0].ndim:
+            dim = args[1] if len(args) > 1 else -1
+            places = args[0] == (result[0] if result[0].ndim == args[0].ndim else result[0].unsqueeze(dim))
+            result[1].copy_(self._without_ties(places).argmax(dim).view_as(result[1]))
+        elif func is aten._grouped_mm.default and (args[0].ndim, args[1].ndim) == (2, 3):
+            unwritten = torch.arange(len(result), device=result.device) >= args[2][-1]
+            result.masked_fill_(unwritten[:, None], self._disturbance.floats)
 
     def _without_ties(self, tensor: torch.Tensor) -> torch.Tensor:
         """The same order, but for equal elements, which the opposite sign puts the other way round."""
