@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import kernel_lens as kl
+from generated import operators
 from support import both_backends, check, compile_function, dynamic_shapes
 
 SHAPES = dynamic_shapes([{0: "batch", 1: "seq"}])
@@ -237,3 +238,23 @@ def test_autocast_for_the_gpu_is_not_lost_on_the_cpu():
 
     with pytest.raises(kl.TraceError, match=r"test_operator_corners\.py:\d+ turns on autocast"):
         compile_function(forward, [torch.randn(3, 3)])
+
+
+@both_backends
+@pytest.mark.parametrize("optimize", [False, True])
+def test_masked_scatters_and_bounded_embeddings_need_no_count_on_the_host(optimize, backend):
+    def forward(table, tokens, source):
+        rows = F.embedding(tokens, table, max_norm=1.5)
+        return rows.masked_scatter(tokens[..., None] == 2, source)
+
+    def inputs(*tokens):
+        return [torch.randn(5, 4), torch.tensor([tokens]), torch.randn(3, 4)]
+
+    shapes = (None, {1: torch.export.Dim("seq", max=9)}, None)
+    compiled = compile_function(forward, inputs(2, 0, 2, 4), backend, optimize=optimize, dynamic_shapes=shapes)
+    assert operators(compiled).keys().isdisjoint({"NonZero", "Unique"})
+    for tokens in [(1, 1), (2, 3, 2, 3, 2), (4, 2, 0)]:
+        check(compiled, forward, inputs(*tokens), backend)
+    if optimize and backend == "reference":
+        with pytest.raises(kl.RunError, match="out of range"):
+            compiled.run(tuple(inputs(2, 2, 2, 2)))

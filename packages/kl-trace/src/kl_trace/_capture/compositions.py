@@ -134,6 +134,23 @@ def _put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> 
     return x.flatten().index_put((index.flatten(),), source.flatten(), accumulate).view(x.shape)
 
 
+@composes(aten.masked_scatter.default)
+def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    """A source that is too short shows as an index out of range."""
+    x, mask = torch.broadcast_tensors(x, mask)
+    ranks = torch.where(mask, mask.flatten().cumsum(0).view(mask.shape), 0)
+    return torch.where(mask, _take(torch.cat([source.new_zeros(1), source.flatten()]), ranks), x)
+
+
+@composes(aten.embedding_renorm.default)
+def _embedding_renorm(table: Tensor, indices: Tensor, limit: float, power: float) -> Tensor:
+    """An index that repeats writes the same row each time."""
+    chosen = indices.flatten().long()
+    rows = widened(table.index_select(0, chosen))
+    norms = torch.linalg.vector_norm(rows, power, dim=1, keepdim=True)
+    return table.index_put((chosen,), torch.where(norms > limit, rows * (limit / (norms + 1e-7)), rows).to(table.dtype))
+
+
 @composes(aten.diagonal_scatter.default)
 def _diagonal_scatter(x: Tensor, source: Tensor, *which: int) -> Tensor:
     result = x.clone()
