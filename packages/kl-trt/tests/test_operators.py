@@ -81,6 +81,14 @@ def test_a_long_sort_is_generated_if_it_is_stable_and_else_refused(runtime_folde
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("optimize", [False, True])
+def test_a_masked_scatter_builds(optimize, runtime_folder):
+    module, inputs = Function(lambda x: x.masked_scatter(x > 0, x * 2)), (torch.randn(5, 8),)
+    compiled = compile_module(module, inputs, "scattered", plugin_api="v3", optimize=optimize)
+    assert_all_build(runtime_folder("rtx"), [compiled.bundle])
+
+
+@pytest.mark.slow
 def test_each_graph_around_a_size_that_depends_on_data_builds(runtime_folder):
     compiled = compile_module(Function(lambda x: x[x > 0] * 2), (torch.randn(50),), "selected", plugin_api="v3")
     assert compiled.bundle.manifest.more_graphs
