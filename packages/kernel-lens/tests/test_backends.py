@@ -120,6 +120,48 @@ def test_the_example_works_through_its_entry_point_alone(site, monkeypatch):
         kl.compile(*CASES["host_descriptors"](1, 32, "cpu"), backends="evaluator", arch="sm_90")
 
 
+def test_a_backend_gets_its_own_options():
+    def compile(backend_options):
+        backends = ["onnx", "tensorrt"]
+        return kl.compile(torch.nn.ReLU(), torch.ones(3), "relu", backends, backend_options=backend_options)
+
+    settings = compile({"tensorrt": {"plugin_api": "v3"}}).bundle.built("tensorrt").settings
+    assert "v3.graph" in settings and "v2.graph" not in settings
+    for wrong in ({"tensorrt": {"plugin_api": "v4"}}, {"tensorrt": {"api": "v3"}}, {"trt": {}}, {"onnx": 3}, "v3"):
+        with pytest.raises(kl.UsageError, match="not valid"):
+            compile(wrong)
+
+
+SERVED = """
+from kl_core import BackendRecord, ServerModel
+
+class Served:
+    name, schema_version, automatic = "served", 2, False
+    check, load = list, print
+    def build(self, request):
+        (request.folder / "plan").write_text(request.options["text"])
+        return BackendRecord()
+    def server_model(self, bundle, served_from):
+        return ServerModel({"served/plan": "1/model.plan"}, ['backend: "theirs"'])
+"""
+
+
+def test_a_third_party_s_backend_exports_to_the_server(tmp_path, monkeypatch, caplog):
+    (tmp_path / "served.py").write_text(SERVED)
+    (info := tmp_path / "served-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: served\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[kernel_lens.backends]\nserved = served:Served\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    options = {"backends": ["onnx", "served"], "backend_options": {"served": {"text": "a plan"}}, "validate": False}
+    compiled = kl.compile(torch.nn.ReLU(), torch.ones(3), "relu", **options)
+    model = compiled.export(tmp_path / "both", "triton-server") / "relu_served"
+    assert (model / "1/model.plan").read_text() == "a plan"
+    assert 'backend: "theirs"' in (model / "config.pbtxt").read_text()
+    shutil.rmtree(info)
+    assert [one.name for one in compiled.export(tmp_path / "one", "triton-server").glob("relu*")] == ["relu_onnx"]
+    assert "'served', which is not installed" in caplog.text
+
+
 BROKEN = """
 class Newer:
     name, schema_version, automatic = "newer", 3, True

@@ -6,6 +6,7 @@ import inspect
 import re
 import runpy
 import shlex
+import subprocess
 import sys
 from pathlib import Path
 
@@ -74,7 +75,10 @@ def test_the_tutorial(on_gpu, folder, capsys):
         commands = commands.replace("--name scorer", "--name scorer --backend reference")
         program = program.replace("import kl_ort", "import kernel_lens as kl_ort")
     (folder / "scorer.py").write_text(model)
-    run_commands(commands)
+    *commands, last = commands.splitlines()
+    run_commands("\n".join(commands))
+    # A new process has not imported the kernel. With -P, as with the installed command, this folder is not on its path.
+    subprocess.run([sys.executable, "-P", "-m", "kernel_lens", *shlex.split(last)[1:]], check=True)
     exec(program, {})
     assert capsys.readouterr().out == "(5, 3)\n" and list(folder.glob("models/scorer*/config.pbtxt"))
 

@@ -113,7 +113,7 @@ def test_what_cannot_be_served_changes_nothing(repository):
     before = faults.contents(model().export(repository, "triton-server"))
     with pytest.raises(BackendError, match="holds no TensorRT engine"):
         model(engine=False, weights=b"new").export(repository, "triton-server")
-    with pytest.raises(BackendError, match=r"not \['reference'\]"):
+    with pytest.raises(BackendError, match=r"none of the backends \['reference'\]"):
         model(backends={"reference": BackendRecord()}).export(repository, "triton-server")
     with pytest.raises(BackendError, match="no fixed size of 0"):
         model(result=TensorInfo("y", "output", "int8", (handmade.ZERO,))).export(repository, "triton-server")

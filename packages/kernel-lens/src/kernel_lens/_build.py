@@ -30,7 +30,13 @@ from kl_core import (
 if TYPE_CHECKING:
     from kl_trace import Settings, Traced
 
-PluginApi = Literal["auto", "v2", "v3"]
+
+@dataclasses.dataclass(frozen=True)
+class BackendOptions:
+    """What the user has told the backends: each by its name, and all through `plugin_api`."""
+
+    by_name: Mapping[str, Mapping[str, object]]
+    plugin_api: Literal["auto", "v2", "v3"]
 
 
 class GraphRefused(Exception):
@@ -46,7 +52,7 @@ def build_bundle(
     model: Any,
     methods: Mapping[str, Method],
     backends: Sequence[Backend],
-    plugin_api: PluginApi,
+    options: BackendOptions,
     attachments: Mapping[str, bytes],
     settings: Settings,
 ) -> Bundle:
@@ -64,7 +70,7 @@ def build_bundle(
                 continue
             try:
                 with _as_a_bundle(folder, root):
-                    built = _build_graph(traced, folder, backends, plugin_api, number=len(kept), count=len(graphs))
+                    built = _build_graph(traced, folder, backends, options, number=len(kept), count=len(graphs))
                 kept.append((traced, built))
             except GraphRefused as refusal:
                 if traced.serves_example:
@@ -92,7 +98,7 @@ def _as_a_bundle(folder: Path, root: Path) -> Iterator[None]:
 
 
 def _build_graph(
-    traced: Traced, folder: Path, backends: Sequence[Backend], plugin_api: PluginApi, *, number: int, count: int
+    traced: Traced, folder: Path, backends: Sequence[Backend], options: BackendOptions, *, number: int, count: int
 ) -> Manifest:
     from kl_trace import integer_ranges
 
@@ -102,7 +108,8 @@ def _build_graph(
     for backend in backends:
         logger.info("Building for %s", backend.name)
         (folder / backend.name).mkdir()
-        request = BuildRequest(folder, folder / backend.name, manifest, here, plugin_api, number, count)
+        own = options.by_name.get(backend.name, {})
+        request = BuildRequest(folder, folder / backend.name, manifest, here, options.plugin_api, number, count, own)
         try:
             records[backend.name] = backend.build(request)
         except (BuildError, BackendError) as error:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from kernel_lens._backends import choose_backends
-from kernel_lens._build import GraphRefused, build_bundle
+from kernel_lens._build import BackendOptions, GraphRefused, build_bundle
 from kernel_lens._compiled import CompiledModel
 from kernel_lens._progress import progress_on_terminal
 from kernel_lens._remedies import naming_settings
@@ -49,6 +49,7 @@ def compile(
     optimize: bool | Literal["auto"] = "auto",
     methods: Mapping[str, Method] | None = None,
     replacements: Mapping[Any, Callable[..., Any]] | None = None,
+    backend_options: Mapping[str, Mapping[str, object]] | None = None,
 ) -> CompiledModel:
     """Compile the module or function `model`, as called on `inputs` and `kwargs`, and cache it under `name`.
 
@@ -58,6 +59,7 @@ def compile(
     the operators around the launches into kernels too; "auto" leaves a model with no launch as a plain graph.
     `methods` compiles several of the module's methods, which share its weights and its state.
     `replacements` maps operators and libraries' functions to functions that are compiled in their place.
+    `backend_options` has the options of each backend, under its name.
     """
     return compile_program(
         model,
@@ -71,6 +73,7 @@ def compile(
         verbose=verbose,
         optimize=optimize,
         replacements=replacements,
+        backend_options=backend_options,
     )
 
 
@@ -98,6 +101,7 @@ def compile_program(
     verbose: bool | None = None,
     optimize: bool | Literal["auto"] = "auto",
     replacements: Mapping[Any, Callable[..., Any]] | None = None,
+    backend_options: Mapping[str, Mapping[str, object]] | None = None,
     attachments: Mapping[str, bytes] | None = None,
     host_reads: bool = True,
 ) -> CompiledModel:
@@ -110,6 +114,7 @@ def compile_program(
         raise UsageError(f"name={name!r:.60} is not valid.", f"Give a text of 1 to {MAX_NAME_LENGTH} characters.")
     if plugin_api not in ("auto", "v2", "v3"):
         raise UsageError(f"plugin_api={plugin_api!r} is unknown.", 'Use "auto", "v2" or "v3".')
+    options = BackendOptions(_by_backend({} if backend_options is None else backend_options), plugin_api)
     names = None if backends is None else [backends] if isinstance(backends, str) else list(backends)
     if names == []:
         raise UsageError("backends is empty.", f"Name any of {backend_names()}, or leave it out.")
@@ -129,7 +134,7 @@ def compile_program(
             settings = dataclasses.replace(settings, max_graphs=1, host_reads=False)
 
         def build(backends: list[Backend], settings: Settings) -> CompiledModel:
-            return CompiledModel(build_bundle(model, methods, backends, plugin_api, attachments or {}, settings))
+            return CompiledModel(build_bundle(model, methods, backends, options, attachments or {}, settings))
 
         try:
             with naming_settings(model):
@@ -141,6 +146,16 @@ def compile_program(
                     logger.warning("%s So %r %s.", refusal.error.cause, name, how)
                     return compiled
             raise refusal.error from refusal.error.__cause__
+
+
+def _by_backend(options: Mapping[str, Mapping[str, object]]) -> Mapping[str, Mapping[str, object]]:
+    pairs = options.items() if isinstance(options, Mapping) else [(None, None)]
+    if not all(name in backend_names() and isinstance(own, Mapping) for name, own in pairs):
+        raise UsageError(
+            f"backend_options={options!r:.200} is not valid.",
+            f"Map any of {backend_names()} to a dict of that backend's options.",
+        )
+    return options
 
 
 def _second_attempts(

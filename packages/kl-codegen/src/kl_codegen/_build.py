@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from kl_codegen._toolchain import check_compiler, find_compiler, run_phase
-from kl_core import KernelSpec, cache_dir, kernel_file, logger, require, staging
+from kl_core import KernelSpec, cache_dir, kernel_file, logger, read_checked, require, staging, write_checked
 
 INCLUDE_DIR = Path(__file__).parent / "include"
 
@@ -48,7 +48,7 @@ def build_library(stem: str, source: str, files: Sequence[Path] = ()) -> Path:
     for name, data in parts.items():
         digest.update(f"{name} {len(data)}\n".encode() + data)
     library = cache_dir() / "libraries" / f"lib{stem}_{digest.hexdigest()[:16]}.so"
-    if _is_whole(library):
+    if read_checked(library) is not None:
         logger.info("Reusing %s", library.name)
         return library
     logger.info("Building %s", library.name)
@@ -57,9 +57,7 @@ def build_library(stem: str, source: str, files: Sequence[Path] = ()) -> Path:
         for file, data in parts.items():
             (folder / file).write_bytes(data)
         _build(compiler, folder, library.with_suffix(".log"))
-        (folder / "checksum").write_text(_checksum(folder / "plugin.so"))
-        os.replace(folder / "plugin.so", library)
-        os.replace(folder / "checksum", library.with_suffix(".sha256"))
+        write_checked(library, (folder / "plugin.so").read_bytes())
     return library
 
 
@@ -68,17 +66,6 @@ def install_library(library: Path, source: str, folder: Path) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     (folder / library.name).with_suffix(".cpp").write_text(source)
     return Path(shutil.copy(library, folder))
-
-
-def _checksum(path: Path) -> str:
-    return hashlib.sha256(path.read_bytes()).hexdigest()
-
-
-def _is_whole(library: Path) -> bool:
-    try:
-        return library.with_suffix(".sha256").read_bytes() == _checksum(library).encode()
-    except OSError:
-        return False
 
 
 def _build(compiler: list[str], folder: Path, log: Path) -> None:

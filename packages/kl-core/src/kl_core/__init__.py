@@ -8,6 +8,7 @@ from kl_core._arrays.dlpack import make_capsule as dlpack_capsule
 from kl_core._arrays.views import require_writable, view_of
 from kl_core._backend.protocol import Backend, BuildRequest, serves_programs
 from kl_core._backend.registry import backend_names, get_backend, require_backend_name
+from kl_core._backend.server_model import THROUGH_PYTHON, ExportsToServer, ServerModel, config_string
 from kl_core._cuda.copy_kernels import KernelArguments
 from kl_core._cuda.driver import (
     FREE_MEMORY,
@@ -43,6 +44,7 @@ from kl_core._run.host_runner import HostRunner
 from kl_core._run.index_faults import IndexFaults
 from kl_core._run.runner import Bound, Runner
 from kl_core._spec.classes import class_name, fill_dataclass, pytree_node
+from kl_core._spec.dimensions import dimensions_as_metadata, dimensions_in
 from kl_core._spec.domain import Condition, Domain, Shape, SizeSource, Symbol, format_shape, shape_at
 from kl_core._spec.dtypes import DTYPES, DType
 from kl_core._spec.expr import FALSE, OPERATORS, TRUE, Expr, fold
@@ -71,6 +73,7 @@ from kl_core._spec.stage import HostRead, Stage
 from kl_core._spec.tree import Record, Tree
 from kl_core._store.bundle import GRAPH, MANIFEST, MEMORY_GRAPH, WEIGHTS, Bundle, graph_folder, kernel_file, state_file
 from kl_core._store.cache import CachedModel, cache_dir, cached_models, open_bundle, publish, remove_cached, staging
+from kl_core._store.checked import building, read_checked, write_checked
 from kl_core._store.files import disk_is_full
 from kl_core._store.shared import Shared
 
@@ -86,6 +89,7 @@ __all__ = [
     "MEMORY_GRAPH",
     "ONNX_DOMAIN",
     "SCHEMA_VERSION",
+    "THROUGH_PYTHON",
     "TRUE",
     "WEIGHTS",
     "Backend",
@@ -104,6 +108,7 @@ __all__ = [
     "DeviceArray",
     "Domain",
     "Executor",
+    "ExportsToServer",
     "Expr",
     "ExpressionError",
     "Finding",
@@ -122,6 +127,7 @@ __all__ = [
     "Param",
     "RunError",
     "Runner",
+    "ServerModel",
     "Shape",
     "Shared",
     "Signature",
@@ -135,11 +141,14 @@ __all__ = [
     "Variant",
     "arch_fits",
     "arch_number",
+    "building",
     "cache_dir",
     "call_with_its_callbacks",
     "check_driver",
+    "config_string",
     "cuda_call",
     "cuda_driver",
+    "dimensions_in",
     "disk_is_full",
     "dlpack_capsule",
     "find_gpu",
@@ -152,10 +161,12 @@ __all__ = [
     "kernel_file",
     "logger",
     "open_bundle",
+    "read_checked",
     "require",
     "shape_at",
     "staging",
     "state_file",
+    "write_checked",
 ]
 # For the tracer, the command line and the token loop.
 __all__ += [
@@ -179,6 +190,7 @@ __all__ += [
     "backend_names",
     "cached_models",
     "class_name",
+    "dimensions_as_metadata",
     "extract_libs",
     "fill_dataclass",
     "publish",

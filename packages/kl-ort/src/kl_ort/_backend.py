@@ -5,13 +5,26 @@ from __future__ import annotations
 import functools
 import importlib.util
 import os
+from pathlib import Path
 
 from kl_codegen import check_compiler
-from kl_core import GRAPH, BackendRecord, BuildRequest, Bundle, CudaRunner, Finding, LoadedModel, Runner, open_bundle
+from kl_core import (
+    GRAPH,
+    BackendRecord,
+    BuildRequest,
+    Bundle,
+    CudaRunner,
+    Finding,
+    LoadedModel,
+    Runner,
+    ServerModel,
+    open_bundle,
+)
 from kl_ort._executor import SessionExecutor
 from kl_ort._graph_needs import graph_settings
 from kl_ort._library import build_plugin
 from kl_ort._runtime import check_cuda
+from kl_ort._server import server_model
 from kl_ort._weights import write_index
 
 
@@ -40,6 +53,10 @@ class OrtBackend:
         library = next(map(bundle.file, bundle.built(self.name).libraries), None)
         open_executor = functools.partial(SessionExecutor, bundle, library, in_memory_order=True)
         return CudaRunner(bundle, open_executor, in_memory_order=True)
+
+    def server_model(self, bundle: Bundle, served_from: Path) -> ServerModel:
+        libraries = [served_from / Path(library).name for library in bundle.built(self.name).libraries]
+        return server_model(bundle.manifest, libraries)
 
 
 def load(name_or_path: str | os.PathLike[str]) -> LoadedModel:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib.util
 import os
+from pathlib import Path
 
 from kl_codegen import check_compiler
 from kl_core import (
@@ -16,6 +17,8 @@ from kl_core import (
     Finding,
     LoadedModel,
     Runner,
+    ServerModel,
+    UsageError,
     check_driver,
     logger,
     open_bundle,
@@ -25,6 +28,7 @@ from kl_trt._api import APIS, Refusal
 from kl_trt._engine.parts import BACKEND, RETYPED, SCALAR_RANK, Parts
 from kl_trt._executor import EngineExecutor
 from kl_trt._runtime import api_of, check_runtime, import_runtime
+from kl_trt._server import server_model
 
 
 class TrtBackend:
@@ -42,7 +46,8 @@ class TrtBackend:
         from kl_trt._build import Built, build_parts, store_engines
 
         installed = api_of(import_runtime()) if request.for_this_host and check_runtime().ok else None
-        chosen = APIS.get(request.plugin_api, installed)
+        plugin_api = _plugin_api(request)
+        chosen = APIS.get(plugin_api, installed)
         built: dict[str, Built] = {}
         settings = {SCALAR_RANK: "1"}
         for api in [chosen] if chosen else APIS.values():
@@ -58,17 +63,31 @@ class TrtBackend:
             store_engines(request, built[installed.name])
             settings[RETYPED] = " ".join(name for name in DTYPES if name not in installed.types)
         elif installed is not None:
-            logger.warning("plugin_api=%r does not fit the TensorRT that is installed here.", request.plugin_api)
+            logger.warning("plugin_api=%r does not fit the TensorRT that is installed here.", plugin_api)
         return BackendRecord(tuple(one.parts.library for one in built.values() if one.parts.library), settings)
 
     def load(self, bundle: Bundle) -> Runner:
         own = Parts.of(bundle, api_of(import_runtime())).own is not None
         return CudaRunner(bundle, functools.partial(EngineExecutor, bundle, in_memory_order=own), in_memory_order=own)
 
+    def server_model(self, bundle: Bundle, served_from: Path) -> ServerModel:
+        return server_model(bundle.manifest, bundle.built(self.name).settings)
+
 
 def load(name_or_path: str | os.PathLike[str]) -> LoadedModel:
     """Open a bundle to run it on TensorRT. This needs no PyTorch, Triton, ONNX or compiler."""
     return LoadedModel(open_bundle(name_or_path), TrtBackend())
+
+
+def _plugin_api(request: BuildRequest) -> str:
+    """This backend's one option."""
+    options = {"plugin_api": request.plugin_api, **request.options}
+    if len(options) > 1 or options["plugin_api"] not in ("auto", *APIS):
+        raise UsageError(
+            f"The options of the backend {BACKEND!r} are not valid: {dict(request.options)!r:.200}.",
+            'Give only "plugin_api", as "auto", "v2" or "v3".',
+        )
+    return str(options["plugin_api"])
 
 
 def _check_onnx_ir() -> Finding:

@@ -34,6 +34,7 @@ def bundle_of(text, folder, plugin_api="auto", high=64, kernels=(), launches=(),
         node.name = f"node_{index}"
     folder.mkdir(parents=True, exist_ok=True)
     (folder / kl_core.WEIGHTS).touch()
+    onnx.helper.set_model_props(model, kl_core.dimensions_as_metadata({"n": Expr.of("n")}))
     onnx.save(model, folder / kl_core.GRAPH)
     inputs, results = ([_info(value) for value in side] for side in (model.graph.input, model.graph.output))
     places = [(at, info.shape.index(Expr.of("n"))) for at, info in enumerate(inputs) if Expr.of("n") in info.shape]

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import os
 import re
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -193,6 +195,7 @@ def export(
         max_idle_s=max_idle_s,
         served_from=served_from,
     )
+    sys.path.append(os.getcwd())  # To check the rows on `reference`, the kernels' source must be found.
     with reporting(as_json), progress(f"Exporting {model!r}"):
         compiled = load(model)
         if format is Format.library:

@@ -31,6 +31,7 @@ def compile_causal_lm(
     verbose: bool | None = None,
     optimize: bool | Literal["auto"] = "auto",
     replacements: Mapping[Any, Callable[..., Any]] | None = None,
+    backend_options: Mapping[str, Mapping[str, object]] | None = None,
 ) -> LLM:
     """Compile a causal language model of `transformers` with a cache and a sampler, and keep it under `name`.
 
@@ -54,6 +55,7 @@ def compile_causal_lm(
         verbose=verbose,
         optimize=optimize,
         replacements=replacements,
+        backend_options=backend_options,
         host_reads=False,  # The token loop runs ahead of the GPU.
     )
     compiled = compile(program.decoder, program.methods, name, backends, attachments=program.files)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, Protocol, runtime_checkable
 
@@ -20,7 +21,8 @@ class BuildRequest:
     this machine has a GPU that the bundle runs on. Otherwise, a step that needs the target waits for the first load
     there.
 
-    This is graph `graph_number` of at most `graph_count`, which share their weights.
+    This is graph `graph_number` of at most `graph_count`, which share their weights. `options` are those that the
+    user gave for this backend.
     """
 
     root: Path
@@ -30,6 +32,7 @@ class BuildRequest:
     plugin_api: Literal["auto", "v2", "v3"] = "auto"
     graph_number: int = 0
     graph_count: int = 1
+    options: Mapping[str, object] = field(default_factory=dict)
 
 
 @runtime_checkable

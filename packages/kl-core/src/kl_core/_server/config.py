@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from kl_core._backend.server_model import config_string
 from kl_core._server.options import ServerOptions
 from kl_core._spec.signature import TensorInfo
 
@@ -29,12 +30,6 @@ class Port:
         return Port(tensor.name, tensor.dtype, tuple(-1 if dim.symbols else dim.integer({}) for dim in tensor.shape))
 
 
-def quoted(text: str) -> str:
-    """A text as a string of protobuf's text format."""
-    data = text.encode(errors="backslashreplace")
-    return '"{}"'.format("".join(chr(b) if 32 <= b < 127 and chr(b) not in '"\\' else f"\\{b:03o}" for b in data))
-
-
 def type_and_dims(port: Port) -> str:
     """The fields that describe a tensor. The server has no scalars, so one has the shape [1]."""
     return f"data_type: {TYPES[port.dtype]} dims: {list(port.dims) or [1]}"
@@ -42,7 +37,7 @@ def type_and_dims(port: Port) -> str:
 
 def declaration(role: str, port: Port, *, batched: bool = False, optional: bool = False) -> str:
     """A batched model's config leaves the first axis out. If no other remains, clients add one of size 1."""
-    fields = [f"name: {quoted(port.name)}", type_and_dims(Port(port.name, port.dtype, port.dims[batched:]))]
+    fields = [f"name: {config_string(port.name)}", type_and_dims(Port(port.name, port.dtype, port.dims[batched:]))]
     if batched and len(port.dims) == 1:
         fields.append("reshape { shape: [] }")
     if optional:

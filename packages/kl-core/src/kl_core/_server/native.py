@@ -1,43 +1,46 @@
-"""Models for the server's ONNX Runtime and TensorRT backends, which run one graph with no Python."""
+"""Models for the server's own backends, such as that for ONNX Runtime, which run one graph with no Python."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable
 from pathlib import Path
 
+from kl_core._backend.registry import backend_names, get_backend
+from kl_core._backend.server_model import THROUGH_PYTHON, ExportsToServer, config_string
 from kl_core._errors import BackendError, UsageError
 from kl_core._log import logger
 from kl_core._server import config
-from kl_core._server.config import Port, quoted
+from kl_core._server.config import Port
 from kl_core._server.options import ServerOptions
 from kl_core._spec.manifest import Manifest
 from kl_core._spec.signature import Signature, TensorInfo
-from kl_core._store.bundle import GRAPH, WEIGHTS, Bundle, state_file
+from kl_core._store.bundle import Bundle, state_file
 from kl_core._store.export import copy_files
 
-_THROUGH_PYTHON = 'export with format="triton-server-python"'
 
-
-def native_backends(manifest: Manifest, backend: str | None) -> list[str]:
-    """Those that get a model, once the bundle is known to be one graph for them."""
+def native_backends(manifest: Manifest, backend: str | None) -> dict[str, ExportsToServer]:
+    """Those that get a model, by name, once the bundle is known to be one graph for them."""
     name, asked = manifest.name, list(manifest.backends) if backend is None else [backend]
-    wanted = [each for each in asked if each in _WRITERS]
+    wanted: dict[str, ExportsToServer] = {}
+    for each in asked:
+        if backend is None and each not in backend_names():
+            logger.warning("The server gets no model of %r for the backend %r, which is not installed.", name, each)
+        elif isinstance(found := get_backend(each), ExportsToServer):
+            wanted[each] = found
     if not wanted:
         raise BackendError(
-            f"Triton Inference Server runs the backends {list(_WRITERS)}, not {asked}.",
-            f"Compile {name!r} for one of them, or {_THROUGH_PYTHON}.",
+            f"Triton Inference Server runs none of the backends {asked}.",
+            f'Compile {name!r} for one that it runs, such as "onnx", or {THROUGH_PYTHON}.',
         )
     if len(methods := manifest.methods) > 1:
         raise UsageError(
             f"A model of Triton Inference Server is one graph, and {name!r} has the methods {methods}.",
-            f"Compile each method as a model of its own, or {_THROUGH_PYTHON}.",
+            f"Compile each method as a model of its own, or {THROUGH_PYTHON}.",
         )
     if (stage := manifest.stage) is not None:
         raise UsageError(
             f"A model of Triton Inference Server is one graph, and {name!r} reads values on the host between several"
             + "".join(f", first at {read.origin}." for read in stage.reads[:1]),
-            f"Size that code by an upper bound, or {_THROUGH_PYTHON}.",
+            f"Size that code by an upper bound, or {THROUGH_PYTHON}.",
         )
     if manifest.more_graphs:
         needs = " and ".join(str(condition.holds) for condition in manifest.signature.domain.conditions)
@@ -61,19 +64,20 @@ def native_interface(signature: Signature, options: ServerOptions) -> list[str]:
         if not ports:
             raise UsageError(
                 f"The server's own backends need an {role}, and this model has none for its clients.",
-                f"Give it one, or {_THROUGH_PYTHON}.",
+                f"Give it one, or {THROUGH_PYTHON}.",
             )
         lines += [config.declaration(role, port, batched=options.max_batch_size > 0) for port in ports]
     return [*lines, "instance_group { kind: KIND_GPU }"]
 
 
-def write_native(bundle: Bundle, backend: str, folder: Path, served_from: Path) -> list[str]:
+def write_native(bundle: Bundle, name: str, backend: ExportsToServer, folder: Path, served_from: Path) -> list[str]:
     """Fill `folder`, which the server will see at `served_from`. Gives the backend's lines of the config."""
-    places = {library: Path(library).name for library in bundle.built(backend).libraries}
+    places = {library: Path(library).name for library in bundle.built(name).libraries}
     # The server warns of any other folder that is not a version.
     places |= {state_file(at): f"initial_state/{at}.bin" for at in range(len(bundle.manifest.signature.states))}
-    copy_files(bundle, places, folder)
-    return _WRITERS[backend](bundle, folder, served_from)
+    model = backend.server_model(bundle, served_from)
+    copy_files(bundle, {**places, **model.files}, folder)
+    return list(model.config)
 
 
 def _port(role: str, tensor: TensorInfo) -> Port:
@@ -81,12 +85,12 @@ def _port(role: str, tensor: TensorInfo) -> Port:
     if tensor.dtype not in config.TYPES:
         raise BackendError(
             f"Triton Inference Server has no type for the {role} {tensor.label!r}, which is {tensor.dtype}.",
-            f"Pass it as uint8 and view it as that type inside the model, or {_THROUGH_PYTHON}.",
+            f"Pass it as uint8 and view it as that type inside the model, or {THROUGH_PYTHON}.",
         )
     if 0 in port.dims:
         raise BackendError(
             f"Triton Inference Server takes no fixed size of 0, which the {role} {tensor.label!r} has.",
-            f"Leave that tensor out of the model's inputs and outputs, or {_THROUGH_PYTHON}.",
+            f"Leave that tensor out of the model's inputs and outputs, or {THROUGH_PYTHON}.",
         )
     return port
 
@@ -97,7 +101,7 @@ def _state_updates(signature: Signature) -> dict[str, str]:
     for state in (state for state in signature.states if state.name not in names):
         raise UsageError(
             f"The server keeps only a state that each call gives anew, and this graph leaves {state.label!r} as it is.",
-            f"Leave max_sequences out, or {_THROUGH_PYTHON}.",
+            f"Leave max_sequences out, or {THROUGH_PYTHON}.",
         )
     # The server ignores the pairs in its config: it sorts the inputs' names and the outputs', and pairs them up.
     by_input = sorted(signature.states, key=lambda state: state.name)
@@ -106,61 +110,12 @@ def _state_updates(signature: Signature) -> dict[str, str]:
         raise UsageError(
             f"The server would mix up the states {one.label!r} and {other.label!r}, since it pairs each with its new "
             "value by the order of their names.",
-            f"Rename them so that neither name starts with the other, or {_THROUGH_PYTHON}.",
+            f"Rename them so that neither name starts with the other, or {THROUGH_PYTHON}.",
         )
     return {state.name: names[state.name] for state in signature.states}
 
 
 def _state(index: int, port: Port, output: str) -> str:
     form = config.type_and_dims(port)
-    first = f'initial_state {{ name: {quoted(port.name)} {form} data_file: "{index}.bin" }}'
-    return f"state {{ input_name: {quoted(port.name)} output_name: {quoted(output)} {form} {first} }}"
-
-
-def _write_onnx(bundle: Bundle, folder: Path, served_from: Path) -> list[str]:
-    """`enable_cuda_graph` stays off. This backend binds other buffers for each request, which a replay ignores."""
-    manifest = bundle.manifest
-    # The server takes a folder named model.onnx for a graph that has its weights beside it.
-    copy_files(bundle, {name: f"1/{GRAPH}/{name}" for name in (GRAPH, WEIGHTS) if name in manifest.files}, folder)
-    libraries = [quoted(str(served_from / Path(library).name)) for library in bundle.built("onnx").libraries]
-    tf32 = int(manifest.matmul_tf32 and manifest.conv_tf32)
-    return [
-        'backend: "onnxruntime"',
-        *(f"model_operations {{ op_library_filename: {library} }}" for library in libraries),
-        "optimization {",
-        "  graph { level: 1 }",
-        "  execution_accelerators {",
-        f'    gpu_execution_accelerator {{ name: "cuda" parameters {{ key: "use_tf32" value: "{tf32}" }} }}',
-        "  }",
-        "}",
-    ]
-
-
-def _write_tensorrt(bundle: Bundle, folder: Path, served_from: Path) -> list[str]:
-    manifest = bundle.manifest
-    engine = next((name for name in manifest.files if re.fullmatch(r"tensorrt/.*\.engine", name)), None)
-    if engine is None:
-        raise BackendError(
-            f"{manifest.name!r} holds no TensorRT engine, and Triton Inference Server builds none.",
-            "Compile it on the server's kind of GPU with the server's TensorRT, or export with backend=\"onnx\".",
-        )
-    tensors = (*manifest.signature.graph_inputs, *manifest.signature.results)
-    settings = bundle.built("tensorrt").settings
-    for info in (info for info in tensors if info.dtype in settings.get("retyped", "").split()):
-        raise BackendError(
-            f"This TensorRT has no {info.dtype}, so its engine takes {info.label!r} as another type.",
-            f'Give it another type, export with backend="onnx", or {_THROUGH_PYTHON}.',
-        )
-    # This backend wants the engine's ranks in the config, and no config can state a rank of 0.
-    scalars = [info for info in tensors if not info.shape]
-    if scalars and settings.get("scalar_rank") != "1":
-        raise BackendError(
-            f"The server's TensorRT backend takes no scalar, and {scalars[0].label!r} is one in this engine.",
-            'Compile it again with the newest kl-trt, or export with backend="onnx".',
-        )
-    plan = Path(engine).name  # It names the TensorRT version and the GPU that the engine is for.
-    copy_files(bundle, {engine: f"1/{plan}"}, folder)
-    return ['backend: "tensorrt"', f"default_model_filename: {quoted(plan)}"]
-
-
-_WRITERS: dict[str, Callable[[Bundle, Path, Path], list[str]]] = {"onnx": _write_onnx, "tensorrt": _write_tensorrt}
+    first = f'initial_state {{ name: {config_string(port.name)} {form} data_file: "{index}.bin" }}'
+    return f"state {{ input_name: {config_string(port.name)} output_name: {config_string(output)} {form} {first} }}"

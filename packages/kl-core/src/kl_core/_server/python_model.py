@@ -5,9 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 from pathlib import Path
 
+from kl_core._backend.server_model import config_string
 from kl_core._errors import UsageError
 from kl_core._server import config
-from kl_core._server.config import Port, quoted
+from kl_core._server.config import Port
 from kl_core._server.flat import flatten
 from kl_core._server.options import ServerOptions
 from kl_core._spec.manifest import RANDOM_STATE, Manifest
@@ -96,7 +97,7 @@ def write_python(bundle: Bundle, backend: str | None, folder: Path) -> list[str]
     lines = ['backend: "python"']
     if backend is not None:
         bundle.built(backend)
-        lines.append(f'parameters {{ key: "{BACKEND_PARAMETER}" value {{ string_value: {quoted(backend)} }} }}')
+        lines.append(f'parameters {{ key: "{BACKEND_PARAMETER}" value {{ string_value: {config_string(backend)} }} }}')
     copy_bundle(bundle, folder / "1" / BUNDLE_FOLDER)
     (folder / "1/model.py").write_text(_LANGUAGE_MODEL if is_language_model(bundle.manifest) else _MODEL)
     (folder / "1/__pycache__").write_text(_NO_BYTECODE)

@@ -42,9 +42,9 @@ def export_native(bundle: Bundle, repository: Path, backend: str | None, options
     """Add the model `<name>_<backend>` for each backend."""
     manifest, served_from = bundle.manifest, Path(os.path.abspath(options.served_from or repository))
     writers: dict[str, Writer] = {}
-    for each in native_backends(manifest, backend):
+    for each, exporter in native_backends(manifest, backend).items():
         name = _model_name(manifest, each)
-        writers[name] = functools.partial(write_native, bundle, each, served_from=served_from / name)
+        writers[name] = functools.partial(write_native, bundle, each, exporter, served_from=served_from / name)
     _require_schedule(bundle, [[manifest]], backend, options, load)
     return _add_models(bundle, repository, native_interface(manifest.signature, options), writers)
 

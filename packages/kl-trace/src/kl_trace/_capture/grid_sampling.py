@@ -16,7 +16,7 @@ from kl_trace._capture.compositions import composes, widened
 
 aten = torch.ops.aten
 
-_NEAREST, _CUBIC = 1, 2
+_LINEAR, _NEAREST, _CUBIC = range(3)
 _ZEROS, _REFLECTION = 0, 2
 _SHARPNESS = -0.75
 
@@ -61,7 +61,7 @@ def _sample(source: Tensor, grid: Tensor, mode: int, padding: int, corners: bool
     axes = [_taps(along, size, mode, padding, corners) for size, along in zip(sizes, coordinates, strict=True)]
     channel = torch.arange(source.shape[1], device=source.device).view(-1, *[1] * len(sizes))
     batch = torch.arange(source.shape[0], device=source.device).view(-1, 1, *[1] * len(sizes))
-    terms = []
+    terms: list[Tensor] = []
     for corner in itertools.product(*axes):
         places, shares = zip(*corner, strict=True)
         inside = [(place >= 0) & (place < size) for place, size in zip(places, sizes, strict=True)]
@@ -73,4 +73,4 @@ def _sample(source: Tensor, grid: Tensor, mode: int, padding: int, corners: bool
 
 @composes(aten.cudnn_grid_sampler.default)
 def _sample_by_cudnn(source: Tensor, grid: Tensor) -> Tensor:
-    return _sample(source, grid, mode=0, padding=_ZEROS, corners=True)
+    return torch.grid_sampler_2d(source, grid, _LINEAR, _ZEROS, align_corners=True)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from kl_core import ONNX_DOMAIN, WEIGHTS
+from kl_core import ONNX_DOMAIN, WEIGHTS, Expr, dimensions_as_metadata
 from kl_trace._onnx.builder import Builder
 from kl_trace._onnx.graph import FLOAT8, GraphValue, is_launch, onnx_type, raw_bytes, to_array, traced
 from kl_trace._onnx.upcast import BFLOAT16_ON_GPU, upcast
@@ -32,12 +32,16 @@ def finish_graph(
     `labels` has the names of the module's tensors, by their addresses and sizes in bytes.
     """
     graph, named = g.graph, {**inputs, **outputs}
-    taken = set(named.values())
+    taken, dimensions = set(named.values()), graph.meta.setdefault("dimensions", {})
+
+    def dimension(size: Expr) -> str:
+        dimensions[str(size)] = size
+        return str(size)
 
     def describe(value: GraphValue, name: str) -> None:
         value.name = name
         if value.sizes is not None:
-            value.shape = ir.Shape([size if isinstance(size, int) else str(g.expr(size)) for size in value.sizes])
+            value.shape = ir.Shape([size if isinstance(size, int) else dimension(g.expr(size)) for size in value.sizes])
 
     for value, name in named.items():
         describe(value, name)
@@ -76,5 +80,6 @@ def write_graph(graph: ir.Graph, file: Path) -> None:
     standard = (value for node in graph if not is_launch(node) for value in (*node.inputs, *node.outputs))
     has_float8 = any(value is not None and value.dtype in FLOAT8 for value in standard)
     graph.opset_imports.update({"": _FLOAT8_OPSET if has_float8 else OPSET, ONNX_DOMAIN: 1})
-    model = ir.Model(graph, ir_version=9, producer_name="kernel-lens")
+    metadata = dimensions_as_metadata(graph.meta["dimensions"])
+    model = ir.Model(graph, ir_version=9, producer_name="kernel-lens", metadata_props=metadata)
     file.write_bytes(ir.to_proto(model).SerializeToString())

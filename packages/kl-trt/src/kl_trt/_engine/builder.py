@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kl_core import GRAPH, BuildError, Manifest, TensorInfo, is_out_of_memory, shape_at
+from kl_core import GRAPH, BuildError, Manifest, TensorInfo, is_out_of_memory, read_checked, shape_at
 from kl_trt._api import V3
 from kl_trt._engine.plugins import load_plugins
 from kl_trt._engine.precision import keep_precision
-from kl_trt._engine.store import read_checked, write_checked
+from kl_trt._engine.store import keep
 from kl_trt._runtime import api_of, log_of
 from kl_trt._shapes.forms import engine_signature
 from kl_trt._shapes.profile import EngineProfile
@@ -79,7 +79,7 @@ def serialized_engine(trt: Any, source: EngineSource, profile: EngineProfile, ti
             error = BuildError(error.cause, "Free GPU memory, or narrow dynamic_shapes.")
         raise error
     if cache is not None and (timed := cache.serialize()) is not None:
-        write_checked(timings, timed)
+        keep(timings, timed)
     return engine
 
 

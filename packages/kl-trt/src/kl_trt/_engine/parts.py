@@ -6,13 +6,13 @@ import hashlib
 from dataclasses import dataclass
 from typing import Any
 
-from kl_core import WEIGHTS, BackendError, Bundle, Gpu, logger
+from kl_core import WEIGHTS, BackendError, Bundle, Gpu, building, logger, read_checked
 from kl_trt._api import APIS, Api
 from kl_trt._engine.bindings import Bindings
 from kl_trt._engine.builder import SETTINGS_VERSION, EngineSource
 from kl_trt._engine.job import build_engine
 from kl_trt._engine.plugins import PluginLibrary, load_plugins
-from kl_trt._engine.store import building, cache_folder, read_checked, target_name, write_checked
+from kl_trt._engine.store import cache_folder, keep, target_name
 from kl_trt._runtime import api_of, log_of
 from kl_trt._shapes.profile import EngineProfile
 
@@ -132,7 +132,7 @@ class Engines:
                 "Building the TensorRT engine of %r for %s (%s). It is then cached.", name, gpu.name, profile
             )
             built = build_engine(trt, gpu, self._source, profile)
-            write_checked(file, built)
+            keep(file, built)
         mark = self._log.mark()
         engine = self._deserialize(built)
         if engine is None:

@@ -1,21 +1,12 @@
-"""Where engines and timings are kept. TensorRT may crash on a damaged file, so each carries a checksum."""
+"""Where engines and timings are kept."""
 
 from __future__ import annotations
 
-import contextlib
-import hashlib
-import os
 import re
-import uuid
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import filelock
-
-from kl_core import Gpu, cache_dir, logger
-
-_CHECKSUM_BYTES = hashlib.sha256().digest_size
+from kl_core import Gpu, cache_dir, logger, write_checked
 
 
 def target_name(trt: Any, gpu: Gpu) -> str:
@@ -33,37 +24,9 @@ def timings_file(trt: Any, gpu: Gpu) -> Path:
     return cache_folder(trt, gpu) / "timings.cache"
 
 
-def read_checked(file: Path) -> bytes | None:
-    """What `write_checked` wrote, or None if that is missing or damaged."""
+def keep(file: Path, buffer: Any) -> None:
+    """Store what TensorRT has serialised. A cache that cannot be written costs only time, so that is no error."""
     try:
-        with file.open("rb") as stream:
-            checksum, data = stream.read(_CHECKSUM_BYTES), stream.read()
-    except OSError:
-        return None
-    return data if hashlib.sha256(data).digest() == checksum else None
-
-
-def write_checked(file: Path, data: Any) -> None:
-    """Store a buffer. A cache that cannot be written costs only time, so that is no error."""
-    partial = file.with_name(f"{uuid.uuid4().hex}.partial")
-    try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("wb") as stream:
-            stream.write(hashlib.sha256(data).digest())
-            stream.write(data)
-        os.replace(partial, file)
+        write_checked(file, memoryview(buffer))
     except OSError as error:
         logger.warning("Cannot store %s (%s). Set KERNEL_LENS_CACHE_DIR to a writable folder.", file, error.strerror)
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
-
-
-@contextlib.contextmanager
-def building(file: Path) -> Iterator[None]:
-    """Make other processes wait for this file instead of building it too."""
-    with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError):
-            file.parent.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(filelock.FileLock(file.with_suffix(".lock")))
-        yield

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from kl_core import GRAPH, MEMORY_GRAPH, Manifest, Signature
+from kl_core import GRAPH, MEMORY_GRAPH, Manifest, Signature, dimensions_in
 from kl_trt._api import V2, Api
 from kl_trt._engine.bindings import Bindings
 from kl_trt._passes.carry import choose_forms
@@ -25,7 +25,7 @@ from kl_trt._passes.uint8 import widen_uint8
 from kl_trt._passes.views import keep_aligned, skip_views
 from kl_trt._shapes.forms import with_vectors
 from kl_trt._shapes.profile import Tensor
-from kl_trt._shapes.sizes import shape_of
+from kl_trt._shapes.sizes import attach_sizes, shape_of
 
 
 @dataclass(frozen=True)
@@ -63,6 +63,7 @@ def tensorrt_graph(root: Path, manifest: Manifest, api: Api, options: Options, l
     permuted = options.in_memory_order and (root / MEMORY_GRAPH).exists()
     model = ir.load(root / (MEMORY_GRAPH if permuted else GRAPH))
     graph, editor, domain = model.graph, Editor(model.graph), signature.domain
+    attach_sizes(all_values(graph), dimensions_in(model.metadata_props))
     plugins = find_launches(editor, manifest)
     if options.with_cublas and not find_products(editor, plugins, domain):
         return None

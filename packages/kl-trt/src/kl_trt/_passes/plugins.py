@@ -11,6 +11,7 @@ from kl_core import ONNX_DOMAIN, KernelSpec, Manifest
 from kl_trt._layers import CublasProduct
 from kl_trt._passes.edit import Editor, operand
 from kl_trt._shapes.forms import Form
+from kl_trt._shapes.sizes import onnx_shape
 
 VIEWS = frozenset({"Reshape", "Squeeze", "Unsqueeze", "Flatten", "Identity"})
 """These leave the bytes as they are."""
@@ -62,7 +63,7 @@ def find_launches(editor: Editor, manifest: Manifest) -> PluginNodes:
 
 def shape_for(form: Form) -> ir.Shape:
     """The ONNX shape of a form."""
-    return ir.Shape([str(dim) if dim.symbols else dim.integer({}) for dim in form.shape])
+    return onnx_shape(form.shape)
 
 
 def behind_views(value: ir.Value) -> ir.Value:

@@ -1,43 +1,45 @@
-"""Reads the expressions that the graph holds as the names of its dynamic dimensions."""
+"""Shapes of a graph's values whose dynamic dimensions know their sizes."""
 
 from __future__ import annotations
 
-import ast
-import functools
+from collections.abc import Iterable, Mapping, Sequence
 
 import onnx_ir as ir
 
-from kl_core import Domain, Expr, ExpressionError
+from kl_core import Domain, Expr
 
-_INFIX = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.FloorDiv: "floordiv", ast.Mod: "mod", ast.Div: "truediv"}
+
+class _Dimension(ir.SymbolicDim):
+    """A dynamic dimension, with its `size` as an expression."""
+
+    def __init__(self, size: Expr) -> None:
+        super().__init__(str(size))
+        self.size = size
+
+
+def onnx_shape(sizes: Sequence[Expr]) -> ir.Shape:
+    """A shape that `shape_of` can read back."""
+    return ir.Shape([_Dimension(size) if size.symbols else size.integer({}) for size in sizes])
+
+
+def attach_sizes(values: Iterable[ir.Value], dimensions: Mapping[str, Expr]) -> None:
+    """Give the named dimensions of a graph that was just loaded their sizes."""
+    for value in values:
+        if value.shape is not None and not value.shape.is_static():
+            known = ((dim, dimensions.get(str(dim))) for dim in value.shape)
+            value.shape = ir.Shape([dim if size is None else _Dimension(size) for dim, size in known])
 
 
 def shape_of(value: ir.Value, domain: Domain) -> tuple[Expr, ...] | None:
     """A value's shape as expressions of the model's sizes, or None if it has another dimension."""
     if value.shape is None:
         return None
-    dims = [_dimension(str(dim)) for dim in value.shape]
-    known = tuple(dim for dim in dims if dim is not None and dim.symbols <= domain.names)
-    return known if len(known) == len(dims) else None
-
-
-@functools.lru_cache(maxsize=1024)
-def _dimension(text: str) -> Expr | None:
-    try:
-        return _parse(ast.parse(text, mode="eval").body)
-    except (SyntaxError, ExpressionError):
-        return None
-
-
-def _parse(node: ast.expr) -> Expr:
-    if isinstance(node, ast.Name):
-        return Expr.of(node.id)
-    if isinstance(node, ast.Constant) and isinstance(node.value, (int, float)):
-        return Expr.of(node.value)
-    if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub):
-        return Expr.call("sub", 0, _parse(node.operand))
-    if isinstance(node, ast.BinOp) and type(node.op) in _INFIX:
-        return Expr.call(_INFIX[type(node.op)], _parse(node.left), _parse(node.right))
-    if isinstance(node, ast.Call) and isinstance(node.func, ast.Name):
-        return Expr.call(node.func.id, *map(_parse, node.args))
-    raise SyntaxError(ast.dump(node))
+    sizes = []
+    for dim in value.shape:
+        if isinstance(dim, int):
+            sizes.append(Expr.of(dim))
+        elif isinstance(dim, _Dimension) and dim.size.symbols <= domain.names:
+            sizes.append(dim.size)
+        else:
+            return None
+    return tuple(sizes)

@@ -1,0 +1,48 @@
+"""Files in the cache that native code loads. That may crash on a damaged one, so each has a checksum beside it."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import hashlib
+import os
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+
+from kl_core._store.files import locked
+
+
+def read_checked(file: Path) -> bytes | None:
+    """What `write_checked` wrote, or None if that is missing or damaged."""
+    try:
+        checksum, data = file.with_suffix(".sha256").read_bytes(), file.read_bytes()
+    except OSError:
+        return None
+    return data if checksum == _checksum(data) else None
+
+
+def write_checked(file: Path, data: bytes | memoryview) -> None:
+    """Store `data` and its checksum. A process that has the old file open keeps that."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    for target, contents in ((file, data), (file.with_suffix(".sha256"), _checksum(data))):
+        partial = file.with_name(f"{uuid.uuid4().hex}.partial")
+        try:
+            partial.write_bytes(contents)
+            os.replace(partial, target)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def building(file: Path) -> Iterator[None]:
+    """Make other processes wait for this file instead of building it too, if its folder can be written."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):
+            file.parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(locked(file.with_suffix(".lock"), fcntl.LOCK_EX))
+        yield
+
+
+def _checksum(data: bytes | memoryview) -> bytes:
+    return hashlib.sha256(data).hexdigest().encode()
