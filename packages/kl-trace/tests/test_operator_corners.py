@@ -135,6 +135,16 @@ def test_a_sample_outside_the_image_reads_no_pixel(mode, backend):
     check(compile_function(forward, [image.nan_to_num(), grid], backend), forward, [image, grid], backend)
 
 
+@both_backends
+def test_the_sampling_that_pytorch_leaves_to_cudnn(backend):
+    def forward(image, grid):
+        return F.grid_sample(image, grid, align_corners=True)
+
+    inputs = [torch.randn(2, 3, 5, 7), torch.randn(2, 4, 6, 2)]
+    called = torch.cudnn_grid_sampler if backend == "reference" else forward
+    check(compile_function(called, inputs, backend), forward, inputs, backend)
+
+
 def test_a_mean_of_many_scattered_halves_is_taken_in_float32():
     def forward(x, index):
         return x.new_zeros(2).scatter_reduce(0, index, x, "mean", include_self=False)

@@ -69,6 +69,12 @@ def _neutral(how: str, dtype: torch.dtype) -> float:
     return torch.iinfo(dtype).max if how == "amin" else torch.iinfo(dtype).min
 
 
+@_rewrites(aten.cudnn_grid_sampler.default)
+def _sample_as_cudnn(op: OpOverload, image: Tensor, grid: Tensor) -> Any:
+    """On a GPU, `grid_sample` calls this if it is bilinear, pads with zeros and aligns the corners."""
+    return aten.grid_sampler_2d(image, grid, interpolation_mode=0, padding_mode=0, align_corners=True)
+
+
 @_rewrites(aten.convolution.default)
 def _widely_padded_output(op: OpOverload, value: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Any:
     """A dilated, transposed convolution may pad its output by a stride or more. ONNX Runtime's may not."""

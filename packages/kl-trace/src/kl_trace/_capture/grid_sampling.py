@@ -16,7 +16,7 @@ from kl_trace._capture.compositions import composes, widened
 
 aten = torch.ops.aten
 
-_LINEAR, _NEAREST, _CUBIC = range(3)
+_NEAREST, _CUBIC = 1, 2
 _ZEROS, _REFLECTION = 0, 2
 _SHARPNESS = -0.75
 
@@ -69,8 +69,3 @@ def _sample(source: Tensor, grid: Tensor, mode: int, padding: int, corners: bool
         value = widened(aten._unsafe_index(source, [batch, channel, *indices]))
         terms.append(torch.where(reduce(torch.logical_and, inside), value * reduce(torch.mul, shares), 0))
     return reduce(torch.add, terms).to(source.dtype)
-
-
-@composes(aten.cudnn_grid_sampler.default)
-def _sample_by_cudnn(source: Tensor, grid: Tensor) -> Tensor:
-    return torch.grid_sampler_2d(source, grid, _LINEAR, _ZEROS, align_corners=True)
