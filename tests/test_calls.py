@@ -156,6 +156,7 @@ print(kl.load("reloaded").run(np.ones(3, np.float32), backend=sys.argv[1]).tolis
 
 
 @both_backends
+@pytest.mark.slow
 def test_a_new_process_loads_by_name_with_no_compiler(backend, monkeypatch, request):
     compile_function(scaled, [torch.randn(3)], backend, name="reloaded")
     monkeypatch.setenv("CXX", "/bin/false")

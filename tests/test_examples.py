@@ -11,7 +11,7 @@ EXAMPLES = Path(__file__).parent.parent / "examples"
 
 
 @pytest.mark.parametrize("name", ["quickstart", "softmax", "matmul", "attention", "nms"])
-@pytest.mark.slow(keep_every=2)
+@pytest.mark.slow(keep_every=3)
 def test_example(name, capsys):
     runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
     assert "matches" in capsys.readouterr().out

@@ -84,6 +84,7 @@ def test_each_side_of_a_branch_has_a_graph_and_they_share_state(backend):
     assert compiled.verify(module).ok
 
 
+@pytest.mark.slow
 def test_a_cache_by_identity_is_no_state():
     recent = collections.deque(maxlen=2)
     weights = values(4)
@@ -123,6 +124,7 @@ def masked_assignments(x, y):
 
 
 @both_backends
+@pytest.mark.slow
 def test_a_selection_that_sizes_no_result_stays_on_the_gpu(backend):
     compiled = compile_function(masked_assignments, [values(5, 3)] * 2, backend, dynamic_shapes=(ROWS, ROWS))
     assert graphs(compiled) == 1
@@ -210,6 +212,7 @@ def halve_until_small(x):
     return x
 
 
+@pytest.mark.slow
 def test_a_loop_on_the_data_serves_as_many_steps_as_it_has_graphs_for(monkeypatch, caplog):
     monkeypatch.setattr(_stages, "MAX_OTHER_STAGES", 3)
     compiled = compile_function(halve_until_small, [torch.tensor([1.5])])

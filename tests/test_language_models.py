@@ -211,6 +211,7 @@ def test_an_export_generates_alike_without_torch(name, dtype, tmp_path):
     check_export(name, dtype, tmp_path, "onnx")
 
 
+@pytest.mark.slow
 def test_experts_that_loop_are_refused_with_a_remedy_that_works():
     model, ids = tiny.from_config("qwen3_moe", **EXPERTS).eval(), torch.tensor(tiny.prompts(9, 9))
     options = {"kwargs": {"use_cache": False}, "backends": ["reference"]}

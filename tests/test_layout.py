@@ -147,6 +147,7 @@ def test_an_untested_version_warns_once(monkeypatch, caplog):
     assert caplog.text.count("PyTorch 2.99.0+cu140 is not tested") == 1
 
 
+@pytest.mark.slow
 def test_doctor_says_which_version_to_install_if_a_name_is_missing():
     code = "import triton.runtime.jit as jit; del jit.MockTensor; from kernel_lens._cli import app; app()"
     done = subprocess.run([sys.executable, "-c", code, "doctor", "-b", "reference"], capture_output=True, text=True)

@@ -40,6 +40,7 @@ def test_each_distribution_has_its_moments_and_no_two_are_correlated(backend):
 
 
 @both_backends
+@pytest.mark.slow
 def test_a_seed_repeats_the_numbers_and_verify_draws_the_same(backend):
     def forward(x):
         return torch.randperm(x.shape[0], device=x.device), F.gumbel_softmax(x, dim=0), x.exp().multinomial(2)

@@ -62,6 +62,7 @@ def byte_tokenizer():
 
 
 @needs_genai
+@pytest.mark.slow
 def test_it_continues_conversations_with_the_generation_configs_penalty_and_stop(python, tmp_path):
     model, conversations = llama(num_hidden_layers=1), [tiny.prompts(7, 3), tiny.prompts(1), [[4, 4, 4, 9]]]
     plain, _ = expected(model, conversations)

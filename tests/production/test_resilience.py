@@ -16,6 +16,7 @@ def test_a_compile_killed_at_20_points_loses_nothing(python, empty_cache):
     python("-m", "production.scenarios", "kills", **FORKABLE)
 
 
+@pytest.mark.slow
 def test_a_killed_compile_leaves_all_old_methods_or_all_new_ones(python, empty_cache):
     python("-m", "production.scenarios", "kills_of_two_methods", **FORKABLE)
 

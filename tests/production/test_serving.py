@@ -37,6 +37,7 @@ def test_a_bundle_holds_no_path_of_this_host(exported):
     assert [name for name, data in faults.contents(exported).items() if any(path in data for path in here)] == []
 
 
+@pytest.mark.slow
 def test_a_pickled_model_runs_in_a_worker(backend, python):
     with Scaled(3.0).compile("pickled", backend) as model:
         code = (
@@ -99,6 +100,7 @@ def test_weights_past_2_gb(backend, empty_cache):
         shutil.rmtree(empty_cache, ignore_errors=True)
 
 
+@pytest.mark.slow
 def test_a_run_leaves_the_home_folder_and_the_environment_alone(backend, python, tmp_path, monkeypatch):
     """ONNX Runtime's telemetry would write there."""
     monkeypatch.delenv("ORT_DISABLE_TELEMETRY", raising=False)

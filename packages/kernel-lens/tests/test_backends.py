@@ -101,7 +101,7 @@ def site(tmp_path_factory):
     return folder / "site"
 
 
-@pytest.mark.slow(keep_every=2)
+@pytest.mark.slow
 def test_the_example_passes_its_own_tests(site, tmp_path):
     variables = os.environ | {"PYTHONPATH": os.pathsep.join([str(site), os.environ.get("PYTHONPATH", "")])}
     tests = shutil.copytree(EXAMPLE / "tests", tmp_path / "tests")

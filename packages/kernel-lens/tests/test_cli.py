@@ -102,6 +102,7 @@ def test_names_stay_text_in_tables_and_in_the_page(empty_cache, tmp_path):
     assert sum(tag == "path" for tag, _ in page.tags) == sum(tag == "circle" for tag, _ in page.tags) - 1
 
 
+@pytest.mark.slow
 def test_verify_has_an_exit_code_and_names_the_launch(two_steps):
     assert data("verify", two_steps, f"{MODELS}:two_steps", "--generate")["ok"]
     result = run("verify", two_steps, f"{MODELS}:wrong_at_the_top", code=1)

@@ -100,6 +100,7 @@ def test_the_profiler_names_a_wrong_option(two_steps, options, cause):
         kl.load(two_steps).get_profiler().profile(**options)
 
 
+@pytest.mark.slow
 def test_launches_are_seen_in_a_library_whose_file_was_removed(empty_cache):
     """The second bundle has the first one's path, so the loader serves it from the first one's mapping."""
     for _ in range(2):

@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import kernel_lens as kl
 from kl_codegen import build_library
 
@@ -31,6 +33,7 @@ extern "C" __attribute__((visibility("default"))) int InitializeInjectionNvtx2(c
 """
 
 
+@pytest.mark.slow
 def test_each_launch_is_a_range(two_steps):
     variables = {
         "NVTX_INJECTION64_PATH": str(build_library("profiler", PROFILER)),

@@ -48,6 +48,7 @@ def test_a_fault_of_the_trace(backend, monkeypatch):
     assert (check.status, check.stage) == ("differs", "trace")
 
 
+@pytest.mark.slow
 def test_another_module_is_not_blamed_on_either():
     _, check = verified("reference", Layers())
     assert (check.status, check.stage) == ("differs", None) and "other weights" in check.detail

@@ -116,6 +116,7 @@ check(compile_function(forward, [x]), lambda x: x * 2, [x])
 """
 
 
+@pytest.mark.slow
 def test_compiling_works_after_the_interpreter_ran_first(tmp_path):
     bundle = compile_function(kernels.scaled, [torch.ones(4)]).bundle.path
     script = tmp_path / "script.py"

@@ -129,6 +129,7 @@ def test_transforms_of_a_dynamic_length(backend):
 
 
 @both_backends
+@pytest.mark.slow
 def test_a_spectrogram_of_any_length_and_its_inverse(backend):
     def spectrum(x):
         return torch.stft(x, 8, 4, window=torch.hann_window(8, device=x.device), return_complex=True)

@@ -75,6 +75,7 @@ def test_searches_in_rows_of_any_length(backend):
 
 
 @both_backends
+@pytest.mark.slow
 def test_medians_of_any_length(backend):
     def inputs(length):
         x = torch.randperm(3 * length, generator=torch.Generator().manual_seed(0)).view(3, length).float()
