@@ -132,6 +132,16 @@ def test_a_backend_gets_its_own_options():
             compile(wrong)
 
 
+def install(name, source, entries, folder, monkeypatch):
+    """Register backends as a package of this name would. Gives its dist-info folder."""
+    (folder / f"{name}.py").write_text(source)
+    (info := folder / f"{name}-1.dist-info").mkdir()
+    (info / "METADATA").write_text(f"Name: {name}\nVersion: 1\n")
+    (info / "entry_points.txt").write_text(f"[kernel_lens.backends]\n{entries}\n")
+    monkeypatch.syspath_prepend(folder)
+    return info
+
+
 SERVED = """
 from kl_core import BackendRecord, ServerModel
 
@@ -147,16 +157,15 @@ class Served:
 
 
 def test_a_third_party_s_backend_exports_to_the_server(tmp_path, monkeypatch, caplog):
-    (tmp_path / "served.py").write_text(SERVED)
-    (info := tmp_path / "served-1.dist-info").mkdir()
-    (info / "METADATA").write_text("Name: served\nVersion: 1\n")
-    (info / "entry_points.txt").write_text("[kernel_lens.backends]\nserved = served:Served\n")
-    monkeypatch.syspath_prepend(tmp_path)
+    info = install("served", SERVED, "served = served:Served", tmp_path, monkeypatch)
     options = {"backends": ["onnx", "served"], "backend_options": {"served": {"text": "a plan"}}, "validate": False}
     compiled = kl.compile(torch.nn.ReLU(), torch.ones(3), "relu", **options)
     model = compiled.export(tmp_path / "both", "triton-server") / "relu_served"
     assert (model / "1/model.plan").read_text() == "a plan"
     assert 'backend: "theirs"' in (model / "config.pbtxt").read_text()
+    (info / "entry_points.txt").write_text("[kernel_lens.backends]\nserved = served:Absent\n")
+    assert [one.name for one in compiled.export(tmp_path / "broken", "triton-server").glob("relu*")] == ["relu_onnx"]
+    caplog.clear()
     shutil.rmtree(info)
     assert [one.name for one in compiled.export(tmp_path / "one", "triton-server").glob("relu*")] == ["relu_onnx"]
     assert "'served', which is not installed" in caplog.text
@@ -175,13 +184,8 @@ class Moody(Newer):
 
 
 def test_broken_backends_are_listed_with_the_reason_and_disturb_nothing(tmp_path, monkeypatch):
-    (tmp_path / "unsound.py").write_text(BROKEN)
-    (info := tmp_path / "unsound-1.dist-info").mkdir()
-    (info / "METADATA").write_text("Name: unsound\nVersion: 1\n")
-    (info / "entry_points.txt").write_text(
-        "[kernel_lens.backends]\nnewer = unsound:Newer\nmoody = unsound:Moody\ngone = unsound_gone:Backend\n"
-    )
-    monkeypatch.syspath_prepend(tmp_path)
+    entries = "newer = unsound:Newer\nmoody = unsound:Moody\ngone = unsound_gone:Backend"
+    install("unsound", BROKEN, entries, tmp_path, monkeypatch)
     listed = {one["name"]: one for one in json.loads(CliRunner().invoke(app, ["backends", "--json"]).stdout)}
     for name, reason in {"newer": "schema version 3", "moody": "no licence server", "gone": "No module named"}.items():
         assert reason in listed[name]["reason"] and not listed[name]["builds"]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from kl_core._backend.registry import backend_names, get_backend
+from kl_core._backend.registry import get_backend
 from kl_core._backend.server_model import THROUGH_PYTHON, ExportsToServer, config_string
 from kl_core._errors import BackendError, UsageError
 from kl_core._log import logger
@@ -22,10 +22,14 @@ def native_backends(manifest: Manifest, backend: str | None) -> dict[str, Export
     name, asked = manifest.name, list(manifest.backends) if backend is None else [backend]
     wanted: dict[str, ExportsToServer] = {}
     for each in asked:
-        if backend is None and each not in backend_names():
-            logger.warning("The server gets no model of %r for the backend %r, which is not installed.", name, each)
-        elif isinstance(found := get_backend(each), ExportsToServer):
-            wanted[each] = found
+        try:
+            if isinstance(found := get_backend(each), ExportsToServer):
+                wanted[each] = found
+        except BackendError as error:
+            if backend is not None:
+                raise
+            text = "The server gets no model of %r for the backend %r, which is not installed or does not load. %s"
+            logger.warning(text, name, each, error.cause)
     if not wanted:
         raise BackendError(
             f"Triton Inference Server runs none of the backends {asked}.",

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from kl_trace._capture.no_gpu import kept_on_cpu, pretended_answer
 from kl_trace._capture.recorder import _EMPTY
 from kl_trace._compat.torch_api import OpOverload, TorchDispatchMode, python_kernel, without_function_modes
-from kl_trace._ir.tape import leaves
+from kl_trace._ir.tape import leaves, named_arguments
 
 # How far two right implementations of one operator may be apart, relative to its result.
 _ROUNDING = {torch.float64: 2**-49, torch.float32: 2**-20, torch.float16: 2**-10, torch.bfloat16: 2**-7}
@@ -100,11 +100,12 @@ class Disturbed(TorchDispatchMode):
         if func in _SELECTIONS and self._disturbance.sign:
             result[1].copy_(func(self._without_ties(args[0]), *args[1:], **kwargs)[1])
         elif func is aten.mode.default and self._disturbance.sign and args[0].ndim:
-            dim = args[1] if len(args) > 1 else -1
+            dim = named_arguments(func, args, kwargs)["dim"]
             places = args[0] == (result[0] if result[0].ndim == args[0].ndim else result[0].unsqueeze(dim))
             result[1].copy_(self._without_ties(places).argmax(dim).view_as(result[1]))
         elif func is aten._grouped_mm.default and (args[0].ndim, args[1].ndim) == (2, 3):
-            unwritten = torch.arange(len(result), device=result.device) >= args[2][-1]
+            ends = named_arguments(func, args, kwargs)["offs"]
+            unwritten = torch.arange(len(result), device=result.device) >= ends[-1]
             result.masked_fill_(unwritten[:, None], self._disturbance.floats)
 
     def _without_ties(self, tensor: torch.Tensor) -> torch.Tensor:

@@ -10,9 +10,10 @@ import onnx_ir as ir
 from kl_core import DTYPES, MAX_RANK, Expr, Signature
 from kl_trt._api import Api
 from kl_trt._passes.edit import Editor, attribute, dtype_name, operand
-from kl_trt._passes.plugins import PluginNodes, is_computed, shape_for, standard_users
+from kl_trt._passes.plugins import PluginNodes, is_computed, standard_users
 from kl_trt._passes.types import describe, refusal
 from kl_trt._shapes.forms import WORD, WORD_BYTES, Form, as_words, at_edge
+from kl_trt._shapes.sizes import onnx_shape
 
 Forms = dict[ir.Value, Form]
 
@@ -49,7 +50,7 @@ def choose_forms(editor: Editor, plugins: PluginNodes, signature: Signature, api
             forms[value] = as_words(form) if is_free else at_edge(form, api)
             _require_untouched(value, form, forms[value], plugin.describe(name), api)
     for value, form in forms.items():
-        value.type, value.shape = ir.TensorType(ir.DataType(DTYPES[form.dtype].onnx)), shape_for(form)
+        value.type, value.shape = ir.TensorType(ir.DataType(DTYPES[form.dtype].onnx)), onnx_shape(form.shape)
     return forms
 
 

@@ -43,7 +43,7 @@ class PluginNodes(dict[ir.Node, Plugin]):
 
     def add_copy(self, editor: Editor, value: ir.Value, form: Form) -> ir.Value:
         """A copy of `value`, which has the bytes of `form`. TensorRT cannot drop it, and it takes any address."""
-        copied = editor.op("KernelLensCopy", value, shape=shape_for(form))
+        copied = editor.op("KernelLensCopy", value, shape=onnx_shape(form.shape))
         node = copied.producer()
         assert node is not None
         node.domain, self[node] = ONNX_DOMAIN, Plugin(None, [("source", form)], [("copy", form)], "a copy")
@@ -59,11 +59,6 @@ def find_launches(editor: Editor, manifest: Manifest) -> PluginNodes:
         inputs, outputs = ([(b.name, Form(b.dtype, b.shape)) for b in side] for side in (spec.inputs, spec.outputs))
         found[node] = Plugin(spec, inputs, outputs, origins.get(node.name or "", spec.op_type))
     return found
-
-
-def shape_for(form: Form) -> ir.Shape:
-    """The ONNX shape of a form."""
-    return onnx_shape(form.shape)
 
 
 def behind_views(value: ir.Value) -> ir.Value:

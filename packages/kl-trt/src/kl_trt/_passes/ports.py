@@ -12,8 +12,9 @@ from kl_trt._api import BRIDGED, HALVES_MARK, PLUGIN_VERSION, V3, Api
 from kl_trt._layers import CublasProduct, Layer, Ports
 from kl_trt._passes.carry import Forms
 from kl_trt._passes.edit import Editor, operand
-from kl_trt._passes.plugins import Plugin, PluginNodes, shape_for, standard_users
+from kl_trt._passes.plugins import Plugin, PluginNodes, standard_users
 from kl_trt._shapes.forms import WORD, Form
+from kl_trt._shapes.sizes import onnx_shape
 
 _ONE = Expr.of(1)
 _TOKEN = Form(WORD, (_ONE,))
@@ -58,7 +59,7 @@ def present_plugins(
                 aliased[position] = "01"[forms[value] == forms[given[reads]]]
             elif forms[inputs[reads][1]].dtype == WORD and not (value.is_graph_output() or standard_users(value)):
                 own_homes[position], homes[value], forms[value] = reads, inputs[reads][1], _TOKEN
-                value.shape = shape_for(_TOKEN)
+                value.shape = onnx_shape(_TOKEN.shape)
         outputs = [(name, value) for (name, _), value in zip(plugin.outputs, node.outputs, strict=True)]
         buffers = [_port(name, forms[value], at, None) for at, (name, value) in enumerate(inputs)]
         buffers += [_port(name, forms[value], None, at) for at, (name, value) in enumerate(outputs)]

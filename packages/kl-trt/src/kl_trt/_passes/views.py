@@ -7,8 +7,9 @@ import onnx_ir as ir
 from kl_core import Signature
 from kl_trt._api import BRIDGED
 from kl_trt._passes.edit import Editor, operand
-from kl_trt._passes.plugins import VIEWS, PluginNodes, behind_views, is_computed, shape_for, standard_users
+from kl_trt._passes.plugins import VIEWS, PluginNodes, behind_views, is_computed, standard_users
 from kl_trt._shapes.forms import Form
+from kl_trt._shapes.sizes import onnx_shape
 
 
 def skip_views(editor: Editor, plugins: PluginNodes, signature: Signature) -> None:
@@ -43,7 +44,7 @@ def _write_directly(editor: Editor, plugins: PluginNodes, copied: ir.Value) -> N
     outputs, position, form = plugins[node].outputs, list(node.outputs).index(source), plugins[copy].outputs[0][1]
     outputs[position] = outputs[position][0], form
     editor.substitute(copied, source)
-    source.shape = shape_for(form)
+    source.shape = onnx_shape(form.shape)
 
 
 def keep_aligned(editor: Editor, plugins: PluginNodes) -> None:
