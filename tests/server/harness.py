@@ -122,10 +122,19 @@ class Server:
             finally:
                 client.stop_stream(cancel_requests=not ended)
 
-    def counts(self, model):
-        """The rows that the model has answered, and the executions that it took."""
-        (stats,) = self.client.get_inference_statistics(model).model_stats
-        return stats.inference_count, stats.execution_count
+    def counts(self, model, executions=0):
+        """The rows that the model has answered and the executions that it took, once those are at least `executions`.
+
+        The server counts an execution only after it has sent the answers.
+        """
+        deadline = time.monotonic() + PATIENCE
+        while True:
+            (stats,) = self.client.get_inference_statistics(model).model_stats
+            if stats.execution_count >= executions:
+                return stats.inference_count, stats.execution_count
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"{model} has run {stats.execution_count} times, not {executions}.")
+            time.sleep(0.01)
 
     def close(self):
         self._process.terminate()

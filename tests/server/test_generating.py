@@ -5,7 +5,6 @@ import http.client
 import itertools
 import json
 import os
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -102,14 +101,13 @@ def test_a_client_that_leaves_frees_the_model_for_a_batch_of_those_that_wait(ser
     name, llm, module = chat
     if module.device.type == "cuda":
         pytest.skip("needs a model that is too slow to finish first")
-    prompts, logged = tiny.prompts(3, 4), len(server.log.read_bytes())
+    prompts, logged, executions = tiny.prompts(3, 4), len(server.log.read_bytes()), server.counts(name)[1]
     endless = server.stream(name, {"input_ids": [1, 2], "max_new_tokens": MAX_LENGTH - 2, "stream": True})
     next(endless)
-    queued, requests = server.counts(name)[1], [{"input_ids": prompt, "max_new_tokens": 1} for prompt in prompts]
+    requests = [{"input_ids": prompt, "max_new_tokens": 1} for prompt in prompts]
     with ThreadPoolExecutor(2) as pool:
         answers = pool.map(lambda request: next(server.stream(name, request))["output_ids"].tolist(), requests)
-        while server.counts(name)[1] < queued + 2:
-            time.sleep(0.01)
+        server.counts(name, executions + 3)
         endless.close()
         assert list(answers) == llm.generate(prompts, 1)
     log = server.log.read_bytes()[logged:]

@@ -114,10 +114,11 @@ def test_concurrent_clients_are_batched_and_right(server, ranker):
     name, module = ranker
     for turn, rows in enumerate([[1] * 8, [3, 1, 2, 2], [1] * 16]):
         requests = [ranking(100 * turn + at, count, length=3 + turn) for at, count in enumerate(rows)]
-        before = server.counts(name)
+        answered, executions = server.counts(name)
         for request, found in zip(requests, at_once(server, name, requests), strict=True):
             assert_outputs(found, module.answer(request))
-        assert np.subtract(server.counts(name), before).tolist() == [sum(rows), sum(rows) // MAX_BATCH]
+        executions += sum(rows) // MAX_BATCH
+        assert server.counts(name, executions) == (answered + sum(rows), executions)
     assert "Traceback" not in server.log.read_text()
 
 
@@ -127,7 +128,7 @@ def test_a_bad_request_harms_no_other_of_its_batch(server, ranker):
     requests[2]["token"][0] = TOKENS
     requests[5]["x"][0, 0, 0] = np.nan
     executions, answers = server.counts(name)[1], at_once(server, name, requests)
-    assert server.counts(name)[1] == executions + 1
+    assert server.counts(name, executions + 1)[1] == executions + 1
     assert re.search(rf"RunError.*index {TOKENS} is out of range|InputError.*test_serving.py", answers.pop(2).message())
     for request, found in zip(requests[:2] + requests[3:], answers, strict=True):
         assert_outputs(found, module.answer(request))
