@@ -52,6 +52,10 @@ def test_a_damaged_library_is_built_again(damage):
     assert build_library("test", ANSWER % 5).read_bytes() == whole
 
 
+def test_a_library_is_executable_as_the_linker_made_it():
+    assert os.access(build_library("test", ANSWER % 1), os.X_OK)
+
+
 def test_any_cache_path_works(tmp_path, monkeypatch):
     monkeypatch.setenv("KERNEL_LENS_CACHE_DIR", str(tmp_path / 'it\'s a "$(cache)", é\n'))
     assert answer(build_library("test", ANSWER % 6)) == 6

@@ -147,3 +147,15 @@ def test_a_cache_deleted_by_hand_is_reported(empty_cache):
     shutil.rmtree(empty_cache)
     with pytest.raises(BundleError, match="replaced or removed"):
         held.file(kl_core.WEIGHTS)
+
+
+def test_a_killed_write_leaves_no_torn_file_and_the_next_one_tidies_up(tmp_path):
+    file = tmp_path / "part.bin"
+    kl_core.write_checked(file, b"old")
+    step = 0
+    while faults.killed_at(step, tmp_path, lambda: kl_core.write_checked(file, b"new")):
+        assert kl_core.read_checked(file) in (b"old", b"new", None)
+        kl_core.write_checked(file, b"old")
+        assert sorted(path.name for path in tmp_path.iterdir()) == ["part.bin", "part.sha256"]
+        step += 1
+    assert step > 4 and kl_core.read_checked(file) == b"new"

@@ -57,7 +57,7 @@ def build_library(stem: str, source: str, files: Sequence[Path] = ()) -> Path:
         for file, data in parts.items():
             (folder / file).write_bytes(data)
         _build(compiler, folder, library.with_suffix(".log"))
-        write_checked(library, (folder / "plugin.so").read_bytes())
+        write_checked(library, (folder / "plugin.so").read_bytes(), executable=True)
     return library
 
 

@@ -5,12 +5,10 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import hashlib
-import os
-import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
-from kl_core._store.files import locked
+from kl_core._store.files import locked, scratch
 
 
 def read_checked(file: Path) -> bytes | None:
@@ -22,16 +20,15 @@ def read_checked(file: Path) -> bytes | None:
     return data if checksum == _checksum(data) else None
 
 
-def write_checked(file: Path, data: bytes | memoryview) -> None:
+def write_checked(file: Path, data: bytes | memoryview, *, executable: bool = False) -> None:
     """Store `data` and its checksum. A process that has the old file open keeps that."""
-    file.parent.mkdir(parents=True, exist_ok=True)
-    for target, contents in ((file, data), (file.with_suffix(".sha256"), _checksum(data))):
-        partial = file.with_name(f"{uuid.uuid4().hex}.partial")
-        try:
-            partial.write_bytes(contents)
-            os.replace(partial, target)
-        finally:
-            partial.unlink(missing_ok=True)
+    with scratch(file.parent) as folder:
+        new, checksum = folder / "data", folder / "checksum"
+        new.touch(0o777 if executable else 0o666)
+        new.write_bytes(data)
+        checksum.write_bytes(_checksum(data))
+        new.replace(file)
+        checksum.replace(file.with_suffix(".sha256"))
 
 
 @contextlib.contextmanager
