@@ -88,6 +88,16 @@ def test_the_tensorrt_model(repository, config):
     assert list(folder.glob("*.so")) == [folder / "libtrt.so"]
 
 
+@pytest.mark.parametrize("backend", [None, *BOTH])
+def test_the_export_needs_no_backend_s_package(tmp_path, monkeypatch, backend):
+    options = {"backend": backend, "served_from": "/models"}
+    expected = faults.contents(model().export(tmp_path / "with", "triton-server", **options))
+    monkeypatch.setattr("kl_core._backend.registry.ENTRY_POINT_GROUP", "nothing.is.installed")
+    assert kl_core.backend_names() == []
+    assert faults.contents(model().export(tmp_path / "without", "triton-server", **options)) == expected
+    assert {name.split("/")[0] for name in expected} == {f"sample_{name}" for name in BOTH if backend in (None, name)}
+
+
 def test_each_type_is_in_the_schema_or_refused(repository, config):
     declared = set()
     for dtype in kl_core.DTYPES:

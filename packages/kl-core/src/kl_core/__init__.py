@@ -8,7 +8,7 @@ from kl_core._arrays.dlpack import make_capsule as dlpack_capsule
 from kl_core._arrays.views import require_writable, view_of
 from kl_core._backend.protocol import Backend, BuildRequest, serves_programs
 from kl_core._backend.registry import backend_names, get_backend, require_backend_name
-from kl_core._backend.server_model import THROUGH_PYTHON, ExportsToServer, ServerModel, config_string
+from kl_core._backend.server_model import ExportsToServer, ServerModel, config_string
 from kl_core._cuda.copy_kernels import KernelArguments
 from kl_core._cuda.driver import (
     FREE_MEMORY,
@@ -43,6 +43,7 @@ from kl_core._run.gpu_weights import GpuWeights
 from kl_core._run.host_runner import HostRunner
 from kl_core._run.index_faults import IndexFaults
 from kl_core._run.runner import Bound, Runner
+from kl_core._server.runtimes import OnnxRuntimeExport, TensorRtExport
 from kl_core._spec.classes import class_name, fill_dataclass, pytree_node
 from kl_core._spec.dimensions import dimensions_as_metadata, dimensions_in
 from kl_core._spec.domain import Condition, Domain, Shape, SizeSource, Symbol, format_shape, shape_at
@@ -89,7 +90,6 @@ __all__ = [
     "MEMORY_GRAPH",
     "ONNX_DOMAIN",
     "SCHEMA_VERSION",
-    "THROUGH_PYTHON",
     "TRUE",
     "WEIGHTS",
     "Backend",
@@ -124,6 +124,7 @@ __all__ = [
     "Launch",
     "LoadedModel",
     "Manifest",
+    "OnnxRuntimeExport",
     "Param",
     "RunError",
     "Runner",
@@ -136,6 +137,7 @@ __all__ = [
     "Symbol",
     "TensorInfo",
     "TensorMap",
+    "TensorRtExport",
     "Update",
     "UsageError",
     "Variant",

@@ -16,6 +16,7 @@ from kl_core import (
     CudaRunner,
     Finding,
     LoadedModel,
+    OnnxRuntimeExport,
     Runner,
     ServerModel,
     open_bundle,
@@ -24,7 +25,6 @@ from kl_ort._executor import SessionExecutor
 from kl_ort._graph_needs import graph_settings
 from kl_ort._library import build_plugin
 from kl_ort._runtime import check_cuda
-from kl_ort._server import server_model
 from kl_ort._weights import write_index
 
 
@@ -55,8 +55,7 @@ class OrtBackend:
         return CudaRunner(bundle, open_executor, in_memory_order=True)
 
     def server_model(self, bundle: Bundle, served_from: Path) -> ServerModel:
-        libraries = [served_from / Path(library).name for library in bundle.built(self.name).libraries]
-        return server_model(bundle.manifest, libraries)
+        return OnnxRuntimeExport(self.name).server_model(bundle, served_from)
 
 
 def load(name_or_path: str | os.PathLike[str]) -> LoadedModel:

@@ -18,6 +18,7 @@ from kl_core import (
     LoadedModel,
     Runner,
     ServerModel,
+    TensorRtExport,
     UsageError,
     check_driver,
     logger,
@@ -25,10 +26,9 @@ from kl_core import (
     require,
 )
 from kl_trt._api import APIS, Refusal
-from kl_trt._engine.parts import BACKEND, RETYPED, SCALAR_RANK, Parts
+from kl_trt._engine.parts import BACKEND, Parts
 from kl_trt._executor import EngineExecutor
 from kl_trt._runtime import api_of, check_runtime, import_runtime
-from kl_trt._server import server_model
 
 
 class TrtBackend:
@@ -49,7 +49,7 @@ class TrtBackend:
         plugin_api = _plugin_api(request)
         chosen = APIS.get(plugin_api, installed)
         built: dict[str, Built] = {}
-        settings = {SCALAR_RANK: "1"}
+        settings = {TensorRtExport.SCALAR_RANK: "1"}
         for api in [chosen] if chosen else APIS.values():
             try:
                 built[api.name] = build_parts(request, api)
@@ -61,7 +61,7 @@ class TrtBackend:
                 settings |= {f"{api.name}.refused": error.cause, f"{api.name}.remedy": error.remedy}
         if installed is not None and installed.name in built:
             store_engines(request, built[installed.name])
-            settings[RETYPED] = " ".join(name for name in DTYPES if name not in installed.types)
+            settings[TensorRtExport.RETYPED] = " ".join(name for name in DTYPES if name not in installed.types)
         elif installed is not None:
             logger.warning("plugin_api=%r does not fit the TensorRT that is installed here.", plugin_api)
         return BackendRecord(tuple(one.parts.library for one in built.values() if one.parts.library), settings)
@@ -71,7 +71,7 @@ class TrtBackend:
         return CudaRunner(bundle, functools.partial(EngineExecutor, bundle, in_memory_order=own), in_memory_order=own)
 
     def server_model(self, bundle: Bundle, served_from: Path) -> ServerModel:
-        return server_model(bundle.manifest, bundle.built(self.name).settings)
+        return TensorRtExport(self.name).server_model(bundle, served_from)
 
 
 def load(name_or_path: str | os.PathLike[str]) -> LoadedModel:

@@ -17,12 +17,13 @@ from kl_core import (
     Shape,
     Shared,
     TensorInfo,
+    TensorRtExport,
     cuda_call,
     cuda_driver,
     format_shape,
     shape_at,
 )
-from kl_trt._engine.parts import BACKEND, SCALAR_RANK, Engines
+from kl_trt._engine.parts import BACKEND, Engines
 from kl_trt._runtime import api_of, import_runtime, log_of
 from kl_trt._shapes.forms import engine_signature
 from kl_trt._shapes.profile import EngineProfile, known_tensors, profile_around
@@ -66,7 +67,8 @@ class EngineExecutor:
         self.trt, self.stream, self.manifest = import_runtime(), stream, bundle.manifest
         self.log = log_of(self.trt)
         self.signature = self.manifest.signature.in_memory_order() if in_memory_order else self.manifest.signature
-        has_forms = SCALAR_RANK in bundle.built(BACKEND).settings
+        # Without this setting, a bundle's engines take each tensor as the signature has it.
+        has_forms = TensorRtExport.SCALAR_RANK in bundle.built(BACKEND).settings
         self._edges = engine_signature(self.signature, api_of(self.trt)) if has_forms else self.signature
         self._engines = Engines(self.trt, bundle, gpu, own=in_memory_order)
         self.plugins, self.aliases = self._engines.plugins, self._engines.bindings.aliases

@@ -11,6 +11,7 @@ from kl_core._log import logger
 from kl_core._server import config
 from kl_core._server.config import Port
 from kl_core._server.options import ServerOptions
+from kl_core._server.runtimes import WITHOUT_PACKAGE
 from kl_core._spec.manifest import Manifest
 from kl_core._spec.signature import Signature, TensorInfo
 from kl_core._store.bundle import Bundle, state_file
@@ -23,13 +24,16 @@ def native_backends(manifest: Manifest, backend: str | None) -> dict[str, Export
     wanted: dict[str, ExportsToServer] = {}
     for each in asked:
         try:
-            if isinstance(found := get_backend(each), ExportsToServer):
-                wanted[each] = found
+            found = get_backend(each)
+            exporter = found if isinstance(found, ExportsToServer) else WITHOUT_PACKAGE.get(each)
         except BackendError as error:
-            if backend is not None:
-                raise
-            text = "The server gets no model of %r for the backend %r, which is not installed or does not load. %s"
-            logger.warning(text, name, each, error.cause)
+            if (exporter := WITHOUT_PACKAGE.get(each)) is None:
+                if backend is not None:
+                    raise
+                text = "The server gets no model of %r for the backend %r, which is not installed or does not load. %s"
+                logger.warning(text, name, each, error.cause)
+        if exporter is not None:
+            wanted[each] = exporter
     if not wanted:
         raise BackendError(
             f"Triton Inference Server runs none of the backends {asked}.",

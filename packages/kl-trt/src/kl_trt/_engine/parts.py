@@ -17,10 +17,6 @@ from kl_trt._runtime import api_of, log_of
 from kl_trt._shapes.profile import EngineProfile
 
 BACKEND = "tensorrt"
-SCALAR_RANK = "scalar_rank"
-"""This setting is "1". A bundle without it has engines that take each tensor as the signature has it."""
-RETYPED = "retyped"
-"""The setting that lists the dtypes which the stored engine takes and gives as other types."""
 
 
 @dataclass(frozen=True)
