@@ -61,7 +61,7 @@ def lora():
 
 
 def int4():
-    from corpus.zoo import QuantLinear
+    from corpus.layers import QuantLinear
 
     model = llama()
     for parent in list(model.model.layers.modules()):

@@ -14,7 +14,8 @@ import time
 import torch
 
 import kernel_lens as kl
-from corpus.zoo import GPU, REFERENCE, ZOO, difference, eager, micros
+from corpus.measures import difference, eager, micros
+from corpus.zoo import GPU, REFERENCE, ZOO
 
 
 def attempt(name, mode):
