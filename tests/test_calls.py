@@ -17,7 +17,7 @@ from torch.export import Dim
 
 import kernel_lens as kl
 from kernels import Mixed, scale, scaled
-from support import Function, assert_matches, both_backends, check, compile_function, device_of
+from support import Function, assert_matches, both_backends, check, compile_function, device_of, dynamic_shapes
 
 Pair = collections.namedtuple("Pair", "low high")
 
@@ -123,6 +123,26 @@ def test_a_model_with_no_kernel(backend):
 @triton.jit
 def negate(x, out, n, factor, BLOCK: tl.constexpr):
     scale(x, out, n, -factor, BLOCK)
+
+
+@both_backends
+def test_a_model_that_only_returns_its_input_gives_a_copy(backend):
+    def shortened(x):
+        return x[-4:] * 2 if len(x) > 4 else x.float()
+
+    compiled = compile_function(shortened, [torch.ones(6)], backend, dynamic_shapes=dynamic_shapes([{0: "batch"}]))
+    for length in (1, 4, 5):
+        check(compiled, shortened, [torch.randn(length)], backend)
+    with pytest.raises(kl.TraceError, match="returns no new tensor"):
+        compile_function(lambda x: (x.exp(), x)[1], [torch.ones(6)], backend)
+
+
+@pytest.mark.parametrize("layer", [torch.nn.BatchNorm1d, torch.nn.InstanceNorm1d])
+def test_a_norm_that_updates_its_statistics_is_told_to_stop_training(layer):
+    module, x = layer(3, track_running_stats=True), torch.randn(2, 3, 5)
+    with pytest.raises(kl.TraceError, match=r"(?s)updates batch norm statistics.*eval\(\)"):
+        kl.compile(module, x, backends="reference")
+    check(kl.compile(module.eval(), x, backends="reference"), module, [x])
 
 
 def test_built_parts_are_reused_and_never_stale(empty_cache, monkeypatch):

@@ -179,6 +179,9 @@ class Recorder(TorchDispatchMode):
             return self._draw(func, args, kwargs)
         if is_unknown_extension(func):
             return self._go_past(extension_refusal(func), func, args, kwargs)
+        if "batch_norm" in func.__name__ and args[3] is not None and args[5] is True:
+            error = refusal("updates batch norm statistics", "Call eval() on the model.")
+            return self._go_past(error, func, args, kwargs)
         if schema_of(func).is_mutable:
             return self._mutate(func, args, kwargs)
         args, kwargs = map_leaves((args, kwargs), torch.Tensor, self.storages.fake)
@@ -198,9 +201,6 @@ class Recorder(TorchDispatchMode):
         if packet is aten._grouped_mm:
             with self, keeping_sizes_symbolic():
                 return grouped_product(functools.partial(self.record_as, func), *args, **kwargs)
-        if "batch_norm" in func.__name__ and args[3] is not None and args[5] is True:
-            error = refusal("updates batch norm statistics", "Call eval() on the model.")
-            return self._go_past(error, func, args, kwargs)
         if not self._decomposing:
             self._operand_types.require_accepted(func, args, kwargs)
         if func in REWRITES:

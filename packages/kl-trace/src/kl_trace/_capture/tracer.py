@@ -370,7 +370,7 @@ class Tracer:
         def leaf(tensor: torch.Tensor, label: str) -> Tree:
             dtype_name(tensor.dtype)
             ref = recorder.ref(tensor)
-            if ref in given:
+            if ref in given and recorder.tape.events:  # A graph needs an output, so one with no work gives copies.
                 return Tree("input", given.index(ref))
             return Tree("tensor", results.setdefault(ref, (len(results), label))[0])
 
