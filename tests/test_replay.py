@@ -220,3 +220,13 @@ def test_an_input_that_nothing_reads_is_no_hindrance():
         inputs = rows(8), rows(2)
         assert_matches(compiled.run(inputs), model(*inputs))
     assert compiled.runner().why_not_replayed is None
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_products_with_no_launch_are_replayed(dtype):
+    module = torch.nn.Sequential(torch.nn.Linear(32, 2048), torch.nn.ReLU(), torch.nn.Linear(2048, 8)).to("cuda", dtype)
+    compiled = compile_function(module, [rows(8).to(dtype)], "onnx")
+    assert not compiled.kernels and not compiled.generated_kernels
+    for x in (rows(8).to(dtype) for _ in range(4)):
+        assert_matches(compiled.run(x), module(x).detach())
+    assert compiled.runner().why_not_replayed is None

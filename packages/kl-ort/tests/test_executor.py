@@ -11,6 +11,7 @@ import kl_core
 from kl_core import BuildRequest, Bundle, Domain, Expr, Manifest, Signature, SizeSource, Symbol, TensorInfo, Tree
 from kl_ort import OrtBackend, SessionExecutor
 from kl_ort._graph_needs import may_convolve, may_use_cublas, unread_inputs
+from kl_ort._workspace import finder_of
 
 
 def bundle_of(body, folder):
@@ -62,6 +63,16 @@ def test_a_step_runs_on_the_callers_memory_at_each_shape(tmp_path):
 def test_build_records_what_the_graph_needs(body, cublas, convolves, unread, tmp_path):
     record = bundle_of(body, tmp_path / "model").built("onnx")
     assert (may_use_cublas(record), may_convolve(record), unread_inputs(record)) == (cublas, convolves, unread)
+
+
+@pytest.mark.parametrize(("node", "added"), [("Sub", []), ("MatMul", ["FindCublas"])])
+def test_a_graph_with_a_product_and_no_launch_gets_a_node_that_finds_cublas(node, added, tmp_path):
+    bundle = bundle_of(f"<float[1,1] w = {{2}}> {{ y = {node}(w, z) }}", tmp_path / "model")
+    stored = bundle.file(kl_core.GRAPH).read_bytes()
+    plain, loaded = map(onnx.load_from_string, (stored, stored + finder_of(bundle)))
+    onnx.checker.check_model(loaded)
+    assert [one.op_type for one in loaded.graph.node] == [node, *added]
+    assert (loaded.graph.input, loaded.graph.output) == (plain.graph.input, plain.graph.output)
 
 
 def test_a_later_session_is_not_made_from_another_bundles_files(tmp_path):

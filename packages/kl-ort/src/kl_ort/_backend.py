@@ -22,10 +22,11 @@ from kl_core import (
     open_bundle,
 )
 from kl_ort._executor import SessionExecutor
-from kl_ort._graph_needs import graph_settings
+from kl_ort._graph_needs import graph_settings, may_use_cublas
 from kl_ort._library import build_plugin
 from kl_ort._runtime import check_cuda
 from kl_ort._weights import write_index
+from kl_ort._workspace import write_finder
 
 
 class OrtBackend:
@@ -47,6 +48,8 @@ class OrtBackend:
             graph = onnx_ir.load(request.root / GRAPH).graph
             settings = graph_settings(graph)
             write_index(graph, request.folder)
+            if not request.manifest.kernels and may_use_cublas(BackendRecord(settings=settings)):
+                write_finder(request.folder)
         return BackendRecord((library.relative_to(request.root).as_posix(),), settings)
 
     def load(self, bundle: Bundle) -> Runner:

@@ -33,7 +33,7 @@ from kl_ort._graph_needs import cudnn_options, may_convolve, may_use_cublas, unr
 from kl_ort._pool import Pool, has_pool
 from kl_ort._runtime import forget_last_error, import_runtime
 from kl_ort._weights import initializers
-from kl_ort._workspace import Workspace
+from kl_ort._workspace import Workspace, finder_of
 
 CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
 
@@ -90,8 +90,9 @@ class SessionExecutor:
         self.unread: set[int] = set()
         self._bundle, self._library, self._gpu, self._stream = bundle, library, gpu, stream
         file = bundle.graph_in_memory_order if in_memory_order else bundle.file(GRAPH)
+        finder = b"" if gpu is None or library is None else finder_of(bundle)
         # Given a path, ONNX Runtime looks for the weights beside it, where only the first graph has them.
-        self._graph = graph or (file.read_bytes() if bundle.number else str(file))
+        self._graph = graph or (file.read_bytes() + finder if bundle.number or finder else str(file))
         self._shared, self._held = bundle.shared or Shared(), contextlib.ExitStack()
         self._initializers: dict[str, Any] = {}
         self.faults: IndexFaults | None = None
@@ -197,9 +198,10 @@ class SessionExecutor:
         session = session or self._sessions[0]
         run = functools.partial(session.runtime_session.run_with_iobinding, binding, self._options_for(session))
         try:
-            run() if self._workspace is None or self._library is None else self._workspace.run(
-                run, self._library, session.cublas
-            )
+            if self._workspace is None or self._library is None:
+                run()
+            else:
+                self._workspace.run(run, self._library, session.cublas)
         finally:
             if self._pool is not None:
                 self._pool.end_run(self._stream)

@@ -11,11 +11,27 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from kl_core import cuda_call, cuda_driver
+from kl_core import ONNX_DOMAIN, Bundle, cuda_call, cuda_driver
 from kl_ort._runtime import loaded_library
 
 _BYTES = 32 << 20
+_FINDER = "onnx/find_cublas.pb"
 _one_at_a_time = threading.Lock()
+
+
+def write_finder(folder: Path) -> None:
+    """Write the node that shows the plugin its session's cuBLAS, for a graph in which no launch does that."""
+    import onnx_ir as ir
+
+    output = ir.val("FindCublas.0.0", ir.DataType.UINT8, ir.Shape([0]))
+    node = ir.node("FindCublas", [], domain=ONNX_DOMAIN, outputs=[output], name="FindCublas.0")
+    graph = ir.Graph([], [], nodes=[node], opset_imports={ONNX_DOMAIN: 1})
+    (folder / Path(_FINDER).name).write_bytes(ir.to_proto(ir.Model(graph, ir_version=9)).SerializeToString())
+
+
+def finder_of(bundle: Bundle) -> bytes:
+    """What to append to the graph's file, if anything. Protobuf merges messages that follow each other."""
+    return bundle.file(_FINDER).read_bytes() if _FINDER in bundle.manifest.files else b""
 
 
 class Workspace:

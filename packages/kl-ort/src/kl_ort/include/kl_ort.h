@@ -57,7 +57,8 @@ static struct {
   void *stream, *cublas;
 } asked;
 
-inline void find_cublas(const Api& api, void* context) {
+inline void find_cublas(const Api& api, void* context, void* stream) {
+  if (!stream || stream != acquire(asked.stream)) return;
   succeeded(api, api.KernelContext_GetResource(context, 1, kCublasHandle, &asked.cublas));
 }
 
@@ -78,7 +79,7 @@ inline Status compute(void* self, void* context) {
   }
   if (op.scratch) KL_ORT(make_output(api, context, op.output_count, &planned.scratch_bytes, 1, scratch));
   KL_ORT(api.KernelContext_GetGPUComputeStream(context, &stream));
-  if (stream && stream == acquire(asked.stream)) find_cublas(api, context);
+  find_cublas(api, context, stream);
   if (launch(op, kernel.node, planned, inputs, outputs, scratch, stream, error)) return nullptr;
   return api.CreateStatus(kFail, error.text);
 }
@@ -128,7 +129,24 @@ inline void describe(Adapter& adapter, const Op& op, size_t (*sharing)(int**, in
   adapter.ReleaseMayInplace = [](int*, int*) {};
 }
 
-static Adapter adapters[kOpCount + 1];
+// A graph with no launch is given one node of this op when it is loaded. It only looks for cuBLAS.
+// Its one output is empty. ONNX Runtime would drop a node that has none.
+inline void describe_finder(Adapter& adapter) {
+  static const Op finder{"FindCublas", "FindCublas"};
+  describe(adapter, finder, [](int**, int**) { return size_t(0); });
+  adapter.GetOutputTypeCount = [](const CustomOp*) { return size_t(1); };
+  adapter.KernelComputeV2 = [](void* self, void* context) -> Status {
+    const Api& api = *static_cast<Kernel*>(self)->api;
+    const Int empty = 0;
+    void *output, *stream = nullptr;
+    KL_ORT(api.KernelContext_GetOutput(context, 0, &empty, 1, &output));
+    KL_ORT(api.KernelContext_GetGPUComputeStream(context, &stream));
+    find_cublas(api, context, stream);
+    return nullptr;
+  };
+}
+
+static Adapter adapters[kOpCount ? kOpCount : 1];
 
 template <int kFirst, int kCount>
 void describe_all() {
@@ -149,8 +167,9 @@ static Status register_ops(void* options, const Api& api) {
   if (!domain) {
     void* made;
     describe_all<0, kOpCount>();
+    if (kOpCount == 0) describe_finder(adapters[0]);
     KL_ORT(api.CreateCustomOpDomain("kernel_lens", &made));
-    for (int i = 0; i < kOpCount; ++i) KL_ORT(api.CustomOpDomain_Add(made, &adapters[i]));
+    for (Adapter& adapter : adapters) KL_ORT(api.CustomOpDomain_Add(made, &adapter));
     domain = made;
   }
   return api.AddCustomOpDomain(options, domain);
