@@ -232,8 +232,9 @@ class Model {
     Ort::SessionOptions options;
     options.SetGraphOptimizationLevel(ORT_ENABLE_EXTENDED);
     // These would store fills as weights, replace buffers that a graph holds, or hide a NaN.
-    options.AddConfigEntry("optimization.disable_specified_optimizers",
-                           "ConstantFolding;MatMulAddFusion;GemmSumFusion;MatMulScaleFusion;Pad_Fusion");
+    options.AddConfigEntry(
+        "optimization.disable_specified_optimizers",
+        "ConstantFolding;MatMulAddFusion;GemmSumFusion;MatMulScaleFusion;Pad_Fusion;GatherToSliceFusion");
     options.AddConfigEntry("session.use_device_allocator_for_initializers", "1");
     options.DisableMemPattern();
     options.SetIntraOpNumThreads(1);

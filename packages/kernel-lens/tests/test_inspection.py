@@ -8,8 +8,9 @@ from lens_models import TwoSteps, scale, shift_kernel
 from lens_models import two_steps as make_two_steps
 
 import kernel_lens as kl
+from comparing import assert_matches
 from kl_core import remove_cached
-from support import assert_matches, both_backends, compile_function, device_of
+from support import both_backends, compile_function, device_of
 
 
 def plain(model, x):

@@ -14,10 +14,11 @@ import triton
 import triton.language as tl
 
 import kernel_lens as kl
+from comparing import Function
 from kl_trace._capture import eager_types, tracer
 from kl_trace._generate import writer
 from kl_trace._generate.rules import indexing
-from support import Function, both_backends, device_of
+from support import both_backends, device_of
 
 
 def difference(compiled, module, *inputs):

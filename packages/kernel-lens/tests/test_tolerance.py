@@ -9,8 +9,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import kernel_lens as kl
+from comparing import Function
 from kl_trace import Expected
-from support import Function, both_backends, compile_function, device_of
+from support import both_backends, compile_function, device_of
 
 
 def sample(*shape):

@@ -9,8 +9,9 @@ import triton.language as tl
 from lens_models import ROWS, TwoSteps, scale, scale_kernel, two_steps
 
 import kernel_lens as kl
+from comparing import Function
 from corpus.registry import Call
-from support import Function, both_backends, compile_function, device_of
+from support import both_backends, compile_function, device_of
 
 
 def rows_of(result, status="agrees"):

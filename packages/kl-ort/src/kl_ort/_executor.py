@@ -39,7 +39,11 @@ CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
 
 # Folding turns fills into stored tensors. A fused bias makes Gemm keep a buffer that it later replaces.
 # A fused factor or padding of 0 is skipped, and so hides a NaN or an infinity.
-_DISABLED_OPTIMIZERS = ["ConstantFolding", "MatMulAddFusion", "GemmSumFusion", "MatMulScaleFusion", "Pad_Fusion"]
+# A slice that is made from a gather computes its ends on the GPU, and then waits for them on the host.
+_DISABLED_OPTIMIZERS = [
+    *("ConstantFolding", "MatMulAddFusion", "GemmSumFusion", "MatMulScaleFusion", "Pad_Fusion"),
+    "GatherToSliceFusion",
+]
 # The graph computes its dynamic sizes with these, and ONNX Runtime rightly keeps that on the CPU.
 _SIZE_ARITHMETIC = frozenset(
     {"Add", "Concat", "Div", "Gather", "Max", "Min", "Mod", "Mul", "Reshape", "Slice", "Squeeze", "Sub", "Unsqueeze"}

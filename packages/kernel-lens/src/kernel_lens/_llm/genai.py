@@ -25,7 +25,7 @@ Compile = Callable[[torch.nn.Module, Mapping[str, Method], str, str], LoadedMode
 _CONFIG_FILE = "genai_config.json"
 _CACHES = {"key": "keys", "value": "values"}
 # These would store fills as weights, replace buffers that a CUDA graph holds, or hide a NaN.
-_DISABLED_OPTIMIZERS = "ConstantFolding;MatMulAddFusion;GemmSumFusion;MatMulScaleFusion;Pad_Fusion"
+_DISABLED_OPTIMIZERS = "ConstantFolding;MatMulAddFusion;GemmSumFusion;MatMulScaleFusion;Pad_Fusion;GatherToSliceFusion"
 
 
 class _OneRow(torch.nn.Module):
