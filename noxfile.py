@@ -20,7 +20,11 @@ CPP = (".h", ".cc", ".cpp")
 PYTEST = ["-m", "pytest", "--timeout=900"]
 PARALLEL = ["--numprocesses=auto", "--maxprocesses=4", "--dist=loadfile"]
 # A second run of the others would take CI past 25 minutes.
-ON_BOTH_TRITONS = ["changed_kernels", "compiler_output", "graph", "index", "modules", "passes"]
+ON_BOTH_TRITONS = [
+    *(f"tests/test_{name}.py" for name in ("patterns", "changed_kernels", "compiler_output")),
+    *(f"tests/operators/test_{name}.py" for name in ("modules", "optimize")),
+    *(f"packages/kl-trace/tests/test_{name}.py" for name in ("graph", "index", "passes")),
+]
 ON_BOTH_BINDINGS = ["packages/kl-core/tests/test_cuda_runner.py"]
 SERVING = ["kl-core", "kl-codegen", "kl-ort", "kl-trt", "kl-llm"]
 ON_OLDEST_FOR_SERVING = [f"packages/{name}/tests" for name in ("kl-core", "kl-llm")]
@@ -109,9 +113,8 @@ def tests(session):
     session.run(python, *PYTEST, *PARALLEL, *session.posargs)
     session.run(python, *PYTEST, *ON_BOTH_BINDINGS, env=other_version(session, "cuda-12", "cuda.bindings"))
     newest = other_version(session, "newest-triton", "triton")
-    folder = "packages/kl-trace/tests"
-    again = [folder, "--slow"] if everything else [f"{folder}/test_{name}.py" for name in ON_BOTH_TRITONS]
-    session.run(python, *PYTEST, *PARALLEL, "tests/test_patterns.py", *again, env=newest)
+    more = ["packages/kl-trace/tests", "tests/operators", "--slow"] if everything else []
+    session.run(python, *PYTEST, *PARALLEL, *ON_BOTH_TRITONS, *more, env=newest)
 
 
 @nox.session

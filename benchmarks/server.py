@@ -37,7 +37,8 @@ def export_encoder(options, repository):
     import transformers
 
     import kernel_lens as kl
-    from support import TOLERANCES, device_of
+    from comparing import TOLERANCES
+    from support import device_of
 
     class Encoder(torch.nn.Module):
         def __init__(self, config):

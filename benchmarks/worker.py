@@ -13,9 +13,9 @@ import numpy as np
 import torch
 from systems import WORKLOADS
 
+from comparing import assert_matches
 from corpus.patterns import matmul
 from corpus.workloads import Decoder
-from support import assert_matches
 
 WARM_UP_SECONDS, CALLS = 0.03, 70
 SHAPES = [(batch, seq) for batch in (1, 2, 3, 8) for seq in (16, 37, 128, 203, 512)]

@@ -1,18 +1,14 @@
 """What the tests of generated kernels share."""
 
-import collections
-
-import onnx
 import torch
 
-from kl_core import GRAPH
 from kl_trace._generate.kernel import GeneratedKernel
 from support import check, compile_function
+from tracing import operators_in
 
 
 def operators(compiled):
-    nodes = onnx.load(compiled.path / GRAPH, load_external_data=False).graph.node
-    return collections.Counter("launch" if node.domain else node.op_type for node in nodes)
+    return operators_in(compiled.path)
 
 
 def generate(function, inputs, backend="reference", *, kernels=None, others=(), dtype=None, **options):

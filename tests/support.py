@@ -2,13 +2,9 @@
 
 import pytest
 import torch
-from torch.utils._pytree import tree_leaves
 
 import kernel_lens as kl
-
-RANGES = {"batch": (1, 8), "seq": (1, 512), "tokens": (1, 4096), "offsets": (2, 9)}
-# Relative to the largest expected magnitude: a few roundings of each type.
-TOLERANCES = {torch.float64: 1e-12, torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+from comparing import Function, assert_matches
 
 ON_GPU = pytest.param("onnx", marks=pytest.mark.gpu)
 both_backends = pytest.mark.parametrize("backend", ["reference", ON_GPU])
@@ -16,46 +12,6 @@ both_backends = pytest.mark.parametrize("backend", ["reference", ON_GPU])
 
 def device_of(backend):
     return "cpu" if backend == "reference" else "cuda"
-
-
-def dynamic_shapes(axes):
-    dims = {name: torch.export.Dim(name, min=low, max=high) for name, (low, high) in RANGES.items()}
-    return tuple({axis: dims[name] for axis, name in each.items()} for each in axes)
-
-
-def clones(tensors):
-    return tuple(tensor.clone() for tensor in tensors)
-
-
-def parts(tensor):
-    """Measuring a difference takes many times the tensor's memory."""
-    return tensor.flatten().split(1 << 24) if tensor.numel() > 1 << 24 else [tensor]
-
-
-def assert_matches(actual, expected, dtype=None):
-    """`dtype` is the narrowest type on the way to the result, if that is not the result's own."""
-    actual, expected = tree_leaves(actual), tree_leaves(expected)
-    assert len(actual) == len(expected)
-    for ours, theirs in zip(actual, expected, strict=True):
-        if not isinstance(theirs, torch.Tensor):
-            assert ours == theirs
-            continue
-        if ours.dtype == theirs.dtype and ours.element_size() > 1 and torch.equal(ours, theirs):
-            continue
-        assert ours.shape == theirs.shape
-        tolerance = TOLERANCES.get(dtype or theirs.dtype, 0) if theirs.is_floating_point() else 0
-        scale = max(p.double().nan_to_num(0, 0, 0).abs().max().item() for p in parts(theirs)) if theirs.numel() else 0
-        for found, wanted in zip(parts(ours), parts(theirs), strict=True):
-            torch.testing.assert_close(found, wanted, rtol=0, atol=tolerance * scale, equal_nan=True)
-
-
-class Function(torch.nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, *inputs):
-        return self.function(*inputs)
 
 
 def compile_function(function, inputs, backend="reference", **options):

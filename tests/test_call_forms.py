@@ -14,11 +14,12 @@ from torch.export import AdditionalInputs, Dim, ShapesCollection
 from torch.utils import _pytree as pytree
 
 import kernel_lens as kl
+from comparing import Function, assert_matches
 from kernels import scaled
 from kl_core import Record, Tree, format_shape
 from kl_trace._example import Example
 from kl_trace._sizes.declare import declare
-from support import Function, assert_matches, both_backends, check, compile_function, device_of
+from support import both_backends, check, compile_function, device_of
 
 N = Dim("n", min=1, max=40)
 Pair = collections.namedtuple("Pair", "low high")

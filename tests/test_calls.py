@@ -16,8 +16,9 @@ import triton.language as tl
 from torch.export import Dim
 
 import kernel_lens as kl
+from comparing import Function, assert_matches, dynamic_shapes
 from kernels import Mixed, scale, scaled
-from support import Function, assert_matches, both_backends, check, compile_function, device_of, dynamic_shapes
+from support import both_backends, check, compile_function, device_of
 
 Pair = collections.namedtuple("Pair", "low high")
 

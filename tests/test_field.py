@@ -4,9 +4,10 @@ import pytest
 import torch
 
 import kernel_lens as kl
+from comparing import dynamic_shapes
 from corpus import field
 from corpus.registry import CASES
-from support import both_backends, check, device_of, dynamic_shapes
+from support import both_backends, check, device_of
 
 NAMES = [name for name, case in CASES.items() if case.build.__module__ == field.__name__]
 

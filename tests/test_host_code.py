@@ -12,8 +12,9 @@ from triton.language.extra import libdevice
 from triton.language.extra.libdevice import tanh
 
 import kernel_lens as kl
+from comparing import Function, assert_matches, dynamic_shapes
 from kernels import Accumulator, as_tensor, scale, scaled
-from support import Function, assert_matches, both_backends, check, compile_function, device_of, dynamic_shapes
+from support import both_backends, check, compile_function, device_of
 
 ROWS = dynamic_shapes([{0: "seq"}])
 HERE = r"test_host_code\.py:\d+"

@@ -1,6 +1,7 @@
 """Sizes and branches that depend on the data. Each model is called on values that its example did not have."""
 
 import collections
+import contextlib
 import math
 
 import numpy as np
@@ -9,10 +10,11 @@ import torch
 import torch.nn.functional as F
 
 import kernel_lens as kl
+from comparing import Function, assert_matches
 from kernels import scaled
 from kl_trace import _stages
 from kl_trace._capture import host_reads
-from support import Function, assert_matches, both_backends, check, compile_function, device_of
+from support import both_backends, check, compile_function, device_of
 
 HERE = r"test_host_reads\.py:\d+"
 ROWS = {0: torch.export.Dim("rows", min=1, max=64)}
@@ -258,3 +260,17 @@ def test_refusals_name_the_line(name):
     function, cause = REFUSED[name]
     with pytest.raises(kl.TraceError, match=f"{HERE}.*{cause}"):
         compile_function(function, [values(16)])
+
+
+@pytest.mark.parametrize(
+    "factor", [lambda x: x.max().item(), lambda x: 2 if x.max() > 2 else 3, lambda x: len(x.nonzero())]
+)
+def test_the_model_cannot_catch_the_end_of_a_stage(factor):
+    def forward(x):
+        with contextlib.suppress(BaseException):
+            return x * factor(x)
+        return x + 1
+
+    compiled = compile_function(forward, [torch.ones(3)])
+    for x in (torch.ones(3), torch.tensor([0.0, 5, 2])):
+        check(compiled, forward, [x])

@@ -95,3 +95,10 @@ def test_a_serving_package_imports_no_heavy_library_until_it_is_used(package):
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
     assert package in loaded
     assert loaded & GOVERNED <= {package, "kl_core", "kl_codegen", "cuda"}
+
+
+def test_the_tracers_own_tests_need_no_package_that_builds_on_it():
+    hide = f"sys.modules.update(dict.fromkeys({sorted(set(MAY_IMPORT) - {'kl_core', 'kl_trace'})}))"
+    code = f"import sys, pytest; {hide}; sys.exit(pytest.main(sys.argv[1:]))"
+    done = subprocess.run([sys.executable, "-c", code, "--collect-only", folder("kl_trace")], capture_output=True)
+    assert done.returncode == 0, done.stdout.decode()

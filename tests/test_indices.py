@@ -8,11 +8,12 @@ import torch
 import torch.nn.functional as F
 
 import kernel_lens as kl
+from comparing import assert_matches
 from generated import operators, randn
 from kernel_lens._reference.driver import attach_driver
 from kl_core import GRAPH, IndexFaults
 from kl_trace import graph_for_cpu
-from support import assert_matches, both_backends, check, compile_function, device_of
+from support import both_backends, check, compile_function, device_of
 
 ROWS = 5
 X = randn(ROWS, 4, dtype=torch.float32)

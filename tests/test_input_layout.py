@@ -8,9 +8,10 @@ import triton
 import triton.language as tl
 
 import kernel_lens as kl
+from comparing import Function, assert_matches
 from kl_core import GRAPH, HostRunner
 from kl_trace import graph_for_cpu
-from support import Function, assert_matches, both_backends, check, compile_function, device_of
+from support import both_backends, check, compile_function, device_of
 
 
 @triton.jit

@@ -9,8 +9,9 @@ from torch import cond
 from torch.compiler import is_compiling, is_exporting
 
 import kernel_lens as kl
+from comparing import assert_matches
 from kernels import scaled
-from support import assert_matches, check, compile_function
+from support import check, compile_function
 
 X = torch.randn(5)
 

@@ -9,10 +9,11 @@ import triton
 import triton.language as tl
 
 import kernel_lens as kl
+from comparing import Function, assert_matches, dynamic_shapes
 from corpus import patterns
 from kernels import as_tensor, scale, scaled
 from kl_trace._kernels import launch_group
-from support import Function, assert_matches, both_backends, check, compile_function, device_of, dynamic_shapes
+from support import both_backends, check, compile_function, device_of
 
 
 @triton.jit

@@ -12,10 +12,10 @@ import torch
 from typer.testing import CliRunner
 
 import kernel_lens as kl
+from comparing import assert_matches
 from kernel_lens._cli import app
 from kl_llm import LLM
 from kl_trace import running_on
-from support import assert_matches
 
 transformers = pytest.importorskip("transformers")
 

@@ -6,9 +6,10 @@ import pytest
 import torch
 
 import kernel_lens as kl
+from comparing import assert_matches, clones, dynamic_shapes
 from corpus import libraries, workloads
 from corpus.registry import CASES
-from support import assert_matches, check, clones, dynamic_shapes
+from support import check
 
 os.environ.setdefault("LIGER_FUSED_MOE_AUTOTUNE", "0")
 

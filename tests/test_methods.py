@@ -11,13 +11,14 @@ from torch.export import Dim
 from typer.testing import CliRunner
 
 import kernel_lens as kl
+from comparing import Function, assert_matches
 from kernel_lens._cli import app
 from kernel_lens._reference.backend import ReferenceBackend
 from kernels import scaled
 from kl_core import GRAPH, WEIGHTS, LoadedModel
 from kl_trace import Example
 from kl_trace._capture.real_runs import run_at
-from support import Function, assert_matches, both_backends, check, compile_function, device_of
+from support import both_backends, check, compile_function, device_of
 
 WIDTH = 96
 

@@ -6,7 +6,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import kernel_lens as kl
-from support import Function, check, compile_function
+from comparing import Function
+from support import check, compile_function
 
 
 @pytest.fixture(scope="module")

@@ -3,9 +3,10 @@
 import pytest
 
 import kernel_lens as kl
+from comparing import assert_matches, clones, dynamic_shapes
 from corpus import patterns
 from corpus.registry import CASES
-from support import assert_matches, both_backends, check, clones, device_of, dynamic_shapes
+from support import both_backends, check, device_of
 
 NAMES = [name for name, case in CASES.items() if case.build.__module__ == patterns.__name__]
 

@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 
 import kernel_lens as kl
-from support import Function, both_backends, compile_function, device_of
+from comparing import Function
+from support import both_backends, compile_function, device_of
 
 COUNT = 4000
 WEIGHTS = torch.tensor([1.0, 0, 3, 4])

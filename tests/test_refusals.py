@@ -11,8 +11,9 @@ import pytest
 import torch
 
 import kernel_lens as kl
+from comparing import Function
 from kernels import scaled
-from support import Function, both_backends, check, compile_function, device_of
+from support import both_backends, check, compile_function, device_of
 
 LIBRARY = """\
 import functools

@@ -7,11 +7,12 @@ import pytest
 import torch
 
 import kernel_lens as kl
+from comparing import assert_matches, dynamic_shapes
 from corpus import patterns
 from kernels import Accumulator, Mixed, scaled
 from kl_core._cuda import graph_cache
 from kl_core._run import device_session, shape_cache
-from support import assert_matches, compile_function, dynamic_shapes
+from support import compile_function
 
 pytestmark = pytest.mark.gpu
 
@@ -229,4 +230,11 @@ def test_products_with_no_launch_are_replayed(dtype):
     assert not compiled.kernels and not compiled.generated_kernels
     for x in (rows(8).to(dtype) for _ in range(4)):
         assert_matches(compiled.run(x), module(x).detach())
+    assert compiled.runner().why_not_replayed is None
+
+
+def test_a_view_that_is_gathered_is_replayed():
+    compiled = compile_function(lambda x: x.diagonal().exp(), [rows(8)], "onnx")
+    for x in (rows(8) for _ in range(4)):
+        assert_matches(compiled.run(x), x.diagonal().exp())
     assert compiled.runner().why_not_replayed is None

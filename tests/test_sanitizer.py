@@ -10,11 +10,11 @@ import torch
 import torch.nn.functional as F
 
 import kernel_lens as kl
+from comparing import Function, dynamic_shapes
 from corpus import patterns
 from corpus.registry import CASES
 from kernels import scale
 from kl_core import DTYPES
-from support import Function, dynamic_shapes
 
 pytestmark = [
     pytest.mark.gpu,

@@ -6,7 +6,8 @@ import triton
 import triton.language as tl
 
 import kernel_lens as kl
-from support import Function, both_backends, check, compile_function, device_of, dynamic_shapes
+from comparing import Function, dynamic_shapes
+from support import both_backends, check, compile_function, device_of
 
 
 @triton.jit

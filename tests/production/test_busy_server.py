@@ -15,9 +15,10 @@ from torch import nn
 from torch.export import Dim
 
 import kernel_lens as kl
+from comparing import assert_matches
 from kernels import scaled
 from kl_core import get_gpu
-from support import assert_matches, compile_function
+from support import compile_function
 
 pytestmark = pytest.mark.gpu
 

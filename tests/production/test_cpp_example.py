@@ -9,9 +9,9 @@ import torch
 
 import cpp_example
 import kernel_lens as kl
+from comparing import assert_matches
 from cpp_example import Failed
 from production.models import MAX_ROWS, Scaled, rows, scaled
-from support import assert_matches
 
 pytestmark = pytest.mark.skipif(not os.environ.get("KL_TEST_ORT_INCLUDE"), reason=cpp_example.NEEDS_HEADERS)
 both_devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

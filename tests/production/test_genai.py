@@ -11,12 +11,12 @@ import pytest
 import torch
 
 import kernel_lens as kl
+from comparing import assert_matches
 from kernel_lens._compile import compile_program
 from kl_core import cached_models
 from kl_trace import running_on
 from production.models import scaled
 from production.serve_genai import NEW_TOKENS
-from support import assert_matches
 
 transformers = pytest.importorskip("transformers")
 

@@ -14,9 +14,10 @@ import torch.nn.functional as F
 import faults
 import kernel_lens as kl
 import kl_core
+from comparing import dynamic_shapes
 from kl_ort._graph_needs import _WITHOUT_CUDNN
 from production.models import DEVICE, Scaled, factor_of, scaled
-from support import check, compile_function, device_of, dynamic_shapes
+from support import check, compile_function, device_of
 
 SERVE = Path(__file__).with_name("serve.py")
 NO_COMPILER = {"CXX": "no-compiler", "CC": "no-compiler"}

@@ -13,9 +13,10 @@ from torch.export import Dim
 
 import faults
 import kernel_lens as kl
+from comparing import assert_matches
 from kernels import scaled
 from server import cpu_backend
-from support import ON_GPU, assert_matches
+from support import ON_GPU
 
 FORMAT, MAX_BATCH, TOKENS = "triton-server-python", 8, 50
 

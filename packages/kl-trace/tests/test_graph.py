@@ -5,50 +5,50 @@ import torch
 import triton
 import triton.language as tl
 
-import kernel_lens as kl
+from comparing import dynamic_shapes
 from corpus import workloads
-from generated import operators
 from kernels import scaled
 from kl_trace._kernels.pdl import add_wait
-from support import compile_function, dynamic_shapes
+from tracing import operators_in, write
 
 
-def test_a_chain_is_only_its_launches():
-    compiled = compile_function(lambda x: scaled(scaled(x)), [torch.ones(4, 4)])
-    assert operators(compiled) == {"launch": 2}
-    assert [len(spec.inputs) for spec in compiled.bundle.manifest.kernels] == [1]
+def test_a_chain_is_only_its_launches(tmp_path):
+    manifest = write(lambda x: scaled(scaled(x)), [torch.ones(4, 4)], tmp_path)
+    assert operators_in(tmp_path) == {"launch": 2}
+    assert [len(spec.inputs) for spec in manifest.kernels] == [1]
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_the_decoder_has_no_fill_copy_or_transpose(dynamic):
+def test_the_decoder_has_no_fill_copy_or_transpose(dynamic, tmp_path):
     shapes = dynamic_shapes([{0: "batch", 1: "seq"}]) if dynamic else None
     module, x = workloads.Decoder(1).half(), torch.randn(2, 16, 1024).half()
-    found = operators(kl.compile(module, x, backends=["reference"], dynamic_shapes=shapes, optimize=False))
+    write(module, [x], tmp_path, shapes, optimize=False)
+    found = operators_in(tmp_path)
     assert (found.pop("launch"), found.pop("Gemm"), found.pop("Add")) == (4, 4, 1)
     assert found.keys() <= {"Reshape", *["Shape", "Concat"] * dynamic}
 
 
-def test_an_update_of_an_input_needs_no_copy():
-    compiled = compile_function(lambda x: scaled(x, out=x), [torch.ones(4)])
-    assert operators(compiled) == {"launch": 1}
-    assert [update.in_place for update in compiled.bundle.manifest.signature.updates] == [True]
+def test_an_update_of_an_input_needs_no_copy(tmp_path):
+    manifest = write(lambda x: scaled(x, out=x), [torch.ones(4)], tmp_path)
+    assert operators_in(tmp_path) == {"launch": 1}
+    assert [update.in_place for update in manifest.signature.updates] == [True]
 
 
 @pytest.mark.parametrize(("example", "size"), [(64, 64), (64, 80), (7, 7), (7, 32), (64, 7), (1, 1)])
-def test_a_variant_assumes_what_the_jit_would(example, size):
-    compiled = compile_function(scaled, [torch.ones(example)], dynamic_shapes=dynamic_shapes([{0: "seq"}]))
-    (spec,) = compiled.bundle.manifest.kernels
+def test_a_variant_assumes_what_the_jit_would(example, size, tmp_path):
+    manifest = write(scaled, [torch.ones(example)], tmp_path, dynamic_shapes=dynamic_shapes([{0: "seq"}]))
+    (spec,) = manifest.kernels
     aligned = {param.name: param.aligned for param in spec.select("sm_90", {"seq": size}).params}
     count = {} if size == 1 else {"n": size % 16 == 0}
     assert aligned == {"x": True, "out": True, **count, "factor": False}
 
 
 @pytest.mark.parametrize(("between", "overlaps"), [(lambda x: x, True), (torch.relu, False)])
-def test_only_launches_that_follow_each_other_overlap(between, overlaps):
-    compiled = compile_function(lambda x: scaled(between(scaled(x))), [torch.ones(4)], optimize=False)
-    (binary,) = compiled.bundle.manifest.binaries
+def test_only_launches_that_follow_each_other_overlap(between, overlaps, tmp_path):
+    manifest = write(lambda x: scaled(between(scaled(x))), [torch.ones(4)], tmp_path, optimize=False)
+    (binary,) = manifest.binaries
     assert binary.pdl == overlaps
-    assert ("griddepcontrol.wait" in (compiled.path / f"kernels/{binary.digest}.ptx").read_text()) == overlaps
+    assert ("griddepcontrol.wait" in (tmp_path / f"kernels/{binary.digest}.ptx").read_text()) == overlaps
 
 
 def test_a_load_that_may_move_above_the_wait_prevents_overlap():
@@ -70,10 +70,10 @@ def roles(source, either, other, counter, through_helper):
     put_into(through_helper, value)
 
 
-def test_writes_are_found_through_selects_atomics_and_helpers():
+def test_writes_are_found_through_selects_atomics_and_helpers(tmp_path):
     def forward(*tensors):
         roles[(1,)](*tensors)
         return tensors[0] + 1
 
-    compiled = compile_function(forward, [torch.ones(1) for _ in range(5)])
-    assert [update.target for update in compiled.bundle.manifest.signature.updates] == [1, 2, 3, 4]
+    manifest = write(forward, [torch.ones(1) for _ in range(5)], tmp_path)
+    assert [update.target for update in manifest.signature.updates] == [1, 2, 3, 4]

@@ -15,10 +15,11 @@ import numpy as np
 import pytest
 import torch
 
-import kernel_lens as kl
+from comparing import dynamic_shapes
 from kernels import scaled
+from kl_core import TraceError
 from kl_trace._capture.tracer import Tracer
-from support import check, compile_function, dynamic_shapes
+from tracing import Recording, write
 
 UNSTEADY = "depends on the one before"
 
@@ -32,8 +33,8 @@ class Holder(torch.nn.Module):
         return self.step(self, x)
 
 
-def compile_module(module):
-    return kl.compile(module, torch.ones(3), backends=["reference"])
+def record(module):
+    return Recording(module, [torch.ones(3)])
 
 
 class Slotted:
@@ -113,8 +114,8 @@ STATES = {
 def test_state_that_matters_late_is_refused_and_put_back(name):
     make, advance = STATES[name]
     module = Holder(lambda self, x: x * 2 if advance(self.state) < 1000 else x * 3, make())
-    with pytest.raises(kl.TraceError, match=UNSTEADY):
-        compile_module(module)
+    with pytest.raises(TraceError, match=UNSTEADY):
+        record(module)
     assert advance(module.state) == advance(make())
 
 
@@ -124,8 +125,8 @@ def endless():
 
 
 def test_a_generator_is_refused():
-    with pytest.raises(kl.TraceError, match=f"{UNSTEADY}, through 'state'"):
-        compile_module(Holder(lambda self, x: x * (next(self.state) < 50), endless()))
+    with pytest.raises(TraceError, match=f"{UNSTEADY}, through 'state'"):
+        record(Holder(lambda self, x: x * (next(self.state) < 50), endless()))
 
 
 STEPS = 0
@@ -139,8 +140,8 @@ def next_step():
 
 @pytest.mark.parametrize("step", [lambda: next_step(), lambda: sys.modules[__name__].next_step()])
 def test_a_global_counter_is_refused_and_put_back(step):
-    with pytest.raises(kl.TraceError, match=f"{UNSTEADY}.*STEPS"):
-        compile_function(lambda x: x * (step() < 1000), [torch.ones(3)])
+    with pytest.raises(TraceError, match=f"{UNSTEADY}.*STEPS"):
+        Recording(lambda x: x * (step() < 1000), [torch.ones(3)])
     assert STEPS == 0
 
 
@@ -162,22 +163,22 @@ def delays(self, x):
 @pytest.mark.parametrize("step", [counts_in_a_new_object, counts_in_a_new_tensor, delays])
 def test_state_that_the_first_call_creates_is_refused(step):
     module = Holder(step)
-    with pytest.raises(kl.TraceError, match=UNSTEADY):
-        compile_module(module)
+    with pytest.raises(TraceError, match=UNSTEADY):
+        record(module)
     assert module.state is None
 
 
 def test_state_that_no_snapshot_sees_shows_in_the_second_call():
     total = functools.cache(lambda: torch.zeros(3))
     for function in (lambda x: x * time.perf_counter(), lambda x: total().add_(x) * 1):
-        with pytest.raises(kl.TraceError, match=UNSTEADY):
-            compile_function(function, [torch.ones(3)])
+        with pytest.raises(TraceError, match=UNSTEADY):
+            Recording(function, [torch.ones(3)])
 
 
 def test_every_draw_from_the_global_generators_is_refused():
     for draw in (lambda: random.gauss(0, 1), lambda: np.random.normal()):
-        with pytest.raises(kl.TraceError, match="random number"):
-            compile_function(lambda x, draw=draw: x * (draw() < 1000), [torch.ones(3)])
+        with pytest.raises(TraceError, match="random number"):
+            Recording(lambda x, draw=draw: x * (draw() < 1000), [torch.ones(3)])
 
 
 def fills_once(self, x):
@@ -200,25 +201,25 @@ def remembers_a_few(self, x):
 @pytest.mark.parametrize("step", [fills_once, remembers_the_last, remembers_a_few])
 def test_state_that_settles_compiles(step):
     module = Holder(step)
-    compiled = compile_module(module)
+    recording = record(module)
     assert module.state is None
     for _ in range(2):
-        check(compiled, module, [torch.randn(3)])
+        recording.check(module, [torch.randn(3)])
 
 
 @pytest.mark.parametrize("fill", [lambda table: table * 2, scaled], ids=["operator", "kernel"])
 def test_a_table_in_a_functools_cache_compiles(fill):
     table = functools.cache(lambda: fill(torch.arange(3.0)))
-    compiled = compile_function(lambda x: x + table(), [torch.ones(3)])
+    recording = Recording(lambda x: x + table(), [torch.ones(3)])
     assert table.cache_info().currsize == 0
-    check(compiled, lambda x: x + torch.arange(3.0) * 2, [torch.randn(3)])
+    recording.check(lambda x: x + torch.arange(3.0) * 2, [torch.randn(3)])
 
 
-def test_only_the_example_is_traced_twice(monkeypatch):
+def test_only_the_example_is_traced_twice(monkeypatch, tmp_path):
     calls, forward = [], Tracer._forward
     monkeypatch.setattr(Tracer, "_forward", lambda *a: calls.append(a[1]) or forward(*a))
     shapes = dynamic_shapes([{0: "seq"}])
-    compile_function(lambda x: scaled(x, num_warps=2 if x.shape[0] < 9 else 4), [torch.ones(3)], dynamic_shapes=shapes)
+    write(lambda x: scaled(x, num_warps=2 if x.shape[0] < 9 else 4), [torch.ones(3)], tmp_path, shapes)
     assert list(collections.Counter(calls).values()) == [2, 1]
 
 
@@ -246,10 +247,10 @@ def test_what_another_thread_writes_meanwhile_is_kept():
     module, thread = Holder(step), threading.Thread(target=tick)
     thread.start()
     try:
-        compiled = compile_module(module)
+        recording = record(module)
     finally:
         turn.abort()
         thread.join()
     assert module.note == TICKS >= 2
     assert TABLES == {}
-    check(compiled, lambda x: x + 1, [torch.randn(3)])
+    recording.check(lambda x: x + 1, [torch.randn(3)])

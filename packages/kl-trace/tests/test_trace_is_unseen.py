@@ -8,16 +8,12 @@ import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
-import kernel_lens as kl
-from support import check, compile_function, dynamic_shapes
+from comparing import dynamic_shapes
+from kl_core import TraceError
+from tracing import Recording
 
 ROWS = dynamic_shapes([{0: "seq"}])
 
-READ = {
-    "item": lambda x: x.max().item(),
-    "branch": lambda x: 2 if x.max() > 2 else 3,
-    "nonzero": lambda x: len(x.nonzero()),
-}
 CAUGHT = {
     "numpy": lambda x: x.numpy().max(),
     "address": lambda x: x.data_ptr() // 2,
@@ -36,15 +32,8 @@ def catching(factor):
 
 @pytest.mark.parametrize("name", CAUGHT)
 def test_the_model_cannot_catch_a_refusal(name):
-    with pytest.raises(kl.TraceError, match=r"test_trace_is_unseen\.py:\d+"):
-        compile_function(catching(CAUGHT[name]), [torch.ones(3)])
-
-
-@pytest.mark.parametrize("name", READ)
-def test_the_model_cannot_catch_the_end_of_a_stage(name):
-    compiled = compile_function(catching(READ[name]), [torch.ones(3)])
-    for x in (torch.ones(3), torch.tensor([0.0, 5, 2])):
-        check(compiled, catching(READ[name]), [x])
+    with pytest.raises(TraceError, match=r"test_trace_is_unseen\.py:\d+"):
+        Recording(catching(CAUGHT[name]), [torch.ones(3)])
 
 
 def test_the_model_may_catch_what_eager_raises_too():
@@ -54,7 +43,7 @@ def test_the_model_may_catch_what_eager_raises_too():
         except IndexError:
             return x * 2
 
-    check(compile_function(forward, [torch.ones(3)]), forward, [torch.randn(3)])
+    Recording(forward, [torch.ones(3)]).check(forward, [torch.randn(3)])
 
 
 def test_a_size_that_is_hashed_under_an_except_is_fixed():
@@ -63,7 +52,7 @@ def test_a_size_that_is_hashed_under_an_except_is_fixed():
             return x * {3: 2.0}[x.shape[0]]
         return x + 1
 
-    check(compile_function(forward, [torch.ones(3)], dynamic_shapes=ROWS), forward, [torch.randn(3)])
+    Recording(forward, [torch.ones(3)], ROWS).check(forward, [torch.randn(3)])
 
 
 def is_plain(value):
@@ -96,7 +85,7 @@ QUESTIONS = {
 def test_types_are_those_of_eager(name):
     question = QUESTIONS[name]
     assert question(torch.ones(3))
-    compiled = compile_function(lambda x: x * 2 if question(x) else x * 3, [torch.ones(3)], dynamic_shapes=ROWS)
-    check(compiled, lambda x: x * 2, [torch.randn(5)])
+    recording = Recording(lambda x: x * 2 if question(x) else x * 3, [torch.ones(3)], dynamic_shapes=ROWS)
+    recording.check(lambda x: x * 2, [torch.randn(5)])
     assert "type" not in globals()
     assert not any("__class__" in vars(kind) for kind in (FakeTensor, torch.SymInt))

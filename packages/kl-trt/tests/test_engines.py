@@ -15,6 +15,7 @@ from trt_testing.cases import ALL, EXAMPLE, OTHER, as_tuple, compile_case, compi
 from trt_testing.graphs import bundle_of, evaluate
 from trt_testing.samples import SAMPLES, inputs_for
 
+import comparing
 import support
 from corpus import patterns, workloads
 from corpus.registry import CASES
@@ -128,7 +129,7 @@ def half_top(x):
 @pytest.mark.parametrize("function", [route, integers, half_top])
 def test_traced_operators(function, tmp_path):
     torch.manual_seed(0)
-    module, x = support.Function(function), torch.randn(5, 12, device="cuda")
+    module, x = comparing.Function(function), torch.randn(5, 12, device="cuda")
     bundle = compile_module(module, (x,), f"trt_{function.__name__}").bundle
     assert "not replayed" in worker("match", bundle.path, save_eager(tmp_path / "case", module, (x,)))[0]
 

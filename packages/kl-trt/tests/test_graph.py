@@ -12,11 +12,11 @@ from trt_testing.samples import SAMPLES, inputs_for
 
 import handmade
 import kernel_lens as kl
+from comparing import Function
 from corpus import patterns
 from kl_core import GRAPH, BackendError, Buffer, BuildError, Launch
 from kl_trt._api import V2, V3
 from kl_trt._engine.parts import Parts
-from support import Function
 
 
 @pytest.mark.parametrize("api", ["v2", "v3"])

@@ -12,8 +12,8 @@ from trt_testing.cases import compile_module
 
 import kernel_lens as kl
 import support
+from comparing import Function
 from corpus import patterns, workloads
-from support import Function
 
 SHARDS = 48
 

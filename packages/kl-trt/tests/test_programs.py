@@ -10,10 +10,10 @@ from trt_testing.graphs import bundle_of, stored_graph
 from trt_testing.simulated import simulated
 
 import kernel_lens as kl
+from comparing import Function, assert_matches
 from corpus import patterns
 from kl_core import WEIGHTS
 from kl_trace import running_on
-from support import Function, assert_matches
 
 
 @functools.cache

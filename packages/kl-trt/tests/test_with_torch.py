@@ -9,8 +9,8 @@ import torch
 from trt_testing.cases import ALL, OTHER, Counter, as_tuple, compile_case
 
 import kernel_lens as kl
+from comparing import Function, assert_matches
 from corpus import patterns
-from support import Function, assert_matches
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not importlib.util.find_spec("tensorrt"), reason="needs TensorRT")]
 

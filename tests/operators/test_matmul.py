@@ -5,11 +5,12 @@ import torch
 import torch.nn.functional as F
 
 import kernel_lens as kl
+from comparing import Function, assert_matches
 from generated import force, generate, operators, randn, source
 from kernels import scaled
 from kl_trace._generate.matmul import Product
 from kl_trace._generate.template import TileConfig
-from support import Function, assert_matches, both_backends, device_of
+from support import both_backends, device_of
 
 ROWS = ({0: torch.export.Dim("rows", max=2000)},)
 

@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import kernel_lens as kl
-from support import both_backends, check, device_of, dynamic_shapes
+from comparing import dynamic_shapes
+from support import both_backends, check, device_of
 
 BATCH_AND_SEQ = {0: "batch", 1: "seq"}
 

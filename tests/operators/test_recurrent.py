@@ -4,8 +4,9 @@ import pytest
 import torch
 
 import kernel_lens as kl
+from comparing import assert_matches
 from generated import randn
-from support import assert_matches, both_backends, device_of
+from support import both_backends, device_of
 
 STEPS, BATCH = torch.export.Dim("steps", min=1, max=50), torch.export.Dim("batch", min=1, max=4)
 LAYERS = {

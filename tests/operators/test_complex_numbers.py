@@ -4,9 +4,10 @@ import pytest
 import torch
 
 import kernel_lens as kl
+from comparing import dynamic_shapes
 from corpus.field import run_softsign
 from generated import generate, randn
-from support import both_backends, check, compile_function, device_of, dynamic_shapes
+from support import both_backends, check, compile_function, device_of
 
 SHAPES = dynamic_shapes([{0: "batch", 1: "seq"}])
 

@@ -7,8 +7,9 @@ import torch
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import kernel_lens as kl
+from comparing import assert_matches
 from generated import randn
-from support import assert_matches, both_backends, compile_function, device_of
+from support import both_backends, compile_function, device_of
 
 TABLE = randn(4, 80, dtype=torch.float32)
 # Each takes tensors that broadcast too. True if our attention kernel can run it.

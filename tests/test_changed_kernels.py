@@ -98,7 +98,8 @@ import sys
 import torch, triton, triton.language as tl
 import kernel_lens as kl
 from kernels import scaled
-from support import Function, check, compile_function
+from comparing import Function
+from support import check, compile_function
 
 @triton.jit
 def capped(x, out, n):

@@ -7,9 +7,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from comparing import dynamic_shapes
 from kl_core import GRAPH
 from kl_trace._onnx.faithful import ON_THE_CPU
-from support import both_backends, check, compile_function, device_of, dynamic_shapes
+from support import both_backends, check, compile_function, device_of
 
 torch.manual_seed(0)
 WEIGHTS = {"matrix": torch.randn(12, 12), "vector": torch.randn(12), "filter": torch.randn(12, 1, 3)}

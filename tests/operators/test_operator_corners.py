@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 
 import kernel_lens as kl
+from comparing import dynamic_shapes
 from generated import operators
-from support import both_backends, check, compile_function, dynamic_shapes
+from support import both_backends, check, compile_function
 
 SHAPES = dynamic_shapes([{0: "batch", 1: "seq"}])
 

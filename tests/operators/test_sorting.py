@@ -5,8 +5,9 @@ import math
 import pytest
 import torch
 
+from comparing import Function, dynamic_shapes
 from generated import generate, randn
-from support import Function, both_backends, check, compile_function, device_of, dynamic_shapes
+from support import both_backends, check, compile_function, device_of
 
 
 def with_ties(*shape, dtype=torch.float32):

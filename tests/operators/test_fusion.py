@@ -7,10 +7,11 @@ import torch
 import torch.nn.functional as F
 
 import kernel_lens as kl
+from comparing import Function, assert_matches, dynamic_shapes
 from generated import generate, randn, source
 from kl_core import DTYPES
 from kl_trace._generate import kernel
-from support import Function, assert_matches, both_backends, compile_function, device_of, dynamic_shapes
+from support import both_backends, compile_function, device_of
 
 SHAPES = dynamic_shapes([{0: "batch", 1: "seq"}])
 

@@ -6,10 +6,11 @@ import pytest
 import torch
 
 import kernel_lens as kl
+from comparing import Function, assert_matches
 from generated import force, generate, operators, randn, source
 from kl_trace._generate.grouped_matmul import GroupedProduct
 from kl_trace._generate.template import TileConfig
-from support import Function, assert_matches, both_backends, compile_function, device_of
+from support import both_backends, compile_function, device_of
 
 ROWS = ({0: torch.export.Dim("rows", min=1, max=2000)}, None)
 

@@ -7,10 +7,11 @@ import torch
 import torch.nn.functional as F
 
 import kernel_lens as kl
+from comparing import assert_matches
 from generated import force, generate, operators, randn
 from kl_trace._generate.attention import Attention
 from kl_trace._generate.template import TileConfig
-from support import assert_matches, both_backends, compile_function, device_of
+from support import both_backends, compile_function, device_of
 
 attend = F.scaled_dot_product_attention
 
