@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import pickle
 import subprocess
 import sys
@@ -249,3 +250,8 @@ def test_a_plain_dim_starts_at_one_and_an_example_above_zero():
         declare(Function(id), Example(Function(id), (A[:0],)), ([ROWS],), 64)
     with pytest.raises(kl.UsageError, match="whose min is 0"):
         kl.may_be_empty(N)
+
+
+@pytest.mark.parametrize("function", [torch.exp, torch.Tensor.exp, functools.partial(torch.softmax, dim=0)])
+def test_a_function_with_no_signature_compiles(function):
+    check(kl.compile(function, torch.ones(3), backends="reference"), function, [torch.randn(3)])

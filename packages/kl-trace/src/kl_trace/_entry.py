@@ -49,5 +49,9 @@ def entry_of(model: Any, method: str = FORWARD) -> torch.nn.Module:
             f"Expected a torch.nn.Module, a function or a bound method, got a {type(model).__name__}.",
             "Wrap it in a module.",
         )
+    try:
+        inspect.signature(model)
+    except ValueError:  # PyTorch's own functions have none.
+        return Entry(lambda *inputs, **options: model(*inputs, **options), None)
     owner = getattr(model, "__self__", None)
     return Entry(model, owner if isinstance(owner, torch.nn.Module) else None)
