@@ -3,6 +3,7 @@
 import collections
 
 import onnx
+import onnx_ir
 import torch
 
 from comparing import Function, assert_matches, clones
@@ -12,6 +13,7 @@ from kl_trace._capture.tracer import Tracer
 from kl_trace._interpreter.tape import run_tape
 from kl_trace._kernels.archs import choose_archs
 from kl_trace._kernels.compiler import Compiler
+from kl_trace._onnx.placement import falls_to_the_cpu
 from kl_trace._sizes.declare import declare
 from kl_trace._stages import trace_stages
 
@@ -30,6 +32,10 @@ def write(model, inputs, folder, dynamic_shapes=None, optimize="auto"):
 def operators_in(folder):
     nodes = onnx.load(folder / GRAPH, load_external_data=False).graph.node
     return collections.Counter("launch" if node.domain else node.op_type for node in nodes)
+
+
+def on_the_cpu(folder):
+    return [node.op_type for node in onnx_ir.load(folder / GRAPH).graph if falls_to_the_cpu(node)]
 
 
 class Recording:

@@ -2,15 +2,13 @@
 
 import math
 
-import onnx
 import pytest
 import torch
 import torch.nn.functional as F
 
 from comparing import dynamic_shapes
-from kl_core import GRAPH
-from kl_trace._onnx.faithful import ON_THE_CPU
 from support import both_backends, check, compile_function, device_of
+from tracing import on_the_cpu
 
 torch.manual_seed(0)
 WEIGHTS = {"matrix": torch.randn(12, 12), "vector": torch.randn(12), "filter": torch.randn(12, 1, 3)}
@@ -131,11 +129,9 @@ CASES = {
 def assert_replayed(compiled, backend):
     """`reference` replays nothing, so there it checks the usual reason: a node that would fall to the CPU."""
     if backend == "reference":
-        nodes = onnx.load(compiled.path / GRAPH, load_external_data=False).graph.node
-        assert {node.op_type for node in nodes} & ON_THE_CPU == set()
-        return
-    has_launch = compiled.kernels or compiled.generated_kernels  # Only a launch can hand cuBLAS a workspace.
-    assert compiled.runner().why_not_replayed in ([None] if has_launch else [None, "a run holds a mem_alloc step"])
+        assert on_the_cpu(compiled.path) == []
+    else:
+        assert compiled.runner().why_not_replayed is None
 
 
 @both_backends

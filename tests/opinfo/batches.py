@@ -9,16 +9,14 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-import onnx
 import torch
 
 import kernel_lens as kl
-from kl_core import GRAPH
 from kl_trace import trace
-from kl_trace._onnx.faithful import ON_THE_CPU
 from opinfo.compare import difference, eager
 from opinfo.samples import VALUES
 from support import device_of
+from tracing import on_the_cpu
 
 _BATCH = 48
 # Two calls are plain, and later ones are replayed at new addresses.
@@ -78,8 +76,7 @@ def _has_plain_graph(sample, device):
             if "optimize=False" not in str(error):
                 trace(Batch([sample]), inputs, Path(folder), validate=False, optimize=True)
             return False
-        nodes = onnx.load(Path(folder) / GRAPH, load_external_data=False).graph.node
-    return ON_THE_CPU.isdisjoint(node.op_type for node in nodes)
+        return not on_the_cpu(Path(folder))
 
 
 def _failure(error, path, sample, *, compiling):

@@ -77,3 +77,18 @@ def test_writes_are_found_through_selects_atomics_and_helpers(tmp_path):
 
     manifest = write(forward, [torch.ones(1) for _ in range(5)], tmp_path)
     assert [update.target for update in manifest.signature.updates] == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize(
+    ("function", "on_gpu", "on_cpu"),
+    [
+        (lambda x: torch.nn.functional.pad(x, (1, 2)), torch.float32, torch.int64),
+        (lambda x: x.clamp(1, 5), torch.int64, torch.int32),
+        (lambda x: x > x.flip(0), torch.int32, torch.uint8),
+        (lambda x: x.repeat(2, 3), torch.int64, torch.bool),
+    ],
+)
+def test_a_plain_graph_is_kept_only_for_types_that_stay_on_the_gpu(function, on_gpu, on_cpu, tmp_path):
+    for dtype in (on_gpu, on_cpu):
+        manifest = write(function, [torch.ones(4, 3, dtype=dtype)], tmp_path)
+        assert bool(manifest.generated) == (dtype == on_cpu)

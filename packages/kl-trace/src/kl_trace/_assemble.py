@@ -34,11 +34,11 @@ from kl_trace._ir.call import Pointer
 from kl_trace._kernels.launch_group import LaunchGroup
 from kl_trace._kernels.pdl import overlap_is_on
 from kl_trace._onnx.builder import Builder
-from kl_trace._onnx.faithful import ON_THE_CPU
 from kl_trace._onnx.finish import choose_outputs, may_share
 from kl_trace._onnx.graph import is_launch, raw_bytes, traced
 from kl_trace._onnx.lower import Lowered, Operand, dims_of, lower
 from kl_trace._onnx.onnx_file import finish_graph, write_graph
+from kl_trace._onnx.placement import falls_to_the_cpu
 from kl_trace._onnx.users_order import take_users_order
 from kl_trace._onnx.weights_file import WeightsFile
 from kl_trace._verify.example_memory import require_dense_inputs_suffice
@@ -95,7 +95,7 @@ def assemble(
     outputs = choose_outputs(g, lowered)
     if not outputs:
         raise TraceError("The model returns no new tensor and changes none.", "Return what it computes.")
-    for node in (node for node in g.graph if gpu_only and node.op_type in ON_THE_CPU):
+    for node in (node for node in g.graph if gpu_only and falls_to_the_cpu(node)):
         raise OnTheCpu(
             f"The code at {node.doc_string} needs {node.op_type}, which would run on the CPU.", "Let it be generated."
         )

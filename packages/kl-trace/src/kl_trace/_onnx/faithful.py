@@ -13,12 +13,6 @@ from kl_trace._ir.tape import Operation, Ref, Scalar, leaves
 
 _NARROW = (torch.bool, torch.int8, torch.uint8, torch.int16)
 
-ON_THE_CPU = frozenset(
-    {"Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Celu", "Cosh", "Mish", "Sinh", "Tan"}
-    | {"BitShift", "BitwiseAnd", "BitwiseNot", "BitwiseOr", "BitwiseXor"}
-)
-"""ONNX Runtime's CUDA provider has no kernel for these."""
-
 
 class _OperatorCall:
     """The arguments of one operator, as the tests in `_FAULTS` read them."""
