@@ -12,11 +12,13 @@ import worker
 from corpus import models
 
 PROMPT, NEW, ROUNDS = 1024, 128, 3
-# Each has a process. For the Llama, ours are named by their cache's length, and `generate`'s by their batch.
+# Each has a process. For the Llama, ours are named by their cache's length or their backend,
+# and `generate`'s by their batch.
 OURS = {
     "cache_2048": {"max_batch": 8, "max_length": 2048},
     "cache_32768": {"max_batch": 2, "max_length": 32768, "validate": False},
     "experts": {"max_batch": 2, "max_length": 2048},
+    "tensorrt": {"max_batch": 8, "max_length": 2048, "backends": "tensorrt"},
 }
 THEIRS = {"generate_1": 1, "generate_8": 8, "experts_generate": 1}
 SYSTEMS = (*OURS, *THEIRS)
@@ -37,7 +39,7 @@ def compile_ours(system):
     import kernel_lens as kl
 
     model, begun = model_of(system, plain=False), time.perf_counter()
-    llm = kl.compile_causal_lm(model, name=system, backends="onnx", **OURS[system])
+    llm = kl.compile_causal_lm(model, name=system, **{"backends": "onnx"} | OURS[system])
     seconds, config = time.perf_counter() - begun, model.config
     per_token = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * model.dtype.itemsize
     return {
@@ -134,7 +136,7 @@ def run_language_model(processes, systems, results):
         results[system] = {"failed": repr(future.exception())} if future.exception() else future.result()
     for system in (system for system in asked if "failed" not in results[system]):
         found, process = results[system], f"serve {system}" if system in OURS else system
-        batches = (1, 8) if system == "cache_2048" else (1,)
+        batches = (1, 8) if system in ("cache_2048", "tensorrt") else (1,)
         if system in OURS:
             found["memory"] = processes.ask(process, load_ours, found.pop("folder"), batches).result()
             found["bandwidth"] = processes.ask(process, read_bandwidth).result()

@@ -123,6 +123,13 @@ def memory_mib():
     return used / 2**20
 
 
+def in_cpp(program):
+    """The C++ example beside `run`, on this process's bundle."""
+    import cpp_host
+
+    return cpp_host.compare(program, held["compiled"].path, held["model"][1])
+
+
 def profile(name):
     """The launches and the µs of each kernel in a replay. Launches overlap, so each counts from the end of the last."""
     call = next(reversed(worker.calls[name].values()))

@@ -39,6 +39,8 @@ def model_tables(models):
         *(row(label, lambda found, label=label: found["us"][label], ",.0f") for label in labels),
         row("run over the fastest peer", lambda found: found["us"]["run"] / fastest_peer(found), ".2f"),
         row("dynamic over static", lambda found: found["us"]["run, dynamic"] / found["us"]["run"], ".2f"),
+        row("tensorrt over onnx", lambda found: found["us"]["run on tensorrt"] / found["us"]["run"], ".2f"),
+        row("the C++ example over run", lambda found: found["cpp"]["ratio"], ".2f"),
         row("error over eager's", lambda found: found["error"]["run"] / found["error"]["eager"], ".2f"),
         row("memory over eager's", lambda found: found["memory_mib"]["static"] / found["memory_mib"]["eager"], ".2f"),
         row("seconds to compile", lambda found: found["prepare_s"]["static"], ".0f"),
@@ -53,6 +55,7 @@ def model_tables(models):
         lines.append(
             f"{name}, µs by kernel: " + ", ".join(f"{kernel} {time:.0f} ({n})" for kernel, (n, time) in slowest)
         )
+        lines += [f"{name} in the C++ example: {found['cpp']}"] if "cpp" in found else []
         lines += [f"{name} on a long prompt, ms: {found['long_ms']}"] if "long_ms" in found else []
     return lines
 
@@ -80,6 +83,9 @@ def llm_tables(results):
         if theirs := times.get((f"generate_{batch}", case)):
             ratio = times["cache_2048", case]["tokens_per_s"] / theirs["tokens_per_s"]
             rows.append([f"Tokens a second over those of generate, at batch {batch}", f"{ratio:.2f}x"])
+        if engines := times.get(("tensorrt", case)):
+            ratio = times["cache_2048", case]["tokens_per_s"] / engines["tokens_per_s"]
+            rows.append([f"A call's time on tensorrt over that on onnx, at batch {batch}", f"{ratio:.2f}x"])
     if long := times.get(("cache_32768", "batch 1, sampled")):
         rows.append(["A step with a cache of 32,768 over one of 2,048", f"{long['step_us'] / step['step_us']:.3f}x"])
     extra = ours["memory"] - ours["weights"] - ours["cache"]

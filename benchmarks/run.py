@@ -19,11 +19,13 @@ import triton
 import worker
 from language_model import SYSTEMS as LLM_SYSTEMS
 from language_model import run_language_model
-from model_worker import MODELS
+from model_worker import MODELS, profile
 from model_worker import SYSTEMS as MODEL_SYSTEMS
 from processes import Processes
 from real_models import run_models
 from systems import CORPUS, ROOT, SYSTEMS, WORKLOADS
+
+import cpp_example
 
 ROUNDS = 3
 # A slow compiler has a process for each group. The decoder comes first, so that it meets empty caches.
@@ -34,6 +36,8 @@ GROUPS = (
     ("one_launch", "chain_64", "stream_1gb"),
 )
 SLOW_COMPILERS = {"aot_inductor", "torch_compile", "reduce_overhead"}
+# The call of each system whose time by kernel is kept.
+PROFILED = {"bare_replay": "bare replay", "kernel_lens": "bound"}
 FIRST_RESULT = {
     "kl-ort": "import sys, numpy, kl_ort; kl_ort.load(sys.argv[1]).run(numpy.ones((1, 16, 1024), 'float16'))",
     "eager": "import torch; from corpus.workloads import Decoder; torch.set_default_device('cuda');"
@@ -41,14 +45,17 @@ FIRST_RESULT = {
 }
 
 
+def usable(systems):
+    return [system for system in systems if system != "tensorrt" or importlib.util.find_spec(system)]
+
+
 def parse():
     parser = argparse.ArgumentParser(description=__doc__)
     names, extras = [system.__name__ for system in SYSTEMS], ["compile", "rotation", "start", "memory"]
     parser.add_argument("--out", type=Path, default=ROOT / "build" / "bench")
     parser.add_argument("--models", nargs="*", choices=MODELS, default=list(MODELS))
-    usable = [system for system in MODEL_SYSTEMS if system != "tensorrt" or importlib.util.find_spec(system)]
-    parser.add_argument("--model-systems", nargs="*", choices=MODEL_SYSTEMS, default=usable)
-    parser.add_argument("--llm", nargs="*", choices=LLM_SYSTEMS, default=list(LLM_SYSTEMS))
+    parser.add_argument("--model-systems", nargs="*", choices=MODEL_SYSTEMS, default=usable(MODEL_SYSTEMS))
+    parser.add_argument("--llm", nargs="*", choices=LLM_SYSTEMS, default=usable(LLM_SYSTEMS))
     parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--systems", nargs="*", choices=names, default=names)
     parser.add_argument("--extras", nargs="*", choices=extras, default=extras)
@@ -92,7 +99,9 @@ class Bench:
         return time.perf_counter() - begun
 
     def models(self):
-        run_models(self.processes, self.options.models, self.options.model_systems, self.results["models"])
+        has_cpp = self.options.models and os.environ.get("KL_TEST_ORT_INCLUDE")
+        cpp = self.ask_once("C++ builder", cpp_example.build, self.folder).result() if has_cpp else None
+        run_models(self.processes, self.options.models, self.options.model_systems, cpp, self.results["models"])
 
     def llm(self):
         run_language_model(self.processes, self.options.llm, self.results["llm"])
@@ -140,6 +149,9 @@ class Bench:
                 for label, time_us in self.ask_system(system, name, worker.measure, name).result().items():
                     rounds.setdefault(label, []).append(time_us)
             row.update({label: statistics.median(times) for label, times in rounds.items()})
+            for system in (system for system in self.systems if PROFILED.get(system.__name__) in row):
+                kernels = self.ask_system(system, name, profile, name).result()
+                self.results.setdefault("profile", {}).setdefault(name, {})[PROFILED[system.__name__]] = kernels
 
     def tensorrt(self):
         for name in self.engines:
