@@ -269,3 +269,24 @@ def test_masked_scatters_and_bounded_embeddings_need_no_count_on_the_host(optimi
     if optimize and backend == "reference":
         with pytest.raises(kl.RunError, match="out of range"):
             compiled.run(tuple(inputs(2, 2, 2, 2)))
+
+
+@both_backends
+@pytest.mark.parametrize("optimize", [False, True])
+def test_masks_are_added_and_sorted(optimize, backend):
+    def function(x):
+        mask = x > 0
+        ordered, order = mask.sort(0, descending=True)
+        sums = [torch.add(x > 1, mask, alpha=alpha) for alpha in (False, True)]
+        return sums, ordered, mask.gather(0, order)
+
+    compiled = compile_function(function, [torch.randn(6, 5)], backend, optimize=optimize)
+    check(compiled, function, [torch.randn(6, 5)], backend)
+
+
+@both_backends
+def test_a_type_that_onnx_does_not_define_an_operator_for_is_generated_or_refused(backend):
+    x = torch.arange(250, 256, dtype=torch.uint8)
+    check(compile_function(torch.neg, [x], backend), torch.neg, [x], backend)
+    with pytest.raises(kl.TraceError, match="needs Neg on uint8, which ONNX does not define"):
+        compile_function(torch.neg, [x], backend, optimize=False)

@@ -39,6 +39,7 @@ from kl_trace._onnx.graph import is_launch, raw_bytes, traced
 from kl_trace._onnx.lower import Lowered, Operand, dims_of, lower
 from kl_trace._onnx.onnx_file import finish_graph, write_graph
 from kl_trace._onnx.placement import falls_to_the_cpu
+from kl_trace._onnx.schemas import require_defined_types
 from kl_trace._onnx.users_order import take_users_order
 from kl_trace._onnx.weights_file import WeightsFile
 from kl_trace._verify.example_memory import require_dense_inputs_suffice
@@ -70,10 +71,6 @@ class Destination:
         return self.root / graph_folder(self.number)
 
 
-class OnTheCpu(TraceError):
-    """Raised for a graph with an operator that ONNX Runtime would run on the CPU."""
-
-
 def assemble(
     tracer: Tracer,
     coverage: Coverage,
@@ -85,7 +82,8 @@ def assemble(
 ) -> Assembled:
     """Lower a tape to a graph, and write that with its kernels and its states to `place`.
 
-    `groups` are by the launches' ids. With `gpu_only`, it raises `OnTheCpu` before it writes anything.
+    `groups` are by the launches' ids. With `gpu_only`, a node that would run on the CPU is refused before
+    anything is written.
     """
     path, declaration, tape = coverage.paths[0], interface.declaration, interface.tape
     if tracer.earlier is None:
@@ -95,8 +93,9 @@ def assemble(
     outputs = choose_outputs(g, lowered)
     if not outputs:
         raise TraceError("The model returns no new tensor and changes none.", "Return what it computes.")
+    require_defined_types(g.graph)
     for node in (node for node in g.graph if gpu_only and falls_to_the_cpu(node)):
-        raise OnTheCpu(
+        raise TraceError(
             f"The code at {node.doc_string} needs {node.op_type}, which would run on the CPU.", "Let it be generated."
         )
     domain = Domain(declaration.symbols, tuple(coverage.conditions))

@@ -69,6 +69,15 @@ def _neutral(how: str, dtype: torch.dtype) -> float:
     return torch.iinfo(dtype).max if how == "amin" else torch.iinfo(dtype).min
 
 
+@_rewrites(aten.sort.default)
+def _sort_a_mask(op: OpOverload, value: Tensor, *how: Any) -> Any:
+    """ONNX sorts only numbers."""
+    if value.dtype != torch.bool:
+        return NotImplemented
+    ordered, places = op(value.int(), *how)
+    return ordered.bool(), places
+
+
 @_rewrites(aten.cudnn_grid_sampler.default)
 def _sample_as_cudnn(op: OpOverload, image: Tensor, grid: Tensor) -> Any:
     """On a GPU, `grid_sample` calls this if it is bilinear, pads with zeros and aligns the corners."""

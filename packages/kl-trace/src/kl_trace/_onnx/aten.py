@@ -165,6 +165,8 @@ def _stand_in(g: Builder, value: Any) -> Any:
 
 def _arithmetic(name: str, g: Builder, out: Ref, left: GraphValue, right: GraphValue, alpha: Any = 1) -> Any:
     if left.torch_dtype == torch.bool:
+        if alpha != 1:
+            right = g.op("And", right, alpha if isinstance(alpha, GraphValue) else g.scalar(alpha, torch.bool))
         return g.op("And" if name == "mul" else "Or", left, right)
     left, right = (right, left) if name == "rsub" else (left, right)
     if alpha != 1:
