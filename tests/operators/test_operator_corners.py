@@ -290,3 +290,27 @@ def test_a_type_that_onnx_does_not_define_an_operator_for_is_generated_or_refuse
     check(compile_function(torch.neg, [x], backend), torch.neg, [x], backend)
     with pytest.raises(kl.TraceError, match="needs Neg on uint8, which ONNX does not define"):
         compile_function(torch.neg, [x], backend, optimize=False)
+
+
+@both_backends
+def test_scaled_sizes_and_single_results_in_a_plain_graph(backend):
+    def function(x):
+        return [F.interpolate(x, scale_factor=by) for by in (2.0, 0.6, 0.29)], torch.linalg.norm(x, keepdim=True)
+
+    shapes = ({2: torch.export.Dim("n", min=8, max=512)},)
+    compiled = compile_function(function, [torch.randn(1, 2, 40)], backend, dynamic_shapes=shapes, optimize=False)
+    for length in (8, 100, 333):
+        check(compiled, function, [torch.randn(1, 2, length)], backend)
+
+
+@both_backends
+@pytest.mark.parametrize("optimize", [False, True])
+def test_nearest_resizing_picks_eagers_pixels_at_every_size(optimize, backend):
+    def function(x):
+        rows = [F.interpolate(x[0], scale_factor=1.1, mode=mode) for mode in ("nearest", "nearest-exact")]
+        return rows, F.interpolate(x, scale_factor=(1.1, 0.6))  # The first axis keeps its size.
+
+    shapes = ({3: torch.export.Dim("width", min=8, max=128)},)
+    compiled = compile_function(function, [torch.randn(1, 2, 6, 40)], backend, dynamic_shapes=shapes, optimize=optimize)
+    for width in (14, 17, 31, 100):
+        check(compiled, function, [torch.randn(1, 2, 6, width)], backend)

@@ -92,3 +92,14 @@ def test_a_plain_graph_is_kept_only_for_types_that_stay_on_the_gpu(function, on_
     for dtype in (on_gpu, on_cpu):
         manifest = write(function, [torch.ones(4, 3, dtype=dtype)], tmp_path)
         assert bool(manifest.generated) == (dtype == on_cpu)
+
+
+@pytest.mark.parametrize(("factor", "tables"), [(2.0, 0), (1.5, 0), (0.6, 0), (0.29, 1)])
+def test_a_scaled_size_needs_a_table_only_where_rounding_matters(factor, tables, tmp_path):
+    """In floats, 0.29 * 100 is less than 29."""
+
+    def resized(x):
+        return torch.nn.functional.interpolate(x, scale_factor=factor)
+
+    write(resized, [torch.ones(1, 2, 40)], tmp_path, ({2: torch.export.Dim("n", min=8, max=512)},), optimize=False)
+    assert operators_in(tmp_path)["Gather"] == 1 + tables

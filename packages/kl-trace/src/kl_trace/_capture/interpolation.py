@@ -1,4 +1,4 @@
-"""Linear interpolation as a weighted sum. PyTorch's decomposition subtracts neighbours, so infinities become NaN."""
+"""Linear and nearest resizing, as PyTorch's kernels compute them. Its decompositions differ from those."""
 
 from __future__ import annotations
 
@@ -19,16 +19,42 @@ def interpolate(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> T
     with Patches() as patches:
         for target in targets.LINEAR_RESIZES:
             patches.wrap(target, _linear)
+        for group, offset in ((targets.NEAREST_RESIZES, 0.0), (targets.EXACT_NEAREST_RESIZES, 0.5)):
+            for target in group:
+                patches.wrap(target, functools.partial(_nearest, offset))
         return function(*args, **kwargs)
+
+
+def _scaled(sizes: Sequence[int], factors: Sequence[float]) -> list[Any]:
+    return [torch.sym_int(size * factor) for size, factor in zip(sizes, factors, strict=True)]
+
+
+def _nearest(
+    offset: float, original: Callable[..., Any], x: Tensor, counts: Any, factors: Sequence[float] | None
+) -> Any:
+    """The decomposition derives its step from a size. Rounded twice, that step can pick a pixel's neighbour."""
+    if not factors:
+        return original(x, counts, factors)
+    sizes, chosen = x.shape[2:], []
+    for axis, (size, count, factor) in enumerate(zip(sizes, _scaled(sizes, factors), factors, strict=True)):
+        result = torch.arange(count, device=x.device).view(-1, *[1] * (len(sizes) - axis - 1))
+        place = ((result.float() + offset) * (1 / factor)).long().clamp(max=size - 1)
+        if len(sizes) == 2 and 1 < factor < 2:  # The GPU copies along an image's axis if its size stays.
+            place = torch.where(result.new_full((), size) == result.new_full((), count), result, place)
+        chosen.append(place)
+    has_few_channels = x.is_cuda and len(sizes) == 2 and x.shape[1] < 4
+    layout = torch.contiguous_format if has_few_channels else suggest_memory_format(x)
+    return torch.ops.aten._unsafe_index(x, [None, None, *chosen]).contiguous(memory_format=layout)
 
 
 def _linear(
     original: Callable[..., Any], x: Tensor, counts: Any, corners: bool, factors: Sequence[float] | None
 ) -> Any:
+    """A weighted sum. The decomposition subtracts neighbours, so infinities become NaN."""
     if not x.is_floating_point():
         return original(x, counts, corners, factors)
     sizes, wide = x.shape[2:], torch.promote_types(x.dtype, torch.float32)
-    counts = counts or [torch.sym_int(size * factor) for size, factor in zip(sizes, factors or (), strict=True)]
+    counts = counts or _scaled(sizes, factors or ())
 
     def number(value: Any) -> Tensor:
         return x.new_full((), value, dtype=wide)

@@ -119,7 +119,8 @@ def lower(g: Builder, event: Operation, read: Callable[[Ref], GraphValue]) -> li
 
 
 def _conform(g: Builder, value: GraphValue, ref: Ref) -> GraphValue:
-    if value.sizes is None:
+    # onnxscript may lose the axes of a single element. Other shapes that ONNX could not infer are taken on trust.
+    if value.sizes is None and any(size != 1 for size in ref.sizes):
         value.sizes = ref.sizes
     return g.reshape(g.cast(value, ref.dtype), ref.sizes) if 0 not in ref.sizes else g.fill(0, ref.dtype, ref.sizes)
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
+from fractions import Fraction
 from typing import Any
 
 import torch
@@ -135,6 +137,9 @@ class Builder(GraphBuilder):
                     break
                 power = call("max", power, call("mul", call("min", call("floordiv", below, 2**bit), 1), 2 ** (bit + 1)))
             return self._size(power)
+        if (whole := _in_integers(expr)) is not None and self.holds(call("eq", expr, whole)):
+            return self._size(whole)
+        # ONNX Runtime reads a long table on the GPU and waits for the result, which stops replay.
         symbol = self._sources[min(expr.symbols)][0]
         if len(expr.symbols) > 1 or symbol.high - symbol.low > _MAX_TABLE:
             raise self._unsupported(expr)
@@ -146,3 +151,15 @@ class Builder(GraphBuilder):
             f"The code at {self.origin} gives a PyTorch operator {expr}, which the graph cannot compute.",
             "Compute that size with +, -, *, //, %, min and max, or leave the axis out of dynamic_shapes.",
         )
+
+
+def _in_integers(expr: Expr) -> Expr | None:
+    """A size times a float factor, rounded down, as a quotient. The float's rounding can make the two differ."""
+    if expr.op not in ("floor", "trunc") or expr.args[0].op != "mul":
+        return None
+    for factor, scaled in itertools.permutations(expr.args[0].args):
+        size = scaled.args[0] if scaled.op == "to_float" else scaled
+        if not factor.symbols and not size.is_float:
+            ratio = Fraction(factor.evaluate({})).limit_denominator(1024)
+            return Expr.call("floordiv", Expr.call("mul", size, ratio.numerator), ratio.denominator)
+    return None
