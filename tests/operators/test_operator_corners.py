@@ -314,3 +314,15 @@ def test_nearest_resizing_picks_eagers_pixels_at_every_size(optimize, backend):
     compiled = compile_function(function, [torch.randn(1, 2, 6, 40)], backend, dynamic_shapes=shapes, optimize=optimize)
     for width in (14, 17, 31, 100):
         check(compiled, function, [torch.randn(1, 2, 6, width)], backend)
+
+
+@both_backends
+@pytest.mark.parametrize("optimize", ["auto", True])
+def test_results_whose_sizes_pytorch_clamps_or_merges(optimize, backend):
+    def function(x):
+        return F.unfold(x, 3), torch.diagonal_copy(x, -2, 2, 3), x.var(), torch.std_mean(x)
+
+    shapes = ({2: torch.export.Dim("height", min=3, max=24), 3: torch.export.Dim("width", min=3, max=24)},)
+    compiled = compile_function(function, [torch.randn(2, 1, 5, 6)], backend, dynamic_shapes=shapes, optimize=optimize)
+    for sizes in ((5, 6), (9, 4), (4, 4), (4, 24)):
+        check(compiled, function, [torch.randn(2, 1, *sizes)], backend)

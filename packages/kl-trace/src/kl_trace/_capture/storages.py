@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+import sympy
 import torch
 
 from kl_trace._compat.torch_api import FakeTensor, FakeTensorMode, Max, real_tensors, storage_id, without_function_modes
@@ -93,11 +94,15 @@ class Storages:
 def unclamped(steps: Sequence[int | torch.SymInt], shape: Sequence[Size]) -> list[Size]:
     """Strides or offsets, with `max(1, size)` written as `size`.
 
-    PyTorch counts each size of `shape` as at least 1 in a stride. That only shows where the storage is empty.
+    PyTorch counts each size of `shape` as at least 1 in a stride. That only shows where the storage is empty. It may
+    have done so before it merged axes, or before it kept a size from falling below 0.
     """
     found = [size_of(step) for step in steps]
     for at, step in enumerate(found):
         for clamp in () if isinstance(step, int) else step.atoms(Max):
-            if len(clamp.args) == 2 and clamp.args[0] == 1 and clamp.args[1] in shape:
-                found[at] = size_of(found[at].xreplace({clamp: clamp.args[1]}))
+            if len(clamp.args) != 2 or clamp.args[0] != 1:
+                continue
+            known = {*shape, *(factor for size in shape for factor in sympy.Mul.make_args(size))}
+            if sizes := [size for size in (clamp.args[1], Max(0, clamp.args[1])) if size in known]:
+                found[at] = size_of(sympy.sympify(found[at]).xreplace({clamp: sizes[0]}))
     return found

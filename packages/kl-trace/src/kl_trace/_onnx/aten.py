@@ -119,8 +119,9 @@ def lower(g: Builder, event: Operation, read: Callable[[Ref], GraphValue]) -> li
 
 
 def _conform(g: Builder, value: GraphValue, ref: Ref) -> GraphValue:
-    # onnxscript may lose the axes of a single element. Other shapes that ONNX could not infer are taken on trust.
-    if value.sizes is None and any(size != 1 for size in ref.sizes):
+    if value.sizes is None:
+        if all(size == 1 for size in ref.sizes):  # onnxscript may lose the axes of a single element.
+            value = g.op("Reshape", value, g.sizes(ref.sizes))
         value.sizes = ref.sizes
     return g.reshape(g.cast(value, ref.dtype), ref.sizes) if 0 not in ref.sizes else g.fill(0, ref.dtype, ref.sizes)
 
@@ -311,7 +312,8 @@ def _var_mean(
     freedom = g.op(
         "Sub", g.scalar(count, value.torch_dtype), g.scalar(1 if correction is None else correction, value.torch_dtype)
     )
-    return [g.op("Reshape", part, g.sizes(out.sizes)) for part in (g.op("Div", total, g.op("Relu", freedom)), mean)]
+    variance = g.op("Div", total, g.op("Relu", freedom))
+    return [g.op("Reshape", part, g.sizes(out.sizes), shape=out.sizes) for part in (variance, mean)]
 
 
 @_rule(aten.bmm.default)
