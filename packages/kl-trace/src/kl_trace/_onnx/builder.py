@@ -137,8 +137,8 @@ class Builder(GraphBuilder):
                     break
                 power = call("max", power, call("mul", call("min", call("floordiv", below, 2**bit), 1), 2 ** (bit + 1)))
             return self._size(power)
-        if (whole := _in_integers(expr)) is not None and self.holds(call("eq", expr, whole)):
-            return self._size(whole)
+        if (quotient := _in_integers(expr)) is not None and self.holds(call("eq", expr, quotient)):
+            return self._size(quotient)
         # ONNX Runtime reads a long table on the GPU and waits for the result, which stops replay.
         symbol = self._sources[min(expr.symbols)][0]
         if len(expr.symbols) > 1 or symbol.high - symbol.low > _MAX_TABLE:
