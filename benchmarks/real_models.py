@@ -14,7 +14,7 @@ WAVES = (
 
 
 def run_models(processes, names, systems, cpp_program, results):
-    """It fills `results`, by model, as it goes. `cpp_program` is the built C++ example, or None."""
+    """It fills `results`, by model, as it goes. `cpp_program` is a future of the built C++ example, or None."""
     for wave in WAVES:
         pairs = [(s, n) for n in wave if n in names for s in systems if (s, n) != ("twin", "gated_delta_2x2048")]
 
@@ -41,7 +41,7 @@ def run_models(processes, names, systems, cpp_program, results):
             if system in ("static", "dynamic", "tensorrt"):
                 results[name]["profile"][system] = ask(system, name, model_worker.profile, name).result()
             if system == "static" and cpp_program:
-                timed = ask(system, name, model_worker.in_cpp, cpp_program)
+                timed = ask(system, name, model_worker.in_cpp, cpp_program.result())
                 results[name]["cpp"] = repr(timed.exception()) if timed.exception() else timed.result()
         if ("static", "llama_prefill_2048") in pairs:
             results["llama_prefill_2048"]["long_ms"] = ask(

@@ -100,7 +100,7 @@ class Bench:
 
     def models(self):
         has_cpp = self.options.models and os.environ.get("KL_TEST_ORT_INCLUDE")
-        cpp = self.ask_once("C++ builder", cpp_example.build, self.folder).result() if has_cpp else None
+        cpp = self.ask_once("C++ builder", cpp_example.build, self.folder) if has_cpp else None
         run_models(self.processes, self.options.models, self.options.model_systems, cpp, self.results["models"])
 
     def llm(self):
