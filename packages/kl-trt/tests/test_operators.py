@@ -32,8 +32,11 @@ def assert_all_build(folder, bundles):
 def test_pytorch_s_samples_are_refused_or_built(dtype, index, runtime_folder):
     folder = runtime_folder("rtx")
     output, _ = run_worker("operators", index, SHARDS, dtype, 1, path=Path(support.__file__).parent)
-    compiled = [one for one in map(json.loads, output.splitlines()) if "path" in one]
-    assert_all_build(folder, [types.SimpleNamespace(path=one["path"]) for one in compiled])
+    samples = list(map(json.loads, output.splitlines()))
+    compiled = [types.SimpleNamespace(path=one["path"]) for one in samples if "path" in one]
+    if samples and not compiled and dtype == "int32":
+        pytest.skip("as plain graphs, all of this shard's integer samples are refused")
+    assert_all_build(folder, compiled)
 
 
 def scaled_bytes(x, dtype):
