@@ -9,6 +9,7 @@ import torch
 
 import cpp_example
 import kernel_lens as kl
+import kl_ort
 from comparing import assert_matches
 from cpp_example import Failed
 from production.models import MAX_ROWS, Scaled, rows, scaled
@@ -124,3 +125,7 @@ def test_a_product_is_replayed_at_the_shapes_in_range(program, exported):
         assert_matches(outcome.results, [Scaled()(x.cuda()).cpu()])
     with pytest.raises(Failed, match=f"outside the compiled range 1..{MAX_ROWS}"):
         cpp_example.run(program("cuda"), exported, (torch.from_numpy(rows(MAX_ROWS + 1)),))
+
+
+def test_it_switches_off_the_optimisers_that_the_runner_does():
+    assert f'"{";".join(kl_ort.DISABLED_OPTIMIZERS)}"' in cpp_example.SOURCE.with_name("model.h").read_text()

@@ -40,10 +40,12 @@ CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
 # Folding turns fills into stored tensors. A fused bias makes Gemm keep a buffer that it later replaces.
 # A fused factor or padding of 0 is skipped, and so hides a NaN or an infinity.
 # A slice that is made from a gather computes its ends on the GPU, and then waits for them on the host.
-_DISABLED_OPTIMIZERS = [
+DISABLED_OPTIMIZERS = (
     *("ConstantFolding", "MatMulAddFusion", "GemmSumFusion", "MatMulScaleFusion", "Pad_Fusion"),
     "GatherToSliceFusion",
-]
+)
+"""The optimisers of ONNX Runtime that a session must switch off to run a bundle's graph."""
+
 # The graph computes its dynamic sizes with these, and ONNX Runtime rightly keeps that on the CPU.
 _SIZE_ARITHMETIC = frozenset(
     {"Add", "Concat", "Div", "Gather", "Max", "Min", "Mod", "Mul", "Reshape", "Slice", "Squeeze", "Sub", "Unsqueeze"}
@@ -157,7 +159,7 @@ class SessionExecutor:
                     self._graph,
                     options,
                     [CPU] if gpu is None else [(CUDA, _cuda_options(self._bundle, gpu, self._stream))],
-                    disabled_optimizers=_DISABLED_OPTIMIZERS,
+                    disabled_optimizers=list(DISABLED_OPTIMIZERS),
                     enable_fallback=False,
                 )
         return _Session(session)

@@ -23,11 +23,12 @@ def native_backends(manifest: Manifest, backend: str | None) -> dict[str, Export
     name, asked = manifest.name, list(manifest.backends) if backend is None else [backend]
     wanted: dict[str, ExportsToServer] = {}
     for each in asked:
+        exporter = WITHOUT_PACKAGE.get(each)
         try:
-            found = get_backend(each)
-            exporter = found if isinstance(found, ExportsToServer) else WITHOUT_PACKAGE.get(each)
+            if isinstance(found := get_backend(each), ExportsToServer):
+                exporter = found
         except BackendError as error:
-            if (exporter := WITHOUT_PACKAGE.get(each)) is None:
+            if exporter is None:
                 if backend is not None:
                     raise
                 text = "The server gets no model of %r for the backend %r, which is not installed or does not load. %s"

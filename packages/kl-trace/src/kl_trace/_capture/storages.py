@@ -98,11 +98,13 @@ def unclamped(steps: Sequence[int | torch.SymInt], shape: Sequence[Size]) -> lis
     have done so before it merged axes, or before it kept a size from falling below 0.
     """
     found = [size_of(step) for step in steps]
+    if all(isinstance(step, int) for step in found):
+        return found
+    known = {*shape, *(factor for size in shape for factor in sympy.Mul.make_args(size))}
     for at, step in enumerate(found):
         for clamp in () if isinstance(step, int) else step.atoms(Max):
             if len(clamp.args) != 2 or clamp.args[0] != 1:
                 continue
-            known = {*shape, *(factor for size in shape for factor in sympy.Mul.make_args(size))}
             if sizes := [size for size in (clamp.args[1], Max(0, clamp.args[1])) if size in known]:
                 found[at] = size_of(sympy.sympify(found[at]).xreplace({clamp: sizes[0]}))
     return found
