@@ -53,8 +53,10 @@ def test_only_launches_that_follow_each_other_overlap(between, overlaps, tmp_pat
 
 def test_a_load_that_may_move_above_the_wait_prevents_overlap():
     ptx = ".visible .entry k()\n{\n\t.reg .b32 %r<2>;\n\tld.global.b32 %r1, [%rd1];\n}"
-    assert add_wait(ptx).index("griddepcontrol.wait") < add_wait(ptx).index("ld.global")
-    assert add_wait(ptx.replace("ld.global", "ld.global.nc")) is None
+    small, large = add_wait(ptx, 48 << 10), add_wait(ptx, 64 << 10)
+    assert all(text.index("griddepcontrol.wait") < text.index("ld.global") for text in (small, large))
+    assert "launch_dependents" in small and "launch_dependents" not in large
+    assert add_wait(ptx.replace("ld.global", "ld.global.nc"), 0) is None
 
 
 @triton.jit

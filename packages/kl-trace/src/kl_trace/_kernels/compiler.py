@@ -131,7 +131,8 @@ class Compiler:
         assert isinstance(compiled, Compiled)
         if binding.arch.number < 90 or compiled.metadata.launch_cooperative_grid:
             return None
-        if (ptx := add_wait(compiled.asm["ptx"], trusted=bool(generated_source(binding.call.kernel)))) is None:
+        trusted = bool(generated_source(binding.call.kernel))
+        if (ptx := add_wait(compiled.asm["ptx"], compiled.metadata.shared, trusted=trusted)) is None:
             return None
         cache = get_cache_manager(digest(compiled.metadata.hash, ptx))
         if (path := cache.get_file("overlap.cubin")) is None:

@@ -12,6 +12,7 @@ import re
 
 _ENTRY = re.compile(r"^\.visible \.entry [^{]*\{\n(?:[ \t]*(?:\.(?:reg|local|shared)\b[^\n]*|//[^\n]*)?\n)*", re.M)
 _RELEASE, _WAIT = "\tgriddepcontrol.launch_dependents;\n", "\tgriddepcontrol.wait;\n"
+_MUCH_SHARED_BYTES = 48 << 10
 
 
 def overlap_is_on() -> bool:
@@ -19,12 +20,16 @@ def overlap_is_on() -> bool:
     return os.environ.get("KERNEL_LENS_PDL") != "0"
 
 
-def add_wait(ptx: str, *, trusted: bool = False) -> str | None:
+def add_wait(ptx: str, shared_bytes: int, *, trusted: bool = False) -> str | None:
     """The PTX with the wait at its entry, or None if that would not be enough.
 
     The assembler may move a non-coherent load above the wait. A `trusted` kernel that has a wait keeps its own.
+
+    A kernel with much shared memory lets no later one start early. A later one like it would be placed on the few
+    processors that still have room, and then run on those alone.
     """
     if re.search(r"\bld\.[\w.:]*\bnc\b|\bldu\.", ptx) or len(_ENTRY.findall(ptx)) != 1:
         return None
     waits = trusted and "griddepcontrol.wait" in ptx
-    return _ENTRY.sub(lambda entry: entry[0] + _RELEASE + _WAIT * (not waits), ptx)
+    releases = shared_bytes <= _MUCH_SHARED_BYTES
+    return _ENTRY.sub(lambda entry: entry[0] + _RELEASE * releases + _WAIT * (not waits), ptx)
