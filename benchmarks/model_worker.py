@@ -131,7 +131,10 @@ def in_cpp(program):
 
 
 def profile(name):
-    """The launches and the µs of each kernel in a replay. Launches overlap, so each counts from the end of the last."""
+    """The launches and the µs of each kernel in a replay. Launches overlap, so each counts from the end of the last.
+
+    Time nothing in this process afterwards: the profiler stays attached, and slows each replay.
+    """
     call = next(reversed(worker.calls[name].values()))
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
         call()

@@ -38,11 +38,11 @@ def run_models(processes, names, systems, cpp_program, results):
         for system, name in pairs:
             if system in ("static", "eager"):
                 results[name]["memory_mib"][system] = ask(system, name, model_worker.memory_mib).result()
-            if system in ("static", "dynamic", "tensorrt"):
-                results[name]["profile"][system] = ask(system, name, model_worker.profile, name).result()
             if system == "static" and cpp_program:
                 timed = ask(system, name, model_worker.in_cpp, cpp_program.result())
                 results[name]["cpp"] = repr(timed.exception()) if timed.exception() else timed.result()
+            if system in ("static", "dynamic", "tensorrt"):
+                results[name]["profile"][system] = ask(system, name, model_worker.profile, name).result()
         if ("static", "llama_prefill_2048") in pairs:
             results["llama_prefill_2048"]["long_ms"] = ask(
                 "static", "llama_prefill_2048", model_worker.long_prefill

@@ -149,6 +149,7 @@ class Bench:
                 for label, time_us in self.ask_system(system, name, worker.measure, name).result().items():
                     rounds.setdefault(label, []).append(time_us)
             row.update({label: statistics.median(times) for label, times in rounds.items()})
+        for name, row in self.results["us"].items():
             for system in (system for system in self.systems if PROFILED.get(system.__name__) in row):
                 kernels = self.ask_system(system, name, profile, name).result()
                 self.results.setdefault("profile", {}).setdefault(name, {})[PROFILED[system.__name__]] = kernels
