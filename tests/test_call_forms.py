@@ -255,3 +255,37 @@ def test_a_plain_dim_starts_at_one_and_an_example_above_zero():
 @pytest.mark.parametrize("function", [torch.exp, torch.Tensor.exp, functools.partial(torch.softmax, dim=0)])
 def test_a_function_with_no_signature_compiles(function):
     check(kl.compile(function, torch.ones(3), backends="reference"), function, [torch.randn(3)])
+
+
+class Total(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.arange(3.0))
+
+    def forward(self):
+        self.total += 1
+        return scaled(self.total).bfloat16()
+
+
+@both_backends
+def test_a_call_with_no_input_answers_in_torch(backend):
+    device = device_of(backend)
+    compiled = kl.compile(Total().to(device), (), backends=[backend])
+    for calls in range(1, 5):
+        torch.testing.assert_close(compiled(), 2 * (torch.arange(3, device=device) + calls).bfloat16())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["onnx", "reference"])
+def test_a_result_that_the_module_leaves_on_the_cpu_is_there(backend):
+    def both(x):
+        return x + 1, (x * 2).cpu(), torch.full_like(x, 3, device="cpu")
+
+    compiled = kl.compile(Function(both), (torch.randn(5, device="cuda"),), backends=[backend])
+    for _ in range(4):
+        x = torch.randn(5, device="cuda")
+        torch.testing.assert_close(compiled(x), both(x))
+    if backend == "onnx":
+        step = compiled.bind((x,))
+        x.normal_()
+        torch.testing.assert_close(step(), tuple(tensor.cuda() for tensor in both(x)))

@@ -145,8 +145,9 @@ class CuPy(Library):
 
 
 def library_of(arrays: Sequence[Any]) -> Library:
-    """The library whose stream and allocator a call with these inputs uses."""
-    if any(map(is_torch, arrays)):
+    """The library whose stream and allocator a call with these inputs uses. With none, that is torch if it can be."""
+    torch = sys.modules.get("torch")
+    if any(map(is_torch, arrays)) or (not arrays and torch is not None and torch.cuda.is_available()):
         return Torch()
     cupy = sys.modules.get("cupy")
     if cupy is not None and any(isinstance(array, cupy.ndarray) for array in arrays):

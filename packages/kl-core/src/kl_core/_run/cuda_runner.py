@@ -314,12 +314,24 @@ class CudaRunner(Runner):
             if foreign:
                 InFlight(session.gpu, views).mark(call.stream)
         results = [array for array, _ in fresh[: len(self._signature.results)]]
-        if all(view.device is None for view in views):
+        in_torch = isinstance(call.library, Torch)
+        if not in_torch and all(view.device is None for view in views):
             results = [array.numpy() for array in results]
             session.raise_fault()
+        elif in_torch and self._host_results:
+            results = self._moved_to_host(call, results)
         elif all(view.is_dense for view in views):
             self._remember(arrays, call)
         return self._signature.returns.build(results, arrays)
+
+    def _moved_to_host(self, call: _CheckedInputs, tensors: list[Any]) -> list[Any]:
+        """The results, each where the module left it. Nothing can wait inside a caller's capture, so there all stay."""
+        with call.session.gpu.current():
+            if cuda_call("cuStreamIsCapturing", call.stream):
+                return tensors
+            cuda_call("cuStreamSynchronize", call.stream)
+        call.session.raise_fault()
+        return [tensor.cpu() if at in self._host_results else tensor for at, tensor in enumerate(tensors)]
 
     @staticmethod
     def _stage(call: _CheckedInputs, index: int) -> tuple[Any, int]:

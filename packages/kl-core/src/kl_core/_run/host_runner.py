@@ -155,13 +155,14 @@ class HostRunner(Runner):
                 _bytes(inputs[target])[...] = _bytes(fresh[layout.fresh.index(at)])
 
     def _results(self, fresh: list[Array], like: Sequence[Any]) -> list[Any]:
-        return [self._typed(raw, info.dtype, like) for raw, info in zip(fresh, self._signature.results, strict=False)]
+        results = enumerate(self._signature.results)
+        return [self._typed(fresh[at], info.dtype, like, on_host=at in self._host_results) for at, info in results]
 
     @staticmethod
-    def _typed(raw: Array, dtype: str, like: Sequence[Any]) -> Any:
+    def _typed(raw: Array, dtype: str, like: Sequence[Any], *, on_host: bool) -> Any:
         torch = sys.modules.get("torch")
         tensors = [array for array in like if is_torch(array)]
         if torch is None or (like and not tensors):
             return raw.view(DTYPES[dtype].numpy())
         tensor = torch.from_numpy(raw).view(getattr(torch, dtype))
-        return tensor.to(tensors[0].device) if tensors else tensor
+        return tensor.to(tensors[0].device) if tensors and not on_host else tensor

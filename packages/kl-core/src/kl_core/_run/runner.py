@@ -79,7 +79,7 @@ class Runner(abc.ABC):
         self._in_memory_order = in_memory_order
         self._graph_signature = signature.in_memory_order() if in_memory_order else signature
         self._labels = [tensor.label for tensor in signature.inputs]
-        self._written = signature.written_inputs
+        self._written, self._host_results = signature.written_inputs, signature.returns.host_positions()
         self._shared = bundle.shared or Shared()
         self._closed = False
 

@@ -37,7 +37,8 @@ class Tree:
     A "tensor" leaf's `value` is its position among the inputs or the results. An "input" leaf is a
     result that is one of the caller's own tensors. A "constant" leaf was fixed when compiling.
     `class_name` is that of a dataclass, a named tuple or a registered pytree, as "module:name". Only the last
-    has a `context`: the `repr` of what it holds beside its children.
+    has a `context`: the `repr` of what it holds beside its children. A result is `on_host` if a module on a GPU
+    returned it on the CPU.
     """
 
     kind: Literal["tensor", "input", "constant", "tuple", "list", "namedtuple", "dict", "record"]
@@ -46,6 +47,7 @@ class Tree:
     keys: tuple[str | int, ...] = ()
     class_name: str = ""
     context: str | None = None
+    on_host: bool = False
 
     def __post_init__(self) -> None:
         keyed = self.kind in ("namedtuple", "dict", "record")
@@ -59,6 +61,11 @@ class Tree:
         if self.kind == kind:
             return [int(self.value or 0)]
         return [position for child in self.children for position in child.positions(kind)]
+
+    def host_positions(self) -> set[int]:
+        """The positions of the results that are `on_host`."""
+        own = self.positions() if self.on_host else ()
+        return set(own).union(*(child.host_positions() for child in self.children))
 
     def build(self, tensors: Sequence[Any], inputs: Sequence[Any] = ()) -> Any:
         kind = self.kind

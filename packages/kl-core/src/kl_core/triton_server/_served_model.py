@@ -84,7 +84,7 @@ class ServedModel:
 
     def _run(self, call: _MethodCall) -> dict[str, Array]:
         results = self._model.run(call.arrays, self._instance.backend, method=call.method)
-        # With no inputs to follow, a runner on the CPU may answer in torch's tensors.
+        # With no inputs to follow, a runner may answer in torch's tensors.
         return {name: _as_numpy(result) for name, result in results.items()}
 
     def _turn(self, request: Any) -> contextlib.AbstractContextManager[None]:
@@ -117,5 +117,5 @@ class ServedModel:
 def _as_numpy(result: Any) -> Array:
     if isinstance(result, np.ndarray):
         return result
-    view = view_of(result, "a result")
+    view = view_of(result.cpu(), "a result")
     return view.raw().view(DTYPES[view.dtype].numpy())

@@ -372,7 +372,8 @@ class Tracer:
             ref = recorder.ref(tensor)
             if ref in given and recorder.tape.events:  # A graph needs an output, so one with no work gives copies.
                 return Tree("input", given.index(ref))
-            return Tree("tensor", results.setdefault(ref, (len(results), label))[0])
+            position, _ = results.setdefault(ref, (len(results), label))
+            return Tree("tensor", position, on_host=not pretend and tensor.device.type == "cpu")
 
         return tree_of(returned, "output", leaf), [(label, ref) for ref, (_, label) in results.items()]
 
