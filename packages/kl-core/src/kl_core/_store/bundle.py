@@ -9,6 +9,7 @@ import hashlib
 import os
 import stat
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from kl_core._spec.kernel import arch_fits
 from kl_core._spec.manifest import MAX_MANIFEST_BYTES, BackendRecord, Manifest
 from kl_core._spec.serde import RECOMPILE
 from kl_core._store.checksums import describe_file, unreadable, verify_files
+from kl_core._store.files import sync
 from kl_core._store.shared import Shared
 
 MANIFEST = "manifest.json"
@@ -96,7 +98,10 @@ class Bundle:
     def seal(path: Path, manifest: Manifest) -> Bundle:
         """Finish the folder `path`: record its files and write its manifest."""
         found = sorted(file for file in path.rglob("*") if file.is_file() and file != path / MANIFEST)
-        files = {file.relative_to(path).as_posix(): describe_file(file) for file in found}
+        with ThreadPoolExecutor(1) as disk:  # The weights must reach the disk anyway, which takes as long as this.
+            flushed = disk.map(sync, {path / WEIGHTS}.intersection(found))
+            files = {file.relative_to(path).as_posix(): describe_file(file) for file in found}
+            list(flushed)
         try:
             (path / MANIFEST).write_text(dataclasses.replace(manifest, files=files).to_json())
             # Reading it back keeps a bundle that is past the format's limits from replacing a good one.

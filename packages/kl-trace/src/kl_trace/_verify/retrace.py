@@ -20,7 +20,7 @@ from kl_trace._kernels.source import digest
 from kl_trace._layout import dense_copy
 from kl_trace._sizes.declare import Axis, Declaration
 
-_PIECE = 1 << 24
+_PIECE = 1 << 20
 
 
 def weights_digest(tape: Tape) -> str:
@@ -28,9 +28,10 @@ def weights_digest(tape: Tape) -> str:
     states, sums = tape.states(), []
     for index, storage in enumerate(tape.storages):
         if storage.data is not None and index not in states and storage.data.numel():
-            pieces = storage.data.reshape(-1).view(torch.uint8).split(_PIECE)
-            # Summing the running sums makes each byte's place count.
-            sums += [int(piece.cumsum(0, dtype=torch.int64).sum()) for piece in pieces]
+            data = storage.data.reshape(-1).view(torch.uint8)
+            words = data if len(data) % 4 or data.storage_offset() % 4 else data.view(torch.int32)
+            # Summing the running sums makes each word's place count.
+            sums += torch.stack([piece.cumsum(0, dtype=torch.int64).sum() for piece in words.split(_PIECE)]).tolist()
     return digest(repr(sums))
 
 
