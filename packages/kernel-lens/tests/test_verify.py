@@ -244,3 +244,17 @@ def test_the_module_never_gets_an_index_out_of_range_from_made_up_inputs(backend
     assert {each.status for each in checks if each.sizes["n"] >= 7} == {"agrees"}
     too_short = [each.detail for each in checks if each.sizes["n"] < 7]
     assert too_short and all("gets the index" in detail for detail in too_short)
+
+
+@both_backends
+def test_a_size_at_which_made_up_values_would_fail_inside_an_operator_is_skipped(backend):
+    def model(x, source):
+        return x.masked_scatter(x == x, source)
+
+    inputs = [torch.randn(size, device=device_of(backend)) for size in (4, 6)]
+    shapes = ({0: torch.export.Dim("n", min=2, max=16)}, None)
+    compiled = compile_function(model, inputs, backend, dynamic_shapes=shapes)
+    checks = compiled.verify(Function(model), tuple(inputs), backends=[backend]).checks
+    assert {each.status for each in checks if each.sizes["n"] <= 6} == {"agrees"}
+    too_long = [each.detail for each in checks if each.sizes["n"] > 6]
+    assert too_long and all("gets 6 values for" in detail for detail in too_long)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from kl_trace._capture.checked_indices import CheckedIndices
+from kl_trace._capture.checked_values import CheckedValues
 from kl_trace._capture.python_state import Snapshot
 from kl_trace._capture.tracer import frozen_module
 from kl_trace._example import Example
@@ -33,9 +33,9 @@ def preserved(module: torch.nn.Module, tensors: Sequence[torch.Tensor] | None = 
 
 
 def run_at(example: Example, shapes: Sequence[Sequence[int]]) -> None:
-    """Call the example's module on new inputs. If they are made up, a bad index is an `IndexError`, on a GPU too."""
+    """Call the example's module on new inputs. If they are made up, a bad value raises an error, on a GPU too."""
     args, kwargs = example.arguments(example.resized(shapes))
     is_made_up = example.is_made_up or list(map(tuple, shapes)) != [tensor.shape for tensor in example.tensors]
-    checking = CheckedIndices() if is_made_up else contextlib.nullcontext()  # type: ignore[no-untyped-call]
+    checking = CheckedValues() if is_made_up else contextlib.nullcontext()  # type: ignore[no-untyped-call]
     with checking, torch.random.fork_rng([example.device] if example.device.type == "cuda" else []):
         example.call(args, kwargs)

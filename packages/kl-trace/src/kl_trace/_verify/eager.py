@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from kl_core import RANDOM_STATE, Bundle, RunError, Tree, UsageError, arch_fits, state_file
-from kl_trace._capture.checked_indices import CheckedIndices
+from kl_trace._capture.checked_values import CheckedValues
 from kl_trace._capture.compiler_output import follow_compiler_output
 from kl_trace._capture.no_gpu import pretend_gpu
 from kl_trace._capture.python_state import Snapshot
@@ -212,7 +212,7 @@ class Eager:
                 patches.enter_context(AsTraced(pretend=not self._on_gpu))
             inputs_are_made_up = sizes != self.inputs.sizes or self._bundle.number > 0
             if inputs_are_made_up:
-                patches.enter_context(CheckedIndices())  # type: ignore[no-untyped-call]
+                patches.enter_context(CheckedValues())  # type: ignore[no-untyped-call]
             patches.enter_context(mode or contextlib.nullcontext())
             if any(info.label == RANDOM_STATE for info in manifest.signature.states):
                 patches.enter_context(Drawing(random_state(self._device)))
