@@ -3,6 +3,7 @@
 import collections
 import importlib.util
 import os
+import sys
 
 import pytest
 
@@ -49,6 +50,19 @@ def _skip_without_gpu(items):
     if not finding.ok:
         for item in on_gpu:
             item.add_marker(pytest.mark.skip(reason=f"needs an NVIDIA GPU: {finding.detail}"))
+
+
+def pytest_runtest_teardown(item):
+    """A fault on the GPU would fail each later test of this process, so it ends. xdist starts another."""
+    torch = sys.modules.get("torch")
+    if torch is None or not torch.cuda.is_initialized():
+        return
+    try:
+        torch.cuda.synchronize()
+    except RuntimeError as error:
+        if hasattr(item.config, "workerinput"):
+            os._exit(1)
+        pytest.exit(f"{item.nodeid} ended the CUDA context: {error}", returncode=1)
 
 
 @pytest.fixture(scope="session", autouse=True)
