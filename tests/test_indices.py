@@ -304,3 +304,8 @@ def test_reducing_scatters_skip_the_index(backend):
     compiled = compile_function(forward, [X, VALID], backend)
     results = fails(compiled, backend, [X, torch.tensor([3, 0, ROWS])], [X, VALID], "out of range for scatter_reduce")
     assert_matches([result.cpu() for result in results], forward(X, VALID[:2]))
+
+
+def test_a_plain_scatter_draws_no_warning_from_the_onnx_libraries(caplog):
+    compile_function(lambda x, i: x.index_put((i, i), x[0, :3]), [X, VALID], "reference", optimize=False)
+    assert not [record for record in caplog.records if record.name.startswith("onnx")]

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import logging
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -78,7 +81,7 @@ def call(g: Builder, op: OpOverload, args: list[Any], kwargs: dict[str, Any]) ->
         (args, {k: v for k, v in kwargs.items() if k != "dtype" or v is not None}), kinds, convert
     )
     try:
-        with onnxscript.evaluator.default_as(recorder := Inlining(opset, {})):
+        with _without_advice(), onnxscript.evaluator.default_as(recorder := Inlining(opset, {})):
             results = _find(op)(*args, **kwargs)
         for node in recorder.nodes:
             inputs = [None if value is None else known[value] for value in node.inputs]
@@ -91,6 +94,21 @@ def call(g: Builder, op: OpOverload, args: list[Any], kwargs: dict[str, Any]) ->
             f"The code at {g.origin} calls {op} in a way that has no ONNX form ({type(error).__name__}: {error}).",
             "Express it with other operators, or move it into a Triton kernel.",
         ) from error
+
+
+@contextlib.contextmanager
+def _without_advice() -> Iterator[None]:
+    """onnx-ir warns of each empty list in onnxscript's translations, which the user can do nothing about."""
+
+    def is_other(record: logging.LogRecord) -> bool:
+        return "is an empty sequence" not in record.getMessage()
+
+    logger = logging.getLogger("onnx_ir._convenience")
+    logger.addFilter(is_other)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_other)
 
 
 def _add(g: Builder, node: ir.Node, inputs: list[GraphValue | None]) -> list[GraphValue]:
