@@ -84,6 +84,14 @@ def test_a_long_sort_is_generated_if_it_is_stable_and_else_refused(runtime_folde
 
 
 @pytest.mark.slow
+def test_an_assertion_builds(runtime_folder):
+    module, inputs = Function(lambda x: (torch._assert_async((x > 0).all()), x @ x.T)[1]), (torch.rand(5, 8) + 1,)
+    compiled = compile_module(module, inputs, "asserting", plugin_api="v3")
+    assert compiled.bundle.manifest.index_checks
+    assert_all_build(runtime_folder("rtx"), [compiled.bundle])
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("optimize", [False, True])
 def test_a_masked_scatter_builds(optimize, runtime_folder):
     module, inputs = Function(lambda x: x.masked_scatter(x > 0, x * 2)), (torch.randn(5, 8),)

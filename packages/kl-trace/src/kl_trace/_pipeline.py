@@ -28,7 +28,7 @@ from kl_trace._generate.target import Target
 from kl_trace._generate.tuning import Tuner
 from kl_trace._interface import Interface, interface_of
 from kl_trace._ir.indices import unproved_indices
-from kl_trace._ir.tape import Operation, Storage, Tape, writes
+from kl_trace._ir.tape import Operation, Storage, Tape, is_assertion, writes
 from kl_trace._kernels.archs import choose_archs
 from kl_trace._kernels.compiler import Compiler, triton_settings
 from kl_trace._kernels.pdl import overlap_is_on
@@ -255,6 +255,8 @@ def _build(job: _GraphJob, *, gpu_only: bool = False) -> Assembled:
     if not path.reads:  # The last stage has the whole tape.
         require_real_copies(coverage, tracer.symbols.expr)
     tape = _with_states(job.interface.tape, job.states)
+    if gpu_only:
+        _require_no_assertion(tape)
     generator = None
     if tracer.generates:
         logger.info("Generating kernels")
@@ -274,6 +276,14 @@ def _at_most(tracer: Tracer, plan: LaunchPlan, first: Size, second: Size) -> boo
         return True
     test = Expr.call("le", tracer.symbols.expr(size_of(first)), tracer.symbols.expr(size_of(second)))
     return plan.coverage.holds(test, "the range of an index")
+
+
+def _require_no_assertion(tape: Tape) -> None:
+    for event in filter(is_assertion, tape.events):
+        raise TraceError(
+            f"The code at {event.origin} has an assertion, whose failure a plain graph cannot report.",
+            "Let it be generated.",
+        )
 
 
 def _require_proved_indices(tape: Tape) -> None:

@@ -19,6 +19,7 @@ from kl_trace._ir.tape import (
     Storage,
     Tape,
     Write,
+    is_assertion,
     leaves,
     new_tensor,
     reads,
@@ -55,10 +56,10 @@ class Unread:
         return next((at for at, event in enumerate(events) if self.is_in(event)), len(events))
 
     def matters_to(self, results: Sequence[Ref]) -> bool:
-        """Whether any of them changes a result, an input or a state. What a launch writes is not known yet."""
+        """Whether any of them is asserted on, or changes what is visible. What a launch writes is not known yet."""
         live = self._tape.visible() | {ref.storage for ref in results}
         for event in reversed(self._tape.events) if self._names else ():
-            if isinstance(event, KernelLaunch) or live.intersection(writes(event)):
+            if isinstance(event, KernelLaunch) or is_assertion(event) or live.intersection(writes(event)):
                 if self.is_in(event):
                     return True
                 live.update(reads(event))
@@ -145,7 +146,7 @@ def from_event(tape: Tape, start: int, sizes: dict[str, Size], wanted: Set[int])
     live, events = tape.visible() | (wanted & earlier), list[Event]()
     needed = {ref.storage for ref in tape.results}
     for event in reversed(tape.events[start:]):
-        if live.intersection(writes(event)):
+        if is_assertion(event) or live.intersection(writes(event)):
             live.update(reads(event))
             needed.update(reads(event))
             events.append(event)

@@ -7,7 +7,7 @@ import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from kl_trace._ir.tape import KernelLaunch, Ref, Scalar, Storage, Tape, Write, map_leaves
+from kl_trace._ir.tape import KernelLaunch, Ref, Scalar, Storage, Tape, Write, is_assertion, map_leaves
 from kl_trace._sizes.symbols import product
 
 
@@ -50,6 +50,8 @@ def fingerprints(
                     effects.append(contents[event.target.storage])
             else:
                 made = _digest(event.op, map_leaves((event.args, event.kwargs), (Ref, Scalar, int), describe))
+                if is_assertion(event):
+                    effects.append(made)
                 for at, ref in enumerate(filter(None, event.outputs)):
                     contents[ref.storage] = _digest(contents[ref.storage], made, at, layout(ref))
         start = end

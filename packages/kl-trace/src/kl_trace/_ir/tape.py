@@ -159,6 +159,11 @@ def writes(event: Event) -> list[int]:
     return [event.target.storage] if isinstance(event, Write) else [ref.storage for ref in event.outputs if ref]
 
 
+def is_assertion(event: Event) -> bool:
+    """Whether it is a `torch._assert_async`, which takes a vector of one bool. It counts though it writes nothing."""
+    return isinstance(event, Operation) and event.op is torch.ops.aten._assert_async.default
+
+
 def follows_sizes(event: Operation | Write, storages: Sequence[Storage]) -> bool:
     """Whether an event involves a dynamic size."""
     parts = (event.target, event.source) if isinstance(event, Write) else (event.args, event.kwargs, event.outputs)

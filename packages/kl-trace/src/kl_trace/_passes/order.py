@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 from kl_trace._generate import sizes
 from kl_trace._ir.tape import Tape
+from kl_trace._passes.assertions import check_assertions
 from kl_trace._passes.batch_norms import fold_batch_norms
 from kl_trace._passes.constants import fold_constants
 from kl_trace._passes.dead_code import remove_dead_code
@@ -27,7 +28,9 @@ def run_passes(tape: Tape, generator: Generator | None, at_most: AtMost = sizes.
     passes: list[Callable[[Tape], Tape]] = [remove_dead_code, remove_repeats, fold_constants, prove]
     if generator is not None:
         generate = functools.update_wrapper(functools.partial(generate_kernels, generator=generator), generate_kernels)
-        passes = [remove_dead_code, remove_repeats, fold_batch_norms, fold_constants, prove, scatter_in_place, generate]
+        assertions = functools.update_wrapper(functools.partial(check_assertions, at_most=at_most), check_assertions)
+        simplify = [remove_dead_code, remove_repeats, fold_batch_norms, fold_constants]
+        passes = [assertions, *simplify, prove, scatter_in_place, generate]
     _show(tape, "tracing")
     for apply in passes:
         tape = apply(tape)
