@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import kernel_lens as kl
+import kl_ort
 from comparing import assert_matches
 from kernel_lens._compile import compile_program
 from kl_core import cached_models
@@ -21,7 +22,7 @@ from production.serve_genai import NEW_TOKENS
 transformers = pytest.importorskip("transformers")
 
 from corpus import language_models as tiny  # noqa: E402
-from kernel_lens._llm.genai import export_for_genai  # noqa: E402
+from kernel_lens._llm.genai import _DISABLED_OPTIMIZERS, export_for_genai  # noqa: E402
 
 needs_genai = pytest.mark.skipif(not importlib.util.find_spec("onnxruntime_genai"), reason="needs onnxruntime-genai")
 SERVE, STOP = Path(__file__).with_name("serve_genai.py"), tiny.VOCABULARY - 1
@@ -147,3 +148,7 @@ def test_another_model_is_refused(build, cause, tmp_path):
     with pytest.raises(kl.UsageError, match=cause):
         export_for_genai(build().eval(), None, 32, UNOPTIMISED, tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+def test_it_switches_off_the_optimisers_that_the_runner_does():
+    assert tuple(_DISABLED_OPTIMIZERS.split(";")) == kl_ort.DISABLED_OPTIMIZERS

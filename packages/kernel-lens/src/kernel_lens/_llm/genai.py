@@ -24,6 +24,8 @@ Compile = Callable[[torch.nn.Module, Mapping[str, Method], str, str], LoadedMode
 
 _CONFIG_FILE = "genai_config.json"
 _CACHES = {"key": "keys", "value": "values"}
+# They are `kl_ort.DISABLED_OPTIMIZERS`. A test holds that, since this package may not import a backend.
+_DISABLED_OPTIMIZERS = "ConstantFolding;MatMulAddFusion;GemmSumFusion;MatMulScaleFusion;Pad_Fusion;GatherToSliceFusion"
 
 
 class _OneRow(torch.nn.Module):
@@ -101,8 +103,6 @@ def _require_servable(manifest: Manifest) -> None:
 
 
 def _config(manifest: Manifest, settings: Any, vocabulary: int, max_length: int) -> dict[str, Any]:
-    from kl_ort import DISABLED_OPTIMIZERS  # An optional package, which has just built this model.
-
     signature, defaults = manifest.signature, generation.defaults(settings)
     _, heads, _, head_size = (size.integer({}) for size in signature.states[0].shape)
     cuda = {
@@ -127,7 +127,7 @@ def _config(manifest: Manifest, settings: Any, vocabulary: int, max_length: int)
         "session_options": {
             "custom_ops_library": manifest.backends["onnx"].libraries[0],
             "graph_optimization_level": "ORT_ENABLE_EXTENDED",
-            "optimization.disable_specified_optimizers": ";".join(DISABLED_OPTIMIZERS),
+            "optimization.disable_specified_optimizers": _DISABLED_OPTIMIZERS,
             "enable_mem_pattern": False,
             "provider_options": [{"cuda": cuda}],
         },
