@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import kernel_lens as kl
+from comparing import Function
 from support import both_backends, check, compile_function, device_of
 
 FAILED = r"test_assertions.py:\d+ \(torch._assert_async\)"
@@ -115,3 +116,30 @@ def test_without_the_optimiser_it_is_left_out():
     compiled = compile_function(MODELS["floats"], [GOOD], "reference", optimize=False)
     assert not compiled.generated_kernels
     assert compiled(BAD).tolist() == (BAD * 2).tolist()
+
+
+def exported(forward, *inputs):
+    return torch.export.export(Function(forward), inputs)
+
+
+@both_backends
+def test_an_exported_program_keeps_its_checks_on_values(backend):
+    def forward(x, count):
+        torch._check(count.item() <= 3)
+        return x * 2
+
+    x, three, four = (tensor.to(device_of(backend)) for tensor in (GOOD, torch.tensor(3), torch.tensor(4)))
+    compiled = kl.compile(exported(forward, x, three), (x, three), backends=[backend])
+    check(compiled, forward, [x, three], backend)
+    with pytest.raises(kl.InputError, match="is 4"):
+        compiled(x, four)
+
+
+def test_the_bounds_that_export_asserts_by_itself_cost_no_read():
+    def forward(x):
+        return x[x > 0].sum()
+
+    program = exported(forward, GOOD)
+    assert "_assert_scalar" in str(program.graph)
+    bound = kl.compile(program, (GOOD,), backends=["reference"]).bind((BAD,))  # A method that reads cannot be bound.
+    assert bound().item() == 4

@@ -111,6 +111,8 @@ class Functions(TorchFunctionMode):
             args = (args[0], with_numbers(args[1]), *args[2:])
         elif name == "one_hot":
             args, kwargs = _with_class_count(*args, **kwargs), {}
+        elif name == "_assert_scalar.default" and recorder.env.follows_from_bounds(args[0]):
+            return None  # An exported program asserts the bounds of each size that depends on the data.
         if name != "scaled_dot_product_attention":
             args, kwargs = tuple(map(_decided, args)), {key: _decided(value) for key, value in kwargs.items()}
         with recorder.env.inside(name), keeping_sizes_symbolic():

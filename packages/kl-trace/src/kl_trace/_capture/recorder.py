@@ -66,7 +66,7 @@ _FILLS = {aten.zeros_like: 0, aten.ones_like: 1, aten.new_zeros: 0, aten.new_one
 _FILLS_WITH_VALUE = {aten.full: 1, aten.full_like: 1, aten.new_full: 2, aten.scalar_tensor: 0}
 _TESTS: dict[Any, Any] = {aten.equal: torch.eq, aten.allclose: aten.isclose, aten.is_nonzero: torch.Tensor.bool}
 _READ_VALUES = {aten._local_scalar_dense, *_TESTS}
-_IGNORED = {aten.record_stream, aten._assert_tensor_metadata, aten._assert_scalar}
+_IGNORED = {aten.record_stream, aten._assert_tensor_metadata}
 _METADATA = {aten.size, aten.stride, aten.storage_offset, aten.numel, aten.dim, aten.is_contiguous}
 _VIEWS = {aten._unsafe_view: aten.view.default, aten.unsafe_split: aten.split.Tensor}
 _COPY_IF_NEEDED = {"contiguous", "reshape", "reshape_as", "flatten", "ravel"}
@@ -163,8 +163,8 @@ class Recorder(TorchDispatchMode):
         packet = func.overloadpacket
         if packet in _IGNORED:
             return None
-        if packet is aten._assert_async:
-            return self._assert(args[0])
+        if packet in (aten._assert_async, aten._assert_scalar):
+            return self._assert(*args, **kwargs)
         if packet in _METADATA:
             return func(*args, **kwargs)
         if packet in _READ_VALUES:
@@ -240,12 +240,20 @@ class Recorder(TorchDispatchMode):
         self.env.hand_over_value()
         return number
 
-    def _assert(self, condition: torch.Tensor) -> None:
-        """Those inside a decomposition are left out, since the operator's own indices are checked."""
-        if self.env.operators[0].partition(".")[0] == "_assert_async":
-            with self, keeping_sizes_symbolic():
-                holds = condition.view(1).bool()
-            self.log(aten._assert_async.default, (holds,), {}, ())
+    def _assert(self, condition: torch.Tensor | bool, assert_msg: str = "") -> None:
+        """One on numbers is what an exported program has for `torch._check`.
+
+        Those inside a decomposition are left out, since the operator's own indices are checked.
+        """
+        if not self.env.operators[0].startswith("_assert_"):
+            return
+        if not isinstance(condition, torch.Tensor):
+            if not condition:
+                raise RuntimeError(assert_msg)
+            return
+        with self, keeping_sizes_symbolic():
+            holds = condition.view(1).bool()
+        self.log(aten._assert_async.default, (holds,), {}, ())
 
     def _draw(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         """One that another operator calls, as dropout does, shows a model in training mode."""

@@ -136,6 +136,10 @@ class SizeEnv(ShapeEnv):
         self.assume(Expr.call("eq", meaning, number), meaning)
         return number
 
+    def follows_from_bounds(self, condition: torch.SymBool | bool) -> bool:
+        """Whether it holds at all values that its sizes can have. Asking needs neither a guard nor a read."""
+        return bool(self.bound_sympy(sympy.sympify(size_of(condition))).lower == sympy.true)
+
     def assume(self, holds: Expr, fixed: Expr | None = None) -> None:
         if holds.symbols & self.unread:
             self.stops.append(self.position())
