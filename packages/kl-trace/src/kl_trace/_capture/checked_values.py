@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kl_trace._compat.torch_api import OpOverload, TorchDispatchMode, schema_of, without_function_modes
+from kl_trace._compat.torch_api import OpOverload, TorchDispatchMode, without_function_modes
 from kl_trace._ir.indices import index_uses
-from kl_trace._ir.tape import map_leaves
+from kl_trace._ir.tape import map_leaves, named_arguments
 
 
 class CheckedValues(TorchDispatchMode):
@@ -26,9 +26,9 @@ class CheckedValues(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        with without_function_modes():
-            named = dict(zip((argument.name for argument in schema_of(func).arguments), args, strict=False)) | kwargs
-            if func.namespace == "aten":
+        if func.namespace == "aten":
+            with without_function_modes():
+                named = named_arguments(func, args, kwargs)
                 _check_indices(func, named)
                 if fault := _fault(func.overloadpacket.__name__, named):
                     raise ValueError(f"{func} gets {fault}.")
@@ -86,7 +86,7 @@ def _fault(name: str, named: Mapping[str, Any]) -> str | None:
             if wanted > named["source"].numel():
                 return f"{named['source'].numel()} values for {wanted} masked places"
         case "bernoulli" | "bernoulli_":
-            chance = named.get("p", named["self"] if name == "bernoulli" else None)
+            chance = named.get("p", named["self"])
             if isinstance(chance, Tensor) and not _are_probabilities(chance):
                 return "a probability outside 0..1"
         case "binary_cross_entropy" if not (_are_probabilities(named["self"]) and _are_probabilities(named["target"])):
@@ -96,13 +96,13 @@ def _fault(name: str, named: Mapping[str, Any]) -> str | None:
             if not ((weights >= 0) & weights.isfinite()).all() or not weights.any(-1).all():
                 return "weights that are negative, not finite, or all zero"
         case "repeat_interleave" if isinstance(repeats := named["repeats"], Tensor) and "self" not in named:
-            if (repeats < 0).any() or named.get("output_size") not in (None, int(repeats.sum())):
+            if (repeats < 0).any() or named["output_size"] not in (None, int(repeats.sum())):
                 return "repeats that are negative, or do not add up to output_size"
         case "embedding_bag" | "_embedding_bag" | "_embedding_bag_forward_only":
             offsets = named["offsets"]
             if offsets[:1].any() or not _ascend_to(offsets, named["indices"].numel()):
                 return "offsets that do not ascend from 0 within its indices"
-        case "_grouped_mm" if named.get("offs") is not None:  # The tracer accepts only groups of rows.
+        case "_grouped_mm" if named["offs"] is not None:  # The tracer accepts only groups of rows.
             if not _ascend_to(named["offs"], len(named["self"])):
                 return "offsets that do not ascend within its rows"
     return None

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeGuard, TypeVar
 
 import torch
 
@@ -159,7 +159,7 @@ def writes(event: Event) -> list[int]:
     return [event.target.storage] if isinstance(event, Write) else [ref.storage for ref in event.outputs if ref]
 
 
-def is_assertion(event: Event) -> bool:
+def is_assertion(event: Event) -> TypeGuard[Operation]:
     """Whether it is a `torch._assert_async`, which takes a vector of one bool. It counts though it writes nothing."""
     return isinstance(event, Operation) and event.op is torch.ops.aten._assert_async.default
 

@@ -29,7 +29,7 @@ def check_assertions(tape: Tape, at_most: AtMost) -> Tape:
     events: list[Event] = []
     gathers: list[Event] = []
     for event in tape.events:
-        if not (isinstance(event, Operation) and is_assertion(event)):
+        if not is_assertion(event):
             events.append(event)
             continue
         origin = f"{event.origin} (torch._assert_async)"

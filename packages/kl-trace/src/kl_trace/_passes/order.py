@@ -24,11 +24,11 @@ def run_passes(tape: Tape, generator: Generator | None, at_most: AtMost = sizes.
 
     With no `generator`, the tape is only simplified. `KERNEL_LENS_PRINT_TAPE=1` shows it after each pass.
     """
-    prove = functools.update_wrapper(functools.partial(prove_indices, at_most=at_most), prove_indices)
+    prove = _with_options(prove_indices, at_most=at_most)
     passes: list[Callable[[Tape], Tape]] = [remove_dead_code, remove_repeats, fold_constants, prove]
     if generator is not None:
-        generate = functools.update_wrapper(functools.partial(generate_kernels, generator=generator), generate_kernels)
-        assertions = functools.update_wrapper(functools.partial(check_assertions, at_most=at_most), check_assertions)
+        generate = _with_options(generate_kernels, generator=generator)
+        assertions = _with_options(check_assertions, at_most=at_most)
         simplify = [remove_dead_code, remove_repeats, fold_batch_norms, fold_constants]
         passes = [assertions, *simplify, prove, scatter_in_place, generate]
     _show(tape, "tracing")
@@ -36,6 +36,11 @@ def run_passes(tape: Tape, generator: Generator | None, at_most: AtMost = sizes.
         tape = apply(tape)
         _show(tape, apply.__name__)
     return tape
+
+
+def _with_options(apply: Callable[..., Tape], **options: object) -> Callable[[Tape], Tape]:
+    """The pass with its other arguments given, under its own name."""
+    return functools.update_wrapper(functools.partial(apply, **options), apply)
 
 
 def _show(tape: Tape, step: str) -> None:
