@@ -11,12 +11,12 @@ FAILED = r"test_assertions.py:\d+ \(torch._assert_async\)"
 GOOD, BAD = torch.tensor([1.0, 2.0, 3.0]), torch.tensor([1.0, -2.0, 3.0])
 
 
-def assert_reported(compiled, backend, bad, good=GOOD, match=FAILED):
+def assert_reported(compiled, backend, bad, match=FAILED):
     with pytest.raises(kl.RunError, match=match):
         compiled(bad.to(device_of(backend), copy=True))
         if backend != "reference":
             torch.cuda.synchronize()
-            compiled(good.to(device_of(backend), copy=True))
+            compiled(GOOD.to(device_of(backend), copy=True))
 
 
 def positive(x):
@@ -77,7 +77,7 @@ def test_each_assertion_names_its_own_line(backend):
 
     compiled = compile_function(forward, [GOOD], backend)
     assert len(compiled.generated_kernels) <= 2
-    for line, bad in enumerate([-GOOD.where(GOOD == 1, -GOOD), BAD], forward.__code__.co_firstlineno + 1):
+    for line, bad in enumerate([torch.tensor([-1.0, 2.0, 3.0]), BAD], forward.__code__.co_firstlineno + 1):
         assert_reported(compiled, backend, bad, match=rf"test_assertions.py:{line} ")
 
 
@@ -102,6 +102,14 @@ def test_it_is_left_out_with_a_warning_if_each_result_may_be_empty(caplog):
     compiled = compile_function(forward, [GOOD, BAD], "reference", dynamic_shapes=shapes)
     assert "test_assertions.py" in caplog.text and "is left out" in caplog.text
     check(compiled, forward, [GOOD, torch.empty(0)], "reference")
+
+
+@pytest.mark.parametrize(("name", "expected"), [("floats", [torch.nan, -4.0, 6.0]), ("integers", [0, 0, 2])])
+def test_a_failure_shows_in_the_first_element(name, expected):
+    bound = compile_function(MODELS[name], [GOOD], "reference").bind((BAD,))
+    with pytest.raises(kl.RunError, match=FAILED):
+        bound()
+    torch.testing.assert_close(bound.outputs, torch.tensor(expected), rtol=0, atol=0, equal_nan=True)
 
 
 def test_a_float8_result_is_passed_over():
