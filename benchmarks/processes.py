@@ -1,6 +1,7 @@
 """Named worker processes, each with caches of its own that begin empty."""
 
 import multiprocessing
+import shutil
 from concurrent.futures import ProcessPoolExecutor
 
 import worker
@@ -24,5 +25,8 @@ class Processes:
         return future
 
     def close(self):
+        """Their caches go too, since each holds a copy of a model's weights."""
         while self._pools:
-            self._pools.popitem()[1].shutdown(wait=False, cancel_futures=True)
+            process, pool = self._pools.popitem()
+            pool.shutdown(wait=False, cancel_futures=True)
+            shutil.rmtree(self._folder / process, ignore_errors=True)

@@ -9,7 +9,8 @@ ROUNDS = 3
 # An 80 GB card holds the processes of one wave.
 WAVES = (
     ("gated_delta_2x2048", "llama_prefill_2048", "resnet_32"),
-    ("llama_prefill_128", "llama_decode", "bert_32x256", "vit_32"),
+    ("llama_prefill_128", "bert_32x256"),
+    ("llama_decode", "vit_32"),
 )
 
 
