@@ -14,12 +14,15 @@ NAMES = [name for name, case in CASES.items() if case.build.__module__ == field.
 
 @both_backends
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
 @pytest.mark.parametrize("name", NAMES)
-def test_right(name, backend, monkeypatch):
+def test_right(name, dynamic, backend, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     case = CASES[name]
     module, inputs = case(2, 7, device_of(backend))
-    compiled = kl.compile(module, inputs, name=name, backends=[backend], dynamic_shapes=dynamic_shapes(case.axes))
+    shapes = dynamic_shapes(case.axes) if dynamic else None
+    compiled = kl.compile(module, inputs, name=name, backends=[backend], dynamic_shapes=shapes)
     check(compiled, module.reference, inputs, backend)
-    for sizes in [(1, 2)] if backend == "reference" else [(3, 203), (1, 16)] * 3:
+    others = [(1, 2)] if backend == "reference" else [(3, 203), (1, 16)] * 3
+    for sizes in others if dynamic else [(2, 7)] * len(others):
         check(compiled, module.reference, case(*sizes, "cpu")[1], backend)
