@@ -30,16 +30,23 @@ def _pieces(path: Path, block: int) -> Iterator[bytes]:
             yield piece
 
 
+def _crc32(path: Path, block: int) -> int:
+    crc = 0
+    for piece in _pieces(path, block):
+        crc = zlib.crc32(piece, crc)
+    return crc
+
+
 def describe_file(path: Path) -> FileRecord:
-    """The size and the checksums of a file."""
-    size, digest, sums = path.stat().st_size, hashlib.sha256(), []
-    for block in range(-(-size // BLOCK_BYTES)):
-        crc = 0
-        for piece in _pieces(path, block):
-            digest.update(piece)
-            crc = zlib.crc32(piece, crc)
-        sums.append(crc)
-    return FileRecord(size, digest.hexdigest(), tuple(sums))
+    """The size and the checksums of a file. The two kinds are computed side by side."""
+    size, digest = path.stat().st_size, hashlib.sha256()
+    blocks = range(-(-size // BLOCK_BYTES))
+    with ThreadPoolExecutor(1) as pool:
+        sums = pool.map(lambda block: _crc32(path, block), blocks)
+        for block in blocks:
+            for piece in _pieces(path, block):
+                digest.update(piece)
+        return FileRecord(size, digest.hexdigest(), tuple(sums))
 
 
 def unreadable(path: Path, error: OSError) -> BundleError:
@@ -73,10 +80,8 @@ def _verify_size(path: Path, size: int) -> None:
 
 
 def _verify_block(path: Path, block: int, expected: int) -> None:
-    crc = 0
     try:
-        for piece in _pieces(path, block):
-            crc = zlib.crc32(piece, crc)
+        crc = _crc32(path, block)
     except OSError as error:
         raise unreadable(path, error) from None
     if crc != expected:
