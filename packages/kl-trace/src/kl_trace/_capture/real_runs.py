@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from kl_trace._capture.checked_values import CheckedValues
+from kl_trace._capture.frozen import frozen_module
 from kl_trace._capture.python_state import Snapshot
-from kl_trace._capture.tracer import frozen_module
 from kl_trace._example import Example
 from kl_trace._kernels.compiler import triton_settings
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -21,6 +21,7 @@ from kl_trace._capture.conversions import Conversions, Site
 from kl_trace._capture.eager_types import EagerTypes
 from kl_trace._capture.empty_sizes import guard_empty_sizes
 from kl_trace._capture.flex_attention import patch_flex_attention
+from kl_trace._capture.frozen import frozen_module
 from kl_trace._capture.functions import Functions
 from kl_trace._capture.host_math import NeedsPlainSizes, patch_host_math
 from kl_trace._capture.host_reads import ConvertsRead, HostReads
@@ -118,24 +119,6 @@ class _ReadsState(Exception):
 
 class _Blocked(Exception):
     """Raised when `forward` has returned only because the recorder went past something that it refuses."""
-
-
-@contextlib.contextmanager
-def frozen_module(module: torch.nn.Module) -> Iterator[Snapshot]:
-    """Run the module for inference, and leave its attributes as they were.
-
-    Libraries choose their training kernels by `requires_grad`, even under `no_grad`.
-    """
-    snapshot = Snapshot(module)
-    trainable = [parameter for parameter in module.parameters() if parameter.requires_grad]
-    with Patches() as patches:
-        snapshot.watch_other_threads(patches)
-        for parameter in trainable:
-            parameter.requires_grad_(False)
-            patches.callback(parameter.requires_grad_, True)
-        patches.callback(snapshot.restore)
-        with torch.no_grad(), torch.compiler.set_stance("force_eager"):
-            yield snapshot
 
 
 def _watcher(snapshot: Snapshot, types: EagerTypes) -> Callable[[], None]:
