@@ -10,7 +10,7 @@ from generated import force, generate, operators, randn, source
 from kernels import scaled
 from kl_trace._generate.matmul import Product
 from kl_trace._generate.template import TileConfig
-from support import both_backends, device_of
+from support import both_backends, compile_function, device_of
 
 ROWS = ({0: torch.export.Dim("rows", max=2000)},)
 
@@ -65,6 +65,33 @@ def test_each_range_of_rows_gets_a_kernel_that_suits_it(example, backend):
     )
     spec, arch = compiled.generated_kernels[0].spec, compiled.bundle.manifest.archs[0]
     assert spec.select(arch, {"rows": 8}).binary != spec.select(arch, {"rows": 2000}).binary
+
+
+def test_a_dynamic_product_keeps_the_gpu_busy_at_every_size_with_few_cubins():
+    (weight,) = weights("reference", (1024, 1024))
+    shapes = ({0: torch.export.Dim("rows", max=8192)},)
+    options = {"optimize": True, "validate": False, "arch": "sm_90", "dynamic_shapes": shapes}
+    (kernel,) = compile_function(lambda x: F.linear(x, weight).relu(), [randn(160, 1024)], **options).generated_kernels
+    for rows in range(64, 8193, 37):
+        programs = kernel.spec.select("sm_90", {"rows": rows}).grid[0].integer({"rows": rows})
+        assert 64 <= programs <= 132, rows  # One wave, on about half of the processors or more.
+    assert len({variant.binary.digest for variant in kernel.spec.variants}) <= 9
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("timed", [False, True])
+def test_products_are_right_in_every_regime(timed, monkeypatch, empty_cache):
+    monkeypatch.setenv("KERNEL_LENS_TUNE", str(int(timed)))
+    up, down, first, second, bias = weights("onnx", (2048, 1024), (1024, 2048), (512, 1024), (40, 1024), (2048,))
+
+    def forward(x):
+        x = x + F.linear(F.gelu(F.linear(x, up, bias)), down)
+        return F.linear(x, first).relu(), F.linear(x, second).relu()
+
+    others = [[randn(rows, 1024)] for rows in (1, 17, 33, 65, 129, 203, 300, 513, 1000, 1025, 2000, 3100, 5000)]
+    shapes = ({0: torch.export.Dim("rows", max=5000)},)
+    generate(forward, [randn(24, 1024)], "onnx", others=others, dynamic_shapes=shapes)
+    assert (len(list(empty_cache.glob("tuning/*"))) > 10) == timed
 
 
 @both_backends
@@ -167,6 +194,18 @@ def test_one_and_three_axes_and_weights_that_are_inputs(dtype, backend):
         return F.conv1d(x.flatten(2), filters.flatten(2), padding=2), F.conv3d(x[:, :, None], filters[:, :, None])
 
     generate(forward, [randn(1, 8, 2, 3, dtype=dtype), randn(5, 8, 2, 3, dtype=dtype)], backend)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("outputs", "dtype"), [(48, torch.float16), (256, torch.float16), (128, torch.float32)], ids=str
+)
+def test_convolutions_are_right_in_every_regime(outputs, dtype):
+    torch.manual_seed(0)
+    layer = torch.nn.Conv2d(64, outputs, 3, padding=1).to("cuda", dtype).requires_grad_(False)
+    example, *others = ([randn(batch, 64, 5, 5, dtype=dtype)] for batch in (3, 1, 2, 11, 40, 100, 250, 500, 1500))
+    shapes = ({0: torch.export.Dim("batch", max=1500)},)
+    generate(lambda x: layer(x).relu(), example, "onnx", others=others, dynamic_shapes=shapes)
 
 
 @pytest.mark.gpu

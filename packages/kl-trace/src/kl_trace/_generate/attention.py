@@ -8,8 +8,6 @@ from dataclasses import dataclass
 
 import torch
 
-from kl_core import TRUE as ALWAYS
-from kl_core import Expr
 from kl_trace._generate.index import Var, of, stride_along
 from kl_trace._generate.sizes import ceil_div, next_power_of_2, plain, volume
 from kl_trace._generate.target import Target
@@ -76,11 +74,11 @@ class Attention(Template):
                     return group
         return 1
 
-    def regimes(self, target: Target) -> list[Expr]:
-        return [Expr.call("le", target.expr(self.axes[2].size * self._group()), FEW_QUERIES), ALWAYS]
+    def regimes(self, target: Target) -> tuple[Size, list[int]]:
+        return self.axes[2].size * self._group(), [FEW_QUERIES]
 
     def configs(self, target: Target, point: Point, parts: Sequence[Part]) -> list[TileConfig]:
-        batch, heads, queries = (target.expr(axis.size).integer(point) for axis in self.axes[:3])
+        batch, heads, queries = (target.at(axis.size, point) for axis in self.axes[:3])
         width = next_power_of_2(max(self._channel.size, self.axes[4].size)) * self.tiles[0].dtype.itemsize
         if queries * self._group() <= FEW_QUERIES:
             usual = TileConfig(4, (FEW_QUERIES, 64 if width <= 256 else 32), 2)

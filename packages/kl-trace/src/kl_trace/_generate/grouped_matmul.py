@@ -7,11 +7,10 @@ from collections.abc import Sequence
 
 import torch
 
-from kl_core import TRUE as ALWAYS
-from kl_core import Expr
 from kl_trace._generate.checks import report
 from kl_trace._generate.index import Var
 from kl_trace._generate.matmul import Product
+from kl_trace._generate.matmul_configs import LAST_RESORT
 from kl_trace._generate.sizes import ceil_div, next_power_of_2, volume
 from kl_trace._generate.target import Target
 from kl_trace._generate.template import Part, Point, TileConfig
@@ -34,6 +33,8 @@ class GroupedProduct(Product):
     Each program finds its tile from those. If they do not ascend, all rows give NaN, and the check `number` fails.
     """
 
+    timed_in_each_regime = False  # The offsets that it is timed with end at the example's rows.
+
     def __init__(
         self,
         axes: tuple[Var, ...],
@@ -51,19 +52,19 @@ class GroupedProduct(Product):
     def side_stores(self) -> list[Store]:
         return [report(Value("local", torch.int64, "culprit"), Value("local", torch.bool, "is_invalid"), self._number)]
 
-    def regimes(self, target: Target) -> list[Expr]:
-        rows, (*limits, _) = target.expr(self.axes[1].size), _SHAPES
-        return [*(Expr.call("le", rows, int(limit) * self._group.size) for limit in limits), ALWAYS]
+    def regimes(self, target: Target) -> tuple[Size, list[int]]:
+        *limits, _ = _SHAPES
+        return self.axes[1].size, [int(limit) * self._group.size for limit in limits]
 
     def configs(self, target: Target, point: Point, parts: Sequence[Part]) -> list[TileConfig]:
-        rows, depth = (target.expr(axis.size).integer(point) for axis in (self.axes[1], self.depth))
+        rows, depth = (target.at(axis.size, point) for axis in (self.axes[1], self.depth))
         found = []
         for warps, (tall, wide, deep) in next(v for most, v in _SHAPES.items() if rows <= most * self._group.size):
             deep = self._depth_block(deep, depth)
             room = target.shared_bytes // ((tall + wide) * deep * self.tiles[0].dtype.itemsize)
             if (stages := min(room, math.ceil(depth / deep) + 1, 4)) >= 2:
                 found.append(TileConfig(warps, (tall, wide, deep), stages))
-        return [*dict.fromkeys(found), TileConfig(4, (32, 32, 32), 2, timed=False)]
+        return [*dict.fromkeys(found), LAST_RESORT]
 
     def write(self, w: Writer, config: TileConfig, stores: Sequence[Store]) -> Size:
         (_, row, column), (rows, columns, deep) = self.axes, config.blocks

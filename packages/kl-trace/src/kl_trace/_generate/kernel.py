@@ -89,17 +89,22 @@ class GeneratedKernel:
         return len(self.parts) < _MAX_PARTS and len(buffers) <= _MAX_BUFFERS
 
     def regimes(self) -> list[Regime]:
-        """The first whose `where` holds applies."""
-        target, found, taken = self.target, [], Expr.of(0)
+        """The first whose `where` holds applies. Each `where` holds wherever an earlier one does."""
+        target = self.target
+        found: list[Regime] = []
         counts = [buffer.size for buffer in self.buffers]
         counts += [volume(axis.size for axis in store.free) for part in self.parts for store in part.stores]
         counts += [value.args[1].size for part in self.parts for value in walk(part.values) if value.op == "reduce"]
         narrow = fold("and", [Expr.call("lt", target.expr(count), _NARROW) for count in counts])
-        ranges = [(fold("and", [narrow, where]), False) for where in self.parts[0].template.regimes(target)]
-        for where, wide in (*ranges, (TRUE, True)):
-            if (point := target.point_where(fold("and", [where, Expr.call("not", taken)]))) is not None:
+        size, limits = self.parts[0].template.regimes(target)
+        limits = [] if isinstance(size, int) else limits
+        # A config that is fast at a limit is no slower below it, so that is where a regime is judged.
+        ranges = [(fold("and", [narrow, Expr.call("le", target.expr(size), limit)]), limit, False) for limit in limits]
+        beyond = 2 * max(limits, default=0)
+        for where, goal, wide in (*ranges, (narrow, beyond, False), (TRUE, beyond, True)):
+            is_new = fold("and", [where, Expr.call("not", found[-1].where)]) if found else where
+            if (point := target.point_where(is_new, size, goal)) is not None:
                 found.append(Regime(where, point, wide))
-                taken = fold("or", [taken, where])
         return found
 
     def configs(self, regime: Regime) -> list[TileConfig]:

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 
-from kl_core import TRUE as ALWAYS
-from kl_core import Expr
 from kl_trace._generate.index import Div, Index, Mod, Var, of, stride_along
+from kl_trace._generate.matmul_configs import FEW_ROWS, FULL_TILE, LAST_RESORT, ProductSizes, row_limits
 from kl_trace._generate.sizes import ceil_div, known_factor, next_power_of_2, volume
 from kl_trace._generate.target import Target
 from kl_trace._generate.template import Part, Point, Template, TileConfig
@@ -18,14 +15,7 @@ from kl_trace._generate.values import TRUE, Rewrite, Store, TensorBuffer, Value,
 from kl_trace._generate.writer import Tiles, Writer
 from kl_trace._sizes.symbols import Size
 
-FEW_ROWS, _SOME_ROWS = 32, 1024
 _GROUP = 8  # Programs that run together share this many blocks of rows, which keeps both operands in the cache.
-_TIMED, _TILE = 4, 128 * 128
-# Warps, and a tile's rows, columns and depth.
-_SHAPES = (
-    *((8, (128, 256, 64)), (4, (128, 128, 64)), (8, (256, 64, 64)), (4, (128, 64, 64)), (4, (64, 128, 64))),
-    *((4, (64, 64, 128)), (4, (128, 32, 128)), (4, (64, 32, 128)), (4, (64, 16, 128))),
-)
 
 
 class Product(Template):
@@ -35,6 +25,8 @@ class Product(Template):
     has none, and its `left` gathers the windows. With the `precision` "tf32", `right` is rounded to that already.
     A config's blocks are a tile's rows, columns and depth.
     """
+
+    timed_in_each_regime = True
 
     def __init__(
         self, axes: tuple[Var, ...], depth: Var, left: Value, right: Value, *, position: int | None, precision: str
@@ -51,26 +43,22 @@ class Product(Template):
         if not isinstance(other, Product) or self.position is None or other.position is None:
             return False
         results = (target.example(volume(axis.size for axis in each.axes)) for each in (self, other))
-        if max(results) > _TILE * target.processors:
+        if max(results) > FULL_TILE * target.processors:
             return False
         ours, theirs = self.tiles[0], other.tiles[0]
         alike = [axis.size for axis in (*self.axes[:2], self.depth)] == [a.size for a in (*other.axes[:2], other.depth)]
         return alike and ours.op == theirs.op == "load" and ours.buffer is theirs.buffer
 
-    def regimes(self, target: Target) -> list[Expr]:
+    def regimes(self, target: Target) -> tuple[Size, list[int]]:
         rows = self.axes[1].size
-        limits = [1] * (target.example(rows) == 1) + [FEW_ROWS] * (self.position is not None) + [_SOME_ROWS]
-        return [*(Expr.call("le", target.expr(rows), limit) for limit in limits), ALWAYS]
+        limits = row_limits(target, target.example(self.axes[2].size))
+        return rows, [1] * (target.example(rows) == 1) + limits
 
     def loads_early(self, config: TileConfig) -> bool:
         return config.blocks[0] == 1
 
     def configs(self, target: Target, point: Point, parts: Sequence[Part]) -> list[TileConfig]:
-        def at(size: Size) -> int:
-            return target.expr(size).integer(point)
-
-        batch, rows, depth = at(self.axes[0].size), at(self.axes[1].size), at(self.depth.size)
-        widths = [at(part.template.axes[2].size) for part in parts]
+        batch, rows, depth = (target.at(axis.size, point) for axis in (*self.axes[:2], self.depth))
         if rows == 1 and self._streams():
             whole = next_power_of_2(depth)
             return [
@@ -78,28 +66,18 @@ class Product(Template):
                 if whole <= 4096
                 else TileConfig(8, (1, 2, whole))
             ]
-        if point != target.samples.point(0):  # Another regime is served as its typical member would be.
-            rows = FEW_ROWS // 2 if rows <= FEW_ROWS else _SOME_ROWS // 4 if rows <= _SOME_ROWS else 4 * _SOME_ROWS
-        shapes = [shape for shape in _SHAPES if shape[1][0] <= 128 or max(widths) <= 64]
-        if rows <= FEW_ROWS:
-            shapes = [
-                (4, (max(next_power_of_2(rows), 16), columns, deep))
-                for columns, deep in ((16, 256), (32, 256), (64, 128))
-            ]
-
-        def cost(shape: tuple[int, tuple[int, int, int]]) -> float:
-            """Waves of tiles, each of which takes the longer the more it multiplies and loads."""
-            tall, wide, _ = shape[1]
-            tiles = batch * math.ceil(rows / tall) * sum(math.ceil(width / wide) for width in widths)
-            return math.ceil(tiles / target.processors) * (tall * wide + 48 * (tall + wide))
-
-        found = [
-            c
-            for shape in sorted(shapes, key=cost)
-            for c in self._arrangements(target, *shape, batch * rows * sum(widths), depth, len(parts))
-        ]
-        # The smallest is for a GPU with little shared memory, or an epilogue that needs much.
-        return [*list(dict.fromkeys(found))[:_TIMED], TileConfig(4, (32, 32, 32), 2, timed=False)]
+        sizes = ProductSizes(
+            target,
+            batch=batch,
+            rows=rows,
+            widths=[target.at(part.template.axes[2].size, point) for part in parts],
+            depth=depth,
+            itemsize=self.tiles[0].dtype.itemsize,
+            depth_block=self._depth_block,
+            gathers=self.position is None,
+        )
+        is_fitted = point == target.samples.point(0) or rows <= FEW_ROWS
+        return [*(sizes.fitted_configs() if is_fitted else sizes.shared_configs()), LAST_RESORT]
 
     def _streams(self) -> bool:
         depth = self.depth.size
@@ -115,28 +93,6 @@ class Product(Template):
                     run = known_factor(atom.divisor)
                     block = min(block, run & -run) if run % 16 == 0 else block
         return max(block, 16)
-
-    def _arrangements(
-        self, target: Target, warps: int, blocks: tuple[int, int, int], results: int, depth: int, parts: int
-    ) -> list[TileConfig]:
-        """Ways to run one shape of tile. Two programs on a processor hide each other's stores, and so does a loop."""
-        (rows, columns, deep), itemsize = blocks, self.tiles[0].dtype.itemsize
-        tiles = results // (rows * columns)
-        crowded = tiles > target.processors and rows * columns <= _TILE
-        deep = self._depth_block(min(deep, 64) if crowded and rows > FEW_ROWS else deep, depth)
-        stage, steps = (rows + columns) * deep * itemsize, math.ceil(depth / deep)
-        # Triton gives a kernel of several parts the shared memory of two.
-        room = target.shared_bytes // 2 - 2048 if crowded or parts > 1 else target.shared_bytes
-        stages = min(room // stage, steps + 1, 4 if crowded else 6)
-        if stages < 2:
-            return []
-        engine = target.oldest >= 90 and itemsize == 2 and results * depth >= 1 << 27 and rows >= 64
-        config = TileConfig(warps, (rows, columns, deep), stages, copy_engine=engine)
-        looping = min((target.shared_bytes - 1024 - rows * columns * itemsize) // stage, 5)
-        if not (engine and parts == 1 and tiles > target.processors and rows * columns >= _TILE and looping >= 3):
-            return [config]
-        persistent = replace(config, stages=looping, persistent=True)
-        return [config, persistent] if crowded else [persistent]
 
     def write(self, w: Writer, config: TileConfig, stores: Sequence[Store]) -> Size:
         batch, row, column = self.axes

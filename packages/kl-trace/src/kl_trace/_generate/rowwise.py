@@ -183,7 +183,7 @@ class Scan(Template):
         self.axes, self.extras, self._fold, self._transposes = (row, column), (value,), fold, transposes
 
     def configs(self, target: Target, point: Point, parts: Sequence[Part]) -> list[TileConfig]:
-        rows, length = (next_power_of_2(target.expr(axis.size).integer(point)) for axis in self.axes)
+        rows, length = (next_power_of_2(target.at(axis.size, point)) for axis in self.axes)
         columns = min(max(length, 32), 64 if self._transposes else 4096)
         return [TileConfig(4, (min(max(2048 // columns, 1), rows), columns))]
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 
 from kl_core import Expr
@@ -29,6 +30,7 @@ class Target:
     holds: Callable[[Expr], bool]
     overlap: bool
     conv_tf32: bool
+    _points: dict[tuple[Expr, Size, int], dict[str, int] | None] = field(default_factory=dict, init=False)
 
     @property
     def processors(self) -> int:
@@ -46,6 +48,9 @@ class Target:
     def example(self, size: Size) -> int:
         return size if isinstance(size, int) else int(self.samples.values(self.expr(size))[0])
 
+    def at(self, size: Size, point: Mapping[str, int]) -> int:
+        return size if isinstance(size, int) else self.expr(size).integer(point)
+
     def largest(self, size: Size) -> int:
         """Among the samples. Only `holds` makes a bound of it."""
         return size if isinstance(size, int) else int(self.samples.values(self.expr(size))[self.supported].max())
@@ -55,9 +60,14 @@ class Target:
             return bool(first == second)
         return self.holds(Expr.call("eq", self.expr(first), self.expr(second)))
 
-    def point_where(self, test: Expr) -> dict[str, int] | None:
-        """The supported sizes nearest to the example at which `test` holds, if there are any."""
-        region = self.supported & self.samples.where(test)
-        if not region.any():
-            return None
-        return self.samples.point(0) if region[0] else self.samples.nearest(region, self.samples.point(0))
+    def point_where(self, test: Expr, size: Size, goal: int) -> dict[str, int] | None:
+        """Supported sizes at which `test` holds, if any: the example's, or else those with `size` nearest to `goal`."""
+        if (test, size, goal) not in self._points:
+            region, point = self.supported & self.samples.where(test), None
+            if region[0]:
+                point = self.samples.point(0)
+            elif region.any():
+                distance = np.abs(self.samples.values(self.expr(size)) - goal)
+                point = self.samples.nearest(region & (distance == distance[region].min()), self.samples.point(0))
+            self._points[test, size, goal] = point
+        return self._points[test, size, goal]

@@ -6,7 +6,6 @@ import abc
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from kl_core import TRUE, Expr
 from kl_trace._generate.index import Var
 from kl_trace._generate.target import Target
 from kl_trace._generate.values import Store, TensorBuffer, Value, find
@@ -46,6 +45,8 @@ class Template(abc.ABC):
     extras: tuple[Value, ...] = ()
     contracts = False
     """Whether the compiler may fuse a product and a sum into one rounding."""
+    timed_in_each_regime = False
+    """Whether its configs are timed at other sizes than the example's too."""
 
     @abc.abstractmethod
     def configs(self, target: Target, point: Point, parts: Sequence[Part]) -> list[TileConfig]:
@@ -58,9 +59,9 @@ class Template(abc.ABC):
     def write(self, w: Writer, config: TileConfig, stores: Sequence[Store]) -> Size:
         """Write the code of the program number `pid`, and give the number of programs."""
 
-    def regimes(self, target: Target) -> list[Expr]:
-        """Ranges of sizes that each get a config of their own. The first that holds applies."""
-        return [TRUE]
+    def regimes(self, target: Target) -> tuple[Size, list[int]]:
+        """A size, and ascending limits that cut its range into regimes. Each gets a config of its own."""
+        return 0, []
 
     def accepts(self, tile: Value) -> bool:
         """Whether it can read one of its `tiles` by this load about as fast as from a dense copy."""

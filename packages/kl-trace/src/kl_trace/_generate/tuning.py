@@ -9,20 +9,21 @@ import contextlib
 import json
 import math
 import os
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
-from kl_core import TRUE, Expr, TraceError, cache_dir, logger, staging
-from kl_trace._compat.torch_api import keep_gpu_busy
+from kl_core import TRUE, Expr, TraceError, Variant, cache_dir, logger, staging
 from kl_trace._compat.versions import TRITON
 from kl_trace._generate.index import stride_along
 from kl_trace._generate.kernel import GeneratedKernel, Regime
-from kl_trace._generate.matmul import FEW_ROWS, Product
+from kl_trace._generate.matmul import Product
+from kl_trace._generate.matmul_configs import FEW_ROWS
 from kl_trace._generate.target import Target
-from kl_trace._generate.template import TileConfig
+from kl_trace._generate.template import Point, TileConfig
+from kl_trace._generate.timing import Candidate, time_in_turn
 from kl_trace._generate.values import TensorBuffer, walk
 from kl_trace._ir.call import KernelCall
 from kl_trace._kernels.binding import Binding, bind_exactly
@@ -31,7 +32,6 @@ from kl_trace._kernels.launch_group import variant_of
 from kl_trace._kernels.launcher import Launcher
 from kl_trace._kernels.source import digest
 
-_REPEATS, _CACHE_BYTES, _HEAD_START_CYCLES = 9, 128 << 20, 300_000
 # What a further kernel costs, and the rate at which it moves a product's result.
 _LAUNCH_US, _BYTES_PER_US = 1.5, 2.5e6
 # With more rows than this and nothing to fuse, a library's product is as fast as ours.
@@ -40,22 +40,25 @@ _LIBRARY_ROWS = 512
 
 @dataclass
 class _Choice:
-    """The configs that could serve one regime, the best first. `times` has those of the GPU, by their text."""
+    """The configs that could serve one regime, the best first. `times` has those of the GPU, by their text.
+
+    A kernel's regimes share their `calls`, which go by config and by whether indices are wide.
+    """
 
     kernel: GeneratedKernel
     regime: Regime
     configs: list[TileConfig]
+    calls: dict[tuple[TileConfig, bool], KernelCall]
     times: dict[str, float] | None = None
-    _calls: dict[TileConfig, KernelCall] = field(default_factory=dict)
 
     @property
     def timed(self) -> list[TileConfig]:
         return [config for config in self.configs if config.timed]
 
     def call(self, config: TileConfig) -> KernelCall:
-        if config not in self._calls:
-            self._calls[config] = self.kernel.call(config, self.regime)
-        return self._calls[config]
+        if (key := (config, self.regime.wide)) not in self.calls:
+            self.calls[key] = self.kernel.call(config, self.regime)
+        return self.calls[key]
 
 
 class Tuner:
@@ -69,6 +72,8 @@ class Tuner:
         self._timed = timed and os.environ.get("KERNEL_LENS_TUNE") != "0"
         self._choices: dict[str, list[_Choice]] = {}
         self._keys: dict[GeneratedKernel, str] = {}
+        self._variants: dict[str, Variant] = {}
+        self._files: dict[str, bytes] = {}
 
     def left_to_library(self, kernels: Sequence[GeneratedKernel]) -> set[int]:
         """The positions on the tape of the products that are faster in the runtime's library."""
@@ -87,7 +92,7 @@ class Tuner:
         return left
 
     def cases(self, kernels: Sequence[GeneratedKernel]) -> list[list[tuple[Expr, KernelCall]]]:
-        """For each kernel, the call of each regime."""
+        """For each kernel, its calls, each with where it applies. The first that does is the right one."""
         self._prepare(kernels)
         pending = [choice for key in dict.fromkeys(self._keys[k] for k in kernels) for choice in self._choices[key]]
         while pending:
@@ -101,7 +106,7 @@ class Tuner:
                         "Please report this with the model. optimize=False generates no kernels.",
                     ) from why.__cause__
             pending = [choice for choice, _ in failed]
-        return [[(c.regime.where, c.call(c.configs[0])) for c in self._choices[self._keys[k]]] for k in kernels]
+        return [_merged_cases(self._choices[self._keys[kernel]]) for kernel in kernels]
 
     def _rows(self, kernel: GeneratedKernel) -> int:
         return self._target.example(kernel.parts[0].template.axes[1].size)
@@ -133,15 +138,23 @@ class Tuner:
         """Kernels with the same source, arguments and shapes share their choices."""
         untimed = []
         for kernel in (kernel for kernel in kernels if kernel not in self._keys):
-            choices = [_Choice(kernel, regime, kernel.configs(regime)) for regime in kernel.regimes()]
+            first_regime, *others = kernel.regimes()
+            first = _Choice(kernel, first_regime, kernel.configs(first_regime), {})
             shapes = [(buffer.dtype, buffer.memory_shape) for buffer in kernel.buffers]
-            key = self._keys[kernel] = repr((choices[0].call(choices[0].configs[0]).key, shapes))
+            key = self._keys[kernel] = repr((first.call(first.configs[0]).key, shapes))
             if key not in self._choices:
-                self._choices[key] = choices
-                choice = self._example_choice(kernel)
-                untimed += [choice] if self._timed and len(choice.timed) + bool(_products(kernel)) > 1 else []
+                self._choices[key] = [first, *(_Choice(kernel, r, kernel.configs(r), first.calls) for r in others)]
+                untimed += filter(self._is_worth_timing, self._choices[key])
         if untimed:
             self._time(untimed)
+
+    def _is_worth_timing(self, choice: _Choice) -> bool:
+        if not self._timed:
+            return False
+        if choice is self._example_choice(choice.kernel):
+            return len(choice.timed) + bool(_products(choice.kernel)) > 1
+        template = choice.kernel.parts[0].template
+        return template.timed_in_each_regime and not choice.regime.wide and len(choice.timed) > 1
 
     def _bindings(self, choice: _Choice, config: TileConfig) -> list[Binding]:
         return [bind_exactly(choice.call(config), arch, choice.regime.point) for arch in self._target.archs]
@@ -175,6 +188,8 @@ class Tuner:
                 (folder / "times").write_text(json.dumps(choice.times))
                 self._file(choice).parent.mkdir(exist_ok=True)
                 (folder / "times").replace(self._file(choice))
+        if missing:
+            torch.cuda.empty_cache()  # Torch would keep the samples of every size, and the runtimes cannot use that.
         for choice in choices:
             logger.info("Timed %s, in µs: %s", choice.kernel.name, choice.times)
             choice.configs.sort(key=lambda config, times=choice.times or {}: times.get(str(config), math.inf))  # type: ignore[misc]
@@ -182,42 +197,33 @@ class Tuner:
     def _measure(self, choice: _Choice) -> dict[str, float]:
         kernel, device, point = choice.kernel, self._target.device, choice.regime.point
         noise = torch.Generator(device).manual_seed(0)
-        tensors = [self._sample(buffer, noise) for buffer in kernel.buffers]
-        files: dict[str, bytes] = {}
-        launches: dict[str, Callable[[], object]] = {}
-        with contextlib.closing(Launcher(files.__getitem__, device, point)) as launcher:
+        tensors = [self._sample(buffer, point, noise) for buffer in kernel.buffers]
+        inputs = [t for t, b in zip(tensors, kernel.buffers, strict=True) if b.data is None and b in kernel.reads]
+        candidates: dict[str, Candidate] = {}
+        with contextlib.closing(Launcher(self._files.__getitem__, device, point)) as launcher:
             for config in (config for config in choice.timed if not self._failure(choice, config)):
                 binding = next(b for b in self._bindings(choice, config) if b.arch.name == launcher.arch)
-                variant = variant_of(self._compiler, TRUE, binding, files)
-                launches[str(config)] = launcher.prepare(variant, [tensor.data_ptr() for tensor in tensors])
-            if products := _products(kernel):
-                launches["library"] = self._library(products, noise)
-            # In a model, the weights come from memory and the other operands are mostly in the cache.
-            evictor = torch.zeros(_CACHE_BYTES, dtype=torch.uint8, device=device)
-            warm = [t for t, b in zip(tensors, kernel.buffers, strict=True) if b.data is None and b in kernel.reads]
-            marks: dict[str, list[list[torch.cuda.Event]]] = {name: [] for name in launches}
-            for _ in range(_REPEATS):
-                for name, launch in launches.items():
-                    for tensor in (evictor, *warm):
-                        tensor.view(-1).view(torch.uint8).max()
-                    keep_gpu_busy(_HEAD_START_CYCLES)
-                    before, after = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-                    before.record()
-                    launch()
-                    after.record()
-                    marks[name].append([before, after])
-            torch.cuda.synchronize()
-        return {name: round(sorted(1000 * a.elapsed_time(b) for a, b in pairs)[1], 1) for name, pairs in marks.items()}
+                launch = launcher.prepare(self._variant(binding), [tensor.data_ptr() for tensor in tensors])
+                candidates[str(config)] = Candidate(launch, inputs)
+            if choice is self._example_choice(kernel) and (products := _products(kernel)):
+                candidates["library"] = self._library(products, noise)
+            return time_in_turn(candidates, device)
 
-    def _sample(self, buffer: TensorBuffer, noise: torch.Generator) -> torch.Tensor:
-        tensor = torch.empty(max(self._target.example(buffer.size), 1), dtype=buffer.dtype, device=self._target.device)
+    def _variant(self, binding: Binding) -> Variant:
+        if (key := binding.call.key + binding.key) not in self._variants:
+            self._variants[key] = variant_of(self._compiler, TRUE, binding, self._files)
+        return self._variants[key]
+
+    def _sample(self, buffer: TensorBuffer, point: Point, noise: torch.Generator) -> torch.Tensor:
+        count = max(self._target.at(buffer.size, point), 1)
+        tensor = torch.empty(count, dtype=buffer.dtype, device=self._target.device)
         if buffer.dtype.is_floating_point and buffer.dtype.itemsize > 1:
             return tensor.normal_(generator=noise)
         if buffer.ascends:
             return tensor.copy_(torch.arange(1, len(tensor) + 1) * buffer.typical // len(tensor))
         return tensor.fill_(buffer.typical)
 
-    def _library(self, products: Sequence[Product], noise: torch.Generator) -> Callable[[], object]:
+    def _library(self, products: Sequence[Product], noise: torch.Generator) -> Candidate:
         """The same products in cuBLAS, which is what the runtimes call."""
 
         def operand(product: Product, side: int) -> torch.Tensor:
@@ -229,10 +235,21 @@ class Tuner:
             return (tensor.mT if flipped else tensor).squeeze(0)
 
         left, rights = operand(products[0], 0), [operand(product, 1) for product in products]
-        return lambda: [left @ right for right in rights]
+        return Candidate(lambda: [left @ right for right in rights], [left])
 
 
 def _products(kernel: GeneratedKernel) -> list[Product]:
     """Its products, if the library could run them."""
     templates = (part.template for part in kernel.parts)
     return [each for each in templates if isinstance(each, Product) and each.position is not None]
+
+
+def _merged_cases(choices: Sequence[_Choice]) -> list[tuple[Expr, KernelCall]]:
+    """Regimes in a row that chose the same call become one case, with the condition of the last."""
+    cases: list[tuple[Expr, KernelCall]] = []
+    for choice in choices:
+        call = choice.call(choice.configs[0])
+        if cases and cases[-1][1] is call:
+            del cases[-1]
+        cases.append((choice.regime.where, call))
+    return cases
