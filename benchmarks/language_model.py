@@ -134,6 +134,8 @@ def run_language_model(processes, systems, results):
         processes.ask(f"serve {system}", int)  # It starts meanwhile.
     for system, future in asked.items():
         results[system] = {"failed": repr(future.exception())} if future.exception() else future.result()
+        if system in OURS:
+            processes.end(f"compile {system}")
     for system in (system for system in asked if "failed" not in results[system]):
         found, process = results[system], f"serve {system}" if system in OURS else system
         batches = (1, 8) if system in ("cache_2048", "tensorrt") else (1,)

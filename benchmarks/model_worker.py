@@ -17,6 +17,8 @@ from triton.runtime import Autotuner
 from corpus.models import MODELS
 
 LONG_PROMPT = 32768
+# The Llama's dynamic builds are also timed at each other's lengths.
+OTHER_LENGTHS = {"llama_prefill_128": 2048, "llama_prefill_2048": 128}
 
 held = {}
 
@@ -148,16 +150,32 @@ def profile(name):
     return {kernel: [counts[kernel], round(total, 1)] for kernel, total in totals.most_common()}
 
 
+def prompt(length):
+    return torch.randint(128256, (1, length), device="cuda")
+
+
+def other_length_us(length):
+    """The dynamic Llama, at a length that is far from its example's."""
+    ids = prompt(length)
+    for _ in range(4):
+        assert (error := relative_error(held["compiled"](ids), held["model"][0](ids))) < 0.2, error
+    return worker.medians_us([lambda: held["compiled"].run((ids,))], 30)[0]
+
+
+def compile_long_prefill():
+    import kernel_lens as kl
+
+    held["long"] = kl.compile(held["model"][0], prompt(LONG_PROMPT), name="long", backends=["onnx"], validate=False)
+
+
 def long_prefill():
     """The Llama on a long prompt: the milliseconds of ours and of eager, and how far apart they are."""
-    module, _ = held["model"]
     held.pop("compiled").close()
-    ids = torch.randint(128256, (1, LONG_PROMPT), device="cuda")
-    found = {}
-    for label, call in {"run": compiled("long", module, (ids,), validate=False), "eager": lambda: module(ids)}.items():
+    ids, found = prompt(LONG_PROMPT), {}
+    for label, call in {"run": held["long"], "eager": held["model"][0]}.items():
         for _ in range(3):
             begun = time.perf_counter()
-            held[label] = call()
+            held[label] = call(ids)
             torch.cuda.synchronize()
         found[label] = 1000 * (time.perf_counter() - begun)
     return found | {"difference": relative_error(held["run"], held["eager"])}

@@ -9,7 +9,7 @@ import worker
 
 class Processes:
     def __init__(self, folder):
-        self._folder, self._pools = folder, {}
+        self._folder, self._pools, self._ended = folder, {}, []
 
     def ask(self, process, function, *arguments):
         """The process's name is that of its cache's folder, in which AOTInductor takes no space."""
@@ -24,9 +24,15 @@ class Processes:
         self._pools.pop(process).shutdown(wait=False)
         return future
 
+    def end(self, process):
+        """Wait until it has given its GPU memory back. Its cache stays."""
+        self._pools.pop(process).shutdown()
+        self._ended.append(process)
+
     def close(self):
         """Their caches go too, since each holds a copy of a model's weights."""
-        while self._pools:
-            process, pool = self._pools.popitem()
+        for pool in self._pools.values():
             pool.shutdown(wait=False, cancel_futures=True)
+        for process in (*self._pools, *self._ended):
             shutil.rmtree(self._folder / process, ignore_errors=True)
+        self._pools, self._ended = {}, []

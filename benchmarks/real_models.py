@@ -1,6 +1,7 @@
 """Times the models of deployed sizes. A few at a time compile side by side, and then one process at a time is timed."""
 
 import statistics
+from concurrent.futures import wait
 
 import model_worker
 import worker
@@ -12,6 +13,11 @@ WAVES = (
     ("llama_prefill_128", "bert_32x256"),
     ("llama_decode", "vit_32"),
 )
+LONG = "static", "llama_prefill_2048"  # This process also compiles for a long prompt.
+
+
+def outcome(future):
+    return repr(future.exception()) if future.exception() else future.result()
 
 
 def run_models(processes, names, systems, cpp_program, results):
@@ -24,11 +30,13 @@ def run_models(processes, names, systems, cpp_program, results):
 
         prepared = {pair: ask(*pair, model_worker.prepare, *pair) for pair in pairs}
         errors = {name: ask(system, name, model_worker.errors) for system, name in pairs if system == "static"}
+        long = ask(*LONG, model_worker.compile_long_prefill) if LONG in pairs else None
         for (system, name), future in prepared.items():
             found = results.setdefault(name, {"us": {}, "prepare_s": {}, "memory_mib": {}, "profile": {}})
             found["prepare_s"][system] = future.result()
         for name, future in errors.items():
-            results[name]["error"] = repr(future.exception()) if future.exception() else future.result()
+            results[name]["error"] = outcome(future)
+        wait([long] if long else [])
         pairs = [pair for pair in pairs if not isinstance(prepared[pair].result(), str)]
         rounds = {}
         for system, name in pairs * ROUNDS:
@@ -40,12 +48,12 @@ def run_models(processes, names, systems, cpp_program, results):
             if system in ("static", "eager"):
                 results[name]["memory_mib"][system] = ask(system, name, model_worker.memory_mib).result()
             if system == "static" and cpp_program:
-                timed = ask(system, name, model_worker.in_cpp, cpp_program.result())
-                results[name]["cpp"] = repr(timed.exception()) if timed.exception() else timed.result()
+                results[name]["cpp"] = outcome(ask(system, name, model_worker.in_cpp, cpp_program.result()))
+            if system == "dynamic" and (length := model_worker.OTHER_LENGTHS.get(name)):
+                results[name]["other_length_us"] = outcome(ask(system, name, model_worker.other_length_us, length))
             if system in ("static", "dynamic", "tensorrt"):
                 results[name]["profile"][system] = ask(system, name, model_worker.profile, name).result()
-        if ("static", "llama_prefill_2048") in pairs:
-            results["llama_prefill_2048"]["long_ms"] = ask(
-                "static", "llama_prefill_2048", model_worker.long_prefill
-            ).result()
+        if long:
+            timed = long if long.exception() else ask(*LONG, model_worker.long_prefill)
+            results[LONG[1]]["long_ms"] = outcome(timed)
         processes.close()

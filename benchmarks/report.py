@@ -56,6 +56,8 @@ def model_tables(models):
             f"{name}, µs by kernel: " + ", ".join(f"{kernel} {time:.0f} ({n})" for kernel, (n, time) in slowest)
         )
         lines += [f"{name} in the C++ example: {found['cpp']}"] if "cpp" in found else []
+        if "other_length_us" in found:
+            lines.append(f"{name}, dynamic, at the other Llama's length, µs: {found['other_length_us']}")
         lines += [f"{name} on a long prompt, ms: {found['long_ms']}"] if "long_ms" in found else []
     return lines
 
