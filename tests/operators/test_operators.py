@@ -163,3 +163,30 @@ def test_static(name, optimize, backend, monkeypatch):
     for _ in range(1 if backend == "reference" else 4):
         check(compiled, CASES[name], [torch.randn(2, 10, 12).half()], backend, torch.float16)
     assert_replayed(compiled, backend)
+
+
+INTEGER_CASES = {
+    "argmax": lambda x: x.argmax(-1),
+    "pad": lambda x: F.pad(x, (1, 2)),
+    "shuffle": lambda x: F.pixel_shuffle(x, 2),
+    "compare": lambda x: (x > 3, x == 5),
+    "maximum": lambda x: torch.maximum(x, x[:1]),
+    "remainder": lambda x: x % 7,
+    "bits": lambda x: (x & 6) | (x >> 1),
+    "product": lambda x: x.prod(-1),
+    "relu": lambda x: x.relu(),
+    "clamp": lambda x: x.clamp(2, 9),
+    "tile": lambda x: x.repeat(1, 2, 1, 1),
+}
+
+
+@both_backends
+@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64], ids=str)
+@pytest.mark.parametrize("name", INTEGER_CASES)
+@pytest.mark.slow(keep_every=7)
+def test_integer_operators_that_the_runtime_lacks_stay_on_the_gpu(name, dtype, backend):
+    torch.manual_seed(3)
+    compiled = compile_function(INTEGER_CASES[name], [torch.randint(-20, 20, (2, 4, 3, 5)).to(dtype)], backend)
+    for _ in range(4):
+        check(compiled, INTEGER_CASES[name], [torch.randint(-20, 20, (2, 4, 3, 5)).to(dtype)], backend)
+    assert_replayed(compiled, backend)

@@ -79,7 +79,7 @@ class ProductSizes:
         """
         large = [_TALL] if max(self.widths) <= _NARROW else _WIDE[1:]
         tiles = sorted({*_SMALL, _WIDE[0], *large}, key=lambda tile: (self._cost(tile), tile))
-        found = []
+        found: list[TileConfig] = []
         for tile in tiles:
             results = tile.rows * tile.columns * self.target.processors * (2 if tile in large else 1)
             is_close = self._cost(tile) <= _CLOSE * self._cost(tiles[0])

@@ -136,7 +136,7 @@ class Tuner:
 
     def _prepare(self, kernels: Sequence[GeneratedKernel]) -> None:
         """Kernels with the same source, arguments and shapes share their choices."""
-        untimed = []
+        untimed: list[_Choice] = []
         for kernel in (kernel for kernel in kernels if kernel not in self._keys):
             first_regime, *others = kernel.regimes()
             first = _Choice(kernel, first_regime, kernel.configs(first_regime), {})

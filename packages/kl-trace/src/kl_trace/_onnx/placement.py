@@ -8,17 +8,19 @@ _Type = ir.DataType
 _NARROW = {_Type.INT8, _Type.UINT8, _Type.INT16}
 _INTEGERS = {*_NARROW, _Type.INT32, _Type.INT64}
 
-# Each group has operators, and the types of their first input that have no kernel.
+# Each group has operators, and the types that have no kernel: of their first input, or of what `Where` selects.
 _MISSING = (
     ("Acos Acosh Asin Asinh Atan Atanh Celu Cosh Mish Sinh Tan", set(_Type)),
     ("BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor", set(_Type)),
     ("Col2Im Det DFT GlobalLpPool GroupNormalization Hardmax LpPool MaxUnpool Mean STFT Unique", set(_Type)),
-    ("ArgMax ArgMin Einsum Gemm MatMul Pad ReduceLogSum ReduceLogSumExp ReduceSumSquare", _INTEGERS),
+    ("ArgMax ArgMin Einsum Gemm MatMul Pad ReduceLogSum ReduceLogSumExp ReduceSumSquare Relu", _INTEGERS),
     ("DepthToSpace SpaceToDepth", {*_INTEGERS, _Type.BOOL}),
     ("Equal Greater GreaterOrEqual Less LessOrEqual Max Min Mod", _NARROW),
     ("ReduceL1 ReduceL2 ReduceMean ReduceProd", {_Type.INT64}),
-    ("GatherND Relu", {*_NARROW, _Type.INT32}),
-    ("Clip", {_Type.INT32}),
+    ("GatherND", {*_NARROW, _Type.INT32}),
+    ("Clip", {_Type.INT16, _Type.INT32}),
+    ("Where", {_Type.BOOL, _Type.INT8, _Type.INT16}),
+    ("Resize", {_Type.BOOL, _Type.INT8, _Type.INT16, _Type.INT64}),
     ("Tile", {*_NARROW, _Type.BOOL}),
     ("GridSample", {_Type.FLOAT16, _Type.DOUBLE}),
     ("LpNormalization", {_Type.DOUBLE}),
@@ -30,5 +32,5 @@ def falls_to_the_cpu(node: ir.Node) -> bool:
     """Whether the runtime would take this node's operands to the host, which also stops replay."""
     if node.domain or node.op_type not in _BY_OPERATOR:
         return False
-    first = node.inputs[0]
-    return first is not None and first.dtype in _BY_OPERATOR[node.op_type]
+    operand = node.inputs[1 if node.op_type == "Where" else 0]
+    return operand is not None and operand.dtype in _BY_OPERATOR[node.op_type]
