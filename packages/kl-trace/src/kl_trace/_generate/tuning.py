@@ -9,7 +9,7 @@ import contextlib
 import json
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -38,7 +38,7 @@ _LAUNCH_US, _BYTES_PER_US = 1.5, 2.5e6
 _LIBRARY_ROWS = 512
 
 
-@dataclass
+@dataclass(eq=False)
 class _Choice:
     """The configs that could serve one regime, the best first. `times` has those of the GPU, by their text.
 
@@ -79,7 +79,9 @@ class Tuner:
         """The positions on the tape of the products that are faster in the runtime's library."""
         products = [kernel for kernel in kernels if _products(kernel)]
         bare = {kernel for kernel in products if self._is_bare(kernel)}
-        self._prepare([kernel for kernel in products if kernel not in bare])
+        contested = [kernel for kernel in products if kernel not in bare]
+        self._prepare(contested)
+        self._time(map(self._example_choice, contested))
         left = set()
         for kernel in products:
             times = None if kernel in bare else self._example_choice(kernel).times
@@ -95,6 +97,7 @@ class Tuner:
         """For each kernel, its calls, each with where it applies. The first that does is the right one."""
         self._prepare(kernels)
         pending = [choice for key in dict.fromkeys(self._keys[k] for k in kernels) for choice in self._choices[key]]
+        self._time(pending)
         while pending:
             self._compiler.compile(b for choice in pending for b in self._bindings(choice, choice.configs[0]))
             failed = [(choice, why) for choice in pending if (why := self._failure(choice, choice.configs[0]))]
@@ -136,7 +139,6 @@ class Tuner:
 
     def _prepare(self, kernels: Sequence[GeneratedKernel]) -> None:
         """Kernels with the same source, arguments and shapes share their choices."""
-        untimed: list[_Choice] = []
         for kernel in (kernel for kernel in kernels if kernel not in self._keys):
             first_regime, *others = kernel.regimes()
             first = _Choice(kernel, first_regime, kernel.configs(first_regime), {})
@@ -144,12 +146,9 @@ class Tuner:
             key = self._keys[kernel] = repr((first.call(first.configs[0]).key, shapes))
             if key not in self._choices:
                 self._choices[key] = [first, *(_Choice(kernel, r, kernel.configs(r), first.calls) for r in others)]
-                untimed += filter(self._is_worth_timing, self._choices[key])
-        if untimed:
-            self._time(untimed)
 
     def _is_worth_timing(self, choice: _Choice) -> bool:
-        if not self._timed:
+        if not self._timed or choice.times is not None:
             return False
         if choice is self._example_choice(choice.kernel):
             return len(choice.timed) + bool(_products(choice.kernel)) > 1
@@ -169,7 +168,9 @@ class Tuner:
         name = digest(repr((host, self._keys[choice.kernel], choice.regime.point, calls)))
         return cache_dir() / "tuning" / f"{name}.json"
 
-    def _time(self, choices: Sequence[_Choice]) -> None:
+    def _time(self, offered: Iterable[_Choice]) -> None:
+        """Sort the configs of each choice that is worth timing, and has not been timed yet."""
+        choices = list(filter(self._is_worth_timing, dict.fromkeys(offered)))
         for choice in choices:
             with contextlib.suppress(OSError, ValueError):
                 choice.times = json.loads(self._file(choice).read_text())
@@ -183,6 +184,7 @@ class Tuner:
                     choice.times = self._measure(choice)
             except torch.OutOfMemoryError:
                 logger.warning("There is no memory to time %s, so it takes its first config.", choice.kernel.name)
+                choice.times = {}
                 continue
             with staging() as folder:
                 (folder / "times").write_text(json.dumps(choice.times))
