@@ -6,6 +6,9 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
+
+from support import both_backends, check, compile_function
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
@@ -34,3 +37,22 @@ def test_liger_llama():
     pytest.importorskip("transformers")
     done = subprocess.run([sys.executable, EXAMPLES / "liger_llama.py"], capture_output=True, text=True)
     assert done.stdout.count("of eager's") == 4, done.stderr[-4000:]
+
+
+@both_backends
+def test_the_nms_example_replaces_torchvisions_operator(backend):
+    ops = pytest.importorskip("torchvision.ops")
+    replacements = {torch.ops.torchvision.nms: runpy.run_path(str(EXAMPLES / "nms.py"))["nms"]}
+
+    def detect(boxes, scores):
+        return ops.nms(boxes, scores, 0.3)
+
+    def candidates(count):
+        corners = torch.rand(count, 2)
+        return torch.cat([corners, corners + 0.3], 1), torch.rand(count)
+
+    torch.manual_seed(0)
+    axes = {0: torch.export.Dim("boxes", min=2, max=512)}
+    compiled = compile_function(detect, candidates(40), backend, dynamic_shapes=(axes, axes), replacements=replacements)
+    for count in (2, 40, 201):
+        check(compiled, detect, candidates(count), backend)
