@@ -24,7 +24,8 @@ def suppress(boxes, keep, count, threshold, BLOCK: tl.constexpr):
             x1, y1 = tl.load(boxes + 4 * at + 2), tl.load(boxes + 4 * at + 3)
             width = tl.maximum(tl.minimum(right, x1) - tl.maximum(left, x0), 0.0)
             shared = width * tl.maximum(tl.minimum(bottom, y1) - tl.maximum(top, y0), 0.0)
-            overlap = tl.div_rn(shared, (x1 - x0) * (y1 - y0) + areas - shared)
+            union = (x1 - x0) * (y1 - y0) + areas - shared
+            overlap = tl.div_rn(shared, union) if union.dtype == tl.float32 else shared / union  # Both round exactly.
             alive = alive & ~((every > at) & (overlap > threshold))
     tl.store(keep + every, alive.to(tl.int32), every < count)
 
@@ -34,7 +35,8 @@ def nms(boxes, scores, iou_threshold):
     order, count = scores.argsort(descending=True, stable=True), boxes.shape[0]
     keep = torch.empty_like(order, dtype=torch.int32)
     block = max(1024, triton.next_power_of_2(count))
-    suppress[(1,)](boxes[order].float().contiguous(), keep, count, iou_threshold, BLOCK=block, num_warps=8)
+    boxes = boxes[order].to(torch.promote_types(boxes.dtype, torch.float32))
+    suppress[(1,)](boxes.contiguous(), keep, count, iou_threshold, BLOCK=block, num_warps=8)
     return order[keep > 0]
 
 

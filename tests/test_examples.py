@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from support import both_backends, check, compile_function
+from support import both_backends, check, compile_function, device_of
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
@@ -39,6 +39,22 @@ def test_liger_llama():
     assert done.stdout.count("of eager's") == 4, done.stderr[-4000:]
 
 
+def candidates(count, dtype=torch.float32, origin=0):
+    corners = torch.rand(count, 2, dtype=dtype) + origin
+    return torch.cat([corners, corners + 0.3], 1), torch.rand(count, dtype=dtype)
+
+
+@both_backends
+def test_the_nms_example_keeps_the_digits_of_float64(backend):
+    example = runpy.run_path(str(EXAMPLES / "nms.py"))
+    replacements = {example["nms_on_the_host"]: example["nms"]}
+    torch.manual_seed(0)
+    inputs = candidates(40, torch.float64, origin=1e8)  # In float32, each box would be a point.
+    compiled = compile_function(example["detect"], inputs, backend, replacements=replacements)
+    ours = compiled.run(tuple(tensor.to(device_of(backend)) for tensor in inputs), backend=backend)
+    torch.testing.assert_close(ours, example["detect"](*inputs), rtol=0, atol=0, check_device=False)
+
+
 @both_backends
 def test_the_nms_example_replaces_torchvisions_operator(backend):
     ops = pytest.importorskip("torchvision.ops")
@@ -46,10 +62,6 @@ def test_the_nms_example_replaces_torchvisions_operator(backend):
 
     def detect(boxes, scores):
         return ops.nms(boxes, scores, 0.3)
-
-    def candidates(count):
-        corners = torch.rand(count, 2)
-        return torch.cat([corners, corners + 0.3], 1), torch.rand(count)
 
     torch.manual_seed(0)
     axes = {0: torch.export.Dim("boxes", min=2, max=512)}
