@@ -9,7 +9,7 @@ import pytest
 
 ZOO = Path(__file__).parent / "corpus" / "zoo.py"
 NAMES = re.findall(r"^@model\ndef (\w+)", ZOO.read_text(), re.M)
-NEEDS = {"lora": "peft", "nms_torchvision": "torchvision"}
+NEEDS = {"lora": "peft", "nms_torchvision": "torchvision", "nms_torchvision_with_remedy": "torchvision"}
 # These read values on the host, or call operators that have no form.
 REFUSED = {"moe_eager", "nms_torchvision"}
 

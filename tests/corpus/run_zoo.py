@@ -32,7 +32,7 @@ def attempt(name, mode):
         if mode == "dynamic":
             options["dynamic_shapes"] = case.dynamic
         before, start, stage = time.time() - start, time.time(), "compile"
-        compiled = kl.compile(case.model, example, name=f"{name}_{mode}", **options)
+        compiled = kl.compile(case.model, example, name=f"{name}_{mode}", replacements=case.replacements, **options)
         kernels = compiled.kernels
         detail = f"compile {time.time() - start:.0f} s (before it {before:.0f} s), {len(kernels)} launches"
         detail += f" of {sorted({k.name[:24] for k in kernels})}"

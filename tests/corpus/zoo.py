@@ -2,10 +2,12 @@
 
 import copy
 import os
+import runpy
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 os.environ.setdefault("LIGER_FUSED_MOE_AUTOTUNE", "0")
@@ -35,6 +37,7 @@ class Case:
     dynamic: Any
     sizes: tuple = ((2, 24), (3, 77))
     check: Callable | None = None  # (compiled, model) -> (ok, detail), in place of the second shape
+    replacements: dict | None = None
 
 
 def model(function):
@@ -284,6 +287,13 @@ def moe_eager():
 
 
 @model
+def moe_eager_with_remedy():
+    case = moe_eager()
+    case.model.inner.set_experts_implementation("grouped_mm")
+    return case
+
+
+@model
 def moe_batched():
     """batched_mm copies an expert's weights for each token."""
     return qwen3_moe(experts_implementation="batched_mm")
@@ -470,6 +480,12 @@ def nms_torchvision():
     from torchvision.ops import nms
 
     return detections(lambda _, boxes, scores: nms(boxes, scores, 0.5))
+
+
+@model
+def nms_torchvision_with_remedy():
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "nms.py"))
+    return replace(nms_torchvision(), replacements={torch.ops.torchvision.nms: example["nms"]})
 
 
 @model
