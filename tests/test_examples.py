@@ -56,12 +56,16 @@ def test_the_nms_example_keeps_the_digits_of_float64(backend):
 
 
 @both_backends
-def test_the_nms_example_replaces_torchvisions_operator(backend):
+@pytest.mark.parametrize("by_class", [False, True])
+def test_the_nms_example_replaces_torchvisions_operator(by_class, backend):
     ops = pytest.importorskip("torchvision.ops")
     replacements = {torch.ops.torchvision.nms: runpy.run_path(str(EXAMPLES / "nms.py"))["nms"]}
 
     def detect(boxes, scores):
-        return ops.nms(boxes, scores, 0.3)
+        if not by_class:
+            return ops.nms(boxes, scores, 0.3)
+        likely = scores > 0.2
+        return ops.batched_nms(boxes[likely], scores[likely], (scores[likely] * 100).long() % 3, 0.3)
 
     torch.manual_seed(0)
     axes = {0: torch.export.Dim("boxes", min=2, max=512)}

@@ -12,7 +12,7 @@ import torch
 from kl_core import Condition, Expr, KernelLensError, TraceError, logger
 from kl_trace._capture.autotune import exposed_constants
 from kl_trace._capture.real_runs import preserved
-from kl_trace._capture.tracer import Earlier, ExecutionPath, Failed, Tracer
+from kl_trace._capture.tracer import Earlier, ExecutionPath, Failed, Tracer, ZeroNeedsOwnStages
 from kl_trace._compat.patches import Patches
 from kl_trace._interpreter.tape import run_tape
 from kl_trace._ir.cuts import with_values
@@ -68,6 +68,8 @@ def trace_stages(tracer: Tracer, on_target: bool, max_graphs: int) -> list[Stage
             break
         try:
             node.followers = _followers(node, on_target, max_graphs if others < MAX_OTHER_STAGES else 1)
+        except ZeroNeedsOwnStages:
+            return trace_stages(tracer, on_target, max_graphs)
         except KernelLensError as error:
             if node.serves_example:
                 raise

@@ -58,7 +58,7 @@ class Storages:
         else:
             shape = tuple(sizes[axis] for axis in order)
         self._numbers[storage_id(fake)] = (len(self.tape.storages), memory)
-        self.tape.storages.append(Storage(kind, fake.dtype, shape, label, data))
+        self.tape.storages.append(Storage(kind, fake.dtype, shape, label, data, fake.device))
         return self.ref(fake)
 
     def fake(self, tensor: torch.Tensor, *, literal: bool = False) -> torch.Tensor:

@@ -113,6 +113,10 @@ class Failed(Exception):
         self.error, self.guards = error, guards
 
 
+class ZeroNeedsOwnStages(Exception):
+    """A count of 0 changes stages that were traced for all counts. It is now among `Tracer.apart`, so start again."""
+
+
 class _ReadsState(Exception):
     """The trace took a value of the model's for a constant, and the model changes it."""
 
@@ -141,7 +145,8 @@ class Tracer:
     not to fit the GPU. `answers` are those that `torch.compiler.is_compiling()` gave in the first trace to succeed.
 
     If it `may_read` values on the host, a trace stops where it needs one that no `earlier` stage has read.
-    `changing` and `sites` are as in `HostReads`, and grow as traces show them.
+    `changing` and `sites` are as in `HostReads`, and grow as traces show them. So does `apart`, the reads whose 0 gets
+    graphs of its own from the read on.
     """
 
     example: Example
@@ -157,6 +162,7 @@ class Tracer:
     earlier: Earlier | None = None
     changing: set[int] = field(default_factory=set)
     sites: set[Site] = field(default_factory=set)
+    apart: set[str] = field(default_factory=set)
 
     def trace(self, point: Mapping[str, int], configs: Mapping[tuple[Any, int], Any]) -> ExecutionPath:
         def attempt(answers: Answers) -> ExecutionPath:
@@ -184,8 +190,8 @@ class Tracer:
     ) -> ExecutionPath:
         """Where the general graph does not take a count of 0, the code gets a plain 0, as it does in eager."""
         before = None if self.earlier is None else self.earlier.path
-        zeros = frozenset() if before is None else before.zeros
         every = {name for name in self.declaration.reads if not point[name]}
+        zeros = frozenset() if before is None else before.zeros | (every & self.apart)
         fresh = set() if before is None else every.intersection(read.symbol.name for read in before.reads)
         while True:
             try:
@@ -211,6 +217,9 @@ class Tracer:
             ([ref.storage for ref in refs], *fingerprints(tape, [(end, refs)], known)) for tape, refs in starts
         )
         if ours != theirs:
+            if older := path.zeros - before.zeros - {read.symbol.name for read in before.reads} - self.apart:
+                self.apart.update(older)
+                raise ZeroNeedsOwnStages
             place = before.reads[0].described.origin
             error = TraceError(f"The model does not always do the same before it reads at {place}.", USE_A_BUFFER)
             raise Failed(error, path.guards)
@@ -235,6 +244,9 @@ class Tracer:
         for name in zeros:
             holds = Expr.call("eq", name, 0)
             env.sizes[name], env.assumed[holds] = 0, Guard(holds, "a read on the host", branch=False)
+        for name in sorted((self.apart & self.declaration.reads) - zeros):
+            holds = Expr.call("ne", name, 0)
+            env.assumed[holds] = Guard(holds, "a read on the host", branch=False)
         for name, place in self.plain.items():
             holds = Expr.call("eq", name, point[name])
             env.sizes[name], env.assumed[holds] = point[name], Guard(holds, place, True, Expr.of(name))

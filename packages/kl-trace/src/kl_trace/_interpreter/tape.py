@@ -28,26 +28,27 @@ def run_tape(
     values = Constants(tape, lambda size: expr(size).evaluate(sizes))
     originals = {**dict(enumerate(inputs)), **{storage: values.memory[storage] for storage in tape.states()}}
     values.memory.update({storage: tensor.clone() for storage, tensor in originals.items()})
-    device = next((tensor.device for tensor in values.memory.values()), torch.device("cpu"))
     for index, storage in enumerate(tape.storages):
         if storage.kind == "empty":
-            values.allocate(index, device)
+            values.allocate(index)
     for event in tape.events:
         if not isinstance(event, KernelLaunch):
             values.apply(event)
         elif instead is not None:
             instead(event, [values.memory[storage] for storage in event.storages])
         else:
-            _launch(event, [values.memory[storage] for storage in event.storages], sizes, device)
+            _launch(event, [values.memory[storage] for storage in event.storages], sizes)
     results = [values.view(ref).clone() for ref in tape.results]
     for index, tensor in originals.items():
         tensor.copy_(values.memory[index])
     return results
 
 
-def _launch(
-    event: KernelLaunch, memory: Sequence[torch.Tensor], sizes: Mapping[str, int], device: torch.device
-) -> None:
+def _launch(event: KernelLaunch, memory: Sequence[torch.Tensor], sizes: Mapping[str, int]) -> None:
+    """A kernel on the GPU may be given pinned memory, and the tape's is not pinned. So it gets a copy there."""
+    device = next((tensor.device for tensor in memory if tensor.is_cuda), torch.device("cpu"))
+    reachable = [tensor.to(device) for tensor in memory]
+
     def real(value: Any) -> Any:
         if isinstance(value, Descriptor):
             shape, strides = ([size.integer(sizes) for size in part] for part in (value.shape, value.strides))
@@ -56,10 +57,13 @@ def _launch(
             return value.type(value.value.evaluate(sizes)) if isinstance(value, Varying) else value
         tensor = torch.empty(0, dtype=getattr(torch, value.dtype), device=device)
         if value.buffer is not None:
-            whole = tensor.set_(memory[value.buffer].untyped_storage())
+            whole = tensor.set_(reachable[value.buffer].untyped_storage())
             tensor = whole[value.offset.integer(sizes) // whole.element_size() :]
         return tensor if value.seen_as == tensor.dtype else reinterpret(tensor, value.seen_as)
 
     call = next((call for where, call in event.cases if where.evaluate(sizes)), event.call)
     arguments = map_arguments({**call.options, **call.arguments}, real)
     call.kernel[tuple(extent.integer(sizes) for extent in call.grid)](**arguments)
+    for tensor, copy in zip(memory, reachable, strict=True):
+        if copy is not tensor:
+            tensor.copy_(copy)

@@ -31,10 +31,11 @@ class Constants:
     def view(self, ref: Ref) -> torch.Tensor:
         return view_of(self.memory[ref.storage], ref, self._number)
 
-    def allocate(self, index: int, device: torch.device) -> None:
+    def allocate(self, index: int, otherwise: torch.device | None = None) -> None:
+        """On the storage's device if it has one, and else on `otherwise`."""
         storage = self._tape.storages[index]
         shape = [self._number(size) for size in storage.shape]
-        self.memory[index] = torch.zeros(shape, dtype=storage.dtype, device=device)
+        self.memory[index] = torch.zeros(shape, dtype=storage.dtype, device=storage.device or otherwise)
 
     def apply(self, event: Operation | Write) -> None:
         """Everything that `event` reads is known, except that a target may be an untouched `empty`."""

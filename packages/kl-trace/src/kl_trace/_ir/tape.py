@@ -54,7 +54,8 @@ class Scalar:
 class Storage:
     """One block of memory on the tape.
 
-    `shape` is dense and in memory order. A constant's `data` is the user's own memory, in that shape.
+    `shape` is dense and in memory order. A constant's `data` is the user's own memory, in that shape. `device` is where
+    the model has it, which may be the CPU beside a GPU. A storage that a pass adds has none.
     """
 
     kind: StorageKind
@@ -62,6 +63,7 @@ class Storage:
     shape: tuple[Size, ...]
     label: str = ""
     data: torch.Tensor | None = field(default=None, compare=False, repr=False)
+    device: torch.device | None = field(default=None, compare=False, repr=False)
 
 
 @dataclass(frozen=True)
