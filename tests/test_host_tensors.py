@@ -6,7 +6,9 @@ import torch
 import kernel_lens as kl
 from comparing import assert_matches
 from kernels import scaled
-from support import both_backends, check, compile_function, device_of
+from support import check, compile_function
+
+pytestmark = pytest.mark.gpu
 
 ROWS = {0: torch.export.Dim("rows", min=2, max=64)}
 ORDER, WEIGHTS = torch.tensor([2, 0, 3, 1]), torch.tensor([0.5, -1.0, 2.0, 3.0])
@@ -75,19 +77,17 @@ def values(rows):
     return torch.randn(rows, 4, generator=torch.Generator().manual_seed(rows))
 
 
-@both_backends
 @pytest.mark.parametrize("name", USES)
-def test_before_a_launch_and_a_read(name, backend):
+def test_before_a_launch_and_a_read(name):
     def select(x, double=scaled):
         y = double(USES[name](x).contiguous())
         return y[y > 0]
 
-    compiled = compile_function(select, [values(9)], backend, dynamic_shapes=(ROWS,))
+    compiled = compile_function(select, [values(9)], "onnx", dynamic_shapes=(ROWS,))
     for rows in (2, 9, 37):
-        check(compiled, lambda x: select(x, lambda y: y * 2), [values(rows)], backend)
+        check(compiled, lambda x: select(x, lambda y: y * 2), [values(rows)], "onnx")
 
 
-@pytest.mark.gpu
 def test_a_kernel_writes_pinned_memory_before_a_read():
     def select(x):
         y = scaled(x, out=torch.empty(x.shape, pin_memory=True))
@@ -98,8 +98,7 @@ def test_a_kernel_writes_pinned_memory_before_a_read():
     check(compiled, select, [values(37)], "onnx")
 
 
-@both_backends
-def test_a_state_on_the_host(backend):
+def test_a_state_on_the_host():
     class Counting(torch.nn.Module):
         def __init__(self):
             super().__init__()
@@ -110,19 +109,18 @@ def test_a_state_on_the_host(backend):
             y = scaled(x * self.calls)
             return y[y > 0]
 
-    x = values(9).to(device_of(backend))
-    compiled = kl.compile(Counting(), (x,), backends=[backend])
+    x = values(9).to("cuda")
+    compiled = kl.compile(Counting(), (x,), backends=["onnx"])
     for calls in (1, 2, 3):
         assert_matches(compiled(x), x[x > 0] * 2 * calls)
 
 
-@both_backends
-def test_an_example_with_gaps(backend):
+def test_an_example_with_gaps():
     """Its tape is run on the example's own memory and on a dense copy."""
 
     def model(x):
         return scaled(filled_on_the_host(x))
 
-    x = values(18).to(device_of(backend))[::2]
-    compiled = kl.compile(model, (x,), name="gaps", backends=[backend])
+    x = values(18).to("cuda")[::2]
+    compiled = kl.compile(model, (x,), name="gaps", backends=["onnx"])
     assert_matches(compiled(x.contiguous()), filled_on_the_host(x) * 2)

@@ -329,6 +329,7 @@ def _target(tracer: Tracer, plan: LaunchPlan) -> Target:
         supported=coverage.mask,
         expr=tracer.symbols.expr,
         holds=lambda test: coverage.holds(test, "a generated kernel"),
+        limit=coverage.limit,
         overlap=overlap_is_on() and all(arch.number >= 90 for arch in archs),
         conv_tf32=device.type == "cuda" and _conv_tf32(),
     )

@@ -92,7 +92,8 @@ def report_holes(sides: Sequence[Side]) -> None:
     elsewhere = samples.where(fold("or", [side.region for side in sides[1:]]))
     covered, mask = coverage.mask | (coverage.possible & elsewhere), coverage.possible & ~elsewhere
     if sides[0].tracer.earlier is not None:
-        mask = mask & ~coverage.failing
+        # Nobody declared the range of a value that is read, so a kernel's limit takes nothing from it.
+        mask = mask & ~coverage.failing & samples.where(*(one for side in sides for one in side.plan.coverage.limits))
     holes = None
     for condition in coverage.conditions:
         if samples.always(condition.holds, mask):

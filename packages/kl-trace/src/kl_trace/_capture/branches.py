@@ -7,7 +7,7 @@ its launches become variants. Anywhere else, the graph's range is narrowed.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -73,7 +73,7 @@ class Coverage:
     """The sizes that one graph is right for, and the traces that show it.
 
     `paths` starts with the example's. `mask` has the samples inside `conditions` that fit a GPU. `possible` has all
-    that fit, and `failing` those at which a trace is known to fail.
+    that fit, and `failing` those at which a trace is known to fail. `limits` are conditions that our kernels set.
     """
 
     samples: Samples
@@ -82,6 +82,7 @@ class Coverage:
     mask: Array
     possible: Array
     failing: Array
+    limits: list[Expr] = field(default_factory=list)
 
     def region(self, path: ExecutionPath) -> Expr:
         """What tells this path from the others."""
@@ -95,6 +96,10 @@ class Coverage:
             if all(holds != condition.holds for condition in self.conditions):
                 self.conditions.append(Condition(holds, origin))
             self.mask = self.mask & self.samples.where(holds)
+
+    def limit(self, holds: Expr, origin: str) -> None:
+        self.limits.append(holds)
+        self.require(holds, origin)
 
     def holds(self, test: Expr, origin: str) -> bool:
         """Whether it is true at all sizes. If only samples say so, the plugin will make sure."""

@@ -50,6 +50,7 @@ from kl_trace._ir.tape import (
     leaves,
     map_leaves,
     named_arguments,
+    writes,
 )
 from kl_trace._layout import inverse
 from kl_trace._onnx.aten import can_lower
@@ -132,11 +133,13 @@ class Recorder(TorchDispatchMode):
         self.read_by_host.update(dict.fromkeys(storages, origin()))
         constants = Constants(self.tape, self.env.fix)
         with real_tensors():
+            for storage in storages.difference(constants.memory, *map(writes, events)):
+                if 0 not in self.tape.storages[storage].shape:
+                    raise refusal("reads a tensor that nothing has written", "Initialise it.")
+                constants.allocate(storage)
             for event in events:
                 assert not isinstance(event, KernelLaunch)
                 constants.apply(event)
-            if ref.storage not in constants.memory:
-                raise refusal("reads a tensor that nothing has written", "Initialise it.")
             return constants.view(ref)
 
     def listed(self, tolist: Callable[[torch.Tensor], Any], tensor: torch.Tensor) -> Any:

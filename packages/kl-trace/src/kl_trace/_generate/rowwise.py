@@ -139,7 +139,7 @@ class Reduction(Template):
 
 def _block(target: Target, column: Var, limit: int | None) -> tuple[int, bool]:
     """How many columns a program holds at a time, and whether it must loop over them."""
-    whole = next_power_of_2(target.largest(column.size))
+    whole = target.ceiling(column.size)
     room = limit or (_MAX_RESIDENT if isinstance(column.size, int) else _MAX_RESIDENT_DYNAMIC)
     if whole <= room and target.holds(Expr.call("le", target.expr(column.size), whole)):
         return whole, False

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from kl_core import Expr
+from kl_trace._generate.sizes import next_power_of_2
 from kl_trace._kernels.archs import Arch
 from kl_trace._sizes.points import Array, Samples
 from kl_trace._sizes.symbols import Size
@@ -18,8 +19,9 @@ from kl_trace._sizes.symbols import Size
 class Target:
     """The GPUs and the sizes that generated kernels must serve.
 
-    `holds` says whether something is true at all sizes, and makes sure that it stays so. `device` is where the example
-    is. Launches may start early if they `overlap`.
+    `holds` says whether something is true at all sizes, and makes sure that it stays so. `limit` gives up the sizes at
+    which it is false, in the name of a line. `device` is where the example is. Launches may start early if they
+    `overlap`.
     """
 
     archs: Sequence[Arch]
@@ -28,6 +30,7 @@ class Target:
     supported: Array
     expr: Callable[[Size], Expr]
     holds: Callable[[Expr], bool]
+    limit: Callable[[Expr, str], None]
     overlap: bool
     conv_tf32: bool
     _points: dict[tuple[Expr, Size, int], dict[str, int] | None] = field(default_factory=dict, init=False)
@@ -54,6 +57,13 @@ class Target:
     def largest(self, size: Size) -> int:
         """Among the samples. Only `holds` makes a bound of it."""
         return size if isinstance(size, int) else int(self.samples.values(self.expr(size))[self.supported].max())
+
+    def ceiling(self, size: Size) -> int:
+        """A power of 2 to bound it by. Samples can miss the edge of a condition, so there it has room to spare."""
+        largest = self.largest(size)
+        if not (isinstance(size, int) or self.samples.exhaustive):
+            largest = max(largest, min(largest * 3 // 2, int(self.samples.values(self.expr(size)).max())))
+        return next_power_of_2(largest)
 
     def same(self, first: Size, second: Size) -> bool:
         if first == second or self.example(first) != self.example(second):

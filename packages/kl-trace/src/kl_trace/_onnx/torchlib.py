@@ -81,6 +81,8 @@ def call(g: Builder, op: OpOverload, args: list[Any], kwargs: dict[str, Any]) ->
         (args, {k: v for k, v in kwargs.items() if k != "dtype" or v is not None}), kinds, convert
     )
     try:
+        if not has(op):
+            raise NotImplementedError("no generated kernel takes these types or sizes either")
         with _without_advice(), onnxscript.evaluator.default_as(recorder := Inlining(opset, {})):
             results = _find(op)(*args, **kwargs)
         for node in recorder.nodes:

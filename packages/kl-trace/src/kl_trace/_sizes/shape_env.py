@@ -22,6 +22,8 @@ from kl_trace._sizes.symbols import Symbols, size_of
 # What these compute at a size of 1 is not the general formula's value there.
 _SENSITIVE_TO_ONE = ("squeeze",)
 _COMPARE_SIZES = ("slice", "select", "narrow", "split", "chunk", "unbind", "unfold", "diagonal")
+# Their names contain one of the above, and they are not of that kind.
+_NAMESAKES = ("unsqueeze", "masked_select")
 _INDEXING = ("__getitem__", "__setitem__")
 _LAYOUT_ONLY = {
     *("slice", "select", "transpose", "permute", "unsqueeze", "expand", "view", "reshape", "flatten"),
@@ -162,7 +164,8 @@ class SizeEnv(ShapeEnv):
         return sympy.sympify(answer)
 
     def _asked_by(self, kinds: Sequence[str]) -> bool:
-        return any(kind in name and "unsqueeze" not in name for name in self.operators for kind in kinds)
+        names = [name for name in self.operators if not any(other in name for other in _NAMESAKES)]
+        return any(kind in name for name in names for kind in kinds)
 
     def _asks_for_gaps(self, question: Any, default: bool | None) -> bool:
         """Such as whether `cache[:, :n]` has gaps. The answer "yes" gives a result that is right at full length too.

@@ -14,7 +14,7 @@ from kl_trace._generate.rowwise import Scan
 from kl_trace._generate.rules.elementwise import common_type
 from kl_trace._generate.rules.registry import rule
 from kl_trace._generate.rules.scatter_reduce import ordered_key
-from kl_trace._generate.sizes import next_power_of_2, volume
+from kl_trace._generate.sizes import volume
 from kl_trace._generate.values import TRUE, TensorBuffer, Value, constant, index_value, inside, scalar, where
 from kl_trace._ir.tape import Operation, Ref
 from kl_trace._sizes.symbols import Size
@@ -23,13 +23,17 @@ aten = torch.ops.aten
 
 # Runs of up to this many elements are sorted by counting the smaller ones. Longer rows are merged from such runs.
 _RUN = 128
+# Positions have 32 bits.
+_LONGEST = 2**29
 
 
 def _bound(p: LoopProgram, length: Size) -> int:
-    """A power of 2 that `length` never exceeds. Positions have 32 bits."""
-    bound = next_power_of_2(p.target.largest(length))
-    if bound > 2**29 or not p.target.holds(Expr.call("le", p.target.expr(length), bound)):
+    """A power of 2 that `length` never exceeds. A size read on the host may have no bound of its own."""
+    if p.target.example(length) > _LONGEST:
         raise Unsupported
+    bound = min(p.target.ceiling(length), _LONGEST)
+    if not p.target.holds(fits := Expr.call("le", p.target.expr(length), bound)):
+        p.target.limit(fits, p.event.origin)
     return bound
 
 
