@@ -44,6 +44,13 @@ def assigned_at_host_indices(x):
     return y
 
 
+def updated_through_a_host_mask(x):
+    y, mask = x.clone(), (x[:, 0] > 0).cpu()
+    y[mask] = x[mask].exp()
+    y[:, WEIGHTS > 0] += 1
+    return y
+
+
 USES = {
     "moved_literal": lambda x: x * (x.max() + torch.tensor(1).to(x)),
     "scalar_operand": lambda x: torch.where(x > 1, torch.tensor(0.5), x * torch.tensor(3.0)),
@@ -55,6 +62,15 @@ USES = {
     "range_index": lambda x: x[torch.arange(x.shape[0]), x.argmax(1)],
     "round_trip": lambda x: (x.cpu().cumsum(0) * WEIGHTS).to(x.device),
     "host_mask": lambda x: x[(x[:, 0] > 0).cpu()],
+    "mask_and_index": lambda x: x[(x[:, 0] > 0).cpu(), ORDER[:1]],
+    "sum_through_a_mask": lambda x: x - x[(x > 0).cpu()].sum(),
+    "host_sum_through_a_mask": lambda x: x - x[x > 0].cpu().sum(),
+    "filled_through_a_mask": lambda x: x.index_put([(x > 1).cpu()], torch.tensor(-3.0)),
+    "added_at_indices": lambda x: x.index_put([ORDER % 2], x[:1], accumulate=True),
+    "split_at_indices": lambda x: torch.cat(x.tensor_split(torch.tensor([1, 3]), 1)[::-1], 1),
+    "scalar_index": lambda x: x[:, ORDER[0]],
+    "scalar_power": lambda x: x.abs() ** torch.tensor(1.5) / torch.tensor(3.0),
+    "scalar_remainder": lambda x: torch.maximum(x, torch.tensor(0.25)) % torch.tensor(0.7),
     "host_nonzero": lambda x: x[(x[:, 0] > 0).cpu().nonzero()[:, 0]],
     "host_unique": lambda x: x.cpu().round().unique().to(x.device),
     "host_list": lambda x: x[: sum((x[:2, 0] > 0).cpu().long().tolist())],
@@ -69,6 +85,7 @@ USES |= {
         read_from_a_filled_constant,
         assigned_through_a_mask,
         assigned_at_host_indices,
+        updated_through_a_host_mask,
     )
 }
 

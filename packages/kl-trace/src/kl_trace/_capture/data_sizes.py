@@ -66,6 +66,7 @@ class DataSizes:
         given = [index for index in indices if index is not None]
         if not any(index.dtype in _MASKS for index in given):
             return NotImplemented
+        indices = _beside(x, indices)
         are_ours = all(index.dtype in _MASKS for index in given)
         result = (aten._unsafe_index if are_ours else aten.index)(x, self._without_masks(x, indices))
         if (mask := _leading_mask(indices)) is not None:
@@ -73,9 +74,10 @@ class DataSizes:
         return result
 
     def _index_put(self, x: Tensor, indices: Indices, source: Tensor, accumulate: bool = False) -> Any:
-        given = [index for index in indices if index is not None]
-        if not any(index.dtype in _MASKS for index in given):
+        if not any(index is not None and index.dtype in _MASKS for index in indices):
             return NotImplemented
+        indices = _beside(x, indices)
+        given = [index for index in indices if index is not None]
         if len(given) == 1 and indices[-1] is not None:
             mask, before = given[0].bool(), len(indices) - 1
             _require_fit(mask, x, before)
@@ -129,6 +131,11 @@ class DataSizes:
         (firsts,), runs = self._places(starts), starts.cumsum(0) - 1
         ends = torch.searchsorted(runs, torch.arange(firsts.shape[0], device=values.device), right=True)
         return aten._unsafe_index(values, [firsts]), runs, ends - firsts
+
+
+def _beside(x: Tensor, indices: Indices) -> Indices:
+    """PyTorch takes indices on the CPU for a tensor on the GPU."""
+    return [index.to(x.device) if index is not None and index.is_cpu and x.is_cuda else index for index in indices]
 
 
 def _leading_mask(indices: Indices) -> Tensor | None:

@@ -74,7 +74,7 @@ class Selections:
         """The sum or the mean of all elements, or `NotImplemented`."""
         if dtype is not None or (twin := self._twin(tensor)) is None:
             return NotImplemented
-        mask = over_rows(twin.mask, twin.rows.ndim).expand_as(twin.rows)
+        mask = over_rows(twin.mask.to(twin.rows.device), twin.rows.ndim).expand_as(twin.rows)
         rows = twin.rows.masked_fill(~mask, 0)
         return rows.sum() if func is aten.sum.default else (widened(rows).sum() / mask.sum()).to(tensor.dtype)
 
