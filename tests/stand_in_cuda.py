@@ -1,4 +1,5 @@
 """A CUDA driver on the host, and an executor for it. Its model is `y = 2 * x + calls; calls += 1`.
+If the executor has `faults`, a kernel before that one reports the first negative x.
 
 Its streams are as lazy as CUDA allows: work runs only when something waits for it. So a missing wait, or memory that
 is reused too early, gives wrong numbers. So does a missing edge in a graph.
@@ -21,8 +22,8 @@ from cuda.bindings import driver as real
 from kl_core import KernelArguments, RunError
 
 OK, Status = real.CUresult.CUDA_SUCCESS, real.CUresult
-KERNEL, WRITE_BYTES, CONTEXT, GREEN_CONTEXT = 7, 9, 11, 13
-PARAMETER_BYTES = {KERNEL: (8, 8, 8, 8), WRITE_BYTES: (8, 512)}
+KERNEL, CHECK, WRITE_BYTES, CONTEXT, GREEN_CONTEXT = 7, 8, 9, 11, 13
+PARAMETER_BYTES = {KERNEL: (8, 8, 8, 8), CHECK: (8, 8, 8), WRITE_BYTES: (8, 512)}
 ATTRIBUTES = {"COMPUTE_CAPABILITY_MAJOR": 9, "COMPUTE_CAPABILITY_MINOR": 0}
 
 
@@ -33,6 +34,15 @@ def at(address, count, dtype):
 def kernel(x, calls, y, count):
     at(y, count, "f4")[:] = 2 * at(x, count, "f4") + at(calls, 1, "i8")
     at(calls, 1, "i8")[:] += 1
+
+
+def check(x, word, count):
+    values = at(x, count, "f4")
+    if (values < 0).any():
+        at(word, 1, "i8")[:] = int(values[values < 0][0]) << 16 | 1
+
+
+FUNCTIONS = {KERNEL: kernel, CHECK: check}
 
 
 @functools.cache
@@ -51,7 +61,7 @@ def values_of(params, function):
 
 
 class Node:
-    """`before` has the nodes that it depends on. `params` are those of a copy or a callback, or a child's nodes."""
+    """`before` has the nodes that it depends on. `params` are a copy's or a callback's, an event, or child nodes."""
 
     def __init__(self, kind, values=(), context=CONTEXT, function=KERNEL, threads=1, params=None):
         self.kind, self.context, self.function, self.threads, self.params = kind, context, function, threads, params
@@ -61,18 +71,18 @@ class Node:
         if self.function == WRITE_BYTES:
             ctypes.memmove(int.from_bytes(values[0], "little"), values[1], self.threads)
         else:
-            kernel(*(int.from_bytes(value, "little") for value in values))
+            FUNCTIONS[self.function](*(int.from_bytes(value, "little") for value in values))
 
 
-def kernels_in_order(nodes):
+def nodes_in_order(nodes):
     """Of the nodes that may run, the one that was added last goes first."""
     waiting = list(reversed(nodes))
     while waiting:
         node = next(node for node in waiting if not any(other in waiting for other in node.before))
         waiting.remove(node)
-        assert node.kind in ("KERNEL", "GRAPH", "EMPTY"), f"a replay would need the host for a {node.kind} node"
+        assert node.kind in ("KERNEL", "EVENT_RECORD", "GRAPH", "EMPTY"), f"a replay needs the host for a {node.kind}"
         if node.kind != "EMPTY":
-            yield from [node] if node.kind == "KERNEL" else kernels_in_order(node.params)
+            yield from nodes_in_order(node.params) if node.kind == "GRAPH" else [node]
 
 
 class Driver:
@@ -84,6 +94,7 @@ class Driver:
         self._queues, self._done = collections.defaultdict(list), collections.Counter()
         self._events, self._handles, self._progress = {}, itertools.count(100), threading.Condition()
         self._freed, self._contexts, self._pinned, self._last_captured = [], {}, set(), {}
+        self._blocking_events = set()
 
     def __getattr__(self, name):
         if not name.startswith("cu"):
@@ -107,12 +118,12 @@ class Driver:
         assert stream not in self.captures
         self._queues[max(int(stream), 1)].append(work)
 
-    def launch(self, stream, *words):
+    def launch(self, stream, *words, function=KERNEL):
         if stream in self.captures:
             values = [word.to_bytes(8, "little") for word in words]
-            self.record(stream, Node("KERNEL", values, self._contexts.get(stream, CONTEXT)))
+            self.record(stream, Node("KERNEL", values, self._contexts.get(stream, CONTEXT), function))
         else:
-            self.put(stream, lambda: kernel(*words))
+            self.put(stream, lambda: FUNCTIONS[function](*words))
 
     def record(self, stream, node):
         self._last_captured[stream] = [self._add(self.captures[stream], self._last_captured[stream], node)]
@@ -146,8 +157,17 @@ class Driver:
         return None
 
     _cuInit = _cuCtxPushCurrent = _cuStreamDestroy = _cuEventDestroy = _nothing
-    _cuStreamCreate = _cuEventCreate = _cuModuleLoadData = _new
+    _cuStreamCreate = _cuModuleLoadData = _new
     _cuDeviceGetDevResource = _cuDevResourceGenerateDesc = _cuGreenCtxCreate = _new
+
+    def _cuEventCreate(self, flags):
+        event = self._new()
+        if flags & real.CUevent_flags.CU_EVENT_BLOCKING_SYNC:
+            self._blocking_events.add(event)
+        return event
+
+    def _cuCtxSynchronize(self):
+        self.finish()
 
     def _cuGreenCtxStreamCreate(self, *_):
         self._contexts[stream := self._new()] = GREEN_CONTEXT
@@ -197,6 +217,8 @@ class Driver:
         self.finish()
         self._freed.append(self.memory.pop(address))
 
+    _cuMemFreeHost = _cuMemFree
+
     def _cuMemcpyDtoDAsync(self, target, source, size, stream):
         self.put(stream, lambda: ctypes.memmove(target, source, size))
 
@@ -221,8 +243,10 @@ class Driver:
             self.put(stream, lambda: self._run(*place))
 
     def _cuEventSynchronize(self, event):
-        """It hurries nothing, since a thread in the background calls it."""
+        """A blocking event hurries nothing, since a thread in the background waits for it."""
         stream, end = self._events.get(event, (1, 0))
+        if event not in self._blocking_events:
+            self._run(stream, end)
         with self._progress:
             self._progress.wait_for(lambda: self._done[stream] >= end)
 
@@ -267,6 +291,9 @@ class Driver:
     def _cuGraphAddEmptyNode(self, graph, before, count):
         return self._add(self.graphs[graph], before[:count], Node("EMPTY"))
 
+    def _cuGraphAddEventRecordNode(self, graph, before, count, event):
+        return self._add(self.graphs[graph], before[:count], Node("EVENT_RECORD", params=event))
+
     def _cuGraphAddKernelNode(self, graph, before, count, params):
         function = int(params.func)
         node = Node("KERNEL", values_of(params, function), function=function, threads=params.blockDimX)
@@ -299,8 +326,8 @@ class Driver:
         return (OK, sum(sizes[:index]), sizes[index]) if sizes[index:] else (Status.CUDA_ERROR_INVALID_VALUE, 0, 0)
 
     def _cuGraphInstantiate(self, graph, flags):
-        kernels = kernels_in_order(self.graphs[graph])
-        self.executables[executable := self._new()] = {node: node.values for node in kernels}
+        nodes = nodes_in_order(self.graphs[graph])
+        self.executables[executable := self._new()] = {node: node.values for node in nodes}
         return executable
 
     def _cuGraphExecKernelNodeSetParams(self, executable, node, params):
@@ -311,7 +338,10 @@ class Driver:
 
     def _cuGraphLaunch(self, executable, stream):
         for node, values in self.executables[executable].items():
-            self.put(int(stream), functools.partial(node.run, values))
+            if node.kind == "EVENT_RECORD":
+                self._cuEventRecord(node.params, int(stream))
+            else:
+                self.put(int(stream), functools.partial(node.run, values))
 
     def _cuGraphDestroy(self, graph):
         del self.graphs[graph]
@@ -337,6 +367,9 @@ class Step:
             raise RunError("The runtime gave up.", "Try again.")
         if capturing and executor.under_capture == "allocates":
             executor.driver.record(executor.stream, Node("MEM_ALLOC"))
+        if executor.faults is not None:
+            word = ctypes.addressof(executor.faults.word)
+            executor.driver.launch(executor.stream, x, word, self.shapes[0][0], function=CHECK)
         executor.driver.launch(executor.stream, x, calls, y, self.shapes[0][0])
 
     def close(self):
@@ -351,7 +384,7 @@ class ReshapingStep(Step):
 class Executor:
     """`runs` has the thread and the size of each `enqueue`, and whether it was captured."""
 
-    alignment, aliases, not_capturable = 4, True, None
+    alignment, aliases, not_capturable, faults = 4, True, None, None
 
     def __init__(self, driver):
         self.driver, self.step_type, self.under_capture = driver, ReshapingStep, None
@@ -366,3 +399,5 @@ class Executor:
 
     def close(self):
         assert not self.steps and self.driver.is_idle(self.stream)
+        if self.faults is not None:
+            self.faults.close()

@@ -19,8 +19,8 @@ ORDER = {
     "kl_trace": """_compat _origin _layout _containers _replacements _entry _as_module _example _sizes _ir _kernels
         _generate _passes _onnx _capture _interpreter _verify _launches _sides _stages _interface _assemble
         _pipeline""",
-    "kl_core": """_errors _log _findings _spec _store _cuda _arrays _run _backend _server _model triton_server
-        conformance""",
+    "kl_core": """_errors _log _findings _interrupts _spec _store _cuda _arrays _run _backend _server _model
+        triton_server conformance""",
     "kernel_lens": """_backends _dims _progress _remedies _verify _kernels _profiler _reference _compiled _build
         _compile _llm _cli testing __main__""",
 }

@@ -58,7 +58,7 @@ using kl::EncodedMap, kl::LaunchConfig;
 
 
 def mismatches(ours, real, folder):
-    checks = ["KL_DRIVER_CALLS(SAME_STATUS_CALL)"]
+    checks = ["KL_DRIVER_CALLS(SAME_STATUS_CALL)", "KL_STREAM_CALLS(SAME_STATUS_CALL)"]
     checks += [f"SAME(kl::{name}, {CONSTANTS[name]})" for name in probe.constants(ours / "kl_driver.h")]
     for (mine, theirs), fields in FIELDS.items():
         checks.append(f"SAME(sizeof(kl::{mine}), sizeof({theirs}))")

@@ -4,7 +4,6 @@
 """
 
 import ast
-import collections
 import ctypes
 import dataclasses
 import random
@@ -14,7 +13,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
-import cuda.bindings
 import numpy as np
 import pytest
 
@@ -23,76 +21,15 @@ import stand_in_cuda
 from kl_core import (
     CudaRunner,
     DeviceArray,
-    IndexFaults,
     InputError,
     RunError,
-    Tree,
-    Update,
     UsageError,
     cuda_call,
-    cuda_driver,
-    get_gpu,
 )
-from kl_core._arrays import device_array
-from kl_core._cuda import copy_kernels, graph_capture
+from kl_core._cuda import graph_capture
 from kl_core._run import shape_cache
 from stand_in_cuda import Status
-
-STREAMS = (0, 21, 22)
-SIGNATURE = dataclasses.replace(
-    handmade.manifest().signature, kwargs=Tree("dict"), updates=(Update("calls_next", 1, in_place=True),)
-)
-
-
-@pytest.fixture
-def driver(monkeypatch):
-    made, arrays = stand_in_cuda.Driver(), weakref.WeakSet()
-    monkeypatch.setattr(cuda.bindings, "driver", made)
-    monkeypatch.setattr(device_array, "_spare", collections.deque())
-    monkeypatch.setattr(DeviceArray, "__setattr__", lambda *a: (arrays.add(a[0]), object.__setattr__(*a))[1])
-    cuda_driver.cache_clear(), get_gpu.cache_clear(), copy_kernels._module.cache_clear()
-    yield made
-    made.finish()
-    for array in list(arrays):  # No later test may be handed its memory.
-        vars(array)["address"] = 0
-    cuda_driver.cache_clear(), get_gpu.cache_clear(), copy_kernels._module.cache_clear()
-
-
-@pytest.fixture
-def executor(driver):
-    return stand_in_cuda.Executor(driver)
-
-
-class Model:
-    """It remembers what each call should give, and `check` compares."""
-
-    def __init__(self, runner):
-        self.runner, self.calls, self.results = runner, 0, []
-        self.values = np.random.default_rng(0)
-
-    def __call__(self, size, stream=0):
-        x = self.values.random(size, np.float32)
-        self.expect(self.runner.run((DeviceArray.from_numpy(x, stream=stream),)), x)
-
-    def expect(self, result, x):
-        self.results.append((result, 2 * x + self.calls))
-        self.calls += 1
-
-    def check(self):
-        while self.results:  # The last first, so that only the runner's own waits put them in order.
-            result, expected = self.results.pop()
-            np.testing.assert_allclose(result.numpy(), expected, rtol=1e-6)
-
-
-@pytest.fixture
-def model(driver, executor, tmp_path):
-    bundle = handmade.seal(tmp_path, signature=SIGNATURE)
-    bundle.file("state/0.bin").write_bytes(bytes(8))
-    made = Model(CudaRunner(bundle, executor.open))
-    yield made
-    made.check()
-    made.runner.close()
-    assert not driver.graphs and not driver.executables and not executor.steps
+from stand_in_model import SIGNATURE, STREAMS, Model, replay
 
 
 def captures(executor):
@@ -274,13 +211,6 @@ def test_a_graph_that_cannot_move_serves_addresses_that_recur(model, driver):
     assert driver.counts["cuGraphLaunch"] == 8
 
 
-def replay(driver, graph, stream):
-    executable = cuda_call("cuGraphInstantiate", graph, 0)
-    cuda_call("cuGraphLaunch", executable, stream)
-    driver.finish()
-    cuda_call("cuGraphExecDestroy", executable), cuda_call("cuGraphDestroy", graph)
-
-
 def test_a_captured_upload_and_its_callback_need_the_host_no_more(driver):
     """The upload takes two kernels, and lies between two launches that use its target."""
     x, first, second = (DeviceArray.from_numpy(np.ones(200, "f4")) for _ in range(3))
@@ -369,17 +299,6 @@ def test_after_warming_up_nothing_is_captured_and_the_state_is_kept(model, execu
 def test_warm_up_names_what_it_cannot_take(model, shapes, error, text):
     with pytest.raises(error, match=text):
         model.runner.warm_up(shapes)
-
-
-def test_a_reported_index_fails_the_next_call_alone(model, executor, driver):
-    manifest = dataclasses.replace(handmade.manifest(), index_checks=("embedding at model.py:3",))
-    executor.faults = IndexFaults(manifest, None, get_gpu(0))
-    for _ in range(5):
-        model(8)
-        driver.put(0, lambda: setattr(executor.faults.word, "value", 77 << 16 | 1))
-        model.check()
-        with pytest.raises(RunError, match="index 77 is out of range for embedding"):
-            model(8)
 
 
 def test_graphs_share_state_and_the_order_of_runs(driver, tmp_path):

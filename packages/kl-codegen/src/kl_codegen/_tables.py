@@ -105,7 +105,6 @@ class _Tables:
             self._values("shapes", [(dim, False) for buffer in spec.buffers for dim in buffer.shape]),
             self._scalar("scratch", spec.scratch) if spec.scratch else "nullptr",
             self._array("Variant", [self._variant(spec, variant) for variant in spec.variants]),
-            "nullptr",
         )
         return self._define("static const kl::Op", "op", f" = {row};\n")
 

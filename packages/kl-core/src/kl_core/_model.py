@@ -18,7 +18,7 @@ from kl_core._backend.registry import get_backend, require_backend_name
 from kl_core._errors import BackendError, UsageError
 from kl_core._findings import require
 from kl_core._run.runner import Bound, Runner
-from kl_core._run.state import state_numbers, typed, writes_to_reset, writes_to_set
+from kl_core._run.state import Write, state_numbers, typed, writes_to_reset, writes_to_set
 from kl_core._server.options import ServerOptions
 from kl_core._server.repository import export_native, export_python
 from kl_core._spec.manifest import FORWARD, RANDOM_STATE
@@ -146,26 +146,37 @@ class LoadedModel:
         for runner in self._methods_on(backend).values():
             runner.stop_capturing()
 
+    def check_captured(self, backend: str | None = None) -> None:
+        """Raise if a call that you captured into a CUDA graph met a bad index or failed an assertion when replayed.
+
+        It waits for the whole device, and reports each failure once. A bound call has its own `check` for this.
+        """
+        for runner in self._methods_on(backend).values():
+            runner.check_captured()
+
     def get_state(self, backend: str | None = None) -> dict[str, np.ndarray[Any, Any]]:
         """Copies on the host of the tensors that the methods update, by their names in the module."""
         signature, runner = self.bundle.manifest.signature, self._any_runner(backend)
-        return {name: typed(signature, at, runner.read_state(at)) for name, at in state_numbers(signature).items()}
+        with runner.turn:
+            return {name: typed(signature, at, runner.read_state(at)) for name, at in state_numbers(signature).items()}
 
     def set_state(self, state: Mapping[str, Any], backend: str | None = None) -> None:
         """Overwrite the tensors that `state` names, as `get_state` gave them."""
         runner = self._any_runner(backend)
-        for write in writes_to_set(self.bundle.manifest.signature, state):
-            runner.write_state(*write)
+        _write_state(runner, writes_to_set(self.bundle.manifest.signature, state))
 
     def manual_seed(self, seed: int, backend: str | None = None) -> None:
         """Start the model's random numbers anew. Until then, the seed is 0."""
         if not isinstance(seed, (int, np.integer)) or not 0 <= seed < 2**64:
             raise UsageError(f"seed={seed!r:.40} is not valid.", "Give an integer from 0 to 2**64 - 1.")
         if RANDOM_STATE in state_numbers(self.bundle.manifest.signature):
-            self.set_state({RANDOM_STATE: np.array([seed, 0], np.uint64).view(np.int64)}, backend)
+            self._any_runner(backend).manual_seed(int(seed))
 
     def reset_state(self, row: int | None = None, names: Iterable[str] | None = None) -> None:
-        """Give the state the values that it had when compiling: all of it, or only those `names`, or that `row`."""
+        """Give the state the values that it had when compiling: all of it, or only those `names`, or that `row`.
+
+        The random numbers start again, from the seed that they have.
+        """
         with self._lock:
             names = names if names is None or isinstance(names, str) else list(names)
             writes_to_reset(self.bundle, row, names)  # It checks them, also if nothing is loaded.
@@ -173,8 +184,7 @@ class LoadedModel:
                 if row is None and names is None:
                     runner.reset_state()
                 else:
-                    for write in writes_to_reset(self.bundle, row, names):
-                        runner.write_state(*write)
+                    _write_state(runner, writes_to_reset(self.bundle, row, names))
 
     def export(
         self,
@@ -292,6 +302,12 @@ class LoadedModel:
             " ".join([f"None of {self.backends} runs {self.name!r} unasked here.", *(p.cause for p in problems)]),
             " ".join(dict.fromkeys(["Name a backend with backend=.", *(p.remedy for p in problems)])),
         )
+
+
+def _write_state(runner: Runner, writes: Iterable[Write]) -> None:
+    with runner.turn:
+        for write in writes:
+            runner.write_state(*write)
 
 
 def _reopen(kind: type[Model], path: str, default: Backend | None) -> Model:

@@ -51,6 +51,12 @@ struct alignas(128) EncodedMap {  // CUtensorMap
     const uint32_t*, int, int, int, int)                                                                             \
   X(cuLaunchKernelEx, const LaunchConfig*, void*, void**, void**)
 
+// A substitute driver runs each launch at once, so it needs none of these.
+#define KL_STREAM_CALLS(X)            \
+  X(cuStreamIsCapturing, void*, int*) \
+  X(cuStreamSynchronize, void*)       \
+  X(cuEventRecord, void*, void*)
+
 // Guards work that is done once. It needs neither libstdc++ nor libpthread.
 class Lock {
  public:
@@ -75,6 +81,7 @@ void release(T& shared, T value) {
 struct Driver {
 #define KL_DECLARE(name, ...) int (*name)(__VA_ARGS__);
   KL_DRIVER_CALLS(KL_DECLARE)
+  KL_STREAM_CALLS(KL_DECLARE)
 #undef KL_DECLARE
   void* (*substitute)(const char* name);  // Set by kl_use_driver: tensors are then in host memory.
   bool opened, busy;
@@ -98,6 +105,9 @@ struct Driver {
   name = reinterpret_cast<decltype(name)>(substitute ? substitute(#name) : dlsym(library, #name)); \
   if (!name) return error.fail("the NVIDIA driver has no " #name ". Upgrade it to 525 or newer");
     KL_DRIVER_CALLS(KL_FIND)
+    if (!substitute) {
+      KL_STREAM_CALLS(KL_FIND)
+    }
 #undef KL_FIND
     if (!check(cuDriverGetVersion(&version), "cuDriverGetVersion", error)) return false;
     release(opened, true);
@@ -108,6 +118,16 @@ struct Driver {
 inline Driver driver;
 
 #define KL_CUDA(name, ...) ::kl::driver.check(::kl::driver.name(__VA_ARGS__), #name, error)
+
+// While it lives, this thread may allocate and wait. Otherwise that would end a capture, even another thread's.
+class RelaxedCapture {
+ public:
+  RelaxedCapture() { driver.cuThreadExchangeStreamCaptureMode(&mode_); }
+  ~RelaxedCapture() { driver.cuThreadExchangeStreamCaptureMode(&mode_); }
+
+ private:
+  int mode_ = kCaptureRelaxed;
+};
 
 // Makes the context that a launch belongs to current, for as long as it lives.
 class DeviceScope {

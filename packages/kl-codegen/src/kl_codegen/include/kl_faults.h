@@ -1,5 +1,5 @@
-// Fault words. A generated kernel that meets an index out of range stores it in one, and the host finds it later.
-// The low 16 bits of a word are 1 + the position in the manifest's index_checks, and the rest are the index.
+// Fault words. A generated kernel whose check fails, such as that of an index, stores the value at fault in one.
+// The low 16 bits of a word are 1 + the position in the manifest's index_checks, and the rest are the value.
 #pragma once
 
 #include <pthread.h>
@@ -9,31 +9,37 @@
 
 namespace kl {
 
-// The word that each thread has named. `thread_local` would link the dynamic loader, or use up its static room.
-class ThreadWords {
+// What a host has named for the launches of one thread.
+struct Reporting {
+  Int* word;
+  void* event;  // If not null, it is recorded after each launch that has the word.
+};
+
+// `thread_local` would link the dynamic loader, or use up its static room.
+class ThreadReporting {
  public:
-  void set(Int* word) {
+  void set(Reporting reporting) {
     Lock lock(busy_);
     Entry* entry = find();
     for (Entry* other = first_; other && !entry; other = other->next)
-      if (!other->word) entry = other;
-    if (!entry && word && (entry = static_cast<Entry*>(malloc(sizeof(Entry))))) {
+      if (!other->reporting.word) entry = other;
+    if (!entry && reporting.word && (entry = static_cast<Entry*>(malloc(sizeof(Entry))))) {
       entry->next = first_;
       first_ = entry;
     }
-    if (entry) *entry = {pthread_self(), word, entry->next};
+    if (entry) *entry = {pthread_self(), reporting, entry->next};
   }
 
-  Int* get() {
+  Reporting get() {
     Lock lock(busy_);
     const Entry* entry = find();
-    return entry ? entry->word : nullptr;
+    return entry ? entry->reporting : Reporting{};
   }
 
  private:
   struct Entry {
     pthread_t thread;
-    Int* word;  // Null if the entry is free.
+    Reporting reporting;  // Its word is null if the entry is free.
     Entry* next;
   };
 
@@ -42,53 +48,121 @@ class ThreadWords {
 
   Entry* find() const {
     Entry* entry = first_;
-    while (entry && !(entry->word && entry->thread == pthread_self())) entry = entry->next;
+    while (entry && !(entry->reporting.word && entry->thread == pthread_self())) entry = entry->next;
     return entry;
   }
 };
 
-// For a host that names no word, each op has one in pinned memory, which lasts as long as the process.
+// The words for a host that names none. They are in pinned memory, and last as long as the process.
+// A context must be current when one is asked for.
 class OwnWords {
  public:
-  // Fails if an earlier launch of `op` has reported. A context must be current.
-  bool take(const Op& op, Int*& word, Error& error) {
-    if (!acquire(op.own_word) && !allocate(op, error)) return false;
-    word = &op.own_word->value;
-    Int found = acquire(*word);
-    if (!found) return true;
-    // The ops after this one may have met the same index, which should not fail further runs.
-    for (OwnWord* other = acquire(first_); other; other = other->next) release(other->value, Int(0));
-    return error.fail(
-        "an earlier launch met the index %ld, which is out of range, so the results of that run are "
-        "wrong or hold NaN. index_checks[%ld] in manifest.json names the line. Pass valid indices",
-        found >> 16, (found & 0xffff) - 1);
+  // A word that no other launch has, until it is given back.
+  bool lend(Int*& word, Error& error) {
+    Lock lock(busy_);
+    if (!free_ && !allocate(free_, error)) return false;
+    word = &free_->value;
+    free_ = free_->next;
+    *word = 0;
+    return true;
+  }
+
+  void give_back(Int* word) {
+    Lock lock(busy_);
+    Entry* entry = reinterpret_cast<Entry*>(word);
+    entry->next = free_;
+    free_ = entry;
+  }
+
+  // The word that all launches in the host's CUDA graphs share.
+  bool for_graphs(Int*& word, Error& error) {
+    Lock lock(busy_);
+    if (!for_graphs_ && !allocate(for_graphs_, error)) return false;
+    word = &for_graphs_->value;
+    return true;
+  }
+
+  Int take_from_graphs() {
+    Lock lock(busy_);
+    return for_graphs_ ? __atomic_exchange_n(&for_graphs_->value, Int(0), __ATOMIC_ACQ_REL) : 0;
   }
 
  private:
-  OwnWord* first_;
+  struct Entry {
+    Int value;
+    Entry* next;
+  };
+
+  Entry *free_, *for_graphs_;
   bool busy_;
 
-  bool allocate(const Op& op, Error& error) {
-    Lock lock(busy_);
-    if (op.own_word) return true;
-    int mode = kCaptureRelaxed;  // Otherwise the allocation would end a stream capture.
-    if (!KL_CUDA(cuThreadExchangeStreamCaptureMode, &mode)) return false;
+  static bool allocate(Entry*& entry, Error& error) {
+    RelaxedCapture relaxed;
     void* memory = nullptr;
-    bool made = KL_CUDA(cuMemHostAlloc, &memory, sizeof(OwnWord), kHostPortable | kHostMapped);
-    driver.cuThreadExchangeStreamCaptureMode(&mode);
-    if (!made) return false;
-    OwnWord* word = static_cast<OwnWord*>(memory);
-    *word = {0, first_};
-    release(first_, word);
-    release(op.own_word, word);
+    if (!KL_CUDA(cuMemHostAlloc, &memory, sizeof(Entry), kHostPortable | kHostMapped)) return false;
+    entry = static_cast<Entry*>(memory);
+    *entry = {0, nullptr};
     return true;
   }
 };
 
-inline ThreadWords thread_words;
+inline ThreadReporting thread_reporting;
 inline OwnWords own_words;
+
+// The fault word of one launch. If the host has named none, the launch is waited for, so that its own run fails.
+class FaultWord {
+ public:
+  explicit FaultWord(void* stream) : stream_(stream) {}
+  FaultWord(const FaultWord&) = delete;
+  ~FaultWord() {
+    if (is_lent_) own_words.give_back(reporting_.word);
+  }
+
+  // Call it before the launch.
+  bool choose(uint64_t& address, Error& error) {
+    reporting_ = thread_reporting.get();
+    if (!reporting_.word && !choose_own(error)) return false;
+    address = uint64_t(reporting_.word);
+    return true;
+  }
+
+  // Call it once the launch is queued. It does nothing for a launch that has no word.
+  bool follow_launch(Error& error) const {
+    if (reporting_.event) return KL_CUDA(cuEventRecord, reporting_.event, stream_);
+    if (!is_lent_) return true;
+    if (!driver.substitute) {
+      RelaxedCapture relaxed;
+      if (!KL_CUDA(cuStreamSynchronize, stream_)) return false;
+    }
+    Int found = acquire(*reporting_.word);
+    if (!found) return true;
+    return error.fail(
+        "a check failed on the value %ld, such as an index that is out of range. "
+        "index_checks[%ld] in manifest.json names the check and its line. Pass valid inputs",
+        found >> 16, (found & 0xffff) - 1);
+  }
+
+ private:
+  void* stream_;
+  Reporting reporting_{};
+  bool is_lent_ = false;
+
+  bool choose_own(Error& error) {
+    int is_captured = 0;
+    if (!driver.substitute && !KL_CUDA(cuStreamIsCapturing, stream_, &is_captured)) return false;
+    if (is_captured) return own_words.for_graphs(reporting_.word, error);
+    is_lent_ = own_words.lend(reporting_.word, error);
+    return is_lent_;
+  }
+};
 
 }  // namespace kl
 
 // The launches that follow on this thread report to `word`, which the GPU must be able to write. Null ends that.
-KL_EXPORT void kl_report_faults(int64_t* word) { kl::thread_words.set(word); }
+KL_EXPORT void kl_report_faults(int64_t* word) { kl::thread_reporting.set({word, nullptr}); }
+
+// The same, and the CUevent `event` is recorded after each launch that has the word.
+KL_EXPORT void kl_report_faults_and_record(int64_t* word, void* event) { kl::thread_reporting.set({word, event}); }
+
+// What launches have reported that were captured into a CUDA graph with no word named, or 0. Each report is given once.
+KL_EXPORT int64_t kl_take_fault() { return kl::own_words.take_from_graphs(); }

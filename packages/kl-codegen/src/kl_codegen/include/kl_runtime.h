@@ -30,7 +30,7 @@ inline bool arch_fits(int built, int device) {
 
 class Launch {
  public:
-  Launch(const Op& op, const Plan& plan, void* stream) : op_(op), plan_(plan), stream_(stream) {}
+  Launch(const Op& op, const Plan& plan, void* stream) : op_(op), plan_(plan), stream_(stream), fault_word_(stream) {}
 
   bool run(const char* node, const void* const* inputs, void* const* outputs, void* scratch, Error& error) {
     uint64_t any_address = 0;
@@ -51,13 +51,14 @@ class Launch {
     if (blocks_ && !enqueue(error)) return false;
     event.after = 1;
     if (watch) watch(&event);
-    return true;
+    return fault_word_.follow_launch(error);
   }
 
  private:
   const Op& op_;
   const Plan& plan_;
   void* stream_;
+  FaultWord fault_word_;
   const Variant* variant_ = nullptr;
   Int blocks_ = 0;
   LaunchConfig config_{};
@@ -146,12 +147,9 @@ class Launch {
         case Kind::kFloat: words_[i] = float_bits(value->f); break;
         case Kind::kDouble: memcpy(&words_[i], &value->f, 8); break;
         case Kind::kPointer: words_[i] = address(param, *value); break;
-        case Kind::kFaultWord: {
-          Int* word = thread_words.get();
-          if (!word && !own_words.take(op_, word, error)) return false;
-          words_[i] = uint64_t(word);
+        case Kind::kFaultWord:
+          if (!fault_word_.choose(words_[i], error)) return false;
           break;
-        }
         case Kind::kTensorMap:
           if (!encode(param, value, *map, error)) return false;
           arguments_[i] = map++;

@@ -96,11 +96,6 @@ struct Variant {
   const char* constants;
 };
 
-struct OwnWord {  // See kl_faults.h.
-  Int value;
-  OwnWord* next;
-};
-
 // `shapes` gives the dimensions of every buffer in turn. With `scratch`, the node has one more output.
 struct Op {
   const char *name, *op_type;
@@ -114,7 +109,6 @@ struct Op {
   Scalar scratch;
   const Variant* variants;
   int variant_count;
-  mutable OwnWord* own_word;  // Set on first use.
 
   const Buffer& input(int position) const {
     const Buffer* buffer = buffers;

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from kl_core._arrays import dlpack
-from kl_core._cuda.driver import Gpu, cuda_call, cuda_driver, current_gpu, get_gpu, wait_for
+from kl_core._cuda.driver import Gpu, copy_and_wait, cuda_call, cuda_driver, current_gpu, get_gpu, wait_for
 from kl_core._errors import InputError, RunError
 from kl_core._spec.domain import Shape
 from kl_core._spec.dtypes import DTYPES
@@ -125,15 +125,13 @@ class DeviceArray:
         if dense.nbytes != self.nbytes:
             raise InputError(f"Expected {self.nbytes} bytes, got {dense.nbytes}.", "Match the shape and dtype.")
         with self._gpu.current():
-            cuda_call("cuMemcpyHtoDAsync", self.address, dense.ctypes.data, self.nbytes, self.stream)
-            cuda_call("cuStreamSynchronize", self.stream)
+            copy_and_wait("cuMemcpyHtoDAsync", self.address, dense.ctypes.data, self.nbytes, self.stream)
 
     def numpy(self) -> np.ndarray[Any, Any]:
         """A copy on the host, once the stream has produced it."""
         host = np.empty(self.shape, DTYPES[self.dtype].numpy())
         with self._gpu.current():
-            cuda_call("cuMemcpyDtoHAsync", host.ctypes.data, self.address, self.nbytes, self.stream)
-            cuda_call("cuStreamSynchronize", self.stream)
+            copy_and_wait("cuMemcpyDtoHAsync", host.ctypes.data, self.address, self.nbytes, self.stream)
         return host
 
     @property

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
+import ctypes
 import functools
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from kl_core._errors import KernelLensError, RunError
 from kl_core._findings import Finding
+from kl_core._interrupts import then_always
 
 _NEEDS_GPU = 'Run on a host with an NVIDIA GPU and driver (check `nvidia-smi`), or use backend="reference".'
 _NO_MEMORY = re.compile("out.of.memory|failed to allocate|can't allocate|allocation failed|bad_alloc", re.IGNORECASE)
@@ -105,17 +105,30 @@ class Gpu:
             return int(cuda_call("cuGreenCtxStreamCreate", self._green_context, flags, 0))
         return int(cuda_call("cuStreamCreate", flags))
 
-    @contextlib.contextmanager
-    def current(self) -> Iterator[None]:
-        """Work on this device, unhindered by a stream capture that the application has under way."""
+    def current(self) -> _Current:
+        """In a `with`, work on this device, unhindered by a stream capture that the application has under way."""
+        return _Current(self.context)
+
+
+class _Current:
+    """A generator would do, but one that an interrupt leaves suspended pops a context whenever it is collected."""
+
+    def __init__(self, context: Any) -> None:
+        self._context = context
+
+    def __enter__(self) -> None:
+        self._pushes = int(cuda_call("cuCtxGetCurrent")) != int(self._context)
+        if self._pushes:
+            cuda_call("cuCtxPushCurrent", self._context)
         relaxed = cuda_driver().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        cuda_call("cuCtxPushCurrent", self.context)
-        mode = cuda_call("cuThreadExchangeStreamCaptureMode", relaxed)
+        self._mode = cuda_call("cuThreadExchangeStreamCaptureMode", relaxed)
+
+    def __exit__(self, *exception: object) -> None:
         try:
-            yield
+            cuda_driver().cuThreadExchangeStreamCaptureMode(self._mode)
         finally:
-            cuda_driver().cuThreadExchangeStreamCaptureMode(mode)
-            cuda_driver().cuCtxPopCurrent()
+            if self._pushes:
+                cuda_driver().cuCtxPopCurrent()
 
 
 @functools.cache
@@ -159,6 +172,19 @@ def device_of(address: int) -> int:
             "cuPointerGetAttribute", cuda_driver().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address
         )
     )
+
+
+def allocate_pinned(size: int) -> int:
+    """The address of that many zeroed bytes of host memory, which every GPU can write."""
+    flags = cuda_driver().CU_MEMHOSTALLOC_PORTABLE | cuda_driver().CU_MEMHOSTALLOC_DEVICEMAP
+    address = int(cuda_call("cuMemHostAlloc", size, flags))
+    ctypes.memset(address, 0, size)
+    return address
+
+
+def copy_and_wait(name: str, target: int, source: int, size: int, stream: int) -> None:
+    """Make the copy to or from the host that the driver calls `name`. Not even an interrupt leaves it under way."""
+    then_always(lambda: cuda_call(name, target, source, size, stream), lambda: cuda_call("cuStreamSynchronize", stream))
 
 
 def wait_for(stream: int, producer: int) -> None:

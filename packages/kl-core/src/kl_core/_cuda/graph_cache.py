@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
-from kl_core._cuda.driver import Gpu, cuda_call, cuda_driver, cuda_error
+from kl_core._cuda.driver import Gpu, cuda_call, cuda_driver
 from kl_core._cuda.graph_capture import NotCapturable
 from kl_core._cuda.graph_patch import Patch, find_patches
+from kl_core._cuda.graph_signal import Signal, instantiate_with_event
 from kl_core._errors import RunError
 from kl_core._log import logger
 
@@ -18,56 +20,67 @@ Record = Callable[[Addresses], Any]
 # A loop that drops its last result sees two output addresses in turn, so few executables serve it.
 _MAX_EXECUTABLES, _MAX_REMEMBERED = 4, 64
 # Libraries choose kernels by alignment up to this, so a graph moves only by multiples of it.
-_ALIGNMENT = 256
+ALIGNMENT = 256
 
 
 class Replays:
     """The CUDA graphs of one shape.
 
-    `ready` maps addresses to an executable graph. The caller serialises all use of this.
+    `ready` maps addresses to an executable graph. The caller serialises all use of this. Only `move` may be
+    interrupted.
+
+    A call that brings the address of `signal` gets an executable that records its event, and other calls get one that
+    does not pay for that. An executable is moved only between calls of one kind.
     """
 
-    def __init__(self, gpu: Gpu, largest: int) -> None:
+    def __init__(self, gpu: Gpu, largest: int, signal: Signal | None = None) -> None:
         """`largest` is the size in bytes of the largest tensor."""
         self.ready: dict[Addresses, Any] = {}
-        self._gpu, self._largest = gpu, largest
+        self._gpu, self._largest, self._signal = gpu, largest, signal
+        self._executables: list[Any] = []
         self._graph: Any = None
         self._origin: Addresses = ()
         self._residues: list[int] = []
         self._patches: list[Patch] | None = None
         self._movable = True
         self._fixed_captures = 0
-        self._movers: collections.deque[Addresses] = collections.deque()
+        self._quiet_movers: collections.deque[Addresses] = collections.deque()
+        self._signalling_movers: collections.deque[Addresses] = collections.deque()
         self._fixed: collections.deque[Addresses] = collections.deque()
         self._seen: collections.deque[Addresses] = collections.deque(maxlen=_MAX_REMEMBERED)
 
     def move(self, addresses: Addresses) -> Any:
-        """Point the oldest executable at `addresses`, if that takes no more than patching it."""
-        if len(self._movers) < _MAX_EXECUTABLES or not self._fits(addresses):
+        """Point the oldest executable at `addresses`, if that takes no more than patching it.
+
+        It is out of `ready` meanwhile, so one that an interrupt leaves half patched is never launched.
+        """
+        movers = self._movers_like(addresses)
+        if len(movers) < _MAX_EXECUTABLES or not self._fits(addresses):
             return None
-        old = self._movers.popleft()
+        old = movers.popleft()
         executable = self.ready.pop(old)
         return self._patch(executable, old, addresses)
 
-    def get(self, addresses: Addresses) -> Any:
-        """An executable for `addresses`, or None if that would take a capture."""
-        if (executable := self.ready.get(addresses) or self.move(addresses)) is not None:
-            return executable
-        if self._patches is None or not self._movable or not self._fits(addresses):
-            return None
-        status, executable = cuda_driver().cuGraphInstantiate(self._graph, 0)
-        return None if status else self._patch(executable, self._origin, addresses)
+    def can_serve(self, addresses: Addresses) -> bool:
+        """Whether `add` can make an executable for `addresses` with no capture."""
+        return self._patches is not None and self._movable and self._fits(addresses)
+
+    def add(self, addresses: Addresses) -> None:
+        """Put one more executable in `ready`, unless the driver refuses."""
+        with contextlib.suppress(RunError):
+            self._patch(self._instantiate(self._graph, self._origin, addresses), self._origin, addresses)
 
     def capture(self, addresses: Addresses, record: Record) -> None:
-        """Prepare for calls like this one, which `get` could not serve. After a failure it may be tried again."""
+        """Prepare for calls like this one, which had no executable. After a failure it may be tried again."""
         if self._graph is None:
             graph = record(addresses)
-            status, executable = cuda_driver().cuGraphInstantiate(graph, 0)
-            if status:
+            try:
+                executable = self._instantiate(graph, addresses, addresses)
+            except RunError:
                 cuda_driver().cuGraphDestroy(graph)
-                raise cuda_error("cuGraphInstantiate", status)
+                raise
             self._graph, self._origin = graph, addresses
-            self._residues = [address % _ALIGNMENT for address in addresses]
+            self._residues = [address % ALIGNMENT for address in addresses]
             self._patch(executable, addresses, addresses)
         if self._patches is None and self._movable:
             self._learn(record)
@@ -77,17 +90,37 @@ class Replays:
             self._capture_fixed(addresses, record)
 
     def close(self) -> None:
-        for executable in self.ready.values():
-            cuda_driver().cuGraphExecDestroy(executable)
+        while self._executables:
+            cuda_driver().cuGraphExecDestroy(self._executables.pop())
         if self._graph is not None:
             cuda_driver().cuGraphDestroy(self._graph)
         self.ready.clear()
-        self._movers.clear()
+        self._quiet_movers.clear()
+        self._signalling_movers.clear()
         self._fixed.clear()
         self._graph = self._patches = None
 
+    def _signal_of(self, addresses: Addresses) -> Signal | None:
+        return self._signal if self._signal is not None and addresses[-1] == self._signal.address else None
+
+    def _movers_like(self, addresses: Addresses) -> collections.deque[Addresses]:
+        return self._quiet_movers if self._signal_of(addresses) is None else self._signalling_movers
+
+    def _instantiate(self, graph: Any, captured_at: Addresses, addresses: Addresses) -> Any:
+        """An executable of the kind that a call with `addresses` needs. It is not yet pointed at them."""
+        if (signal := self._signal_of(addresses)) is None:
+            executable = cuda_call("cuGraphInstantiate", graph, 0)
+        else:
+            executable = instantiate_with_event(graph, captured_at[-1], signal.event)
+        self._executables.append(executable)
+        return executable
+
+    def _destroy(self, executable: Any) -> None:
+        self._executables = [other for other in self._executables if other is not executable]
+        cuda_driver().cuGraphExecDestroy(executable)
+
     def _fits(self, addresses: Addresses) -> bool:
-        return [address % _ALIGNMENT for address in addresses] == self._residues
+        return [address % ALIGNMENT for address in addresses] == self._residues
 
     def _patch(self, executable: Any, old: Addresses, new: Addresses) -> Any:
         try:
@@ -98,33 +131,34 @@ class Replays:
                         break
         except RunError as error:
             # The driver refuses to move a copy to another kind of memory, for one.
-            cuda_driver().cuGraphExecDestroy(executable)
+            self._destroy(executable)
             self._stop_moving(error.cause)
             return None
         self.ready[new] = executable
-        self._movers.append(new)
+        self._movers_like(new).append(new)
         return executable
 
     def _stop_moving(self, reason: str) -> None:
         self._movable = False
-        self._fixed.extend(self._movers)
-        self._movers.clear()
+        for movers in (self._quiet_movers, self._signalling_movers):
+            while movers:
+                self._fixed.append(movers.popleft())
         logger.info("Only calls whose addresses recur are replayed: %s.", reason.rstrip("."))
 
     def _learn(self, record: Record) -> None:
         """Capture again at other addresses. They must be valid memory, though nothing runs."""
         count = len(self._origin)
-        block = cuda_call("cuMemAlloc", self._largest + _ALIGNMENT * (count * count + count + 2))
+        block = cuda_call("cuMemAlloc", self._largest + ALIGNMENT * (count * count + count + 2))
         try:
             moved: list[int] = []
             distances = {0}
             place = int(block)
             for old in self._origin:
-                while place + old % _ALIGNMENT - old in distances:
-                    place += _ALIGNMENT
-                moved.append(place + old % _ALIGNMENT)
+                while place + old % ALIGNMENT - old in distances:
+                    place += ALIGNMENT
+                moved.append(place + old % ALIGNMENT)
                 distances.add(moved[-1] - old)
-                place += _ALIGNMENT
+                place += ALIGNMENT
             graph = record(tuple(moved))
             try:
                 self._patches = find_patches(self._graph, self._origin, graph, moved)
@@ -139,10 +173,10 @@ class Replays:
         self._seen.remove(addresses)
         self._fixed_captures += 1
         while len(self._fixed) >= 2 * _MAX_EXECUTABLES:
-            cuda_driver().cuGraphExecDestroy(self.ready.pop(self._fixed.popleft()))
+            self._destroy(self.ready.pop(self._fixed.popleft()))
         graph = record(addresses)
         try:
-            self.ready[addresses] = cuda_call("cuGraphInstantiate", graph, 0)
+            self.ready[addresses] = self._instantiate(graph, addresses, addresses)
         finally:
             cuda_driver().cuGraphDestroy(graph)
         self._fixed.append(addresses)

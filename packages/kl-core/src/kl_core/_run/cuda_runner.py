@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,11 +16,12 @@ from kl_core._arrays.views import View, is_torch, view_of
 from kl_core._cuda.driver import cuda_call, current_gpu, get_gpu, wait_for
 from kl_core._cuda.in_flight import InFlight
 from kl_core._errors import InputError, RunError, UsageError
+from kl_core._interrupts import then_always, uninterrupted
 from kl_core._run.device_session import DeviceSession, OpenExecutor
 from kl_core._run.run_order import RunOrder
 from kl_core._run.runner import Bound, Runner
 from kl_core._run.shape_cache import MAX_PLANS, Plan
-from kl_core._run.state import Bytes, first_value
+from kl_core._run.state import Bytes, starting_value, writes_to_reset
 from kl_core._run.warm_up import blank_inputs, sizes_to_warm
 from kl_core._store.bundle import Bundle
 from kl_core._store.shared import Shared
@@ -68,8 +68,7 @@ def _close_quietly(*parts: Any) -> None:
 
 
 def _launch_and_mark(launch: Callable[..., None], in_flight: InFlight, *arguments: Any) -> None:
-    launch(*arguments)
-    in_flight.mark(arguments[-1])
+    then_always(lambda: launch(*arguments), lambda: in_flight.mark(arguments[-1]))
 
 
 class CudaRunner(Runner):
@@ -83,7 +82,6 @@ class CudaRunner(Runner):
         self._open_executor = open_executor
         self._sessions: dict[int, DeviceSession] = {}
         self._orders: dict[Hashable, RunOrder] = {}
-        self._lock = threading.RLock()
         self._paused, self._captures = 0, True
         # By what `_describers` say of the inputs: all that the checks would find again.
         self._describers: dict[type, Callable[[Any], tuple[Any, int]]] = {}
@@ -123,7 +121,7 @@ class CudaRunner(Runner):
             array, address = make()
             fresh.append(array)
             addresses.append(address)
-        session.launch(plan, tuple(addresses), handle)
+        session.run(plan, tuple(addresses), handle)
         return fresh[0] if self._returns_one else self._signature.returns.build(fresh, arrays)
 
     def bind(
@@ -145,10 +143,16 @@ class CudaRunner(Runner):
             launch, addresses = self._converting(call, converted, addresses)
         if foreign:
             launch = functools.partial(_launch_and_mark, launch, InFlight(session.gpu, (views, made)))
+        check = None
+        if session.fault_words is not None:
+            addresses += (word := session.lend_word(),)
+            check = functools.partial(session.check, word)
+            weakref.finalize(check, session.fault_words.give_back, word).atexit = False
+        held = (self, views, made, stream)
         if stream is None and isinstance(call.library, Torch):
             current = call.library.raw_stream
-            return Bound(returned, lambda: launch(plan, addresses, current(device)), (self, views, made))
-        return Bound(returned, functools.partial(launch, plan, addresses, fixed), (self, views, made, stream))
+            return Bound(returned, lambda: launch(plan, addresses, current(device)), held, check)
+        return Bound(returned, functools.partial(launch, plan, addresses, fixed), held, check)
 
     def _converting(
         self, call: _CheckedInputs, converted: list[int], addresses: tuple[int, ...]
@@ -187,30 +191,45 @@ class CudaRunner(Runner):
             release_spare_memory()
 
     def stop_capturing(self) -> None:
-        with self._lock:
+        with self.turn:
             self._require_open()
             self._captures = False
             for session in self._sessions.values():
                 session.stop_capturing()
 
-    def reset_state(self) -> None:
+    def check_captured(self) -> None:
         self._require_open()
-        for index in range(len(self._signature.states) if RunOrder in self._shared else 0):
-            self.write_state(index, 0, first_value(self.bundle, index))
+        for session in list(self._sessions.values()):
+            if session.fault_words is not None:
+                session.check(session.fault_words.for_captures)
+
+    def manual_seed(self, seed: int) -> None:
+        with self.turn:
+            self._require_open()
+            self._shared.seed = seed
+            if RunOrder in self._shared:  # Otherwise the first call is still free to choose the GPU.
+                super().manual_seed(seed)
+
+    def reset_state(self) -> None:
+        with self.turn:
+            self._require_open()
+            if RunOrder in self._shared:
+                for write in writes_to_reset(self.bundle, None, None):
+                    self.write_state(*write)
 
     def read_state(self, index: int) -> Bytes:
-        with self._lock:
+        with self.turn:
             self._require_open()
             if RunOrder not in self._shared:
-                return first_value(self.bundle, index)
+                return starting_value(self.bundle, index, self._shared.seed)
             return self._order_on(current_gpu().ordinal).read(index)
 
     def write_state(self, index: int, start: int, data: Bytes) -> None:
-        with self._lock:
+        with self.turn:
             self._order_on(current_gpu().ordinal).write(index, start, data)
 
     def close(self) -> None:
-        with self._lock:
+        with self.turn:
             self._closed = True
             self._known.clear()
             _close(self._sessions, self._orders, self._shared)
@@ -230,7 +249,7 @@ class CudaRunner(Runner):
             self._pause(-1)
 
     def _pause(self, change: int) -> None:
-        with self._lock:
+        with self.turn:
             self._paused += change
             for session in self._sessions.values():
                 session.paused = self._paused
@@ -246,14 +265,18 @@ class CudaRunner(Runner):
     def _order_on(self, device: int) -> RunOrder:
         """A model with state has only one, on the GPU that it was first used on."""
         key = RunOrder if self._signature.states else (RunOrder, device)
-        with self._lock:
+
+        def acquire() -> None:
+            self._orders[key] = self._shared.acquire(key, lambda: RunOrder(self.bundle, get_gpu(device), self._shared))
+
+        with self.turn:
             self._require_open()
             if key not in self._orders:
-                self._orders[key] = self._shared.acquire(key, lambda: RunOrder(self.bundle, get_gpu(device)))
+                uninterrupted(acquire)
             return self._orders[key]
 
     def _session(self, device: int, stream: int) -> DeviceSession:
-        with self._lock:
+        with self.turn:
             self._require_open()
             if device in self._sessions:
                 return self._sessions[device]
@@ -268,11 +291,15 @@ class CudaRunner(Runner):
                     f"The model's state is on cuda:{order.gpu.ordinal}, and the inputs are on cuda:{device}.",
                     "Load the model once for each GPU.",
                 )
-            session = DeviceSession(self.bundle, self._graph_signature, order, self._open_executor)
-            self._sessions[device], session.paused = session, self._paused
-            if not self._captures:
-                session.stop_capturing()
-            return session
+
+            def load() -> None:
+                session = DeviceSession(self.bundle, self._graph_signature, order, self._open_executor)
+                session.paused, session.captures = self._paused, self._captures
+                self._sessions[device] = session
+
+            with order.lock:
+                uninterrupted(load)
+            return self._sessions[device]
 
     def _check(self, arrays: Sequence[Any], stream: Any) -> _CheckedInputs:
         handle = stream_handle(stream)
@@ -301,28 +328,33 @@ class CudaRunner(Runner):
         call = self._check(arrays, stream)
         plan, session, views = call.plan, call.session, call.views
         with session.gpu.current():
-            foreign = call.wait_for_producers(views)
-            staged = [self._stage(call, index) for index in range(len(views))]
+            in_flight = InFlight(session.gpu, views) if call.wait_for_producers(views) else None
             fresh = [call.empty(at) for at in plan.layout.fresh]
-            session.launch(plan, tuple(address for _, address in staged + fresh), call.stream)
-            for index in self._written:
-                copy, address = staged[index]
-                if views[index].device is None:
-                    views[index].raw()[...] = copy.numpy().view(views[index].raw().dtype)
-                elif copy is not None:
-                    strided_copy(views[index], address, call.stream, gather=False)
-            if foreign:
-                InFlight(session.gpu, views).mark(call.stream)
+            work = functools.partial(self._run_on_copies, call, [address for _, address in fresh])
+            if in_flight is None:
+                work()
+            else:
+                then_always(work, functools.partial(in_flight.mark, call.stream))
         results = [array for array, _ in fresh[: len(self._signature.results)]]
         in_torch = isinstance(call.library, Torch)
         if not in_torch and all(view.device is None for view in views):
             results = [array.numpy() for array in results]
-            session.raise_fault()
         elif in_torch and self._host_results:
             results = self._moved_to_host(call, results)
         elif all(view.is_dense for view in views):
             self._remember(arrays, call)
         return self._signature.returns.build(results, arrays)
+
+    def _run_on_copies(self, call: _CheckedInputs, outputs: list[int]) -> None:
+        """Copy the inputs that cannot be bound as they are, run, and copy their updates back."""
+        staged = [self._stage(call, index) for index in range(len(call.views))]
+        call.session.run(call.plan, (*(address for _, address in staged), *outputs), call.stream)
+        for index in self._written:
+            view, (copy, address) = call.views[index], staged[index]
+            if view.device is None:
+                view.raw()[...] = copy.numpy().view(view.raw().dtype)
+            elif copy is not None:
+                strided_copy(view, address, call.stream, gather=False)
 
     def _moved_to_host(self, call: _CheckedInputs, tensors: list[Any]) -> list[Any]:
         """The results, each where the module left it. Nothing can wait inside a caller's capture, so there all stay."""
@@ -330,7 +362,6 @@ class CudaRunner(Runner):
             if cuda_call("cuStreamIsCapturing", call.stream):
                 return tensors
             cuda_call("cuStreamSynchronize", call.stream)
-        call.session.raise_fault()
         return [tensor.cpu() if at in self._host_results else tensor for at, tensor in enumerate(tensors)]
 
     @staticmethod
@@ -356,7 +387,7 @@ class CudaRunner(Runner):
             return
         makers = [shortcut.maker(layout.shapes[at], layout.dtypes[at]) for at in layout.fresh]
         alignment = call.session.executor.alignment
-        with self._lock:
+        with self.turn:
             if len(self._known) >= MAX_PLANS:
                 self._known.clear()
             self._describers.update(dict.fromkeys(map(type, arrays), shortcut.describe))

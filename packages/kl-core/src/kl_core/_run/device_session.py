@@ -4,6 +4,9 @@ A plain run goes through the model's own stream; a replay goes straight to the c
 
 A capture directly follows a plain run of its step, on the same thread. The runtime has then done its one-time
 work for that shape and that thread, and the call has been served whether or not the capture succeeds.
+
+Whatever calls the executor or makes a graph is `uninterrupted`. The caller's thread only orders streams, patches
+and launches.
 """
 
 from __future__ import annotations
@@ -19,8 +22,10 @@ from kl_core._cuda.driver import Gpu, cuda_call, cuda_driver, cuda_error
 from kl_core._cuda.graph_cache import Addresses, Replays
 from kl_core._cuda.graph_capture import NotCapturable, add_to_capture, capture
 from kl_core._errors import RunError, UsageError
+from kl_core._interrupts import then_always, uninterrupted
 from kl_core._log import logger
 from kl_core._run.executor import Executor
+from kl_core._run.fault_words import FaultWords
 from kl_core._run.index_faults import IndexFaults
 from kl_core._run.run_order import RunOrder
 from kl_core._run.runner import Layout
@@ -39,6 +44,9 @@ class DeviceSession:
     """One graph on one GPU: its executor, its shapes and their CUDA graphs.
 
     `signature` is that of the executor's graph. While the session is `paused`, nothing is replayed.
+
+    If the graph makes checks, it has `fault_words`, and a run's addresses end with that of one of them.
+    Whoever makes a session holds the lock of `order`, since loading uses a stream that another graph may be capturing.
     """
 
     def __init__(self, bundle: Bundle, signature: Signature, order: RunOrder, open_executor: OpenExecutor) -> None:
@@ -46,13 +54,13 @@ class DeviceSession:
         self._signature, self._name = signature, bundle.manifest.name
         self._driver = driver = cuda_driver()
         self._largest: list[Sizes] = []
-        self._closed, self.paused, self._captures = False, 0, True
+        self._closed, self.paused, self.captures = False, 0, True
         self._context = int(self.gpu.context)
         self._streams = {0: driver.CUstream(0), 1: driver.CUstream(1)}
-        with self._lock, self.gpu.current():  # Loading uses the stream, which another graph may be capturing.
+        with self.gpu.current():
             self.executor = open_executor(self.gpu, self.stream)
             self._faults: IndexFaults | None = getattr(self.executor, "faults", None)
-            order.faults += filter(None, [self._faults])
+            self.fault_words = None if self._faults is None else FaultWords(self._faults, order.finish)
         self._shapes = ShapeCache(self.executor, functools.partial(order.follow, self.stream))
         self._moves = getattr(self.executor, "moves", 0)
         self._why_never = self.executor.not_capturable
@@ -71,13 +79,24 @@ class DeviceSession:
         with self._lock:
             return self._shapes.plan(tuple(sizes.values()), lambda: Layout.of(self._signature, sizes, self.executor))
 
+    def run(self, plan: Plan, addresses: Addresses, stream: int) -> None:
+        """Queue one run on `stream`, wait until its checks are done, and raise if one has failed."""
+        if (words := self.fault_words) is None:
+            self.launch(plan, addresses, stream)
+            return
+        with self._lock, self.gpu.current():
+            self._require_open()
+            if stream > 1 and cuda_call("cuStreamIsCapturing", stream):
+                self.launch(plan, (*addresses, words.for_captures), stream)
+                return
+            words.start_run()
+            self.launch(plan, (*addresses, words.signal.address), stream)
+            words.await_run()
+
     def launch(self, plan: Plan, addresses: Addresses, stream: int) -> None:
         """Queue one run on `stream`. This is the hot path: a replay on the stream of the last run."""
         driver = self._driver
         with self._lock:
-            for faults in self._order.faults:
-                if faults.word.value:
-                    faults.raise_pending()
             plan.calls += 1
             replays = plan.replays
             if replays is not None and int(driver.cuCtxGetCurrent()[1]) == self._context and not self.paused:
@@ -92,10 +111,19 @@ class DeviceSession:
             with self.gpu.current():
                 self._launch_slowly(plan, addresses, stream)
 
-    def raise_fault(self) -> None:
-        """Raise the error of a finished run that met an index out of range, if there is one."""
-        with self._lock:
-            self._raise_fault()
+    def lend_word(self) -> int:
+        """The address of a fault word for one bound call, which gives it back to `fault_words`."""
+        assert self.fault_words is not None
+        with self._lock, self.gpu.current():
+            self._require_open()
+            return self.fault_words.lend()
+
+    def check(self, word: int) -> None:
+        """Wait for the runs that report to the fault word at this address, and raise if a check has failed in one."""
+        assert self.fault_words is not None
+        with self._lock, self.gpu.current():
+            self._require_open()
+            self.fault_words.check(word)
 
     def warm_up(self, plans: Sequence[Plan], allocate: Callable[[Plan], list[DeviceArray]]) -> None:
         """Capture these plans, and leave the state as it is. `allocate` gives a call's arrays, on this stream."""
@@ -107,78 +135,115 @@ class DeviceSession:
         with self._lock, self.gpu.current():
             self._require_open()
             self._order.finish()
-            self._raise_fault()
             saved = [state.numpy() for state in self._order.states]
             calls = 1 + max((plan.calls for plan in self._shapes.residents), default=0)
             for plan in plans:
                 plan.calls, plan.rest = calls, 0
-            try:
+
+            def warm_all() -> None:
                 # A larger size drops the graphs, so all sizes run before any is captured.
                 for captures in (False, not self._why_never):
                     for plan in plans:
-                        arrays = allocate(plan)
-                        addresses = tuple(array.address for array in arrays)
-                        self._shapes.admit(plan)
-                        self._run_plainly(plan, addresses, self.stream)
-                        if captures:
-                            self._capture(plan, addresses)
-            finally:
+                        self._shielded(self._warm, plan, allocate, captures)
+
+            def restore() -> None:
                 self._order.finish()
-                if self._faults is not None:
-                    self._faults.word.value = 0
                 for state, values in zip(self._order.states, saved, strict=True):
                     state.upload(values)
+
+            then_always(warm_all, restore)
 
     def stop_capturing(self) -> None:
         """Make no new graph and evict none. It returns when no capture is under way."""
         with self._lock:
-            self._captures = False
+            self.captures = False
 
     def close(self) -> None:
-        with self._lock, self.gpu.current():
-            if self._closed:
-                return
-            self._closed = True
-            with contextlib.closing(self.executor), contextlib.closing(self._shapes):
-                self._order.finish()
+        with self._lock:
+            if not self._closed:
+                self._shielded(self._unload)
+
+    def _unload(self) -> None:
+        self._closed = True
+        with contextlib.ExitStack() as stack:
+            for part in (self.executor, self.fault_words, self._shapes):
+                if part is not None:
+                    stack.callback(part.close)
+            self._order.finish()
 
     def _require_open(self) -> None:
         if self._closed:
             raise UsageError(f"The model {self._name!r} is closed.", "Load it again.")
 
-    def _raise_fault(self) -> None:
-        for faults in self._order.faults:
-            faults.raise_pending()
+    def _shielded(self, work: Callable[..., None], *arguments: Any) -> None:
+        """Call `work` where no interrupt reaches it. While paused, an observer expects launches on this thread."""
+
+        def on_this_gpu() -> None:
+            with self.gpu.current():
+                work(*arguments)
+
+        if self.paused:
+            on_this_gpu()
+        else:
+            uninterrupted(on_this_gpu)
+
+    def _warm(self, plan: Plan, allocate: Callable[[Plan], list[DeviceArray]], captures: bool) -> None:
+        arrays = allocate(plan)
+        addresses = tuple(array.address for array in arrays)
+        if self.fault_words is not None:
+            self.fault_words.start_run()  # No one reads what this run reports.
+            addresses += (self.fault_words.signal.address,)
+        self._shapes.admit(plan)
+        self._run_plainly(plan, addresses)
+        if captures:
+            self._capture(plan, addresses)
 
     def _replay(self, executable: Any, stream: int) -> None:
         self._order.follow(stream)
-        cuda_call("cuGraphLaunch", executable, stream)
-        self._order.note(stream)
+        then_always(lambda: cuda_call("cuGraphLaunch", executable, stream), lambda: self._order.note(stream))
 
     def _launch_slowly(self, plan: Plan, addresses: Addresses, stream: int) -> None:
+        """Only this thread touches `stream`, since the handle 2 names another stream in each thread."""
         self._require_open()
         if cuda_call("cuStreamIsCapturing", stream):
             self._join_capture(plan, addresses, stream)
-            return
-        if plan.replays is not None and not self.paused and (executable := plan.replays.get(addresses)) is not None:
+        elif (executable := self._executable_for(plan, addresses)) is not None:
             self._replay(executable, stream)
-            return
-        if plan.step is None and self._captures and self._shapes.deserves_step(plan):
+        else:
+            self._order.follow(stream)
+            self._order.note(stream)
+            try:
+                self._shielded(self._run_and_capture, plan, addresses)
+                self._order.follow(stream)
+            except BaseException:
+                # The caller is about to free the run's arrays, in the order of its own stream.
+                with contextlib.suppress(RunError):
+                    self._order.follow(stream)
+                raise
+
+    def _executable_for(self, plan: Plan, addresses: Addresses) -> Any:
+        """None if that would take a capture."""
+        if (replays := plan.replays) is None or self.paused:
+            return None
+        if addresses not in replays.ready and replays.move(addresses) is None and replays.can_serve(addresses):
+            self._shielded(replays.add, addresses)
+        return replays.ready.get(addresses)
+
+    def _run_and_capture(self, plan: Plan, addresses: Addresses) -> None:
+        if plan.step is None and self.captures and self._shapes.deserves_step(plan):
             self._shapes.admit(plan)
-        self._run_plainly(plan, addresses, stream)
+        self._run_plainly(plan, addresses)
         if plan.rest:
             plan.rest -= 1
-        elif plan.step is not None and self._captures and not (self.paused or self._why_never):
+        elif plan.step is not None and self.captures and not (self.paused or self._why_never):
             self._capture(plan, addresses)
 
-    def _run_plainly(self, plan: Plan, addresses: Addresses, stream: int) -> None:
+    def _run_plainly(self, plan: Plan, addresses: Addresses) -> None:
         order = self._order
-        order.follow(stream)
-        order.note(stream)
         order.follow(self.stream)
         grows = not plan.has_run and not any(_within(plan.sizes, seen) for seen in self._largest)
         try:
-            self._enqueue(plan, addresses)
+            self._enqueue(plan, addresses, is_captured=False)
         finally:
             with contextlib.suppress(RunError):  # The run's own error says more, and `follow` meets any other.
                 order.note(self.stream)
@@ -187,27 +252,34 @@ class DeviceSession:
             if grows or moves != self._moves:
                 self._moves = moves
                 self._drop_graphs(plan)
-        order.follow(stream)
         plan.has_run = True
         if grows:
             self._largest = [*(seen for seen in self._largest if not _within(seen, plan.sizes)), plan.sizes]
 
-    def _enqueue(self, plan: Plan, addresses: Addresses) -> None:
+    def _enqueue(self, plan: Plan, addresses: Addresses, *, is_captured: bool) -> None:
         count = len(self._signature.inputs)
         inputs = [*addresses[:count], *(state.address for state in self._order.states)]
-        bound = plan.layout.addresses(inputs, addresses[count:])
+        bound = plan.layout.addresses(inputs, addresses[count : count + len(plan.layout.fresh)])
         step = self._shapes.step_for(plan)
-        with contextlib.nullcontext() if self._faults is None else self._faults.reporting():
+        if self._faults is None or self.fault_words is None:
             step.enqueue(bound)
+        else:
+            signal = self.fault_words.signal
+            is_awaited = addresses[-1] == signal.address and not is_captured
+            with self._faults.reporting(addresses[-1], int(signal.event) if is_awaited else 0):
+                step.enqueue(bound)
+            if is_awaited and not self._faults.records_events:
+                cuda_call("cuEventRecord", signal.event, self.stream)
         for at, target in plan.layout.copies:
             if plan.nbytes[at]:
                 cuda_call("cuMemcpyDtoDAsync", bound[target], bound[at], plan.nbytes[at], self.stream)
 
     def _record(self, plan: Plan, addresses: Addresses) -> Any:
-        return capture(lambda: self._enqueue(plan, addresses), self.stream, self.gpu.ordinal)
+        return capture(lambda: self._enqueue(plan, addresses, is_captured=True), self.stream, self.gpu.ordinal)
 
     def _capture(self, plan: Plan, addresses: Addresses) -> None:
-        plan.replays = plan.replays or Replays(self.gpu, max(plan.nbytes, default=0))
+        signal = None if self.fault_words is None else self.fault_words.signal
+        plan.replays = plan.replays or Replays(self.gpu, max(plan.nbytes, default=0), signal)
         try:
             plan.replays.capture(addresses, functools.partial(self._record, plan))
         except (NotCapturable, RunError) as error:
@@ -219,28 +291,35 @@ class DeviceSession:
             self._last_failure = None
 
     def _drop_graphs(self, cause: Plan) -> None:
-        if not self._captures and any(plan.replays for plan in self._shapes.residents):
+        if not self.captures and any(plan.replays for plan in self._shapes.residents):
             self._last_failure = f"a call at the sizes {cause.sizes} dropped the graphs after stop_capturing()"
             logger.warning("%r runs plainly: %s. Warm up the largest shape too.", self._name, self._last_failure)
         for plan in self._shapes.residents:
             plan.drop_graphs()
 
     def _join_capture(self, plan: Plan, addresses: Addresses, stream: int) -> None:
-        try:
+        graphs: list[Any] = []
+
+        def record() -> None:
             if self.executor.not_capturable:
                 raise NotCapturable(self.executor.not_capturable)
             self._shapes.admit(plan)
-            graph = self._record(plan, addresses)
+            graphs.append(self._record(plan, addresses))
+            plan.pinned = True
+            if self.fault_words is not None:
+                self.fault_words.note_captured(addresses[-1])
+
+        try:
+            self._shielded(record)
+            add_to_capture(graphs[0], stream)
         except NotCapturable as reason:
             raise RunError(
                 f"{self._name!r} cannot be part of a CUDA graph: {reason}.",
                 "Run it once at this shape before the capture, or run it outside the capture.",
             ) from None
-        try:
-            add_to_capture(graph, stream)
         finally:
-            self._driver.cuGraphDestroy(graph)
-        plan.pinned = True
+            for graph in graphs:
+                self._driver.cuGraphDestroy(graph)
 
 
 def _within(sizes: Sizes, limits: Sizes) -> bool:

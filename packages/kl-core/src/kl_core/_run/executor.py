@@ -34,6 +34,7 @@ class Executor(Protocol):
 
     Three attributes are optional. `max_steps` lowers the number of steps that are kept. `moves` counts the plain
     runs that made earlier captures invalid. `faults` is the `IndexFaults` that its plugin reports to.
+    Its calls, and those of its steps, may come from any thread.
     """
 
     alignment: int

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import sys
-import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,7 +13,7 @@ from kl_core._arrays.views import View, is_torch, view_of
 from kl_core._errors import InputError, UsageError
 from kl_core._run.executor import Executor
 from kl_core._run.runner import Bound, Layout, Runner
-from kl_core._run.state import Bytes, first_value
+from kl_core._run.state import Bytes, starting_value, writes_to_reset
 from kl_core._spec.domain import Shape, shape_at
 from kl_core._spec.dtypes import DTYPES
 from kl_core._store.bundle import Bundle
@@ -32,13 +31,13 @@ def _empty(shape: Shape, dtype: str) -> Array:
 
 
 class _States:
-    """Runs hold its `lock`, so that those of all graphs take turns."""
+    """The state that all graphs of a model share."""
 
-    def __init__(self, bundle: Bundle) -> None:
-        self.lock, self.arrays = threading.Lock(), []
+    def __init__(self, bundle: Bundle, seed: int) -> None:
+        self.arrays = []
         for index, info in enumerate(bundle.manifest.signature.states):
             self.arrays.append(_empty(shape_at(info.shape, {}), info.dtype))
-            _bytes(self.arrays[-1])[...] = first_value(bundle, index)
+            _bytes(self.arrays[-1])[...] = starting_value(bundle, index, seed)
 
     def close(self) -> None:
         self.arrays.clear()
@@ -54,8 +53,7 @@ class HostRunner(Runner):
     def __init__(self, bundle: Bundle, executor: Executor, *, in_memory_order: bool = False) -> None:
         super().__init__(bundle, in_memory_order=in_memory_order)
         self._executor = executor
-        states = self._shared.acquire(_States, lambda: _States(bundle))
-        self._lock, self._states = states.lock, states.arrays
+        self._states = self._shared.acquire(_States, lambda: _States(bundle, self._shared.seed)).arrays
 
     def run(self, inputs: Any, kwargs: Mapping[str, Any] | None = None, stream: Any = None) -> Any:
         self._refuse_stream(stream)
@@ -101,22 +99,23 @@ class HostRunner(Runner):
         return Bound(returned, launch, views)
 
     def reset_state(self) -> None:
-        self._require_open()
-        for index in range(len(self._signature.states)):
-            self.write_state(index, 0, first_value(self.bundle, index))
+        with self.turn:
+            self._require_open()
+            for write in writes_to_reset(self.bundle, None, None):
+                self.write_state(*write)
 
     def read_state(self, index: int) -> Bytes:
-        with self._lock:
+        with self.turn:
             self._require_open()
             return _bytes(self._states[index]).copy()
 
     def write_state(self, index: int, start: int, data: Bytes) -> None:
-        with self._lock:
+        with self.turn:
             self._require_open()
             _bytes(self._states[index])[start : start + data.size] = data
 
     def close(self) -> None:
-        with self._lock:
+        with self.turn:
             if not self._closed:
                 self._closed = True
                 self._executor.close()
@@ -143,7 +142,7 @@ class HostRunner(Runner):
         return copy
 
     def _execute(self, layout: Layout, inputs: list[Array], fresh: list[Array]) -> None:
-        with self._lock:
+        with self.turn:
             self._require_open()
             inputs = inputs + self._states
             step = self._executor.prepare(layout.shapes)

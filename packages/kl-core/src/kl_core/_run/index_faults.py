@@ -1,4 +1,4 @@
-"""Turns an index that a generated kernel found out of range into an error, with no sync."""
+"""Turns a check that failed in a generated kernel, such as that of an index, into an error."""
 
 from __future__ import annotations
 
@@ -7,67 +7,88 @@ import ctypes
 from collections.abc import Iterator
 from pathlib import Path
 
-from kl_core._cuda.driver import Gpu, cuda_call, cuda_driver
+from kl_core._cuda.driver import Gpu, allocate_pinned, cuda_driver
 from kl_core._errors import RunError
 from kl_core._spec.kernel import FAULT_CHECK_BITS, FAULT_INDEX_LIMIT
 from kl_core._spec.manifest import Manifest
 
 
 class IndexFaults:
-    """Owns the `word` that the kernels of `library` report to: in pinned memory, or with no `gpu` in plain memory.
+    """Tells the kernels of `library` which fault word to report to, and reads their reports.
 
-    Its address never changes, so a replayed CUDA graph reports to it too.
+    `word` is the one that launches must be given now. Outside `reporting`, it is this object's own: in pinned memory,
+    or with no `gpu` in plain memory.
     """
 
     def __init__(self, manifest: Manifest, library: Path | None, gpu: Gpu | None) -> None:
         self._name, self._checks, self._gpu = manifest.name, manifest.index_checks, gpu
-        self._report = None
-        if library is not None:
-            self._report = ctypes.CDLL(str(library)).kl_report_faults
-            self._report.argtypes, self._report.restype = [ctypes.c_void_p], None
-        self.word = ctypes.c_int64()
+        self._library = None if library is None else ctypes.CDLL(str(library))
+        self._own_word = ctypes.c_int64()
         if gpu is not None:
-            flags = cuda_driver().CU_MEMHOSTALLOC_PORTABLE | cuda_driver().CU_MEMHOSTALLOC_DEVICEMAP
             with gpu.current():
-                address = int(cuda_call("cuMemHostAlloc", ctypes.sizeof(self.word), flags))
-            self.word = ctypes.c_int64.from_address(address)
-            self.word.value = 0
+                self._own_word = ctypes.c_int64.from_address(allocate_pinned(ctypes.sizeof(ctypes.c_int64)))
+        self.word = self._own_word
 
     @staticmethod
     def of(manifest: Manifest, library: Path | None, gpu: Gpu | None) -> IndexFaults | None:
-        """None if the bundle checks no index."""
+        """None if the bundle makes no check."""
         return IndexFaults(manifest, library, gpu) if manifest.index_checks else None
 
+    @property
+    def records_events(self) -> bool:
+        """Whether the library can record an event after a check. Those in bundles of format 2 cannot."""
+        return hasattr(self._library, "kl_report_faults_and_record")
+
     @contextlib.contextmanager
-    def reporting(self) -> Iterator[None]:
-        """The launches that this thread queues meanwhile report to `word`."""
-        if (report := self._report) is None:
-            yield
-            return
-        report(ctypes.addressof(self.word))
+    def reporting(self, address: int | None = None, event: int = 0) -> Iterator[None]:
+        """The launches that this thread queues meanwhile report to the word at `address`, or to its own, cleared.
+
+        If the library `records_events`, it records `event` after each of them.
+        """
+        if address is None:
+            self._own_word.value = 0
         try:
+            self.word = self._own_word if address is None else ctypes.c_int64.from_address(address)
+            self._tell_library(ctypes.addressof(self.word), event)
             yield
         finally:
-            report(None)
+            self.word = self._own_word
+            self._tell_library(0, 0)
 
-    def raise_pending(self) -> None:
-        """Raise, once, if a kernel has reported since the last time."""
-        if not (found := self.word.value):
-            return
-        self.word.value = 0
-        index, number = divmod(found, 1 << FAULT_CHECK_BITS)
-        shown = f"{index} or beyond" if abs(index) == FAULT_INDEX_LIMIT else str(index)
-        check = self._checks[number - 1] if 0 < number <= len(self._checks) else "an operator"
-        raise RunError(
-            f"In {self._name!r}, the index {shown} is out of range for {check}. It may come from an earlier call, "
-            "whose results then hold NaN, or lack what it should have written.",
-            "Pass indices within that size, and discard those results. The model can be called again.",
-        )
+    def raise_pending(self, word: ctypes.c_int64 | None = None) -> None:
+        """Raise, once, if a kernel has reported to that word, or to its own, since the last time."""
+        word = self._own_word if word is None else word
+        if found := word.value:
+            word.value = 0
+            raise self._error(*divmod(found, 1 << FAULT_CHECK_BITS))
 
     def close(self) -> None:
-        """No launch that reports to `word` may still be queued, or be replayed later."""
-        pinned, gpu = self.word, self._gpu
-        self.word, self._gpu, self._report = ctypes.c_int64(), None, None
+        """No launch that reports to its own word may still be queued, or be replayed later."""
+        pinned, gpu = self._own_word, self._gpu
+        self.word = self._own_word = ctypes.c_int64()
+        self._gpu = self._library = None
         if gpu is not None:
             with gpu.current():
                 cuda_driver().cuMemFreeHost(ctypes.addressof(pinned))
+
+    def _tell_library(self, word: int, event: int) -> None:
+        if self._library is None:
+            return
+        if event and self.records_events:
+            self._library.kl_report_faults_and_record(ctypes.c_void_p(word), ctypes.c_void_p(event))
+        else:
+            self._library.kl_report_faults(ctypes.c_void_p(word))
+
+    def _error(self, value: int, number: int) -> RunError:
+        shown = f"{value} or beyond" if abs(value) == FAULT_INDEX_LIMIT else str(value)
+        check = self._checks[number - 1] if 0 < number <= len(self._checks) else "an operator"
+        aftermath = "The model can be called again, but that call may have changed its state and the inputs it updates."
+        if check.endswith(".") or "{value}" in check:
+            return RunError(
+                f"In {self._name!r}: {check.replace('{value}', shown)}",
+                f"Pass inputs that PyTorch accepts. {aftermath}",
+            )
+        return RunError(
+            f"In {self._name!r}, the index {shown} is out of range for {check}.",
+            f"Pass indices within that size. {aftermath}",
+        )

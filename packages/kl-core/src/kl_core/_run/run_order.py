@@ -10,23 +10,22 @@ import threading
 from typing import Any
 
 from kl_core._arrays.device_array import DeviceArray
-from kl_core._cuda.driver import Gpu, cuda_call, cuda_driver
-from kl_core._run.index_faults import IndexFaults
-from kl_core._run.state import Bytes, first_value
+from kl_core._cuda.driver import Gpu, copy_and_wait, cuda_call, cuda_driver
+from kl_core._run.state import Bytes, starting_value
 from kl_core._spec.domain import shape_at
 from kl_core._store.bundle import Bundle
+from kl_core._store.shared import Shared
 
 
 class RunOrder:
     """Plain runs and captures use its `stream`. `last` is the stream of the latest run.
-    `faults` has those of each graph, since any call raises what an earlier one met.
 
     Whoever queues a run holds `lock`. The GPU's context is current in `follow`, `note` and `finish`.
     """
 
-    def __init__(self, bundle: Bundle, gpu: Gpu) -> None:
-        self.gpu, self.lock, driver = gpu, threading.Lock(), cuda_driver()
-        self.faults: list[IndexFaults] = []
+    def __init__(self, bundle: Bundle, gpu: Gpu, shared: Shared) -> None:
+        self.gpu, driver = gpu, cuda_driver()
+        self.lock = shared.turn if bundle.manifest.signature.states else threading.RLock()
         with gpu.current(), contextlib.ExitStack() as undo:
             self.stream = self.last = gpu.new_stream_for_captures()
             undo.callback(driver.cuStreamDestroy, self.stream)
@@ -35,7 +34,7 @@ class RunOrder:
             self.states = []
             for index, info in enumerate(bundle.manifest.signature.states):
                 self.states.append(DeviceArray(shape_at(info.shape, {}), info.dtype, gpu.ordinal, self.stream))
-                self.states[-1].upload(first_value(bundle, index))
+                self.states[-1].upload(starting_value(bundle, index, shared.seed))
             self._undo = undo.pop_all()
 
     def follow(self, stream: int) -> None:
@@ -62,8 +61,8 @@ class RunOrder:
     def write(self, index: int, start: int, data: Bytes) -> None:
         with self.lock, self.gpu.current():
             self.follow(self.stream)
-            cuda_call("cuMemcpyHtoDAsync", self.states[index].address + start, data.ctypes.data, data.size, self.stream)
-            cuda_call("cuStreamSynchronize", self.stream)
+            target = self.states[index].address + start
+            copy_and_wait("cuMemcpyHtoDAsync", target, data.ctypes.data, data.size, self.stream)
 
     def close(self) -> None:
         with self.gpu.current(), self._undo:

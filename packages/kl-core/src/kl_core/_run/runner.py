@@ -10,9 +10,10 @@ from typing import Any
 from kl_core._arrays.views import View, require_writable
 from kl_core._errors import InputError, UsageError
 from kl_core._run.executor import Executor
-from kl_core._run.state import Bytes
+from kl_core._run.state import Bytes, seeded, state_numbers
 from kl_core._run.warm_up import sizes_to_warm
 from kl_core._spec.domain import Shape, format_shape, shape_at
+from kl_core._spec.manifest import RANDOM_STATE
 from kl_core._spec.signature import Signature
 from kl_core._store.bundle import Bundle
 from kl_core._store.shared import Shared
@@ -21,14 +22,24 @@ from kl_core._store.shared import Shared
 class Bound:
     """A call on fixed buffers. Fill the inputs, call it, and read `outputs`, which each call overwrites."""
 
-    __slots__ = ("_buffers", "_launch", "outputs")
+    __slots__ = ("_buffers", "_check", "_launch", "outputs")
 
-    def __init__(self, outputs: Any, launch: Callable[[], None], buffers: object) -> None:
-        self.outputs, self._launch, self._buffers = outputs, launch, buffers
+    def __init__(
+        self, outputs: Any, launch: Callable[[], None], buffers: object, check: Callable[[], None] | None = None
+    ) -> None:
+        self.outputs, self._launch, self._buffers, self._check = outputs, launch, buffers, check
 
     def __call__(self) -> Any:
         self._launch()
         return self.outputs
+
+    def check(self) -> None:
+        """Raise if a call since the last `check` met a bad index or failed an assertion. It waits for those calls.
+
+        On a GPU, a bound call does not wait for the model's checks, so it cannot raise that error itself.
+        """
+        if self._check is not None:
+            self._check()
 
 
 @dataclass(frozen=True)
@@ -71,6 +82,7 @@ class Runner(abc.ABC):
     """A bundle, loaded by one backend. Any number of threads may share it.
 
     With `in_memory_order`, the backend runs the bundle's `MEMORY_GRAPH` in place of its `GRAPH`.
+    While a thread holds the lock `turn`, no other one uses the model's state, through any of its methods.
     """
 
     def __init__(self, bundle: Bundle, *, in_memory_order: bool = False) -> None:
@@ -81,6 +93,7 @@ class Runner(abc.ABC):
         self._labels = [tensor.label for tensor in signature.inputs]
         self._written, self._host_results = signature.written_inputs, signature.returns.host_positions()
         self._shared = bundle.shared or Shared()
+        self.turn = self._shared.turn
         self._closed = False
 
     @property
@@ -100,7 +113,7 @@ class Runner(abc.ABC):
 
     @abc.abstractmethod
     def reset_state(self) -> None:
-        """Give the buffers that `forward` updates the values that they had when compiling."""
+        """Give the buffers that `forward` updates the values that they had when compiling. The seed stays."""
 
     @abc.abstractmethod
     def close(self) -> None:
@@ -114,6 +127,15 @@ class Runner(abc.ABC):
     def stop_capturing(self) -> None:
         """Capture no CUDA graph from now on."""
         self._require_open()
+
+    def check_captured(self) -> None:
+        """Raise if a check has failed in a replay of the caller's own CUDA graph. See `LoadedModel.check_captured`."""
+        self._require_open()
+
+    def manual_seed(self, seed: int) -> None:
+        """Start the model's random numbers anew, if it draws any."""
+        if (index := state_numbers(self._signature).get(RANDOM_STATE)) is not None:
+            self.write_state(index, 0, seeded(seed))
 
     def read_state(self, index: int) -> Bytes:
         """A copy of the bytes of that state, once the runs under way are done."""

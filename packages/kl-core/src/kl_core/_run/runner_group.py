@@ -14,7 +14,7 @@ class RunnerGroup(Runner):
 
     def __init__(self, runners: Sequence[Runner]) -> None:
         super().__init__(runners[0].bundle)
-        self.runners = runners
+        self.runners, self.turn = runners, runners[0].turn
 
     @property
     def first_graph(self) -> Runner:
@@ -23,6 +23,10 @@ class RunnerGroup(Runner):
     def stop_capturing(self) -> None:
         for runner in self.runners:
             runner.stop_capturing()
+
+    def check_captured(self) -> None:
+        for runner in self.runners:
+            runner.check_captured()
 
     def reset_state(self) -> None:
         self.runners[0].reset_state()

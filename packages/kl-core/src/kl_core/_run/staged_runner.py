@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ import numpy as np
 
 from kl_core._arrays.frameworks import library_of, stream_handle
 from kl_core._arrays.views import view_of
-from kl_core._cuda.driver import cuda_call, get_gpu
+from kl_core._cuda.driver import copy_and_wait, get_gpu
 from kl_core._errors import InputError, UsageError
 from kl_core._run.runner import Bound, Runner
 from kl_core._run.runner_group import RunnerGroup
@@ -26,8 +25,8 @@ class StagedRunner(RunnerGroup):
         self._followers: dict[int | None, list[Runner]] = {}
         for runner in runners[1:]:
             self._followers.setdefault(_stage_of(runner).follows, []).append(runner)
-        # No other call may change the state between two stages.
-        self._turn = threading.Lock() if self._signature.states else contextlib.nullcontext()
+        # Between two stages, no other call may see the state or change it, whatever its method.
+        self._turn = self.turn if self._signature.states else contextlib.nullcontext()
 
     def run(self, inputs: Any, kwargs: Mapping[str, Any] | None = None, stream: Any = None) -> Any:
         with self._turn:
@@ -89,6 +88,5 @@ def _on_host(values: Any, stream: Any) -> list[int]:
         choices = (stream_handle(stream), library_of([values]).current_stream(view.device), view.stream, 0)
         handle = next(choice for choice in choices if choice is not None)
         with get_gpu(view.device).current():
-            cuda_call("cuMemcpyDtoHAsync", host.ctypes.data, view.address, host.nbytes, handle)
-            cuda_call("cuStreamSynchronize", handle)
+            copy_and_wait("cuMemcpyDtoHAsync", host.ctypes.data, view.address, host.nbytes, handle)
     return list(map(int, host))

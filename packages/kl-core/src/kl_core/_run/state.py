@@ -21,10 +21,24 @@ Bytes = np.ndarray[Any, Any]
 Write = tuple[int, int, Bytes]
 """A state's number, an offset in bytes, and the bytes that go there."""
 
+_SEED_BYTES = 8
+
 
 def first_value(bundle: Bundle, index: int, start: int = 0, count: int = -1) -> Bytes:
-    """The bytes that state number `index` starts with, or `count` of them from `start` on."""
+    """The bytes that the bundle has for state number `index`, or `count` of them from `start` on."""
     return np.fromfile(bundle.file(state_file(index)), np.uint8, count, offset=start)
+
+
+def starting_value(bundle: Bundle, index: int, seed: int) -> Bytes:
+    """The bytes of that state in a model that has just been loaded, and whose random numbers have this seed."""
+    if bundle.manifest.signature.states[index].label == RANDOM_STATE:
+        return seeded(seed)
+    return first_value(bundle, index)
+
+
+def seeded(seed: int) -> Bytes:
+    """The bytes of `RANDOM_STATE` before any number is drawn."""
+    return np.array([seed, 0], np.uint64).view(np.uint8)
 
 
 def state_numbers(signature: Signature, names: Iterable[str] | None = None) -> dict[str, int]:
@@ -65,11 +79,12 @@ def writes_to_set(signature: Signature, state: Mapping[str, Any]) -> list[Write]
 
 
 def writes_to_reset(bundle: Bundle, row: int | None, names: Iterable[str] | None) -> Iterator[Write]:
-    """The writes that put these states back to their first values, wholly or in one `row`."""
+    """The writes that put these states back to their first values, wholly or in one `row`. The seed stays."""
     signature = bundle.manifest.signature
     numbers = state_numbers(signature, names)
     if row is None:
-        return ((index, 0, first_value(bundle, index)) for index in numbers.values())
+        starts = {index: _SEED_BYTES if name == RANDOM_STATE else 0 for name, index in numbers.items()}
+        return ((index, start, first_value(bundle, index, start)) for index, start in starts.items())
     numbers.pop(RANDOM_STATE, None)
     shapes = {name: shape_at(signature.states[index].shape, {}) for name, index in numbers.items()}
     by_rows = {shape[:1]: name for name, shape in shapes.items()}

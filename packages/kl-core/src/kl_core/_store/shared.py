@@ -20,9 +20,14 @@ class Shared:
     """The resources that the loaded graphs of one model share.
 
     A resource is made when its first user acquires it, and closed when its last one releases it.
+
+    Whoever uses the model's state holds `turn`: a call for all of its stages, and a copy of the state for all of its
+    tensors. `seed` is what the model's random numbers start from.
     """
 
     def __init__(self) -> None:
+        self.turn = threading.RLock()
+        self.seed = 0
         self._held: dict[Hashable, tuple[Any, int]] = {}
         self._lock = threading.RLock()
 

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
-from kl_core import KernelLensError, is_out_of_memory, logger
+from kl_core import BuildError, KernelLensError, is_out_of_memory, logger
 
 _MAIN = "import sys; sys.path[:] = sys.argv[2:]; from kl_trt._engine.child import serve; serve(int(sys.argv[1]))"
 
@@ -65,6 +65,8 @@ def _answer(pipe: Connection[Any, Any], child: subprocess.Popen[bytes], *task: o
                 raise content
     except (EOFError, OSError):
         status = child.wait()
+    if status == -signal.SIGINT:
+        raise BuildError("The build of a TensorRT engine was interrupted.", "Call the model again to build it.")
     ending = f"signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"exit status {status}"
     raise Crash(ending, killed=status == -signal.SIGKILL) if started else NoChild(f"the child ended with {ending}")
 
@@ -82,6 +84,7 @@ class _Relay(logging.Handler):
 
 def serve(descriptor: int) -> None:
     """The child's whole life: take one job from the pipe with this descriptor, and send back its result."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's handler would wait until the builder returns.
     pipe: Connection[Any, Any] = Connection(descriptor)
     logger.handlers, logger.propagate = [_Relay(pipe)], False
     logger.setLevel(logging.INFO)
