@@ -57,7 +57,7 @@ def build_bundle(
     settings: Settings,
 ) -> Bundle:
     """Trace, build and check a model, and publish it in the cache."""
-    from kl_trace import is_reached, trace_program
+    from kl_trace import is_reached, report_cards_left_out, trace_program
 
     with staging() as root:
         kept: list[tuple[Traced, Manifest]] = []
@@ -81,6 +81,8 @@ def build_bundle(
         for name, data in attachments.items():
             (root / name).parent.mkdir(parents=True, exist_ok=True)
             (root / name).write_bytes(data)
+        if settings.arch is not None:  # Otherwise the model is for this host's GPU alone.
+            report_cards_left_out(spec for _, manifest in kept for spec in manifest.kernels)
         first, *more = (manifest for _, manifest in kept)
         staged = Bundle.seal(root, dataclasses.replace(first, more_graphs=tuple(more)))
         if settings.validate:

@@ -6,6 +6,7 @@ from kl_trace._compat.versions import REQUIREMENTS, Requirement
 from kl_trace._entry import entry_of
 from kl_trace._example import Example
 from kl_trace._interpreter.kernel import TENSOR_MAP, InterpretedKernel
+from kl_trace._kernels.shared_memory import report_cards_left_out
 from kl_trace._onnx.for_cpu import graph_for_cpu
 from kl_trace._onnx.outline import outline
 from kl_trace._pipeline import DYNAMIC_MAX, Settings, Traced, is_reached, trace, trace_program
@@ -43,6 +44,7 @@ __all__ = [
     "is_reached",
     "outline",
     "preserved",
+    "report_cards_left_out",
     "running_on",
     "trace",
     "trace_program",

@@ -67,7 +67,7 @@ class Launches:
     """Puts each of Triton's launches on the tape, in place of making it.
 
     `configs` has what tuning chose for each call of each tuner. Other calls take their first config that survives
-    pruning and is not `rejected`.
+    pruning and is not `rejected`. A config that fits only some of the GPUs gives way to one like it that may fit all.
     """
 
     def __init__(
@@ -101,6 +101,9 @@ class Launches:
         config = self._configs.get((tuner, ordinal))
         if config is None or (config in tuner.configs and config not in valid):
             config = valid[0]
+        if (tuner, config) in self._compiler.oversized:
+            smaller = [other for other in valid if (tuner, other) not in self._compiler.oversized]
+            config = min(smaller, key=functools.partial(_settings_apart, config), default=config)
         adopt_config(patches, tuner, config, args, kwargs)
         everything = {**dict(zip(tuner.arg_names, args, strict=False)), **kwargs}
         key = {name: everything[name] for name in tuner.keys if name in everything}
@@ -220,6 +223,11 @@ class Launches:
             if self._recorder.ref(tensor).storage == address.storage:
                 return tensor, address.offset
         raise holds_no_tensor(stand_in)
+
+
+def _settings_apart(first: Config, second: Config) -> int:
+    theirs = second.all_kwargs()
+    return sum(theirs.get(name) != value for name, value in first.all_kwargs().items())
 
 
 def _functions_among(arguments: Any) -> list[Any]:

@@ -16,7 +16,15 @@ from typing import Any
 from kl_core import TraceError, cache_dir, logger
 from kl_trace._compat import targets
 from kl_trace._compat.patches import Patches
-from kl_trace._compat.triton_api import compile_source, get_cache_manager, knobs, make_backend, triton_key
+from kl_trace._compat.triton_api import (
+    Autotuner,
+    Config,
+    compile_source,
+    get_cache_manager,
+    knobs,
+    make_backend,
+    triton_key,
+)
 from kl_trace._ir.call import KernelCall
 from kl_trace._ir.dependencies import content_key
 from kl_trace._kernels.archs import Arch
@@ -77,10 +85,14 @@ class Unusable(Exception):
 
 
 class Compiler:
-    """Compiles bindings for `archs`, and remembers the results."""
+    """Compiles bindings for `archs`, and remembers the results.
+
+    `oversized` has the autotune configs, each with its tuner, that fit only some of the GPUs that their cubins run on.
+    """
 
     def __init__(self, archs: list[Arch]) -> None:
         self.archs = archs
+        self.oversized: list[tuple[Autotuner, Config]] = []
         self._results: dict[str, Compiled | Unusable] = {}
         self._overlapping: dict[str, tuple[str, bytes] | None] = {}
 
@@ -172,7 +184,9 @@ def _compile(binding: Binding) -> Compiled | Unusable:
         failure = Unusable(f"{type(error).__name__}: {error}")
         failure.__cause__ = error
         return failure
-    metadata, limit = kernel.metadata, binding.arch.shared_bytes
+    metadata, arch = kernel.metadata, binding.arch
+    # A generated kernel always has a smaller config. A user's may have been written for the named GPU alone.
+    limit = arch.shared_bytes if generated_source(binding.call.kernel) else arch.own_shared_bytes
     if metadata.shared > limit:
         return Unusable(f"it needs {metadata.shared} bytes of shared memory, and a block may have {limit}.")
     if metadata.num_warps > 32 or (getattr(metadata, "tmem_size", 0) or 0) > 512:

@@ -42,7 +42,8 @@ class LaunchGroup:
     _variants: tuple[Variant, ...] = ()
 
     def choose(self, compiler: Compiler, samples: Samples, mask: Array) -> None:
-        for arch in compiler.archs:
+        # The plugin takes the first variant that runs on its GPU, so sm_89 must come before sm_80.
+        for arch in sorted(compiler.archs, key=lambda arch: -arch.number):
             for where, call in self.cases:
                 if (region := mask & samples.where(where)).any():
                     self.members += [(where, b) for b in choose_bindings(call, arch, samples, region, self.origin)]
