@@ -137,7 +137,7 @@ def test_launches_that_the_first_trace_does_not_reach_get_no_other_size(caplog):
 def test_the_check_runs_no_kernel_past_the_example(backend, monkeypatch, empty_cache):
     if backend == "reference":
         monkeypatch.setattr(
-            _build, "validate_bundle", lambda staged, graphs: validate.compare_once(staged, graphs[0], [backend])
+            _build, "validate_bundle", lambda staged, graphs: validate.compare_graphs(staged, graphs, [backend])
         )
     compared, compare = [], validate.compare
     monkeypatch.setattr(validate, "compare", lambda *given: compared.extend(given[2].values()) or compare(*given))

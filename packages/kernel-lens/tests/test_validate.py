@@ -17,7 +17,7 @@ def compile_checked(backend, monkeypatch, empty_cache):
     """With no GPU, the same comparison is made on the reference backend."""
 
     def compare_here(staged, graphs):
-        validate.compare_once(staged, *graphs, [backend])
+        validate.compare_graphs(staged, graphs, [backend])
 
     if backend == "reference":
         monkeypatch.setattr(_build, "validate_bundle", compare_here)

@@ -77,11 +77,18 @@ class _Case:
     """The inputs at one set of sizes, with what the module makes of them."""
 
     def __init__(self, eager: Eager, tensors: Sequence[Any], sizes: dict[str, int]) -> None:
+        self._eager, self._tensors, self._sizes = eager, tensors, sizes
+        self._states = eager.changed_states()
+        self._run_module()
+
+    def _run_module(self) -> None:
         from kl_trace import Expected, typical
 
-        self._eager, self._tensors, self._sizes = eager, tensors, sizes
-        scale = min((typical(tensor) for tensor in tensors if tensor.is_floating_point()), default=0.0)
-        self._expected = Expected(functools.partial(eager.values, tensors, sizes), lambda: eager.is_coarse, scale)
+        eager = self._eager
+        run = functools.partial(eager.values, self._tensors, self._sizes, self._states)
+        scale = min((typical(tensor) for tensor in self._tensors if tensor.is_floating_point()), default=0.0)
+        self._expected = Expected(run, lambda: eager.is_coarse, scale, lambda: eager.has_blind_queries)
+        self._blocks = self._states.blocks
 
     def check(self, name: str, runner: Runner, runs: int) -> Check:
         for turn in range(runs):
@@ -91,6 +98,8 @@ class _Case:
                 if is_out_of_memory(error):
                     raise
                 return Check(name, self._sizes, "differs", f"The module runs, and the bundle does not. {error.cause}")
+            if self._states.blocks > self._blocks:  # The bundle has changed a part that the module has not.
+                self._run_module()
             problem = self._first_problem(values)
             if (how := self._expected.unrepeatable) is not None:
                 detail = f"The module is not repeatable: {how}. Call eval() on it, or pass its random numbers in."
@@ -123,8 +132,9 @@ class _Case:
 
         if runner.bundle.manifest.signature.states:
             runner.reset_state()
+            runner.manual_seed(0)
         values = call_and_collect(runner.run, self._eager.inputs, self._tensors)
-        return values | self._eager.states_from(runner.read_state)
+        return values | self._states.values(runner.read_state, note_changes=True)
 
     def _first_problem(self, values: dict[str, Any]) -> str | None:
         if odd := sorted(values.keys() ^ self._expected.values.keys()):
@@ -141,7 +151,7 @@ class _Case:
         if not suspects:
             return None, ""
         try:
-            if (retraced := self._eager.retraced(self._tensors, self._sizes)) is None:
+            if (retraced := self._eager.retraced(self._tensors, self._sizes, self._states)) is None:
                 return None, "This module has other weights than the one that was compiled."
         except (KernelLensError, Rejected) as error:
             return None, f"It cannot be traced again, to test the optimiser apart: {error}"
@@ -178,7 +188,7 @@ class _Case:
 
         def run_eager(disturbance: Any) -> Any:
             theirs = Snapshots(manifest, self._sizes)
-            self._eager.values(self._tensors, self._sizes, disturbance, theirs.from_eager)
+            self._eager.values(self._tensors, self._sizes, None, disturbance, theirs.from_eager)
             return theirs.values
 
         with observing(runner, watch, on_gpu=not self._eager.interpreted):
@@ -186,7 +196,8 @@ class _Case:
         if not ours.values:
             unseen = "This backend does not show its launches." if manifest.launches else ""
             return None, unseen, list(reversed(manifest.generated))
-        expected, launches = Expected(run_eager), {launch.number: launch for launch in manifest.launches}
+        expected = Expected(run_eager, settles=lambda: self._eager.has_blind_queries)
+        launches = {launch.number: launch for launch in manifest.launches}
         for key in sorted(ours.values):
             launch = launches[key.launch]
             spec = manifest.kernel(launch.op_type)

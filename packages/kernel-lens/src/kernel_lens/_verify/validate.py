@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kernel_lens._verify.compare import compare
+from kernel_lens._verify.compare import compare, format_sizes
 from kernel_lens._verify.points import largest_tensor, neighbours
 from kernel_lens._verify.verification import Verification
 from kl_core import (
@@ -27,7 +27,7 @@ from kl_core import (
 )
 
 if TYPE_CHECKING:
-    from kl_trace import Traced
+    from kl_trace import Inputs, Traced
 
 _ATTEMPTS = 3
 # The second shape may have tensors this many times as large as the example's, or as large as a small one.
@@ -44,21 +44,53 @@ def validate_bundle(staged: Bundle, graphs: Sequence[Traced]) -> None:
     if "reference" in staged.manifest.backends:
         logger.info("%r is not compared with PyTorch on reference. verify() does that.", name)
     # Loading the reference backend would tie its library to the staging folder, and it runs nothing on the GPU.
-    backends, seen = [backend for backend in staged.manifest.backends if backend != "reference"], set()
+    compare_graphs(staged, graphs, [backend for backend in staged.manifest.backends if backend != "reference"])
+    _report_launches_on_other_ways(graphs)
+
+
+def compare_graphs(staged: Bundle, graphs: Sequence[Traced], backends: list[str]) -> None:
+    """Compare each graph that a call can start with. The first of each method is that of the user's example."""
+    from kl_trace import Inputs
+
+    examples: dict[str, Inputs] = {}
     for graph, traced in zip(staged.graphs(), graphs, strict=True):
-        if not graph.manifest.is_entry:
+        manifest, example = graph.manifest, traced.example
+        if not manifest.is_entry:
+            continue
+        if manifest.method not in examples:
+            examples[manifest.method] = Inputs(manifest, example.device, example.args, example.kwargs)
+            _compare_once(graph, traced, examples[manifest.method], backends)
+            continue
+        sizes, users = manifest.signature.example, examples[manifest.method]
+        unchecked = (
+            f"The graph of {manifest.name!r} for sizes around {format_sizes(sizes)} was not compared with PyTorch"
+        )
+        if not traced.on_target:
+            logger.warning("%s, since they are far above the example's. verify() does that.", unchecked)
             continue
         try:
-            compare_once(graph, traced, backends)
-        except UsageError as error:
-            if graph.manifest.method not in seen:
-                raise
-            # Its example is the user's, cut or repeated, which the module need not accept.
-            logger.warning("One graph of %r was not compared with PyTorch. %s", name, error.cause)
-        seen.add(graph.manifest.method)
+            inputs = Inputs(manifest, example.device, *users.arguments(users.at(sizes)))
+            _compare_once(graph, traced, inputs, backends)
+        except UsageError as error:  # The module need not accept inputs that were cut or repeated.
+            logger.warning("%s. %s", unchecked, error.cause)
 
 
-def compare_once(staged: Bundle, traced: Traced, backends: list[str]) -> None:
+def _report_launches_on_other_ways(graphs: Sequence[Traced]) -> None:
+    """After a read on the host, the example's values choose one way. No check runs the launches of the others."""
+    reached: dict[str, bool] = {}
+    for traced in graphs:
+        for launch in traced.manifest.launches:
+            is_run = traced.serves_example or traced.manifest.is_entry
+            reached[launch.origin] = reached.get(launch.origin, False) or is_run
+    if missed := [place for place, is_run in reached.items() if not is_run]:
+        logger.warning(
+            "The launches at %s were not compared with PyTorch, since the example's values do not lead there. "
+            "verify() with other inputs does that.",
+            ", ".join(missed),
+        )
+
+
+def _compare_once(staged: Bundle, traced: Traced, inputs: Inputs, backends: list[str]) -> None:
     """What passed before, with the same files on the same GPU and runtime, is not compared again."""
     name, receipts = staged.manifest.name, {backend: _receipt(staged, backend) for backend in backends}
     with contextlib.closing(LoadedModel(staged)) as loaded:
@@ -72,19 +104,18 @@ def compare_once(staged: Bundle, traced: Traced, backends: list[str]) -> None:
             except BackendError as error:
                 logger.warning("%r was not compared with PyTorch on %s. %s", name, backend, error.cause)
         for backend, runner in runners.items():
-            if _compare(staged, traced, backend, runner):
+            if _compare(staged, traced, inputs, backend, runner):
                 receipts[backend].parent.mkdir(exist_ok=True)
                 receipts[backend].touch()
 
 
-def _compare(staged: Bundle, traced: Traced, backend: str, runner: Runner) -> bool:
+def _compare(staged: Bundle, traced: Traced, inputs: Inputs, backend: str, runner: Runner) -> bool:
     """Whether both shapes could be compared."""
-    from kl_trace import Eager, Inputs
+    from kl_trace import Eager
 
     manifest, example = staged.manifest, traced.example
     logger.info("Comparing %s with PyTorch", backend)
     interpreted = isinstance(runner.first_graph, HostRunner)
-    inputs = Inputs(manifest, example.device, example.args, example.kwargs)
     eager = Eager(example.module, staged, inputs, interpreted=interpreted, states=traced.state_tensors)
     limit = max(_GROWTH * largest_tensor(manifest, inputs.sizes), _SMALL)
     others = (sizes for sizes in neighbours(manifest, inputs.sizes) if largest_tensor(manifest, sizes) <= limit)

@@ -17,9 +17,17 @@ def sample_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.reshape(-1)[:: tensor.numel() // _SAMPLE | 1].clone()
 
 
+def bits_of(tensor: torch.Tensor) -> torch.Tensor:
+    """Its elements as integers of the same width."""
+    return tensor.view(getattr(torch, f"int{8 * tensor.element_size()}"))
+
+
 def typical(tensor: torch.Tensor) -> float:
     """The median magnitude but for zeros. One huge value, such as a mask's, must not excuse the others."""
     sizes = sample_of(tensor).double().abs().nan_to_num(0, 0)
+    if tensor.numel() > _SAMPLE and sizes.count_nonzero() < _SAMPLE // 64:  # The sample may miss the few others.
+        bits = bits_of(tensor).flatten()
+        sizes = sample_of(bits[bits != 0]).view(tensor.dtype).double().abs().nan_to_num(0, 0)
     return float(sizes[sizes > 0].median()) if sizes.any() else 0.0
 
 

@@ -7,8 +7,8 @@ import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from kl_core import RANDOM_STATE, Bundle, RunError, Tree, UsageError, arch_fits, state_file
 from kl_trace._capture.checked_values import CheckedValues
@@ -25,10 +25,12 @@ from kl_trace._kernels.archs import choose_archs
 from kl_trace._kernels.compiler import Compiler
 from kl_trace._layout import replicas, span
 from kl_trace._origin import origin_of
+from kl_trace._verify.blind_queries import BlindQueries
 from kl_trace._verify.inputs import Inputs
-from kl_trace._verify.launches import EagerLaunches, Watch
+from kl_trace._verify.launches import EagerLaunches, KnownLaunch, Watch
 from kl_trace._verify.modes import AsTraced, Disturbance, Disturbed
 from kl_trace._verify.retrace import Retraced
+from kl_trace._verify.states import ChangedStates, FirstStates, bytes_of
 
 ModelFunction = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 Values = dict[Any, torch.Tensor]
@@ -52,10 +54,6 @@ def call_and_collect(call: ModelFunction, inputs: Inputs, tensors: Sequence[torc
         tree_of(call(*inputs.arguments(copies)), "output", keep)
         values |= {f"input {info.label!r}{suffix}": copy for info, copy in zip(signature.inputs, copies, strict=True)}
     return values
-
-
-def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
 
 
 def choose_device(module: Any, inputs: Any, *, prefer_gpu: bool) -> torch.device:
@@ -90,6 +88,7 @@ class Eager:
         self._module, self._bundle, self.inputs = module, bundle, inputs
         self._device = device = inputs.device
         self.is_coarse = False
+        self._blind_queries, self._first_states = BlindQueries(), FirstStates(bundle)
         self._on_gpu = device.type == "cuda"
         self.interpreted = interpreted or not self._on_gpu
         archs = bundle.manifest.archs
@@ -109,14 +108,24 @@ class Eager:
             states.append(named[info.label])
         return states, [*states, *(tensor for tensor in named.values() if not isinstance(tensor, torch.nn.Parameter))]
 
+    @property
+    def has_blind_queries(self) -> bool:
+        """Whether a disturbed run has met attention in which some query sees no key. Such runs settle its result."""
+        return self._blind_queries.met
+
+    def changed_states(self) -> ChangedStates:
+        """A new record of what one call changes in the states."""
+        return ChangedStates(self._bundle, self._first_states, self._device)
+
     def values(
         self,
         tensors: Sequence[torch.Tensor],
         sizes: Mapping[str, int],
+        states: ChangedStates | None = None,
         disturbance: Disturbance | None = None,
         watch: Watch | None = None,
     ) -> Values:
-        """As `call_and_collect`. It raises `Rejected` if the module fails."""
+        """As `call_and_collect`, and with the changed `states`. It raises `Rejected` if the module fails."""
         manifest, mode = self._bundle.manifest, None
         if disturbance is not None:
             tf32 = ["mm"] * manifest.matmul_tf32 + ["conv", "rnn"] * manifest.conv_tf32
@@ -125,17 +134,10 @@ class Eager:
                 mode.round(span(tensor))
         with self._prepared():
             values = call_and_collect(functools.partial(self._call, sizes, mode, watch), self.inputs, tensors)
-            values |= self.states_from(lambda index: _bytes_of(self._states[index]).clone())
+            if states is not None:
+                values |= states.values(lambda index: bytes_of(self._states[index]), note_changes=mode is None)
         self.is_coarse |= mode is not None and mode.is_coarse
         return values
-
-    def states_from(self, read: Callable[[int], Any]) -> Values:
-        """What one graph leaves in the state may show only in another, so with several graphs that is compared too."""
-        states = self._bundle.manifest.signature.states if self._bundle.shared is not None else ()
-        return {
-            f"the state {info.label!r} (number {index})": torch.as_tensor(read(index)).view(getattr(torch, info.dtype))
-            for index, info in enumerate(states)
-        }
 
     def changing_state(self) -> str | None:
         """Names the Python state that calls keep changing. `values` puts that back each time, and so misses it."""
@@ -150,14 +152,17 @@ class Eager:
                     return None
         return labels_of(moving)
 
-    def retraced(self, tensors: Sequence[torch.Tensor], sizes: Mapping[str, int]) -> Values | None:
+    def retraced(
+        self, tensors: Sequence[torch.Tensor], sizes: Mapping[str, int], states: ChangedStates
+    ) -> Values | None:
         """As `values`, but PyTorch runs a new trace of the module. None if its weights are not the bundle's."""
         manifest = self._bundle.manifest
         retraced = Retraced(self._module, manifest, self.inputs.arguments(tensors), sizes)
         if not retraced.identical:
             return None
         other = Eager(retraced, self._bundle, self.inputs, interpreted=self.interpreted, states=self._states)
-        return other.values(tensors, sizes)
+        with sdpa_kernel(SDPBackend.MATH) if self.has_blind_queries else contextlib.nullcontext():
+            return other.values(tensors, sizes, states)
 
     @contextlib.contextmanager
     def unwatched(self, sizes: Mapping[str, int]) -> Iterator[ModelFunction]:
@@ -173,8 +178,7 @@ class Eager:
         on_device = torch.cuda.device(self._device) if self._on_gpu else contextlib.nullcontext()
         with WORLD, on_device, preserved(self._module, self._protected) as snapshot:
             for index, state in enumerate(self._states):
-                first = torch.from_numpy(np.fromfile(self._bundle.file(state_file(index)), np.uint8))
-                state.untyped_storage().copy_(first.untyped_storage())
+                self._first_states.fill(index, bytes_of(state))
             try:
                 yield snapshot
                 if self._on_gpu:
@@ -195,19 +199,27 @@ class Eager:
                 "validate=False, and give verify real inputs with across_range=False.",
             ) from None
 
+    def _known_launches(self, sizes: Mapping[str, int]) -> dict[int, KnownLaunch]:
+        manifest, by_type = self._bundle.manifest, {}
+        for spec in manifest.kernels:
+            if (variant := spec.select(self.arch, sizes)) is not None:
+                # A branch on sizes may launch another kernel than the one that the spec is named after.
+                by_type[spec.op_type] = KnownLaunch(frozenset({spec.name, variant.binary.entry}), variant.constants)
+        return {launch.number: by_type[launch.op_type] for launch in manifest.launches if launch.op_type in by_type}
+
     def _call(
         self, sizes: Mapping[str, int], mode: Disturbed | None, watch: Watch | None, args: Any, kwargs: Any
     ) -> Any:
         manifest = self._bundle.manifest
-        variants = {spec.op_type: spec.select(self.arch, sizes) for spec in manifest.kernels}
-        constants = {one.number: found.constants for one in manifest.launches if (found := variants[one.op_type])}
         compiler = Compiler(choose_archs(self.arch, self._device)) if self.interpreted else None
         with Patches() as patches:
-            EagerLaunches(constants, compiler, watch).install(patches)
+            EagerLaunches(self._known_launches(sizes), compiler, watch).install(patches)
             if self.interpreted:
                 follow_compiler_output(patches, self._module)
             if compiler is not None and not torch.cuda.is_available():
                 pretend_gpu(patches, compiler.archs[0])
+            if mode is not None:
+                self._blind_queries.install(patches)
             if mode is not None or not self._on_gpu:
                 patches.enter_context(AsTraced(pretend=not self._on_gpu))
             inputs_are_made_up = sizes != self.inputs.sizes or self._bundle.number > 0

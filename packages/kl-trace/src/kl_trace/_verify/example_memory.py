@@ -34,6 +34,8 @@ def require_dense_inputs_suffice(tracer: Tracer, path: ExecutionPath) -> None:
 
     `path` is the trace of the example, with what its launches write.
     """
+    if tracer.example.is_made_up:
+        return
     example, arrangement = tracer.example, Arrangement(tracer.example.tensors)
     written = {storage for event in path.tape.events for storage in writes(event) if storage < len(example.tensors)}
     if not arrangement.irregular or not can_update(example.tensors, sorted(written)):

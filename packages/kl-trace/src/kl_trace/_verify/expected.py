@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from kl_trace._verify.ceiling import CEILING, exceeds_ceiling, mean_error, sample_of, typical
+from kl_trace._verify.ceiling import CEILING, bits_of, exceeds_ceiling, mean_error, sample_of, typical
 from kl_trace._verify.eager import Rejected, Values
 from kl_trace._verify.modes import Disturbance
 
@@ -46,6 +46,9 @@ class Expected:
     `run` gives eager's values under a disturbance, or under none. It is called only as often as needed. `is_coarse`
     tells after a disturbed run whether the module has less precision than float32, and `scale` is the typical magnitude
     of its inputs. If runs under the same conditions turn out to differ, `unrepeatable` says how.
+
+    `settles` tells after a disturbed run whether such runs settle values on which PyTorch's own kernels disagree. The
+    mildest of them then takes the place of the plain run.
     """
 
     def __init__(
@@ -53,9 +56,10 @@ class Expected:
         run: Callable[[Disturbance | None], Values],
         is_coarse: Callable[[], bool] = lambda: True,
         scale: float = 0.0,
+        settles: Callable[[], bool] = lambda: False,
     ) -> None:
         self._run, self.values = run, run(None)
-        self._is_coarse, self._scale = is_coarse, scale
+        self._is_coarse, self._scale, self._settles = is_coarse, scale, settles
         self.unrepeatable: str | None = None
         self._on_zeros: Values | None = None
         self._noise: dict[Any, float] = {}
@@ -70,7 +74,7 @@ class Expected:
         if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
             return f"it is {_describe(actual)}, and eager's is {_describe(expected)}"
         actual = actual.to(expected.device)
-        if torch.equal(_bits(actual), _bits(expected)):
+        if torch.equal(bits_of(actual), bits_of(expected)):
             return None
         while True:
             actual, expected = self._ordered(key, actual), self.values[key]
@@ -118,6 +122,8 @@ class Expected:
             if self._on_zeros is None:
                 self._on_zeros = {}
                 self._on_zeros = self._run(Disturbance())
+                if self._settles():
+                    self.values = self.values | self._on_zeros
                 self._repeat(Disturbance(), self._on_zeros)
             else:
                 self._disturb(self._remaining.pop(0), self._on_zeros)
@@ -142,7 +148,7 @@ class Expected:
         count = int(moved.count_nonzero())
         if not count:
             return None
-        if not draws and torch.equal(_bits(_sorted(first)), _bits(_sorted(second))):
+        if not draws and torch.equal(bits_of(_sorted(first)), bits_of(_sorted(second))):
             self._unordered.add(key)  # Atomics hand out places in any order.
             self.values[key] = _sorted(self.values[key])
             return None
@@ -180,12 +186,12 @@ def _generator_states(devices: set[torch.device]) -> list[list[int]]:
 
 
 def _sorted(tensor: torch.Tensor) -> torch.Tensor:
-    keys = _wide(tensor) if tensor.is_floating_point() else _bits(tensor)
-    return _bits(tensor).flatten()[keys.flatten().argsort()].view(tensor.dtype).reshape(tensor.shape)
+    keys = _wide(tensor) if tensor.is_floating_point() else bits_of(tensor)
+    return bits_of(tensor).flatten()[keys.flatten().argsort()].view(tensor.dtype).reshape(tensor.shape)
 
 
 def _sample(tensor: torch.Tensor) -> torch.Tensor:
-    return sample_of(tensor).double() if tensor.is_floating_point() else sample_of(_bits(tensor))
+    return sample_of(tensor).double() if tensor.is_floating_point() else sample_of(bits_of(tensor))
 
 
 def _sizes(expected: torch.Tensor, defined: torch.Tensor | None = None) -> torch.Tensor:
@@ -199,10 +205,6 @@ def _describe(tensor: torch.Tensor) -> str:
     return f"{str(tensor.dtype).removeprefix('torch.')} {tuple(tensor.shape)}"
 
 
-def _bits(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.view(getattr(torch, f"int{8 * tensor.element_size()}"))
-
-
 def _wide(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.float() if tensor.is_floating_point() and tensor.dtype != torch.float64 else tensor.double()
 
@@ -210,10 +212,16 @@ def _wide(tensor: torch.Tensor) -> torch.Tensor:
 def _distance(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
     """Infinite where only `actual` is no number. A NaN of eager's sets no standard."""
     if not expected.is_floating_point():
-        return (_bits(actual) != _bits(expected)).float()
+        return (bits_of(actual) != bits_of(expected)).float()
     actual, expected = _wide(actual), _wide(expected)
     apart = (actual - expected).abs().nan_to_num(math.inf, math.inf)
     return apart.masked_fill((actual == expected) | expected.isnan(), 0)
+
+
+def _median(values: torch.Tensor, where: torch.Tensor) -> float:
+    """A call may compute a few rows of a large tensor. The mean movement of all rows says nothing about those."""
+    chosen = sample_of(values.flatten()[where.flatten()])
+    return float(chosen.median()) if len(chosen) else 0.0
 
 
 def _wrong(distance: torch.Tensor, expected: torch.Tensor, spread: torch.Tensor | None) -> torch.Tensor | None:
@@ -223,7 +231,7 @@ def _wrong(distance: torch.Tensor, expected: torch.Tensor, spread: torch.Tensor 
     moved = spread.masked_fill(~defined, 0)
     if expected.is_floating_point():
         size = _sizes(expected, defined)
-        usual = moved.sum() / defined.sum().clamp(min=1)
+        usual = max(float(moved.sum() / defined.sum().clamp(min=1)), _median(moved, defined & (distance > 0)))
         wrong = defined & (distance > _TOLERANCES[expected.dtype] * size + 2 * moved + 3 * usual)
         jumps = moved > size / 4 + 8 * usual
     else:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from kl_core import DTYPES, InputError, Manifest, Signature, TensorInfo, Tree, UsageError, shape_at
@@ -38,6 +39,15 @@ def _nest(tree: Tree, like: Any, tensors: Sequence[torch.Tensor]) -> Any:
     if container.class_name and container.kind == tree.kind:
         return container.rebuild([items[key] for key in given])
     return tree.holding(list(items.values()))
+
+
+def _stretched(offsets: torch.Tensor, count: int, end: int) -> torch.Tensor:
+    """`count` offsets from 0 to `end`, spaced like the given ones. No sequence is empty, if `end` allows that."""
+    given = offsets.cpu().numpy()
+    shares = np.interp(np.linspace(0, 1, count), np.linspace(0, 1, len(given)), given / given[-1])
+    least = 1 if end >= count - 1 else 0
+    spare = end - least * (count - 1)
+    return torch.from_numpy(np.rint(shares * spare).astype(np.int64) + least * np.arange(count))
 
 
 class Inputs:
@@ -78,8 +88,11 @@ class Inputs:
         for at, info in enumerate(self.signature.inputs):
             shape, dtype = shape_at(info.shape, sizes), getattr(torch, info.dtype)
             low, high, ascending = self._integers.get(info.name, (0, 0, False))
-            ceiling = self._ceiling(info, low, high, sizes)
-            if self._given is not None:
+            end = self._end_of_offsets(info, high, sizes) if ascending and low == 0 else None
+            ceiling = self._ceiling(info, low, high, sizes) if end is None else end
+            if self._given is not None and end is not None:
+                tensor = _stretched(self._given[at], shape[0], end).to(self.device)
+            elif self._given is not None:
                 tensor = resize(self._given[at], shape).to(self.device)
                 if sizes != self.sizes and (ceiling < high or ascending):
                     tensor = tensor.long().clamp(max=ceiling)
@@ -99,6 +112,25 @@ class Inputs:
         args, kwargs = self._like
         return _nest(self.signature.args, args, tensors), _nest(self.signature.kwargs, kwargs, tensors)
 
+    def _end_of_offsets(self, info: TensorInfo, high: int, sizes: Mapping[str, int]) -> int | None:
+        """A vector that ascends from 0 to the length of an axis may cut that axis into sequences, as `cu_seqlens` does.
+
+        Kernels count on its ending where the axis ends, so this gives the new length. It is None for other vectors.
+        """
+        if (high + 1,) == shape_at(info.shape, self.sizes):  # 0, 1, 2 and so on are more often positions.
+            return None
+        others = (other for other in self.signature.inputs if other is not info and info.dtype != "bool")
+        ends = {new for other in others for old, new in self._lengths(other, sizes) if old == high}
+        is_unchanged = ends <= {high} and shape_at(info.shape, sizes) == shape_at(info.shape, self.sizes)
+        return None if is_unchanged else min(ends - {high} or ends, default=None)
+
+    def _lengths(self, info: TensorInfo, sizes: Mapping[str, int]) -> Iterator[tuple[int, int]]:
+        """The length of each axis, and of the leading axes taken as one: in the given tensor, and at `sizes`."""
+        before, now = shape_at(info.shape, self.sizes), shape_at(info.shape, sizes)
+        for axis in range(len(now)):
+            yield before[axis], now[axis]
+            yield math.prod(before[: axis + 1]), math.prod(now[: axis + 1])
+
     def _ceiling(self, info: TensorInfo, low: int, high: int, sizes: Mapping[str, int]) -> int:
         """Integers that fit an axis of the example may index it, so they shrink with it.
 
@@ -106,14 +138,11 @@ class Inputs:
         """
         ceiling = high
         for other in self.signature.inputs if info.dtype != "bool" else ():
+            for old, new in self._lengths(other, sizes):
+                if new < old >= high:
+                    ceiling = min(ceiling, new - (high < old))
             before, now = shape_at(other.shape, self.sizes), shape_at(other.shape, sizes)
             for axis in range(len(now)):
-                for old, new in (
-                    (before[axis], now[axis]),
-                    (math.prod(before[: axis + 1]), math.prod(now[: axis + 1])),
-                ):
-                    if new < old >= high:
-                        ceiling = min(ceiling, new - (high < old))
                 if low > now[axis] < before[axis] >= high:
                     raise UsageError(
                         f"{info.label!r} holds {low}..{high}, which may point past axis {axis} of {other.label!r}.",

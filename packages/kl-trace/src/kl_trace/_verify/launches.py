@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -27,22 +27,31 @@ Watch = Callable[[int, bool, list[torch.Tensor]], None]
 """Takes a launch's number, whether it has been made, and the bytes of its storages."""
 
 
+class KnownLaunch(NamedTuple):
+    """A launch of the bundle: the names that its kernel may go by, and the constants of its variant."""
+
+    names: frozenset[str]
+    constants: Mapping[str, str]
+
+
 class EagerLaunches(Launches):
     """Makes the launches of an eager run, and shows them to `watch`.
 
     With a `compiler`, kernels run in the interpreter, and it serves host code that looks at a compiled one. Nothing is
-    tuned. An autotuner takes the config that agrees with `constants`, which has those of the bundle's variant for each
-    launch. That saves its timing runs, and keeps the order of its sums.
+    tuned. An autotuner takes the config that agrees with the bundle's launch, which `known` has by its number. That
+    saves its timing runs, and keeps the order of its sums.
+
+    A launch of another kernel than the bundle's next gets no number. PyTorch makes such launches inside its own
+    operators.
     """
 
-    def __init__(
-        self, constants: Mapping[int, Mapping[str, str]], compiler: Compiler | None, watch: Watch | None
-    ) -> None:
-        self._constants, self._for_host, self._watch = constants, compiler, watch
+    def __init__(self, known: Mapping[int, KnownLaunch], compiler: Compiler | None, watch: Watch | None) -> None:
+        self._known, self._for_host, self._watch = known, compiler, watch
         self._number = 0
 
     def _run_tuner(self, patches: Patches, _: Any, tuner: Autotuner, *args: Any, **kwargs: Any) -> Any:
-        wanted, last = self._constants.get(self._number, {}), getattr(tuner, "best_config", None)
+        wanted = self._known[self._number].constants if self._number in self._known else {}
+        last = getattr(tuner, "best_config", None)
 
         def misfit(config: Config) -> tuple[int, bool]:
             settings = config.all_kwargs().items()
@@ -57,7 +66,7 @@ class EagerLaunches(Launches):
             return super()._run_compiled(original, compiled, grid)
 
         def launch(*args: Any, **kwargs: Any) -> None:
-            with self._launching({"arguments": args}):
+            with self._launching(compiled.name, {"arguments": args}):
                 original(compiled, grid)(*args, **kwargs)
 
         return launch
@@ -67,7 +76,7 @@ class EagerLaunches(Launches):
     ) -> Any:
         arguments = bind_arguments(kernel, args, kwargs)
         options = {name: value for name, value in kwargs.items() if name not in arguments}
-        with contextlib.nullcontext() if warmup else self._launching(arguments):
+        with contextlib.nullcontext() if warmup else self._launching(kernel.__name__, arguments):
             if self._for_host is None:
                 return original(kernel, *args, grid=grid, warmup=warmup, **kwargs)
             for hook in kernel.pre_run_hooks:
@@ -93,7 +102,10 @@ class EagerLaunches(Launches):
             return self._for_host.compile_at(call, {}, origin())
 
     @contextlib.contextmanager
-    def _launching(self, arguments: dict[str, Any]) -> Iterator[None]:
+    def _launching(self, name: str, arguments: dict[str, Any]) -> Iterator[None]:
+        if self._number in self._known and name not in self._known[self._number].names:
+            yield
+            return
         number, self._number = self._number, self._number + 1
         self._show(number, False, arguments)
         yield

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,20 +14,21 @@ from kl_core import (
     DTYPES,
     KernelSpec,
     ValidationError,
+    is_out_of_memory,
     kernel_file,
     logger,
     shape_at,
 )
-from kl_trace._capture.intercept import bind_arguments
+from kl_trace._capture.intercept import adopt_config, bind_arguments
 from kl_trace._capture.real_runs import preserved, run_at
 from kl_trace._capture.stand_ins import tensor_behind
 from kl_trace._capture.tracer import ExecutionPath, Tracer
 from kl_trace._compat import targets
 from kl_trace._compat.patches import Patches
-from kl_trace._compat.triton_api import JITFunction, TensorDescriptor
-from kl_trace._ir.call import KernelCall, Varying, map_arguments
+from kl_trace._compat.triton_api import Autotuner, JITFunction, TensorDescriptor
+from kl_trace._ir.call import KernelCall, Varying, identify, map_arguments
 from kl_trace._kernels.launcher import Launcher
-from kl_trace._origin import origin_of
+from kl_trace._origin import origin, origin_of
 
 _REPORT = "Please report this with the model. validate=False skips the check."
 
@@ -36,31 +38,16 @@ def check_launches(
 ) -> None:
     """Raise unless each launch, made from its spec, writes what Triton's own launch does.
 
-    `specs` are by position among the launches of `path`.
+    `specs` are by position among the launches of `path`. It warns of those that it could not compare.
     """
-    example, launches = tracer.example, path.tape.launches
+    example, counterparts = tracer.example, Counterparts(path, specs)
     launcher = Launcher(lambda name: (folder / name).read_bytes(), example.device, path.point)
-    seen, tuning = 0, 0
-
-    def bench(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        nonlocal tuning
-        tuning += 1
-        try:
-            return original(*args, **kwargs)
-        finally:
-            tuning -= 1
 
     def run(original: Callable[..., Any], kernel: JITFunction, /, *args: Any, **kwargs: Any) -> Any:
-        nonlocal seen
-        if kwargs["warmup"] or tuning:
+        at = None if kwargs["warmup"] else counterparts.claim(kernel, bind_arguments(kernel, args, kwargs))
+        if at is None:
             return original(kernel, *args, **kwargs)
-        at, seen = seen, seen + 1
-        arguments = bind_arguments(kernel, args, kwargs)
-        storages = _storages(arguments)
-        if at not in specs or not _is_same(launches[at].call, kernel, arguments, storages, specs[at], path.point):
-            logger.info("Launch %d (%s) has no counterpart to replay", at, kernel.__name__)
-            return original(kernel, *args, **kwargs)
-        spec = specs[at]
+        spec, storages = specs[at], _storages(bind_arguments(kernel, args, kwargs))
         copies = [s if b.writes is None else s.clone() for s, b in zip(storages, spec.buffers, strict=False)]
         result = original(kernel, *args, **kwargs)
         variant = spec.select(launcher.arch, path.point)
@@ -70,7 +57,7 @@ def check_launches(
         for buffer, ours, theirs in zip(spec.buffers, copies, storages, strict=False):
             if buffer.writes is not None and not _agree(ours, theirs, buffer.dtype, unordered):
                 raise ValidationError(
-                    f"Launch {at}, of kernel {spec.name!r} at {launches[at].origin}, writes other values to "
+                    f"Launch {at}, of kernel {spec.name!r} at {path.tape.launches[at].origin}, writes other values to "
                     f"{buffer.name} when it is made from its spec than when Triton makes it.",
                     f"Check the kernel for a race or a read past its tensors. If it has neither: {_REPORT}",
                 )
@@ -79,17 +66,81 @@ def check_launches(
     with preserved(example.module, exposed), Patches() as patches:
         patches.callback(launcher.close)
         patches.wrap(targets.LAUNCH, run)
-        patches.wrap(targets.TIME_CONFIG, bench)
+        _use_traced_configs(patches, path)
         try:
-            run_at(example, [tensor.shape for tensor in example.tensors])
+            run_at(example, tracer.declaration.at(path.point))
             torch.cuda.synchronize()
         except ValidationError:
             raise
         except Exception as error:
-            raise ValidationError(
-                f"Replaying the launches failed at {origin_of(error)} with {type(error).__name__}: {error}",
-                f"Check that the model runs in PyTorch on this example. If it does: {_REPORT}",
-            ) from error
+            failure = f"failed at {origin_of(error)} with {type(error).__name__}: {error}"
+            if not (example.is_made_up or is_out_of_memory(error)):
+                raise ValidationError(
+                    f"Replaying the launches {failure}",
+                    f"Check that the model runs in PyTorch on this example. If it does: {_REPORT}",
+                ) from error
+            counterparts.report(f"At the sizes {path.point}, the module {failure}")
+        else:
+            counterparts.report("In PyTorch, the module makes them in another way, or not at all.")
+
+
+def _use_traced_configs(patches: Patches, path: ExecutionPath) -> None:
+    """The traced config fits every arch, so it need not be the fastest here. Another may sum in another order."""
+    choices = (choice for launch in path.tape.launches for choice in launch.call.choices)
+    configs = {(choice.tuner, choice.ordinal): choice.config for choice in choices}
+    calls: collections.Counter[Autotuner] = collections.Counter()
+
+    def run(original: Callable[..., Any], tuner: Autotuner, *args: Any, **kwargs: Any) -> Any:
+        config = configs.get((tuner, calls[tuner]))
+        calls[tuner] += 1
+        if config is None:
+            return original(tuner, *args, **kwargs)
+        adopt_config(patches, tuner, config, args, kwargs)
+        return tuner.fn.run(*args, **kwargs, **config.all_kwargs())
+
+    for target in set(targets.tuner_runs()):
+        patches.wrap(target, run)
+
+
+class Counterparts:
+    """Pairs the launches of an eager run with those of a trace.
+
+    The run may make more. PyTorch answers some of its own operators with Triton launches, and the trace has only
+    the operator. So each kernel's launches are paired in their own order, whatever is launched between them.
+    """
+
+    def __init__(self, path: ExecutionPath, specs: Mapping[int, KernelSpec]) -> None:
+        self._launches, self._point, self._specs = path.tape.launches, path.point, specs
+        self._unpaired = set(specs)
+        self._waiting: dict[Any, collections.deque[int]] = collections.defaultdict(collections.deque)
+        for at, launch in enumerate(self._launches):
+            self._waiting[identify(launch.call.kernel)].append(at)
+
+    def claim(self, kernel: JITFunction, arguments: dict[str, Any]) -> int | None:
+        """The position of the traced launch whose spec can stand for the launch that is being made, if any."""
+        waiting = self._waiting[identify(kernel)]
+        if not waiting:
+            return None
+        at, launch = waiting[0], self._launches[waiting[0]]
+        if at in self._specs and _is_same(launch.call, arguments, self._specs[at], self._point):
+            self._unpaired.remove(at)
+            return waiting.popleft()
+        if launch.origin == origin():  # It is that launch, but its spec cannot be replayed on these arguments.
+            waiting.popleft()
+        return None
+
+    def report(self, reason: str) -> None:
+        """Warn of the specs that no launch has claimed."""
+        if self._unpaired:
+            first = self._launches[min(self._unpaired)]
+            logger.warning(
+                "%d of %d launches were not compared with Triton's own, such as that of %r at %s. %s",
+                len(self._unpaired),
+                len(self._specs),
+                first.call.name,
+                first.origin,
+                reason,
+            )
 
 
 def _storages(arguments: dict[str, Any]) -> list[torch.Tensor]:
@@ -106,21 +157,17 @@ def _storages(arguments: dict[str, Any]) -> list[torch.Tensor]:
     return list(found.values())
 
 
-def _is_same(
-    call: KernelCall,
-    kernel: JITFunction,
-    arguments: dict[str, Any],
-    storages: list[torch.Tensor],
-    spec: KernelSpec,
-    point: dict[str, int],
-) -> bool:
+def _is_same(call: KernelCall, arguments: dict[str, Any], spec: KernelSpec, point: dict[str, int]) -> bool:
     """A real operator may lay out its result otherwise than the traced one, and then the strides differ."""
     sizes = [DTYPES[b.dtype].itemsize * int(np.prod(shape_at(b.shape, point))) for b in spec.buffers]
-    if kernel is not call.kernel or sizes[: len(storages)] != [storage.numel() for storage in storages]:
+    storages = _storages(arguments)
+    if sizes[: len(storages)] != [storage.numel() for storage in storages]:
         return False
     traced = map_arguments(call.arguments, lambda v: v.value.evaluate(point) if isinstance(v, Varying) else v)
     return all(
-        arguments[p.name] == traced[p.name] for p in kernel.params if not p.is_constexpr and type(traced[p.name]) is int
+        arguments[p.name] == traced[p.name]
+        for p in call.kernel.params
+        if not p.is_constexpr and type(traced[p.name]) is int
     )
 
 

@@ -1,0 +1,326 @@
+"""The check at compile time fails only for a fault, says what it leaves out, and costs about what the example does."""
+
+import functools
+
+import pytest
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+from lens_models import scale, shift
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.export import Dim
+from torch.nn.functional import scaled_dot_product_attention as imported_attention
+
+import kernel_lens as kl
+from comparing import Function
+from kernel_lens import _build
+from kernel_lens._verify import validate
+from kl_trace import Expected, Inputs, typical
+from kl_trace._verify.eager import Eager
+from support import both_backends, check, compile_function, device_of
+
+pytestmark = pytest.mark.filterwarnings("ignore:(?s).*Overriding a previously registered kernel")
+
+
+@pytest.fixture
+def checked(backend, monkeypatch, empty_cache):
+    """With no GPU, `compile` makes its comparison on the reference backend."""
+    if backend == "reference":
+        monkeypatch.setattr(
+            _build, "validate_bundle", lambda staged, graphs: validate.compare_graphs(staged, graphs, [backend])
+        )
+
+
+@pytest.fixture
+def override(backend):
+    """Replaces the kernel of one of PyTorch's operators, on the backend's device."""
+    library = torch.library.Library("aten", "IMPL")
+    yield lambda name, kernel: library.impl(name, kernel, device_of(backend).upper(), allow_override=True)
+    library._destroy()
+
+
+def sample(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+# Queries that see no key.
+
+
+@pytest.fixture
+def careless_attention(backend, override):
+    """The CPU's kernel ignores the mask of a query that sees nothing, as cuDNN's does on a GPU."""
+
+    def attend(q, k, v, dropout_p=0.0, is_causal=False, *, attn_mask=None, scale=None):
+        mask = attn_mask.masked_fill((attn_mask < -1e3).all(-1, keepdim=True), 0)
+        scores = q.float() @ k.float().mT * q.shape[-1] ** -0.5 + mask
+        return (scores.softmax(-1) @ v.float()).to(q.dtype), scores.logsumexp(-1)
+
+    if backend == "reference":
+        override("_scaled_dot_product_flash_attention_for_cpu", attend)
+
+
+def left_padded(hidden, dtype):
+    mask = torch.ones(2, 1, 16, 16, dtype=torch.bool).tril()
+    mask[0, ..., :10] = False
+    return mask if hidden is None else torch.zeros(mask.shape, dtype=dtype).masked_fill(~mask, hidden)
+
+
+def two_layers(attention, change=lambda x: x):
+    def forward(x, mask):
+        for _ in range(2):
+            x = x + attention(x.roll(1, -1), x, x.cos(), mask)
+        return change(scale(x.contiguous(), 2.0)), x.mean(2)
+
+    return forward
+
+
+@both_backends
+@pytest.mark.parametrize(
+    ("attention", "hidden", "dtype"),
+    [
+        (lambda *operands: F.scaled_dot_product_attention(*operands), None, torch.bfloat16),
+        (imported_attention, -torch.inf, torch.float32),
+        (functools.partial(imported_attention, scale=None), torch.finfo(torch.bfloat16).min, torch.bfloat16),
+        (imported_attention, torch.finfo(torch.float16).min, torch.float16),
+    ],
+)
+def test_left_padding_passes_and_hides_no_fault(backend, checked, careless_attention, attention, hidden, dtype):
+    inputs = [sample(2, 2, 16, 32).to(dtype), left_padded(hidden, dtype)]
+    compiled = compile_function(two_layers(attention), inputs, backend)
+    inputs = tuple(tensor.to(device_of(backend)) for tensor in inputs)
+    for row in (3, 12):  # One of the padding, and one that sees keys.
+        factors = torch.ones(2, 1, 16, 1).to(inputs[0])
+        factors[0, 0, row] = -1
+        wrong = Function(two_layers(attention, factors.mul))
+        with pytest.raises(kl.ValidationError, match=rf"In output\[0\].* at \[0, \d, {row},"):
+            compiled.verify(wrong, inputs)
+
+
+@both_backends
+def test_left_padding_passes_in_pytorchs_own_layer(backend, checked, careless_attention):
+    torch.manual_seed(0)
+    layer = torch.nn.MultiheadAttention(64, 2).to(device_of(backend), torch.bfloat16).eval()
+    hidden = ~left_padded(None, None).repeat_interleave(2, 0)[:, 0]
+    compiled = compile_function(
+        lambda x, mask: layer(x, x, x, attn_mask=mask, need_weights=False)[0],
+        [sample(16, 2, 64).bfloat16(), hidden],
+        backend,
+    )
+    result = compiled(sample(16, 2, 64).to(device_of(backend), torch.bfloat16), hidden.to(device_of(backend)))
+    assert not result[:10, 0].any() and result[10:, 0].any(-1).all()
+
+
+# Offsets of packed sequences.
+
+
+@triton.jit
+def center_sequences(x, offsets, out):
+    start, stop = tl.load(offsets + tl.program_id(0)), tl.load(offsets + tl.program_id(0) + 1)
+    places = start + tl.arange(0, 128)
+    values = tl.load(x + places, places < stop, 0.0)
+    tl.store(out + places, values - tl.sum(values) / (stop - start), places < stop)
+
+
+def packed(seen):
+    def forward(x, offsets):
+        if not isinstance(x, FakeTensor):
+            seen.append((len(x), offsets.tolist()))
+        out = torch.empty_like(x)
+        center_sequences[(offsets.shape[0] - 1,)](x, offsets, out)
+        return out.cumsum(0)
+
+    return Function(forward)
+
+
+@both_backends
+def test_made_up_offsets_cut_all_tokens_into_sequences(backend, checked):
+    seen, device = [], device_of(backend)
+    example = sample(40).to(device), torch.tensor([0, 13, 40], dtype=torch.int32, device=device)
+    shapes = {0: Dim("tokens", min=8, max=100)}, {0: Dim("offsets", min=2, max=9)}
+    compiled = kl.compile(packed(seen), example, backends=backend, dynamic_shapes=shapes)
+    assert (51, [0, 9, 17, 34, 51]) in seen
+    for inputs in (example, None):
+        assert all(one.status == "agrees" for one in kl.load(compiled.path).verify(packed(seen), inputs).checks)
+    assert {8, 100} <= {tokens for tokens, _ in seen}
+    for tokens, offsets in seen:
+        assert (offsets[0], offsets[-1]) == (0, tokens) and offsets == sorted(set(offsets))
+
+
+def test_positions_do_not_grow_with_an_axis_of_their_length():
+    example = sample(7), torch.arange(8)
+    compiled = compile_function(lambda x, at: (x + 1, at + 1), example, dynamic_shapes=({0: Dim("n", max=99)}, None))
+    inputs = Inputs(compiled.bundle.manifest, torch.device("cpu"), example)
+    assert inputs.at({"n": 99})[1].tolist() == list(range(8))
+
+
+# Large tensors of which a call computes little.
+
+
+@pytest.mark.parametrize("rest", [torch.zeros, sample])
+def test_a_few_rows_of_a_large_tensor_may_move_as_rounding_moves_them(rest):
+    def cache(error, seed):
+        whole = rest(4096, 256).bfloat16()
+        whole[1000:1002] = sample(2, 256) + error * sample(2, 256, seed=seed)
+        return whole
+
+    def run(disturbance):
+        return {"cache": cache(0.1 * disturbance.sign, disturbance.seed + 1) if disturbance else cache(0, 0)}
+
+    expected = Expected(run)
+    assert expected.difference("cache", cache(0.08, 9)) is None
+    assert expected.difference("cache", cache(0.5, 9)) is not None
+
+
+def test_the_typical_magnitude_is_found_among_many_zeros():
+    cache = torch.zeros(1 << 22, dtype=torch.float8_e4m3fn)
+    cache[1:9] = torch.full((8,), 3.0)
+    assert typical(cache) == 3
+
+
+class Cached(torch.nn.Module):
+    def __init__(self, shifted=0, also=None):
+        super().__init__()
+        self.shifted, self.also = shifted, also
+        self.register_buffer("cache", torch.zeros(4096, 64))
+
+    def write(self, x, row):
+        self.cache.index_copy_(0, row + self.shifted, scale(x, 2.0))
+        if self.also is not None:
+            self.cache[self.also, 0] = 1
+
+    def read(self, row):
+        return self.cache[row]
+
+
+@both_backends
+def test_only_the_changed_part_of_a_state_is_held_and_no_stray_write_escapes(backend, checked, monkeypatch):
+    device, sizes, values = device_of(backend), [], Eager.values
+
+    def noting_sizes(*arguments):
+        found = values(*arguments)
+        sizes.extend(value.numel() for value in found.values())
+        return found
+
+    def compiled(module):
+        row = torch.tensor([7], device=device)
+        methods = {"write": kl.Method((sample(1, 64).to(device), row)), "read": kl.Method((row,))}
+        return kl.compile(module.to(device), methods=methods, backends=backend)
+
+    monkeypatch.setattr(Eager, "values", noting_sizes)
+    plain, stray = compiled(Cached()), compiled(Cached(also=4000))
+    assert 64 <= max(sizes) <= 128
+    for bundle, module in ((plain, Cached(shifted=1)), (plain, Cached(also=4000)), (stray, Cached())):
+        with pytest.raises(kl.ValidationError, match="In the state 'cache'"):
+            bundle.verify(module.to(device))
+
+
+# Launches that are not the user's.
+
+
+@triton.jit
+def outer_product(a, b, out, N: tl.constexpr):
+    row, columns = tl.program_id(0), tl.arange(0, N)
+    tl.store(out + row * N + columns, tl.load(a + row) * tl.load(b + columns))
+
+
+@pytest.fixture
+def launching_bmm(override):
+    """From 2.13, PyTorch itself answers such a product with a Triton launch."""
+
+    def bmm(a, b):
+        out = a.new_empty(1, 8, 8)
+        outer_product[(8,)](a, b, out, 8)
+        return out
+
+    override("bmm", bmm)
+
+
+def after_a_product(amount):
+    return lambda a, b: shift(scale(torch.bmm(scale(a, 1.0), b).cos(), 2.0), amount)
+
+
+@both_backends
+def test_a_launch_inside_an_operator_does_not_shift_the_users(backend, checked, launching_bmm, caplog):
+    inputs = [sample(1, 8, 1), sample(1, 1, 8)]
+    compiled = compile_function(after_a_product(1.0), inputs, backend, optimize=False)
+    assert "not compared" not in caplog.text
+    with pytest.raises(kl.ValidationError, match=r"launch 2, of 'shift_kernel'.* it writes other values"):
+        compiled.verify(Function(after_a_product(1.5)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["onnx"])
+def test_the_launches_after_one_inside_an_operator_are_replayed(backend, launching_bmm, monkeypatch):
+    from kl_trace._kernels.launcher import Launcher
+
+    replayed, prepare = [], Launcher.prepare
+    monkeypatch.setattr(Launcher, "prepare", lambda *given: replayed.append(given[1].binary.entry) or prepare(*given))
+    compile_function(after_a_product(1.0), [sample(1, 8, 1), sample(1, 1, 8)], backend, optimize=False)
+    assert replayed == ["scale_kernel", "scale_kernel", "shift_kernel"]
+
+
+@pytest.mark.gpu
+def test_a_launch_that_is_not_replayed_is_reported(caplog):
+    def forward(x):
+        return scale(x + 1 if isinstance(x, FakeTensor) else shift(x, 1.0), 2.0) + (
+            scale(x, 3.0) if isinstance(x, FakeTensor) else x * 3
+        )
+
+    compile_function(forward, [sample(50)], "onnx")
+    assert "1 of 2 launches were not compared with Triton's own, such as that of 'scale_kernel'" in caplog.text
+
+
+@pytest.mark.gpu
+def test_launches_after_a_read_on_the_host_are_replayed_or_reported(caplog, monkeypatch):
+    from kl_trace._kernels.launcher import Launcher
+
+    replayed, prepare = [], Launcher.prepare
+    monkeypatch.setattr(Launcher, "prepare", lambda *given: replayed.append(given[1].binary.entry) or prepare(*given))
+    compile_function(lambda x: scale(x, 2.0) if x.sum() > 0 else shift(x, 1.0), [torch.ones(50)], "onnx")
+    assert "scale_kernel" in replayed and "shift_kernel" not in replayed
+    assert "were not compared with PyTorch, since the example's values do not lead there" in caplog.text
+
+
+# Graphs for sizes far above the example's.
+
+
+def branching_at(size):
+    return lambda x: scale(x, 2.0) if x.shape[0] < size else scale(x, 3.0).cos()
+
+
+def test_a_graph_for_giant_sizes_is_made_without_giant_tensors(monkeypatch):
+    largest, build = [], _build._build_graph
+
+    def noting_size(traced, *arguments, **options):
+        largest.append(traced.example.tensors[0].numel())
+        return build(traced, *arguments, **options)
+
+    monkeypatch.setattr(_build, "_build_graph", noting_size)
+    shapes = ({0: Dim("n", min=2, max=1 << 27)},)
+    compiled = compile_function(branching_at(1 << 26), [sample(8)], dynamic_shapes=shapes)
+    assert len(compiled.graphs) == 2 and largest == [8, 8]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("size", "is_compared"), [(1 << 12, True), (1 << 29, False)])
+def test_another_graph_is_compared_unless_its_sizes_are_far_above_the_examples(size, is_compared, caplog):
+    torch.cuda.reset_peak_memory_stats()
+    before, shapes = torch.cuda.memory_allocated(), ({0: Dim("n", min=2, max=1 << 30)},)
+    compiled = compile_function(branching_at(size), [sample(8)], "onnx", dynamic_shapes=shapes)
+    assert len(compiled.graphs) == 2 and torch.cuda.max_memory_allocated() - before < 1 << 29
+    assert ("far above the example's" not in caplog.text) == is_compared
+
+
+@pytest.mark.gpu
+def test_small_images_are_compiled_in_little_memory():
+    """PyTorch picks a convolution's kernel by whether its tensors have 2**31 elements."""
+    layers = torch.nn.Conv2d(3, 16, 3), torch.nn.ReLU(), torch.nn.Conv2d(16, 16, 3, groups=16)
+    net, shapes = torch.nn.Sequential(*layers).cuda(), ({0: Dim("n"), 2: Dim("h", min=8), 3: Dim("w", min=8)},)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    compiled = compile_function(
+        lambda x: scale(net(x).contiguous(), 1.0), [sample(2, 3, 20, 24)], "onnx", dynamic_shapes=shapes
+    )
+    assert torch.cuda.max_memory_allocated() - before < 1 << 30
+    check(compiled, net, [sample(3, 3, 41, 17)], "onnx", torch.float16)
