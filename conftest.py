@@ -7,6 +7,9 @@ import sys
 
 import pytest
 
+# The reference backend checks each access and integer of the generated kernels, also in the tests' subprocesses.
+os.environ.setdefault("KERNEL_LENS_SANITIZE", "1")
+
 if importlib.util.find_spec("hypothesis"):
     from hypothesis import HealthCheck, settings
 

@@ -2,6 +2,7 @@
 
 import torch
 
+from kl_trace._generate import widths
 from kl_trace._generate.kernel import GeneratedKernel
 from support import check, compile_function
 from tracing import operators_in
@@ -40,3 +41,8 @@ def force(monkeypatch, template, config):
 
 def randn(*shape, dtype=torch.float16):
     return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape) + len(shape))).to(dtype)
+
+
+def narrow_below(monkeypatch, limit):
+    """Integers have 64 bits from `limit` on, so that small tensors run the kernels that huge ones would."""
+    monkeypatch.setattr(widths, "NARROW", limit)

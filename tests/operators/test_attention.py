@@ -173,3 +173,22 @@ def test_operands_that_do_not_fit_are_refused():
     q, k, v = operands(5, 7)
     with pytest.raises(kl.TraceError, match="do not fit"):
         compile_function(attend, [q, k, v[:, :, :6]], optimize=True)
+
+
+@both_backends
+@pytest.mark.parametrize("queries", [3, 80])
+@pytest.mark.parametrize("masked", [False, True])
+def test_scores_that_are_large_and_finite(masked, queries, backend):
+    """One key then has all the weight. Whole numbers keep the scores exact, so that it is the same one everywhere."""
+
+    def forward(q, k, v, bias):
+        return F.scaled_dot_product_attention(q, k, v, bias if masked else None, scale=0.11)
+
+    q, k, v = ((randn(1, 2, length, 32) * 9).round().bfloat16() for length in (queries, 272, 272))
+    k[..., 0], q[..., 0] = torch.arange(272) / 1024, 1
+    v, bias = v.flip(2), torch.zeros(queries, 272, dtype=torch.bfloat16)
+    compiled = compile_function(forward, [q / 9, k / 9, v, bias], backend, optimize=True)
+    for gain in (2.0**4, 2.0**8, 2.0**15, 2.0**50):
+        result = compiled(*(tensor.to(device_of(backend)) for tensor in (q * gain, k * gain, v, bias)))
+        expected = (q.double() @ k.double().mT * gain**2 * 0.11).softmax(-1) @ v.double()
+        assert_matches(result.cpu(), expected.bfloat16())

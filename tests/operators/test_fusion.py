@@ -123,8 +123,8 @@ def test_a_write_into_a_cache_costs_its_part_and_needs_no_copy(backend):
     inputs = [randn(3, 4, 4096, 8), randn(4, 2, 8), torch.tensor([4000, 1])]
     compiled = generate(forward, inputs, backend, kernels=4)
     assert [update.in_place for update in compiled.bundle.manifest.signature.updates] == [True]
-    # The first two have one more program, which checks `place`: only the second may count from the end.
-    assert [one.variant.grid[0].integer({}) for one in compiled.generated_kernels] == [2, 2, 1, 1]
+    # The first has two more programs, which check `place`: only for the second write may it count from the end.
+    assert [one.variant.grid[0].integer({}) for one in compiled.generated_kernels] == [3, 1, 1, 1]
 
 
 @both_backends

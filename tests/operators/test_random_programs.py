@@ -1,6 +1,8 @@
 """Random chains of views, operators, in-place writes and launches over shared buffers, compared with eager."""
 
+import contextlib
 import functools
+import os
 import random
 
 import pytest
@@ -8,7 +10,9 @@ import torch
 import triton
 import triton.language as tl
 
-from support import both_backends, check, compile_function
+import kernel_lens as kl
+from generated import narrow_below
+from support import both_backends, check, compile_function, device_of
 
 
 @triton.jit
@@ -149,3 +153,116 @@ def test_a_random_program(seed, optimize, backend):
 @pytest.mark.slow(keep_every=5)
 def test_a_random_program_of_mixed_types(seed, optimize, backend):
     check_program(functools.partial(mixed_program, FORMULAS + EXTREMES * optimize), seed, optimize, backend)
+
+
+def columns_of(a):
+    return torch.arange(a.shape[1], device=a.device)
+
+
+def scattered(a, order, values):
+    a = a.clone()
+    a[:, order] = values
+    return a
+
+
+# Each takes two integer matrices and a `Draw`, and keeps their shape.
+INTEGER_FORMULAS = [
+    lambda a, b, d: a.long() + a.shape[1] * d.huge,
+    lambda a, b, d: a.long() - a.shape[0] * a.shape[1] * (d.huge // 64),
+    lambda a, b, d: a.long() + d.size,
+    lambda a, b, d: a.long() % 9 * (d.size - d.huge),
+    lambda a, b, d: a.long() % 9 + d.size * 3 // a.shape[1],
+    lambda a, b, d: a.long() + torch.arange(d.size, d.size + a.shape[1], device=a.device),
+    lambda a, b, d: a.long() + columns_of(a) * d.huge,
+    lambda a, b, d: a + (columns_of(a) * (d.huge // 16) < d.size),
+    lambda a, b, d: a.int() * (d.huge // 4) + b.int(),
+    lambda a, b, d: a + (columns_of(a).int() + (2**31 - 32)) // d.divisor,
+    lambda a, b, d: a + (columns_of(a) - d.shift) % d.divisor,
+    lambda a, b, d: a + (columns_of(a) - d.shift) // d.divisor,
+    lambda a, b, d: a + (columns_of(a).int() - d.shift).fmod(d.divisor),
+    lambda a, b, d: a + (columns_of(a).int() - d.shift).div(d.divisor, rounding_mode="trunc"),
+    lambda a, b, d: a + (torch.arange(-d.shift, a.shape[1] - d.shift, device=a.device) >> 4),
+    lambda a, b, d: a + (columns_of(a) - a.shape[1]) // d.divisor * (d.shift - columns_of(a)).remainder(16),
+    lambda a, b, d: a // d.divisor + b % d.divisor,
+    lambda a, b, d: a.long() // (b.long() % 7 - 8),
+    lambda a, b, d: a.gather(1, ((columns_of(a) - d.shift) % a.shape[1]).expand_as(a)),
+    lambda a, b, d: a[:, (columns_of(a) - d.shift).clamp(0, a.shape[1] - 1)],
+    lambda a, b, d: a[:, (columns_of(a) - d.shift) % abs(d.divisor) % a.shape[1]],
+    lambda a, b, d: a.roll(d.size, 1) + b.flip(0, 1),
+    lambda a, b, d: a.tril(d.size - d.huge),
+    lambda a, b, d: a.t().reshape(a.shape) + b.flatten().roll(-d.shift).view(a.shape),
+    lambda a, b, d: torch.nn.functional.pad(a.t().reshape(-1), (d.shift, 0))[: a.numel()].view(a.shape),
+    lambda a, b, d: a.int().cumsum(1, dtype=torch.int32) + b.int().sum(0, dtype=torch.int32),
+    lambda a, b, d: torch.nn.functional.adaptive_max_pool1d((a % 99).float(), 7).long().sum(1, keepdim=True) + b,
+]
+# Each ties the lengths of `order` and `values` to each other or to the matrix, in a way that a call can break.
+USES_OF_LENGTHS = [
+    lambda a, order, values: scattered(a, order, values),
+    lambda a, order, values: a.index_put((order[:1] * 0, order), values, accumulate=True),
+    lambda a, order, values: a.index_copy(1, order, values.expand(a.shape[0], -1)),
+    lambda a, order, values: a.index_add(1, order, values.expand(a.shape[0], -1)),
+    lambda a, order, values: a.scatter(1, order[None], values[None]),
+    lambda a, order, values: a.gather(0, order[None] * 0 + values[:1] * 0),
+    lambda a, order, values: a[:, order] + values,
+]
+
+
+class Draw:
+    """The numbers of one step. `size` is a dynamic one, which calls put on both sides of 2^31."""
+
+    def __init__(self, choices, size):
+        self.size = size
+        self.huge = choices.choice([2**31, 2**32, 10**9]) + choices.randint(-2, 2)
+        self.shift = choices.choice([1, 16, 37, 64, 1024])
+        self.divisor = choices.choice([2, 3, 16, 32, 48, -4, -16])
+
+
+def integer_program(seed):
+    def forward(x, counted, order, values):
+        choices = random.Random(seed)
+        made = [x, x.int() - 5]
+        for _ in range(5):
+            formula = choices.choice(INTEGER_FORMULAS)
+            made.append(formula(choices.choice(made), choices.choice(made), Draw(choices, counted.shape[0])))
+        return *made[2:], choices.choice(USES_OF_LENGTHS)(made[-1].long(), order, values)
+
+    return forward
+
+
+def integer_inputs(rows, columns, size, places, values):
+    """`counted` has no elements, so its size costs no memory."""
+    order = torch.randperm(max(columns, places))[:places] % columns
+    return [torch.randint(-99, 99, (rows, columns)), torch.empty(size, 0), order, torch.randint(-9, 9, (values,))]
+
+
+@both_backends
+@pytest.mark.parametrize("seed", range(int(os.environ.get("KL_TEST_SEEDS", 16))))
+@pytest.mark.slow(keep_every=3)
+def test_a_random_program_of_integers_far_from_its_example(seed, backend, monkeypatch):
+    if seed % 4 == 3:
+        narrow_below(monkeypatch, 500)
+    torch.manual_seed(seed)
+    forward, dim = integer_program(seed), torch.export.Dim
+    shapes = (
+        {0: dim("rows", min=2, max=100), 1: dim("columns", min=8, max=50_000)},
+        {0: dim("size", min=2, max=2**33)},
+        {0: dim("places", max=9)},
+        {0: dim("values", max=9)},
+    )
+    compiled = compile_function(forward, integer_inputs(3, 21, 77, 4, 4), backend, dynamic_shapes=shapes, optimize=True)
+    matrices = [(2, 8), (5, 96), (3, 203)] if backend == "reference" else [(2, 8), (48, 2048), (97, 49_999), (64, 4096)]
+    for rows, columns in matrices:
+        size = random.Random(seed + rows).choice([2**31 - 2**20 - 9, 2**31 - 1, 2**31 + 3, 2**32 + 16, 10**6])
+        check(compiled, forward, integer_inputs(rows, columns, size, 6, 6), backend)
+    for places, values in [(5, 1), (5, 3), (2, 7), (1, 4), (9, 9)]:
+        inputs = integer_inputs(4, 8 + (places < 9), 2**31, places, values)
+        try:
+            forward(*inputs)
+        except (RuntimeError, IndexError):
+            with pytest.raises(kl.InputError):
+                compiled(*(tensor.to(device_of(backend)) for tensor in inputs))
+        else:
+            if places == values:  # Two indices are equal, so PyTorch leaves the result open.
+                continue
+            with contextlib.suppress(kl.InputError):  # Lengths that the example had equal may have to stay so.
+                check(compiled, forward, inputs, backend)

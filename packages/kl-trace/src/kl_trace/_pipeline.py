@@ -27,8 +27,8 @@ from kl_trace._generate.sizes import at_most
 from kl_trace._generate.target import Target
 from kl_trace._generate.tuning import Tuner
 from kl_trace._interface import Interface, interface_of
-from kl_trace._ir.indices import unproved_indices
-from kl_trace._ir.tape import Operation, Storage, Tape, is_assertion, writes
+from kl_trace._ir.indices import needs_check
+from kl_trace._ir.tape import Operation, Storage, Tape, writes
 from kl_trace._kernels.archs import choose_archs
 from kl_trace._kernels.compiler import Compiler, triton_settings
 from kl_trace._kernels.pdl import overlap_is_on
@@ -255,16 +255,15 @@ def _build(job: _GraphJob, *, gpu_only: bool = False) -> Assembled:
     if not path.reads:  # The last stage has the whole tape.
         require_real_copies(coverage, tracer.symbols.expr)
     tape = _with_states(job.interface.tape, job.states)
-    if gpu_only:
-        _require_no_assertion(tape)
     generator = None
-    if tracer.generates:
-        logger.info("Generating kernels")
+    if not gpu_only:
+        logger.info("Generating kernels" if tracer.generates else "Generating the checks")
         target = _target(tracer, plan)
-        generator = Generator(target, Tuner(target, tracer.compiler, timed=job.on_target), len(plan.groups))
+        tuner = Tuner(target, tracer.compiler, timed=job.on_target)
+        generator = Generator(target, tuner, len(plan.groups), only_checks=not tracer.generates)
     tape = run_passes(tape, generator, functools.partial(_at_most, tracer, plan))
     if gpu_only:
-        _require_proved_indices(tape)
+        _require_no_check(tape)
     generated = compile_launches(tracer.compiler, coverage, [one for one in tape.launches if one.id not in plan.groups])
     logger.info("Building the graph")
     interface = replace(job.interface, tape=tape)
@@ -278,21 +277,12 @@ def _at_most(tracer: Tracer, plan: LaunchPlan, first: Size, second: Size) -> boo
     return plan.coverage.holds(test, "the range of an index")
 
 
-def _require_no_assertion(tape: Tape) -> None:
-    for event in filter(is_assertion, tape.events):
+def _require_no_check(tape: Tape) -> None:
+    for event in filter(needs_check, tape.events):
         raise TraceError(
-            f"The code at {event.origin} has an assertion, whose failure a plain graph cannot report.",
+            f"The code at {event.origin} asserts, or may get an index out of range. A plain graph cannot report that.",
             "Let it be generated.",
         )
-
-
-def _require_proved_indices(tape: Tape) -> None:
-    for event in tape.events:
-        if isinstance(event, Operation) and unproved_indices(event):
-            raise TraceError(
-                f"The code at {event.origin} may get an index out of range, which a plain graph cannot report.",
-                "Let it be generated.",
-            )
 
 
 def _plain_graph(job: _GraphJob) -> Assembled | None:

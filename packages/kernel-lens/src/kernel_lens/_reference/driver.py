@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import ctypes
+import os
 import threading
 from collections.abc import Callable
 from ctypes import POINTER, c_int, c_uint, c_uint64
 from pathlib import Path
 from typing import Any
 
+from kernel_lens._verify.observer import buffers_of_launch, keep_observing
 from kl_core import Binary, Bundle, RunError, arch_number, kernel_file
 
 _FAILED = 1
-_CONTEXT, _MAJOR, _DYNAMIC_SHARED = 1, 75, 8
+_CONTEXT, _DYNAMIC_SHARED = 1, 8
+_MAJOR, _MINOR, _MOST_SHARED = 75, 76, 97  # Attributes of a device.
 _NAME_BYTES = 64  # KL_CUBIN puts the cubin's file name this far before it.
 _ERROR_TEXT = ctypes.create_string_buffer(b"the reference driver refused")
 
@@ -38,6 +41,7 @@ class ReferenceDriver:
     def __init__(self, library: Path, arch: str) -> None:
         self._arch = arch_number(arch)
         self._known: dict[str, tuple[Binary, str]] = {}
+        self._buffer_counts: dict[str, int] = {}
         self._loaded: list[tuple[Binary, Any]] = []
         self._shared_limits: dict[int, int] = {}
         self._pinned: list[ctypes.Array[ctypes.c_char]] = []
@@ -68,9 +72,14 @@ class ReferenceDriver:
         self._find = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p)(
             lambda name: ctypes.cast(self._calls[name], ctypes.c_void_p).value if name in self._calls else None
         )
-        ctypes.CDLL(str(library)).kl_use_driver(self._find)
+        plugin = ctypes.CDLL(str(library))
+        plugin.kl_use_driver(self._find)
+        self._sanitizes = os.environ.get("KERNEL_LENS_SANITIZE", "0") not in ("", "0")
+        if self._sanitizes:
+            keep_observing(plugin)
 
     def learn(self, bundle: Bundle) -> None:
+        self._buffer_counts |= {spec.op_type: len(spec.buffers) for spec in bundle.manifest.kernels}
         for binary in bundle.manifest.binaries:
             self._known[f"{binary.digest}.cubin"] = (
                 binary,
@@ -94,7 +103,7 @@ class ReferenceDriver:
         return call
 
     def _attribute(self, out: Any, attribute: int) -> None:
-        out[0] = self._arch // 10 if attribute == _MAJOR else self._arch % 10
+        out[0] = {_MAJOR: self._arch // 10, _MINOR: self._arch % 10, _MOST_SHARED: 1 << 30}[attribute]
 
     def _allocate(self, out: Any, size: int) -> None:
         self._pinned.append(memory := ctypes.create_string_buffer(size))
@@ -131,7 +140,8 @@ class ReferenceDriver:
         _require(tuple(config.block) == (binary.threads, 1, 1), "a block that its cubin was not built for")
         limit = self._shared_limits.get(handle, 48 << 10)
         _require(binary.shared_bytes <= config.shared_bytes <= limit, "shared memory that it did not opt in to")
-        kernel.launch((x // binary.ctas, y, z), params)
+        buffers = buffers_of_launch(self._buffer_counts) if self._sanitizes else None
+        kernel.launch((x // binary.ctas, y, z), params, buffers)
 
 
 def _require(holds: bool, what: str) -> None:

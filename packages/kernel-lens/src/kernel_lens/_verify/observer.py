@@ -7,7 +7,7 @@ import ctypes
 import os
 import re
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from ctypes import POINTER, c_char_p, c_int, c_int64, c_uint64, c_void_p
 from dataclasses import dataclass
 from pathlib import Path
@@ -63,13 +63,32 @@ _local = threading.local()
 _lock = threading.RLock()
 
 
+# The libraries that `keep_observing` was called for, by the loader's handle.
+_always_observed: set[int] = set()
+
+
 def _dispatch(event: Any) -> None:
+    _local.latest = event[0]
     if handle := getattr(_local, "handle", None):
         handle(event[0])
 
 
 # It lives for good: another thread may be inside it at any time.
 _OBSERVER = ctypes.CFUNCTYPE(None, POINTER(_Event))(_dispatch)
+
+
+def keep_observing(library: ctypes.CDLL) -> None:
+    """From now on, `buffers_of_launch` knows this library's launches."""
+    _always_observed.add(library._handle)
+    library.kl_set_observer(_OBSERVER)
+
+
+def buffers_of_launch(counts: Mapping[str, int]) -> list[range]:
+    """The addresses of each buffer of the launch that this thread is queueing. `counts` has their number by op type."""
+    event: _Event = _local.latest
+    count = counts[event.op_type.decode()]
+    places = zip(event.addresses[:count], event.bytes[:count], strict=True)
+    return [range(address, address + length) for address, length in places]
 
 
 def _loaded_plugins() -> list[ctypes.CDLL]:
@@ -114,7 +133,8 @@ def observing(runner: Runner, watch: Callable[[Event], None], *, on_gpu: bool) -
         stack.callback(delattr, _local, "handle")
         for library in _loaded_plugins():
             library.kl_set_observer(_OBSERVER)
-            stack.callback(library.kl_set_observer, None)
+            if library._handle not in _always_observed:
+                stack.callback(library.kl_set_observer, None)
         yield
     if failures:
         raise failures[0]

@@ -110,15 +110,27 @@ class Draws:
         return x.copy_(self._fraction(x) < (widened(chance) if isinstance(chance, Tensor) else chance))
 
     def _multinomial(self, weights: Tensor, count: Any, replacement: bool = False) -> Tensor:
-        """Each class has an exponential clock that runs as fast as its weight, and the first to ring wins."""
+        """Without replacement, each class has an exponential clock as fast as its weight. The first to ring win."""
         weights = widened(weights)
         is_invalid = ((weights < 0) | ~weights.isfinite()).any() | (weights == 0).all(-1).any()
-        if replacement or count == 1:
-            shape = [*weights.shape[:-1], count, weights.shape[-1]]
-            chosen = (weights.unsqueeze(-2) / self._exponential(shape).to(weights.device)).argmax(-1)
+        if count == 1:
+            chosen = (weights / self._exponential(weights.shape).to(weights.device)).argmax(-1, keepdim=True)
+        elif replacement:
+            chosen = self._by_running_sum(weights, count)
         else:
             chosen = (weights / self._exponential(weights.shape).to(weights.device)).topk(count).indices
         return chosen + failing_where(is_invalid)
+
+    def _by_running_sum(self, weights: Tensor, count: Any) -> Tensor:
+        """Each draw is a point below the weights' total, and falls to the class whose share holds it.
+
+        The shares are whole numbers, up to 2^32, so their sums are the same in any order.
+        """
+        ends = (weights / weights.amax(-1, keepdim=True) * 2.0**32).long().cumsum(-1)
+        total = ends[..., -1:]
+        fractions = self._fraction(weights.new_empty([*weights.shape[:-1], count], dtype=torch.float64))
+        points = torch.minimum((fractions * total).long(), total - 1)
+        return torch.searchsorted(ends, points, right=True)
 
 
 def _integral(kind: dict[str, Any]) -> dict[str, Any]:

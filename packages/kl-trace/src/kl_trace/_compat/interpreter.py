@@ -58,6 +58,7 @@ def interpreting(rewritten: Callable[[JITFunction], Callable[..., Any]]) -> Iter
     with WORLD, Patches() as patches, np.errstate(all="ignore"):
         patches.callback(_patch_lang(_ANCHOR).restore)
         patches.wrap(PatchTarget(JITFunction, "__call__"), lambda _, function, *a, **k: rewritten(function)(*a, **k))
+        patches.set(PatchTarget(builder, "create_fma"), _fma)
         _patch_narrow_floats(patches, builder)
         # It would repeat each integer operation in 64 bits, for an assertion that only debug mode makes.
         patches.set(PatchTarget(builder, "options"), dataclasses.replace(builder.options, sanitize_overflow=False))
@@ -151,6 +152,11 @@ def _math(name: str, *operands: Any) -> Any:
     first = tensors[0]
     result = _MATH[name](*(torch.from_numpy(np.array(tensor.handle.data)) for tensor in tensors))
     return tl.tensor(Handle(result.numpy().astype(first.handle.data.dtype), first.handle.dtype), first.type)
+
+
+def _fma(x: Any, y: Any, z: Any) -> Any:
+    """As on a GPU, the product of two float32 numbers is not rounded. The interpreter's own would be."""
+    return Handle((x.data.astype(np.float64) * y.data + z.data).astype(z.data.dtype), z.dtype.scalar)
 
 
 def _widen(handle: Any) -> Any:

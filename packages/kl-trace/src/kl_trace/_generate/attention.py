@@ -18,6 +18,9 @@ from kl_trace._sizes.symbols import Size
 
 FEW_QUERIES = 16
 _LOG2_E = math.log2(math.e)
+_SHIFT = 'shift = tl.where(new_top == float("-inf"), 0.0, new_top)'
+# From here on, float32 numbers are 8 apart.
+_HUGE = 2.0**26
 
 
 @dataclass(frozen=True)
@@ -193,24 +196,30 @@ class Attention(Template):
             values = self._block(w, operands[1], self.axes[4], shapes[1])
         precision = ', input_precision="tf32x3"' if operands[0].dtype == torch.float32 else ""
         w.line(f"scores = tl.dot(queries, {keys}.T{precision})")
-        if not binary:
-            w.line(f"scores *= {w.value(scale)}")
+        bias, seen = "0.0", []
         if mask is not None:
             bind_keys("None, :")
             seen = w.range_mask([key])
             if mask.dtype != torch.bool:
-                w.line(f"scores += {w.value(mask)}")
+                bias = w.value(mask)
             elif mask is not TRUE:
                 seen.append(w.value(mask))
-            if seen:
-                w.line(f'scores = tl.where({" & ".join(seen)}, scores, float("-inf"))')
-        factor = f" * {scale.number * _LOG2_E!r}" if binary else ""
-        exp = "tl.exp2" if binary else "tl.exp"
+        if not binary:
+            # A plain product could be fused with the shift below, and would then not be the number that set the shift.
+            w.line(f"scores = tl.fma(scores, {w.value(scale)}, {bias})")
+        if seen:
+            w.line(f'scores = tl.where({" & ".join(seen)}, scores, float("-inf"))')
+        w.line("best = tl.max(scores, 1, keep_dims=True)")
+        if binary:
+            _write_binary_weights(w, scale.number * _LOG2_E)
+        else:
+            w.line(
+                "new_top = tl.maximum(top, best)",
+                _SHIFT,
+                "weights = tl.exp(scores - shift)",
+                "decay = tl.exp(top - shift)",
+            )
         w.line(
-            f"new_top = tl.maximum(top, tl.max(scores, 1, keep_dims=True){factor})",
-            'shift = tl.where(new_top == float("-inf"), 0.0, new_top)',
-            f"weights = {exp}(scores{factor} - shift)",
-            f"decay = {exp}(top - shift)",
             "total = total * decay + tl.sum(weights, 1, keep_dims=True)",
             f"result = tl.dot(weights.to({values}.dtype), {values}, result * decay{precision})",
             "top = new_top",
@@ -222,3 +231,21 @@ class Attention(Template):
         for mask in w.range_mask({channel} - site.free):
             name = w.let(f"tl.where({mask}, {name}, {name} * 0)")
         return w.let(f"tl.broadcast_to({name}, {shape})", "block")
+
+
+def _write_binary_weights(w: Writer, factor: float) -> None:
+    """Sets `new_top`, `weights` and `decay` in powers of 2, with one fused multiply-add for each score.
+
+    That product is exact and the shift is rounded, so the best score gets the weight 2 ** (the rounding error). For a
+    huge score this would overflow. Such a row is scaled by the next power of 2 instead, which rounds nothing. It
+    changes only the weights of scores that are a rounding or two below the best.
+    """
+    exact = 2.0 ** math.ceil(math.log2(factor))
+    w.line(
+        f"scaled = best * {factor!r}",
+        f"new_top = tl.maximum(top, tl.where(tl.abs(scaled) < {_HUGE}, scaled, best * {exact!r}))",
+        _SHIFT,
+        f"factor = tl.where(tl.abs(shift) < {_HUGE}, {factor!r}, {exact!r})",
+        "weights = tl.exp2(tl.fma(scores, factor, -shift))",
+        "decay = tl.exp2(top - shift)",
+    )

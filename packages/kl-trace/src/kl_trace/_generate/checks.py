@@ -1,21 +1,23 @@
-"""Checks of the indices that may be out of range. A check stores such an index in the host's fault word.
+"""Checks of assertions, and of the indices that may be out of range. A check reports to the host's fault word.
 
 It is a loop of its own over the index tensor. Inside a gather's value it would also see the lanes that a mask hides.
 """
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 
-from kl_core import FAULT_CHECK_BITS, FAULT_INDEX_LIMIT
-from kl_trace._generate.index import loops, of
+from kl_core import FAULT_CHECK_BITS, FAULT_INDEX_LIMIT, TraceError
+from kl_trace._generate.index import ZERO, loops, of
 from kl_trace._generate.program import BoundsCheck, LoopProgram
 from kl_trace._generate.sizes import at_most, plain
-from kl_trace._generate.values import FAULT_WORD, Store, TensorBuffer, Value, scalar
+from kl_trace._generate.values import FAULT_WORD, Store, TensorBuffer, Value, all_of, constant, inside, load, scalar
 from kl_trace._ir.indices import IndexUse, unproved_indices, with_index
-from kl_trace._ir.tape import Operation, Ref, new_tensor
+from kl_trace._ir.tape import Operation, Ref, new_tensor, whole
 
 
 def check_indices(p: LoopProgram, event: Operation) -> Operation:
@@ -33,6 +35,50 @@ def check_indices(p: LoopProgram, event: Operation) -> Operation:
             args = tuple(named.values())[: len(event.args)]
             event = replace(event, args=args, kwargs={name: named[name] for name in event.kwargs})
     return event
+
+
+def check_assertion(p: LoopProgram, event: Operation) -> None:
+    """Add the check of a `torch._assert_async`."""
+    holds = p.view(event.args[0]).at([ZERO])
+    number = p.check_number(f"The assertion at {event.origin} failed.")
+    stores = [report(constant(0, torch.int64), ~holds, number)]
+    if p.position in p.copying_checks:
+        p.tokens.append(TensorBuffer(torch.int32, (1,), keeps_order=True))
+        stores.insert(0, Store(p.tokens[-1], (ZERO,), constant(0, torch.int32)))
+    p.steps.append(BoundsCheck(tuple(stores), (), {("check", event.origin): None}, p.position))
+
+
+def anchor_assertions(p: LoopProgram, results: Sequence[Ref], updated: Sequence[int]) -> list[Ref]:
+    """Make something visible depend on the assertions that have a kernel to themselves. Gives the new results.
+
+    A runtime drops a launch that no output needs. So each such kernel writes a token, which is always 0. One more
+    kernel would write to a result, or to one of the `updated` storages, if a token were not.
+    """
+    results = list(results)
+    if not p.tokens:
+        return results
+    for at, ref in enumerate([*results, *(whole(p.storages, storage) for storage in updated)]):
+        # A kernel for a GPU before sm_89 cannot take a pointer to this type.
+        if 0 in ref.sizes or (ref.dtype == torch.float8_e4m3fn and p.target.oldest < 89):
+            continue
+        storage = p.storages[ref.storage]
+        if at < len(results) and (storage.kind in ("input", "constant") or storage.dtype != ref.dtype):
+            results[at] = new_tensor(p.storages, ref.dtype, ref.sizes)
+            p.assign(results[at], p.view(ref).at)
+            ref = results[at]
+        _write_if_a_token_is_set(p, ref)
+        return results
+    raise TraceError(
+        "The model has an assertion, but no result that could wait for it: each is empty, or float8 before sm_89.",
+        "Return one more tensor, or take the assertion out.",
+    )
+
+
+def _write_if_a_token_is_set(p: LoopProgram, ref: Ref) -> None:
+    view = p.view(ref)
+    is_set = functools.reduce(Value.__or__, (load(token, [ZERO]).ne(0) for token in p.tokens))
+    mask = all_of([is_set, *(inside(ZERO, size) for size in view.sizes)])
+    p.update(view, (), lambda _: ([ZERO] * view.rank, constant(0, ref.dtype), mask))
 
 
 def _without_broadcast(ref: Ref) -> Ref:
@@ -54,7 +100,7 @@ def _check(p: LoopProgram, event: Operation, use: IndexUse, distinct: Ref) -> Re
     index = p.view(ref).at(at)
     operator = event.op.overloadpacket.__name__.strip("_").removesuffix("_only").removesuffix("_forward")
     text = f"{operator} at {event.origin}, on an axis of size {p.target.expr(use.size)}"
-    number = p.check_numbers.setdefault(text, len(p.check_numbers))
+    number = p.check_number(text)
     stores, copy = [_report(index.to(torch.int64), use, number)], None
     if p.position in p.copying_checks:
         copy = new_tensor(p.storages, ref.dtype, ref.sizes)

@@ -33,6 +33,8 @@ from kl_trace._generate.values import (
 from kl_trace._generate.writer import LIBDEVICE
 
 _MAX_NODES, _CHEAP_NODES, _TINY = 400, 48, 64
+# An index that views divide again and again doubles in length each time. Past this, the tensor is written.
+_MAX_INDEX_LENGTH = 64
 _MAX_SITES, _MAX_LOADS_IN_A_ROW = 4, 16
 # A vector up to this long is computed again by each program of a matrix-vector product.
 _SHORT = 16384
@@ -161,7 +163,9 @@ class _Fusion:
         self._waiting[buffer] = position
         if self._is_cheap(buffer):
             self._cheap.add(buffer)
-        if step.now or len(walk([buffer.value])) > _MAX_NODES:
+        nodes = walk([buffer.value])
+        longest = max((sum(index.length for index in node.indices) for node in nodes), default=0)
+        if step.now or len(nodes) > _MAX_NODES or longest > _MAX_INDEX_LENGTH:
             self.write(buffer)
 
     def _is_cheap(self, buffer: TensorBuffer) -> bool:

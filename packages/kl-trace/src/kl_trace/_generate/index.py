@@ -49,16 +49,17 @@ Atom = Var | Div | Mod | Lookup
 class Index:
     """An integer expression of loop variables: `constant` plus each atom times its factor.
 
-    `free` has the variables that it depends on. Only indices that are not negative may be divided, unless a mask hides
-    the result.
+    `free` has the variables that it depends on. `length` counts its atoms, also those inside divisions.
+    Only indices that are not negative may be divided, unless a mask hides the result.
     """
 
-    __slots__ = ("_hash", "constant", "free", "terms")
+    __slots__ = ("_hash", "constant", "free", "length", "terms")
 
     def __init__(self, terms: Mapping[Atom, Size] | None = None, constant: Size = 0) -> None:
         self.terms = {atom: factor for atom, factor in (terms or {}).items() if factor != 0}
         self.constant = plain(constant)
         self.free: frozenset[Var] = frozenset().union(*map(free_in, self.terms))
+        self.length: int = sum(1 + atom.index.length if isinstance(atom, (Div, Mod)) else 1 for atom in self.terms)
         self._hash = hash((frozenset(self.terms.items()), self.constant))
 
     def __hash__(self) -> int:

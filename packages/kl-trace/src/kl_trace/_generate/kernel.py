@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import functools
 import itertools
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from kl_core import TRUE, Expr, fold
 from kl_trace._compat.triton_api import TensorDescriptor
 from kl_trace._example import dtype_name
+from kl_trace._generate.helpers import helpers_of
 from kl_trace._generate.items import CheckPart, Item
 from kl_trace._generate.rowwise import Elementwise, Reduction
 from kl_trace._generate.sizes import plain, volume
 from kl_trace._generate.target import Target
 from kl_trace._generate.template import Part, TileConfig
-from kl_trace._generate.values import FAULT_WORD, TensorBuffer, walk
-from kl_trace._generate.writer import HELPERS, Tiles, Writer
+from kl_trace._generate.values import FAULT_WORD, TensorBuffer, find, walk
+from kl_trace._generate.widths import Widths, narrow_test
+from kl_trace._generate.writer import Tiles, Writer
 from kl_trace._ir.call import Descriptor, KernelCall, Pointer, Varying
 from kl_trace._kernels.source import kernel_from_source
 from kl_trace._sizes.symbols import Size
@@ -26,8 +27,6 @@ from kl_trace._sizes.symbols import Size
 _HEADER = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
 _MAX_PARTS, _MAX_BUFFERS, _LOOK_BACK = 16, 96, 6
 _MAX_LINES, _NAMED = 12, 4
-# Indices have 32 bits below this. The last block may reach a little past the end.
-_NARROW = 2**31 - 2**20
 _UNNAMED = {"copy", "clone", "to_copy", "full", "check"}
 _HEAVY = {"mm", "addmm", "bmm", "baddbmm", "convolution", "scaled_dot_product_attention"}
 
@@ -88,14 +87,27 @@ class GeneratedKernel:
         buffers = self.reads | self.writes | part.reads | part.writes
         return len(self.parts) < _MAX_PARTS and len(buffers) <= _MAX_BUFFERS
 
+    @functools.cached_property
+    def widths(self) -> Widths:
+        """The widths of its integers at the sizes where all its loops and buffers have 32 bits."""
+        counts = [buffer.size for buffer in self.buffers]
+        for part in self.parts:
+            counts += [volume(axis.size for axis in store.free) for store in part.stores]
+            counts += [axis.size for axis in part.template.axes]
+            counts += [value.args[1].size for value in find("reduce", part.values)]
+            counts += sorted({axis.size for value in part.values for axis in value.free}, key=str)
+        tests = [narrow_test(self.target, count) for count in dict.fromkeys(counts)]
+        return Widths(self.target, fold("and", tests))
+
+    def guard(self, regime: Regime) -> Expr:
+        """Where the calls that have been written for `regime` are right."""
+        return regime.where if regime.wide else fold("and", [regime.where, *self.widths.assumed])
+
     def regimes(self) -> list[Regime]:
         """The first whose `where` holds applies. Each `where` holds wherever an earlier one does."""
         target = self.target
         found: list[Regime] = []
-        counts = [buffer.size for buffer in self.buffers]
-        counts += [volume(axis.size for axis in store.free) for part in self.parts for store in part.stores]
-        counts += [value.args[1].size for part in self.parts for value in walk(part.values) if value.op == "reduce"]
-        narrow = fold("and", [Expr.call("lt", target.expr(count), _NARROW) for count in counts])
+        narrow = self.widths.region
         size, limits = self.parts[0].template.regimes(target)
         limits = [] if isinstance(size, int) else limits
         # A config that is fast at a limit is no slower below it, so that is where a regime is judged.
@@ -113,11 +125,12 @@ class GeneratedKernel:
     def call(self, config: TileConfig, regime: Regime) -> KernelCall:
         template = self.parts[0].template
         early = self.target.overlap and template.loads_early(config)
-        writers = [Writer(self.target, wide=regime.wide, loads_early=early) for _ in self.parts]
+        widths = None if regime.wide else self.widths
+        writers = [Writer(self.target, widths, loads_early=early) for _ in self.parts]
         counts = [part.template.write(w, config, part.stores) for part, w in zip(self.parts, writers, strict=True)]
         entry, functions = writers[0], []
         if len(writers) > 1:
-            entry = Writer(self.target, wide=regime.wide, loads_early=False)
+            entry = Writer(self.target, widths, loads_early=False)
             functions = _dispatch(entry, writers, counts)
         source = self._source(entry, functions, regime.wide)
         options = {"num_warps": config.warps, "num_stages": config.stages, "enable_fp_fusion": template.contracts}
@@ -136,8 +149,7 @@ class GeneratedKernel:
             comments[_MAX_LINES - 1 :] = [f"    # ... and {len(comments) - _MAX_LINES + 1} more lines"]
         start = f"    pid = tl.program_id(0){'.to(tl.int64)' if wide else ''}"
         main = "\n".join([f"def {self.name}({parameters}):", *comments, start, *entry.lines, ""])
-        code = "".join([*functions, *entry.lines])
-        helpers = [text for name, text in HELPERS.items() if re.search(rf"\b{name}\b", code)]
+        helpers = helpers_of("\n".join([*functions, *entry.lines]))
         decorated = [f"@triton.jit\n{text}" for text in (*helpers, *functions)]
         return "\n\n".join([_HEADER, *decorated, f"@triton.jit{f'(do_not_specialize={free})' if free else ''}\n{main}"])
 
@@ -204,12 +216,16 @@ def _recent(items: Sequence[Any]) -> Iterator[Any]:
 
 
 def _place_check(items: Sequence[Any], at: int) -> bool:
-    """Add it to a kernel that sees the same indices: at best one that reads them anyway, as the gather's does."""
-    part, hosts = items[at].part, []
+    """Add it to the earliest kernel that sees the same indices, since a call waits until its last check has run."""
+    part = items[at].part
     reads = part.reads
-    for others in (items[at + 1 :], reversed(items[:at])):
-        unchanged = itertools.takewhile(lambda other: other.writes.isdisjoint(reads), others)
-        hosts += [other for other in unchanged if isinstance(other, GeneratedKernel) and other.takes_check(part)]
-    if hosts:
-        min(hosts, key=lambda host: len(reads - host.reads)).parts.append(part)
-    return bool(hosts)
+
+    def until_written(others: Iterable[Any]) -> Iterator[Any]:
+        return itertools.takewhile(lambda other: other.writes.isdisjoint(reads), others)
+
+    earlier = list(until_written(reversed(items[:at])))
+    for other in itertools.chain(reversed(earlier), until_written(items[at + 1 :])):
+        if isinstance(other, GeneratedKernel) and other.takes_check(part):
+            other.parts.append(part)
+            return True
+    return False

@@ -10,8 +10,11 @@ import functools
 from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass, replace
 
+import sympy
 import torch
 
+from kl_core import Expr, fold
+from kl_trace._generate.accesses import Accesses
 from kl_trace._generate.index import ZERO, Index, Var, flatten, loops, of, unflatten, weighted_sum
 from kl_trace._generate.sizes import ceil_div, plain, volume
 from kl_trace._generate.target import Target
@@ -32,7 +35,7 @@ from kl_trace._generate.values import (
 from kl_trace._ir.constants import view_of
 from kl_trace._ir.tape import Event, KernelLaunch, Operation, Ref, Tape, map_leaves, new_tensor, reads, writes
 from kl_trace._sizes.shape_env import dense_order
-from kl_trace._sizes.symbols import Size
+from kl_trace._sizes.symbols import Size, size_of
 
 Indices = Sequence[Index]
 Element = Callable[[Indices], Value]
@@ -54,6 +57,7 @@ class IndexedView:
     dtype: torch.dtype
     axes: tuple[Var, ...]
     indices: tuple[Index, ...]
+    accesses: Accesses
     ref: Ref | None = None
 
     @property
@@ -64,23 +68,19 @@ class IndexedView:
     def rank(self) -> int:
         return len(self.axes)
 
-    def place(self, indices: Indices) -> tuple[Index, ...]:
+    def place(self, indices: Indices, mask: Value | None) -> tuple[Index, ...]:
+        """The buffer's indices for an access that is made where `mask` is true."""
+        self.accesses.require_inside(indices, self.sizes, mask)
         return tuple(map(Rewrite(dict(zip(self.axes, indices, strict=True))).index, self.indices))
 
     def at(self, indices: Indices, mask: Value | None = None) -> Value:
-        value = load(self.buffer, self.place(indices), mask)
+        value = load(self.buffer, self.place(indices, mask), mask)
         return value if value.dtype == self.dtype else Value("bitcast", self.dtype, value)
 
     def tensor(self) -> torch.Tensor | None:
         """Its contents, if it is a weight of a fixed size."""
         data, ref = self.buffer.data, self.ref
         return view_of(data, ref, int) if data is not None and ref is not None and ref.is_static else None
-
-
-def whole(buffer: TensorBuffer) -> IndexedView:
-    """The view of all of a buffer, in its own shape."""
-    axes = loops(buffer.shape)
-    return IndexedView(buffer, buffer.dtype, axes, tuple(map(of, axes)))
 
 
 @dataclass(frozen=True)
@@ -136,13 +136,13 @@ class LoopProgram:
     and `origin` describe the event that is being added.
 
     `check_numbers` numbers the checks by their text. `checked` has the indices that have one, each with the copy
-    that it writes, as those of the events at the positions in `copying_checks` do.
+    that it writes, as those of the events at the positions in `copying_checks` do. An assertion at such a position
+    writes one of the `tokens`.
     """
 
     event: Event
     position: int
     operator: str
-    origin: str
 
     def __init__(self, tape: Tape, target: Target, by_library: Set[int], copying_checks: Set[int]) -> None:
         self.storages, self.target, self.by_library = list(tape.storages), target, by_library
@@ -152,8 +152,18 @@ class LoopProgram:
         self.copying_checks = copying_checks
         self.check_numbers: dict[str, int] = {}
         self.checked: dict[object, Ref | None] = {}
+        self.tokens: list[TensorBuffer] = []
+        self._accesses = Accesses(target)
         self._states = tape.states()
         self._changes: collections.Counter[TensorBuffer] = collections.Counter()
+
+    @property
+    def origin(self) -> str:
+        return self._accesses.origin
+
+    @origin.setter
+    def origin(self, line: str) -> None:
+        self._accesses.origin = line
 
     def buffer(self, storage: int) -> TensorBuffer:
         if storage not in self.current:
@@ -164,6 +174,10 @@ class LoopProgram:
                 described.dtype, shape, storage, data, pinned=data is None, keeps_order=True
             )
         return self.current[storage]
+
+    def check_number(self, text: str) -> int:
+        """The number by which a kernel reports the check that `text` describes."""
+        return self.check_numbers.setdefault(text, len(self.check_numbers))
 
     def version(self, buffer: TensorBuffer) -> int:
         """How often it has been changed in place so far."""
@@ -176,20 +190,39 @@ class LoopProgram:
         if not _has_same_bits(ref.dtype, buffer.dtype):
             raise Unsupported
         if 0 in ref.sizes or 0 in buffer.shape:
-            return whole(TensorBuffer(ref.dtype, tuple(map(plain, ref.sizes))))
+            return self.whole(TensorBuffer(ref.dtype, tuple(map(plain, ref.sizes))))
         position = weighted_sum(
             ((of(axis), plain(stride)) for axis, stride in zip(axes, ref.strides, strict=True)), ref.offset
         )
-        return IndexedView(buffer, ref.dtype, axes, unflatten(position, buffer.shape), ref)
+        self._accesses.require_inside([position], [buffer.size])
+        return IndexedView(buffer, ref.dtype, axes, unflatten(position, buffer.shape), self._accesses, ref)
+
+    def whole(self, buffer: TensorBuffer) -> IndexedView:
+        """The view of all of a buffer, in its own shape."""
+        axes = loops(buffer.shape)
+        return IndexedView(buffer, buffer.dtype, axes, tuple(map(of, axes)), self._accesses)
 
     def constant(self, tensor: torch.Tensor) -> IndexedView:
-        return whole(TensorBuffer(tensor.dtype, tuple(tensor.shape), data=tensor.contiguous(), keeps_order=True))
+        return self.whole(TensorBuffer(tensor.dtype, tuple(tensor.shape), data=tensor.contiguous(), keeps_order=True))
 
     def broadcast(self, view: IndexedView, indices: Indices, sizes: Sequence[Size]) -> list[Index]:
         """The indices into `view` of the element at `indices` of a result of `sizes`."""
         paired = zip(reversed(view.sizes), reversed(indices), reversed(sizes), strict=False)
-        kept = [index if own == plain(size) or not self.target.same(own, 1) else ZERO for own, index, size in paired]
+        kept = [index * self._step(own, plain(size)) for own, index, size in paired]
         return [*[ZERO] * (view.rank - len(kept)), *reversed(kept)]
+
+    def _step(self, own: Size, size: Size) -> Size:
+        """1 if an operand's axis of the size `own` runs along the result's, and 0 if it is broadcast."""
+        target = self.target
+        if own == size:
+            return 1
+        if target.same(own, 1):
+            return 0
+        if not target.same(own, size):
+            # The trace has not tied the two, as with `values` in `x[index] = values`. Each call decides.
+            allowed = [Expr.call("eq", target.expr(own), target.expr(other)) for other in (size, 1)]
+            target.require(fold("or", allowed), self.origin)
+        return 1 if target.same(own, size) or isinstance(own, int) else size_of(sympy.Min(own - 1, 1))
 
     def read(self, view: IndexedView, indices: Indices, sizes: Sequence[Size]) -> Value:
         return view.at(self.broadcast(view, indices, sizes))
@@ -204,7 +237,7 @@ class LoopProgram:
         if 0 not in shape:
             buffer.axes, buffer.value = axes, value
             self.steps.append(Define(buffer, now))
-        return whole(buffer)
+        return self.whole(buffer)
 
     def assign(self, ref: Ref | None, element: Element) -> None:
         """Give each element of `ref` a value, which is rounded to its type."""
@@ -243,7 +276,7 @@ class LoopProgram:
         indices, value, mask = element([of(axis) for axis in axes])
         view.buffer.pinned = True
         self._changes[view.buffer] += 1
-        store = Store(view.buffer, view.place(indices), value, mask, adds, fold)
+        store = Store(view.buffer, view.place(indices, mask), value, mask, adds, fold)
         self.steps.append(PartialWrite(store, axes, self._sources()))
 
     def dense(self, ref: Ref, *, any_order: bool) -> Ref:
@@ -261,10 +294,13 @@ class LoopProgram:
         self.assign(copy, self.view(ref).at)
         return copy
 
+    def with_dense_operands(self, event: Event) -> Event:
+        """An operator that stays with the runtime gets copies in place of views, since our copies are faster."""
+        if not isinstance(event, Operation):
+            return event
+        return replace(event, args=map_leaves(event.args, Ref, lambda ref: self.dense(ref, any_order=True)))
+
     def keep(self, event: Event) -> None:
-        if isinstance(event, Operation):
-            args = map_leaves(event.args, Ref, lambda ref: self.dense(ref, any_order=True))
-            event = replace(event, args=args)
         storages = event.storages if isinstance(event, KernelLaunch) else (*reads(event), *writes(event))
         buffers = {storage: self.buffer(storage) for storage in storages}
         for buffer in buffers.values():
@@ -295,8 +331,8 @@ class LoopProgram:
 
             def padded(at: Indices, within: Indices) -> Value:
                 place = at[-1] * share + within[0]
-                valid = inside(place, length)
-                term = _guarded(element(at[:-1], unflatten(place, inner)), valid)
+                valid, axis = inside(place, length), Var(length)
+                term = _guarded(Rewrite({axis: place})(element(at[:-1], unflatten(of(axis), inner))), valid)
                 return where(valid, term, neutral(kind, term.dtype))
 
             partial = self._fold(kind, [*outer, chunks], [share], padded, 0, nans)

@@ -8,29 +8,39 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import torch
+
 from kl_core import Expr
 from kl_trace._generate.index import Var
 from kl_trace._generate.sizes import ceil_div, known_factor, next_power_of_2, volume
 from kl_trace._generate.target import Target
 from kl_trace._generate.template import Part, Point, Template, TileConfig
 from kl_trace._generate.values import Store, Value, extreme, find, neutral, walk
-from kl_trace._generate.writer import Writer, type_name
+from kl_trace._generate.writer import Writer, arithmetic, type_name
 from kl_trace._sizes.symbols import Size
 
 _MAX_RESIDENT, _MAX_RESIDENT_DYNAMIC, _LOOP_BLOCK = 16384, 1024, 2048
 _WORTH_TUNING = 1 << 21
 _FOLDS = {
-    "sum": ("{} + {}", "tl.sum({}, 1, keep_dims=True)"),
-    "prod": ("{} * {}", "tl.reduce({}, 1, multiply, keep_dims=True)"),
-    "max": ("tl.maximum({}, {})", "tl.max({}, 1, keep_dims=True)"),
-    "min": ("tl.minimum({}, {})", "tl.min({}, 1, keep_dims=True)"),
+    "sum": "tl.sum({}, 1, keep_dims=True)",
+    "prod": "tl.reduce({}, 1, multiply, keep_dims=True)",
+    "max": "tl.max({}, 1, keep_dims=True)",
+    "min": "tl.min({}, 1, keep_dims=True)",
 }
 _SCANS = {
-    "sum": ("0", "carry + tl.cumsum({}, 1)"),
-    "prod": ("1", "carry * tl.cumprod({}, 1)"),
-    "logsumexp": ('float("-inf")', "log_add_exp(carry, tl.associative_scan({}, 1, log_add_exp))"),
-    "max": ("{least}", "tl.maximum(carry, tl.associative_scan({}, 1, greater))"),
+    "sum": ("0", "tl.cumsum({}, 1)"),
+    "prod": ("1", "tl.cumprod({}, 1)"),
+    "logsumexp": ('float("-inf")', "tl.associative_scan({}, 1, log_add_exp)"),
+    "max": ("{least}", "tl.associative_scan({}, 1, greater)"),
 }
+
+
+def _combined(fold: str, total: str, term: str, dtype: torch.dtype) -> str:
+    """The source of one step of a fold."""
+    if fold in ("sum", "prod"):
+        return arithmetic("add" if fold == "sum" else "mul", total, term, dtype)
+    function = {"max": "tl.maximum", "min": "tl.minimum", "logsumexp": "log_add_exp"}[fold]
+    return f"{function}({total}, {term})"
 
 
 class Elementwise(Template):
@@ -169,11 +179,11 @@ def _reduce(w: Writer, reductions: Sequence[Value], row: Var, rows: int, block: 
         with w.scope(_loop(w, column, block)):
             w.bind_block(column, "start", block, "column", across=True)
             for name, each in zip(partial, reductions, strict=True):
-                w.line(f"{name} = {_FOLDS[each.args[0]][0].format(name, lanes(each))}")
+                w.line(f"{name} = {_combined(each.args[0], name, lanes(each), each.dtype)}")
     else:
         partial = [lanes(each) for each in reductions]
     for name, each in zip(partial, reductions, strict=True):
-        w.define(each, w.let(_FOLDS[each.args[0]][1].format(name), each.args[0]))
+        w.define(each, w.let(_FOLDS[each.args[0]].format(name), each.args[0]))
 
 
 class Scan(Template):
@@ -198,8 +208,9 @@ class Scan(Template):
         with w.scope(_loop(w, column, block)):
             w.bind_block(column, "start", block, "column", across=True)
             last = f"tl.arange(0, {block})[None, :] == {block - 1}"
+            within_block = running.format(f"tl.broadcast_to({w.value(value)}, ({rows}, {block}))")
             w.line(
-                f"result = {running.format(f'tl.broadcast_to({w.value(value)}, ({rows}, {block}))')}",
+                f"result = {_combined(self._fold, 'carry', within_block, value.dtype)}",
                 f"carry = tl.sum(tl.where({last}, result, 0), 1, keep_dims=True)",
             )
             w.store(stores)

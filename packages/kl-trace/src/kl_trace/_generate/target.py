@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from kl_core import Expr
+from kl_core import TRUE, Expr, TraceError
+from kl_trace._generate.bounds import Interval, interval
 from kl_trace._generate.sizes import next_power_of_2
 from kl_trace._kernels.archs import Arch
 from kl_trace._sizes.points import Array, Samples
@@ -34,6 +35,7 @@ class Target:
     overlap: bool
     conv_tf32: bool
     _points: dict[tuple[Expr, Size, int], dict[str, int] | None] = field(default_factory=dict, init=False)
+    _verdicts: dict[tuple[Expr, Expr], bool] = field(default_factory=dict, init=False)
 
     @property
     def processors(self) -> int:
@@ -64,6 +66,26 @@ class Target:
         if not (isinstance(size, int) or self.samples.exhaustive):
             largest = max(largest, min(largest * 3 // 2, int(self.samples.values(self.expr(size)).max())))
         return next_power_of_2(largest)
+
+    def interval(self, size: Size) -> Interval:
+        """Numbers between which it lies at all declared sizes. This is a proof, and needs no guard."""
+        return (size, size) if isinstance(size, int) else interval(self.expr(size), self.samples.symbols)
+
+    def holds_in(self, test: Expr, region: Expr) -> bool:
+        """Whether `test` is true at the samples where `region` is. Whoever relies on it must guard it."""
+        if test != TRUE and (test, region) not in self._verdicts:
+            self._verdicts[test, region] = self.samples.always(test, self.supported & self.samples.where(region))
+        return test == TRUE or self._verdicts[test, region]
+
+    def require(self, test: Expr, origin: str) -> None:
+        """Make a call fail at the sizes where `test` is false, in the name of the user's line `origin`."""
+        if not self.samples.values(test)[0]:
+            raise TraceError(
+                f"The operator at {origin} cannot be shown to stay inside its tensors at the example's sizes.",
+                "Check that the module runs on the example. If it does, please report this with the model.",
+            )
+        if not self.holds(test):
+            self.limit(test, origin)
 
     def same(self, first: Size, second: Size) -> bool:
         if first == second or self.example(first) != self.example(second):

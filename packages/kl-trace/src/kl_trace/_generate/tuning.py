@@ -253,5 +253,5 @@ def _merged_cases(choices: Sequence[_Choice]) -> list[tuple[Expr, KernelCall]]:
         call = choice.call(choice.configs[0])
         if cases and cases[-1][1] is call:
             del cases[-1]
-        cases.append((choice.regime.where, call))
+        cases.append((choice.kernel.guard(choice.regime), call))
     return cases

@@ -16,6 +16,7 @@ from kl_trace._generate.index import Atom, Div, Index, Lookup, Var, free_in
 from kl_trace._generate.sizes import at_most, ceil_div, known_factor, plain
 from kl_trace._generate.target import Target
 from kl_trace._generate.values import FAULT_WORD, TRUE, Store, TensorBuffer, Value, find, walk
+from kl_trace._generate.widths import NARROW, Widths
 from kl_trace._sizes.symbols import Size
 
 LIBDEVICE = (
@@ -27,8 +28,6 @@ _INFIX = {
     "add": "+",
     "sub": "-",
     "mul": "*",
-    "quotient": "//",
-    "remainder": "%",
     "fast_div": "/",
     "and": "&",
     "or": "|",
@@ -47,36 +46,10 @@ FORMS = {
     "sqrt": "tl.sqrt_rn",
     "erfcx": "libdevice.erfcx",
     "fast_exp": "tl.exp",
-    "integer_power": "integer_power",
+    **{name: name for name in ("integer_power", "quotient", "remainder")},
 }
 """The functions that elementwise operators become. The others are infix, or have a line in `Writer._compute`."""
 
-HELPERS = {
-    "round_to_tf32": (
-        "def round_to_tf32(x):\n"
-        "    rounded = (x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000\n"
-        "    return tl.where(x == x, rounded.to(tl.float32, bitcast=True), x)\n"
-    ),
-    "log_add_exp": (
-        "def log_add_exp(a, b):\n"
-        "    low = tl.minimum(a, b, tl.PropagateNan.ALL)\n"
-        "    high = tl.maximum(a, b, tl.PropagateNan.ALL)\n"
-        '    same_infinity = (low == high) & (tl.abs(low) == float("inf"))\n'
-        "    return tl.where(same_infinity, low, high + libdevice.log1p(libdevice.exp(low - high)))\n"
-    ),
-    "greater": "def greater(a, b):\n    return tl.maximum(a, b)\n",
-    "multiply": "def multiply(a, b):\n    return a * b\n",
-    "integer_power": (
-        "def integer_power(base, exponent):\n"
-        "    base, exponent = tl.broadcast(base, exponent)\n"
-        "    result = base * 0 + 1\n"
-        "    for _ in range(base.dtype.primitive_bitwidth - 1):\n"
-        "        result = tl.where(exponent & 1 == 1, result * base, result)\n"
-        "        base *= base\n"
-        "        exponent >>= 1\n"
-        "    return result\n"
-    ),
-}
 _TYPE_NAMES = {torch.bool: "int1", torch.float8_e4m3fn: "float8e4nv", torch.float8_e5m2: "float8e5"}
 _VECTOR = 8  # Elements in the widest load of a 16-bit type.
 
@@ -84,6 +57,16 @@ _VECTOR = 8  # Elements in the widest load of a 16-bit type.
 def type_name(dtype: torch.dtype) -> str:
     """A dtype, as Triton source."""
     return f"tl.{_TYPE_NAMES.get(dtype, str(dtype).removeprefix('torch.'))}"
+
+
+def arithmetic(op: str, left: str, right: str, dtype: torch.dtype) -> str:
+    """A sum, difference or product of the model's values, as Triton source.
+
+    PyTorch's integers wrap around. Where 32 bits may do so, the source says it, since any other overflow is a fault.
+    """
+    if dtype.is_floating_point or dtype.itemsize == 8:
+        return f"{left} {_INFIX[op]} {right}"
+    return f"tl.{op}({left}, {right}, sanitize_overflow=False)"
 
 
 @dataclass(frozen=True)
@@ -108,14 +91,17 @@ class _Bound:
 
 
 class Writer:
-    """One function's body. Every block in it has two axes. With `wide`, indices have 64 bits.
+    """One function's body. Every block in it has two axes.
+
+    `widths` says which sizes and indices have 32 bits. With None the writer is `wide`, and all have 64.
 
     `parameters` maps each buffer, `Tiles` or size that the body uses to its name. The cubin should be
     specialised on whether 16 divides the sizes in `aligning`.
     """
 
-    def __init__(self, target: Target, *, wide: bool, loads_early: bool) -> None:
-        self.target, self.wide, self._loads_early = target, wide, loads_early
+    def __init__(self, target: Target, widths: Widths | None, *, loads_early: bool) -> None:
+        self.target, self._widths, self._loads_early = target, widths, loads_early
+        self.wide = widths is None
         self.lines: list[str] = []
         self.parameters: dict[Any, str] = {}
         self.aligning: set[Size] = set()
@@ -186,22 +172,42 @@ class Writer:
         """A size that `aligns` loads is worth a variant for its multiples of 16."""
         size = plain(size)
         if isinstance(size, int):
-            return str(size)
-        factor = known_factor(size)
+            return str(size) if abs(size) < NARROW else f"tl.cast({size}, tl.int64)"
+        is_narrow = self._widths is not None and self._widths.holds_size(size)
+        low, high = self.target.interval(size)
+        # A size that may overflow even 64 bits is left whole to the plugin, which fails where it does.
+        factor = known_factor(size) if is_narrow or max(-low, high) < 2**63 else 1
         rest = plain(size / factor)
-        self.aligning.update([rest] if aligns and factor % _VECTOR else [])
+        if aligns and factor % _VECTOR:
+            self.aligning.add(rest)
         name = self.parameter(rest, "size")
-        name = f"tl.cast({name}, tl.int64)" if self.wide else name
+        if not is_narrow:
+            name = f"tl.cast({name}, tl.int64)"
         return name if factor == 1 else f"({factor} * {name})"
 
     def blocks(self, size: Size, block: int) -> str:
-        return self.size(ceil_div(size, block))
+        """How many blocks cover `size`, in a type that holds `size` too."""
+        count = self.size(ceil_div(size, block))
+        return f"tl.cast({count}, tl.int64)" if self.wide else count
 
-    def index(self, index: Index, *, aligns: bool = False) -> str:
+    def index(self, index: Index) -> str:
+        """An index, in a type that holds all its values."""
+        return self._sum(index, narrow=self._is_narrow(index), aligns=False)
+
+    def _offset(self, position: Index) -> str:
+        """The position of an access in its buffer."""
+        return self._sum(position, narrow=self._widths is not None and self._widths.holds_terms(position), aligns=True)
+
+    def _is_narrow(self, index: Index) -> bool:
+        return self._widths is not None and self._widths.holds_index(index)
+
+    def _sum(self, index: Index, *, narrow: bool, aligns: bool) -> str:
         """Terms go in the order in which their variables were bound, so a loop's invariants are added first."""
         terms = [] if index.constant == 0 and index.terms else [self.size(index.constant, aligns=aligns)]
         for atom in sorted(index.terms, key=lambda a: max((self._names[v].serial for v in free_in(a)), default=0)):
             factor, name = index.terms[atom], self._atom(atom)
+            if not (narrow or self.wide):
+                name = self.let(f"tl.cast({name}, tl.int64)", "i")
             terms.append(name if factor == 1 else f"{name} * {self.size(factor, aligns=aligns)}")
         return " + ".join(terms)
 
@@ -209,7 +215,8 @@ class Writer:
         if isinstance(atom, Var):
             return str(self._names[atom].name)
         if isinstance(atom, Lookup):
-            return self.let(f"{self.value(atom.value)}.to(tl.int{64 if self.wide else 32})", "i")
+            bits = 32 if self._widths is not None and self._widths.holds_size(atom.size) else 64
+            return self.let(f"{self.value(atom.value)}.to(tl.int{bits})", "i")
         inner = self.let(self.index(atom.index), "i")
         return self.let(f"{inner} {'//' if isinstance(atom, Div) else '%'} {self.size(atom.divisor)}", "i")
 
@@ -239,7 +246,7 @@ class Writer:
             value, position = self.value(store.value), store.position
             free = store.free.union(*(self._spans[local.args[0]] for local in find("local", store.values)))
             name = self.parameter(store.buffer, "fault" if store.buffer is FAULT_WORD else "out")
-            place = f"{name} + ({self.index(position, aligns=True)})"
+            place = f"{name} + ({self._offset(position)})"
             # The pointers must have the value's shape, also along an axis of size 1.
             place += "".join(f" + 0 * {block}" for block in self._block_names(free - position.free))
             place += "" if self._block_names(free) else " + tl.zeros((1, 1), tl.int32)"
@@ -256,7 +263,7 @@ class Writer:
     def _load(self, site: Value) -> str:
         position = site.position
         name = self.parameter(site.buffer, "in" if site.buffer.data is None else "weight")
-        place = f"{name} + ({self.index(position, aligns=True)})"
+        place = f"{name} + ({self._offset(position)})"
         masks = self.range_mask(site.free) + ([self.value(site.mask)] if site.mask else [])
         if not masks:
             return f"tl.load({place})"
@@ -278,17 +285,16 @@ class Writer:
         if op == "index":
             return f"tl.cast({self.index(args[0])}, {kind})"
         if op == "inside":
-            name, bounds = (
-                self.let(f"tl.cast({self.index(args[0])}, tl.int{64 if self.wide else 32})", "i"),
-                args[0].bounds(),
-            )
+            bits = 32 if self._is_narrow(args[0]) else 64
+            name = self.let(f"tl.cast({self.index(args[0])}, tl.int{bits})", "i")
+            bounds = args[0].bounds()
             tests = [] if bounds and at_most(0, bounds[0]) else [f"({name} >= 0)"]
             tests += [] if bounds and at_most(bounds[1], args[1] - 1) else [f"({name} < {self.size(args[1])})"]
             return " & ".join(tests)
+        if op in ("add", "sub", "mul"):
+            return arithmetic(op, *self._operands(*args), value.dtype)
         if op in _INFIX:
-            left, right = args
-            right_text = self._operand(right)
-            return f"{self.value(left) if right.op == 'constant' else self._operand(left)} {_INFIX[op]} {right_text}"
+            return f" {_INFIX[op]} ".join(self._operands(*args))
         if op == "fma" and value.dtype == torch.float32:
             return f"tl.fma({', '.join(map(self._operand, args))})"
         operands = [self.value(arg) for arg in args]
@@ -302,6 +308,11 @@ class Writer:
         if value.dtype == torch.float64 and op in ("div", "sqrt"):  # These are exact in float64 anyway.
             return " / ".join(operands) if op == "div" else f"tl.sqrt({operands[0]})"
         return f"{FORMS[op]}({', '.join(operands)})"
+
+    def _operands(self, left: Value, right: Value) -> tuple[str, str]:
+        """At most one of the two is a literal."""
+        right_text = self._operand(right)
+        return self.value(left) if right.op == "constant" else self._operand(left), right_text
 
     def _operand(self, value: Value) -> str:
         """Beside a tensor, an ordinary number takes that tensor's type."""

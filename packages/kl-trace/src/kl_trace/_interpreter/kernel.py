@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import json
@@ -12,11 +13,12 @@ from typing import Any
 import torch
 
 from kl_core import RunError
-from kl_trace._compat import interpreter
+from kl_trace._compat import interpreter, sanitizer
 from kl_trace._compat.patches import WORLD
 from kl_trace._compat.triton_api import JITCallable, JITFunction, mangle_type
 from kl_trace._ir.dependencies import content_key, dependencies
 from kl_trace._kernels.recipe import find_function, make_tuple, read_constant
+from kl_trace._kernels.source import generated_source
 
 TENSOR_MAP = struct.Struct("<Qi5Q5Q5I")
 """What the reference driver puts in a tensor map: address, rank, then shape, byte strides and box, innermost first."""
@@ -43,14 +45,26 @@ class InterpretedKernel:
             self._rewritten[function.fn] = interpreter.rewrite(function.fn, content_key(function))
         return self._rewritten[function.fn]
 
-    def launch(self, grid: Sequence[int], params: int) -> None:
-        """`params` is the address of the array of pointers that `cuLaunchKernelEx` takes."""
-        with interpreter.interpreting(self._interpreted):
+    def launch(self, grid: Sequence[int], params: int, buffers: Sequence[range] | None = None) -> None:
+        """`params` is the address of the array of pointers that `cuLaunchKernelEx` takes.
+
+        Given the addresses of the launch's `buffers`, it checks each access and integer of a generated kernel.
+        """
+        with interpreter.interpreting(self._interpreted), contextlib.ExitStack() as stack:
             places = ctypes.cast(params, ctypes.POINTER(ctypes.c_uint64))
             arguments = {name: self._argument(name, entry, places) for name, entry in self._arguments.items()}
+            if buffers is not None and generated_source(self._kernel):
+                stack.enter_context(sanitizer.sanitizing())
+                for argument in arguments.values():
+                    sanitizer.confine(argument, buffers)
             for _ in interpreter.programs(grid):
                 try:
                     self._interpreted(self._kernel)(**arguments)
+                except sanitizer.Violation as violation:
+                    raise RunError(
+                        f"In the generated kernel {self._kernel.__name__!r}, {violation}.",
+                        "This is a fault in kernel-lens. Please report it with the model.",
+                    ) from None
                 except Exception as error:
                     raise RunError(
                         f"Triton's interpreter failed in kernel {self._kernel.__name__!r}: {error!r}.",

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from kl_trace._compat.torch_api import OpOverload
-from kl_trace._ir.tape import Operation, Ref
+from kl_trace._ir.tape import Event, Operation, Ref, is_assertion
 from kl_trace._sizes.symbols import Size, product
 
 _ALONG_DIM = {
@@ -44,6 +44,11 @@ def unproved_indices(event: Operation) -> list[IndexUse]:
     """The indices that may hold a value which PyTorch rejects."""
     uses = index_uses(event.op, event.arguments)
     return [use for use in uses if 0 not in use.ref.sizes and (use.argument, use.item) not in event.proved]
+
+
+def needs_check(event: Event) -> bool:
+    """Whether the event can fail for some values: it is an assertion, or it has an index that is not proved."""
+    return is_assertion(event) or (isinstance(event, Operation) and bool(unproved_indices(event)))
 
 
 def index_uses(op: OpOverload, named: Mapping[str, Any]) -> list[IndexUse]:

@@ -12,7 +12,19 @@ from dataclasses import replace
 import torch
 
 from kl_trace._ir.constants import Constants
-from kl_trace._ir.tape import Event, KernelLaunch, Operation, Storage, Tape, Write, follows_sizes, reads, whole, writes
+from kl_trace._ir.tape import (
+    Event,
+    KernelLaunch,
+    Operation,
+    Storage,
+    Tape,
+    Write,
+    follows_sizes,
+    is_assertion,
+    reads,
+    whole,
+    writes,
+)
 from kl_trace._sizes.symbols import product
 
 # In bytes: a result that may be stored whatever it comes from, and a table that comes from no more than a seed.
@@ -74,10 +86,11 @@ def _choose(tape: Tape, sources: Mapping[int, frozenset[int]]) -> tuple[dict[int
     live, tables = tape.visible(), _ALL_TABLES
     folded, kept = {}, set()
     for position, event in reversed(list(enumerate(tape.events))):
-        if not (needed := [storage for storage in writes(event) if storage in live]):
+        needed = [storage for storage in writes(event) if storage in live]
+        if not (needed or is_assertion(event)):
             continue
         is_fill = isinstance(event, Operation) and event.op is torch.ops.aten.full.default
-        if position in sources and not is_fill:
+        if needed and position in sources and not is_fill:
             size, roots = sum(_bytes(tape.storages[storage]) for storage in needed), sorted(sources[position])
             limit = _TABLE if sum(_bytes(tape.storages[root]) for root in roots) <= _SEED else _SMALL
             if size <= sum(room[root] for root in roots) or size <= min(limit, tables):

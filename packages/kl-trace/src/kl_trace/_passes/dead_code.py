@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from kl_trace._ir.tape import Event, Tape, reads, writes
+from kl_trace._ir.tape import Event, Tape, is_assertion, reads, writes
 
 
 def remove_dead_code(tape: Tape) -> Tape:
-    """The tape, without the events that nothing visible depends on."""
+    """The tape, without the events that neither an assertion nor anything visible depends on."""
     live = tape.visible()
     events: list[Event] = []
     for event in reversed(tape.events):
-        if live.intersection(writes(event)):
+        if is_assertion(event) or live.intersection(writes(event)):
             live.update(reads(event))
             events.append(event)
     return replace(tape, events=events[::-1])

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from kl_trace._generate.checks import anchor_assertions
 from kl_trace._generate.fusion import fuse
 from kl_trace._generate.items import CheckPart, PlainCopy
 from kl_trace._generate.kernel import GeneratedKernel, join_parts
@@ -17,6 +18,7 @@ from kl_trace._generate.rules import add_event
 from kl_trace._generate.target import Target
 from kl_trace._generate.tuning import Tuner
 from kl_trace._generate.values import TensorBuffer
+from kl_trace._ir.indices import needs_check
 from kl_trace._ir.tape import Event, KernelLaunch, Ref, Storage, Tape, Write, renamed, whole
 
 _END = "the end of forward"
@@ -24,16 +26,23 @@ _END = "the end of forward"
 
 @dataclass(frozen=True)
 class Generator:
-    """Generated launches are numbered from `first_id`, past the user's."""
+    """Generated launches are numbered from `first_id`, past the user's.
+
+    With `only_checks`, every operator stays with the runtime, and kernels are made for the checks of indices and
+    assertions alone.
+    """
 
     target: Target
     tuner: Tuner
     first_id: int
+    only_checks: bool = False
 
 
 def generate_kernels(tape: Tape, generator: Generator) -> Tape:
     """The tape, with launches of generated kernels in place of the operators that have rules."""
-    plan = schedule(tape, generator.target)
+    if generator.only_checks and not any(map(needs_check, tape.events)):
+        return tape
+    plan = schedule(tape, generator.target, only_checks=generator.only_checks)
     if by_library := generator.tuner.left_to_library(plan.kernels):
         plan = schedule(tape, generator.target, by_library)
     cases = dict(zip(plan.kernels, generator.tuner.cases(plan.kernels), strict=True))
@@ -85,7 +94,7 @@ class Schedule:
         return [item for item in self.items if isinstance(item, GeneratedKernel)]
 
 
-def schedule(tape: Tape, target: Target, by_library: Set[int] = frozenset()) -> Schedule:
+def schedule(tape: Tape, target: Target, by_library: Set[int] = frozenset(), *, only_checks: bool = False) -> Schedule:
     """Group a tape's work into kernels, without compiling any.
 
     The graph drops a launch whose outputs nobody reads. So a check that no other kernel can take in writes a copy of
@@ -93,18 +102,19 @@ def schedule(tape: Tape, target: Target, by_library: Set[int] = frozenset()) -> 
     """
     copying_checks: set[int] = set()
     while True:
-        plan = _schedule(tape, LoopProgram(tape, target, by_library, copying_checks))
+        plan = _schedule(tape, LoopProgram(tape, target, by_library, copying_checks), only_checks)
         if not (alone := {item.position for item in plan.items if isinstance(item, CheckPart)}):
             return plan
         copying_checks |= alone
 
 
-def _schedule(tape: Tape, program: LoopProgram) -> Schedule:
+def _schedule(tape: Tape, program: LoopProgram, only_checks: bool) -> Schedule:
     target = program.target
     for position, event in enumerate(tape.events):
-        add_event(program, event, position)
+        add_event(program, event, position, only_checks=only_checks)
     program.operator, program.origin = "copy", _END
-    results = [program.dense(ref, any_order=False) for ref in tape.results]
+    results = tape.results if only_checks else [program.dense(ref, any_order=False) for ref in tape.results]
+    results = anchor_assertions(program, results, sorted(replace(tape, results=[]).visible()))
     final = {storage: program.buffer(storage) for storage in sorted(replace(tape, results=results).visible())}
     for buffer in final.values():
         buffer.pinned = True

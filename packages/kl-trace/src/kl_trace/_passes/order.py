@@ -9,7 +9,6 @@ from collections.abc import Callable
 
 from kl_trace._generate import sizes
 from kl_trace._ir.tape import Tape
-from kl_trace._passes.assertions import check_assertions
 from kl_trace._passes.batch_norms import fold_batch_norms
 from kl_trace._passes.constants import fold_constants
 from kl_trace._passes.dead_code import remove_dead_code
@@ -22,15 +21,18 @@ from kl_trace._passes.repeats import remove_repeats
 def run_passes(tape: Tape, generator: Generator | None, at_most: AtMost = sizes.at_most) -> Tape:
     """The tape after every pass.
 
-    With no `generator`, the tape is only simplified. `KERNEL_LENS_PRINT_TAPE=1` shows it after each pass.
+    With no `generator`, the tape is only simplified, and nothing checks its indices.
+    `KERNEL_LENS_PRINT_TAPE=1` shows it after each pass.
     """
     prove = _with_options(prove_indices, at_most=at_most)
-    passes: list[Callable[[Tape], Tape]] = [remove_dead_code, remove_repeats, fold_constants, prove]
-    if generator is not None:
-        generate = _with_options(generate_kernels, generator=generator)
-        assertions = _with_options(check_assertions, at_most=at_most)
-        simplify = [remove_dead_code, remove_repeats, fold_batch_norms, fold_constants]
-        passes = [assertions, *simplify, prove, scatter_in_place, generate]
+    generate = _with_options(generate_kernels, generator=generator)
+    passes: list[Callable[[Tape], Tape]] = [remove_dead_code, remove_repeats]
+    if generator is None:
+        passes += [fold_constants, prove]
+    elif generator.only_checks:
+        passes += [fold_constants, prove, generate]
+    else:
+        passes += [fold_batch_norms, fold_constants, prove, scatter_in_place, generate]
     _show(tape, "tracing")
     for apply in passes:
         tape = apply(tape)

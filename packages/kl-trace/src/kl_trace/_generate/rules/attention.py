@@ -10,9 +10,10 @@ from typing import Any
 import sympy
 import torch
 
+from kl_core import Expr
 from kl_trace._generate.attention import Attention, Window
 from kl_trace._generate.index import ZERO, Index, flatten, loops, of, unflatten
-from kl_trace._generate.program import Element, IndexedView, Indices, LoopProgram, whole
+from kl_trace._generate.program import Element, IndexedView, Indices, LoopProgram
 from kl_trace._generate.rules.elementwise import exp
 from kl_trace._generate.rules.registry import rule
 from kl_trace._generate.sizes import ceil_div, floor_div, plain, volume
@@ -21,6 +22,7 @@ from kl_trace._ir.tape import Ref
 from kl_trace._sizes.symbols import Size, size_of
 
 _MAX_HEAD_SIZE, _MAX_SPLITS, _KEYS_A_SPLIT = 256, 32, 64
+_MAX_LENGTH = 2**30
 
 
 def is_supported(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, oldest_arch: int) -> bool:
@@ -55,7 +57,7 @@ def _summary(p: LoopProgram, mask: IndexedView, keys: Size) -> list[IndexedView]
 
         def fold(kind: Fold, term: Callable[[Value, Value], Value]) -> IndexedView:
             def element(at: Indices, k: Indices) -> Value:
-                return term(p.read(mask, [*at, *k], [*rows, keys]), index_value(k[0], torch.int32))
+                return term(p.read(mask, [*at, *k], [*mask.sizes[:-1], keys]), index_value(k[0], torch.int32))
 
             return p.fold(kind, rows, [keys], element)
 
@@ -109,6 +111,9 @@ def _attention(
 ) -> None:
     *batches, heads, queries, width = map(plain, out.sizes)
     keys, depth = k.sizes[-2:]
+    for length in (queries, keys):  # Windows count in 32 bits.
+        if p.target.interval(length)[1] > _MAX_LENGTH:
+            p.target.require(Expr.call("le", p.target.expr(length), _MAX_LENGTH), p.origin)
     group = floor_div(heads, k.sizes[-3]) if gqa else 1
     # Heads that share their keys share a program, also if the model has repeated those keys itself.
     programs = volume(
@@ -144,7 +149,7 @@ def _attention(
         )
         return
     shares = p.define([axis.size for axis in axes], lambda at: Value("template", torch.float32, kernel, *at), now=True)
-    merged = _merge(p, shares, whole(totals))
+    merged = _merge(p, shares, p.whole(totals))
     p.assign(out, lambda at: merged([flatten(at[:-3], batches), *at[-3:]]))
 
 

@@ -48,7 +48,7 @@ class _Convolution:
     def window(self, x: IndexedView, image: Index, channel: Index, at: Indices, taps: Indices) -> Value:
         geometry = zip(at, taps, self.strides, self.dilations, self.pads, strict=True)
         places = [index * stride + tap * dilation - pad for index, tap, stride, dilation, pad in geometry]
-        # Without padding every tap is inside, also where that is hard to prove.
+        # Without padding every tap is inside, so none needs a mask.
         tests = (
             inside(place, size) for place, size, pad in zip(places, self.x.sizes[2:], self.pads, strict=True) if pad
         )

@@ -41,7 +41,7 @@ def _product(p: LoopProgram, left: IndexedView, right: IndexedView) -> Element:
     if p.position in p.by_library or not has_tensor_cores(p, left.dtype):
         result = new_tensor(p.storages, left.dtype, (*left.ref.sizes[:-1], right.ref.sizes[-1]))
         op = aten.bmm.default if batch else aten.mm.default
-        p.keep(Operation(op, (left.ref, right.ref), {}, (result,), p.origin))
+        p.keep(p.with_dense_operands(Operation(op, (left.ref, right.ref), {}, (result,), p.origin)))
         return p.view(result).at
     *axes, k = loops([*(batch or [1]), rows, columns, depth])
     which, row, column = [of(axes[0])][: len(batch)], of(axes[1]), of(axes[2])
@@ -95,6 +95,6 @@ def _grouped_mm(
         group=group,
         place=place,
         bounds=(start, stop),
-        number=p.check_numbers.setdefault(text, len(p.check_numbers)),
+        number=p.check_number(text),
     )
     p.assign(out, lambda at: Value("template", torch.float32, product, ZERO, *at))

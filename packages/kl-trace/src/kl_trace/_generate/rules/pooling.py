@@ -122,7 +122,8 @@ def _adaptive(p: LoopProgram, out: Ref, x: IndexedView, rank: int) -> _Windows:
     def tap(at: Indices, within: Indices) -> tuple[list[Index], Value]:
         spans = [_span(index, *pair) for index, pair in zip(at, pairs, strict=True)]
         tests = (inside(length - t - 1, size) for (_, length), t, (size, _) in zip(spans, within, pairs, strict=True))
-        return [start + t for (start, _), t in zip(spans, within, strict=True)], all_of(tests)
+        places = [start + t for (start, _), t in zip(spans, within, strict=True)]
+        return places, all_of([*tests, *map(inside, places, x.sizes[-rank:])])
 
     return _Windows(p, x, out.sizes, [quotient(size, count) or ceil_div(size, count) + 1 for size, count in pairs], tap)
 

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from kl_trace._compat.torch_api import OpOverload, schema_of
-from kl_trace._generate.checks import check_indices
+from kl_trace._generate.checks import check_assertion, check_indices
 from kl_trace._generate.program import LoopProgram, Unsupported
-from kl_trace._ir.tape import Event, KernelLaunch, Operation, Ref, Scalar, Write, leaves, map_leaves
+from kl_trace._ir.tape import Event, KernelLaunch, Operation, Ref, Scalar, Write, is_assertion, leaves, map_leaves
 
 Rule = Callable[..., None]
 """Takes the program, the operator's first result, and all of its arguments in order, with views for tensors."""
@@ -57,14 +57,17 @@ def prefers_decomposition(op: OpOverload) -> bool:
     return torch.Tag.pointwise in op.tags or op.namespace == "prims" or op.overloadpacket.__name__ in _DECOMPOSED
 
 
-def add_event(p: LoopProgram, event: Event, position: int) -> None:
-    """Add a tape's event to the program: by its rule, or else as a step that is kept as it is."""
+def add_event(p: LoopProgram, event: Event, position: int, *, only_checks: bool) -> None:
+    """Add a tape's event to the program, after its checks: by its rule, or else as a step that is kept as it is."""
     p.event, p.position, p.origin = event, position, event.origin
+    if is_assertion(event):
+        check_assertion(p, event)
+        return
     try:
-        if isinstance(event, KernelLaunch):
-            raise Unsupported
         if isinstance(event, Operation):
             event = p.event = check_indices(p, event)
+        if only_checks or isinstance(event, KernelLaunch):
+            raise Unsupported
         refs = leaves((event.target, event.source) if isinstance(event, Write) else (event.args, event.outputs), Ref)
         if p.target.oldest < 89 and any(ref.dtype == torch.float8_e4m3fn for ref in refs):
             raise Unsupported
@@ -77,7 +80,7 @@ def add_event(p: LoopProgram, event: Event, position: int) -> None:
             _add_operation(p, event)
     except Unsupported:
         p.operator = "copy"
-        p.keep(event)
+        p.keep(event if only_checks else p.with_dense_operands(event))
 
 
 def _add_operation(p: LoopProgram, event: Operation) -> None:

@@ -9,7 +9,7 @@ import torch
 
 from kl_core import Expr
 from kl_trace._generate.index import ZERO, Index, Lookup, flatten, loops, of, unflatten
-from kl_trace._generate.program import IndexedView, Indices, LoopProgram, Unsupported, convert, whole
+from kl_trace._generate.program import IndexedView, Indices, LoopProgram, Unsupported, convert
 from kl_trace._generate.rowwise import Scan
 from kl_trace._generate.rules.elementwise import common_type
 from kl_trace._generate.rules.registry import rule
@@ -174,7 +174,7 @@ def _places_in_merged_runs(p: LoopProgram, keys: IndexedView, run: int) -> Index
 
 def _moved(p: LoopProgram, rows: IndexedView, places: IndexedView) -> IndexedView:
     """Each row of `places` is a permutation."""
-    moved = whole(TensorBuffer(rows.dtype, rows.sizes, keeps_order=True))
+    moved = p.whole(TensorBuffer(rows.dtype, rows.sizes, keeps_order=True))
     p.update(moved, rows.sizes, lambda at: ([at[0], _index(places.at(at), rows.sizes[1])], rows.at(at), TRUE))
     return moved
 

@@ -1,0 +1,60 @@
+"""Shows that each load and store of a rule stays inside its tensor, or else makes the plugin refuse those sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from kl_core import Expr, fold
+from kl_trace._generate.bounds import index_range, is_never_negative
+from kl_trace._generate.index import Index, Lookup, Var
+from kl_trace._generate.sizes import at_most, plain
+from kl_trace._generate.target import Target
+from kl_trace._generate.values import FALSE, Value
+from kl_trace._sizes.symbols import Size
+
+
+class Accesses:
+    """Every tensor's elements are reached through this, so no rule can leave the proof out.
+
+    `origin` is the user's line that the present accesses come from.
+
+    A position that is read from a tensor counts as in range: `Lookup` makes its user mask the others. Fusion keeps what
+    is shown here, because it computes a definition only at its own indices, or else under the reader's mask.
+    """
+
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self.origin = ""
+
+    def require_inside(self, indices: Sequence[Index], sizes: Sequence[Size], mask: Value | None = None) -> None:
+        """Make sure that `0 <= index < size` on each axis, wherever `mask` is true."""
+        if mask is FALSE or 0 in sizes:
+            return
+        masked_to = {test.args[0]: test.args[1] for test in _conjuncts(mask) if test.op == "inside"}
+        for index, size in zip(indices, sizes, strict=True):
+            if isinstance(index.atom, (Var, Lookup)) and index.atom.size == size:
+                continue
+            low, high = (0, masked_to[index] - 1) if index in masked_to else index_range(index)
+            unproved = [gap for gap in (low, plain(size - 1 - high)) if not self._is_proved(gap)]
+            if unproved:
+                self._guard(index, unproved)
+
+    def _is_proved(self, gap: Size) -> bool:
+        return self._target.interval(gap)[0] >= 0 or is_never_negative(gap)
+
+    def _guard(self, index: Index, gaps: Sequence[Size]) -> None:
+        """None of `gaps` may be negative, unless one of the loops around the access is empty."""
+        expr = self._target.expr
+        lengths = sorted({axis.size for axis in index.free if not at_most(1, axis.size)}, key=str)
+        is_empty = [Expr.call("le", expr(length), 0) for length in lengths]
+        is_inside = fold("and", [Expr.call("le", 0, expr(gap)) for gap in gaps])
+        self._target.require(fold("or", [*is_empty, is_inside]), self.origin)
+
+
+def _conjuncts(mask: Value | None) -> Iterator[Value]:
+    """The tests that are all true where `mask` is."""
+    if mask is not None and mask.op == "and":
+        for operand in mask.args:
+            yield from _conjuncts(operand)
+    elif mask is not None:
+        yield mask
