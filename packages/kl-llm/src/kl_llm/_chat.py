@@ -5,6 +5,7 @@ from __future__ import annotations
 import datetime
 import functools
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -15,6 +16,8 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from kl_core import InputError
+
+_MEDIA = re.compile(r"(input_)?(image|audio|video|file|document)(s|_url)?")
 
 
 class _Generation(jinja2.ext.Extension):
@@ -56,6 +59,27 @@ class ChatTemplate:
         for index, message in enumerate(messages):
             if not isinstance(message, Mapping) or "role" not in message:
                 raise InputError(f"Message {index} has no role.", 'Write each as {"role": "user", "content": "..."}.')
+            if (medium := _medium_in(message)) is not None:
+                raise InputError(
+                    f"Message {index} has content of the type {medium!r:.60}, and a compiled model reads only text.",
+                    "Leave it out, or describe it in words.",
+                )
+        if any(map(_has_text_parts, messages)) and not self._reads_parts:
+            messages = [_with_parts_joined(message) for message in messages]
+        if not (text := self._render(messages)):
+            raise InputError("The chat template gave no text.", "Correct the template, or give the prompt as text.")
+        return text
+
+    @functools.cached_property
+    def _reads_parts(self) -> bool:
+        """Whether the template takes a list of parts as content. One that does not may print the list, or drop it."""
+        words = "first\nsecond"  # In a printed list, the line break would be escaped.
+        try:
+            return words in self._render([{"role": "user", "content": [{"type": "text", "text": words}]}])
+        except InputError:
+            return False
+
+    def _render(self, messages: Sequence[Mapping[str, Any]]) -> str:
         try:
             return self._template.render(messages=messages, add_generation_prompt=True, tools=None, documents=None)
         except Exception as error:
@@ -63,3 +87,37 @@ class ChatTemplate:
                 f"The chat template failed with {type(error).__name__}: {error}",
                 "Check the messages' roles and contents, or give the prompt as text.",
             ) from error
+
+
+def _medium_in(message: Mapping[str, Any]) -> str | None:
+    """The type of the first thing in a message that is not text, such as "image_url"."""
+    content = message.get("content")
+    parts = content if isinstance(content, (list, tuple)) else [content]
+    labels = [str(key) for key, value in message.items() if not _is_absent(value)]
+    for part in parts:
+        if isinstance(part, Mapping):
+            if "type" in part:
+                labels.append(str(part["type"]))
+            elif message["role"] != "tool":  # A tool's result may have any keys.
+                labels.extend(map(str, part))
+        elif not isinstance(part, (str, int, float, list, tuple, type(None))):
+            return type(part).__name__
+    return next(filter(_MEDIA.fullmatch, labels), None)
+
+
+def _is_absent(value: Any) -> bool:
+    return value is None or (isinstance(value, (list, tuple)) and not value)
+
+
+def _has_text_parts(message: Mapping[str, Any]) -> bool:
+    """Whether its content is a list of parts like {"type": "text", "text": "..."}."""
+    content = message.get("content")
+    if not isinstance(content, (list, tuple)):
+        return False
+    return all(isinstance(part, Mapping) and isinstance(part.get("text"), str) and "type" in part for part in content)
+
+
+def _with_parts_joined(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    if not _has_text_parts(message):
+        return message
+    return {**message, "content": "".join(part["text"] for part in message["content"])}

@@ -8,8 +8,9 @@ from typing import Any
 from kl_core import Bundle, InputError, UsageError
 from kl_llm._config import TOKENIZER_FILE, Config
 
-_CONTEXT = 4
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+_CHARACTERS_PER_TOKEN = 8  # More than in most texts, so that one which fits is usually read once.
+_CUT_WORD_TOKENS = 256  # A text that is cut short can end in more tokens than the whole one has there.
 
 
 class Text:
@@ -19,7 +20,7 @@ class Text:
         if TOKENIZER_FILE not in bundle.manifest.files:
             raise InputError(
                 f"{bundle.manifest.name!r} was compiled without a tokenizer, so it takes no text.",
-                "Give token ids, or compile it with tokenizer=.",
+                "Give token ids, or compile it with its tokenizer: as tokenizer=, or saved in the checkpoint's folder.",
             )
         try:
             from tokenizers import Tokenizer
@@ -31,9 +32,10 @@ class Text:
         self._tokenizer.no_padding()
         self._tokenizer.no_truncation()
         self._chat = ChatTemplate(config.chat_template, config.special_tokens)
+        self._max_length = config.max_length
 
     def encode(self, prompt: str | Sequence[Mapping[str, Any]]) -> list[int]:
-        """A chat template writes the special tokens itself."""
+        """A chat template writes the special tokens itself, and so does a text that starts with them."""
         text = prompt if isinstance(prompt, str) else self._chat.render(prompt)
         try:
             text.encode()
@@ -41,14 +43,22 @@ class Text:
             raise InputError(
                 f"The prompt is not valid Unicode at character {error.start}.", "Decode it from its true encoding."
             ) from None
-        return list(self._tokenizer.encode(text, add_special_tokens=isinstance(prompt, str)).ids)
+        self._refuse_if_far_too_long(text)
+        plain = self._tokenizer.encode(text, add_special_tokens=False)
+        if not isinstance(prompt, str):
+            return list(plain.ids)
+        marked = self._tokenizer.post_process(plain)
+        opening = marked.ids[: marked.sequence_ids.index(0)] if plain.ids else []
+        is_marked_already = bool(opening) and plain.ids[: len(opening)] == opening
+        return list(plain.ids if is_marked_already else marked.ids)
 
     def pieces(self, prompt: Sequence[int], tokens: Iterable[int]) -> Iterator[str]:
         """The text of `tokens`, as soon as it ends in a whole character.
 
-        A token's text can depend on those before it, as a leading space does, so it is decoded after them.
+        A token's text can depend on those before it, as a leading space does, so it is decoded after them: the first
+        piece after the whole prompt, since a cut could split a character, and each later one after the piece before it.
         """
-        context, pending = list(prompt[-_CONTEXT:]), []
+        context, pending = list(prompt), []
         for token in tokens:
             pending.append(token)
             piece = self._after(context, pending)
@@ -58,8 +68,21 @@ class Text:
         if piece := self._after(context, pending):
             yield piece
 
+    def _refuse_if_far_too_long(self, text: str) -> None:
+        """Reads ever longer starts of the text, so the work depends on `max_length` and not on the text's size."""
+        too_many = self._max_length + _CUT_WORD_TOKENS
+        characters = too_many * _CHARACTERS_PER_TOKEN
+        while characters < len(text):
+            if len(self._tokenizer.encode(text[:characters], add_special_tokens=False)) > too_many:
+                raise InputError(
+                    f"The prompt does not fit: its {len(text):,} characters exceed max_length={self._max_length}.",
+                    "Shorten it, or compile with a larger max_length.",
+                )
+            characters *= 2
+
     def _after(self, context: list[int], tokens: list[int]) -> str:
+        """Bytes that form no character can spoil the text of the bytes before them. They are then decoded alone."""
         before, both = (self._tokenizer.decode(ids, skip_special_tokens=True) for ids in (context, context + tokens))
-        if both.startswith(before) and not before.endswith(_INCOMPLETE):
+        if both.startswith(before):
             return str(both[len(before) :])
         return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
