@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,14 +14,13 @@ import kernel_lens as kl
 from comparing import assert_matches
 from kernel_lens._cli import app
 from kl_llm import LLM
-from kl_trace import running_on
 
 transformers = pytest.importorskip("transformers")
 
 from corpus import language_models as tiny  # noqa: E402
-from kernel_lens._llm.program import make_program  # noqa: E402
+from uncompiled import assert_generates_alike, uncompiled  # noqa: E402
 
-TESTS, CPU = Path(__file__).parent, torch.device("cpu")
+TESTS = Path(__file__).parent
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EXPERTS = tiny.HEADS | {"num_hidden_layers": 1, "num_experts": 12, "num_experts_per_tok": 2}
 EXPERTS |= {"moe_intermediate_size": 32, "experts_implementation": "eager"}
@@ -31,6 +29,18 @@ OTHERS = {
     "all_sliding": lambda: tiny.from_config("mistral", **tiny.HEADS, sliding_window=tiny.WINDOW),
     "eager_attention": lambda: tiny.from_config("gemma2", **tiny.HEADS, sliding_window=4, attn_implementation="eager"),
     "convolutions": lambda: tiny.from_config("lfm2", **tiny.HEADS, layer_types=["conv", "full_attention"]),
+    "local_attention": tiny.gpt_neo,
+    "layers_without_state": lambda: tiny.from_config(
+        "nemotron_h",
+        **tiny.HEADS,
+        hybrid_override_pattern="M-*",
+        mamba_num_heads=4,
+        mamba_head_dim=16,
+        n_groups=1,
+        ssm_state_size=8,
+        chunk_size=8,
+        num_hidden_layers=3,
+    ),
 }
 
 
@@ -42,45 +52,13 @@ def python(*arguments):
     return done.stdout
 
 
-class Uncompiled:
-    """The module that `compile_causal_lm` would compile, run by PyTorch in the place of its bundle."""
-
-    name = "uncompiled"
-
-    def __init__(self, model, folder):
-        program = make_program(model.eval(), None, max_batch=3, max_length=24, prefill_chunk=7)
-        (folder / "llm").mkdir()
-        for name, data in program.files.items():
-            (folder / name).write_bytes(data)
-        self._decoder = program.decoder
-        self.bundle = SimpleNamespace(manifest=SimpleNamespace(name="", files=program.files), file=folder.joinpath)
-
-    def runner(self, backend, method):
-        return None
-
-    def run(self, inputs, backend, *, method, stream):
-        with running_on(CPU), torch.no_grad():
-            results = getattr(self._decoder, method)(*map(torch.from_numpy, inputs))
-        return [result.numpy() for result in results or ()]
-
-    def bind(self, *arguments, **options):
-        return lambda: self.run(*arguments, **options)
-
-
-def assert_generates_alike(llm, model, prompts, count):
-    with running_on(CPU):
-        tokens, logits = zip(*(tiny.generated(model, prompt, count) for prompt in prompts), strict=True)
-    assert llm.generate(prompts, count) == list(tokens)
-    assert_matches(torch.from_numpy(llm.logits(prompts[::-1])), torch.stack(logits[::-1]))
-
-
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_moe", "gemma3", "qwen3_5", "mamba2", "lora", "int4", *OTHERS])
 @pytest.mark.slow(keep_every=5)
 def test_an_architecture_generates_alike_before_it_is_compiled(name, tmp_path):
     if name == "lora":
         pytest.importorskip("peft")
     model = (tiny.ARCHITECTURES | OTHERS)[name]()
-    assert_generates_alike(LLM(Uncompiled(model, tmp_path)), model, tiny.prompts(2, 16, 1), 3)
+    assert_generates_alike(uncompiled(model, tmp_path), model, tiny.prompts(2, 16, 1), 3)
 
 
 def test_a_repetition_penalty_and_stop_tokens_come_from_the_generation_config(tmp_path):
@@ -90,7 +68,7 @@ def test_a_repetition_penalty_and_stop_tokens_come_from_the_generation_config(tm
     penalised = [tiny.generated(model, prompt, 6)[0] for prompt in prompts]
     model.generation_config.eos_token_id = penalised[0][4]
     wanted = [tiny.generated(model, prompt, 6)[0] for prompt in prompts]
-    llm = LLM(Uncompiled(model, tmp_path))
+    llm = uncompiled(model, tmp_path)
     assert plain != penalised != wanted == llm.generate(prompts, 6) == llm.generate(prompts[::-1], 6)[::-1]
 
 
@@ -113,6 +91,11 @@ def ignoring_positions():
     [
         (lambda: torch.nn.Linear(2, 2), {}, "got a Linear"),
         (lambda: tiny.llama().model, {}, "got a LlamaModel"),
+        (
+            lambda: tiny.from_config("bert", num_attention_heads=4),
+            {},
+            r"(?s)got a BertLMHeadModel.*kernel_lens.compile\(",
+        ),
         (lambda: tiny.from_config("bloom", n_head=4), {}, "takes no position_ids"),
         (lambda: tiny.llama(attention_chunk_size=4), {}, "layers of the type 'chunked_attention'"),
         (lambda: tiny.from_config("opt", num_attention_heads=4, ffn_dim=8), {}, "asks its cache for one length"),

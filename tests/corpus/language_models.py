@@ -7,6 +7,7 @@ import json
 import sys
 from pathlib import Path
 
+import tokenizers
 import torch
 import transformers
 
@@ -53,6 +54,12 @@ def mamba2():
     return from_config("mamba2", num_heads=4, head_dim=32, state_size=16, n_groups=1, chunk_size=8, num_hidden_layers=1)
 
 
+def gpt_neo(**options):
+    """Its local layers have a mask of their own, which takes the last key for the newest."""
+    layers = {"attention_types": [[["global", "local"], 1]], "num_layers": 2, "window_size": WINDOW}
+    return from_config("gpt_neo", **layers | {"num_heads": 4, "max_position_embeddings": 160} | options)
+
+
 def lora():
     from peft import LoraConfig, get_peft_model
 
@@ -81,8 +88,18 @@ def liger_llama():
 
 
 ARCHITECTURES = {
-    build.__name__: build for build in (llama, liger_llama, qwen3, qwen3_moe, gemma3, qwen3_5, mamba2, lora, int4)
+    build.__name__: build
+    for build in (llama, liger_llama, qwen3, qwen3_moe, gemma3, qwen3_5, mamba2, gpt_neo, lora, int4)
 }
+
+
+def byte_tokenizer(**options):
+    """Each byte is a token, and the first 94 are printable ASCII."""
+    bytewise = tokenizers.pre_tokenizers.ByteLevel
+    vocabulary = {character: token for token, character in enumerate(sorted(bytewise.alphabet()))}
+    made = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    made.pre_tokenizer, made.decoder = bytewise(add_prefix_space=False), tokenizers.decoders.ByteLevel()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=made, **options)
 
 
 def prompts(*lengths):

@@ -116,6 +116,25 @@ def test_replayed_steps_fill_a_cache_of_bfloat16(python, tmp_path):
     assert_matches(logits, expected(model, [[first], [first + answer + second]])[1], torch.bfloat16)
 
 
+@needs_genai
+@pytest.mark.slow
+def test_it_samples_if_the_generation_config_does(python, tmp_path):
+    model = llama(num_hidden_layers=1)
+    model.generation_config.update(do_sample=True, temperature=50.0)
+    export_for_genai(model, None, 16, UNOPTIMISED, tmp_path / "out")
+    search = json.loads((tmp_path / "out/genai_config.json").read_text())["search"]
+    assert (search["do_sample"], search["temperature"], search["top_k"]) == (True, 50.0, 50)
+    answers, logits = served(python, tmp_path / "out", "cpu", [[[4, 9]]] * 8)
+    first_tokens = {answer[0] for (answer,) in answers if answer}
+    assert len(first_tokens) > 1 and first_tokens <= set(logits[0].topk(50).indices.tolist())
+
+
+def sampling_with_min_p():
+    model = llama()
+    model.generation_config.update(do_sample=True, min_p=0.1)
+    return model
+
+
 def branching():
     model = llama(num_hidden_layers=1)
     model.model.embed_tokens.register_forward_hook(lambda module, inputs, x: x * 2 if x.shape[1] > 8 else x)
@@ -125,7 +144,7 @@ def branching():
 def counting():
     model = llama(num_hidden_layers=1)
     model.model.embed_tokens.register_buffer("calls", torch.zeros(()))
-    model.model.embed_tokens.register_forward_hook(lambda module, inputs, x: x + module.calls.add_(1))
+    model.model.embed_tokens.register_forward_hook(lambda module, inputs, x: x + module.calls.add_(1) * 1e-9)
     return model
 
 
@@ -139,6 +158,7 @@ LATENT |= {"qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "intermediate_size": 3
         (tiny.gemma3, "layers of the type 'sliding_attention'"),
         (tiny.mamba2, "layers of the type 'linear_attention'"),
         (tiny.llama, "needs a stop token"),
+        (sampling_with_min_p, "samples with min_p=0.1"),
         (lambda: tiny.from_config("deepseek_v3", **LATENT, eos_token_id=STOP), "different shapes"),
         pytest.param(branching, "depends on the number of tokens", marks=pytest.mark.slow),
         pytest.param(counting, r"keeps '.*calls' from call to call", marks=pytest.mark.slow),

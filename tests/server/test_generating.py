@@ -2,7 +2,6 @@
 
 import contextlib
 import http.client
-import itertools
 import json
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -15,11 +14,12 @@ import torch
 import kernel_lens as kl
 from support import ON_GPU, device_of
 
-transformers, tokenizers = pytest.importorskip("transformers"), pytest.importorskip("tokenizers")
+pytest.importorskip("transformers")
 
-from corpus import language_models as tiny  # noqa: E402
+from corpus import language_models as tiny
 
 FORMAT, MAX_LENGTH = "triton-server-python", 256
+TEMPLATE = "{% for message in messages %}<{{ message.content }}>{% endfor %}"
 
 
 @pytest.fixture(scope="module")
@@ -30,21 +30,15 @@ def server(start_server):
     return start_server("--log-verbose=1", first_path=str(numpy1))
 
 
-def bytewise_tokenizer():
-    bytewise = tokenizers.pre_tokenizers.ByteLevel
-    made = tokenizers.Tokenizer(tokenizers.models.BPE(dict(zip(sorted(bytewise.alphabet()), itertools.count())), []))
-    made.pre_tokenizer, made.decoder = bytewise(add_prefix_space=False), tokenizers.decoders.ByteLevel()
-    template = "{% for message in messages %}<{{ message.content }}>{% endfor %}"
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=made, chat_template=template)
-
-
 @pytest.fixture(scope="module", params=["reference", ON_GPU])
 def chat(request, server):
     """The served model's name, the same model in this process, and its module."""
     backend = request.param
     module = tiny.llama(num_hidden_layers=1, vocab_size=256).to(device_of(backend)).eval()
     options = {"max_batch": 2, "max_length": MAX_LENGTH, "backends": backend, "optimize": backend != "reference"}
-    with kl.compile_causal_lm(module, bytewise_tokenizer(), name=f"chat-{backend}", **options) as llm:
+    with kl.compile_causal_lm(
+        module, tiny.byte_tokenizer(chat_template=TEMPLATE), name=f"chat-{backend}", **options
+    ) as llm:
         llm.export(server.repository, FORMAT)
         server.load(name := f"chat-{backend}_python")
         yield name, llm, module
@@ -112,6 +106,25 @@ def test_a_client_that_leaves_frees_the_model_for_a_batch_of_those_that_wait(ser
         assert list(answers) == llm.generate(prompts, 1)
     log = server.log.read_bytes()[logged:]
     assert b"A request was cancelled after" in log and b"2 requests were answered in one batch" in log
+
+
+@pytest.mark.slow
+def test_a_checkpoint_that_samples_does_so_for_each_request_alone(server):
+    module = tiny.llama(num_hidden_layers=1).eval()
+    module.generation_config.update(do_sample=True, temperature=5.0)
+    options = {"max_batch": 2, "max_length": 16, "backends": "reference", "optimize": False}
+    with kl.compile_causal_lm(module, name="sampling", **options) as llm:
+        llm.export(server.repository, FORMAT)
+        drawn = llm.generate([1, 2], 2, seed=3)
+    server.load("sampling_python")
+
+    def call(options):
+        (found,) = server.stream("sampling_python", {"input_ids": [1, 2], "max_new_tokens": 2} | options)
+        return found["output_ids"].tolist()
+
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(call, [{"seed": 3}] * 3)) == [drawn] * 3
+    assert call({"temperature": np.float32(0)}) == tiny.generated(module, [1, 2], 2)[0] != drawn
 
 
 @pytest.mark.slow

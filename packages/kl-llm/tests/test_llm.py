@@ -19,6 +19,7 @@ from kl_core._arrays import device_array
 from kl_llm import CONFIG_FILE, LLM, SHORTEST_CHUNK, TOKENIZER_FILE, Config
 from kl_llm._chat import ChatTemplate
 from kl_llm._loop import chunks
+from kl_llm._request import make_request
 from kl_llm._text import Text
 
 CONFIG = Config(vocabulary=256, max_batch=3, max_length=40, prefill_chunk=4, needs_clearing=True)
@@ -165,6 +166,29 @@ def test_the_generation_config_gives_the_defaults(tmp_path):
     assert (llm.generate([5]), llm.generate([5], stop_tokens=[])) == (tokens[:2], tokens[:4])
 
 
+def test_a_model_stored_in_the_first_version_opens_and_stays_greedy(tmp_path):
+    stored = b"""{"version": 1, "vocabulary": 256, "max_batch": 3, "max_length": 40, "prefill_chunk": 4,
+        "needs_clearing": true, "stop_tokens": [], "max_new_tokens": 3, "top_k": 0, "top_p": 1.0, "chat_template": null,
+        "special_tokens": {}}"""
+    llm = LLM(Toy(bundle_of(tmp_path, {CONFIG_FILE: stored})))
+    assert llm.generate([5]) == expected([5], 3) and llm.config.temperature == 0
+
+
+@pytest.mark.parametrize(
+    ("temperature", "options", "sampling"),
+    [
+        (0.0, {}, (0, 0, 1)),
+        (0.0, {"temperature": 2}, (2, 50, 0.9)),
+        (0.6, {}, (0.6, 50, 0.9)),
+        (0.6, {"top_k": 0, "top_p": 0.5}, (0.6, 0, 0.5)),
+        (0.6, {"temperature": 0}, (0, 0, 1)),
+    ],
+)
+def test_a_call_overrides_each_default_of_sampling_alone(temperature, options, sampling):
+    config = dataclasses.replace(CONFIG, temperature=temperature, top_k=50, top_p=0.9)
+    assert make_request(config, [[1]], **options).sampling == sampling
+
+
 def test_steps_stay_queued_while_a_token_is_read(driver, tmp_path):
     with LLM(toy := Toy(bundle_of(tmp_path, {CONFIG_FILE: CONFIG.to_bytes()}), driver)) as llm:
         progress = [(toy.ran, toy.queued, driver.counts["cuStreamSynchronize"]) for _ in llm.stream(PROMPTS[3], 6)]
@@ -214,6 +238,7 @@ def test_logits_that_are_not_finite_are_an_error(llm):
         ("text", {}, InputError, "without a tokenizer"),
         ([1] * 40, {}, InputError, "its 40 tokens and 1 new exceed max_length=40"),
         ([1] * 30, {"max_new_tokens": 11}, InputError, "its 30 tokens and 11 new"),
+        ([None] * 10**6, {}, InputError, "its 1000000 tokens"),
         ([1], {"max_new_tokens": -1}, UsageError, "max_new_tokens=-1"),
         ([1], {"temperature": float("nan")}, UsageError, "temperature=nan"),
         ([1], {"temperature": 1, "top_p": 0}, UsageError, "top_p=0"),
@@ -233,8 +258,8 @@ def test_a_mistake_is_found_before_anything_runs(prompts, options, error, cause,
 def test_another_kind_of_bundle_is_refused(tmp_path):
     with pytest.raises(BundleError, match="not a language model"):
         LLM(Toy(bundle_of(tmp_path, {})))
-    with pytest.raises(BundleError, match="of version 2"):
-        LLM(Toy(bundle_of(tmp_path, {CONFIG_FILE: b'{"version": 2}'})))
+    with pytest.raises(BundleError, match="of version 3"):
+        LLM(Toy(bundle_of(tmp_path, {CONFIG_FILE: b'{"version": 3}'})))
 
 
 def test_an_export_is_the_models_own_unless_it_must_compile(tmp_path):
@@ -262,6 +287,105 @@ def test_an_answer_keeps_the_space_that_joins_it_to_its_prompt(tmp_path):
     assert list(text.pieces([0], [1, 2, 0])) == [" two", "s", " one"]
 
 
+@pytest.fixture
+def byte_fallback(tmp_path):
+    """A tokenizer like Llama 2's, and the `Text` that has it."""
+    tokenizers = pytest.importorskip("tokenizers")
+    decoders, words = tokenizers.decoders, ["<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁ab", "▁b"]
+    model = tokenizers.models.BPE(dict(zip(words, itertools.count())), [("▁", "b")], byte_fallback=True)
+    made = tokenizers.Tokenizer(model)
+    made.add_special_tokens(["<s>", "</s>"])
+    made.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first")
+    made.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    made.decoder = decoders.Sequence(steps)
+    config = dataclasses.replace(CONFIG, chat_template="<s>{{ messages[0].content }}")
+    return made, Text(bundle_of(tmp_path, {TOKENIZER_FILE: made.to_str().encode()}), config)
+
+
+@pytest.mark.parametrize("prompt", ["a 龘龘", "a😀😀", "a" + "</s>" * 9, "a\N{REPLACEMENT CHARACTER}", "a "])
+@pytest.mark.parametrize("answer", [" b b", "龘 b😀  a", "</s> b", " \n b"])
+def test_pieces_add_up_to_the_text_after_any_prompt(prompt, answer, byte_fallback):
+    _, text = byte_fallback
+    tokens = text.encode("</s>" + answer)[2:]
+    assert "".join(text.pieces(text.encode(prompt), tokens)) == answer.replace("</s>", "")
+
+
+def test_bytes_that_form_no_character_spoil_no_other_text(byte_fallback):
+    tokenizer, text = byte_fallback
+    tokens = [tokenizer.token_to_id(word) for word in ("<0xE9>", "▁b", "▁b")]
+    assert "".join(text.pieces(text.encode("a龘"), tokens)) == "\N{REPLACEMENT CHARACTER} b b"
+
+
+def test_a_prompt_starts_with_one_opening_token(byte_fallback):
+    tokenizer, text = byte_fallback
+    wanted = [0, tokenizer.token_to_id("▁b")]
+    assert text.encode("b") == text.encode("<s> b") == text.encode([{"role": "user", "content": " b"}]) == wanted
+    assert text.encode("") == [0] and text.encode("b</s><s> b") == [*wanted, 1, *wanted]
+
+
+@pytest.mark.parametrize("unit", ["a", " ", "one two ", "漢"])
+@pytest.mark.parametrize("as_message", [False, True])
+def test_a_huge_prompt_is_refused_from_its_start(unit, as_message, byte_fallback):
+    tokenizer, text = byte_fallback
+    huge, read = unit * (10**7 // len(unit)), []
+
+    def encode(part, **options):
+        read.append(len(part))
+        return tokenizer.encode(part, **options)
+
+    text._tokenizer = SimpleNamespace(encode=encode)
+    with pytest.raises(InputError, match=r"its 10,000,00\d characters exceed max_length=40"):
+        text.encode([{"role": "user", "content": huge}] if as_message else huge)
+    assert sum(read) < 10_000
+
+
+def test_a_long_text_of_few_tokens_is_read_whole(tmp_path):
+    tokenizers = pytest.importorskip("tokenizers")
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0, "one": 1, "two": 2}, "?"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    text = Text(bundle_of(tmp_path, {TOKENIZER_FILE: words.to_str().encode()}), CONFIG)
+    assert text.encode("one" + " " * 50_000 + "two") == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("fields", "medium"),
+    [
+        ({"content": [{"type": "text", "text": "What is it?"}, {"type": "image", "url": "cat.png"}]}, "image"),
+        ({"content": [{"type": "image_url", "image_url": {"url": "cat.png"}}]}, "image_url"),
+        ({"content": [{"type": "input_audio", "input_audio": {}}]}, "input_audio"),
+        ({"content": [{"video": "cat.mp4"}]}, "video"),
+        ({"content": "What is it?", "images": ["cat.png"]}, "images"),
+        ({"content": ["What is it?", np.zeros((2, 2, 3))]}, "ndarray"),
+        ({"content": b"\x89PNG"}, "bytes"),
+    ],
+)
+def test_a_message_that_is_not_all_text_is_refused(fields, medium):
+    with pytest.raises(InputError, match=f"Message 1 has content of the type '{medium}'"):
+        ChatTemplate("{{ messages[0].content }}", {}).render(
+            [{"role": "system", "content": "a"}, {"role": "user"} | fields]
+        )
+
+
+@pytest.mark.parametrize(
+    ("source", "wanted"),
+    [
+        ("<{{ messages[0].content }}>", "<ab>"),
+        ("{{ '<' + messages[0].content + '>' }}", "<ab>"),
+        ("<{{ messages[0].content if messages[0].content is string }}>", "<ab>"),
+        ("{% for part in messages[0].content %}<{{ part.text }}>{% endfor %}", "<a><b>"),
+    ],
+)
+def test_text_in_parts_reaches_any_template(source, wanted):
+    parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
+    assert ChatTemplate(source, {}).render([{"role": "user", "content": parts, "images": [], "audio": None}]) == wanted
+
+
+def test_a_tools_result_may_have_any_keys():
+    template = ChatTemplate("{{ messages[0].content | tojson }}", {})
+    assert template.render([{"role": "tool", "content": {"file": "a.py"}}]) == '{"file": "a.py"}'
+
+
 def test_text_and_messages_are_answered_in_text(tokenizer, tmp_path):
     template = "{{ bos_token }}{% for m in messages %}{{ m.content }}{% endfor %}{{ ':' if add_generation_prompt }}"
     config = dataclasses.replace(CONFIG, chat_template=template, special_tokens={"bos_token": "^"})
@@ -287,6 +411,7 @@ def test_a_template_has_what_those_of_the_hub_use():
         ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
         ("{% if", "TemplateSyntaxError"),
         (None, "no chat template"),
+        ("", "gave no text"),
     ],
 )
 def test_a_template_that_fails_or_leaves_its_sandbox_is_an_error(source, cause):

@@ -12,7 +12,7 @@ CONFIG_FILE, TOKENIZER_FILE = "llm/config.json", "llm/tokenizer.json"
 SHORTEST_CHUNK = 2
 """Models take another path for a single token, so `prefill` is never given one."""
 
-_VERSION = 1
+_VERSION = 2  # Version 1 lacks `stop_length`, `temperature` and `unapplied_filters`.
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,9 @@ class Config:
     """The limits of a compiled language model, and the defaults from its generation config.
 
     With `needs_clearing`, a row has state that no mask hides, and the method `clear` resets it.
+    `stop_length` is the length of prompt and answer at which an answer ends, if nothing gives `max_new_tokens`.
+    `temperature` is 0 unless the generation config samples.
+    `unapplied_filters` are its settings that sampling would need and the model lacks, so that sampling is refused.
     `special_tokens` are the variables of `chat_template`, such as `bos_token`.
     """
 
@@ -34,6 +37,9 @@ class Config:
     top_p: float = 1.0
     chat_template: str | None = None
     special_tokens: dict[str, str] = field(default_factory=dict)
+    stop_length: int | None = None
+    temperature: float = 0.0
+    unapplied_filters: list[str] = field(default_factory=list)
 
     def to_bytes(self) -> bytes:
         return json.dumps({"version": _VERSION, **dataclasses.asdict(self)}, indent=1).encode()
@@ -44,9 +50,9 @@ class Config:
         if CONFIG_FILE not in bundle.manifest.files:
             raise BundleError(f"{name!r} is not a language model.", "Compile it with compile_causal_lm.")
         fields = json.loads(bundle.file(CONFIG_FILE).read_bytes())
-        if (version := fields.pop("version")) != _VERSION:
+        if (version := fields.pop("version")) not in range(1, _VERSION + 1):
             raise BundleError(
-                f"{name!r} is a language model of version {version}, and this kl-llm reads version {_VERSION}.",
+                f"{name!r} is a language model of version {version}, and this kl-llm reads up to version {_VERSION}.",
                 "Upgrade kl-llm, or compile the model again.",
             )
         return Config(**fields)

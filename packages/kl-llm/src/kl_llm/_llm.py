@@ -69,8 +69,9 @@ class LLM:
         seed: int | None = None,
         stop_tokens: Sequence[int] | None = None,
     ) -> Any:
-        """What follows one prompt, or a list of what follows each. It is greedy unless `temperature` is above 0.
+        """What follows one prompt, or a list of what follows each.
 
+        The options default to the model's generation config, and a `temperature` of 0 is greedy.
         An answer ends with a stop token, which ids include and text does not, or after `max_new_tokens`.
         """
         prompts = _plain(prompts)
@@ -111,7 +112,8 @@ class LLM:
     def logits(self, prompts: Prompt | Sequence[Prompt]) -> Array:
         """The model's float32 logits for the token after a prompt, or a row of them for each of several."""
         prompts = _plain(prompts)
-        request, size = make_request(self.config, self._encode(_listed(prompts))), self.config.max_batch
+        request = make_request(self.config, self._encode(_listed(prompts)), max_new_tokens=1, temperature=0)
+        size = self.config.max_batch
         with self._turn() as loop:
             parts = [loop.logits(request.rows[at : at + size], request) for at in range(0, len(request.rows), size)]
         return np.concatenate(parts) if _is_batch(prompts) else np.asarray(parts[0][0])

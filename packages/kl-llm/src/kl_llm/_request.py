@@ -71,8 +71,8 @@ def make_request(
     rows = []
     for index, prompt in enumerate(prompts):
         label = "The prompt" if len(prompts) == 1 else f"Prompt {index}"
-        tokens = _tokens(config, prompt, label)
-        rows.append(Row(tokens, _budget(config, len(tokens), max_new_tokens, label), seeds[index]))
+        budget = _budget(config, len(prompt), max_new_tokens, label)
+        rows.append(Row(_tokens(config, prompt, label), budget, seeds[index]))
     return Request(rows, _sampling(config, temperature, top_k, top_p), frozenset(stops))
 
 
@@ -82,12 +82,20 @@ def _sampling(
     if top_p is not None:
         _require(_is_number(top_p) and 0 < top_p <= 1, "top_p", top_p, "a number above 0 and at most 1")
     if temperature is None:
-        if top_k is not None or top_p is not None:
+        temperature = config.temperature
+        if not temperature and (top_k is not None or top_p is not None):
             raise UsageError("top_k and top_p do nothing in greedy decoding.", "Give a temperature too, such as 1.0.")
-        return 0.0, 0.0, 1.0
     _require(_is_number(temperature) and 0 <= temperature < math.inf, "temperature", temperature, "a number from 0")
+    if not temperature:
+        return 0.0, 0.0, 1.0
+    if config.unapplied_filters:
+        raise UsageError(
+            f"The model's generation config samples with {', '.join(config.unapplied_filters)}, which a compiled model "
+            "does not apply.",
+            "Give a temperature of 0, or remove that from the generation config and compile again.",
+        )
     return (
-        min(max(temperature, _COLDEST), _HOTTEST) if temperature else 0.0,
+        min(max(temperature, _COLDEST), _HOTTEST),
         min(config.top_k if top_k is None else top_k, config.vocabulary),
         config.top_p if top_p is None else top_p,
     )
@@ -112,4 +120,15 @@ def _budget(config: Config, length: int, asked: int | None, label: str) -> int:
             f"{label} does not fit: its {length} tokens and {needed} new exceed max_length={config.max_length}.",
             "Shorten it, ask for fewer new tokens, or compile with a larger max_length.",
         )
-    return min(config.max_new_tokens or room, room) if asked is None else asked
+    if asked is not None:
+        return asked
+    if config.max_new_tokens is not None:
+        return min(config.max_new_tokens, room)
+    if config.stop_length is None:
+        return room
+    if length >= config.stop_length:
+        raise InputError(
+            f"{label} has {length} tokens, and the model's generation config ends an answer at {config.stop_length}.",
+            "Give max_new_tokens.",
+        )
+    return min(config.stop_length - length, room)

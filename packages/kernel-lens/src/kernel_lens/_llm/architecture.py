@@ -6,11 +6,13 @@ import inspect
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel
+from transformers import MODEL_FOR_MASKED_LM_MAPPING, DynamicCache, PreTrainedModel
 from transformers.cache_utils import get_layer_types_and_kwargs
 
-from kernel_lens._llm.cache import ATTENTION, RECURRENT, refusal
+from kernel_lens._llm.cache import ATTENTION, RECURRENT, STATELESS, refusal
 from kl_core import UsageError
+
+_CACHE_PARAMETERS = ("cache", "cache_params", "past_key_values")  # The name depends on the model and the release.
 
 
 class Architecture:
@@ -23,11 +25,11 @@ class Architecture:
         inner = _find_inner(model)
         self.config = inner.config
         self.generation_config = getattr(model, "generation_config", None) or inner.generation_config
-        text = inner.config.get_text_config(decoder=True)
-        self.layer_types, options = get_layer_types_and_kwargs(text)
-        self.window: int = options.get("sliding_window", 0)
-        if unknown := [kind for kind in self.layer_types if kind not in (*ATTENTION, *RECURRENT)]:
+        self.text_config = text = inner.config.get_text_config(decoder=True)
+        self.layer_types, _ = get_layer_types_and_kwargs(text)
+        if unknown := [kind for kind in self.layer_types if kind not in (*ATTENTION, *RECURRENT, STATELESS)]:
             raise refusal(f"it has layers of the type {unknown[0]!r}")
+        self.window = _sliding_window(inner.config)
         self.attention_types = [kind for kind in ATTENTION if kind in self.layer_types]
         self.additive_mask = text._attn_implementation == "eager"
         if self.attention_types and text._attn_implementation not in ("sdpa", "eager"):
@@ -36,8 +38,8 @@ class Architecture:
                 'Load it with attn_implementation="sdpa".',
             )
         self._parameters = inspect.signature(inner.forward).parameters
-        self._cache_name = "cache_params" if "cache_params" in self._parameters else "past_key_values"
-        if self._cache_name not in self._parameters:
+        self._cache_name = next((name for name in _CACHE_PARAMETERS if name in self._parameters), "")
+        if not self._cache_name:
             raise refusal("its forward takes no cache")
         if self.attention_types and "position_ids" not in self._parameters:
             raise refusal("its forward takes no position_ids")
@@ -60,16 +62,31 @@ class Architecture:
         return logits[:, -1]
 
 
+def is_text_encoder(config: Any) -> bool:
+    """Whether it is a model like BERT, whose tokens see later ones. `AutoModelForCausalLM` loads those too."""
+    return type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
+
+
+def _sliding_window(config: Any) -> int:
+    """The number of tokens that a sliding layer sees, or 0 if there is none."""
+    layers = DynamicCache(config=config).layers
+    windows: set[int] = {getattr(layer, "sliding_window", 0) for layer in layers} - {0}
+    if len(windows) > 1:
+        raise refusal("its sliding windows differ in length")
+    return max(windows, default=0)
+
+
 def _find_inner(model: Any) -> Any:
     modules = model.modules() if isinstance(model, torch.nn.Module) else ()
     inner: Any = next((module for module in modules if isinstance(module, PreTrainedModel)), None)
-    if inner is None or not inner.can_generate():
+    if inner is not None and inner.config.is_encoder_decoder:
+        raise refusal("it has an encoder")
+    if inner is None or not inner.can_generate() or is_text_encoder(inner.config):
         raise UsageError(
             f"Expected a causal language model from transformers, got a {type(model).__name__}.",
-            "Load it with AutoModelForCausalLM.",
+            "If it is one, load it with AutoModelForCausalLM. Any other model compiles with "
+            "kernel_lens.compile(model, example_inputs).",
         )
-    if inner.config.is_encoder_decoder:
-        raise refusal("it has an encoder")
     if getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):
         raise refusal("its adapter adds tokens of its own to every call")
     return inner

@@ -12,7 +12,9 @@ from kl_core import TraceError
 
 ATTENTION = ("full_attention", "sliding_attention")
 RECURRENT = ("linear_attention", "conv", "mlp", "moe")  # The last two are places that stay empty.
+STATELESS = "dummy"
 _RECURRENT_STATES = ("conv_states", "recurrent_states")
+_ONE_LENGTH = "it asks its cache for one length, where each row has its own"
 
 
 def refusal(reason: str) -> TraceError:
@@ -23,19 +25,35 @@ def refusal(reason: str) -> TraceError:
     )
 
 
+def keys_and_values(layer: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    """Those in an attention layer of a cache that the model has filled, as (rows, heads, positions, size)."""
+    if any(tensor is None or tensor.ndim != 4 for tensor in (layer.keys, layer.values)):
+        raise refusal("an attention layer does not keep its keys and values in the cache, by head")
+    return layer.keys, layer.values
+
+
 @dataclass(frozen=True)
 class CacheSlots:
     """The slots that a call's tokens go to: a row of the cache for each of its rows, and a position for each token.
 
     If it `is_leading`, the rows are the first ones in order, and so can be read where they lie.
+
+    Some models, such as GPT-Neo, take the last key that they are given for the newest. For those, `key_order` lists
+    each row's positions, rotated so that the call's last token comes last.
     """
 
     rows: torch.Tensor
     positions: torch.Tensor
     is_leading: bool
+    key_order: torch.Tensor | None
 
     def read(self, state: torch.Tensor) -> torch.Tensor:
         return state[: self.rows.shape[0]] if self.is_leading else state.index_select(0, self.rows)
+
+    def read_in_key_order(self, state: torch.Tensor) -> torch.Tensor:
+        if self.key_order is None:
+            return self.read(state)
+        return state[self.rows[:, None], :, self.key_order].transpose(1, 2)
 
 
 class AttentionState(torch.nn.Module):
@@ -46,10 +64,7 @@ class AttentionState(torch.nn.Module):
 
     def __init__(self, example: Any, max_batch: int, max_length: int) -> None:
         super().__init__()
-        for name in ("keys", "values"):
-            like = getattr(example, name)
-            if like is None or like.ndim != 4:
-                raise refusal("an attention layer does not keep its keys and values in the cache, by head")
+        for name, like in zip(("keys", "values"), keys_and_values(example), strict=True):
             self.register_buffer(name, like.new_zeros(max_batch, like.shape[1], max_length, like.shape[3]))
 
     def open(self, place: CacheSlots) -> AttentionLayer:
@@ -77,19 +92,27 @@ class AttentionLayer(CacheLayerMixin):
         state, place = self._state, self._place
         state.keys[place.rows[:, None], :, place.positions] = key_states.transpose(1, 2)
         state.values[place.rows[:, None], :, place.positions] = value_states.transpose(1, 2)
-        return place.read(state.keys), place.read(state.values)
+        return place.read_in_key_order(state.keys), place.read_in_key_order(state.values)
 
     def get_max_length(self) -> int:
         return self._state.keys.shape[2]
 
     def get_seq_length(self) -> NoReturn:
-        raise refusal("it asks its cache for one length, where each row has its own")
+        raise refusal(_ONE_LENGTH)
 
     def get_mask_sizes(self, query_length: int) -> NoReturn:
         raise refusal("it builds an attention mask of its own")
 
-    def save(self) -> None:
-        """`update` has written everything."""
+
+class NoState(torch.nn.Module):
+    """A layer that keeps nothing in the cache. It may use the keys and values of another."""
+
+    def __init__(self, example: Any) -> None:
+        super().__init__()
+        self._layer_class = type(example)
+
+    def open(self, place: CacheSlots) -> Any:
+        return self._layer_class()
 
 
 class RecurrentState(torch.nn.Module):
@@ -130,6 +153,9 @@ class RecurrentLayer(LinearAttentionLayer):
             getattr(self, f"is_{kind}_initialized")[index] = self.has_previous_state[index] = True
             if kind == "conv_states":
                 self.conv_kernel_size[index] = tensor.shape[-1]
+
+    def get_seq_length(self) -> NoReturn:
+        raise refusal(_ONE_LENGTH)
 
     def save(self) -> None:
         """Writes back what the model has not changed in the state itself."""

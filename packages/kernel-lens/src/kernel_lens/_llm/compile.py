@@ -21,7 +21,7 @@ def compile_causal_lm(
     tokenizer: Any = None,
     name: str = "chat",
     max_batch: int = 4,
-    max_length: int = 4096,
+    max_length: int | None = None,
     backends: str | Sequence[str] | None = None,
     *,
     prefill_chunk: int = 512,
@@ -35,11 +35,14 @@ def compile_causal_lm(
 ) -> LLM:
     """Compile a causal language model of `transformers` with a cache and a sampler, and keep it under `name`.
 
-    It serves `max_batch` prompts at once, each of up to `max_length` tokens with its answer. A prompt is read
-    `prefill_chunk` tokens at a time. With a `tokenizer`, it takes text too. The rest is as in `compile`.
+    It serves `max_batch` prompts at once, each of up to `max_length` tokens with its answer. By default that is
+    4096, or the model's positions if it has fewer. A prompt is read `prefill_chunk` tokens at a time. With a
+    `tokenizer`, it takes text too. The rest is as in `compile`.
     """
-    limits = {"max_batch": (max_batch, 1), "max_length": (max_length, _LEAST_LENGTH)}
-    for label, (value, least) in (limits | {"prefill_chunk": (prefill_chunk, _LEAST_LENGTH)}).items():
+    limits = {"max_batch": (max_batch, 1), "prefill_chunk": (prefill_chunk, _LEAST_LENGTH)}
+    if max_length is not None:
+        limits["max_length"] = (max_length, _LEAST_LENGTH)
+    for label, (value, least) in limits.items():
         if type(value) is not int or value < least:
             raise UsageError(f"{label}={value!r:.60} is not valid.", f"Give a whole number from {least}.")
     require_extra("kl_llm", "transformers")

@@ -8,7 +8,15 @@ import torch
 from transformers import Cache
 
 from kernel_lens._llm.architecture import Architecture
-from kernel_lens._llm.cache import ATTENTION, AttentionState, CacheSlots, RecurrentState
+from kernel_lens._llm.cache import (
+    ATTENTION,
+    RECURRENT,
+    AttentionState,
+    CacheSlots,
+    NoState,
+    RecurrentLayer,
+    RecurrentState,
+)
 from kernel_lens._llm.sampler import choose
 
 
@@ -17,6 +25,8 @@ class Decoder(torch.nn.Module):
 
     `example` is a cache that the model has filled for one row, and gives the states their shapes. No call is padded: a
     prompt is read alone, and each row of a step has its own position.
+
+    With `right_aligned`, attention gets each row's keys with the newest last, at the cost of a copy.
     """
 
     seen: torch.Tensor | None
@@ -30,15 +40,22 @@ class Decoder(torch.nn.Module):
         vocabulary: int,
         max_batch: int,
         max_length: int,
+        right_aligned: bool,
         repetition_penalty: float,
+        min_p: float,
     ) -> None:
         super().__init__()
         self.model, self.training = model, model.training
         self._architecture, self._max_length, self._penalty = architecture, max_length, repetition_penalty
-        self._states = [
-            AttentionState(layer, max_batch, max_length) if kind in ATTENTION else RecurrentState(layer, max_batch)
-            for kind, layer in zip(architecture.layer_types, example.layers, strict=True)
-        ]
+        self._right_aligned, self._min_p = right_aligned, min_p
+        self._states: list[AttentionState | RecurrentState | NoState] = []
+        for kind, layer in zip(architecture.layer_types, example.layers, strict=True):
+            if kind in ATTENTION:
+                self._states.append(AttentionState(layer, max_batch, max_length))
+            elif kind in RECURRENT:
+                self._states.append(RecurrentState(layer, max_batch))
+            else:
+                self._states.append(NoState(layer))
         self.cache = torch.nn.ModuleList(self._states)
         seen = torch.zeros(max_batch, vocabulary, dtype=torch.int32, device=architecture.device)
         self.register_buffer("seen", seen if repetition_penalty != 1 else None)
@@ -55,7 +72,7 @@ class Decoder(torch.nn.Module):
     def prefill(self, tokens: torch.Tensor, row: torch.Tensor, start: torch.Tensor) -> None:
         """Reads a chunk of one row's prompt, from the position `start` on."""
         positions = start + torch.arange(tokens.shape[0], device=tokens.device)
-        self._run(tokens[None], CacheSlots(row, positions[None], is_leading=False))
+        self._run(tokens[None], self._slots(row, positions[None], is_leading=False))
 
     def decode(
         self,
@@ -73,7 +90,7 @@ class Decoder(torch.nn.Module):
             scores = torch.where(self.seen[: tokens.shape[0]] != 0, lowered, wide)
         elif logits.dtype == torch.float64:
             scores = logits.float()
-        return choose(scores, tokens, positions, forced, seeds, sampling, self._max_length - 1), logits
+        return choose(scores, tokens, positions, forced, seeds, sampling, self._max_length - 1, self._min_p), logits
 
     def step(self, tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
         return self.extend(tokens[:, None], positions[:, None])
@@ -81,22 +98,33 @@ class Decoder(torch.nn.Module):
     def extend(self, ids: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
         """Reads tokens into the first rows, and gives the logits of each row's next one."""
         rows = torch.arange(ids.shape[0], device=ids.device)
-        return self._run(ids, CacheSlots(rows, positions, is_leading=True))
+        return self._run(ids, self._slots(rows, positions, is_leading=True))
+
+    def _slots(self, rows: torch.Tensor, positions: torch.Tensor, *, is_leading: bool) -> CacheSlots:
+        key_order = None
+        if self._right_aligned:
+            key_order = (positions[:, -1:] + 1 + torch.arange(self._max_length, device=rows.device)) % self._max_length
+        return CacheSlots(rows, positions, is_leading, key_order)
 
     def _run(self, ids: torch.Tensor, place: CacheSlots) -> torch.Tensor:
         if self.seen is not None:
             self.seen[place.rows[:, None], ids] = torch.ones_like(ids, dtype=self.seen.dtype)
         layers = [state.open(place) for state in self._states]
-        cache, masks = Cache(layers=list(layers)), self._masks(place.positions)
+        cache, masks = Cache(layers=list(layers)), self._masks(place)
         logits = self._architecture.last_logits(self.model, ids, cache, place.positions, masks)
         for layer in layers:
-            layer.save()
+            if isinstance(layer, RecurrentLayer):
+                layer.save()
         return logits
 
-    def _masks(self, positions: torch.Tensor) -> Any:
+    def _masks(self, place: CacheSlots) -> Any:
         """One mask, or one for each type of layer if attention layers differ."""
         architecture, masks = self._architecture, dict.fromkeys(self._architecture.layer_types)
-        keys, queries = torch.arange(self._max_length, device=positions.device), positions[:, None, :, None]
+        queries = place.positions[:, None, :, None]
+        if place.key_order is None:
+            keys = torch.arange(self._max_length, device=queries.device)
+        else:
+            keys = place.key_order[:, None, None, :]
         for kind in architecture.attention_types:
             mask = keys <= queries
             if kind == "sliding_attention":

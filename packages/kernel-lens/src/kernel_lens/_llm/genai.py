@@ -12,11 +12,12 @@ from typing import Any
 
 import torch
 
-from kernel_lens._llm import generation
 from kernel_lens._llm.architecture import Architecture
 from kernel_lens._llm.decoder import Decoder
+from kernel_lens._llm.generation import GenerationSettings, read_settings
 from kernel_lens._llm.probe import Probe
 from kernel_lens._llm.program import typical_position
+from kernel_lens._llm.tokenizer import chat_template
 from kl_core import FORWARD, GRAPH, Bundle, LoadedModel, Manifest, Method, UsageError, remove_cached, sizes_left_out
 
 Compile = Callable[[torch.nn.Module, Mapping[str, Method], str, str], LoadedModel]
@@ -49,15 +50,16 @@ def export_for_genai(model: Any, tokenizer: Any, max_length: int, compile: Compi
         raise UsageError("The model is in training mode.", "Call eval() on it.")
     for kind in (kind for kind in architecture.layer_types if kind != "full_attention"):
         raise _refusal(f"it has layers of the type {kind!r}, and this export is for full attention")
-    settings = architecture.generation_config
-    generation.require_supported(settings)
-    if not generation.defaults(settings)["stop_tokens"]:
+    settings = read_settings(architecture.generation_config)
+    if settings.default_temperature:
+        _require_known_filters(settings)
+    if not settings.stop_tokens:
         raise UsageError(
             "onnxruntime-genai needs a stop token, and the model's generation config has none.",
             "Set model.generation_config.eos_token_id, and export again.",
         )
-    probe = Probe(model, architecture)
-    decoder = probe.decoder(1, max_length, 1.0)
+    probe = Probe(model, architecture, 1, max_length)
+    decoder = probe.decoder()
     if any(layer.get_buffer("keys").shape != layer.get_buffer("values").shape for layer in decoder.cache):
         raise _refusal("its keys and its values have different shapes")
 
@@ -79,6 +81,8 @@ def export_for_genai(model: Any, tokenizer: Any, max_length: int, compile: Compi
             (staged / _CONFIG_FILE).write_text(json.dumps(config, indent=1))
             if tokenizer is not None:
                 tokenizer.save_pretrained(staged)
+                if (template := chat_template(tokenizer)) is not None:
+                    (staged / "chat_template.jinja").write_text(template, encoding="utf-8")
             return LoadedModel(Bundle.seal(staged, manifest)).export(folder)
     finally:
         compiled.close()
@@ -92,6 +96,17 @@ def _refusal(reason: str) -> UsageError:
     )
 
 
+def _require_known_filters(settings: GenerationSettings) -> None:
+    lacking = list(settings.unapplied_filters)
+    if settings.min_p:
+        lacking.append(f"min_p={settings.min_p}")
+    if lacking:
+        raise UsageError(
+            f"The model's generation config samples with {', '.join(lacking)}, which onnxruntime-genai does not apply.",
+            "To generate without that, set it to None in model.generation_config, and export again.",
+        )
+
+
 def _require_servable(manifest: Manifest) -> None:
     signature = manifest.signature
     if manifest.more_graphs or sizes_left_out([signature.domain], signature.example):
@@ -102,8 +117,8 @@ def _require_servable(manifest: Manifest) -> None:
         raise _refusal("its graph cannot update the cache in place")
 
 
-def _config(manifest: Manifest, settings: Any, vocabulary: int, max_length: int) -> dict[str, Any]:
-    signature, defaults = manifest.signature, generation.defaults(settings)
+def _config(manifest: Manifest, settings: GenerationSettings, vocabulary: int, max_length: int) -> dict[str, Any]:
+    signature = manifest.signature
     _, heads, _, head_size = (size.integer({}) for size in signature.states[0].shape)
     cuda = {
         "use_tf32": str(int(manifest.matmul_tf32 and manifest.conv_tf32)),
@@ -137,16 +152,17 @@ def _config(manifest: Manifest, settings: Any, vocabulary: int, max_length: int)
             "type": "decoder",
             "vocab_size": vocabulary,
             "context_length": max_length,
-            "eos_token_id": defaults["stop_tokens"],
-            "pad_token_id": defaults["stop_tokens"][0],
+            "eos_token_id": settings.stop_tokens,
+            "pad_token_id": settings.stop_tokens[0],
             "decoder": decoder,
         },
         "search": {
             "max_length": max_length,
             "past_present_share_buffer": True,
-            "do_sample": False,
-            "top_k": min(defaults["top_k"], vocabulary),
-            "top_p": defaults["top_p"],
-            "repetition_penalty": generation.repetition_penalty(settings),
+            "do_sample": bool(settings.default_temperature),
+            "temperature": settings.temperature or 1.0,
+            "top_k": min(settings.top_k, vocabulary),
+            "top_p": settings.top_p,
+            "repetition_penalty": settings.repetition_penalty,
         },
     }

@@ -1,64 +1,184 @@
-"""Runs the model on a few tokens with its own cache. That gives the states' shapes, and logits to hold ours to."""
+"""Runs a model with its own cache and with the fixed one, at the real length, and holds their logits together.
+
+Reading `max_length` tokens could take minutes. So the last positions are tried after a made-up past, which both caches
+are given. Its keys and values are zeros, but for a few large values: at the first position, and on both sides of a
+window's edge. The logits then show whether the model sees each of those.
+"""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from transformers import DynamicCache
+from transformers.cache_utils import DynamicLayer
 
 from kernel_lens._llm.architecture import Architecture
-from kernel_lens._llm.cache import refusal
+from kernel_lens._llm.cache import ATTENTION, keys_and_values, refusal
 from kernel_lens._llm.decoder import Decoder
-from kl_core import FREE_MEMORY, KernelLensError, TraceError, is_out_of_memory
+from kernel_lens._llm.positions import PositionGuard, require_fixed_rotary
+from kl_core import FREE_MEMORY, KernelLensError, TraceError, UsageError, is_out_of_memory
 from kl_trace import running_on
 
-_LENGTH, _CHUNK = 5, 2
+_EARLY_TOKENS, _LATE_TOKENS, _CHUNK = 5, 3, 2
 # Of the logits' spread. The two runs use other kernels, and float32 ones may compute in TF32.
 _WIDE_TOLERANCE, _HALF_TOLERANCE = 0.01, 0.125
 
 
+@dataclass(frozen=True)
+class _Trial:
+    """Tokens that follow a made-up past of `start` positions, and the logits that the model itself gives after them."""
+
+    tokens: torch.Tensor
+    start: int
+    logits: torch.Tensor
+
+    @property
+    def last_position(self) -> int:
+        return self.start + len(self.tokens) - 1
+
+
 class Probe:
-    """One short run of a model with its own cache."""
+    """A few short runs of a model with its own cache. They give the states' shapes, and logits to hold ours to."""
 
-    def __init__(self, model: Any, architecture: Architecture) -> None:
+    def __init__(self, model: Any, architecture: Architecture, max_batch: int, max_length: int) -> None:
         self._model, self._architecture = model, architecture
-        self.cache = DynamicCache(config=architecture.config)
+        self._max_batch, self._max_length = max_batch, max_length
+        require_fixed_rotary(architecture.text_config, max_length)
         with self._running("its own cache"):
-            count = model.get_input_embeddings().weight.shape[0]
-            self._tokens = torch.arange(1, _LENGTH + 1, device=architecture.device) * count // (_LENGTH + 2)
-            self._logits = architecture.last_logits(model, self._tokens[None], self.cache)[0].float()
-        self.vocabulary = self._logits.shape[0]
-        if self.vocabulary > count:
-            raise refusal(f"it predicts {self.vocabulary} tokens, and has embeddings for {count}")
-        if not self._logits.isfinite().all():
-            raise TraceError("The model's logits are not finite.", "If it overflows float16, load it in bfloat16.")
+            self._embeddings = model.get_input_embeddings().weight.shape[0]
+            self._example = DynamicCache(config=architecture.config)
+            early = self._trial_from_the_start(min(_EARLY_TOKENS, max_length), self._example)
+            self.vocabulary = early.logits.shape[0]
+            if self.vocabulary > self._embeddings:
+                raise refusal(f"it predicts {self.vocabulary} tokens, and has embeddings for {self._embeddings}")
+            # A first token attends to one key, so a model that hides some slots of the cache differs most there.
+            self._trials = [early, self._trial_from_the_start(1, DynamicCache(config=architecture.config))]
+            if architecture.attention_types:
+                self._require_last_position()
+                self._trials.insert(0, self._trial_at_the_end())
 
-    def decoder(self, max_batch: int, max_length: int, repetition_penalty: float) -> Decoder:
+    def decoder(self, repetition_penalty: float = 1.0, min_p: float = 0.0) -> Decoder:
+        """The model with a fixed cache that gives its own logits. If there is none, it is refused."""
+        right_aligned = False
+        if differences := self._differences(right_aligned=False):
+            right_aligned = True
+            if not self._architecture.attention_types or self._differences(right_aligned=True):
+                raise self._refusal(differences)
+        with self._running("a fixed cache"):
+            return self._decoder(self._max_batch, right_aligned, repetition_penalty, min_p)
+
+    def _tokens(self, count: int) -> torch.Tensor:
+        tokens: torch.Tensor = torch.arange(1, count + 1, device=self._architecture.device) * self._embeddings
+        return tokens // (count + 2)
+
+    def _own_logits(self, tokens: torch.Tensor, cache: Any, start: int = 0) -> torch.Tensor:
+        positions = torch.arange(start, start + len(tokens), device=tokens.device)[None] if start else None
+        return self._architecture.last_logits(self._model, tokens[None], cache, positions)[0].float()
+
+    def _trial_from_the_start(self, count: int, cache: Any) -> _Trial:
+        tokens = self._tokens(count)
+        logits = self._own_logits(tokens, cache)
+        if not logits.isfinite().all():
+            raise TraceError("The model's logits are not finite.", "If it overflows float16, load it in bfloat16.")
+        return _Trial(tokens, 0, logits)
+
+    def _require_last_position(self) -> None:
+        with PositionGuard(self._architecture.text_config, self._max_length):
+            self._own_logits(self._tokens(1), DynamicCache(config=self._architecture.config), self._max_length - 1)
+
+    def _trial_at_the_end(self) -> _Trial:
+        """The model's cache keeps all of the past here, so that its own masks decide what it sees."""
+        tokens, start = self._tokens(_LATE_TOKENS), self._max_length - _LATE_TOKENS
+        cache = DynamicCache(config=self._architecture.config)
+        for index, keys, values in self._made_up_past(start):
+            cache.layers[index] = DynamicLayer()  # type: ignore[no-untyped-call]
+            cache.update(keys, values, index)
+        return _Trial(tokens, start, self._own_logits(tokens, cache, start))
+
+    def _made_up_past(self, length: int) -> Iterator[tuple[int, torch.Tensor, torch.Tensor]]:
+        """Each attention layer's index, keys and values.
+
+        All keys get the same weight. So a value that is scaled by their number counts as much as a whole real past.
+        """
+        architecture = self._architecture
+        for index, (kind, example) in enumerate(zip(architecture.layer_types, self._example.layers, strict=True)):
+            if kind not in ATTENTION:
+                continue
+            real_keys, real_values = keys_and_values(example)
+            keys = real_keys.new_zeros(*real_keys.shape[:2], length, real_keys.shape[3])
+            values = real_values.new_zeros(*real_values.shape[:2], length, real_values.shape[3])
+            weights = {0: length}
+            if kind == "sliding_attention":
+                oldest_seen = self._max_length - architecture.window
+                weights |= dict.fromkeys((oldest_seen - 1, oldest_seen), architecture.window)
+            largest = torch.finfo(values.dtype).max
+            for turn, (position, weight) in enumerate(weights.items()):
+                if 0 <= position < length:
+                    direction = real_values[:, :, -1].roll(turn, -1)  # They differ, so none can stand in for another.
+                    values[:, :, position] = (direction.double() * weight).clamp(-largest, largest)
+            yield index, keys, values
+
+    def _decoder(self, rows: int, right_aligned: bool, repetition_penalty: float = 1.0, min_p: float = 0.0) -> Decoder:
         return Decoder(
             self._model,
             self._architecture,
-            self.cache,
+            self._example,
             vocabulary=self.vocabulary,
-            max_batch=max_batch,
-            max_length=max_length,
+            max_batch=rows,
+            max_length=self._max_length,
+            right_aligned=right_aligned,
             repetition_penalty=repetition_penalty,
+            min_p=min_p,
         )
 
-    def require_same_logits(self) -> None:
-        """Two chunks and a step, in a cache with room to spare, must give what the model's one call gave."""
-        decoder, tokens = self.decoder(1, 4 * _LENGTH, 1.0), self._tokens
-        with self._running("a fixed cache"):
-            places = torch.arange(_LENGTH, device=tokens.device)
-            for start in range(0, _LENGTH - 1, _CHUNK):
-                decoder.prefill(tokens[start : start + _CHUNK], places[:1], places[start : start + 1])
-            logits = decoder.step(tokens[-1:], places[-1:])[0].float()
-        spread = (self._logits - self._logits.mean()).norm()
+    def _differences(self, *, right_aligned: bool) -> dict[int, float]:
+        """The positions at which a fixed cache gives other logits, each with the difference as a share of their spread.
+
+        If the model is to serve batches, the early and the late trial take their last step together.
+        """
         tolerance = _HALF_TOLERANCE if self._architecture.dtype.itemsize <= 2 else _WIDE_TOLERANCE
-        if not (difference := (logits - self._logits).norm()) <= tolerance * spread:
-            raise refusal(f"with a fixed cache, its logits differ from its own by {difference / spread:.0%}")
+        rows, differences = min(self._max_batch, 2), {}
+        with self._running("a fixed cache"):
+            decoder = self._decoder(rows, right_aligned)
+            for first in range(0, len(self._trials), rows):
+                trials = self._trials[first : first + rows]
+                for trial, logits in zip(trials, self._fixed_logits(decoder, trials), strict=True):
+                    difference, spread = (logits - trial.logits).norm(), (trial.logits - trial.logits.mean()).norm()
+                    if not difference <= tolerance * spread:
+                        differences[trial.last_position] = float(difference / spread)
+        return differences
+
+    def _fixed_logits(self, decoder: Decoder, trials: Sequence[_Trial]) -> torch.Tensor:
+        """Reads each trial into a row of its own, as the token loop reads prompts."""
+
+        def vector(*values: int) -> torch.Tensor:
+            return torch.tensor(values, device=self._architecture.device)
+
+        for row, trial in enumerate(trials):
+            decoder.clear(vector(row))
+            if trial.start:
+                for index, keys, values in self._made_up_past(trial.start):
+                    decoder.cache[index].get_buffer("keys")[row, :, : trial.start] = keys[0]
+                    decoder.cache[index].get_buffer("values")[row, :, : trial.start] = values[0]
+            prompt = trial.tokens[:-1]
+            for done in range(0, len(prompt), _CHUNK):
+                decoder.prefill(prompt[done : done + _CHUNK], vector(row), vector(trial.start + done))
+        tokens = torch.stack([trial.tokens[-1] for trial in trials])
+        return decoder.step(tokens, vector(*(trial.last_position for trial in trials))).float()
+
+    def _refusal(self, differences: dict[int, float]) -> TraceError:
+        position = min(differences)
+        error = refusal(
+            f"with a fixed cache of {self._max_length} tokens, its logits differ from its own by "
+            f"{differences[position]:.0%} at position {position}"
+        )
+        if position < _EARLY_TOKENS:
+            return error
+        return TraceError(error.cause, "Its first positions agree, so lower max_length to within its attention window.")
 
     @contextlib.contextmanager
     def _running(self, how: str) -> Iterator[None]:
@@ -69,5 +189,8 @@ class Probe:
             raise
         except Exception as error:
             if is_out_of_memory(error):
-                raise TraceError("The model ran out of memory on a few tokens.", FREE_MEMORY) from error
+                raise UsageError(
+                    f"A cache of {self._max_batch} rows of {self._max_length} tokens does not fit in memory.",
+                    f"Lower max_batch or max_length. {FREE_MEMORY}",
+                ) from None
             raise refusal(f"with {how}, it fails with {type(error).__name__}: {error}") from error

@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 
-from kernel_lens._llm import generation
 from kernel_lens._llm.architecture import Architecture
 from kernel_lens._llm.decoder import Decoder
+from kernel_lens._llm.generation import read_settings
+from kernel_lens._llm.positions import default_length
 from kernel_lens._llm.probe import Probe
 from kernel_lens._llm.tokenizer import chat_settings, serialise
-from kl_core import FREE_MEMORY, Method, UsageError, is_out_of_memory, logger
+from kl_core import Method, UsageError, logger
 from kl_llm import CONFIG_FILE, SHORTEST_CHUNK, TOKENIZER_FILE, Config
 
 _TYPICAL_POSITION = 1024
@@ -28,33 +29,39 @@ class DecoderProgram:
     files: dict[str, bytes]
 
 
-def make_program(model: Any, tokenizer: Any, max_batch: int, max_length: int, prefill_chunk: int) -> DecoderProgram:
+def make_program(
+    model: Any, tokenizer: Any, max_batch: int, max_length: int | None, prefill_chunk: int
+) -> DecoderProgram:
     """Check a language model, and wrap it in the methods that `kl_llm` calls."""
     architecture = Architecture(model)
     if model.training:
         raise UsageError("The model is in training mode.", "Call eval() on it.")
-    settings = architecture.generation_config
-    generation.require_supported(settings)
+    settings = read_settings(architecture.generation_config)
+    if settings.unapplied_filters and settings.default_temperature:
+        logger.warning(
+            "The model's generation config samples with %s, which a compiled model does not apply. It will generate "
+            "only with temperature=0.",
+            ", ".join(settings.unapplied_filters),
+        )
+    if max_length is None:
+        max_length = default_length(architecture.text_config)
     files = {} if tokenizer is None else {TOKENIZER_FILE: serialise(tokenizer)}
-    logger.info("Comparing the model's cache with a fixed one")
-    probe = Probe(model, architecture)
-    probe.require_same_logits()
-    try:
-        decoder = probe.decoder(max_batch, max_length, generation.repetition_penalty(settings))
-    except RuntimeError as error:
-        if not is_out_of_memory(error):
-            raise
-        raise UsageError(
-            f"A cache of {max_batch} rows of {max_length} tokens does not fit in memory.",
-            f"Lower max_batch or max_length. {FREE_MEMORY}",
-        ) from None
+    logger.info("Comparing the model's cache with a fixed one of %d tokens", max_length)
+    probe = Probe(model, architecture, max_batch, max_length)
+    decoder = probe.decoder(settings.repetition_penalty, settings.min_p)
     config = Config(
         vocabulary=probe.vocabulary,
         max_batch=max_batch,
         max_length=max_length,
         prefill_chunk=min(prefill_chunk, max_length),
         needs_clearing=bool(decoder.unmasked_state()),
-        **generation.defaults(settings),
+        stop_tokens=settings.stop_tokens,
+        max_new_tokens=settings.max_new_tokens,
+        stop_length=settings.max_length,
+        temperature=settings.default_temperature,
+        top_k=settings.top_k,
+        top_p=settings.top_p,
+        unapplied_filters=settings.unapplied_filters,
         **({} if tokenizer is None else chat_settings(tokenizer)),
     )
     return DecoderProgram(

@@ -4,10 +4,13 @@ A logit's bits give a key in the order of the numbers. Top-k and top-p each keep
 highest floor above which there are k tokens, or p of the probability. Each round of a search tallies the 16 floors that
 its next four bits allow. Tallies are integers, so the order of the programs does not change them. The draw is the
 largest sum of a scaled logit and Gumbel noise, which depends on the row's seed, the position and the token alone.
+Min-p needs no search: it keeps the scaled logits that are within log(min_p) of the largest.
 """
 
 # Triton reads the annotations of a kernel, and knows only its own.
 # mypy: disable-error-code="no-untyped-def, untyped-decorator"
+
+import math
 
 import torch
 import triton
@@ -106,6 +109,7 @@ def sample_draw(
     positions,
     scores,
     winners,
+    LOG_MIN_P: tl.constexpr,
     VOCABULARY: tl.constexpr,
     BLOCK: tl.constexpr,
     PARTS: tl.constexpr,
@@ -128,7 +132,10 @@ def sample_draw(
         uniform = tl.minimum((random.to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
         noise = -tl.log(-libdevice.log1p(-uniform))
         scaled = (values - tl.max(_load_parts(peaks, -_INF, PARTS))) / temperature
-        score = tl.where((keys >= floor) & (scaled > -_INF), scaled + noise, -_INF)
+        kept = (keys >= floor) & (scaled > -_INF)
+        if LOG_MIN_P is not None:
+            kept &= scaled >= LOG_MIN_P
+        score = tl.where(kept, scaled + noise, -_INF)
     score = tl.where(values < _INF, score, _INF)
     best = tl.max(score)
     tl.store(scores + row * PARTS + tl.program_id(0), best)
@@ -169,6 +176,7 @@ def choose(
     seeds: torch.Tensor,
     sampling: torch.Tensor,
     last_position: int,
+    min_p: float = 0.0,
 ) -> torch.Tensor:
     """Each row's next token, or -1 if its logits are not finite. A `forced` token other than -1 is taken as it is.
 
@@ -187,6 +195,9 @@ def choose(
     for search in range(2):
         for turn in range(rounds):
             sample_tally[parts, rows](logits, peaks, tallies, sampling, search, turn, **sizes)
-    sample_draw[parts, rows](logits, peaks, tallies, sampling, seeds, positions, scores, winners, **sizes)
+    log_min_p = math.log(min_p) if min_p else None
+    sample_draw[parts, rows](
+        logits, peaks, tallies, sampling, seeds, positions, scores, winners, LOG_MIN_P=log_min_p, **sizes
+    )
     sample_advance[1, rows](scores, winners, tokens, positions, forced, chosen, last_position, vocabulary, parts)
     return chosen

@@ -36,7 +36,7 @@ class _Job:
 
     def can_join(self, other: _Job) -> bool:
         """What a seed draws depends on the prompt's place in its batch, so a seeded request runs alone."""
-        is_seeded = "seed" in self.options and self.options.get("temperature")
+        is_seeded = "seed" in self.options and self.options.get("temperature") != 0  # The model may sample by default.
         return self.options == other.options and not (self.streams or other.streams or is_seeded)
 
     def finish(self, response: Any = None) -> None:
@@ -61,7 +61,7 @@ class ServedLanguageModel:
         with instance.on_device():
             instance.load_graphs(model)
             if has_text:
-                self._llm.generate("Read the tokenizer.", 0)
+                self._llm.generate("Read the tokenizer.", 0, temperature=0)
         self._jobs: queue.Queue[_Job | None] = queue.Queue(self._llm.config.max_batch)
         self._worker = threading.Thread(target=self._work, daemon=True)
         self._worker.start()

@@ -1,0 +1,80 @@
+"""How many positions a model has, and what happens past them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from kernel_lens._llm.cache import refusal
+from kl_core import UsageError
+
+aten = torch.ops.aten
+
+_DEFAULT_LENGTH = 4096
+_DECLARING = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+
+
+def default_length(config: Any) -> int:
+    """The `max_length` of a model whose user names none. `config` is that of its text model."""
+    limits = (_DEFAULT_LENGTH, _declared_positions(config), *_rotary_thresholds(config))
+    return min(limit for limit in limits if limit is not None)
+
+
+def require_fixed_rotary(config: Any, max_length: int) -> None:
+    """Refuse a length at which a token's keys would depend on how long the sequence later gets."""
+    for threshold in _rotary_thresholds(config):
+        if max_length > threshold:
+            raise refusal(f"its rotary frequencies change past {threshold} tokens, and max_length is {max_length}")
+
+
+def _declared_positions(config: Any) -> int | None:
+    declared = (getattr(config, name, None) for name in _DECLARING)
+    return next((count for count in declared if isinstance(count, int) and count > 0), None)
+
+
+def _rotary_thresholds(config: Any) -> Iterator[int]:
+    """The parameters are one dict, or a dict for each type of layer."""
+    declared = getattr(config, "rope_parameters", None) or {}
+    for parameters in (declared, *(value for value in declared.values() if isinstance(value, dict))):
+        if parameters.get("rope_type") == "longrope":
+            yield parameters["original_max_position_embeddings"]
+        elif parameters.get("rope_type") == "dynamic":
+            yield config.max_position_embeddings
+
+
+class PositionGuard(TorchDispatchMode):
+    """Stops a model before it reads past its table of positions. On a GPU, that read would end the CUDA context."""
+
+    def __init__(self, config: Any, max_length: int) -> None:
+        super().__init__()
+        self._declared, self._max_length = _declared_positions(config), max_length
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for indices, size in _lookups(func, args):
+            if (indices >= size).any():
+                count = min(size, self._declared or size)  # Some tables have spare rows in front.
+                raise UsageError(
+                    f"max_length={self._max_length} is more than the {count} positions that the model has.",
+                    f"Give a max_length of at most {count}.",
+                )
+        return func(*args, **(kwargs or {}))
+
+
+def _lookups(operator: Any, args: Any) -> Iterator[tuple[torch.Tensor, int]]:
+    """Each tensor of indices in this call, with the size of the axis that it selects from."""
+    if operator is aten.embedding.default:
+        table, indices = args[:2]
+        yield indices, table.shape[0]
+    elif operator in (aten.index_select.default, aten.gather.default):
+        table, axis, indices = args[:3]
+        yield indices, table.shape[axis]
+    elif operator is aten.index.Tensor:
+        table, indices_by_axis = args
+        for indices, size in zip(indices_by_axis, table.shape, strict=False):
+            if indices is not None and indices.dtype == torch.bool:
+                return  # A mask may span several axes.
+            if indices is not None:
+                yield indices, size
