@@ -11,16 +11,18 @@ import typer
 from kernel_lens._cli.models import OneBackend
 from kernel_lens._cli.output import Json, Model, print_json, printable, reporting
 from kernel_lens._llm.extra import load_llm
-from kl_core import UsageError
+from kl_core import InputError, UsageError
+
+_PROMPT = "The user's message, or with --raw the text so far. If it is - or left out, it is read from stdin."
 
 
 def generate(
     model: Model,
-    prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="The user's message, or with --raw the text so far.")],
+    prompt: Annotated[str | None, typer.Argument(metavar="[PROMPT]", help=_PROMPT)] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the prompt, and use no chat template.")] = False,
     system: Annotated[str | None, typer.Option(help="A system message, for the chat template.")] = None,
     max_new_tokens: Annotated[int | None, typer.Option("--max-new-tokens", "-n", help="The longest answer.")] = None,
-    temperature: Annotated[float | None, typer.Option(help="Sample. Without it, decoding is greedy.")] = None,
+    temperature: Annotated[float | None, typer.Option(help="0 is greedy. By default, the checkpoint's.")] = None,
     top_k: Annotated[int | None, typer.Option(help="Sample from this many tokens.")] = None,
     top_p: Annotated[float | None, typer.Option(help="Sample from this share of the probability.")] = None,
     seed: Annotated[int | None, typer.Option(help="Make the sampling repeatable.")] = None,
@@ -32,6 +34,10 @@ def generate(
         is_chat = llm.config.chat_template is not None and not raw
         if system is not None and not is_chat:
             raise UsageError("--system needs a chat template, and none is in use.", "Put that text in the prompt.")
+        if prompt is None and sys.stdin.isatty():
+            raise UsageError("There is no prompt.", "Give it after the model's name, or on stdin.")
+        if prompt is None or prompt == "-":
+            prompt = _read_stdin()
         said = {"system": system, "user": prompt}
         messages = [{"role": role, "content": text} for role, text in said.items() if text is not None]
         options: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
@@ -44,3 +50,14 @@ def generate(
                 shown = "\t".join(map(printable, piece.split("\t"))) if sys.stdout.isatty() else piece
                 print(shown, end="", flush=True)
             print()
+
+
+def _read_stdin() -> str:
+    """Line breaks at its end are dropped, as the shell drops them from "$(cat FILE)"."""
+    try:
+        text = typer.get_text_stream("stdin", encoding="utf-8-sig").read()
+    except UnicodeDecodeError as error:
+        raise InputError(f"The prompt on stdin is not UTF-8: {error}.", "Save it as UTF-8.") from None
+    if not (prompt := text.rstrip("\n")):
+        raise InputError("The prompt on stdin is empty.", "Give it after the model's name, or on stdin.")
+    return prompt

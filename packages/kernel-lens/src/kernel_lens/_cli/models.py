@@ -21,7 +21,7 @@ from kernel_lens._verify.compare import Check, format_sizes
 from kl_core import LoadedModel, UsageError
 
 _FACTORY = "module:function or file.py:function. It returns (module, inputs), or a dict of compile's arguments."
-_SOURCE = f"A language model's folder or Hugging Face name (owner/name), or a factory: {_FACTORY}"
+_SOURCE = f"A language model's folder or Hugging Face name, or a factory: {_FACTORY}"
 
 Factory = Annotated[str, typer.Argument(metavar="FACTORY", help=_FACTORY)]
 Backends = Annotated[list[str] | None, typer.Option("--backend", "-b", help="Repeat it for several.")]

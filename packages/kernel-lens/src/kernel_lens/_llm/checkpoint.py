@@ -1,7 +1,8 @@
-"""Loads and compiles a checkpoint in the format of the Hugging Face Hub."""
+"""Compiles a checkpoint in the format of the Hugging Face Hub."""
 
 from __future__ import annotations
 
+import importlib.util
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,8 +17,14 @@ _DTYPES = ("float32", "float16", "bfloat16")
 
 
 def names_checkpoint(source: str) -> bool:
-    """Whether it is a folder or `owner/name`, and not a factory."""
-    return bool(source) and (Path(source).is_dir() or ("/" in source and ":" not in source and source[-3:] != ".py"))
+    """Whether it is a folder or a name on the Hub, and not a factory, or a module whose function was left out."""
+    if not source:
+        return False
+    if Path(source).is_dir():
+        return True
+    if ":" in source or source.endswith(".py") or Path(f"{source}.py").is_file():
+        return False
+    return not source.isidentifier() or importlib.util.find_spec(source) is None
 
 
 def compile_checkpoint(source: str, *, liger: bool = False, dtype: str | None = None, **options: Any) -> LLM:
@@ -29,30 +36,12 @@ def compile_checkpoint(source: str, *, liger: bool = False, dtype: str | None = 
         raise UsageError(f"--dtype {dtype} is unknown.", f"Use one of {', '.join(_DTYPES)}.")
     require_extra("kl_llm", "transformers")
     import torch
-    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-    try:
-        if liger:
-            _apply_liger(AutoConfig.from_pretrained(source, trust_remote_code=False).model_type)
-        model: Any = AutoModelForCausalLM.from_pretrained(source, dtype=dtype or "auto", trust_remote_code=False)
-        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-    except (OSError, ValueError, ImportError) as error:
-        raise UsageError(
-            f"{source} cannot be loaded: {error}",
-            "Name a causal language model with its tokenizer, as a folder or as owner/name.",
-        ) from error
+    from kernel_lens._llm.loading import load_checkpoint
+
+    model, tokenizer = load_checkpoint(source, liger=liger, dtype=dtype)
     if torch.cuda.is_available():
         model = model.cuda()
     logger.info("Compiling %s in %s", type(model).__name__, str(model.dtype).removeprefix("torch."))
     name = options.pop("name", Path(source).resolve().name)
     return compile_causal_lm(model, tokenizer, name, **options)
-
-
-def _apply_liger(model_type: str) -> None:
-    try:
-        from liger_kernel.transformers.monkey_patch import MODEL_TYPE_TO_APPLY_LIGER_FN
-    except ImportError as error:
-        raise UsageError(f"--liger needs the package {error.name}.", "pip install liger-kernel") from None
-    if model_type not in MODEL_TYPE_TO_APPLY_LIGER_FN:
-        raise UsageError(f"Liger Kernel has no patches for models of the type {model_type!r}.", "Leave --liger out.")
-    MODEL_TYPE_TO_APPLY_LIGER_FN[model_type]()
