@@ -203,7 +203,7 @@ def test_a_side_that_the_module_rejects_costs_only_its_own_sizes(backend):
 def test_tuning_and_the_check_of_launches_pass_on_no_bad_index_from_made_up_inputs():
     example = Example(Function(lambda x: x[torch.tensor([3])]), torch.ones(8))
     run_at(example, [(4,)])
-    for made_up in (example, example.at([(3,)])):
+    for made_up in (example, example.made_up()):
         with pytest.raises(IndexError, match="gets the index 3 for an axis of size 3"):
             run_at(made_up, [(3,)])
 

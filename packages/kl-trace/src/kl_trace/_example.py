@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import inspect
 import re
@@ -154,9 +155,12 @@ class Example:
         """New dense inputs of these shapes. They repeat or cut the example, so they hold only its values."""
         return [resize(tensor, shape) for tensor, shape in zip(self.tensors, shapes, strict=True)]
 
-    def at(self, shapes: Sequence[Sequence[int]]) -> Example:
-        """An example that is made up from this one, so the module need not accept it."""
-        made = Example(self.module, *self.arguments(self.resized(shapes)), self.replacements)
+    def made_up(self) -> Example:
+        """This example, standing for one of other sizes, which the module need not accept.
+
+        It keeps the user's tensors, since the other sizes may take gigabytes. A real run gets them `resized`.
+        """
+        made = copy.copy(self)
         made.is_made_up = True
         return made
 

@@ -14,6 +14,7 @@ from kl_trace._ir.call import KernelCall
 from kl_trace._ir.tape import KernelLaunch
 from kl_trace._kernels.compiler import Compiler
 from kl_trace._kernels.launch_group import ExampleUnusable, LaunchGroup
+from kl_trace._kernels.shared_memory import rule_out_oversized_configs
 from kl_trace._kernels.variants import TooManyVariants
 
 
@@ -60,6 +61,9 @@ def plan_launches(tracer: Tracer, on_target: bool, done: Sequence[Expr] = ()) ->
             logger.info("%s Trying the next config.", failure.error.cause)
             tracer.rejected.append(choice.config)
         else:
+            if rule_out_oversized_configs(tracer.compiler, groups.values()):
+                logger.info("A config needs more shared memory than some of the GPUs have. Trying another.")
+                continue
             if has_choices(path) and not on_target:
                 logger.warning("With no target GPU to time them on, autotuned kernels take their first valid config.")
             complete = (replace(launch, written=frozenset(groups[launch.id].written)) for launch in launches)

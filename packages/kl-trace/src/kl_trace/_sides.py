@@ -12,6 +12,7 @@ from kl_trace._capture.tracer import Failed, Tracer
 from kl_trace._launches import LaunchPlan, plan_launches
 from kl_trace._sizes.points import Samples
 from kl_trace._sizes.shape_env import Guard
+from kl_trace._verify.budget import is_affordable
 
 MAX_GRAPHS, _MAX_MISSES = 8, 4
 _MAX_CONDITION_LENGTH = 200
@@ -19,10 +20,14 @@ _MAX_CONDITION_LENGTH = 200
 
 @dataclass(frozen=True)
 class Side:
-    """The trace of one graph. The example of its `tracer` has sizes that the graph takes."""
+    """The trace of one graph. The declaration of its `tracer` has sizes that the graph takes.
+
+    If it is `on_target`, the model may be run on the GPU at those sizes, to tune and to check it.
+    """
 
     tracer: Tracer
     plan: LaunchPlan
+    on_target: bool = False
 
     @property
     def region(self) -> Expr:
@@ -31,7 +36,7 @@ class Side:
 
 def trace_sides(tracer: Tracer, on_target: bool, max_graphs: int) -> list[Side]:
     """The example's side comes first. Sizes at which the model fails, or that need too many graphs, get none."""
-    sides = [first := Side(tracer, plan_launches(tracer, on_target))]
+    sides = [first := Side(tracer, plan_launches(tracer, on_target), on_target)]
     coverage, misses = first.plan.coverage, 0
     samples, path = coverage.samples, coverage.paths[0]
     # A size that became a plain number would need a graph for each of its values.
@@ -46,7 +51,8 @@ def trace_sides(tracer: Tracer, on_target: bool, max_graphs: int) -> list[Side]:
             if tracer.declaration.guessed and found.tape.launches:
                 raise TraceError("dynamic_shapes=True does not try your kernels on another branch.", "Give Dims.")
             if set(_pinning(tracer, guards, samples)) <= set(pinning):
-                sides.append(Side(other, plan_launches(other, on_target, [side.region for side in sides])))
+                may_run = on_target and is_affordable(other, found, path)
+                sides.append(Side(other, plan_launches(other, may_run, [side.region for side in sides]), may_run))
                 left = left & ~samples.where(sides[-1].region)
                 continue
         except Failed as failure:
@@ -76,9 +82,8 @@ def moved(tracer: Tracer, point: dict[str, int]) -> Tracer:
     All graphs of a method have the same sizes, so none is automatic any more.
     """
     declaration = replace(tracer.declaration, example=point, automatic=frozenset(), guessed=False)
-    shapes = declaration.at(point)
-    is_same = shapes == [list(tensor.shape) for tensor in tracer.example.tensors]
-    example = tracer.example if is_same else tracer.example.at(shapes)
+    is_same = declaration.at(point) == [list(tensor.shape) for tensor in tracer.example.tensors]
+    example = tracer.example if is_same else tracer.example.made_up()
     answers = None if tracer.earlier is None else tracer.earlier.path.answers
     return replace(
         tracer, example=example, declaration=declaration, plain=dict(tracer.plain), rejected=[], answers=answers

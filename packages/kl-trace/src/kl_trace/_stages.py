@@ -67,7 +67,7 @@ def trace_stages(tracer: Tracer, on_target: bool, max_graphs: int) -> list[Stage
             )
             break
         try:
-            node.followers = _followers(node, on_target, max_graphs if others < MAX_OTHER_STAGES else 1)
+            node.followers = _followers(node, max_graphs if others < MAX_OTHER_STAGES else 1)
         except ZeroNeedsOwnStages:
             return trace_stages(tracer, on_target, max_graphs)
         except KernelLensError as error:
@@ -93,8 +93,8 @@ def _finishing(nodes: list[StageNode]) -> list[StageNode]:
     return [node for node in nodes if node.followers or not node.path.reads]
 
 
-def _followers(node: StageNode, on_target: bool, max_graphs: int) -> list[StageNode]:
-    path, before = node.path, node.side.tracer
+def _followers(node: StageNode, max_graphs: int) -> list[StageNode]:
+    path, before, on_target = node.path, node.side.tracer, node.side.on_target
     bounds = [Condition(Expr.call("le", one.symbol.name, one.bound), one.described.origin) for one in path.reads]
     conditions = (*node.side.plan.coverage.conditions, *(one for one in bounds if one.holds.args[1].symbols))
     real = _real_values(node) if node.is_real else None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 
@@ -24,12 +25,23 @@ def preserved(module: torch.nn.Module, tensors: Sequence[torch.Tensor] | None = 
         if tensors is None:
             tensors = [tensor for _, tensor in snapshot.tensors if not isinstance(tensor, torch.nn.Parameter)]
         storages = [tensor.untyped_storage() for tensor in tensors if tensor.layout == torch.strided]
-        saved = [(storage, storage.cpu() if storage.is_cuda else storage.clone()) for storage in storages]
+        saved = [(storage, _contents(storage)) for storage in storages]
         try:
             yield snapshot
         finally:
             for storage, contents in saved:
-                storage.copy_(contents)
+                if contents is None:
+                    storage.fill_(0)
+                else:
+                    storage.copy_(contents)
+
+
+def _contents(storage: torch.UntypedStorage) -> Any:
+    """A copy on the host. It is None for zeros on the GPU, since an empty cache of gigabytes is slow to copy."""
+    if not storage.is_cuda:
+        return storage.clone()
+    as_bytes = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+    return storage.cpu() if as_bytes.any() else None
 
 
 def run_at(example: Example, shapes: Sequence[Sequence[int]]) -> None:
