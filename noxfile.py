@@ -1,4 +1,4 @@
-"""Development tasks. They share one environment, `.venv`, because torch is too large to install for each."""
+"""Development tasks. Most share one environment, `.venv`, because torch is too large to install for each."""
 
 import hashlib
 import os
@@ -14,14 +14,24 @@ nox.options.sessions = ["lint", "tests"]
 
 ROOT = Path(__file__).resolve().parent
 PACKAGES = sorted(file.parent for file in ROOT.glob("packages/*/pyproject.toml"))
+EDITABLE = [f"--editable={package}" for package in PACKAGES]
 VENV = ROOT / ".venv"
-OTHER_VERSIONS = ["newest-triton", "cuda-12"]  # Dependency groups, each installed into a folder of its own.
+CURRENT = ROOT / ".nox" / "current"  # What a fresh install brings.
+CUDA_12 = VENV / "cuda-12"
+NOT_IN_CURRENT = [
+    # torch asks for these, and imports without them. It is linked against its other CUDA libraries.
+    *("nvidia-cusolver", "nvidia-cuda-cccl", "nvidia-nvtx"),
+    # With this, transformers can download kernels. It would import tests/kernels.py in its place.
+    "kernels",
+]
 CPP = (".h", ".cc", ".cpp")
 PYTEST = ["-m", "pytest", "--timeout=900"]
 PARALLEL = ["--numprocesses=auto", "--maxprocesses=4", "--dist=loadfile"]
 # A second run of the others would take CI past 25 minutes.
-ON_BOTH_TRITONS = [
+ON_CURRENT = [
     *(f"tests/test_{name}.py" for name in ("patterns", "changed_kernels", "compiler_output")),
+    "tests/test_layout.py::test_the_installed_versions_are_tested",
+    "tests/test_language_models.py::test_an_architecture_generates_alike_before_it_is_compiled",
     *(f"tests/operators/test_{name}.py" for name in ("modules", "optimize")),
     *(f"packages/kl-trace/tests/test_{name}.py" for name in ("graph", "index", "passes")),
 ]
@@ -41,37 +51,52 @@ def group(name):
     return nox.project.dependency_groups(nox.project.load_toml(ROOT / "pyproject.toml"), name)
 
 
+def requirements_digest():
+    """It changes whenever a pyproject.toml does."""
+    files = [folder / "pyproject.toml" for folder in (ROOT, *PACKAGES)]
+    return hashlib.sha256(b"".join(bytes(file) + file.read_bytes() for file in files)).hexdigest()
+
+
 def environment(session):
     """The Python of `.venv`, which is brought up to date whenever a pyproject.toml has changed."""
     python, stamp = VENV / "bin" / "python", VENV / "installed"
-    files = [folder / "pyproject.toml" for folder in (ROOT, *PACKAGES)]
-    digest = hashlib.sha256(b"".join(bytes(file) + file.read_bytes() for file in files)).hexdigest()
-    if not stamp.exists() or stamp.read_text() != digest:
+    if not stamp.exists() or stamp.read_text() != requirements_digest():
         if not python.exists():
             session.run(sys.executable, "-m", "venv", VENV)
         # pip installs torch, so that the index or the wheel that its configuration names is honoured.
         session.run(python, "-m", "pip", "install", "--quiet", "--no-compile", "uv", *group("torch"))
-        editable = [f"--editable={package}" for package in PACKAGES]
-        uv_install(session, *editable, *group("dev"))
-        uv_install(session, "--no-deps", *group("no-deps"))
-        for name in OTHER_VERSIONS:
-            shutil.rmtree(VENV / name, ignore_errors=True)
-        stamp.write_text(digest)
+        uv_install(session, VENV, *EDITABLE, *group("dev"))
+        uv_install(session, VENV, "--no-deps", *group("no-deps"))
+        shutil.rmtree(CUDA_12, ignore_errors=True)
+        stamp.write_text(requirements_digest())
     return python
 
 
-def uv_install(session, *arguments):
-    python = VENV / "bin" / "python"
-    session.run(python, "-m", "uv", "pip", "install", "--quiet", f"--python={python}", *arguments)
+def current_environment(session):
+    """The Python of a second environment, with the current releases of torch, Triton, ONNX Runtime and transformers."""
+    python, stamp = environment(session), CURRENT / "installed"
+    if not stamp.exists() or stamp.read_text() != requirements_digest():
+        session.run(python, "-m", "uv", "venv", "--quiet", "--clear", f"--python={python}", CURRENT)
+        excluded = CURRENT / "excluded.txt"
+        excluded.write_text("\n".join(NOT_IN_CURRENT))
+        uv_install(session, CURRENT, f"--excludes={excluded}", *EDITABLE, *group("current"))
+        uv_install(session, CURRENT, "--no-deps", *group("no-deps"))
+        stamp.write_text(requirements_digest())
+    return CURRENT / "bin" / "python"
 
 
-def other_version(session, name, module):
-    """The variables with which `.venv` imports `module` from the group `name`."""
-    folder, variables = VENV / name, {"PYTHONPATH": str(VENV / name)}
-    if not folder.exists():
-        uv_install(session, "--no-deps", f"--target={folder}", *group(name))
-    check = f"import sys, {module} as m; print(m.__name__, m.__version__); assert m.__file__.startswith(sys.argv[1])"
-    session.run(VENV / "bin" / "python", "-c", check, folder, env=variables)
+def uv_install(session, folder, *arguments):
+    """Install into the environment in `folder`."""
+    session.run(VENV / "bin" / "python", "-m", "uv", "pip", "install", "--quiet", f"--python={folder}", *arguments)
+
+
+def with_cuda_12(session):
+    """The variables with which `.venv` imports cuda-bindings 12."""
+    variables = {"PYTHONPATH": str(CUDA_12)}
+    if not CUDA_12.exists():
+        uv_install(session, VENV, "--no-deps", f"--target={CUDA_12}", *group("cuda-12"))
+    check = "import cuda.bindings; assert cuda.bindings.__version__.startswith('12.')"
+    session.run(VENV / "bin" / "python", "-c", check, env=variables)
     return variables
 
 
@@ -111,10 +136,16 @@ def tests(session):
         session.run(python, *PYTEST, *session.posargs)
         return
     session.run(python, *PYTEST, *PARALLEL, *session.posargs)
-    session.run(python, *PYTEST, *ON_BOTH_BINDINGS, env=other_version(session, "cuda-12", "cuda.bindings"))
-    newest = other_version(session, "newest-triton", "triton")
+    session.run(python, *PYTEST, *ON_BOTH_BINDINGS, env=with_cuda_12(session))
     more = ["packages/kl-trace/tests", "tests/operators", "--slow"] if everything else []
-    session.run(python, *PYTEST, *PARALLEL, *ON_BOTH_TRITONS, *more, env=newest)
+    session.run(current_environment(session), *PYTEST, *PARALLEL, *ON_CURRENT, *more)
+
+
+@nox.session
+def current(session):
+    """Run tests on the versions that a fresh install brings: those that CI does, or pytest with your arguments."""
+    session.env["PYTHONDONTWRITEBYTECODE"] = None
+    session.run(current_environment(session), *PYTEST, *(session.posargs or [*PARALLEL, *ON_CURRENT]))
 
 
 @nox.session
@@ -132,11 +163,10 @@ def oldest_environment(session, version, names):
     """The Python of a new environment with these packages, and the oldest releases that fit them all."""
     python, folder = environment(session), ROOT / ".nox" / f"floors-{version}"
     listed = session.run(python, "tests/production/floors.py", "list", *names, silent=True).splitlines()
-    tools = [line for line in group("dev") if line.startswith(("pytest", "hypothesis", "einops"))]
     install = [python, "-m", "uv", "pip", "install", "--quiet", f"--python={folder}"]
     session.run(python, "-m", "uv", "venv", "--quiet", "--clear", f"--python={version}", folder)
     session.run(*install, "--resolution=lowest-direct", "--only-binary=:all:", *listed)
-    session.run(*install, *(tool.partition("==")[0] for tool in tools))
+    session.run(*install, *(tool.partition("==")[0] for tool in group("test")))
     others = [line for line in group("no-deps") if "genai" not in line]  # It needs a new ONNX Runtime.
     session.run(*install, "--no-deps", *others, *(f"--editable={ROOT}/packages/{name}" for name in names))
     return folder / "bin" / "python"

@@ -45,7 +45,7 @@ class Requirement:
             raise TraceError(cause, self.remedy) from error
 
 
-TORCH = Requirement("PyTorch", "torch", ("2.11", "2.13", "2.14"))
+TORCH = Requirement("PyTorch", "torch", ("2.11", "2.13", "2.14", "2.16"))
 TRITON = Requirement("Triton", "triton", ("3.6", "3.8", "3.9"))
 REQUIREMENTS = (TORCH, TRITON)
 
