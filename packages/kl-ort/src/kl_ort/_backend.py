@@ -22,6 +22,7 @@ from kl_core import (
     open_bundle,
 )
 from kl_ort._executor import SessionExecutor
+from kl_ort._gpu_code import check_gpu_code
 from kl_ort._graph_needs import graph_settings, may_use_cublas
 from kl_ort._library import build_plugin
 from kl_ort._runtime import check_cuda
@@ -38,6 +39,9 @@ class OrtBackend:
 
     def check(self) -> list[Finding]:
         return [check_compiler(), *check_cuda()]
+
+    def diagnose(self) -> list[Finding]:
+        return check_gpu_code()
 
     def build(self, request: BuildRequest) -> BackendRecord:
         library = build_plugin(request.manifest.kernels, request.root, request.folder)

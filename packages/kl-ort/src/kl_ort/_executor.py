@@ -29,6 +29,7 @@ from kl_core import (
     is_out_of_memory,
     logger,
 )
+from kl_ort._gpu_code import OTHER_BUILD
 from kl_ort._graph_needs import cudnn_options, may_convolve, may_use_cublas, unread_inputs
 from kl_ort._pool import Pool, has_pool
 from kl_ort._runtime import forget_last_error, import_runtime
@@ -293,6 +294,8 @@ class _Step:
             if isinstance(error, RunError):
                 raise
             remedy = "Set KERNEL_LENS_DEBUG=1 to see each launch before it happens."
+            if "no kernel image" in str(error):
+                remedy = OTHER_BUILD
             raise RunError(
                 f"ONNX Runtime failed to run {executor.name!r}: {error}",
                 FREE_MEMORY if is_out_of_memory(error) else remedy,

@@ -28,7 +28,7 @@ from kl_core import (
 from kl_trt._api import APIS, Refusal
 from kl_trt._engine.parts import BACKEND, Parts
 from kl_trt._executor import EngineExecutor
-from kl_trt._runtime import api_of, check_runtime, import_runtime
+from kl_trt._runtime import api_of, check_gpu_code, check_runtime, import_runtime
 
 
 class TrtBackend:
@@ -40,6 +40,9 @@ class TrtBackend:
 
     def check(self) -> list[Finding]:
         return [check_compiler(), _check_onnx_ir(), check_runtime(), check_driver()]
+
+    def diagnose(self) -> list[Finding]:
+        return check_gpu_code()
 
     def build(self, request: BuildRequest) -> BackendRecord:
         require([_check_onnx_ir()], "build")

@@ -10,11 +10,11 @@ import re
 import threading
 from typing import Any
 
-from kl_core import BackendError, Finding, logger
+from kl_core import BackendError, Finding, arch_number, find_gpu, logger
 from kl_trt._api import V2, V3, Api
 
 _INSTALL = "Run `pip install tensorrt`, which needs access to NVIDIA's package index."
-_OLDEST = (8, 6)
+_OLDEST, _FIRST_FOR_BLACKWELL = (8, 6), (10, 8)
 
 
 def import_runtime() -> Any:
@@ -32,9 +32,24 @@ def check_runtime() -> Finding:
     except BackendError as error:
         return Finding("TensorRT", False, error.cause, "run", error.remedy)
     version = str(getattr(trt, "__version__", "an unknown version"))
-    recent = tuple(map(int, re.findall(r"\d+", version)[:2])) >= _OLDEST
+    recent = _release(version) >= _OLDEST
     detail = f"{version} at {trt.__path__[0]}{'' if recent else ', not 8.6 or newer'}"
     return Finding("TensorRT", recent, detail, "run", _INSTALL)
+
+
+def check_gpu_code() -> list[Finding]:
+    """A finding if TensorRT is known to be too old to have code for this GPU."""
+    if (gpu := find_gpu()) is None or not check_runtime().ok:
+        return []
+    version = str(import_runtime().__version__)
+    if arch_number(gpu.arch) < 100 or _release(version) >= _FIRST_FOR_BLACKWELL:
+        return []
+    detail = f"TensorRT {version} has no code for {gpu.arch}"
+    return [Finding("TensorRT's code for this GPU", False, detail, "run", "Upgrade TensorRT to 10.8 or newer.")]
+
+
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
 
 
 def api_of(trt: Any) -> Api:

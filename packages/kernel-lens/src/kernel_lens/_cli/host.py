@@ -6,13 +6,15 @@ import dataclasses
 import enum
 import platform
 import sys
+import sysconfig
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from kernel_lens._backends import Need, Status, status_of
 from kernel_lens._cli.output import Json, print_json, print_table, say, verdict
-from kl_core import Finding, KernelLensError, backend_names, cache_dir, staging
+from kl_core import Finding, KernelLensError, backend_names, cache_dir, find_gpu, staging
 
 
 class Purpose(str, enum.Enum):
@@ -34,7 +36,7 @@ def doctor(
     The exit code is 0 if each named backend can work. With none named, one that is chosen automatically must.
     """
     needs: tuple[Need, ...] = ("build", "run") if to is None else (to.value,)
-    statuses = [status_of(name) for name in dict.fromkeys(backend or backend_names())]
+    statuses = [_diagnosed(status_of(name)) for name in dict.fromkeys(backend or backend_names())]
     sections = {"host": _host_findings() if "build" in needs else []}
     sections |= {f"backend {s.name}": [f for f in s.findings if f.needed_to in needs] for s in statuses}
     host_ok = all(finding.ok for finding in sections["host"])
@@ -51,6 +53,15 @@ def doctor(
     raise typer.Exit(0 if ok else 1)
 
 
+def _diagnosed(status: Status) -> Status:
+    """With the findings that a backend keeps for this command."""
+    try:
+        more = getattr(status.backend, "diagnose", list)()
+    except Exception as error:  # It may be a third party's.
+        more = [Finding("Diagnosis", False, f"{type(error).__name__}: {error}", "run", f"Reinstall {status.package}.")]
+    return dataclasses.replace(status, findings=[*status.findings, *more])
+
+
 def _print_findings(sections: dict[str, list[Finding]]) -> None:
     rows = [
         (part * (at == 0), f.subject, f.needed_to, verdict("ok" if f.ok else "missing", f.ok), f.detail)
@@ -63,8 +74,22 @@ def _print_findings(sections: dict[str, list[Finding]]) -> None:
         say("\n" * (at == 0) + f"Fix ({subject}): {fix}")
 
 
+def _python_header() -> Finding:
+    """Triton compiles its launcher against this header, and `compile` launches kernels wherever there is a GPU."""
+    scheme = sysconfig.get_default_scheme()
+    # Debian's own scheme names a folder under /usr/local that holds no headers. Triton passes over it too.
+    header = Path(sysconfig.get_path("include", "posix_prefix" if scheme == "posix_local" else scheme), "Python.h")
+    if header.is_file():
+        return Finding("Python.h", True, str(header), "build")
+    fix = f"Install Python's headers, as with `apt install python3.{sys.version_info.minor}-dev`."
+    if find_gpu() is None:
+        return Finding("Python.h", True, f"{header} is missing. Only compiling on a GPU needs it. {fix}", "build")
+    return Finding("Python.h", False, f"{header} is missing, so Triton cannot launch a kernel", "build", fix)
+
+
 def _host_findings() -> list[Finding]:
     findings = [Finding("Python", True, f"{platform.python_version()} at {sys.executable}", "build")]
+    findings.append(_python_header())
     try:
         from kl_trace import REQUIREMENTS
 

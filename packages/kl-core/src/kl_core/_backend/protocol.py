@@ -41,6 +41,8 @@ class Backend(Protocol):
 
     `schema_version` is the `SCHEMA_VERSION` that it was written for. Unless it is `automatic`, it
     is built and run only when asked for by name.
+
+    It may have a method `diagnose()`, which gives more findings. Only `doctor` asks for those, so they stop no model.
     """
 
     name: str
