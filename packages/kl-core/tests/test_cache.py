@@ -1,10 +1,12 @@
 import errno
 import itertools
 import os
+import re
 import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -53,6 +55,22 @@ def test_any_name_stays_inside_the_cache(empty_cache, tmp_path):
     assert [weights_of(name) for name in names] == [b"%d" % number for number in range(len(names))]
     assert [model.name for model in kl_core.cached_models()] == sorted(names)
     assert list(tmp_path.iterdir()) == [empty_cache]
+
+
+def test_a_name_never_hides_another_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    cached = publish("scorer", b"cached")
+    (tmp_path / "scorer").mkdir()
+    (tmp_path / "scorer/config.json").write_text("{}")
+    assert weights_of("scorer") == b"cached"
+    shutil.rmtree("scorer")
+    LoadedModel(cached).export("scorer")
+    assert weights_of("scorer") == b"cached"
+    LoadedModel(publish("release", b"exported")).export("scorer")
+    with pytest.raises(BundleError, match="both a model in the cache and the folder") as raised:
+        open_bundle("scorer")
+    assert list(map(weights_of, re.findall("'(.*?)'", raised.value.remedy))) == [b"exported", b"cached"]
+    assert weights_of(Path("scorer")) == weights_of("./scorer") == b"exported"
 
 
 def test_an_unknown_name_is_refused(empty_cache):

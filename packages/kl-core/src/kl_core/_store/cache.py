@@ -111,7 +111,7 @@ def _reading() -> Iterator[None]:
 
 
 def open_bundle(name_or_path: str | os.PathLike[str]) -> Bundle:
-    """The bundle that was compiled under this name, or else the one in this folder."""
+    """The bundle that was compiled under this name, or the one in this folder. A text that means two is refused."""
     if not isinstance(name_or_path, (str, os.PathLike)) or not isinstance(os.fspath(name_or_path), str):
         raise UsageError(
             f"Expected a model's name or a bundle's folder, got {name_or_path!r:.60}.",
@@ -121,6 +121,7 @@ def open_bundle(name_or_path: str | os.PathLike[str]) -> Bundle:
         with _reading():
             _, version = _read_current(_home(name_or_path))
             hold = Hold(version)
+        _require_no_other_folder(name_or_path, hold)
         return Bundle.open(version, hold)
     if not os.path.isdir(name_or_path):
         raise BundleError(
@@ -128,6 +129,15 @@ def open_bundle(name_or_path: str | os.PathLike[str]) -> Bundle:
             "Check the name or the path, or compile the model.",
         )
     return Bundle.open(Path(name_or_path))
+
+
+def _require_no_other_folder(name: str, cached: Hold) -> None:
+    """A folder with no manifest, such as the checkpoint that the model was compiled from, is no rival."""
+    if os.path.isdir(name) and os.path.lexists(Path(name, MANIFEST)) and Hold(Path(name)).digest != cached.digest:
+        raise BundleError(
+            f"{name!r} is both a model in the cache and the folder {Path(name).absolute()}, which holds another one.",
+            f"For the folder, give {name + os.sep!r}. For the cached model, give {str(cached.file.parent)!r}.",
+        )
 
 
 @dataclass(frozen=True)
