@@ -31,29 +31,59 @@ class Named(torch.nn.Module):
         return (x - 2 * y) * gain
 
 
-def test_inputs_go_by_position_or_by_name(caplog):
+def test_inputs_go_by_position_or_by_name():
     x, y = torch.randn(5), torch.randn(5)
     compiled = kl.compile(Named(), (x,), kwargs={"gain": 3.0, "y": y}, backends=["reference"])
     expected = (x - 2 * y) * 3
-    caplog.clear()
     assert_matches(compiled(x, None, y, 3.0), expected)
     assert_matches(compiled(y=y, x=x, gain=3.0, mode="plain"), expected)
-    assert not caplog.records
-    assert_matches(compiled.as_module()(x, y=y), expected)
-    assert_matches(compiled.bind((x, None, y))(), expected)
-    assert [record.getMessage()[:31] for record in caplog.records] == ["gain was left out, so it is 3.0"]
-    assert compiled.verify(Named(), (x, None, y)).ok
+    assert_matches(compiled.as_module()(x, y=y, gain=3.0), expected)
+    assert_matches(compiled.bind((x, None, y, 3.0))(), expected)
+    assert compiled.verify(Named(), (x, None, y, 3.0)).ok
     wrong = {
-        "'y' is missing": lambda: compiled(x),
+        "'y' is missing": lambda: compiled(x, gain=3.0),
+        "'gain' is left out.*compiled for 3.0": lambda: compiled(x, y=y),
+        "'gain' is left out": lambda: compiled.bind((x, None, y)),
         "'x' came both": lambda: compiled(x, x=x, y=y),
-        "'mask' was None.*a Tensor came": lambda: compiled(x, y, y),
+        "'mask' was None.*a Tensor came": lambda: compiled(x, y, y, 3.0),
         "was 3.0.*2.0 came": lambda: compiled(x, None, y, 2.0),
-        "no argument 'z'": lambda: compiled(x, y=y, z=1),
+        "no argument 'z'": lambda: compiled(x, y=y, gain=3.0, z=1),
         "expected 4 items, got 5": lambda: compiled(x, None, y, 3.0, "plain"),
     }
     for message, call in wrong.items():
         with pytest.raises(kl.InputError, match=message):
             call()
+
+
+def with_a_default(x, scale=1.0):
+    return x * scale
+
+
+def with_a_keyword(x, *, scale=None):
+    return x * (scale or 1.0)
+
+
+def with_star_args(x, *scales):
+    return x * sum(scales, 1.0)
+
+
+@both_backends
+@pytest.mark.parametrize(
+    ("function", "args", "kwargs"),
+    [(with_a_default, (5.0,), {}), (with_a_keyword, (), {"scale": 5.0}), (with_star_args, (4.0,), {})],
+)
+def test_a_constant_that_is_left_out_never_takes_the_examples_value(function, args, kwargs, backend):
+    x = torch.ones(2, device=device_of(backend))
+    model = kl.load(kl.compile(function, (x, *args), kwargs=kwargs, backends=[backend]).path)
+    assert_matches(model(x, *args, **kwargs), x * 5)
+    with pytest.raises(kl.InputError, match="is left out"):
+        model(x)
+
+
+def test_a_constant_that_repeats_the_default_may_be_left_out():
+    assert_matches(
+        kl.compile(with_a_default, (torch.ones(2), 1.0), backends=["reference"])(torch.ones(2)), torch.ones(2)
+    )
 
 
 @dataclasses.dataclass(frozen=True)

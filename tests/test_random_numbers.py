@@ -1,6 +1,7 @@
 """Random operators draw from a seed in the model's state."""
 
 import math
+import pickle
 
 import pytest
 import torch
@@ -60,6 +61,23 @@ def test_a_seed_repeats_the_numbers_and_verify_draws_the_same(backend):
     assert not compiled.verify(Function(lambda x: forward(2 * x)), across_range=False, check=False).ok
     with pytest.raises(kl.UsageError, match="seed=-1"):
         compiled.manual_seed(-1)
+
+
+@both_backends
+def test_each_load_has_a_seed_of_its_own_and_a_reset_keeps_it(backend):
+    x = torch.zeros(8, device=device_of(backend))
+    compiled = compile_function(torch.rand_like, [x], backend)
+    models = [compiled, kl.load(compiled.path), kl.load(compiled.path), pickle.loads(pickle.dumps(compiled))]
+    seeds = [model.get_state()["torch.random"][0] for model in models]
+    draws = [model(x).tolist() for model in models]
+    assert len(set(map(tuple, draws))) == len(models)
+    compiled.reset_state()
+    assert compiled(x).tolist() == draws[0]
+    compiled.manual_seed(int(seeds[1]) % 2**64)
+    for names in (None, ["torch.random"]):
+        compiled(x)
+        compiled.reset_state(names=names)
+        assert compiled(x).tolist() == draws[1]
 
 
 def test_a_row_of_the_state_is_reset_without_the_seed():

@@ -7,12 +7,14 @@
 #include <dlfcn.h>
 #include <onnxruntime_cxx_api.h>
 
+#include <cstring>
 #include <filesystem>
 #include <fstream>
 #include <iterator>
 #include <map>
 #include <memory>
 #include <nlohmann/json.hpp>
+#include <random>
 #include <set>
 #include <sstream>
 #include <stdexcept>
@@ -116,9 +118,7 @@ class Model {
     // ONNX Runtime keeps a graph for each thread, and would capture again.
     if (std::this_thread::get_id() != thread_) throw std::runtime_error("run a model on the thread that loaded it");
     execute();
-    if (int64_t found = std::exchange(*gpu_.fault_word, 0))
-      throw std::runtime_error("the index " + std::to_string(found >> 16) + " is out of range for " +
-                               manifest_["index_checks"].at((found & 0xffff) - 1).get<std::string>());
+    if (int64_t found = std::exchange(*gpu_.fault_word, 0)) throw std::runtime_error(describe_fault(found));
   }
 
   void write(const Tensor& tensor, const std::vector<char>& bytes) {
@@ -175,6 +175,7 @@ class Model {
   std::filesystem::path folder_, library_;
   const nlohmann::json manifest_;
   std::thread::id thread_ = std::this_thread::get_id();
+  uint64_t seed_ = uint64_t(std::random_device()()) << 32 | std::random_device()();
   Gpu gpu_;
   Bound feeds_, fetches_;
   std::vector<std::pair<Tensor, Tensor>> copies_;  // Each update that cannot be made in place, and its target.
@@ -185,8 +186,17 @@ class Model {
 
   const Tensor& graph_input(size_t at) const { return at < inputs.size() ? inputs[at] : states.at(at - inputs.size()); }
 
+  // An entry of index_checks is a whole sentence, or names the operator that got an index.
+  std::string describe_fault(int64_t found) const {
+    std::string entry = manifest_["index_checks"].at((found & 0xffff) - 1), value = std::to_string(found >> 16);
+    const std::string placeholder = "{value}";
+    if (size_t at = entry.find(placeholder); at != entry.npos) return entry.replace(at, placeholder.size(), value);
+    if (!entry.empty() && entry.back() == '.') return entry;
+    return "the index " + value + " is out of range for " + entry;
+  }
+
   void require_one_onnx_graph() {
-    if (manifest_.at("format_version") > 2) throw std::runtime_error("the bundle's format is newer than this program");
+    if (manifest_.at("format_version") > 3) throw std::runtime_error("the bundle's format is newer than this program");
     if (!manifest_.value("more_graphs", nlohmann::json()).empty())
       throw std::runtime_error("the bundle has several graphs, and this program runs one. Serve it from Python");
     if (!manifest_.at("backends").contains("onnx"))
@@ -299,8 +309,13 @@ class Model {
 
   void reset(const std::vector<HostTensor>& first) {
     for (size_t at = 0; at < inputs.size(); ++at) write(inputs[at], first[at].bytes);
-    for (size_t at = 0; at < states.size(); ++at)
-      write(states[at], read_file(folder_ / "state" / (std::to_string(at) + ".bin")));
+    for (size_t at = 0; at < states.size(); ++at) {
+      std::vector<char> bytes = read_file(folder_ / "state" / (std::to_string(at) + ".bin"));
+      // That state starts with the seed. With the file's, every process would draw the same numbers.
+      if (listed("states").at(at).at("label") == "torch.random" && bytes.size() >= sizeof seed_)
+        std::memcpy(bytes.data(), &seed_, sizeof seed_);
+      write(states[at], bytes);
+    }
     *gpu_.fault_word = 0;
   }
 

@@ -104,6 +104,16 @@ def test_a_mistake_is_an_error(program, stateful, change, options, cause):
         cpp_example.run(program("cpu"), stateful("cpu")[1], change(inputs_on("cpu")), *options)
 
 
+@both_devices
+def test_each_process_draws_other_numbers(program, device, tmp_path):
+    x = torch.zeros(8, device=device)
+    bundle = kl.compile(lambda x: x + torch.rand_like(x), (x,), "noise", ["onnx"], optimize=False).export(
+        tmp_path / "a"
+    )
+    first, second = (cpp_example.run(program(device), bundle, (x,)).results[0] for _ in range(2))
+    assert not torch.equal(first, second)
+
+
 def test_a_bundle_with_several_graphs_is_refused(program, request):
     with pytest.raises(Failed, match="several graphs"):
         cpp_example.run(program("cpu"), request.config.rootpath / "packages/kl-core/tests/format-2", ())

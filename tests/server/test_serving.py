@@ -264,6 +264,21 @@ def test_branches_float8_and_random_numbers(server):
 
 
 @pytest.mark.slow
+def test_a_request_cannot_ask_for_another_constant(server, caplog):
+    def scale(x, factor=1):
+        return x * factor
+
+    kl.compile(scale, (torch.ones(3), 5), name="scale", backends=["cpu"], optimize=False).export(
+        server.repository, FORMAT
+    )
+    assert "with the example's ['factor']" in caplog.text
+    server.load("scale_python")
+    request = {"x": np.ones(3, "f4")}
+    assert server.infer("scale_python", request, parameters={"factor": 5})["output"].tolist() == [5] * 3
+    with pytest.raises(server.Error, match="compiled for factor=5, and 1 came"):
+        server.infer("scale_python", request, parameters={"factor": 1})
+
+
 def test_a_kernel_that_mixes_rows_is_not_batched(tmp_path):
     shapes = ({0: Dim("rows", max=MAX_BATCH)},)
     mixing = kl.compile(lambda x: scaled(x.cumsum(0)), torch.ones(4, 3), dynamic_shapes=shapes, backends="reference")

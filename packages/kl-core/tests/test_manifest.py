@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import handmade
-from kl_core import Bundle, BundleError, KernelLensError, KernelSpec, Manifest
+from kl_core import Assumption, Bundle, BundleError, KernelLensError, KernelSpec, Manifest
 
 STORED = Path(__file__).parent / "format-1"
-TEXT = (STORED.with_name("format-2") / "manifest.json").read_text()
+TEXT = (STORED.with_name("format-3") / "manifest.json").read_text()
 
 
 def signed(document):
@@ -56,6 +56,12 @@ def test_the_stored_bundle_of_format_2_opens():
     assert [launch.lines for launch in manifest.generated] == [("model.py:7", "model.py:8")]
 
 
+def test_the_stored_bundle_of_format_3_opens():
+    manifest = Bundle.open(STORED.with_name("format-3")).manifest
+    assert manifest.signature.assumptions == (Assumption("layout", (0,), "model.py:5"),)
+    assert Bundle.open(STORED.with_name("format-2")).manifest.signature.assumptions == ()
+
+
 @pytest.mark.parametrize("name", handmade.AWKWARD_NAMES, ids=range(len(handmade.AWKWARD_NAMES)))
 def test_json_gives_back_what_went_in(name):
     assert Manifest.from_json(handmade.manifest(name).to_json()) == handmade.manifest(name)
@@ -63,8 +69,8 @@ def test_json_gives_back_what_went_in(name):
 
 
 def test_a_newer_format_is_refused_whatever_it_holds():
-    with pytest.raises(BundleError, match=r"(?s)format is version 3.*Upgrade"):
-        Manifest.from_json('{"format_version": 3, "anything": []}')
+    with pytest.raises(BundleError, match=r"(?s)format is version 4.*Upgrade"):
+        Manifest.from_json('{"format_version": 4, "anything": []}')
     with pytest.raises(BundleError, match=r"(?s)schema version 2.*Upgrade"):
         KernelSpec.from_json('{"schema_version": 2}')
 

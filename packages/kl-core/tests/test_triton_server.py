@@ -175,6 +175,21 @@ def test_sequences_keep_the_state_on_the_server(repository, config, backend, sha
     assert (folder / "initial_state" / first.data_file).read_bytes() == b"\1" * 8
 
 
+@pytest.mark.parametrize("max_sequences", [0, 2])
+def test_the_client_brings_the_seed(repository, config, max_sequences):
+    two = (kl_core.Expr.of(2),)
+    signature = dataclasses.replace(
+        handmade.manifest().signature,
+        states=(TensorInfo("torch_random", kl_core.RANDOM_STATE, "int64", two),),
+        updates=(Update("torch_random_updated", 1, False),),
+    )
+    model(signature=signature).export(repository, "triton-server", backend="onnx", max_sequences=max_sequences)
+    parsed = config(repository / "sample_onnx")
+    names = [tensor.name for tensor in (*parsed.input, *parsed.output)]
+    assert names == ["x", "torch_random", "y", "torch_random_updated"] and not parsed.sequence_batching.state
+    assert not (repository / "sample_onnx/initial_state").exists()
+
+
 def test_states_that_the_server_would_mix_up_are_refused(repository):
     names = ("h_1", "h_10")
     signature = dataclasses.replace(

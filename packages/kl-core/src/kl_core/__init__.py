@@ -5,6 +5,7 @@ The first list in `__all__` is the interface for backends. The second serves the
 
 from kl_core._arrays.device_array import DeviceArray
 from kl_core._arrays.dlpack import make_capsule as dlpack_capsule
+from kl_core._arrays.torch_overrides import overridden_by
 from kl_core._arrays.views import require_writable, view_of
 from kl_core._backend.protocol import Backend, BuildRequest, serves_programs
 from kl_core._backend.registry import backend_names, get_backend, require_backend_name
@@ -69,7 +70,7 @@ from kl_core._spec.kernel import (
 from kl_core._spec.manifest import FORMAT_VERSION, FORWARD, RANDOM_STATE, BackendRecord, Launch, Manifest, Tuning
 from kl_core._spec.method import Method
 from kl_core._spec.parameters import Parameters
-from kl_core._spec.signature import Signature, TensorInfo, Update
+from kl_core._spec.signature import Assumption, Signature, TensorInfo, Update
 from kl_core._spec.stage import HostRead, Stage
 from kl_core._spec.tree import Record, Tree
 from kl_core._store.bundle import GRAPH, MANIFEST, MEMORY_GRAPH, WEIGHTS, Bundle, graph_folder, kernel_file, state_file
@@ -178,6 +179,7 @@ __all__ += [
     "OPERATORS",
     "RANDOM_STATE",
     "SCALAR_BYTES",
+    "Assumption",
     "CachedModel",
     "HostRead",
     "LoadedMethod",
@@ -195,6 +197,7 @@ __all__ += [
     "dimensions_as_metadata",
     "extract_libs",
     "fill_dataclass",
+    "overridden_by",
     "publish",
     "pytree_node",
     "remove_cached",

@@ -166,7 +166,7 @@ class LoadedModel:
         _write_state(runner, writes_to_set(self.bundle.manifest.signature, state))
 
     def manual_seed(self, seed: int, backend: str | None = None) -> None:
-        """Start the model's random numbers anew. Until then, the seed is 0."""
+        """Start the model's random numbers anew. Until then, each load has a random seed."""
         if not isinstance(seed, (int, np.integer)) or not 0 <= seed < 2**64:
             raise UsageError(f"seed={seed!r:.40} is not valid.", "Give an integer from 0 to 2**64 - 1.")
         if RANDOM_STATE in state_numbers(self.bundle.manifest.signature):

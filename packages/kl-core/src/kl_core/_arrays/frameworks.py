@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kl_core._arrays.device_array import DeviceArray
+from kl_core._arrays.torch_overrides import active_mode
 from kl_core._arrays.views import dense_strides, is_torch
 from kl_core._errors import UsageError
 from kl_core._spec.domain import Shape
@@ -38,12 +39,14 @@ Maker = Callable[[], tuple[Any, int]]
 class Shortcut:
     """What lets a repeated call skip its checks, for one array library.
 
-    `describe` gives all that the checks depend on in an array, and its address.
+    `describe` gives all that the checks depend on in an array, and its address. Calls are checked all the same while
+    `obstacle` gives something.
     """
 
     describe: Callable[[Any], tuple[Any, int]]
     current_stream: Callable[[], int]
     maker: Callable[[Shape, str], Maker]
+    obstacle: Callable[[], object] = lambda: None
 
 
 class Library:
@@ -91,6 +94,7 @@ class Torch(Library):
             else (lambda t: ((t.shape, t.dtype, t.get_device(), t.is_contiguous()), t.data_ptr())),
             functools.partial(self.raw_stream, device),
             functools.partial(self._maker, device),
+            active_mode,
         )
 
     def _maker(self, device: int, shape: Shape, dtype: str) -> Maker:

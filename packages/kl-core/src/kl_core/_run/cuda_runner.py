@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kl_core._arrays.device_array import DeviceArray, release_spare_memory
-from kl_core._arrays.frameworks import Library, Maker, Torch, library_of, stream_handle
+from kl_core._arrays.frameworks import Library, Maker, Shortcut, Torch, library_of, stream_handle
 from kl_core._arrays.strided_copy import strided_copy
 from kl_core._arrays.views import View, is_torch, view_of
 from kl_core._cuda.driver import cuda_call, current_gpu, get_gpu, wait_for
@@ -85,7 +85,7 @@ class CudaRunner(Runner):
         self._paused, self._captures = 0, True
         # By what `_describers` say of the inputs: all that the checks would find again.
         self._describers: dict[type, Callable[[Any], tuple[Any, int]]] = {}
-        self._known: dict[tuple[Any, ...], tuple[DeviceSession, Plan, list[Maker], Callable[[], int], int]] = {}
+        self._known: dict[tuple[Any, ...], tuple[DeviceSession, Plan, list[Maker], Shortcut, int]] = {}
         signature = self._signature
         flat = all(child.kind == "tensor" for child in signature.args.children) and not signature.kwargs.children
         self._flat_count = len(signature.inputs) if flat else -1
@@ -107,11 +107,13 @@ class CudaRunner(Runner):
             known = None
         if known is None:
             return self._run_checked(arrays, stream)
-        session, plan, makers, current_stream, alignment = known
+        session, plan, makers, shortcut, alignment = known
+        if shortcut.obstacle() is not None:
+            return self._run_checked(arrays, stream)
         for address in addresses:
             if address % alignment or not address:
                 return self._run_checked(arrays, stream)
-        handle = current_stream()
+        handle = shortcut.current_stream()
         if (stream is not None and stream_handle(stream) != handle) or (
             self._written and self._overlap(plan, addresses)
         ):
@@ -341,7 +343,7 @@ class CudaRunner(Runner):
             results = [array.numpy() for array in results]
         elif in_torch and self._host_results:
             results = self._moved_to_host(call, results)
-        elif all(view.is_dense for view in views):
+        elif all(view.is_dense for view in views) and not self._signature.assumptions:
             self._remember(arrays, call)
         return self._signature.returns.build(results, arrays)
 
@@ -391,4 +393,4 @@ class CudaRunner(Runner):
             if len(self._known) >= MAX_PLANS:
                 self._known.clear()
             self._describers.update(dict.fromkeys(map(type, arrays), shortcut.describe))
-            self._known[key] = (call.session, call.plan, makers, shortcut.current_stream, alignment)
+            self._known[key] = (call.session, call.plan, makers, shortcut, alignment)

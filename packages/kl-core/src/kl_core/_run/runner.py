@@ -9,6 +9,7 @@ from typing import Any
 
 from kl_core._arrays.views import View, require_writable
 from kl_core._errors import InputError, UsageError
+from kl_core._run.assumptions import require_assumptions
 from kl_core._run.executor import Executor
 from kl_core._run.state import Bytes, seeded, state_numbers
 from kl_core._run.warm_up import sizes_to_warm
@@ -155,6 +156,7 @@ class Runner(abc.ABC):
     def _solve(self, views: Sequence[View]) -> dict[str, int]:
         sizes = self._signature.solve([view.dtype for view in views], [view.shape for view in views])
         require_writable(views, self._written, self._labels)
+        require_assumptions(self._signature, views)
         return sizes
 
     def _for_graph(self, views: Sequence[View]) -> list[View]:

@@ -31,6 +31,9 @@ class RunnerGroup(Runner):
     def reset_state(self) -> None:
         self.runners[0].reset_state()
 
+    def manual_seed(self, seed: int) -> None:
+        self.runners[0].manual_seed(seed)
+
     def read_state(self, index: int) -> Bytes:
         return self.runners[0].read_state(index)
 

@@ -8,16 +8,20 @@ from dataclasses import dataclass, replace
 
 from kl_core._server.config import Port
 from kl_core._spec.manifest import Manifest
-from kl_core._spec.tree import Tree
+from kl_core._spec.tree import Plain, Tree
 from kl_core._store.bundle import Bundle
 
 
 @dataclass(frozen=True)
 class Endpoint:
-    """A method's ports. Its `outputs` are what it returns, and then the inputs that it updates."""
+    """A method's ports. Its `outputs` are what it returns, and then the inputs that it updates.
+
+    Its arguments that are no tensors are no ports. They have the values in `constants`.
+    """
 
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
+    constants: dict[str, Plain]
 
 
 def flatten(bundle: Bundle) -> tuple[Bundle, dict[str, Endpoint]]:
@@ -46,7 +50,8 @@ def _flatten_method(graphs: list[Manifest], prefix: str) -> tuple[list[Manifest]
             for first, info in zip(given, signature.inputs, strict=True):
                 _merge(inputs, replace(Port.of(info), name=prefix + first.name))
             arguments = Tree("tuple", children=tuple(Tree("tensor", at) for at in range(len(given))))
-            signature = replace(signature, args=arguments, kwargs=Tree("dict"), parameters=None)
+            # A request has only values: no layout, and no two tensors that are one.
+            signature = replace(signature, args=arguments, kwargs=Tree("dict"), parameters=None, assumptions=())
         if graph.stage is None or not graph.stage.reads:
             returned = signature.returns if graph.stage is None else signature.returns.children[0]
             leaves = {_name(label, prefix, names): leaf for label, leaf in (*_leaves(returned, "output"), *updated)}
@@ -58,7 +63,7 @@ def _flatten_method(graphs: list[Manifest], prefix: str) -> tuple[list[Manifest]
                 returns = replace(signature.returns, children=(returns, *signature.returns.children[1:]))
             signature = replace(signature, returns=returns)
         flat.append(replace(graph, signature=signature))
-    return flat, Endpoint(tuple(inputs.values()), tuple(outputs.values()))
+    return flat, Endpoint(tuple(inputs.values()), tuple(outputs.values()), graphs[0].signature.constants)
 
 
 def _leaves(tree: Tree, label: str) -> Iterator[tuple[str, Tree]]:

@@ -12,7 +12,7 @@ from kl_core._server import config
 from kl_core._server.config import Port
 from kl_core._server.options import ServerOptions
 from kl_core._server.runtimes import WITHOUT_PACKAGE
-from kl_core._spec.manifest import Manifest
+from kl_core._spec.manifest import RANDOM_STATE, Manifest
 from kl_core._spec.signature import Signature, TensorInfo
 from kl_core._store.bundle import Bundle, state_file
 from kl_core._store.export import copy_files
@@ -58,15 +58,19 @@ def native_backends(manifest: Manifest, backend: str | None) -> dict[str, Export
 
 
 def native_interface(signature: Signature, options: ServerOptions) -> list[str]:
-    """The lines that all backends share. Without sequences, the state is among the inputs and the outputs."""
+    """The lines that all backends share. Without sequences, the state is among the inputs and the outputs.
+
+    That of the random numbers always is. The server would start each sequence from one seed.
+    """
     inputs = [_port("input", tensor) for tensor in signature.graph_inputs]
     outputs = [_port("output", tensor) for tensor in signature.graph_outputs]
     lines = config.batching(options)
     if options.max_sequences:
         updates = _state_updates(signature)
-        states = [_state(index, port, updates[port.name]) for index, port in enumerate(inputs[len(signature.inputs) :])]
+        ports = enumerate(inputs[len(signature.inputs) :])
+        states = [_state(index, port, updates[port.name]) for index, port in ports if port.name in updates]
         lines += config.sequences(options.max_sequences, options.max_idle_s, states)
-        inputs = inputs[: len(signature.inputs)]
+        inputs = [port for port in inputs if port.name not in updates]
         # The ONNX Runtime backend fails on a scalar state that is not among the outputs too.
         outputs = [port for port in outputs if port.name not in updates.values() or not port.dims]
     for role, ports in (("input", inputs), ("output", outputs)):
@@ -83,7 +87,9 @@ def write_native(bundle: Bundle, name: str, backend: ExportsToServer, folder: Pa
     """Fill `folder`, which the server will see at `served_from`. Gives the backend's lines of the config."""
     places = {library: Path(library).name for library in bundle.built(name).libraries}
     # The server warns of any other folder that is not a version.
-    places |= {state_file(at): f"initial_state/{at}.bin" for at in range(len(bundle.manifest.signature.states))}
+    for at, state in enumerate(bundle.manifest.signature.states):
+        if state.label != RANDOM_STATE:  # Clients that started from one file would all draw the same numbers.
+            places[state_file(at)] = f"initial_state/{at}.bin"
     model = backend.server_model(bundle, served_from)
     copy_files(bundle, {**places, **model.files}, folder)
     return list(model.config)
@@ -105,23 +111,24 @@ def _port(role: str, tensor: TensorInfo) -> Port:
 
 
 def _state_updates(signature: Signature) -> dict[str, str]:
-    """The name of each state's output, by that of its input."""
+    """For each state that the server keeps, the name of its output by that of its input."""
+    kept = [state for state in signature.states if state.label != RANDOM_STATE]
     names = {signature.graph_inputs[update.target].name: update.name for update in signature.updates}
-    for state in (state for state in signature.states if state.name not in names):
+    for state in (state for state in kept if state.name not in names):
         raise UsageError(
             f"The server keeps only a state that each call gives anew, and this graph leaves {state.label!r} as it is.",
             f"Leave max_sequences out, or {THROUGH_PYTHON}.",
         )
     # The server ignores the pairs in its config: it sorts the inputs' names and the outputs', and pairs them up.
-    by_input = sorted(signature.states, key=lambda state: state.name)
-    by_output = sorted(signature.states, key=lambda state: names[state.name])
+    by_input = sorted(kept, key=lambda state: state.name)
+    by_output = sorted(kept, key=lambda state: names[state.name])
     for one, other in ((one, other) for one, other in zip(by_input, by_output, strict=True) if one != other):
         raise UsageError(
             f"The server would mix up the states {one.label!r} and {other.label!r}, since it pairs each with its new "
             "value by the order of their names.",
             f"Rename them so that neither name starts with the other, or {THROUGH_PYTHON}.",
         )
-    return {state.name: names[state.name] for state in signature.states}
+    return {state.name: names[state.name] for state in kept}
 
 
 def _state(index: int, port: Port, output: str) -> str:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from kl_core._errors import BackendError, UsageError
+from kl_core._log import logger
 from kl_core._server.flat import flatten
 from kl_core._server.native import native_backends, native_interface, write_native
 from kl_core._server.options import ServerOptions
@@ -92,6 +93,7 @@ def _require_schedule(
 
 
 def _add_models(bundle: Bundle, repository: Path, interface: list[str], writers: Mapping[str, Writer]) -> Path:
+    _say_what_is_fixed(bundle.manifest)
     with contextlib.ExitStack() as staged:  # No model takes its place until all are written.
         for name, write in writers.items():
             folder = staged.enter_context(replacing(bundle, repository / name, "an exported model", _listed))
@@ -99,6 +101,13 @@ def _add_models(bundle: Bundle, repository: Path, interface: list[str], writers:
             files = sorted(file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file())
             (folder / _LISTING).write_text("\n".join([_LISTING, *files]) + "\n")
     return repository
+
+
+def _say_what_is_fixed(manifest: Manifest) -> None:
+    """A request has only tensors, so the served model is `forward` with the example's constants filled in."""
+    parameters = (graph.signature.parameters for graph in manifest.graphs)
+    if names := sorted({name for each in parameters if each is not None for name in each.overridden}):
+        logger.warning("The server runs %r with the example's %s, not forward's defaults.", manifest.name, names)
 
 
 def _listed(folder: Path) -> list[str]:

@@ -17,7 +17,7 @@ from kl_core._spec.kernel import Binary, KernelSpec, arch_number
 from kl_core._spec.signature import Signature
 from kl_core._spec.stage import Stage
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 FORWARD = "forward"
 RANDOM_STATE = "torch.random"
 """The state of a model that draws random numbers: the seed, and how many it has drawn, as int64."""
@@ -102,7 +102,8 @@ class Manifest:
     All of this describes one graph of the `method`. `more_graphs` describe the others, but list no files. A graph has a
     `stage` if the host reads a value before or after it.
 
-    `index_checks` describes each check of an index that a generated kernel makes, for the error.
+    `index_checks` describes each check that a generated kernel makes, for the error. An entry that ends in a full stop
+    or holds `{value}` is a whole sentence. Any other names the operator that got an index, its line and the axis.
     """
 
     name: str

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from kl_core._errors import InputError
-from kl_core._log import logger
 from kl_core._spec.tree import Tree
 
 
@@ -17,8 +15,8 @@ class Parameters:
     """The parameters of `forward`, as far as a call of the bundle needs them.
 
     `positional` names those that a position can fill. The first `positional_only` of them take no keyword. `defaults`
-    has the constants that the example left to `forward`. `overridden` names the parameters that have a default, and for
-    which the example gave another constant.
+    has the constants that the example left to `forward`. `overridden` names the arguments that a call must repeat,
+    since the example gave another constant than `forward` would take without them.
     """
 
     positional: tuple[str, ...] = ()
@@ -35,7 +33,7 @@ class Parameters:
     def arrange(
         self, args: Tree, keywords: Tree, inputs: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple[list[Any], dict[Any, Any]]:
-        """The call as the example, `args` and `keywords`, made it. Constants that are left out are filled in."""
+        """The call as the example, `args` and `keywords`, made it. It fills in the constants that may be left out."""
         most = max(len(args.children), len(self.positional))
         if len(inputs) > most:
             raise self._mismatch(f"inputs: expected {most} item{'s' * (most != 1)}, got {len(inputs)}.", args, keywords)
@@ -50,8 +48,9 @@ class Parameters:
                 return given.pop(key)
             if tree.positions():
                 raise self._mismatch(f"The argument {self._label(key)!r} is missing.", args, keywords)
-            if self._label(key) in self.overridden:
-                _warn_once(self._label(key), repr(tree.build(())))
+            is_in_star_args = isinstance(key, int) and key >= len(self.positional)
+            if is_in_star_args or self._label(key) in self.overridden:
+                raise _left_out(self._label(key), tree.build(()))
             return tree.build(())
 
         by_position = [take(self._key(at), tree) for at, tree in enumerate(args.children)]
@@ -75,6 +74,9 @@ class Parameters:
         return InputError(cause, f"Pass the example's arguments ({names}), or compile with an example of this call.")
 
 
-@functools.cache
-def _warn_once(name: str, value: str) -> None:
-    logger.warning("%s was left out, so it is %s as when compiling, and not the default of forward.", name, value)
+def _left_out(name: str, value: Any) -> InputError:
+    return InputError(
+        f"The argument {name!r} is left out. The model was compiled for {value!r:.80}, "
+        "which is not what forward takes without it.",
+        "Arguments that are not tensors are fixed. Pass that value, or compile with an example that leaves it out.",
+    )

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 from kl_core._errors import InputError
 from kl_core._spec.domain import Domain, Shape, SizeSource, format_shape, shape_at
 from kl_core._spec.dtypes import DTYPES
 from kl_core._spec.expr import Expr
 from kl_core._spec.parameters import Parameters
-from kl_core._spec.tree import Tree
+from kl_core._spec.tree import Plain, Tree
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,25 @@ class Update:
 
 
 @dataclass(frozen=True)
+class Assumption:
+    """Something that the code at `origin` asked about these `inputs`, and whose answer the graph depends on.
+
+    - "distinct": no two of them are one object.
+    - "separate": no two of them lie in one storage.
+    - "layout": each is dense, with its axes in the example's order.
+    - "start": each begins where its storage does.
+
+    The first two also hold for inputs that are shared as the example's were. `like_example` has, for each of `inputs`,
+    the position among them of the first with which it was shared.
+    """
+
+    kind: Literal["distinct", "separate", "layout", "start"]
+    inputs: tuple[int, ...]
+    origin: str
+    like_example: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
 class Signature:
     """What a graph takes and gives, and how a call's arguments and results map to that.
 
@@ -66,6 +85,7 @@ class Signature:
     domain: Domain = Domain()
     sources: tuple[SizeSource, ...] = ()
     parameters: Parameters | None = None
+    assumptions: tuple[Assumption, ...] = ()
 
     def __post_init__(self) -> None:
         inputs = list(range(len(self.inputs)))
@@ -79,6 +99,8 @@ class Signature:
             raise ValueError("the return value names an input that does not exist")
         if any(not 0 <= update.target < len(self.graph_inputs) for update in self.updates):
             raise ValueError("an update has no target")
+        if any(at not in inputs for assumption in self.assumptions for at in assumption.inputs):
+            raise ValueError("an assumption names an input that does not exist")
         if set(self.example) != self.domain.names:
             raise ValueError("the example does not give each size")
         tensors = (*self.graph_inputs, *self.results)
@@ -109,6 +131,14 @@ class Signature:
     @property
     def written_inputs(self) -> list[int]:
         return [update.target for update in self.updates if update.target < len(self.inputs)]
+
+    @property
+    def constants(self) -> dict[str, Plain]:
+        """The plain values that the model was compiled for, by the names of the parameters of `forward`."""
+        parameters = self.parameters or Parameters()
+        trees: dict[Any, Tree] = dict(zip(parameters.positional, self.args.children, strict=False))
+        trees |= dict(zip(self.kwargs.keys, self.kwargs.children, strict=True)) | parameters.defaults
+        return {name: tree.value for name, tree in trees.items() if tree.kind == "constant"}
 
     def arrange(self, inputs: Any, kwargs: Mapping[str, Any] | None) -> tuple[Sequence[Any], Mapping[str, Any]]:
         """A call's arguments, by position and by name as the example had them. A lone argument needs no tuple."""

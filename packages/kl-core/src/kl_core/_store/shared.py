@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import secrets
 import threading
 from collections.abc import Callable, Hashable
 from typing import Any, Protocol, TypeVar
@@ -22,12 +23,12 @@ class Shared:
     A resource is made when its first user acquires it, and closed when its last one releases it.
 
     Whoever uses the model's state holds `turn`: a call for all of its stages, and a copy of the state for all of its
-    tensors. `seed` is what the model's random numbers start from.
+    tensors. `seed` is what the model's random numbers start from, and differs for each load.
     """
 
     def __init__(self) -> None:
         self.turn = threading.RLock()
-        self.seed = 0
+        self.seed = secrets.randbits(64)
         self._held: dict[Hashable, tuple[Any, int]] = {}
         self._lock = threading.RLock()
 

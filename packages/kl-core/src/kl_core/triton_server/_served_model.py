@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 import json
-import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -40,7 +39,6 @@ class ServedModel:
         self._sequences = None
         with instance.on_device():
             instance.load_graphs(self._model)
-            self._model.manual_seed(secrets.randbits(64), instance.backend)
             if (scheduler := instance.config.get("sequence_batching")) is not None:
                 most = scheduler.get("oldest", {}).get("max_candidate_sequences", 1)
                 idle_s = int(scheduler["max_sequence_idle_microseconds"]) / 1e6
@@ -95,7 +93,9 @@ class ServedModel:
         return self._sequences.turn(request.correlation_id(), starts=starts, ends=ends)
 
     def _read(self, request: Any) -> _MethodCall:
-        method = self._method_of(request)
+        parameters = json.loads(request.parameters())
+        method = self._method_of(parameters)
+        _require_constants(self._endpoints[method].constants, parameters)
         ports, given = self._endpoints[method].inputs, {tensor.name(): tensor for tensor in request.inputs()}
         if given.keys() != {port.name for port in ports}:
             raise InputError(
@@ -106,12 +106,22 @@ class ServedModel:
         pairs = zip(arrays, ports, strict=True)
         return _MethodCall(method, tuple(array if port.dims else array.reshape(()) for array, port in pairs))
 
-    def _method_of(self, request: Any) -> str:
+    def _method_of(self, parameters: Mapping[str, Any]) -> str:
         try:
-            return self._model.method_name(json.loads(request.parameters()).get("method"))
+            return self._model.method_name(parameters.get("method"))
         except UsageError as error:
             remedy = f"Name one of {list(self._endpoints)} in the request's parameter `method`."
             raise InputError(error.cause, remedy) from None
+
+
+def _require_constants(constants: Mapping[str, Any], parameters: Mapping[str, Any]) -> None:
+    """A request may repeat a constant of `forward` as a parameter, also as text. It may not ask for another value."""
+    for name in (constants.keys() & parameters.keys()) - {"method"}:
+        if parameters[name] not in (constants[name], str(constants[name])):
+            raise InputError(
+                f"The model was compiled for {name}={constants[name]!r}, and {parameters[name]!r:.80} came.",
+                "Arguments that are not tensors are fixed. Compile the model with that value, or make it a tensor.",
+            )
 
 
 def _as_numpy(result: Any) -> Array:
