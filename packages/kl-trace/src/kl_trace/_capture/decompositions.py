@@ -14,7 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kl_trace._capture import margin_losses  # noqa: F401
 from kl_trace._capture.compositions import failing_where, widened
+from kl_trace._capture.scalar_operands import WITH_SCALARS, with_rounded_scalars
 from kl_trace._compat.torch_api import OpOverload
 from kl_trace._generate.rules.pooling import per_axis
 from kl_trace._sizes.symbols import SYMBOLIC
@@ -35,6 +37,9 @@ def _rewrites(*overloads: Any) -> Callable[[Rewrite], Rewrite]:
         return rewrite
 
     return register
+
+
+_rewrites(*WITH_SCALARS)(with_rounded_scalars)
 
 
 @_rewrites(aten.scatter.src, aten.scatter_add.default, aten.scatter_reduce.two)
@@ -119,7 +124,7 @@ def _search_in_order(
 def _power_of_a_size(op: OpOverload, base: Tensor, exponent: Any) -> Any:
     """PyTorch would ask whether the exponent is one of those that it has a shortcut for."""
     if not isinstance(exponent, SYMBOLIC):
-        return NotImplemented
+        return with_rounded_scalars(op, base, exponent)
     whole = isinstance(exponent, torch.SymInt) and not base.is_floating_point()
     number: Any = exponent
     dtype = base.dtype if whole else torch.promote_types(base.dtype, torch.float32)

@@ -17,6 +17,7 @@ from kl_trace._ir.tape import Operation, Ref, Scalar, map_leaves
 from kl_trace._onnx import torchlib
 from kl_trace._onnx.builder import Builder
 from kl_trace._onnx.faithful import require_faithful
+from kl_trace._onnx.float_functions import DECOMPOSED, FLOAT_FUNCTIONS
 from kl_trace._onnx.graph import GraphValue
 from kl_trace._onnx.index_guards import IndexGuard
 from kl_trace._onnx.index_writes import INDEX_WRITES
@@ -36,7 +37,6 @@ _UNARY = {
     "neg",
     "reciprocal",
     "relu",
-    "sigmoid",
     "sin",
     "sqrt",
     "tanh",
@@ -72,7 +72,7 @@ _ACCUMULATE_IN_RESULT_TYPE = {"sum", "prod", "mean", "cumsum", "cumprod"}
 _MASKS = {"condition", "mask"}
 
 Rule = Callable[..., Any]
-_RULES: dict[Any, Rule] = dict(INDEX_WRITES)
+_RULES: dict[Any, Rule] = {**INDEX_WRITES, **FLOAT_FUNCTIONS}
 
 
 def _rule(*overloads: Any) -> Callable[[Rule], Rule]:
@@ -85,7 +85,7 @@ def _rule(*overloads: Any) -> Callable[[Rule], Rule]:
 
 def can_lower(op: OpOverload) -> bool:
     """Whether this overload has an ONNX form, ours or onnxscript's."""
-    return op in _RULES or torchlib.has(op)
+    return op in _RULES or (op not in DECOMPOSED and torchlib.has(op))
 
 
 def lower(g: Builder, event: Operation, read: Callable[[Ref], GraphValue]) -> list[GraphValue | None]:
@@ -139,7 +139,7 @@ def _promote(g: Builder, op: OpOverload, named: dict[str, Any], out: Ref) -> dic
         dtype = torch.result_type(stand_ins[0], stand_ins[-1])
     wide = dtype
     if dtype in _HALVES and name not in _COMPARISONS:
-        inexact = any(not isinstance(v, GraphValue) and not _fits(v, dtype) for v in operands.values())
+        inexact = not all(_fits(value, dtype) for value in operands.values())
         if name not in _EXACT_IN_HALF or named.get("alpha", 1) != 1 or named.get("rounding_mode") or inexact:
             wide = torch.float32
     promoted = dict(named)
@@ -155,8 +155,11 @@ def _number(value: Any) -> Any:
     return value.value if isinstance(value, Scalar) else value
 
 
-def _fits(number: Any, dtype: torch.dtype) -> bool:
-    return not isinstance(number, Scalar) and torch.tensor(float(number)).to(dtype).item() == number
+def _fits(operand: Any, dtype: torch.dtype) -> bool:
+    """Whether the operator sees this operand in `dtype`. It takes a number, or a tensor with no axes, as it is."""
+    if isinstance(operand, GraphValue):
+        return operand.dims != () or operand.torch_dtype == dtype
+    return not isinstance(operand, Scalar) and torch.tensor(float(operand)).to(dtype).item() == operand
 
 
 def _stand_in(g: Builder, value: Any) -> Any:
@@ -201,11 +204,6 @@ for _name in _UNARY:
 @_rule(aten.rsqrt.default)
 def _rsqrt(g: Builder, out: Ref, value: GraphValue) -> GraphValue:
     return g.op("Reciprocal", g.op("Sqrt", value))
-
-
-@_rule(aten.silu.default)
-def _silu(g: Builder, out: Ref, value: GraphValue) -> GraphValue:
-    return g.op("Mul", value, g.op("Sigmoid", value))
 
 
 @_rule(aten.where.self)
@@ -308,11 +306,17 @@ def _var_mean(
     count = product(value.dims[axis] for axis in axes)
     mean = g.op("ReduceMean", value, g.sizes(axes))
     centred = g.op("Sub", value, mean)
-    total = g.op("ReduceSum", g.op("Mul", centred, centred), g.sizes(axes))
+    squares = g.op("Mul", centred, centred)
+    total = g.op("ReduceSum", squares, g.sizes(axes))
     freedom = g.op(
         "Sub", g.scalar(count, value.torch_dtype), g.scalar(1 if correction is None else correction, value.torch_dtype)
     )
     variance = g.op("Div", total, g.op("Relu", freedom))
+    # PyTorch's running mean stays infinite only if the infinity comes last. Each infinity has a NaN for its square.
+    folded = tuple(size if axis in axes else 1 for axis, size in enumerate(value.dims))
+    is_last = g.op("Equal", g.reshape(g.arange(1, count), folded), g.scalar(count, torch.int64), dtype=torch.bool)
+    earlier = g.op("ReduceSum", g.select(is_last, g.scalar(0, value.torch_dtype), squares), g.sizes(axes))
+    mean = g.select(g.op("IsNaN", earlier, dtype=torch.bool), earlier, mean)
     return [g.op("Reshape", part, g.sizes(out.sizes), shape=out.sizes) for part in (variance, mean)]
 
 

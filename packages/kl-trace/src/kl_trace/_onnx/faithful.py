@@ -59,7 +59,7 @@ _FAULTS: tuple[tuple[str, str, Callable[[_OperatorCall], Any]], ...] = (
     ("floor_divide remainder", "rounds the quotient", lambda c: c.gives_floats or c.takes_a_size),
     ("fmod roll", "takes no dynamic size", lambda c: c.takes_a_size),
     ("round trunc", "takes no integers", lambda c: not c.on_floats),
-    ("expm1 log1p erfc special_erfcx", "loses the digits of small numbers", lambda c: True),
+    ("erfc special_erfcx", "loses the digits of small numbers", lambda c: True),
     ("diagonal_copy", "spreads a NaN", lambda c: c.on_floats),
     ("atan2", "is wrong on the axes", lambda c: True),
     ("logaddexp logaddexp2 logcumsumexp", "overflows", lambda c: True),

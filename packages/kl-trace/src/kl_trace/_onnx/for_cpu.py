@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from pathlib import Path
 
 import onnx_ir as ir
@@ -17,20 +18,31 @@ def graph_for_cpu(file: Path) -> bytes:
     for node in list(model.graph):
         if node.outputs[0].dtype == ir.DataType.INT64:
             _mend_int64(model.graph, node)
+        elif node.op_type == "Tanh" and node.outputs[0].dtype == ir.DataType.FLOAT:
+            _mend_tanh(model.graph, node)
     return bytes(ir.to_proto(model).SerializeToString())
 
 
-def _mend_int64(graph: ir.Graph, node: ir.Node) -> None:
-    def before(op_type: str, *inputs: ir.Value | None) -> ir.Value:
-        result = ir.val(f"{node.outputs[0].name}.{op_type}")
-        graph.insert_before(node, ir.node(op_type, inputs, outputs=[result], name=result.name))
-        return result
+def _mend_tanh(graph: ir.Graph, node: ir.Node) -> None:
+    """Its float32 form is an approximation, which loses the smallest numbers."""
+    wide = _before(graph, node, "Cast", *node.inputs, to=int(ir.DataType.DOUBLE))
+    _become(node, "Cast", _before(graph, node, "Tanh", wide))
+    node.attributes.add(ir.AttrInt64("to", int(ir.DataType.FLOAT)))
 
+
+def _mend_int64(graph: ir.Graph, node: ir.Node) -> None:
+    before = functools.partial(_before, graph, node)
     if node.op_type in ("Max", "Min") and len(node.inputs) == 2:
         _become(node, "Where", before("Greater" if node.op_type == "Max" else "Less", *node.inputs), *node.inputs)
     elif node.op_type == "Mod" and node.attributes.get_int("fmod"):  # It would go through float64.
         top, bottom = node.inputs
         _become(node, "Sub", top, before("Mul", before("Div", top, bottom), bottom))
+
+
+def _before(graph: ir.Graph, node: ir.Node, op_type: str, *inputs: ir.Value | None, **attributes: int) -> ir.Value:
+    result = ir.val(f"{node.outputs[0].name}.{op_type}")
+    graph.insert_before(node, ir.node(op_type, inputs, attributes, outputs=[result], name=result.name))
+    return result
 
 
 def _become(node: ir.Node, op_type: str, *inputs: ir.Value | None) -> None:

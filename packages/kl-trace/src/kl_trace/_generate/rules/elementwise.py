@@ -52,7 +52,8 @@ def _elementwise(formula: Formula, p: LoopProgram, out: Ref, *arguments: Any) ->
         if selects or (common == torch.bool == out.dtype and p.operator.startswith(("bitwise", "logical")))
         else computed_in(common)
     )
-    # A test sees its operands rounded to the common type. Arithmetic takes a number as it is.
+    # A test sees its operands rounded to the common type. Arithmetic takes a scalar as it is: where eager rounds one
+    # first, that is on the tape already.
     exact = common.is_floating_point and p.operator not in _TESTS
 
     def element(at: Indices) -> Value:
@@ -60,7 +61,8 @@ def _elementwise(formula: Formula, p: LoopProgram, out: Ref, *arguments: Any) ->
             if not isinstance(given, IndexedView):
                 return scalar(given, wide if exact else common).to(wide)
             value = p.read(given, at, out.sizes)
-            return convert(value if exact and value.dtype.is_floating_point else convert(value, common), wide)
+            is_unrounded = exact and (value.dtype.is_floating_point or given.rank == 0)
+            return convert(value if is_unrounded else convert(value, common), wide)
 
         converted = [
             operand(given)
