@@ -5,6 +5,7 @@ The tape knows only real tensors. A complex one is a view of a storage of pairs,
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -25,7 +26,7 @@ FORMULAS: dict[Any, Formula] = {}
 # Each treats the two parts alike, and keeps them apart.
 _PART_BY_PART = (
     *(aten.clone, aten.neg, aten.cat, aten.stack, aten.flip, aten.roll, aten.repeat, aten.tril, aten.triu),
-    *(aten.index, aten.index_select, aten.gather, aten.index_put, aten.sum, aten.mean, aten.cumsum),
+    *(aten.index, aten.index_select, aten.gather, aten.index_put, aten.sum, aten.cumsum),
 )
 
 
@@ -99,19 +100,40 @@ def _converted(result: torch.dtype, z: Tensor, dtype: Any = None, **options: Any
 
 @formula(aten.add)
 def _add(result: torch.dtype, z: Any, w: Any, alpha: Any = 1) -> Pair:
-    (a, b), (c, d) = parts(z, result), parts(w, result) if alpha == 1 else times(parts(w, result), parts(alpha))
+    """PyTorch multiplies by an `alpha` of 1 too, so an infinite part of `w` makes the other one NaN."""
+    (a, b), (c, d) = parts(z, result), times(parts(w, result), parts(alpha))
     return a + c, b + d
 
 
 @formula(aten.div)
 def _divide(result: torch.dtype, z: Any, w: Any, rounding_mode: None = None) -> Pair:
-    """The divisor is scaled down first, so that its squares do not overflow."""
+    """Smith's method, as in PyTorch: all is divided by the divisor's larger part, so that no square overflows."""
     (a, b), (c, d) = parts(z, result), parts(w, result)
     c, d = (part if isinstance(part, Tensor) else a.new_full((), part) for part in (c, d))
-    scale = torch.maximum(c.abs(), d.abs())
-    real, imaginary = times((a, b), (c / scale, -d / scale))
-    norm = c * (c / scale) + d * (d / scale)
-    return torch.where(scale == 0, a / scale, real / norm), torch.where(scale == 0, b / scale, imaginary / norm)
+    is_mostly_real = c.abs() >= d.abs()
+    larger, smaller = torch.where(is_mostly_real, c, d), torch.where(is_mostly_real, d, c)
+    ratio = smaller / larger
+    scale = (larger + smaller * ratio).reciprocal()
+    real = torch.where(is_mostly_real, a + b * ratio, a * ratio + b) * scale
+    imaginary = torch.where(is_mostly_real, b - a * ratio, b * ratio - a) * scale
+    is_zero = (c == 0) & (d == 0)
+    return torch.where(is_zero, a / c.abs(), real), torch.where(is_zero, b / c.abs(), imaginary)
+
+
+@formula(aten.exp)
+def _exp(result: torch.dtype, z: Tensor) -> Pair:
+    """With the special cases of C's `cexp`. The radius is applied in two halves, since it may overflow alone."""
+    exponent, angle = parts(z)
+    root = (exponent * 0.5).exp()
+    real, imaginary = (part * root for part in _polar(result, root, angle))
+    real = torch.where(exponent.isinf() & ~angle.isfinite(), root, real)
+    return real, torch.where((angle == 0) | (exponent == -math.inf), 0.0, imaginary)
+
+
+@formula(aten.mean)
+def _mean(result: torch.dtype, *args: Any, **kwargs: Any) -> Pair:
+    """PyTorch scales the sum by a complex number, so an infinite part makes the other one NaN."""
+    return times(_part_by_part(aten.mean)(result, *args, **kwargs), (1, 0))
 
 
 @formula(aten.polar)
@@ -142,7 +164,6 @@ FORMULAS |= {
     aten.rsub: lambda result, z, w, alpha=1: _add(result, w, z, -alpha),
     aten.mul: lambda result, z, w: times(parts(z, result), parts(w, result)),
     aten.reciprocal: lambda result, z: _divide(result, 1, z),
-    aten.exp: lambda result, z: _polar(result, parts(z)[0].exp(), parts(z)[1]),
     aten.abs: lambda result, z: torch.hypot(*parts(z)),
     aten.angle: lambda result, z: torch.atan2(*parts(z)[::-1]),
     aten._conj_physical: lambda result, z: parts(z.conj()),

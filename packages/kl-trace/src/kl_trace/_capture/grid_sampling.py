@@ -22,12 +22,12 @@ _SHARPNESS = -0.75
 
 
 def _padded(place: Tensor, last: Tensor, padding: int, corners: bool) -> Tensor:
-    """The position that `place` stands for, on an axis that ends at `last`."""
+    """The position that `place` stands for, on an axis that ends at `last`. Unless zeros pad it, NaN stands for 0."""
     if padding == _REFLECTION:
         margin, span = (0.0, last + (last == 0)) if corners else (0.5, last + 1)
         folded = (place + margin).abs().fmod(2 * span)
         place = torch.minimum(folded, 2 * span - folded) - margin
-    return place if padding == _ZEROS else place.relu().minimum(last)
+    return place if padding == _ZEROS else torch.where(place > 0, place, 0).minimum(last)
 
 
 def _cubic_shares(fraction: Tensor) -> list[Tensor]:
@@ -61,11 +61,17 @@ def _sample(source: Tensor, grid: Tensor, mode: int, padding: int, corners: bool
     axes = [_taps(along, size, mode, padding, corners) for size, along in zip(sizes, coordinates, strict=True)]
     channel = torch.arange(source.shape[1], device=source.device).view(-1, *[1] * len(sizes))
     batch = torch.arange(source.shape[0], device=source.device).view(-1, 1, *[1] * len(sizes))
+    # A coordinate that is not finite has NaN for its shares. Some of PyTorch's kernels apply those to the padding.
+    weighs_padding = mode == _CUBIC or (len(sizes) == 2 and not source.is_cuda)
     terms: list[Tensor] = []
     for corner in itertools.product(*axes):
         places, shares = zip(*corner, strict=True)
         inside = [(place >= 0) & (place < size) for place, size in zip(places, sizes, strict=True)]
         indices = [torch.where(ok, place, 0).long() for ok, place in zip(inside, places, strict=True)]
         value = widened(aten._unsafe_index(source, [batch, channel, *indices]))
-        terms.append(torch.where(reduce(torch.logical_and, inside), value * reduce(torch.mul, shares), 0))
+        is_inside, share = reduce(torch.logical_and, inside), reduce(torch.mul, shares)
+        if weighs_padding:
+            terms.append(torch.where(is_inside, value, 0) * share)
+        else:
+            terms.append(torch.where(is_inside, value * share, 0))
     return reduce(torch.add, terms).to(source.dtype)

@@ -29,6 +29,25 @@ def _scaled(sizes: Sequence[int], factors: Sequence[float]) -> list[Any]:
     return [torch.sym_int(size * factor) for size, factor in zip(sizes, factors, strict=True)]
 
 
+def _whole_factors(x: Tensor, offset: float) -> tuple[int, ...]:
+    """Some of PyTorch's kernels ignore the given factor if the sizes come out as with one of these.
+
+    So a factor of 1.1 copies an axis of 5 pixels, where the others repeat its first pixel and drop its last.
+    """
+    if x.is_cuda:
+        return (1,) if x.ndim == 4 else ()
+    return () if offset or x.ndim == 3 else (1, 2)
+
+
+def _takes_shortcuts(x: Tensor, counts: Sequence[Any]) -> Tensor | bool:
+    """Whether eager runs such a kernel. The CPU has one for small images, and for 4 or more channels that come last."""
+    if x.is_cuda:
+        return True
+    if suggest_memory_format(x) != torch.contiguous_format and x.shape[1] >= 4:
+        return True
+    return x.ndim == 4 and x.new_full((), sum(counts), dtype=torch.int64) <= 128
+
+
 def _nearest(
     offset: float, original: Callable[..., Any], x: Tensor, counts: Any, factors: Sequence[float] | None
 ) -> Any:
@@ -36,11 +55,13 @@ def _nearest(
     if not factors:
         return original(x, counts, factors)
     sizes, chosen = x.shape[2:], []
-    for axis, (size, count, factor) in enumerate(zip(sizes, _scaled(sizes, factors), factors, strict=True)):
+    counts = _scaled(sizes, factors)
+    for axis, (size, count, factor) in enumerate(zip(sizes, counts, factors, strict=True)):
         result = torch.arange(count, device=x.device).view(-1, *[1] * (len(sizes) - axis - 1))
         place = ((result.float() + offset) * (1 / factor)).long().clamp(max=size - 1)
-        if len(sizes) == 2 and 1 < factor < 2:  # The GPU copies along an image's axis if its size stays.
-            place = torch.where(result.new_full((), size) == result.new_full((), count), result, place)
+        if factor % 1 and int(factor) in _whole_factors(x, offset):
+            is_whole = result.new_full((), size * int(factor)) == result.new_full((), count)
+            place = torch.where(is_whole & _takes_shortcuts(x, counts), result // int(factor), place)
         chosen.append(place)
     has_few_channels = x.is_cuda and len(sizes) == 2 and x.shape[1] < 4
     layout = torch.contiguous_format if has_few_channels else suggest_memory_format(x)

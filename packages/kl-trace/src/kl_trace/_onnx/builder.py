@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import Any
 
 import torch
 
-from kl_core import Expr, Symbol, TraceError
+from kl_core import Expr, ExpressionError, Symbol, TraceError
 from kl_trace._onnx.graph import Dims, GraphBuilder, GraphValue, first_input
 from kl_trace._sizes.symbols import Size, Symbols, product
 
@@ -22,13 +23,16 @@ _MAX_TABLE = 1 << 16
 class Builder(GraphBuilder):
     """A graph under construction that knows the dynamic sizes.
 
-    `holds` says whether something is true at all supported sizes, and makes sure that it stays so.
+    `holds` says whether something is true at all supported sizes, and makes sure that it stays so. `float64_origins`
+    has the user's lines whose float arithmetic on sizes brings float64 into a graph that may otherwise have none.
     """
 
     def __init__(self, symbols: Symbols, holds: Callable[[Expr], bool]) -> None:
         super().__init__()
         self.expr, self.holds = symbols.expr, holds
         self._sources: dict[str, tuple[Symbol, GraphValue, int, int, int]] = {}
+        self._tables: dict[tuple[Expr, torch.dtype], GraphValue] = {}
+        self.float64_origins: list[str] = []
 
     def read_size_from(self, symbol: Symbol, tensor: GraphValue, axis: int, scale: int, offset: int) -> None:
         self._sources[symbol.name] = (symbol, tensor, axis, scale, offset)
@@ -84,16 +88,41 @@ class Builder(GraphBuilder):
             return self.constant(
                 torch.full((), number, dtype=torch.float64 if isinstance(number, float) else None).to(dtype)
             )
-        return self.cast(self._as_data(self.expr(number)), dtype)
-
-    def _as_data(self, expr: Expr) -> GraphValue:
+        expr = self.expr(number)
         if not expr.is_float:
-            # Runtimes keep sizes on the host. Range makes the number on the GPU, with no copy between.
-            start, end, step = (self.reshape(self._size(e), ()) for e in (expr, Expr.call("add", expr, 1), Expr.of(1)))
-            return self.reshape(self.op("Range", start, end, step, shape=(1,)), ())
+            return self.cast(self._integer(expr), dtype)
         if not expr.symbols:
-            return self.constant(expr.evaluate({}), torch.float32)
-        operands = [self.cast(self._as_data(arg), torch.float32) for arg in expr.args]
+            return self.scalar(expr.evaluate({}), dtype)
+        if (symbol := self._tabled_by(expr)) is not None:
+            return self.cast(self._from_table(expr, symbol, torch.promote_types(dtype, torch.float32)), dtype)
+        if dtype != torch.float64:
+            self.float64_origins.append(self.origin)
+        return self.cast(self._float64(expr), dtype)
+
+    def _integer(self, expr: Expr) -> GraphValue:
+        """Runtimes keep sizes on the host. Range makes the number on the GPU, with no copy between."""
+        start, end, step = (self.reshape(self._size(e), ()) for e in (expr, Expr.call("add", expr, 1), Expr.of(1)))
+        return self.reshape(self.op("Range", start, end, step, shape=(1,)), ())
+
+    def _tabled_by(self, expr: Expr) -> Symbol | None:
+        """Its only symbol, if that has few enough values for a table."""
+        symbol = self._sources[min(expr.symbols)][0]
+        return symbol if len(expr.symbols) == 1 and symbol.high - symbol.low <= _MAX_TABLE else None
+
+    def _from_table(self, expr: Expr, symbol: Symbol, dtype: torch.dtype) -> GraphValue:
+        """Python's own result, with no float64 in the graph."""
+        if (expr, dtype) not in self._tables:
+            numbers = [_float_at(expr, symbol, size) for size in range(symbol.low, symbol.high + 1)]
+            self._tables[expr, dtype] = self.constant(numbers, dtype)
+        row = self._integer(Expr.call("sub", symbol.name, symbol.low))
+        return self.op("Gather", self._tables[expr, dtype], row, shape=())
+
+    def _float64(self, expr: Expr) -> GraphValue:
+        if not expr.symbols:
+            return self.constant(expr.evaluate({}), torch.float64)
+        if not expr.is_float:
+            return self.cast(self._integer(expr), torch.float64)
+        operands = [self._float64(operand) for operand in expr.args]
         if expr.op == "to_float":
             return operands[0]
         if expr.op not in _FLOAT:
@@ -140,8 +169,7 @@ class Builder(GraphBuilder):
         if (quotient := _in_integers(expr)) is not None and self.holds(call("eq", expr, quotient)):
             return self._size(quotient)
         # ONNX Runtime reads a long table on the GPU and waits for the result, which stops replay.
-        symbol = self._sources[min(expr.symbols)][0]
-        if len(expr.symbols) > 1 or symbol.high - symbol.low > _MAX_TABLE:
+        if (symbol := self._tabled_by(expr)) is None:
             raise self._unsupported(expr)
         table = [expr.integer({symbol.name: size}) for size in range(symbol.low, symbol.high + 1)]
         return node("Gather", self.constant(table, torch.int64), self._size(call("sub", symbol.name, symbol.low)))
@@ -151,6 +179,13 @@ class Builder(GraphBuilder):
             f"The code at {self.origin} gives a PyTorch operator {expr}, which the graph cannot compute.",
             "Compute that size with +, -, *, //, %, min and max, or leave the axis out of dynamic_shapes.",
         )
+
+
+def _float_at(expr: Expr, symbol: Symbol, size: int) -> float:
+    try:
+        return float(expr.evaluate({symbol.name: size}))
+    except ExpressionError:  # Eager fails at this size too.
+        return math.nan
 
 
 def _in_integers(expr: Expr) -> Expr | None:

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
+from kl_core import TraceError
+from kl_trace._onnx.builder import Builder
+
 _Type = ir.DataType
 _NARROW = {_Type.INT8, _Type.UINT8, _Type.INT16}
 _INTEGERS = {*_NARROW, _Type.INT32, _Type.INT64}
@@ -26,6 +29,18 @@ _MISSING = (
     ("LpNormalization", {_Type.DOUBLE}),
 )
 _BY_OPERATOR = {name: types for names, types in _MISSING for name in names.split()}
+
+
+def require_gpu_nodes(g: Builder) -> None:
+    """Refuse a plain graph that a runtime could not run on the GPU, and that generated kernels would serve."""
+    for node in filter(falls_to_the_cpu, g.graph):
+        raise TraceError(
+            f"The code at {node.doc_string} needs {node.op_type}, which would run on the CPU.", "Let it be generated."
+        )
+    for origin in g.float64_origins:
+        raise TraceError(
+            f"The code at {origin} computes with sizes in float64, which TensorRT lacks.", "Let it be generated."
+        )
 
 
 def falls_to_the_cpu(node: ir.Node) -> bool:

@@ -137,7 +137,9 @@ def _add(g: Builder, node: ir.Node, inputs: list[GraphValue | None]) -> list[Gra
         inputs = [*inputs[:-2], *_alike(g, *filter(None, inputs[-2:]))]
     count = len(node.outputs)
     if op == "TopK" and first is not None and first.torch_dtype.is_floating_point:
-        return top_in_order(g, first, lambda keys: _add_inferred(g, op, [keys, *inputs[1:]], count, attributes))
+        axis = attributes.get("axis", -1) % len(first.dims) - len(first.dims)
+        attributes |= {"axis": axis, "sorted": 1}
+        return top_in_order(g, first, axis, lambda keys: _add_inferred(g, op, [keys, *inputs[1:]], count, attributes))
     return _add_inferred(g, op, inputs, count, attributes)
 
 

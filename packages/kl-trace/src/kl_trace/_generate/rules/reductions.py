@@ -10,12 +10,12 @@ from typing import Any
 import torch
 
 from kl_trace._generate.index import ZERO, flatten, loops, of, unflatten
-from kl_trace._generate.program import IndexedView, Indices, LoopProgram, convert
+from kl_trace._generate.program import Element, IndexedView, Indices, LoopProgram, convert
 from kl_trace._generate.rowwise import Scan
 from kl_trace._generate.rules.elementwise import exp
 from kl_trace._generate.rules.registry import rule
 from kl_trace._generate.sizes import floor_div, plain, volume
-from kl_trace._generate.values import Fold, Value, computed_in, extreme, index_value, scalar, where
+from kl_trace._generate.values import Fold, Value, all_of, computed_in, extreme, index_value, inside, scalar, where
 from kl_trace._ir.tape import Operation, Ref
 
 aten = torch.ops.aten
@@ -111,16 +111,28 @@ def _mean(p: LoopProgram, out: Ref, x: IndexedView, *_: Any) -> None:
     over.assign(out, over.mean(lambda at: convert(x.at(at), computed_in(out.dtype))))
 
 
-def _moments(over: _Over, freedom: Any = None) -> tuple[Callable[[Indices], Value], Callable[[Indices], Value]]:
-    """The mean, and the variance from a second pass, which cancels no digits."""
-    mean = over.mean(over.wide)
-    return mean, over.mean(lambda at: (centred := over.wide(at) - mean(at)) * centred, freedom)
+def _variance_about(over: _Over, mean: Element, freedom: Any = None) -> Element:
+    """It comes from a second pass, which cancels no digits."""
+    return over.mean(lambda at: (centred := over.wide(at) - mean(at)) * centred, freedom)
+
+
+def _running_mean(over: _Over) -> Element:
+    """As PyTorch's, which an infinity makes NaN unless it is the last element."""
+
+    def term(at: Indices) -> Value:
+        element = over.wide(at)
+        has_successor = (inside(at[axis] + 1, over.x.sizes[axis]) for axis in over.folded)
+        is_last = all_of(~test for test in has_successor)
+        return where(is_last, element, element.apply("fma", 0, element))
+
+    return over.mean(term)
 
 
 @rule(aten.var.correction, aten.var_mean.correction)
 def _variance(p: LoopProgram, out: Ref, x: IndexedView, dims: Any, correction: Any, keepdim: bool) -> None:
     over, wide = _over(p, x, dims), computed_in(x.dtype)
-    mean, squares = _moments(over, 1)
+    mean = _running_mean(over) if p.operator == "var_mean" else over.mean(over.wide)
+    squares = _variance_about(over, mean, 1)
     freedom = (scalar(over.count, wide) - scalar(1 if correction is None else correction, wide)).apply("maximum", 0)
     over.assign(out, lambda at: squares(at) / freedom)
     over.assign((*_outputs(p), None)[1], mean)
@@ -173,7 +185,8 @@ def _layer_norm(
 ) -> None:
     first = x.rank - len(shape)
     over = _Over(p, x, tuple(range(first, x.rank)))
-    mean, variance = _moments(over)
+    mean = over.mean(over.wide)
+    variance = _variance_about(over, mean)
 
     def spread(at: Indices) -> Value:
         return (variance(at) + eps).apply("rsqrt")

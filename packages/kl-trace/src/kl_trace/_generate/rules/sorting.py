@@ -1,4 +1,4 @@
-"""Stable sorts, searches in sorted rows, and running extremes."""
+"""Sorts, searches in sorted rows, and running extremes."""
 
 from __future__ import annotations
 
@@ -135,6 +135,20 @@ def _sort(p: LoopProgram, out: Ref, x: IndexedView, stable: bool | None, dim: in
         keys, origins = _moved(p, keys, places), _moved(p, origins, places)
         places = _places_in_merged_runs(p, keys, _RUN << doublings)
     lines.assign(_moved(p, origins, places).at)
+
+
+@rule(aten.sort.default)
+def _sort_short_rows(p: LoopProgram, out: Ref, x: IndexedView, dim: int, descending: bool) -> None:
+    """The runtime sorts integers and long rows. For floats, it takes more launches than one run does here."""
+    if not x.dtype.is_floating_point or not x.rank or p.target.ceiling(x.sizes[dim]) > _RUN:
+        raise Unsupported
+    _sort(p, out, x, True, dim, descending)
+
+
+@rule(aten.topk.default)
+def _top(p: LoopProgram, out: Ref, x: IndexedView, count: Size, dim: int, largest: bool, in_order: bool) -> None:
+    """`out` takes the start of each sorted row."""
+    _sort_short_rows(p, out, x, dim, largest)
 
 
 def _places_in_runs(p: LoopProgram, keys: IndexedView, run: int) -> IndexedView:
