@@ -14,7 +14,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kl_trace._capture import margin_losses  # noqa: F401
 from kl_trace._capture.compositions import failing_where, widened
 from kl_trace._capture.scalar_operands import WITH_SCALARS, with_rounded_scalars
 from kl_trace._compat.torch_api import OpOverload

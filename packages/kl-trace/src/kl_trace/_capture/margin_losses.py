@@ -1,6 +1,7 @@
 """The multi-class margin losses, as PyTorch's kernels compute them.
 
-The kernels add up the terms that are above 0, and so pass over a NaN. PyTorch's decompositions clamp, which keeps it.
+The kernels add up the terms that are above 0, and so pass over a NaN. PyTorch's decompositions clamp, which keeps it,
+and that for several labels also counts the entries after a row's last label.
 """
 
 from __future__ import annotations
@@ -13,6 +14,11 @@ from kl_trace._capture.compositions import composes, widened
 aten = torch.ops.aten
 
 _MEAN, _SUM = 1, 2
+
+
+def is_margin_loss(function_name: str) -> bool:
+    """These must run without PyTorch's Python dispatcher, which would decompose them above the recorder."""
+    return function_name.startswith(("multi_margin_loss", "multilabel_margin_loss"))
 
 
 def _reduced(losses: Tensor, reduction: int, shape: torch.Size) -> Tensor:
