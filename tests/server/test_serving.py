@@ -38,8 +38,9 @@ class Ranker(torch.nn.Module):
         self.embedding = torch.nn.Embedding(TOKENS, 6)
 
     def forward(self, x, *, token):
-        if self.backend == "cpu":  # Only a generated kernel reports an index out of range.
+        if self.backend == "cpu":  # It launches no kernel, so no index may need a check.
             assert (token < TOKENS).all()
+            token = token.clamp(0, TOKENS - 1)
         hidden = x + self.embedding(token)[:, None]
         scores = hidden * 2 if self.backend == "cpu" else scaled(hidden)
         return {"scores": scores, "first": scores[:, 0, 1] + 1}

@@ -11,7 +11,7 @@ namespace kl {
 constexpr int kAttributeCooperative = 2, kAttributeCluster = 4, kAttributeClusterPolicy = 5;
 constexpr int kAttributeProgrammatic = 6, kClusterSpread = 1;
 constexpr int kFunctionDynamicShared = 8, kFunctionNonPortableCluster = 14;
-constexpr int kDeviceMajor = 75, kDeviceMinor = 76, kPointerDevice = 9, kPromoteL2By128 = 2;
+constexpr int kDeviceMajor = 75, kDeviceMinor = 76, kDeviceMostShared = 97, kPointerDevice = 9, kPromoteL2By128 = 2;
 constexpr int kHostPortable = 1, kHostMapped = 2, kCaptureRelaxed = 2;
 
 struct LaunchAttribute {  // CUlaunchAttribute
@@ -85,7 +85,7 @@ struct Driver {
 #undef KL_DECLARE
   void* (*substitute)(const char* name);  // Set by kl_use_driver: tensors are then in host memory.
   bool opened, busy;
-  int version, archs[kMaxDevices];
+  int version, archs[kMaxDevices], shared_limits[kMaxDevices];
   void* primary_contexts[kMaxDevices];
 
   bool check(int status, const char* call, Error& error) const {
@@ -134,6 +134,9 @@ class DeviceScope {
  public:
   int device = 0, arch = 0;
 
+  // The bytes of shared memory that a block can get.
+  int shared_limit() const { return acquire(driver.shared_limits[device]); }
+
   // A stream names its context, except for the default streams. There, the memory names the device.
   bool enter(void* stream, uint64_t address, Error& error) {
     void *current = nullptr, *wanted = nullptr;
@@ -146,9 +149,11 @@ class DeviceScope {
     if (wanted != current && !(pushed_ = KL_CUDA(cuCtxPushCurrent_v2, wanted))) return false;
     if (!KL_CUDA(cuCtxGetDevice, &device) || !known(device, error)) return false;
     if ((arch = acquire(driver.archs[device]))) return true;
-    int major, minor;
+    int major, minor, most_shared;
     if (!KL_CUDA(cuDeviceGetAttribute, &major, kDeviceMajor, device)) return false;
     if (!KL_CUDA(cuDeviceGetAttribute, &minor, kDeviceMinor, device)) return false;
+    if (!KL_CUDA(cuDeviceGetAttribute, &most_shared, kDeviceMostShared, device)) return false;
+    release(driver.shared_limits[device], most_shared);
     release(driver.archs[device], arch = 10 * major + minor);
     return true;
   }

@@ -40,7 +40,7 @@ class Launch {
       if (plan_.bytes[i]) any_address = addresses_[i];
     }
     DeviceScope scope;
-    if (!scope.enter(stream_, any_address, error) || !choose(scope.arch, error)) return false;
+    if (!scope.enter(stream_, any_address, error) || !choose(scope.arch, scope.shared_limit(), error)) return false;
     if (!copy_in_place_inputs(inputs, error) || !shape_grid(error)) return false;
     if (blocks_ && !(pack(scratch, error) && load(scope.device, error))) return false;
     const char* debug = getenv("KERNEL_LENS_DEBUG");
@@ -83,7 +83,7 @@ class Launch {
     return nullptr;
   }
 
-  bool choose(int arch, Error& error) {
+  bool choose(int arch, int shared_limit, Error& error) {
     error.fail("it was not compiled for this GPU. Compile again with arch=\"sm_%d\"", arch);
     bool explained = false;
     for (variant_ = op_.variants; variant_ < op_.variants + op_.variant_count; ++variant_) {
@@ -92,6 +92,12 @@ class Launch {
       explained = true;
       Math m;
       if (!variant_->guard(m, plan_.sizes) || m.fault) continue;
+      if (int needed = variant_->binary->shared_bytes; needed > shared_limit) {
+        error.fail(
+            "it needs %d bytes of shared memory, and this GPU gives a block %d. Compile again with arch=\"sm_%d\"",
+            needed, shared_limit, arch);
+        continue;
+      }
       variant_->values(m, plan_.sizes, values_);
       if (m.fault) return error.fail("its grid or an argument overflows 64 bits or divides by zero");
       const Param* param = misaligned(*variant_);

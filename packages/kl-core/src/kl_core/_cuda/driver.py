@@ -81,6 +81,12 @@ class Gpu:
         return cuda_call("cuDevicePrimaryCtxRetain", self.ordinal)
 
     @functools.cached_property
+    def shared_limit(self) -> int:
+        """The bytes of shared memory that a block can get."""
+        attribute = cuda_driver().CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
+        return int(cuda_call("cuDeviceGetAttribute", attribute, self.ordinal))
+
+    @functools.cached_property
     def _green_context(self) -> Any:
         """One with all of the GPU's processors, or None where the driver gives none."""
         driver = cuda_driver()

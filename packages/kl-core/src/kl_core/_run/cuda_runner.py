@@ -283,7 +283,7 @@ class CudaRunner(Runner):
             if device in self._sessions:
                 return self._sessions[device]
             gpu = get_gpu(device)
-            self.bundle.require_device(gpu.arch, gpu.driver)
+            self.bundle.require_device(gpu.arch, gpu.driver, gpu.shared_limit)
             with gpu.current():
                 if cuda_call("cuStreamIsCapturing", stream):
                     raise UsageError("A model cannot load during a CUDA graph capture.", "Run it once before.")

@@ -12,7 +12,7 @@ from kl_core._errors import BundleError
 from kl_core._spec import serde
 from kl_core._spec.domain import Domain, SizeSource
 from kl_core._spec.dtypes import DTYPES
-from kl_core._spec.expr import Expr
+from kl_core._spec.expr import TRUE, Expr
 
 SCHEMA_VERSION = 2
 """Of the backend protocol. Version 2 added bundles with several graphs, and left kernel specs as they were."""
@@ -219,6 +219,17 @@ class KernelSpec:
             if arch_fits(variant.binary.arch, arch) and variant.guard.evaluate(sizes):
                 return variant
         return None
+
+    def too_large_for(self, arch: str, shared_limit: int) -> Variant | None:
+        """A variant that needs more shared memory than that GPU has, and whose sizes no other is sure to take."""
+        fitting = [variant for variant in self.variants if arch_fits(variant.binary.arch, arch)]
+        too_large = [variant for variant in fitting if variant.binary.shared_bytes > shared_limit]
+        others = [variant for variant in fitting if variant.binary.shared_bytes <= shared_limit]
+        # The variants of each architecture cover the whole range.
+        if {variant.binary.arch for variant in others} - {variant.binary.arch for variant in too_large}:
+            return None
+        guards = [variant.guard for variant in others]
+        return next((variant for variant in too_large if TRUE not in guards and variant.guard not in guards), None)
 
     def to_json(self) -> str:
         return json.dumps({"schema_version": _SPEC_VERSION, "spec": serde.encode(self)})

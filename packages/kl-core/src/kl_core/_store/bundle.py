@@ -167,14 +167,23 @@ class Bundle:
             )
         return self.manifest.backends[backend]
 
-    def require_device(self, arch: str, driver: int) -> None:
-        """Refuse a GPU or a driver that the cubins do not run on."""
+    def require_device(self, arch: str, driver: int, shared_limit: int | None = None) -> None:
+        """Refuse a GPU or a driver that the cubins do not run on. A block there gets `shared_limit` bytes."""
         binaries = [binary for binary in self.manifest.binaries if arch_fits(binary.arch, arch)]
         if self.manifest.kernels and not binaries:
             raise BundleError(
                 f"{self.manifest.name!r} was compiled for {', '.join(self.manifest.archs)}, and this GPU is {arch}.",
                 f"Compile it again with arch={[*self.manifest.archs, arch]}.",
             )
+        for kernel in self.manifest.kernels:
+            if shared_limit is not None and (variant := kernel.too_large_for(arch, shared_limit)) is not None:
+                raise BundleError(
+                    f"In {self.manifest.name!r}, the kernel {kernel.name!r} needs {variant.binary.shared_bytes:,} "
+                    f"bytes of shared memory as compiled for {variant.binary.arch}. This GPU is {arch}, and gives a "
+                    f"block {shared_limit:,}.",
+                    f"Compile it again with arch={list(dict.fromkeys([*self.manifest.archs, arch]))}. "
+                    "If the kernel is yours, give it a config with smaller blocks or fewer stages.",
+                )
         needed = max((binary.driver for binary in binaries), default=0)
         if driver < needed:
             raise BundleError(
