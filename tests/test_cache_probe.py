@@ -14,6 +14,7 @@ from uncompiled import assert_generates_alike, uncompiled
 
 LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "factor": 2.0, "original_max_position_embeddings": 128}
 LONGROPE |= {"short_factor": [1.0] * 8, "long_factor": [3.0] * 8}
+MAMBA2 = {"num_heads": 4, "head_dim": 32, "state_size": 16, "n_groups": 1, "chunk_size": 8, "initializer_range": 0.02}
 
 
 def program_of(model, max_length=None, max_batch=2):
@@ -88,6 +89,34 @@ def test_a_model_that_gives_all_rows_the_first_ones_positions_serves_one_row():
     with pytest.raises(kl.TraceError, match="its logits differ"):
         program_of(model, 64, max_batch=2)
     assert program_of(model, 64, max_batch=1).config.max_batch == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_model_that_starts_each_chunk_from_an_empty_state_is_refused(dtype):
+    """With small weights, a state of two tokens is far within the tolerance."""
+    model = tiny.from_config("mamba2", **MAMBA2, num_hidden_layers=1).to(dtype)
+
+    def forget(_, args, kwargs):
+        cache = kwargs.get("cache") or kwargs["cache_params"]
+        if kwargs["input_ids"].shape[1] > 1 and (state := cache.layers[0].recurrent_states[0]) is not None:
+            state.zero_()
+
+    assert program_of(model, 64).config.needs_clearing
+    model.register_forward_pre_hook(forget, with_kwargs=True)
+    with pytest.raises(kl.TraceError, match="forgets its recurrent state"):
+        program_of(model, 64)
+
+
+def test_logits_that_differ_for_one_token_alone_are_taken_for_rounding():
+    """So they do when rounding sends that token to another expert."""
+    model, outliers = tiny.llama(), []
+
+    def flip(_, args, kwargs, result):
+        if kwargs["input_ids"].shape[1] == 5 and not outliers:
+            outliers.append(result.logits.neg_())
+
+    model.register_forward_hook(flip, with_kwargs=True)
+    assert not program_of(model, 64).decoder._right_aligned and outliers
 
 
 @pytest.mark.parametrize("rope", [LONGROPE, {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}])

@@ -51,37 +51,46 @@ class Probe:
         with self._running("its own cache"):
             self._embeddings = model.get_input_embeddings().weight.shape[0]
             self._example = DynamicCache(config=architecture.config)
-            early = self._trial_from_the_start(min(_EARLY_TOKENS, max_length), self._example)
-            self.vocabulary = early.logits.shape[0]
-            if self.vocabulary > self._embeddings:
-                raise refusal(f"it predicts {self.vocabulary} tokens, and has embeddings for {self._embeddings}")
-            # A first token attends to one key, so a model that hides some slots of the cache differs most there.
-            self._trials = [early, self._trial_from_the_start(1, DynamicCache(config=architecture.config))]
+            logits = self._own_logits(self._tokens(_CHUNK), self._example)
             if architecture.attention_types:
                 self._require_last_position()
-                self._trials.insert(0, self._trial_at_the_end())
+        self.vocabulary = logits.shape[0]
+        if self.vocabulary > self._embeddings:
+            raise refusal(f"it predicts {self.vocabulary} tokens, and has embeddings for {self._embeddings}")
 
     def decoder(self, repetition_penalty: float = 1.0, min_p: float = 0.0) -> Decoder:
         """The model with a fixed cache that gives its own logits. If there is none, it is refused."""
         right_aligned = False
-        if differences := self._differences(right_aligned=False):
+        if differences := self._lasting_differences(right_aligned=False):
             right_aligned = True
-            if not self._architecture.attention_types or self._differences(right_aligned=True):
+            if not self._architecture.attention_types or self._lasting_differences(right_aligned=True):
                 raise self._refusal(differences)
         with self._running("a fixed cache"):
+            self._require_state_in_chunks(right_aligned)
             return self._decoder(self._max_batch, right_aligned, repetition_penalty, min_p)
 
-    def _tokens(self, count: int) -> torch.Tensor:
-        tokens: torch.Tensor = torch.arange(1, count + 1, device=self._architecture.device) * self._embeddings
-        return tokens // (count + 2)
+    def _tokens(self, count: int, attempt: int = 0) -> torch.Tensor:
+        """Some that are spread over the vocabulary, and differ for each attempt."""
+        places = torch.arange(1, count + 1, device=self._architecture.device)
+        tokens: torch.Tensor = (places * self._embeddings // (count + 2) + attempt) % self._embeddings
+        return tokens
 
     def _own_logits(self, tokens: torch.Tensor, cache: Any, start: int = 0) -> torch.Tensor:
         positions = torch.arange(start, start + len(tokens), device=tokens.device)[None] if start else None
         return self._architecture.last_logits(self._model, tokens[None], cache, positions)[0].float()
 
-    def _trial_from_the_start(self, count: int, cache: Any) -> _Trial:
-        tokens = self._tokens(count)
-        logits = self._own_logits(tokens, cache)
+    def _trials(self, attempt: int) -> list[_Trial]:
+        """A first token attends to one key, so a model that hides some slots of the cache differs most there."""
+        trials = []
+        with self._running("its own cache"):
+            if self._architecture.attention_types:
+                trials.append(self._trial_at_the_end(self._tokens(_LATE_TOKENS, attempt)))
+            for count in (min(_EARLY_TOKENS, self._max_length), 1):
+                trials.append(self._trial_from_the_start(self._tokens(count, attempt)))
+        return trials
+
+    def _trial_from_the_start(self, tokens: torch.Tensor) -> _Trial:
+        logits = self._own_logits(tokens, DynamicCache(config=self._architecture.config))
         if not logits.isfinite().all():
             raise TraceError("The model's logits are not finite.", "If it overflows float16, load it in bfloat16.")
         return _Trial(tokens, 0, logits)
@@ -90,9 +99,9 @@ class Probe:
         with PositionGuard(self._architecture.text_config, self._max_length):
             self._own_logits(self._tokens(1), DynamicCache(config=self._architecture.config), self._max_length - 1)
 
-    def _trial_at_the_end(self) -> _Trial:
+    def _trial_at_the_end(self, tokens: torch.Tensor) -> _Trial:
         """The model's cache keeps all of the past here, so that its own masks decide what it sees."""
-        tokens, start = self._tokens(_LATE_TOKENS), self._max_length - _LATE_TOKENS
+        start = self._max_length - len(tokens)
         cache = DynamicCache(config=self._architecture.config)
         for index, keys, values in self._made_up_past(start):
             cache.layers[index] = DynamicLayer()  # type: ignore[no-untyped-call]
@@ -135,7 +144,13 @@ class Probe:
             min_p=min_p,
         )
 
-    def _differences(self, *, right_aligned: bool) -> dict[int, float]:
+    def _lasting_differences(self, *, right_aligned: bool) -> dict[int, float]:
+        """Those that other tokens show too. Rounding alone can send one token to another expert."""
+        first = self._differences(self._trials(attempt=0), right_aligned)
+        second = self._differences(self._trials(attempt=1), right_aligned) if first else {}
+        return {position: difference for position, difference in first.items() if position in second}
+
+    def _differences(self, all_trials: Sequence[_Trial], right_aligned: bool) -> dict[int, float]:
         """The positions at which a fixed cache gives other logits, each with the difference as a share of their spread.
 
         If the model is to serve batches, the early and the late trial take their last step together.
@@ -144,8 +159,8 @@ class Probe:
         rows, differences = min(self._max_batch, 2), {}
         with self._running("a fixed cache"):
             decoder = self._decoder(rows, right_aligned)
-            for first in range(0, len(self._trials), rows):
-                trials = self._trials[first : first + rows]
+            for first in range(0, len(all_trials), rows):
+                trials = all_trials[first : first + rows]
                 for trial, logits in zip(trials, self._fixed_logits(decoder, trials), strict=True):
                     difference, spread = (logits - trial.logits).norm(), (trial.logits - trial.logits.mean()).norm()
                     if not difference <= tolerance * spread:
@@ -169,6 +184,27 @@ class Probe:
                 decoder.prefill(prompt[done : done + _CHUNK], vector(row), vector(trial.start + done))
         tokens = torch.stack([trial.tokens[-1] for trial in trials])
         return decoder.step(tokens, vector(*(trial.last_position for trial in trials))).float()
+
+    def _require_state_in_chunks(self, right_aligned: bool) -> None:
+        """Some models start a chunk from an empty recurrent state. After a few tokens, that can look like rounding."""
+        if all(kind in ATTENTION for kind in self._architecture.layer_types):
+            return
+        decoder = self._decoder(1, right_aligned)
+        states = [tensor for name, tensor in decoder.cache.named_buffers() if "recurrent_states" in name]
+
+        def reads_state(count: int) -> bool:
+            ids, positions = self._tokens(count)[None], torch.arange(count, device=self._architecture.device)[None]
+            logits = []
+            for value in (0, 1):
+                for tensor in decoder.cache.buffers():
+                    tensor.zero_()
+                for tensor in states:
+                    tensor.fill_(value)
+                logits.append(decoder.extend(ids, positions))
+            return not torch.equal(*logits)
+
+        if states and not reads_state(_CHUNK) and reads_state(1):
+            raise refusal("it forgets its recurrent state when it reads several tokens at once")
 
     def _refusal(self, differences: dict[int, float]) -> TraceError:
         position = min(differences)
