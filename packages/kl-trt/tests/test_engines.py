@@ -142,3 +142,9 @@ class Double(torch.nn.Module):
 def test_zero_copy_and_stream_order():
     compiled = compile_module(Double(), (torch.randn(1024, device="cuda"),), "trt_double")
     assert worker("bind", compiled.path)[0].endswith("passed\n")
+
+
+def test_a_bad_index_fails_its_own_call():
+    table, index = torch.tensor([10.0, 20, 30], device="cuda"), torch.tensor([0, 1], device="cuda", dtype=torch.int32)
+    compiled = compile_module(comparing.Function(lambda index: table[index]), (index,), "trt_lookup")
+    assert worker("faults", compiled.path)[0].endswith("passed\n")

@@ -2,6 +2,7 @@
 
 match BUNDLE CASE...   each CASE folder holds in<i>.npy, out<i>.npy and, for an updated input, after<i>.npy
 bind BUNDLE            shows zero-copy and stream order, on a model that gives 2 * x for x[1024]
+faults BUNDLE          shows who gets a bad index, on a model that gives 10 * (index + 1) for two indices below 3
 version                prints the plugin interface of this TensorRT
 """
 
@@ -14,7 +15,7 @@ import numpy as np
 
 import kl_trt
 from arrays import compare
-from kl_core import DTYPES, DeviceArray, cuda_call, get_gpu
+from kl_core import DTYPES, DeviceArray, RunError, cuda_call, get_gpu
 from kl_trt._engine.parts import Parts
 from kl_trt._runtime import api_of, import_runtime
 
@@ -80,10 +81,31 @@ def bind(path):
     print("passed")
 
 
+def error_of(call, *arguments):
+    try:
+        call(*arguments)
+    except RunError as error:
+        return error.cause
+    return ""
+
+
+def faults(path):
+    with kl_trt.load(path) as model:
+        for index in range(3, 10):  # Plain, captured and replayed.
+            bad, good = (DeviceArray.from_numpy(np.array([0, last], np.int32)) for last in (index, 2))
+            assert f"index {index} is out of range" in error_of(model, bad)
+            bound = model.bind((bad,))
+            bound()
+            assert model(good).numpy().tolist() == [10, 30]
+            assert f"index {index} is out of range" in error_of(bound.check)
+        assert model.runner().why_not_replayed is None
+    print("passed")
+
+
 def version():
     print(api_of(import_runtime()).name)
 
 
 if __name__ == "__main__":
-    {"match": match, "bind": bind, "version": version}[sys.argv[1]](*sys.argv[2:])
+    {"match": match, "bind": bind, "faults": faults, "version": version}[sys.argv[1]](*sys.argv[2:])
     assert "torch" not in sys.modules

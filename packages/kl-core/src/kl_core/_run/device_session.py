@@ -243,7 +243,7 @@ class DeviceSession:
         order.follow(self.stream)
         grows = not plan.has_run and not any(_within(plan.sizes, seen) for seen in self._largest)
         try:
-            self._enqueue(plan, addresses, is_captured=False)
+            self._enqueue(plan, addresses)
         finally:
             with contextlib.suppress(RunError):  # The run's own error says more, and `follow` meets any other.
                 order.note(self.stream)
@@ -256,7 +256,7 @@ class DeviceSession:
         if grows:
             self._largest = [*(seen for seen in self._largest if not _within(seen, plan.sizes)), plan.sizes]
 
-    def _enqueue(self, plan: Plan, addresses: Addresses, *, is_captured: bool) -> None:
+    def _enqueue(self, plan: Plan, addresses: Addresses) -> None:
         count = len(self._signature.inputs)
         inputs = [*addresses[:count], *(state.address for state in self._order.states)]
         bound = plan.layout.addresses(inputs, addresses[count : count + len(plan.layout.fresh)])
@@ -265,7 +265,8 @@ class DeviceSession:
             step.enqueue(bound)
         else:
             signal = self.fault_words.signal
-            is_awaited = addresses[-1] == signal.address and not is_captured
+            # A captured run gets its event when it is instantiated.
+            is_awaited = addresses[-1] == signal.address and not cuda_call("cuStreamIsCapturing", self.stream)
             with self._faults.reporting(addresses[-1], int(signal.event) if is_awaited else 0):
                 step.enqueue(bound)
             if is_awaited and not self._faults.records_events:
@@ -275,7 +276,7 @@ class DeviceSession:
                 cuda_call("cuMemcpyDtoDAsync", bound[target], bound[at], plan.nbytes[at], self.stream)
 
     def _record(self, plan: Plan, addresses: Addresses) -> Any:
-        return capture(lambda: self._enqueue(plan, addresses, is_captured=True), self.stream, self.gpu.ordinal)
+        return capture(lambda: self._enqueue(plan, addresses), self.stream, self.gpu.ordinal)
 
     def _capture(self, plan: Plan, addresses: Addresses) -> None:
         signal = None if self.fault_words is None else self.fault_words.signal

@@ -82,7 +82,7 @@ class IndexFaults:
     def _error(self, value: int, number: int) -> RunError:
         shown = f"{value} or beyond" if abs(value) == FAULT_INDEX_LIMIT else str(value)
         check = self._checks[number - 1] if 0 < number <= len(self._checks) else "an operator"
-        aftermath = "The model can be called again, but that call may have changed its state and the inputs it updates."
+        aftermath = "The model can be called again. If that call updated state or an input, restore it first."
         if check.endswith(".") or "{value}" in check:
             return RunError(
                 f"In {self._name!r}: {check.replace('{value}', shown)}",
