@@ -1,4 +1,4 @@
-"""A `torch._assert_async` needs no read on the host, and its failure is an error by the next call."""
+"""A `torch._assert_async` needs no read on the host, and its failure is an error in that call."""
 
 import pytest
 import torch
@@ -7,16 +7,13 @@ import kernel_lens as kl
 from comparing import Function
 from support import both_backends, check, compile_function, device_of
 
-FAILED = r"test_assertions.py:\d+ \(torch._assert_async\)"
+FAILED = r"The assertion at \S*test_assertions.py:\d+ failed"
 GOOD, BAD = torch.tensor([1.0, 2.0, 3.0]), torch.tensor([1.0, -2.0, 3.0])
 
 
 def assert_reported(compiled, backend, bad, match=FAILED):
     with pytest.raises(kl.RunError, match=match):
         compiled(bad.to(device_of(backend), copy=True))
-        if backend != "reference":
-            torch.cuda.synchronize()
-            compiled(GOOD.to(device_of(backend), copy=True))
 
 
 def positive(x):
@@ -55,6 +52,7 @@ MODELS = {
     "a_view": lambda x: (positive(x), (x * 2)[1:].expand(2, 2))[1],
     "integers": lambda x: (positive(x), x.argsort())[1],
     "bools": lambda x: (positive(x), x > 1)[1],
+    "a_view_of_the_input": lambda x: (positive(x), x[1:])[1],
     "a_constant": lambda x: (positive(x), torch.ones(2, device=x.device))[1],
     **{each.__name__: each for each in (updated_later, only_in_place, after_a_read, before_a_read, on_a_selection)},
 }
@@ -93,23 +91,19 @@ def test_an_assertion_holds_only_at_the_sizes_that_make_it(backend):
     assert_reported(compiled, backend, BAD)
 
 
-def test_it_is_left_out_with_a_warning_if_each_result_may_be_empty(caplog):
+@both_backends
+@pytest.mark.parametrize("optimize", ["auto", False])
+def test_it_is_checked_when_each_result_is_empty(optimize, backend):
     def forward(x, y):
         positive(x)
         return y * 2
 
     shapes = (None, {0: kl.may_be_empty(torch.export.Dim("n", max=8))})
-    compiled = compile_function(forward, [GOOD, BAD], "reference", dynamic_shapes=shapes)
-    assert "test_assertions.py" in caplog.text and "is left out" in caplog.text
-    check(compiled, forward, [GOOD, torch.empty(0)], "reference")
-
-
-@pytest.mark.parametrize(("name", "expected"), [("floats", [torch.nan, -4.0, 6.0]), ("integers", [0, 0, 2])])
-def test_a_failure_shows_in_the_first_element(name, expected):
-    bound = compile_function(MODELS[name], [GOOD], "reference").bind((BAD,))
-    with pytest.raises(kl.RunError, match=FAILED):
-        bound()
-    torch.testing.assert_close(bound.outputs, torch.tensor(expected), rtol=0, atol=0, equal_nan=True)
+    compiled = compile_function(forward, [GOOD, BAD], backend, dynamic_shapes=shapes, optimize=optimize)
+    for y in (torch.empty(0), BAD):
+        check(compiled, forward, [GOOD, y], backend)
+        with pytest.raises(kl.RunError, match=FAILED):
+            compiled(BAD.to(device_of(backend)), y.to(device_of(backend)))
 
 
 def test_a_float8_result_is_passed_over():
@@ -120,10 +114,20 @@ def test_a_float8_result_is_passed_over():
     assert_reported(compile_function(forward, [GOOD], "reference", arch="sm_80"), "reference", BAD)
 
 
-def test_without_the_optimiser_it_is_left_out():
-    compiled = compile_function(MODELS["floats"], [GOOD], "reference", optimize=False)
-    assert not compiled.generated_kernels
-    assert compiled(BAD).tolist() == (BAD * 2).tolist()
+@both_backends
+@pytest.mark.parametrize("name", ["floats", "a_view", "a_view_of_the_input", "only_in_place"])
+def test_it_is_checked_without_the_optimiser(name, backend):
+    compiled = compile_function(MODELS[name], [GOOD.clone()], backend, optimize=False)
+    assert_reported(compiled, backend, BAD)
+    check(compiled, MODELS[name], [GOOD.clone()], backend)
+
+
+def test_an_assertion_on_weights_alone_is_kept():
+    def forward(x):
+        positive(BAD)
+        return x * 2
+
+    assert_reported(compile_function(forward, [GOOD], "reference"), "reference", GOOD)
 
 
 def exported(forward, *inputs):

@@ -1,7 +1,7 @@
-"""An index that PyTorch rejects touches no memory, reads NaN, and is an error by the next call."""
+"""An index that PyTorch rejects touches no memory, reads NaN, and is an error in the call that passed it."""
 
 import contextlib
-import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -72,19 +72,13 @@ def compiled_uses():
     return get
 
 
-def fails(compiled, backend, bad, good, match):
-    """Gives the results of the bad call. On the CPU it raises itself, so they come from bound outputs."""
-    bad, good = ([tensor.to(device_of(backend)) for tensor in inputs] for inputs in (bad, good))
-    if backend == "reference":
-        bound = compiled.bind(tuple(bad))
-        with pytest.raises(kl.RunError, match=match):
-            bound()
-        return bound.outputs
-    results = compiled(*bad)
-    torch.cuda.synchronize()
+def fails(compiled, backend, bad, match):
+    """Gives the results of the bad call, which only a bound call has."""
+    bound = compiled.bind(tuple(tensor.to(device_of(backend)) for tensor in bad))
     with pytest.raises(kl.RunError, match=match):
-        compiled(*good)
-    return results
+        bound()
+        bound.check()
+    return bound.outputs
 
 
 def assert_shows(name, results, *, poisons):
@@ -100,24 +94,36 @@ def assert_shows(name, results, *, poisons):
 
 
 @both_backends
+@pytest.mark.parametrize("optimize", ["auto", False])
 @pytest.mark.parametrize("name", USES)
-def test_it_is_an_error_and_the_model_goes_on(name, backend, compiled_uses):
-    compiled, good = compiled_uses(backend, "auto"), [X, VALID.repeat(len(USES), 1)]
+def test_it_is_an_error_and_the_model_goes_on(name, optimize, backend, compiled_uses):
+    compiled, good = compiled_uses(backend, optimize), [X, VALID.repeat(len(USES), 1)]
     for index in rejected(name):
         shown = index if abs(index) < 2**47 else r"-\d+ or beyond"
         message = rf"index {shown} is out of range for {name} at \S*test_indices.py:\d+, on an axis of size {ROWS}\."
-        results = fails(compiled, backend, [X, places_with(name, index)], good, message)
-        assert_shows(name, results, poisons=name in WITH_THE_RUNTIME)
+        bad = [X, places_with(name, index)]
+        with pytest.raises(kl.RunError, match=message):
+            compiled(*(tensor.to(device_of(backend)) for tensor in bad))
+        assert_shows(name, fails(compiled, backend, bad, message), poisons=name in WITH_THE_RUNTIME or not optimize)
     check(compiled, all_uses, good, backend)
 
 
+def test_without_the_optimiser_only_the_checks_are_generated(compiled_uses):
+    compiled = compiled_uses("reference", False)
+    assert {kernel.name for kernel in compiled.generated_kernels} == {"fused_check"}
+
+
 @both_backends
-@pytest.mark.parametrize("name", USES)
-def test_a_plain_graph_gives_nan(name, backend, compiled_uses):
-    compiled, device = compiled_uses(backend, False), device_of(backend)
-    assert not compiled.bundle.manifest.kernels
-    for index in rejected(name):
-        assert_shows(name, compiled(X.to(device), places_with(name, index).to(device)), poisons=True)
+def test_a_check_runs_in_the_first_kernel_that_can_take_it(backend):
+    def forward(x, places):
+        for _ in range(3):
+            x = (x @ x.T).softmax(-1) @ x
+        return x[places]
+
+    manifest = compile_function(forward, [X, VALID], backend).bundle.manifest
+    params = [manifest.kernel(launch.op_type).variants[0].params for launch in manifest.generated]
+    assert [any(param.fault_word for param in each) for each in params] == [True] + [False] * (len(params) - 1)
+    assert len(params) > 2
 
 
 @both_backends
@@ -146,7 +152,7 @@ def test_counts_that_do_not_add_up(forward, good, bad, backend):
     good = [torch.tensor(good)]
     compiled = compile_function(forward, good, backend)
     for each in bad:
-        fails(compiled, backend, [torch.tensor(each)], good, r"out of range .* at \S*test_indices.py")
+        fails(compiled, backend, [torch.tensor(each)], r"out of range .* at \S*test_indices.py")
     check(compiled, forward, good, backend)
 
 
@@ -158,10 +164,7 @@ def test_a_column_past_the_end_is_not_the_next_row(optimize, backend):
 
     good, bad = [X, VALID, VALID], [X.abs() + 1, VALID, torch.tensor([3, 4, 1])]
     compiled = compile_function(forward, good, backend, optimize=optimize)
-    if optimize:
-        floats, tests, integers = fails(compiled, backend, bad, good, "index 4 .* size 4")
-    else:
-        floats, tests, integers = compiled(*(tensor.to(device_of(backend)) for tensor in bad))
+    floats, tests, integers = fails(compiled, backend, bad, "index 4 .* size 4")
     assert floats.isnan().tolist() == [False, True, False]
     assert tests.tolist() == [True, False, True]
     assert 50 not in integers
@@ -181,9 +184,9 @@ def test_positions_past_a_table_and_a_padded_lookup(backend):
     assert operators(compiled)["launch"] == 1
     for _ in range(5):
         check(compiled, forward, [X, tokens], backend)
-    result = fails(compiled, backend, [torch.zeros(ROWS + 1, 4), tokens], [X, tokens], f"index {ROWS} .* embedding")
+    result = fails(compiled, backend, [torch.zeros(ROWS + 1, 4), tokens], f"index {ROWS} .* embedding")
     assert result.isnan().any(1).nonzero().tolist() == [[ROWS]]
-    fails(compiled, backend, [X, VALID], [X, tokens], "index -1 .* embedding")
+    fails(compiled, backend, [X, VALID], "index -1 .* embedding")
 
 
 class Cache(torch.nn.Module):
@@ -209,7 +212,7 @@ def test_a_write_past_a_cache_after_many_calls(backend):
     assert sum(param.fault_word for each in params for param in each) == 1
     for _ in range(ROWS):
         assert_matches(compiled(x), full := model(x))
-    assert_matches(fails(compiled, backend, [x], [x], f"index {ROWS} .* index_copy"), full)
+    assert_matches(fails(compiled, backend, [x], f"index {ROWS} .* index_copy"), full)
     compiled.reset_state()
     assert_matches(compiled(x), Cache().to(x.device)(x))
 
@@ -222,7 +225,7 @@ def test_a_check_that_no_kernel_takes_in_stays_in_the_graph(backend):
     good = [X.T[:3].contiguous(), VALID]
     compiled = compile_function(forward, good, backend)
     assert operators(compiled)["launch"] == 1
-    assert fails(compiled, backend, [good[0], VALID + 2], good, "nll_loss").isnan().all()
+    assert fails(compiled, backend, [good[0], VALID + 2], "nll_loss").isnan().all()
     check(compiled, forward, good, backend)
 
 
@@ -264,11 +267,10 @@ def plain_host():
     return run, bundle, library
 
 
-def test_a_plain_host_gets_the_error_at_its_next_run(plain_host):
+def test_a_plain_host_gets_the_error_in_the_same_run(plain_host):
     run, _, _ = plain_host
-    assert run(torch.tensor([0, -7, 1])).isnan().any(1).tolist() == [False, True, False]
-    with pytest.raises(Exception, match=r"index -7, which is out of range.*index_checks\[0\]"):
-        run(VALID)
+    with pytest.raises(Exception, match=r"value -7, .*index_checks\[0\]"):
+        run(torch.tensor([0, -7, 1]))
     assert torch.equal(run(VALID), X[VALID])
 
 
@@ -276,15 +278,13 @@ def test_a_word_serves_one_thread_while_it_is_named(plain_host):
     run, bundle, library = plain_host
     with contextlib.closing(IndexFaults.of(bundle.manifest, library, None)) as faults:
         with faults.reporting():
-            other = threading.Thread(target=run, args=(VALID + 2,))
-            other.start()
-            other.join()
+            with ThreadPoolExecutor(1) as other, pytest.raises(Exception, match="value 5, "):
+                other.submit(run, VALID + 2).result()
             assert faults.word.value == 0
             run(VALID + 3)
         with pytest.raises(kl.RunError, match="index 6 "):
             faults.raise_pending()
-        with pytest.raises(Exception, match="index 5, "):
-            run(VALID)
+        run(VALID)
         faults.raise_pending()
 
 
@@ -292,7 +292,7 @@ def test_a_word_serves_one_thread_while_it_is_named(plain_host):
 def test_a_class_past_those_of_one_hot(backend):
     compiled = compile_function(lambda classes: F.one_hot(classes, 4), [VALID], backend)
     check(compiled, lambda classes: F.one_hot(classes, 4), [VALID], backend)
-    result = fails(compiled, backend, [torch.tensor([3, 4, 1])], [VALID], "index 4 is out of range")
+    result = fails(compiled, backend, [torch.tensor([3, 4, 1])], "index 4 is out of range")
     assert result.tolist() == [[0, 0, 0, 1], [0, 0, 0, 0], [0, 1, 0, 0]]
 
 
@@ -302,7 +302,7 @@ def test_reducing_scatters_skip_the_index(backend):
         return [x.scatter_reduce(0, columns(places), x[: len(places)] + 1, how) for how in ("amax", "prod")]
 
     compiled = compile_function(forward, [X, VALID], backend)
-    results = fails(compiled, backend, [X, torch.tensor([3, 0, ROWS])], [X, VALID], "out of range for scatter_reduce")
+    results = fails(compiled, backend, [X, torch.tensor([3, 0, ROWS])], "out of range for scatter_reduce")
     assert_matches([result.cpu() for result in results], forward(X, VALID[:2]))
 
 

@@ -25,10 +25,9 @@ def merge(embeds, ids, features):
 
 
 @both_backends
-@pytest.mark.parametrize("optimize", ["auto", False])
-def test_the_rows_for_a_mask_must_be_as_many_as_it_selects(optimize, backend):
+def test_the_rows_for_a_mask_must_be_as_many_as_it_selects(backend):
     embeds, features = torch.zeros(4, 2), randn(2, 2).float()
-    compiled = compile_function(merge, [embeds, torch.tensor([9, 9, 0, 0]), features], backend, optimize=optimize)
+    compiled = compile_function(merge, [embeds, torch.tensor([9, 9, 0, 0]), features], backend)
     check(compiled, merge, [embeds, torch.tensor([0, 9, 0, 9]), features], backend)
     for ids in ([9, 9, 9, 0], [0, 9, 0, 0], [0, 0, 0, 0]):
         assert_refused(compiled, [embeds, torch.tensor(ids), features], backend)

@@ -8,9 +8,8 @@ import torch.nn.functional as F
 
 import kernel_lens as kl
 from comparing import Function, assert_matches, dynamic_shapes
-from generated import generate, randn, source
+from generated import generate, narrow_below, randn, source
 from kl_core import DTYPES
-from kl_trace._generate import kernel
 from support import both_backends, compile_function, device_of
 
 SHAPES = dynamic_shapes([{0: "batch", 1: "seq"}])
@@ -143,7 +142,7 @@ def test_scatters_that_add_or_read_their_target(dtype, backend):
 @both_backends
 def test_kernels_with_64_bit_indices(backend, monkeypatch):
     """The limit is lowered, so that small tensors take the variants for huge ones."""
-    monkeypatch.setattr(kernel, "_NARROW", 500)
+    narrow_below(monkeypatch, 500)
     weight = (randn(24, 24) / 5).to(device_of(backend))
 
     def forward(x):

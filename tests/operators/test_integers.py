@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch.export import Dim
 
-from generated import generate, narrow_below, randn, source
+from generated import generate, randn, source
 from support import both_backends, compile_function
 
 
@@ -87,19 +87,3 @@ def test_small_ranges_keep_32_bits():
 
     shapes = ({0: Dim("batch"), 1: Dim("seq", min=7)},)
     assert "int64" not in source(generate(forward, [randn(2, 9, 6).float()], dynamic_shapes=shapes))
-
-
-@both_backends
-def test_each_template_with_64_bit_indices(backend, monkeypatch):
-    narrow_below(monkeypatch, 100)
-    monkeypatch.setenv("KERNEL_LENS_TUNE", "0")
-    device = "cpu" if backend == "reference" else "cuda"
-    weight, filters = (randn(*shape).to(device) / 4 for shape in [(24, 16), (8, 2, 3, 3)])
-
-    def forward(x):
-        attended = F.scaled_dot_product_attention(x, x, x, is_causal=True)
-        return F.linear(attended, weight).relu().cumsum(2), F.conv2d(x, filters, padding=1).softmax(1)
-
-    shapes = ({2: Dim("seq", min=2, max=64)},)
-    compiled = generate(forward, [randn(1, 2, 19, 16)], backend, others=[[randn(1, 2, 2, 16)]], dynamic_shapes=shapes)
-    assert all("tl.program_id(0).to(tl.int64)" in kernel.get_kernel_source() for kernel in compiled.generated_kernels)

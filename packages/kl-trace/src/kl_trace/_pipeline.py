@@ -141,9 +141,8 @@ def trace_program(model: Any, methods: Mapping[str, Method], folder: Path, setti
             for node, (interface, stage) in _interfaces(nodes).items():
                 if stage is not None and stage.follows is not None and nodes[stage.follows] not in written:
                     continue
-                job = _GraphJob(
-                    node.side, interface, states, Destination(folder, len(traced), weights), on_target, stage
-                )
+                place = Destination(folder, len(traced), weights)
+                job = _GraphJob(node.side, interface, states, place, node.side.on_target, stage, node.is_real)
                 try:
                     traced.append(replace(_finish(job, name, settings), serves_example=node.serves_example))
                     written.add(node)
@@ -178,7 +177,7 @@ def _interfaces(nodes: Sequence[StageNode]) -> dict[StageNode, tuple[Interface, 
 
 @dataclass(frozen=True)
 class _GraphJob:
-    """One graph to write. `states` are those of all graphs, if there are several."""
+    """One graph to write. `states` are those of all graphs, if there are several. `is_real` is as in `StageNode`."""
 
     side: Side
     interface: Interface
@@ -186,6 +185,7 @@ class _GraphJob:
     place: Destination
     on_target: bool
     stage: Stage | None
+    is_real: bool
 
 
 def _states_of(sides: Sequence[Side]) -> list[Storage]:
@@ -215,7 +215,7 @@ def _finish(job: _GraphJob, method: str, settings: Settings) -> Traced:
     made = _plain_graph(job) if may_be_plain else None
     made = made or _build(job)
     ours = {at: launch for at, (launch, _) in made.launches.items() if at not in plan.groups}
-    if settings.validate and job.on_target and job.stage is None:
+    if settings.validate and job.on_target and (job.stage is None or job.is_real):
         specs = {at: spec for at, (_, spec) in made.launches.items() if at not in ours}
         with torch.cuda.device(example.device):
             check_launches(tracer, path, specs, job.place.root, exposed_constants(path))

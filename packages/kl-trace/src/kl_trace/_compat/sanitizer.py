@@ -58,7 +58,7 @@ def sanitizing() -> Iterator[None]:
         for name in _RESHAPING:
             patches.wrap(PatchTarget(builder, name), _reshaping)
         for name, exact in _ARITHMETIC.items():
-            patches.wrap(PatchTarget(interpreter_semantic, name), functools.partial(_arithmetic, exact))
+            patches.wrap(PatchTarget(type(interpreter_semantic), name), functools.partial(_arithmetic, exact))
         for name in ("create_sdiv", "create_srem"):
             patches.wrap(PatchTarget(builder, name), _signed_division)
         patches.wrap(PatchTarget(builder, "create_and"), _conjunction)
@@ -105,10 +105,15 @@ def _reshaping(original: Callable[..., Any], *args: Any) -> Any:
 
 
 def _arithmetic(
-    exact: Callable[..., Lanes], original: Callable[..., Any], left: Any, right: Any, sanitize_overflow: bool
+    exact: Callable[..., Lanes],
+    original: Callable[..., Any],
+    semantic: Any,
+    left: Any,
+    right: Any,
+    sanitize_overflow: bool,
 ) -> Any:
     """Where the model's own integers may wrap, the kernel says `sanitize_overflow=False`."""
-    result = original(left, right, sanitize_overflow)
+    result = original(semantic, left, right, sanitize_overflow)
     if sanitize_overflow and result.handle.data.dtype == np.int32:
         numbers = (operand.handle.data if isinstance(operand, tl.tensor) else operand for operand in (left, right))
         wrapped = exact(*numbers, dtype=np.int64) != result.handle.data
