@@ -80,7 +80,8 @@ def change_weights(file, change):
 def save_adapter(folder, **options):
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(target_modules=["v_proj", "up_proj"], init_lora_weights=False, lora_alpha=64, **options)
-    tuned = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(folder), config).eval()
+    base = transformers.AutoModelForCausalLM.from_pretrained(folder, use_kernels=False)
+    tuned = peft.get_peft_model(base, config).eval()
     tuned.save_pretrained(folder.parent / "adapter")
     return tuned, folder.parent / "adapter"
 

@@ -1,5 +1,6 @@
 """A language model that PyTorch runs in the place of its bundle, which takes a second where compiling takes ten."""
 
+import functools
 from types import SimpleNamespace
 
 import torch
@@ -34,7 +35,9 @@ class _Methods:
         return [result.numpy() for result in results or ()]
 
     def bind(self, *arguments, **options):
-        return lambda: self.run(*arguments, **options)
+        step = functools.partial(self.run, *arguments, **options)
+        step.check = lambda: None  # PyTorch raises in the call itself.
+        return step
 
 
 def uncompiled(model, folder, tokenizer=None, max_batch=3, max_length=24):

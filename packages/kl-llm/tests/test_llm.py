@@ -24,7 +24,7 @@ from kl_llm._text import Text
 
 CONFIG = Config(vocabulary=256, max_batch=3, max_length=40, prefill_chunk=4, needs_clearing=True)
 PROMPTS = [[5], [7, 1], [9, 8, 7], list(range(1, 7)), list(range(20, 34))]
-POISON = 255
+POISON, BAD_INDEX = 255, 254
 
 
 def follow(tokens):
@@ -83,8 +83,11 @@ class Toy:
             (stand_in_cuda.at(array.address, count, "i8") for array in arrays) if self._driver else arrays
         )
 
+        faults = []
+
         def decode():
             self.ran += 1
+            faults.extend(tokens[tokens == BAD_INDEX])
             for row in range(count):
                 self.rows[row][positions[row] :] = [int(tokens[row])]
                 chosen[row] = follow(self.rows[row]) if forced[row] < 0 else forced[row]
@@ -96,6 +99,12 @@ class Toy:
             self._queue(stream, decode)
             return result, None
 
+        def check():
+            if faults:
+                faults.clear()
+                raise RunError("An index is out of range.")
+
+        step.check = check
         return step
 
 
@@ -222,6 +231,16 @@ def test_logits_that_are_not_finite_are_an_error(llm):
     with pytest.raises(RunError, match="not finite"):
         llm.generate([[1, 2, 3], [POISON, 2, 3]], 1)
     assert llm.generate(PROMPTS, 2) == [expected(prompt, 2) for prompt in PROMPTS]
+
+
+def test_a_bad_index_in_a_step_fails_that_answer_and_no_other(llm):
+    for prompt in ([1, 2, BAD_INDEX], [POISON, 2, BAD_INDEX]):
+        with pytest.raises(RunError, match="out of range"):
+            llm.generate(prompt, 3)
+    abandoned = llm.stream([1, 2, BAD_INDEX], 3)
+    next(abandoned)
+    abandoned.close()
+    assert llm.generate([1, 2, 3], 3) == expected([1, 2, 3], 3)
 
 
 @pytest.mark.parametrize(

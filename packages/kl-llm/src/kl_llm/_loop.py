@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -65,10 +66,11 @@ class TokenLoop:
             for index in [index for index in ends if done > skipped[index]]:
                 token = chosen[index]
                 if token < 0:
-                    self._fail()
+                    self._fail(step)
                 if token in request.stop_tokens or done == ends[index]:
                     del ends[index]
                 yield index, token
+        self._check(step)
 
     def logits(self, rows: Sequence[Row], request: Request) -> Array:
         """Those of the token after each prompt."""
@@ -77,8 +79,9 @@ class TokenLoop:
         for done in range(skipped.max() + 1):
             chosen, logits = map(self._queue.read, step())
             if (chosen[skipped == done] < 0).any():
-                self._fail()
+                self._fail(step)
             found[skipped == done] = logits[skipped == done]
+        self._check(step)
         return found
 
     def close(self) -> None:
@@ -88,6 +91,9 @@ class TokenLoop:
     def _start(self, rows: Sequence[Row], request: Request) -> Bound:
         """Fills the cache from the prompts. Gives the call that makes each row's next token."""
         self._queue.discard()
+        if len(rows) in self._steps:
+            with contextlib.suppress(RunError):  # What failed in an abandoned answer is no fault of this one.
+                self._check(self._steps[len(rows)][1])
         for index, row in enumerate(rows):
             if self._config.needs_clearing:
                 self._run("clear", [index])
@@ -112,7 +118,16 @@ class TokenLoop:
     def _run(self, method: str, *inputs: Sequence[int]) -> None:
         self._model.run(tuple(map(_integers, inputs)), self._backend, method=method, stream=self._queue.stream)
 
-    def _fail(self) -> None:
+    def _check(self, step: Bound) -> None:
+        """Raise if a step met a bad index or failed an assertion. It waits for all that are queued."""
+        try:
+            step.check()
+        except RunError:
+            self._model.reset_state()
+            raise
+
+    def _fail(self, step: Bound) -> NoReturn:
+        self._check(step)
         self._model.reset_state()  # A mask does not hide a NaN in the cache from later prompts.
         raise RunError(
             f"The logits of {self._model.name!r} are not finite, so no token can be chosen.",

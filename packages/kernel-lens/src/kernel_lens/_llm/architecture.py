@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -56,10 +58,26 @@ class Architecture:
     ) -> torch.Tensor:
         optional = {"position_ids": positions, "attention_mask": mask, "logits_to_keep": 1}
         options = {name: value for name, value in optional.items() if name in self._parameters}
-        logits: torch.Tensor = model(
-            input_ids=ids, use_cache=True, return_dict=True, **{self._cache_name: cache}, **options
-        ).logits
+        with _grouped_experts(self.text_config):
+            result = model(input_ids=ids, use_cache=True, return_dict=True, **{self._cache_name: cache}, **options)
+        logits: torch.Tensor = result.logits
         return logits[:, -1]
+
+
+@contextlib.contextmanager
+def _grouped_experts(config: Any) -> Iterator[None]:
+    """Left to choose, `transformers` copies an expert's weights for each token of a small call, to save launches.
+
+    That is for eager's sake. A compiled step is one launch either way, and `grouped_mm` copies nothing.
+    """
+    if config._experts_implementation != "auto":
+        yield
+        return
+    config._experts_implementation = "grouped_mm"
+    try:
+        yield
+    finally:
+        config._experts_implementation = "auto"
 
 
 def is_text_encoder(config: Any) -> bool:

@@ -21,7 +21,8 @@ _NAMES_SHOWN = 3
 
 def load_model(source: str, **options: Any) -> Any:
     """The causal model of a checkpoint. `options` are those of `from_pretrained`."""
-    options |= {"trust_remote_code": False, "output_loading_info": True, "ignore_mismatched_sizes": True}
+    options |= {"trust_remote_code": False, "use_kernels": False}  # Either would run code from the Hub.
+    options |= {"output_loading_info": True, "ignore_mismatched_sizes": True}
     with loading(source, "weights"):
         model, report = AutoModelForCausalLM.from_pretrained(source, **options)
         if any(re.search(_WRAPPERS, name) for name in report["unexpected_keys"]):
