@@ -74,6 +74,18 @@ def test_norms_of_rows_with_an_infinity(optimize, backend):
 
 @both_backends
 @each_path
+def test_a_group_norm_with_infinite_weights(optimize, backend):
+    def forward(x, weight):
+        return {"result": F.group_norm(x, 2, weight, weight.flip(0))}
+
+    x, weight = torch.linspace(-3, 9, 36).view(2, 6, 3).flip(1) ** 3, torch.tensor([INF, 2, 1, -INF, INF, 3])
+    shapes = ({0: torch.export.Dim("batch", max=8)}, None)
+    others = [[x[1:], weight], [x, torch.arange(6.0)]]
+    compare(forward, [x, weight], backend, others=others, atol=1e-4, optimize=optimize, dynamic_shapes=shapes)
+
+
+@both_backends
+@each_path
 def test_complex_arithmetic(optimize, backend):
     def forward(first, second):
         z, w = torch.view_as_complex(first), torch.view_as_complex(second)
@@ -92,8 +104,12 @@ def test_grid_sample(padding, backend):
     """The second image has an infinite pixel, which some coordinates read at a weight of exactly 0."""
 
     def forward(image, grid):
-        settings = itertools.product(("bilinear", "nearest", "bicubic"), (False, True))
-        return {f"{mode}, {corners}": F.grid_sample(image, grid, mode, padding, corners) for mode, corners in settings}
+        settings = [("bilinear", False), ("bilinear", True), ("nearest", False), ("bicubic", True)]
+        results = {
+            f"{mode}, {corners}": F.grid_sample(image, grid, mode, padding, corners) for mode, corners in settings
+        }
+        volume = F.grid_sample(image[:, :, None], F.pad(grid[:, None], (0, 1)), "nearest", padding, False)
+        return results | {"volume": volume}
 
     image = torch.arange(1.0, 10).view(1, 1, 3, 3).repeat(2, 1, 1, 1)
     image[1, 0, 1, 2] = INF

@@ -6,10 +6,6 @@ import torch
 _TOLERANCES = {torch.float64: 1e-6, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 _FLOOR = 1e-6
 _ORDERINGS = {"argsort", "kthvalue", "mode", "sort", "topk"}
-# Eager's running mean over an infinity is that infinity or NaN, by where it lies.
-_RUNNING_MEANS = {"native_group_norm", "native_layer_norm", "nn.functional.group_norm", "std_mean", "var_mean"}
-# An infinity at a weight of 0 gives NaN, and rounding decides whether a weight is 0.
-_SAMPLERS = {"grid_sampler_2d", "nn.functional.grid_sample"}
 
 
 def eager(sample, inputs, device="cpu", dtype=None):
@@ -33,10 +29,6 @@ def difference(sample, inputs, found, expected, device):
         wrong = ~_close(ours, theirs)
         if sample.info.name in _ORDERINGS and _differ_in_ties(inputs[0], ours, theirs):
             continue
-        if sample.info.name in _RUNNING_MEANS:
-            wrong &= ~(ours.isinf() & theirs.isnan())
-        if sample.info.name in _SAMPLERS and inputs[0].isinf().any():
-            wrong &= ~(ours.isnan() | theirs.isnan())
         if wrong.any() and (exact := _part(eager(sample, inputs, dtype=torch.float64), at, ours)) is not None:
             wrong &= ~_close(ours, exact.to(ours.dtype)) & ~_as_near(ours, theirs, exact)
             if wrong.any() and ours.is_floating_point():

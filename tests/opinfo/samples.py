@@ -27,14 +27,9 @@ _PLANTED = {
     "nan": (math.nan,),
 }
 _PLANTED_SHARE = 0.25
-# The known differences of docs/supported.md: by operator and values, the tensors that keep their ordinary ones.
+# What PyTorch leaves open: by operator and values, the tensors that keep their ordinary ones.
 _SPARED = {
-    "grid_sampler_2d": {"infinite": [1], "nan": [1]},
-    "mode": {"nan": [0]},
-    "nn.functional.grid_sample": {"infinite": [1], "nan": [1]},
-    "nn.functional.multi_margin_loss": {"infinite": [0, 2], "nan": [0], "masked": [0, 2]},
-    "nn.functional.multilabel_margin_loss": {"infinite": [0], "nan": [0], "masked": [0]},
-    "nn.functional.scaled_dot_product_attention": {"infinite": [0, 1, 2], "masked": [0]},
+    "mode": {"nan": [0]},  # The result changes with the order of the elements.
 }
 VALUES = ("ordinary", *_PLANTED, "masked")
 # Their indices repeat, and PyTorch leaves open which of several values is then kept.

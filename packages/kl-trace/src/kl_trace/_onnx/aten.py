@@ -21,6 +21,7 @@ from kl_trace._onnx.float_functions import DECOMPOSED, FLOAT_FUNCTIONS
 from kl_trace._onnx.graph import GraphValue
 from kl_trace._onnx.index_guards import IndexGuard
 from kl_trace._onnx.index_writes import INDEX_WRITES
+from kl_trace._onnx.moments import MOMENTS
 from kl_trace._sizes.symbols import product
 
 aten = torch.ops.aten
@@ -72,7 +73,7 @@ _ACCUMULATE_IN_RESULT_TYPE = {"sum", "prod", "mean", "cumsum", "cumprod"}
 _MASKS = {"condition", "mask"}
 
 Rule = Callable[..., Any]
-_RULES: dict[Any, Rule] = {**INDEX_WRITES, **FLOAT_FUNCTIONS}
+_RULES: dict[Any, Rule] = {**INDEX_WRITES, **FLOAT_FUNCTIONS, **MOMENTS}
 
 
 def _rule(*overloads: Any) -> Callable[[Rule], Rule]:
@@ -295,29 +296,6 @@ def _sum(g: Builder, out: Ref, value: GraphValue, dim: Any = None, keepdim: bool
         before, size, after = value.dims[:axis], value.dims[axis], value.dims[axis + 1 :]
         value = g.concat([value, g.fill(0, value.torch_dtype, (*before, 1, *after))], axis, (*before, size + 1, *after))
     return g.op("ReduceSum", value, g.sizes(axes), shape=out.sizes, keepdims=int(keepdim))
-
-
-@_rule(aten.var_mean.correction, aten.var.correction)
-def _var_mean(
-    g: Builder, out: Ref, value: GraphValue, dim: Any = None, correction: Any = None, keepdim: bool = False
-) -> Any:
-    """The count stays an expression. Reading it from the shape would put nodes on the host."""
-    axes = [axis % len(value.dims) for axis in dim or range(len(value.dims))] if value.dims else []
-    count = product(value.dims[axis] for axis in axes)
-    mean = g.op("ReduceMean", value, g.sizes(axes))
-    centred = g.op("Sub", value, mean)
-    squares = g.op("Mul", centred, centred)
-    total = g.op("ReduceSum", squares, g.sizes(axes))
-    freedom = g.op(
-        "Sub", g.scalar(count, value.torch_dtype), g.scalar(1 if correction is None else correction, value.torch_dtype)
-    )
-    variance = g.op("Div", total, g.op("Relu", freedom))
-    # PyTorch's running mean stays infinite only if the infinity comes last. Each infinity has a NaN for its square.
-    folded = tuple(size if axis in axes else 1 for axis, size in enumerate(value.dims))
-    is_last = g.op("Equal", g.reshape(g.arange(1, count), folded), g.scalar(count, torch.int64), dtype=torch.bool)
-    earlier = g.op("ReduceSum", g.select(is_last, g.scalar(0, value.torch_dtype), squares), g.sizes(axes))
-    mean = g.select(g.op("IsNaN", earlier, dtype=torch.bool), earlier, mean)
-    return [g.op("Reshape", part, g.sizes(out.sizes), shape=out.sizes) for part in (variance, mean)]
 
 
 @_rule(aten.bmm.default)

@@ -116,6 +116,11 @@ def _variance_about(over: _Over, mean: Element, freedom: Any = None) -> Element:
     return over.mean(lambda at: (centred := over.wide(at) - mean(at)) * centred, freedom)
 
 
+def _nan_if_infinite(value: Value) -> Value:
+    """PyTorch updates a mean by each element's distance from it, so a mean that was infinite becomes NaN."""
+    return value.apply("fma", 0, value)
+
+
 def _running_mean(over: _Over) -> Element:
     """As PyTorch's, which an infinity makes NaN unless it is the last element."""
 
@@ -123,7 +128,7 @@ def _running_mean(over: _Over) -> Element:
         element = over.wide(at)
         has_successor = (inside(at[axis] + 1, over.x.sizes[axis]) for axis in over.folded)
         is_last = all_of(~test for test in has_successor)
-        return where(is_last, element, element.apply("fma", 0, element))
+        return where(is_last, element, _nan_if_infinite(element))
 
     return over.mean(term)
 
@@ -192,7 +197,7 @@ def _layer_norm(
         return (variance(at) + eps).apply("rsqrt")
 
     p.assign(out, lambda at: _scaled((over.wide(at) - mean(at)) * spread(at), weight, bias, at[first:]))
-    for ref, element in zip(_outputs(p)[1:], (mean, spread), strict=True):
+    for ref, element in zip(_outputs(p)[1:], (lambda at: _nan_if_infinite(mean(at)), spread), strict=True):
         over.assign(ref, element)
 
 
@@ -218,9 +223,24 @@ def _group_norm(
     mean = group_mean(pixels.wide)
     variance = group_mean(lambda at: centred(at) * centred(at))
     spread = p.define(variance.sizes, lambda at: (variance.at(at) + eps).apply("rsqrt"))
-    p.assign(out, lambda at: _scaled(centred(at) * spread.at([at[0], at[1] // members]), weight, bias, at[1:2]))
-    for ref, view in zip(_outputs(p)[1:], (mean, spread), strict=True):
-        p.assign(ref, view.at)
+
+    def normalised(at: Indices) -> Value:
+        return _scaled(centred(at) * spread.at([at[0], at[1] // members]), weight, bias, at[1:2])
+
+    def scaled_and_shifted(at: Indices) -> Value:
+        """PyTorch's own form. It cancels more digits, and an infinite weight can make it NaN."""
+        group = [at[0], at[1] // members]
+        scale = _scaled(spread.at(group), weight, None, at[1:2])
+        return pixels.wide(at).apply("fma", scale, _scaled(-mean.at(group) * scale, None, bias, at[1:2]))
+
+    p.assign(out, normalised if weight is None or _is_a_finite_weight(weight) else scaled_and_shifted)
+    p.assign(_outputs(p)[1], lambda at: _nan_if_infinite(mean.at(at)))
+    p.assign(_outputs(p)[2], spread.at)
+
+
+def _is_a_finite_weight(view: IndexedView) -> bool:
+    contents = view.tensor()
+    return contents is not None and bool(contents.isfinite().all())
 
 
 def _scan(kind: str, p: LoopProgram, out: Ref, x: IndexedView, dim: int, *_: Any) -> None:
