@@ -114,6 +114,18 @@ def test_tensors_with_no_axes(dtype, optimize, backend, place):
 
 @both_backends
 @each_path
+def test_a_quotient_is_rounded_before_it_is_truncated(optimize, backend):
+    def forward(x, y):
+        return torch.div(x, y, rounding_mode="trunc")
+
+    # The quotients are 127.4 and 129.9.
+    x, y = torch.tensor([[199, 203], [1.5625, 1.5625]], device=device_of(backend)).bfloat16()
+    compiled = compile_function(forward, [x, y], backend, optimize=optimize)
+    assert compiled.run((x, y), backend=backend).tolist() == forward(x, y).tolist() == [127, 130]
+
+
+@both_backends
+@each_path
 def test_a_dynamic_size(optimize, backend):
     def forward(x, rows):
         count = rows.shape[0]

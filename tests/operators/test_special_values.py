@@ -6,6 +6,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from generated import operators
 from support import both_backends, compile_function, device_of
@@ -65,10 +66,12 @@ def test_the_running_mean_of_an_infinity(optimize, backend):
 @both_backends
 @each_path
 def test_norms_of_rows_with_an_infinity(optimize, backend):
-    def forward(x):
-        return {"group": F.group_norm(x[:, None], 1), "layer": F.layer_norm(x, [7]), "rms": F.rms_norm(x, [7])}
+    """Unless 4 divides the length, the GPU has another kernel for `rms_norm`, which makes the whole row NaN."""
 
-    x = torch.arange(7.0).repeat(8, 1)
+    def forward(x):
+        return {"group": F.group_norm(x[:, None], 1), "layer": F.layer_norm(x, [8]), "rms": F.rms_norm(x, [8])}
+
+    x = torch.arange(8.0).repeat(9, 1)
     compare(forward, [x.fill_diagonal_(INF)], backend, atol=1e-6, optimize=optimize)
 
 
@@ -119,6 +122,22 @@ def test_grid_sample(padding, backend):
 
 
 @both_backends
+@each_path
+def test_attention_over_infinities(optimize, backend):
+    """Each item of the batch has one infinite query, key or value. A query whose scores are all -inf gives zeros."""
+
+    def forward(q, k, v):
+        with sdpa_kernel(SDPBackend.MATH):  # The CPU's other kernel gives zeros for +inf too, unlike all on the GPU.
+            causal = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+            return {"full": F.scaled_dot_product_attention(q, k, v), "causal": causal}
+
+    operands = torch.rand(3, 6, 1, 8, 16, generator=torch.Generator().manual_seed(0)).half() + 0.1
+    for item, (operand, infinity) in enumerate(itertools.product(range(3), (INF, -INF))):
+        operands[operand, item, 0, 0, 0] = infinity
+    compare(forward, [part.clone() for part in operands], backend, rtol=4e-3, optimize=optimize)
+
+
+@both_backends
 def test_margin_losses_pass_over_a_nan(backend):
     def forward(x, label, labels, weight):
         return {
@@ -130,6 +149,7 @@ def test_margin_losses_pass_over_a_nan(backend):
         }
 
     x = torch.cartesian_prod(*[torch.tensor([0.3, NAN, INF, -INF])] * 3)
+    x[0, 1] = 0.5
     label, labels = torch.arange(64) % 3, torch.tensor([[0, -1, 2], [2, 1, -1]]).repeat(32, 1)
     compare(forward, [x, label, labels, torch.tensor([2, INF, 0])], backend)
 

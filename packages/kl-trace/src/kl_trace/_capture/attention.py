@@ -15,6 +15,7 @@ from kl_trace._compat.torch_api import real_tensors, without_autocast
 from kl_trace._generate.rules.attention import is_supported
 from kl_trace._ir.tape import map_leaves
 from kl_trace._origin import refusal
+from kl_trace._sizes.symbols import size_of
 
 
 def patch_attention(patches: Patches, recorder: Recorder) -> None:
@@ -97,11 +98,13 @@ def _in_plain_operators(
     if is_causal:
         rows, columns = (torch.arange(size, device=q.device) for size in scores.shape[-2:])
         scores = torch.where(columns <= rows[:, None], scores, -math.inf)
-    if attn_mask is not None:
-        scores = torch.where(attn_mask, scores, -math.inf) if attn_mask.dtype == torch.bool else scores + attn_mask
+    if attn_mask is not None:  # PyTorch adds a boolean mask too, so it hides no NaN.
+        is_boolean = attn_mask.dtype == torch.bool
+        scores = scores + (torch.where(attn_mask, q.new_zeros(()), -math.inf) if is_boolean else attn_mask)
     weights = scores.softmax(-1)
-    if attn_mask is not None:
-        # A row that may see nothing gives zeros. Layers share their mask, so they share this too.
-        allowed = attn_mask if attn_mask.dtype == torch.bool else attn_mask != -math.inf
-        weights = torch.where(allowed.to(wide).sum(-1, keepdim=True) > 0, weights, 0.0)
-    return (weights @ v).to(query.dtype)
+    result = weights @ v
+    if size_of(scores.shape[-1]) != 0:
+        # A query whose scores are all -inf gives zeros. Any other with NaN weights has a sum of NaN or +inf.
+        sees_nothing = weights.narrow(-1, 0, 1).isnan() & (scores.sum(-1, keepdim=True) == -math.inf)
+        result = torch.where(sees_nothing, 0.0, result)
+    return result.to(query.dtype)

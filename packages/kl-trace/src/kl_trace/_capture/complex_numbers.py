@@ -131,9 +131,10 @@ def _exp(result: torch.dtype, z: Tensor) -> Pair:
 
 
 @formula(aten.mean)
-def _mean(result: torch.dtype, *args: Any, **kwargs: Any) -> Pair:
-    """PyTorch scales the sum by a complex number, so an infinite part makes the other one NaN."""
-    return times(_part_by_part(aten.mean)(result, *args, **kwargs), (1, 0))
+def _mean(result: torch.dtype, z: Tensor, *args: Any, **kwargs: Any) -> Pair:
+    """The CPU divides the sum by a complex number, so there an infinite part makes the other one NaN."""
+    mean: Pair = _part_by_part(aten.mean)(result, z, *args, **kwargs)
+    return mean if z.is_cuda else times(mean, (1, 0))
 
 
 @formula(aten.polar)

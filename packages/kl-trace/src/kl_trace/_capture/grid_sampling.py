@@ -78,7 +78,8 @@ def _sample(source: Tensor, grid: Tensor, mode: int, padding: int, corners: bool
     channel = torch.arange(source.shape[1], device=source.device).view(-1, *[1] * len(sizes))
     batch = torch.arange(source.shape[0], device=source.device).view(-1, 1, *[1] * len(sizes))
     # A coordinate that is not finite has NaN for its shares. Some of PyTorch's kernels apply those to the padding.
-    weighs_padding = mode == _CUBIC or is_cpu_image
+    is_by_cudnn = len(sizes) == 2 and corners and padding == _ZEROS
+    weighs_padding = mode == _CUBIC or is_cpu_image or is_by_cudnn
     terms: list[Tensor] = []
     for corner in itertools.product(*axes):
         places, shares = zip(*corner, strict=True)

@@ -19,12 +19,12 @@ from kl_trace._sizes.symbols import SYMBOLIC
 aten = torch.ops.aten
 
 _HALVES = (torch.float16, torch.bfloat16)
-_TENSORS = ("self", "other", "exponent", "tensor1", "tensor2", "end")
+_TENSORS = ("self", "other", "exponent", "tensor1", "tensor2")
 
 # Comparisons round their scalars at every stage. For `clamp` and its like, it makes no difference.
 _OPERATORS = (
     *(aten.add, aten.sub, aten.rsub, aten.mul, aten.div, aten.floor_divide, aten.remainder, aten.fmod, aten.pow),
-    *(aten.addcmul, aten.addcdiv, aten.lerp, aten.atan2, aten.hypot, aten.logaddexp, aten.logaddexp2, aten.xlogy),
+    *(aten.addcmul, aten.addcdiv, aten.atan2, aten.hypot, aten.logaddexp, aten.logaddexp2, aten.xlogy),
     *(aten.special_xlog1py, aten.logical_and, aten.logical_or, aten.logical_xor),
     *(aten.hardshrink, aten.softshrink, aten.threshold),
 )
@@ -33,7 +33,7 @@ WITH_SCALARS = [
     for operator in _OPERATORS
     for overload in (getattr(operator, name) for name in operator.overloads())
     if not schema_of(overload).is_mutable
-]
+] + [aten.lerp.Tensor]
 
 # By operator, the arguments that are not rounded. On a GPU, that holds only for a scalar that is on the host.
 _UNROUNDED_ON_CPU = {
@@ -44,11 +44,9 @@ _UNROUNDED_ON_CPU = {
 }
 _UNROUNDED_ON_GPU = {
     **dict.fromkeys((aten.add, aten.sub, aten.rsub), ("self", "other", "alpha")),
-    **dict.fromkeys((aten.mul, aten.div, aten.floor_divide), ("other",)),
+    **dict.fromkeys((aten.div, aten.floor_divide), ("other",)),
     aten.mul: ("self", "other"),
-    aten.addcmul: ("tensor2", "value"),
-    aten.addcdiv: ("value",),
-    aten.lerp: ("weight",),
+    **dict.fromkeys((aten.addcmul, aten.addcdiv), ("value",)),
 }
 
 
@@ -61,17 +59,22 @@ def with_rounded_scalars(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
         return NotImplemented
     on_gpu = any(tensor.is_cuda for tensor in tensors)
     unrounded = (_UNROUNDED_ON_GPU if on_gpu else _UNROUNDED_ON_CPU).get(op.overloadpacket, ())
+    kept = {name for name, value in given.items() if name in unrounded and _is_host_scalar(value)}
+    if given.get("rounding_mode") == "trunc" and "other" not in kept:  # That kernel rounds the quotient too.
+        return torch.div(given["self"], given["other"]).trunc()
     changed = {}
     for name, value in given.items():
-        is_on_host = not (isinstance(value, Tensor) and value.is_cuda)
-        if (name in unrounded and is_on_host) or (op is aten.lerp.Scalar and name == "weight"):
-            continue
-        if (rounded := _rounded(value, dtype, tensors[0], may_be_a_tensor=name in _TENSORS)) is not value:
+        rounded = value if name in kept else _rounded(value, dtype, tensors[0], may_be_a_tensor=name in _TENSORS)
+        if rounded is not value:
             changed[name] = rounded
     if not changed:
         return NotImplemented
     given |= changed
     return op.overloadpacket(*(given[name] for name in names[: len(args)]), **{name: given[name] for name in kwargs})
+
+
+def _is_host_scalar(value: Any) -> bool:
+    return not isinstance(value, Tensor) or (value.ndim == 0 and not value.is_cuda)
 
 
 def _common_type(tensors: list[Tensor]) -> torch.dtype:
