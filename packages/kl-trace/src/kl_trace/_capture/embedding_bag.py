@@ -12,6 +12,7 @@ from torch import Tensor
 from kl_trace._capture.compositions import widened
 from kl_trace._compat import targets
 from kl_trace._compat.patches import Patches
+from kl_trace._compat.size_checks import require
 
 _MEAN, _MAX = 1, 2
 
@@ -40,6 +41,8 @@ def _bags(
     places = torch.arange(length, device=table.device)
     bags = torch.searchsorted(starts, places, right=True) - 1
     if padding is not None:  # A spare bag takes what is left out.
+        rows_there = table.shape[0]
+        require((-rows_there <= padding) & (padding < rows_there), lambda: "padding_idx is no row of the table")
         bags = torch.where(indices == padding % table.shape[0], count, bags)
     rows = widened(torch.nn.functional.embedding(indices, table))
     rows = rows if weights is None else rows * weights[:, None]

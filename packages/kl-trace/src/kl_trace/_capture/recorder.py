@@ -22,7 +22,9 @@ from kl_trace._capture.grouped_matmul import grouped_product
 from kl_trace._capture.host_reads import HostReads, nested
 from kl_trace._capture.operand_types import OperandTypes
 from kl_trace._capture.random_numbers import Draws
-from kl_trace._capture.storages import REWRITE, Storages, unclamped
+from kl_trace._capture.result_layout import laid_out, memory_of
+from kl_trace._capture.size_relations import require_fitting_sizes
+from kl_trace._capture.storages import REWRITE, Storages
 from kl_trace._compat.torch_api import (
     FakeTensor,
     FakeTensorMode,
@@ -33,7 +35,6 @@ from kl_trace._compat.torch_api import (
     is_composite,
     real_tensors,
     schema_of,
-    storage_id,
     without_function_modes,
 )
 from kl_trace._example import Example, dtype_name
@@ -57,7 +58,7 @@ from kl_trace._onnx.aten import can_lower
 from kl_trace._origin import origin, refusal
 from kl_trace._passes.batch_norms import uses_running_statistics
 from kl_trace._sizes.declare import Declaration
-from kl_trace._sizes.shape_env import SizeEnv, data_dependent, dense_order
+from kl_trace._sizes.shape_env import SizeEnv, data_dependent
 from kl_trace._sizes.symbols import SYMBOLIC, size_of
 
 aten = torch.ops.aten
@@ -70,7 +71,7 @@ _READ_VALUES = {aten._local_scalar_dense, *_TESTS}
 _IGNORED = {aten.record_stream, aten._assert_tensor_metadata}
 _METADATA = {aten.size, aten.stride, aten.storage_offset, aten.numel, aten.dim, aten.is_contiguous}
 _VIEWS = {aten._unsafe_view: aten.view.default, aten.unsafe_split: aten.split.Tensor}
-_COPY_IF_NEEDED = {"contiguous", "reshape", "reshape_as", "flatten", "ravel"}
+COPY_IF_NEEDED = {"contiguous", "reshape", "reshape_as", "flatten", "ravel"}
 
 
 def keeping_sizes_symbolic() -> Any:
@@ -193,10 +194,13 @@ class Recorder(TorchDispatchMode):
         func = _VIEWS.get(packet, func)
         if packet is aten.squeeze:
             return self._squeeze(*args, **kwargs)
+        if packet is aten.unbind:
+            return _unbind(*args, **kwargs)
         if func in self._data_sizes.forms and not involves_complex(args, kwargs):
             with self, keeping_sizes_symbolic():
                 if (result := self._data_sizes.forms[func](*args, **kwargs)) is not NotImplemented:
                     return result
+        require_fitting_sizes(func, args, kwargs)
         if func.is_view or not any("Tensor" in str(result.type) for result in schema_of(func).returns):
             return func(*args, **kwargs)
         if packet in (aten.complex, aten.polar, *TRANSFORMS) or involves_complex(args, kwargs):
@@ -300,7 +304,7 @@ class Recorder(TorchDispatchMode):
                 result = torch.complex(*pair) if expected.is_complex() else pair[0]
             else:
                 result = in_real_operators(func, expected.dtype, *args, **kwargs)
-            return _laid_out(result, expected, _memory_of((args, kwargs)))
+            return laid_out(result, expected, memory_of((args, kwargs)))
 
     def _squeeze(self, tensor: torch.Tensor, dim: int | list[int] | None = None) -> torch.Tensor:
         """Only for the axes that it names does it matter whether they have a size of 1."""
@@ -326,10 +330,10 @@ class Recorder(TorchDispatchMode):
                 result = steps(*args, **kwargs)
                 if result is NotImplemented or not isinstance(expected, (torch.Tensor, tuple)):
                     return result
-                operands = _memory_of((args, kwargs))
+                operands = memory_of((args, kwargs))
                 if isinstance(expected, tuple):
-                    return tuple(_laid_out(*pair, operands) for pair in zip(result, expected, strict=True))
-                return _laid_out(result, expected, operands)
+                    return tuple(laid_out(*pair, operands) for pair in zip(result, expected, strict=True))
+                return laid_out(result, expected, operands)
         finally:
             self._decomposing.pop()
 
@@ -368,7 +372,7 @@ class Recorder(TorchDispatchMode):
             self.storages.adopt(item, "computed") if isinstance(item, torch.Tensor) else None for item in results
         )
         self.tape.events.append(Operation(func, args, kwargs, outputs, origin()))
-        if func is aten.clone.default and self.env.operators[0] in _COPY_IF_NEEDED and outputs[0]:
+        if func is aten.clone.default and self.env.operators[0] in COPY_IF_NEEDED and outputs[0]:
             self.tape.copies.append(OptionalCopy(args[0], outputs[0].storage, len(self.tape.events), origin()))
 
     def _plain(self, value: Any) -> Any:
@@ -412,24 +416,9 @@ class Recorder(TorchDispatchMode):
         return targets[0] if len(targets) == 1 else tuple(targets)
 
 
-def _memory_of(arguments: Any) -> set[int]:
-    return {storage_id(tensor) for tensor in leaves(arguments, torch.Tensor)}
-
-
-def _laid_out(result: Any, expected: Any, operands: set[int]) -> Any:
-    """`result`, or a copy of it if its strides are not those of `expected`, or if it is an operand's memory."""
-    if not isinstance(result, torch.Tensor) or result.ndim != expected.ndim:
-        return result
-    sizes = [size_of(size) for size in expected.shape]
-    strides = unclamped(expected.stride(), sizes)
-    axes = zip(sizes, unclamped(result.stride(), sizes), strides, strict=True)
-    alike = all(size == 1 or ours == theirs for size, ours, theirs in axes)
-    if alike and size_of(result.storage_offset()) == 0 and storage_id(result) not in operands:
-        return result
-    order = dense_order(sizes, strides)
-    order = list(range(result.ndim)) if order is None else order
-    copy = result.permute(order).clone(memory_format=torch.contiguous_format)
-    return copy.permute([order.index(axis) for axis in range(result.ndim)])
+def _unbind(tensor: torch.Tensor, dim: int = 0) -> list[torch.Tensor]:
+    """PyTorch's own would keep a dynamic axis, since it hears that the size of a piece is not 1."""
+    return [tensor.select(dim, at) for at in range(tensor.size(dim))]
 
 
 def _without_mutation(func: OpOverload, changed: list[Any]) -> Any:

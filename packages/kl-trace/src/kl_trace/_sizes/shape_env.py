@@ -62,7 +62,8 @@ class SizeEnv(ShapeEnv):
 
     Operators keep asking whether a size is 1, to broadcast or to choose among equal layouts. The
     answer "no" gives a result that is right at 1 too, so it costs no guard. If `exact`, they get the truth.
-    They also hear that a size which `may_be_zero` is not, and `guard_empty_sizes` adds the guards that this needs.
+    What an operator demands of a size, as `topk(2)` does, is a guard at 1 too. Operators also hear that a size
+    which `may_be_zero` is not, and `guard_empty_sizes` adds the guards that this needs.
 
     The sizes in `reads` come from tensors' values, and those in `unread` are not known in this stage.
     `position` gives the length of the tape, and `stops` has it for each question about those: a `finally` block may
@@ -71,7 +72,12 @@ class SizeEnv(ShapeEnv):
     """
 
     def __init__(self, symbols: Symbols, declaration: Declaration, point: Mapping[str, int], *, exact: bool) -> None:
-        super().__init__(duck_shape=False, specialize_zero_one=False, should_record_events=False)
+        super().__init__(
+            duck_shape=False,
+            specialize_zero_one=False,
+            should_record_events=False,
+            prefer_deferred_runtime_asserts_over_guards=True,  # This tells a demand from a question.
+        )
         self.symbols, self.point, self.exact = symbols, dict(point), exact
         self._automatic = declaration.automatic
         self.assumed: dict[Expr, Guard] = {}
@@ -163,6 +169,26 @@ class SizeEnv(ShapeEnv):
         self.assume(holds if answer else self.symbols.expr(sympy.Not(question)))
         return sympy.sympify(answer)
 
+    def guard_or_defer_runtime_assert(self, orig_expr: Any, *args: Any, **kwargs: Any) -> bool:
+        """Whether a condition holds without which the code raises an error, as in `torch._check`."""
+        demand = sympy.sympify(orig_expr)
+        if not self.evaluate_expr(demand):
+            return False
+        if not self.operators or demand.find(_is_density) or self._bounds_above_zero(demand).lower == sympy.true:
+            return True
+        empty = [sympy.Eq(size, 0) for size in self.may_be_zero & demand.free_symbols]
+        holds = self.symbols.expr(sympy.Or(demand, *empty))
+        answer = bool(holds.evaluate(self.point))
+        self.assume(holds if answer else Expr.call("not", holds))
+        return answer
+
+    def _bounds_above_zero(self, value: Any) -> Any:
+        """The range of `value` where no size is 0."""
+        if not self.follows_empty(value):
+            return self.bound_sympy(value)
+        above_zero = {symbol: ValueRanges(1, self.var_to_range[symbol].upper) for symbol in self.may_be_zero}
+        return bound_sympy(value, self.var_to_range | above_zero)
+
     def _asked_by(self, kinds: Sequence[str]) -> bool:
         names = [name for name in self.operators if not any(other in name for other in _NAMESAKES)]
         return any(kind in name for name in names for kind in kinds)
@@ -212,11 +238,7 @@ class SizeEnv(ShapeEnv):
     def _is_size(self, value: Any) -> bool:
         if not value.free_symbols or not value.is_integer:
             return False
-        if self.follows_empty(value):
-            above_zero = {symbol: ValueRanges(1, self.var_to_range[symbol].upper) for symbol in self.may_be_zero}
-            known = bound_sympy(value, self.var_to_range | above_zero)
-        else:
-            known = self.bound_sympy(value)
+        known = self._bounds_above_zero(value)
         return bool(known.lower >= 1 and known.upper > 1)
 
     def _is_clamped_size(self, value: Any) -> bool:

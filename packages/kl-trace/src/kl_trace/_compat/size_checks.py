@@ -1,0 +1,19 @@
+"""The private names by which PyTorch states what it demands of sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from kl_trace._compat.patches import PatchTarget
+from kl_trace._compat.versions import TORCH
+
+with TORCH.required():
+    require: Callable[[Any, Callable[[], str]], None] = torch._check
+    """Raises a `RuntimeError` with that message, unless a condition on sizes holds. It holds at a size of 1 too."""
+
+    _ = torch.nn.functional._verify_batch_size, torch.nn.functional._verify_spatial_size
+    VERIFY_BATCH_SIZE = PatchTarget(torch.nn.functional, "_verify_batch_size")
+    VERIFY_SPATIAL_SIZE = PatchTarget(torch.nn.functional, "_verify_spatial_size")
