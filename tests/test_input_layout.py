@@ -116,7 +116,7 @@ def test_verify_calls_the_module_on_the_layout_that_it_is_given():
 
 def test_verify_keeps_one_tensor_that_it_is_given_twice():
     x, module = torch.randn(3), Function(lambda q, k: q * 2 if q is k else q - k)
-    compiled = kl.compile(module, (x, x + 1), backends="reference")
+    compiled = kl.compile(Function(lambda q, k: q - k), (x, x + 1), backends="reference")
     assert compiled.verify(module, (x, x + 1)).ok and not compiled.verify(module, (x, x), check=False).ok
 
 

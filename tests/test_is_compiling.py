@@ -16,7 +16,14 @@ from support import check, compile_function
 X = torch.randn(5)
 
 
-def test_only_the_tracing_thread_is_compiling(caplog):
+def test_code_that_can_be_traced_as_in_eager_is():
+    def model(x):
+        return x.clamp(max=100) if is_compiling() else x + 0
+
+    check(compile_function(model, [X]), model, [X * 1000])
+
+
+def test_only_the_tracing_thread_is_compiling():
     def elsewhere():
         answers = []
         thread = threading.Thread(target=lambda: answers.append(is_compiling()))
@@ -25,10 +32,10 @@ def test_only_the_tracing_thread_is_compiling(caplog):
         return answers[0]
 
     def model(x):
-        return x + 1 if is_compiling() else x.add(0.5).add(0.5), is_compiling(), is_exporting(), elsewhere()
+        assert is_compiling() or x.isfinite().all()
+        return x + 1, is_compiling(), is_exporting(), elsewhere()
 
     assert compile_function(model, [X])(X)[1:] == (True, False, False)
-    assert "runs other operators if" in caplog.text
     assert is_compiling() is False
 
 

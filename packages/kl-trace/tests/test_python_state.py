@@ -3,13 +3,18 @@
 import array
 import collections
 import contextlib
+import ctypes
+import datetime
 import functools
+import io
 import itertools
+import os
 import random
 import sys
 import threading
 import time
 import types
+from time import monotonic
 
 import numpy as np
 import pytest
@@ -85,6 +90,19 @@ def call(function):
     return function()
 
 
+def nested(depth):
+    return functools.reduce(lambda inner, _: types.SimpleNamespace(inner=inner), range(depth), [0])
+
+
+def innermost(state):
+    return state if isinstance(state, list) else innermost(state.inner)
+
+
+def with_count(tensor):
+    tensor.count = 0
+    return tensor
+
+
 # How to make the state, and how to advance it. No value comes near 1000 in a few calls.
 STATES = {
     "attribute": (lambda: types.SimpleNamespace(count=0), bump),
@@ -106,6 +124,15 @@ STATES = {
     "RandomState": (lambda: np.random.RandomState(0), lambda state: state.rand()),
     "closure": (closure, call),
     "default argument": (with_default, call),
+    "large dict": (lambda: dict.fromkeys(range(20_000), 0), bump_first),
+    "large list": (lambda: [0] * 20_000, bump_first),
+    "in a large tuple": (lambda: (*range(20_000), [0]), lambda state: bump_first(state[-1])),
+    "large numpy": (lambda: np.zeros(3 << 20), bump_first),
+    "numpy objects": (lambda: np.array([0, None]), bump_first),
+    "deep": (lambda: nested(40), lambda state: bump_first(innermost(state))),
+    "ctypes": (lambda: (ctypes.c_int * 1)(), bump_first),
+    "file": (lambda: io.BytesIO(bytes(range(20))), lambda state: state.read(1)[0]),
+    "attribute of a tensor": (lambda: with_count(torch.zeros(1)), bump),
     "partial": (lambda: functools.partial(bump_first, [0]), call),
 }
 
@@ -125,8 +152,78 @@ def endless():
 
 
 def test_a_generator_is_refused():
+    module = Holder(lambda self, x: x * (next(self.state) < 50), endless())
     with pytest.raises(TraceError, match=f"{UNSTEADY}, through 'state'"):
-        record(Holder(lambda self, x: x * (next(self.state) < 50), endless()))
+        record(module)
+    assert next(module.state) == 0
+
+
+def rebuilds_deep_state(self, x):
+    count = innermost(self.state)[0] + 1
+    self.state = nested(20)
+    innermost(self.state)[0] = count
+    return x * (count < 1000)
+
+
+def test_deep_state_that_each_call_builds_anew_is_refused():
+    with pytest.raises(TraceError, match=UNSTEADY):
+        record(Holder(rebuilds_deep_state, nested(20)))
+
+
+@pytest.mark.parametrize("size", [None, 4])
+def test_a_counter_inside_a_functools_cache_is_refused(size):
+    counter = functools.lru_cache(size)(lambda: [0])
+    with pytest.raises(TraceError, match=UNSTEADY):
+        Recording(lambda x: x * (bump_first(counter()) < 1000), [torch.ones(3)])
+
+
+def test_a_counter_in_the_environment_is_refused_and_put_back(monkeypatch):
+    def forward(x):
+        os.environ["CALLS"] = str(int(os.environ["CALLS"]) + 1)
+        return x * (int(os.environ["CALLS"]) < 1000)
+
+    monkeypatch.setenv("CALLS", "0")
+    with pytest.raises(TraceError, match=f"{UNSTEADY}.*environ"):
+        Recording(forward, [torch.ones(3)])
+    assert os.environ["CALLS"] == "0"
+
+
+def test_a_file_may_be_read_but_not_written_too(tmp_path):
+    def count(x):
+        file.write_text(str(int(file.read_text()) + 1))
+        return x * (int(file.read_text()) < 1000)
+
+    (file := tmp_path / "calls").write_text("2")
+    with pytest.raises(TraceError, match="writes the file 'calls', which the model also reads"):
+        Recording(count, [torch.ones(3)])
+    Recording(lambda x: x * int(file.read_text()), [torch.ones(3)]).check(lambda x: x * 2, [torch.randn(3)])
+
+
+CLOCKS = {
+    "deadline": lambda: time.time() > 4e9,
+    "imported": lambda: (monotonic() - 5) / 60 < 0,
+    "rounded": lambda: int(time.time_ns() // 10**15),
+    "hour": lambda: time.localtime().tm_hour < 12,
+    "datetime": lambda: datetime.datetime.now().year,
+}
+
+
+@pytest.mark.parametrize("name", CLOCKS)
+def test_a_model_that_decides_by_the_clock_is_refused(name):
+    read = CLOCKS[name]
+    with pytest.raises(TraceError, match="depends on the time"):
+        Recording(lambda x: x * read(), [torch.ones(3)])
+    assert monotonic is time.monotonic and type(time.time()) is float
+
+
+def test_a_model_may_print_how_long_it_takes():
+    def forward(x):
+        start = time.perf_counter()
+        result = x * 2
+        print(f"{(time.perf_counter() - start) * 1000:.1f} ms")
+        return result
+
+    Recording(forward, [torch.ones(3)]).check(forward, [torch.randn(3)])
 
 
 STEPS = 0

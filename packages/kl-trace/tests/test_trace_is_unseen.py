@@ -6,7 +6,7 @@ import random
 
 import pytest
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.fake_tensor import FakeTensor, is_fake
 
 from comparing import dynamic_shapes
 from kl_core import TraceError
@@ -66,6 +66,30 @@ def matches_an_int(x):
     return False
 
 
+kind_of = type
+
+
+def has_bytes(size):
+    try:
+        return size.to_bytes(2, "little") == b"\3\0"
+    except AttributeError:
+        return False
+
+
+def test_a_method_of_int_fixes_the_size():
+    Recording(lambda x: x * 2 if has_bytes(x.shape[0]) else x * 3, [torch.ones(3)], ROWS).check(
+        lambda x: x * 2, [torch.randn(3)]
+    )
+
+
+def test_code_that_skips_for_a_fake_tensor_what_cannot_be_traced_may_do_so():
+    def forward(x):
+        assert isinstance(x, FakeTensor) or x.numpy().size
+        return x * 2
+
+    Recording(forward, [torch.ones(3)]).check(forward, [torch.randn(3)])
+
+
 QUESTIONS = {
     "type": lambda x: type(x) is torch.Tensor,
     "type in a helper": lambda x: is_plain(x + 1),
@@ -77,6 +101,10 @@ QUESTIONS = {
     "bool": lambda x: isinstance(x.shape[0] > 2, bool),
     "Integral": lambda x: isinstance(x.numel(), numbers.Integral),
     "match": matches_an_int,
+    "another name for type": lambda x: kind_of(x) is torch.Tensor,
+    "FakeTensor": lambda x: not isinstance(x, FakeTensor),
+    "is_fake": lambda x: not is_fake(x),
+    "SymInt": lambda x: not isinstance(x.shape[0], torch.SymInt) and isinstance(x.shape[0], (torch.SymInt, int)),
     "other uses of type": lambda x: type(int) is type and isinstance(int, type) and type("A", (), {}).__name__ == "A",
 }
 
@@ -87,5 +115,5 @@ def test_types_are_those_of_eager(name):
     assert question(torch.ones(3))
     recording = Recording(lambda x: x * 2 if question(x) else x * 3, [torch.ones(3)], dynamic_shapes=ROWS)
     recording.check(lambda x: x * 2, [torch.randn(5)])
-    assert "type" not in globals()
+    assert "type" not in globals() and "isinstance" not in globals() and kind_of is type
     assert not any("__class__" in vars(kind) for kind in (FakeTensor, torch.SymInt))

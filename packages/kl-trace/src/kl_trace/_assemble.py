@@ -26,6 +26,7 @@ from kl_core import (
     graph_folder,
     state_file,
 )
+from kl_trace._capture.assumptions import assumptions_of
 from kl_trace._capture.branches import Coverage
 from kl_trace._capture.tracer import Tracer
 from kl_trace._example import dtype_name
@@ -38,7 +39,7 @@ from kl_trace._onnx.finish import choose_outputs, may_share
 from kl_trace._onnx.graph import is_launch, raw_bytes, traced
 from kl_trace._onnx.lower import Lowered, Operand, dims_of, lower
 from kl_trace._onnx.onnx_file import finish_graph, write_graph
-from kl_trace._onnx.placement import falls_to_the_cpu
+from kl_trace._onnx.placement import require_gpu_nodes
 from kl_trace._onnx.schemas import require_defined_types
 from kl_trace._onnx.users_order import take_users_order
 from kl_trace._onnx.weights_file import WeightsFile
@@ -94,10 +95,8 @@ def assemble(
     if not outputs:
         raise TraceError("The model returns no new tensor and changes none.", "Return what it computes.")
     require_defined_types(g.graph)
-    for node in (node for node in g.graph if gpu_only and falls_to_the_cpu(node)):
-        raise TraceError(
-            f"The code at {node.doc_string} needs {node.op_type}, which would run on the CPU.", "Let it be generated."
-        )
+    if gpu_only:
+        require_gpu_nodes(g)
     domain = Domain(declaration.symbols, tuple(coverage.conditions))
     names = _Names()
     storages = [tape.storages[storage] for storage in lowered.inputs]
@@ -120,6 +119,7 @@ def assemble(
         *(tuple(inputs[:count]), tuple(results), interface.args, interface.kwargs, interface.returns),
         *(declaration.example, tuple(inputs[count:]), tuple(updates), domain, declaration.sources),
         parameters=interface.parameters,
+        assumptions=assumptions_of(tracer.assumed, tracer.example) if tracer.earlier is None else (),
     )
     files: dict[str, bytes] = {}
     launches = _finish_launches(tracer, g, lowered, groups, signature.in_memory_order(), files)

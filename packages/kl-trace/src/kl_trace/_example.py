@@ -6,12 +6,12 @@ import copy
 import dataclasses
 import inspect
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
 import torch
 
-from kl_core import DTYPES, Parameters, TraceError, Tree, UsageError
+from kl_core import DTYPES, Parameters, TraceError, Tree, UsageError, overridden_by
 from kl_trace._containers import container_of, other_attributes, tree_of
 from kl_trace._layout import dense_copy, order_of
 from kl_trace._replacements import Replacements
@@ -61,15 +61,34 @@ def _constant(value: Any) -> Tree | None:
     return None if tree.positions() else tree
 
 
-def _parameters(signature: inspect.Signature, bound: Mapping[str, Any]) -> Parameters:
+def _defaults(signature: inspect.Signature) -> dict[str, Tree | None]:
     every = signature.parameters.values()
-    defaults = {one.name: _constant(one.default) for one in every if one.default is not one.empty}
-    fixed = {name: tree for name, value in bound.items() if (tree := _constant(value))}
+    return {one.name: _constant(one.default) for one in every if one.default is not one.empty}
+
+
+def _overridden(module: torch.nn.Module, signature: inspect.Signature, bound: Mapping[str, Any]) -> tuple[str, ...]:
+    """The example's constants that `forward` may not take for its default. 1, 1.0 and True are three values."""
+    given: dict[str, Any] = {}
+    hidden = set(bound) if isinstance(module, torch.fx.GraphModule) else set()  # Exporting drops the defaults.
+    for name, value in bound.items():
+        if signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD:
+            given |= value
+            hidden |= value.keys()
+        else:
+            given[name] = value
+    of_wrapper = _defaults(inspect.signature(module.forward, follow_wrapped=False))
+    defaults = _defaults(signature) | of_wrapper
+    fixed = {name: tree for name, value in given.items() if (tree := _constant(value))}
+    return tuple(name for name, tree in fixed.items() if name in hidden or repr(defaults.get(name, tree)) != repr(tree))
+
+
+def _parameters(module: torch.nn.Module, signature: inspect.Signature, bound: Mapping[str, Any]) -> Parameters:
+    every, defaults = signature.parameters.values(), _defaults(signature)
     return Parameters(
         positional=tuple(one.name for one in every if one.kind in (one.POSITIONAL_ONLY, one.POSITIONAL_OR_KEYWORD)),
         positional_only=sum(one.kind is one.POSITIONAL_ONLY for one in every),
         defaults={name: tree for name, tree in defaults.items() if tree and name not in bound},
-        overridden=tuple(name for name, tree in defaults.items() if fixed.get(name, tree) != tree),
+        overridden=_overridden(module, signature, bound),
     )
 
 
@@ -124,7 +143,7 @@ class Example:
             spread = self.signature.parameters[name].kind is inspect.Parameter.VAR_POSITIONAL
             names += [f"{name}[{i}]" for i in range(len(value))] if spread else [name]
         self.bound, self.names = bound, [*names[: len(self.args)], *self.kwargs]
-        self.parameters = _parameters(self.signature, bound)
+        self.parameters = _parameters(module, self.signature, bound)
         self.args_tree = Tree("tuple", children=tuple(map(self._tree, self.args, names)))
         self.kwargs_tree = Tree(
             "dict", None, tuple(map(self._tree, self.kwargs.values(), self.kwargs)), tuple(self.kwargs)
@@ -139,6 +158,12 @@ class Example:
         return tree_of(value, label, self._leaf)
 
     def _leaf(self, tensor: torch.Tensor, label: str) -> Tree:
+        if (name := overridden_by(type(tensor))) is not None:
+            raise UsageError(
+                f"Input {label!r} is a {type(tensor).__name__}, whose own {name} a compiled model would not run.",
+                "If that changes no number, pass as_subclass(torch.Tensor). Otherwise do its work in forward, on plain "
+                "tensors.",
+            )
         dtype_name(tensor.dtype)
         if tensor.layout != torch.strided or tensor.is_nested:
             raise UsageError(f"Input {label!r} is a sparse or nested tensor.", "Pass a dense one.")
@@ -150,6 +175,16 @@ class Example:
         """The example's arguments, with other tensors in them."""
         remaining = iter(tensors)
         return _refill(self.args, remaining), _refill(self.kwargs, remaining)
+
+    def require_bare_tensors(self, names: Set[str]) -> None:
+        """Refuse an input with an attribute of its own, if the code may read that by one of these `names`."""
+        for tensor, label in zip(self.tensors, self.labels, strict=True):
+            for name in sorted(name for name in vars(tensor) if name in names and not name.startswith("_")):
+                raise UsageError(
+                    f"Input {label!r} has the attribute {name!r}, which the model names. A compiled model takes only "
+                    "a tensor's elements.",
+                    "Pass that value as an argument of its own.",
+                )
 
     def resized(self, shapes: Sequence[Sequence[int]]) -> list[torch.Tensor]:
         """New dense inputs of these shapes. They repeat or cut the example, so they hold only its values."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from kl_core import FALSE, TRUE, Expr, KernelLensError, Tuning, fold, logger
+from kl_trace._capture.assumptions import settle_questions
 from kl_trace._capture.autotune import Tuned, has_choices, key_size, more_points, nearer_to, tune
 from kl_trace._capture.branches import Coverage, explore, first_trace
 from kl_trace._capture.tracer import ExecutionPath, Failed, Tracer
@@ -68,7 +69,10 @@ def plan_launches(tracer: Tracer, on_target: bool, done: Sequence[Expr] = ()) ->
                 logger.warning("With no target GPU to time them on, autotuned kernels take their first valid config.")
             complete = (replace(launch, written=frozenset(groups[launch.id].written)) for launch in launches)
             path.tape.events = [next(complete) if isinstance(e, KernelLaunch) else e for e in path.tape.events]
-            return LaunchPlan(coverage, groups, tunings)
+            if settle_questions(tracer, coverage.paths, tuned.configs):
+                return LaunchPlan(coverage, groups, tunings)
+            logger.info("The code can tell how a tensor lies at a size of 1, so such sizes are traced apart.")
+            tracer.exact = True
 
 
 def _tune_elsewhere(tracer: Tracer, coverage: Coverage) -> list[tuple[Tuned, ExecutionPath]]:

@@ -16,6 +16,9 @@ from typing import Any, TypeVar
 from kl_core import TraceError
 
 _FRAMEWORKS = frozenset({"torch", "triton", "sympy", "numpy", "kl_trace", "kl_core", "kernel_lens", "einops"})
+_PASS_ON = frozenset(
+    {"torch._ops", "torch._prims_common", "torch._tensor", "torch.overrides", "weakref", "kl_trace._capture.addresses"}
+)
 _STANDARD_LIBRARY = sysconfig.get_paths()["stdlib"]
 _Error = TypeVar("_Error", bound=BaseException)
 _thread = threading.local()
@@ -34,7 +37,21 @@ def is_users(frame: FrameType) -> bool:
 
 def is_installed(frame: FrameType) -> bool:
     """Whether its code is that of an installed package, which the user cannot well edit."""
-    return not {"site-packages", "dist-packages"}.isdisjoint(frame.f_code.co_filename.split(os.sep))
+    return is_installed_file(frame.f_code.co_filename)
+
+
+def is_installed_file(file: str) -> bool:
+    """As `is_installed`, for the code in `file`."""
+    return not {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep))
+
+
+def asker_behind(frame: FrameType | None) -> FrameType | None:
+    """The user's frame that put the question which `frame` asks, or passes on. None if it is no user's question."""
+    while frame is not None and not (is_users(frame) and frame.f_code.co_name != "__torch_function__"):
+        if frame.f_code.co_name != "__torch_function__" and frame.f_globals.get("__name__") not in _PASS_ON:
+            return None
+        frame = frame.f_back
+    return frame
 
 
 def is_users_namespace(namespace: dict[str, Any], file: str) -> bool:

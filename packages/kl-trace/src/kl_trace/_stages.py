@@ -9,11 +9,12 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from kl_core import Condition, Expr, KernelLensError, TraceError, logger
+from kl_core import Condition, Expr, KernelLensError, TraceError, UsageError, logger
 from kl_trace._capture.autotune import exposed_constants
 from kl_trace._capture.real_runs import preserved
 from kl_trace._capture.tracer import Earlier, ExecutionPath, Failed, Tracer, ZeroNeedsOwnStages
 from kl_trace._compat.patches import Patches
+from kl_trace._compat.subclasses import active_modes
 from kl_trace._interpreter.tape import run_tape
 from kl_trace._ir.cuts import with_values
 from kl_trace._passes.dead_code import remove_dead_code
@@ -52,6 +53,11 @@ class StageNode:
 
 def trace_stages(tracer: Tracer, on_target: bool, max_graphs: int) -> list[StageNode]:
     """The stages that a call can start with. The example's way is traced first, and then the shortest others."""
+    for mode in active_modes():
+        raise UsageError(
+            f"compile is called under the PyTorch mode {type(mode).__name__}, which a compiled model would not run.",
+            "Compile outside that mode. To compile what a TorchFunctionMode does, enter it inside forward.",
+        )
     sides = trace_sides(tracer, on_target, max_graphs)
     entries = [StageNode(side, side is sides[0], side is sides[0]) for side in sides]
     waiting, others = collections.deque(entries), 0

@@ -1,7 +1,8 @@
 """Decides what `torch.compiler.is_compiling()` answers in a trace, and makes `torch.cond` a plain branch.
 
-Code asks in order to leave out what a tracer cannot follow. But some then skips its Triton kernels, or copies their
-operands, for the sake of `torch.compile`. So the answer is True only as far as the launches stay eager's.
+Code asks in order to leave out what a tracer cannot follow. But some then skips its Triton kernels, or computes
+something else. So the answer is eager's False, unless only True lets the model be traced or spares it a
+read on the host.
 """
 
 from __future__ import annotations
@@ -24,12 +25,13 @@ _FORWARDERS = (Patches.__module__, "torch.compiler", "typing_extensions", "warni
 
 @dataclass
 class Answers:
-    """The model's own code hears True, and with `libraries` installed packages do too, but for those in `as_eager`.
+    """The askers in `compiling` hear True, and all others False. `heard` collects what each asker was told.
 
-    `heard` collects what each asker was told.
+    With `to_all`, everybody hears True but for those in `as_eager`.
     """
 
-    libraries: bool = False
+    compiling: frozenset[str] = frozenset()
+    to_all: bool = False
     as_eager: frozenset[str] = frozenset()
     heard: dict[str, bool] = field(default_factory=dict)
 
@@ -37,18 +39,28 @@ class Answers:
         patches.reroute(targets.IS_COMPILING, self._answer)
         patches.reroute(targets.COND, _branch)
 
+    def to_own_code(self) -> bool:
+        return self._answer_to(OWN_CODE)
+
     def _answer(self) -> bool:
-        asker = _asker(sys._getframe(1))
-        self.heard[asker] = asker not in self.as_eager and (self.libraries or asker == OWN_CODE)
+        return self._answer_to(_asker(sys._getframe(1)))
+
+    def _answer_to(self, asker: str) -> bool:
+        self.heard[asker] = asker not in self.as_eager and (self.to_all or asker in self.compiling)
         return self.heard[asker]
 
     def without(self, asker: str) -> Answers:
-        return Answers(self.libraries, self.as_eager | {asker})
+        return Answers(self.compiling, self.to_all, self.as_eager | {asker})
 
     def alternatives(self) -> list[Answers]:
-        """What to try after a trace with these answers has failed."""
-        found = [self.without(OWN_CODE)] if self.heard.get(OWN_CODE) else []
-        return found if all(self.heard.values()) else [*found, Answers(libraries=True)]
+        """What to try after a trace with these answers has failed, or has stopped to read a value on the host."""
+        as_eager = {asker for asker, answer in self.heard.items() if not answer}
+        found = [Answers(frozenset([OWN_CODE]))] if OWN_CODE in as_eager else []
+        if as_eager - {OWN_CODE}:
+            found.append(Answers(to_all=True, as_eager=frozenset([OWN_CODE])))
+        if OWN_CODE in as_eager or (as_eager and OWN_CODE in self.heard):
+            found.append(Answers(to_all=True))
+        return found
 
 
 def _asker(frame: FrameType) -> str:

@@ -5,15 +5,18 @@ from __future__ import annotations
 import array
 import collections
 import contextlib
+import ctypes
 import functools
 import gc
 import io
 import itertools
+import mmap
+import os
 import pickle
 import random
 import types
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, MutableMapping
 from typing import Any
 
 import numpy as np
@@ -22,8 +25,9 @@ import torch
 Items = list[tuple[Any, Any]]
 
 CONTAINERS = (dict, list, set, collections.deque)
-_MAX_ITEMS, _MAX_BYTES = 10_000, 1 << 24
-_BUFFERS = (np.ndarray, bytearray, array.array)
+# ctypes has no public name for the base of its types.
+_FIXED_BUFFERS = (memoryview, mmap.mmap, ctypes.c_int.__mro__[-2])
+_BUFFERS = (np.ndarray, bytearray, array.array, *_FIXED_BUFFERS)
 _RANDOM = (random.Random, np.random.RandomState, np.random.Generator, np.random.BitGenerator)
 _METHODS = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
 _OPAQUE = ("torch", "triton", "logging", "builtins", "threading", "_pytest", "sympy", "typing", "kl_trace")
@@ -59,8 +63,6 @@ def read(value: Any) -> Items | None:
     if issubclass(kind, CONTAINERS):
         # A subclass may do work when it is read, as a mapping that imports its values does.
         base: Any = next(base for base in CONTAINERS if issubclass(kind, base))
-        if base.__len__(value) > _MAX_ITEMS:
-            return [(None, str(base.__len__(value)).encode())]
         return _dict_items(value) if issubclass(kind, dict) else list(enumerate(base.__iter__(value)))
     if kind is types.CellType:
         with contextlib.suppress(ValueError):
@@ -70,6 +72,10 @@ def read(value: Any) -> Items | None:
         return [item for item in vars(value).items() if not item[0].startswith("__")]
     if issubclass(kind, _BUFFERS):
         return _read_buffer(value)
+    if value is os.environ:
+        return list(value.items())
+    if issubclass(kind, io.IOBase):
+        return _read_position(value)
     if issubclass(kind, _RANDOM):
         return None if isinstance(value, random.SystemRandom) else [(None, pickle.dumps(_random_state(value)))]
     if is_native_iterator(value):
@@ -82,14 +88,18 @@ def read(value: Any) -> Items | None:
 
 
 def write(value: Any, items: Items) -> None:
-    """Make `read(value)` give `items` again. Iterators and very large containers stay as they are."""
-    if isinstance(value, CONTAINERS):
+    """Make `read(value)` give `items` again. Iterators stay as they are."""
+    if isinstance(value, CONTAINERS) or value is os.environ:
         _write_container(value, items)
     elif isinstance(value, types.CellType):
         value.cell_contents = items[0][1] if items else None
     elif isinstance(value, np.ndarray):
-        if value.flags.writeable and value.nbytes == len(items[0][1]):
-            value[...] = np.frombuffer(items[0][1], value.dtype).reshape(value.shape)
+        _write_array(value, items)
+    elif isinstance(value, _FIXED_BUFFERS):
+        memoryview(value).cast("B")[:] = items[0][1]
+    elif isinstance(value, io.IOBase):
+        if items and not value.closed:
+            value.seek(items[0][1])
     elif isinstance(value, bytearray):
         value[:] = items[0][1]
     elif isinstance(value, array.array):
@@ -104,7 +114,7 @@ def parts(value: Any) -> Items:
     """The objects that `value` refers to for good, such as its `__dict__`. A key of None adds no level."""
     kind = type(value)
     if issubclass(kind, (tuple, frozenset)):
-        return list(enumerate(value)) if len(value) <= _MAX_ITEMS else []
+        return list(enumerate(value))
     if kind is types.FunctionType:
         cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
         return [*cells, (None, vars(value)), (None, value.__defaults__), (None, value.__kwdefaults__)]
@@ -112,6 +122,8 @@ def parts(value: Any) -> Items:
         return [(None, getattr(value, "__func__", None)), (None, value.__self__)]
     if kind is functools.partial:
         return [(None, value.func), (None, value.args), (None, value.keywords)]
+    if kind is functools._lru_cache_wrapper:
+        return [] if is_opaque(value) else [(None, vars(value)), *enumerate(_cached_results(value))]
     if is_native_iterator(value):
         # Its own lists, such as the one in which `cycle` saves, move with its position.
         return [(None, part) for part in gc.get_referents(value) if type(part) not in (dict, list)]
@@ -119,6 +131,18 @@ def parts(value: Any) -> Items:
         attributes = getattr(value, "__dict__", None)
         return [(None, attributes)] if isinstance(attributes, dict) else []
     return []
+
+
+def _cached_results(cache: Any) -> list[Any]:
+    """A cache with a bound refers to its results itself, and one without has a dict of them."""
+    held = [part for part in gc.get_referents(cache) if part is not vars(cache)]
+    if cache.cache_info().maxsize is None:
+        return [result for part in held if type(part) is dict for result in part.values()]
+    return [part for part in held if not _is_table_of_links(part)]
+
+
+def _is_table_of_links(part: Any) -> bool:
+    return type(part) is dict and all(type(link).__name__ == "_lru_list_elem" for link in part.values())
 
 
 def _dict_items(value: Any) -> Items:
@@ -129,9 +153,7 @@ def _dict_items(value: Any) -> Items:
 
 
 def _write_container(container: Any, items: Items) -> None:
-    if items and items[0][0] is None and isinstance(items[0][1], bytes):
-        return
-    if isinstance(container, dict):
+    if isinstance(container, MutableMapping):
         wanted = dict(items)
         for key in container.keys() - wanted.keys():
             del container[key]
@@ -158,9 +180,30 @@ def _write_attributes(value: Any, wanted: dict[str, Any]) -> None:
 
 
 def _read_buffer(value: Any) -> Items | None:
-    if not isinstance(value, np.ndarray):
-        return [(None, bytes(value))] if memoryview(value).nbytes <= _MAX_BYTES else None
-    return [(None, np.asarray(value).tobytes())] if value.nbytes <= _MAX_BYTES and not value.dtype.hasobject else None
+    """Memory that cannot be written is not read, since it may be a file of any size."""
+    if isinstance(value, np.ndarray):
+        if not value.flags.writeable:
+            return None
+        return list(enumerate(value.flat)) if value.dtype.hasobject else [(None, np.asarray(value).tobytes())]
+    with contextlib.suppress(ValueError), memoryview(value) as memory:  # It fails once it is closed.
+        return None if memory.readonly else [(None, memory.tobytes())]
+    return None
+
+
+def _write_array(value: Any, items: Items) -> None:
+    if value.dtype.hasobject:
+        for at, item in items:
+            value[np.unravel_index(at, value.shape)] = item
+    elif value.flags.writeable and value.nbytes == len(items[0][1]):
+        value[...] = np.frombuffer(items[0][1], value.dtype).reshape(value.shape)
+
+
+def _read_position(file: Any) -> Items | None:
+    """Only a file that can be read tells the next call anything."""
+    with contextlib.suppress(OSError, ValueError):
+        if file.readable() and file.seekable():
+            return [(None, file.tell())]
+    return None
 
 
 def _random_state(source: Any) -> Any:
@@ -195,7 +238,7 @@ def _position(value: Any, depth: int = 8) -> Any:
     if type(value) is list:
         return len(value)
     if depth and type(value) is tuple:
-        return [_position(item, depth - 1) for item in value[:_MAX_ITEMS]]
+        return [_position(item, depth - 1) for item in value]
     if depth and is_native_iterator(value):
         line = getattr(getattr(value, "gi_frame", None), "f_lasti", None)
         return line, _position(_reduced(value) or tuple(gc.get_referents(value)), depth - 1)
@@ -209,7 +252,7 @@ def spare_iterator(iterator: Any) -> Iterator[Any] | None:
         if type(value) is tuple:
             return tuple(map(copy, value))
         if not is_native_iterator(value):
-            return list(value) if type(value) is list and len(value) <= _MAX_ITEMS else value
+            return list(value) if type(value) is list else value
         if (reduced := _reduced(value)) is None:
             raise TypeError(type(value))
         made = reduced[0](*copy(reduced[1]))

@@ -2,64 +2,40 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
+import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
-from kl_core import TraceError
+from kl_core import TraceError, overridden_by
+from kl_trace._capture.addresses import Address, StorageHandle
 from kl_trace._capture.attention import attend
 from kl_trace._capture.compiler_output import reinterpreted
 from kl_trace._capture.embedding_bag import embedding_bag
+from kl_trace._capture.identity import Identity
 from kl_trace._capture.interpolation import interpolate
+from kl_trace._capture.layout_questions import LayoutQuestions
+from kl_trace._capture.margin_losses import is_margin_loss
 from kl_trace._capture.no_gpu import kept_on_cpu, pretended_answer
 from kl_trace._capture.recorder import Recorder, keeping_sizes_symbolic
 from kl_trace._capture.recurrent import run_layers
 from kl_trace._capture.size_arguments import holds_sizes, select_by_sizes, tensor_of_sizes, with_numbers
-from kl_trace._compat.torch_api import python_kernel, real_tensors
+from kl_trace._compat.subclasses import without_subclasses
+from kl_trace._compat.torch_api import FakeTensor, python_kernel, real_tensors
 from kl_trace._ir.recurrence import GATES
 from kl_trace._ir.tape import map_leaves
-from kl_trace._origin import refusal, trace_only
+from kl_trace._origin import asker_behind, refusal, trace_only
 
+__all__ = ["Address", "Functions"]
+
+_ABOUT_SHARING = ("is_set_to", "untyped_storage", "storage", "_base")
 _ON_HOST = ("tolist", "numpy", "__array__")
 _ABOUT_TRACING = re.compile(r"FakeTensor|fake tensor|\b[Mm]eta\b|Sym(Int|Float|Bool)|symbolic|_subclasses|torch\.fx")
-
-
-class Address:
-    """What `data_ptr()` gives. Storages start at multiples of 16, so it can tell its alignment."""
-
-    def __init__(self, storage: int, offset: Any) -> None:
-        self.storage, self.offset = storage, offset
-
-    def __mod__(self, divisor: Any) -> Any:
-        return self.offset % divisor if type(divisor) is int and divisor > 0 and 16 % divisor == 0 else self._refuse()
-
-    def __add__(self, step: Any) -> Any:
-        return Address(self.storage, self.offset + step) if isinstance(step, (int, torch.SymInt)) else self._refuse()
-
-    def __sub__(self, step: Any) -> Any:
-        return self + -step if isinstance(step, (int, torch.SymInt)) else self._refuse()
-
-    __radd__ = __add__
-
-    def __and__(self, mask: Any) -> Any:
-        return self % (mask + 1)
-
-    def __eq__(self, other: object) -> Any:
-        if isinstance(other, Address):
-            return self.storage == other.storage and self.offset == other.offset
-        return False if other == 0 else self._refuse()
-
-    def _refuse(self, *_: Any) -> Any:
-        raise refusal(
-            "uses a tensor's address as a number, and addresses differ in each run",
-            "Pass the tensors to the kernel, as a tuple if there are many. Only alignment up to 16 can be asked.",
-        )
-
-    __int__ = __index__ = __float__ = __hash__ = __floordiv__ = _refuse
-    __lt__ = __le__ = __gt__ = __ge__ = __rsub__ = __mul__ = __rshift__ = __or__ = __xor__ = _refuse
 
 
 class Functions(TorchFunctionMode):
@@ -68,32 +44,75 @@ class Functions(TorchFunctionMode):
     With `pretend`, tensors are on the CPU and the model's code is told that they are on a GPU.
     """
 
-    def __init__(self, recorder: Recorder, on_call: Callable[[], None], *, pretend: bool) -> None:
+    def __init__(
+        self,
+        recorder: Recorder,
+        identity: Identity,
+        layouts: LayoutQuestions,
+        on_call: Callable[[], None],
+        *,
+        pretend: bool,
+    ) -> None:
         super().__init__()
         self._recorder, self._on_call, self._pretend = recorder, on_call, pretend
+        self._identity, self._layouts = identity, layouts
+        self._storages: dict[int, StorageHandle] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        subclasses = [kind for kind in types if kind is not FakeTensor and issubclass(kind, torch.Tensor)]
+        name = getattr(func, "__name__", "")
+        for kind in filter(overridden_by, subclasses):
+            if name == "scaled_dot_product_attention":  # It is patched, so the subclass would not recognise it.
+                raise refusal(f"gives attention a {kind.__name__}", "Pass as_subclass(torch.Tensor).")
+            return NotImplemented  # The subclass goes first, and the trace sees what that calls.
+        if name == "__get__":
+            name = getattr(func.__self__, "__name__", "")
+        else:
+            self._on_call()
         try:
-            return self._call(func, args, kwargs or {})
+            if (answer := self._about_memory(sys._getframe(1), name, args, kwargs or {})) is not NotImplemented:
+                return answer
+            with without_subclasses() if subclasses else contextlib.nullcontext():
+                result = self._call(func, name, args, kwargs or {})
+            self._layouts.follow(name.partition(".")[0], args, kwargs or {}, result)
+            return result
         except Exception as error:
             # Other errors, such as that of a view which the strides do not allow, are eager's too.
             if isinstance(error, TraceError) or _ABOUT_TRACING.search(f"{type(error)} {error}"):
                 trace_only(error)
             raise
 
-    def _call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _about_memory(self, caller: FrameType, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        """The answer to a question of the model's own about where a tensor lies, or `NotImplemented`."""
+        name = name.partition(".")[0].removeprefix("sym_")
+        if name not in self._layouts.answers and name not in _ABOUT_SHARING:
+            return NotImplemented
+        if (asker := asker_behind(caller)) is None:
+            return NotImplemented
+        tensor = args[0]
+        if name in self._layouts.answers:
+            return self._layouts.answers[name](asker, *args, **kwargs) if type(tensor) is FakeTensor else NotImplemented
+        if name == "is_set_to":
+            first, second = self._recorder.ref(tensor), self._recorder.ref(other := (*args, *kwargs.values())[1])
+            self._identity.compare("separate", (tensor, other))
+            return first.storage == second.storage and bool(_geometry(tensor) == _geometry(other))
+        self._identity.label("separate", tensor)
+        if name == "_base":
+            return NotImplemented
+        start = self._address(tensor, 0)
+        return self._storages.setdefault(start.storage, StorageHandle(start))
+
+    def _address(self, tensor: torch.Tensor, offset: Any) -> Address:
+        return Address(self._recorder.ref(tensor).storage, offset, tensor, self._identity, self._layouts)
+
+    def _call(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         recorder = self._recorder
-        name = getattr(func, "__name__", "")
-        if name == "__get__":
-            name = getattr(func.__self__, "__name__", "")
-        else:
-            self._on_call()
         if self._pretend:
             if (answer := pretended_answer(name, args)) is not NotImplemented:
                 return answer
             args, kwargs = kept_on_cpu(name, args, kwargs)
         if name == "data_ptr":
-            return Address(recorder.ref(args[0]).storage, args[0].storage_offset() * args[0].element_size())
+            return self._address(args[0], args[0].storage_offset() * args[0].element_size())
         if name == "tolist" and not recorder.reads.is_known(args[0]):  # A buffer that the model changes.
             return recorder.listed(func, args[0])
         if name in _ON_HOST:
@@ -107,6 +126,8 @@ class Functions(TorchFunctionMode):
         if (body := python_kernel(func, args, kwargs)) is not None:
             with self, recorder.env.inside(None):
                 return body(*args, **kwargs)
+        if name == "scaled_dot_product_attention.default":  # As an exported program calls it.
+            name = "scaled_dot_product_attention"
         if name in ("__getitem__", "__setitem__"):
             args = (args[0], with_numbers(args[1]), *args[2:])
         elif name == "one_hot":
@@ -115,6 +136,9 @@ class Functions(TorchFunctionMode):
             return None  # An exported program asserts the bounds of each size that depends on the data.
         if name != "scaled_dot_product_attention":
             args, kwargs = tuple(map(_decided, args)), {key: _decided(value) for key, value in kwargs.items()}
+        if is_margin_loss(name):
+            with recorder.env.inside(name):
+                return func(*args, **kwargs)
         with recorder.env.inside(name), keeping_sizes_symbolic():
             if name in ("__getitem__", "__setitem__"):
                 args = (*select_by_sizes(*args[:2]), *args[2:])
@@ -137,6 +161,10 @@ class Functions(TorchFunctionMode):
             if func is torch.nn.functional.embedding_bag:
                 return embedding_bag(func, *args, **kwargs)
             return func(*args, **kwargs)
+
+
+def _geometry(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
 
 
 def _decided(argument: Any) -> Any:

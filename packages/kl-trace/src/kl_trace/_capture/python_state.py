@@ -6,6 +6,8 @@ import collections
 import enum
 import functools
 import gc
+import operator
+import os
 import threading
 import types
 from collections.abc import Iterable, Iterator
@@ -23,9 +25,14 @@ from kl_trace._compat.torch_api import FakeTensor, attribute_tables, without_fun
 from kl_trace._origin import is_users_namespace, user_frames
 from kl_trace._sizes.symbols import SYMBOLIC
 
-_DEPTH, _NEARBY_DEPTH = 6, 4
+# What the code names is watched whole. Of the other globals, only the small and near containers are.
+_NEARBY_DEPTH, _NEARBY_ITEMS = 4, 10_000
+_MAX_LABEL = 1000
 _ABSENT = object()
 _PLAIN = (str, bytes, int, float, types.NoneType, types.ModuleType, *SYMBOLIC)
+_EXACTLY_PLAIN = frozenset({*_PLAIN, bool}) - {types.ModuleType}
+_KEY, _VALUE = operator.itemgetter(0), operator.itemgetter(1)
+_REPLACEABLE = (types.BuiltinFunctionType, types.GeneratorType, types.ModuleType, type)
 _CALLED_UNNAMED = ("forward", "__call__", "__next__", "__iter__", "__getitem__", "__enter__", "__exit__")
 
 
@@ -72,11 +79,23 @@ class Change:
         _put_keys(self.container, {self.key: self.before})
 
 
+@dataclass(frozen=True)
+class Place:
+    """`holder[key]` is `item`: a native function, a class, a Python module or a generator. A trace may replace it."""
+
+    holder: Any
+    key: Any
+    item: Any
+    label: str
+    reach: Reach
+
+
 class Snapshot:
     """The Python state that a module's `forward` can reach, as it was at one time.
 
     The module is always put back. Other state is only if a traced value got into it, or if it is unsteady. `code` has
-    the functions that `forward` may run, each with its globals.
+    the code that `forward` may run, each with its globals, and `functions` those that are known to have it.
+    `names` are the globals and attributes that it mentions.
     """
 
     def __init__(self, module: torch.nn.Module) -> None:
@@ -84,14 +103,16 @@ class Snapshot:
         self._saved: dict[int, _Saved] = {}
         self._seen: dict[int, tuple[Any, Reach]] = {}
         self._queue: collections.deque[tuple[Any, str, int, Reach]] = collections.deque()
-        self._names = set(_CALLED_UNNAMED)
+        self.names = set(_CALLED_UNNAMED)
         self._methods: dict[str, list[Any]] = collections.defaultdict(list)
         self._foreign: set[tuple[int, Any]] = set()
         self._ran: dict[int, tuple[types.CodeType, dict[str, Any]]] = {}
         self.code: list[tuple[types.CodeType, dict[str, Any]]] = []
+        self.functions: list[types.FunctionType] = []
+        self.places: list[Place] = []
         self.tensors: list[tuple[str, torch.Tensor]] = []
         self.fakes: list[FakeTensor] = []
-        self._queue += ((part, name, _DEPTH, Reach.OWNED) for name, part in module.named_modules())
+        self._queue += ((part, name, 0, Reach.OWNED) for name, part in module.named_modules())
         self._walk()
         self._outer = {id(frame) for frame in user_frames()}
 
@@ -100,22 +121,25 @@ class Snapshot:
         later = Snapshot(self._module)
         later._foreign = self._foreign
         for code, namespace in self._ran.values():
-            later._add_code(code, namespace, _DEPTH)
+            later._add_code(code, namespace)
         later._walk()
         return later
 
-    def watch_callers(self) -> None:
-        """Also remember the globals of the code that is running now."""
+    def watch_callers(self) -> list[types.FrameType]:
+        """Also remember the globals of the code that is running now. Gives the frames whose code is new to it."""
+        new = []
         for frame in user_frames():
             if id(frame) in self._outer:
-                return
+                break
             if id(frame.f_code) not in self._ran:
+                new.append(frame)
                 self._ran[id(frame.f_code)] = frame.f_code, frame.f_globals
                 with without_function_modes():
-                    self._add_code(frame.f_code, frame.f_globals, _DEPTH)
+                    self._add_code(frame.f_code, frame.f_globals)
                     self._walk()
-                    self._queue.append((frame.f_globals, _name_of(frame.f_globals), _NEARBY_DEPTH, Reach.NEARBY))
+                    self._queue.append((frame.f_globals, _name_of(frame.f_globals), 0, Reach.NEARBY))
                     self._walk()
+        return new
 
     def watch_other_threads(self, patches: Patches) -> None:
         """What another thread assigns to a module's attribute is neither the model's doing nor ours to undo."""
@@ -139,8 +163,10 @@ class Snapshot:
                     self.fakes.append(value)
                 elif known is None:
                     self.tensors.append((label, value))
+                if reach > Reach.NEARBY and not isinstance(value, FakeTensor):
+                    self._queue.append((vars(value), label, depth, reach))
             elif issubclass(type(value), type):
-                self._add_class(value, depth, reach)
+                self._add_class(value, reach)
             else:
                 self._add_object(value, label, depth, reach)
 
@@ -155,43 +181,54 @@ class Snapshot:
         return saved.items
 
     def _add_object(self, value: Any, label: str, depth: int, reach: Reach) -> None:
+        if reach is Reach.NEARBY and _is_large(value):
+            return
         can_hold_a_tensor = issubclass(type(value), (*contents.CONTAINERS, types.CellType))
         items = self._save(value, label, reach) if reach > Reach.NEARBY or can_hold_a_tensor else []
         if type(value) is types.FunctionType:
             reach = min(reach, Reach.NAMED)
-            if reach is Reach.NAMED and depth:
-                self._add_code(value.__code__, value.__globals__, depth - 1)
+            if reach is Reach.NAMED and is_users_namespace(value.__globals__, value.__code__.co_filename):
+                self.functions.append(value)
+                self._add_code(value.__code__, value.__globals__)
         elif reach > Reach.NEARBY:
-            self._queue.append((type(value), "", _DEPTH if reach is Reach.OWNED else depth, reach))
+            self._queue.append((type(value), "", depth, reach))
+        items = [item for item in items if type(item[1]) not in _EXACTLY_PLAIN]
+        if reach > Reach.NEARBY and can_hold_a_tensor:
+            self.places += [
+                Place(value, key, item, _join(label, key), reach) for key, item in items if type(item) in _REPLACEABLE
+            ]
+        may_descend = reach > Reach.NEARBY or depth < _NEARBY_DEPTH
         for key, item in (*items, *contents.parts(value)):
             if key is None:
                 self._queue.appendleft((item, label, depth, reach))
-            elif depth and not (isinstance(key, str) and key == "__builtins__"):
-                self._queue.append((item, _join(label, key), depth - 1, reach))
+            elif may_descend and not (isinstance(key, str) and key == "__builtins__"):
+                self._queue.append((item, _join(label, key), depth + 1, reach))
 
-    def _add_class(self, kind: type, depth: int, reach: Reach) -> None:
+    def _add_class(self, kind: type, reach: Reach) -> None:
         """A method counts once some code names it. What the class holds is shared, so the module does not own it."""
         if reach is Reach.NEARBY or contents.is_opaque(kind) or not contents.is_written_in_python(kind):
             return
         self._save(kind, kind.__name__, reach)
-        self._queue += ((base, "", depth, reach) for base in kind.__bases__)
+        self._queue += ((base, "", 0, reach) for base in kind.__bases__)
         for name, item in list(vars(kind).items()):
             if type(item) in (staticmethod, classmethod, property):
                 item = item.fget if isinstance(item, property) else item.__func__
-            entry = item, f"{kind.__name__}.{name}", depth, Reach.NAMED
-            if name in self._names:
+            entry = item, f"{kind.__name__}.{name}", 0, Reach.NAMED
+            if name in self.names:
                 self._queue.append(entry)
             else:
                 self._methods[name].append(entry)
 
-    def _add_code(self, code: types.CodeType, namespace: dict[str, Any], depth: int) -> None:
+    def _add_code(self, code: types.CodeType, namespace: dict[str, Any]) -> None:
         if not is_users_namespace(namespace, code.co_filename):
             return
         self.code.append((code, namespace))
-        names = _names_in(code)
-        for name in names - self._names:
+        names = names_in(code)
+        for name in names - self.names:
             self._queue += self._methods.pop(name, ())
-        self._names |= names
+        self.names |= names
+        if "environ" in names:
+            self._save(os.environ, "os.environ", Reach.NAMED)
         namespaces = [namespace]
         for scope in namespaces:
             self._save(scope, _name_of(scope), Reach.NAMED)
@@ -199,8 +236,10 @@ class Snapshot:
             saved.names = (saved.names or set()) | names
             for name in sorted(names & scope.keys()):
                 value = scope[name]
+                if type(value) in _REPLACEABLE:
+                    self.places.append(Place(scope, name, value, name, Reach.NAMED))
                 if not issubclass(type(value), types.ModuleType):
-                    self._queue.append((value, f"{_name_of(scope)}.{name}", depth, Reach.NAMED))
+                    self._queue.append((value, f"{_name_of(scope)}.{name}", 0, Reach.NAMED))
                 elif _is_users_module(value) and all(vars(value) is not other for other in namespaces):
                     namespaces.append(vars(value))
 
@@ -214,7 +253,7 @@ class Snapshot:
 
     def _changes_of(self, saved: _Saved) -> Iterator[Change]:
         items = _read(saved.holder) or []
-        if len(items) == len(saved.items) and all(map(_same_item, saved.items, items)):
+        if _same_items(saved.items, items):
             return
         before, after = dict(saved.items), dict(items)
         for key in {**after, **before}:
@@ -257,12 +296,16 @@ class Snapshot:
         if not changes or saved.reach is Reach.OWNED:
             return [change.key for change in changes]
         # What describes a cached tensor, such as its length, goes with it.
-        traced = _is_traced(saved.holder)
+        if saved.names is None:
+            traced = _holds_traced([saved.holder])
+        else:
+            named = [saved.holder[name] for name in saved.names & saved.holder.keys()]
+            traced = _holds_traced([*named, *(change.after for change in changes)])
         return [
             change.key
             for change in changes
             if change.key in saved.unsteady
-            or (traced and (saved.names is None or change.key in saved.names or _is_traced(change.after)))
+            or (traced and (saved.names is None or change.key in saved.names or _holds_traced([change.after])))
         ]
 
     def _restore_iterator(self, saved: _Saved) -> None:
@@ -296,26 +339,38 @@ def _same(old: Any, new: Any) -> bool:
     return old is new or (type(old) is type(new) and type(old) in (bytes, int, str) and old == new)
 
 
-def _same_item(old: tuple[Any, Any], new: tuple[Any, Any]) -> bool:
-    return _same(old[0], new[0]) and _same(old[1], new[1])
-
-
-def _is_traced(value: Any, depth: int = 5) -> bool:
-    if issubclass(type(value), (FakeTensor, *SYMBOLIC)):
-        return True
-    if not depth or issubclass(type(value), _PLAIN):
-        return False
-    inside = [*(_read(value) or ()), *contents.parts(value)]
-    return any(
-        _is_traced(key, min(depth - 1, 1)) or (not isinstance(item, type) and _is_traced(item, depth - 1))
-        for key, item in inside
+def _same_items(old: Items, new: Items) -> bool:
+    """Nearly always they are the same objects, which takes no loop in Python to see."""
+    return len(old) == len(new) and all(
+        all(map(operator.is_, map(part, old), map(part, new))) or all(map(_same, map(part, old), map(part, new)))
+        for part in (_KEY, _VALUE)
     )
 
 
+def _is_large(value: Any) -> bool:
+    bases = [base for base in (*contents.CONTAINERS, tuple, frozenset) if issubclass(type(value), base)]
+    return bool(bases) and bases[0].__len__(value) > _NEARBY_ITEMS
+
+
+def _holds_traced(values: list[Any]) -> bool:
+    """Whether a fake tensor or a symbolic size is among `values`, or anywhere inside them."""
+    waiting, seen = list(values), dict[int, Any]()
+    while waiting:
+        value = waiting.pop()
+        if issubclass(type(value), (FakeTensor, *SYMBOLIC)):
+            return True
+        if id(value) in seen or issubclass(type(value), _PLAIN):
+            continue
+        seen[id(value)] = value
+        for key, item in (*(_read(value) or ()), *contents.parts(value)):
+            waiting += [key] if isinstance(item, type) else [key, item]
+    return False
+
+
 @functools.lru_cache(8192)
-def _names_in(code: types.CodeType) -> frozenset[str]:
+def names_in(code: types.CodeType) -> frozenset[str]:
     """The globals and attributes that it mentions, also as strings for `getattr`."""
-    inner = (_names_in(constant) for constant in code.co_consts if isinstance(constant, types.CodeType))
+    inner = (names_in(constant) for constant in code.co_consts if isinstance(constant, types.CodeType))
     strings = (constant for constant in code.co_consts if isinstance(constant, str) and constant.isidentifier())
     return frozenset(code.co_names).union(strings, *inner)
 
@@ -332,7 +387,7 @@ def _name_of(namespace: dict[str, Any]) -> str:
 def _join(label: str, key: Any) -> str:
     if not isinstance(key, (str, int)) or key in ("_parameters", "_buffers", "_modules"):
         return label
-    return f"{label}.{key}".lstrip(".")
+    return f"{label}.{key}".lstrip(".") if len(label) < _MAX_LABEL else label
 
 
 def clear_caches_holding(survivors: list[Any]) -> None:

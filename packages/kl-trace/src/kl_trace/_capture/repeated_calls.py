@@ -20,7 +20,12 @@ USE_A_BUFFER = (
 def depends_on_earlier_calls(changes: list[Change]) -> TraceError:
     """The error for a model whose calls differ because of these changes to Python state."""
     through = labels_of(changes) or "something outside the module, such as a clock or a library's own state"
-    return TraceError(f"Each call of the model depends on the one before, through {through}.", USE_A_BUFFER)
+    return depends_through(through)
+
+
+def depends_through(state: str) -> TraceError:
+    """The same error, for the `state` that is described."""
+    return TraceError(f"Each call of the model depends on the one before, through {state}.", USE_A_BUFFER)
 
 
 def made_from(tape: Tape, storage: int) -> tuple[bool, bool]:

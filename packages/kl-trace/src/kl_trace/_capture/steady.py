@@ -15,7 +15,6 @@ from kl_trace._capture.python_state import Change, Reach, Snapshot
 from kl_trace._compat.torch_api import FakeTensor
 from kl_trace._sizes.symbols import SYMBOLIC, size_of
 
-_DEPTH = 8
 # A bounded cache of recent arguments takes a few calls to fill.
 MAX_CALLS = 6
 
@@ -36,9 +35,12 @@ class Comparison:
         self.moving = [change for change in self.changes if not self._keeps_value(change)]
 
     def _keeps_value(self, change: Change) -> bool:
-        return not change.resizes and self._equal(change.before, change.after, _DEPTH)
+        try:
+            return not change.resizes and self._equal(change.before, change.after)
+        except RecursionError:  # What is nested too deeply to compare counts as changed.
+            return False
 
-    def _equal(self, old: Any, new: Any, depth: int) -> bool:
+    def _equal(self, old: Any, new: Any) -> bool:
         if old is new or (id(old), id(new)) in self._compared:
             return True
         if type(old) is not type(new):
@@ -56,21 +58,21 @@ class Comparison:
         if isinstance(old, (float, complex)):
             return repr(old) == repr(new)
         if isinstance(old, weakref.ref):
-            return old() is None or self._equal(old(), new(), depth)
+            return old() is None or self._equal(old(), new())
         if isinstance(old, types.FunctionType) and old.__code__ is not new.__code__:
             return False
         ours, theirs = _inside(old, self._snapshot.saved_items(old)), _inside(new, contents.read(new))
         if not ours and not theirs:
             return _equal_leaves(old, new)
         self._compared[id(old), id(new)] = old, new
-        equal = len(ours) == len(theirs) and (not depth or self._equal_items(ours, theirs, depth - 1))
+        equal = len(ours) == len(theirs) and self._equal_items(ours, theirs)
         if not equal:
             del self._compared[id(old), id(new)]
         return equal
 
-    def _equal_items(self, ours: Items, theirs: Items, depth: int) -> bool:
+    def _equal_items(self, ours: Items, theirs: Items) -> bool:
         return all(
-            self._equal(our_key, their_key, depth) and self._equal(our_item, their_item, depth)
+            self._equal(our_key, their_key) and self._equal(our_item, their_item)
             for (our_key, our_item), (their_key, their_item) in zip(ours, theirs, strict=True)
         )
 

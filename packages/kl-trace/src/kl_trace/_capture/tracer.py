@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -12,21 +11,19 @@ from typing import Any
 import torch
 
 from kl_core import RANDOM_STATE, Condition, Expr, KernelLensError, TraceError, Tree, logger
-from kl_trace._capture.attention import patch_attention
+from kl_trace._capture.asked import Asked, Assumed
 from kl_trace._capture.blockers import Blockers
-from kl_trace._capture.compiler_output import refuse_tuned_launchers
-from kl_trace._capture.compiling import OWN_CODE, Answers
+from kl_trace._capture.compiling import Answers
 from kl_trace._capture.contents import is_native_iterator
+from kl_trace._capture.contrary import Contrary
 from kl_trace._capture.conversions import Conversions, Site
-from kl_trace._capture.eager_types import EagerTypes
 from kl_trace._capture.empty_sizes import guard_empty_sizes
-from kl_trace._capture.flex_attention import patch_flex_attention
 from kl_trace._capture.frozen import frozen_module
-from kl_trace._capture.functions import Functions
-from kl_trace._capture.host_math import NeedsPlainSizes, patch_host_math
+from kl_trace._capture.host_math import NeedsPlainSizes
 from kl_trace._capture.host_reads import ConvertsRead, HostReads
 from kl_trace._capture.intercept import Launches
-from kl_trace._capture.no_gpu import pretend_gpu, refuse_cuda_autocast
+from kl_trace._capture.outside_world import OutsideWorld
+from kl_trace._capture.path import ExecutionPath
 from kl_trace._capture.python_state import Change, Reach, Snapshot, clear_caches_holding
 from kl_trace._capture.random_numbers import random_state
 from kl_trace._capture.rebinding import record_rebinding
@@ -38,14 +35,13 @@ from kl_trace._capture.repeated_calls import (
     made_from,
     tables_made_by_kernels,
 )
+from kl_trace._capture.shims import Questions, install_shims, watching
 from kl_trace._capture.steady import MAX_CALLS, Comparison, labels_of
-from kl_trace._capture.stock_encoder import patch_stock_encoder
-from kl_trace._compat import targets
 from kl_trace._compat.patches import Patches
 from kl_trace._compat.torch_api import plain_cpu_kernels, storage_id
 from kl_trace._containers import tree_of
 from kl_trace._example import Example, dtype_name
-from kl_trace._ir.cuts import Read, Unread, label_of, touched
+from kl_trace._ir.cuts import Unread, label_of, touched
 from kl_trace._ir.fingerprint import fingerprints
 from kl_trace._ir.tape import KernelLaunch, Ref, Tape, reads
 from kl_trace._kernels.compiler import Compiler
@@ -54,47 +50,10 @@ from kl_trace._sizes.declare import Declaration
 from kl_trace._sizes.shape_env import Guard, NeedsValue, SizeEnv
 from kl_trace._sizes.symbols import Symbols
 
+__all__ = ["Earlier", "ExecutionPath", "Failed", "Tracer", "ZeroNeedsOwnStages"]
+
 # The examples on which a second call has shown that no state hides where a snapshot cannot see it.
 _called_again: weakref.WeakSet[Example] = weakref.WeakSet()
-
-
-@dataclass
-class ExecutionPath:
-    """One way through `forward`: the tape that it records wherever `guards` hold.
-
-    The tape's first storages are the inputs. `frozen` has the storages that must not change between runs, with the
-    error if they do.
-
-    If it stops for the host to make these `reads`, its `results` are all that it has touched. The values in `zeros`
-    were read before, and the code got them as a plain 0. It heard these `answers`.
-    """
-
-    point: dict[str, int]
-    tape: Tape
-    guards: list[Guard]
-    returns: Tree
-    results: list[tuple[str, Ref]]
-    frozen: dict[int, TraceError]
-    reads: tuple[Read, ...] = ()
-    zeros: frozenset[str] = frozenset()
-    answers: Answers | None = None
-
-    @property
-    def progress(self) -> float:
-        """How far it gets before the host must read."""
-        return len(self.tape.events) if self.reads else math.inf
-
-    def makes_graph_of(self, other: ExecutionPath, known: Mapping[Any, int] | None = None) -> bool:
-        """Whether both make one graph, wherever the symbols in `known` have those values."""
-        ours, theirs = (
-            next(fingerprints(path.tape, [(len(path.tape.events), [ref for _, ref in path.results])], known))
-            for path in (self, other)
-        )
-        stops = [[(read.symbol, read.value.storage) for read in path.reads] for path in (self, other)]
-        labels = [[label for label, _ in path.results] for path in (self, other)]
-        is_alike = not self.reads or (labels[0], self.progress) == (labels[1], other.progress)
-        is_alike = is_alike and stops[0] == stops[1] and self.zeros == other.zeros
-        return ours == theirs and self.returns == other.returns and is_alike
 
 
 @dataclass(frozen=True)
@@ -125,17 +84,6 @@ class _Blocked(Exception):
     """Raised when `forward` has returned only because the recorder went past something that it refuses."""
 
 
-def _watcher(snapshot: Snapshot, types: EagerTypes) -> Callable[[], None]:
-    """What to do at each call of a PyTorch function, which may come from code that was not known to run."""
-
-    def watch() -> None:
-        snapshot.watch_callers()
-        types.serve(snapshot.code)
-
-    types.serve(snapshot.code)
-    return watch
-
-
 @dataclass
 class Tracer:
     """Runs `forward` on fake tensors and records a tape.
@@ -146,7 +94,9 @@ class Tracer:
 
     If it `may_read` values on the host, a trace stops where it needs one that no `earlier` stage has read.
     `changing` and `sites` are as in `HostReads`, and grow as traces show them. So does `apart`, the reads whose 0 gets
-    graphs of its own from the read on.
+    graphs of its own from the read on. `assumed` collects what all graphs of the method take for granted of its inputs.
+
+    With a `contrary`, it only shows what the code does with wrong answers about layouts.
     """
 
     example: Example
@@ -163,6 +113,8 @@ class Tracer:
     changing: set[int] = field(default_factory=set)
     sites: set[Site] = field(default_factory=set)
     apart: set[str] = field(default_factory=set)
+    assumed: Assumed = field(default_factory=dict)
+    contrary: Contrary | None = None
 
     def trace(self, point: Mapping[str, int], configs: Mapping[tuple[Any, int], Any]) -> ExecutionPath:
         def attempt(answers: Answers) -> ExecutionPath:
@@ -180,10 +132,17 @@ class Tracer:
             with contextlib.suppress(Failed, NeedsPlainSizes):  # A library may skip its read for a compiler.
                 if (further := attempt(other)).progress > path.progress:
                     answers, path = other, further
-        if self.answers is None or answers is not first:
+        if answers is not first:
             answers, path = _nearest_to_eager(answers, path, attempt)
         self.answers = self.answers or answers
         return replace(path, answers=answers)
+
+    def trace_again(
+        self, path: ExecutionPath, configs: Mapping[tuple[Any, int], Any], contrary: Contrary
+    ) -> ExecutionPath:
+        """Trace where `path` was traced, with wrong answers. Nothing that this shows is kept."""
+        other = replace(self, contrary=contrary, sites=set(self.sites), apart=set(self.apart))
+        return other._trace_stage(replace(path.answers or Answers(), heard={}), path.point, configs)
 
     def _trace_stage(
         self, answers: Answers, point: Mapping[str, int], configs: Mapping[tuple[Any, int], Any]
@@ -265,7 +224,11 @@ class Tracer:
                 fakes, recorder.random_state = recorder.fakes, seed
                 with Patches() as patches:
                     answers.install(patches)
-                    return replace(self._trace(recorder, snapshot, configs), zeros=zeros)
+                    if self.contrary is not None:
+                        patches.callback(lambda: snapshot.mark_unsteady(snapshot.changes()))
+                    questions = Questions(answers, Asked(), OutsideWorld(), self.contrary)
+                    path = self._trace(recorder, snapshot, configs, questions)
+                    return replace(path, zeros=zeros, asked=questions.asked)
         except _ReadsState:
             raise
         except _Blocked:
@@ -284,11 +247,13 @@ class Tracer:
         finally:
             clear_caches_holding([fake for fake in (alive() for alive in fakes) if fake is not None])
 
-    def _trace(self, recorder: Recorder, snapshot: Snapshot, configs: Mapping[tuple[Any, int], Any]) -> ExecutionPath:
+    def _trace(
+        self, recorder: Recorder, snapshot: Snapshot, configs: Mapping[tuple[Any, int], Any], questions: Questions
+    ) -> ExecutionPath:
         env, tape = recorder.env, recorder.tape
         unread = Unread(tape, env.unread, env.symbols.expr)
         try:
-            returns, results = self._forward(recorder, snapshot, configs)
+            returns, results = self._forward(recorder, snapshot, configs, questions)
         except NeedsValue:
             if recorder.blockers:
                 raise _Blocked from None
@@ -298,8 +263,8 @@ class Tracer:
             return self._stopped(recorder, unread)
         path = self._path(recorder, unread.without(len(tape.events)), returns, results)
         path.tape.results = [ref for _, ref in results]
-        if changes or self.example not in _called_again:
-            self._require_steady(path, recorder, snapshot, configs, changes)
+        if self.contrary is None and (changes or self.example not in _called_again):
+            self._require_steady(path, recorder, snapshot, configs, questions, changes)
             _called_again.add(self.example)
         return path
 
@@ -334,7 +299,7 @@ class Tracer:
         return ExecutionPath(point, tape, list(env.assumed.values()), returns, results, frozen)
 
     def _forward(
-        self, recorder: Recorder, snapshot: Snapshot, configs: Mapping[tuple[Any, int], Any]
+        self, recorder: Recorder, snapshot: Snapshot, configs: Mapping[tuple[Any, int], Any], questions: Questions
     ) -> tuple[Tree, list[tuple[str, Ref]]]:
         example, pretend = self.example, self.example.device.type != "cuda"
         inputs = recorder.new_inputs(example, self.declaration)
@@ -343,23 +308,14 @@ class Tracer:
         recorder.reads.start_call()
         with Patches() as patches, plain_cpu_kernels():
             Launches(recorder, self.compiler, configs, self.rejected).install(patches)
-            if pretend and not torch.cuda.is_available():
-                pretend_gpu(patches, self.compiler.archs[0])
-            if pretend:
-                refuse_cuda_autocast(patches)
-            patch_host_math(patches, recorder.env)
-            patch_attention(patches, recorder)
-            patch_flex_attention(patches, recorder)
-            patch_stock_encoder(patches)
-            refuse_tuned_launchers(patches)
-            patches.wrap(targets.FAKE_TOLIST, recorder.listed)
-            patches.wrap(targets.FAKE_ERROR_LOG, lambda *_, **__: None)  # It raises what it logs.
+            install_shims(patches, recorder, self.compiler.archs[0], pretend=pretend)
             Conversions(self.sites, recorder.reads.is_read).install(patches)
-            functions = Functions(recorder, _watcher(snapshot, EagerTypes(patches)), pretend=pretend)
+            functions = watching(patches, recorder, snapshot, inputs, questions, pretend=pretend)
             with raising_what_is_caught(), recorder.fake_mode, recorder, functions:
                 returned = example.call(args, kwargs)
         if recorder.blockers:
             raise _Blocked
+        example.require_bare_tensors(snapshot.names)
         results: dict[Ref, tuple[int, str]] = {}
 
         def leaf(tensor: torch.Tensor, label: str) -> Tree:
@@ -378,6 +334,7 @@ class Tracer:
         recorder: Recorder,
         snapshot: Snapshot,
         configs: Mapping[tuple[Any, int], Any],
+        questions: Questions,
         changes: list[Change],
     ) -> None:
         """Call `forward` until a call leaves Python's state as it found it. Each must do what the first did."""
@@ -390,7 +347,7 @@ class Tracer:
             clear_caches_holding(tables_made_by_kernels(recorder))
             before = snapshot.again()
             try:
-                returns, outputs = self._forward(recorder, snapshot, configs)
+                returns, outputs = self._forward(recorder, snapshot, configs, questions)
                 _, outputs = record_rebinding(recorder, snapshot, outputs)
             finally:
                 state = Comparison(before)
@@ -414,25 +371,17 @@ class Tracer:
 def _nearest_to_eager(
     answers: Answers, path: ExecutionPath, attempt: Callable[[Answers], ExecutionPath]
 ) -> tuple[Answers, ExecutionPath]:
-    """Take back each True that a library can do without, and the model's own if it changes the launches."""
+    """Take back each True that its asker can do without."""
     told = sorted((asker for asker, answer in answers.heard.items() if answer), reverse=True)
-    libraries = [asker for asker in told if asker != OWN_CODE]
-    for asker in told:
-        if [asker] == libraries:  # The first trace has shown that it needs its answer.
-            continue
+    for asker in told if told[1:] else ():  # The first trace has shown that somebody needs a True.
         fewer = answers.without(asker)
         try:
             eager = attempt(fewer)
         except (Failed, NeedsPlainSizes):
             continue
-        if eager.reads and eager.progress < path.progress:
-            continue
-        ours, theirs = ([launch.call.key for launch in one.tape.launches] for one in (path, eager))
-        if asker != OWN_CODE or ours != theirs:
+        if not eager.reads or eager.progress >= path.progress:
             logger.info("torch.compiler.is_compiling() is False for %s, as in eager.", asker or "the model's code")
             answers, path = fewer, eager
-        elif not path.makes_graph_of(eager):
-            logger.warning("The model runs other operators if torch.compiler.is_compiling(), and those are compiled.")
     return answers, path
 
 

@@ -1,0 +1,76 @@
+"""The ways in which Python code asks whether two objects are one, and how a trace gets to hear of them.
+
+No object can see `is`. So a function that uses it runs a copy of its bytecode, which Dynamo's assembler makes.
+"""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import dis
+import functools
+import itertools
+import operator
+from collections.abc import Container
+from types import CodeType
+from typing import Any
+
+from kl_trace._compat.patches import Patches, PatchTarget
+from kl_trace._compat.versions import TORCH
+
+with TORCH.required():
+    from torch._dynamo import bytecode_transformation
+    from torch._dynamo.bytecode_transformation import create_instruction, overwrite_instruction, transform_code_object
+
+    _STACK_SIZE = PatchTarget(bytecode_transformation, bytecode_transformation.stacksize_analysis.__name__)
+
+ID = PatchTarget(builtins, "id")
+IDENTITY_TESTS = [PatchTarget(operator, "is_"), PatchTarget(operator, "is_not")]
+
+
+def compares_objects(code: CodeType) -> bool:
+    """Whether it has an `is` that is no test for a constant such as None. Inner functions do not count."""
+    if dis.opmap["IS_OP"] not in code.co_code[::2]:
+        return False
+    return any(map(_compares_objects, itertools.pairwise(dis.get_instructions(code))))
+
+
+def _compares_objects(steps: tuple[Any, Any]) -> bool:
+    before, step = steps
+    return bool(step.opname == "IS_OP" and before.opname != "LOAD_CONST")
+
+
+def with_identity_tests_in(code: CodeType, judge: Container[Any]) -> CodeType:
+    """`code` with `(a, b) in judge` for each `a is b`, in inner functions too. With no such test, `code` itself."""
+    return _rewritten(code, code.co_filename, judge) or code
+
+
+@functools.lru_cache(8192)
+def _rewritten(code: CodeType, file: str, judge: Container[Any]) -> CodeType | None:
+    """The `file` is part of the cache's key, since the equality of code leaves it out."""
+    constants = [with_identity_tests_in(one, judge) if isinstance(one, CodeType) else one for one in code.co_consts]
+    has_inner_tests = any(map(operator.is_not, constants, code.co_consts))
+    if has_inner_tests:
+        code = code.replace(co_consts=tuple(constants))
+    if not compares_objects(code):
+        return code if has_inner_tests else None
+
+    def rewrite(steps: list[Any], options: dict[str, Any]) -> None:
+        rewritten = steps[:1]
+        for before, step in itertools.pairwise(steps):
+            if not _compares_objects((before, step)):
+                rewritten.append(step)
+                continue
+            test = [
+                create_instruction("BUILD_TUPLE", arg=2),
+                create_instruction("LOAD_CONST", argval=judge),
+                create_instruction("CONTAINS_OP", arg=step.arg),
+            ]
+            rewritten += overwrite_instruction(step, test)
+        steps[:] = rewritten
+
+    # The assembler rejects a few rare tables of exception handlers. Such code stays, and is then only suspected.
+    with Patches() as patches, contextlib.suppress(AssertionError):
+        patches.wrap(_STACK_SIZE, lambda *_: code.co_stacksize)  # It stays, and Dynamo's count fails for generators.
+        return transform_code_object(code, rewrite, safe=True)[0]
+    return code

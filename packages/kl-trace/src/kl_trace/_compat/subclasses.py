@@ -1,0 +1,22 @@
+"""The private names by which PyTorch lets subclasses and modes change its functions."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from kl_trace._compat.versions import TORCH
+
+with TORCH.required():
+    from torch.overrides import _get_current_function_mode_stack
+    from torch.utils._device import DeviceContext
+    from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+    without_subclasses = torch._C.DisableTorchFunctionSubclass
+
+
+def active_modes() -> list[Any]:
+    """This thread's function modes and dispatch modes, but for one that only sets the default device."""
+    modes = [*_get_current_function_mode_stack(), *_get_current_dispatch_mode_stack()]  # type: ignore[no-untyped-call]
+    return [mode for mode in modes if not isinstance(mode, DeviceContext)]
