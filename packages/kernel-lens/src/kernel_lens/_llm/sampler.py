@@ -7,6 +7,7 @@ largest sum of a scaled logit and Gumbel noise, which depends on the row's seed,
 Min-p needs no search: it keeps the scaled logits that are within log(min_p) of the largest.
 """
 
+# The backend `reference` runs a stored model from this source, and refuses one whose kernels have changed here.
 # Triton reads the annotations of a kernel, and knows only its own.
 # mypy: disable-error-code="no-untyped-def, untyped-decorator"
 
@@ -109,7 +110,6 @@ def sample_draw(
     positions,
     scores,
     winners,
-    LOG_MIN_P: tl.constexpr,
     VOCABULARY: tl.constexpr,
     BLOCK: tl.constexpr,
     PARTS: tl.constexpr,
@@ -132,10 +132,7 @@ def sample_draw(
         uniform = tl.minimum((random.to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
         noise = -tl.log(-libdevice.log1p(-uniform))
         scaled = (values - tl.max(_load_parts(peaks, -_INF, PARTS))) / temperature
-        kept = (keys >= floor) & (scaled > -_INF)
-        if LOG_MIN_P is not None:
-            kept &= scaled >= LOG_MIN_P
-        score = tl.where(kept, scaled + noise, -_INF)
+        score = tl.where((keys >= floor) & (scaled > -_INF), scaled + noise, -_INF)
     score = tl.where(values < _INF, score, _INF)
     best = tl.max(score)
     tl.store(scores + row * PARTS + tl.program_id(0), best)
@@ -195,9 +192,9 @@ def choose(
     for search in range(2):
         for turn in range(rounds):
             sample_tally[parts, rows](logits, peaks, tallies, sampling, search, turn, **sizes)
-    log_min_p = math.log(min_p) if min_p else None
-    sample_draw[parts, rows](
-        logits, peaks, tallies, sampling, seeds, positions, scores, winners, LOG_MIN_P=log_min_p, **sizes
-    )
+    if min_p:  # It follows top-p, whose tallies count the tokens that it drops.
+        lowest = peaks.amax(1, keepdim=True) + sampling[0] * math.log(min_p)
+        logits = logits.masked_fill(logits.float() < lowest, -math.inf)
+    sample_draw[parts, rows](logits, peaks, tallies, sampling, seeds, positions, scores, winners, **sizes)
     sample_advance[1, rows](scores, winners, tokens, positions, forced, chosen, last_position, vocabulary, parts)
     return chosen
