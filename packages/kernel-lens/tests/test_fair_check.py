@@ -1,5 +1,6 @@
 """The check at compile time fails only for a fault, says what it leaves out, and costs about what the example does."""
 
+import contextlib
 import functools
 
 import pytest
@@ -18,6 +19,7 @@ from kernel_lens import _build
 from kernel_lens._verify import validate
 from kl_trace import Expected, Inputs, typical
 from kl_trace._verify.eager import Eager
+from kl_trace._verify.modes import Disturbed
 from support import both_backends, check, compile_function, device_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:(?s).*Overriding a previously registered kernel")
@@ -154,6 +156,55 @@ def test_positions_do_not_grow_with_an_axis_of_their_length():
     assert inputs.at({"n": 99})[1].tolist() == list(range(8))
 
 
+# Elements that are given several values.
+
+
+def assigned(x, index, values):
+    x = x.clone()
+    x[:, index - 8] = values
+    return x
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64])
+@pytest.mark.parametrize(
+    "write",
+    [
+        assigned,
+        lambda x, index, values: x.index_copy(-1, index, values),
+        lambda x, index, values: x.clone().scatter_(1, index.expand(2, -1), F.pad(values, (0, 1))),
+        lambda x, index, values: x.put(torch.stack([index, index - 8]), values),
+        lambda x, index, values: F.max_unpool1d(values.float(), index.repeat(2, 1), 2, output_size=(8,)),
+    ],
+)
+def test_either_of_two_writes_may_stay_and_no_other_element_may_differ(write, dtype):
+    x, index, values = (
+        (9 * sample(2, 8)).to(dtype),
+        torch.tensor([1, 5, 1, 3]),
+        torch.arange(10, 18).view(2, 4).to(dtype),
+    )
+
+    def run(disturbance):
+        with Disturbed(disturbance, []) if disturbance else contextlib.nullcontext():
+            return {"written": write(x, index, values) * 2}
+
+    expected, other_order = Expected(run), write(x, index.flip(0), values.flip(1)) * 2
+    assert not torch.equal(other_order, expected.values["written"])
+    assert expected.difference("written", other_order) is None and not expected.is_past_ceiling("written", other_order)
+    other_order[1, 5] += 1
+    assert "1 of 16 values differ" in expected.difference("written", other_order)
+
+
+@both_backends
+def test_indices_that_repeat_at_a_made_up_size_pass(backend, checked):
+    def forward(x, index):
+        return assigned(x, index, torch.arange(1, index.shape[0] + 1, device=x.device).to(x.dtype))
+
+    inputs = [sample(3, 8), torch.tensor([4, 1, 6, 0])]
+    compiled = compile_function(forward, inputs, backend, dynamic_shapes=(None, {0: Dim("n", max=64)}), optimize=True)
+    backwards = Function(lambda x, index: assigned(x, index.flip(0), torch.arange(len(index), 0, -1).to(x)))
+    assert compiled.verify(backwards, tuple(tensor.to(device_of(backend)) for tensor in inputs)).ok
+
+
 # Large tensors of which a call computes little.
 
 
@@ -277,7 +328,7 @@ def test_launches_after_a_read_on_the_host_are_replayed_or_reported(caplog, monk
 
     replayed, prepare = [], Launcher.prepare
     monkeypatch.setattr(Launcher, "prepare", lambda *given: replayed.append(given[1].binary.entry) or prepare(*given))
-    compile_function(lambda x: scale(x, 2.0) if x.sum() > 0 else shift(x, 1.0), [torch.ones(50)], "onnx")
+    compile_function(lambda x: scale(x, 2.0) if x.sum() > 0 else shift(x, 1.0).cos(), [torch.ones(50)], "onnx")
     assert "scale_kernel" in replayed and "shift_kernel" not in replayed
     assert "were not compared with PyTorch, since the example's values do not lead there" in caplog.text
 

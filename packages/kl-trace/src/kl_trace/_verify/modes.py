@@ -12,6 +12,8 @@ from kl_trace._capture.no_gpu import kept_on_cpu, pretended_answer
 from kl_trace._capture.recorder import _EMPTY
 from kl_trace._compat.torch_api import OpOverload, TorchDispatchMode, python_kernel, without_function_modes
 from kl_trace._ir.tape import leaves, named_arguments
+from kl_trace._verify.ceiling import bits_of
+from kl_trace._verify.contested_writes import contested_writes
 
 # How far two right implementations of one operator may be apart, relative to its result.
 _ROUNDING = {torch.float64: 2**-49, torch.float32: 2**-20, torch.float16: 2**-10, torch.bfloat16: 2**-7}
@@ -79,7 +81,7 @@ class Disturbed(TorchDispatchMode):
             narrow = (t.is_floating_point() and t.element_size() <= 2 for t in leaves((args, result), torch.Tensor))
             self.is_coarse = self.is_coarse or coarse or any(narrow)
             if func.overloadpacket in _EMPTY:
-                result.fill_(self._disturbance.floats if result.is_floating_point() else self._disturbance.integers)
+                result.fill_(self._filling(result))
             elif self._disturbance.sign and func.overloadpacket is not aten.lift_fresh:
                 given = {_memory(tensor) for tensor in leaves((args, kwargs or {}), torch.Tensor)}
                 for tensor in leaves(result, torch.Tensor):
@@ -96,7 +98,10 @@ class Disturbed(TorchDispatchMode):
         tensor.copy_(torch.where(tensor == tensor.round(), tensor, tensor + tensor * (2 * draws - 1) * step))
 
     def _vary_what_is_open(self, func: OpOverload, args: Any, kwargs: dict[str, Any], result: Any) -> None:
-        """PyTorch does not say which position of a tie it gives, nor what the rows past the last group hold."""
+        """Vary what PyTorch leaves open.
+
+        That is the position of a tie, the rows past the last group, and an element that is given several values.
+        """
         if func in _SELECTIONS and self._disturbance.sign:
             result[1].copy_(func(self._without_ties(args[0]), *args[1:], **kwargs)[1])
         elif func is aten.mode.default and self._disturbance.sign and args[0].ndim:
@@ -107,6 +112,14 @@ class Disturbed(TorchDispatchMode):
             ends = named_arguments(func, args, kwargs)["offs"]
             unwritten = torch.arange(len(result), device=result.device) >= ends[-1]
             result.masked_fill_(unwritten[:, None], self._disturbance.floats)
+        elif (contested := contested_writes(func, args, kwargs, result)) is not None:
+            winners = contested.highest if self._disturbance.sign > 0 else contested.lowest
+            if not self._disturbance.sign:  # Such elements then count as uninitialised.
+                winners = torch.full_like(winners, self._filling(result))
+            bits_of(result).put_(contested.places, bits_of(winners.to(result.dtype)))
+
+    def _filling(self, tensor: torch.Tensor) -> float:
+        return self._disturbance.floats if tensor.is_floating_point() else self._disturbance.integers
 
     def _without_ties(self, tensor: torch.Tensor) -> torch.Tensor:
         """The same order, but for equal elements, which the opposite sign puts the other way round."""
