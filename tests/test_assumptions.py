@@ -227,6 +227,26 @@ def test_a_copy_that_is_needless_at_a_size_of_one_costs_no_graph(rows):
         check(compiled, lambda x: x.t() * 2, [torch.randn(other, 4)])
 
 
+COPIES = {
+    "reshape of a slice with a step": lambda x: x[:, ::3].reshape(-1),
+    "channels last": lambda x: x.view(1, -1, 2, 2).contiguous(memory_format=torch.channels_last),
+}
+
+
+@pytest.mark.parametrize("name", COPIES)
+def test_an_update_of_what_is_a_view_only_at_a_size_of_one_is_refused_there(name):
+    def forward(x):
+        doubled = x * 2
+        COPIES[name](doubled).add_(1)
+        return doubled
+
+    assert forward(torch.zeros(1, 4)).any() and not forward(torch.zeros(3, 4)).any()
+    compiled = compile_function(forward, [torch.zeros(3, 4)], dynamic_shapes=({0: torch.export.Dim("n", max=8)},))
+    check(compiled, forward, [torch.randn(2, 4)])
+    with pytest.raises(kl.InputError, match="copies only at some sizes"):
+        compiled(torch.zeros(1, 4))
+
+
 class Clipping(torch.Tensor):
     @classmethod
     def __torch_function__(cls, func, types, args=(), kwargs=None):

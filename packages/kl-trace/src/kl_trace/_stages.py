@@ -56,7 +56,7 @@ def trace_stages(tracer: Tracer, on_target: bool, max_graphs: int) -> list[Stage
     for mode in active_modes():
         raise UsageError(
             f"compile is called under the PyTorch mode {type(mode).__name__}, which a compiled model would not run.",
-            "Compile outside that mode. To compile what a TorchFunctionMode does, enter it inside forward.",
+            "Compile outside that mode. To compile what it does, enter it inside forward.",
         )
     sides = trace_sides(tracer, on_target, max_graphs)
     entries = [StageNode(side, side is sides[0], side is sides[0]) for side in sides]

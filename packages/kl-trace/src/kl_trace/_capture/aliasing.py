@@ -1,11 +1,13 @@
-"""`contiguous()` and `reshape()` copy in general, and give the same memory at the sizes where it is dense.
+"""`contiguous()` and `reshape()` copy in general, and give the same memory at the sizes where they need no copy.
 
 The graph always copies. That shows only if the model changes one of the two tensors and then reads the other.
 """
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from kl_core import Expr, TraceError, fold
@@ -30,7 +32,9 @@ def require_real_copies(coverage: Coverage, expr: ToExpr) -> None:
         overlaps = sorted((_overlap(copy.source, part, expr) for part in _exposed(copy, steps)), key=str)
         if not overlaps:
             continue
-        holds = Expr.call("not", fold("and", [_is_contiguous(copy.source, expr), fold("or", overlaps)]))
+        name, wanted = path.asked.wanted.get(copy.storage, ("contiguous", _contiguous(copy.source)))
+        is_view = (_lies_as if name == "contiguous" else _can_be_viewed_as)(copy.source, wanted, expr)
+        holds = Expr.call("not", fold("and", [is_view, fold("or", overlaps)]))
         if not holds.evaluate(path.point):
             raise TraceError(
                 f"The code at {copy.origin} gets its tensor back at the example's sizes and a copy at others, "
@@ -76,12 +80,36 @@ def _exposed(copy: OptionalCopy, steps: Sequence[tuple[list[Use], list[Use]]]) -
     return exposed
 
 
-def _is_contiguous(ref: Ref, expr: ToExpr) -> Expr:
+def _contiguous(ref: Ref) -> Ref:
+    return replace(ref, strides=tuple(product(ref.sizes[at + 1 :]) for at in range(len(ref.sizes))))
+
+
+def _lies_as(source: Ref, wanted: Ref, expr: ToExpr) -> Expr:
+    """Whether two tensors of one shape have the same strides. That of an axis of 1 does not count."""
     axes = [
-        fold("or", [Expr.call("eq", expr(size), 1), Expr.call("eq", expr(stride), expr(product(ref.sizes[at + 1 :])))])
-        for at, (size, stride) in enumerate(zip(ref.sizes, ref.strides, strict=True))
+        fold("or", [Expr.call("eq", expr(size), 1), Expr.call("eq", expr(ours), expr(theirs))])
+        for size, ours, theirs in zip(source.sizes, source.strides, wanted.strides, strict=True)
     ]
     return fold("and", axes)
+
+
+def _can_be_viewed_as(source: Ref, wanted: Ref, expr: ToExpr) -> Expr:
+    """Two neighbouring axes must follow each other in memory, unless an axis of `wanted` ends between them too.
+
+    Axes are neighbours if all that lie between them have a size of 1.
+    """
+    sizes, strides = source.sizes, source.strides
+    ends = [expr(product(wanted.sizes[:at])) for at in range(1, len(wanted.sizes))]
+    pairs = []
+    for outer, inner in itertools.combinations(range(len(sizes)), 2):
+        reasons = [
+            *(Expr.call("eq", expr(sizes[axis]), 1) for axis in (outer, inner)),
+            *(Expr.call("ne", expr(size), 1) for size in sizes[outer + 1 : inner]),
+            *(Expr.call("eq", expr(product(sizes[: outer + 1])), end) for end in ends),
+            Expr.call("eq", expr(strides[outer]), expr(strides[inner] * sizes[inner])),
+        ]
+        pairs.append(fold("or", reasons))
+    return fold("and", pairs)
 
 
 def _overlap(source: Ref, part: Ref | Expr, expr: ToExpr) -> Expr:

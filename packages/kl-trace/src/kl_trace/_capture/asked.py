@@ -11,6 +11,8 @@ from dataclasses import dataclass, field
 from types import CodeType
 from typing import Literal
 
+from kl_trace._ir.tape import Ref
+
 Kind = Literal["distinct", "separate", "layout", "start"]
 """As in `kl_core.Assumption`."""
 
@@ -50,11 +52,14 @@ class Asked:
 
     The graph is known to depend on what is `assumed`, and may depend on the `questions` and the `copies`. The trace
     `needs_exact` sizes if it has told the code something that is not so at a size of 1.
+
+    `wanted` has, by its storage, each copy that `contiguous()` or a reshape has made, with that function's name.
     """
 
     assumed: Assumed = field(default_factory=dict)
     questions: dict[Instruction, LayoutQuestion] = field(default_factory=dict)
     copies: list[LayoutCopy] = field(default_factory=list)
+    wanted: dict[int, tuple[str, Ref]] = field(default_factory=dict)
     needs_exact: bool = False
 
     def assume_of_each(self, kind: Kind, inputs: Iterable[int], origin: str) -> None:

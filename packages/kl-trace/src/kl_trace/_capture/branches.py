@@ -176,6 +176,7 @@ def _with_graph_of(special: ExecutionPath, general: ExecutionPath) -> ExecutionP
     """The example took a branch such as `batch == 1`, where the general graph does the same. Its launches stay."""
     calls = (launch.call for launch in special.tape.launches)
     events = [replace(e, call=next(calls)) if isinstance(e, KernelLaunch) else e for e in general.tape.events]
+    general.asked.assumed |= special.asked.assumed
     return replace(general, point=special.point, guards=special.guards, tape=replace(general.tape, events=events))
 
 

@@ -60,6 +60,9 @@ class LayoutQuestions:
         source = storage_id(operands[0])
         if name in _READ_MEMORY:
             self._asked.assume_of_each("layout", self._follows.get(source, ()), origin())
+        if name in COPY_IF_NEEDED and storage_id(made[0]) != source:
+            copy = self._recorder.ref(made[0])
+            self._asked.wanted[copy.storage] = name, copy
         if name in COPY_IF_NEEDED and source in self._follows:
             storages = frozenset(self._recorder.ref(tensor).storage for tensor in (operands[0], made[0]))
             position = len(self._recorder.tape.events)

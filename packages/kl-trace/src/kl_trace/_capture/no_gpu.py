@@ -72,6 +72,8 @@ def pretend_gpu(patches: Patches, arch: Arch) -> None:
         shared_memory_per_multiprocessor=arch.shared_bytes + 1024,
         total_memory=80 << 30,
         warp_size=32,
+        memory_clock_rate=2_619_000,
+        memory_bus_width=5120,
     )
     answers = {
         **dict.fromkeys(targets.CUDA_DEVICE_GUARDS, contextlib.nullcontext()),
