@@ -56,7 +56,7 @@ def doctor(
 def _diagnosed(status: Status) -> Status:
     """With the findings that a backend keeps for this command."""
     try:
-        more = getattr(status.backend, "diagnose", list)()
+        more: list[Finding] = getattr(status.backend, "diagnose", list)()
     except Exception as error:  # It may be a third party's.
         more = [Finding("Diagnosis", False, f"{type(error).__name__}: {error}", "run", f"Reinstall {status.package}.")]
     return dataclasses.replace(status, findings=[*status.findings, *more])

@@ -27,9 +27,10 @@ def require_assumptions(signature: Signature, views: Sequence[View]) -> None:
 def _require_plain_torch(infos: Sequence[TensorInfo], views: Sequence[View]) -> None:
     tensors = {info.label: view.owner for info, view in zip(infos, views, strict=True) if is_torch(view.owner)}
     for label, tensor in tensors.items():
-        if (name := overridden_by(type(tensor))) is not None:
+        kind: type = type(tensor)
+        if (name := overridden_by(kind)) is not None:
             raise InputError(
-                f"Input {label!r} is a {type(tensor).__name__}, whose own {name} a compiled model would not run.",
+                f"Input {label!r} is a {kind.__name__}, whose own {name} a compiled model would not run.",
                 "If that changes no number, pass as_subclass(torch.Tensor). "
                 "Otherwise do its work in forward, on plain tensors.",
             )

@@ -67,8 +67,8 @@ def native_interface(signature: Signature, options: ServerOptions) -> list[str]:
     lines = config.batching(options)
     if options.max_sequences:
         updates = _state_updates(signature)
-        ports = enumerate(inputs[len(signature.inputs) :])
-        states = [_state(index, port, updates[port.name]) for index, port in ports if port.name in updates]
+        numbered = enumerate(inputs[len(signature.inputs) :])
+        states = [_state(index, port, updates[port.name]) for index, port in numbered if port.name in updates]
         lines += config.sequences(options.max_sequences, options.max_idle_s, states)
         inputs = [port for port in inputs if port.name not in updates]
         # The ONNX Runtime backend fails on a scalar state that is not among the outputs too.
