@@ -90,6 +90,8 @@ def test_later_calls_are_right(model, driver, kind, checks, step):
         return ignoring_its_fault
 
     def verify():
+        # A replay is on the caller's stream, which the uploads below would flush whether or not it is in order.
+        seen = model.runner.read_state(0).view("i8")[0] if kind in ("patch", "foreign") else None
         # These take the memory of the interrupted call, whose run must not write it any more.
         others = [ones(stream, 5) for stream in (21, 21, 22)]
         inputs = [ones(stream) for stream in (0, 21, 22, 21, 0, 21)]
@@ -97,6 +99,7 @@ def test_later_calls_are_right(model, driver, kind, checks, step):
         counts = [result.numpy() - 2 for result in reversed(results)][::-1]
         before = 0 if earlier is None else 1 + earlier
         assert counts[0][0] in (before, before + (kind != "warm up"))
+        assert seen in (None, counts[0][0])
         assert all((count == counts[0][0] + turn).all() for turn, count in enumerate(counts))
         assert all((other.numpy() == 5).all() for other in others)
         assert driver.counts["cuGraphLaunch"] and not driver.captures
