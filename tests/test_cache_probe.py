@@ -107,6 +107,16 @@ def test_a_model_that_starts_each_chunk_from_an_empty_state_is_refused(dtype):
         program_of(model, 64)
 
 
+def test_logits_far_from_0_may_differ_by_their_rounding():
+    model, generator = tiny.llama().bfloat16(), torch.Generator().manual_seed(0)
+
+    def shift(_, inputs, logits):
+        return (logits.float() - 150 + 0.1 * torch.randn(logits.shape, generator=generator)).bfloat16()
+
+    model.lm_head.register_forward_hook(shift)
+    assert not program_of(model, 64).decoder._right_aligned
+
+
 def test_logits_that_differ_for_one_token_alone_are_taken_for_rounding():
     """So they do when rounding sends that token to another expert."""
     model, outliers = tiny.llama(), []

@@ -162,8 +162,10 @@ class Probe:
             for first in range(0, len(all_trials), rows):
                 trials = all_trials[first : first + rows]
                 for trial, logits in zip(trials, self._fixed_logits(decoder, trials), strict=True):
-                    difference, spread = (logits - trial.logits).norm(), (trial.logits - trial.logits.mean()).norm()
-                    if not difference <= tolerance * spread:
+                    # A shift of all logits changes no token. Logits far from 0, as GPT-2's are, are rounded coarsely.
+                    difference, spread = (logits - trial.logits).std(), trial.logits.std()
+                    rounding = torch.finfo(self._architecture.dtype).eps / 2 * trial.logits.abs().mean()
+                    if not difference <= tolerance * spread + rounding:
                         differences[trial.last_position] = float(difference / spread)
         return differences
 
