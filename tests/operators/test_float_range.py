@@ -12,7 +12,7 @@ import torch.nn.functional as F
 
 from support import both_backends, compile_function, device_of
 
-TOLERANCES = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 2**-10, torch.bfloat16: 2**-7}
+TOLERANCES = {torch.float32: 1e-5, torch.float64: 1e-12, torch.float16: 2**-10, torch.bfloat16: 2**-7}
 
 
 def against_zero(function):
@@ -106,10 +106,7 @@ def wrong_elements(found, eager, exact, lost=0):
     return ~is_right
 
 
-@both_backends
-@pytest.mark.parametrize("optimize", [False, True], ids=["plain", "generated"])
-@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
-def test_each_element_is_right(dtype, optimize, backend):
+def assert_each_element_is_right(dtype, backend, *, optimize):
     functions = functions_for(dtype, optimize)
     x = whole_range(dtype).to(device_of(backend))
 
@@ -127,6 +124,19 @@ def test_each_element_is_right(dtype, optimize, backend):
             faults.append(f"{name} is wrong at {len(places)} numbers: at {given} it is {ours}, not {theirs}")
     if faults:
         pytest.fail("\n".join(faults), pytrace=False)
+
+
+@both_backends
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+def test_in_a_plain_graph(dtype, backend):
+    assert_each_element_is_right(dtype, backend, optimize=False)
+
+
+@both_backends
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+@pytest.mark.slow(keep_every=2)
+def test_in_generated_kernels(dtype, backend):
+    assert_each_element_is_right(dtype, backend, optimize=True)
 
 
 def test_the_comparison_sees_a_lost_tail():

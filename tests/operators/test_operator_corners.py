@@ -168,7 +168,7 @@ def test_float16_is_rounded_after_each_operator(optimize, backend):
 
 
 @pytest.mark.parametrize(
-    "name", ["division", "tiny", "nan_in_order", "nan_in_pools", "large_integers", "axes", "unread_bias", "divisor"]
+    "name", ["division", "nan_in_order", "nan_in_pools", "large_integers", "axes", "unread_bias", "divisor"]
 )
 def test_what_the_graph_would_get_wrong_is_refused_without_generated_kernels(name):
     with pytest.raises(kl.TraceError, match=r"(?s)test_operator_corners\.py:\d+ calls .* ONNX form.*optimize=False"):

@@ -19,10 +19,16 @@ WITH_TENSORS = {
     "less": torch.lt,
     "equal": torch.eq,
     "maximum": torch.maximum,
+    "where": lambda x, s: torch.where(x > 0, x, s),
     "logical_and": torch.logical_and,
     "addcmul": lambda x, s: torch.addcmul(x * 0, x, s),
 }
-ONLY_GENERATED = {"remainder": torch.remainder, "floor_divide": torch.floor_divide, "atan2": torch.atan2}
+ONLY_GENERATED = {
+    "remainder": torch.remainder,
+    "floor_divide": torch.floor_divide,
+    "atan2": torch.atan2,
+    "nextafter": torch.nextafter,
+}
 WITH_SETTINGS = {
     "alpha": lambda x, s: torch.add(x, torch.ones_like(x), alpha=s),
     "reflected": lambda x, s: s - x,
@@ -110,6 +116,20 @@ def test_tensors_with_no_axes(dtype, optimize, backend, place):
     for number in SCALARS:
         inputs = (x, torch.tensor(number, device=x.device), count)
         assert_as_in_eager(compiled.run(inputs, backend=backend), forward(*inputs))
+
+
+@both_backends
+def test_a_scale_that_half_precision_cannot_hold(backend):
+    """The CPU multiplies by it as a float32. A GPU rounds it to infinity first, unless it is a number."""
+
+    def forward(x, scale):
+        return (x * scale).isinf(), (x * 1e5).isinf()
+
+    inputs = torch.tensor([0.01, -0.02]).half(), torch.tensor(1e5)
+    compiled = compile_function(forward, inputs, backend, optimize=True)
+    by_tensor, by_number = compiled.run(tuple(one.to(device_of(backend)) for one in inputs), backend=backend)
+    assert by_tensor.tolist() == [backend != "reference"] * 2
+    assert by_number.tolist() == [False, False]
 
 
 @both_backends

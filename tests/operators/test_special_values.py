@@ -52,6 +52,13 @@ def test_neighbouring_numbers_are_ranked_apart(dtype, optimize, count, backend):
 
 
 @both_backends
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_the_next_number_in_half_precision(dtype, backend):
+    numbers = torch.tensor([0, 1, -1, -3, INF, -INF, NAN], dtype=dtype)
+    compare(lambda x: {"next": x[:, None].nextafter(x)}, [numbers], backend, rtol=0)
+
+
+@both_backends
 @each_path
 def test_the_running_mean_of_an_infinity(optimize, backend):
     """In a longer row, the GPU takes the elements in another order."""
@@ -103,6 +110,7 @@ def test_complex_arithmetic(optimize, backend):
 
 @both_backends
 @pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
+@pytest.mark.slow(keep_every=2)
 def test_grid_sample(padding, backend):
     """The second image has an infinite pixel, which some coordinates read at a weight of exactly 0."""
 

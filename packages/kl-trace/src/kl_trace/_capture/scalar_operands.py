@@ -25,7 +25,7 @@ _TENSORS = ("self", "other", "exponent", "tensor1", "tensor2")
 _OPERATORS = (
     *(aten.add, aten.sub, aten.rsub, aten.mul, aten.div, aten.floor_divide, aten.remainder, aten.fmod, aten.pow),
     *(aten.addcmul, aten.addcdiv, aten.atan2, aten.hypot, aten.logaddexp, aten.logaddexp2, aten.xlogy),
-    *(aten.special_xlog1py, aten.logical_and, aten.logical_or, aten.logical_xor),
+    *(aten.special_xlog1py, aten.nextafter, aten.logical_and, aten.logical_or, aten.logical_xor),
     *(aten.hardshrink, aten.softshrink, aten.threshold),
 )
 WITH_SCALARS = [

@@ -76,6 +76,8 @@ def _elementwise(formula: Formula, p: LoopProgram, out: Ref, *arguments: Any) ->
 
     if p.operator == "gelu":
         formula = functools.partial(formula, coarse=out.dtype.itemsize < 4)
+    if p.operator == "nextafter" and out.dtype.itemsize == 2:
+        formula = functools.partial(_next_half, out.dtype)
     if p.operator == "div" and p.target.device.type == "cuda" and not isinstance(arguments[1], IndexedView):
         formula = functools.partial(formula, by_reciprocal=True)
     p.assign(out, element)
@@ -196,6 +198,15 @@ def _shift(op: str, x: Value, count: Value) -> Value:
     bits = 8 * x.dtype.itemsize
     gone = -(x < 0).to(x.dtype) if op == "shift_right" else constant(0, x.dtype)
     return where((count >= 0) & (count < bits), x.apply(op, count), gone)
+
+
+def _next_half(dtype: torch.dtype, x: Value, goal: Value) -> Value:
+    """`nextafter` in a type of 16 bits. A step in float32 would be rounded away."""
+    bits = Value("bitcast", torch.int16, x.to(dtype)).to(torch.int32)
+    stepped = where((goal > x).eq(x > 0), bits + 1, bits - 1)
+    least = where(goal < 0, constant(1 - 2**15, torch.int32), 1)
+    neighbour = Value("bitcast", dtype, where(x.eq(0), least, stepped).to(torch.int16)).widened()
+    return where(x.is_nan() | goal.is_nan(), x + goal, where(x.eq(goal), goal, neighbour))
 
 
 def _sign_bit(x: Value) -> Value:
