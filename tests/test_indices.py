@@ -217,6 +217,45 @@ def test_a_write_past_a_cache_after_many_calls(backend):
     assert_matches(compiled(x), Cache().to(x.device)(x))
 
 
+class Totals(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("table", X.clone())
+        self.register_buffer("calls", torch.zeros(1))
+        self.register_buffer("total", torch.zeros(4))
+        self.register_buffer("history", torch.zeros(3, 4))
+
+    def forward(self, places, seen):
+        self.calls += 1
+        rows = self.table[places]
+        self.total += rows.sum(0)
+        self.history[1] += rows[0]
+        self.history.index_add_(0, places % 3, rows)
+        seen += 1
+        torch._assert_async(places[0] != 2)
+        self.history[0] = 7
+        return self.total + self.history + self.calls
+
+
+@both_backends
+def test_a_failed_call_leaves_the_state_as_pytorch_does(backend):
+    device, model, seen = device_of(backend), Totals(), torch.zeros(1)
+    ours = seen.to(device, copy=True)
+    shapes = ({0: torch.export.Dim("n", max=64)}, None)
+    compiled = kl.compile(Totals().to(device), (VALID.to(device), ours), backends=[backend], dynamic_shapes=shapes)
+    for places in ([1, 0, 9, 3, 3, 4], [2, 1], [-6]):
+        with pytest.raises((IndexError, RuntimeError)):
+            model(torch.tensor(places), seen)
+        with pytest.raises(kl.RunError):
+            compiled(torch.tensor(places, device=device), ours)
+        assert_matches(
+            {name: torch.from_numpy(array) for name, array in sorted(compiled.get_state().items())},
+            {name: getattr(model, name) for name in ("calls", "history", "total")},
+        )
+        assert_matches(compiled(VALID.to(device), ours).cpu(), model(VALID, seen))
+    assert ours.item() == seen.item()
+
+
 @both_backends
 def test_a_check_that_no_kernel_takes_in_stays_in_the_graph(backend):
     def forward(x, places):

@@ -12,6 +12,7 @@ import numpy as np
 from kl_core._arrays.views import View, is_torch, view_of
 from kl_core._errors import InputError, UsageError
 from kl_core._run.executor import Executor
+from kl_core._run.index_faults import FailedCheck
 from kl_core._run.runner import Bound, Layout, Runner
 from kl_core._run.state import Bytes, starting_value, writes_to_reset
 from kl_core._spec.domain import Shape, shape_at
@@ -148,10 +149,17 @@ class HostRunner(Runner):
             step = self._executor.prepare(layout.shapes)
             try:
                 step.enqueue(layout.addresses([a.ctypes.data for a in inputs], [a.ctypes.data for a in fresh]))
+            except FailedCheck:  # The updates before that check stand, as on a GPU.
+                self._copy_updates(layout, inputs, fresh)
+                raise
             finally:
                 step.close()
-            for at, target in layout.copies:
-                _bytes(inputs[target])[...] = _bytes(fresh[layout.fresh.index(at)])
+            self._copy_updates(layout, inputs, fresh)
+
+    @staticmethod
+    def _copy_updates(layout: Layout, inputs: list[Array], fresh: list[Array]) -> None:
+        for at, target in layout.copies:
+            _bytes(inputs[target])[...] = _bytes(fresh[layout.fresh.index(at)])
 
     def _results(self, fresh: list[Array], like: Sequence[Any]) -> list[Any]:
         results = enumerate(self._signature.results)

@@ -13,6 +13,10 @@ from kl_core._spec.kernel import FAULT_CHECK_BITS, FAULT_INDEX_LIMIT
 from kl_core._spec.manifest import Manifest
 
 
+class FailedCheck(RunError):
+    """A check failed in a run that went on to its end."""
+
+
 class IndexFaults:
     """Tells the kernels of `library` which fault word to report to, and reads their reports.
 
@@ -79,16 +83,18 @@ class IndexFaults:
         else:
             self._library.kl_report_faults(ctypes.c_void_p(word))
 
-    def _error(self, value: int, number: int) -> RunError:
+    def _error(self, value: int, number: int) -> FailedCheck:
         shown = f"{value} or beyond" if abs(value) == FAULT_INDEX_LIMIT else str(value)
         check = self._checks[number - 1] if 0 < number <= len(self._checks) else "an operator"
-        aftermath = "The model can be called again. If that call updated state or an input, restore it first."
+        aftermath = (
+            "The model can be called again. First restore what your own kernels update, or all state if optimize=False."
+        )
         if check.endswith(".") or "{value}" in check:
-            return RunError(
+            return FailedCheck(
                 f"In {self._name!r}: {check.replace('{value}', shown)}",
                 f"Pass inputs that PyTorch accepts. {aftermath}",
             )
-        return RunError(
+        return FailedCheck(
             f"In {self._name!r}, the index {shown} is out of range for {check}.",
             f"Pass indices within that size. {aftermath}",
         )

@@ -45,6 +45,7 @@ class Attention(Template):
     """
 
     contracts = True
+    flushes_subnormals = True
 
     def __init__(
         self,

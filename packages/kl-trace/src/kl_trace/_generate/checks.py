@@ -13,11 +13,12 @@ import torch
 
 from kl_core import FAULT_CHECK_BITS, FAULT_INDEX_LIMIT, TraceError
 from kl_trace._generate.index import ZERO, loops, of
-from kl_trace._generate.program import BoundsCheck, LoopProgram
+from kl_trace._generate.program import BoundsCheck, Element, LoopProgram
 from kl_trace._generate.sizes import at_most, plain
 from kl_trace._generate.values import FAULT_WORD, Store, TensorBuffer, Value, all_of, constant, inside, load, scalar
 from kl_trace._ir.indices import IndexUse, unproved_indices, with_index
 from kl_trace._ir.tape import Operation, Ref, new_tensor, whole
+from kl_trace._sizes.symbols import Size
 
 
 def check_indices(p: LoopProgram, event: Operation) -> Operation:
@@ -46,6 +47,7 @@ def check_assertion(p: LoopProgram, event: Operation) -> None:
         p.tokens.append(TensorBuffer(torch.int32, (1,), keeps_order=True))
         stores.insert(0, Store(p.tokens[-1], (ZERO,), constant(0, torch.int32)))
     p.steps.append(BoundsCheck(tuple(stores), (), {("check", event.origin): None}, p.position))
+    _note_failure(p, (), lambda _: ~holds)
 
 
 def anchor_assertions(p: LoopProgram, results: Sequence[Ref], updated: Sequence[int]) -> list[Ref]:
@@ -101,20 +103,29 @@ def _check(p: LoopProgram, event: Operation, use: IndexUse, distinct: Ref) -> Re
     operator = event.op.overloadpacket.__name__.strip("_").removesuffix("_only").removesuffix("_forward")
     text = f"{operator} at {event.origin}, on an axis of size {p.target.expr(use.size)}"
     number = p.check_number(text)
-    stores, copy = [_report(index.to(torch.int64), use, number)], None
+    stores, copy = [report(index.to(torch.int64), _is_invalid(index, use), number)], None
     if p.position in p.copying_checks:
         copy = new_tensor(p.storages, ref.dtype, ref.sizes)
         p.current[copy.storage] = TensorBuffer(ref.dtype, tuple(map(plain, ref.sizes)), keeps_order=True)
         stores.insert(0, Store(p.current[copy.storage], at, index))
     p.steps.append(BoundsCheck(tuple(stores), axes, {("check", event.origin): None}, p.position))
+    _note_failure(p, ref.sizes, lambda at: _is_invalid(p.view(ref).at(at), use))
     return copy
 
 
-def _report(index: Value, use: IndexUse, number: int) -> Store:
+def _note_failure(p: LoopProgram, sizes: Sequence[Size], fails: Element) -> None:
+    """Add a check to `p.failed`. That is computed only if a write to the state or to an input follows."""
+    p.operator, earlier = "check", p.failed
+    found = p.fold("max", [], sizes, lambda _, at: fails(at).to(torch.int32))
+    p.failed = found if earlier is None else p.define([], lambda _: found.at([]).apply("maximum", earlier.at([])))
+
+
+def _is_invalid(index: Value, use: IndexUse) -> Value:
+    index = index.to(torch.int64)
     invalid = (index < scalar(plain(use.least), torch.int64)) | (index >= scalar(plain(use.size), torch.int64))
     if use.ignored is not None:
         invalid &= index.ne(use.ignored)
-    return report(index, invalid, number)
+    return invalid
 
 
 def report(index: Value, invalid: Value, number: int) -> Store:

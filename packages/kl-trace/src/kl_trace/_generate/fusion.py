@@ -20,7 +20,6 @@ from kl_trace._generate.template import Part, Template
 from kl_trace._generate.tiling import Nest, lay_out, streams_weights
 from kl_trace._generate.values import (
     FAULT_WORD,
-    TRUE,
     Rewrite,
     Store,
     TensorBuffer,
@@ -290,10 +289,12 @@ class _Fusion:
         self._absorb(nest)
         self._draw_in(nest)
         store = nest.stores[0]
+        # A scatter may come to one element several times.
+        may_repeat = store.adds or bool(store.mask.free) or not store.free <= store.position.free
         overlapping = [
             site
             for site in _all_loads(nest.values)
-            if site.buffer is target and (site.indices != store.indices or store.adds or store.mask is not TRUE)
+            if site.buffer is target and (site.indices != store.indices or may_repeat)
         ]
         looped = any(value.op in ("reduce", "template") for value in walk(nest.values))
         if overlapping or (looped and any(site.buffer is target for site in _all_loads(nest.values))):

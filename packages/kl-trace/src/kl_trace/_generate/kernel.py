@@ -133,7 +133,12 @@ class GeneratedKernel:
             entry = Writer(self.target, widths, loads_early=False)
             functions = _dispatch(entry, writers, counts)
         source = self._source(entry, functions, regime.wide)
-        options = {"num_warps": config.warps, "num_stages": config.stages, "enable_fp_fusion": template.contracts}
+        options = {
+            "num_warps": config.warps,
+            "num_stages": config.stages,
+            "enable_fp_fusion": template.contracts,
+            "enable_reflect_ftz": template.flushes_subnormals,
+        }
         arguments = {name: self._argument(key) for key, name in entry.parameters.items()}
         grid = self.target.expr(plain(sum(counts))), Expr.of(1), Expr.of(1)
         return KernelCall(kernel_from_source(source), arguments, options, grid)

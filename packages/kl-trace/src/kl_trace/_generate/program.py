@@ -137,7 +137,7 @@ class LoopProgram:
 
     `check_numbers` numbers the checks by their text. `checked` has the indices that have one, each with the copy
     that it writes, as those of the events at the positions in `copying_checks` do. An assertion at such a position
-    writes one of the `tokens`.
+    writes one of the `tokens`. `failed` is a scalar that is above 0 if any check so far has failed.
     """
 
     event: Event
@@ -153,6 +153,7 @@ class LoopProgram:
         self.check_numbers: dict[str, int] = {}
         self.checked: dict[object, Ref | None] = {}
         self.tokens: list[TensorBuffer] = []
+        self.failed: IndexedView | None = None
         self._accesses = Accesses(target)
         self._states = tape.states()
         self._changes: collections.Counter[TensorBuffer] = collections.Counter()
@@ -182,6 +183,13 @@ class LoopProgram:
     def version(self, buffer: TensorBuffer) -> int:
         """How often it has been changed in place so far."""
         return self._changes[buffer]
+
+    def _may_change(self, view: Ref | None) -> Value:
+        """Whether a write to `view` is made. As in PyTorch, none to the state or an input follows a failed check."""
+        if self.failed is None or view is None:
+            return TRUE
+        outlasts_call = view.storage in self._states or self.storages[view.storage].kind == "input"
+        return self.failed.at([]) <= 0 if outlasts_call else TRUE
 
     def view(self, ref: Ref) -> IndexedView:
         buffer, axes = self.buffer(ref.storage), loops(ref.sizes)
@@ -254,7 +262,9 @@ class LoopProgram:
 
         def in_memory_order(at: Indices) -> Value:
             at = at if ordered == shape else unflatten(flatten(at, shape), ordered)
-            return convert(element([at[order.index(axis)] for axis in range(len(order))]), ref.dtype)
+            placed = [at[order.index(axis)] for axis in range(len(order))]
+            new, is_written = convert(element(placed), ref.dtype), self._may_change(ref)
+            return new if is_written is TRUE else where(is_written, new, self.view(ref).at(placed))
 
         self.current[ref.storage] = self.define(shape, in_memory_order).buffer
 
@@ -276,7 +286,7 @@ class LoopProgram:
         indices, value, mask = element([of(axis) for axis in axes])
         view.buffer.pinned = True
         self._changes[view.buffer] += 1
-        store = Store(view.buffer, view.place(indices, mask), value, mask, adds, fold)
+        store = Store(view.buffer, view.place(indices, mask), value, mask & self._may_change(view.ref), adds, fold)
         self.steps.append(PartialWrite(store, axes, self._sources()))
 
     def dense(self, ref: Ref, *, any_order: bool) -> Ref:

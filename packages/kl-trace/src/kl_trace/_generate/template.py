@@ -45,6 +45,8 @@ class Template(abc.ABC):
     extras: tuple[Value, ...] = ()
     contracts = False
     """Whether the compiler may fuse a product and a sum into one rounding."""
+    flushes_subnormals = False
+    """Whether `exp2`, `log` and the like may take a subnormal number for 0, as they do by default in Triton."""
     timed_in_each_regime = False
     """Whether its configs are timed at other sizes than the example's too."""
 
