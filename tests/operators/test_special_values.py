@@ -175,6 +175,31 @@ def test_float_arithmetic_on_a_size_is_pythons(most, backend):
 
 
 @both_backends
+def test_a_float_of_two_sizes_needs_a_plugin_only_if_float32_would_round_it_twice(backend):
+    def once(x):
+        return {"ratio": x * (x.shape[0] / x.shape[1]), "root": x * math.sqrt(x.shape[0] * x.shape[1])}
+
+    def twice(x):
+        return {"scale": x * (1 / math.sqrt(x.shape[0] * x.shape[1]))}
+
+    options = {"dynamic_shapes": ({0: torch.export.Dim("h", max=64), 1: torch.export.Dim("w", max=64)},), "rtol": 0}
+    others = [[torch.ones(shape)] for shape in ((2, 3), (7, 1), (4, 6))]
+    assert not compare(once, [torch.ones(3, 5)], backend, others=others, **options).generated_kernels
+    assert compare(twice, [torch.ones(3, 5)], backend, others=others, **options).generated_kernels
+
+
+@both_backends
+def test_the_first_and_last_frequency_of_real_numbers_are_real(backend):
+    def forward(x):
+        ends = torch.fft.rfft(x, dim=0)[::3]
+        return {"imaginary": ends.imag, "angle": ends.angle()}
+
+    x = torch.randn(6, 16, generator=torch.Generator().manual_seed(0))
+    x[1, :3] = torch.tensor([INF, -INF, NAN])
+    compare(forward, [x], backend)
+
+
+@both_backends
 def test_logarithms_of_powers_are_whole(backend):
     def forward(twos, tens):
         return {"log2": twos.log2().floor(), "log10": tens.log10().floor()}

@@ -80,8 +80,11 @@ def _complex_to_complex(
 def _real_to_complex(result: torch.dtype, x: Tensor, axes: Sequence[int], normalization: int, onesided: bool) -> Parts:
     *others, last = axes
     kept = x.shape[last] // 2 + 1 if onesided else x.shape[last]
-    half = [part.narrow(last, 0, kept) for part in _transform([x], [last], normalization, -1)]
-    return _transform(half, others, normalization, -1)
+    real, imaginary = (part.narrow(last, 0, kept) for part in _transform([x], [last], normalization, -1))
+    # A frequency that is its own mirror image is exactly real. Rounding would leave its angle at π or -π by chance.
+    frequency = torch.arange(kept, device=x.device).view(-1, *[1] * (x.ndim - 1 - last % x.ndim))
+    imaginary = torch.where(2 * frequency % x.shape[last] == 0, 0.0, imaginary)
+    return _transform((real, imaginary), others, normalization, -1)
 
 
 @formula(aten._fft_c2r)

@@ -96,8 +96,10 @@ class Builder(GraphBuilder):
         if (symbol := self._tabled_by(expr)) is not None:
             return self.cast(self._from_table(expr, symbol, torch.promote_types(dtype, torch.float32)), dtype)
         if dtype != torch.float64:
+            if self._rounds_once(expr):
+                return self.cast(self._float(expr, torch.float32), dtype)
             self.float64_origins.append(self.origin)
-        return self.cast(self._float64(expr), dtype)
+        return self.cast(self._float(expr, torch.float64), dtype)
 
     def _integer(self, expr: Expr) -> GraphValue:
         """Runtimes keep sizes on the host. Range makes the number on the GPU, with no copy between."""
@@ -117,12 +119,22 @@ class Builder(GraphBuilder):
         row = self._integer(Expr.call("sub", symbol.name, symbol.low))
         return self.op("Gather", self._tables[expr, dtype], row, shape=())
 
-    def _float64(self, expr: Expr) -> GraphValue:
+    def _rounds_once(self, expr: Expr) -> bool:
+        """Whether it is a quotient or a root of integers that float32 holds. Then float32 gives Python's result."""
+        if expr.op not in ("to_float", "truediv", "sqrt"):
+            return False
+        operands = [operand.args[0] if operand.op == "to_float" else operand for operand in expr.args]
+        if any(operand.is_float for operand in operands):
+            return False
+        magnitudes = (Expr.call("max", operand, Expr.call("sub", 0, operand)) for operand in operands)
+        return all(self.holds(Expr.call("le", magnitude, 2**24)) for magnitude in magnitudes)
+
+    def _float(self, expr: Expr, dtype: torch.dtype) -> GraphValue:
         if not expr.symbols:
-            return self.constant(expr.evaluate({}), torch.float64)
+            return self.constant(expr.evaluate({}), dtype)
         if not expr.is_float:
-            return self.cast(self._integer(expr), torch.float64)
-        operands = [self._float64(operand) for operand in expr.args]
+            return self.cast(self._integer(expr), dtype)
+        operands = [self._float(operand, dtype) for operand in expr.args]
         if expr.op == "to_float":
             return operands[0]
         if expr.op not in _FLOAT:

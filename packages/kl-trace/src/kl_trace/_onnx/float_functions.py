@@ -78,7 +78,7 @@ def _sign_bit(g: Builder, out: Ref, x: GraphValue) -> Any:
     return g.op("Or", _is_negative(g, x), _is_negative(g, g.op("Reciprocal", x)))
 
 
-def _is_infinite(g: Builder, out: Ref, x: GraphValue, **signs: int) -> Any:
+def _is_infinite(g: Builder, out: Ref, x: GraphValue, **signs: Any) -> Any:
     if x.torch_dtype != torch.float64:
         return NotImplemented
     return g.op("IsInf", x, dtype=torch.bool, **signs)
