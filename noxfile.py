@@ -32,6 +32,7 @@ ON_CURRENT = [
     *(f"tests/test_{name}.py" for name in ("patterns", "changed_kernels", "compiler_output")),
     "tests/test_layout.py::test_the_installed_versions_are_tested",
     "tests/test_language_models.py::test_an_architecture_generates_alike_before_it_is_compiled",
+    *(f"tests/test_{name}.py" for name in ("cache_probe", "checkpoints", "generation_config")),
     *(f"tests/operators/test_{name}.py" for name in ("modules", "optimize")),
     *(f"packages/kl-trace/tests/test_{name}.py" for name in ("graph", "index", "passes")),
 ]

@@ -248,8 +248,8 @@ class Cached(torch.nn.Module):
 def test_only_the_changed_part_of_a_state_is_held_and_no_stray_write_escapes(backend, checked, monkeypatch):
     device, sizes, values = device_of(backend), [], Eager.values
 
-    def noting_sizes(*arguments):
-        found = values(*arguments)
+    def noting_sizes(*arguments, **options):
+        found = values(*arguments, **options)
         sizes.extend(value.numel() for value in found.values())
         return found
 
@@ -264,6 +264,20 @@ def test_only_the_changed_part_of_a_state_is_held_and_no_stray_write_escapes(bac
     for bundle, module in ((plain, Cached(shifted=1)), (plain, Cached(also=4000)), (stray, Cached())):
         with pytest.raises(kl.ValidationError, match="In the state 'cache'"):
             bundle.verify(module.to(device))
+
+
+@pytest.mark.gpu
+def test_a_deep_language_model_with_a_large_cache_passes(caplog):
+    """A step writes one of the cache's 65,536 rows, and rounding has moved that by more than a few steps."""
+    pytest.importorskip("transformers")
+    from corpus.language_models import llama
+
+    model = llama(
+        num_hidden_layers=12, hidden_size=256, head_dim=64, initializer_range=0.06, max_position_embeddings=1024
+    )
+    model.to("cuda", torch.bfloat16).eval()
+    kl.compile_causal_lm(model, max_batch=64, max_length=1024, backends="onnx")
+    assert "not compared" not in caplog.text
 
 
 # Launches that are not the user's.

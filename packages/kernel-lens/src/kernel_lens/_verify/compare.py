@@ -85,7 +85,7 @@ class _Case:
         from kl_trace import Expected, typical
 
         eager = self._eager
-        run = functools.partial(eager.values, self._tensors, self._sizes, self._states)
+        run = functools.partial(eager.values, self._tensors, self._sizes, states=self._states)
         scale = min((typical(tensor) for tensor in self._tensors if tensor.is_floating_point()), default=0.0)
         self._expected = Expected(run, lambda: eager.is_coarse, scale, lambda: eager.has_blind_queries)
         self._blocks = self._states.blocks
@@ -188,7 +188,7 @@ class _Case:
 
         def run_eager(disturbance: Any) -> Any:
             theirs = Snapshots(manifest, self._sizes)
-            self._eager.values(self._tensors, self._sizes, None, disturbance, theirs.from_eager)
+            self._eager.values(self._tensors, self._sizes, disturbance, theirs.from_eager)
             return theirs.values
 
         with observing(runner, watch, on_gpu=not self._eager.interpreted):

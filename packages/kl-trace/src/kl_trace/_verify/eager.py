@@ -121,9 +121,10 @@ class Eager:
         self,
         tensors: Sequence[torch.Tensor],
         sizes: Mapping[str, int],
-        states: ChangedStates | None = None,
         disturbance: Disturbance | None = None,
         watch: Watch | None = None,
+        *,
+        states: ChangedStates | None = None,
     ) -> Values:
         """As `call_and_collect`, and with the changed `states`. It raises `Rejected` if the module fails."""
         manifest, mode = self._bundle.manifest, None
@@ -153,7 +154,7 @@ class Eager:
         return labels_of(moving)
 
     def retraced(
-        self, tensors: Sequence[torch.Tensor], sizes: Mapping[str, int], states: ChangedStates
+        self, tensors: Sequence[torch.Tensor], sizes: Mapping[str, int], states: ChangedStates | None = None
     ) -> Values | None:
         """As `values`, but PyTorch runs a new trace of the module. None if its weights are not the bundle's."""
         manifest = self._bundle.manifest
@@ -162,7 +163,7 @@ class Eager:
             return None
         other = Eager(retraced, self._bundle, self.inputs, interpreted=self.interpreted, states=self._states)
         with sdpa_kernel(SDPBackend.MATH) if self.has_blind_queries else contextlib.nullcontext():
-            return other.values(tensors, sizes, states)
+            return other.values(tensors, sizes, states=states)
 
     @contextlib.contextmanager
     def unwatched(self, sizes: Mapping[str, int]) -> Iterator[ModelFunction]:
