@@ -40,6 +40,7 @@ exec("def ask(a, b):\n    a.sum()\n    return a is b", HIDDEN)
 
 IDENTITY = {
     "is": ("distinct", lambda q, k: q is k),
+    "after a choice": ("distinct", lambda q, k: q is (k if q.ndim else None)),
     "helper": ("distinct", lambda q, k: is_same(q.float(), k)),
     "generator": ("distinct", lambda q, k: in_a_loop(q, k)),
     "unnamed function": ("distinct", lambda q, k: globals()["hidden".upper()]["ask"](q, k)),

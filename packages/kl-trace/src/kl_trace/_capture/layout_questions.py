@@ -125,11 +125,11 @@ class LayoutQuestions:
         return tensor.dim_order(**options)
 
     def _may_be_one(self, tensor: Tensor, axis: int) -> bool:
-        """An operator may give such an axis another stride at a size of 1. A view of an input has the same."""
+        """At a size of 1, `contiguous()` may make no copy. That axis then keeps the stride that it had."""
         size = tensor.shape[axis]
-        if self._env.exact or not isinstance(size, torch.SymInt) or storage_id(tensor) in self._inputs:
+        if self._env.exact or not isinstance(size, torch.SymInt) or self._env.bounds(size)[0] > 1:
             return False
-        return self._env.bounds(size)[0] <= 1
+        return self._recorder.ref(tensor).storage in self._asked.wanted
 
     def _launch(self, launch: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """A stride that is asked for among a launch's own arguments goes to the kernel alone."""

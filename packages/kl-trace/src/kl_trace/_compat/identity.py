@@ -37,7 +37,7 @@ def compares_objects(code: CodeType) -> bool:
 
 def _compares_objects(steps: tuple[Any, Any]) -> bool:
     before, step = steps
-    return bool(step.opname == "IS_OP" and before.opname != "LOAD_CONST")
+    return bool(step.opname == "IS_OP" and (before.opname != "LOAD_CONST" or step.is_jump_target))
 
 
 def with_identity_tests_in(code: CodeType, judge: Container[Any]) -> CodeType:
