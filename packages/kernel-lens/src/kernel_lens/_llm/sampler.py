@@ -101,6 +101,24 @@ def sample_tally(
 
 
 @triton.jit
+def sample_min_p(
+    logits,
+    peaks,
+    sampling,
+    kept,
+    LOG_MIN_P: tl.constexpr,
+    VOCABULARY: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PARTS: tl.constexpr,
+):
+    """Copies the logits, with -inf for each token that is less than min-p times as likely as the likeliest."""
+    tokens, values, _ = _load_part(logits, VOCABULARY, BLOCK)
+    lowest = tl.max(_load_parts(peaks, -_INF, PARTS)) + tl.load(sampling) * LOG_MIN_P
+    places = kept + tl.program_id(1) * VOCABULARY + tokens
+    tl.store(places, tl.where(values < lowest, -_INF, values), mask=tokens < VOCABULARY)
+
+
+@triton.jit
 def sample_draw(
     logits,
     peaks,
@@ -193,8 +211,9 @@ def choose(
         for turn in range(rounds):
             sample_tally[parts, rows](logits, peaks, tallies, sampling, search, turn, **sizes)
     if min_p:  # It follows top-p, whose tallies count the tokens that it drops.
-        lowest = peaks.amax(1, keepdim=True) + sampling[0] * math.log(min_p)
-        logits = logits.masked_fill(logits.float() < lowest, -math.inf)
+        kept = torch.empty_like(logits)
+        sample_min_p[parts, rows](logits, peaks, sampling, kept, math.log(min_p), vocabulary, _BLOCK, parts)
+        logits = kept
     sample_draw[parts, rows](logits, peaks, tallies, sampling, seeds, positions, scores, winners, **sizes)
     sample_advance[1, rows](scores, winners, tokens, positions, forced, chosen, last_position, vocabulary, parts)
     return chosen
