@@ -59,9 +59,10 @@ def _nearest(
     for axis, (size, count, factor) in enumerate(zip(sizes, counts, factors, strict=True)):
         result = torch.arange(count, device=x.device).view(-1, *[1] * (len(sizes) - axis - 1))
         place = ((result.float() + offset) * (1 / factor)).long().clamp(max=size - 1)
-        if factor % 1 and int(factor) in _whole_factors(x, offset):
-            is_whole = result.new_full((), size * int(factor)) == result.new_full((), count)
-            place = torch.where(is_whole & _takes_shortcuts(x, counts), result // int(factor), place)
+        for whole in _whole_factors(x, offset):
+            if isinstance(factor, torch.SymFloat) or whole < factor < whole + 1:
+                is_whole = result.new_full((), size * whole) == result.new_full((), count)
+                place = torch.where(is_whole & _takes_shortcuts(x, counts), result // whole, place)
         chosen.append(place)
     has_few_channels = x.is_cuda and len(sizes) == 2 and x.shape[1] < 4
     layout = torch.contiguous_format if has_few_channels else suggest_memory_format(x)
