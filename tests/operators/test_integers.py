@@ -87,3 +87,15 @@ def test_small_ranges_keep_32_bits():
 
     shapes = ({0: Dim("batch"), 1: Dim("seq", min=7)},)
     assert "int64" not in source(generate(forward, [randn(2, 9, 6).float()], dynamic_shapes=shapes))
+
+
+@both_backends
+def test_a_run_that_wraps_around_in_a_narrow_type(backend):
+    def forward(x):
+        run = torch.arange(x.shape[1], device=x.device)
+        signed, unsigned = run.to(torch.int8), run.to(torch.uint8)
+        return x + (signed < 0), x + (unsigned >> 7), x + unsigned // 64, x + (unsigned.long() + 128 < 256)
+
+    others = [[torch.zeros(48 if backend == "onnx" else 2, 2048)]]
+    shapes = ({0: Dim("rows", min=2, max=64), 1: Dim("n", min=32, max=8192)},)
+    generate(forward, [torch.zeros(3, 99)], backend, others=others, dynamic_shapes=shapes)

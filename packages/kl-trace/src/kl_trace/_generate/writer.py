@@ -298,6 +298,9 @@ class Writer:
         if op == "fma" and value.dtype == torch.float32:
             return f"tl.fma({', '.join(map(self._operand, args))})"
         operands = [self.value(arg) for arg in args]
+        if op == "cast" and _drops_bits(args[0].dtype, value.dtype):
+            # Triton takes a run of consecutive numbers for one even after it has wrapped. The mask hides the run.
+            return f"({operands[0]} & {2 ** (8 * value.dtype.itemsize) - 1}).to({kind})"
         if op in ("cast", "bitcast"):
             return f"{operands[0]}.to({kind}{', bitcast=True' if op == 'bitcast' else ''})"
         if op == "not":
@@ -320,6 +323,13 @@ class Writer:
         if literal and (1e-30 < abs(value.number) < 2**31 or value.args[0] in ("0", "0.0")):
             return str(np.float32(value.number)) if value.number % 1 else str(value.args[0])
         return self.value(value)
+
+
+def _drops_bits(source: torch.dtype, target: torch.dtype) -> bool:
+    """Whether a cast cuts an integer down to 8 or 16 bits."""
+    if source.is_floating_point or target.is_floating_point or target == torch.bool:
+        return False
+    return target.itemsize < min(source.itemsize, 4)
 
 
 def _constant(value: Value) -> str:
