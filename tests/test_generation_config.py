@@ -88,6 +88,11 @@ def test_its_max_length_ends_an_answer_unless_new_tokens_are_counted(tmp_path):
         llm.generate(PROMPT * 2)
 
 
+def test_whole_numbers_may_be_written_with_a_point(tmp_path):
+    llm = uncompiled(llama(eos_token_id=[2.0, 7.0], top_k=20.0, max_new_tokens=2.0), tmp_path)
+    assert repr((llm.config.stop_tokens, llm.config.top_k)) == "([2, 7], 20)" and len(llm.generate(PROMPT)) == 2
+
+
 @pytest.mark.parametrize(
     ("name", "value"),
     [

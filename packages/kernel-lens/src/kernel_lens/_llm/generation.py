@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
 from kl_core import UsageError
@@ -73,8 +73,8 @@ def read_settings(config: Any) -> GenerationSettings:
     top_p = float(read("top_p", 1, _is_share, "a number from 0 to 1"))
     return GenerationSettings(
         stop_tokens=[int(stops)] if _is_whole(stops) else [int(token) for token in stops],
-        max_new_tokens=read("max_new_tokens", None, _is_count, "a whole number from 1"),
-        max_length=read("max_length", None, _is_count, "a whole number from 1"),
+        max_new_tokens=int(read("max_new_tokens", 0, _is_count, "a whole number from 1")) or None,
+        max_length=int(read("max_length", 0, _is_count, "a whole number from 1")) or None,
         do_sample=read("do_sample", False, lambda value: isinstance(value, bool), "true or false"),
         temperature=float(read("temperature", 1, _is_number, "a number from 0")),
         # A top_p of 0 keeps the likeliest token alone, and a top_k below 0 is how some servers turn it off.
@@ -95,11 +95,12 @@ def _shown(config: Any, name: str) -> str:
 
 
 def _is_whole(value: Any) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool)
+    """Some tools write 20 as 20.0."""
+    return isinstance(value, Real) and not isinstance(value, bool) and float(value).is_integer()
 
 
 def _is_count(value: Any) -> bool:
-    return type(value) is int and value > 0
+    return _is_whole(value) and value > 0
 
 
 def _is_token_or_tokens(value: Any) -> bool:
