@@ -109,7 +109,11 @@ def test_tensors_with_no_axes(dtype, optimize, backend, place):
 
     def forward(x, scalar, count):
         results = {name: call(x, scalar.to(place)) for name, call in calls.items()}
-        return results | {"times an integer": x * count.to(place), "plus an integer": x + count.to(place)}
+        return results | {
+            "of two types": torch.rsub(x, x.float() * 3),
+            "times an integer": x * count.to(place),
+            "plus an integer": x + count.to(place),
+        }
 
     count = torch.tensor(70_000, device=x.device)
     compiled = compile_function(forward, [x, torch.tensor(1.0), count], backend, optimize=optimize, validate=False)

@@ -122,11 +122,15 @@ def _divide(result: torch.dtype, z: Any, w: Any, rounding_mode: None = None) -> 
 
 @formula(aten.exp)
 def _exp(result: torch.dtype, z: Tensor) -> Pair:
-    """With the special cases of C's `cexp`. The radius is applied in two halves, since it may overflow alone."""
+    """With the special cases of C's `cexp`."""
     exponent, angle = parts(z)
-    root = (exponent * 0.5).exp()
-    real, imaginary = (part * root for part in _polar(result, root, angle))
-    real = torch.where(exponent.isinf() & ~angle.isfinite(), root, real)
+    radius = exponent.exp()
+    if z.is_cuda:
+        real, imaginary = _polar(result, radius, angle)
+    else:  # On the CPU, a part can be finite though the radius overflows.
+        root = (exponent * 0.5).exp()
+        real, imaginary = (part * root for part in _polar(result, root, angle))
+    real = torch.where(exponent.isinf() & ~angle.isfinite(), radius, real)
     return real, torch.where((angle == 0) | (exponent == -math.inf), 0.0, imaginary)
 
 

@@ -70,6 +70,7 @@ _EXACT_IN_HALF = {
     ),
 }
 _ACCUMULATE_IN_RESULT_TYPE = {"sum", "prod", "mean", "cumsum", "cumprod"}
+_ALSO_POINTWISE = {"floor_divide", "leaky_relu", "rsub"}  # Some versions of PyTorch give them no tag that says so.
 _MASKS = {"condition", "mask"}
 
 Rule = Callable[..., Any]
@@ -97,7 +98,7 @@ def lower(g: Builder, event: Operation, read: Callable[[Ref], GraphValue]) -> li
     named = map_leaves({**dict(zip(names, event.args, strict=False)), **event.kwargs}, Ref, read)
     guard = IndexGuard(g, event, named)
     named, out = guard.arguments, next(filter(None, event.outputs))
-    if (torch.Tag.pointwise in op.tags or name == "floor_divide") and name not in ("clone", "_to_copy"):
+    if (torch.Tag.pointwise in op.tags or name in _ALSO_POINTWISE) and name not in ("clone", "_to_copy"):
         named = _promote(g, op, named, out)
     else:
         if name in _ACCUMULATE_IN_RESULT_TYPE:
