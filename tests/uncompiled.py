@@ -45,7 +45,7 @@ def uncompiled(model, folder, tokenizer=None, max_batch=3, max_length=24):
 
 
 def assert_generates_alike(llm, model, prompts, count):
-    with running_on(CPU):
+    with running_on(model.device):
         tokens, logits = zip(*(tiny.generated(model, prompt, count) for prompt in prompts), strict=True)
     assert llm.generate(prompts, count) == list(tokens)
     assert_matches(torch.from_numpy(llm.logits(prompts[::-1])), torch.stack(logits[::-1]).cpu())
