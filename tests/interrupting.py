@@ -2,8 +2,11 @@
 
 import itertools
 import os
+import re
 import sys
 import traceback
+
+_SERVING = re.compile("/src/kl_(core|ort|trt)/")
 
 
 def interrupt(call, point):
@@ -36,7 +39,7 @@ def interrupt(call, point):
 def _is_ours(frame):
     while frame is not None and frame.f_code.co_filename.endswith("contextlib.py"):
         frame = frame.f_back
-    return frame is not None and "/src/kl_" in frame.f_code.co_filename
+    return frame is not None and _SERVING.search(frame.f_code.co_filename) is not None
 
 
 def at_each_point(prepare, verify, step=1):

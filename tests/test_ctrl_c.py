@@ -112,7 +112,7 @@ def test_the_first_call(path_for, backend):
         with model:
             assert_works(model, 5, backend=backend, calls=3 if backend == "onnx" else 1)
 
-    assert at_each_point(prepare, verify, step=11 if backend == "onnx" else 97) > 10
+    assert at_each_point(prepare, verify, step=11) > 10
 
 
 @pytest.mark.parametrize("backend", [ON_GPU])
