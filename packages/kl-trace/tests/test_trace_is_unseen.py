@@ -117,3 +117,11 @@ def test_types_are_those_of_eager(name):
     recording.check(lambda x: x * 2, [torch.randn(5)])
     assert "type" not in globals() and "isinstance" not in globals() and kind_of is type
     assert not any("__class__" in vars(kind) for kind in (FakeTensor, torch.SymInt))
+
+
+def test_attention_may_be_called_as_an_exported_program_calls_it():
+    def forward(x, mask):
+        return torch.ops.aten.scaled_dot_product_attention.default(x, x, x, mask)
+
+    inputs = [torch.randn(1, 2, 3, 4), torch.randn(3, 3)]
+    Recording(forward, inputs).check(forward, inputs)
