@@ -96,7 +96,7 @@ def write(value: Any, items: Items) -> None:
     elif isinstance(value, np.ndarray):
         _write_array(value, items)
     elif isinstance(value, _FIXED_BUFFERS):
-        memoryview(value).cast("B")[:] = items[0][1]
+        memoryview(value).cast("B")[:] = items[0][1]  # type: ignore[arg-type]
     elif isinstance(value, io.IOBase):
         if items and not value.closed:
             value.seek(items[0][1])

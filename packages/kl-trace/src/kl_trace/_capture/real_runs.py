@@ -31,7 +31,7 @@ def preserved(module: torch.nn.Module, tensors: Sequence[torch.Tensor] | None = 
         finally:
             for storage, contents in saved:
                 if contents is None:
-                    storage.fill_(0)
+                    storage.fill_(0)  # type: ignore[attr-defined]
                 else:
                     storage.copy_(contents)
 

@@ -11,7 +11,7 @@ import dis
 import functools
 import itertools
 import operator
-from collections.abc import Container
+from collections.abc import Hashable
 from types import CodeType
 from typing import Any
 
@@ -22,7 +22,8 @@ with TORCH.required():
     from torch._dynamo import bytecode_transformation
     from torch._dynamo.bytecode_transformation import create_instruction, overwrite_instruction, transform_code_object
 
-    _STACK_SIZE = PatchTarget(bytecode_transformation, bytecode_transformation.stacksize_analysis.__name__)
+    _STACK_SIZE = PatchTarget(bytecode_transformation, "stacksize_analysis")
+    _ = getattr(*_STACK_SIZE)
 
 ID = PatchTarget(builtins, "id")
 IDENTITY_TESTS = [PatchTarget(operator, "is_"), PatchTarget(operator, "is_not")]
@@ -40,13 +41,13 @@ def _compares_objects(steps: tuple[Any, Any]) -> bool:
     return bool(step.opname == "IS_OP" and (before.opname != "LOAD_CONST" or step.is_jump_target))
 
 
-def with_identity_tests_in(code: CodeType, judge: Container[Any]) -> CodeType:
+def with_identity_tests_in(code: CodeType, judge: Hashable) -> CodeType:
     """`code` with `(a, b) in judge` for each `a is b`, in inner functions too. With no such test, `code` itself."""
     return _rewritten(code, code.co_filename, judge) or code
 
 
 @functools.lru_cache(8192)
-def _rewritten(code: CodeType, file: str, judge: Container[Any]) -> CodeType | None:
+def _rewritten(code: CodeType, file: str, judge: Hashable) -> CodeType | None:
     """The `file` is part of the cache's key, since the equality of code leaves it out."""
     constants = [with_identity_tests_in(one, judge) if isinstance(one, CodeType) else one for one in code.co_consts]
     has_inner_tests = any(map(operator.is_not, constants, code.co_consts))

@@ -14,6 +14,6 @@ with TORCH.required():
     require: Callable[[Any, Callable[[], str]], None] = torch._check
     """Raises a `RuntimeError` with that message, unless a condition on sizes holds. It holds at a size of 1 too."""
 
-    _ = torch.nn.functional._verify_batch_size, torch.nn.functional._verify_spatial_size
     VERIFY_BATCH_SIZE = PatchTarget(torch.nn.functional, "_verify_batch_size")
     VERIFY_SPATIAL_SIZE = PatchTarget(torch.nn.functional, "_verify_spatial_size")
+    _ = getattr(*VERIFY_BATCH_SIZE), getattr(*VERIFY_SPATIAL_SIZE)

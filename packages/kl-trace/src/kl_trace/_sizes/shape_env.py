@@ -169,7 +169,7 @@ class SizeEnv(ShapeEnv):
         self.assume(holds if answer else self.symbols.expr(sympy.Not(question)))
         return sympy.sympify(answer)
 
-    def guard_or_defer_runtime_assert(self, orig_expr: Any, *args: Any, **kwargs: Any) -> bool:
+    def guard_or_defer_runtime_assert(self, orig_expr: Any, *args: Any, **kwargs: Any) -> bool:  # type: ignore[override]
         """Whether a condition holds without which the code raises an error, as in `torch._check`."""
         demand = sympy.sympify(orig_expr)
         if not self.evaluate_expr(demand):
