@@ -30,8 +30,8 @@ _PLANTED_SHARE = 0.25
 # What PyTorch leaves open: by operator and values, the tensors that keep their ordinary ones.
 _SPARED = {
     "mode": {"nan": [0]},  # The result changes with the order of the elements.
-    # Its kernels differ on a score of +inf, and on whether a causal mask hides one.
-    "nn.functional.scaled_dot_product_attention": {"infinite": [0, 1]},
+    # Its kernels differ on a score of +inf, and on which weights of an infinite value are rounded to 0.
+    "nn.functional.scaled_dot_product_attention": {"infinite": [0, 1, 2]},
 }
 VALUES = ("ordinary", *_PLANTED, "masked")
 # Their indices repeat, and PyTorch leaves open which of several values is then kept.
