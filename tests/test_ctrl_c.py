@@ -7,7 +7,9 @@ import signal
 
 import pytest
 import torch
+import triton.language as tl
 from torch.export import Dim
+from triton.runtime import JITFunction, interpreter
 
 import kernel_lens as kl
 from interrupting import at_each_point
@@ -132,3 +134,25 @@ def test_real_signals_at_random_moments(path_for, backend):
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, previous)
+
+
+def test_signals_leave_none_of_the_interpreters_patches_on_triton(path_for):
+    def snapshot():
+        return [dict(vars(owner)) for owner in (tl, tl.core, tl.tensor, JITFunction, interpreter.interpreter_builder)]
+
+    model, rng = kl.load(path_for("reference")), random.Random(0)
+    assert_works(model, 5, backend="reference", calls=1)
+    before = snapshot()
+    previous = signal.signal(signal.SIGALRM, lambda *_: signal.raise_signal(signal.SIGINT))
+    try:
+        for _ in range(60):
+            with contextlib.suppress(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-4, 2e-2))
+                while signal.getitimer(signal.ITIMER_REAL)[0]:
+                    model(full(5, 1, "reference"))
+                signal.getitimer(signal.ITIMER_REAL)
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, previous)
+    assert snapshot() == before
+    assert_works(model, 5, backend="reference", calls=1)

@@ -17,7 +17,7 @@ import ml_dtypes
 import numpy as np
 import torch
 
-from kl_trace._compat.patches import WORLD, Patches, PatchTarget
+from kl_trace._compat.patches import WORLD, Patches, PatchTarget, holding_ctrl_c
 from kl_trace._compat.triton_api import JITFunction, mangle_type, tl
 from kl_trace._compat.versions import TRITON
 
@@ -56,7 +56,8 @@ def interpreting(rewritten: Callable[[JITFunction], Callable[..., Any]]) -> Iter
     builder = interpreter_builder
     _finish_imports()
     with WORLD, Patches() as patches, np.errstate(all="ignore"):
-        patches.callback(_patch_lang(_ANCHOR).restore)
+        with holding_ctrl_c():
+            patches.callback(_patch_lang(_ANCHOR).restore)
         patches.wrap(PatchTarget(JITFunction, "__call__"), lambda _, function, *a, **k: rewritten(function)(*a, **k))
         patches.set(PatchTarget(builder, "create_fma"), _fma)
         _patch_narrow_floats(patches, builder)

@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
+import signal
 import threading
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 _ABSENT = object()
@@ -25,6 +26,13 @@ WORLD = threading.RLock()
 
 _OBSERVING = threading.Lock()
 _observed: dict[tuple[Any, str], tuple[Any, list[Callable[..., None]]]] = {}
+
+
+def _restore(target: PatchTarget, before: Any) -> None:
+    if before is not _ABSENT:
+        setattr(target.owner, target.name, before)
+    elif target.name in vars(target.owner):
+        delattr(target.owner, target.name)
 
 
 def _stop_observing(owner: Any, name: str, observer: Callable[..., None]) -> None:
@@ -45,18 +53,35 @@ def _rerouting_code(cells: int) -> types.CodeType:
     return code
 
 
+@contextlib.contextmanager
+def holding_ctrl_c() -> Iterator[None]:
+    """A Ctrl-C that comes meanwhile is raised afterwards. Only the main thread gets one."""
+    if threading.current_thread() is not threading.main_thread() or not callable(signal.getsignal(signal.SIGINT)):
+        yield
+        return
+    received: list[int] = []
+    handler = signal.signal(signal.SIGINT, lambda number, _: received.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if received:
+            signal.raise_signal(signal.SIGINT)
+
+
 class Patches(contextlib.ExitStack):
     """A stack of patches. Leaving it undoes them all."""
+
+    def __exit__(self, *error: Any) -> bool | None:
+        with holding_ctrl_c():
+            return super().__exit__(*error)
 
     def set(self, target: PatchTarget, value: Any) -> None:
         """Give the attribute this value, for every thread."""
         owner, name = target
         before = vars(owner).get(name, _ABSENT)
+        self.callback(_restore, target, before)  # It comes first, since Ctrl-C may come between the two.
         setattr(owner, name, value)
-        if before is _ABSENT:
-            self.callback(delattr, owner, name)
-        else:
-            self.callback(setattr, owner, name, before)
 
     def observe(self, target: PatchTarget, observer: Callable[..., None]) -> None:
         """`observer` sees the arguments of each call, in any thread. Threads may stop observing in any order."""
