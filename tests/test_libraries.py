@@ -50,6 +50,19 @@ def test_static_and_dynamic(name, monkeypatch):
 
 
 @pytest.mark.gpu
+def test_packed_sequences_are_checked_at_other_counts_of_tokens_and_sequences(caplog):
+    """The check's second shape has 201 tokens in 4 sequences."""
+    pytest.importorskip("fla")
+    module, inputs = CASES["fla_chunk_gated_delta_varlen"](2, 80)
+    shapes = [{1: torch.export.Dim("tokens", max=512)}] * 5 + [{0: torch.export.Dim("offsets", min=3, max=5)}]
+    compiled = kl.compile(module, inputs, backends=["onnx"], dynamic_shapes=tuple(shapes))
+    assert "was not compared" not in caplog.text
+    tokens = [tensor[:, :201].contiguous() for tensor in CASES["fla_chunk_gated_delta_varlen"](3, 80)[1][:5]]
+    for offsets in ([0, 30, 54, 160, 201], [0, 0, 54, 54, 201]):
+        check(compiled, module, [*tokens, torch.tensor(offsets)], "onnx", torch.bfloat16)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("name", workloads.WORKLOADS)
 def test_workloads(name):
     module, inputs = workloads.WORKLOADS[name]()

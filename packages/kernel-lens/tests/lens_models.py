@@ -3,7 +3,6 @@
 import torch
 import triton
 import triton.language as tl
-from torch._subclasses.fake_tensor import FakeTensor
 
 
 @triton.jit
@@ -31,6 +30,11 @@ def shift(x, amount):
     return out
 
 
+def is_traced():
+    """Lets a model do something that its trace does not see."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
 class TwoSteps(torch.nn.Module):
     """Each of `changes` maps a number of rows to what is added to a constant there, which a trace cannot see."""
 
@@ -40,7 +44,7 @@ class TwoSteps(torch.nn.Module):
         self.linear, self.changes = torch.nn.Linear(6, 6), changes
 
     def change(self, name, x):
-        return self.changes[name](len(x)) if name in self.changes and not isinstance(x, FakeTensor) else 0.0
+        return self.changes[name](len(x)) if name in self.changes and not is_traced() else 0.0
 
     def forward(self, x):
         h = self.linear(scale(x, 2.0 + self.change("first", x))) + self.change("between", x)

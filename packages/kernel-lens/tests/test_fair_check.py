@@ -8,8 +8,7 @@ import torch
 import torch.nn.functional as F
 import triton
 import triton.language as tl
-from lens_models import scale, shift
-from torch._subclasses.fake_tensor import FakeTensor
+from lens_models import is_traced, scale, shift
 from torch.export import Dim
 from torch.nn.functional import scaled_dot_product_attention as imported_attention
 
@@ -126,7 +125,7 @@ def center_sequences(x, offsets, out):
 
 def packed(seen):
     def forward(x, offsets):
-        if not isinstance(x, FakeTensor):
+        if not is_traced():
             seen.append((len(x), offsets.tolist()))
         out = torch.empty_like(x)
         center_sequences[(offsets.shape[0] - 1,)](x, offsets, out)
@@ -154,6 +153,25 @@ def test_positions_do_not_grow_with_an_axis_of_their_length():
     compiled = compile_function(lambda x, at: (x + 1, at + 1), example, dynamic_shapes=({0: Dim("n", max=99)}, None))
     inputs = Inputs(compiled.bundle.manifest, torch.device("cpu"), example)
     assert inputs.at({"n": 99})[1].tolist() == list(range(8))
+
+
+@triton.autotune([triton.Config({"BLOCK": 16}), triton.Config({"BLOCK": 32})], key=[])
+@triton.jit
+def note_block(out, BLOCK: tl.constexpr):
+    tl.store(out, BLOCK)
+
+
+def test_after_a_read_on_the_host_the_module_runs_with_the_bundles_config(monkeypatch):
+    """A config decides the order of a kernel's sums. This kernel shows its config outright."""
+
+    def forward(x):
+        out = x[x > 0] * 2
+        note_block[(1,)](out)
+        return out
+
+    compiled = compile_function(forward, [torch.ones(5)])
+    monkeypatch.setattr(note_block, "best_config", note_block.configs[1], raising=False)
+    assert compiled(torch.ones(5))[0] == 16 and compiled.verify(Function(forward), torch.ones(5)).ok
 
 
 # Elements that are given several values.
@@ -208,19 +226,24 @@ def test_indices_that_repeat_at_a_made_up_size_pass(backend, checked):
 # Large tensors of which a call computes little.
 
 
-@pytest.mark.parametrize("rest", [torch.zeros, sample])
-def test_a_few_rows_of_a_large_tensor_may_move_as_rounding_moves_them(rest):
-    def cache(error, seed):
-        whole = rest(4096, 256).bfloat16()
-        whole[1000:1002] = sample(2, 256) + error * sample(2, 256, seed=seed)
+def test_a_row_among_many_zeros_is_judged_by_all_its_values():
+    """An even sample of this cache has two of the row's values: the only ones far off, or the only right ones."""
+    row = 1000
+
+    def cache(values):
+        whole = torch.zeros(1 << 15, 64, dtype=torch.bfloat16)
+        whole[row] = values
         return whole
 
-    def run(disturbance):
-        return {"cache": cache(0.1 * disturbance.sign, disturbance.seed + 1) if disturbance else cache(0, 0)}
+    exact = sample(64)
 
-    expected = Expected(run)
-    assert expected.difference("cache", cache(0.08, 9)) is None
-    assert expected.difference("cache", cache(0.5, 9)) is not None
+    def run(disturbance):
+        return {"cache": cache(exact + 2 * disturbance.sign * exact.sign() if disturbance else exact)}
+
+    expected, sampled = Expected(run), (torch.arange(64) + 64 * row) % 33 == 0
+    for values, is_right in ((exact * (1 - 0.9 * sampled), True), (exact * (0.1 + 0.9 * sampled), False)):
+        assert expected.difference("cache", cache(values)) is None
+        assert expected.is_past_ceiling("cache", cache(values)) != is_right
 
 
 def test_the_typical_magnitude_is_found_among_many_zeros():
@@ -268,7 +291,7 @@ def test_only_the_changed_part_of_a_state_is_held_and_no_stray_write_escapes(bac
 
 @pytest.mark.gpu
 def test_a_deep_language_model_with_a_large_cache_passes(caplog):
-    """A step writes one of the cache's 65,536 rows, and rounding has moved that by more than a few steps."""
+    """A step writes one of the cache's 65,536 rows."""
     pytest.importorskip("transformers")
     from corpus.language_models import llama
 
@@ -328,9 +351,7 @@ def test_the_launches_after_one_inside_an_operator_are_replayed(backend, launchi
 @pytest.mark.gpu
 def test_a_launch_that_is_not_replayed_is_reported(caplog):
     def forward(x):
-        return scale(x + 1 if isinstance(x, FakeTensor) else shift(x, 1.0), 2.0) + (
-            scale(x, 3.0) if isinstance(x, FakeTensor) else x * 3
-        )
+        return scale(x + 1 if is_traced() else shift(x, 1.0), 2.0) + (scale(x, 3.0) if is_traced() else x * 3)
 
     compile_function(forward, [sample(50)], "onnx")
     assert "1 of 2 launches were not compared with Triton's own, such as that of 'scale_kernel'" in caplog.text

@@ -6,7 +6,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from lens_models import ROWS, TwoSteps, scale, scale_kernel, two_steps
+from lens_models import ROWS, TwoSteps, is_traced, scale, scale_kernel, two_steps
 
 import kernel_lens as kl
 from comparing import Function
@@ -89,7 +89,7 @@ def test_generated_integers_keep_to_the_example(tmp_path):
     seen = []
 
     def forward(m, x, ids, places):
-        if not isinstance(ids, torch._subclasses.FakeTensor):
+        if not is_traced():
             seen.append((len(x), ids.min().item(), ids.max().item(), places.tolist()))
         return scale(m.table(ids) + x[places].sum(), 2.0)
 

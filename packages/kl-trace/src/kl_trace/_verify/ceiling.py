@@ -8,13 +8,34 @@ import torch
 
 # In `mean_error`. Normal values reach it at a relative L2 error of about 19%, and zeros in their place score 0.45.
 CEILING = 0.125
-_SAMPLE = 1 << 16
+_SAMPLE, _ENOUGH = 1 << 16, 1 << 10
 _FEW = 8
 
 
-def sample_of(tensor: torch.Tensor) -> torch.Tensor:
-    """Evenly spaced elements, the same ones of all tensors of a shape."""
-    return tensor.reshape(-1)[:: tensor.numel() // _SAMPLE | 1].clone()
+def places_to_sample(tensor: torch.Tensor) -> torch.Tensor:
+    """Evenly spaced places in the flattened tensor.
+
+    In floats that are nearly all zero, as a cache is, they are places of the others. A sample of all would hold so
+    few of those that it would judge the tensor by chance.
+    """
+    places = torch.arange(0, tensor.numel(), _step(tensor.numel()), device=tensor.device)
+    if len(places) == tensor.numel() or not tensor.is_floating_point():
+        return places
+    bits = bits_of(tensor).flatten()
+    if bits[places].count_nonzero() >= _ENOUGH or not bits.any():
+        return places
+    others = bits.nonzero()[:, 0]
+    return others[:: _step(len(others))]
+
+
+def _step(count: int) -> int:
+    return count // _SAMPLE | 1
+
+
+def sample_of(tensor: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
+    """The elements at these places: floats in float64, and others as their bits."""
+    bits = bits_of(tensor).flatten()[places]
+    return bits.view(tensor.dtype).double() if tensor.is_floating_point() else bits
 
 
 def bits_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -24,10 +45,7 @@ def bits_of(tensor: torch.Tensor) -> torch.Tensor:
 
 def typical(tensor: torch.Tensor) -> float:
     """The median magnitude but for zeros. One huge value, such as a mask's, must not excuse the others."""
-    sizes = sample_of(tensor).double().abs().nan_to_num(0, 0)
-    if tensor.numel() > _SAMPLE and sizes.count_nonzero() < _SAMPLE // 64:  # The sample may miss the few others.
-        bits = bits_of(tensor).flatten()
-        sizes = sample_of(bits[bits != 0]).view(tensor.dtype).double().abs().nan_to_num(0, 0)
+    sizes = sample_of(tensor, places_to_sample(tensor)).double().abs().nan_to_num(0, 0)
     return float(sizes[sizes > 0].median()) if sizes.any() else 0.0
 
 

@@ -27,7 +27,7 @@ from kl_trace._layout import replicas, span
 from kl_trace._origin import origin_of
 from kl_trace._verify.blind_queries import BlindQueries
 from kl_trace._verify.inputs import Inputs
-from kl_trace._verify.launches import EagerLaunches, KnownLaunch, Watch
+from kl_trace._verify.launches import EagerLaunches, Watch, known_launches
 from kl_trace._verify.modes import AsTraced, Disturbance, Disturbed
 from kl_trace._verify.retrace import Retraced
 from kl_trace._verify.states import ChangedStates, FirstStates, bytes_of
@@ -200,21 +200,13 @@ class Eager:
                 "validate=False, and give verify real inputs with across_range=False.",
             ) from None
 
-    def _known_launches(self, sizes: Mapping[str, int]) -> dict[int, KnownLaunch]:
-        manifest, by_type = self._bundle.manifest, {}
-        for spec in manifest.kernels:
-            if (variant := spec.select(self.arch, sizes)) is not None:
-                # A branch on sizes may launch another kernel than the one that the spec is named after.
-                by_type[spec.op_type] = KnownLaunch(frozenset({spec.name, variant.binary.entry}), variant.constants)
-        return {launch.number: by_type[launch.op_type] for launch in manifest.launches if launch.op_type in by_type}
-
     def _call(
         self, sizes: Mapping[str, int], mode: Disturbed | None, watch: Watch | None, args: Any, kwargs: Any
     ) -> Any:
         manifest = self._bundle.manifest
         compiler = Compiler(choose_archs(self.arch, self._device)) if self.interpreted else None
         with Patches() as patches:
-            EagerLaunches(self._known_launches(sizes), compiler, watch).install(patches)
+            EagerLaunches(known_launches(self._bundle, self.arch, sizes), compiler, watch).install(patches)
             if self.interpreted:
                 follow_compiler_output(patches, self._module)
             if compiler is not None and not torch.cuda.is_available():

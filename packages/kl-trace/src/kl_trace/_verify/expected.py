@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from kl_trace._verify.ceiling import CEILING, bits_of, exceeds_ceiling, mean_error, sample_of, typical
+from kl_trace._verify.ceiling import CEILING, bits_of, exceeds_ceiling, mean_error, places_to_sample, sample_of, typical
 from kl_trace._verify.eager import Rejected, Values
 from kl_trace._verify.modes import Disturbance
 
@@ -67,6 +67,7 @@ class Expected:
         self._samples: dict[Any, list[torch.Tensor]] = {}
         self._remaining = list(_DISTURBANCES)
         self._spreads: Values = {}
+        self._places: Values = {}
 
     def difference(self, key: Any, actual: torch.Tensor) -> str | None:
         """How `actual` differs from the value under `key`, or None if it agrees."""
@@ -93,9 +94,9 @@ class Expected:
         expected, actual = self.values[key], actual.to(self.values[key].device)
         if key not in self._spreads:
             return False
-        ours, theirs = _sample(self._ordered(key, actual)), _sample(expected)
+        ours, theirs = self._sample(key, self._ordered(key, actual)), self._sample(key, expected)
         while True:
-            defined = sample_of(self._spreads[key]).isfinite()
+            defined = self._sample(key, self._spreads[key]).isfinite()
             runs = [run[defined] for run in self._samples.get(key, [])]
             if not exceeds_ceiling(ours[defined], theirs[defined], runs, self._floor(expected)):
                 return False
@@ -110,6 +111,12 @@ class Expected:
     def _floor(self, expected: torch.Tensor) -> float:
         """Below this, a value may be what rounding left of terms that cancel."""
         return self._scale * min(_TOLERANCES.get(expected.dtype, 0), _TOLERANCES[torch.float16])
+
+    def _sample(self, key: Any, value: torch.Tensor) -> torch.Tensor:
+        """The same elements of each value under `key`."""
+        if key not in self._places:
+            self._places[key] = places_to_sample(self.values[key])
+        return sample_of(value, self._places[key])
 
     def _ordered(self, key: Any, value: torch.Tensor) -> torch.Tensor:
         return _sorted(value) if key in self._unordered else value
@@ -155,7 +162,8 @@ class Expected:
         self._noise[key] = max(float(moved.max()), self._noise.get(key, 0))
         float_limit, integer_limit = _COARSE_REPEAT_LIMITS if self._is_coarse() else _REPEAT_LIMITS
         if first.is_floating_point():
-            far = mean_error(_sample(second), _sample(first), self._floor(first)) > float_limit
+            places = places_to_sample(first)
+            far = mean_error(sample_of(second, places), sample_of(first, places), self._floor(first)) > float_limit
         else:
             far = count > max(integer_limit * moved.numel(), 2)
         how = f"two calls on the same inputs differ in {count} of {moved.numel()} values of {key}"
@@ -169,7 +177,7 @@ class Expected:
             ordered = self._ordered(key, value)
             moved = _distance(ordered, self.values[key])
             if disturbance.sign:
-                self._samples.setdefault(key, []).append(_sample(ordered))
+                self._samples.setdefault(key, []).append(self._sample(key, ordered))
             elif key in on_zeros and on_zeros[key].shape == value.shape:  # Only the contents of `empty` tensors differ.
                 other = self._ordered(key, on_zeros[key])
                 limit = CEILING * _sizes(other) + 8 * self._noise.get(key, 0) if value.is_floating_point() else 0
@@ -188,10 +196,6 @@ def _generator_states(devices: set[torch.device]) -> list[list[int]]:
 def _sorted(tensor: torch.Tensor) -> torch.Tensor:
     keys = _wide(tensor) if tensor.is_floating_point() else bits_of(tensor)
     return bits_of(tensor).flatten()[keys.flatten().argsort()].view(tensor.dtype).reshape(tensor.shape)
-
-
-def _sample(tensor: torch.Tensor) -> torch.Tensor:
-    return sample_of(tensor).double() if tensor.is_floating_point() else sample_of(bits_of(tensor))
 
 
 def _sizes(expected: torch.Tensor, defined: torch.Tensor | None = None) -> torch.Tensor:
@@ -218,12 +222,6 @@ def _distance(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
     return apart.masked_fill((actual == expected) | expected.isnan(), 0)
 
 
-def _median(values: torch.Tensor, where: torch.Tensor) -> float:
-    """A call may compute a few rows of a large tensor. The mean movement of all rows says nothing about those."""
-    chosen = sample_of(values.flatten()[where.flatten()])
-    return float(chosen.median()) if len(chosen) else 0.0
-
-
 def _wrong(distance: torch.Tensor, expected: torch.Tensor, spread: torch.Tensor | None) -> torch.Tensor | None:
     """Where the distance is too large, if anywhere. `spread` is infinite where eager's value is undefined."""
     spread = torch.zeros_like(distance) if spread is None else spread
@@ -231,7 +229,7 @@ def _wrong(distance: torch.Tensor, expected: torch.Tensor, spread: torch.Tensor 
     moved = spread.masked_fill(~defined, 0)
     if expected.is_floating_point():
         size = _sizes(expected, defined)
-        usual = max(float(moved.sum() / defined.sum().clamp(min=1)), _median(moved, defined & (distance > 0)))
+        usual = moved.sum() / defined.sum().clamp(min=1)
         wrong = defined & (distance > _TOLERANCES[expected.dtype] * size + 2 * moved + 3 * usual)
         jumps = moved > size / 4 + 8 * usual
     else:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from kl_core import Expr
+from kl_core import Bundle, Expr, Manifest
 from kl_trace._capture.intercept import Launches, _Handle, adopt_config, bind_arguments, pruned_configs
 from kl_trace._capture.stand_ins import tensor_behind
 from kl_trace._compat import interpreter
@@ -32,6 +32,29 @@ class KnownLaunch(NamedTuple):
 
     names: frozenset[str]
     constants: Mapping[str, str]
+
+
+def known_launches(bundle: Bundle, arch: str, sizes: Mapping[str, int]) -> dict[int, KnownLaunch]:
+    """The launches that a call of these sizes makes, by number.
+
+    What the host will read is not known yet. So of the later stages that take these sizes, the example's come first.
+    """
+    known: dict[int, KnownLaunch] = {}
+    for graph in (bundle, *bundle.later_stages):
+        domain = graph.manifest.signature.domain
+        decided = [condition.holds for condition in domain.conditions if condition.holds.symbols <= sizes.keys()]
+        if all(holds.evaluate(sizes) for holds in decided):
+            known = _launches_of(graph.manifest, arch, {**graph.manifest.signature.example, **sizes}) | known
+    return known
+
+
+def _launches_of(manifest: Manifest, arch: str, sizes: Mapping[str, int]) -> dict[int, KnownLaunch]:
+    by_type = {}
+    for spec in manifest.kernels:
+        if (variant := spec.select(arch, sizes)) is not None:
+            # A branch on sizes may launch another kernel than the one that the spec is named after.
+            by_type[spec.op_type] = KnownLaunch(frozenset({spec.name, variant.binary.entry}), variant.constants)
+    return {launch.number: by_type[launch.op_type] for launch in manifest.launches if launch.op_type in by_type}
 
 
 class EagerLaunches(Launches):

@@ -41,7 +41,7 @@ class ChangedStates:
     """The parts of the states that the module or the bundle changes in one call. Elsewhere the two agree anyway.
 
     One step of a language model writes a few rows of its cache. Comparing those alone takes little memory, and the
-    untouched rest cannot make the rounding in them look unusual. `blocks` counts what is known to change so far.
+    untouched rest cannot crowd them out of a sample. `blocks` counts what is known to change so far.
     """
 
     def __init__(self, bundle: Bundle, first: FirstStates, device: torch.device) -> None:
