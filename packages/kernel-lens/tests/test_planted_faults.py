@@ -16,7 +16,7 @@ import triton.language as tl
 import kernel_lens as kl
 from comparing import Function
 from kl_trace._capture import eager_types, tracer
-from kl_trace._generate import writer
+from kl_trace._generate import helpers
 from kl_trace._generate.rules import indexing
 from support import both_backends, device_of
 
@@ -100,7 +100,7 @@ def test_a_kernel_with_an_earlier_constant(backend):
 @both_backends
 def test_an_operator_that_overflows(backend, monkeypatch):
     naive = "def log_add_exp(a, b):\n    return libdevice.log(libdevice.exp(a) + libdevice.exp(b))\n"
-    monkeypatch.setitem(writer.HELPERS, "log_add_exp", naive)
+    monkeypatch.setitem(helpers._HELPERS, "log_add_exp", naive)
     module, x = Function(lambda x: x.logcumsumexp(0)), torch.tensor([0.0, 1.0, 100.0], device=device_of(backend))
     assert "it has inf for 100" in difference(plant(module, x, backend), module, x)
 
