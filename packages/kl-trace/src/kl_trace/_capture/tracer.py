@@ -236,14 +236,7 @@ class Tracer:
         except KernelLensError as error:
             raise Failed(blockers.ended_by(error, error), blockers.guards) from None
         except Exception as error:
-            hint = ", and that it accepts torch.SymInt sizes or the axis is not dynamic" if env.sizes else ""
-            wrapped = TraceError(
-                f"Tracing failed at {origin_of(error)} with {type(error).__name__}: {error}",
-                f"Check that the model runs in PyTorch on this example{hint}. If that line calls a C++ extension, "
-                "name it in replacements=.",
-            )
-            wrapped.__cause__ = error
-            raise Failed(blockers.ended_by(wrapped, error), blockers.guards) from None
+            raise Failed(blockers.ended_by(_explained(error, env), error), blockers.guards) from None
         finally:
             clear_caches_holding([fake for fake in (alive() for alive in fakes) if fake is not None])
 
@@ -366,6 +359,24 @@ class Tracer:
                     logger.info("forward sets %s. The compiled model does not.", labels_of(changes))
                 return
         raise error
+
+
+def _explained(error: Exception, env: SizeEnv) -> TraceError:
+    """Our error for one that the model's code or PyTorch has raised in a trace."""
+    if "Creating a new Tensor subclass" in str(error):
+        return TraceError(
+            f"The code at {origin_of(error)} gives a result a subclass of torch.Tensor, which a trace cannot follow. "
+            f"PyTorch says: {error}",
+            "Store the weight as_subclass(torch.Tensor), and do the subclass's work in forward.",
+        )
+    hint = ", and that it accepts torch.SymInt sizes or the axis is not dynamic" if env.sizes else ""
+    explained = TraceError(
+        f"Tracing failed at {origin_of(error)} with {type(error).__name__}: {error}",
+        f"Check that the model runs in PyTorch on this example{hint}. If that line calls a C++ extension, "
+        "name it in replacements=.",
+    )
+    explained.__cause__ = error
+    return explained
 
 
 def _nearest_to_eager(
