@@ -36,6 +36,8 @@ from kl_trace._kernels.source import digest
 _LAUNCH_US, _BYTES_PER_US = 1.5, 2.5e6
 # With more rows than this and nothing to fuse, a library's product is as fast as ours.
 _LIBRARY_ROWS = 512
+# Other sizes are timed if their tensors are at most this many times the example's, or have this many elements.
+_GROWTH, _AFFORDABLE = 16, 1 << 28
 
 
 @dataclass(eq=False)
@@ -153,7 +155,14 @@ class Tuner:
         if choice is self._example_choice(choice.kernel):
             return len(choice.timed) + bool(_products(choice.kernel)) > 1
         template = choice.kernel.parts[0].template
-        return template.timed_in_each_regime and not choice.regime.wide and len(choice.timed) > 1
+        if not template.timed_in_each_regime or choice.regime.wide or len(choice.timed) < 2:
+            return False
+        return self._largest_buffer(choice) <= max(
+            _GROWTH * self._largest_buffer(self._example_choice(choice.kernel)), _AFFORDABLE
+        )
+
+    def _largest_buffer(self, choice: _Choice) -> int:
+        return max(self._target.at(buffer.size, choice.regime.point) for buffer in choice.kernel.buffers)
 
     def _bindings(self, choice: _Choice, config: TileConfig) -> list[Binding]:
         return [bind_exactly(choice.call(config), arch, choice.regime.point) for arch in self._target.archs]
