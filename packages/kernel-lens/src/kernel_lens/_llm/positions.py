@@ -49,7 +49,7 @@ class PositionGuard(TorchDispatchMode):
     """Stops a model before it reads past its table of positions. On a GPU, that read would end the CUDA context."""
 
     def __init__(self, config: Any, max_length: int) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._declared, self._max_length = _declared_positions(config), max_length
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -19,6 +19,7 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 _BLOCK = 1024
+_OPTIONS = {"enable_fp_fusion": True}  # New releases of Triton warn about a launch that leaves it to the default.
 _DIGIT_BITS = tl.constexpr(4)
 _DIGITS = tl.constexpr(16)
 _UNIT = tl.constexpr(2.0**32)  # What the likeliest token, or any one in a count, adds to a tally.
@@ -201,7 +202,7 @@ def choose(
     logits = logits.contiguous()
     rows, vocabulary = logits.shape
     parts, rounds = triton.cdiv(vocabulary, _BLOCK), 8 * logits.element_size() // _DIGIT_BITS.value
-    sizes = {"VOCABULARY": vocabulary, "BLOCK": _BLOCK, "PARTS": parts, "ROUNDS": rounds, "num_warps": 8}
+    sizes = {"VOCABULARY": vocabulary, "BLOCK": _BLOCK, "PARTS": parts, "ROUNDS": rounds, "num_warps": 8, **_OPTIONS}
     peaks, scores = (logits.new_empty((rows, parts), dtype=torch.float32) for _ in range(2))
     winners = logits.new_empty((rows, parts), dtype=torch.int32)
     tallies = logits.new_empty((rows, 2, rounds, _DIGITS.value), dtype=torch.int64)
@@ -212,8 +213,10 @@ def choose(
             sample_tally[parts, rows](logits, peaks, tallies, sampling, search, turn, **sizes)
     if min_p:  # It follows top-p, whose tallies count the tokens that it drops.
         kept = torch.empty_like(logits)
-        sample_min_p[parts, rows](logits, peaks, sampling, kept, math.log(min_p), vocabulary, _BLOCK, parts)
+        sample_min_p[parts, rows](logits, peaks, sampling, kept, math.log(min_p), vocabulary, _BLOCK, parts, **_OPTIONS)
         logits = kept
     sample_draw[parts, rows](logits, peaks, tallies, sampling, seeds, positions, scores, winners, **sizes)
-    sample_advance[1, rows](scores, winners, tokens, positions, forced, chosen, last_position, vocabulary, parts)
+    sample_advance[1, rows](
+        scores, winners, tokens, positions, forced, chosen, last_position, vocabulary, parts, **_OPTIONS
+    )
     return chosen

@@ -23,11 +23,12 @@ def load_model(source: str, **options: Any) -> Any:
     """The causal model of a checkpoint. `options` are those of `from_pretrained`."""
     options |= {"trust_remote_code": False, "use_kernels": False}  # Either would run code from the Hub.
     options |= {"output_loading_info": True, "ignore_mismatched_sizes": True}
+    load: Any = AutoModelForCausalLM.from_pretrained  # Its annotations do not have the report.
     with loading(source, "weights"):
-        model, report = AutoModelForCausalLM.from_pretrained(source, **options)
+        model, report = load(source, **options)
         if any(re.search(_WRAPPERS, name) for name in report["unexpected_keys"]):
             del model
-            model, report = AutoModelForCausalLM.from_pretrained(source, key_mapping={_WRAPPERS: ""}, **options)
+            model, report = load(source, key_mapping={_WRAPPERS: ""}, **options)
     if report["mismatched_keys"]:
         name, saved, needed = min(report["mismatched_keys"])
         raise UsageError(
