@@ -48,14 +48,18 @@ def check_launches(
         if at is None:
             return original(kernel, *args, **kwargs)
         spec, storages = specs[at], _storages(bind_arguments(kernel, args, kwargs))
-        copies = [s if b.writes is None else s.clone() for s, b in zip(storages, spec.buffers, strict=False)]
+        # A kernel may write pinned memory, whose clone it could not reach. So each copy is on the GPU.
+        copies = [
+            storage if buffer.writes is None else storage.to(example.device, copy=True)
+            for storage, buffer in zip(storages, spec.buffers, strict=False)
+        ]
         result = original(kernel, *args, **kwargs)
         variant = spec.select(launcher.arch, path.point)
         assert variant is not None
         launcher.prepare(variant, [copy.data_ptr() for copy in copies])()
         unordered = "atomic_" in (folder / kernel_file(variant.binary.digest, "ttir")).read_text()
         for buffer, ours, theirs in zip(spec.buffers, copies, storages, strict=False):
-            if buffer.writes is not None and not _agree(ours, theirs, buffer.dtype, unordered):
+            if buffer.writes is not None and not _agree(ours, theirs.to(ours.device), buffer.dtype, unordered):
                 raise ValidationError(
                     f"Launch {at}, of kernel {spec.name!r} at {path.tape.launches[at].origin}, writes other values to "
                     f"{buffer.name} when it is made from its spec than when Triton makes it.",
