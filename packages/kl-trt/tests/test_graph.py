@@ -105,6 +105,7 @@ def test_log_sum_exp_does_not_overflow(tmp_path):
         ),
         ("v3", "(uint8[4] x) => (uint8[4] y) <int64 k = {0}> { y = CumSum(x, k) }", "CumSum node 'node_0' in uint8"),
         ("v2", "(int32[4] x) => (int32[4] y) { y = Sign(x) }", "Sign node 'node_0' on integers"),
+        ("v2", "(float[4] x) => (float[4] y) <float k = {0}> { y = Mul(x, k) }", "Mul node 'node_0' by 0"),
         ("v3", "(int8[4] x) => (float[4] y) { y = Cast<to=1>(x) }", "operand of the graph's Cast node .* is int8"),
         ("v3", "(int32[4] x) => (int32[4] y) { y = BitwiseXor(x, x) }", "cannot build the graph's BitwiseXor"),
         ("v3", "(float[1,1,1,1,1,1,1,1,2] x) => (float[1,1,1,1,1,1,1,1,2] y) { y = Neg(x) }", "allows 8 dimensions"),

@@ -44,6 +44,11 @@ def _on_integers(node: ir.Node) -> bool:
     return dtype is not None and not dtype.is_floating_point()
 
 
+def _multiplies_floats_by_zero(node: ir.Node) -> bool:
+    factors = (constant_of(value) for value in node.inputs)
+    return not _on_integers(node) and any(factor is not None and not factor.any() for factor in factors)
+
+
 # The operators, what they lack, and for which nodes.
 _LIMITS: tuple[tuple[str, str, Callable[[ir.Node], bool]], ...] = (
     ("ScatterND ScatterElements", "with a reduction", lambda node: attribute(node, "reduction", "none") != "none"),
@@ -57,7 +62,10 @@ _LIMITS: tuple[tuple[str, str, Callable[[ir.Node], bool]], ...] = (
     ),
     ("Resize", "with antialiasing", lambda node: bool(attribute(node, "antialias", 0))),
 )
-_OLDER_LIMITS = (("Sign Ceil Floor PRelu SpaceToDepth", "on integers or bools", _on_integers),)
+_OLDER_LIMITS = (
+    ("Sign Ceil Floor PRelu SpaceToDepth", "on integers or bools", _on_integers),
+    ("Mul", "by 0, since it would drop the sign of the result", _multiplies_floats_by_zero),
+)
 
 
 def require_buildable(graph: ir.Graph, api: Api) -> None:
