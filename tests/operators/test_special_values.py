@@ -223,3 +223,13 @@ def test_nearest_resizing_by_almost_a_whole_factor(mode, backend):
 
     shapes = ({3: torch.export.Dim("width", min=2, max=256)}, None)
     compare(forward, inputs(5), backend, others=[inputs(54), inputs(55), inputs(130)], rtol=0, dynamic_shapes=shapes)
+
+
+@both_backends
+def test_a_batch_norm_keeps_an_infinite_mean(backend):
+    def forward(x):
+        return torch.native_batch_norm(x, None, None, None, None, True, 0.5, 1e-5)[1]
+
+    x = torch.tensor([[[-torch.inf, 1.0, 2.0], [1.0, 2.0, 6.0]]])
+    compiled = compile_function(forward, [torch.ones(1, 2, 3)], backend, optimize=True)
+    assert compiled(x.to(device_of(backend))).tolist() == [-torch.inf, 3.0]

@@ -5,12 +5,15 @@ Unlike a rewrite, a composition takes all calls of its operator, and its results
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from kl_trace._compat.torch_api import OpOverload, decomposition_table
 
 aten = torch.ops.aten
 
@@ -26,6 +29,23 @@ def composes(*overloads: Any) -> Callable[[Composition], Composition]:
         return composition
 
     return register
+
+
+def decomposition_of(op: OpOverload) -> Composition | None:
+    """PyTorch's decomposition of an operator, corrected where it differs from the operator's own kernels."""
+    steps: Composition | None = decomposition_table.get(op)
+    if steps is not None and op.overloadpacket in (aten.native_batch_norm, aten._native_batch_norm_legit):
+        return functools.partial(_batch_norm, steps)
+    return steps
+
+
+def _batch_norm(steps: Composition, x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """The batch's mean keeps an infinity. The decomposition takes it from `var_mean`, which makes that NaN."""
+    result, mean, spread = steps(x, *arguments)
+    training, _, _ = arguments[-3:]
+    if training:
+        mean = widened(x).mean([0, *range(2, x.ndim)]).to(mean.dtype)
+    return result, mean, spread
 
 
 def widened(x: Tensor) -> Tensor:

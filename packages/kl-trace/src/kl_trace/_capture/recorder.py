@@ -13,7 +13,7 @@ from kl_core import TraceError
 from kl_trace._capture import grid_sampling  # noqa: F401
 from kl_trace._capture.blockers import Blockers
 from kl_trace._capture.complex_numbers import in_real_operators, involves_complex, parts
-from kl_trace._capture.compositions import COMPOSITIONS
+from kl_trace._capture.compositions import COMPOSITIONS, decomposition_of
 from kl_trace._capture.data_sizes import DataSizes
 from kl_trace._capture.decompositions import REWRITES
 from kl_trace._capture.extensions import blaming_extension, extension_refusal, is_unknown_extension
@@ -30,7 +30,6 @@ from kl_trace._compat.torch_api import (
     FakeTensorMode,
     OpOverload,
     TorchDispatchMode,
-    decomposition_table,
     enable_python_dispatcher,
     is_composite,
     real_tensors,
@@ -321,7 +320,7 @@ class Recorder(TorchDispatchMode):
             expected = func(*args, **kwargs)  # An operator whose result's size depends on data says so here.
         # A primitive names the ATen operator that it stands for, whose decomposition may be that primitive.
         in_aten = None if self.generate_for is None else getattr(func.overloadpacket, "impl_aten", None)
-        steps = COMPOSITIONS.get(func) or decomposition_table.get(func) or in_aten
+        steps = COMPOSITIONS.get(func) or decomposition_of(func) or in_aten
         if steps is None or func in self._decomposing:
             return NotImplemented
         self._decomposing.append(func)
