@@ -29,10 +29,11 @@ PYTEST = ["-m", "pytest", "--timeout=900"]
 PARALLEL = ["--numprocesses=auto", "--maxprocesses=4", "--dist=loadfile"]
 # A second run of the others would take CI past 25 minutes.
 ON_CURRENT = [
-    *(f"tests/test_{name}.py" for name in ("patterns", "changed_kernels", "compiler_output")),
-    "tests/test_layout.py::test_the_installed_versions_are_tested",
-    "tests/test_language_models.py::test_an_architecture_generates_alike_before_it_is_compiled",
-    *(f"tests/test_{name}.py" for name in ("cache_probe", "checkpoints", "generation_config")),
+    "tests/models/test_patterns.py",
+    *(f"tests/capture/test_{name}.py" for name in ("changed_kernels", "compiler_output")),
+    "tests/project/test_layout.py::test_the_installed_versions_are_tested",
+    "tests/language_models/test_language_models.py::test_an_architecture_generates_alike_before_it_is_compiled",
+    *(f"tests/language_models/test_{name}.py" for name in ("cache_probe", "checkpoints", "generation_config")),
     *(f"tests/operators/test_{name}.py" for name in ("modules", "optimize")),
     *(f"packages/kl-trace/tests/test_{name}.py" for name in ("graph", "index", "passes")),
 ]
@@ -40,8 +41,9 @@ ON_BOTH_BINDINGS = ["packages/kl-core/tests/test_cuda_runner.py"]
 SERVING = ["kl-core", "kl-codegen", "kl-ort", "kl-trt", "kl-llm"]
 ON_OLDEST_FOR_SERVING = [f"packages/{name}/tests" for name in ("kl-core", "kl-llm")]
 ON_OLDEST_FOR_COMPILING = [
-    *(f"tests/test_{name}.py" for name in ("patterns", "methods")),
-    "tests/test_language_models.py::test_an_architecture_generates_alike_before_it_is_compiled",
+    "tests/models/test_patterns.py",
+    "tests/running/test_methods.py",
+    "tests/language_models/test_language_models.py::test_an_architecture_generates_alike_before_it_is_compiled",
     *(f"packages/kernel-lens/tests/test_{name}.py" for name in ("cli", "inspection", "terminal")),
     "packages/kl-ort/tests",
     "packages/kl-trt/tests/test_building.py",

@@ -10,12 +10,12 @@ from comparing import Function, assert_matches, clones
 from kl_core import GRAPH, Method
 from kl_trace import DYNAMIC_MAX, Example, Settings, running_on, trace_program
 from kl_trace._capture.tracer import Tracer
+from kl_trace._explore.stages import trace_stages
 from kl_trace._interpreter.tape import run_tape
 from kl_trace._kernels.archs import choose_archs
 from kl_trace._kernels.compiler import Compiler
 from kl_trace._onnx.placement import falls_to_the_cpu
 from kl_trace._sizes.declare import declare
-from kl_trace._stages import trace_stages
 
 
 def as_module(model):

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 import kernel_lens as kl
 from comparing import assert_matches
 from generated import force, generate, operators, randn
-from kl_trace._generate.attention import Attention
-from kl_trace._generate.template import TileConfig
+from kl_trace._generate.templates.attention import Attention
+from kl_trace._generate.templates.base import TileConfig
 from support import both_backends, compile_function, device_of
 
 attend = F.scaled_dot_product_attention

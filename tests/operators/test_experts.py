@@ -8,8 +8,8 @@ import torch
 import kernel_lens as kl
 from comparing import Function, assert_matches
 from generated import force, generate, operators, randn, source
-from kl_trace._generate.grouped_matmul import GroupedProduct
-from kl_trace._generate.template import TileConfig
+from kl_trace._generate.templates.base import TileConfig
+from kl_trace._generate.templates.grouped_matmul import GroupedProduct
 from support import both_backends, compile_function, device_of
 
 ROWS = ({0: torch.export.Dim("rows", min=1, max=2000)}, None)

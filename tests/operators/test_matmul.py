@@ -8,8 +8,8 @@ import kernel_lens as kl
 from comparing import Function, assert_matches
 from generated import force, generate, operators, randn, source
 from kernels import scaled
-from kl_trace._generate.matmul import Product
-from kl_trace._generate.template import TileConfig
+from kl_trace._generate.templates.base import TileConfig
+from kl_trace._generate.templates.matmul import Product
 from support import both_backends, compile_function, device_of
 
 ROWS = ({0: torch.export.Dim("rows", max=2000)},)

@@ -1,6 +1,6 @@
 """`verify` fails for each kind of wrong number, once the guard that normally prevents it is taken away.
 
-Chance and the example's layout are in test_tolerance.py and tests/test_input_layout.py.
+Chance and the example's layout are in test_tolerance.py and tests/example/test_input_layout.py.
 """
 
 import contextlib
@@ -15,7 +15,8 @@ import triton.language as tl
 
 import kernel_lens as kl
 from comparing import Function
-from kl_trace._capture import eager_types, tracer
+from kl_trace._capture import tracer
+from kl_trace._capture.shims import eager_types
 from kl_trace._generate import helpers
 from kl_trace._generate.rules import indexing
 from support import both_backends, device_of

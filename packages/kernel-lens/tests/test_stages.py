@@ -5,8 +5,8 @@ import torch
 
 import kernel_lens as kl
 from kernels import scaled
-from kl_trace._capture import decompositions
 from kl_trace._generate import writer
+from kl_trace._operators import decompositions
 from support import both_backends, device_of
 
 ROWS = ({0: torch.export.Dim("rows", max=9)},)

@@ -8,7 +8,7 @@ import pytest
 
 import handmade
 from kl_core import DTYPES, RANDOM_STATE, BackendError, Domain, Expr, InputError, LoadedModel, TensorInfo, UsageError
-from kl_core._server.sequences import Sequences
+from kl_core.triton_server._sequences import Sequences
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
 
@@ -129,7 +129,7 @@ def test_sequences_have_their_own_state_and_share_random_numbers():
 
 def test_only_sequences_that_the_server_has_dropped_are_forgotten(monkeypatch):
     clock, model = SimpleNamespace(monotonic=lambda: 0), Counter()
-    monkeypatch.setattr("kl_core._server.sequences.time", clock)
+    monkeypatch.setattr("kl_core.triton_server._sequences.time", clock)
     sequences = Sequences(model, None, most=2, idle_s=60)
     for key in "abc":  # The server cancelled one of them, and did not say which.
         call(sequences, model, key, starts=True)

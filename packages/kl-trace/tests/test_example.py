@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from kl_trace import Example
-from kl_trace._entry import entry_of
+from kl_trace._example.entry import entry_of
 
 
 def scaled(x, factor=1, shift=0.0, **options):

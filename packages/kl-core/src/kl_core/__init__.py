@@ -44,7 +44,6 @@ from kl_core._run.gpu_weights import GpuWeights
 from kl_core._run.host_runner import HostRunner
 from kl_core._run.index_faults import IndexFaults
 from kl_core._run.runner import Bound, Runner
-from kl_core._server.runtimes import OnnxRuntimeExport, TensorRtExport
 from kl_core._spec.classes import class_name, fill_dataclass, pytree_node
 from kl_core._spec.dimensions import dimensions_as_metadata, dimensions_in
 from kl_core._spec.domain import Condition, Domain, Shape, SizeSource, Symbol, format_shape, shape_at
@@ -78,6 +77,7 @@ from kl_core._store.cache import CachedModel, cache_dir, cached_models, open_bun
 from kl_core._store.checked import building, read_checked, write_checked
 from kl_core._store.files import disk_is_full
 from kl_core._store.shared import Shared
+from kl_core.triton_server._runtimes import OnnxRuntimeExport, TensorRtExport
 
 # For backends. The built-in ones use nothing else.
 __all__ = [

@@ -19,11 +19,11 @@ from kl_core._errors import BackendError, UsageError
 from kl_core._findings import require
 from kl_core._run.runner import Bound, Runner
 from kl_core._run.state import Write, state_numbers, typed, writes_to_reset, writes_to_set
-from kl_core._server.options import ServerOptions
-from kl_core._server.repository import export_native, export_python
 from kl_core._spec.manifest import FORWARD, RANDOM_STATE
 from kl_core._store.bundle import Bundle
 from kl_core._store.export import export_bundle, export_libraries, export_library
+from kl_core.triton_server._options import ServerOptions
+from kl_core.triton_server._repository import export_native, export_python
 
 Model = TypeVar("Model", bound="LoadedModel")
 _UNNAMED = (None, None)

@@ -1,15 +1,15 @@
 """Traces a PyTorch module with Triton kernels into an ONNX graph and kernel specs."""
 
-from kl_trace._as_module import CompiledModule
 from kl_trace._capture.real_runs import preserved
 from kl_trace._compat.versions import REQUIREMENTS, Requirement
-from kl_trace._entry import entry_of
-from kl_trace._example import Example
+from kl_trace._example.as_module import CompiledModule
+from kl_trace._example.entry import entry_of
+from kl_trace._example.example import Example
 from kl_trace._interpreter.kernel import TENSOR_MAP, InterpretedKernel
 from kl_trace._kernels.shared_memory import report_cards_left_out
 from kl_trace._onnx.for_cpu import graph_for_cpu
 from kl_trace._onnx.outline import outline
-from kl_trace._pipeline import DYNAMIC_MAX, Settings, Traced, is_reached, trace, trace_program
+from kl_trace._pipeline.program import DYNAMIC_MAX, Settings, Traced, is_reached, trace, trace_program
 from kl_trace._verify.any_device import running_on
 from kl_trace._verify.ceiling import typical
 from kl_trace._verify.clock import Clock

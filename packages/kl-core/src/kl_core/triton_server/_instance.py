@@ -12,8 +12,8 @@ from kl_core._cuda.driver import get_gpu
 from kl_core._model import LoadedModel
 from kl_core._run.runner import Runner
 from kl_core._run.runner_group import RunnerGroup
-from kl_core._server.python_model import BACKEND_PARAMETER, BUNDLE_FOLDER
 from kl_core._store.bundle import Bundle
+from kl_core.triton_server._python_model import BACKEND_PARAMETER, BUNDLE_FOLDER
 
 
 class Instance:

@@ -14,9 +14,9 @@ import numpy as np
 
 from kl_core._errors import BackendError, InputError, KernelLensError
 from kl_core._model import LoadedModel
-from kl_core._server.python_model import TOKENIZER_FILE
 from kl_core.triton_server._instance import Instance
 from kl_core.triton_server._messages import array_of, carries_text, failure_of, response_of, server
+from kl_core.triton_server._python_model import TOKENIZER_FILE
 
 _PROMPTS = ("input_ids", "text_input", "messages")
 _PIECES_BETWEEN_POLLS = 8

@@ -16,8 +16,8 @@ import numpy as np
 
 from kl_core._arrays import dlpack
 from kl_core._errors import InputError, KernelLensError, UsageError
-from kl_core._server.python_model import carried_as
 from kl_core._spec.dtypes import DTYPES
+from kl_core.triton_server._python_model import carried_as
 
 Array = np.ndarray[Any, Any]
 

@@ -14,11 +14,11 @@ import numpy as np
 from kl_core._arrays.views import view_of
 from kl_core._errors import InputError, KernelLensError, UsageError
 from kl_core._model import LoadedModel
-from kl_core._server.flat import flatten
-from kl_core._server.sequences import Sequences
 from kl_core._spec.dtypes import DTYPES
+from kl_core.triton_server._flat import flatten
 from kl_core.triton_server._instance import Instance
 from kl_core.triton_server._messages import Array, array_of, failure_of, response_of, server
+from kl_core.triton_server._sequences import Sequences
 
 
 @dataclass(frozen=True)

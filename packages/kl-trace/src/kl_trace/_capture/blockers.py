@@ -11,8 +11,8 @@ from types import FrameType
 import torch
 
 from kl_core import KernelLensError, TraceError
-from kl_trace._example import Example
-from kl_trace._origin import is_installed, is_users, place_of
+from kl_trace._example.example import Example
+from kl_trace._example.origin import is_installed, is_users, place_of
 from kl_trace._sizes.shape_env import Guard, SizeEnv
 
 _MAX_LISTED = 20

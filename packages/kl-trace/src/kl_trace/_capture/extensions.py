@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 from kl_core import TraceError
 from kl_trace._compat.torch_api import OpOverload, decomposition_table
+from kl_trace._example.origin import refusal
 from kl_trace._onnx.aten import can_lower
-from kl_trace._origin import refusal
 
 _PYTORCH = ("aten", "prims")
 

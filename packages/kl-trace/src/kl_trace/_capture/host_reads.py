@@ -14,12 +14,12 @@ import torch
 from torch import Tensor
 
 from kl_core import Expr, HostRead, Symbol
-from kl_trace._capture.conversions import Site, calls_on
+from kl_trace._capture.shims.conversions import Site, calls_on
 from kl_trace._capture.storages import Storages
+from kl_trace._example.origin import origin, refusal, trace_only, user_frames
 from kl_trace._ir.cuts import Read, Unread
 from kl_trace._ir.tape import KernelLaunch, Operation, follows_sizes, writes
 from kl_trace._ir.value_numbers import ValueNumbers
-from kl_trace._origin import origin, refusal, trace_only, user_frames
 from kl_trace._sizes.declare import Declaration
 from kl_trace._sizes.points import Samples
 from kl_trace._sizes.shape_env import data_dependent

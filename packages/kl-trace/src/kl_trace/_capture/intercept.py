@@ -13,20 +13,20 @@ from typing import Any
 import torch
 
 from kl_core import Expr
-from kl_trace._capture.functions import Address
 from kl_trace._capture.recorder import Recorder
+from kl_trace._capture.shims.functions import Address
 from kl_trace._capture.stand_ins import holds_no_tensor, tensor_behind, tensors_held
 from kl_trace._compat import targets
 from kl_trace._compat.patches import Patches
 from kl_trace._compat.torch_api import real_tensors
 from kl_trace._compat.triton_api import Autotuner, Config, JITCallable, JITFunction, MockTensor, TensorDescriptor, tl
-from kl_trace._example import dtype_name
+from kl_trace._example.example import dtype_name
+from kl_trace._example.origin import origin, refusal
 from kl_trace._ir.call import Choice, Descriptor, KernelCall, Pointer, Varying, map_arguments
 from kl_trace._ir.dependencies import refresh
 from kl_trace._ir.tape import KernelLaunch
 from kl_trace._kernels.compiler import Compiler
 from kl_trace._kernels.source import unused_parameters
-from kl_trace._origin import origin, refusal
 from kl_trace._sizes.symbols import SYMBOLIC
 
 _TYPES = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from kl_core import TraceError, Tree
-from kl_trace._capture.asked import Asked
-from kl_trace._capture.compiling import Answers
-from kl_trace._capture.needless_copies import without_needless_copies
+from kl_trace._capture.questions.asked import Asked
+from kl_trace._capture.questions.needless_copies import without_needless_copies
+from kl_trace._capture.shims.compiling import Answers
 from kl_trace._ir.cuts import Read
 from kl_trace._ir.fingerprint import fingerprints
 from kl_trace._ir.tape import Operation, Ref, Tape

@@ -10,20 +10,11 @@ from typing import Any
 import torch
 
 from kl_core import TraceError
-from kl_trace._capture import grid_sampling  # noqa: F401
 from kl_trace._capture.blockers import Blockers
-from kl_trace._capture.complex_numbers import in_real_operators, involves_complex, parts
-from kl_trace._capture.compositions import COMPOSITIONS, decomposition_of
 from kl_trace._capture.data_sizes import DataSizes
-from kl_trace._capture.decompositions import REWRITES
 from kl_trace._capture.extensions import blaming_extension, extension_refusal, is_unknown_extension
-from kl_trace._capture.fourier import TRANSFORMS
-from kl_trace._capture.grouped_matmul import grouped_product
 from kl_trace._capture.host_reads import HostReads, nested
-from kl_trace._capture.operand_types import OperandTypes
-from kl_trace._capture.random_numbers import Draws
 from kl_trace._capture.result_layout import laid_out, memory_of
-from kl_trace._capture.size_relations import require_fitting_sizes
 from kl_trace._capture.storages import REWRITE, Storages
 from kl_trace._compat.torch_api import (
     FakeTensor,
@@ -36,7 +27,9 @@ from kl_trace._compat.torch_api import (
     schema_of,
     without_function_modes,
 )
-from kl_trace._example import Example, dtype_name
+from kl_trace._example.example import Example, dtype_name
+from kl_trace._example.layout import inverse
+from kl_trace._example.origin import origin, refusal
 from kl_trace._generate.rules import has_rule, prefers_decomposition
 from kl_trace._ir.constants import Constants
 from kl_trace._ir.tape import (
@@ -52,9 +45,16 @@ from kl_trace._ir.tape import (
     named_arguments,
     writes,
 )
-from kl_trace._layout import inverse
 from kl_trace._onnx.aten import can_lower
-from kl_trace._origin import origin, refusal
+from kl_trace._operators import grid_sampling  # noqa: F401
+from kl_trace._operators.complex_numbers import in_real_operators, involves_complex, parts
+from kl_trace._operators.compositions import COMPOSITIONS, decomposition_of
+from kl_trace._operators.decompositions import REWRITES
+from kl_trace._operators.fourier import TRANSFORMS
+from kl_trace._operators.grouped_matmul import grouped_product
+from kl_trace._operators.operand_types import OperandTypes
+from kl_trace._operators.random_numbers import Draws
+from kl_trace._operators.size_relations import require_fitting_sizes
 from kl_trace._passes.batch_norms import uses_running_statistics
 from kl_trace._sizes.declare import Declaration
 from kl_trace._sizes.shape_env import SizeEnv, data_dependent

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kl_trace._capture.compositions import widened
 from kl_trace._capture.host_reads import HostReads
 from kl_trace._compat.torch_api import OpOverload
 from kl_trace._ir.tape import leaves, map_leaves
+from kl_trace._operators.compositions import widened
 
 aten = torch.ops.aten
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from kl_trace._compat.torch_api import FakeTensor
-from kl_trace._origin import refusal
+from kl_trace._example.origin import refusal
 
 _MAX_DEPTH = 8
 

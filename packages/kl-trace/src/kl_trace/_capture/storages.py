@@ -8,9 +8,9 @@ import sympy
 import torch
 
 from kl_trace._compat.torch_api import FakeTensor, FakeTensorMode, Max, real_tensors, storage_id, without_function_modes
-from kl_trace._example import dtype_name
+from kl_trace._example.example import dtype_name
+from kl_trace._example.origin import refusal
 from kl_trace._ir.tape import Ref, Storage, StorageKind, Tape
-from kl_trace._origin import refusal
 from kl_trace._sizes.shape_env import SizeEnv, dense_order
 from kl_trace._sizes.symbols import Size, size_of
 

@@ -11,41 +11,41 @@ from typing import Any
 import torch
 
 from kl_core import RANDOM_STATE, Condition, Expr, KernelLensError, TraceError, Tree, logger
-from kl_trace._capture.asked import Asked, Assumed
 from kl_trace._capture.blockers import Blockers
-from kl_trace._capture.compiling import Answers
-from kl_trace._capture.contents import is_native_iterator
-from kl_trace._capture.contrary import Contrary
-from kl_trace._capture.conversions import Conversions, Site
-from kl_trace._capture.empty_sizes import guard_empty_sizes
-from kl_trace._capture.frozen import frozen_module
-from kl_trace._capture.host_math import NeedsPlainSizes
 from kl_trace._capture.host_reads import ConvertsRead, HostReads
 from kl_trace._capture.intercept import Launches
-from kl_trace._capture.outside_world import OutsideWorld
 from kl_trace._capture.path import ExecutionPath
-from kl_trace._capture.python_state import Change, Reach, Snapshot, clear_caches_holding
-from kl_trace._capture.random_numbers import random_state
-from kl_trace._capture.rebinding import record_rebinding
-from kl_trace._capture.recorder import Recorder
-from kl_trace._capture.repeated_calls import (
+from kl_trace._capture.python_state.contents import is_native_iterator
+from kl_trace._capture.python_state.frozen import frozen_module
+from kl_trace._capture.python_state.rebinding import record_rebinding
+from kl_trace._capture.python_state.repeated_calls import (
     USE_A_BUFFER,
     depends_on_earlier_calls,
     hold_the_same,
     made_from,
     tables_made_by_kernels,
 )
-from kl_trace._capture.shims import Questions, install_shims, watching
-from kl_trace._capture.steady import MAX_CALLS, Comparison, labels_of
+from kl_trace._capture.python_state.snapshot import Change, Reach, Snapshot, clear_caches_holding
+from kl_trace._capture.python_state.steady import MAX_CALLS, Comparison, labels_of
+from kl_trace._capture.questions.asked import Asked, Assumed
+from kl_trace._capture.questions.contrary import Contrary
+from kl_trace._capture.recorder import Recorder
+from kl_trace._capture.shims.compiling import Answers
+from kl_trace._capture.shims.conversions import Conversions, Site
+from kl_trace._capture.shims.host_math import NeedsPlainSizes
+from kl_trace._capture.shims.install import Questions, install_shims, watching
+from kl_trace._capture.shims.outside_world import OutsideWorld
 from kl_trace._compat.patches import Patches
 from kl_trace._compat.torch_api import plain_cpu_kernels, storage_id
-from kl_trace._containers import tree_of
-from kl_trace._example import Example, dtype_name
+from kl_trace._example.containers import tree_of
+from kl_trace._example.example import Example, dtype_name
+from kl_trace._example.origin import origin_of, raising_what_is_caught
 from kl_trace._ir.cuts import Unread, label_of, touched
 from kl_trace._ir.fingerprint import fingerprints
 from kl_trace._ir.tape import KernelLaunch, Ref, Tape, reads
 from kl_trace._kernels.compiler import Compiler
-from kl_trace._origin import origin_of, raising_what_is_caught
+from kl_trace._operators.empty_sizes import guard_empty_sizes
+from kl_trace._operators.random_numbers import random_state
 from kl_trace._sizes.declare import Declaration
 from kl_trace._sizes.shape_env import Guard, NeedsValue, SizeEnv
 from kl_trace._sizes.symbols import Symbols

@@ -16,7 +16,7 @@ from kl_trace._generate.items import CheckPart, Item, PlainCopy
 from kl_trace._generate.program import BoundsCheck, Define, Kept, PartialWrite, Step
 from kl_trace._generate.sizes import volume
 from kl_trace._generate.target import Target
-from kl_trace._generate.template import Part, Template
+from kl_trace._generate.templates.base import Part, Template
 from kl_trace._generate.tiling import Nest, lay_out, streams_weights
 from kl_trace._generate.values import (
     FAULT_WORD,

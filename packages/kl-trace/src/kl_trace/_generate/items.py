@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from kl_trace._generate.program import Kept
-from kl_trace._generate.template import Part
+from kl_trace._generate.templates.base import Part
 from kl_trace._generate.values import TensorBuffer
 
 

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from kl_trace._generate.index import Div, Index, Mod, Var, dense_axes, loops, of, stride_along, unflatten
-from kl_trace._generate.rowwise import Elementwise, Reduction
 from kl_trace._generate.sizes import plain, quotient, volume
 from kl_trace._generate.target import Target
-from kl_trace._generate.template import Part
+from kl_trace._generate.templates.base import Part
+from kl_trace._generate.templates.rowwise import Elementwise, Reduction
 from kl_trace._generate.values import Rewrite, Store, TensorBuffer, Value, column, find, load, walk
 
 _STREAMED = 1 << 16

@@ -19,10 +19,10 @@ from kl_core import TRUE, Expr, TraceError, Variant, cache_dir, logger, staging
 from kl_trace._compat.versions import TRITON
 from kl_trace._generate.index import stride_along
 from kl_trace._generate.kernel import GeneratedKernel, Regime
-from kl_trace._generate.matmul import Product
-from kl_trace._generate.matmul_configs import FEW_ROWS
 from kl_trace._generate.target import Target
-from kl_trace._generate.template import Point, TileConfig
+from kl_trace._generate.templates.base import Point, TileConfig
+from kl_trace._generate.templates.matmul import Product
+from kl_trace._generate.templates.matmul_configs import FEW_ROWS
 from kl_trace._generate.timing import Candidate, time_in_turn
 from kl_trace._generate.values import TensorBuffer, walk
 from kl_trace._ir.call import KernelCall

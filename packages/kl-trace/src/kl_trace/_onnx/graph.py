@@ -10,7 +10,7 @@ import onnx_ir as ir
 import torch
 
 from kl_core import DTYPES, ONNX_DOMAIN
-from kl_trace._example import dtype_name
+from kl_trace._example.example import dtype_name
 from kl_trace._sizes.symbols import Size
 
 Dims = tuple[Size, ...]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from kl_core import Signature
-from kl_trace._layout import inverse
+from kl_trace._example.layout import inverse
 
 
 def take_users_order(graph: ir.Graph, signature: Signature) -> None:

@@ -12,8 +12,8 @@ import torch
 
 from kl_core import Expr, SizeSource, Symbol, UsageError, logger
 from kl_trace._compat.torch_api import calls_of
-from kl_trace._example import Example
-from kl_trace._layout import Arrangement, order_of
+from kl_trace._example.example import Example
+from kl_trace._example.layout import Arrangement, order_of
 from kl_trace._sizes.forms import FORMS, by_tensor, hint_of, readings
 
 

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from kl_core import UsageError, logger, pytree_node
-from kl_trace._containers import Container, container_of
-from kl_trace._example import Example
+from kl_trace._example.containers import Container, container_of
+from kl_trace._example.example import Example
 
 FORMS = "Give each input None, or a dict such as {0: torch.export.Dim('batch', min=1, max=8)}."
 

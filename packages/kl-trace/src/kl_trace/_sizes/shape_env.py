@@ -15,7 +15,7 @@ import torch
 
 from kl_core import Expr, Symbol, TraceError
 from kl_trace._compat.torch_api import Max, ShapeEnv, ValueRanges, bound_sympy
-from kl_trace._origin import origin, refusal, trace_only
+from kl_trace._example.origin import origin, refusal, trace_only
 from kl_trace._sizes.declare import Declaration
 from kl_trace._sizes.symbols import Symbols, size_of
 

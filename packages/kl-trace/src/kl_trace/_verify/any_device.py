@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import torch
 
-from kl_trace._capture.no_gpu import pretend_gpu
+from kl_trace._capture.shims.no_gpu import pretend_gpu
 from kl_trace._compat.patches import WORLD, Patches
 from kl_trace._kernels.archs import choose_archs
 from kl_trace._kernels.compiler import Compiler

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 
 from kl_core import DTYPES, InputError, Manifest, Signature, TensorInfo, Tree, UsageError, shape_at
-from kl_trace._containers import container_of
-from kl_trace._example import dtype_name, resize
-from kl_trace._layout import can_update, dense_copy, order_of, replicas
+from kl_trace._example.containers import container_of
+from kl_trace._example.example import dtype_name, resize
+from kl_trace._example.layout import can_update, dense_copy, order_of, replicas
 
 _INT64_MAX = 2**63 - 1
 

@@ -16,11 +16,11 @@ from kl_trace._compat import interpreter
 from kl_trace._compat.patches import Patches
 from kl_trace._compat.torch_api import real_tensors
 from kl_trace._compat.triton_api import Autotuner, Config, JITFunction, MockTensor, TensorDescriptor, mangle_type, tl
-from kl_trace._example import dtype_name
+from kl_trace._example.example import dtype_name
+from kl_trace._example.origin import origin
 from kl_trace._interpreter.kernel import InterpretedKernel
 from kl_trace._ir.call import KernelCall, Pointer, map_arguments
 from kl_trace._kernels.compiler import Compiler
-from kl_trace._origin import origin
 from kl_trace._verify.replay_check import _storages
 
 Watch = Callable[[int, bool, list[torch.Tensor]], None]

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from kl_trace._capture.no_gpu import kept_on_cpu, pretended_answer
 from kl_trace._capture.recorder import _EMPTY
+from kl_trace._capture.shims.no_gpu import kept_on_cpu, pretended_answer
 from kl_trace._compat.torch_api import OpOverload, TorchDispatchMode, python_kernel, without_function_modes
 from kl_trace._ir.tape import leaves, named_arguments
 from kl_trace._verify.ceiling import bits_of

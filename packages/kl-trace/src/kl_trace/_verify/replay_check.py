@@ -26,9 +26,9 @@ from kl_trace._capture.tracer import ExecutionPath, Tracer
 from kl_trace._compat import targets
 from kl_trace._compat.patches import Patches
 from kl_trace._compat.triton_api import Autotuner, JITFunction, TensorDescriptor
+from kl_trace._example.origin import origin, origin_of
 from kl_trace._ir.call import KernelCall, Varying, identify, map_arguments
 from kl_trace._kernels.launcher import Launcher
-from kl_trace._origin import origin, origin_of
 
 _REPORT = "Please report this with the model. validate=False skips the check."
 

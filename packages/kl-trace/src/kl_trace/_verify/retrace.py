@@ -11,13 +11,13 @@ from kl_core import Manifest, Signature
 from kl_trace._capture.tracer import Failed, Tracer
 from kl_trace._compat.patches import WORLD
 from kl_trace._compat.torch_api import without_function_modes
-from kl_trace._example import Example
+from kl_trace._example.example import Example
+from kl_trace._example.layout import dense_copy
 from kl_trace._interpreter.tape import run_tape
 from kl_trace._ir.tape import Tape
 from kl_trace._kernels.archs import choose_archs
 from kl_trace._kernels.compiler import Compiler, triton_settings
 from kl_trace._kernels.source import digest
-from kl_trace._layout import dense_copy
 from kl_trace._sizes.declare import Axis, Declaration
 
 _PIECE = 1 << 20

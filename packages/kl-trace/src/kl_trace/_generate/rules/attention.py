@@ -11,12 +11,12 @@ import sympy
 import torch
 
 from kl_core import Expr
-from kl_trace._generate.attention import Attention, Window
 from kl_trace._generate.index import ZERO, Index, flatten, loops, of, unflatten
 from kl_trace._generate.program import Element, IndexedView, Indices, LoopProgram
 from kl_trace._generate.rules.elementwise import exp
 from kl_trace._generate.rules.registry import rule
 from kl_trace._generate.sizes import ceil_div, floor_div, plain, volume
+from kl_trace._generate.templates.attention import Attention, Window
 from kl_trace._generate.values import TRUE, Fold, TensorBuffer, Value, constant, index_value, scalar, where
 from kl_trace._ir.tape import Ref
 from kl_trace._sizes.symbols import Size, size_of

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 
 from kl_trace._generate.index import Index, flatten, loops, of, unflatten
-from kl_trace._generate.matmul import Product
 from kl_trace._generate.program import Element, IndexedView, Indices, LoopProgram, Unsupported, convert
 from kl_trace._generate.rules.pooling import UNROLLED_TAPS, per_axis
 from kl_trace._generate.rules.registry import rule
 from kl_trace._generate.sizes import volume
+from kl_trace._generate.templates.matmul import Product
 from kl_trace._generate.values import Value, all_of, inside
 from kl_trace._ir.tape import Ref
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from kl_trace._generate.grouped_matmul import GroupedProduct
 from kl_trace._generate.index import ZERO, loops, of
-from kl_trace._generate.matmul import Product
 from kl_trace._generate.program import Element, IndexedView, Indices, LoopProgram, Unsupported, convert
 from kl_trace._generate.rules.registry import rule
+from kl_trace._generate.templates.grouped_matmul import GroupedProduct
+from kl_trace._generate.templates.matmul import Product
 from kl_trace._generate.values import Value, inside, scalar
 from kl_trace._ir.tape import Operation, Ref, new_tensor
 

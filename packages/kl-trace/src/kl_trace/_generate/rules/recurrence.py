@@ -6,8 +6,8 @@ import torch
 
 from kl_trace._generate.index import loops, of
 from kl_trace._generate.program import IndexedView, LoopProgram
-from kl_trace._generate.recurrence import Recurrence
 from kl_trace._generate.rules.registry import rule
+from kl_trace._generate.templates.recurrence import Recurrence
 from kl_trace._generate.values import Value
 from kl_trace._ir.recurrence import GATES, RECUR
 from kl_trace._ir.tape import Ref

@@ -11,10 +11,10 @@ import torch
 
 from kl_trace._generate.index import ZERO, flatten, loops, of, unflatten
 from kl_trace._generate.program import Element, IndexedView, Indices, LoopProgram, convert
-from kl_trace._generate.rowwise import Scan
 from kl_trace._generate.rules.elementwise import exp
 from kl_trace._generate.rules.registry import rule
 from kl_trace._generate.sizes import floor_div, plain, volume
+from kl_trace._generate.templates.rowwise import Scan
 from kl_trace._generate.values import Fold, Value, all_of, computed_in, extreme, index_value, inside, scalar, where
 from kl_trace._ir.tape import Operation, Ref
 

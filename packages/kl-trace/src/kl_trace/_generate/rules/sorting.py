@@ -10,11 +10,11 @@ import torch
 from kl_core import Expr
 from kl_trace._generate.index import ZERO, Index, Lookup, flatten, loops, of, unflatten
 from kl_trace._generate.program import IndexedView, Indices, LoopProgram, Unsupported, convert
-from kl_trace._generate.rowwise import Scan
 from kl_trace._generate.rules.elementwise import common_type
 from kl_trace._generate.rules.registry import rule
 from kl_trace._generate.rules.scatter_reduce import ordered_key
 from kl_trace._generate.sizes import volume
+from kl_trace._generate.templates.rowwise import Scan
 from kl_trace._generate.values import TRUE, TensorBuffer, Value, constant, index_value, inside, scalar, where
 from kl_trace._ir.tape import Operation, Ref
 from kl_trace._sizes.symbols import Size

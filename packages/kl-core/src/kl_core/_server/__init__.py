@@ -1,1 +1,0 @@
-"""Model repositories for NVIDIA Triton Inference Server, and what serving them needs that is not the server's own."""

@@ -1,0 +1,1 @@
+"""Watches the Python state that `forward` can reach, and puts it back."""

@@ -1,0 +1,1 @@
+"""What a trace puts in the place of functions of PyTorch and Python."""

@@ -1,0 +1,82 @@
+"""Tells the model's code the types that its tensors and sizes have in eager PyTorch."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import sys
+import threading
+import types
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from kl_trace._compat.patches import Patches
+from kl_trace._compat.torch_api import FakeTensor
+from kl_trace._example.origin import is_users
+
+_IN_EAGER: dict[type, type] = {FakeTensor: torch.Tensor, torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+_thread = threading.local()
+
+
+class _LikeType(type):
+    """The metaclass that makes `EagerType` act as the builtin `type` does."""
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        if cls is not EagerType:
+            return super().__call__(*args, **kwargs)
+        if len(args) != 1:
+            name, bases, body = args
+            return type(name, bases, {"__module__": sys._getframe(1).f_globals.get("__name__"), **body}, **kwargs)
+        kind = type(args[0])
+        if kind is type:
+            return EagerType
+        return _IN_EAGER.get(kind, kind) if getattr(_thread, "traces", False) else kind
+
+    def __instancecheck__(cls, value: Any) -> bool:
+        return isinstance(value, type) if cls is EagerType else super().__instancecheck__(value)
+
+    def __subclasscheck__(cls, kind: type) -> bool:
+        return issubclass(kind, type) if cls is EagerType else super().__subclasscheck__(kind)
+
+    def __getitem__(cls, item: Any) -> Any:
+        return types.GenericAlias(type, item)
+
+
+class EagerType(type, metaclass=_LikeType):
+    """Stands for the builtin `type` among the globals of the model's code."""
+
+
+class EagerTypes:
+    """Patches `__class__`, which `isinstance` asks too, and gives `EagerType` to the code that it is shown."""
+
+    def __init__(self, patches: Patches) -> None:
+        self._patches, self._shown = patches, 0
+        patches.callback(setattr, _thread, "traces", getattr(_thread, "traces", False))
+        _thread.traces = True
+        for traced, eager in _IN_EAGER.items():
+            patches.set_class_property(traced, functools.partial(_class_of, eager))
+
+    def serve(self, code: Sequence[tuple[types.CodeType, dict[str, Any]]]) -> None:
+        """`code` has functions with their globals, and only grows from call to call."""
+        for function, namespace in code[self._shown :]:
+            if "type" not in namespace and _uses_builtin_type(function):
+                namespace["type"] = EagerType
+                self._patches.callback(namespace.pop, "type", None)
+        self._shown = len(code)
+
+
+def _class_of(eager: type, value: Any) -> type:
+    caller: Any = sys._getframe(1)
+    if caller.f_code.co_name == "__instancecheck__":  # An abstract class, such as `numbers.Integral`, asks.
+        caller = caller.f_back
+    return eager if is_users(caller) and getattr(_thread, "traces", False) else type(value)
+
+
+@functools.lru_cache(8192)
+def _uses_builtin_type(code: types.CodeType) -> bool:
+    if any(isinstance(inner, types.CodeType) and _uses_builtin_type(inner) for inner in code.co_consts):
+        return True
+    steps = dis.get_instructions(code) if "type" in code.co_names else ()
+    return any(step.opname == "LOAD_GLOBAL" and step.argval == "type" for step in steps)

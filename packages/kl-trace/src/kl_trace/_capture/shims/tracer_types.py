@@ -1,0 +1,63 @@
+"""Answers the model's own code where it asks for the trace's types by name, or for what only an `int` has."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from types import CodeType
+from typing import Any
+
+import torch
+
+from kl_trace._capture.python_state.snapshot import names_in
+from kl_trace._capture.shims.compiling import Answers
+from kl_trace._compat.outside_world import IS_FAKE, SIZE_ATTRIBUTES
+from kl_trace._compat.patches import Patches
+from kl_trace._compat.torch_api import FakeTensor
+from kl_trace._example.origin import asker_behind, is_installed_file
+
+_IN_EAGER: dict[type, type] = {FakeTensor: torch.Tensor, torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+_NAMES = frozenset(kind.__name__ for kind in _IN_EAGER)
+
+
+class TracerTypes:
+    """`isinstance(x, FakeTensor)` asks what `torch.compiler.is_compiling()` does, so it gets the same `answers`.
+
+    Installed packages get the truth: they ask in order to leave out what cannot be traced.
+    """
+
+    def __init__(self, patches: Patches, answers: Answers) -> None:
+        self._patches, self._answers, self._served = patches, answers, 0
+        self._hides_fakes = False
+        patches.set(SIZE_ATTRIBUTES, _attribute_of_an_int)
+
+    def serve(self, code: Sequence[tuple[CodeType, dict[str, Any]]]) -> None:
+        """`code` has functions with their globals, and only grows from call to call."""
+        for function, namespace in code[self._served :]:
+            if is_installed_file(function.co_filename):
+                continue
+            if not _NAMES.isdisjoint(names_in(function)) and "isinstance" not in namespace:
+                namespace["isinstance"] = self._isinstance
+                self._patches.callback(namespace.pop, "isinstance", None)
+            if "is_fake" in names_in(function) and not self._hides_fakes:
+                self._hides_fakes = True
+                self._patches.wrap_function(IS_FAKE, self._is_fake)
+        self._served = len(code)
+
+    def _isinstance(self, value: Any, kinds: Any) -> bool:
+        eager = _IN_EAGER.get(type(value))
+        if eager is None or not isinstance(value, kinds) or issubclass(eager, kinds):
+            return isinstance(value, kinds) or (eager is not None and issubclass(eager, kinds))
+        return self._answers.to_own_code()
+
+    def _is_fake(self, original: Callable[[Any], bool], value: Any) -> bool:
+        asker = asker_behind(sys._getframe(3))
+        is_own = asker is not None and not is_installed_file(asker.f_code.co_filename)
+        return original(value) and (not is_own or self._answers.to_own_code())
+
+
+def _attribute_of_an_int(size: torch.SymInt, name: str) -> Any:
+    """A method that a dynamic size lacks, such as `to_bytes`, takes the size as a plain number."""
+    if name.startswith("_") or not hasattr(int, name) or asker_behind(sys._getframe(1)) is None:
+        raise AttributeError(f"'SymInt' object has no attribute {name!r}")
+    return getattr(int(size), name)

@@ -1,0 +1,118 @@
+"""Finds the line of the user's code that something came from."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import sys
+import sysconfig
+import threading
+import traceback
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any, TypeVar
+
+from kl_core import TraceError
+
+_FRAMEWORKS = frozenset({"torch", "triton", "sympy", "numpy", "kl_trace", "kl_core", "kernel_lens", "einops"})
+_PASS_ON = frozenset(
+    {
+        "torch._ops",
+        "torch._prims_common",
+        "torch._tensor",
+        "torch.overrides",
+        "weakref",
+        "kl_trace._capture.questions.addresses",
+    }
+)
+_STANDARD_LIBRARY = sysconfig.get_paths()["stdlib"]
+_Error = TypeVar("_Error", bound=BaseException)
+_thread = threading.local()
+
+
+@functools.cache
+def _is_users(module: str, file: str) -> bool:
+    standard = file.startswith("<frozen") or (file.startswith(_STANDARD_LIBRARY) and "-packages" not in file)
+    return not standard and module.partition(".")[0] not in _FRAMEWORKS
+
+
+def is_users(frame: FrameType) -> bool:
+    """Whether a frame runs the code of the model or its libraries, and not ours, a framework's or Python's."""
+    return _is_users(str(frame.f_globals.get("__name__")), frame.f_code.co_filename)
+
+
+def is_installed(frame: FrameType) -> bool:
+    """Whether its code is that of an installed package, which the user cannot well edit."""
+    return is_installed_file(frame.f_code.co_filename)
+
+
+def is_installed_file(file: str) -> bool:
+    """As `is_installed`, for the code in `file`."""
+    return not {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep))
+
+
+def asker_behind(frame: FrameType | None) -> FrameType | None:
+    """The user's frame that put the question which `frame` asks, or passes on. None if it is no user's question."""
+    while frame is not None and not (is_users(frame) and frame.f_code.co_name != "__torch_function__"):
+        if frame.f_code.co_name != "__torch_function__" and frame.f_globals.get("__name__") not in _PASS_ON:
+            return None
+        frame = frame.f_back
+    return frame
+
+
+def is_users_namespace(namespace: dict[str, Any], file: str) -> bool:
+    """As `is_users`, for the code in `file` that has these globals."""
+    return _is_users(str(namespace.get("__name__")), file)
+
+
+def user_frames() -> Iterator[FrameType]:
+    """The frames that belong to the model or its libraries, innermost first."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if is_users(frame):
+            yield frame
+        frame = frame.f_back
+
+
+def place_of(frame: FrameType, line: int) -> str:
+    """A bundle holds no absolute path, so a file goes by its place in its package."""
+    depth = str(frame.f_globals.get("__name__")).count(".") + 1
+    return f"{'/'.join(frame.f_code.co_filename.split(os.sep)[-depth:])}:{line}"
+
+
+def origin() -> str:
+    """The user's line that is running now, as `file:line`."""
+    return next((place_of(frame, frame.f_lineno) for frame in user_frames()), "an unknown line")
+
+
+def origin_of(error: BaseException) -> str:
+    """The user's innermost line in the traceback of `error`."""
+    places = [place_of(frame, line) for frame, line in traceback.walk_tb(error.__traceback__) if is_users(frame)]
+    return places[-1] if places else "an unknown line"
+
+
+def refusal(what: str, remedy: str) -> TraceError:
+    """An error about what the user's current line does. `what` continues "The code at <line> ..."."""
+    return trace_only(TraceError(f"The code at {origin()} {what}.", remedy))
+
+
+def trace_only(error: _Error) -> _Error:
+    """Mark an error that eager PyTorch would not raise, so that the model's `except` cannot get rid of it."""
+    getattr(_thread, "errors", []).append(error)
+    return error
+
+
+@contextlib.contextmanager
+def raising_what_is_caught() -> Iterator[None]:
+    """A model that goes on after a `trace_only` error takes a path that it would not take in eager PyTorch."""
+    errors: list[BaseException] = []
+    outer = getattr(_thread, "errors", [])
+    _thread.errors = errors
+    try:
+        yield
+    finally:
+        _thread.errors = outer
+    for error in errors:
+        if any(is_users(frame) for frame, _ in traceback.walk_tb(error.__traceback__)):
+            raise error

@@ -1,0 +1,1 @@
+"""The loops of each kind of generated kernel."""

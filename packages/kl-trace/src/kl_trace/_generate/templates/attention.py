@@ -1,0 +1,252 @@
+"""The kernel for attention. It holds one block of scores at a time, and visits only the keys that a mask shows."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from kl_trace._generate.index import Var, of, stride_along
+from kl_trace._generate.sizes import ceil_div, next_power_of_2, plain, volume
+from kl_trace._generate.target import Target
+from kl_trace._generate.templates.base import Part, Point, Template, TileConfig
+from kl_trace._generate.values import TRUE, Rewrite, Store, TensorBuffer, Value
+from kl_trace._generate.writer import Writer
+from kl_trace._sizes.symbols import Size
+
+FEW_QUERIES = 16
+_LOG2_E = math.log2(math.e)
+_SHIFT = 'shift = tl.where(new_top == float("-inf"), 0.0, new_top)'
+# From here on, float32 numbers are 8 apart.
+_HUGE = 2.0**26
+
+
+@dataclass(frozen=True)
+class Window:
+    """Which keys a query sees. It sees none outside `start..stop`, and all from `start` to `plain_stop` unchanged.
+
+    `mask` is true for a key that is seen, or else a float to add to its score.
+    """
+
+    start: Value
+    stop: Value
+    plain_stop: Value
+    mask: Value
+
+
+class Attention(Template):
+    """The template of a flash attention kernel.
+
+    Its axes are the batch, the head, the query, the split of the keys, and the channel of the values. Each split
+    attends to its share of the keys alone, and writes the logarithm of its sum of weights to `totals`. A config's
+    blocks are a tile's queries and keys.
+    """
+
+    contracts = True
+    flushes_subnormals = True
+
+    def __init__(
+        self,
+        axes: tuple[Var, ...],
+        key: Var,
+        channel: Var,
+        operands: tuple[Value, ...],
+        window: Window,
+        scale: Value,
+        totals: TensorBuffer | None,
+    ) -> None:
+        self.axes, self._key, self._channel, self.tiles, self._totals = axes, key, channel, operands, totals
+        self.extras = (window.start, window.stop, window.plain_stop, window.mask, scale)
+
+    def accepts(self, tile: Value) -> bool:
+        return any(stride_along(tile.position, axis) == 1 for axis in (self._channel, self.axes[4]))
+
+    def side_stores(self) -> list[Store]:
+        indices = tuple(map(of, self.axes[:4]))
+        return [Store(self._totals, indices, Value("local", torch.float32, "log_total"))] if self._totals else []
+
+    def _group(self) -> int:
+        """How many heads in a row read the same keys and values. One program takes them together."""
+        head = self.axes[1]
+        for group in range(head.size, 1, -1) if isinstance(head.size, int) else ():
+            if head.size % group == 0:
+                member = Var(group)
+                shared = Rewrite({head: of(Var(head.size // group)) * group + of(member)})
+                if all(member not in shared(site).free for site in self.tiles[1:]):
+                    return group
+        return 1
+
+    def regimes(self, target: Target) -> tuple[Size, list[int]]:
+        return self.axes[2].size * self._group(), [FEW_QUERIES]
+
+    def configs(self, target: Target, point: Point, parts: Sequence[Part]) -> list[TileConfig]:
+        batch, heads, queries = (target.at(axis.size, point) for axis in self.axes[:3])
+        width = next_power_of_2(max(self._channel.size, self.axes[4].size)) * self.tiles[0].dtype.itemsize
+        if queries * self._group() <= FEW_QUERIES:
+            usual = TileConfig(4, (FEW_QUERIES, 64 if width <= 256 else 32), 2)
+            return [usual, TileConfig(4, (FEW_QUERIES, 16), timed=False)]
+        if self.tiles[0].dtype == torch.float32:
+            shapes = [(4, 64, 32, 2), (4, 32, 32, 2), (4, 16, 16, 1)][(width > 256) + (width > 512) :]
+        elif width <= 128:
+            shapes = [(4, 128, 64, 3), (4, 64, 64, 3), (8, 128, 64, 3)]
+        elif width <= 256:
+            shapes = [(8, 128, 64, 3), (4, 64, 64, 2), (8, 128, 128, 2), (4, 64, 32, 2)]
+        else:
+            shapes = [(8, 128, 64, 2), (4, 64, 32, 2), (4, 32, 32, 1)]
+        if batch * heads * queries < 256 * target.processors and point == target.samples.point(0):
+            shapes.sort(key=lambda shape: abs(shape[1] - 64))
+        return [
+            *(TileConfig(warps, (rows, keys), stages) for warps, rows, keys, stages in shapes),
+            TileConfig(4, (32, 16), timed=False),
+        ]
+
+    def write(self, w: Writer, config: TileConfig, stores: Sequence[Store]) -> Size:
+        batch, head, query, split, result_channel = self.axes
+        (rows, keys), group = config.blocks, self._group()
+        row, shared_head = Var(plain(query.size * group)), Var(ceil_div(head.size, group))
+        grouped = Rewrite({query: of(row) // group, head: of(shared_head) * group + of(row) % group})
+        queries, *operands = map(grouped, self.tiles)
+        *window, mask, scale = map(grouped, self.extras)
+        blocks, rest = ceil_div(row.size, rows), "pid"
+        for axis, stem in ((split, "split"), (shared_head, "head")):
+            if axis.size != 1:
+                w.bind(axis, f"{rest} % {w.size(axis.size)}", stem)
+                rest = w.let(f"{rest} // {w.size(axis.size)}", "rest")
+        w.bind(batch, f"{rest} // {w.size(blocks)}", "batch")
+        # Under a causal mask the last queries have the most work, so they start first.
+        w.bind_block(row, f"({w.size(blocks - 1)} - {rest} % {w.size(blocks)}) * {rows}", rows, "row", across=False)
+        depth, width = (max(next_power_of_2(axis.size), 16) for axis in (self._channel, result_channel))
+        w.bind_block(self._channel, "0", depth, "channel", across=True)
+        w.bind_block(result_channel, "0", width, "channel", across=True)
+        w.define_result("result", (row, result_channel))
+        w.define_result("log_total", (row,))
+        w.wait()
+        w.line(f"queries = {self._block(w, queries, self._channel, (rows, depth))}")
+        self._write_ranges(w, config, row, window)
+        w.line(
+            f'top = tl.full(({rows}, 1), float("-inf"), tl.float32)',
+            f"total = tl.zeros(({rows}, 1), tl.float32)",
+            f"result = tl.zeros(({rows}, {width}), tl.float32)",
+        )
+        # Scores are kept in powers of 2, unless a mask near the lowest float would overflow on the way there.
+        binary = mask.dtype == torch.bool and scale.op == "constant" and scale.number > 0
+        shapes = [(keys, depth), (keys, width)]
+        if rows > FEW_QUERIES:
+            with w.scope(f"for first in range(plain_start, plain_stop, {keys}):"):
+                self._write_step(w, operands, shapes, None, scale, binary)
+            with w.scope(f"for place in range(start, stop - (plain_stop - plain_start), {keys}):"):
+                w.line("first = tl.where(place < plain_start, place, place + (plain_stop - plain_start))")
+                self._write_step(w, operands, shapes, mask, scale, binary, "first")
+        else:
+            with w.scope(f"for first in range(start, stop, {keys}):"):
+                self._write_step(w, operands, shapes, mask, scale, binary)
+        w.line("result *= 1 / tl.where(total == 0, 1.0, total)  # A query that sees no key gives zeros.")
+        if self._totals:
+            w.line(f"log_total = top * {1 / _LOG2_E if binary else 1.0} + tl.log(total)")
+        w.store([store.rewritten(grouped) for store in stores])
+        w.aligning.clear()
+        return volume([split.size, shared_head.size, batch.size, blocks])
+
+    def _write_ranges(self, w: Writer, config: TileConfig, row: Var, window: Sequence[Value]) -> None:
+        """Sets the keys that any of the program's queries sees, and within them the whole blocks that all see."""
+        (rows, keys), split = config.blocks, self.axes[3]
+
+        def among_queries(fold: str, value: Value) -> str:
+            name = w.value(value)
+            for mask in w.range_mask({row} & value.free):
+                name = w.let(f"tl.where({mask}, {name}, {0 if fold == 'max' else 2**31 - 1})")
+            return f"tl.{fold}(tl.broadcast_to({name}, ({rows}, 1)))" if value.children or value.free else name
+
+        start, stop, plain_stop = window
+        w.line(f"start = {among_queries('min', start)} // {keys} * {keys}", f"stop = {among_queries('max', stop)}")
+        if split.size != 1:
+            w.line(
+                f"share = tl.cdiv(tl.maximum(stop - start, 0), {w.size(split.size * keys)}).to(tl.int32) * {keys}",
+                f"start += {w.index(of(split))}.to(tl.int32) * share",
+                "stop = tl.minimum(stop, start + share)",
+            )
+        if rows > FEW_QUERIES:
+            w.line(
+                f"plain_start = tl.maximum(tl.cdiv({among_queries('max', start)}, {keys}) * {keys}, start)",
+                f"plain_stop = tl.minimum({among_queries('min', plain_stop)}, stop) // {keys} * {keys}",
+                "plain_stop = tl.maximum(plain_stop, plain_start)",
+            )
+
+    def _write_step(
+        self,
+        w: Writer,
+        operands: Sequence[Value],
+        shapes: Sequence[tuple[int, int]],
+        mask: Value | None,
+        scale: Value,
+        binary: bool,
+        first: str = "first",
+    ) -> None:
+        """One block of keys. With no `mask`, every query sees all of them."""
+        key, count = self._key, shapes[0][0]
+
+        def bind_keys(axes: str) -> None:
+            ends = mask is not None and not (isinstance(key.size, int) and key.size % count == 0)
+            w.bind(key, f"{first} + tl.arange(0, {count})[{axes}]", "key", is_block=True, overshoots=ends)
+
+        with w.scope():
+            bind_keys(":, None")
+            keys = self._block(w, operands[0], self._channel, shapes[0])
+            values = self._block(w, operands[1], self.axes[4], shapes[1])
+        precision = ', input_precision="tf32x3"' if operands[0].dtype == torch.float32 else ""
+        w.line(f"scores = tl.dot(queries, {keys}.T{precision})")
+        bias, seen = "0.0", []
+        if mask is not None:
+            bind_keys("None, :")
+            seen = w.range_mask([key])
+            if mask.dtype != torch.bool:
+                bias = w.value(mask)
+            elif mask is not TRUE:
+                seen.append(w.value(mask))
+        if not binary:
+            # A plain product could be fused with the shift below, and would then not be the number that set the shift.
+            w.line(f"scores = tl.fma(scores, {w.value(scale)}, {bias})")
+        if seen:
+            w.line(f'scores = tl.where({" & ".join(seen)}, scores, float("-inf"))')
+        w.line("best = tl.max(scores, 1, keep_dims=True)")
+        if binary:
+            _write_binary_weights(w, scale.number * _LOG2_E)
+        else:
+            w.line(
+                "new_top = tl.maximum(top, best)",
+                _SHIFT,
+                "weights = tl.exp(scores - shift)",
+                "decay = tl.exp(top - shift)",
+            )
+        w.line(
+            "total = total * decay + tl.sum(weights, 1, keep_dims=True)",
+            f"result = tl.dot(weights.to({values}.dtype), {values}, result * decay{precision})",
+            "top = new_top",
+        )
+
+    @staticmethod
+    def _block(w: Writer, site: Value, channel: Var, shape: tuple[int, int]) -> str:
+        name = w.value(site)
+        for mask in w.range_mask({channel} - site.free):
+            name = w.let(f"tl.where({mask}, {name}, {name} * 0)")
+        return w.let(f"tl.broadcast_to({name}, {shape})", "block")
+
+
+def _write_binary_weights(w: Writer, factor: float) -> None:
+    """Sets `new_top`, `weights` and `decay` in powers of 2, with one fused multiply-add for each score.
+
+    That product is exact and the shift is rounded, so the best score gets the weight 2 ** (the rounding error). For a
+    huge score this would overflow. Such a row is scaled by the next power of 2 instead, which rounds nothing. It
+    changes only the weights of scores that are a rounding or two below the best.
+    """
+    exact = 2.0 ** math.ceil(math.log2(factor))
+    w.line(
+        f"scaled = best * {factor!r}",
+        f"new_top = tl.maximum(top, tl.where(tl.abs(scaled) < {_HUGE}, scaled, best * {exact!r}))",
+        _SHIFT,
+        f"factor = tl.where(tl.abs(shift) < {_HUGE}, {factor!r}, {exact!r})",
+        "weights = tl.exp2(tl.fma(scores, factor, -shift))",
+        "decay = tl.exp2(top - shift)",
+    )

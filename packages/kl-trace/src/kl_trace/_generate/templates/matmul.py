@@ -1,0 +1,228 @@
+"""The kernel for matrix products and convolutions. What follows a product is computed on its accumulator."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from kl_trace._generate.index import Div, Index, Mod, Var, of, stride_along
+from kl_trace._generate.sizes import ceil_div, known_factor, next_power_of_2, volume
+from kl_trace._generate.target import Target
+from kl_trace._generate.templates.base import Part, Point, Template, TileConfig
+from kl_trace._generate.templates.matmul_configs import FEW_ROWS, FULL_TILE, LAST_RESORT, ProductSizes, row_limits
+from kl_trace._generate.values import TRUE, Rewrite, Store, TensorBuffer, Value, find
+from kl_trace._generate.writer import Tiles, Writer
+from kl_trace._sizes.symbols import Size
+
+_GROUP = 8  # Programs that run together share this many blocks of rows, which keeps both operands in the cache.
+
+
+class Product(Template):
+    """The sum over `depth` of `left * right`, for each batch, row and column. It adds in float32.
+
+    `position` is the place on the tape of the operator that the runtime's library could run instead. A convolution
+    has none, and its `left` gathers the windows. With the `precision` "tf32", `right` is rounded to that already.
+    A config's blocks are a tile's rows, columns and depth.
+    """
+
+    timed_in_each_regime = True
+
+    def __init__(
+        self, axes: tuple[Var, ...], depth: Var, left: Value, right: Value, *, position: int | None, precision: str
+    ) -> None:
+        self.axes, self.depth, self.tiles = axes, depth, (left, right)
+        self.position, self._precision = position, precision
+
+    def accepts(self, tile: Value) -> bool:
+        along = (self.depth,) if self.position is None else (self.depth, *self.axes[1:])
+        return any(stride_along(tile.position, axis) == 1 for axis in along)
+
+    def joins(self, other: Template, target: Target) -> bool:
+        """Linear layers on one input, if neither fills the GPU alone."""
+        if not isinstance(other, Product) or self.position is None or other.position is None:
+            return False
+        results = (target.example(volume(axis.size for axis in each.axes)) for each in (self, other))
+        if max(results) > FULL_TILE * target.processors:
+            return False
+        ours, theirs = self.tiles[0], other.tiles[0]
+        alike = [axis.size for axis in (*self.axes[:2], self.depth)] == [a.size for a in (*other.axes[:2], other.depth)]
+        return alike and ours.op == theirs.op == "load" and ours.buffer is theirs.buffer
+
+    def regimes(self, target: Target) -> tuple[Size, list[int]]:
+        rows = self.axes[1].size
+        limits = row_limits(target, target.example(self.axes[2].size))
+        return rows, [1] * (target.example(rows) == 1) + limits
+
+    def loads_early(self, config: TileConfig) -> bool:
+        return config.blocks[0] == 1
+
+    def configs(self, target: Target, point: Point, parts: Sequence[Part]) -> list[TileConfig]:
+        batch, rows, depth = (target.at(axis.size, point) for axis in (*self.axes[:2], self.depth))
+        if rows == 1 and self._streams():
+            whole = next_power_of_2(depth)
+            return [
+                TileConfig(4, (1, 8192 // whole if whole > 256 else 16, whole))
+                if whole <= 4096
+                else TileConfig(8, (1, 2, whole))
+            ]
+        sizes = ProductSizes(
+            target,
+            batch=batch,
+            rows=rows,
+            widths=[target.at(part.template.axes[2].size, point) for part in parts],
+            depth=depth,
+            itemsize=self.tiles[0].dtype.itemsize,
+            depth_block=self._depth_block,
+            gathers=self.position is None,
+        )
+        is_fitted = point == target.samples.point(0) or rows <= FEW_ROWS
+        return [*(sizes.fitted_configs() if is_fitted else sizes.shared_configs()), LAST_RESORT]
+
+    def _streams(self) -> bool:
+        depth = self.depth.size
+        return isinstance(depth, int) and depth <= 16384 and self.tiles[1].op == "load"
+
+    def _depth_block(self, block: int, depth: int) -> int:
+        """`block` is for 16-bit operands that load in wide runs."""
+        left = self.tiles[0]
+        block = min(block * 2 // left.dtype.itemsize, next_power_of_2(depth), block if depth % 8 == 0 else 32)
+        if left.op == "load" and left.mask is not None:  # It should stay within one tap of a convolution.
+            for atom in left.position.atoms():
+                if isinstance(atom, (Div, Mod)) and self.depth in atom.index.free:
+                    run = known_factor(atom.divisor)
+                    block = min(block, run & -run) if run % 16 == 0 else block
+        return max(block, 16)
+
+    def write(self, w: Writer, config: TileConfig, stores: Sequence[Store]) -> Size:
+        batch, row, column = self.axes
+        rows, columns, _ = config.blocks
+        tiles = volume([batch.size, ceil_div(row.size, rows), ceil_div(column.size, columns)])
+        w.define_result("result", (row, column))
+        if rows == 1:
+            self._write_vector(w, config, stores)
+            return tiles
+        w.wait()
+        if not config.persistent:
+            self._write_tile(w, config, stores, "pid")
+            return tiles
+        with w.scope(f"for tile in tl.range(pid, {w.size(tiles)}, {w.target.processors}, flatten=True):"):
+            self._write_tile(w, config, stores, "tile")
+        return w.target.processors
+
+    def _locate(self, w: Writer, config: TileConfig, tile: str) -> None:
+        """Sets `row_start` and `column_start`."""
+        (batch, row, column), (rows, columns, _) = self.axes, config.blocks
+        down, across = ceil_div(row.size, rows), ceil_div(column.size, columns)
+        if batch.size != 1:
+            each = w.size(volume([down, across]))
+            w.bind(batch, f"{tile} // {each}", "batch")
+            tile = w.let(f"{tile} % {each}", "tile")
+        if w.target.largest(across) <= _GROUP:
+            w.line(f"row_start = {tile} // {w.size(across)} * {rows}")
+            w.line(f"column_start = {tile} % {w.size(across)} * {columns}")
+            return
+        group = w.size(across * _GROUP)
+        w.line(
+            f"first = {tile} // {group} * {_GROUP}",
+            f"height = tl.minimum({w.size(down)} - first, {_GROUP})",
+            f"row_start = (first + {tile} % {group} % height) * {rows}",
+            f"column_start = {tile} % {group} // height * {columns}",
+        )
+
+    def _write_tile(self, w: Writer, config: TileConfig, stores: Sequence[Store], tile: str) -> None:
+        self._locate(w, config, tile)
+        self._write_product(w, config, stores, w.blocks(self.depth.size, config.blocks[2]))
+
+    def _bind(self, w: Writer, axis: Var, start: str, block: int, *, across: bool) -> None:
+        w.bind_block(axis, start, block, "column" if across else "row", across=across)
+
+    def _write_product(
+        self, w: Writer, config: TileConfig, stores: Sequence[Store], steps: str, start: str = ""
+    ) -> None:
+        """The tile at `row_start` and `column_start`. Its sums begin at `start`, or at 0."""
+        (_, row, column), (rows, columns, _) = self.axes, config.blocks
+        w.line(f"result = tl.zeros(({rows}, {columns}), tl.float32){start and ' + '}{start}")
+        with w.scope(f"for step in range({steps}):"):
+            left = self._read(w, config, self.tiles[0], row, "row_start", rows, across=False)
+            right = self._read(w, config, self.tiles[1], column, "column_start", columns, across=True)
+            if self._precision == "tf32":  # The tensor cores cut the low bits off, which would bias each sum.
+                left = f"round_to_tf32({left})"
+            precision = f', input_precision="{self._precision}"' if self.tiles[0].dtype == torch.float32 else ""
+            w.line(f"result = tl.dot({left}, {right}, result{precision})")
+        self._bind(w, row, "row_start", rows, across=False)
+        self._bind(w, column, "column_start", columns, across=True)
+        w.size(column.size, aligns=True)
+        plain_stores = []
+        for store in stores:
+            whole = config.persistent and store is stores[0] and store.mask is TRUE and not store.adds
+            if (
+                whole
+                and find("local", [store.value])
+                and (matrix := _tiles(store.buffer, store.position, row, column, (rows, columns)))
+            ):
+                value = w.value(store.value)
+                w.line(
+                    f"{w.parameter(matrix, 'tiles')}.store([{_at(w, 'row_start')}, {_at(w, 'column_start')}], {value})"
+                )
+            else:
+                plain_stores.append(store)
+        w.store(plain_stores)
+
+    def _read(
+        self, w: Writer, config: TileConfig, site: Value, axis: Var, start: str, block: int, *, across: bool
+    ) -> str:
+        """One step's block of an operand. `axis` is its other one, which runs `across` the result or down it."""
+        deep = config.blocks[2]
+        if config.copy_engine and site.op == "load" and site.mask is None:
+            here, step = _at(w, start), _at(w, f"step * {deep}")
+            for matrix, place, flipped in (
+                (_tiles(site.buffer, site.position, axis, self.depth, (block, deep)), f"{here}, {step}", across),
+                (_tiles(site.buffer, site.position, self.depth, axis, (deep, block)), f"{step}, {here}", not across),
+            ):
+                if matrix is not None:
+                    return w.let(f"{w.parameter(matrix, 'tiles')}.load([{place}]){'.T' if flipped else ''}", "block")
+        with w.scope():
+            self._bind(w, axis, start, block, across=across)
+            if known_factor(self.depth.size) % deep == 0:
+                steps, lanes = Var(ceil_div(self.depth.size, deep)), Var(deep)
+                w.bind_block(lanes, "0", deep, "lane", across=not across)
+                w.bind(steps, "step", "step")
+                site = Rewrite({self.depth: of(steps) * deep + of(lanes)})(site)
+            else:
+                w.size(self.depth.size, aligns=True)
+                w.bind_block(lanes := self.depth, f"step * {deep}", deep, "depth", across=not across)
+            return _full_block(w, site, lanes, axis, (deep, block) if across else (block, deep))
+
+    def _write_vector(self, w: Writer, config: TileConfig, stores: Sequence[Store]) -> None:
+        """One row, with all of the depth in one load."""
+        (_, row, column), (_, columns, deep) = self.axes, config.blocks
+        self._locate(w, config, "pid")
+        w.bind(row, "row_start", "row")
+        w.bind_block(column, "column_start", columns, "column", across=False)
+        w.bind_block(self.depth, "0", deep, "depth", across=True)
+        w.wait(self.tiles)
+        left, right = (_full_block(w, site, self.depth, column, (columns, deep)) for site in self.tiles)
+        w.line(f"result = tl.sum({left}.to(tl.float32) * {right}.to(tl.float32), 1, keep_dims=True)")
+        w.store(stores)
+
+
+def _full_block(w: Writer, site: Value, depth: Var, other: Var, shape: tuple[int, int]) -> str:
+    """An operand that is the same along an axis is repeated, but not past the end of the depth."""
+    name = w.value(site)
+    for mask in w.range_mask({depth} - site.free):
+        name = w.let(f"tl.where({mask}, {name}, {name} * 0)")
+    return name if {depth, other} <= site.free else w.let(f"tl.broadcast_to({name}, {shape})")
+
+
+def _at(w: Writer, start: str) -> str:
+    return f"tl.cast({start}, tl.int32)" if w.wide else start
+
+
+def _tiles(buffer: TensorBuffer, position: Index, outer: Var, inner: Var, block: tuple[int, int]) -> Tiles | None:
+    """The matrix at `position`, if the copy engine can move it."""
+    if position.terms.keys() != {outer, inner} or position.terms[inner] != 1 or buffer.dtype.itemsize != 2:
+        return None
+    if not isinstance(inner.size, int) or any(known_factor(s) % 8 for s in (position.terms[outer], position.constant)):
+        return None
+    return Tiles(buffer, position.constant, (outer.size, inner.size), position.terms[outer], block)

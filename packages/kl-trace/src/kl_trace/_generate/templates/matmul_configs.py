@@ -1,0 +1,115 @@
+"""Which tiles suit a matrix product of given sizes, and how to run each. The rule was fitted to times on an H100."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from kl_trace._generate.sizes import next_power_of_2
+from kl_trace._generate.target import Target
+from kl_trace._generate.templates.base import TileConfig
+
+FEW_ROWS = 32
+FULL_TILE = 128 * 128
+"""The results of the smallest tile that keeps a processor's tensor cores busy."""
+LAST_RESORT = TileConfig(4, (32, 32, 32), 2, timed=False)
+"""For a GPU with little shared memory, or an epilogue that needs much."""
+
+_TIMED = 4
+_CLOSE = 1.5  # The rule may misjudge two tiles whose costs are within this factor.
+_NARROW = 64
+
+
+class Tile(NamedTuple):
+    """The block of a result that one program computes, and the depth of each of its steps."""
+
+    rows: int
+    columns: int
+    depth: int
+    warps: int = 4
+
+
+_SMALL = Tile(16, 32, 256), Tile(64, 32, 128), Tile(64, 64, 128)
+_WIDE = Tile(64, 128, 64), Tile(128, 128, 64), Tile(128, 256, 64, warps=8)
+_TALL = Tile(128, 64, 64)
+# These lose to squarer tiles, unless the product is no wider than they are.
+_SLIM = Tile(256, 64, 64, warps=8), Tile(128, 32, 128), Tile(64, 16, 128)
+
+
+def row_limits(target: Target, width: int) -> list[int]:
+    """Counts of rows, between two of which one config does well. They end where large tiles fill the GPU twice."""
+    end = max(2 * target.processors * 128 * 256 // max(width, 256), 1024)
+    steps = [step << doublings for doublings in range(end.bit_length()) for step in (128, 192)]
+    return [FEW_ROWS // 2, FEW_ROWS, 2 * FEW_ROWS, *(step for step in steps if step <= end)]
+
+
+@dataclass(frozen=True)
+class ProductSizes:
+    """The products of one launch, at some sizes. They differ only in their `widths`.
+
+    `depth_block` gives what a tile's depth becomes for these operands. A convolution `gathers` its left one.
+    """
+
+    target: Target
+    batch: int
+    rows: int
+    widths: Sequence[int]
+    depth: int
+    itemsize: int
+    depth_block: Callable[[int, int], int]
+    gathers: bool
+
+    def fitted_configs(self) -> list[TileConfig]:
+        """The few that are worth timing, the likeliest first. Each is arranged for just these sizes."""
+        if self.rows <= FEW_ROWS:
+            rows = max(next_power_of_2(self.rows), 16)
+            tiles = [Tile(rows, 16, 256), Tile(rows, 32, 256), Tile(rows, 64, 128)]
+        else:
+            tiles = [*_SMALL, *_WIDE, _TALL, *(tile for tile in _SLIM if max(self.widths) <= tile.columns)]
+        results = self.batch * self.rows * sum(self.widths)
+        found = [config for tile in sorted(tiles, key=self._cost) for config in self._arrangements(tile, results)]
+        return list(dict.fromkeys(found))[:_TIMED]
+
+    def shared_configs(self) -> list[TileConfig]:
+        """Like `fitted_configs`, but no tile's arrangement depends on the rows. So many regimes need few cubins.
+
+        The rule takes a small tile only while one wave of it does all the work, and a large one for more.
+        """
+        large = [_TALL] if max(self.widths) <= _NARROW else _WIDE[1:]
+        tiles = sorted({*_SMALL, _WIDE[0], *large}, key=lambda tile: (self._cost(tile), tile))
+        found: list[TileConfig] = []
+        for tile in tiles:
+            results = tile.rows * tile.columns * self.target.processors * (2 if tile in large else 1)
+            is_close = self._cost(tile) <= _CLOSE * self._cost(tiles[0])
+            found += self._arrangements(tile, results) if is_close or not found else []
+        return list(dict.fromkeys(found))[:_TIMED]
+
+    def _cost(self, tile: Tile) -> int:
+        """Waves of tiles. Each takes the time to multiply, that to load, and a latency that no size changes."""
+        across = sum(math.ceil(width / tile.columns) for width in self.widths)
+        waves = math.ceil(self.batch * math.ceil(self.rows / tile.rows) * across / self.target.processors)
+        return waves * (tile.rows * tile.columns + 48 * (tile.rows + tile.columns) + 4000)
+
+    def _arrangements(self, tile: Tile, results: int) -> list[TileConfig]:
+        """Ways to run one tile. Two programs on a processor hide each other's stores, and so does a loop."""
+        target, area, is_joined = self.target, tile.rows * tile.columns, len(self.widths) > 1
+        has_waves = results // area > target.processors
+        crowded = has_waves and area <= FULL_TILE
+        deep = self.depth_block(min(tile.depth, 64) if crowded and tile.rows > FEW_ROWS else tile.depth, self.depth)
+        stage_bytes = (tile.rows + tile.columns) * deep * self.itemsize
+        # Triton gives a kernel of several parts the shared memory of two.
+        room = target.shared_bytes // 2 - 2048 if crowded or is_joined else target.shared_bytes
+        stages = min(room // stage_bytes, math.ceil(self.depth / deep) + 1, 4 if crowded else 6)
+        if stages < 2:
+            return []
+        engine = target.oldest >= 90 and self.itemsize == 2 and results * self.depth >= 1 << 27 and tile.rows >= 64
+        config = TileConfig(tile.warps, (tile.rows, tile.columns, deep), stages, copy_engine=engine)
+        looping = min((target.shared_bytes - 1024 - area * self.itemsize) // stage_bytes, 5)
+        if is_joined or not (engine and has_waves and area >= FULL_TILE and looping >= 3):
+            return [config]
+        persistent = replace(config, stages=looping, persistent=True)
+        if self.gathers:
+            return [config, persistent]
+        return [persistent, config] if crowded else [persistent]

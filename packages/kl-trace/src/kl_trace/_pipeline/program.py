@@ -1,0 +1,336 @@
+"""From a module to the backend-neutral part of a bundle."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import shutil
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+
+from kl_core import FORWARD, Expr, KernelLensError, Manifest, Method, Stage, TraceError, UsageError, logger
+from kl_trace._capture.shims.compiler_output import follow_compiler_output
+from kl_trace._capture.tracer import Tracer
+from kl_trace._compat.patches import WORLD, Patches
+from kl_trace._compat.torch_api import storage_id
+from kl_trace._compat.versions import REQUIREMENTS, TORCH, TRITON, warn_if_untested
+from kl_trace._example.entry import entry_of
+from kl_trace._example.example import Example
+from kl_trace._example.replacements import Replacements
+from kl_trace._explore.aliasing import require_real_copies
+from kl_trace._explore.autotune import exposed_constants
+from kl_trace._explore.launches import LaunchPlan, compile_launches, plan_launches
+from kl_trace._explore.sides import MAX_GRAPHS, Side, report_holes
+from kl_trace._explore.stages import StageNode, trace_stages
+from kl_trace._generate.sizes import at_most
+from kl_trace._generate.target import Target
+from kl_trace._generate.tuning import Tuner
+from kl_trace._ir.indices import needs_check
+from kl_trace._ir.tape import Operation, Storage, Tape, writes
+from kl_trace._kernels.archs import choose_archs
+from kl_trace._kernels.compiler import Compiler, triton_settings
+from kl_trace._kernels.pdl import overlap_is_on
+from kl_trace._onnx.weights_file import WeightsFile
+from kl_trace._passes.generate import Generator, schedule
+from kl_trace._passes.order import run_passes
+from kl_trace._pipeline.assemble import Assembled, Destination, assemble
+from kl_trace._pipeline.interface import Interface, interface_of
+from kl_trace._sizes.declare import declare, report_guess
+from kl_trace._sizes.symbols import Size, size_of
+from kl_trace._verify.replay_check import check_launches
+from kl_trace._verify.retrace import weights_digest
+
+DYNAMIC_MAX = 4096
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The options of `compile` that the tracer needs.
+
+    A branch gets at most `max_graphs`, and a read on the host needs `host_reads`.
+    """
+
+    name: str
+    dynamic_max: int
+    arch: str | Sequence[str] | None
+    validate: bool
+    optimize: bool | Literal["auto"]
+    max_graphs: int = MAX_GRAPHS
+    replacements: Mapping[Any, Callable[..., Any]] | None = None
+    host_reads: bool = True
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.optimize, bool) or (isinstance(self.optimize, str) and self.optimize == "auto")):
+            raise UsageError(f"optimize={self.optimize!r} is unknown.", 'Use "auto", True or False.')
+
+
+@dataclass(frozen=True)
+class Traced:
+    """One graph that has been written, with what its check needs.
+
+    `state_tensors` are the model's own tensors behind the signature's states. `on_target` says that the example is on a
+    GPU that the kernels were compiled for. The graph `serves_example` if a call on its method's example runs it. Unless
+    it `may_grow`, nobody has allowed larger inputs for its kernels.
+    """
+
+    manifest: Manifest
+    example: Example
+    state_tensors: list[torch.Tensor]
+    on_target: bool
+    serves_example: bool = True
+    may_grow: bool = True
+
+
+def trace(
+    module: torch.nn.Module,
+    inputs: Any,
+    folder: Path,
+    *,
+    name: str = "custom_model",
+    kwargs: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+    dynamic_max: int = DYNAMIC_MAX,
+    arch: str | Sequence[str] | None = None,
+    validate: bool = True,
+    optimize: bool | Literal["auto"] = "auto",
+) -> Traced:
+    """Write the example's graph, its weights, the states and the kernels into `folder`."""
+    methods = {FORWARD: Method(inputs, kwargs=kwargs, dynamic_shapes=dynamic_shapes)}
+    settings = Settings(name, dynamic_max, arch, validate, optimize, max_graphs=1, host_reads=False)
+    return trace_program(module, methods, folder, settings)[0]
+
+
+def trace_program(model: Any, methods: Mapping[str, Method], folder: Path, settings: Settings) -> list[Traced]:
+    """Write every graph of these methods into `folder`. Each method's first graph is that of its example."""
+    for library in REQUIREMENTS:
+        warn_if_untested(library)
+    replacements = Replacements(settings.replacements)
+    examples = {
+        name: Example(entry_of(model, name), one.inputs, one.kwargs, replacements) for name, one in methods.items()
+    }
+    declarations = {
+        name: declare(example.module, example, methods[name].dynamic_shapes, settings.dynamic_max)
+        for name, example in examples.items()
+    }
+    if len(devices := {example.device for example in examples.values()}) > 1:
+        raise UsageError(f"The examples are on {sorted(map(str, devices))}.", "Put them on one GPU, or on the CPU.")
+    (device,) = devices
+    compiler = Compiler(choose_archs(settings.arch, device))
+    card = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
+    on_target = card is not None and 10 * card.major + card.minor in [one.number for one in compiler.archs]
+    replacing = replacements.of_functions(next(iter(examples.values())).module)
+    with WORLD, triton_settings(), replacing, torch.inference_mode(False), torch.no_grad(), Patches() as patches:
+        entries = {}
+        for name, example in examples.items():
+            follow_compiler_output(patches, example.module)
+            tracer = Tracer(
+                example, declarations[name], compiler, bool(settings.optimize), may_read=settings.host_reads
+            )
+            entries[name] = trace_stages(tracer, on_target, settings.max_graphs)
+            if tracer.declaration.guessed:
+                report_guess(example, tracer.declaration)
+        every = [node.side for found in entries.values() for entry in found for node in entry.walk()]
+        states = _states_of(every) if every[1:] else []
+        weights, traced = WeightsFile(folder, shared=len(every) > 1), list[Traced]()
+        for name, found in entries.items():
+            nodes, written = [node for entry in found for node in entry.walk()], set[StageNode]()
+            for node, (interface, stage) in _interfaces(nodes).items():
+                if stage is not None and stage.follows is not None and nodes[stage.follows] not in written:
+                    continue
+                place = Destination(folder, len(traced), weights)
+                job = _GraphJob(node.side, interface, states, place, node.side.on_target, stage, node.is_real)
+                try:
+                    traced.append(replace(_finish(job, name, settings), serves_example=node.serves_example))
+                    written.add(node)
+                except KernelLensError as error:
+                    if node.serves_example:
+                        raise
+                    logger.warning("The sizes around %s get no graph. %s", node.path.point, error.cause)
+                    shutil.rmtree(job.place.folder, ignore_errors=True)
+            for alternatives in (found, *(node.followers for node in nodes)):
+                if sides := [node.side for node in alternatives if node in written]:
+                    report_holes(sides)
+    return traced
+
+
+def is_reached(manifest: Manifest, others: Sequence[Manifest]) -> bool:
+    """Whether a call starts with this graph, or gets to it from one of `others`."""
+    numbers = [other.stage.number for other in others if other.stage and other.method == manifest.method]
+    return manifest.stage is None or manifest.stage.follows in (None, *numbers)
+
+
+def _interfaces(nodes: Sequence[StageNode]) -> dict[StageNode, tuple[Interface, Stage | None]]:
+    """Each of `nodes` comes before those that follow it. A stage's number is its place among them."""
+    follows = {follower: number for number, node in enumerate(nodes) for follower in node.followers}
+    found: dict[StageNode, tuple[Interface, Stage | None]] = {}
+    for number, node in reversed(list(enumerate(nodes))):
+        wanted = frozenset().union(*(found[follower][0].needs for follower in node.followers))
+        reads = tuple(read.described for read in node.path.reads)
+        stage = Stage(number, follows.get(node), reads) if reads or node in follows else None
+        found[node] = interface_of(node.side.tracer, node.path, wanted), stage
+    return dict(reversed(found.items()))
+
+
+@dataclass(frozen=True)
+class _GraphJob:
+    """One graph to write. `states` are those of all graphs, if there are several. `is_real` is as in `StageNode`."""
+
+    side: Side
+    interface: Interface
+    states: Sequence[Storage]
+    place: Destination
+    on_target: bool
+    stage: Stage | None
+    is_real: bool
+
+
+def _states_of(sides: Sequence[Side]) -> list[Storage]:
+    tapes = [side.plan.coverage.paths[0].tape for side in sides]
+    found = {_memory(tape.storages[at]): tape.storages[at] for tape in tapes for at in sorted(tape.states())}
+    return list(found.values())
+
+
+def _memory(storage: Storage) -> int | None:
+    return None if storage.data is None else storage_id(storage.data)
+
+
+def _with_states(tape: Tape, states: Sequence[Storage]) -> Tape:
+    """Every graph takes all the states, also those that it only reads or does not use."""
+    storages, shared = list(tape.storages), []
+    known = {_memory(storage): at for at, storage in enumerate(storages)}
+    for state in states:
+        shared.append(known.get(_memory(state), len(storages)))
+        storages += [state] * (shared[-1] == len(storages))
+    return replace(tape, storages=storages, shared=tuple(shared))
+
+
+def _finish(job: _GraphJob, method: str, settings: Settings) -> Traced:
+    tracer, plan = job.side.tracer, job.side.plan
+    example, archs, path = tracer.example, tracer.compiler.archs, plan.coverage.paths[0]
+    may_be_plain = settings.optimize == "auto" and not path.tape.launches and job.stage is None
+    made = _plain_graph(job) if may_be_plain else None
+    made = made or _build(job)
+    ours = {at: launch for at, (launch, _) in made.launches.items() if at not in plan.groups}
+    if settings.validate and job.on_target and (job.stage is None or job.is_real):
+        specs = {at: spec for at, (_, spec) in made.launches.items() if at not in ours}
+        with torch.cuda.device(example.device):
+            check_launches(tracer, path, specs, job.place.root, exposed_constants(path))
+    notes = {"weights": weights_digest(path.tape)} if ours else {}
+    if example.replacements.names:
+        notes["replaced"] = ", ".join(example.replacements.names)
+    card = torch.cuda.get_device_properties(example.device) if example.device.type == "cuda" else None
+    device = f"{card.name}, {card.multi_processor_count} SMs" if card else f"{archs[0].name}, {archs[0].processors} SMs"
+    manifest = Manifest(
+        name=settings.name,
+        signature=made.signature,
+        kernels=tuple({spec.op_type: spec for _, spec in made.launches.values()}.values()),
+        launches=tuple(
+            replace(launch, tunings=tuple(plan.tunings[at]))
+            for at, (launch, _) in made.launches.items()
+            if at not in ours
+        ),
+        generated=tuple(ours.values()),
+        index_checks=made.index_checks,
+        archs=tuple(one.name for one in archs),
+        matmul_tf32=_uses_tf32(torch.backends.cuda.matmul, torch.backends.cuda.matmul),
+        conv_tf32=_conv_tf32(),
+        producer={"torch": TORCH.version, "triton": TRITON.version, "device": device, **notes},
+        method=method,
+        stage=job.stage,
+    )
+    may_grow = not (tracer.declaration.guessed and path.tape.launches)
+    return Traced(manifest, example, made.state_tensors, job.on_target, may_grow=may_grow)
+
+
+def _build(job: _GraphJob, *, gpu_only: bool = False) -> Assembled:
+    tracer, plan = job.side.tracer, job.side.plan
+    coverage, path = plan.coverage, plan.coverage.paths[0]
+    by_kernels = {storage for launch in path.tape.launches for storage in writes(launch)}
+    for storage in path.frozen.keys() & (_with_states(path.tape, job.states).states() | by_kernels):
+        raise path.frozen[storage]
+    if not path.reads:  # The last stage has the whole tape.
+        require_real_copies(coverage, tracer.symbols.expr)
+    tape = _with_states(job.interface.tape, job.states)
+    generator = None
+    if not gpu_only:
+        logger.info("Generating kernels" if tracer.generates else "Generating the checks")
+        target = _target(tracer, plan)
+        tuner = Tuner(target, tracer.compiler, timed=job.on_target)
+        generator = Generator(target, tuner, len(plan.groups), only_checks=not tracer.generates)
+    tape = run_passes(tape, generator, functools.partial(_at_most, tracer, plan))
+    if gpu_only:
+        _require_no_check(tape)
+    generated = compile_launches(tracer.compiler, coverage, [one for one in tape.launches if one.id not in plan.groups])
+    logger.info("Building the graph")
+    interface = replace(job.interface, tape=tape)
+    return assemble(tracer, coverage, interface, plan.groups | generated, job.place, gpu_only=gpu_only)
+
+
+def _at_most(tracer: Tracer, plan: LaunchPlan, first: Size, second: Size) -> bool:
+    if at_most(first, second):
+        return True
+    test = Expr.call("le", tracer.symbols.expr(size_of(first)), tracer.symbols.expr(size_of(second)))
+    return plan.coverage.holds(test, "the range of an index")
+
+
+def _require_no_check(tape: Tape) -> None:
+    for event in filter(needs_check, tape.events):
+        raise TraceError(
+            f"The code at {event.origin} asserts, or may get an index out of range. A plain graph cannot report that.",
+            "Let it be generated.",
+        )
+
+
+def _plain_graph(job: _GraphJob) -> Assembled | None:
+    """A model that launches nothing needs no plugin, if the runtime's own operators serve it."""
+    tracer, plan = job.side.tracer, job.side.plan
+    plain = Tracer(tracer.example, tracer.declaration, tracer.compiler, generates=False)
+    try:
+        side = Side(plain, plan_launches(plain, on_target=False))
+        for condition in side.plan.coverage.conditions:
+            if not plan.coverage.samples.always(condition.holds, plan.coverage.mask):
+                raise TraceError(f"In a plain graph, {condition.origin} needs {condition.holds}.", "Generate it.")
+        interface = interface_of(plain, side.plan.coverage.paths[0])
+        made = _build(replace(job, side=side, interface=interface, on_target=False), gpu_only=True)
+    except TraceError as error:
+        logger.info("%s So the model gets generated kernels.", error.cause)
+        return None
+    if logger.isEnabledFor(logging.INFO):
+        tape = plan.coverage.paths[0].tape
+        logger.info(
+            "The model launches no kernel, so it keeps a plain graph that needs no plugin. "
+            "optimize=True would run its %d operators as %d kernels.",
+            sum(isinstance(event, Operation) for event in tape.events),
+            len(schedule(run_passes(tape, None), _target(tracer, plan)).items),
+        )
+    return made
+
+
+def _target(tracer: Tracer, plan: LaunchPlan) -> Target:
+    coverage, archs, device = plan.coverage, tracer.compiler.archs, tracer.example.device
+    return Target(
+        archs=archs,
+        device=device,
+        samples=coverage.samples,
+        supported=coverage.mask,
+        expr=tracer.symbols.expr,
+        holds=lambda test: coverage.holds(test, "a generated kernel"),
+        limit=coverage.limit,
+        overlap=overlap_is_on() and all(arch.number >= 90 for arch in archs),
+        conv_tf32=device.type == "cuda" and _conv_tf32(),
+    )
+
+
+def _conv_tf32() -> bool:
+    return _uses_tf32(torch.backends.cudnn, torch.backends.cudnn.conv)  # type: ignore[attr-defined]
+
+
+def _uses_tf32(old_settings: Any, new_settings: Any) -> bool:
+    try:
+        return bool(old_settings.allow_tf32)
+    except RuntimeError:  # PyTorch refuses the old question once the new setting is in use.
+        return bool(new_settings.fp32_precision == "tf32")
