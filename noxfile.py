@@ -117,7 +117,7 @@ def quickstart(session):
 
 @nox.session
 def lint(session):
-    """Run ruff and clang-format on all code, and mypy on the packages' source."""
+    """Run ruff and clang-format on all code, and import-linter and mypy on the packages' source."""
     python = environment(session)
     session.run(python, "-m", "ruff", "check")
     session.run(python, "-m", "ruff", "format", "--check")
@@ -125,6 +125,7 @@ def lint(session):
         file for top in ("examples", "packages", "tests") for file in (ROOT / top).rglob("*") if file.suffix in CPP
     ]
     session.run(VENV / "bin" / "clang-format", "--dry-run", "--Werror", *native, log=False)
+    session.run(VENV / "bin" / "lint-imports", "--no-cache")
     session.run(python, "-m", "mypy")
 
 

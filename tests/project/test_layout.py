@@ -1,4 +1,4 @@
-"""How each package is built inside: the order of its folders, and the one door to private APIs."""
+"""How each package is built inside: no cycles, named things, and the one door to private APIs."""
 
 import ast
 import graphlib
@@ -14,15 +14,6 @@ import kl_trace
 from kl_trace._compat.versions import TORCH, warn_if_untested
 
 PACKAGES = {folder.name: folder for folder in Path(__file__).parents[2].glob("packages/*/src/*/")}
-# A folder or a module imports only those before it.
-ORDER = {
-    "kl_trace": """_compat _example _sizes _ir _kernels _generate _operators _passes _onnx _capture _interpreter _verify
-        _explore _pipeline""",
-    "kl_core": """_errors _log _findings _interrupts _spec _store _cuda _arrays _run _backend triton_server _model
-        conformance""",
-    "kernel_lens": """_backends _dims _progress _remedies _verify _kernels _profiler _reference _compiled _build
-        _compile _llm _cli testing __main__""",
-}
 # Python documents these, or they belong to no library.
 PYTHONS_OWN = {"_getframe", "_fields", "_replace", "_asdict", "_lru_cache_wrapper"}
 
@@ -59,17 +50,6 @@ def own_imports(package):
 @pytest.mark.parametrize("package", PACKAGES)
 def test_no_import_runs_in_a_circle(package):
     graphlib.TopologicalSorter(own_imports(package)).prepare()
-
-
-@pytest.mark.parametrize("package", ORDER)
-def test_a_folder_imports_only_those_before_it(package):
-    order = [*ORDER[package].split(), "__init__"]
-
-    def place(module):
-        return order.index(module.partition(".")[0])
-
-    pairs = ((module, other) for module, others in own_imports(package).items() for other in others)
-    assert [f"{module} imports {other}" for module, other in pairs if place(other) > place(module)] == []
 
 
 def test_backends_import_only_what_is_meant_for_them():
