@@ -6,9 +6,9 @@ import triton
 import triton.language as tl
 
 import kernel_lens as kl
-from kernel_lens import _build
-from kernel_lens._verify import validate
+import kl_trace
 from kernels import scaled
+from kl_trace._verify import validate
 from support import both_backends, check, compile_function
 
 
@@ -137,7 +137,7 @@ def test_launches_that_the_first_trace_does_not_reach_get_no_other_size(caplog):
 def test_the_check_runs_no_kernel_past_the_example(backend, monkeypatch, empty_cache):
     if backend == "reference":
         monkeypatch.setattr(
-            _build, "validate_bundle", lambda staged, graphs: validate.compare_graphs(staged, graphs, [backend])
+            kl_trace, "validate_bundle", lambda staged, graphs: validate.compare_graphs(staged, graphs, [backend])
         )
     compared, compare = [], validate.compare
     monkeypatch.setattr(validate, "compare", lambda *given: compared.extend(given[2].values()) or compare(*given))

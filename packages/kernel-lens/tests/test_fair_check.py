@@ -13,12 +13,15 @@ from torch.export import Dim
 from torch.nn.functional import scaled_dot_product_attention as imported_attention
 
 import kernel_lens as kl
+import kl_trace
 from comparing import Function
 from kernel_lens import _build
-from kernel_lens._verify import validate
-from kl_trace import Expected, Inputs, typical
-from kl_trace._verify.eager import Eager
-from kl_trace._verify.modes import Disturbed
+from kl_trace import Inputs
+from kl_trace._eager.modes import Disturbed
+from kl_trace._eager.module import Eager
+from kl_trace._verify import validate
+from kl_trace._verify.ceiling import typical
+from kl_trace._verify.expected import Expected
 from support import both_backends, check, compile_function, device_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:(?s).*Overriding a previously registered kernel")
@@ -29,7 +32,7 @@ def checked(backend, monkeypatch, empty_cache):
     """With no GPU, `compile` makes its comparison on the reference backend."""
     if backend == "reference":
         monkeypatch.setattr(
-            _build, "validate_bundle", lambda staged, graphs: validate.compare_graphs(staged, graphs, [backend])
+            kl_trace, "validate_bundle", lambda staged, graphs: validate.compare_graphs(staged, graphs, [backend])
         )
 
 

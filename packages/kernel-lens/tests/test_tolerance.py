@@ -10,7 +10,7 @@ from torch import nn
 
 import kernel_lens as kl
 from comparing import Function
-from kl_trace import Expected
+from kl_trace._verify.expected import Expected
 from support import both_backends, compile_function, device_of
 
 

@@ -7,8 +7,8 @@ import torch
 from lens_models import two_steps
 
 import kernel_lens as kl
-from kernel_lens import _build
-from kernel_lens._verify import validate
+import kl_trace
+from kl_trace._verify import validate
 from support import both_backends, device_of
 
 
@@ -20,7 +20,7 @@ def compile_checked(backend, monkeypatch, empty_cache):
         validate.compare_graphs(staged, graphs, [backend])
 
     if backend == "reference":
-        monkeypatch.setattr(_build, "validate_bundle", compare_here)
+        monkeypatch.setattr(kl_trace, "validate_bundle", compare_here)
 
     def build(validate=True, **changes):
         return kl.compile(**two_steps(device_of(backend), **changes), backends=backend, validate=validate)

@@ -6,13 +6,12 @@ from kernel_lens._dims import may_be_empty
 from kernel_lens._kernels import Kernel
 from kernel_lens._llm import compile_causal_lm
 from kernel_lens._profiler import Profile, Profiler
-from kernel_lens._verify.compare import Check
-from kernel_lens._verify.verification import Verification
 from kl_core import (
     BackendError,
     Bound,
     BuildError,
     BundleError,
+    Check,
     DeviceArray,
     ExpressionError,
     InputError,
@@ -23,6 +22,7 @@ from kl_core import (
     TraceError,
     UsageError,
     ValidationError,
+    Verification,
     extract_libs,
     set_verbose,
 )

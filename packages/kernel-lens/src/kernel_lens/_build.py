@@ -9,7 +9,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from kernel_lens._verify.validate import validate_bundle
 from kl_core import (
     WEIGHTS,
     Backend,
@@ -57,7 +56,7 @@ def build_bundle(
     settings: Settings,
 ) -> Bundle:
     """Trace, build and check a model, and publish it in the cache."""
-    from kl_trace import is_reached, report_cards_left_out, trace_program
+    from kl_trace import is_reached, report_cards_left_out, trace_program, validate_bundle
 
     with staging() as root:
         kept: list[tuple[Traced, Manifest]] = []

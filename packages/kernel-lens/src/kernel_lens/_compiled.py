@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from kernel_lens._kernels import Kernel, host_source
 from kernel_lens._profiler import Profiler
-from kernel_lens._verify.verification import Verification, graph_of_call, verify
-from kl_core import Bundle, LoadedModel, Tuning, UsageError, open_bundle, require_backend_name
+from kl_core import Bundle, LoadedModel, Tuning, UsageError, Verification, open_bundle, require_backend_name
 
 if TYPE_CHECKING:
     from kl_trace import CompiledModule
@@ -87,7 +86,9 @@ class CompiledModel(LoadedModel):
         names: list[Any] = self.backends if backends is None else list(backends) if several else [backends]
         every = method is None and inputs is None and not kwargs
         methods = list(self.methods) if every else [self.method_name(method)]
-        result = verify(self.bundle, model, inputs, kwargs, methods, names, across_range, max_elements)
+        from kl_trace import verify_bundle
+
+        result = verify_bundle(self.bundle, model, inputs, kwargs, methods, names, across_range, max_elements)
         if check:
             result.require()
         return result
@@ -102,7 +103,7 @@ class CompiledModel(LoadedModel):
         method: str | None = None,
     ) -> Profiler:
         """With the module `model`, it times eager PyTorch too. Inputs that are left out are generated."""
-        from kl_trace import entry_of
+        from kl_trace import entry_of, graph_of_call
 
         method = self.method_name(method)
         graph = graph_of_call(self.bundle, method, inputs, kwargs)

@@ -13,10 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kernel_lens._verify.compare import format_sizes
-from kernel_lens._verify.observer import Event, observing
-from kernel_lens._verify.verification import device_for
-from kl_core import Bundle, HostRunner, LoadedModel, Runner, UsageError, logger
+from kl_core import Bundle, HostRunner, LaunchEvent, LoadedModel, Runner, UsageError, format_sizes, logger, observing
 
 if TYPE_CHECKING:
     from kl_trace import Clock
@@ -119,7 +116,7 @@ class Profiler:
 
     def profile(self, sizes: Mapping[str, int] | None = None, repeats: int | None = None) -> Profile:
         """`sizes` change those of the inputs, or of the example."""
-        from kl_trace import Clock, Eager, Inputs, Rejected
+        from kl_trace import Clock, Eager, Inputs, Rejected, device_for
 
         if repeats is not None and (type(repeats) is not int or repeats < 1):
             raise UsageError(f"repeats={repeats!r} is not valid.", "Give a whole number from 1.")
@@ -176,7 +173,7 @@ def _median_ms(call: Callable[[], Any], clock: Clock, warmup: int, repeats: int)
 def _time_launches(runner: Runner, arguments: Any, clock: Clock, on_gpu: bool) -> tuple[LaunchTime, ...]:
     """The run of middling length among a few."""
     manifest = runner.bundle.manifest
-    marks: list[tuple[Event, Any]] = []
+    marks: list[tuple[LaunchEvent, Any]] = []
     runs, queueing = [], 0.0
     with observing(runner, lambda event: marks.append((event, clock.mark(event.stream))), on_gpu=on_gpu):
         for _ in range(1 + _OBSERVED_RUNS if on_gpu else 1):

@@ -43,6 +43,7 @@ from kl_core._run.executor import Executor, Step
 from kl_core._run.gpu_weights import GpuWeights
 from kl_core._run.host_runner import HostRunner
 from kl_core._run.index_faults import IndexFaults
+from kl_core._run.observer import LaunchEvent, buffers_of_launch, keep_observing, observing
 from kl_core._run.runner import Bound, Runner
 from kl_core._spec.classes import class_name, fill_dataclass, pytree_node
 from kl_core._spec.dimensions import dimensions_as_metadata, dimensions_in
@@ -77,6 +78,7 @@ from kl_core._store.cache import CachedModel, cache_dir, cached_models, open_bun
 from kl_core._store.checked import building, read_checked, write_checked
 from kl_core._store.files import disk_is_full
 from kl_core._store.shared import Shared
+from kl_core._verification import Check, Verification, format_sizes
 from kl_core.triton_server._runtimes import OnnxRuntimeExport, TensorRtExport
 
 # For backends. The built-in ones use nothing else.
@@ -181,7 +183,9 @@ __all__ += [
     "SCALAR_BYTES",
     "Assumption",
     "CachedModel",
+    "Check",
     "HostRead",
+    "LaunchEvent",
     "LoadedMethod",
     "Method",
     "Parameters",
@@ -191,12 +195,17 @@ __all__ += [
     "Tree",
     "Tuning",
     "ValidationError",
+    "Verification",
     "backend_names",
+    "buffers_of_launch",
     "cached_models",
     "class_name",
     "dimensions_as_metadata",
     "extract_libs",
     "fill_dataclass",
+    "format_sizes",
+    "keep_observing",
+    "observing",
     "overridden_by",
     "publish",
     "pytree_node",

@@ -17,8 +17,7 @@ from kernel_lens._cli.factory import call_factory
 from kernel_lens._cli.output import Json, Model, print_json, print_table, progress, reporting, say, verdict
 from kernel_lens._compiled import load
 from kernel_lens._llm.checkpoint import compile_checkpoint, names_checkpoint
-from kernel_lens._verify.compare import Check, format_sizes
-from kl_core import LoadedModel, UsageError
+from kl_core import Check, LoadedModel, UsageError, format_sizes
 
 _FACTORY = "module:function or file.py:function. It returns (module, inputs), or a dict of compile's arguments."
 _SOURCE = f"A language model's folder or Hugging Face name, or a factory: {_FACTORY}"

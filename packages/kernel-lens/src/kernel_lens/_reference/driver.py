@@ -10,8 +10,7 @@ from ctypes import POINTER, c_int, c_uint, c_uint64
 from pathlib import Path
 from typing import Any
 
-from kernel_lens._verify.observer import buffers_of_launch, keep_observing
-from kl_core import Binary, Bundle, RunError, arch_number, kernel_file
+from kl_core import Binary, Bundle, RunError, arch_number, buffers_of_launch, keep_observing, kernel_file
 
 _FAILED = 1
 _CONTEXT, _DYNAMIC_SHARED = 1, 8

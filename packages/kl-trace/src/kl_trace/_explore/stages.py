@@ -14,13 +14,13 @@ from kl_trace._capture.real_runs import preserved
 from kl_trace._capture.tracer import Earlier, ExecutionPath, Failed, Tracer, ZeroNeedsOwnStages
 from kl_trace._compat.patches import Patches
 from kl_trace._compat.subclasses import active_modes
+from kl_trace._eager.launches import EagerLaunches
 from kl_trace._explore.autotune import exposed_constants
 from kl_trace._explore.sides import Side, moved, trace_sides
 from kl_trace._interpreter.tape import run_tape
 from kl_trace._ir.cuts import with_values
 from kl_trace._passes.dead_code import remove_dead_code
 from kl_trace._sizes.points import Samples
-from kl_trace._verify.launches import EagerLaunches
 
 MAX_OTHER_STAGES = 32
 _MAX_GUESSES, _GUESS = 6, 64

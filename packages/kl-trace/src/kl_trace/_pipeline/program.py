@@ -18,6 +18,7 @@ from kl_trace._capture.tracer import Tracer
 from kl_trace._compat.patches import WORLD, Patches
 from kl_trace._compat.torch_api import storage_id
 from kl_trace._compat.versions import REQUIREMENTS, TORCH, TRITON, warn_if_untested
+from kl_trace._eager.retrace import weights_digest
 from kl_trace._example.entry import entry_of
 from kl_trace._example.example import Example
 from kl_trace._example.replacements import Replacements
@@ -42,7 +43,6 @@ from kl_trace._pipeline.interface import Interface, interface_of
 from kl_trace._sizes.declare import declare, report_guess
 from kl_trace._sizes.symbols import Size, size_of
 from kl_trace._verify.replay_check import check_launches
-from kl_trace._verify.retrace import weights_digest
 
 DYNAMIC_MAX = 4096
 

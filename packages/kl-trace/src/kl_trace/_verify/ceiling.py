@@ -6,6 +6,8 @@ from collections.abc import Sequence
 
 import torch
 
+from kl_trace._eager.memory import bits_of
+
 # In `mean_error`. Normal values reach it at a relative L2 error of about 19%, and zeros in their place score 0.45.
 CEILING = 0.125
 _SAMPLE, _ENOUGH = 1 << 16, 1 << 10
@@ -36,11 +38,6 @@ def sample_of(tensor: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
     """The elements at these places: floats in float64, and others as their bits."""
     bits = bits_of(tensor).flatten()[places]
     return bits.view(tensor.dtype).double() if tensor.is_floating_point() else bits
-
-
-def bits_of(tensor: torch.Tensor) -> torch.Tensor:
-    """Its elements as integers of the same width."""
-    return tensor.view(getattr(torch, f"int{8 * tensor.element_size()}"))
 
 
 def typical(tensor: torch.Tensor) -> float:

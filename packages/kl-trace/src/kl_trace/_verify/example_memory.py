@@ -16,14 +16,14 @@ import torch
 from kl_core import TraceError, Tree
 from kl_trace._capture.real_runs import preserved
 from kl_trace._capture.tracer import ExecutionPath, Failed, Tracer
+from kl_trace._eager.modes import Disturbance, Disturbed
+from kl_trace._eager.module import Values
 from kl_trace._example.containers import tree_of
 from kl_trace._example.layout import Arrangement, can_update, dense_copy, is_dense, replicas, span
 from kl_trace._interpreter.tape import run_tape
 from kl_trace._ir.call import Descriptor, Pointer, identify, map_arguments
 from kl_trace._ir.tape import KernelLaunch, leaves, writes
-from kl_trace._verify.eager import Values
 from kl_trace._verify.expected import Expected
-from kl_trace._verify.modes import Disturbance, Disturbed
 
 _BYTES_COMPARED = 1 << 16
 _REMEDY = "Give each input dense memory of its own, as clone() does, and take slices or repeat a tensor inside forward."

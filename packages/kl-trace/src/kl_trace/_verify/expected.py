@@ -15,9 +15,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from kl_trace._verify.ceiling import CEILING, bits_of, exceeds_ceiling, mean_error, places_to_sample, sample_of, typical
-from kl_trace._verify.eager import Rejected, Values
-from kl_trace._verify.modes import Disturbance
+from kl_trace._eager.memory import bits_of
+from kl_trace._eager.modes import Disturbance
+from kl_trace._eager.module import Rejected, Values
+from kl_trace._verify.ceiling import CEILING, exceeds_ceiling, mean_error, places_to_sample, sample_of, typical
 
 # Relative to an element's magnitude plus the tensor's typical one.
 _TOLERANCES = {

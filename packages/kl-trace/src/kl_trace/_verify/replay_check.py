@@ -21,11 +21,11 @@ from kl_core import (
 )
 from kl_trace._capture.intercept import adopt_config, bind_arguments
 from kl_trace._capture.real_runs import preserved, run_at
-from kl_trace._capture.stand_ins import tensor_behind
 from kl_trace._capture.tracer import ExecutionPath, Tracer
 from kl_trace._compat import targets
 from kl_trace._compat.patches import Patches
-from kl_trace._compat.triton_api import Autotuner, JITFunction, TensorDescriptor
+from kl_trace._compat.triton_api import Autotuner, JITFunction
+from kl_trace._eager.memory import storages_of
 from kl_trace._example.origin import origin, origin_of
 from kl_trace._ir.call import KernelCall, Varying, identify, map_arguments
 from kl_trace._kernels.launcher import Launcher
@@ -47,7 +47,7 @@ def check_launches(
         at = None if kwargs["warmup"] else counterparts.claim(kernel, bind_arguments(kernel, args, kwargs))
         if at is None:
             return original(kernel, *args, **kwargs)
-        spec, storages = specs[at], _storages(bind_arguments(kernel, args, kwargs))
+        spec, storages = specs[at], storages_of(bind_arguments(kernel, args, kwargs))
         # A kernel may write pinned memory, whose clone it could not reach. So each copy is on the GPU.
         copies = [
             storage if buffer.writes is None else storage.to(example.device, copy=True)
@@ -147,24 +147,10 @@ class Counterparts:
             )
 
 
-def _storages(arguments: dict[str, Any]) -> list[torch.Tensor]:
-    """The bytes of each storage that a launch is given, in the tracer's order."""
-    found: dict[int, torch.Tensor] = {}
-
-    def visit(value: Any) -> None:
-        value = value.base if isinstance(value, TensorDescriptor) else value
-        if hasattr(value, "data_ptr") and (tensor := tensor_behind(value)).numel():
-            memory = tensor.untyped_storage()
-            found.setdefault(memory.data_ptr(), tensor.new_empty(0, dtype=torch.uint8).set_(memory))
-
-    map_arguments(arguments, visit)
-    return list(found.values())
-
-
 def _is_same(call: KernelCall, arguments: dict[str, Any], spec: KernelSpec, point: dict[str, int]) -> bool:
     """A real operator may lay out its result otherwise than the traced one, and then the strides differ."""
     sizes = [DTYPES[b.dtype].itemsize * int(np.prod(shape_at(b.shape, point))) for b in spec.buffers]
-    storages = _storages(arguments)
+    storages = storages_of(arguments)
     if sizes[: len(storages)] != [storage.numel() for storage in storages]:
         return False
     traced = map_arguments(call.arguments, lambda v: v.value.evaluate(point) if isinstance(v, Varying) else v)

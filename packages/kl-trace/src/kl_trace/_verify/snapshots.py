@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from kl_core import DTYPES, Manifest, shape_at
-from kl_trace._verify.eager import Values
+from kl_trace._eager.module import Values
 
 # A run with more elements than this is sampled at even steps.
 _MAX_ELEMENTS = 1 << 27

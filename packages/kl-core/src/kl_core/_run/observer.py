@@ -15,7 +15,10 @@ from typing import Any
 
 import numpy as np
 
-from kl_core import CudaRunner, Launch, Runner, cuda_call
+from kl_core._cuda.driver import cuda_call
+from kl_core._run.cuda_runner import CudaRunner
+from kl_core._run.runner import Runner
+from kl_core._spec.manifest import Launch
 
 # The names are those that kl_codegen.build_library gives.
 _PLUGIN_CODE = re.compile(rb"^(\w+)-\w+ r-xp .*/lib\w+_[0-9a-f]{16}\.so", re.MULTILINE)
@@ -37,7 +40,7 @@ class _Event(ctypes.Structure):
 
 
 @dataclass(frozen=True)
-class Event:
+class LaunchEvent:
     """A launch that is about to be queued, or has just been. It is valid only during the call that gets it."""
 
     launch: Launch
@@ -105,7 +108,7 @@ def _loaded_plugins() -> list[ctypes.CDLL]:
 
 
 @contextlib.contextmanager
-def observing(runner: Runner, watch: Callable[[Event], None], *, on_gpu: bool) -> Iterator[None]:
+def observing(runner: Runner, watch: Callable[[LaunchEvent], None], *, on_gpu: bool) -> Iterator[None]:
     """Show `watch` each launch that `runner` makes on this thread.
 
     `runner` must have run before, so that its library is loaded. One that has no such library shows nothing.
@@ -122,7 +125,7 @@ def observing(runner: Runner, watch: Callable[[Event], None], *, on_gpu: bool) -
             if (raw.node, raw.op_type) in known and not failures:
                 launch, count = known[raw.node, raw.op_type]
                 places = raw.addresses[:count], raw.bytes[:count]
-                watch(Event(launch, bool(raw.after), raw.variant, raw.stream or 0, *places, on_gpu))
+                watch(LaunchEvent(launch, bool(raw.after), raw.variant, raw.stream or 0, *places, on_gpu))
         except BaseException as error:  # Nothing can be raised through the plugin's frames.
             failures.append(error)
 

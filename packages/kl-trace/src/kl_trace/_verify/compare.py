@@ -4,42 +4,28 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
-from kernel_lens._verify.observer import Event, observing
-from kl_core import FORWARD, Bundle, InputError, KernelLensError, Launch, RunError, Runner, UsageError, is_out_of_memory
-
-if TYPE_CHECKING:
-    from kl_trace import Eager
+from kl_core import (
+    Bundle,
+    Check,
+    InputError,
+    KernelLensError,
+    Launch,
+    LaunchEvent,
+    RunError,
+    Runner,
+    UsageError,
+    format_sizes,
+    is_out_of_memory,
+    observing,
+)
+from kl_trace._eager.module import Eager, Rejected, call_and_collect
+from kl_trace._verify.ceiling import typical
+from kl_trace._verify.expected import Expected
+from kl_trace._verify.snapshots import Snapshots
 
 _NAMED = 3
-
-
-@dataclass(frozen=True)
-class Check:
-    """One backend at one set of sizes. `detail` says what differs, or why nothing was compared.
-
-    `launch` is the number of the first launch that differs, if one does. For a bundle with generated kernels,
-    `stage` says where a difference arose: in the "trace" of the module, or in the "optimiser" after it.
-    """
-
-    backend: str
-    sizes: dict[str, int]
-    status: Literal["agrees", "differs", "skipped"]
-    detail: str = ""
-    launch: int | None = None
-    stage: Literal["trace", "optimiser"] | None = None
-    method: str = FORWARD
-
-    @property
-    def where(self) -> str:
-        return format_sizes(self.sizes) + f" of {self.method}" * (self.method != FORWARD)
-
-
-def format_sizes(sizes: Mapping[str, int]) -> str:
-    """Dynamic sizes, as messages show them."""
-    return ", ".join(f"{name}={size}" for name, size in sizes.items()) or "the example's shapes"
 
 
 def compare(eager: Eager, runners: Mapping[str, Runner], sizes: dict[str, int], runs: int) -> list[Check]:
@@ -47,8 +33,6 @@ def compare(eager: Eager, runners: Mapping[str, Runner], sizes: dict[str, int], 
 
     Each runner goes `runs` times, since later runs are replayed. The module must run at the inputs' own sizes.
     """
-    from kl_trace import Rejected
-
     try:
         case = _Case(eager, eager.inputs.at(sizes), sizes)
         return [case.check(name, runner, runs) for name, runner in runners.items()]
@@ -82,8 +66,6 @@ class _Case:
         self._run_module()
 
     def _run_module(self) -> None:
-        from kl_trace import Expected, typical
-
         eager = self._eager
         run = functools.partial(eager.values, self._tensors, self._sizes, states=self._states)
         scale = min((typical(tensor) for tensor in self._tensors if tensor.is_floating_point()), default=0.0)
@@ -128,8 +110,6 @@ class _Case:
         return Check(name, self._sizes, "agrees")
 
     def _run(self, runner: Runner) -> dict[str, Any]:
-        from kl_trace import call_and_collect
-
         if runner.bundle.manifest.signature.states:
             runner.reset_state()
             runner.manual_seed(0)
@@ -146,8 +126,6 @@ class _Case:
 
     def _stage(self, bundle: Bundle, suspects: Sequence[Launch]) -> tuple[Literal["trace", "optimiser"] | None, str]:
         """The module is traced again, and PyTorch runs that tape as it is. `suspects` are generated launches."""
-        from kl_trace import Rejected
-
         if not suspects:
             return None, ""
         try:
@@ -175,14 +153,12 @@ class _Case:
 
         It also gives the generated launches that may have caused the difference, the nearest first.
         """
-        from kl_trace import Expected, Snapshots
-
         manifest = runner.bundle.manifest
         ours = Snapshots(manifest, self._sizes)
 
         order: list[Launch] = []
 
-        def watch(event: Event) -> None:
+        def watch(event: LaunchEvent) -> None:
             order.extend([event.launch] * event.after)
             ours.from_plugin(event.launch.number, event.after, event.lengths, event.read)
 

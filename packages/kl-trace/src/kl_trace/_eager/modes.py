@@ -11,9 +11,9 @@ from torch.overrides import TorchFunctionMode
 from kl_trace._capture.recorder import _EMPTY
 from kl_trace._capture.shims.no_gpu import kept_on_cpu, pretended_answer
 from kl_trace._compat.torch_api import OpOverload, TorchDispatchMode, python_kernel, without_function_modes
+from kl_trace._eager.contested_writes import contested_writes
+from kl_trace._eager.memory import bits_of
 from kl_trace._ir.tape import leaves, named_arguments
-from kl_trace._verify.ceiling import bits_of
-from kl_trace._verify.contested_writes import contested_writes
 
 # How far two right implementations of one operator may be apart, relative to its result.
 _ROUNDING = {torch.float64: 2**-49, torch.float32: 2**-20, torch.float16: 2**-10, torch.bfloat16: 2**-7}

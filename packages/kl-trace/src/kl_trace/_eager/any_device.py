@@ -9,10 +9,10 @@ import torch
 
 from kl_trace._capture.shims.no_gpu import pretend_gpu
 from kl_trace._compat.patches import WORLD, Patches
+from kl_trace._eager.launches import EagerLaunches
+from kl_trace._eager.modes import AsTraced
 from kl_trace._kernels.archs import choose_archs
 from kl_trace._kernels.compiler import Compiler
-from kl_trace._verify.launches import EagerLaunches
-from kl_trace._verify.modes import AsTraced
 
 
 @contextlib.contextmanager

@@ -16,12 +16,12 @@ from kl_trace._compat import interpreter
 from kl_trace._compat.patches import Patches
 from kl_trace._compat.torch_api import real_tensors
 from kl_trace._compat.triton_api import Autotuner, Config, JITFunction, MockTensor, TensorDescriptor, mangle_type, tl
+from kl_trace._eager.memory import storages_of
 from kl_trace._example.example import dtype_name
 from kl_trace._example.origin import origin
 from kl_trace._interpreter.kernel import InterpretedKernel
 from kl_trace._ir.call import KernelCall, Pointer, map_arguments
 from kl_trace._kernels.compiler import Compiler
-from kl_trace._verify.replay_check import _storages
 
 Watch = Callable[[int, bool, list[torch.Tensor]], None]
 """Takes a launch's number, whether it has been made, and the bytes of its storages."""
@@ -137,7 +137,7 @@ class EagerLaunches(Launches):
     def _show(self, number: int, after: bool, arguments: dict[str, Any]) -> None:
         if self._watch is not None:
             with real_tensors():
-                self._watch(number, after, _storages(arguments))
+                self._watch(number, after, storages_of(arguments))
 
 
 class _FromArguments(InterpretedKernel):
@@ -145,7 +145,7 @@ class _FromArguments(InterpretedKernel):
 
     def __init__(self, kernel: JITFunction, arguments: dict[str, Any]) -> None:
         self._kernel, self._arguments = kernel, arguments
-        self._memory = {storage.data_ptr(): (storage, storage.cpu()) for storage in _storages(arguments)}
+        self._memory = {storage.data_ptr(): (storage, storage.cpu()) for storage in storages_of(arguments)}
 
     def run(self, grid: list[int]) -> None:
         self.launch(grid, 0)

@@ -18,6 +18,13 @@ from kl_trace._capture.shims.compiler_output import follow_compiler_output
 from kl_trace._capture.shims.no_gpu import pretend_gpu
 from kl_trace._compat.patches import WORLD, Patches
 from kl_trace._compat.torch_api import tree_leaves
+from kl_trace._eager.blind_queries import BlindQueries
+from kl_trace._eager.inputs import Inputs
+from kl_trace._eager.launches import EagerLaunches, Watch, known_launches
+from kl_trace._eager.memory import bytes_of
+from kl_trace._eager.modes import AsTraced, Disturbance, Disturbed
+from kl_trace._eager.retrace import Retraced
+from kl_trace._eager.states import ChangedStates, FirstStates
 from kl_trace._example.containers import tree_of
 from kl_trace._example.layout import replicas, span
 from kl_trace._example.origin import origin_of
@@ -25,12 +32,6 @@ from kl_trace._kernels.archs import choose_archs
 from kl_trace._kernels.compiler import Compiler
 from kl_trace._operators.checked_values import CheckedValues
 from kl_trace._operators.random_numbers import Drawing, random_state
-from kl_trace._verify.blind_queries import BlindQueries
-from kl_trace._verify.inputs import Inputs
-from kl_trace._verify.launches import EagerLaunches, Watch, known_launches
-from kl_trace._verify.modes import AsTraced, Disturbance, Disturbed
-from kl_trace._verify.retrace import Retraced
-from kl_trace._verify.states import ChangedStates, FirstStates, bytes_of
 
 ModelFunction = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 Values = dict[Any, torch.Tensor]

@@ -5,26 +5,27 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from kernel_lens._verify.compare import Check, compare, format_sizes
-from kernel_lens._verify.points import across_range, largest_tensor
 from kl_core import (
     BackendError,
     Bundle,
+    Check,
     CudaRunner,
     HostRunner,
     InputError,
     LoadedModel,
     Runner,
     UsageError,
-    ValidationError,
+    Verification,
+    format_sizes,
     logger,
 )
-
-if TYPE_CHECKING:
-    from kl_trace import Eager
+from kl_trace._eager.inputs import Inputs
+from kl_trace._eager.module import Eager, Rejected, choose_device
+from kl_trace._example.entry import entry_of
+from kl_trace._verify.compare import compare
+from kl_trace._verify.points import across_range, largest_tensor
 
 # In the largest tensor. The interpreter takes about a second for a million.
 _MAX_ELEMENTS, _MAX_INTERPRETED = 1 << 27, 1 << 20
@@ -32,47 +33,8 @@ _MAX_ELEMENTS, _MAX_INTERPRETED = 1 << 27, 1 << 20
 _GPU_RUNS = 3
 
 
-@dataclass(frozen=True)
-class Verification:
-    """The result of `verify`.
-
-    It is `ok` if nothing differs and each method on every backend was compared somewhere.
-    """
-
-    name: str
-    checks: tuple[Check, ...]
-
-    @property
-    def ok(self) -> bool:
-        return self._problem() is None
-
-    def require(self, remedy: str = "Check that this is the compiled module, with the same weights.") -> None:
-        """Raise a `ValidationError` unless it is `ok`."""
-        if (problem := self._problem()) is not None:
-            suspects = "If the kernel has no race and stays inside its tensors, please report this."
-            differs = any(check.status == "differs" for check in self.checks)
-            raise ValidationError(
-                problem, f"{remedy} {suspects}" if differs else "Pass real inputs that fit in memory."
-            )
-
-    def _problem(self) -> str | None:
-        for check in self.checks:
-            if check.status == "differs":
-                return f"{self.name!r} on {check.backend} differs from PyTorch at {check.where}. {check.detail}"
-        compared = {(check.method, check.backend) for check in self.checks if check.status == "agrees"}
-        for check in self.checks:
-            if (check.method, check.backend) not in compared:
-                return f"{self.name!r} could not be compared on {check.backend}. {check.detail}"
-        return None
-
-    def __str__(self) -> str:
-        return "\n".join(f"{c.backend} at {c.where}: {c.status}. {c.detail}".rstrip() for c in self.checks)
-
-
 def device_for(runners: Mapping[str, Runner], model: Any, inputs: Any) -> Any:
     """The torch device on which the module and these runners get their inputs."""
-    from kl_trace import choose_device
-
     on_gpu = [name for name, runner in runners.items() if isinstance(runner.first_graph, CudaRunner)]
     device = choose_device(model, inputs, prefer_gpu=bool(on_gpu))
     if on_gpu and device.type != "cuda":
@@ -83,7 +45,7 @@ def device_for(runners: Mapping[str, Runner], model: Any, inputs: Any) -> Any:
     return device
 
 
-def verify(
+def verify_bundle(
     bundle: Bundle,
     model: Any,
     given: Any,
@@ -94,8 +56,6 @@ def verify(
     max_elements: int | None,
 ) -> Verification:
     """Compare these methods of a bundle with the module, on each of these backends."""
-    from kl_trace import Inputs, choose_device, entry_of
-
     if model is None or not backends:
         raise UsageError("verify needs a module and a backend.", "Pass the module, and leave backends= out.")
     checks = []
@@ -121,8 +81,6 @@ def verify(
 
 def graph_of_call(bundle: Bundle, method: str, given: Any, kwargs: Mapping[str, Any] | None) -> Bundle:
     """The graph that would run this call. With no arguments, or none that takes them, it is the method's first."""
-    from kl_trace import Inputs, choose_device
-
     graphs = [graph for graph in bundle.graphs() if graph.manifest.method == method and graph.manifest.is_entry]
     for graph in graphs if graphs[1:] else ():
         with contextlib.suppress(InputError):
@@ -140,8 +98,6 @@ def _verify_graph(
     whole_range: bool,
     max_elements: int | None,
 ) -> list[Check]:
-    from kl_trace import Eager, Inputs
-
     manifest, checks = bundle.manifest, []
     # Runners of its own leave the caller's state and memory as they are.
     with contextlib.closing(LoadedModel(bundle)) as loaded:
@@ -172,8 +128,6 @@ def _verify_graph(
 
 
 def _check_python_state(eager: Eager, backends: Sequence[str]) -> list[Check]:
-    from kl_trace import Rejected
-
     try:
         changing = eager.changing_state()
     except (Rejected, UsageError):  # The comparisons have said why it cannot be called.

@@ -8,33 +8,65 @@ import hashlib
 import itertools
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Protocol
 
-from kernel_lens._verify.compare import compare, format_sizes
-from kernel_lens._verify.points import largest_tensor, neighbours
-from kernel_lens._verify.verification import Verification
+import torch
+
 from kl_core import (
     BackendError,
     Bundle,
     HostRunner,
     LoadedModel,
+    Manifest,
     Runner,
     UsageError,
+    Verification,
     cache_dir,
     find_gpu,
+    format_sizes,
     get_backend,
     logger,
 )
-
-if TYPE_CHECKING:
-    from kl_trace import Inputs, Traced
+from kl_trace._eager.inputs import Inputs
+from kl_trace._eager.module import Eager
+from kl_trace._example.example import Example
+from kl_trace._verify.compare import compare
+from kl_trace._verify.points import largest_tensor, neighbours
 
 _ATTEMPTS = 3
 # The second shape may have tensors this many times as large as the example's, or as large as a small one.
 _GROWTH, _SMALL = 4, 1 << 22
 
 
-def validate_bundle(staged: Bundle, graphs: Sequence[Traced]) -> None:
+class TracedGraph(Protocol):
+    """What the check needs to know of the trace of one graph."""
+
+    @property
+    def manifest(self) -> Manifest:
+        """The graph's manifest, before any backend has built it."""
+
+    @property
+    def example(self) -> Example:
+        """The module, and the inputs that the graph was traced on."""
+
+    @property
+    def state_tensors(self) -> Sequence[torch.Tensor]:
+        """The module's tensors behind the states of the signature."""
+
+    @property
+    def on_target(self) -> bool:
+        """Whether the example is on a GPU that the kernels were compiled for."""
+
+    @property
+    def serves_example(self) -> bool:
+        """Whether a call on the user's example runs this graph."""
+
+    @property
+    def may_grow(self) -> bool:
+        """Whether the check may run the user's kernels at sizes above the example's."""
+
+
+def validate_bundle(staged: Bundle, graphs: Sequence[TracedGraph]) -> None:
     """Compare each graph on the GPU, at the example and at one more shape. A difference is a `ValidationError`."""
     name = staged.manifest.name
     if not graphs[0].on_target:
@@ -48,10 +80,8 @@ def validate_bundle(staged: Bundle, graphs: Sequence[Traced]) -> None:
     _report_launches_on_other_ways(graphs)
 
 
-def compare_graphs(staged: Bundle, graphs: Sequence[Traced], backends: list[str]) -> None:
+def compare_graphs(staged: Bundle, graphs: Sequence[TracedGraph], backends: list[str]) -> None:
     """Compare each graph that a call can start with. The first of each method is that of the user's example."""
-    from kl_trace import Inputs
-
     examples: dict[str, Inputs] = {}
     for graph, traced in zip(staged.graphs(), graphs, strict=True):
         manifest, example = graph.manifest, traced.example
@@ -75,7 +105,7 @@ def compare_graphs(staged: Bundle, graphs: Sequence[Traced], backends: list[str]
             logger.warning("%s. %s", unchecked, error.cause)
 
 
-def _report_launches_on_other_ways(graphs: Sequence[Traced]) -> None:
+def _report_launches_on_other_ways(graphs: Sequence[TracedGraph]) -> None:
     """After a read on the host, the example's values choose one way. No check runs the launches of the others."""
     reached: dict[str, bool] = {}
     for traced in graphs:
@@ -90,7 +120,7 @@ def _report_launches_on_other_ways(graphs: Sequence[Traced]) -> None:
         )
 
 
-def _compare_once(staged: Bundle, traced: Traced, inputs: Inputs, backends: list[str]) -> None:
+def _compare_once(staged: Bundle, traced: TracedGraph, inputs: Inputs, backends: list[str]) -> None:
     """What passed before, with the same files on the same GPU and runtime, is not compared again."""
     name, receipts = staged.manifest.name, {backend: _receipt(staged, backend) for backend in backends}
     with contextlib.closing(LoadedModel(staged)) as loaded:
@@ -109,10 +139,8 @@ def _compare_once(staged: Bundle, traced: Traced, inputs: Inputs, backends: list
                 receipts[backend].touch()
 
 
-def _compare(staged: Bundle, traced: Traced, inputs: Inputs, backend: str, runner: Runner) -> bool:
+def _compare(staged: Bundle, traced: TracedGraph, inputs: Inputs, backend: str, runner: Runner) -> bool:
     """Whether both shapes could be compared."""
-    from kl_trace import Eager
-
     manifest, example = staged.manifest, traced.example
     logger.info("Comparing %s with PyTorch", backend)
     interpreted = isinstance(runner.first_graph, HostRunner)

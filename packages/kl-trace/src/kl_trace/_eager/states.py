@@ -15,11 +15,6 @@ from kl_core import Bundle, state_file
 _BLOCK = 128
 
 
-def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
-    """All bytes of a tensor's storage."""
-    return tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
-
-
 class FirstStates:
     """What each state of a bundle starts as. A cache starts as gigabytes of zeros, which are not read each time."""
 

@@ -1,1 +1,0 @@
-"""Compares a bundle with its module."""

@@ -1,0 +1,35 @@
+"""Views of the raw memory of tensors."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from kl_trace._capture.stand_ins import tensor_behind
+from kl_trace._compat.triton_api import TensorDescriptor
+from kl_trace._ir.call import map_arguments
+
+
+def bits_of(tensor: torch.Tensor) -> torch.Tensor:
+    """Its elements as integers of the same width."""
+    return tensor.view(getattr(torch, f"int{8 * tensor.element_size()}"))
+
+
+def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    """All bytes of a tensor's storage."""
+    return tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
+
+
+def storages_of(arguments: dict[str, Any]) -> list[torch.Tensor]:
+    """The bytes of each storage that a launch is given, in the tracer's order."""
+    found: dict[int, torch.Tensor] = {}
+
+    def visit(value: Any) -> None:
+        value = value.base if isinstance(value, TensorDescriptor) else value
+        if hasattr(value, "data_ptr") and (tensor := tensor_behind(value)).numel():
+            memory = tensor.untyped_storage()
+            found.setdefault(memory.data_ptr(), tensor.new_empty(0, dtype=torch.uint8).set_(memory))
+
+    map_arguments(arguments, visit)
+    return list(found.values())
