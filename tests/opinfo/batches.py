@@ -12,7 +12,8 @@ from pathlib import Path
 import torch
 
 import kernel_lens as kl
-from kl_trace import trace
+from kl_core import graph_folder
+from kl_trace import DYNAMIC_MAX, Settings, trace_program
 from opinfo.compare import difference, eager
 from opinfo.samples import VALUES
 from support import device_of
@@ -69,14 +70,20 @@ def check(plain_samples, generated_samples, backend):
 def _has_plain_graph(sample, device):
     """It raises if the sample has no generated form either."""
     inputs = tuple(tensor.to(device) for tensor in sample.inputs("ordinary"))
+    try:
+        return _trace(sample, inputs, optimize=False)
+    except kl.TraceError as error:
+        if "optimize=False" not in str(error):
+            _trace(sample, inputs, optimize=True)
+        return False
+
+
+def _trace(sample, inputs, *, optimize):
+    """Trace a sample as `compile` does. Returns whether ONNX Runtime would keep all its graphs on the GPU."""
+    settings = Settings("operator", DYNAMIC_MAX, arch=None, validate=False, optimize=optimize)
     with tempfile.TemporaryDirectory() as folder:
-        try:
-            trace(Batch([sample]), inputs, Path(folder), validate=False, optimize=False)
-        except kl.TraceError as error:
-            if "optimize=False" not in str(error):
-                trace(Batch([sample]), inputs, Path(folder), validate=False, optimize=True)
-            return False
-        return not on_the_cpu(Path(folder))
+        graphs = trace_program(Batch([sample]), {"forward": kl.Method(inputs)}, Path(folder), settings)
+        return not any(on_the_cpu(Path(folder, graph_folder(number))) for number in range(len(graphs)))
 
 
 def _failure(error, path, sample, *, compiling):

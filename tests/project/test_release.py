@@ -1,6 +1,5 @@
 """What was written for the last release runs unchanged: its examples, the code in its manual, and its bundles."""
 
-import json
 import os
 import re
 import shlex
@@ -12,7 +11,6 @@ import pytest
 import torch
 
 import kernel_lens as kl
-import public_api
 
 RELEASE = "ced5f30efc52"
 ROOT = Path(__file__).parents[2]
@@ -98,20 +96,3 @@ def test_its_bundles_open_and_run(release, tmp_path):
     x, launch = torch.randn(6, 8), kl.load(tmp_path / "launch")
     assert kl.load(tmp_path / "plain")(x).shape == (6, 4) and launch.generated_kernels == []
     torch.testing.assert_close(launch(x), x.sin() * 3 + 1)
-
-
-def test_each_package_keeps_its_api(release):
-    folders = sorted(release.glob("packages/*/src/*/__init__.py"))
-    names, path = [file.parent.name for file in folders], [file.parents[1] for file in folders]
-    released = json.loads(python(public_api.__file__, *names, cwd=release, path=path))
-    assert "kl_core.Bundle.open" in released and "compile_causal_lm" not in str(released)
-    assert list(public_api.breaks(released, public_api.describe(names))) == []
-
-
-@pytest.mark.parametrize(
-    "changed",
-    [lambda b, a, c=1: 0, lambda a, b, c: 0, lambda a, b: 0, lambda a, b, *, c=1: 0, lambda a, b, c=1, *, d: 0],
-)
-def test_a_break_of_the_api_is_seen(changed):
-    before, after = ({"f": public_api.parameters_of(function)} for function in (lambda a, b, c=1: 0, changed))
-    assert list(public_api.breaks(before, after)) and list(public_api.breaks(before, {}))

@@ -13,9 +13,8 @@ from typer.testing import CliRunner
 import kernel_lens as kl
 from comparing import Function, assert_matches
 from kernel_lens._cli import app
-from kernel_lens._reference.backend import ReferenceBackend
 from kernels import scaled
-from kl_core import GRAPH, WEIGHTS, LoadedModel
+from kl_core import GRAPH, WEIGHTS
 from kl_trace import Example
 from kl_trace._capture.real_runs import run_at
 from support import both_backends, check, compile_function, device_of
@@ -136,22 +135,6 @@ def test_verify_compares_each_method_and_the_state_that_it_leaves(memory):
     module.absorb = lambda x: (Memory.absorb(module, x), module.count.add_(1))[0]
     with pytest.raises(kl.ValidationError, match=r"seq=3 of absorb\. In the state 'count'"):
         compiled.verify(module, across_range=False)
-
-
-class Earlier(ReferenceBackend):
-    schema_version = 1
-
-
-@pytest.mark.parametrize("backend", ["reference"])
-def test_a_backend_of_schema_1_is_refused_only_for_several_methods(memory, monkeypatch):
-    with pytest.raises(kl.BackendError, match="'reference' runs one method"):
-        LoadedModel(memory[0].bundle, Earlier()).runner(method="absorb")
-    monkeypatch.setattr(ReferenceBackend, "schema_version", 1)
-    with pytest.raises(kl.BackendError, match="'reference' runs one method"):
-        kl.compile(Memory(), methods=methods_of_memory("cpu"), backends="reference")
-    compiled = compile_function(by_length, [torch.ones(5)], dynamic_shapes=LENGTH)
-    assert len(compiled.graphs) == 1
-    check(compiled, by_length, [torch.randn(7)])
 
 
 def test_functions_and_bound_methods_compile():

@@ -18,8 +18,9 @@ from corpus import patterns  # noqa: F401  It registers the cases.
 from corpus.registry import CASES
 from kernel_lens import _build, _compile
 from kernel_lens._cli import app
+from kernel_lens._reference.backend import ReferenceBackend
 from kernel_lens.testing import BackendSuite
-from kl_core import Gpu, HostRunner, backend_names
+from kl_core import BackendRecord, Gpu, HostRunner, backend_names
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "custom_backend"
 
@@ -132,6 +133,22 @@ def test_a_backend_gets_its_own_options():
             compile(wrong)
 
 
+def test_plugin_api_is_short_for_an_option_of_tensorrt(monkeypatch):
+    received = []
+    monkeypatch.setattr(
+        ReferenceBackend, "build", lambda _, request: received.append(request.options) or BackendRecord()
+    )
+
+    def settings(**options):
+        compiled = kl.compile(torch.nn.ReLU(), torch.ones(3), "relu", ["reference", "tensorrt"], **options)
+        return compiled.bundle.built("tensorrt").settings
+
+    assert settings(plugin_api="v2").keys() & {"v2.graph", "v3.graph"} == {"v2.graph"}
+    overridden = settings(plugin_api="v2", backend_options={"tensorrt": {"plugin_api": "v3"}})
+    assert overridden.keys() & {"v2.graph", "v3.graph"} == {"v3.graph"}
+    assert received == [{}, {}]
+
+
 def install(name, source, entries, folder, monkeypatch):
     """Register backends as a package of this name would. Gives its dist-info folder."""
     (folder / f"{name}.py").write_text(source)
@@ -177,7 +194,7 @@ class Newer:
     check = build = load = print
 
 class Moody(Newer):
-    name, schema_version = "moody", 1
+    name, schema_version = "moody", 2
     def check(self):
         raise OSError("no licence server")
 """

@@ -6,14 +6,17 @@ from kl_core import BackendError, backend_names, get_backend
 
 SOURCE = """
 class Good:
-    name, schema_version, automatic = "good", 1, True
+    name, schema_version, automatic = "good", 2, True
     check = build = load = print
 
 class Newer(Good):
     name, schema_version = "newer", 3
 
+class Older(Good):
+    name, schema_version = "older", 1
+
 class Partial:
-    name, schema_version = "partial", 1
+    name, schema_version = "partial", 2
 """
 
 
@@ -24,7 +27,8 @@ def installed(tmp_path, monkeypatch):
     (info := tmp_path / "plug-1.dist-info").mkdir()
     (info / "METADATA").write_text("Name: plug\nVersion: 1\n")
     (info / "entry_points.txt").write_text(
-        "[kernel_lens.backends]\ngood = plug:Good\nnewer = plug:Newer\npartial = plug:Partial\nbroken = plug_broken:X\n"
+        "[kernel_lens.backends]\ngood = plug:Good\nnewer = plug:Newer\nolder = plug:Older\n"
+        "partial = plug:Partial\nbroken = plug_broken:X\n"
     )
     monkeypatch.syspath_prepend(tmp_path)
     yield
@@ -41,6 +45,7 @@ def test_listing_imports_nothing():
     [
         ("broken", r"(?s)no licence.*uninstall plug"),
         ("newer", "wants schema version 3"),
+        ("older", r"(?s)'older' wants schema version 1.*Upgrade.* plug"),
         ("partial", "does not implement"),
         ("absent", r"Installed: .*good"),
     ],

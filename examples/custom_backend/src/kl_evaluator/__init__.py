@@ -9,7 +9,7 @@ from kl_core import BackendRecord, BuildError, BuildRequest, Bundle, Finding, Ho
 
 class EvaluatorBackend:
     name = "evaluator"
-    schema_version = 1
+    schema_version = 2
     automatic = False  # Nobody should get so slow a backend unasked.
 
     def check(self) -> list[Finding]:

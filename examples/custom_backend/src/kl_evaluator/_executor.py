@@ -73,7 +73,9 @@ class GraphExecutor:
     def __init__(self, bundle: Bundle) -> None:
         self.signature = bundle.manifest.signature
         operators = [operator_for(bundle, spec) for spec in bundle.manifest.kernels]
-        self.evaluator = ReferenceEvaluator(onnx.load(bundle.file(GRAPH)), new_ops=operators)
+        model = onnx.load(bundle.file(GRAPH), load_external_data=False)
+        onnx.load_external_data_for_model(model, str(bundle.path))  # All graphs of a model share the weights there.
+        self.evaluator = ReferenceEvaluator(model, new_ops=operators)
 
     def prepare(self, shapes: Sequence[Shape]) -> Step:
         return Step(self, shapes)

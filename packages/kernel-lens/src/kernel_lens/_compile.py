@@ -8,8 +8,8 @@ import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
-from kernel_lens._backends import choose_backends
-from kernel_lens._build import BackendOptions, GraphRefused, build_bundle
+from kernel_lens._backends import BackendOptions, choose_backends, options_by_backend
+from kernel_lens._build import GraphRefused, build_bundle
 from kernel_lens._compiled import CompiledModel
 from kernel_lens._progress import progress_on_terminal
 from kernel_lens._remedies import naming_settings
@@ -24,7 +24,6 @@ from kl_core import (
     backend_names,
     find_gpu,
     logger,
-    serves_programs,
 )
 
 if TYPE_CHECKING:
@@ -59,7 +58,8 @@ def compile(
     the operators around the launches into kernels too; "auto" leaves a model with no launch as a plain graph.
     `methods` compiles several of the module's methods, which share its weights and its state.
     `replacements` maps operators and libraries' functions to functions that are compiled in their place.
-    `backend_options` has the options of each backend, under its name.
+    `backend_options` has the options of each backend, under its name. `plugin_api="v3"` is short for
+    `backend_options={"tensorrt": {"plugin_api": "v3"}}`.
     """
     return compile_program(
         model,
@@ -69,23 +69,30 @@ def compile(
         dynamic_max=dynamic_max,
         arch=arch,
         validate=validate,
-        plugin_api=plugin_api,
         verbose=verbose,
         optimize=optimize,
         replacements=replacements,
-        backend_options=backend_options,
+        backend_options=options_by_backend(backend_options, plugin_api),
     )
 
 
 def _methods_of(inputs: Any, kwargs: Any, dynamic_shapes: Any, methods: Any) -> Mapping[str, Method]:
+    """The example of each method to compile. Without `methods`, the only one is `forward`."""
     if methods is None:
-        return {FORWARD: Method(() if inputs is None and kwargs else inputs, kwargs, dynamic_shapes)}
+        if inputs is None and kwargs:
+            inputs = ()
+        return {FORWARD: Method(inputs, kwargs, dynamic_shapes)}
     if inputs is not None or kwargs is not None or dynamic_shapes is not None:
         raise UsageError("With methods=, each method has its own example.", "Give it as kl.Method(inputs, ...).")
-    pairs = methods.items() if isinstance(methods, Mapping) else [(None, None)]
-    if not pairs or not all(isinstance(name, str) and isinstance(method, Method) for name, method in pairs):
+    if not _maps_names_to_examples(methods):
         raise UsageError("methods must map names to examples.", 'Write methods={"encode": kl.Method((x,)), ...}.')
     return dict(methods)
+
+
+def _maps_names_to_examples(methods: Any) -> bool:
+    if not isinstance(methods, Mapping) or not methods:
+        return False
+    return all(isinstance(name, str) and isinstance(method, Method) for name, method in methods.items())
 
 
 def compile_program(
@@ -97,89 +104,89 @@ def compile_program(
     dynamic_max: int = 4096,
     arch: str | Sequence[str] | None = None,
     validate: bool = True,
-    plugin_api: Literal["auto", "v2", "v3"] = "auto",
     verbose: bool | None = None,
     optimize: bool | Literal["auto"] = "auto",
     replacements: Mapping[Any, Callable[..., Any]] | None = None,
-    backend_options: Mapping[str, Mapping[str, object]] | None = None,
+    backend_options: BackendOptions | None = None,
     attachments: Mapping[str, bytes] | None = None,
     host_reads: bool = True,
 ) -> CompiledModel:
-    """Compile these methods of a model into one bundle. The other arguments are those of `compile`.
+    """Compile these methods of a model into one bundle.
 
-    `attachments` are more files for the bundle, by their paths in it. Without `host_reads`, a model that
-    reads a tensor's value on the host is refused.
+    `backend_options` is a result of `options_by_backend`. `attachments` are more files for the bundle, by their paths
+    in it. With `host_reads=False`, a model that reads a tensor's value on the host is refused. The other arguments are
+    those of `compile`.
     """
     if not isinstance(name, str) or not 0 < len(name) <= MAX_NAME_LENGTH:
         raise UsageError(f"name={name!r:.60} is not valid.", f"Give a text of 1 to {MAX_NAME_LENGTH} characters.")
-    if plugin_api not in ("auto", "v2", "v3"):
-        raise UsageError(f"plugin_api={plugin_api!r} is unknown.", 'Use "auto", "v2" or "v3".')
-    options = BackendOptions(_by_backend({} if backend_options is None else backend_options), plugin_api)
-    names = None if backends is None else [backends] if isinstance(backends, str) else list(backends)
-    if names == []:
-        raise UsageError("backends is empty.", f"Name any of {backend_names()}, or leave it out.")
+    names = _named_backends(backends)
+
+    def build(chosen: list[Backend], settings: Settings) -> CompiledModel:
+        return CompiledModel(build_bundle(model, methods, chosen, backend_options or {}, attachments or {}, settings))
+
     with _verbosity(verbose):
-        gpu = find_gpu()
-        wanted = [arch] if isinstance(arch, str) else arch if isinstance(arch, (list, tuple)) else None
-        here = gpu is not None and (wanted is None or gpu.arch in [str(one).removesuffix("a") for one in wanted])
-        # A bundle for this host gets the backends that run on it. One that is named may be for another host.
-        chosen = choose_backends(names, ("build", "run") if here and names is None else ("build",))
-        chosen = _serving(chosen, methods, asked=names is not None)
+        # A bundle for this host gets the backends that run on it. A backend that is named may be for another host.
+        if _is_for_this_host(arch) and names is None:
+            chosen = choose_backends(names, ("build", "run"))
+        else:
+            chosen = choose_backends(names, ("build",))
         from kl_trace import Settings  # It imports torch, so the checks of the arguments come first.
 
-        settings = Settings(
-            name, dynamic_max, arch, validate, optimize, replacements=replacements, host_reads=host_reads
-        )
-        if not all(map(serves_programs, chosen)):
-            settings = dataclasses.replace(settings, max_graphs=1, host_reads=False)
-
-        def build(backends: list[Backend], settings: Settings) -> CompiledModel:
-            return CompiledModel(build_bundle(model, methods, backends, options, attachments or {}, settings))
-
+        settings = Settings(name, dynamic_max, arch, validate, optimize, replacements, host_reads)
         try:
             with naming_settings(model):
                 return build(chosen, settings)
         except GraphRefused as refusal:
-            for others, changed, how in _second_attempts(refusal, chosen, settings, asked=names is not None):
+            for attempt in _second_attempts(refusal, chosen, settings, backends_were_named=names is not None):
                 with contextlib.suppress(TraceError, BuildError, BackendError, GraphRefused):
-                    compiled = build(others, changed)
-                    logger.warning("%s So %r %s.", refusal.error.cause, name, how)
+                    compiled = build(attempt.backends, attempt.settings)
+                    logger.warning("%s So %r was compiled %s.", refusal.error.cause, name, attempt.change)
                     return compiled
             raise refusal.error from refusal.error.__cause__
 
 
-def _by_backend(options: Mapping[str, Mapping[str, object]]) -> Mapping[str, Mapping[str, object]]:
-    pairs = options.items() if isinstance(options, Mapping) else [(None, None)]
-    if not all(name in backend_names() and isinstance(own, Mapping) for name, own in pairs):
-        raise UsageError(
-            f"backend_options={options!r:.200} is not valid.",
-            f"Map any of {backend_names()} to a dict of that backend's options.",
-        )
-    return options
+def _named_backends(backends: str | Sequence[str] | None) -> list[str] | None:
+    """The argument `backends` as a list, or None if the user left the choice open."""
+    if backends is None:
+        return None
+    names = [backends] if isinstance(backends, str) else list(backends)
+    if not names:
+        raise UsageError("backends is empty.", f"Name any of {backend_names()}, or leave it out.")
+    return names
+
+
+def _is_for_this_host(arch: str | Sequence[str] | None) -> bool:
+    """Whether this host has a GPU that the argument `arch` does not leave out."""
+    gpu = find_gpu()
+    if gpu is None:
+        return False
+    if isinstance(arch, str):
+        arch = [arch]
+    if not isinstance(arch, (list, tuple)):
+        return True
+    return gpu.arch in [str(one).removesuffix("a") for one in arch]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Attempt:
+    """Another way to compile a model. `change` tells the user how it differs, as in "with optimize=True"."""
+
+    backends: list[Backend]
+    settings: Settings
+    change: str
 
 
 def _second_attempts(
-    refusal: GraphRefused, backends: list[Backend], settings: Settings, *, asked: bool
-) -> Iterator[tuple[list[Backend], Settings, str]]:
-    """Each changes only what the user left open. The first backend is the default one, and always stays."""
-    if settings.optimize == "auto" and (other := refusal.other_optimize) is not None:
-        how = "was compiled with optimize=True" if other else "was compiled with optimize=False"
-        yield backends, dataclasses.replace(settings, optimize=other), how
-    if not asked and refusal.backend is not backends[0]:
+    refusal: GraphRefused, backends: list[Backend], settings: Settings, *, backends_were_named: bool
+) -> Iterator[_Attempt]:
+    """What to try after a backend has refused a graph. An attempt changes only what the user left open."""
+    optimize = refusal.other_optimize
+    if settings.optimize == "auto" and optimize is not None:
+        yield _Attempt(backends, dataclasses.replace(settings, optimize=optimize), f"with optimize={optimize}")
+    # The first backend is the model's default one, so it is never left out.
+    if not backends_were_named and refusal.backend is not backends[0]:
         others = [backend for backend in backends if backend is not refusal.backend]
-        yield others, settings, f"was compiled without the backend {refusal.backend.name}"
-
-
-def _serving(backends: list[Backend], methods: Mapping[str, Method], *, asked: bool) -> list[Backend]:
-    """Those that can run that many methods. One that was `asked` for by name must."""
-    able = [backend for backend in backends if len(methods) == 1 or serves_programs(backend)]
-    if not able or (asked and able != backends):
-        unable = next(backend for backend in backends if backend not in able)
-        raise BackendError(
-            f"The backend {unable.name!r} runs one method, and the model has {len(methods)}.",
-            "Leave it out, or upgrade its package to one for schema version 2.",
-        )
-    return able
+        yield _Attempt(others, settings, f"without the backend {refusal.backend.name}")
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ from kl_core._arrays.device_array import DeviceArray
 from kl_core._arrays.dlpack import make_capsule as dlpack_capsule
 from kl_core._arrays.torch_overrides import overridden_by
 from kl_core._arrays.views import require_writable, view_of
-from kl_core._backend.protocol import Backend, BuildRequest, serves_programs
+from kl_core._backend.protocol import Backend, BuildRequest
 from kl_core._backend.registry import backend_names, get_backend, require_backend_name
 from kl_core._backend.server_model import ExportsToServer, ServerModel, config_string
 from kl_core._cuda.copy_kernels import KernelArguments
@@ -212,7 +212,6 @@ __all__ += [
     "remove_cached",
     "require_backend_name",
     "require_writable",
-    "serves_programs",
     "set_verbose",
     "sizes_left_out",
     "view_of",

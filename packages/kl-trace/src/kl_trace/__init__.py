@@ -13,7 +13,7 @@ from kl_trace._interpreter.kernel import TENSOR_MAP, InterpretedKernel
 from kl_trace._kernels.shared_memory import report_cards_left_out
 from kl_trace._onnx.for_cpu import graph_for_cpu
 from kl_trace._onnx.outline import outline
-from kl_trace._pipeline.program import DYNAMIC_MAX, Settings, Traced, is_reached, trace, trace_program
+from kl_trace._pipeline.program import DYNAMIC_MAX, Settings, Traced, is_reached, trace_program
 from kl_trace._verify.validate import validate_bundle
 from kl_trace._verify.verify import device_for, graph_of_call, verify_bundle
 
@@ -41,7 +41,6 @@ __all__ = [
     "outline",
     "report_cards_left_out",
     "running_on",
-    "trace",
     "trace_program",
     "validate_bundle",
     "verify_bundle",

@@ -83,8 +83,8 @@ def load(name_or_path: str | os.PathLike[str]) -> LoadedModel:
 
 
 def _plugin_api(request: BuildRequest) -> str:
-    """This backend's one option."""
-    options = {"plugin_api": request.plugin_api, **request.options}
+    """The value of `plugin_api`, which is this backend's only option."""
+    options = {"plugin_api": "auto", **request.options}
     if len(options) > 1 or options["plugin_api"] not in ("auto", *APIS):
         raise UsageError(
             f"The options of the backend {BACKEND!r} are not valid: {dict(request.options)!r:.200}.",

@@ -49,7 +49,8 @@ def bundle_of(text, folder, plugin_api="auto", high=64, kernels=(), launches=(),
     for binary in manifest.binaries:
         (folder / "kernels").mkdir(exist_ok=True)
         (folder / kl_core.kernel_file(binary.digest, "cubin")).write_bytes(b"not runnable")
-    record = TrtBackend().build(BuildRequest(folder, folder / "tensorrt", manifest, here, plugin_api))
+    request = BuildRequest(folder, folder / "tensorrt", manifest, here, options={"plugin_api": plugin_api})
+    record = TrtBackend().build(request)
     return Bundle.seal(folder, dataclasses.replace(manifest, backends={"tensorrt": record}))
 
 

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
+from kernel_lens._backends import options_by_backend
 from kernel_lens._compile import compile_program
 from kernel_lens._llm.extra import require_extra
 from kl_core import Bundle, TraceError, UsageError, sizes_left_out
@@ -45,6 +46,7 @@ def compile_causal_lm(
     for label, (value, least) in limits.items():
         if type(value) is not int or value < least:
             raise UsageError(f"{label}={value!r:.60} is not valid.", f"Give a whole number from {least}.")
+    options = options_by_backend(backend_options, plugin_api)
     require_extra("kl_llm", "transformers")
     from kernel_lens._llm.compiled import CompiledLLM
     from kernel_lens._llm.program import make_program
@@ -54,11 +56,10 @@ def compile_causal_lm(
         compile_program,
         arch=arch,
         validate=validate,
-        plugin_api=plugin_api,
         verbose=verbose,
         optimize=optimize,
         replacements=replacements,
-        backend_options=backend_options,
+        backend_options=options,
         host_reads=False,  # The token loop runs ahead of the GPU.
     )
     compiled = compile(program.decoder, program.methods, name, backends, attachments=program.files)
@@ -67,11 +68,12 @@ def compile_causal_lm(
 
 
 def _require_every_size(bundle: Bundle) -> None:
-    """The token loop may ask for any of them."""
+    """Refuse a model that has no graph for some size in its range, since the token loop may ask for any."""
     for method, option in (("decode", "max_batch"), ("prefill", "prefill_chunk")):
         signatures = [graph.signature for graph in bundle.manifest.graphs if graph.method == method]
         holes = sizes_left_out([signature.domain for signature in signatures], signatures[0].example)
-        for size, values in holes.items():
+        if holes:
+            size, values = next(iter(holes.items()))
             raise TraceError(
                 f"The model's code treats too many sizes in ways of their own: {method} has no graph for a {size} of "
                 f"{values}.",

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, Protocol, runtime_checkable
+from typing import Protocol, runtime_checkable
 
 from kl_core._findings import Finding
 from kl_core._run.runner import Runner
@@ -29,7 +29,6 @@ class BuildRequest:
     folder: Path
     manifest: Manifest
     for_this_host: bool
-    plugin_api: Literal["auto", "v2", "v3"] = "auto"
     graph_number: int = 0
     graph_count: int = 1
     options: Mapping[str, object] = field(default_factory=dict)
@@ -57,8 +56,3 @@ class Backend(Protocol):
 
     def load(self, bundle: Bundle) -> Runner:
         """A runner for the bundle, which may be read-only."""
-
-
-def serves_programs(backend: Backend) -> bool:
-    """Whether it can be given the graphs of one bundle in turn, and shares their state."""
-    return backend.schema_version >= 2

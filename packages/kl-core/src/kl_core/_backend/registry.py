@@ -44,7 +44,7 @@ def get_backend(name: str) -> Backend:
         cause = f"{type(error).__name__}: {error}"
         raise BackendError(f"The backend {name!r} failed to load ({cause}).", repair) from error
     version = getattr(backend, "schema_version", None)
-    if type(version) is not int or not 1 <= version <= SCHEMA_VERSION:
+    if type(version) is not int or version != SCHEMA_VERSION:
         raise BackendError(
             f"The backend {name!r} wants schema version {version}, and this kl-core has {SCHEMA_VERSION}.",
             repair,

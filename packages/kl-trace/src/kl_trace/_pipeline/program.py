@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 import torch
 
-from kl_core import FORWARD, Expr, KernelLensError, Manifest, Method, Stage, TraceError, UsageError, logger
+from kl_core import Expr, KernelLensError, Manifest, Method, Stage, TraceError, UsageError, logger
 from kl_trace._capture.shims.compiler_output import follow_compiler_output
 from kl_trace._capture.tracer import Tracer
 from kl_trace._compat.patches import WORLD, Patches
@@ -51,7 +51,7 @@ DYNAMIC_MAX = 4096
 class Settings:
     """The options of `compile` that the tracer needs.
 
-    A branch gets at most `max_graphs`, and a read on the host needs `host_reads`.
+    `host_reads` says whether the model may read a tensor's value on the host, as `x.item()` does.
     """
 
     name: str
@@ -59,7 +59,6 @@ class Settings:
     arch: str | Sequence[str] | None
     validate: bool
     optimize: bool | Literal["auto"]
-    max_graphs: int = MAX_GRAPHS
     replacements: Mapping[Any, Callable[..., Any]] | None = None
     host_reads: bool = True
 
@@ -83,25 +82,6 @@ class Traced:
     on_target: bool
     serves_example: bool = True
     may_grow: bool = True
-
-
-def trace(
-    module: torch.nn.Module,
-    inputs: Any,
-    folder: Path,
-    *,
-    name: str = "custom_model",
-    kwargs: Mapping[str, Any] | None = None,
-    dynamic_shapes: Any = None,
-    dynamic_max: int = DYNAMIC_MAX,
-    arch: str | Sequence[str] | None = None,
-    validate: bool = True,
-    optimize: bool | Literal["auto"] = "auto",
-) -> Traced:
-    """Write the example's graph, its weights, the states and the kernels into `folder`."""
-    methods = {FORWARD: Method(inputs, kwargs=kwargs, dynamic_shapes=dynamic_shapes)}
-    settings = Settings(name, dynamic_max, arch, validate, optimize, max_graphs=1, host_reads=False)
-    return trace_program(module, methods, folder, settings)[0]
 
 
 def trace_program(model: Any, methods: Mapping[str, Method], folder: Path, settings: Settings) -> list[Traced]:
@@ -130,7 +110,7 @@ def trace_program(model: Any, methods: Mapping[str, Method], folder: Path, setti
             tracer = Tracer(
                 example, declarations[name], compiler, bool(settings.optimize), may_read=settings.host_reads
             )
-            entries[name] = trace_stages(tracer, on_target, settings.max_graphs)
+            entries[name] = trace_stages(tracer, on_target, MAX_GRAPHS)
             if tracer.declaration.guessed:
                 report_guess(example, tracer.declaration)
         every = [node.side for found in entries.values() for entry in found for node in entry.walk()]
