@@ -14,6 +14,7 @@ from kl_trace._capture.blockers import Blockers
 from kl_trace._capture.data_sizes import DataSizes
 from kl_trace._capture.extensions import blaming_extension, extension_refusal, is_unknown_extension
 from kl_trace._capture.host_reads import HostReads, nested
+from kl_trace._capture.mutations import new_contents
 from kl_trace._capture.result_layout import laid_out, memory_of
 from kl_trace._capture.storages import REWRITE, Storages
 from kl_trace._compat.torch_api import (
@@ -69,6 +70,9 @@ _TESTS: dict[Any, Any] = {aten.equal: torch.eq, aten.allclose: aten.isclose, ate
 _READ_VALUES = {aten._local_scalar_dense, *_TESTS}
 _IGNORED = {aten.record_stream, aten._assert_tensor_metadata}
 _METADATA = {aten.size, aten.stride, aten.storage_offset, aten.numel, aten.dim, aten.is_contiguous}
+_ASSERTIONS = {aten._assert_async, aten._assert_scalar}
+_BOOKKEEPING = _IGNORED | _ASSERTIONS | _METADATA | _READ_VALUES
+_CREATORS = {*_EMPTY, *_FILLS, *_FILLS_WITH_VALUE}
 _VIEWS = {aten._unsafe_view: aten.view.default, aten.unsafe_split: aten.split.Tensor}
 COPY_IF_NEEDED = {"contiguous", "reshape", "reshape_as", "flatten", "ravel"}
 
@@ -163,15 +167,10 @@ class Recorder(TorchDispatchMode):
         return result
 
     def _dispatch(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Trace one operator. The order matters: each step sees only what the steps before it have left."""
         packet = func.overloadpacket
-        if packet in _IGNORED:
-            return None
-        if packet in (aten._assert_async, aten._assert_scalar):
-            return self._assert(*args, **kwargs)
-        if packet in _METADATA:
-            return func(*args, **kwargs)
-        if packet in _READ_VALUES:
-            return self._read(func, args, kwargs)
+        if packet in _BOOKKEEPING:
+            return self._bookkeeping(func, args, kwargs)
         if packet is aten.lift_fresh and not isinstance(args[0], FakeTensor):
             return self._dispatch(aten.clone.default, (self.storages.fake(args[0], literal=True),), {})
         if packet is aten._neg_view:
@@ -182,14 +181,27 @@ class Recorder(TorchDispatchMode):
                     return result
         if torch.Tag.nondeterministic_seeded in func.tags:
             return self._draw(func, args, kwargs)
-        if is_unknown_extension(func):
-            return self._go_past(extension_refusal(func), func, args, kwargs)
-        if "batch_norm" in func.__name__ and args[3] is not None and args[5] is True:
-            error = refusal("updates batch norm statistics", "Call eval() on the model.")
+        if (error := _why_refused(func, args)) is not None:
             return self._go_past(error, func, args, kwargs)
         if schema_of(func).is_mutable:
             return self._mutate(func, args, kwargs)
         args, kwargs = map_leaves((args, kwargs), torch.Tensor, self.storages.fake)
+        return self._pure(func, args, kwargs)
+
+    def _bookkeeping(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        """An operator that makes no tensor: it asserts, or gives Python a number."""
+        packet = func.overloadpacket
+        if packet in _ASSERTIONS:
+            return self._assert(*args, **kwargs)
+        if packet in _METADATA:
+            return func(*args, **kwargs)
+        if packet in _READ_VALUES:
+            return self._read(func, args, kwargs)
+        return None
+
+    def _pure(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        """An operator that changes none of its operands, which are all fake by now."""
+        packet = func.overloadpacket
         func = _VIEWS.get(packet, func)
         if packet is aten.squeeze:
             return self._squeeze(*args, **kwargs)
@@ -204,13 +216,17 @@ class Recorder(TorchDispatchMode):
             return func(*args, **kwargs)
         if packet in (aten.complex, aten.polar, *TRANSFORMS) or involves_complex(args, kwargs):
             return self._complex(func, args, kwargs)
-        if packet in _EMPTY or packet in _FILLS or packet in _FILLS_WITH_VALUE:
+        if packet in _CREATORS:
             return self._create(func, args, kwargs)
         if packet is aten._grouped_mm:
             with self, keeping_sizes_symbolic():
                 return grouped_product(functools.partial(self.record_as, func), *args, **kwargs)
         if not self._decomposing:
             self._operand_types.require_accepted(func, args, kwargs)
+        return self._record_or_decompose(func, args, kwargs)
+
+    def _record_or_decompose(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Record the operator whole if a later stage takes it so, and else record its parts."""
         if func in REWRITES:
             with self, keeping_sizes_symbolic():
                 if (result := REWRITES[func](*args, **kwargs)) is not NotImplemented:
@@ -247,9 +263,9 @@ class Recorder(TorchDispatchMode):
         return number
 
     def _assert(self, condition: torch.Tensor | bool, assert_msg: str = "") -> None:
-        """One on numbers is what an exported program has for `torch._check`.
+        """An assertion. Its condition is a tensor, or a plain bool where an exported program has `torch._check`.
 
-        Those inside a decomposition are left out, since the operator's own indices are checked.
+        Assertions inside a decomposition are left out, since the operator's own indices are checked.
         """
         if not self.env.operators[0].startswith("_assert_"):
             return
@@ -262,13 +278,12 @@ class Recorder(TorchDispatchMode):
         self.log(aten._assert_async.default, (holds,), {}, ())
 
     def _draw(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
-        """One that another operator calls, as dropout does, shows a model in training mode."""
+        """A random operator. It is refused if another operator calls it, as dropout does in training mode."""
         asked = self.env.operators[0].partition(".")[0].rstrip("_")
         if self.generate_for is not None and asked in (func.overloadpacket.__name__.rstrip("_"), "gumbel_softmax"):
             with self, keeping_sizes_symbolic():
-                if (
-                    result := Draws(self.storages.fake(self.random_state)).draw(func, args, kwargs)
-                ) is not NotImplemented:
+                draws = Draws(self.storages.fake(self.random_state))
+                if (result := draws.draw(func, args, kwargs)) is not NotImplemented:
                     return result
         remedy = "Call eval() on the model, or pass them in as an input. A generator of your own is not followed."
         return self._go_past(refusal(f"draws random numbers ({func})", remedy), func, args, kwargs)
@@ -296,7 +311,7 @@ class Recorder(TorchDispatchMode):
         if not isinstance(expected, torch.Tensor):
             raise refusal(f"calls {func} on complex numbers", REWRITE)
         with self, keeping_sizes_symbolic():
-            if packet in _EMPTY or packet in _FILLS or packet in _FILLS_WITH_VALUE:
+            if packet in _CREATORS:
                 value = args[_FILLS_WITH_VALUE[packet]] if packet in _FILLS_WITH_VALUE else _FILLS.get(packet, 0)
                 dtype = expected.dtype.to_real()
                 pair = [torch.full(expected.shape, part, dtype=dtype, device=expected.device) for part in parts(value)]
@@ -337,7 +352,7 @@ class Recorder(TorchDispatchMode):
             self._decomposing.pop()
 
     def _create(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> torch.Tensor:
-        """These take only a shape from their arguments, so the tape need not mention those."""
+        """An operator such as `zeros_like`, which takes only a shape from its operand. The tape leaves that out."""
         packet, tensor = func.overloadpacket, func(*args, **kwargs)
         if packet in _EMPTY:
             self.storages.adopt(tensor, "empty")
@@ -381,33 +396,17 @@ class Recorder(TorchDispatchMode):
         return size if isinstance(size, int) else Scalar(size)
 
     def _mutate(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
-        packet, schema = func.overloadpacket, schema_of(func)
-        if torch.Tag.inplace_view in func.tags and packet not in (aten.set_, aten.resize_, aten.resize_as_):
+        """An operator that works in place. The tape gets the operator that does not, and then a write."""
+        if torch.Tag.inplace_view in func.tags and func.overloadpacket not in (
+            aten.set_,
+            aten.resize_,
+            aten.resize_as_,
+        ):
             if not isinstance(args[0], FakeTensor):
                 raise refusal(f"reshapes a tensor of the model in place ({func})", "Use the operator without the _.")
             return func(*args, **kwargs)
-        changed = [a for a in schema.arguments if a.alias_info is not None and a.alias_info.is_write]
-        targets = [kwargs[a.name] if a.kwarg_only else args[0] for a in changed]
         with self:
-            if packet is aten.copy_:
-                results = [args[1]]
-            elif packet in (aten.fill_, aten.zero_):
-                value = args[1] if len(args) > 1 else 0
-                results = [value if isinstance(value, torch.Tensor) else torch.full_like(args[0], value)]
-            elif (pure := _without_mutation(func, changed)) is not None:
-                rest = {name: value for name, value in kwargs.items() if all(name != a.name for a in changed)}
-                results = leaves(pure(*args, **rest), torch.Tensor)
-                if any(t.shape != result.shape for t, result in zip(targets, results, strict=True)):
-                    raise refusal(f"has {func} resize its output", "Allocate the output with its final shape.")
-                if torch.Tag.pointwise in func.tags and not torch.can_cast(results[0].dtype, targets[0].dtype):
-                    raise refusal(
-                        f"has {func} write {results[0].dtype} into {targets[0].dtype}, which PyTorch refuses",
-                        "Convert the tensor first, or give the example the types that the model takes.",
-                    )
-            else:
-                raise refusal(f"changes a tensor with {func}, which cannot be exported", REWRITE)
-            pairs = zip(targets, results, strict=True)
-            results = [new.to(old.dtype, copy=True) if involves_complex((old, new), {}) else new for old, new in pairs]
+            targets, results = new_contents(func, args, kwargs)
         for target, source in zip(targets, results, strict=True):
             aten.copy_.default(self.storages.fake(target), self.storages.fake(source))
             self.tape.events.append(Write(self.ref(target), self.ref(source), origin()))
@@ -420,19 +419,10 @@ def _unbind(tensor: torch.Tensor, dim: int = 0) -> list[torch.Tensor]:
     return [tensor.select(dim, at) for at in range(tensor.size(dim))]
 
 
-def _without_mutation(func: OpOverload, changed: list[Any]) -> Any:
-    """`add` for `add_` and for `add(out=)`."""
-    name, arguments = func.overloadpacket.__name__, schema_of(func).arguments
-    if not all(argument.kwarg_only for argument in changed):
-        if [argument.name for argument in changed] != [arguments[0].name] or not name.endswith("_"):
-            return None
-        name, changed = f"__{name[3:]}" if name.startswith("__i") else name[:-1], []
-    wanted = [(a.name, str(a.type)) for a in arguments if all(a.name != other.name for other in changed)]
-    packet = getattr(aten, name, None) if func.namespace == "aten" else None
-    for overload in (getattr(packet, which) for which in packet.overloads()) if packet else ():
-        if (
-            not schema_of(overload).is_mutable
-            and [(a.name, str(a.type)) for a in schema_of(overload).arguments] == wanted
-        ):
-            return overload
+def _why_refused(func: OpOverload, args: Any) -> TraceError | None:
+    """The error for an operator that no graph can hold, however it is decomposed."""
+    if is_unknown_extension(func):
+        return extension_refusal(func)
+    if "batch_norm" in func.__name__ and args[3] is not None and args[5] is True:
+        return refusal("updates batch norm statistics", "Call eval() on the model.")
     return None

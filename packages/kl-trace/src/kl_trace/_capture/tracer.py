@@ -88,15 +88,18 @@ class _Blocked(Exception):
 class Tracer:
     """Runs `forward` on fake tensors and records a tape.
 
-    If it `generates`, the tape may hold operators that only the generator takes. `plain` has the sizes that the
-    code needs as plain numbers, with the line that does. `rejected` has the autotune configs that turned out
-    not to fit the GPU. `answers` are those that `torch.compiler.is_compiling()` gave in the first trace to succeed.
+    One tracer makes all traces of a method, and keeps what earlier ones have shown:
 
-    If it `may_read` values on the host, a trace stops where it needs one that no `earlier` stage has read.
-    `changing` and `sites` are as in `HostReads`, and grow as traces show them. So does `apart`, the reads whose 0 gets
-    graphs of its own from the read on. `assumed` collects what all graphs of the method take for granted of its inputs.
-
-    With a `contrary`, it only shows what the code does with wrong answers about layouts.
+    - `generates`: whether the tape may hold operators that only the generator takes.
+    - `plain`: the sizes that the code needs as plain numbers, as in `range(n)`, each with the line that does.
+    - `rejected`: the autotune configs that turned out not to fit the GPU.
+    - `exact`: whether operators are told the truth when they ask if a size is 1.
+    - `answers`: what `torch.compiler.is_compiling()` answered in the first trace that succeeded.
+    - `may_read`: whether the code may read values on the host. A trace then stops at the first such value that the
+      `earlier` stages have not read. `changing` and `sites` are as in `HostReads`.
+    - `apart`: the reads whose value 0 gets graphs of its own, from that read on.
+    - `assumed`: what the method's graphs take for granted of its inputs, such as that two are separate tensors.
+    - `contrary`: if set, questions about layouts get wrong answers, and the trace only shows whether that matters.
     """
 
     example: Example
@@ -128,10 +131,11 @@ class Tracer:
             if self.earlier is not None and point != self.declaration.example and failure.error.__cause__ is not None:
                 raise  # The model rejects these values, as it does a negative size. No other answer changes that.
             answers, path = self._first_that_traces(first.alternatives(), attempt, failure)
-        for other in first.alternatives() if path.reads and answers is first else ():
-            with contextlib.suppress(Failed, NeedsPlainSizes):  # A library may skip its read for a compiler.
-                if (further := attempt(other)).progress > path.progress:
-                    answers, path = other, further
+        if path.reads and answers is first:  # A library may skip its read on the host for a compiler.
+            for other in first.alternatives():
+                with contextlib.suppress(Failed, NeedsPlainSizes):
+                    if (further := attempt(other)).progress > path.progress:
+                        answers, path = other, further
         if answers is not first:
             answers, path = _nearest_to_eager(answers, path, attempt)
         self.answers = self.answers or answers
@@ -274,8 +278,8 @@ class Tracer:
 
     def _path(self, recorder: Recorder, tape: Tape, returns: Tree, results: list[tuple[str, Ref]]) -> ExecutionPath:
         env = recorder.env
-        for error in env.unless_it_fails:
-            raise error
+        if env.unless_it_fails:
+            raise env.unless_it_fails[0]
         read_and_changed = (tape.storages[at].data for at in recorder.tape.states().intersection(recorder.read_by_host))
         if self.may_read and (states := {data.data_ptr() for data in read_and_changed if data is not None}):
             self.changing |= states
@@ -294,7 +298,8 @@ class Tracer:
     def _forward(
         self, recorder: Recorder, snapshot: Snapshot, configs: Mapping[tuple[Any, int], Any], questions: Questions
     ) -> tuple[Tree, list[tuple[str, Ref]]]:
-        example, pretend = self.example, self.example.device.type != "cuda"
+        example = self.example
+        pretend = example.device.type != "cuda"
         inputs = recorder.new_inputs(example, self.declaration)
         given = [recorder.ref(tensor) for tensor in inputs]
         args, kwargs = example.arguments(inputs)
@@ -384,7 +389,9 @@ def _nearest_to_eager(
 ) -> tuple[Answers, ExecutionPath]:
     """Take back each True that its asker can do without."""
     told = sorted((asker for asker, answer in answers.heard.items() if answer), reverse=True)
-    for asker in told if told[1:] else ():  # The first trace has shown that somebody needs a True.
+    if len(told) < 2:  # The first trace has shown that somebody needs a True.
+        return answers, path
+    for asker in told:
         fewer = answers.without(asker)
         try:
             eager = attempt(fewer)
