@@ -35,7 +35,7 @@ def force(monkeypatch, template, config):
     monkeypatch.setattr(
         GeneratedKernel,
         "configs",
-        lambda k, regime: [config] if isinstance(k.parts[0].template, template) else configs(k, regime),
+        lambda k, bucket: [config] if isinstance(k.parts[0].template, template) else configs(k, bucket),
     )
 
 

@@ -28,8 +28,8 @@ def weights(backend, *shapes, dtype=torch.float16):
 CONFIGS = [
     TileConfig(4, (16, 16, 64), 2),
     TileConfig(4, (64, 32, 16), 3),
-    TileConfig(4, (64, 64, 32), 3, copy_engine=True),
-    TileConfig(8, (128, 128, 64), 3, copy_engine=True, persistent=True),
+    TileConfig(4, (64, 64, 32), 3, tma=True),
+    TileConfig(8, (128, 128, 64), 3, tma=True, persistent=True),
 ]
 
 
@@ -52,7 +52,7 @@ def test_each_config_and_layout(config, backend, monkeypatch):
     compiled = generate(
         forward, [randn(150, 72)], backend, others=[[randn(1, 72)], [randn(257, 72)]], dynamic_shapes=ROWS
     )
-    assert "Gemm" not in operators(compiled) and ("tiles0.load" in source(compiled)) == config.copy_engine
+    assert "Gemm" not in operators(compiled) and ("tiles0.load" in source(compiled)) == config.tma
 
 
 @both_backends
@@ -80,7 +80,7 @@ def test_a_dynamic_product_keeps_the_gpu_busy_at_every_size_with_few_cubins():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("timed", [False, True])
-def test_products_are_right_in_every_regime(timed, monkeypatch, empty_cache):
+def test_products_are_right_in_every_bucket(timed, monkeypatch, empty_cache):
     monkeypatch.setenv("KERNEL_LENS_TUNE", str(int(timed)))
     up, down, first, second, bias = weights("onnx", (2048, 1024), (1024, 2048), (512, 1024), (40, 1024), (2048,))
 
@@ -200,7 +200,7 @@ def test_one_and_three_axes_and_weights_that_are_inputs(dtype, backend):
 @pytest.mark.parametrize(
     ("outputs", "dtype"), [(48, torch.float16), (256, torch.float16), (128, torch.float32)], ids=str
 )
-def test_convolutions_are_right_in_every_regime(outputs, dtype):
+def test_convolutions_are_right_in_every_bucket(outputs, dtype):
     torch.manual_seed(0)
     layer = torch.nn.Conv2d(64, outputs, 3, padding=1).to("cuda", dtype).requires_grad_(False)
     example, *others = ([randn(batch, 64, 5, 5, dtype=dtype)] for batch in (3, 1, 2, 11, 40, 100, 250, 500, 1500))

@@ -6,6 +6,7 @@ import torch
 import kernel_lens as kl
 from kernels import scaled
 from kl_trace._generate import writer
+from kl_trace._generate.ops import Op
 from kl_trace._operators import decompositions
 from support import both_backends, device_of
 
@@ -31,7 +32,7 @@ def verified(backend, other=None):
 
 
 @both_backends
-@pytest.mark.parametrize(("broken", "launch", "suspect"), [("sin", 0, 0), ("cos", None, -1)])
+@pytest.mark.parametrize(("broken", "launch", "suspect"), [(Op.SIN, 0, 0), (Op.COS, None, -1)])
 def test_a_fault_of_the_optimiser(broken, launch, suspect, backend, monkeypatch):
     monkeypatch.setitem(writer.FORMS, broken, "libdevice.tanh")
     compiled, check = verified(backend)

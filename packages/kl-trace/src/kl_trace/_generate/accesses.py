@@ -7,9 +7,10 @@ from collections.abc import Iterator, Sequence
 from kl_core import Expr, fold
 from kl_trace._generate.bounds import index_range, is_never_negative
 from kl_trace._generate.index import Index, Lookup, Var
+from kl_trace._generate.ops import Op
 from kl_trace._generate.sizes import at_most, plain
 from kl_trace._generate.target import Target
-from kl_trace._generate.values import FALSE, Value
+from kl_trace._generate.values import FALSE, Inside, Value
 from kl_trace._sizes.symbols import Size
 
 
@@ -30,7 +31,7 @@ class Accesses:
         """Make sure that `0 <= index < size` on each axis, wherever `mask` is true."""
         if mask is FALSE or 0 in sizes:
             return
-        masked_to = {test.args[0]: test.args[1] for test in _conjuncts(mask) if test.op == "inside"}
+        masked_to = {test.index: test.size for test in _conjuncts(mask) if isinstance(test, Inside)}
         for index, size in zip(indices, sizes, strict=True):
             if isinstance(index.atom, (Var, Lookup)) and index.atom.size == size:
                 continue
@@ -53,8 +54,8 @@ class Accesses:
 
 def _conjuncts(mask: Value | None) -> Iterator[Value]:
     """The tests that are all true where `mask` is."""
-    if mask is not None and mask.op == "and":
-        for operand in mask.args:
+    if mask is not None and mask.applies(Op.AND):
+        for operand in mask.operands:
             yield from _conjuncts(operand)
     elif mask is not None:
         yield mask

@@ -12,10 +12,13 @@ from dataclasses import replace
 import torch
 
 from kl_core import FAULT_CHECK_BITS, FAULT_INDEX_LIMIT, TraceError
+from kl_trace._generate.buffers import FAULT_WORD, TensorBuffer
 from kl_trace._generate.index import ZERO, loops, of
+from kl_trace._generate.ops import Fold, Op
 from kl_trace._generate.program import BoundsCheck, Element, LoopProgram
 from kl_trace._generate.sizes import at_most, plain
-from kl_trace._generate.values import FAULT_WORD, Store, TensorBuffer, Value, all_of, constant, inside, load, scalar
+from kl_trace._generate.stores import Store
+from kl_trace._generate.values import Value, all_of, constant, inside, load, scalar
 from kl_trace._ir.indices import IndexUse, unproved_indices, with_index
 from kl_trace._ir.tape import Operation, Ref, new_tensor, whole
 from kl_trace._sizes.symbols import Size
@@ -116,8 +119,8 @@ def _check(p: LoopProgram, event: Operation, use: IndexUse, distinct: Ref) -> Re
 def _note_failure(p: LoopProgram, sizes: Sequence[Size], fails: Element) -> None:
     """Add a check to `p.failed`. That is computed only if a write to the state or to an input follows."""
     p.operator, earlier = "check", p.failed
-    found = p.fold("max", [], sizes, lambda _, at: fails(at).to(torch.int32))
-    p.failed = found if earlier is None else p.define([], lambda _: found.at([]).apply("maximum", earlier.at([])))
+    found = p.fold(Fold.MAX, [], sizes, lambda _, at: fails(at).to(torch.int32))
+    p.failed = found if earlier is None else p.define([], lambda _: found.at([]).apply(Op.MAXIMUM, earlier.at([])))
 
 
 def _is_invalid(index: Value, use: IndexUse) -> Value:
@@ -130,5 +133,5 @@ def _is_invalid(index: Value, use: IndexUse) -> Value:
 
 def report(index: Value, invalid: Value, number: int) -> Store:
     """The store that reports the int64 `index` as a failure of check `number`, wherever it is `invalid`."""
-    clamped = index.apply("maximum", -FAULT_INDEX_LIMIT).apply("minimum", FAULT_INDEX_LIMIT)
+    clamped = index.apply(Op.MAXIMUM, -FAULT_INDEX_LIMIT).apply(Op.MINIMUM, FAULT_INDEX_LIMIT)
     return Store(FAULT_WORD, (), clamped * (1 << FAULT_CHECK_BITS) + (1 + number), invalid)

@@ -10,26 +10,20 @@ import collections
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import TypeGuard
 
+from kl_trace._generate.buffers import FAULT_WORD, Sources, TensorBuffer
 from kl_trace._generate.index import Lookup, Var, dense_axes, flatten, of, stride_along
 from kl_trace._generate.items import CheckPart, Item, PlainCopy
+from kl_trace._generate.ops import LIBDEVICE, Op
 from kl_trace._generate.program import BoundsCheck, Define, Kept, PartialWrite, Step
+from kl_trace._generate.rewrite import Rewrite, definition_at, find, walk
 from kl_trace._generate.sizes import volume
+from kl_trace._generate.stores import Store
 from kl_trace._generate.target import Target
 from kl_trace._generate.templates.base import Part, Template
 from kl_trace._generate.tiling import Nest, lay_out, streams_weights
-from kl_trace._generate.values import (
-    FAULT_WORD,
-    Rewrite,
-    Store,
-    TensorBuffer,
-    Value,
-    definition_at,
-    find,
-    load,
-    walk,
-)
-from kl_trace._generate.writer import LIBDEVICE
+from kl_trace._generate.values import Apply, Constant, Load, Reduce, TemplateResult, Value, load
 
 _MAX_NODES, _CHEAP_NODES, _TINY = 400, 48, 64
 # An index that views divide again and again doubles in length each time. Past this, the tensor is written.
@@ -37,14 +31,14 @@ _MAX_INDEX_LENGTH = 64
 _MAX_SITES, _MAX_LOADS_IN_A_ROW = 4, 16
 # A vector up to this long is computed again by each program of a matrix-vector product.
 _SHORT = 16384
-_COSTLY = {*LIBDEVICE, "div", "fast_div", "fast_exp", "sqrt", "integer_power", "reduce", "template"}
+_COSTLY = {*LIBDEVICE, Op.DIV, Op.FAST_DIV, Op.FAST_EXP, Op.SQRT, Op.INTEGER_POWER}
 
 
 @dataclass(frozen=True)
 class _Site:
     """A load, and the variables of the loops around it."""
 
-    load: Value
+    load: Load
     loops: frozenset[Var]
 
 
@@ -68,28 +62,39 @@ def fuse(steps: Sequence[Step], wanted: Sequence[TensorBuffer], target: Target) 
 
 def _sites(values: Iterable[Value], loops: Iterable[Var]) -> Iterator[_Site]:
     around = frozenset(loops)
-    for value in walk(values, lambda value: value.op == "reduce"):
-        if value.op == "load":
+    for value in walk(values, lambda value: isinstance(value, Reduce)):
+        if isinstance(value, Load):
             yield _Site(value, around)
-        elif value.op == "reduce":
-            yield from _sites(value.children, value.free | {value.args[1]})
+        elif isinstance(value, Reduce):
+            yield from _sites(value.children, value.free | {value.column})
 
 
 def _templates(values: Iterable[Value]) -> list[Template]:
-    return [value.args[0] for value in find("template", values)]
+    return [value.template for value in find(TemplateResult, values)]
 
 
-def _all_loads(values: Sequence[Value]) -> list[Value]:
-    return find("load", [*values, *(v for each in _templates(values) for v in (*each.tiles, *each.extras))])
+def _all_loads(values: Sequence[Value]) -> list[Load]:
+    """The loads in `values`, and those in the operands of their templates."""
+    roots = list(values)
+    for template in _templates(values):
+        roots += [*template.tiles, *template.extras]
+    return find(Load, roots)
 
 
-def _covers(site: Value) -> bool:
+def _covers(site: Load) -> bool:
     """Whether the load reads each element of its buffer once."""
     return site.mask is None and dense_axes(flatten(site.indices, site.buffer.shape), site.buffer.size) is not None
 
 
-def _is_copy(value: Value) -> bool:
-    return value.op == "load" and not any(child.op == "load" for child in walk(value.children))
+def _is_copy(value: Value) -> TypeGuard[Load]:
+    """Whether the value is a load whose place depends on no other load."""
+    return isinstance(value, Load) and not find(Load, value.children)
+
+
+def _is_costly(value: Value) -> bool:
+    if isinstance(value, Apply):
+        return value.op in _COSTLY
+    return isinstance(value, (Reduce, TemplateResult))
 
 
 class _Fusion:
@@ -123,7 +128,7 @@ class _Fusion:
             elif isinstance(
                 step, BoundsCheck
             ):  # Its reads are not counted, so that the rest fuses as it would without it.
-                read = [site.buffer for site in find("load", [v for store in step.stores for v in store.values])]
+                read = [site.buffer for site in find(Load, [v for store in step.stores for v in store.values])]
             elif (step.buffer if isinstance(step, Define) else step.store.buffer) not in self._last_read:
                 continue
             else:
@@ -132,7 +137,7 @@ class _Fusion:
                 self._count(_sites(values, axes))
                 for template in _templates(values):
                     self._count(_sites(template.extras, template.axes))
-                    self._elements_read.update({site.buffer: math.inf for site in find("load", template.tiles)})
+                    self._elements_read.update({site.buffer: math.inf for site in find(Load, template.tiles)})
             for buffer in read:
                 self._last_read.setdefault(buffer, position)
             live.append((position, step))
@@ -171,14 +176,16 @@ class _Fusion:
         """Whether computing an element wherever it is read beats loading it."""
         value = buffer.value
         assert value is not None
-        widens = value.op == "cast" and value.dtype.itemsize >= value.args[0].dtype.itemsize
-        if _is_copy(value.args[0] if widens else value):
+        widens = value.applies(Op.CAST) and value.dtype.itemsize >= value.operands[0].dtype.itemsize
+        if _is_copy(value.operands[0] if widens else value):
             return True
         nodes = walk([value])
-        if len(nodes) > _CHEAP_NODES or any(node.op in _COSTLY for node in nodes):
+        if len(nodes) > _CHEAP_NODES or any(map(_is_costly, nodes)):
             return False
         size = self._target.largest(buffer.size)
-        loaded = sum(self._target.largest(volume(a.size for a in node.free)) for node in nodes if node.op == "load")
+        loaded = sum(
+            self._target.largest(volume(a.size for a in node.free)) for node in nodes if isinstance(node, Load)
+        )
         return size <= _TINY or 4 * loaded <= size
 
     def _absorb(self, nest: Nest) -> None:
@@ -192,11 +199,11 @@ class _Fusion:
 
     def _waiting_in(self, values: Sequence[Value]) -> list[TensorBuffer]:
         """The latest first, since it may read the others."""
-        buffers = {site.buffer for site in find("load", values) if site.buffer in self._waiting}
+        buffers = {site.buffer for site in find(Load, values) if site.buffer in self._waiting}
         return sorted(buffers, key=self._waiting.__getitem__, reverse=True)
 
     def _inline(self, nest: Nest, buffer: TensorBuffer) -> None:
-        nest.rewrite(Rewrite(change=lambda v: definition_at(v) if v.op == "load" and v.buffer is buffer else v))
+        nest.rewrite(Rewrite(change=lambda v: definition_at(v) if isinstance(v, Load) and v.buffer is buffer else v))
         merged = buffer.sources | nest.sources
         nest.sources.clear()
         nest.sources.update(merged)
@@ -205,7 +212,7 @@ class _Fusion:
     def _fits(self, nest: Nest, buffer: TensorBuffer, sites: Sequence[_Site]) -> bool:
         """Whether one kernel can have the loops of both, without repeating much of `buffer`'s."""
         assert buffer.value is not None
-        theirs, ours = find("reduce", [buffer.value]), find("reduce", nest.values)
+        theirs, ours = find(Reduce, [buffer.value]), find(Reduce, nest.values)
         if _templates([buffer.value]):
             alone = len(sites) == 1 and not ours and not _templates(nest.values)
             return alone and _covers(sites[0].load) and _moves_with(sites[0].load, nest.axes)
@@ -217,7 +224,7 @@ class _Fusion:
             or any(site.load.mask for site in sites)
         ):
             return False
-        reductions = [(each.free, each.args[1]) for each in ours]
+        reductions = [(each.free, each.column) for each in ours]
         for site in sites:
             placed = dict(zip(buffer.axes, site.load.indices, strict=True))
             for each in theirs:
@@ -225,7 +232,7 @@ class _Fusion:
                 looked_up = any(isinstance(atom, Lookup) for axis in each.free for atom in placed[axis].atoms())
                 if looked_up or not rows <= set(nest.axes) or self._volume(rows) > self._volume(each.free):
                     return False
-                reductions.append((rows, each.args[1]))
+                reductions.append((rows, each.column))
         all_rows = frozenset().union(*(rows for rows, _ in reductions))
         for rows, column in reductions:
             if rows != all_rows and self._target.largest(column.size) > (_TINY if rows else _SHORT):
@@ -234,29 +241,29 @@ class _Fusion:
         longest = max(self._volume([column]) for _, column in reductions)
         return self._volume(set(nest.axes) - all_rows) <= max(2 * longest, own_columns, _TINY)
 
-    def _prepare(self, template: Template, result: TensorBuffer, sources: dict[tuple[str, str], None]) -> None:
+    def _prepare(self, template: Template, result: TensorBuffer, sources: Sources) -> None:
         """Write the operands that a library kernel cannot compute itself."""
         template.tiles = tuple(self._plain_load(template, tile) for tile in template.tiles)
         nest = Nest(template.axes, [Store(result, (), value) for value in template.extras], sources)
         for buffer in self._waiting_in(nest.values):
             if buffer in self._waiting:
                 assert buffer.value is not None
-                simple = not any(value.op in ("reduce", "template") for value in walk([buffer.value]))
+                simple = not any(isinstance(value, (Reduce, TemplateResult)) for value in walk([buffer.value]))
                 once = not buffer.pinned and self._elements_read[buffer] <= self._size(buffer)
                 if buffer in self._cheap or (simple and once):
                     self._inline(nest, buffer)
         template.extras = tuple(store.value for store in nest.stores)
-        self.write_all(site.buffer for site in find("load", [*template.tiles, *template.extras]))
+        self.write_all(site.buffer for site in find(Load, [*template.tiles, *template.extras]))
 
     def _plain_load(self, template: Template, tile: Value) -> Value:
-        if tile.op != "load" or tile.buffer not in self._waiting:
+        if not isinstance(tile, Load) or tile.buffer not in self._waiting:
             return tile
         assert tile.buffer.value is not None
         if not _is_copy(tile.buffer.value):
             return tile
         self.write(tile.buffer.value.buffer)  # That settles its order.
         through = definition_at(tile)
-        return through if through.op == "load" and template.accepts(through) else tile
+        return through if isinstance(through, Load) and template.accepts(through) else tile
 
     def _finish_readers(self, changed: set[TensorBuffer], position: int) -> None:
         """Write the definitions that are still needed, and that read memory which is about to change."""
@@ -275,7 +282,7 @@ class _Fusion:
         for buffer in reversed(list(self._waiting)):
             assert buffer.value is not None
             if buffer in needed or self._last_read.get(buffer, -1) >= position:
-                needed.update(site.buffer for site in find("load", [buffer.value]))
+                needed.update(site.buffer for site in find(Load, [buffer.value]))
             else:
                 del self._waiting[buffer]
 
@@ -290,13 +297,13 @@ class _Fusion:
         self._draw_in(nest)
         store = nest.stores[0]
         # A scatter may come to one element several times.
-        may_repeat = store.adds or bool(store.mask.free) or not store.free <= store.position.free
+        may_repeat = store.atomic is not None or bool(store.mask.free) or not store.free <= store.position.free
         overlapping = [
             site
             for site in _all_loads(nest.values)
             if site.buffer is target and (site.indices != store.indices or may_repeat)
         ]
-        looped = any(value.op in ("reduce", "template") for value in walk(nest.values))
+        looped = any(isinstance(value, (Reduce, TemplateResult)) for value in walk(nest.values))
         if overlapping or (looped and any(site.buffer is target for site in _all_loads(nest.values))):
             nest = self._read_first(nest)
         self.items.append(lay_out(nest, self._target, self.items.append))
@@ -307,7 +314,7 @@ class _Fusion:
         while waiting := self._waiting_in(nest.values):
             assert waiting[0].value is not None
             nodes = walk([*nest.values, waiting[0].value])
-            if len(nodes) > _MAX_NODES or any(node.op in ("reduce", "template") for node in nodes):
+            if len(nodes) > _MAX_NODES or any(isinstance(node, (Reduce, TemplateResult)) for node in nodes):
                 self.write(waiting[0])
             else:
                 self._inline(nest, waiting[0])
@@ -320,16 +327,16 @@ class _Fusion:
         """One program could overwrite what another has yet to read, so a kernel before it does all the reading."""
         store, indices = nest.stores[0], tuple(map(of, nest.axes))
         shape = tuple(axis.size for axis in nest.axes)
-        saved = {value: TensorBuffer(value.dtype, shape) for value in store.values if value.op != "constant"}
+        saved = {value: TensorBuffer(value.dtype, shape) for value in store.values if not isinstance(value, Constant)}
         stores = [*(Store(buffer, indices, value) for value, buffer in saved.items()), *nest.stores[1:]]
         self.items.append(lay_out(Nest(nest.axes, stores, nest.sources), self._target, self.items.append))
-        loads = {value: load(buffer, indices) for value, buffer in saved.items()}
+        loads: dict[Value, Value] = {value: load(buffer, indices) for value, buffer in saved.items()}
         return Nest(nest.axes, [store.rewritten(Rewrite(known=loads))], nest.sources)
 
     def write_all(self, buffers: Iterable[TensorBuffer]) -> None:
         """A buffer waits for those that read it, since their kernels may write it on the way."""
         wanted = sorted((buffer for buffer in set(buffers) if buffer in self._waiting), key=self._waiting.__getitem__)
-        read = {site.buffer for site in find("load", self._reachable(wanted))}
+        read = {site.buffer for site in find(Load, self._reachable(wanted))}
         for buffer in (*(one for one in wanted if one not in read), *reversed(wanted)):
             self.write(buffer)
 
@@ -352,7 +359,7 @@ class _Fusion:
         self._draw_in(nest)
         buffer.value, (store, *others) = None, nest.stores
         source = store.value
-        if not others and source.op == "load" and _covers(source) and source.position == store.position:
+        if not others and isinstance(source, Load) and _covers(source) and source.position == store.position:
             buffer.pinned = source.buffer.pinned = True
             self.items.append(PlainCopy(buffer, source.buffer))
         else:
@@ -386,10 +393,10 @@ class _Fusion:
             return False
         if len(walk([*nest.values, buffer.value])) > _MAX_NODES or not self._fits(nest, buffer, sites):
             return False
-        if find("reduce", [buffer.value]):
-            rows = frozenset().union(*(each.free for each in find("reduce", nest.values)))
+        if find(Reduce, [buffer.value]):
+            rows = frozenset().union(*(each.free for each in find(Reduce, nest.values)))
             return all(rows <= site.load.free for site in sites)
-        if len(find("load", [buffer.value])) > _MAX_LOADS_IN_A_ROW and find("reduce", nest.values):
+        if len(find(Load, [buffer.value])) > _MAX_LOADS_IN_A_ROW and find(Reduce, nest.values):
             return False  # Triton moves each load that all rows share through shared memory.
         if len(walk([buffer.value])) > _CHEAP_NODES // 2 and not all(self._runs_in_order(nest, site) for site in sites):
             return False  # A reduction across rows has too few programs for much arithmetic.
@@ -397,26 +404,26 @@ class _Fusion:
 
     def _runs_in_order(self, nest: Nest, site: _Site) -> bool:
         """Whether a reduction around the site would walk along the memory that its definition reads."""
-        loads = find("load", [definition_at(site.load)])
+        loads = find(Load, [definition_at(site.load)])
         largest = max(loads, key=lambda one: self._volume(one.free), default=site.load)
         return all(stride_along(largest.position, column) == 1 for column in site.loops - set(nest.axes))
 
     def _worth_repeating(self, nest: Nest, buffer: TensorBuffer, sites: Sequence[_Site]) -> bool:
         assert buffer.value is not None
         nodes = walk([buffer.value])
-        if any(node.op == "template" for node in nodes) or len(nodes) > _CHEAP_NODES:
+        if any(isinstance(node, TemplateResult) for node in nodes) or len(nodes) > _CHEAP_NODES:
             return False
         if streams_weights(nest.values, self._target):
             return self._target.largest(buffer.size) <= _SHORT
-        if reductions := [node for node in nodes if node.op == "reduce"]:
-            return all(self._target.largest(each.args[1].size) <= _TINY for each in reductions)
+        if reductions := [node for node in nodes if isinstance(node, Reduce)]:
+            return all(self._target.largest(each.column.size) <= _TINY for each in reductions)
         # A little arithmetic on the result of a reduction, which this kernel may then take in too.
-        loaded = [node.buffer for node in nodes if node.op == "load" and node.buffer in self._waiting]
-        reduced = [other for other in loaded if other.value is not None and find("reduce", [other.value])]
+        loaded = [node.buffer for node in nodes if isinstance(node, Load) and node.buffer in self._waiting]
+        reduced = [other for other in loaded if other.value is not None and find(Reduce, [other.value])]
         return any(other.size == buffer.size for other in reduced)
 
 
-def _moves_with(site: Value, loops: Iterable[Var]) -> bool:
+def _moves_with(site: Load, loops: Iterable[Var]) -> bool:
     """Whether the load moves with each of these loops."""
     return all(axis in site.free or axis.size == 1 for axis in loops)
 

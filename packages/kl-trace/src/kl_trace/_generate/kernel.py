@@ -11,15 +11,18 @@ from typing import Any
 from kl_core import TRUE, Expr, fold
 from kl_trace._compat.triton_api import TensorDescriptor
 from kl_trace._example.example import dtype_name
+from kl_trace._generate.buffers import FAULT_WORD, TensorBuffer
 from kl_trace._generate.helpers import helpers_of
 from kl_trace._generate.items import CheckPart, Item
+from kl_trace._generate.parameters import Role, Tiles
+from kl_trace._generate.rewrite import find, walk
 from kl_trace._generate.sizes import plain, volume
 from kl_trace._generate.target import Target
 from kl_trace._generate.templates.base import Part, TileConfig
 from kl_trace._generate.templates.rowwise import Elementwise, Reduction
-from kl_trace._generate.values import FAULT_WORD, TensorBuffer, find, walk
+from kl_trace._generate.values import Load, Reduce
 from kl_trace._generate.widths import Widths, narrow_test
-from kl_trace._generate.writer import Tiles, Writer
+from kl_trace._generate.writer import Writer
 from kl_trace._ir.call import Descriptor, KernelCall, Pointer, Varying
 from kl_trace._kernels.source import kernel_from_source
 from kl_trace._sizes.symbols import Size
@@ -32,7 +35,7 @@ _HEAVY = {"mm", "addmm", "bmm", "baddbmm", "convolution", "scaled_dot_product_at
 
 
 @dataclass(frozen=True)
-class Regime:
+class Bucket:
     """A range of sizes that gets a kernel of its own. `point` lies in it."""
 
     where: Expr
@@ -58,7 +61,7 @@ class GeneratedKernel:
     @functools.cached_property
     def buffers(self) -> list[TensorBuffer]:
         """The launch's storages, in order."""
-        loaded = (value.buffer for part in self.parts for value in walk(part.values) if value.op == "load")
+        loaded = (value.buffer for part in self.parts for value in walk(part.values) if isinstance(value, Load))
         stored = (store.buffer for part in self.parts for store in part.stores if store.buffer is not FAULT_WORD)
         return list(dict.fromkeys([*loaded, *stored]))
 
@@ -94,69 +97,72 @@ class GeneratedKernel:
         for part in self.parts:
             counts += [volume(axis.size for axis in store.free) for store in part.stores]
             counts += [axis.size for axis in part.template.axes]
-            counts += [value.args[1].size for value in find("reduce", part.values)]
+            counts += [value.column.size for value in find(Reduce, part.values)]
             counts += sorted({axis.size for value in part.values for axis in value.free}, key=str)
         tests = [narrow_test(self.target, count) for count in dict.fromkeys(counts)]
         return Widths(self.target, fold("and", tests))
 
-    def guard(self, regime: Regime) -> Expr:
-        """Where the calls that have been written for `regime` are right."""
-        return regime.where if regime.wide else fold("and", [regime.where, *self.widths.assumed])
+    def guard(self, bucket: Bucket) -> Expr:
+        """Where the calls that have been written for `bucket` are right."""
+        return bucket.where if bucket.wide else fold("and", [bucket.where, *self.widths.assumed])
 
-    def regimes(self) -> list[Regime]:
+    def buckets(self) -> list[Bucket]:
         """The first whose `where` holds applies. Each `where` holds wherever an earlier one does."""
         target = self.target
-        found: list[Regime] = []
+        found: list[Bucket] = []
         narrow = self.widths.region
-        size, limits = self.parts[0].template.regimes(target)
+        size, limits = self.parts[0].template.buckets(target)
         limits = [] if isinstance(size, int) else limits
-        # A config that is fast at a limit is no slower below it, so that is where a regime is judged.
+        # A config that is fast at a limit is no slower below it, so that is where a bucket is judged.
         ranges = [(fold("and", [narrow, Expr.call("le", target.expr(size), limit)]), limit, False) for limit in limits]
         beyond = 2 * max(limits, default=0)
         for where, goal, wide in (*ranges, (narrow, beyond, False), (TRUE, beyond, True)):
             is_new = fold("and", [where, Expr.call("not", found[-1].where)]) if found else where
             if (point := target.point_where(is_new, size, goal)) is not None:
-                found.append(Regime(where, point, wide))
+                found.append(Bucket(where, point, wide))
         return found
 
-    def configs(self, regime: Regime) -> list[TileConfig]:
-        return self.parts[0].template.configs(self.target, regime.point, self.parts)
+    def configs(self, bucket: Bucket) -> list[TileConfig]:
+        return self.parts[0].template.configs(self.target, bucket.point, self.parts)
 
-    def call(self, config: TileConfig, regime: Regime) -> KernelCall:
+    def call(self, config: TileConfig, bucket: Bucket) -> KernelCall:
         template = self.parts[0].template
         early = self.target.overlap and template.loads_early(config)
-        widths = None if regime.wide else self.widths
+        widths = Widths(self.target, bucket.where, wide=True) if bucket.wide else self.widths
         writers = [Writer(self.target, widths, loads_early=early) for _ in self.parts]
         counts = [part.template.write(w, config, part.stores) for part, w in zip(self.parts, writers, strict=True)]
-        entry, functions = writers[0], []
+        entry = writers[0]
+        functions = []
         if len(writers) > 1:
             entry = Writer(self.target, widths, loads_early=False)
             functions = _dispatch(entry, writers, counts)
-        source = self._source(entry, functions, regime.wide)
+        source = self._source(entry, functions)
         options = {
             "num_warps": config.warps,
             "num_stages": config.stages,
             "enable_fp_fusion": template.contracts,
             "enable_reflect_ftz": template.flushes_subnormals,
         }
-        arguments = {name: self._argument(key) for key, name in entry.parameters.items()}
+        arguments = {parameter.name: self._argument(passed) for passed, parameter in entry.parameters.items()}
         grid = self.target.expr(plain(sum(counts))), Expr.of(1), Expr.of(1)
         return KernelCall(kernel_from_source(source), arguments, options, grid)
 
-    def _source(self, entry: Writer, functions: Sequence[str], wide: bool) -> str:
-        names = entry.parameters
-        free = [name for key, name in names.items() if name.startswith("size") and key not in entry.aligning]
-        free += [names[FAULT_WORD]] if FAULT_WORD in names else []
-        parameters = ", ".join(f"{name}: tl.float64" if name.startswith("number") else name for name in names.values())
+    def _source(self, entry: Writer, functions: Sequence[str]) -> str:
+        """The kernel's module: the helpers, the parts' `functions`, and the kernel whose body `entry` has written."""
+        parameters = ", ".join(parameter.declaration for parameter in entry.parameters.values())
+        program_id = "tl.program_id(0).to(tl.int64)" if entry.wide else "tl.program_id(0)"
+        main = [f"def {self.name}({parameters}):", *self._comments(), f"    pid = {program_id}", *entry.lines, ""]
+        helpers = helpers_of("\n".join([*functions, *entry.lines]))
+        decorated = [f"@triton.jit\n{text}" for text in (*helpers, *functions)]
+        return "\n\n".join([_HEADER, *decorated, "\n".join([_decorator(entry), *main])])
+
+    def _comments(self) -> list[str]:
+        """A comment for each of the user's lines that the kernel comes from."""
         # A file's name is the user's text, so it is escaped.
         comments = [f"    # {ascii(line)[1:-1]}: {', '.join(operators)}" for line, operators in self.lines.items()]
         if len(comments) > _MAX_LINES:
             comments[_MAX_LINES - 1 :] = [f"    # ... and {len(comments) - _MAX_LINES + 1} more lines"]
-        start = f"    pid = tl.program_id(0){'.to(tl.int64)' if wide else ''}"
-        main = "\n".join([f"def {self.name}({parameters}):", *comments, start, *entry.lines, ""])
-        helpers = helpers_of("\n".join([*functions, *entry.lines]))
-        decorated = [f"@triton.jit\n{text}" for text in (*helpers, *functions)]
-        return "\n\n".join([_HEADER, *decorated, f"@triton.jit{f'(do_not_specialize={free})' if free else ''}\n{main}"])
+        return comments
 
     def _argument(self, key: Any) -> Any:
         expr = self.target.expr
@@ -173,18 +179,40 @@ class GeneratedKernel:
         return Descriptor(base, tuple(map(expr, key.shape)), (expr(key.stride), Expr.of(1)), settings)
 
 
+def _decorator(entry: Writer) -> str:
+    """The kernel's `@triton.jit`. Of the sizes, only those that align loads are worth further variants."""
+    unspecialised = [
+        parameter.name
+        for passed, parameter in entry.parameters.items()
+        if parameter.role is Role.SIZE and passed not in entry.aligning
+    ]
+    if FAULT_WORD in entry.parameters:
+        unspecialised.append(entry.parameters[FAULT_WORD].name)
+    return f"@triton.jit(do_not_specialize={unspecialised})" if unspecialised else "@triton.jit"
+
+
 def _dispatch(entry: Writer, writers: Sequence[Writer], counts: Sequence[Size]) -> list[str]:
-    """Give each part its range of programs. Returns the parts' functions, which equal parts share."""
+    """Write the branches that give each part its range of programs.
+
+    Returns the source of the parts' functions. Equal parts share one.
+    """
     functions: dict[str, str] = {}
     ends = [plain(end) for end in itertools.accumulate(counts)]
     for at, w in enumerate(writers):
-        text = "\n".join([f"({', '.join(['pid', *w.parameters.values()])}):", *w.lines, ""])
+        names = [parameter.name for parameter in w.parameters.values()]
+        text = "\n".join([f"({', '.join(['pid', *names])}):", *w.lines, ""])
         name = functions.setdefault(text, f"part{len(functions)}")
-        arguments = [entry.parameter(key, own.rstrip("0123456789")) for key, own in w.parameters.items()]
+        arguments = [entry.parameter(passed, parameter.role) for passed, parameter in w.parameters.items()]
         entry.aligning |= w.aligning
-        test = "else" if at == len(writers) - 1 else f"{'elif' if at else 'if'} pid < {entry.size(ends[at])}"
-        with entry.scope(f"{test}:"):
-            entry.line(f"{name}({', '.join([f'pid - {entry.size(ends[at - 1])}' if at else 'pid', *arguments])})")
+        if at == 0:
+            header = f"if pid < {entry.size(ends[at])}:"
+        elif at < len(writers) - 1:
+            header = f"elif pid < {entry.size(ends[at])}:"
+        else:
+            header = "else:"
+        with entry.scope(header):
+            own_pid = "pid" if at == 0 else f"pid - {entry.size(ends[at - 1])}"
+            entry.line(f"{name}({', '.join([own_pid, *arguments])})")
     return [f"def {name}{text}" for text, name in functions.items()]
 
 

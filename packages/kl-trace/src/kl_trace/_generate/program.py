@@ -15,18 +15,22 @@ import torch
 
 from kl_core import Expr, fold
 from kl_trace._generate.accesses import Accesses
+from kl_trace._generate.buffers import Sources, TensorBuffer
 from kl_trace._generate.index import ZERO, Index, Var, flatten, loops, of, unflatten, weighted_sum
+from kl_trace._generate.ops import Fold, Op
+from kl_trace._generate.rewrite import Rewrite, find
 from kl_trace._generate.sizes import ceil_div, plain, volume
+from kl_trace._generate.stores import Store
 from kl_trace._generate.target import Target
 from kl_trace._generate.values import (
     TRUE,
-    Fold,
-    Rewrite,
-    Store,
-    TensorBuffer,
+    Apply,
+    Constant,
+    Load,
+    Reduce,
     Value,
+    bitcast,
     column,
-    find,
     inside,
     load,
     neutral,
@@ -42,7 +46,7 @@ Element = Callable[[Indices], Value]
 
 _UNROLLED = 4
 _CHUNK, _PARTIAL_ROWS = 2048, 4096
-_COMBINE = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
+_COMBINE = {Fold.SUM: Op.ADD, Fold.PROD: Op.MUL, Fold.MAX: Op.MAXIMUM, Fold.MIN: Op.MINIMUM}
 
 
 class Unsupported(Exception):
@@ -75,7 +79,7 @@ class IndexedView:
 
     def at(self, indices: Indices, mask: Value | None = None) -> Value:
         value = load(self.buffer, self.place(indices, mask), mask)
-        return value if value.dtype == self.dtype else Value("bitcast", self.dtype, value)
+        return value if value.dtype == self.dtype else bitcast(self.dtype, value)
 
     def tensor(self) -> torch.Tensor | None:
         """Its contents, if it is a weight of a fixed size."""
@@ -97,7 +101,7 @@ class PartialWrite:
 
     store: Store
     axes: tuple[Var, ...]
-    sources: dict[tuple[str, str], None]
+    sources: Sources
 
 
 @dataclass(frozen=True)
@@ -106,7 +110,7 @@ class BoundsCheck:
 
     stores: tuple[Store, ...]
     axes: tuple[Var, ...]
-    sources: dict[tuple[str, str], None]
+    sources: Sources
     position: int
 
 
@@ -241,7 +245,7 @@ class LoopProgram:
         shape = tuple(axis.size for axis in axes)
         value = element([of(axis) for axis in axes])
         buffer = TensorBuffer(value.dtype, shape, sources=self._sources())
-        buffer.follows = any(site.buffer.follows and site.buffer.shape == shape for site in find("load", [value]))
+        buffer.follows = any(site.buffer.follows and site.buffer.shape == shape for site in find(Load, [value]))
         if 0 not in shape:
             buffer.axes, buffer.value = axes, value
             self.steps.append(Define(buffer, now))
@@ -274,8 +278,7 @@ class LoopProgram:
         sizes: Sequence[Size],
         element: Callable[[Indices], tuple[Indices, Value, Value]],
         *,
-        adds: bool = False,
-        fold: Fold = "sum",
+        atomic: Fold | None = None,
     ) -> None:
         """For each position within `sizes`, `element` gives indices into `view`, a value, and whether to store it."""
         if 0 in sizes or 0 in view.sizes:
@@ -286,7 +289,7 @@ class LoopProgram:
         indices, value, mask = element([of(axis) for axis in axes])
         view.buffer.pinned = True
         self._changes[view.buffer] += 1
-        store = Store(view.buffer, view.place(indices, mask), value, mask & self._may_change(view.ref), adds, fold)
+        store = Store(view.buffer, view.place(indices, mask), value, mask & self._may_change(view.ref), atomic)
         self.steps.append(PartialWrite(store, axes, self._sources()))
 
     def dense(self, ref: Ref, *, any_order: bool) -> Ref:
@@ -375,15 +378,15 @@ class LoopProgram:
                 return functools.reduce(functools.partial(_combine, kind), terms)
             axis = column(length)
             term = element(at, unflatten(of(axis), inner))
-            result = Value("reduce", term.dtype, kind, axis, term)
-            if nans and kind in ("max", "min") and term.dtype.is_floating_point:
-                found = Value("reduce", torch.int32, "max", axis, term.is_nan().to(torch.int32))
+            result = Reduce(kind, axis, term)
+            if nans and kind in (Fold.MAX, Fold.MIN) and term.dtype.is_floating_point:
+                found = Reduce(Fold.MAX, axis, term.is_nan().to(torch.int32))
                 return where(found.eq(0), result, float("nan"))
             return result
 
         return self.define(outer, folded)
 
-    def _sources(self) -> dict[tuple[str, str], None]:
+    def _sources(self) -> Sources:
         return {(self.operator, self.origin): None}
 
 
@@ -393,8 +396,8 @@ def _has_same_bits(first: torch.dtype, second: torch.dtype) -> bool:
 
 
 def _combine(kind: Fold, total: Value, term: Value) -> Value:
-    if kind == "sum" and term.op == "mul" and term.dtype.is_floating_point:
-        return Value("fma", term.dtype, *term.args, total)
+    if kind is Fold.SUM and term.applies(Op.MUL) and term.dtype.is_floating_point:
+        return Apply(Op.FMA, term.dtype, (*term.operands, total))
     return total.apply(_COMBINE[kind], term)
 
 
@@ -402,7 +405,7 @@ def _guarded(value: Value, mask: Value) -> Value:
     """With no load where `mask` is false."""
 
     def guard(site: Value) -> Value:
-        return load(site.buffer, site.indices, mask & (site.mask or TRUE)) if site.op == "load" else site
+        return load(site.buffer, site.indices, mask & (site.mask or TRUE)) if isinstance(site, Load) else site
 
     return value if mask is TRUE else Rewrite(change=guard)(value)
 
@@ -413,7 +416,7 @@ _WRAPS_FROM = {torch.uint8: torch.int64, torch.int8: torch.int32, torch.int16: t
 
 def convert(value: Value, dtype: torch.dtype) -> Value:
     """A cast as PyTorch makes it. Triton's saturates on the way to float8, and goes there only from floats."""
-    if value.dtype == dtype or value.op == "constant":
+    if value.dtype == dtype or isinstance(value, Constant):
         return value.to(dtype)
     if value.dtype.is_floating_point and value.dtype.itemsize < 4:
         value = value.widened()
@@ -422,11 +425,9 @@ def convert(value: Value, dtype: torch.dtype) -> Value:
     if dtype in _WRAPS_FROM and value.dtype.is_floating_point:
         value = value.to(_WRAPS_FROM[dtype])
     if dtype == torch.float8_e4m3fn and not _SATURATES:
-        value = where(value.apply("abs") <= 464, value, float("nan"))
+        value = where(value.apply(Op.ABS) <= 464, value, float("nan"))
     if dtype == torch.float8_e5m2:
-        infinity = Value("bitcast", torch.int16, (value * float("inf")).to(torch.float16)).apply("shift_right", 8)
-        bits = where(
-            value.apply("abs") >= 61440, infinity.to(torch.int8), Value("bitcast", torch.int8, value.to(dtype))
-        )
-        return Value("bitcast", dtype, bits)
+        infinity = bitcast(torch.int16, (value * float("inf")).to(torch.float16)).apply(Op.SHIFT_RIGHT, 8)
+        bits = where(value.apply(Op.ABS) >= 61440, infinity.to(torch.int8), bitcast(torch.int8, value.to(dtype)))
+        return bitcast(dtype, bits)
     return value.to(dtype)

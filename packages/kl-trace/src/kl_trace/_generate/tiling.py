@@ -6,12 +6,15 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+from kl_trace._generate.buffers import Sources, TensorBuffer
 from kl_trace._generate.index import Div, Index, Mod, Var, dense_axes, loops, of, stride_along, unflatten
+from kl_trace._generate.rewrite import Rewrite, find, walk
 from kl_trace._generate.sizes import plain, quotient, volume
+from kl_trace._generate.stores import Store
 from kl_trace._generate.target import Target
 from kl_trace._generate.templates.base import Part
 from kl_trace._generate.templates.rowwise import Elementwise, Reduction
-from kl_trace._generate.values import Rewrite, Store, TensorBuffer, Value, column, find, load, walk
+from kl_trace._generate.values import Load, Local, Reduce, TemplateResult, Value, column, load
 
 _STREAMED = 1 << 16
 
@@ -25,7 +28,7 @@ class Nest:
 
     axes: tuple[Var, ...]
     stores: list[Store]
-    sources: dict[tuple[str, str], None]
+    sources: Sources
     follows: bool = False
 
     @property
@@ -55,9 +58,9 @@ def streams_weights(values: Sequence[Value], target: Target) -> bool:
     """Whether a reduction reads a large weight once, as a matrix-vector product does."""
     return any(
         site.buffer.data is not None and site.free >= each.free and _volume(site.free, target) >= _STREAMED
-        for each in find("reduce", values)
+        for each in find(Reduce, values)
         if each.free
-        for site in find("load", each.children)
+        for site in find(Load, each.children)
     )
 
 
@@ -67,27 +70,27 @@ def lay_out(nest: Nest, target: Target, run_before: Callable[[Part], None]) -> P
     `run_before` takes a further kernel, in the rare case that the loops do not fit one.
     """
     nest.axes = tuple(axis for axis in nest.axes if axis.size != 1)
-    for result in find("template", nest.values):
+    for result in find(TemplateResult, nest.values):
         if (part := _around_template(nest, result)) is not None:
             return part
         _spill(nest, result, target, run_before)
-    loads = sorted(find("load", nest.values), key=lambda site: -_volume(site.free, target) * site.dtype.itemsize)
+    loads = sorted(find(Load, nest.values), key=lambda site: -_volume(site.free, target) * site.dtype.itemsize)
     large = [site for site in loads if 4 * _volume(site.free, target) >= _volume(nest.axes, target)]
     leader = next((site for site in large if site.buffer.follows), large[0] if large and nest.follows else None)
     if leader is not None:
-        columns = dict.fromkeys(each.args[1] for each in find("reduce", nest.values))
+        columns = dict.fromkeys(each.column for each in find(Reduce, nest.values))
         _follow(nest, _by_stride([*nest.axes, *columns], leader.position, target))
     axes = _by_stride(nest.axes, nest.stores[0].position, target)
-    if reductions := find("reduce", nest.values):
+    if reductions := find(Reduce, nest.values):
         return _reduction(nest, axes, reductions, loads, target)
     return _elementwise(nest, axes, large, target)
 
 
-def _spill(nest: Nest, result: Value, target: Target, run_before: Callable[[Part], None]) -> None:
+def _spill(nest: Nest, result: TemplateResult, target: Target, run_before: Callable[[Part], None]) -> None:
     """Have a library kernel write its result as it is, for the nest to load."""
-    axes = loops(axis.size for axis in result.args[0].axes)
+    axes = loops(axis.size for axis in result.template.axes)
     spilled, indices = TensorBuffer(result.dtype, tuple(axis.size for axis in axes)), tuple(map(of, axes))
-    alone = Store(spilled, indices, Value("template", result.dtype, result.args[0], *indices))
+    alone = Store(spilled, indices, TemplateResult(result.dtype, result.template, indices))
     run_before(lay_out(Nest(axes, [alone], nest.sources), target, run_before))
     nest.rewrite(Rewrite(known={result: load(spilled, result.indices)}))
 
@@ -119,8 +122,8 @@ def _flattened(axes: Sequence[Var], into: Var) -> dict[Var, Index]:
     return dict(zip(axes, unflatten(of(into), [axis.size for axis in axes]), strict=True))
 
 
-def _around_template(nest: Nest, result: Value) -> Part | None:
-    template = result.args[0]
+def _around_template(nest: Nest, result: TemplateResult) -> Part | None:
+    template = result.template
     groups = [dense_axes(index, axis.size) for index, axis in zip(result.indices, template.axes, strict=True)]
     order = [axis for group in groups for axis in group or ()]
     if None in groups or len(order) != len(nest.axes) or set(order) != set(nest.axes):
@@ -132,12 +135,12 @@ def _around_template(nest: Nest, result: Value) -> Part | None:
         for group, axis in zip(groups, template.axes, strict=True)
         for k, v in _flattened(group or (), axis).items()
     }
-    nest.rewrite(Rewrite(bindings, known={result: Value("local", result.dtype, "result")}))
+    nest.rewrite(Rewrite(bindings, known={result: Local(result.dtype, "result")}))
     return Part(template, [*nest.stores, *template.side_stores()], nest.sources)
 
 
 def _reduction(
-    nest: Nest, axes: list[Var], reductions: Sequence[Value], loads: Sequence[Value], target: Target
+    nest: Nest, axes: list[Var], reductions: Sequence[Reduce], loads: Sequence[Load], target: Target
 ) -> Part:
     # A tile has one axis of columns, so a store along a reduction's column has all its other axes in the rows.
     along = [store for store in nest.stores if not store.free <= set(axes)]
@@ -149,18 +152,18 @@ def _reduction(
     rows = [*(axis for axis in rows if axis not in turned), *turned]
     row, streams = Var(volume(axis.size for axis in rows)), streams_weights(nest.values, target)
     nest.rewrite(Rewrite(_flattened(rows, row) | _flattened(columns, column(volume(axis.size for axis in columns)))))
-    length = max(target.example(each.args[1].size) for each in reductions)
+    length = max(target.example(each.column.size) for each in reductions)
     return Part(Reduction(row, length, transposes=bool(turned), streams=streams), nest.stores, nest.sources)
 
 
-def _elementwise(nest: Nest, axes: list[Var], large: Sequence[Value], target: Target) -> Part:
+def _elementwise(nest: Nest, axes: list[Var], large: Sequence[Load], target: Target) -> Part:
     """The columns are the innermost axis, and those outside it as long as no index must tell them apart."""
     columns, turned = axes[-1:], None
     for site in large if axes else ():
         if stride_along(site.position, axes[-1]) not in (0, 1):
             turned = turned or next((axis for axis in axes if stride_along(site.position, axis) == 1), None)
     indices = [store.position for store in nest.stores]
-    indices += [index for v in walk(nest.values) for index in ([v.position] if v.op == "load" else v.indices)]
+    indices += [index for v in walk(nest.values) for index in ([v.position] if isinstance(v, Load) else v.indices)]
     for axis in reversed(axes[:-1]):
         size = volume(each.size for each in columns)
         ragged = turned is None and isinstance(size, int) and (size % 8 != 0 or size < 32)

@@ -17,14 +17,17 @@ import torch
 
 from kl_core import TRUE, Expr, TraceError, Variant, cache_dir, logger, staging
 from kl_trace._compat.versions import TRITON
+from kl_trace._generate.buffers import TensorBuffer
 from kl_trace._generate.index import stride_along
-from kl_trace._generate.kernel import GeneratedKernel, Regime
+from kl_trace._generate.kernel import Bucket, GeneratedKernel
+from kl_trace._generate.ops import Op
+from kl_trace._generate.rewrite import walk
 from kl_trace._generate.target import Target
 from kl_trace._generate.templates.base import Point, TileConfig
-from kl_trace._generate.templates.matmul import Product
+from kl_trace._generate.templates.matmul import Matmul
 from kl_trace._generate.templates.matmul_configs import FEW_ROWS
 from kl_trace._generate.timing import Candidate, time_in_turn
-from kl_trace._generate.values import TensorBuffer, walk
+from kl_trace._generate.values import Constant, Load, Local
 from kl_trace._ir.call import KernelCall
 from kl_trace._kernels.binding import Binding, bind_exactly
 from kl_trace._kernels.compiler import Compiler, Unusable
@@ -42,13 +45,13 @@ _GROWTH, _AFFORDABLE = 16, 1 << 28
 
 @dataclass(eq=False)
 class _Choice:
-    """The configs that could serve one regime, the best first. `times` has those of the GPU, by their text.
+    """The configs that could serve one bucket, the best first. `times` has those of the GPU, by their text.
 
-    A kernel's regimes share their `calls`, which go by config and by whether indices are wide.
+    A kernel's buckets share their `calls`, which go by config and by whether indices are wide.
     """
 
     kernel: GeneratedKernel
-    regime: Regime
+    bucket: Bucket
     configs: list[TileConfig]
     calls: dict[tuple[TileConfig, bool], KernelCall]
     times: dict[str, float] | None = None
@@ -58,8 +61,8 @@ class _Choice:
         return [config for config in self.configs if config.timed]
 
     def call(self, config: TileConfig) -> KernelCall:
-        if (key := (config, self.regime.wide)) not in self.calls:
-            self.calls[key] = self.kernel.call(config, self.regime)
+        if (key := (config, self.bucket.wide)) not in self.calls:
+            self.calls[key] = self.kernel.call(config, self.bucket)
         return self.calls[key]
 
 
@@ -92,7 +95,8 @@ class Tuner:
                 slower = theirs < min((time for name, time in times.items() if name != "library"), default=math.inf)
             else:
                 slower = kernel in bare or (self._rows(kernel) > FEW_ROWS and not self._epilogue_us(kernel))
-            left |= {product.position for product in _products(kernel) if slower and product.position is not None}
+            if slower:
+                left |= {product.position for product in _products(kernel)}
         return left
 
     def cases(self, kernels: Sequence[GeneratedKernel]) -> list[list[tuple[Expr, KernelCall]]]:
@@ -127,23 +131,21 @@ class Tuner:
             store, (batch, row, column) = part.stores[0], part.template.axes
             strides = [stride_along(store.position, axis) for axis in (row, column) if axis.size != 1]
             dense = len(part.stores) == 1 and strides in ([column.size, 1], [1])
-            if (
-                not dense
-                or store.value.dtype != part.template.tiles[0].dtype
-                or any(value.op not in ("local", "cast", "constant") for value in values)
-            ):
+            keeps_type = store.value.dtype == part.template.tiles[0].dtype
+            only_casts = all(isinstance(value, (Local, Constant)) or value.applies(Op.CAST) for value in values)
+            if not (dense and keeps_type and only_casts):
                 total += 2 * self._target.example(batch.size * row.size * column.size) * 2 / _BYTES_PER_US
         return total + _LAUNCH_US * bool(total)
 
     def _example_choice(self, kernel: GeneratedKernel) -> _Choice:
         example = self._target.samples.point(0)
-        return next(choice for choice in self._choices[self._keys[kernel]] if choice.regime.point == example)
+        return next(choice for choice in self._choices[self._keys[kernel]] if choice.bucket.point == example)
 
     def _prepare(self, kernels: Sequence[GeneratedKernel]) -> None:
         """Kernels with the same source, arguments and shapes share their choices."""
         for kernel in (kernel for kernel in kernels if kernel not in self._keys):
-            first_regime, *others = kernel.regimes()
-            first = _Choice(kernel, first_regime, kernel.configs(first_regime), {})
+            first_bucket, *others = kernel.buckets()
+            first = _Choice(kernel, first_bucket, kernel.configs(first_bucket), {})
             shapes = [(buffer.dtype, buffer.memory_shape) for buffer in kernel.buffers]
             key = self._keys[kernel] = repr((first.call(first.configs[0]).key, shapes))
             if key not in self._choices:
@@ -155,17 +157,17 @@ class Tuner:
         if choice is self._example_choice(choice.kernel):
             return len(choice.timed) + bool(_products(choice.kernel)) > 1
         template = choice.kernel.parts[0].template
-        if not template.timed_in_each_regime or choice.regime.wide or len(choice.timed) < 2:
+        if not template.timed_in_each_bucket or choice.bucket.wide or len(choice.timed) < 2:
             return False
         return self._largest_buffer(choice) <= max(
             _GROWTH * self._largest_buffer(self._example_choice(choice.kernel)), _AFFORDABLE
         )
 
     def _largest_buffer(self, choice: _Choice) -> int:
-        return max(self._target.at(buffer.size, choice.regime.point) for buffer in choice.kernel.buffers)
+        return max(self._target.at(buffer.size, choice.bucket.point) for buffer in choice.kernel.buffers)
 
     def _bindings(self, choice: _Choice, config: TileConfig) -> list[Binding]:
-        return [bind_exactly(choice.call(config), arch, choice.regime.point) for arch in self._target.archs]
+        return [bind_exactly(choice.call(config), arch, choice.bucket.point) for arch in self._target.archs]
 
     def _failure(self, choice: _Choice, config: TileConfig) -> Unusable | None:
         results = map(self._compiler.result, self._bindings(choice, config))
@@ -174,7 +176,7 @@ class Tuner:
     def _file(self, choice: _Choice) -> Path:
         host = torch.cuda.get_device_name(self._target.device), TRITON.version
         calls = [choice.call(config).key for config in choice.timed]
-        name = digest(repr((host, self._keys[choice.kernel], choice.regime.point, calls)))
+        name = digest(repr((host, self._keys[choice.kernel], choice.bucket.point, calls)))
         return cache_dir() / "tuning" / f"{name}.json"
 
     def _time(self, offered: Iterable[_Choice]) -> None:
@@ -206,7 +208,7 @@ class Tuner:
             choice.configs.sort(key=lambda config, times=choice.times or {}: times.get(str(config), math.inf))  # type: ignore[misc]
 
     def _measure(self, choice: _Choice) -> dict[str, float]:
-        kernel, device, point = choice.kernel, self._target.device, choice.regime.point
+        kernel, device, point = choice.kernel, self._target.device, choice.bucket.point
         noise = torch.Generator(device).manual_seed(0)
         tensors = [self._sample(buffer, point, noise) for buffer in kernel.buffers]
         inputs = [t for t, b in zip(tensors, kernel.buffers, strict=True) if b.data is None and b in kernel.reads]
@@ -234,13 +236,13 @@ class Tuner:
             return tensor.copy_(torch.arange(1, len(tensor) + 1) * buffer.typical // len(tensor))
         return tensor.fill_(buffer.typical)
 
-    def _library(self, products: Sequence[Product], noise: torch.Generator) -> Candidate:
+    def _library(self, products: Sequence[Matmul], noise: torch.Generator) -> Candidate:
         """The same products in cuBLAS, which is what the runtimes call."""
 
-        def operand(product: Product, side: int) -> torch.Tensor:
+        def operand(product: Matmul, side: int) -> torch.Tensor:
             site, (batch, row, column) = product.tiles[side], product.axes
             axes = (row, product.depth) if side == 0 else (product.depth, column)
-            flipped = site.op == "load" and stride_along(site.position, axes[1]) != 1
+            flipped = isinstance(site, Load) and stride_along(site.position, axes[1]) != 1
             shape = [self._target.example(axis.size) for axis in (batch, *(axes[::-1] if flipped else axes))]
             tensor = torch.randn(shape, generator=noise, dtype=site.dtype, device=self._target.device)
             return (tensor.mT if flipped else tensor).squeeze(0)
@@ -249,18 +251,17 @@ class Tuner:
         return Candidate(lambda: [left @ right for right in rights], [left])
 
 
-def _products(kernel: GeneratedKernel) -> list[Product]:
-    """Its products, if the library could run them."""
-    templates = (part.template for part in kernel.parts)
-    return [each for each in templates if isinstance(each, Product) and each.position is not None]
+def _products(kernel: GeneratedKernel) -> list[Matmul]:
+    """The kernel's products that the runtime's library could run instead."""
+    return [part.template for part in kernel.parts if isinstance(part.template, Matmul)]
 
 
 def _merged_cases(choices: Sequence[_Choice]) -> list[tuple[Expr, KernelCall]]:
-    """Regimes in a row that chose the same call become one case, with the condition of the last."""
+    """Buckets in a row that chose the same call become one case, with the condition of the last."""
     cases: list[tuple[Expr, KernelCall]] = []
     for choice in choices:
         call = choice.call(choice.configs[0])
         if cases and cases[-1][1] is call:
             del cases[-1]
-        cases.append((choice.kernel.guard(choice.regime), call))
+        cases.append((choice.kernel.guard(choice.bucket), call))
     return cases

@@ -27,19 +27,24 @@ def narrow_test(target: Target, size: Size) -> Expr:
 
 @dataclass
 class Widths:
-    """The widths in the variants of a kernel that run where `region` holds.
+    """Decides which integers have 32 bits, in the variants of a kernel that run where `region` holds.
 
-    There each of the kernel's loop variables and buffers is below `NARROW`. Other integers need not be: in an adaptive
-    pool, `i * length // count` passes it with two sizes of 50,000. `assumed` collects the bounds that only samples of
-    the region have shown. They become part of those variants' guards.
+    In the region, each of the kernel's loop variables and buffers is below `NARROW`. Other integers need not be: in an
+    adaptive pool, `i * length // count` passes it with two sizes of 50,000.
+
+    `assumed` collects the bounds that only samples of the region have shown. They become part of those variants'
+    guards. In a `wide` variant nothing is assumed, and every integer has 64 bits.
     """
 
     target: Target
     region: Expr
+    wide: bool = False
     assumed: dict[Expr, None] = field(default_factory=dict)
 
     def holds_size(self, size: Size) -> bool:
         """Whether 32 bits hold `size`."""
+        if self.wide:
+            return False
         if isinstance(size, int):
             return abs(size) < NARROW
         test = narrow_test(self.target, size)

@@ -12,43 +12,43 @@ from typing import Any
 import numpy as np
 import torch
 
+from kl_trace._generate.buffers import FAULT_WORD
 from kl_trace._generate.index import Atom, Div, Index, Lookup, Var, free_in
+from kl_trace._generate.ops import LIBDEVICE, Fold, Op
+from kl_trace._generate.parameters import Parameter, Passed, Role
+from kl_trace._generate.rewrite import find, walk
 from kl_trace._generate.sizes import at_most, ceil_div, known_factor, plain
+from kl_trace._generate.stores import Store
 from kl_trace._generate.target import Target
-from kl_trace._generate.values import FAULT_WORD, TRUE, Store, TensorBuffer, Value, find, walk
+from kl_trace._generate.values import TRUE, Apply, Constant, IndexValue, Inside, Load, Local, SizeValue, Value
 from kl_trace._generate.widths import NARROW, Widths
 from kl_trace._sizes.symbols import Size
 
-LIBDEVICE = (
-    *("acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "copysign", "cos", "cosh", "erf", "erfc", "erfinv"),
-    *("exp", "exp2", "expm1", "fmod", "hypot", "lgamma", "log", "log10", "log1p", "log2", "nextafter", "pow", "rint"),
-    *("rsqrt", "sin", "sinh", "tan", "tanh", "trunc"),
-)
 _INFIX = {
-    "add": "+",
-    "sub": "-",
-    "mul": "*",
-    "fast_div": "/",
-    "and": "&",
-    "or": "|",
-    "xor": "^",
-    "shift_left": "<<",
-    "shift_right": ">>",
-    "eq": "==",
-    "ne": "!=",
-    "lt": "<",
-    "le": "<=",
+    Op.ADD: "+",
+    Op.SUB: "-",
+    Op.MUL: "*",
+    Op.FAST_DIV: "/",
+    Op.AND: "&",
+    Op.OR: "|",
+    Op.XOR: "^",
+    Op.SHIFT_LEFT: "<<",
+    Op.SHIFT_RIGHT: ">>",
+    Op.EQ: "==",
+    Op.NE: "!=",
+    Op.LT: "<",
+    Op.LE: "<=",
 }
 FORMS = {
-    **{name: f"libdevice.{name}" for name in LIBDEVICE},
-    **{name: f"tl.{name}" for name in ("abs", "ceil", "floor", "fma", "where")},
-    "div": "tl.div_rn",
-    "sqrt": "tl.sqrt_rn",
-    "erfcx": "libdevice.erfcx",
-    "fast_exp": "tl.exp",
-    **{name: name for name in ("integer_power", "quotient", "remainder")},
+    **{op: f"libdevice.{op}" for op in LIBDEVICE},
+    **{op: f"tl.{op}" for op in (Op.ABS, Op.CEIL, Op.FLOOR, Op.FMA, Op.WHERE)},
+    Op.DIV: "tl.div_rn",
+    Op.SQRT: "tl.sqrt_rn",
+    Op.ERFCX: "libdevice.erfcx",
+    Op.FAST_EXP: "tl.exp",
+    **{op: str(op) for op in (Op.INTEGER_POWER, Op.QUOTIENT, Op.REMAINDER)},  # `helpers` defines these.
 }
-"""The functions that elementwise operators become. The others are infix, or have a line in `Writer._compute`."""
+"""The functions that elementwise operators become. The others are infix, or have a line in `Writer._apply`."""
 
 _TYPE_NAMES = {torch.bool: "int1", torch.float8_e4m3fn: "float8e4nv", torch.float8_e5m2: "float8e5"}
 _VECTOR = 8  # Elements in the widest load of a 16-bit type.
@@ -59,7 +59,7 @@ def type_name(dtype: torch.dtype) -> str:
     return f"tl.{_TYPE_NAMES.get(dtype, str(dtype).removeprefix('torch.'))}"
 
 
-def arithmetic(op: str, left: str, right: str, dtype: torch.dtype) -> str:
+def arithmetic(op: Op, left: str, right: str, dtype: torch.dtype) -> str:
     """A sum, difference or product of the model's values, as Triton source.
 
     PyTorch's integers wrap around. Where 32 bits may do so, the source says it, since any other overflow is a fault.
@@ -70,19 +70,11 @@ def arithmetic(op: str, left: str, right: str, dtype: torch.dtype) -> str:
 
 
 @dataclass(frozen=True)
-class Tiles:
-    """A matrix in `buffer` that the copy engine moves in blocks. Its rows are `stride` elements apart."""
-
-    buffer: TensorBuffer
-    offset: Size
-    shape: tuple[Size, Size]
-    stride: Size
-    block: tuple[int, int]
-
-
-@dataclass(frozen=True)
 class _Bound:
-    """A variable's name in the code. `mask` names the test of its range, if some lanes fall outside."""
+    """A loop variable in the code.
+
+    `mask` names the test of its range, if some lanes fall outside. `serial` orders variables by when they were bound.
+    """
 
     name: str
     mask: str | None
@@ -91,23 +83,27 @@ class _Bound:
 
 
 class Writer:
-    """One function's body. Every block in it has two axes.
+    """Writes the body of one Triton function. Every block of values in it has two axes.
 
-    `widths` says which sizes and indices have 32 bits. With None the writer is `wide`, and all have 64.
+    `widths` says which sizes and indices have 32 bits. A writer that `loads_early` is for a launch that starts before
+    the previous one has finished.
 
-    `parameters` maps each buffer, `Tiles` or size that the body uses to its name. The cubin should be
-    specialised on whether 16 divides the sizes in `aligning`.
+    `parameters` has the parameter for each buffer, `Tiles` or size that the body uses. The cubin should be specialised
+    on whether 16 divides the sizes in `aligning`.
     """
 
-    def __init__(self, target: Target, widths: Widths | None, *, loads_early: bool) -> None:
-        self.target, self._widths, self._loads_early = target, widths, loads_early
-        self.wide = widths is None
+    def __init__(self, target: Target, widths: Widths, *, loads_early: bool) -> None:
+        self.target = target
+        self.wide = widths.wide
+        self._widths = widths
+        self._loads_early = loads_early
         self.lines: list[str] = []
-        self.parameters: dict[Any, str] = {}
+        self.parameters: dict[Passed, Parameter] = {}
         self.aligning: set[Size] = set()
         self._names: ChainMap[Any, Any] = ChainMap()
         self._spans: dict[str, frozenset[Var]] = {}
-        self._indent, self._count = 1, 0
+        self._indent = 1
+        self._count = 0
 
     def line(self, *lines: str) -> None:
         self.lines += ["    " * self._indent + text for text in lines]
@@ -128,59 +124,71 @@ class Writer:
     @contextlib.contextmanager
     def scope(self, header: str | None = None) -> Iterator[None]:
         """What is computed inside is forgotten afterwards. With a `header`, it is an indented block."""
+        outer_indent = self._indent
         if header:
             self.line(header)
-        self._indent += bool(header)
+            self._indent += 1
         self._names = self._names.new_child()
         yield
         self._names = self._names.parents
-        self._indent -= bool(header)
+        self._indent = outer_indent
 
     def bind(
         self, axis: Var, text: str, stem: str, *, is_block: bool = False, overshoots: bool = False, stop: str = ""
     ) -> str:
-        """`text` computes the variable. Loads and stores are masked if it `overshoots` its size, or from `stop` on."""
+        """Give the loop variable `axis` the value `text`, and return its name.
+
+        If some lanes may pass the axis's size, it `overshoots`, and loads and stores are masked there. With a `stop`,
+        they are masked from that value on.
+        """
         name = self.fresh(stem)
         self.line(f"{name} = tl.cast({text}, tl.int64)" if self.wide else f"{name} = {text}")
-        if stop := stop or (self.size(axis.size) if overshoots else ""):
+        if overshoots and not stop:
+            stop = self.size(axis.size)
+        if stop:
             self.line(f"{name}_in = {name} < {stop}")
         self._names[axis] = _Bound(name, f"{name}_in" if stop else None, is_block, self._count)
         return name
 
     def bind_block(self, axis: Var, start: str, block: int, stem: str, *, across: bool) -> str:
-        """`block` values from `start`, a multiple of `block`: down the rows of a tile, or `across` its columns."""
+        """Bind `axis` to `block` consecutive values from `start`, which is a multiple of `block`.
+
+        The values run down the rows of a tile, or `across` its columns.
+        """
         lanes = f"tl.arange(0, {block})[{'None, :' if across else ':, None'}]"
         text = lanes if start == "0" else f"{start} + {lanes}"
         fits = axis.size == block if start == "0" else known_factor(axis.size) % block == 0
         return self.bind(axis, text, stem, is_block=True, overshoots=not fits)
 
     def range_mask(self, axes: Iterable[Var]) -> list[str]:
+        """The names of the tests that keep these variables within their ranges."""
         bound: list[_Bound] = sorted((self._names[axis] for axis in axes), key=lambda one: one.serial)
         return [one.mask for one in bound if one.mask]
 
     def define(self, value: Value, name: str) -> None:
+        """Say that the variable `name` holds `value` already."""
         self._names[value] = name
 
-    def parameter(self, key: Any, stem: str) -> str:
-        if key not in self.parameters:
-            self.parameters[key] = (
-                f"{stem}{sum(name.rstrip('0123456789') == stem for name in self.parameters.values())}"
-            )
-        return self.parameters[key]
+    def parameter(self, passed: Passed, role: Role) -> str:
+        """The name of the parameter for `passed`, which is added at its first use."""
+        if passed not in self.parameters:
+            earlier = [other for other in self.parameters.values() if other.role is role]
+            self.parameters[passed] = Parameter(f"{role.value}{len(earlier)}", role)
+        return self.parameters[passed].name
 
     def size(self, size: Size, *, aligns: bool = False) -> str:
-        """A size that `aligns` loads is worth a variant for its multiples of 16."""
+        """A size, as source. If it `aligns` loads, as a row's stride does, its multiples of 16 get a variant."""
         size = plain(size)
         if isinstance(size, int):
             return str(size) if abs(size) < NARROW else f"tl.cast({size}, tl.int64)"
-        is_narrow = self._widths is not None and self._widths.holds_size(size)
+        is_narrow = self._widths.holds_size(size)
         low, high = self.target.interval(size)
         # A size that may overflow even 64 bits is left whole to the plugin, which fails where it does.
         factor = known_factor(size) if is_narrow or max(-low, high) < 2**63 else 1
         rest = plain(size / factor)
         if aligns and factor % _VECTOR:
             self.aligning.add(rest)
-        name = self.parameter(rest, "size")
+        name = self.parameter(rest, Role.SIZE)
         if not is_narrow:
             name = f"tl.cast({name}, tl.int64)"
         return name if factor == 1 else f"({factor} * {name})"
@@ -192,20 +200,24 @@ class Writer:
 
     def index(self, index: Index) -> str:
         """An index, in a type that holds all its values."""
-        return self._sum(index, narrow=self._is_narrow(index), aligns=False)
+        return self._sum(index, narrow=self._widths.holds_index(index), aligns=False)
 
     def _offset(self, position: Index) -> str:
         """The position of an access in its buffer."""
-        return self._sum(position, narrow=self._widths is not None and self._widths.holds_terms(position), aligns=True)
-
-    def _is_narrow(self, index: Index) -> bool:
-        return self._widths is not None and self._widths.holds_index(index)
+        return self._sum(position, narrow=self._widths.holds_terms(position), aligns=True)
 
     def _sum(self, index: Index, *, narrow: bool, aligns: bool) -> str:
-        """Terms go in the order in which their variables were bound, so a loop's invariants are added first."""
-        terms = [] if index.constant == 0 and index.terms else [self.size(index.constant, aligns=aligns)]
-        for atom in sorted(index.terms, key=lambda a: max((self._names[v].serial for v in free_in(a)), default=0)):
-            factor, name = index.terms[atom], self._atom(atom)
+        """An index, with its terms in the order in which their variables were bound: loop invariants come first."""
+
+        def bound_at(atom: Atom) -> int:
+            return max((self._names[axis].serial for axis in free_in(atom)), default=0)
+
+        terms = []
+        if index.constant != 0 or not index.terms:
+            terms.append(self.size(index.constant, aligns=aligns))
+        for atom in sorted(index.terms, key=bound_at):
+            factor = index.terms[atom]
+            name = self._atom(atom)
             if not (narrow or self.wide):
                 name = self.let(f"tl.cast({name}, tl.int64)", "i")
             terms.append(name if factor == 1 else f"{name} * {self.size(factor, aligns=aligns)}")
@@ -215,56 +227,74 @@ class Writer:
         if isinstance(atom, Var):
             return str(self._names[atom].name)
         if isinstance(atom, Lookup):
-            bits = 32 if self._widths is not None and self._widths.holds_size(atom.size) else 64
+            bits = 32 if self._widths.holds_size(atom.size) else 64
             return self.let(f"{self.value(atom.value)}.to(tl.int{bits})", "i")
         inner = self.let(self.index(atom.index), "i")
         return self.let(f"{inner} {'//' if isinstance(atom, Div) else '%'} {self.size(atom.divisor)}", "i")
 
     def value(self, root: Value) -> str:
+        """Write the lines that compute `root`, unless earlier ones do, and return the name of its variable."""
         for value in walk([root], self._names.__contains__):
-            if value not in self._names and (value is root or value.op != "constant"):
+            if value not in self._names and (value is root or not isinstance(value, Constant)):
                 self._names[value] = self.let(self._compute(value))
         return str(self._names[root])
 
     def wait(self, values: Sequence[Value] = ()) -> None:
         """Wait for the previous launch, if this one starts early. The weights in `values` are loaded first."""
         if self._loads_early:
-            for site in find("load", values):
+            for site in find(Load, values):
                 is_weight = site.buffer.data is not None and site.dtype.is_floating_point
                 if is_weight and not site.children and all(axis in self._names for axis in site.free):
                     self.value(site)
             self.line("tl.extra.cuda.gdc_wait()")
 
     def define_result(self, name: str, axes: Iterable[Var]) -> None:
-        """Say along which blocks a template's local variable runs."""
+        """Say along which block variables the template's local variable `name` runs."""
         self._spans[name] = frozenset(axes)
 
     def store(self, stores: Sequence[Store]) -> None:
-        """All loads come first, since a store may replace what another one's value reads."""
-        lines = []
-        for store in stores:
-            value, position = self.value(store.value), store.position
-            free = store.free.union(*(self._spans[local.args[0]] for local in find("local", store.values)))
-            name = self.parameter(store.buffer, "fault" if store.buffer is FAULT_WORD else "out")
-            place = f"{name} + ({self._offset(position)})"
-            # The pointers must have the value's shape, also along an axis of size 1.
-            place += "".join(f" + 0 * {block}" for block in self._block_names(free - position.free))
-            place += "" if self._block_names(free) else " + tl.zeros((1, 1), tl.int32)"
-            masks = self.range_mask(free) + ([] if store.mask is TRUE else [self.value(store.mask)])
-            masks += [f"({name}.to(tl.int64) != 0)"] if store.buffer is FAULT_WORD else []
-            arguments = ", ".join([place, value, *([" & ".join(masks)] if masks else [])])
-            atomic = "add" if store.fold == "sum" else store.fold
-            lines.append(f'tl.atomic_{atomic}({arguments}, sem="relaxed")' if store.adds else f"tl.store({arguments})")
-        self.line(*lines)
+        """Write the stores. All their loads come first, since one store may replace what another's value reads."""
+        statements = [self._store_statement(store) for store in stores]
+        self.line(*statements)
+
+    def _store_statement(self, store: Store) -> str:
+        value = self.value(store.value)
+        position = store.position
+        free = store.free.union(*(self._spans[local.name] for local in find(Local, store.values)))
+        reports_fault = store.buffer is FAULT_WORD
+        name = self.parameter(store.buffer, Role.FAULT if reports_fault else Role.OUTPUT)
+
+        place = f"{name} + ({self._offset(position)})"
+        # The pointers must have the value's shape, also along an axis of size 1.
+        for block in self._block_names(free - position.free):
+            place += f" + 0 * {block}"
+        if not self._block_names(free):
+            place += " + tl.zeros((1, 1), tl.int32)"
+
+        masks = self.range_mask(free)
+        if store.mask is not TRUE:
+            masks.append(self.value(store.mask))
+        if reports_fault:
+            masks.append(f"({name}.to(tl.int64) != 0)")
+
+        arguments = f"{place}, {value}"
+        if masks:
+            arguments += f", {' & '.join(masks)}"
+        if store.atomic is None:
+            return f"tl.store({arguments})"
+        atomic = "add" if store.atomic is Fold.SUM else store.atomic
+        return f'tl.atomic_{atomic}({arguments}, sem="relaxed")'
 
     def _block_names(self, axes: Iterable[Var]) -> list[str]:
         return sorted(self._names[axis].name for axis in axes if self._names[axis].is_block)
 
-    def _load(self, site: Value) -> str:
+    def _load(self, site: Load) -> str:
         position = site.position
-        name = self.parameter(site.buffer, "in" if site.buffer.data is None else "weight")
+        name = self.parameter(site.buffer, Role.INPUT if site.buffer.data is None else Role.WEIGHT)
         place = f"{name} + ({self._offset(position)})"
-        masks = self.range_mask(site.free) + ([self.value(site.mask)] if site.mask else [])
+        masks = self.range_mask(site.free)
+        if site.mask is not None:
+            masks.append(self.value(site.mask))
         if not masks:
             return f"tl.load({place})"
         if not self._block_names(position.free):
@@ -272,56 +302,72 @@ class Writer:
         return f"tl.load({place}, {' & '.join(masks)}, {'0.0' if site.dtype.is_floating_point else '0'})"
 
     def _compute(self, value: Value) -> str:
-        op, args, kind = value.op, value.args, type_name(value.dtype)
-        if op == "load":
+        """The expression for a value whose children have been written."""
+        if isinstance(value, Apply):
+            return self._apply(value)
+        if isinstance(value, Load):
             return self._load(value)
-        if op == "constant":
+        if isinstance(value, Constant):
             return _constant(value)
-        if op == "local":
-            return str(args[0])
-        if op == "size":
-            is_float = self.target.expr(args[0]).is_float
-            return f"tl.cast({self.parameter(args[0], 'number') if is_float else self.size(args[0])}, {kind})"
-        if op == "index":
-            return f"tl.cast({self.index(args[0])}, {kind})"
-        if op == "inside":
-            bits = 32 if self._is_narrow(args[0]) else 64
-            name = self.let(f"tl.cast({self.index(args[0])}, tl.int{bits})", "i")
-            bounds = args[0].bounds()
-            tests = [] if bounds and at_most(0, bounds[0]) else [f"({name} >= 0)"]
-            tests += [] if bounds and at_most(bounds[1], args[1] - 1) else [f"({name} < {self.size(args[1])})"]
-            return " & ".join(tests)
-        if op in ("add", "sub", "mul"):
-            return arithmetic(op, *self._operands(*args), value.dtype)
+        if isinstance(value, Local):
+            return value.name
+        if isinstance(value, SizeValue):
+            is_float = self.target.expr(value.size).is_float
+            number = self.parameter(value.size, Role.NUMBER) if is_float else self.size(value.size)
+            return f"tl.cast({number}, {type_name(value.dtype)})"
+        if isinstance(value, IndexValue):
+            return f"tl.cast({self.index(value.index)}, {type_name(value.dtype)})"
+        assert isinstance(value, Inside), "templates write the reductions and their own results"
+        return self._inside(value.index, value.size)
+
+    def _inside(self, index: Index, size: Size) -> str:
+        """The test `0 <= index < size`, without a half that is always true."""
+        bits = 32 if self._widths.holds_index(index) else 64
+        name = self.let(f"tl.cast({self.index(index)}, tl.int{bits})", "i")
+        bounds = index.bounds()
+        tests = []
+        if bounds is None or not at_most(0, bounds[0]):
+            tests.append(f"({name} >= 0)")
+        if bounds is None or not at_most(bounds[1], size - 1):
+            tests.append(f"({name} < {self.size(size)})")
+        return " & ".join(tests)
+
+    def _apply(self, value: Apply) -> str:
+        op, dtype = value.op, value.dtype
+        if op in (Op.ADD, Op.SUB, Op.MUL):
+            return arithmetic(op, *self._operands(*value.operands), dtype)
         if op in _INFIX:
-            return f" {_INFIX[op]} ".join(self._operands(*args))
-        if op == "fma" and value.dtype == torch.float32:
-            return f"tl.fma({', '.join(map(self._operand, args))})"
-        operands = [self.value(arg) for arg in args]
-        if op == "cast" and _drops_bits(args[0].dtype, value.dtype):
+            return f" {_INFIX[op]} ".join(self._operands(*value.operands))
+        if op is Op.FMA and dtype == torch.float32:
+            return f"tl.fma({', '.join(map(self._operand, value.operands))})"
+        names = [self.value(operand) for operand in value.operands]
+        if op is Op.CAST and _drops_bits(value.operands[0].dtype, dtype):
             # Triton takes a run of consecutive numbers for one even after it has wrapped. The mask hides the run.
-            return f"({operands[0]} & {2 ** (8 * value.dtype.itemsize) - 1}).to({kind})"
-        if op in ("cast", "bitcast"):
-            return f"{operands[0]}.to({kind}{', bitcast=True' if op == 'bitcast' else ''})"
-        if op == "not":
-            return f"{operands[0]} == 0" if value.dtype == torch.bool else f"~{operands[0]}"
-        if op in ("maximum", "minimum"):
-            nans = ", tl.PropagateNan.ALL" if value.dtype.is_floating_point else ""
-            return f"tl.{op}({', '.join(operands)}{nans})"
-        if value.dtype == torch.float64 and op in ("div", "sqrt"):  # These are exact in float64 anyway.
-            return " / ".join(operands) if op == "div" else f"tl.sqrt({operands[0]})"
-        return f"{FORMS[op]}({', '.join(operands)})"
+            return f"({names[0]} & {2 ** (8 * dtype.itemsize) - 1}).to({type_name(dtype)})"
+        if op is Op.CAST:
+            return f"{names[0]}.to({type_name(dtype)})"
+        if op is Op.BITCAST:
+            return f"{names[0]}.to({type_name(dtype)}, bitcast=True)"
+        if op is Op.NOT:
+            return f"{names[0]} == 0" if dtype == torch.bool else f"~{names[0]}"
+        if op in (Op.MAXIMUM, Op.MINIMUM):
+            nans = ", tl.PropagateNan.ALL" if dtype.is_floating_point else ""
+            return f"tl.{op}({', '.join(names)}{nans})"
+        if dtype == torch.float64 and op in (Op.DIV, Op.SQRT):  # These are exact in float64 anyway.
+            return " / ".join(names) if op is Op.DIV else f"tl.sqrt({names[0]})"
+        return f"{FORMS[op]}({', '.join(names)})"
 
     def _operands(self, left: Value, right: Value) -> tuple[str, str]:
-        """At most one of the two is a literal."""
+        """The source of an infix operator's two operands. At most one of them is a literal."""
         right_text = self._operand(right)
-        return self.value(left) if right.op == "constant" else self._operand(left), right_text
+        return self.value(left) if isinstance(right, Constant) else self._operand(left), right_text
 
     def _operand(self, value: Value) -> str:
-        """Beside a tensor, an ordinary number takes that tensor's type."""
-        literal = value.op == "constant" and value.dtype in (torch.float32, torch.int32, torch.int64)
-        if literal and (1e-30 < abs(value.number) < 2**31 or value.args[0] in ("0", "0.0")):
-            return str(np.float32(value.number)) if value.number % 1 else str(value.args[0])
+        """An operand beside a tensor. An ordinary number is written as a literal, which takes that tensor's type."""
+        if isinstance(value, Constant) and value.dtype in (torch.float32, torch.int32, torch.int64):
+            is_ordinary = 1e-30 < abs(value.number) < 2**31 or value.text in ("0", "0.0")
+            if is_ordinary:
+                return str(np.float32(value.number)) if value.number % 1 else value.text
         return self.value(value)
 
 
@@ -332,7 +378,7 @@ def _drops_bits(source: torch.dtype, target: torch.dtype) -> bool:
     return target.itemsize < min(source.itemsize, 4)
 
 
-def _constant(value: Value) -> str:
+def _constant(value: Constant) -> str:
     number, dtype = value.number, value.dtype
     if not dtype.is_floating_point:
         return f"tl.full((), {number}, {type_name(dtype)})"

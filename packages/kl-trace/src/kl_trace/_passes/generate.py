@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from kl_trace._generate.buffers import TensorBuffer
 from kl_trace._generate.checks import anchor_assertions
 from kl_trace._generate.fusion import fuse
 from kl_trace._generate.items import CheckPart, PlainCopy
@@ -17,7 +18,6 @@ from kl_trace._generate.program import Kept, LoopProgram
 from kl_trace._generate.rules import add_event
 from kl_trace._generate.target import Target
 from kl_trace._generate.tuning import Tuner
-from kl_trace._generate.values import TensorBuffer
 from kl_trace._ir.indices import needs_check
 from kl_trace._ir.tape import Event, KernelLaunch, Ref, Storage, Tape, Write, renamed, whole
 

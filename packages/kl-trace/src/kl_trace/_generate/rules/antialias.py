@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from kl_trace._generate.index import Index, Lookup, of
+from kl_trace._generate.ops import Fold, Op
 from kl_trace._generate.program import IndexedView, Indices, LoopProgram, Unsupported
 from kl_trace._generate.rules.registry import rule
 from kl_trace._generate.sizes import ceil_div, plain
@@ -62,7 +63,7 @@ def _along(
 ) -> IndexedView:
     size, wide = x.sizes[axis], computed_in(x.dtype)
     step = _step(size, count, corners, factor, wide)
-    stretch = step.apply("maximum", 1)
+    stretch = step.apply(Op.MAXIMUM, 1)
     taps = _most_taps(kind.radius, size, count, corners, factor)
     # On the CPU, PyTorch passes over an axis that keeps its size.
     skipped = scalar(size, torch.int64).eq(scalar(count, torch.int64)) if p.target.device.type == "cpu" else None
@@ -70,9 +71,9 @@ def _along(
     def tap(result: Index, number: Index) -> tuple[Value, Value, Value]:
         """Its place in the source, whether the window has it, and its weight before they are normalised."""
         centre, reach = step * (index_value(result, wide) + 0.5), stretch * kind.radius
-        place = (centre - reach + 0.5).to(torch.int64).apply("maximum", 0) + index_value(number)
-        counts = place < (centre + reach + 0.5).to(torch.int64).apply("minimum", scalar(size, torch.int64))
-        weight = kind.weight(((place.to(wide) - centre + 0.5) / stretch).apply("abs"))
+        place = (centre - reach + 0.5).to(torch.int64).apply(Op.MAXIMUM, 0) + index_value(number)
+        counts = place < (centre + reach + 0.5).to(torch.int64).apply(Op.MINIMUM, scalar(size, torch.int64))
+        weight = kind.weight(((place.to(wide) - centre + 0.5) / stretch).apply(Op.ABS))
         if skipped is not None:
             place = where(skipped, index_value(result), place)
             counts = where(skipped, index_value(number).eq(0), counts)
@@ -83,8 +84,8 @@ def _along(
         place, counts, weight = tap(at[axis], within[0])
         return x.at([*at[:axis], of(Lookup(place, size)), *at[axis + 1 :]], counts).widened() * weight
 
-    weights = p.fold("sum", [count], [taps], lambda at, within: tap(at[0], within[0])[2])
-    total = p.fold("sum", [*x.sizes[:axis], count, *x.sizes[axis + 1 :]], [taps], term)
+    weights = p.fold(Fold.SUM, [count], [taps], lambda at, within: tap(at[0], within[0])[2])
+    total = p.fold(Fold.SUM, [*x.sizes[:axis], count, *x.sizes[axis + 1 :]], [taps], term)
     return p.define(total.sizes, lambda at: total.at(at) / where((mass := weights.at([at[axis]])).ne(0), mass, 1))
 
 

@@ -11,13 +11,15 @@ import sympy
 import torch
 
 from kl_core import Expr
+from kl_trace._generate.buffers import TensorBuffer
 from kl_trace._generate.index import ZERO, Index, flatten, loops, of, unflatten
+from kl_trace._generate.ops import Fold, Op
 from kl_trace._generate.program import Element, IndexedView, Indices, LoopProgram
 from kl_trace._generate.rules.elementwise import exp
 from kl_trace._generate.rules.registry import rule
 from kl_trace._generate.sizes import ceil_div, floor_div, plain, volume
 from kl_trace._generate.templates.attention import Attention, Window
-from kl_trace._generate.values import TRUE, Fold, TensorBuffer, Value, constant, index_value, scalar, where
+from kl_trace._generate.values import TRUE, TemplateResult, Value, constant, index_value, scalar, where
 from kl_trace._ir.tape import Ref
 from kl_trace._sizes.symbols import Size, size_of
 
@@ -45,8 +47,8 @@ def _is_seen(mask: Value) -> Value:
     """Beside any ordinary score, the lowest float32 or bfloat16 leaves no weight. That of float16 may."""
     if mask.dtype == torch.bool:
         return mask
-    lowest = -math.inf if mask.dtype == torch.float16 else torch.finfo(torch.bfloat16).min
-    return ~(mask <= lowest)
+    floor = -math.inf if mask.dtype == torch.float16 else torch.finfo(torch.bfloat16).min
+    return ~(mask <= floor)
 
 
 def _summary(p: LoopProgram, mask: IndexedView, keys: Size) -> list[IndexedView]:
@@ -61,9 +63,11 @@ def _summary(p: LoopProgram, mask: IndexedView, keys: Size) -> list[IndexedView]
 
             return p.fold(kind, rows, [keys], element)
 
-        first = fold("min", lambda value, k: where(_is_seen(value), k, scalar(keys, torch.int32)))
-        after = fold("max", lambda value, k: where(_is_seen(value), k + 1, 0))
-        unchanged = fold("sum", lambda value, k: (value if value.dtype == torch.bool else value.eq(0)).to(torch.int32))
+        first = fold(Fold.MIN, lambda value, k: where(_is_seen(value), k, scalar(keys, torch.int32)))
+        after = fold(Fold.MAX, lambda value, k: where(_is_seen(value), k + 1, 0))
+        unchanged = fold(
+            Fold.SUM, lambda value, k: (value if value.dtype == torch.bool else value.eq(0)).to(torch.int32)
+        )
         after.buffer.typical = unchanged.buffer.typical = p.target.example(keys)
         p.shared[key] = [first, after, unchanged]
     return p.shared[key]
@@ -82,7 +86,7 @@ def _window(p: LoopProgram, mask: IndexedView | None, causal: bool, at: Indices,
             start, stop, shown = where(after > 0, first, 0), where(after > 0, after, stop), shown.to(torch.float32)
     if causal:
         query, key = (index_value(index, torch.int32) for index in at[-2:])
-        stop, plain_stop = (end.apply("minimum", query + 1) for end in (stop, plain_stop))
+        stop, plain_stop = (end.apply(Op.MINIMUM, query + 1) for end in (stop, plain_stop))
         shown = shown & (key <= query) if shown.dtype == torch.bool else where(key <= query, shown, -math.inf)
     return Window(start, stop, plain_stop, shown)
 
@@ -143,12 +147,15 @@ def _attention(
     factor = scalar(depth**-0.5 if scale is None else scale, torch.float32)
     kernel = Attention(tuple(axes), key, channel, operands, window, factor, totals)
     if totals is None:
-        p.assign(
-            out,
-            lambda at: Value("template", torch.float32, kernel, flatten(at[:-3], batches), *at[-3:-1], ZERO, at[-1]),
-        )
+
+        def only_split(at: Indices) -> Value:
+            return TemplateResult(torch.float32, kernel, (flatten(at[:-3], batches), *at[-3:-1], ZERO, at[-1]))
+
+        p.assign(out, only_split)
         return
-    shares = p.define([axis.size for axis in axes], lambda at: Value("template", torch.float32, kernel, *at), now=True)
+    shares = p.define(
+        [axis.size for axis in axes], lambda at: TemplateResult(torch.float32, kernel, tuple(at)), now=True
+    )
     merged = _merge(p, shares, p.whole(totals))
     p.assign(out, lambda at: merged([flatten(at[:-3], batches), *at[-3:]]))
 
@@ -157,13 +164,13 @@ def _merge(p: LoopProgram, shares: IndexedView, totals: IndexedView) -> Element:
     """Each split's result counts by its sum of weights."""
     *rows, splits, width = shares.sizes
     fold = functools.partial(p.fold, inner=[splits], unroll=0, nans=False)
-    top = fold("max", rows, element=lambda at, split: totals.at([*at, *split]))
+    top = fold(Fold.MAX, rows, element=lambda at, split: totals.at([*at, *split]))
 
     def weight(at: Indices, split: Indices) -> Value:
         return exp(totals.at([*at[:3], *split]) - where(top.at(at[:3]).ne(-math.inf), top.at(at[:3]), 0))
 
-    total = fold("sum", rows, element=weight)
+    total = fold(Fold.SUM, rows, element=weight)
     mixed = fold(
-        "sum", [*rows, width], element=lambda at, split: shares.at([*at[:3], *split, at[3]]) * weight(at, split)
+        Fold.SUM, [*rows, width], element=lambda at, split: shares.at([*at[:3], *split, at[3]]) * weight(at, split)
     )
     return lambda at: mixed.at(at) / where(total.at(at[:3]).ne(0), total.at(at[:3]), 1)

@@ -9,12 +9,13 @@ from typing import Any
 import torch
 
 from kl_trace._generate.index import Index, flatten, loops, of, unflatten
+from kl_trace._generate.ops import Fold
 from kl_trace._generate.program import Element, IndexedView, Indices, LoopProgram, Unsupported, convert
 from kl_trace._generate.rules.pooling import UNROLLED_TAPS, per_axis
 from kl_trace._generate.rules.registry import rule
 from kl_trace._generate.sizes import volume
-from kl_trace._generate.templates.matmul import Product
-from kl_trace._generate.values import Value, all_of, inside
+from kl_trace._generate.templates.matmul import Convolution
+from kl_trace._generate.values import TemplateResult, Value, all_of, inside
 from kl_trace._ir.tape import Ref
 
 aten = torch.ops.aten
@@ -76,7 +77,7 @@ class _Convolution:
             value = self.window(self.x, at[0], channel, at[2:], within[1:])
             return value.widened() * weight([at[1], *within]).widened()
 
-        return self.p.fold("sum", self.out.sizes, self.weight.sizes[1:], term, unroll=UNROLLED_TAPS).at
+        return self.p.fold(Fold.SUM, self.out.sizes, self.weight.sizes[1:], term, unroll=UNROLLED_TAPS).at
 
     def as_product(self) -> Element:
         """Pixels times output channels. The depth runs over a window's taps and channels, in the input's order."""
@@ -94,11 +95,11 @@ class _Convolution:
         channel, *taps = (term[axis] for axis in range(1, rank))
         left = self.window(source, image, group * self.inputs + channel, at, taps)
         right = weight([group * self.outputs + column, channel, *taps])
-        product = Product(tuple(axes), depth, left, right, position=None, precision="tf32" if tf32 else "tf32x3")
+        product = Convolution(tuple(axes), depth, left, right, precision="tf32" if tf32 else "tf32x3")
 
         def element(at: Indices) -> Value:
             which, within = unflatten(at[1], [self.groups, self.outputs])
-            return Value("template", torch.float32, product, which, flatten([at[0], *at[2:]], pixels), within)
+            return TemplateResult(torch.float32, product, (which, flatten([at[0], *at[2:]], pixels), within))
 
         return element
 

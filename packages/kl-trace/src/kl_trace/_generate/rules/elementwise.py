@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 from kl_trace._compat.torch_api import schema_of
+from kl_trace._generate.ops import LIBDEVICE, Op
 from kl_trace._generate.program import IndexedView, Indices, LoopProgram, convert
 from kl_trace._generate.rules.registry import rule
-from kl_trace._generate.values import FALSE, Value, computed_in, constant, index_value, scalar, where
-from kl_trace._generate.writer import LIBDEVICE
+from kl_trace._generate.values import FALSE, Constant, Value, bitcast, computed_in, constant, index_value, scalar, where
 from kl_trace._ir.tape import Operation, Ref
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -95,13 +95,13 @@ def _is_float(x: Value) -> bool:
     return x.dtype.is_floating_point
 
 
-def _if_float(op: str) -> Formula:
+def _if_float(op: Op) -> Formula:
     return lambda x: x.apply(op) if _is_float(x) else x
 
 
 def _rest(x: Value, y: Value) -> Value:
     """The remainder with the sign of `x`."""
-    return x.apply("fmod" if _is_float(x) else "remainder", y)
+    return x.apply(Op.FMOD if _is_float(x) else Op.REMAINDER, y)
 
 
 def _overshoots(rest: Value, y: Value) -> Value:
@@ -118,7 +118,7 @@ def _remainder(x: Value, y: Value) -> Value:
 def _floor_divide(x: Value, y: Value) -> Value:
     """A float quotient just below a whole number would be rounded up to it before its floor is taken."""
     rest = _rest(x, y)
-    whole = ((x - rest) / y).apply("rint") if _is_float(x) else x.apply("quotient", y)
+    whole = ((x - rest) / y).apply(Op.RINT) if _is_float(x) else x.apply(Op.QUOTIENT, y)
     whole -= _overshoots(rest, y).to(x.dtype)
     return where(y.eq(0), x / y, whole) if _is_float(x) else whole
 
@@ -129,41 +129,41 @@ def _divide(x: Value, y: Value, mode: str | None = None, *, by_reciprocal: bool 
     if mode == "floor":
         return _floor_divide(x, y)
     if not _is_float(x):
-        return x.apply("quotient", y)
+        return x.apply(Op.QUOTIENT, y)
     exact = x / y
     if by_reciprocal:
-        exact = x * (constant(1 / y.number, y.dtype) if y.op == "constant" and y.number else 1 / y)
-    return exact.apply("trunc") if mode else exact
+        exact = x * (constant(1 / y.number, y.dtype) if isinstance(y, Constant) and y.number else 1 / y)
+    return exact.apply(Op.TRUNC) if mode else exact
 
 
 @_formula("pow")
 def _power(x: Value, y: Value) -> Value:
-    exponent = y.number if y.op == "constant" else None
+    exponent = y.number if isinstance(y, Constant) else None
     if exponent in (0, 1, 2, 3):
         return functools.reduce(Value.__mul__, [x] * int(exponent)) if exponent else constant(1, x.dtype)
     if not _is_float(x):
         # Only 1 and -1 have a whole reciprocal.
-        return where((y < 0) & x.apply("abs").ne(1), constant(0, x.dtype), x.apply("integer_power", y))
+        return where((y < 0) & x.apply(Op.ABS).ne(1), constant(0, x.dtype), x.apply(Op.INTEGER_POWER, y))
     if exponent in (0.5, -0.5):
-        return x.apply("sqrt" if exponent == 0.5 else "rsqrt")
-    return constant(1, x.dtype) / (x if exponent == -1 else x * x) if exponent in (-1, -2) else x.apply("pow", y)
+        return x.apply(Op.SQRT if exponent == 0.5 else Op.RSQRT)
+    return constant(1, x.dtype) / (x if exponent == -1 else x * x) if exponent in (-1, -2) else x.apply(Op.POW, y)
 
 
 def exp(x: Value) -> Value:
     """A fast exponential, for a result that is divided by a sum. There the last bits of tiny terms do not show."""
-    return x.apply("fast_exp" if x.dtype == torch.float32 else "exp")
+    return x.apply(Op.FAST_EXP if x.dtype == torch.float32 else Op.EXP)
 
 
 def _over_one_plus_exp(top: Value, x: Value) -> Value:
-    return top.apply("fast_div" if x.dtype == torch.float32 else "div", exp(-x) + 1)
+    return top.apply(Op.FAST_DIV if x.dtype == torch.float32 else Op.DIV, exp(-x) + 1)
 
 
 def _erfc_of_magnitude(x: Value) -> Value:
     """Formula 7.1.26 of Abramowitz and Stegun, whose error stays below 1.5e-7."""
-    t = constant(1, x.dtype).apply("fast_div", x.apply("abs").apply("fma", 0.3275911, 1))
+    t = constant(1, x.dtype).apply(Op.FAST_DIV, x.apply(Op.ABS).apply(Op.FMA, 0.3275911, 1))
     series = constant(1.061405429, x.dtype)
     for coefficient in (-1.453152027, 1.421413741, -0.284496736, 0.254829592):
-        series = series.apply("fma", t, coefficient)
+        series = series.apply(Op.FMA, t, coefficient)
     return series * t * exp(-x * x)
 
 
@@ -171,72 +171,82 @@ def _erfc_of_magnitude(x: Value) -> Value:
 def _gelu(x: Value, approximate: str = "none", *, coarse: bool) -> Value:
     """A `coarse` result has 16 bits or fewer, which a shorter series serves."""
     if approximate == "tanh":
-        inner = (x * x * x).apply("fma", 0.044715, x) * math.sqrt(2 / math.pi)
-        return _over_one_plus_exp(x, inner * 2) if coarse else x * 0.5 * (inner.apply("tanh") + 1)
+        inner = (x * x * x).apply(Op.FMA, 0.044715, x) * math.sqrt(2 / math.pi)
+        return _over_one_plus_exp(x, inner * 2) if coarse else x * 0.5 * (inner.apply(Op.TANH) + 1)
     if not coarse:
-        return x * 0.5 * ((x * math.sqrt(0.5)).apply("erf") + 1)
+        return x * 0.5 * ((x * math.sqrt(0.5)).apply(Op.ERF) + 1)
     tail = _erfc_of_magnitude(x * math.sqrt(0.5)) * 0.5
     return x * where(x < 0, tail, 1 - tail)
 
 
 @_formula("clamp")
 def _clamp(x: Value, low: Value | None = None, high: Value | None = None) -> Value:
-    x = x if low is None else x.apply("maximum", low)
-    return x if high is None else x.apply("minimum", high)
+    x = x if low is None else x.apply(Op.MAXIMUM, low)
+    return x if high is None else x.apply(Op.MINIMUM, high)
 
 
 @_formula("round")
 def _round(x: Value, decimals: int = 0) -> Value:
     if not _is_float(x) or not decimals:
-        return _if_float("rint")(x)
+        return _if_float(Op.RINT)(x)
     scale: int = 10 ** abs(decimals)
-    return (x * scale).apply("rint") / scale if decimals > 0 else (x / scale).apply("rint") * scale
+    return (x * scale).apply(Op.RINT) / scale if decimals > 0 else (x / scale).apply(Op.RINT) * scale
 
 
-def _shift(op: str, x: Value, count: Value) -> Value:
+def _shift(op: Op, x: Value, count: Value) -> Value:
     """A count outside the type's bits shifts everything out."""
     bits = 8 * x.dtype.itemsize
-    gone = -(x < 0).to(x.dtype) if op == "shift_right" else constant(0, x.dtype)
+    gone = -(x < 0).to(x.dtype) if op is Op.SHIFT_RIGHT else constant(0, x.dtype)
     return where((count >= 0) & (count < bits), x.apply(op, count), gone)
 
 
 def _next_half(dtype: torch.dtype, x: Value, goal: Value) -> Value:
     """`nextafter` in a type of 16 bits. A step in float32 would be rounded away."""
-    bits = Value("bitcast", torch.int16, x.to(dtype)).to(torch.int32)
+    bits = bitcast(torch.int16, x.to(dtype)).to(torch.int32)
     stepped = where((goal > x).eq(x > 0), bits + 1, bits - 1)
     least = where(goal < 0, constant(1 - 2**15, torch.int32), 1)
-    neighbour = Value("bitcast", dtype, where(x.eq(0), least, stepped).to(torch.int16)).widened()
+    neighbour = bitcast(dtype, where(x.eq(0), least, stepped).to(torch.int16)).widened()
     return where(x.is_nan() | goal.is_nan(), x + goal, where(x.eq(goal), goal, neighbour))
 
 
 def _sign_bit(x: Value) -> Value:
-    return (constant(1, x.dtype).apply("copysign", x) if _is_float(x) else x) < 0
+    return (constant(1, x.dtype).apply(Op.COPYSIGN, x) if _is_float(x) else x) < 0
 
 
 def _truth(x: Value) -> Value:
     return x.to(torch.bool)
 
 
+def _direct(op: Op) -> Formula:
+    """The formula of an operator that is just `op`."""
+    return lambda x, *others: x.apply(op, *others)
+
+
+def _logical(op: Op) -> Formula:
+    return lambda x, y: _truth(x).apply(op, _truth(y))
+
+
+# By the operator's name in ATen.
 _FORMULAS: dict[str, Formula] = {
-    **{name: lambda *xs, name=name: xs[0].apply(name, *xs[1:]) for name in LIBDEVICE if name not in ("pow", "rint")},
-    **{name: lambda *xs, name=name: xs[0].apply(name, *xs[1:]) for name in ("abs", "sqrt", "maximum", "minimum")},
-    **{name: _if_float(name) for name in ("ceil", "floor", "trunc")},
-    **{f"bitwise_{name}": lambda x, y, name=name: x.apply(name, y) for name in ("and", "or", "xor")},
-    **{f"logical_{name}": lambda x, y, name=name: _truth(x).apply(name, _truth(y)) for name in ("and", "or", "xor")},
-    **dict.fromkeys(("bitwise_left_shift", "__lshift__"), functools.partial(_shift, "shift_left")),
-    **dict.fromkeys(("bitwise_right_shift", "__rshift__"), functools.partial(_shift, "shift_right")),
+    **{op.value: _direct(op) for op in LIBDEVICE if op not in (Op.POW, Op.RINT)},
+    **{op.value: _direct(op) for op in (Op.ABS, Op.SQRT, Op.MAXIMUM, Op.MINIMUM)},
+    **{op.value: _if_float(op) for op in (Op.CEIL, Op.FLOOR, Op.TRUNC)},
+    **{f"bitwise_{op}": _direct(op) for op in (Op.AND, Op.OR, Op.XOR)},
+    **{f"logical_{op}": _logical(op) for op in (Op.AND, Op.OR, Op.XOR)},
+    **dict.fromkeys(("bitwise_left_shift", "__lshift__"), functools.partial(_shift, Op.SHIFT_LEFT)),
+    **dict.fromkeys(("bitwise_right_shift", "__rshift__"), functools.partial(_shift, Op.SHIFT_RIGHT)),
     "add": lambda x, y, alpha: x + y * alpha,
     "sub": lambda x, y, alpha: x - y * alpha,
     "rsub": lambda x, y, alpha: y - x * alpha,
-    "addcmul": lambda x, y, z, value: (y * value).apply("fma", z, x) if _is_float(x) else x + y * z * value,
+    "addcmul": lambda x, y, z, value: (y * value).apply(Op.FMA, z, x) if _is_float(x) else x + y * z * value,
     "mul": Value.__mul__,
     "neg": Value.__neg__,
     "fmod": _rest,
     "reciprocal": lambda x: 1 / x,
     "sign": lambda x: (x > 0).to(x.dtype) - (x < 0).to(x.dtype),
     "angle": lambda x: where(x.is_nan(), x, (x < 0).to(x.dtype) * math.pi),
-    "special_erfcx": lambda x: x.apply("erfcx"),
-    "relu": lambda x: x.apply("maximum", 0),
+    "special_erfcx": lambda x: x.apply(Op.ERFCX),
+    "relu": lambda x: x.apply(Op.MAXIMUM, 0),
     "sigmoid": lambda x: _over_one_plus_exp(constant(1, x.dtype), x),
     "silu": lambda x: _over_one_plus_exp(x, x),
     "clamp_min": _clamp,
@@ -250,7 +260,7 @@ _FORMULAS: dict[str, Formula] = {
     "gt": Value.__gt__,
     "ge": Value.__ge__,
     "isnan": Value.is_nan,
-    "isinf": lambda x: x.apply("abs").eq(math.inf) if _is_float(x) else FALSE,
+    "isinf": lambda x: x.apply(Op.ABS).eq(math.inf) if _is_float(x) else FALSE,
     "signbit": _sign_bit,
     "bitwise_not": Value.__invert__,
     "logical_not": lambda x: ~_truth(x),

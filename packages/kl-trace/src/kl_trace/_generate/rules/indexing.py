@@ -14,6 +14,7 @@ import torch
 
 from kl_trace._compat.torch_api import PythonMod
 from kl_trace._generate.index import ZERO, Index, Lookup, flatten, of, unflatten
+from kl_trace._generate.ops import Fold
 from kl_trace._generate.program import IndexedView, Indices, LoopProgram, Unsupported, convert
 from kl_trace._generate.rules.registry import rule
 from kl_trace._generate.sizes import plain, volume
@@ -233,7 +234,7 @@ def _scatter(
             value = value.widened() * scalar(alpha, value.widened().dtype)
         return indices, convert(value, x.dtype), valid
 
-    p.update(target, sizes, element, adds=adds)
+    p.update(target, sizes, element, atomic=Fold.SUM if adds else None)
 
 
 @rule(aten.index_put.default)

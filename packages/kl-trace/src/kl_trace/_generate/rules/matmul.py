@@ -7,11 +7,12 @@ from typing import Any
 import torch
 
 from kl_trace._generate.index import ZERO, loops, of
+from kl_trace._generate.ops import Fold
 from kl_trace._generate.program import Element, IndexedView, Indices, LoopProgram, Unsupported, convert
 from kl_trace._generate.rules.registry import rule
 from kl_trace._generate.templates.grouped_matmul import GroupedProduct
-from kl_trace._generate.templates.matmul import Product
-from kl_trace._generate.values import Value, inside, scalar
+from kl_trace._generate.templates.matmul import Matmul
+from kl_trace._generate.values import TemplateResult, Value, inside, scalar
 from kl_trace._ir.tape import Operation, Ref, new_tensor
 
 aten = torch.ops.aten
@@ -36,7 +37,7 @@ def _product(p: LoopProgram, left: IndexedView, right: IndexedView) -> Element:
             return left.at([*at[:-1], k[0]]).widened() * right.at([*at[:-2], k[0], at[-1]]).widened()
 
         strided = columns != 1 and right.ref is not None and right.ref.strides[-2] != 1
-        return p.fold("sum", [*batch, rows, columns], [depth], term, strided=strided).at
+        return p.fold(Fold.SUM, [*batch, rows, columns], [depth], term, strided=strided).at
     assert left.ref is not None and right.ref is not None
     if p.position in p.by_library or not has_tensor_cores(p, left.dtype):
         result = new_tensor(p.storages, left.dtype, (*left.ref.sizes[:-1], right.ref.sizes[-1]))
@@ -47,8 +48,8 @@ def _product(p: LoopProgram, left: IndexedView, right: IndexedView) -> Element:
     which, row, column = [of(axes[0])][: len(batch)], of(axes[1]), of(axes[2])
     left.buffer.keeps_order = right.buffer.keeps_order = True
     operands = left.at([*which, row, of(k)]), right.at([*which, of(k), column])
-    product = Product(tuple(axes), k, *operands, position=p.position, precision="ieee")
-    return lambda at: Value("template", torch.float32, product, *([] if batch else [ZERO]), *at)
+    product = Matmul(tuple(axes), k, *operands, position=p.position)
+    return lambda at: TemplateResult(torch.float32, product, tuple(at) if batch else (ZERO, *at))
 
 
 @rule(aten.mm.default, aten.bmm.default)
@@ -97,4 +98,4 @@ def _grouped_mm(
         bounds=(start, stop),
         number=p.check_number(text),
     )
-    p.assign(out, lambda at: Value("template", torch.float32, product, ZERO, *at))
+    p.assign(out, lambda at: TemplateResult(torch.float32, product, (ZERO, *at)))

@@ -10,10 +10,11 @@ from typing import Any
 import torch
 
 from kl_trace._generate.index import Index, flatten
+from kl_trace._generate.ops import Fold, Op
 from kl_trace._generate.program import IndexedView, Indices, LoopProgram
 from kl_trace._generate.rules.registry import rule
 from kl_trace._generate.sizes import ceil_div, quotient, volume
-from kl_trace._generate.values import Fold, Value, all_of, computed_in, extreme, index_value, inside, scalar, where
+from kl_trace._generate.values import Value, all_of, computed_in, greatest, index_value, inside, lowest, scalar, where
 from kl_trace._ir.tape import Operation, Ref
 from kl_trace._sizes.symbols import Size
 
@@ -54,15 +55,15 @@ class _Windows:
     def assign_greatest(self) -> None:
         """Among equal elements the first has the index, and among NaNs the last."""
         assert isinstance(self.p.event, Operation)
-        best = self.fold("max", lambda at, value, counts, place: where(counts, value, extreme(value.dtype, -1)))
+        best = self.fold(Fold.MAX, lambda at, value, counts, place: where(counts, value, lowest(value.dtype)))
 
         def rank(at: Indices, value: Value, counts: Value, place: Value) -> Value:
             leads = counts & (value.eq(best.at(at)) | value.is_nan())
-            return where(leads, where(value.is_nan(), -place, place), extreme(torch.int64, 1))
+            return where(leads, where(value.is_nan(), -place, place), greatest(torch.int64))
 
-        places = self.fold("min", rank)
+        places = self.fold(Fold.MIN, rank)
         self.p.assign(self.p.event.outputs[0], best.at)
-        self.p.assign(self.p.event.outputs[1], lambda at: places.at(at).apply("abs"))
+        self.p.assign(self.p.event.outputs[1], lambda at: places.at(at).apply(Op.ABS))
 
 
 def _fixed(p: LoopProgram, out: Ref, x: IndexedView, rank: int, *settings: Any) -> _Windows:
@@ -94,7 +95,7 @@ def _avg_pool(
     divisor: Any,
 ) -> None:
     windows, wide = _fixed(p, out, x, rank, taps, strides, pads, 1), computed_in(x.dtype)
-    total = windows.fold("sum", lambda at, value, *_: value)
+    total = windows.fold(Fold.SUM, lambda at, value, *_: value)
 
     def count(at: Indices) -> Value:
         if divisor or (not ceil and (with_pads or not any(per_axis(pads, rank)))):
@@ -103,8 +104,8 @@ def _avg_pool(
         geometry = zip(at[-rank:], windows.taps, per_axis(strides or taps, rank), per_axis(pads, rank), strict=True)
         for (index, length, stride, pad), size in zip(geometry, x.sizes[-rank:], strict=True):
             start, margin = index_value(index * stride - pad), pad * with_pads
-            stop = (start + length).apply("minimum", scalar(size + margin, torch.int64))
-            lengths.append(stop - start.apply("maximum", -margin))
+            stop = (start + length).apply(Op.MINIMUM, scalar(size + margin, torch.int64))
+            lengths.append(stop - start.apply(Op.MAXIMUM, -margin))
         return functools.reduce(Value.__mul__, lengths).to(wide)
 
     p.assign(out, lambda at: total.at(at) / count(at))
@@ -133,7 +134,7 @@ def _adaptive_max_pool(rank: int, p: LoopProgram, out: Ref, x: IndexedView, size
 
 
 def _adaptive_avg_pool(rank: int, p: LoopProgram, out: Ref, x: IndexedView, sizes: Any) -> None:
-    total = _adaptive(p, out, x, rank).fold("sum", lambda at, value, *_: value)
+    total = _adaptive(p, out, x, rank).fold(Fold.SUM, lambda at, value, *_: value)
 
     def element(at: Indices) -> Value:
         spans = map(_span, at[-rank:], x.sizes[-rank:], out.sizes[-rank:])

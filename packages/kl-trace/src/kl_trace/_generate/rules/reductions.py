@@ -10,12 +10,23 @@ from typing import Any
 import torch
 
 from kl_trace._generate.index import ZERO, flatten, loops, of, unflatten
+from kl_trace._generate.ops import Fold, Op
 from kl_trace._generate.program import Element, IndexedView, Indices, LoopProgram, convert
 from kl_trace._generate.rules.elementwise import exp
 from kl_trace._generate.rules.registry import rule
 from kl_trace._generate.sizes import floor_div, plain, volume
 from kl_trace._generate.templates.rowwise import Scan
-from kl_trace._generate.values import Fold, Value, all_of, computed_in, extreme, index_value, inside, scalar, where
+from kl_trace._generate.values import (
+    TemplateResult,
+    Value,
+    all_of,
+    computed_in,
+    greatest,
+    index_value,
+    inside,
+    scalar,
+    where,
+)
 from kl_trace._ir.tape import Operation, Ref
 
 aten = torch.ops.aten
@@ -64,7 +75,7 @@ class _Over:
         return self.x.at(at).widened()
 
     def mean(self, term: Callable[[Indices], Value], count: Any = None) -> Callable[[Indices], Value]:
-        total = self.fold("sum", term)
+        total = self.fold(Fold.SUM, term)
         return lambda at: (value := total(at)) / scalar(self.count if count is None else count, value.dtype)
 
 
@@ -92,16 +103,16 @@ def _plain(kind: Fold, p: LoopProgram, out: Ref, x: IndexedView, *_: Any) -> Non
     over.assign(out, over.fold(kind, lambda at: convert(x.at(at), out.dtype).widened()))
 
 
-rule(aten.sum.default, aten.sum.dim_IntList)(functools.partial(_plain, "sum"))
-rule(aten.prod.default, aten.prod.dim_int)(functools.partial(_plain, "prod"))
-rule(aten.amax.default, aten.max.default)(functools.partial(_plain, "max"))
-rule(aten.amin.default, aten.min.default)(functools.partial(_plain, "min"))
+rule(aten.sum.default, aten.sum.dim_IntList)(functools.partial(_plain, Fold.SUM))
+rule(aten.prod.default, aten.prod.dim_int)(functools.partial(_plain, Fold.PROD))
+rule(aten.amax.default, aten.max.default)(functools.partial(_plain, Fold.MAX))
+rule(aten.amin.default, aten.min.default)(functools.partial(_plain, Fold.MIN))
 
 
 @rule(aten.any.default, aten.any.dim, aten.any.dims)
 def _any(p: LoopProgram, out: Ref, x: IndexedView, *_: Any) -> None:
     over = _Over(p, x, ()) if _dims(p) in ([], ()) else _over(p, x, _dims(p))
-    found = over.fold("max", lambda at: x.at(at).to(torch.bool).to(torch.int32))
+    found = over.fold(Fold.MAX, lambda at: x.at(at).to(torch.bool).to(torch.int32))
     over.assign(out, lambda at: found(at) > 0)
 
 
@@ -118,7 +129,7 @@ def _variance_about(over: _Over, mean: Element, freedom: Any = None) -> Element:
 
 def _nan_if_infinite(value: Value) -> Value:
     """PyTorch updates a mean by each element's distance from it, so a mean that was infinite becomes NaN."""
-    return value.apply("fma", 0, value)
+    return value.apply(Op.FMA, 0, value)
 
 
 def _running_mean(over: _Over) -> Element:
@@ -138,7 +149,7 @@ def _variance(p: LoopProgram, out: Ref, x: IndexedView, dims: Any, correction: A
     over, wide = _over(p, x, dims), computed_in(x.dtype)
     mean = _running_mean(over) if p.operator == "var_mean" else over.mean(over.wide)
     squares = _variance_about(over, mean, 1)
-    freedom = (scalar(over.count, wide) - scalar(1 if correction is None else correction, wide)).apply("maximum", 0)
+    freedom = (scalar(over.count, wide) - scalar(1 if correction is None else correction, wide)).apply(Op.MAXIMUM, 0)
     over.assign(out, lambda at: squares(at) / freedom)
     over.assign((*_outputs(p), None)[1], mean)
 
@@ -151,26 +162,26 @@ def _arg_extreme(kind: Fold, p: LoopProgram, out: Ref, x: IndexedView, dim: int 
 
     def candidate(at: Indices) -> Value:
         place = index_value(flatten([at[axis] for axis in over.folded], sizes), dtype)
-        return where(over.wide(at).eq(best(at)) | over.wide(at).is_nan(), place, extreme(dtype, 1))
+        return where(over.wide(at).eq(best(at)) | over.wide(at).is_nan(), place, greatest(dtype))
 
     *values, places = _outputs(p)
-    over.assign(places, over.fold("min", candidate))
+    over.assign(places, over.fold(Fold.MIN, candidate))
     over.assign((*values, None)[0], best)
 
 
-rule(aten.argmax.default, aten.max.dim)(functools.partial(_arg_extreme, "max"))
-rule(aten.argmin.default, aten.min.dim)(functools.partial(_arg_extreme, "min"))
+rule(aten.argmax.default, aten.max.dim)(functools.partial(_arg_extreme, Fold.MAX))
+rule(aten.argmin.default, aten.min.dim)(functools.partial(_arg_extreme, Fold.MIN))
 
 
 @rule(aten._softmax.default, aten._log_softmax.default)
 def _softmax(p: LoopProgram, out: Ref, x: IndexedView, dim: int, half_to_float: bool) -> None:
     over = _over(p, x, dim)
-    top = over.fold("max", over.wide, nans=False)  # The sum spreads a NaN.
-    total = over.fold("sum", lambda at: exp(over.wide(at) - top(at)))
+    top = over.fold(Fold.MAX, over.wide, nans=False)  # The sum spreads a NaN.
+    total = over.fold(Fold.SUM, lambda at: exp(over.wide(at) - top(at)))
     if p.operator == "softmax":
         p.assign(out, lambda at: exp(over.wide(at) - top(at)) * (1 / total(at)))
     else:
-        p.assign(out, lambda at: over.wide(at) - top(at) - total(at).apply("log"))
+        p.assign(out, lambda at: over.wide(at) - top(at) - total(at).apply(Op.LOG))
 
 
 def _scaled(value: Value, weight: IndexedView | None, bias: IndexedView | None, at: Indices) -> Value:
@@ -194,7 +205,7 @@ def _layer_norm(
     variance = _variance_about(over, mean)
 
     def spread(at: Indices) -> Value:
-        return (variance(at) + eps).apply("rsqrt")
+        return (variance(at) + eps).apply(Op.RSQRT)
 
     p.assign(out, lambda at: _scaled((over.wide(at) - mean(at)) * spread(at), weight, bias, at[first:]))
     for ref, element in zip(_outputs(p)[1:], (lambda at: _nan_if_infinite(mean(at)), spread), strict=True):
@@ -211,9 +222,9 @@ def _group_norm(
     count = scalar(plain(pixels.count * members), computed_in(x.dtype))
 
     def group_mean(term: Callable[[Indices], Value]) -> IndexedView:
-        sums = pixels.fold("sum", term)
+        sums = pixels.fold(Fold.SUM, term)
         total = p.fold(
-            "sum", [x.sizes[0], groups], [members], lambda at, member: sums([at[0], at[1] * members + member[0]])
+            Fold.SUM, [x.sizes[0], groups], [members], lambda at, member: sums([at[0], at[1] * members + member[0]])
         )
         return p.define(total.sizes, lambda at: total.at(at) / count)
 
@@ -222,7 +233,7 @@ def _group_norm(
 
     mean = group_mean(pixels.wide)
     variance = group_mean(lambda at: centred(at) * centred(at))
-    spread = p.define(variance.sizes, lambda at: (variance.at(at) + eps).apply("rsqrt"))
+    spread = p.define(variance.sizes, lambda at: (variance.at(at) + eps).apply(Op.RSQRT))
 
     def normalised(at: Indices) -> Value:
         return _scaled(centred(at) * spread.at([at[0], at[1] // members]), weight, bias, at[1:2])
@@ -231,7 +242,7 @@ def _group_norm(
         """PyTorch's own form. It cancels more digits, and an infinite weight can make it NaN."""
         group = [at[0], at[1] // members]
         scale = _scaled(spread.at(group), weight, None, at[1:2])
-        return pixels.wide(at).apply("fma", scale, _scaled(-mean.at(group) * scale, None, bias, at[1:2]))
+        return pixels.wide(at).apply(Op.FMA, scale, _scaled(-mean.at(group) * scale, None, bias, at[1:2]))
 
     p.assign(out, normalised if weight is None or _is_a_finite_weight(weight) else scaled_and_shifted)
     p.assign(_outputs(p)[1], lambda at: _nan_if_infinite(mean.at(at)))
@@ -243,7 +254,7 @@ def _is_a_finite_weight(view: IndexedView) -> bool:
     return contents is not None and bool(contents.isfinite().all())
 
 
-def _scan(kind: str, p: LoopProgram, out: Ref, x: IndexedView, dim: int, *_: Any) -> None:
+def _scan(kind: Fold, p: LoopProgram, out: Ref, x: IndexedView, dim: int, *_: Any) -> None:
     over = _over(p, x, dim)
     kept = [x.sizes[axis] for axis in over.kept]
     if over.count == 1 or 0 in x.sizes:
@@ -253,9 +264,14 @@ def _scan(kind: str, p: LoopProgram, out: Ref, x: IndexedView, dim: int, *_: Any
     at = list(unflatten(of(row), kept))
     term = convert(x.at([*at[:along], of(column), *at[along:]]), out.dtype).widened()
     scan = Scan(kind, row, column, term, transposes=x.ref is not None and x.ref.strides[along] != 1)
-    p.assign(out, lambda at: Value("template", term.dtype, scan, flatten([at[a] for a in over.kept], kept), at[along]))
+
+    def element(at: Indices) -> Value:
+        line = flatten([at[axis] for axis in over.kept], kept)
+        return TemplateResult(term.dtype, scan, (line, at[along]))
+
+    p.assign(out, element)
 
 
-rule(aten.cumsum.default)(functools.partial(_scan, "sum"))
-rule(aten.cumprod.default)(functools.partial(_scan, "prod"))
-rule(aten.logcumsumexp.default, aten._logcumsumexp.default)(functools.partial(_scan, "logsumexp"))
+rule(aten.cumsum.default)(functools.partial(_scan, Fold.SUM))
+rule(aten.cumprod.default)(functools.partial(_scan, Fold.PROD))
+rule(aten.logcumsumexp.default, aten._logcumsumexp.default)(functools.partial(_scan, Fold.LOGSUMEXP))

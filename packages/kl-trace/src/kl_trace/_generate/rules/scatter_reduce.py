@@ -6,10 +6,11 @@ import math
 
 import torch
 
+from kl_trace._generate.ops import Fold, Op
 from kl_trace._generate.program import IndexedView, Indices, LoopProgram, Unsupported, convert
 from kl_trace._generate.rules.indexing import _for_each, _with
 from kl_trace._generate.rules.registry import rule
-from kl_trace._generate.values import Value, all_of, extreme, index_value, inside, where
+from kl_trace._generate.values import Value, all_of, bitcast, greatest, index_value, inside, where
 from kl_trace._ir.tape import Ref
 
 aten = torch.ops.aten
@@ -44,11 +45,11 @@ def _extreme(
         best = keys.at(at)
         if not x.dtype.is_floating_point:
             return ~best if least else best
-        number = Value("bitcast", x.at(at).widened().dtype, _mirror_negatives(best))
+        number = bitcast(x.at(at).widened().dtype, _mirror_negatives(best))
         return -number if least else number
 
     keys = p.define(x.sizes, lambda at: ordered_key(x.at(at), least=least))
-    p.update(keys, sizes, scattered, adds=True, fold="max")
+    p.update(keys, sizes, scattered, atomic=Fold.MAX)
     p.assign(out, element)
 
 
@@ -57,13 +58,13 @@ def ordered_key(element: Value, *, least: bool) -> Value:
     wide = element.widened()
     if not wide.dtype.is_floating_point:
         return ~wide if least else wide
-    ordered = _mirror_negatives(Value("bitcast", _BITS[wide.dtype], -wide if least else wide))
-    return where(wide.is_nan(), extreme(ordered.dtype, 1), ordered)
+    ordered = _mirror_negatives(bitcast(_BITS[wide.dtype], -wide if least else wide))
+    return where(wide.is_nan(), greatest(ordered.dtype), ordered)
 
 
 def _mirror_negatives(bits: Value) -> Value:
     """A float's bits count upwards as it falls below zero. This is its own inverse."""
-    return where(bits < 0, bits.apply("xor", extreme(bits.dtype, 1)), bits)
+    return where(bits < 0, bits.apply(Op.XOR, greatest(bits.dtype)), bits)
 
 
 def _product(p: LoopProgram, out: Ref, x: IndexedView, axis: int, index: IndexedView, source: IndexedView) -> None:
@@ -78,5 +79,5 @@ def _product(p: LoopProgram, out: Ref, x: IndexedView, axis: int, index: Indexed
         meant = index.at(position, exists).to(torch.int64).eq(index_value(at[axis]))
         return where(exists & meant, source.at(position, exists).widened(), 1)
 
-    product = p.fold("prod", x.sizes, [index.sizes[axis]], factor)
+    product = p.fold(Fold.PROD, x.sizes, [index.sizes[axis]], factor)
     p.assign(out, lambda at: convert(x.at(at).widened() * product.at(at), x.dtype))

@@ -8,14 +8,16 @@ from typing import Any
 import torch
 
 from kl_core import Expr
+from kl_trace._generate.buffers import TensorBuffer
 from kl_trace._generate.index import ZERO, Index, Lookup, flatten, loops, of, unflatten
+from kl_trace._generate.ops import Fold, Op
 from kl_trace._generate.program import IndexedView, Indices, LoopProgram, Unsupported, convert
 from kl_trace._generate.rules.elementwise import common_type
 from kl_trace._generate.rules.registry import rule
 from kl_trace._generate.rules.scatter_reduce import ordered_key
 from kl_trace._generate.sizes import volume
 from kl_trace._generate.templates.rowwise import Scan
-from kl_trace._generate.values import TRUE, TensorBuffer, Value, constant, index_value, inside, scalar, where
+from kl_trace._generate.values import TRUE, TemplateResult, Value, constant, index_value, inside, scalar, where
 from kl_trace._ir.tape import Operation, Ref
 from kl_trace._sizes.symbols import Size
 
@@ -51,7 +53,7 @@ def _search(low: Value, high: Value, most: int, is_before: Callable[[Value, Valu
     `is_before` takes a place, and whether it may be read. The probes are PyTorch's, so unsorted rows agree too.
     """
     for _ in range(most.bit_length()):
-        is_open, middle = low < high, (low + high).apply("shift_right", 1)
+        is_open, middle = low < high, (low + high).apply(Op.SHIFT_RIGHT, 1)
         goes_up = is_open & is_before(middle, is_open)
         low, high = where(goes_up, middle + 1, low), where(goes_up, high, middle)
     return low
@@ -164,7 +166,7 @@ def _places_in_runs(p: LoopProgram, keys: IndexedView, run: int) -> IndexedView:
         is_earlier = index_value(place, torch.int32) < index_value(at[1], torch.int32)
         return (exists & ((other < own) | (other.eq(own) & is_earlier))).to(torch.int32)
 
-    ranks = p.fold("sum", keys.sizes, [run], comes_first)
+    ranks = p.fold(Fold.SUM, keys.sizes, [run], comes_first)
     return p.define(keys.sizes, lambda at: ranks.at(at) + index_value(start(at), torch.int32), now=True)
 
 
@@ -174,14 +176,14 @@ def _places_in_merged_runs(p: LoopProgram, keys: IndexedView, run: int) -> Index
 
     def element(at: Indices) -> Value:
         place, own = index_value(at[1], torch.int32), keys.at(at)
-        is_second, start = place.apply("and", run).ne(0), place.apply("and", -run).apply("xor", run)
+        is_second, start = place.apply(Op.AND, run).ne(0), place.apply(Op.AND, -run).apply(Op.XOR, run)
 
         def is_before(probe: Value, exists: Value) -> Value:
             other = keys.at([at[0], _index(probe, length)], exists)
             return (other < own) | (other.eq(own) & is_second)
 
-        end = (start + run).apply("minimum", _number(length)).apply("maximum", start)
-        return place.apply("and", ~run) + (_search(start, end, run, is_before) - start)
+        end = (start + run).apply(Op.MINIMUM, _number(length)).apply(Op.MAXIMUM, start)
+        return place.apply(Op.AND, ~run) + (_search(start, end, run, is_before) - start)
 
     return p.define(keys.sizes, element, now=True)
 
@@ -205,8 +207,8 @@ def _running_extreme(p: LoopProgram, out: Ref, x: IndexedView, dim: int) -> None
     def running_maximum(term: Callable[[Index, Index], Value]) -> IndexedView:
         row, column = loops([lines.count, lines.length])
         value = term(of(row), of(column))
-        scan = Scan("max", row, column, value, transposes=x.ref is not None and x.ref.strides[dim] != 1)
-        return p.define([row.size, column.size], lambda at: Value("template", value.dtype, scan, *at), now=True)
+        scan = Scan(Fold.MAX, row, column, value, transposes=x.ref is not None and x.ref.strides[dim] != 1)
+        return p.define([row.size, column.size], lambda at: TemplateResult(value.dtype, scan, tuple(at)), now=True)
 
     def place_if_best(row: Index, place: Index) -> Value:
         return where(lines.key(row, place, least=least).eq(best.at([row, place])), index_value(place, torch.int32), 0)

@@ -8,11 +8,14 @@ from dataclasses import dataclass
 
 import torch
 
+from kl_trace._generate.buffers import TensorBuffer
 from kl_trace._generate.index import Var, of, stride_along
+from kl_trace._generate.rewrite import Rewrite
 from kl_trace._generate.sizes import ceil_div, next_power_of_2, plain, volume
+from kl_trace._generate.stores import Store
 from kl_trace._generate.target import Target
 from kl_trace._generate.templates.base import Part, Point, Template, TileConfig
-from kl_trace._generate.values import TRUE, Rewrite, Store, TensorBuffer, Value
+from kl_trace._generate.values import TRUE, Constant, Load, Local, Value
 from kl_trace._generate.writer import Writer
 from kl_trace._sizes.symbols import Size
 
@@ -60,12 +63,12 @@ class Attention(Template):
         self.axes, self._key, self._channel, self.tiles, self._totals = axes, key, channel, operands, totals
         self.extras = (window.start, window.stop, window.plain_stop, window.mask, scale)
 
-    def accepts(self, tile: Value) -> bool:
+    def accepts(self, tile: Load) -> bool:
         return any(stride_along(tile.position, axis) == 1 for axis in (self._channel, self.axes[4]))
 
     def side_stores(self) -> list[Store]:
         indices = tuple(map(of, self.axes[:4]))
-        return [Store(self._totals, indices, Value("local", torch.float32, "log_total"))] if self._totals else []
+        return [Store(self._totals, indices, Local(torch.float32, "log_total"))] if self._totals else []
 
     def _group(self) -> int:
         """How many heads in a row read the same keys and values. One program takes them together."""
@@ -78,7 +81,7 @@ class Attention(Template):
                     return group
         return 1
 
-    def regimes(self, target: Target) -> tuple[Size, list[int]]:
+    def buckets(self, target: Target) -> tuple[Size, list[int]]:
         return self.axes[2].size * self._group(), [FEW_QUERIES]
 
     def configs(self, target: Target, point: Point, parts: Sequence[Part]) -> list[TileConfig]:
@@ -131,7 +134,7 @@ class Attention(Template):
             f"result = tl.zeros(({rows}, {width}), tl.float32)",
         )
         # Scores are kept in powers of 2, unless a mask near the lowest float would overflow on the way there.
-        binary = mask.dtype == torch.bool and scale.op == "constant" and scale.number > 0
+        binary = mask.dtype == torch.bool and isinstance(scale, Constant) and scale.number > 0
         shapes = [(keys, depth), (keys, width)]
         if rows > FEW_QUERIES:
             with w.scope(f"for first in range(plain_start, plain_stop, {keys}):"):
@@ -212,6 +215,7 @@ class Attention(Template):
             w.line(f'scores = tl.where({" & ".join(seen)}, scores, float("-inf"))')
         w.line("best = tl.max(scores, 1, keep_dims=True)")
         if binary:
+            assert isinstance(scale, Constant)
             _write_binary_weights(w, scale.number * _LOG2_E)
         else:
             w.line(

@@ -6,9 +6,12 @@ import abc
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from kl_trace._generate.buffers import Sources, TensorBuffer
 from kl_trace._generate.index import Var
+from kl_trace._generate.rewrite import find
+from kl_trace._generate.stores import Store
 from kl_trace._generate.target import Target
-from kl_trace._generate.values import Store, TensorBuffer, Value, find
+from kl_trace._generate.values import Load, Value
 from kl_trace._generate.writer import Writer
 from kl_trace._sizes.symbols import Size
 
@@ -25,12 +28,12 @@ class TileConfig:
     warps: int
     blocks: tuple[int, ...]
     stages: int = 1
-    copy_engine: bool = False
+    tma: bool = False
     persistent: bool = False
     timed: bool = True
 
     def __str__(self) -> str:
-        traits = [f"{self.warps} warps", f"{self.stages} stages", *["TMA"] * self.copy_engine]
+        traits = [f"{self.warps} warps", f"{self.stages} stages", *["TMA"] * self.tma]
         return ", ".join(["x".join(map(str, self.blocks)), *traits, *["persistent"] * self.persistent])
 
 
@@ -47,7 +50,7 @@ class Template(abc.ABC):
     """Whether the compiler may fuse a product and a sum into one rounding."""
     flushes_subnormals = False
     """Whether `exp2`, `log` and the like may take a subnormal number for 0, as they do by default in Triton."""
-    timed_in_each_regime = False
+    timed_in_each_bucket = False
     """Whether its configs are timed at other sizes than the example's too."""
 
     @abc.abstractmethod
@@ -61,11 +64,11 @@ class Template(abc.ABC):
     def write(self, w: Writer, config: TileConfig, stores: Sequence[Store]) -> Size:
         """Write the code of the program number `pid`, and give the number of programs."""
 
-    def regimes(self, target: Target) -> tuple[Size, list[int]]:
-        """A size, and ascending limits that cut its range into regimes. Each gets a config of its own."""
+    def buckets(self, target: Target) -> tuple[Size, list[int]]:
+        """A size, and ascending limits that cut its range into buckets. Each gets a config of its own."""
         return 0, []
 
-    def accepts(self, tile: Value) -> bool:
+    def accepts(self, tile: Load) -> bool:
         """Whether it can read one of its `tiles` by this load about as fast as from a dense copy."""
         return True
 
@@ -88,7 +91,7 @@ class Part:
 
     template: Template
     stores: list[Store]
-    sources: dict[tuple[str, str], None] = field(default_factory=dict)
+    sources: Sources = field(default_factory=dict)
 
     @property
     def values(self) -> list[Value]:
@@ -96,7 +99,7 @@ class Part:
 
     @property
     def reads(self) -> set[TensorBuffer]:
-        return {site.buffer for site in find("load", self.values)}
+        return {site.buffer for site in find(Load, self.values)}
 
     @property
     def writes(self) -> set[TensorBuffer]:

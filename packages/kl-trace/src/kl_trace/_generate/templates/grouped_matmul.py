@@ -10,11 +10,12 @@ import torch
 from kl_trace._generate.checks import report
 from kl_trace._generate.index import Var
 from kl_trace._generate.sizes import ceil_div, next_power_of_2, volume
+from kl_trace._generate.stores import Store
 from kl_trace._generate.target import Target
 from kl_trace._generate.templates.base import Part, Point, TileConfig
 from kl_trace._generate.templates.matmul import Product
 from kl_trace._generate.templates.matmul_configs import LAST_RESORT
-from kl_trace._generate.values import Store, Value
+from kl_trace._generate.values import Local, Value
 from kl_trace._generate.writer import Writer
 from kl_trace._sizes.symbols import Size
 
@@ -33,7 +34,7 @@ class GroupedProduct(Product):
     Each program finds its tile from those. If they do not ascend, all rows give NaN, and the check `number` fails.
     """
 
-    timed_in_each_regime = False  # The offsets that it is timed with end at the example's rows.
+    timed_in_each_bucket = False  # The offsets that it is timed with end at the example's rows.
 
     def __init__(
         self,
@@ -46,13 +47,13 @@ class GroupedProduct(Product):
         bounds: tuple[Value, Value],
         number: int,
     ) -> None:
-        super().__init__(axes, depth, *operands, position=None, precision="ieee")
+        super().__init__(axes, depth, *operands, precision="ieee")
         self._group, self._place, self.extras, self._number = group, place, bounds, number
 
     def side_stores(self) -> list[Store]:
-        return [report(Value("local", torch.int64, "culprit"), Value("local", torch.bool, "is_invalid"), self._number)]
+        return [report(Local(torch.int64, "culprit"), Local(torch.bool, "is_invalid"), self._number)]
 
-    def regimes(self, target: Target) -> tuple[Size, list[int]]:
+    def buckets(self, target: Target) -> tuple[Size, list[int]]:
         *limits, _ = _SHAPES
         return self.axes[1].size, [int(limit) * self._group.size for limit in limits]
 

@@ -6,13 +6,17 @@ from collections.abc import Sequence
 
 import torch
 
+from kl_trace._generate.buffers import TensorBuffer
 from kl_trace._generate.index import Div, Index, Mod, Var, of, stride_along
+from kl_trace._generate.parameters import Role, Tiles
+from kl_trace._generate.rewrite import Rewrite, find
 from kl_trace._generate.sizes import ceil_div, known_factor, next_power_of_2, volume
+from kl_trace._generate.stores import Store
 from kl_trace._generate.target import Target
 from kl_trace._generate.templates.base import Part, Point, Template, TileConfig
 from kl_trace._generate.templates.matmul_configs import FEW_ROWS, FULL_TILE, LAST_RESORT, ProductSizes, row_limits
-from kl_trace._generate.values import TRUE, Rewrite, Store, TensorBuffer, Value, find
-from kl_trace._generate.writer import Tiles, Writer
+from kl_trace._generate.values import TRUE, Load, Local, Value
+from kl_trace._generate.writer import Writer
 from kl_trace._sizes.symbols import Size
 
 _GROUP = 8  # Programs that run together share this many blocks of rows, which keeps both operands in the cache.
@@ -21,35 +25,24 @@ _GROUP = 8  # Programs that run together share this many blocks of rows, which k
 class Product(Template):
     """The sum over `depth` of `left * right`, for each batch, row and column. It adds in float32.
 
-    `position` is the place on the tape of the operator that the runtime's library could run instead. A convolution
-    has none, and its `left` gathers the windows. With the `precision` "tf32", `right` is rounded to that already.
-    A config's blocks are a tile's rows, columns and depth.
+    With the `precision` "tf32", `right` is rounded to that already. A config's blocks are a tile's rows, columns and
+    depth.
     """
 
-    timed_in_each_regime = True
+    timed_in_each_bucket = True
+    gathers = False
+    """Whether `left` is no matrix in memory, but is gathered from the windows of an image."""
 
-    def __init__(
-        self, axes: tuple[Var, ...], depth: Var, left: Value, right: Value, *, position: int | None, precision: str
-    ) -> None:
-        self.axes, self.depth, self.tiles = axes, depth, (left, right)
-        self.position, self._precision = position, precision
+    def __init__(self, axes: tuple[Var, ...], depth: Var, left: Value, right: Value, *, precision: str) -> None:
+        self.axes = axes
+        self.depth = depth
+        self.tiles = (left, right)
+        self._precision = precision
 
-    def accepts(self, tile: Value) -> bool:
-        along = (self.depth,) if self.position is None else (self.depth, *self.axes[1:])
-        return any(stride_along(tile.position, axis) == 1 for axis in along)
+    def accepts(self, tile: Load) -> bool:
+        return stride_along(tile.position, self.depth) == 1
 
-    def joins(self, other: Template, target: Target) -> bool:
-        """Linear layers on one input, if neither fills the GPU alone."""
-        if not isinstance(other, Product) or self.position is None or other.position is None:
-            return False
-        results = (target.example(volume(axis.size for axis in each.axes)) for each in (self, other))
-        if max(results) > FULL_TILE * target.processors:
-            return False
-        ours, theirs = self.tiles[0], other.tiles[0]
-        alike = [axis.size for axis in (*self.axes[:2], self.depth)] == [a.size for a in (*other.axes[:2], other.depth)]
-        return alike and ours.op == theirs.op == "load" and ours.buffer is theirs.buffer
-
-    def regimes(self, target: Target) -> tuple[Size, list[int]]:
+    def buckets(self, target: Target) -> tuple[Size, list[int]]:
         rows = self.axes[1].size
         limits = row_limits(target, target.example(self.axes[2].size))
         return rows, [1] * (target.example(rows) == 1) + limits
@@ -74,20 +67,20 @@ class Product(Template):
             depth=depth,
             itemsize=self.tiles[0].dtype.itemsize,
             depth_block=self._depth_block,
-            gathers=self.position is None,
+            gathers=self.gathers,
         )
         is_fitted = point == target.samples.point(0) or rows <= FEW_ROWS
         return [*(sizes.fitted_configs() if is_fitted else sizes.shared_configs()), LAST_RESORT]
 
     def _streams(self) -> bool:
         depth = self.depth.size
-        return isinstance(depth, int) and depth <= 16384 and self.tiles[1].op == "load"
+        return isinstance(depth, int) and depth <= 16384 and isinstance(self.tiles[1], Load)
 
     def _depth_block(self, block: int, depth: int) -> int:
         """`block` is for 16-bit operands that load in wide runs."""
         left = self.tiles[0]
         block = min(block * 2 // left.dtype.itemsize, next_power_of_2(depth), block if depth % 8 == 0 else 32)
-        if left.op == "load" and left.mask is not None:  # It should stay within one tap of a convolution.
+        if isinstance(left, Load) and left.mask is not None:  # It should stay within one tap of a convolution.
             for atom in left.position.atoms():
                 if isinstance(atom, (Div, Mod)) and self.depth in atom.index.free:
                     run = known_factor(atom.divisor)
@@ -155,18 +148,16 @@ class Product(Template):
         w.size(column.size, aligns=True)
         plain_stores = []
         for store in stores:
-            whole = config.persistent and store is stores[0] and store.mask is TRUE and not store.adds
-            if (
-                whole
-                and find("local", [store.value])
-                and (matrix := _tiles(store.buffer, store.position, row, column, (rows, columns)))
-            ):
-                value = w.value(store.value)
-                w.line(
-                    f"{w.parameter(matrix, 'tiles')}.store([{_at(w, 'row_start')}, {_at(w, 'column_start')}], {value})"
-                )
-            else:
+            matrix = None
+            is_unconditional = store.mask is TRUE and store.atomic is None
+            if config.persistent and store is stores[0] and is_unconditional and find(Local, [store.value]):
+                matrix = _tiles(store.buffer, store.position, row, column, (rows, columns))
+            if matrix is None:
                 plain_stores.append(store)
+            else:
+                value = w.value(store.value)
+                corner = f"{_at(w, 'row_start')}, {_at(w, 'column_start')}"
+                w.line(f"{w.parameter(matrix, Role.TILES)}.store([{corner}], {value})")
         w.store(plain_stores)
 
     def _read(
@@ -174,14 +165,14 @@ class Product(Template):
     ) -> str:
         """One step's block of an operand. `axis` is its other one, which runs `across` the result or down it."""
         deep = config.blocks[2]
-        if config.copy_engine and site.op == "load" and site.mask is None:
+        if config.tma and isinstance(site, Load) and site.mask is None:
             here, step = _at(w, start), _at(w, f"step * {deep}")
             for matrix, place, flipped in (
                 (_tiles(site.buffer, site.position, axis, self.depth, (block, deep)), f"{here}, {step}", across),
                 (_tiles(site.buffer, site.position, self.depth, axis, (deep, block)), f"{step}, {here}", not across),
             ):
                 if matrix is not None:
-                    return w.let(f"{w.parameter(matrix, 'tiles')}.load([{place}]){'.T' if flipped else ''}", "block")
+                    return w.let(f"{w.parameter(matrix, Role.TILES)}.load([{place}]){'.T' if flipped else ''}", "block")
         with w.scope():
             self._bind(w, axis, start, block, across=across)
             if known_factor(self.depth.size) % deep == 0:
@@ -207,6 +198,40 @@ class Product(Template):
         w.store(stores)
 
 
+class Convolution(Product):
+    """A convolution as a product. Its rows are pixels, and its depth runs over a window's taps and channels."""
+
+    gathers = True
+
+
+class Matmul(Product):
+    """A plain matrix product, which the runtime's library could run instead.
+
+    `position` is the place of its operator on the tape.
+    """
+
+    def __init__(self, axes: tuple[Var, ...], depth: Var, left: Value, right: Value, *, position: int) -> None:
+        super().__init__(axes, depth, left, right, precision="ieee")
+        self.position = position
+
+    def accepts(self, tile: Load) -> bool:
+        return any(stride_along(tile.position, axis) == 1 for axis in (self.depth, *self.axes[1:]))
+
+    def joins(self, other: Template, target: Target) -> bool:
+        """Linear layers on one input share a launch, if neither fills the GPU alone."""
+        if not isinstance(other, Matmul):
+            return False
+        results = (target.example(volume(axis.size for axis in each.axes)) for each in (self, other))
+        if max(results) > FULL_TILE * target.processors or self._left_shape != other._left_shape:
+            return False
+        ours, theirs = self.tiles[0], other.tiles[0]
+        return isinstance(ours, Load) and isinstance(theirs, Load) and ours.buffer is theirs.buffer
+
+    @property
+    def _left_shape(self) -> list[Size]:
+        return [axis.size for axis in (*self.axes[:2], self.depth)]
+
+
 def _full_block(w: Writer, site: Value, depth: Var, other: Var, shape: tuple[int, int]) -> str:
     """An operand that is the same along an axis is repeated, but not past the end of the depth."""
     name = w.value(site)
@@ -220,7 +245,7 @@ def _at(w: Writer, start: str) -> str:
 
 
 def _tiles(buffer: TensorBuffer, position: Index, outer: Var, inner: Var, block: tuple[int, int]) -> Tiles | None:
-    """The matrix at `position`, if the copy engine can move it."""
+    """The matrix at `position`, if TMA can move it."""
     if position.terms.keys() != {outer, inner} or position.terms[inner] != 1 or buffer.dtype.itemsize != 2:
         return None
     if not isinstance(inner.size, int) or any(known_factor(s) % 8 for s in (position.terms[outer], position.constant)):

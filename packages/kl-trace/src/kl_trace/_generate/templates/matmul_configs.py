@@ -73,7 +73,7 @@ class ProductSizes:
         return list(dict.fromkeys(found))[:_TIMED]
 
     def shared_configs(self) -> list[TileConfig]:
-        """Like `fitted_configs`, but no tile's arrangement depends on the rows. So many regimes need few cubins.
+        """Like `fitted_configs`, but no tile's arrangement depends on the rows. So many buckets need few cubins.
 
         The rule takes a small tile only while one wave of it does all the work, and a large one for more.
         """
@@ -105,7 +105,7 @@ class ProductSizes:
         if stages < 2:
             return []
         engine = target.oldest >= 90 and self.itemsize == 2 and results * self.depth >= 1 << 27 and tile.rows >= 64
-        config = TileConfig(tile.warps, (tile.rows, tile.columns, deep), stages, copy_engine=engine)
+        config = TileConfig(tile.warps, (tile.rows, tile.columns, deep), stages, tma=engine)
         looping = min((target.shared_bytes - 1024 - area * self.itemsize) // stage_bytes, 5)
         if is_joined or not (engine and has_waves and area >= FULL_TILE and looping >= 3):
             return [config]

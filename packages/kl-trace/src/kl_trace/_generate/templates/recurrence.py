@@ -7,10 +7,12 @@ from collections.abc import Sequence
 import torch
 
 from kl_trace._generate.index import ZERO, Var
+from kl_trace._generate.rewrite import Rewrite
 from kl_trace._generate.sizes import next_power_of_2
+from kl_trace._generate.stores import Store
 from kl_trace._generate.target import Target
 from kl_trace._generate.templates.base import Part, Point, Template, TileConfig
-from kl_trace._generate.values import Rewrite, Store, Value
+from kl_trace._generate.values import Value
 from kl_trace._generate.writer import Writer, type_name
 from kl_trace._sizes.symbols import Size
 

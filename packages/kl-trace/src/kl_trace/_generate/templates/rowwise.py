@@ -12,34 +12,39 @@ import torch
 
 from kl_core import Expr
 from kl_trace._generate.index import Var
+from kl_trace._generate.ops import Fold, Op
+from kl_trace._generate.rewrite import find, walk
 from kl_trace._generate.sizes import ceil_div, known_factor, next_power_of_2, volume
+from kl_trace._generate.stores import Store
 from kl_trace._generate.target import Target
 from kl_trace._generate.templates.base import Part, Point, Template, TileConfig
-from kl_trace._generate.values import Store, Value, extreme, find, neutral, walk
+from kl_trace._generate.values import Reduce, Value, lowest, neutral
 from kl_trace._generate.writer import Writer, arithmetic, type_name
 from kl_trace._sizes.symbols import Size
 
 _MAX_RESIDENT, _MAX_RESIDENT_DYNAMIC, _LOOP_BLOCK = 16384, 1024, 2048
 _WORTH_TUNING = 1 << 21
 _FOLDS = {
-    "sum": "tl.sum({}, 1, keep_dims=True)",
-    "prod": "tl.reduce({}, 1, multiply, keep_dims=True)",
-    "max": "tl.max({}, 1, keep_dims=True)",
-    "min": "tl.min({}, 1, keep_dims=True)",
+    Fold.SUM: "tl.sum({}, 1, keep_dims=True)",
+    Fold.PROD: "tl.reduce({}, 1, multiply, keep_dims=True)",
+    Fold.MAX: "tl.max({}, 1, keep_dims=True)",
+    Fold.MIN: "tl.min({}, 1, keep_dims=True)",
 }
 _SCANS = {
-    "sum": ("0", "tl.cumsum({}, 1)"),
-    "prod": ("1", "tl.cumprod({}, 1)"),
-    "logsumexp": ('float("-inf")', "tl.associative_scan({}, 1, log_add_exp)"),
-    "max": ("{least}", "tl.associative_scan({}, 1, greater)"),
+    Fold.SUM: ("0", "tl.cumsum({}, 1)"),
+    Fold.PROD: ("1", "tl.cumprod({}, 1)"),
+    Fold.LOGSUMEXP: ('float("-inf")', "tl.associative_scan({}, 1, log_add_exp)"),
+    Fold.MAX: ("{least}", "tl.associative_scan({}, 1, greater)"),
 }
 
 
-def _combined(fold: str, total: str, term: str, dtype: torch.dtype) -> str:
+def _combined(fold: Fold, total: str, term: str, dtype: torch.dtype) -> str:
     """The source of one step of a fold."""
-    if fold in ("sum", "prod"):
-        return arithmetic("add" if fold == "sum" else "mul", total, term, dtype)
-    function = {"max": "tl.maximum", "min": "tl.minimum", "logsumexp": "log_add_exp"}[fold]
+    if fold is Fold.SUM:
+        return arithmetic(Op.ADD, total, term, dtype)
+    if fold is Fold.PROD:
+        return arithmetic(Op.MUL, total, term, dtype)
+    function = {Fold.MAX: "tl.maximum", Fold.MIN: "tl.minimum", Fold.LOGSUMEXP: "log_add_exp"}[fold]
     return f"{function}({total}, {term})"
 
 
@@ -115,11 +120,11 @@ class Reduction(Template):
     def write(self, w: Writer, config: TileConfig, stores: Sequence[Store]) -> Size:
         (row,), (elements,), target = self.axes, config.blocks, w.target
         values = [value for store in stores for value in store.values]
-        reductions = find("reduce", values)
+        reductions = find(Reduce, values)
         by_column: dict[Var | None, list[Store]] = {}
         for store in stores:
             by_column.setdefault(next(iter(store.free - {row}), None), []).append(store)
-        columns = list(dict.fromkeys([*(each.args[1] for each in reductions), *filter(None, by_column)]))
+        columns = list(dict.fromkeys([*(each.column for each in reductions), *filter(None, by_column)]))
         # Small models still get a program for each processor.
         spread = next_power_of_2(target.example(row.size) // target.processors + 1) // 2 or 1
         rows = min(max(spread, 8), 64, next_power_of_2(target.largest(row.size))) if self._transposes else 0
@@ -135,8 +140,8 @@ class Reduction(Template):
         while reductions:
             waiting = set(reductions)
             ready = [each for each in reductions if waiting.isdisjoint(walk(each.children))]
-            ready = [each for each in ready if each.args[1] is ready[0].args[1]]
-            _reduce(w, ready, row, rows, *blocks[ready[0].args[1]])
+            ready = [each for each in ready if each.column is ready[0].column]
+            _reduce(w, ready, row, rows, *blocks[ready[0].column])
             reductions = [each for each in reductions if each not in ready]
         looped_stores = {column: some for column, some in by_column.items() if column and blocks[column][1]}
         for column, some in looped_stores.items():
@@ -160,12 +165,12 @@ def _loop(w: Writer, column: Var, block: int) -> str:
     return f"for start in range(0, {w.size(column.size)}, {block}):"
 
 
-def _reduce(w: Writer, reductions: Sequence[Value], row: Var, rows: int, block: int, looped: bool) -> None:
+def _reduce(w: Writer, reductions: Sequence[Reduce], row: Var, rows: int, block: int, looped: bool) -> None:
     """They share their column, and need no result of each other."""
-    column = reductions[0].args[1]
+    column = reductions[0].column
 
-    def lanes(reduction: Value) -> str:
-        fold, _, body = reduction.args
+    def lanes(reduction: Reduce) -> str:
+        fold, body = reduction.fold, reduction.term
         name = w.value(body)
         for mask in w.range_mask([column]):
             name = w.let(f"tl.where({mask}, {name}, {w.value(neutral(fold, body.dtype))})")
@@ -174,22 +179,22 @@ def _reduce(w: Writer, reductions: Sequence[Value], row: Var, rows: int, block: 
     if looped:
         partial = [w.fresh("partial") for _ in reductions]
         for name, each in zip(partial, reductions, strict=True):
-            first = w.value(neutral(each.args[0], each.dtype))
+            first = w.value(neutral(each.fold, each.dtype))
             w.line(f"{name} = tl.broadcast_to({first}, ({rows if row in each.free else 1}, {block}))")
         with w.scope(_loop(w, column, block)):
             w.bind_block(column, "start", block, "column", across=True)
             for name, each in zip(partial, reductions, strict=True):
-                w.line(f"{name} = {_combined(each.args[0], name, lanes(each), each.dtype)}")
+                w.line(f"{name} = {_combined(each.fold, name, lanes(each), each.dtype)}")
     else:
         partial = [lanes(each) for each in reductions]
     for name, each in zip(partial, reductions, strict=True):
-        w.define(each, w.let(_FOLDS[each.args[0]].format(name), each.args[0]))
+        w.define(each, w.let(_FOLDS[each.fold].format(name), each.fold))
 
 
 class Scan(Template):
     """Folds `value` along `column`, and gives each step. A config's blocks are a tile's rows and columns."""
 
-    def __init__(self, fold: str, row: Var, column: Var, value: Value, *, transposes: bool) -> None:
+    def __init__(self, fold: Fold, row: Var, column: Var, value: Value, *, transposes: bool) -> None:
         self.axes, self.extras, self._fold, self._transposes = (row, column), (value,), fold, transposes
 
     def configs(self, target: Target, point: Point, parts: Sequence[Part]) -> list[TileConfig]:
@@ -200,7 +205,7 @@ class Scan(Template):
     def write(self, w: Writer, config: TileConfig, stores: Sequence[Store]) -> Size:
         (row, column), (value,), (rows, block) = self.axes, self.extras, config.blocks
         first, running = _SCANS[self._fold]
-        first = first.format(least=extreme(value.dtype, -1).number)
+        first = first.format(least=lowest(value.dtype).number)
         w.bind_block(row, f"pid * {rows}", rows, "row", across=False)
         w.define_result("result", self.axes)
         w.wait()
