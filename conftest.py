@@ -7,7 +7,8 @@ import sys
 
 import pytest
 
-# The reference backend checks each access and integer of the generated kernels, also in the tests' subprocesses.
+# Each tape is verified after each pass, and the reference backend checks each access and integer of the generated
+# kernels. The tests' subprocesses inherit the setting.
 os.environ.setdefault("KERNEL_LENS_SANITIZE", "1")
 
 if importlib.util.find_spec("hypothesis"):

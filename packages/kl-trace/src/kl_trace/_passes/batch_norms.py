@@ -22,7 +22,11 @@ def uses_running_statistics(op: OpOverload, arguments: dict[str, Any]) -> bool:
 
 
 def fold_batch_norms(tape: Tape) -> Tape:
-    """The tape, with a multiply-add for each batch norm that uses running statistics."""
+    """The tape, with a multiply-add for each batch norm that uses running statistics.
+
+    Requires: `fold_constants` comes later, or the factors are computed in every run.
+    Ensures: an `addcmul` writes the batch norm's own output. A batch norm stays if any of its other outputs is read.
+    """
     storages = list(tape.storages)
     read = {storage for event in tape.events for storage in reads(event)} | tape.visible()
     events: list[Event] = []
@@ -36,21 +40,30 @@ def fold_batch_norms(tape: Tape) -> Tape:
 
 
 def _multiply_add(event: Operation, storages: list[Storage]) -> list[Operation]:
-    named, made = event.arguments, []
-    x, wide = named["input"], torch.promote_types(named["input"].dtype, torch.float32)
+    """The operators for `x * scale + shift`. The storages of the factors are added to `storages`."""
+    named = event.arguments
+    x = named["input"]
+    wide = torch.promote_types(x.dtype, torch.float32)
+    made: list[Operation] = []
 
     def apply(op: OpOverload, *args: Any, **kwargs: Any) -> Ref:
         result = new_tensor(storages, wide, x.sizes[1:2])
         made.append(Operation(op, args, kwargs, (result,), event.origin))
         return result
 
-    mean, variance = (apply(aten._to_copy.default, named[f"running_{name}"], dtype=wide) for name in ("mean", "var"))
-    scale = apply(aten.rsqrt.default, apply(aten.add.Tensor, variance, named.get("eps", named.get("epsilon"))))
-    scale = scale if named["weight"] is None else apply(aten.mul.Tensor, scale, named["weight"])
+    def per_channel(factor: Ref) -> Ref:
+        """A view of a vector that broadcasts over the axes after the channels."""
+        later_axes = len(x.sizes) - 2
+        return replace(factor, sizes=(*factor.sizes, *[1] * later_axes), strides=(1, *[0] * later_axes))
+
+    mean = apply(aten._to_copy.default, named["running_mean"], dtype=wide)
+    variance = apply(aten._to_copy.default, named["running_var"], dtype=wide)
+    epsilon = named.get("eps", named.get("epsilon"))
+    scale = apply(aten.rsqrt.default, apply(aten.add.Tensor, variance, epsilon))
+    if named["weight"] is not None:
+        scale = apply(aten.mul.Tensor, scale, named["weight"])
     shift = apply(aten.neg.default, apply(aten.mul.Tensor, mean, scale))
-    shift = shift if named["bias"] is None else apply(aten.add.Tensor, shift, named["bias"])
-    pixels = len(x.sizes) - 2
-    shift, scale = (
-        replace(ref, sizes=(*ref.sizes, *[1] * pixels), strides=(1, *[0] * pixels)) for ref in (shift, scale)
-    )
-    return [*made, Operation(aten.addcmul.default, (shift, x, scale), {}, event.outputs[:1], event.origin)]
+    if named["bias"] is not None:
+        shift = apply(aten.add.Tensor, shift, named["bias"])
+    operands = (per_channel(shift), x, per_channel(scale))
+    return [*made, Operation(aten.addcmul.default, operands, {}, event.outputs[:1], event.origin)]

@@ -27,19 +27,30 @@ from kl_trace._ir.tape import (
 )
 from kl_trace._sizes.symbols import product
 
-# In bytes: a result that may be stored whatever it comes from, and a table that comes from no more than a seed.
-_SMALL, _SEED, _TABLE, _ALL_TABLES = 16 << 10, 4 << 10, 1 << 20, 16 << 20
+# A result may be stored though it replaces no weights, if it has at most `_SMALL_BYTES`. One that comes from at most
+# `_SEED_BYTES` of constants, as a rotary table does, may have `_TABLE_BYTES`. `_ALL_TABLES_BYTES` bounds their sum.
+_SMALL_BYTES = 16 << 10
+_SEED_BYTES = 4 << 10
+_TABLE_BYTES = 1 << 20
+_ALL_TABLES_BYTES = 16 << 20
 
 
 def fold_constants(tape: Tape) -> Tape:
-    """The tape, with constants in place of the events that depend on weights alone."""
+    """The tape, with constants in place of the events that depend on weights alone.
+
+    Requires: `tape.shared` lists the states that other graphs change, so that none is taken for a weight.
+    Ensures: a folded storage with one writer is now a constant. One with several gets a `Write` from a new constant.
+    No dead event is left, and the user's weights are not changed.
+    """
     sources = _sources(tape)
     folded, kept = _choose(tape, sources)
     writers = collections.Counter(storage for event in tape.events for storage in writes(event))
-    values, storages = _evaluate(tape, sources, folded), list(tape.storages)
+    values = _evaluate(tape, sources, folded)
+    storages = list(tape.storages)
     events: list[Event] = []
     for position, event in enumerate(tape.events):
-        events += [event] * (position in kept)
+        if position in kept:
+            events.append(event)
         for storage, data in values.get(position, {}).items():
             constant = Storage("constant", storages[storage].dtype, storages[storage].shape, data=data)
             if writers[storage] == 1:
@@ -55,12 +66,16 @@ def _bytes(storage: Storage) -> int:
 
 
 def _sources(tape: Tape) -> dict[int, frozenset[int]]:
-    """By position, the events that depend on nothing but constants, and those constants."""
+    """For the position of each event that depends on nothing but constants, the storages of those constants."""
     states = tape.states()
-    known = {at: frozenset({at}) for at, storage in enumerate(tape.storages) if storage.kind == "constant"}
-    known = {at: roots for at, roots in known.items() if at not in states}
-    known |= {at: frozenset() for at, storage in enumerate(tape.storages) if storage.kind == "empty"}
-    unwritten = {at for at, storage in enumerate(tape.storages) if storage.kind == "empty"}
+    known: dict[int, frozenset[int]] = {}  # The storages whose present contents come from constants, and from which.
+    unwritten: set[int] = set()
+    for number, described in enumerate(tape.storages):
+        if described.kind == "constant" and number not in states:
+            known[number] = frozenset({number})
+        elif described.kind == "empty":
+            known[number] = frozenset()
+            unwritten.add(number)
     found = {}
     for position, event in enumerate(tape.events):
         operands = [event.source.storage] if isinstance(event, Write) else reads(event)
@@ -76,27 +91,37 @@ def _sources(tape: Tape) -> dict[int, frozenset[int]]:
 
 
 def _choose(tape: Tape, sources: Mapping[int, frozenset[int]]) -> tuple[dict[int, list[int]], set[int]]:
-    """The events whose results are stored, with those storages, and the events that stay.
+    """Decide which results to store. Gives the storages to store by their event's position, and the events that stay.
 
-    A stored result uses up the room of the weights that it replaces. One that the model also reads has none.
+    Each weight has as much room as it has bytes, and a stored result uses up the room of the weights that it replaces.
+    A weight that the model also reads directly stays in the bundle, so it has no room.
     """
     direct = {storage for at, event in enumerate(tape.events) if at not in sources for storage in reads(event)}
     direct |= {ref.storage for ref in tape.results}
-    room = {root: 0 if root in direct else _bytes(tape.storages[root]) for roots in sources.values() for root in roots}
-    live, tables = tape.visible(), _ALL_TABLES
-    folded, kept = {}, set()
+    room: dict[int, int] = {}
+    for weights in sources.values():
+        for root in weights:
+            room[root] = 0 if root in direct else _bytes(tape.storages[root])
+    live = tape.visible()
+    room_for_tables = _ALL_TABLES_BYTES
+    folded: dict[int, list[int]] = {}
+    kept: set[int] = set()
     for position, event in reversed(list(enumerate(tape.events))):
         needed = [storage for storage in writes(event) if storage in live]
         if not (needed or is_assertion(event)):
             continue
         is_fill = isinstance(event, Operation) and event.op is torch.ops.aten.full.default
         if needed and position in sources and not is_fill:
-            size, roots = sum(_bytes(tape.storages[storage]) for storage in needed), sorted(sources[position])
-            limit = _TABLE if sum(_bytes(tape.storages[root]) for root in roots) <= _SEED else _SMALL
-            if size <= sum(room[root] for root in roots) or size <= min(limit, tables):
+            size = sum(_bytes(tape.storages[storage]) for storage in needed)
+            roots = sorted(sources[position])
+            comes_from_seed = sum(_bytes(tape.storages[root]) for root in roots) <= _SEED_BYTES
+            limit = _TABLE_BYTES if comes_from_seed else _SMALL_BYTES
+            if size <= sum(room[root] for root in roots) or size <= min(limit, room_for_tables):
                 for root in roots:
-                    size, room[root] = max(size - room[root], 0), max(room[root] - size, 0)
-                tables -= size
+                    taken = min(size, room[root])
+                    room[root] -= taken
+                    size -= taken
+                room_for_tables -= size
                 folded[position] = needed
                 live.difference_update(needed)
                 continue
@@ -108,7 +133,7 @@ def _choose(tape: Tape, sources: Mapping[int, frozenset[int]]) -> tuple[dict[int
 def _evaluate(
     tape: Tape, sources: Mapping[int, frozenset[int]], folded: Mapping[int, Sequence[int]]
 ) -> dict[int, dict[int, torch.Tensor]]:
-    """An intermediate value is dropped after its last use."""
+    """The contents of the `folded` storages, by their event's position. Other values are freed after last use."""
     wanted: set[int] = set()
     steps: list[tuple[int, set[int]]] = []
     for position in sorted(sources, reverse=True):
@@ -116,7 +141,8 @@ def _evaluate(
         if position in folded or wanted.intersection(writes(event)):
             steps.append((position, {*reads(event), *writes(event)} - wanted))
             wanted.update(reads(event))
-    constants, values = Constants(tape, int), {}
+    constants = Constants(tape, int)
+    values = {}
     for position, finished in reversed(steps):
         event = tape.events[position]
         assert not isinstance(event, KernelLaunch)

@@ -10,7 +10,11 @@ from kl_trace._ir.tape import Event, Operation, Tape, Write, reads
 
 
 def scatter_in_place(tape: Tape) -> Tape:
-    """Afterwards the result of such an operator is its first argument."""
+    """The tape, with each scatter that is only copied back into its first argument writing there itself.
+
+    Requires: `generate_kernels` comes next. The other passes take an operator's output for a new storage.
+    Ensures: the output of such a scatter is its first argument, and the `Write` that followed it is gone.
+    """
     readers = collections.Counter(storage for event in tape.events for storage in reads(event))
     readers.update(ref.storage for ref in tape.results)
     events: list[Event] = []

@@ -20,7 +20,8 @@ AtMost = Callable[[Size, Size], bool]
 Range = tuple[Size, Size]
 
 # Ranges are followed through this many operators, and only within 32 bits, where no arithmetic wraps around.
-_DEPTH, _LIMIT = 24, 2**31 - 1
+_DEPTH = 24
+_LIMIT = 2**31 - 1
 _INTEGERS = (torch.int32, torch.int64)
 _COPIES = {"clone", "_to_copy", "lift_fresh_copy", "flip", "roll", "repeat"}
 _GATHERS = {"index", "index_select", "gather"}
@@ -28,7 +29,11 @@ _WITH_POSITIONS = {"max", "min", "sort", "topk"}
 
 
 def prove_indices(tape: Tape, at_most: AtMost) -> Tape:
-    """Afterwards each operator lists those indices as `proved`."""
+    """The tape, with the indices that are always in range listed in their operator's `proved`.
+
+    Requires: each operator's outputs are new storages. It proves more after `fold_constants`, as it reads constants.
+    Ensures: nothing but `proved` changes.
+    """
     ranges = _Ranges(tape, at_most)
     events: list[Event] = []
     for event in tape.events:
@@ -42,7 +47,8 @@ class _Ranges:
     """The least and the greatest value of the integer tensors that are constant, or written once."""
 
     def __init__(self, tape: Tape, at_most: AtMost) -> None:
-        self._storages, self._at_most = tape.storages, at_most
+        self._storages = tape.storages
+        self._at_most = at_most
         self._writers: dict[int, list[Event]] = collections.defaultdict(list)
         for event in tape.events:
             for storage in writes(event):
@@ -68,7 +74,8 @@ class _Ranges:
         return size_of(found[0]), size_of(found[1])
 
     def _of_tensor(self, ref: Ref, depth: int) -> Range | None:
-        storage, writers = self._storages[ref.storage], self._writers[ref.storage]
+        storage = self._storages[ref.storage]
+        writers = self._writers[ref.storage]
         if ref.dtype != storage.dtype or 0 in ref.sizes:
             return None
         if ref.dtype == torch.bool:
@@ -83,7 +90,10 @@ class _Ranges:
         return self._of_result(writers[0], ref.storage, depth - 1) if writers[0].op.namespace == "aten" else None
 
     def _of_result(self, event: Operation, storage: int, depth: int) -> Range | None:
-        name, named, last = event.op.overloadpacket.__name__, event.arguments, event.outputs[-1]
+        """The range of the output of `event` that lies in `storage`, or None if it is not known."""
+        name = event.op.overloadpacket.__name__
+        named = event.arguments
+        last = event.outputs[-1]
 
         def of(argument: str) -> Range | None:
             return self._of(named.get(argument), depth)
@@ -93,7 +103,8 @@ class _Ranges:
             sizes = named["self"].sizes or (1,)
             return 0, (product(sizes) if named["dim"] is None else sizes[named["dim"]]) - 1
         if name == "arange" and last is not None:
-            start, step = self._of(named.get("start", 0), depth), named.get("step", 1)
+            start = self._of(named.get("start", 0), depth)
+            step = named.get("step", 1)
             if start is None or type(step) is not int:
                 return None
             end = start[0] + (last.sizes[0] - 1) * step
@@ -114,7 +125,11 @@ class _Ranges:
                 return self._around(limits)
             floor, ceiling = limits
             found = self._around([of("self"), floor or ceiling])
-            return found and (floor[0] if floor else found[0], ceiling[1] if ceiling else found[1])
+            if found is None:
+                return None
+            low = floor[0] if floor else found[0]
+            high = ceiling[1] if ceiling else found[1]
+            return low, high
         if name == "remainder":
             divisor = of("other")
             return (0, divisor[1] - 1) if divisor is not None and self._at_most(1, divisor[0]) else None
@@ -128,7 +143,8 @@ class _Ranges:
             return self._around([(a * b, a * b) for a in left for b in right])
         if name == "add":
             return left[0] + right[0], left[1] + right[1]
-        left, right = (right, left) if name == "rsub" else (left, right)
+        if name == "rsub":
+            left, right = right, left
         return left[0] - right[1], left[1] - right[0]
 
     def _around(self, ranges: Sequence[Range | None]) -> Range | None:

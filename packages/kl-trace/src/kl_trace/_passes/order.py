@@ -8,7 +8,9 @@ import sys
 from collections.abc import Callable
 
 from kl_trace._generate import sizes
-from kl_trace._ir.tape import Tape
+from kl_trace._generate.rules.indexing import is_scatter
+from kl_trace._ir.tape import Operation, Tape
+from kl_trace._ir.verifier import verify_tape
 from kl_trace._passes.batch_norms import fold_batch_norms
 from kl_trace._passes.constants import fold_constants
 from kl_trace._passes.dead_code import remove_dead_code
@@ -22,7 +24,7 @@ def run_passes(tape: Tape, generator: Generator | None, at_most: AtMost = sizes.
     """The tape after every pass.
 
     With no `generator`, the tape is only simplified, and nothing checks its indices.
-    `KERNEL_LENS_PRINT_TAPE=1` shows it after each pass.
+    After tracing and after each pass, `KERNEL_LENS_PRINT_TAPE=1` prints it, and `KERNEL_LENS_SANITIZE=1` verifies it.
     """
     prove = _with_options(prove_indices, at_most=at_most)
     generate = _with_options(generate_kernels, generator=generator)
@@ -33,10 +35,13 @@ def run_passes(tape: Tape, generator: Generator | None, at_most: AtMost = sizes.
         passes += [fold_constants, prove, generate]
     else:
         passes += [fold_batch_norms, fold_constants, prove, scatter_in_place, generate]
-    _show(tape, "tracing")
+    works_in_place = None
+    _inspect(tape, "tracing", works_in_place)
     for apply in passes:
         tape = apply(tape)
-        _show(tape, apply.__name__)
+        if apply is scatter_in_place:
+            works_in_place = is_scatter
+        _inspect(tape, apply.__name__, works_in_place)
     return tape
 
 
@@ -45,6 +50,12 @@ def _with_options(apply: Callable[..., Tape], **options: object) -> Callable[[Ta
     return functools.update_wrapper(functools.partial(apply, **options), apply)
 
 
-def _show(tape: Tape, step: str) -> None:
-    if os.environ.get("KERNEL_LENS_PRINT_TAPE", "0") not in ("", "0"):
+def _inspect(tape: Tape, step: str, works_in_place: Callable[[Operation], bool] | None) -> None:
+    if _is_on("KERNEL_LENS_PRINT_TAPE"):
         print(f"The tape after {step}:\n{tape}\n", file=sys.stderr)
+    if _is_on("KERNEL_LENS_SANITIZE"):
+        verify_tape(tape, step, works_in_place)
+
+
+def _is_on(variable: str) -> bool:
+    return os.environ.get(variable, "0") not in ("", "0")

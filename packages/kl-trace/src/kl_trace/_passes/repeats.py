@@ -11,18 +11,23 @@ from kl_trace._ir.tape import Event, Operation, Tape, reads, renamed, writes
 def remove_repeats(tape: Tape) -> Tape:
     """The tape, with each repeated operator computed once.
 
-    An operator's result serves for a later one's if neither is ever changed, and its operands have not been.
+    An operator's result serves for a later one's if neither is ever changed, and its operands have not changed between.
+
+    Requires: each operator's outputs are new storages, so it runs before `scatter_in_place`.
+    Ensures: later events and the results use the first operator's outputs. So a launch may get one storage twice.
     """
     writers = collections.Counter(storage for event in tape.events for storage in writes(event))
     versions: collections.Counter[int] = collections.Counter()
     seen: dict[str, Operation] = {}
     same: dict[int, int] = {}
     events: list[Event] = []
-    for event in (renamed(event, same) for event in tape.events):
+    for original in tape.events:
+        event = renamed(original, same)
         if isinstance(event, Operation) and all(writers[storage] == 1 for storage in writes(event)):
             layouts = [ref and replace(ref, storage=0) for ref in event.outputs]
             key = repr((event.op, event.arguments, layouts, [versions[storage] for storage in reads(event)]))
-            if (first := seen.setdefault(key, event)) is not event:
+            first = seen.setdefault(key, event)
+            if first is not event:
                 same.update(zip(writes(event), writes(first), strict=True))
                 continue
         versions.update(writes(event))
