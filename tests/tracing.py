@@ -46,7 +46,7 @@ class Recording:
         self._declared = declare(example.module, example, dynamic_shapes, DYNAMIC_MAX)
         self._tracer = Tracer(example, self._declared, Compiler(choose_archs("sm_90", example.device)), generates=True)
         with torch.no_grad():
-            self.tape = trace_stages(self._tracer, on_target=False, max_graphs=1)[0].path.tape
+            self.tape = trace_stages(self._tracer, on_target=False, max_graphs=1).entries[0].branch.tape
 
     def check(self, reference, inputs):
         """The tape's results, and what it does to the inputs, are those of `reference`."""

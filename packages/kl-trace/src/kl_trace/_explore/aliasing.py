@@ -12,7 +12,7 @@ from typing import Any
 
 from kl_core import Expr, TraceError, fold
 from kl_trace._capture.tracer import ExecutionPath
-from kl_trace._explore.branches import Coverage
+from kl_trace._explore.coverage import Coverage
 from kl_trace._ir.call import Descriptor, Pointer
 from kl_trace._ir.tape import KernelLaunch, Operation, OptionalCopy, Ref, Write, leaves, writes
 from kl_trace._sizes.symbols import product
@@ -26,7 +26,7 @@ Use = tuple[int, Ref | Expr]
 
 def require_real_copies(coverage: Coverage, expr: ToExpr) -> None:
     """Leave out the sizes at which the model could tell the graph's copy from eager's view."""
-    path = coverage.paths[0]
+    path = coverage.example_path
     steps = list(_steps(path)) if path.tape.copies else []
     for copy in path.tape.copies:
         overlaps = sorted((_overlap(copy.source, part, expr) for part in _exposed(copy, steps)), key=str)

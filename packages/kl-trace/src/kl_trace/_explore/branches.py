@@ -1,205 +1,157 @@
-"""Finds how much of the declared range one graph is right for.
-
-Host code branches on sizes. Where another branch makes the same graph and only launches differently,
-its launches become variants. Anywhere else, the graph's range is narrowed.
-"""
+"""Traces each branch that a method takes on its sizes, where the branches make different graphs."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
-import numpy as np
-
-from kl_core import TRUE, Condition, Expr, fold, logger
+from kl_core import Domain, Expr, KernelLensError, TraceError, fold, logger, sizes_left_out
 from kl_trace._capture.shims.host_math import NeedsPlainSizes
 from kl_trace._capture.tracer import ExecutionPath, Failed, Tracer
-from kl_trace._explore.guessed_sizes import settled
-from kl_trace._ir.tape import KernelLaunch
-from kl_trace._sizes.declare import Declaration
-from kl_trace._sizes.points import Array, Samples
+from kl_trace._explore.budget import is_affordable
+from kl_trace._explore.coverage import Coverage, has_few_values, report_refused_branch
+from kl_trace._explore.launches import LaunchPlan, plan_launches
+from kl_trace._ir.tape import Tape
+from kl_trace._sizes.points import Samples
 from kl_trace._sizes.shape_env import Guard
 
-MAX_TRACES, _MAX_MISSES, _MAX_FIXED_VALUES = 32, 4, 16
-# No GPU holds a larger tensor, so no cubin is spent on such sizes.
-_MAX_TENSOR_BYTES = 2**38
+MAX_GRAPHS = 8
+_MAX_MISSES = 4  # Traces that give no graph, after which the search ends.
+_MAX_CONDITION_LENGTH = 200
 
 
-def first_trace(tracer: Tracer, configs: Mapping[tuple[Any, int], Any]) -> ExecutionPath:
-    """The trace at the example. On the way, automatic sizes that cannot vary are taken out."""
-    while True:
-        declaration = tracer.declaration
-        try:
-            path = tracer.trace(declaration.example, configs)
-        except NeedsPlainSizes as need:
-            tracer.plain |= dict.fromkeys(need.names - declaration.automatic, need.origin)
-            for name in need.names & declaration.automatic:
-                tracer.declaration = tracer.declaration.without(name)
-            continue
-        except Failed as failure:
-            if tracer.exact or not declaration.symbols or failure.error.__cause__ is None:
-                raise failure.error from failure.error.__cause__
-            # An operator may have needed to know that some size is 1.
-            ones = [name for name in declaration.automatic if declaration.example[name] == 1]
-            tracer.exact = not ones
-            for name in ones:
-                tracer.declaration = tracer.declaration.without(name)
-            continue
-        tracer.declaration = _simplified(declaration, path.guards)
-        if tracer.declaration is declaration and declaration.guessed:
-            tracer.declaration = settled(declaration, path.tape, path.guards, tracer.symbols.expr)
-        if tracer.declaration is declaration:
-            return path
+@dataclass(frozen=True)
+class Branch:
+    """The trace of one graph, which is right for the sizes in its `domain`.
 
-
-def _simplified(declaration: Declaration, guards: list[Guard]) -> Declaration:
-    for guard in guards:
-        names = guard.holds.symbols
-        automatic = [symbol.name for symbol in declaration.symbols if symbol.name in names & declaration.automatic]
-        if guard.holds.op != "eq" or not automatic or not names <= declaration.example.keys():
-            continue
-        if len(names) == 2 and all(arg.op == "symbol" for arg in guard.holds.args):
-            declaration = declaration.without(automatic[-1], min(names - {automatic[-1]}))
-        elif len(names) == 1:
-            samples = Samples([s for s in declaration.symbols if s.name in names], declaration.example)
-            if len(np.unique(samples.values(Expr.of(automatic[0]))[samples.where(guard.holds)])) == 1:
-                declaration = declaration.without(automatic[0])
-    return declaration
-
-
-@dataclass
-class Coverage:
-    """The sizes that one graph is right for, and the traces that show it.
-
-    `paths` starts with the example's. `mask` has the samples inside `conditions` that fit a GPU. `possible` has all
-    that fit, and `failing` those at which a trace is known to fail. `limits` are conditions that our kernels set.
+    `if n > 128: ... else: ...` gives two branches if the two ways make different graphs. The example of `tracer` has
+    sizes that this graph takes. `on_target` says whether the model may be run on the GPU at those sizes, to tune and to
+    check it.
     """
 
-    samples: Samples
-    paths: list[ExecutionPath]
-    conditions: list[Condition]
-    mask: Array
-    possible: Array
-    failing: Array
-    limits: list[Expr] = field(default_factory=list)
+    tracer: Tracer
+    plan: LaunchPlan
+    on_target: bool = False
 
-    def region(self, path: ExecutionPath) -> Expr:
-        """What tells this path from the others."""
-        shared = {condition.holds for condition in self.conditions}
-        tests = [guard.holds for guard in path.guards if guard.holds not in shared] if len(self.paths) > 1 else []
-        return fold("and", [self.samples.residue(test, self.samples.everywhere) for test in tests])
+    @property
+    def coverage(self) -> Coverage:
+        return self.plan.coverage
 
-    def require(self, holds: Expr, origin: str) -> None:
-        """Narrow the domain."""
-        if self.samples.residue(holds, self.samples.everywhere) != TRUE:
-            if all(holds != condition.holds for condition in self.conditions):
-                self.conditions.append(Condition(holds, origin))
-            self.mask = self.mask & self.samples.where(holds)
+    @property
+    def example_path(self) -> ExecutionPath:
+        """The way through `forward` at the sizes of this branch's example."""
+        return self.coverage.example_path
 
-    def limit(self, holds: Expr, origin: str) -> None:
-        self.limits.append(holds)
-        self.require(holds, origin)
+    @property
+    def tape(self) -> Tape:
+        """The tape as it was traced, before any pass."""
+        return self.example_path.tape
 
-    def holds(self, test: Expr, origin: str) -> bool:
-        """Whether it is true at all sizes. If only samples say so, the plugin will make sure."""
-        if not self.samples.always(test, self.mask):
-            return False
-        if not self.samples.exhaustive:
-            self.require(test, origin)
-        return True
+    @property
+    def domain(self) -> Domain:
+        """The sizes that the graph takes. Generating and lowering it may still narrow them."""
+        return Domain(self.tracer.declaration.symbols, tuple(self.coverage.conditions))
+
+    @property
+    def region(self) -> Expr:
+        """The conditions of `domain`, as one expression."""
+        return fold("and", [condition.holds for condition in self.coverage.conditions])
 
 
-def explore(
-    tracer: Tracer, first: ExecutionPath, configs: Mapping[tuple[Any, int], Any], done: Sequence[Expr] = ()
-) -> Coverage:
-    """Trace the other side of each branch of `first`, to find the sizes at which the graph is the same.
-
-    Sizes at which any of `done` holds have other graphs, and are skipped.
-    """
-    samples = Samples(tracer.declaration.symbols, first.point)
-    possible = samples.everywhere
-    for dtype, shape in {(storage.dtype, storage.shape) for storage in first.tape.storages}:
-        volume = samples.volume([tracer.symbols.expr(size) for size in shape])
-        possible = possible & (volume * dtype.itemsize <= max(_MAX_TENSOR_BYTES, volume[0] * dtype.itemsize))
-    given = () if tracer.earlier is None else tracer.earlier.conditions
-    possible = possible & samples.where(*(condition.holds for condition in given))
-    paths, misses, failing = [first], 0, ~samples.everywhere
-    open_points = possible & samples.where(*(g.holds for g in first.guards if not _worth_crossing(g, samples)))
-    open_points = (
-        open_points & ~samples.where(*(guard.holds for guard in first.guards)) & ~samples.where(fold("or", [*done]))
-    )
-    for _ in range(MAX_TRACES):
-        if not open_points.any() or misses >= _MAX_MISSES:
-            break
-        point = samples.nearest(open_points, first.point)
-        logger.info("Tracing another branch, at %s", point)
+def trace_branches(tracer: Tracer, on_target: bool, max_graphs: int) -> list[Branch]:
+    """The example's branch comes first. Sizes at which the model fails, or that need too many graphs, get none."""
+    first = Branch(tracer, plan_launches(tracer, on_target), on_target)
+    branches = [first]
+    coverage = first.coverage
+    samples = coverage.samples
+    path = first.example_path
+    # A size that became a plain number would need a graph for each of its values.
+    pinning = _pinning(tracer, path.guards, samples)
+    left = coverage.possible & ~coverage.mask & samples.where(*pinning) & ~coverage.failing
+    misses = 0
+    while left.any() and len(branches) < max_graphs and misses < _MAX_MISSES:
+        point = samples.nearest(left, path.point)
+        logger.info("Tracing another graph, at %s", point)
+        other = moved(tracer, point)
         try:
-            path = tracer.trace(point, configs)
-            guards, matches = path.guards, path.makes_graph_of(first, _pinned(tracer, path))
-            if not matches and len(paths) == 1 and path.makes_graph_of(first, _pinned(tracer, first)):
-                paths[0] = first = _with_graph_of(first, path)
-                matches = True
+            found = other.trace(point, {})
+            guards = found.guards
+            if tracer.declaration.guessed and found.tape.launches:
+                raise TraceError("dynamic_shapes=True does not try your kernels on another branch.", "Give Dims.")
+            if set(_pinning(tracer, guards, samples)) <= set(pinning):
+                may_run = on_target and is_affordable(other, found, path)
+                plan = plan_launches(other, may_run, [branch.region for branch in branches])
+                branches.append(Branch(other, plan, may_run))
+                left = left & ~samples.where(branches[-1].region)
+                continue
         except Failed as failure:
-            guards, matches = failure.guards, False
-            failing = failing | samples.where(*(guard.holds for guard in guards))
+            guards = failure.guards
+            logger.info("It fails there. %s", failure.error.cause)
             report_refused_branch(tracer, failure)
+            coverage.failing = coverage.failing | samples.where(*(guard.holds for guard in guards))
+        except KernelLensError as error:
+            logger.warning("The sizes around %s get no graph. %s", point, error.cause)
         except NeedsPlainSizes:
             break
-        paths += [path] if matches else []
-        misses = 0 if matches else misses + 1
-        open_points = open_points & ~samples.where(*(guard.holds for guard in guards))
-    coverage = Coverage(samples, paths, [], possible, possible, failing)
-    for condition in given:
-        coverage.require(condition.holds, condition.origin)
-    everywhere = set.intersection(*({guard.holds for guard in path.guards} for path in paths))
-    for guard in first.guards:
-        if guard.holds in everywhere:
-            coverage.require(guard.holds, guard.origin)
-    if len(paths) > 1:
-        either = fold("or", [coverage.region(path) for path in paths])
-        outside = coverage.mask & ~samples.where(either)
-        branches = [guard for path in paths for guard in path.guards if guard.holds not in everywhere]
-        culprit = max(branches, key=lambda guard: (outside & ~samples.where(guard.holds)).sum())
-        if not samples.exhaustive or outside.any():
-            coverage.require(either, culprit.origin)
-    return coverage
+        left = left & ~samples.where(*(guard.holds for guard in guards))
+        misses += 1
+    return branches
 
 
-def report_refused_branch(tracer: Tracer, failure: Failed) -> None:
-    """After a read, an error of the model's own is an assert, which a run reports too. A refusal is news."""
-    if tracer.earlier is not None and failure.error.__cause__ is None:
-        logger.warning("A run will fail for some values that the host reads. %s", failure.error.cause)
+def _pinning(tracer: Tracer, guards: Sequence[Guard], samples: Samples) -> list[Expr]:
+    """The guards that turned a size into a plain number, where that size has too many values for a graph each.
+
+    A value that the host read has no declared range, so the model's own checks bound it.
+    """
+    earlier = () if tracer.earlier is None else tracer.earlier.conditions
+    bounds = [guard for guard in guards if guard.holds.symbols & tracer.declaration.reads]
+    bounds += [Guard(condition.holds, condition.origin, branch=False) for condition in earlier]
+    return [guard.holds for guard in guards if not has_few_values(guard, samples, bounds)]
 
 
-def _with_graph_of(special: ExecutionPath, general: ExecutionPath) -> ExecutionPath:
-    """The example took a branch such as `batch == 1`, where the general graph does the same. Its launches stay."""
-    calls = (launch.call for launch in special.tape.launches)
-    events = [replace(e, call=next(calls)) if isinstance(e, KernelLaunch) else e for e in general.tape.events]
-    general.asked.assumed |= special.asked.assumed
-    return replace(general, point=special.point, guards=special.guards, tape=replace(general.tape, events=events))
+def moved(tracer: Tracer, point: dict[str, int]) -> Tracer:
+    """A tracer like this one, whose example has the sizes `point`.
+
+    All graphs of a method have the same sizes, so none is automatic any more.
+    """
+    declaration = replace(tracer.declaration, example=point, automatic=frozenset(), guessed=False)
+    is_same = declaration.at(point) == [list(tensor.shape) for tensor in tracer.example.tensors]
+    example = tracer.example if is_same else tracer.example.made_up()
+    answers = None if tracer.earlier is None else tracer.earlier.path.answers
+    return replace(
+        tracer, example=example, declaration=declaration, plain=dict(tracer.plain), rejected=[], answers=answers
+    )
 
 
-def _pinned(tracer: Tracer, path: ExecutionPath) -> dict[Any, int]:
-    """The symbols that have only one value wherever `path` holds. A branch for `batch == 1` often does the same."""
-    pinned = {}
-    for symbol in tracer.declaration.symbols:
-        if tests := [guard.holds for guard in path.guards if guard.holds.symbols == {symbol.name}]:
-            alone, size = Samples([symbol], path.point), path.point[symbol.name]
-            stated = Expr.call("eq", symbol.name, size)
-            if stated in tests or (alone.exhaustive and alone.always(stated, alone.where(*tests))):
-                pinned[tracer.symbols.symbol(Expr.of(symbol.name))] = size
-    return pinned
-
-
-def _worth_crossing(guard: Guard, samples: Samples) -> bool:
-    """An operator's own guards change the graph."""
-    return guard.branch and has_few_values(guard, samples)
-
-
-def has_few_values(guard: Guard, samples: Samples, beside: Sequence[Guard] = ()) -> bool:
-    """False if it turned a size into a number that could be too many others, within the bounds that are `beside` it."""
-    if guard.fixed is None:
-        return True
-    allowed = samples.where(*(other.holds for other in beside if other.fixed is None))
-    return len(np.unique(samples.values(guard.fixed)[allowed])) <= _MAX_FIXED_VALUES
+def report_holes(branches: Sequence[Branch]) -> None:
+    """Say where the sizes that have a graph are fewer than the declared ones."""
+    first = branches[0]
+    coverage = first.coverage
+    samples = coverage.samples
+    elsewhere = samples.where(fold("or", [branch.region for branch in branches[1:]]))
+    covered = coverage.mask | (coverage.possible & elsewhere)
+    mask = coverage.possible & ~elsewhere
+    if first.tracer.earlier is not None:
+        # Nobody declared the range of a value that is read, so a kernel's limit takes nothing from it.
+        limits = [limit for branch in branches for limit in branch.coverage.limits]
+        mask = mask & ~coverage.failing & samples.where(*limits)
+    holes = None
+    for condition in coverage.conditions:
+        if samples.always(condition.holds, mask):
+            continue
+        if holes is None:
+            holes = sizes_left_out([branch.domain for branch in branches], first.tracer.declaration.example)
+        mask = mask & samples.where(condition.holds)
+        spans = []
+        for symbol in samples.symbols:
+            if symbol.name not in condition.holds.symbols:
+                continue
+            sizes = samples.values(Expr.of(symbol.name))[covered]
+            without = f", without {holes[symbol.name]}" if symbol.name in holes else ""
+            if without or (sizes.min(), sizes.max()) != (symbol.low, symbol.high):
+                declared = f"(declared {symbol.low}..{symbol.high})"
+                spans.append(f"{symbol.name} {sizes.min()}..{sizes.max()} {declared}{without}")
+        text = str(condition.holds)
+        demand = f"needs {text}" if len(text) < _MAX_CONDITION_LENGTH else "takes only some sizes"
+        left = ", ".join(spans) or f"out some combinations of {', '.join(sorted(condition.holds.symbols))}"
+        logger.warning("The code at %s %s, which leaves %s.", condition.origin, demand, left)

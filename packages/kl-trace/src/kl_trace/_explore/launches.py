@@ -10,7 +10,7 @@ from kl_core import FALSE, TRUE, Expr, KernelLensError, Tuning, fold, logger
 from kl_trace._capture.tracer import ExecutionPath, Failed, Tracer
 from kl_trace._explore.assumptions import settle_questions
 from kl_trace._explore.autotune import Tuned, has_choices, key_size, more_points, nearer_to, tune
-from kl_trace._explore.branches import Coverage, explore, first_trace
+from kl_trace._explore.coverage import Coverage, explore, first_trace
 from kl_trace._ir.call import KernelCall
 from kl_trace._ir.tape import KernelLaunch
 from kl_trace._kernels.compiler import Compiler
@@ -23,7 +23,8 @@ from kl_trace._kernels.variants import TooManyVariants
 class LaunchPlan:
     """The user's launches, compiled and tuned for the sizes in `coverage`.
 
-    `groups` and `tunings` are by the launches' ids. The launches on the first path's tape are complete.
+    `groups` and `tunings` are by the launches' ids. The launches on the example path's tape have their `cases` and
+    their `written` positions. Those on the other paths do not.
     """
 
     coverage: Coverage
@@ -32,7 +33,10 @@ class LaunchPlan:
 
 
 def plan_launches(tracer: Tracer, on_target: bool, done: Sequence[Expr] = ()) -> LaunchPlan:
-    """Trace, tune and compile, again if that shows a size or a config to be impossible. `explore` takes `done`."""
+    """Trace, tune and compile. It starts again if that shows a size or a config to be impossible.
+
+    Sizes at which any of `done` holds have other graphs, and are skipped.
+    """
     while True:
         logger.info("Tracing the model")
         path = first_trace(tracer, {})
@@ -46,7 +50,7 @@ def plan_launches(tracer: Tracer, on_target: bool, done: Sequence[Expr] = ()) ->
         coverage = explore(tracer, path, tuned.configs, done)
         elsewhere = _tune_elsewhere(tracer, coverage) if on_target and not reads else []
         cases, tunings = _cases(coverage, tuned, elsewhere)
-        path = coverage.paths[0]
+        path = coverage.example_path
         launches = [replace(launch, cases=cases[launch.id]) for launch in path.tape.launches]
         try:
             groups = compile_launches(tracer.compiler, coverage, launches)
@@ -76,7 +80,9 @@ def plan_launches(tracer: Tracer, on_target: bool, done: Sequence[Expr] = ()) ->
 
 
 def _tune_elsewhere(tracer: Tracer, coverage: Coverage) -> list[tuple[Tuned, ExecutionPath]]:
-    first, found = coverage.paths[0], []
+    """Tune at a smaller and a larger point. Gives each choice with the trace that uses it, if the graph is the same."""
+    first = coverage.example_path
+    found = []
     limits = [Expr.call("le", *limit) for limit in first.point.items() if tracer.declaration.guessed]
     for point in more_points(first, coverage.samples, coverage.mask & coverage.samples.where(*limits)):
         logger.info("Tuning at %s", point)
@@ -95,7 +101,8 @@ def _cases(
     coverage: Coverage, tuned: Tuned, elsewhere: list[tuple[Tuned, ExecutionPath]]
 ) -> tuple[dict[int, tuple[tuple[Expr, KernelCall], ...]], dict[int, list[Tuning]]]:
     """For each launch: its calls with the sizes that each is for, and what its autotuners chose."""
-    first, samples = coverage.paths[0], coverage.samples
+    first = coverage.example_path
+    samples = coverage.samples
     regions = [(coverage.region(path), path.tape.launches) for path in reversed(coverage.paths)]
     others = [
         (other, fold("and", [samples.residue(guard.holds, coverage.mask) for guard in path.guards]), path.tape.launches)
@@ -105,11 +112,13 @@ def _cases(
     for at, launch in enumerate(first.tape.launches):
         cases: list[tuple[Expr, KernelCall]] = []
         tunings[at] = tuned.records(launch.call)
-        for other, valid, launches in others if (size := key_size(launch.call)) is not None else ():
-            assert size is not None
-            tunings[at] += other.records(launches[at].call)
-            if launches[at].call.key != launch.call.key:
-                cases.append((fold("and", [valid, nearer_to(size, other.point, first.point)]), launches[at].call))
+        size = key_size(launch.call)
+        if size is not None:
+            for other, valid, launches in others:
+                call = launches[at].call
+                tunings[at] += other.records(call)
+                if call.key != launch.call.key:
+                    cases.append((fold("and", [valid, nearer_to(size, other.point, first.point)]), call))
         alike: dict[str, tuple[list[Expr], KernelCall]] = {}
         for region, launches in regions:
             where, _ = alike.pop(launches[at].call.key, ([], None))

@@ -16,33 +16,37 @@ from kl_trace._compat.patches import Patches
 from kl_trace._compat.subclasses import active_modes
 from kl_trace._eager.launches import EagerLaunches
 from kl_trace._explore.autotune import exposed_constants
-from kl_trace._explore.sides import Side, moved, trace_sides
+from kl_trace._explore.branches import Branch, moved, trace_branches
 from kl_trace._interpreter.tape import run_tape
 from kl_trace._ir.cuts import with_values
 from kl_trace._passes.dead_code import remove_dead_code
 from kl_trace._sizes.points import Samples
 
 MAX_OTHER_STAGES = 32
-_MAX_GUESSES, _GUESS = 6, 64
-# In all that the launches before a read touch. The interpreter takes about a second for a million.
+# Where the value that the host reads is not known, the trace takes `_GUESS`. If the model rejects it, others are tried.
+_GUESS = 64
+_MAX_GUESSES = 6
+# The most elements that the launches before a read may touch. The interpreter takes about a second for a million.
 _MAX_INTERPRETED = 1 << 22
 
 
 @dataclass(eq=False)
 class StageNode:
-    """One stage. It `serves_example` if a call on the example runs it, as far as is known.
+    """One stage of a method: a graph, and the stages that may follow it once the host has read its values.
 
-    It `is_real` if its example's values are what the host reads then. Kernels may count on that.
+    `serves_example`: whether a call on the example runs this stage, as far as is known.
+    `is_real`: whether it was traced with the values that the host really reads for the example, and not with guesses.
+    Only then may the user's kernels be run on its example, since they may count on those values.
     """
 
-    side: Side
+    branch: Branch
     serves_example: bool
     is_real: bool
     followers: list[StageNode] = field(default_factory=list)
 
     @property
-    def path(self) -> ExecutionPath:
-        return self.side.plan.coverage.paths[0]
+    def example_path(self) -> ExecutionPath:
+        return self.branch.example_path
 
     def walk(self) -> Iterator[StageNode]:
         """Each stage comes before those that follow it, and the example's come first."""
@@ -51,25 +55,51 @@ class StageNode:
             yield from follower.walk()
 
 
-def trace_stages(tracer: Tracer, on_target: bool, max_graphs: int) -> list[StageNode]:
-    """The stages that a call can start with. The example's way is traced first, and then the shortest others."""
-    for mode in active_modes():
+@dataclass(frozen=True)
+class TracedMethod:
+    """All traces of one method, as trees of stages.
+
+    `entries` are the stages that a call can start with, one for each branch on sizes. The example's is the first.
+    A method that neither branches on a size nor reads a value on the host has one entry, which nothing follows.
+    """
+
+    entries: list[StageNode]
+
+    @property
+    def stages(self) -> list[StageNode]:
+        """Every stage. Each comes before those that follow it, and the example's come first."""
+        return [node for entry in self.entries for node in entry.walk()]
+
+    @property
+    def alternatives(self) -> list[list[StageNode]]:
+        """Each group of stages among which a call chooses by its sizes: the entries, and each stage's followers."""
+        return [self.entries, *(node.followers for node in self.stages)]
+
+
+def trace_stages(tracer: Tracer, on_target: bool, max_graphs: int) -> TracedMethod:
+    """Trace a method. The example's way is traced first, and then the shortest others."""
+    if modes := active_modes():
+        mode = type(modes[0]).__name__
         raise UsageError(
-            f"compile is called under the PyTorch mode {type(mode).__name__}, which a compiled model would not run.",
+            f"compile is called under the PyTorch mode {mode}, which a compiled model would not run.",
             "Compile outside that mode. To compile what it does, enter it inside forward.",
         )
-    sides = trace_sides(tracer, on_target, max_graphs)
-    entries = [StageNode(side, side is sides[0], side is sides[0]) for side in sides]
-    waiting, others = collections.deque(entries), 0
+    first, *rest = trace_branches(tracer, on_target, max_graphs)
+    entries = [StageNode(first, serves_example=True, is_real=True)]
+    entries += [StageNode(branch, serves_example=False, is_real=False) for branch in rest]
+    waiting = collections.deque(entries)
+    others = 0
     while waiting:
-        if not (node := waiting.popleft()).path.reads:
+        node = waiting.popleft()
+        if not node.example_path.reads:
             continue
-        place = node.path.reads[0].described.origin
+        place = node.example_path.reads[0].described.origin
         if not node.serves_example and others >= MAX_OTHER_STAGES:
             logger.warning(
                 "The model branches on its data too often. A run that leaves the example's way may fail from %s on, "
                 "since only %d graphs are made for other ways.",
-                *(place, MAX_OTHER_STAGES),
+                place,
+                MAX_OTHER_STAGES,
             )
             break
         try:
@@ -80,29 +110,34 @@ def trace_stages(tracer: Tracer, on_target: bool, max_graphs: int) -> list[Stage
             if node.serves_example:
                 raise
             logger.warning("A run that leaves the example's way may fail after %s. %s", place, error.cause)
-        others += sum(not follower.serves_example for follower in node.followers)
         for follower in node.followers:
-            waiting.appendleft(follower) if follower.serves_example else waiting.append(follower)
-    launches = {len(node.path.tape.launches) for node in entries[0].walk()}
+            if follower.serves_example:
+                waiting.appendleft(follower)
+            else:
+                waiting.append(follower)
+                others += 1
+    launches = {len(node.branch.tape.launches) for node in entries[0].walk()}
     if tracer.declaration.guessed and tracer.declaration.symbols and len(launches) > 1:
         logger.warning("Each size stays fixed: the model launches kernels after it reads a value on the host.")
         for symbol in tracer.declaration.symbols:
             tracer.declaration = tracer.declaration.without(symbol.name)
         return trace_stages(tracer, on_target, max_graphs)
-    return _finishing(entries)
+    return TracedMethod(_finishing(entries))
 
 
 def _finishing(nodes: list[StageNode]) -> list[StageNode]:
-    """Those from which a call can get to its end."""
+    """The stages among `nodes` from which a call can get to its end. Their followers are pruned likewise."""
     for node in nodes:
         node.followers = _finishing(node.followers)
-    return [node for node in nodes if node.followers or not node.path.reads]
+    return [node for node in nodes if node.followers or not node.example_path.reads]
 
 
 def _followers(node: StageNode, max_graphs: int) -> list[StageNode]:
-    path, before, on_target = node.path, node.side.tracer, node.side.on_target
+    """Trace the stages that may follow `node`. Each value that it reads is one more dynamic size for them."""
+    path = node.example_path
+    before = node.branch.tracer
     bounds = [Condition(Expr.call("le", one.symbol.name, one.bound), one.described.origin) for one in path.reads]
-    conditions = (*node.side.plan.coverage.conditions, *(one for one in bounds if one.holds.args[1].symbols))
+    conditions = (*node.branch.coverage.conditions, *(one for one in bounds if one.holds.args[1].symbols))
     real = _real_values(node) if node.is_real else None
     guessed = [min(read.bound.integer(path.point), _GUESS) for read in path.reads]
     values = {read.symbol.name: value for read, value in zip(path.reads, real or guessed, strict=True)}
@@ -114,15 +149,20 @@ def _followers(node: StageNode, max_graphs: int) -> list[StageNode]:
     )
     tracer = moved(replace(before, declaration=declaration, earlier=Earlier(path, conditions)), declaration.example)
     logger.info("Tracing what follows the read at %s", path.reads[0].described.origin)
-    sides = trace_sides(tracer if real else _where_it_traces(tracer, conditions, values), on_target, max_graphs)
-    first = sides[0]
-    return [StageNode(s, node.serves_example and s is first, bool(real) and s is first) for s in sides]
+    if not real:
+        tracer = _where_it_traces(tracer, conditions, values)
+    first, *rest = trace_branches(tracer, node.branch.on_target, max_graphs)
+    followers = [StageNode(first, serves_example=node.serves_example, is_real=bool(real))]
+    followers += [StageNode(branch, serves_example=False, is_real=False) for branch in rest]
+    return followers
 
 
 def _real_values(node: StageNode) -> list[int] | None:
     """What the host reads for the example. None if that would keep the interpreter busy for long."""
-    tracer, path = node.side.tracer, node.path
-    example, expr = tracer.example, tracer.symbols.expr
+    tracer = node.branch.tracer
+    path = node.example_path
+    example = tracer.example
+    expr = tracer.symbols.expr
     tape = remove_dead_code(with_values(path.tape, path.reads))
     shapes = [tape.storages[storage].shape for launch in tape.launches for storage in launch.storages]
     elements = sum(math.prod(expr(size).integer(path.point) for size in shape) for shape in shapes)
@@ -150,9 +190,10 @@ def _real_values(node: StageNode) -> list[int] | None:
 
 
 def _where_it_traces(tracer: Tracer, conditions: tuple[Condition, ...], guessed: Iterable[str]) -> Tracer:
-    """A guessed value may fail the model's own check, so others are tried."""
+    """A tracer at values that the model accepts. The `guessed` ones may fail its own checks, so others are tried."""
     samples = Samples(tracer.declaration.symbols, tracer.declaration.example)
-    left, failures = samples.where(*(condition.holds for condition in conditions)), list[Failed]()
+    left = samples.where(*(condition.holds for condition in conditions))
+    failures: list[Failed] = []
     special = left & samples.where(*(Expr.call("le", name, 1) for name in guessed))
     while left.any() and len(failures) < _MAX_GUESSES:
         point = samples.nearest(left, tracer.declaration.example)
@@ -164,5 +205,6 @@ def _where_it_traces(tracer: Tracer, conditions: tuple[Condition, ...], guessed:
             left = left & ~samples.where(*(guard.holds for guard in failure.guards))
             # An operator is told that no size is 0 or 1, so its failure says nothing about those.
             special = special & ~samples.where(*(Expr.call("eq", name, size) for name, size in point.items()))
-            left = left if left.any() else special
+            if not left.any():
+                left = special
     raise failures[0].error from failures[0].error.__cause__

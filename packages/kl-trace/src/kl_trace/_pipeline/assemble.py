@@ -29,7 +29,7 @@ from kl_core import (
 from kl_trace._capture.tracer import Tracer
 from kl_trace._example.example import dtype_name
 from kl_trace._explore.assumptions import assumptions_of
-from kl_trace._explore.branches import Coverage
+from kl_trace._explore.coverage import Coverage
 from kl_trace._ir.call import Pointer
 from kl_trace._kernels.launch_group import LaunchGroup
 from kl_trace._kernels.pdl import overlap_is_on
@@ -86,7 +86,7 @@ def assemble(
     `groups` are by the launches' ids. With `gpu_only`, a node that would run on the CPU is refused before
     anything is written.
     """
-    path, declaration, tape = coverage.paths[0], interface.declaration, interface.tape
+    path, declaration, tape = coverage.example_path, interface.declaration, interface.tape
     if tracer.earlier is None:
         require_dense_inputs_suffice(tracer, path)
     g: Builder = Builder(tracer.symbols, lambda test: coverage.holds(test, g.origin))

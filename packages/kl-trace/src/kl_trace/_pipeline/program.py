@@ -24,8 +24,8 @@ from kl_trace._example.example import Example
 from kl_trace._example.replacements import Replacements
 from kl_trace._explore.aliasing import require_real_copies
 from kl_trace._explore.autotune import exposed_constants
+from kl_trace._explore.branches import MAX_GRAPHS, Branch, report_holes
 from kl_trace._explore.launches import LaunchPlan, compile_launches, plan_launches
-from kl_trace._explore.sides import MAX_GRAPHS, Side, report_holes
 from kl_trace._explore.stages import StageNode, trace_stages
 from kl_trace._generate.sizes import at_most
 from kl_trace._generate.target import Target
@@ -104,36 +104,37 @@ def trace_program(model: Any, methods: Mapping[str, Method], folder: Path, setti
     on_target = card is not None and 10 * card.major + card.minor in [one.number for one in compiler.archs]
     replacing = replacements.of_functions(next(iter(examples.values())).module)
     with WORLD, triton_settings(), replacing, torch.inference_mode(False), torch.no_grad(), Patches() as patches:
-        entries = {}
+        traces = {}
         for name, example in examples.items():
             follow_compiler_output(patches, example.module)
             tracer = Tracer(
                 example, declarations[name], compiler, bool(settings.optimize), may_read=settings.host_reads
             )
-            entries[name] = trace_stages(tracer, on_target, MAX_GRAPHS)
+            traces[name] = trace_stages(tracer, on_target, MAX_GRAPHS)
             if tracer.declaration.guessed:
                 report_guess(example, tracer.declaration)
-        every = [node.side for found in entries.values() for entry in found for node in entry.walk()]
+        every = [node.branch for trace in traces.values() for node in trace.stages]
         states = _states_of(every) if every[1:] else []
         weights, traced = WeightsFile(folder, shared=len(every) > 1), list[Traced]()
-        for name, found in entries.items():
-            nodes, written = [node for entry in found for node in entry.walk()], set[StageNode]()
+        for name, trace in traces.items():
+            nodes = trace.stages
+            written: set[StageNode] = set()
             for node, (interface, stage) in _interfaces(nodes).items():
                 if stage is not None and stage.follows is not None and nodes[stage.follows] not in written:
                     continue
                 place = Destination(folder, len(traced), weights)
-                job = _GraphJob(node.side, interface, states, place, node.side.on_target, stage, node.is_real)
+                job = _GraphJob(node.branch, interface, states, place, node.branch.on_target, stage, node.is_real)
                 try:
                     traced.append(replace(_finish(job, name, settings), serves_example=node.serves_example))
                     written.add(node)
                 except KernelLensError as error:
                     if node.serves_example:
                         raise
-                    logger.warning("The sizes around %s get no graph. %s", node.path.point, error.cause)
+                    logger.warning("The sizes around %s get no graph. %s", node.example_path.point, error.cause)
                     shutil.rmtree(job.place.folder, ignore_errors=True)
-            for alternatives in (found, *(node.followers for node in nodes)):
-                if sides := [node.side for node in alternatives if node in written]:
-                    report_holes(sides)
+            for alternatives in trace.alternatives:
+                if branches := [node.branch for node in alternatives if node in written]:
+                    report_holes(branches)
     return traced
 
 
@@ -149,9 +150,9 @@ def _interfaces(nodes: Sequence[StageNode]) -> dict[StageNode, tuple[Interface, 
     found: dict[StageNode, tuple[Interface, Stage | None]] = {}
     for number, node in reversed(list(enumerate(nodes))):
         wanted = frozenset().union(*(found[follower][0].needs for follower in node.followers))
-        reads = tuple(read.described for read in node.path.reads)
+        reads = tuple(read.described for read in node.example_path.reads)
         stage = Stage(number, follows.get(node), reads) if reads or node in follows else None
-        found[node] = interface_of(node.side.tracer, node.path, wanted), stage
+        found[node] = interface_of(node.branch.tracer, node.example_path, wanted), stage
     return dict(reversed(found.items()))
 
 
@@ -159,7 +160,7 @@ def _interfaces(nodes: Sequence[StageNode]) -> dict[StageNode, tuple[Interface, 
 class _GraphJob:
     """One graph to write. `states` are those of all graphs, if there are several. `is_real` is as in `StageNode`."""
 
-    side: Side
+    branch: Branch
     interface: Interface
     states: Sequence[Storage]
     place: Destination
@@ -168,8 +169,8 @@ class _GraphJob:
     is_real: bool
 
 
-def _states_of(sides: Sequence[Side]) -> list[Storage]:
-    tapes = [side.plan.coverage.paths[0].tape for side in sides]
+def _states_of(branches: Sequence[Branch]) -> list[Storage]:
+    tapes = [branch.tape for branch in branches]
     found = {_memory(tape.storages[at]): tape.storages[at] for tape in tapes for at in sorted(tape.states())}
     return list(found.values())
 
@@ -189,8 +190,8 @@ def _with_states(tape: Tape, states: Sequence[Storage]) -> Tape:
 
 
 def _finish(job: _GraphJob, method: str, settings: Settings) -> Traced:
-    tracer, plan = job.side.tracer, job.side.plan
-    example, archs, path = tracer.example, tracer.compiler.archs, plan.coverage.paths[0]
+    tracer, plan = job.branch.tracer, job.branch.plan
+    example, archs, path = tracer.example, tracer.compiler.archs, job.branch.example_path
     may_be_plain = settings.optimize == "auto" and not path.tape.launches and job.stage is None
     made = _plain_graph(job) if may_be_plain else None
     made = made or _build(job)
@@ -227,8 +228,8 @@ def _finish(job: _GraphJob, method: str, settings: Settings) -> Traced:
 
 
 def _build(job: _GraphJob, *, gpu_only: bool = False) -> Assembled:
-    tracer, plan = job.side.tracer, job.side.plan
-    coverage, path = plan.coverage, plan.coverage.paths[0]
+    tracer, plan = job.branch.tracer, job.branch.plan
+    coverage, path = job.branch.coverage, job.branch.example_path
     by_kernels = {storage for launch in path.tape.launches for storage in writes(launch)}
     for storage in path.frozen.keys() & (_with_states(path.tape, job.states).states() | by_kernels):
         raise path.frozen[storage]
@@ -267,20 +268,20 @@ def _require_no_check(tape: Tape) -> None:
 
 def _plain_graph(job: _GraphJob) -> Assembled | None:
     """A model that launches nothing needs no plugin, if the runtime's own operators serve it."""
-    tracer, plan = job.side.tracer, job.side.plan
+    tracer, plan = job.branch.tracer, job.branch.plan
     plain = Tracer(tracer.example, tracer.declaration, tracer.compiler, generates=False)
     try:
-        side = Side(plain, plan_launches(plain, on_target=False))
-        for condition in side.plan.coverage.conditions:
+        branch = Branch(plain, plan_launches(plain, on_target=False))
+        for condition in branch.coverage.conditions:
             if not plan.coverage.samples.always(condition.holds, plan.coverage.mask):
                 raise TraceError(f"In a plain graph, {condition.origin} needs {condition.holds}.", "Generate it.")
-        interface = interface_of(plain, side.plan.coverage.paths[0])
-        made = _build(replace(job, side=side, interface=interface, on_target=False), gpu_only=True)
+        interface = interface_of(plain, branch.example_path)
+        made = _build(replace(job, branch=branch, interface=interface, on_target=False), gpu_only=True)
     except TraceError as error:
         logger.info("%s So the model gets generated kernels.", error.cause)
         return None
     if logger.isEnabledFor(logging.INFO):
-        tape = plan.coverage.paths[0].tape
+        tape = job.branch.tape
         logger.info(
             "The model launches no kernel, so it keeps a plain graph that needs no plugin. "
             "optimize=True would run its %d operators as %d kernels.",
