@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from kl_core import Expr
+from kl_core import Expr, TraceError
 from kl_trace._ir.call import Descriptor, KernelCall, Pointer
 from kl_trace._ir.tape import KernelLaunch, Operation, Ref, Storage, Tape, Write
-from kl_trace._ir.verifier import MalformedTape, verify_tape
+from kl_trace._ir.verifier import Exemptions, MalformedTape, verify_tape
 from kl_trace._passes import order
 from tracing import Recording, write
 
@@ -58,10 +58,10 @@ FAULTS = [
     (tape(events=[replace(ADD, op=aten.add_.Tensor)]), "changes an argument"),
     (tape(events=[replace(ADD, args=(X, torch.ones(4)))]), "takes a real tensor"),
     (tape(events=[replace(ADD, outputs=(replace(SUM, sizes=(2, 2)),))]), "one stride for each size"),
-    (tape(results=[replace(X, offset=1)]), "past the 16 bytes"),
-    (tape(results=[replace(X, strides=(2,))]), "past the 16 bytes"),
-    (tape(results=[replace(X, dtype=torch.int64)]), "past the 16 bytes"),
-    (tape(results=[replace(X, offset=-1)]), "negative"),
+    (tape(results=[replace(X, offset=1)]), "outside its storage"),
+    (tape(results=[replace(X, strides=(2,))]), "outside its storage"),
+    (tape(results=[replace(X, dtype=torch.int64)]), "outside its storage"),
+    (tape(results=[replace(X, offset=-1)]), "outside its storage"),
     (tape(events=[ADD, launch(), launch()]), "id 0 belongs to an earlier launch"),
     (tape(events=[ADD, launch(written=frozenset({2}))]), "writes its storage number 2"),
     (tape(events=[ADD, launch(pointer(2))]), "pointer leads to storage number 2"),
@@ -78,9 +78,14 @@ def test_a_planted_fault_is_found(faulty, message):
 
 def test_only_the_named_operators_may_work_in_place():
     in_place = tape(events=[replace(ADD, outputs=(X,))])
-    verify_tape(in_place, "a test", lambda event: event.op is aten.add.Tensor)
+    verify_tape(in_place, "a test", Exemptions(lambda event: event.op is aten.add.Tensor))
     with pytest.raises(MalformedTape, match="not a new storage"):
-        verify_tape(in_place, "a test", lambda event: event.op is aten.mul.Tensor)
+        verify_tape(in_place, "a test", Exemptions(lambda event: event.op is aten.mul.Tensor))
+
+
+def test_the_models_own_view_outside_a_storage_is_refused_as_ever(tmp_path):
+    with pytest.raises(TraceError, match="stay inside"):
+        write(lambda x: x.as_strided((3, 4), (5, 1)) * 2, [torch.randn(6)], tmp_path, optimize=True)
 
 
 def test_odd_tensors_are_no_fault(tmp_path):

@@ -3,7 +3,8 @@
 The passes rely on these rules:
 
 - Each storage number exists. A storage has `data` if and only if it is a constant.
-- A reference has one stride for each size. If it and its storage have fixed sizes, it lies inside that storage.
+- A reference has one stride for each size. If it and its storage have fixed sizes, it lies inside that storage,
+  unless the model itself has made a view that does not.
 - A computed storage is written before it is read.
 - An operator changes none of its arguments, takes no real tensor, and puts each output into a storage of its own.
 - Launches have distinct ids. A launch's pointers and `written` positions lead to storages that it has.
@@ -18,34 +19,71 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 
 from kl_trace._compat.torch_api import schema_of
 from kl_trace._ir.call import Descriptor, Pointer
-from kl_trace._ir.tape import KernelLaunch, Operation, Ref, Tape, Write, leaves, writes
+from kl_trace._ir.tape import KernelLaunch, Operation, Ref, Storage, Tape, Write, leaves, writes
 
 
 class MalformedTape(AssertionError):
     """A fault in kernel-lens itself. It is no `KernelLensError`, so that nothing takes it for a refusal and goes on."""
 
 
-def verify_tape(tape: Tape, step: str, works_in_place: Callable[[Operation], bool] | None = None) -> None:
+@dataclass(frozen=True)
+class Exemptions:
+    """What one tape may do that others may not.
+
+    `works_in_place` tells which operators may have an existing tensor as their output, as scatters may after
+    `scatter_in_place`. `views_outside` lets a reference reach past its storage: see `has_view_outside`.
+    """
+
+    works_in_place: Callable[[Operation], bool] | None = None
+    views_outside: bool = False
+
+
+def verify_tape(tape: Tape, step: str, exemptions: Exemptions | None = None) -> None:
     """Raise `MalformedTape` at the first rule that `tape` breaks. It takes one walk over the tape.
 
-    `step` names what made the tape, for the message. `works_in_place` tells which operators may have an existing tensor
-    as their output, as scatters may after `scatter_in_place`.
+    `step` names what made the tape, for the message.
     """
-    _Verifier(tape, step, works_in_place).run()
+    _Verifier(tape, step, exemptions or Exemptions()).run()
+
+
+def has_view_outside(tape: Tape) -> bool:
+    """Whether any reference reaches past its storage.
+
+    A model can do that with `as_strided`, which fake tensors do not check. That is the model's fault and no pass's, so
+    such a tape is exempt from the rule.
+    """
+    refs = list(tape.results)
+    for event in tape.events:
+        if isinstance(event, Operation):
+            refs += leaves((event.args, event.kwargs), Ref)
+        elif isinstance(event, Write):
+            refs += [event.target, event.source]
+    return any(_lies_outside(ref, tape.storages[ref.storage]) for ref in refs)
+
+
+def _lies_outside(ref: Ref, storage: Storage) -> bool:
+    """Whether an element of `ref` lies outside `storage`. It is False where a size is dynamic."""
+    if 0 in ref.sizes or not ref.is_static or not all(isinstance(size, int) for size in storage.shape):
+        return False
+    steps = [(size - 1) * stride for size, stride in zip(ref.sizes, ref.strides, strict=False)]
+    first = ref.offset + sum(step for step in steps if step < 0)
+    last = ref.offset + sum(step for step in steps if step > 0)
+    return bool(first < 0 or (last + 1) * ref.dtype.itemsize > math.prod(storage.shape) * storage.dtype.itemsize)
 
 
 class _Verifier:
     """Walks a tape in order, and keeps track of the storages that have been written."""
 
-    def __init__(self, tape: Tape, step: str, works_in_place: Callable[[Operation], bool] | None) -> None:
+    def __init__(self, tape: Tape, step: str, exemptions: Exemptions) -> None:
         self._tape = tape
         self._step = step
-        self._works_in_place = works_in_place
+        self._exemptions = exemptions
         self._written: set[int] = set()
         self._launch_ids: set[int] = set()
         self._place = "the list of storages"
@@ -98,7 +136,8 @@ class _Verifier:
         outputs = [ref for ref in event.outputs if ref is not None]
         for ref in outputs:
             self._check_ref(ref)
-        if self._works_in_place is not None and self._works_in_place(event):
+        works_in_place = self._exemptions.works_in_place
+        if works_in_place is not None and works_in_place(event):
             return
         taken = {operand.storage for operand in operands}
         for ref in outputs:
@@ -143,11 +182,5 @@ class _Verifier:
         if len(ref.sizes) != len(ref.strides):
             raise self._fault(f"{ref} does not have one stride for each size")
         storage = self._tape.storages[ref.storage]
-        if 0 in ref.sizes or not ref.is_static or not all(isinstance(size, int) for size in storage.shape):
-            return
-        if any(number < 0 for number in (*ref.sizes, *ref.strides, ref.offset)):
-            raise self._fault(f"{ref} has a negative size, stride or offset")
-        last = ref.offset + sum((size - 1) * stride for size, stride in zip(ref.sizes, ref.strides, strict=True))
-        storage_bytes = math.prod(storage.shape) * storage.dtype.itemsize
-        if (last + 1) * ref.dtype.itemsize > storage_bytes:
-            raise self._fault(f"{ref} reaches past the {storage_bytes} bytes of its storage")
+        if not self._exemptions.views_outside and _lies_outside(ref, storage):
+            raise self._fault(f"{ref} reaches outside its storage, which is {storage.dtype} {list(storage.shape)}")
