@@ -19,7 +19,10 @@ class CompiledModel(LoadedModel):
 
     @property
     def kernels(self) -> list[Kernel]:
-        """One for each launch, in the order of the module's code. Here and below, that is on the example's way."""
+        """One for each of the user's launches, in the order of the module's code.
+
+        If the module branches on a tensor's value, this and `generated_kernels` follow the example's branch.
+        """
         return [Kernel(graph, launch) for graph in self._examples_graphs() for launch in graph.manifest.launches]
 
     @property
@@ -28,11 +31,16 @@ class CompiledModel(LoadedModel):
         return [Kernel(graph, launch) for graph in self._examples_graphs() for launch in graph.manifest.generated]
 
     def _examples_graphs(self) -> list[Bundle]:
-        """The first graph, and after each read on the host the first that may follow it."""
-        found, last = [self.bundle], self.bundle.manifest.stage
-        for graph in self.bundle.graphs()[0].later_stages if last else ():
-            if last and (stage := graph.manifest.stage) and stage.follows == last.number:
-                found, last = [*found, graph], stage
+        """The graphs that the example runs: the first, and after each read on the host the first that may follow."""
+        found = [self.bundle]
+        last = self.bundle.manifest.stage
+        if last is None:
+            return found
+        for graph in self.bundle.graphs()[0].later_stages:
+            stage = graph.manifest.stage
+            if stage is not None and stage.follows == last.number:
+                found.append(graph)
+                last = stage
         return found
 
     @property
@@ -41,7 +49,7 @@ class CompiledModel(LoadedModel):
         return [CompiledModel(graph) for graph in self.bundle.graphs()]
 
     def get_kernel_source(self, form: Literal["triton", "ttir", "ptx"] = "triton") -> str:
-        """That of each of the user's kernels, once."""
+        """The source of all the user's kernels. A kernel that is launched several times appears once."""
         return "\n\n".join(dict.fromkeys(kernel.get_kernel_source(form) for kernel in self.kernels))
 
     def get_host_source(self, backend: str | None = None) -> str:
@@ -80,14 +88,19 @@ class CompiledModel(LoadedModel):
         a tensor of more than `max_elements` are skipped. With `check`, a difference is a `ValidationError`.
         With neither inputs nor a `method`, it compares all methods.
         """
-        if max_elements is not None and (type(max_elements) is not int or max_elements < 1):
-            raise UsageError(f"max_elements={max_elements!r} is not valid.", "Give a whole number from 1.")
-        several = isinstance(backends, Iterable) and not isinstance(backends, str)
-        names: list[Any] = self.backends if backends is None else list(backends) if several else [backends]
-        every = method is None and inputs is None and not kwargs
-        methods = list(self.methods) if every else [self.method_name(method)]
         from kl_trace import verify_bundle
 
+        if max_elements is not None and (type(max_elements) is not int or max_elements < 1):
+            raise UsageError(f"max_elements={max_elements!r} is not valid.", "Give a whole number from 1.")
+        names: list[Any]
+        if backends is None:
+            names = self.backends
+        elif isinstance(backends, Iterable) and not isinstance(backends, str):
+            names = list(backends)
+        else:
+            names = [backends]
+        compares_all = method is None and inputs is None and not kwargs
+        methods = list(self.methods) if compares_all else [self.method_name(method)]
         result = verify_bundle(self.bundle, model, inputs, kwargs, methods, names, across_range, max_elements)
         if check:
             result.require()
@@ -102,14 +115,16 @@ class CompiledModel(LoadedModel):
         backend: str | None = None,
         method: str | None = None,
     ) -> Profiler:
-        """With the module `model`, it times eager PyTorch too. Inputs that are left out are generated."""
+        """A `Profiler` for one method on one backend.
+
+        Given the module `model`, it times eager PyTorch too. Inputs that are left out are generated.
+        """
         from kl_trace import entry_of, graph_of_call
 
         method = self.method_name(method)
         graph = graph_of_call(self.bundle, method, inputs, kwargs)
-        return Profiler(
-            graph, None if model is None else entry_of(model, method), inputs, kwargs, self._choose(backend).name
-        )
+        module = None if model is None else entry_of(model, method)
+        return Profiler(graph, module, inputs, kwargs, self._choose(backend).name)
 
 
 def load(name_or_path: str | os.PathLike[str]) -> CompiledModel:

@@ -5,7 +5,20 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from kl_core import TRUE, Bundle, KernelSpec, Launch, Param, Tuning, UsageError, Variant, format_shape, kernel_file
+from kl_core import (
+    TRUE,
+    Buffer,
+    Bundle,
+    Expr,
+    KernelSpec,
+    Launch,
+    Param,
+    Tuning,
+    UsageError,
+    Variant,
+    format_shape,
+    kernel_file,
+)
 
 Role = Literal["input", "output", "inout", "scalar", "null"]
 
@@ -14,7 +27,10 @@ _SUFFIXES = {"triton": "py", "ttir": "ttir", "ptx": "ptx"}
 
 @dataclass(frozen=True)
 class Parameter:
-    """A run-time parameter. `value` is a scalar's formula, or a pointer's offset in bytes into `shape`."""
+    """A run-time parameter of a kernel.
+
+    For a scalar, `value` is its formula. For a pointer, it is the offset in bytes into a buffer of this `shape`.
+    """
 
     name: str
     role: Role
@@ -35,7 +51,10 @@ class Size:
 
 @dataclass(frozen=True)
 class Kernel:
-    """One launch. `params`, `grid`, `registers` and `shared_bytes` are those of the example's `variant`."""
+    """One launch of a kernel in a bundle.
+
+    `params`, `grid`, `registers` and `shared_bytes` are those of the `variant` that runs at the example's sizes.
+    """
 
     bundle: Bundle = field(repr=False, compare=False)
     launch: Launch
@@ -85,18 +104,29 @@ class Kernel:
 
     @property
     def symbols(self) -> list[Size]:
+        """The dynamic sizes that the launch reads, each from an expression such as `(x.shape[0] - 1) // 2`."""
         sizes = []
         for symbol, source in zip(self.spec.domain.symbols, self.spec.sources, strict=True):
-            place = f"{self.spec.buffers[source.tensor].name}.shape[{source.axis}]"
-            place = f"({place} {'+-'[source.offset > 0]} {abs(source.offset)})" if source.offset else place
-            sizes.append(Size(symbol.name, symbol.low, symbol.high, place + f" // {source.scale}" * (source.scale > 1)))
+            read_from = f"{self.spec.buffers[source.tensor].name}.shape[{source.axis}]"
+            if source.offset > 0:
+                read_from = f"({read_from} - {source.offset})"
+            elif source.offset < 0:
+                read_from = f"({read_from} + {-source.offset})"
+            if source.scale > 1:
+                read_from += f" // {source.scale}"
+            sizes.append(Size(symbol.name, symbol.low, symbol.high, read_from))
         return sizes
 
     @property
     def is_dynamic(self) -> bool:
         """Whether its grid, an argument, a buffer's shape or the choice of variant follows a size."""
-        shapes = [dim for at, buffer in enumerate(self.spec.buffers) if self._is_used(at) for dim in buffer.shape]
-        return any(expr.symbols for expr in (*shapes, *(e for v in self.variants for e in v.expressions())))
+        expressions: list[Expr] = []
+        for at, buffer in enumerate(self.spec.buffers):
+            if self._is_used(at):
+                expressions.extend(buffer.shape)
+        for variant in self.variants:
+            expressions.extend(variant.expressions())
+        return any(expression.symbols for expression in expressions)
 
     @property
     def grid(self) -> str:
@@ -136,15 +166,7 @@ class Kernel:
             "params": [dict(vars(param)) for param in self.params],
             "symbols": [dict(vars(size)) for size in self.symbols],
             "tunings": [dict(vars(tuning)) for tuning in self.launch.tunings],
-            "variants": [
-                {
-                    "guard": "any size" if v.guard == TRUE else str(v.guard),
-                    "grid": format_shape(v.grid),
-                    "constants": v.constants,
-                }
-                | {name: getattr(v.binary, name) for name in ("arch", "threads", "registers", "shared_bytes")}
-                for v in self.variants
-            ],
+            "variants": [_variant_to_dict(variant) for variant in self.variants],
         }
 
     def __repr__(self) -> str:
@@ -154,18 +176,41 @@ class Kernel:
         return any(param.buffer == buffer for variant in self.variants for param in variant.params)
 
     def _describe(self, param: Param) -> Parameter:
-        if param.kind == "scalar" or param.buffer is None:
-            return Parameter(param.name, "scalar" if param.kind == "scalar" else "null", param.type, str(param.value))
+        if param.kind == "scalar":
+            return Parameter(param.name, "scalar", param.type, str(param.value))
+        if param.buffer is None:
+            return Parameter(param.name, "null", param.type, str(param.value))
         buffer = self.spec.buffers[param.buffer]
-        role: Role = "input" if buffer.writes is None else "output" if buffer.reads is None else "inout"
         kind = f"*{param.type}" if param.kind == "pointer" else f"tensor map of {param.type}"
-        return Parameter(param.name, role, kind, str(param.value), format_shape(buffer.shape))
+        return Parameter(param.name, _role_of(buffer), kind, str(param.value), format_shape(buffer.shape))
+
+
+def _role_of(buffer: Buffer) -> Role:
+    if buffer.writes is None:
+        return "input"
+    if buffer.reads is None:
+        return "output"
+    return "inout"
+
+
+def _variant_to_dict(variant: Variant) -> dict[str, Any]:
+    return {
+        "guard": "any size" if variant.guard == TRUE else str(variant.guard),
+        "grid": format_shape(variant.grid),
+        "constants": variant.constants,
+        "arch": variant.binary.arch,
+        "threads": variant.binary.threads,
+        "registers": variant.binary.registers,
+        "shared_bytes": variant.binary.shared_bytes,
+    }
 
 
 def host_source(bundle: Bundle, backend: str | None) -> str:
     """The generated C++ of a bundle's plugin library, which a backend keeps beside it."""
     backends = list(bundle.manifest.backends) if backend is None else [backend]
-    for library in (library for each in backends for library in bundle.built(each).libraries):
-        if (source := f"{library.removesuffix('.so')}.cpp") in bundle.manifest.files:
-            return bundle.file(source).read_text(encoding="utf-8")
+    for name in backends:
+        for library in bundle.built(name).libraries:
+            source = f"{library.removesuffix('.so')}.cpp"
+            if source in bundle.manifest.files:
+                return bundle.file(source).read_text(encoding="utf-8")
     raise UsageError(f"{bundle.manifest.name!r} holds no generated C++ for {backends}.", "Name another backend.")

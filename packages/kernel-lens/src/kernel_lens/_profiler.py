@@ -13,13 +13,27 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kl_core import Bundle, HostRunner, LaunchEvent, LoadedModel, Runner, UsageError, format_sizes, logger, observing
+from kl_core import (
+    Bundle,
+    HostRunner,
+    LaunchEvent,
+    LoadedModel,
+    Manifest,
+    Runner,
+    UsageError,
+    format_sizes,
+    logger,
+    observing,
+)
 
 if TYPE_CHECKING:
     from kl_trace import Clock
 
-# On a GPU, the warm-up covers loading, tuning and the capture of a CUDA graph.
-_ON_GPU, _INTERPRETED = (5, 100), (1, 3)
+# The number of warm-up calls, and the default number of timed calls. On a GPU, the warm-up covers loading, tuning and
+# the capture of a CUDA graph.
+_CALLS_ON_GPU = (5, 100)
+_CALLS_INTERPRETED = (1, 3)
+# On a GPU, launches are timed in this many runs, after one that only measures how long the host takes to queue a run.
 _OBSERVED_RUNS = 5
 
 
@@ -41,7 +55,9 @@ class LaunchTime:
 
 @dataclass(frozen=True)
 class Profile:
-    """Latencies are medians of whole calls, each followed by a wait for the device.
+    """The times of a compiled model at one set of sizes.
+
+    Latencies are medians of whole calls, each followed by a wait for the device.
 
     The user's `launches` and the `generated_launches` come from a run that is not replayed, timed on the device.
     """
@@ -65,7 +81,7 @@ class Profile:
 
     @property
     def generated(self) -> dict[str, float]:
-        """The same for the generated kernels."""
+        """The milliseconds of all launches of each generated kernel, the slowest first."""
         return _totals(self.generated_launches)
 
     def save_trace(self, path: str | os.PathLike[str]) -> Path:
@@ -74,8 +90,9 @@ class Profile:
         events: list[dict[str, Any]] = [{"ph": "M", "pid": 1, "name": "process_name", "args": {"name": title}}]
         for launch in sorted(self.launches + self.generated_launches, key=lambda launch: launch.start_ms):
             times = {"ts": 1000 * launch.start_ms, "dur": 1000 * launch.duration_ms}
-            details = {"launch": launch.number, "origin": launch.origin, "variant": launch.variant}
-            details |= {"lines": list(launch.lines)} if launch.lines else {}
+            details: dict[str, Any] = {"launch": launch.number, "origin": launch.origin, "variant": launch.variant}
+            if launch.lines:
+                details["lines"] = list(launch.lines)
             events.append({"ph": "X", "pid": 1, "tid": 1, "name": launch.kernel, **times, "args": details})
         try:
             Path(path).write_text(json.dumps({"traceEvents": events}))
@@ -91,11 +108,16 @@ class Profile:
         }
 
     def __str__(self) -> str:
-        beside = "" if self.eager_ms is None else f", eager {self.eager_ms:.4g} ms ({self.speedup:.2f}x)"
-        lines = [f"{self.name} on {self.backend} at {format_sizes(self.sizes)}: {self.latency_ms:.4g} ms{beside}"]
-        lines += [f"  {total:10.4g} ms  {kernel}" for kernel, total in self.kernels.items()]
-        places = {launch.kernel: launch.origin for launch in self.generated_launches}
-        return "\n".join(lines + [f"  {total:10.4g} ms  {k}, from {places[k]}" for k, total in self.generated.items()])
+        heading = f"{self.name} on {self.backend} at {format_sizes(self.sizes)}: {self.latency_ms:.4g} ms"
+        if self.eager_ms is not None:
+            heading += f", eager {self.eager_ms:.4g} ms ({self.speedup:.2f}x)"
+        lines = [heading]
+        for kernel, total in self.kernels.items():
+            lines.append(f"  {total:10.4g} ms  {kernel}")
+        origins = {launch.kernel: launch.origin for launch in self.generated_launches}
+        for kernel, total in self.generated.items():
+            lines.append(f"  {total:10.4g} ms  {kernel}, from {origins[kernel]}")
+        return "\n".join(lines)
 
 
 def _totals(launches: Iterable[LaunchTime]) -> dict[str, float]:
@@ -112,39 +134,50 @@ class Profiler:
     """
 
     def __init__(self, bundle: Bundle, model: Any, inputs: Any, kwargs: Mapping[str, Any] | None, backend: str) -> None:
-        self._bundle, self._model, self._given, self._kwargs, self._backend = bundle, model, inputs, kwargs, backend
+        self._bundle = bundle
+        self._model = model
+        self._given = inputs
+        self._kwargs = kwargs
+        self._backend = backend
 
     def profile(self, sizes: Mapping[str, int] | None = None, repeats: int | None = None) -> Profile:
-        """`sizes` change those of the inputs, or of the example."""
+        """Time the model, its launches and, if it was given, the module.
+
+        `sizes` replaces some of the inputs' sizes, or of the example's. `repeats` is the number of timed calls.
+        """
         from kl_trace import Clock, Eager, Inputs, Rejected, device_for
 
         if repeats is not None and (type(repeats) is not int or repeats < 1):
             raise UsageError(f"repeats={repeats!r} is not valid.", "Give a whole number from 1.")
         manifest = self._bundle.manifest
+        backend = self._backend
         with contextlib.closing(LoadedModel(self._bundle)) as loaded:
-            backend, runner = self._backend, loaded.runner(self._backend)
+            runner = loaded.runner(backend)
             device = device_for({backend: runner}, self._model, (self._given, self._kwargs))
             inputs = Inputs(manifest, device, self._given, self._kwargs)
             point = self._point(inputs.sizes, sizes or {})
             on_gpu = device.type == "cuda" and not isinstance(runner.first_graph, HostRunner)
-            clock, (warmup, usual) = Clock(device, on_gpu=on_gpu), _ON_GPU if on_gpu else _INTERPRETED
+            clock = Clock(device, on_gpu=on_gpu)
+            warmup, usual = _CALLS_ON_GPU if on_gpu else _CALLS_INTERPRETED
 
             def latency(call: Callable[[Any, Any], Any]) -> float:
                 arguments = inputs.arguments(inputs.at(point))
                 return _median_ms(lambda: call(*arguments), clock, warmup, repeats or usual)
 
             logger.info("Timing %s at %s", backend, format_sizes(point))
-            ours, theirs = latency(runner.run), None
+            latency_ms = latency(runner.run)
             launches = _time_launches(runner, inputs.arguments(inputs.at(point)), clock, on_gpu)
+        eager_ms = None
         if self._model is not None:
             logger.info("Timing PyTorch")
             try:
                 with Eager(self._model, self._bundle, inputs, interpreted=not on_gpu).unwatched(point) as call:
-                    theirs = latency(call)
+                    eager_ms = latency(call)
             except Rejected as error:
                 raise UsageError(str(error), "Pass the compiled module, and inputs that it accepts.") from error
-        users, generated = (tuple(one for one in launches if bool(one.lines) == kind) for kind in (False, True))
-        return Profile(manifest.name, backend, point, ours, theirs, users, generated)
+        users = tuple(launch for launch in launches if not launch.lines)
+        generated = tuple(launch for launch in launches if launch.lines)
+        return Profile(manifest.name, backend, point, latency_ms, eager_ms, users, generated)
 
     def do_bench(self, sizes: Mapping[str, int] | None = None, repeats: int | None = None) -> float:
         """The compiled model's latency, in milliseconds."""
@@ -171,31 +204,39 @@ def _median_ms(call: Callable[[], Any], clock: Clock, warmup: int, repeats: int)
 
 
 def _time_launches(runner: Runner, arguments: Any, clock: Clock, on_gpu: bool) -> tuple[LaunchTime, ...]:
-    """The run of middling length among a few."""
-    manifest = runner.bundle.manifest
+    """Time each launch in a few runs, and give the run whose total is the median."""
     marks: list[tuple[LaunchEvent, Any]] = []
-    runs, queueing = [], 0.0
+    runs = []
+    queueing = 0.0  # The seconds that the host took to queue the first run.
+    run_count = 1 + _OBSERVED_RUNS if on_gpu else 1
     with observing(runner, lambda event: marks.append((event, clock.mark(event.stream))), on_gpu=on_gpu):
-        for _ in range(1 + _OBSERVED_RUNS if on_gpu else 1):
+        for _ in range(run_count):
             marks.clear()
             clock.hold(2 * queueing)
             start = time.perf_counter()
             runner.run(*arguments)
-            queueing = queueing or time.perf_counter() - start
+            if not queueing:
+                queueing = time.perf_counter() - start
             clock.wait()
-            runs.append(
-                tuple(
-                    LaunchTime(
-                        event.launch.number,
-                        manifest.kernel(event.launch.op_type).name,
-                        event.launch.origin,
-                        event.variant,
-                        clock.milliseconds(marks[0][1], before),
-                        clock.milliseconds(before, after),
-                        event.launch.lines,
-                    )
-                    for (event, before), (_, after) in zip(marks[::2], marks[1::2], strict=False)
-                )
-            )
+            runs.append(_launch_times(runner.bundle.manifest, marks, clock))
     runs = sorted(runs[-_OBSERVED_RUNS:], key=lambda run: sum(launch.duration_ms for launch in run))
     return runs[len(runs) // 2]
+
+
+def _launch_times(manifest: Manifest, marks: list[tuple[LaunchEvent, Any]], clock: Clock) -> tuple[LaunchTime, ...]:
+    """The times of one run. `marks` has two marks of the clock for each launch: one before it, and one after it."""
+    times = []
+    for (event, before), (_, after) in zip(marks[::2], marks[1::2], strict=False):
+        launch = event.launch
+        times.append(
+            LaunchTime(
+                number=launch.number,
+                kernel=manifest.kernel(launch.op_type).name,
+                origin=launch.origin,
+                variant=event.variant,
+                start_ms=clock.milliseconds(marks[0][1], before),
+                duration_ms=clock.milliseconds(before, after),
+                lines=launch.lines,
+            )
+        )
+    return tuple(times)

@@ -1,4 +1,7 @@
-"""The results of comparing a compiled model with its module. `kl_trace` makes them, and reading them needs no torch."""
+"""The results of comparing a compiled model with its module.
+
+`kl_trace` makes them. They are defined here so that importing them does not import torch.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,9 @@ from kl_core._spec.manifest import FORWARD
 
 @dataclass(frozen=True)
 class Check:
-    """One backend at one set of sizes. `detail` says what differs, or why nothing was compared.
+    """The comparison of one backend with the module, at one set of sizes.
+
+    `detail` says what differs, or why nothing was compared.
 
     `launch` is the number of the first launch that differs, if one does. For a bundle with generated kernels,
     `stage` says where a difference arose: in the "trace" of the module, or in the "optimiser" after it.
@@ -28,11 +33,15 @@ class Check:
 
     @property
     def where(self) -> str:
-        return format_sizes(self.sizes) + f" of {self.method}" * (self.method != FORWARD)
+        """The sizes, and the method unless it is `forward`: "batch=2 of decode"."""
+        sizes = format_sizes(self.sizes)
+        if self.method == FORWARD:
+            return sizes
+        return f"{sizes} of {self.method}"
 
 
 def format_sizes(sizes: Mapping[str, int]) -> str:
-    """Dynamic sizes, as messages show them."""
+    """Dynamic sizes as messages show them, such as "batch=2, length=17"."""
     return ", ".join(f"{name}={size}" for name, size in sizes.items()) or "the example's shapes"
 
 
@@ -52,12 +61,14 @@ class Verification:
 
     def require(self, remedy: str = "Check that this is the compiled module, with the same weights.") -> None:
         """Raise a `ValidationError` unless it is `ok`."""
-        if (problem := self._problem()) is not None:
-            suspects = "If the kernel has no race and stays inside its tensors, please report this."
-            differs = any(check.status == "differs" for check in self.checks)
+        problem = self._problem()
+        if problem is None:
+            return
+        if any(check.status == "differs" for check in self.checks):
             raise ValidationError(
-                problem, f"{remedy} {suspects}" if differs else "Pass real inputs that fit in memory."
+                problem, f"{remedy} If the kernel has no race and stays inside its tensors, please report this."
             )
+        raise ValidationError(problem, "Pass real inputs that fit in memory.")
 
     def _problem(self) -> str | None:
         for check in self.checks:
@@ -70,4 +81,5 @@ class Verification:
         return None
 
     def __str__(self) -> str:
-        return "\n".join(f"{c.backend} at {c.where}: {c.status}. {c.detail}".rstrip() for c in self.checks)
+        lines = [f"{check.backend} at {check.where}: {check.status}. {check.detail}" for check in self.checks]
+        return "\n".join(line.rstrip() for line in lines)

@@ -1,4 +1,8 @@
-"""Watches the launches that plugin libraries make on this thread."""
+"""Watches the launches that plugin libraries make on this thread.
+
+A plugin library calls an observer before and after each launch. The profiler uses that to time launches, `verify` to
+find the first one that differs, and the backend `reference` to learn the bounds of each buffer.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +24,8 @@ from kl_core._run.cuda_runner import CudaRunner
 from kl_core._run.runner import Runner
 from kl_core._spec.manifest import Launch
 
-# The names are those that kl_codegen.build_library gives.
+# Matches the line of /proc/self/maps for a plugin library's code, and captures its start address.
+# The file names are those that kl_codegen.build_library gives.
 _PLUGIN_CODE = re.compile(rb"^(\w+)-\w+ r-xp .*/lib\w+_[0-9a-f]{16}\.so", re.MULTILINE)
 
 
@@ -41,7 +46,10 @@ class _Event(ctypes.Structure):
 
 @dataclass(frozen=True)
 class LaunchEvent:
-    """A launch that is about to be queued, or has just been. It is valid only during the call that gets it."""
+    """A launch that is about to be queued or, with `after`, has just been queued.
+
+    `addresses` and `lengths` describe its buffers, in bytes. The event is valid only during the call that receives it.
+    """
 
     launch: Launch
     after: bool
@@ -52,7 +60,7 @@ class LaunchEvent:
     on_gpu: bool
 
     def read(self, buffer: int) -> np.ndarray[Any, Any]:
-        """A buffer's bytes, once the stream has got here."""
+        """Copy a buffer's bytes to the host, after waiting for the work that the stream has so far."""
         copy = np.empty(self.lengths[buffer], np.uint8)
         if self.on_gpu:
             cuda_call("cuMemcpyDtoHAsync", copy.ctypes.data, self.addresses[buffer], copy.size, self.stream)
@@ -76,18 +84,21 @@ def _dispatch(event: Any) -> None:
         handle(event[0])
 
 
-# It lives for good: another thread may be inside it at any time.
+# The callback is never freed, since another thread may be inside it at any time.
 _OBSERVER = ctypes.CFUNCTYPE(None, POINTER(_Event))(_dispatch)
 
 
 def keep_observing(library: ctypes.CDLL) -> None:
-    """From now on, `buffers_of_launch` knows this library's launches."""
+    """Observe this library permanently, so that `buffers_of_launch` knows each of its launches."""
     _always_observed.add(library._handle)
     library.kl_set_observer(_OBSERVER)
 
 
 def buffers_of_launch(counts: Mapping[str, int]) -> list[range]:
-    """The addresses of each buffer of the launch that this thread is queueing. `counts` has their number by op type."""
+    """The address range of each buffer of the launch that this thread is queueing.
+
+    `counts` gives the number of buffers for each op type.
+    """
     event: _Event = _local.latest
     count = counts[event.op_type.decode()]
     places = zip(event.addresses[:count], event.bytes[:count], strict=True)
@@ -95,11 +106,12 @@ def buffers_of_launch(counts: Mapping[str, int]) -> list[range]:
 
 
 def _loaded_plugins() -> list[ctypes.CDLL]:
-    """A runtime may be using any copy of a bundle's library, so these are all that the process has mapped.
+    """All plugin libraries that this process has mapped, since a runtime may be using any copy of a bundle's library.
 
     The cache may have moved or removed the file since, so each is opened by the name that the loader knows it by.
     """
-    libraries, dladdr = [], ctypes.CDLL("libdl.so.2").dladdr
+    dladdr = ctypes.CDLL("libdl.so.2").dladdr
+    libraries = []
     for address in _PLUGIN_CODE.findall(Path("/proc/self/maps").read_bytes()):
         info = (c_char_p * 4)()  # Dl_info, which starts with that name.
         if dladdr(c_void_p(int(address, 16)), info) and (name := info[0]):
@@ -114,18 +126,20 @@ def observing(runner: Runner, watch: Callable[[LaunchEvent], None], *, on_gpu: b
     `runner` must have run before, so that its library is loaded. One that has no such library shows nothing.
     """
     manifest = runner.bundle.manifest
-    known = {
-        (one.node.encode(), one.op_type.encode()): (one, len(manifest.kernel(one.op_type).buffers))
-        for one in manifest.all_launches
-    }
+    known: dict[tuple[bytes, bytes], Launch] = {}
+    for launch in manifest.all_launches:
+        known[launch.node.encode(), launch.op_type.encode()] = launch
+    buffer_counts = {spec.op_type: len(spec.buffers) for spec in manifest.kernels}
     failures: list[BaseException] = []
 
     def handle(raw: _Event) -> None:
         try:
             if (raw.node, raw.op_type) in known and not failures:
-                launch, count = known[raw.node, raw.op_type]
-                places = raw.addresses[:count], raw.bytes[:count]
-                watch(LaunchEvent(launch, bool(raw.after), raw.variant, raw.stream or 0, *places, on_gpu))
+                launch = known[raw.node, raw.op_type]
+                count = buffer_counts[launch.op_type]
+                addresses = raw.addresses[:count]
+                lengths = raw.bytes[:count]
+                watch(LaunchEvent(launch, bool(raw.after), raw.variant, raw.stream or 0, addresses, lengths, on_gpu))
         except BaseException as error:  # Nothing can be raised through the plugin's frames.
             failures.append(error)
 

@@ -24,7 +24,10 @@ _QUERIES_AT_ONCE = 128
 
 
 class BlindQueries(TorchFunctionMode):
-    """While it is installed, attention follows its definition in those rows. It notes whether it has `met` any."""
+    """While this mode is installed, a query that sees no key gets the result of attention's definition.
+
+    `met` says whether there has been such a query.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -54,11 +57,13 @@ class BlindQueries(TorchFunctionMode):
         if attn_mask is None or not result.numel():
             return result
         mask = _whole_mask(attn_mask, query.shape[-2], key.shape[-2], is_causal)
-        blind = ~(mask if mask.dtype == torch.bool else mask > _HIDDEN).any(-1, keepdim=True)
+        visible = mask if mask.dtype == torch.bool else mask > _HIDDEN
+        blind = ~visible.any(-1, keepdim=True)
         if not blind.any():
             return result
         self.met = True
-        for rows in blind.reshape(-1, query.shape[-2]).any(0).nonzero()[:, 0].split(_QUERIES_AT_ONCE):
+        blind_rows = blind.reshape(-1, query.shape[-2]).any(0).nonzero()[:, 0]
+        for rows in blind_rows.split(_QUERIES_AT_ONCE):
             with sdpa_kernel(SDPBackend.MATH):
                 defined = attention(query[..., rows, :], key, value, mask[..., rows, :], **options)
             result[..., rows, :] = torch.where(blind[..., rows, :], defined, result[..., rows, :])

@@ -20,9 +20,11 @@ class Clock:
     """
 
     def __init__(self, device: torch.device, *, on_gpu: bool) -> None:
-        self._device, self._on_gpu = device, on_gpu
+        self._device = device
+        self._on_gpu = on_gpu
 
     def wait(self) -> None:
+        """Wait until the device has finished all queued work."""
         if self._device.type == "cuda":
             _cuda.synchronize(self._device)
 
@@ -33,7 +35,7 @@ class Clock:
                 keep_gpu_busy(int(seconds * _CYCLES_PER_SECOND))
 
     def mark(self, stream: int = 0) -> Any:
-        """In `stream`, or else in PyTorch's current one."""
+        """Mark the present point of `stream`, or of PyTorch's current stream if that is 0."""
         if not self._on_gpu:
             return time.perf_counter()
         event = _cuda.Event(enable_timing=True)
@@ -42,5 +44,7 @@ class Clock:
         return event
 
     def milliseconds(self, start: Any, end: Any) -> float:
-        """Between two marks, after `wait`."""
-        return float(start.elapsed_time(end) if self._on_gpu else 1000 * (end - start))
+        """The time between two marks. Call `wait` first."""
+        if self._on_gpu:
+            return float(start.elapsed_time(end))
+        return float(1000 * (end - start))

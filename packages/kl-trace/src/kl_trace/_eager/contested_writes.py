@@ -31,7 +31,10 @@ class Contested(NamedTuple):
 
 
 def contested_writes(func: OpOverload, args: Any, kwargs: dict[str, Any], result: Any) -> Contested | None:
-    """What is contested in the `result` of this call, if anything."""
+    """The elements of `result` to which this call wrote different values, or None if it wrote no element twice.
+
+    For example, `x[[0, 0]] = torch.tensor([1.0, 2.0])` may leave 1 or 2 in `x[0]`.
+    """
     if func not in _WRITES or result.is_complex() or not result.ndim or not result.numel():
         return None
     named = named_arguments(func, args, kwargs)
@@ -42,10 +45,8 @@ def contested_writes(func: OpOverload, args: Any, kwargs: dict[str, Any], result
     if len(places) == written.numel():
         return None
     values = values.to(result.device).double().flatten()
-    lowest, highest = (
-        values.new_zeros(len(places)).scatter_reduce(0, groups, values, end, include_self=False)
-        for end in ("amin", "amax")
-    )
+    lowest = values.new_zeros(len(places)).scatter_reduce(0, groups, values, "amin", include_self=False)
+    highest = values.new_zeros(len(places)).scatter_reduce(0, groups, values, "amax", include_self=False)
     differ = lowest != highest
     return Contested(places[differ], lowest[differ], highest[differ])
 
@@ -72,7 +73,10 @@ def _writes(name: str, named: Mapping[str, Any], result: Tensor) -> tuple[Tensor
 
 
 def _places(target: Tensor, select: Callable[[Tensor], Tensor]) -> Tensor:
-    """The flat places of the elements that `select` takes. It goes by axes, since `target` may be a large cache."""
+    """The flat positions in `target` of the elements that `select` takes.
+
+    They are built one axis at a time. `target` may be a large cache, so numbering all its elements would be costly.
+    """
     places = target.new_zeros((), dtype=torch.int64)
     for axis, size in enumerate(target.shape):
         along_axis = torch.arange(size, device=target.device).view(size, *[1] * (target.ndim - axis - 1))

@@ -24,7 +24,7 @@ from kl_trace._ir.call import KernelCall, Pointer, map_arguments
 from kl_trace._kernels.compiler import Compiler
 
 Watch = Callable[[int, bool, list[torch.Tensor]], None]
-"""Takes a launch's number, whether it has been made, and the bytes of its storages."""
+"""A callback before and after each launch. It gets the launch's number, whether it is done, and its storages' bytes."""
 
 
 class KnownLaunch(NamedTuple):
@@ -37,7 +37,8 @@ class KnownLaunch(NamedTuple):
 def known_launches(bundle: Bundle, arch: str, sizes: Mapping[str, int]) -> dict[int, KnownLaunch]:
     """The launches that a call of these sizes makes, by number.
 
-    What the host will read is not known yet. So of the later stages that take these sizes, the example's come first.
+    The values that the host will read are not known yet, so several later stages may take these sizes. Where they
+    give one number to different launches, the stage that the example runs wins.
     """
     known: dict[int, KnownLaunch] = {}
     for graph in (bundle, *bundle.later_stages):
@@ -60,16 +61,20 @@ def _launches_of(manifest: Manifest, arch: str, sizes: Mapping[str, int]) -> dic
 class EagerLaunches(Launches):
     """Makes the launches of an eager run, and shows them to `watch`.
 
-    With a `compiler`, kernels run in the interpreter, and it serves host code that looks at a compiled one. Nothing is
-    tuned. An autotuner takes the config that agrees with the bundle's launch, which `known` has by its number. That
-    saves its timing runs, and keeps the order of its sums.
+    With a `compiler`, kernels run in Triton's interpreter. The compiler then serves host code that looks at a compiled
+    kernel, for example at its registers.
 
-    A launch of another kernel than the bundle's next gets no number. PyTorch makes such launches inside its own
-    operators.
+    Nothing is tuned. An autotuner takes the config that agrees with the bundle's launch, which `known` has by its
+    number. That saves the timing runs, and keeps the order of the kernel's sums.
+
+    A launch gets no number if its kernel is not that of the bundle's next launch. PyTorch makes such launches inside
+    its own operators.
     """
 
     def __init__(self, known: Mapping[int, KnownLaunch], compiler: Compiler | None, watch: Watch | None) -> None:
-        self._known, self._for_host, self._watch = known, compiler, watch
+        self._known = known
+        self._for_host = compiler
+        self._watch = watch
         self._number = 0
 
     def _run_tuner(self, patches: Patches, _: Any, tuner: Autotuner, *args: Any, **kwargs: Any) -> Any:
@@ -78,7 +83,8 @@ class EagerLaunches(Launches):
 
         def misfit(config: Config) -> tuple[int, bool]:
             settings = config.all_kwargs().items()
-            return sum(name in wanted and wanted[name] != str(value) for name, value in settings), config is not last
+            differing = [name for name, value in settings if name in wanted and wanted[name] != str(value)]
+            return len(differing), config is not last
 
         config = min(pruned_configs(tuner, args, kwargs), key=misfit)
         adopt_config(patches, tuner, config, args, kwargs)
@@ -105,7 +111,8 @@ class EagerLaunches(Launches):
             for hook in kernel.pre_run_hooks:
                 hook(*args, **kwargs)
             if not warmup:
-                extents = (*(grid(arguments) if callable(grid) else grid), 1, 1)[:3]
+                given = grid(arguments) if callable(grid) else grid
+                extents = (*given, 1, 1)[:3]
                 with real_tensors():
                     _FromArguments(kernel, arguments).run([int(extent) for extent in extents])
         constants = {p.name: arguments[p.name] for p in kernel.params if p.is_constexpr}
@@ -129,7 +136,8 @@ class EagerLaunches(Launches):
         if self._number in self._known and name not in self._known[self._number].names:
             yield
             return
-        number, self._number = self._number, self._number + 1
+        number = self._number
+        self._number += 1
         self._show(number, False, arguments)
         yield
         self._show(number, True, arguments)
@@ -141,10 +149,14 @@ class EagerLaunches(Launches):
 
 
 class _FromArguments(InterpretedKernel):
-    """Takes the launch's own arguments, so it owes nothing to the trace. GPU memory is copied both ways."""
+    """Interprets a kernel on the eager launch's own arguments, so a fault of the trace cannot affect it.
+
+    GPU memory is copied to the host before the launch, and back after it.
+    """
 
     def __init__(self, kernel: JITFunction, arguments: dict[str, Any]) -> None:
-        self._kernel, self._arguments = kernel, arguments
+        self._kernel = kernel
+        self._arguments = arguments
         self._memory = {storage.data_ptr(): (storage, storage.cpu()) for storage in storages_of(arguments)}
 
     def run(self, grid: list[int]) -> None:

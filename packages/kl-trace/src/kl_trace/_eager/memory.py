@@ -12,7 +12,7 @@ from kl_trace._ir.call import map_arguments
 
 
 def bits_of(tensor: torch.Tensor) -> torch.Tensor:
-    """Its elements as integers of the same width."""
+    """A view of the tensor's elements as integers of the same width."""
     return tensor.view(getattr(torch, f"int{8 * tensor.element_size()}"))
 
 
@@ -26,7 +26,8 @@ def storages_of(arguments: dict[str, Any]) -> list[torch.Tensor]:
     found: dict[int, torch.Tensor] = {}
 
     def visit(value: Any) -> None:
-        value = value.base if isinstance(value, TensorDescriptor) else value
+        if isinstance(value, TensorDescriptor):
+            value = value.base
         if hasattr(value, "data_ptr") and (tensor := tensor_behind(value)).numel():
             memory = tensor.untyped_storage()
             found.setdefault(memory.data_ptr(), tensor.new_empty(0, dtype=torch.uint8).set_(memory))

@@ -1,4 +1,4 @@
-"""What changes PyTorch's operators during an eager run."""
+"""Modes that change what PyTorch's operators do during an eager run."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _ROUNDING = {torch.float64: 2**-49, torch.float32: 2**-20, torch.float16: 2**-10
 _TF32 = 2**-10
 
 aten = torch.ops.aten
-# They give values and positions, and may take any position of a tie.
+# These operators give values and positions, and may take any position of a tie.
 _SELECTIONS = {aten.kthvalue.default, aten.median.dim, aten.nanmedian.dim, aten.sort.default, aten.topk.default}
 
 
@@ -37,7 +37,9 @@ class AsTraced(TorchFunctionMode):
             with self:
                 return body(*args, **kwargs)
         if self._pretend:
-            name = getattr(func.__self__ if getattr(func, "__name__", "") == "__get__" else func, "__name__", "")
+            name = getattr(func, "__name__", "")
+            if name == "__get__":  # A property, such as `is_cuda`.
+                name = getattr(func.__self__, "__name__", "")
             if (answer := pretended_answer(name, args)) is not NotImplemented:
                 return answer
             args, kwargs = kept_on_cpu(name, args, kwargs)
@@ -48,10 +50,10 @@ class AsTraced(TorchFunctionMode):
 
 @dataclass(frozen=True)
 class Disturbance:
-    """A change that must not matter. New `empty` tensors hold `floats` or `integers`.
+    """A change to an eager run that a right result must not depend on.
 
-    Unless `sign` is 0, results are also off by one rounding, up or down as `seed` and `sign` say, and they
-    also decide ties.
+    New `empty` tensors are filled with `floats` or `integers`. If `sign` is 1 or -1, each result is also off by one
+    rounding, and ties are broken at random. `seed` chooses the directions, and the opposite `sign` reverses them.
     """
 
     floats: float = 0.0
@@ -63,13 +65,14 @@ class Disturbance:
 class Disturbed(TorchDispatchMode):
     """A dispatch mode that changes an eager run in ways that a right result must not depend on.
 
-    `tf32` has parts of the names of the operators that may compute in TF32. It `is_coarse` once it has met one of
-    those, or a float of 16 bits or fewer.
+    An operator may compute in TF32 if its name contains one of the strings in `tf32`, such as "mm". `is_coarse` says
+    whether the run has met such an operator, or a float of 16 bits or fewer.
     """
 
     def __init__(self, disturbance: Disturbance, tf32: list[str]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._disturbance, self._tf32 = disturbance, tf32
+        self._disturbance = disturbance
+        self._tf32 = tf32
         self._generators: dict[torch.device, torch.Generator] = {}
         self.is_coarse = False
 
@@ -77,20 +80,23 @@ class Disturbed(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         with without_function_modes():
             self._vary_what_is_open(func, args, kwargs or {}, result)
-            coarse = any(part in func.__name__ for part in self._tf32)
-            narrow = (t.is_floating_point() and t.element_size() <= 2 for t in leaves((args, result), torch.Tensor))
-            self.is_coarse = self.is_coarse or coarse or any(narrow)
+            may_use_tf32 = any(part in func.__name__ for part in self._tf32)
+            if not self.is_coarse:
+                self.is_coarse = may_use_tf32 or any(map(_is_narrow, leaves((args, result), torch.Tensor)))
             if func.overloadpacket in _EMPTY:
                 result.fill_(self._filling(result))
             elif self._disturbance.sign and func.overloadpacket is not aten.lift_fresh:
                 given = {_memory(tensor) for tensor in leaves((args, kwargs or {}), torch.Tensor)}
                 for tensor in leaves(result, torch.Tensor):
                     if _memory(tensor) not in given:
-                        self.round(tensor, _TF32 if coarse and tensor.dtype == torch.float32 else 0)
+                        self.round(tensor, _TF32 if may_use_tf32 and tensor.dtype == torch.float32 else 0)
         return result
 
     def round(self, tensor: torch.Tensor, at_least: float = 0) -> None:
-        """Whole numbers stay as they are, since they may be masks, counts or indices."""
+        """Move each element up or down by one rounding, in place. `at_least` is a lower limit on the relative step.
+
+        Whole numbers stay as they are, since they may be masks, counts or indices.
+        """
         if not self._disturbance.sign or tensor.dtype not in _ROUNDING:
             return
         draws = torch.empty_like(tensor).bernoulli_(0.5, generator=self._generator(tensor.device))
@@ -106,23 +112,27 @@ class Disturbed(TorchDispatchMode):
             result[1].copy_(func(self._without_ties(args[0]), *args[1:], **kwargs)[1])
         elif func is aten.mode.default and self._disturbance.sign and args[0].ndim:
             dim = named_arguments(func, args, kwargs)["dim"]
-            places = args[0] == (result[0] if result[0].ndim == args[0].ndim else result[0].unsqueeze(dim))
+            modes = result[0] if result[0].ndim == args[0].ndim else result[0].unsqueeze(dim)
+            places = args[0] == modes
             result[1].copy_(self._without_ties(places).argmax(dim).view_as(result[1]))
         elif func is aten._grouped_mm.default and (args[0].ndim, args[1].ndim) == (2, 3):
             ends = named_arguments(func, args, kwargs)["offs"]
             unwritten = torch.arange(len(result), device=result.device) >= ends[-1]
             result.masked_fill_(unwritten[:, None], self._disturbance.floats)
         elif (contested := contested_writes(func, args, kwargs, result)) is not None:
-            winners = contested.highest if self._disturbance.sign > 0 else contested.lowest
-            if not self._disturbance.sign:  # Such elements then count as uninitialised.
-                winners = torch.full_like(winners, self._filling(result))
+            if self._disturbance.sign > 0:
+                winners = contested.highest
+            elif self._disturbance.sign < 0:
+                winners = contested.lowest
+            else:  # Such elements then count as uninitialised.
+                winners = torch.full_like(contested.lowest, self._filling(result))
             bits_of(result).put_(contested.places, bits_of(winners.to(result.dtype)))
 
     def _filling(self, tensor: torch.Tensor) -> float:
         return self._disturbance.floats if tensor.is_floating_point() else self._disturbance.integers
 
     def _without_ties(self, tensor: torch.Tensor) -> torch.Tensor:
-        """The same order, but for equal elements, which the opposite sign puts the other way round."""
+        """The tensor with tiny noise that orders only its equal elements. The opposite sign reverses their order."""
         wide = tensor.double()
         draws = torch.empty_like(wide).uniform_(generator=self._generator(tensor.device))
         step = wide.abs().nan_to_num(0, 0) * _ROUNDING[torch.float64] * 64 + torch.finfo(torch.float64).tiny
@@ -132,6 +142,10 @@ class Disturbed(TorchDispatchMode):
         if device not in self._generators:
             self._generators[device] = torch.Generator(device).manual_seed(self._disturbance.seed)
         return self._generators[device]
+
+
+def _is_narrow(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.element_size() <= 2
 
 
 def _memory(tensor: torch.Tensor) -> int:

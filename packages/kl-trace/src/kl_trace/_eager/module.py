@@ -34,6 +34,7 @@ from kl_trace._operators.checked_values import CheckedValues
 from kl_trace._operators.random_numbers import Drawing, random_state
 
 ModelFunction = Callable[[tuple[Any, ...], dict[str, Any]], Any]
+# The tensors of one run that are compared, each under a label such as "input 'x'".
 Values = dict[Any, torch.Tensor]
 
 
@@ -42,7 +43,10 @@ class Rejected(Exception):
 
 
 def call_and_collect(call: ModelFunction, inputs: Inputs, tensors: Sequence[torch.Tensor]) -> Values:
-    """What `call` returns for copies of `tensors`, and what it makes of them. State shows in a second call."""
+    """Run `call` on copies of `tensors`, and collect its results and those copies, which it may have changed.
+
+    A model with state is called twice, since what the first call left in the state shows in the second.
+    """
     values: Values = {}
     signature = inputs.signature
 
@@ -50,31 +54,40 @@ def call_and_collect(call: ModelFunction, inputs: Inputs, tensors: Sequence[torc
         values[label + suffix] = tensor.clone() if signature.states else tensor
         return Tree("constant")
 
-    for suffix in ("", " of the second call")[: 2 if signature.states else 1]:
+    suffixes = [""]
+    if signature.states:
+        suffixes.append(" of the second call")
+    for suffix in suffixes:
         copies = replicas(tensors)
         tree_of(call(*inputs.arguments(copies)), "output", keep)
-        values |= {f"input {info.label!r}{suffix}": copy for info, copy in zip(signature.inputs, copies, strict=True)}
+        for info, copy in zip(signature.inputs, copies, strict=True):
+            values[f"input {info.label!r}{suffix}"] = copy
     return values
 
 
 def choose_device(module: Any, inputs: Any, *, prefer_gpu: bool) -> torch.device:
-    """The device to compare on: that of the module's weights, or else of its inputs."""
+    """The device to compare on: the first GPU that has an input or a weight, or else the device of the first of those.
+
+    With no tensors at all, `prefer_gpu` decides.
+    """
     if module is not None and not isinstance(module, torch.nn.Module):
         raise UsageError(f"Expected a torch.nn.Module, got a {type(module).__name__}.", "Pass the compiled module.")
     own = [] if module is None else [*module.parameters(), *module.buffers()]
     devices = [tensor.device for tensor in tree_leaves((inputs, own)) if torch.is_tensor(tensor)]
     if devices:
         return next((device for device in devices if device.type == "cuda"), devices[0])
-    on_gpu = prefer_gpu and torch.cuda.is_available()
-    return torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+    if prefer_gpu and torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")
 
 
 class Eager:
     """Runs the user's module, for comparison with its bundle.
 
-    If `interpreted`, and always on the CPU, kernels run in Triton's interpreter. `states` are the module's tensors
-    behind the signature's. Left out, they are found by name. It `is_coarse` once a disturbed run has met a type with
-    less precision than float32.
+    With `interpreted`, and always on the CPU, kernels run in Triton's interpreter. `states` are the module's tensors
+    behind the states of the signature. If they are left out, they are found by name.
+
+    `is_coarse` says whether a disturbed run has met a type with less precision than float32.
     """
 
     def __init__(
@@ -86,19 +99,29 @@ class Eager:
         interpreted: bool,
         states: Sequence[torch.Tensor] | None = None,
     ) -> None:
-        self._module, self._bundle, self.inputs = module, bundle, inputs
+        self._module = module
+        self._bundle = bundle
+        self.inputs = inputs
         self._device = device = inputs.device
         self.is_coarse = False
-        self._blind_queries, self._first_states = BlindQueries(), FirstStates(bundle)
+        self._blind_queries = BlindQueries()
+        self._first_states = FirstStates(bundle)
         self._on_gpu = device.type == "cuda"
         self.interpreted = interpreted or not self._on_gpu
         archs = bundle.manifest.archs
         here = archs[0] if self.interpreted else "sm_{}{}".format(*torch.cuda.get_device_capability(device))
         self.arch = next((arch for arch in archs if arch_fits(arch, here)), archs[0])
-        self._states, self._protected = self._find_states() if states is None else (list(states), list(states))
+        if states is None:
+            self._states, self._protected = self._find_states()
+        else:
+            self._states = list(states)
+            self._protected = list(states)
 
     def _find_states(self) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
-        named, states = dict(reversed(Snapshot(self._module).tensors)) | {RANDOM_STATE: random_state(self._device)}, []
+        """The module's tensors behind the bundle's states, and all tensors that must be restored after a run."""
+        named = dict(reversed(Snapshot(self._module).tensors))  # Of two tensors with one label, the first wins.
+        named[RANDOM_STATE] = random_state(self._device)
+        states = []
         for index, info in enumerate(self._bundle.manifest.signature.states):
             size = self._bundle.manifest.files[state_file(index)].size
             if info.label not in named or named[info.label].untyped_storage().nbytes() != size:
@@ -107,7 +130,8 @@ class Eager:
                     "Pass the module that was compiled, and keep its state in a buffer (register_buffer).",
                 )
             states.append(named[info.label])
-        return states, [*states, *(tensor for tensor in named.values() if not isinstance(tensor, torch.nn.Parameter))]
+        not_parameters = [tensor for tensor in named.values() if not isinstance(tensor, torch.nn.Parameter)]
+        return states, states + not_parameters
 
     @property
     def has_blind_queries(self) -> bool:
@@ -127,23 +151,41 @@ class Eager:
         *,
         states: ChangedStates | None = None,
     ) -> Values:
-        """As `call_and_collect`, and with the changed `states`. It raises `Rejected` if the module fails."""
-        manifest, mode = self._bundle.manifest, None
+        """Run the module, and give what `call_and_collect` does, with the parts of the `states` that have changed.
+
+        The module is left as it was. If it fails, this raises `Rejected`.
+        """
+        mode = None
         if disturbance is not None:
-            tf32 = ["mm"] * manifest.matmul_tf32 + ["conv", "rnn"] * manifest.conv_tf32
-            mode, tensors = Disturbed(disturbance, tf32 if self._on_gpu else []), replicas(tensors)
+            mode = Disturbed(disturbance, self._tf32_operators())
+            tensors = replicas(tensors)
             for tensor in tensors:
                 mode.round(span(tensor))
         with self._prepared():
             values = call_and_collect(functools.partial(self._call, sizes, mode, watch), self.inputs, tensors)
             if states is not None:
                 values |= states.values(lambda index: bytes_of(self._states[index]), note_changes=mode is None)
-        self.is_coarse |= mode is not None and mode.is_coarse
+        if mode is not None and mode.is_coarse:
+            self.is_coarse = True
         return values
 
+    def _tf32_operators(self) -> list[str]:
+        """Parts of the names of the operators that may compute in TF32."""
+        manifest = self._bundle.manifest
+        parts = []
+        if self._on_gpu and manifest.matmul_tf32:
+            parts.append("mm")
+        if self._on_gpu and manifest.conv_tf32:
+            parts += ["conv", "rnn"]
+        return parts
+
     def changing_state(self) -> str | None:
-        """Names the Python state that calls keep changing. `values` puts that back each time, and so misses it."""
-        tensors, sizes = self.inputs.at(self.inputs.sizes), self.inputs.sizes
+        """The names of the Python state that every call changes, or None if it settles.
+
+        `values` cannot see such state, since it restores the module after each run.
+        """
+        sizes = self.inputs.sizes
+        tensors = self.inputs.at(sizes)
         with self._prepared() as first:
             for call in range(MAX_CALLS):
                 before = first.again() if call else first
@@ -163,12 +205,13 @@ class Eager:
         if not retraced.identical:
             return None
         other = Eager(retraced, self._bundle, self.inputs, interpreted=self.interpreted, states=self._states)
-        with sdpa_kernel(SDPBackend.MATH) if self.has_blind_queries else contextlib.nullcontext():
+        attention = sdpa_kernel(SDPBackend.MATH) if self.has_blind_queries else contextlib.nullcontext()
+        with attention:
             return other.values(tensors, sizes, states=states)
 
     @contextlib.contextmanager
     def unwatched(self, sizes: Mapping[str, int]) -> Iterator[ModelFunction]:
-        """The module as its user calls it, with its own tuning, to be timed."""
+        """Give a function to time, which calls the module as its user does, with its own autotuning."""
         with self._prepared():
             if self.interpreted:
                 yield functools.partial(self._call, sizes, None, None)
@@ -177,6 +220,7 @@ class Eager:
 
     @contextlib.contextmanager
     def _prepared(self) -> Iterator[Snapshot]:
+        """Give the module the bundle's first state, and restore it afterwards. A failure becomes `Rejected`."""
         on_device = torch.cuda.device(self._device) if self._on_gpu else contextlib.nullcontext()
         with WORLD, on_device, preserved(self._module, self._protected) as snapshot:
             for index, state in enumerate(self._states):
@@ -191,6 +235,7 @@ class Eager:
                 raise Rejected(reason) from error
 
     def _require_context(self, reason: str) -> None:
+        """Raise a `RunError` if a failure has ended the CUDA context, since nothing more can be compared then."""
         try:
             if self._on_gpu:
                 torch.cuda.synchronize()

@@ -24,23 +24,30 @@ _PIECE = 1 << 20
 
 
 def weights_digest(tape: Tape) -> str:
-    """Equal for tapes of modules with the same weights. It reads each once, where it lies."""
-    states, sums = tape.states(), []
+    """A digest of a tape's weights, without its states. It reads each weight once, on the device that has it."""
+    states = tape.states()
+    sums = []
     for index, storage in enumerate(tape.storages):
         if storage.data is not None and index not in states and storage.data.numel():
             data = storage.data.reshape(-1).view(torch.uint8)
-            words = data if len(data) % 4 or data.storage_offset() % 4 else data.view(torch.int32)
+            is_whole_words = len(data) % 4 == 0 and data.storage_offset() % 4 == 0
+            words = data.view(torch.int32) if is_whole_words else data
             # Summing the running sums makes each word's place count.
             sums += torch.stack([piece.cumsum(0, dtype=torch.int64).sum() for piece in words.split(_PIECE)]).tolist()
     return digest(repr(sums))
 
 
 class Retraced(torch.nn.Module):
-    """Runs what the tracer records of `module` at `sizes`. It is `identical` if the bundle has the same weights."""
+    """A module that runs a new trace of `module` at `sizes` in PyTorch.
+
+    `identical` says whether that trace has the same weights as the bundle.
+    """
 
     def __init__(self, module: torch.nn.Module, manifest: Manifest, arguments: Any, sizes: Mapping[str, int]) -> None:
         super().__init__()
-        self.module, self._signature, self._sizes = module, manifest.signature, sizes
+        self.module = module
+        self._signature = manifest.signature
+        self._sizes = sizes
         example = Example(module, *arguments)
         compiler = Compiler(choose_archs(manifest.archs, example.device))
         self._tracer = Tracer(example, _declaration(manifest.signature), compiler, generates=True)
@@ -62,11 +69,15 @@ class Retraced(torch.nn.Module):
 
 
 def _declaration(signature: Signature) -> Declaration:
+    """The declaration of dynamic sizes that gives this signature."""
+
     def axis(dim: Any) -> int | Axis:
         if not dim.symbols:
             return int(dim.integer({}))
         (name,) = dim.symbols
-        return Axis(name, dim.integer({name: 1}) - dim.integer({name: 0}), dim.integer({name: 0}))
+        offset = dim.integer({name: 0})
+        scale = dim.integer({name: 1}) - offset
+        return Axis(name, scale, offset)
 
     shapes = tuple(tuple(map(axis, tensor.shape)) for tensor in signature.inputs)
     orders = tuple(tensor.order for tensor in signature.inputs)

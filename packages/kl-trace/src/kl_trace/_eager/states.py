@@ -16,14 +16,17 @@ _BLOCK = 128
 
 
 class FirstStates:
-    """What each state of a bundle starts as. A cache starts as gigabytes of zeros, which are not read each time."""
+    """The contents that each state of a bundle starts with.
+
+    A cache may start as gigabytes of zeros, so a state that is all zeros is read from disk only once.
+    """
 
     def __init__(self, bundle: Bundle) -> None:
         self._bundle = bundle
         self._zeros: set[int] = set()
 
     def fill(self, index: int, memory: torch.Tensor) -> torch.Tensor:
-        """Put the first contents of that state into these bytes."""
+        """Copy the first contents of state number `index` into the bytes `memory`, and return those."""
         if index in self._zeros:
             return memory.zero_()
         memory.copy_(torch.from_numpy(np.fromfile(self._bundle.file(state_file(index)), np.uint8)))
@@ -42,7 +45,8 @@ class ChangedStates:
     def __init__(self, bundle: Bundle, first: FirstStates, device: torch.device) -> None:
         # What one graph leaves in the state may show only in another. With one graph, a second call shows it.
         self._infos = bundle.manifest.signature.states if bundle.shared is not None else ()
-        self._first, self._device = first, device
+        self._first = first
+        self._device = device
         self._changed: dict[int, torch.Tensor] = {}
 
     @property
@@ -50,7 +54,10 @@ class ChangedStates:
         return sum(int(changed.sum()) for changed in self._changed.values())
 
     def values(self, read: Callable[[int], Any], *, note_changes: bool) -> dict[Any, torch.Tensor]:
-        """The changed parts of the bytes that `read` gives for each state."""
+        """The changed parts of each state, whose bytes `read` gives.
+
+        With `note_changes`, the blocks that now differ from their first contents are first added to those parts.
+        """
         values = {}
         for index, info in enumerate(self._infos):
             now = torch.as_tensor(read(index)).to(self._device)
@@ -59,7 +66,6 @@ class ChangedStates:
                 changed = (now != self._first.fill(index, torch.empty_like(now))).view(-1, block).any(1)
                 self._changed[index] = changed | self._changed.get(index, False)
             part = now.view(-1, block)[self._changed[index]].flatten()
-            values[f"the state {info.label!r} (number {index}, where it changes)"] = part.view(
-                getattr(torch, info.dtype)
-            )
+            label = f"the state {info.label!r} (number {index}, where it changes)"
+            values[label] = part.view(getattr(torch, info.dtype))
         return values

@@ -1,10 +1,10 @@
-"""Compares a runner with the module at one set of sizes, and finds the launch at which they part."""
+"""Compares a runner with the module at one set of sizes, and finds the first launch that differs."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from kl_core import (
     Bundle,
@@ -20,18 +20,21 @@ from kl_core import (
     is_out_of_memory,
     observing,
 )
-from kl_trace._eager.module import Eager, Rejected, call_and_collect
+from kl_trace._eager.modes import Disturbance
+from kl_trace._eager.module import Eager, Rejected, Values, call_and_collect
 from kl_trace._verify.ceiling import typical
 from kl_trace._verify.expected import Expected
 from kl_trace._verify.snapshots import Snapshots
 
+# A message names at most this many kernels, and this many lines of the model.
 _NAMED = 3
 
 
 def compare(eager: Eager, runners: Mapping[str, Runner], sizes: dict[str, int], runs: int) -> list[Check]:
     """Compare each runner with the module at these sizes.
 
-    Each runner goes `runs` times, since later runs are replayed. The module must run at the inputs' own sizes.
+    Each runner is called `runs` times, since later runs replay a CUDA graph. If the module refuses these sizes, the
+    checks are skipped. If it refuses the inputs' own sizes, that is a `UsageError`.
     """
     try:
         case = _Case(eager, eager.inputs.at(sizes), sizes)
@@ -57,136 +60,182 @@ def compare(eager: Eager, runners: Mapping[str, Runner], sizes: dict[str, int], 
     return [Check(name, sizes, "skipped", reason) for name in runners]
 
 
+class _Blame(NamedTuple):
+    """Where a difference starts.
+
+    `launch` is the number of the user's first launch that differs, and `cause` a sentence about it. `suspects` are the
+    generated launches that may have caused the difference, the nearest first.
+    """
+
+    launch: int | None
+    cause: str
+    suspects: list[Launch]
+
+
 class _Case:
-    """The inputs at one set of sizes, with what the module makes of them."""
+    """The inputs at one set of sizes, and the module's results for them."""
 
     def __init__(self, eager: Eager, tensors: Sequence[Any], sizes: dict[str, int]) -> None:
-        self._eager, self._tensors, self._sizes = eager, tensors, sizes
+        self._eager = eager
+        self._tensors = tensors
+        self._sizes = sizes
         self._states = eager.changed_states()
         self._run_module()
 
-    def _run_module(self) -> None:
-        eager = self._eager
-        run = functools.partial(eager.values, self._tensors, self._sizes, states=self._states)
-        scale = min((typical(tensor) for tensor in self._tensors if tensor.is_floating_point()), default=0.0)
-        self._expected = Expected(run, lambda: eager.is_coarse, scale, lambda: eager.has_blind_queries)
-        self._blocks = self._states.blocks
-
-    def check(self, name: str, runner: Runner, runs: int) -> Check:
+    def check(self, backend: str, runner: Runner, runs: int) -> Check:
+        """Run the bundle `runs` times, and stop at the first run that differs from the module."""
         for turn in range(runs):
             try:
-                values = self._run(runner)
+                values = self._run_bundle(runner)
             except (RunError, InputError) as error:
                 if is_out_of_memory(error):
                     raise
-                return Check(name, self._sizes, "differs", f"The module runs, and the bundle does not. {error.cause}")
-            if self._states.blocks > self._blocks:  # The bundle has changed a part that the module has not.
+                return self._differs(backend, f"The module runs, and the bundle does not. {error.cause}")
+            if self._states.blocks > self._known_blocks:
+                # The bundle has changed a part of a state that the module has not, so that part must be compared too.
                 self._run_module()
+
             problem = self._first_problem(values)
             if (how := self._expected.unrepeatable) is not None:
-                detail = f"The module is not repeatable: {how}. Call eval() on it, or pass its random numbers in."
-                return Check(name, self._sizes, "differs", detail)
-            if problem is not None:
-                if turn:
-                    return Check(name, self._sizes, "differs", f"{problem} Its first run agreed, and a replay not.")
-                if replaced := runner.bundle.manifest.producer.get("replaced"):  # The launches need not correspond.
-                    detail = f"{problem} Check first that the replacement for {replaced} gives the same results."
-                    return Check(name, self._sizes, "differs", detail)
-                if runner.bundle.manifest.stage is not None:  # Its launches are spread over several graphs.
-                    return Check(name, self._sizes, "differs", problem)
-                launch, cause, suspects = self._blame(runner)
-                stage, verdict = self._stage(runner.bundle, suspects)
-                detail = " ".join(filter(None, [problem, cause, verdict]))
-                return Check(name, self._sizes, "differs", detail, launch, stage)
-            for key in (key for key, value in values.items() if self._expected.is_past_ceiling(key, value)):
-                detail = (
-                    f"In {key}, the difference is past the ceiling for rounding. The module is very sensitive to "
-                    "rounding there, so try real weights and inputs, or a wider type."
+                return self._differs(
+                    backend, f"The module is not repeatable: {how}. Call eval() on it, or pass its random numbers in."
                 )
-                return Check(name, self._sizes, "differs", detail)
-        outputs = [key for key, value in self._expected.values.items() if key.startswith("output") and value.numel()]
-        if outputs and not any(map(self._expected.is_defined, outputs)):
-            return Check(name, self._sizes, "skipped", "The module returns only NaN or uninitialised values.")
-        return Check(name, self._sizes, "agrees")
+            if problem is not None:
+                if turn > 0:
+                    return self._differs(backend, f"{problem} Its first run agreed, and a replay not.")
+                return self._explain(backend, runner, problem)
+            for key, value in values.items():
+                if self._expected.is_past_ceiling(key, value):
+                    return self._differs(
+                        backend,
+                        f"In {key}, the difference is past the ceiling for rounding. The module is very sensitive to "
+                        "rounding there, so try real weights and inputs, or a wider type.",
+                    )
 
-    def _run(self, runner: Runner) -> dict[str, Any]:
+        outputs = [key for key, value in self._expected.values.items() if key.startswith("output") and value.numel()]
+        if outputs and not any(self._expected.is_defined(key) for key in outputs):
+            return Check(backend, self._sizes, "skipped", "The module returns only NaN or uninitialised values.")
+        return Check(backend, self._sizes, "agrees")
+
+    def _differs(self, backend: str, detail: str) -> Check:
+        return Check(backend, self._sizes, "differs", detail)
+
+    def _run_module(self) -> None:
+        eager = self._eager
+        magnitudes = [typical(tensor) for tensor in self._tensors if tensor.is_floating_point()]
+        self._expected = Expected(
+            functools.partial(eager.values, self._tensors, self._sizes, states=self._states),
+            is_coarse=lambda: eager.is_coarse,
+            scale=min(magnitudes, default=0.0),
+            settles=lambda: eager.has_blind_queries,
+        )
+        self._known_blocks = self._states.blocks
+
+    def _run_bundle(self, runner: Runner) -> Values:
         if runner.bundle.manifest.signature.states:
             runner.reset_state()
             runner.manual_seed(0)
         values = call_and_collect(runner.run, self._eager.inputs, self._tensors)
         return values | self._states.values(runner.read_state, note_changes=True)
 
-    def _first_problem(self, values: dict[str, Any]) -> str | None:
-        if odd := sorted(values.keys() ^ self._expected.values.keys()):
-            return f"Only the {'bundle' if odd[0] in values else 'module'} has {odd[0]}."
+    def _first_problem(self, values: Values) -> str | None:
+        """A sentence about the first value that differs from the module's, or None if all agree."""
+        unmatched = sorted(values.keys() ^ self._expected.values.keys())
+        if unmatched:
+            owner = "bundle" if unmatched[0] in values else "module"
+            return f"Only the {owner} has {unmatched[0]}."
         for key, value in values.items():
             if (difference := self._expected.difference(key, value)) is not None:
                 return f"In {key}, {difference}."
         return None
 
-    def _stage(self, bundle: Bundle, suspects: Sequence[Launch]) -> tuple[Literal["trace", "optimiser"] | None, str]:
-        """The module is traced again, and PyTorch runs that tape as it is. `suspects` are generated launches."""
-        if not suspects:
-            return None, ""
-        try:
-            if (retraced := self._eager.retraced(self._tensors, self._sizes, self._states)) is None:
-                return None, "This module has other weights than the one that was compiled."
-        except (KernelLensError, Rejected) as error:
-            return None, f"It cannot be traced again, to test the optimiser apart: {error}"
-        if self._first_problem(retraced) is not None:
-            return (
-                "trace",
-                "The trace differs from the module before it is optimised, so no generated kernel is at fault.",
-            )
-        lines = list(dict.fromkeys(line for launch in suspects for line in launch.lines))
-        named = ", ".join(
-            f"{bundle.manifest.kernel(one.op_type).name!r} (launch {one.number})" for one in suspects[:_NAMED]
-        )
-        more = [" and more" * (len(some) > _NAMED) for some in (suspects, lines)]
-        return "optimiser", (
-            f"The trace agrees with the module, so the optimiser is at fault. Its kernels there are {named}{more[0]}, "
-            f"from {', '.join(lines[:_NAMED])}{more[1]}. optimize=False does without them."
-        )
-
-    def _blame(self, runner: Runner) -> tuple[int | None, str, list[Launch]]:
-        """Both run again, and what each of the user's launches reads and writes is compared.
-
-        It also gives the generated launches that may have caused the difference, the nearest first.
-        """
+    def _explain(self, backend: str, runner: Runner, problem: str) -> Check:
+        """The check for a run that differs, with the launch and the stage at fault where those can be found."""
         manifest = runner.bundle.manifest
-        ours = Snapshots(manifest, self._sizes)
+        if replaced := manifest.producer.get("replaced"):  # The bundle's launches need not match the module's.
+            return self._differs(
+                backend, f"{problem} Check first that the replacement for {replaced} gives the same results."
+            )
+        if manifest.stage is not None:  # The launches are spread over several graphs.
+            return self._differs(backend, problem)
+        blame = self._blame(runner)
+        stage, verdict = self._stage_at_fault(runner.bundle, blame.suspects)
+        detail = " ".join(sentence for sentence in (problem, blame.cause, verdict) if sentence)
+        return Check(backend, self._sizes, "differs", detail, blame.launch, stage)
 
+    def _blame(self, runner: Runner) -> _Blame:
+        """Run the bundle and the module again, and compare what each of the user's launches reads and writes."""
+        manifest = runner.bundle.manifest
+        of_bundle = Snapshots(manifest, self._sizes)
         order: list[Launch] = []
 
         def watch(event: LaunchEvent) -> None:
-            order.extend([event.launch] * event.after)
-            ours.from_plugin(event.launch.number, event.after, event.lengths, event.read)
+            if event.after:
+                order.append(event.launch)
+            of_bundle.from_plugin(event.launch.number, event.after, event.lengths, event.read)
 
-        def run_eager(disturbance: Any) -> Any:
-            theirs = Snapshots(manifest, self._sizes)
-            self._eager.values(self._tensors, self._sizes, disturbance, theirs.from_eager)
-            return theirs.values
+        def run_eager(disturbance: Disturbance | None) -> Values:
+            of_module = Snapshots(manifest, self._sizes)
+            self._eager.values(self._tensors, self._sizes, disturbance, of_module.from_eager)
+            return of_module.values
 
         with observing(runner, watch, on_gpu=not self._eager.interpreted):
-            self._run(runner)
-        if not ours.values:
+            self._run_bundle(runner)
+        all_generated = list(reversed(manifest.generated))
+        if not of_bundle.values:
             unseen = "This backend does not show its launches." if manifest.launches else ""
-            return None, unseen, list(reversed(manifest.generated))
+            return _Blame(None, unseen, all_generated)
+
         expected = Expected(run_eager, settles=lambda: self._eager.has_blind_queries)
         launches = {launch.number: launch for launch in manifest.launches}
-        for key in sorted(ours.values):
+        for key in sorted(of_bundle.values):
             launch = launches[key.launch]
             spec = manifest.kernel(launch.op_type)
             first = f"The first launch that differs is launch {launch.number}, of {spec.name!r} at {launch.origin}:"
-            buffer = spec.buffers[key.buffer].name
-            if not any(other[:2] == key[:2] for other in expected.values) and key.after:
-                return launch.number, f"{first} the module makes no launch like it.", []
-            if key in expected.values and (difference := expected.difference(key, ours.values[key])):
-                cause = "it writes other values to" if key.after else "the graph before it gives it other values for"
-                earlier = [] if key.after else [one for one in order[: order.index(launch)] if one.lines]
-                return launch.number, f"{first} {cause} {buffer} ({difference}).", earlier[::-1]
-        return (
-            None,
-            "No launch differs, so the cause is in the operators after them.",
-            list(reversed(manifest.generated)),
+            module_makes_it = any((other.call, other.launch) == (key.call, key.launch) for other in expected.values)
+            if key.after and not module_makes_it:
+                return _Blame(launch.number, f"{first} the module makes no launch like it.", [])
+            if key not in expected.values:
+                continue
+            difference = expected.difference(key, of_bundle.values[key])
+            if difference is None:
+                continue
+            what = f"{spec.buffers[key.buffer].name} ({difference})"
+            if key.after:
+                return _Blame(launch.number, f"{first} it writes other values to {what}.", [])
+            generated_before = [earlier for earlier in order[: order.index(launch)] if earlier.lines]
+            cause = f"{first} the graph before it gives it other values for {what}."
+            return _Blame(launch.number, cause, generated_before[::-1])
+        return _Blame(None, "No launch differs, so the cause is in the operators after them.", all_generated)
+
+    def _stage_at_fault(
+        self, bundle: Bundle, suspects: Sequence[Launch]
+    ) -> tuple[Literal["trace", "optimiser"] | None, str]:
+        """Tell a fault of the trace from one of the optimiser, and say so in a sentence.
+
+        The module is traced again, and PyTorch runs that tape unoptimised. `suspects` are generated launches.
+        """
+        if not suspects:
+            return None, ""
+        try:
+            retraced = self._eager.retraced(self._tensors, self._sizes, self._states)
+        except (KernelLensError, Rejected) as error:
+            return None, f"It cannot be traced again, to test the optimiser apart: {error}"
+        if retraced is None:
+            return None, "This module has other weights than the one that was compiled."
+        if self._first_problem(retraced) is not None:
+            verdict = "The trace differs from the module before it is optimised, so no generated kernel is at fault."
+            return "trace", verdict
+        kernels = [f"{bundle.manifest.kernel(launch.op_type).name!r} (launch {launch.number})" for launch in suspects]
+        lines = list(dict.fromkeys(line for launch in suspects for line in launch.lines))
+        return "optimiser", (
+            "The trace agrees with the module, so the optimiser is at fault. "
+            f"Its kernels there are {_first_few(kernels)}, from {_first_few(lines)}. optimize=False does without them."
         )
+
+
+def _first_few(names: Sequence[str]) -> str:
+    text = ", ".join(names[:_NAMED])
+    if len(names) > _NAMED:
+        text += " and more"
+    return text

@@ -1,4 +1,4 @@
-"""A bundle takes dense, separate inputs. An example with gaps or overlaps is refused if the model can tell.
+"""Refuses an example with gaps or overlaps if the model can tell it from dense, separate inputs, which a bundle takes.
 
 The model is traced on the example's own memory and on dense copies, and PyTorch runs both tapes. No kernel runs:
 each must be given the same arguments and the same values by both.
@@ -36,11 +36,16 @@ def require_dense_inputs_suffice(tracer: Tracer, path: ExecutionPath) -> None:
     """
     if tracer.example.is_made_up:
         return
-    example, arrangement = tracer.example, Arrangement(tracer.example.tensors)
-    written = {storage for event in path.tape.events for storage in writes(event) if storage < len(example.tensors)}
-    if not arrangement.irregular or not can_update(example.tensors, sorted(written)):
-        return  # In the second case, a runner refuses inputs that overlap as these do.
-    for read in path.reads[:1]:
+    example = tracer.example
+    arrangement = Arrangement(example.tensors)
+    if not arrangement.irregular:
+        return
+    written = {storage for event in path.tape.events for storage in writes(event)}
+    written_inputs = sorted(storage for storage in written if storage < len(example.tensors))
+    if not can_update(example.tensors, written_inputs):
+        return  # A runner refuses inputs that overlap as these do.
+    if path.reads:
+        read = path.reads[0]
         raise TraceError(
             f"The example has gaps or shared memory, and the code at {read.described.origin} reads its values on the "
             "host, so it cannot be shown that dense inputs give the same.",
@@ -49,21 +54,26 @@ def require_dense_inputs_suffice(tracer: Tracer, path: ExecutionPath) -> None:
     shapes = tuple(tuple(tensor.shape) for tensor in example.tensors)
     fixed = replace(tracer.declaration, shapes=shapes, symbols=(), example={}, automatic=frozenset())
     try:
-        dense, own = (
-            replace(tracer, declaration=declaration, plain={}).trace({}, {})
-            for declaration in (fixed, replace(fixed, arrangement=arrangement))
-        )
+        dense = replace(tracer, declaration=fixed, plain={}).trace({}, {})
+        own = replace(tracer, declaration=replace(fixed, arrangement=arrangement), plain={}).trace({}, {})
     except Failed as failure:
         raise failure.error from failure.error.__cause__
-    for at in (at for at in arrangement.irregular if not is_dense(example.tensors[at])):
-        given = [launch for launch in own.tape.launches if arrangement.places[at].block in launch.storages]
-        for launch in given or [launch for launch in path.tape.launches if at in writes(launch)]:
+    for at in arrangement.irregular:
+        if is_dense(example.tensors[at]):
+            continue
+        launches = [launch for launch in own.tape.launches if arrangement.places[at].block in launch.storages]
+        if not launches:
+            launches = [launch for launch in path.tape.launches if at in writes(launch)]
+        if launches:
+            launch = launches[0]
             raise TraceError(
                 f"The example's {example.labels[at]!r} has gaps or overlaps in memory, as a slice or an expanded "
                 f"tensor does, and kernel {launch.call.name!r} at {launch.origin} would see dense memory instead.",
                 _REMEDY,
             )
-    trials = [example.tensors] if own.tape.launches else [example.tensors, _with_random_floats(example.tensors)]
+    trials: list[Sequence[torch.Tensor]] = [example.tensors]
+    if not own.tape.launches:
+        trials.append(_with_random_floats(example.tensors))
     for tensors in trials:
         if (difference := _difference(tracer, own, dense, tensors)) is not None:
             labels = ", ".join(repr(example.labels[at]) for at in arrangement.irregular)
@@ -75,17 +85,19 @@ def require_dense_inputs_suffice(tracer: Tracer, path: ExecutionPath) -> None:
 
 
 def _with_random_floats(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """An example of zeros or ones would hide most differences."""
+    """Copies of the tensors with random floats, since an example of zeros or ones would hide most differences."""
     copies = replicas(tensors)
-    for copy in (copy for copy in copies if copy.is_floating_point()):
-        memory = span(copy)
-        memory.copy_(torch.rand(memory.shape, generator=torch.Generator().manual_seed(memory.numel())))
+    for copy in copies:
+        if copy.is_floating_point():
+            memory = span(copy)
+            memory.copy_(torch.rand(memory.shape, generator=torch.Generator().manual_seed(memory.numel())))
     return copies
 
 
 def _difference(
     tracer: Tracer, own: ExecutionPath, dense: ExecutionPath, tensors: Sequence[torch.Tensor]
 ) -> str | None:
+    """How the trace on the example's `own` memory differs from that on `dense` copies, or None if they agree."""
     if list(map(_without_pointers, own.tape.launches)) != list(map(_without_pointers, dense.tape.launches)):
         return "it makes other launches"
     arrangement = Arrangement(tensors)
@@ -96,7 +108,8 @@ def _difference(
 
     copies = list(map(dense_copy, tensors, tracer.declaration.orders))
     try:
-        expected, values = Expected(on_own_memory), _run(tracer, dense, copies, copies, None)
+        expected = Expected(on_own_memory)
+        values = _run(tracer, dense, copies, copies, None)
     except (RuntimeError, IndexError) as error:
         if tensors is not tracer.example.tensors:
             return None  # The model does not accept just any numbers.
@@ -114,6 +127,8 @@ def _difference(
 
 
 def _without_pointers(launch: KernelLaunch) -> tuple[Any, ...]:
+    """All that describes a launch but for where its pointers lead."""
+
     def plain(value: Any) -> Any:
         if isinstance(value, Descriptor):
             return value.shape, value.strides
@@ -129,7 +144,10 @@ def _run(
     inputs: Sequence[torch.Tensor],
     disturbance: Disturbance | None,
 ) -> Values:
-    """The results, the inputs and the states afterwards, and the first bytes behind each pointer of each launch."""
+    """Run a tape in PyTorch, without its kernels.
+
+    It returns the results, the inputs and the states afterwards, and the first bytes behind each launch's pointers.
+    """
     values: Values = {}
 
     def look(launch: KernelLaunch, memory: list[torch.Tensor]) -> None:
@@ -145,9 +163,10 @@ def _run(
         return Tree("constant")
 
     states = [path.tape.storages[storage] for storage in path.tape.states()]
-    mode = (
-        contextlib.nullcontext() if disturbance is None else Disturbed(disturbance, ["mm", "conv"] * inputs[0].is_cuda)
-    )
+    mode: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
+    if disturbance is not None:
+        tf32 = ["mm", "conv"] if inputs[0].is_cuda else []
+        mode = Disturbed(disturbance, tf32)
     with preserved(tracer.example.module, [state.data for state in states if state.data is not None]):
         with mode:
             results = run_tape(path.tape, storages, {}, tracer.symbols.expr, look)

@@ -20,7 +20,7 @@ from kl_trace._eager.modes import Disturbance
 from kl_trace._eager.module import Rejected, Values
 from kl_trace._verify.ceiling import CEILING, exceeds_ceiling, mean_error, places_to_sample, sample_of, typical
 
-# Relative to an element's magnitude plus the tensor's typical one.
+# The difference that is always accepted, relative to an element's magnitude plus the tensor's typical magnitude.
 _TOLERANCES = {
     torch.float64: 1e-10,
     torch.float32: 1e-4,
@@ -29,27 +29,32 @@ _TOLERANCES = {
     torch.float8_e4m3fn: 0.125,
     torch.float8_e5m2: 0.25,
 }
-# Opposite signs push a near tie, as in an argmax, to both of its sides.
+# The first two fill `empty` tensors, to find uninitialised results. The others change roundings, and come in pairs:
+# opposite signs tip a near tie, as in an argmax, both ways.
 _DISTURBANCES = (
     Disturbance(math.nan, 1),
     Disturbance(100.0, 0),
     *(Disturbance(seed=seed, sign=sign) for seed in range(3) for sign in (1, -1)),
 )
-# How far two runs under the same conditions may be apart, as float atomics are: in `mean_error`, and as the share of
-# the integers. The second pair is for a module that computes with less precision than float32.
-_REPEAT_LIMITS, _COARSE_REPEAT_LIMITS = (0.002, 0.125), (CEILING, 0.9)
+# How far apart two runs under the same conditions may be, as they are with float atomics. Each pair has the limit on
+# `mean_error` for floats, and the share of integers that may differ.
+_REPEAT_LIMITS = (0.002, 0.125)
+# The same, for a module that computes with less precision than float32.
+_COARSE_REPEAT_LIMITS = (CEILING, 0.9)
+# A module that draws random numbers is run up to this many times, to see whether they change its results.
 _RANDOM_TRIES = 16
 
 
 class Expected:
-    """Eager's values for one call, and how far another's may be from them.
+    """Eager's values for one call, and how far a bundle's may be from them.
 
-    `run` gives eager's values under a disturbance, or under none. It is called only as often as needed. `is_coarse`
-    tells after a disturbed run whether the module has less precision than float32, and `scale` is the typical magnitude
-    of its inputs. If runs under the same conditions turn out to differ, `unrepeatable` says how.
+    - `run` gives eager's values under a disturbance, or under none. It is called only as often as needed.
+    - `is_coarse` tells, after a disturbed run, whether the module has less precision than float32.
+    - `scale` is the typical magnitude of the module's inputs.
+    - `settles` tells, after a disturbed run, whether such runs settle values on which PyTorch's own kernels disagree,
+      such as attention for a query that sees no key. The mildest disturbed run then takes the place of the plain run.
 
-    `settles` tells after a disturbed run whether such runs settle values on which PyTorch's own kernels disagree. The
-    mildest of them then takes the place of the plain run.
+    If two runs under the same conditions turn out to differ, `unrepeatable` says how.
     """
 
     def __init__(
@@ -59,15 +64,23 @@ class Expected:
         scale: float = 0.0,
         settles: Callable[[], bool] = lambda: False,
     ) -> None:
-        self._run, self.values = run, run(None)
-        self._is_coarse, self._scale, self._settles = is_coarse, scale, settles
+        self.values = run(None)
         self.unrepeatable: str | None = None
-        self._on_zeros: Values | None = None
-        self._noise: dict[Any, float] = {}
-        self._unordered: set[Any] = set()
-        self._samples: dict[Any, list[torch.Tensor]] = {}
+        self._run = run
+        self._is_coarse = is_coarse
+        self._scale = scale
+        self._settles = settles
         self._remaining = list(_DISTURBANCES)
+        # The values of the mildest disturbed run, in which `empty` tensors hold zeros.
+        self._on_zeros: Values | None = None
+        # The keys of the values whose elements come in any order. They are compared sorted.
+        self._unordered: set[Any] = set()
+        # For each key, the largest difference between two runs under the same conditions.
+        self._noise: dict[Any, float] = {}
+        # For each key, how far each element has moved in any disturbed run. It is infinite for an undefined element.
         self._spreads: Values = {}
+        # For each key, a sample of each run with other roundings, and the positions of those samples.
+        self._samples: dict[Any, list[torch.Tensor]] = {}
         self._places: Values = {}
 
     def difference(self, key: Any, actual: torch.Tensor) -> str | None:
@@ -79,23 +92,28 @@ class Expected:
         if torch.equal(bits_of(actual), bits_of(expected)):
             return None
         while True:
-            actual, expected = self._ordered(key, actual), self.values[key]
+            actual = self._ordered(key, actual)
+            expected = self.values[key]
             distance = _distance(actual, expected)
-            if (wrong := _wrong(distance, expected, self._spreads.get(key))) is None:
+            wrong = _wrong(distance, expected, self._spreads.get(key))
+            if wrong is None:
                 return None
             if not self._learn_more():
                 break
         worst = int(torch.where(wrong, distance, -1).argmax())
         index = [int(at) for at in np.unravel_index(worst, expected.shape)]
-        ours, theirs = (_wide(tensor).reshape(-1)[worst].item() for tensor in (actual, expected))
+        ours = _wide(actual).reshape(-1)[worst].item()
+        theirs = _wide(expected).reshape(-1)[worst].item()
         return f"{int(wrong.sum())} of {wrong.numel()} values differ, and at {index} it has {ours:.6g} for {theirs:.6g}"
 
     def is_past_ceiling(self, key: Any, actual: torch.Tensor) -> bool:
         """Whether a value with no `difference` is further from eager's than any sensitivity to rounding excuses."""
-        expected, actual = self.values[key], actual.to(self.values[key].device)
+        expected = self.values[key]
+        actual = actual.to(expected.device)
         if key not in self._spreads:
             return False
-        ours, theirs = self._sample(key, self._ordered(key, actual)), self._sample(key, expected)
+        ours = self._sample(key, self._ordered(key, actual))
+        theirs = self._sample(key, expected)
         while True:
             defined = self._sample(key, self._spreads[key]).isfinite()
             runs = [run[defined] for run in self._samples.get(key, [])]
@@ -105,16 +123,18 @@ class Expected:
                 return True
 
     def is_defined(self, key: Any) -> bool:
-        """Whether any of that value can be compared."""
-        expected, spread = _wide(self.values[key]), self._spreads.get(key)
-        return bool((~expected.isnan() if spread is None else ~expected.isnan() & spread.isfinite()).any())
+        """Whether any element of the value under `key` can be compared: one that is neither NaN nor uninitialised."""
+        defined = ~_wide(self.values[key]).isnan()
+        if key in self._spreads:
+            defined = defined & self._spreads[key].isfinite()
+        return bool(defined.any())
 
     def _floor(self, expected: torch.Tensor) -> float:
-        """Below this, a value may be what rounding left of terms that cancel."""
+        """The magnitude below which a value may be only what rounding left of terms that cancel."""
         return self._scale * min(_TOLERANCES.get(expected.dtype, 0), _TOLERANCES[torch.float16])
 
     def _sample(self, key: Any, value: torch.Tensor) -> torch.Tensor:
-        """The same elements of each value under `key`."""
+        """A sample of `value`. All values under one `key` are sampled at the same positions."""
         if key not in self._places:
             self._places[key] = places_to_sample(self.values[key])
         return sample_of(value, self._places[key])
@@ -123,7 +143,7 @@ class Expected:
         return _sorted(value) if key in self._unordered else value
 
     def _learn_more(self) -> bool:
-        """Run the module again, unless that has nothing more to show."""
+        """Run the module under the next disturbance. Returns False if further runs would show nothing more."""
         if self.unrepeatable is not None or not self._remaining:
             return False
         with contextlib.suppress(Rejected):  # A run that the module refuses explains nothing.
@@ -138,18 +158,26 @@ class Expected:
         return True
 
     def _repeat(self, disturbance: Disturbance, first: Values) -> None:
-        """Run under the conditions that gave `first`. A random choice may come out alike, so it gets more tries."""
+        """Run again under the disturbance that gave `first`, and set `unrepeatable` if the results differ.
+
+        A random choice may come out the same twice, so a module that draws random numbers gets more tries.
+        """
         devices = {value.device for value in first.values()}
         for _ in range(_RANDOM_TRIES):
             before = _generator_states(devices)
             second = self._run(disturbance)
             draws = before != _generator_states(devices)
-            for key in (key for key in first if key in second and key in self.values):
-                self.unrepeatable = self.unrepeatable or self._compare_repeat(key, first[key], second[key], draws)
+            for key in first:
+                if key in second and key in self.values and not self.unrepeatable:
+                    self.unrepeatable = self._compare_repeat(key, first[key], second[key], draws)
             if self.unrepeatable or not draws:
                 return
 
     def _compare_repeat(self, key: Any, first: torch.Tensor, second: torch.Tensor, draws: bool) -> str | None:
+        """How two runs under the same conditions differ in one value, or None if atomics explain the difference.
+
+        `draws` says whether the second run drew random numbers.
+        """
         if first.shape != second.shape:
             return f"two calls on the same inputs differ in the shape of {key}"
         moved = _distance(second, first)
@@ -168,10 +196,14 @@ class Expected:
         else:
             far = count > max(integer_limit * moved.numel(), 2)
         how = f"two calls on the same inputs differ in {count} of {moved.numel()} values of {key}"
-        return f"it draws random numbers, and {how}" if draws else how if far else None
+        if draws:
+            return f"it draws random numbers, and {how}"
+        return how if far else None
 
     def _disturb(self, disturbance: Disturbance, on_zeros: Values) -> None:
-        values, any_undefined = self._run(disturbance), False
+        """Run the module under `disturbance`, and widen each element's spread by how far it has moved."""
+        values = self._run(disturbance)
+        any_undefined = False
         for key, value in values.items():
             if key not in self.values or value.shape != self.values[key].shape:
                 continue
@@ -181,12 +213,19 @@ class Expected:
                 self._samples.setdefault(key, []).append(self._sample(key, ordered))
             elif key in on_zeros and on_zeros[key].shape == value.shape:  # Only the contents of `empty` tensors differ.
                 other = self._ordered(key, on_zeros[key])
-                limit = CEILING * _sizes(other) + 8 * self._noise.get(key, 0) if value.is_floating_point() else 0
-                undefined = _distance(ordered, other) > limit
-                moved, any_undefined = moved.masked_fill(undefined, math.inf), any_undefined or bool(undefined.any())
+                undefined = _distance(ordered, other) > self._limit_for_defined(key, other)
+                moved = moved.masked_fill(undefined, math.inf)
+                if undefined.any():
+                    any_undefined = True
             self._spreads[key] = torch.maximum(moved, self._spreads.get(key, moved))
         if any_undefined:  # Chance must not pass for uninitialised memory.
             self._repeat(disturbance, values)
+
+    def _limit_for_defined(self, key: Any, value: torch.Tensor) -> torch.Tensor | int:
+        """An element that moves further than this with the contents of `empty` tensors counts as uninitialised."""
+        if not value.is_floating_point():
+            return 0
+        return CEILING * _sizes(value) + 8 * self._noise.get(key, 0)
 
 
 def _generator_states(devices: set[torch.device]) -> list[list[int]]:
@@ -200,9 +239,10 @@ def _sorted(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _sizes(expected: torch.Tensor, defined: torch.Tensor | None = None) -> torch.Tensor:
-    """What each element's difference is relative to."""
+    """The scale of each element's difference: its own magnitude, plus the typical one of the `defined` elements."""
     size = _wide(expected).abs().nan_to_num(0, 0)
-    size = size if defined is None else size.masked_fill(~defined, 0)
+    if defined is not None:
+        size = size.masked_fill(~defined, 0)
     return size + typical(size) + torch.finfo(expected.dtype).tiny
 
 
@@ -211,11 +251,17 @@ def _describe(tensor: torch.Tensor) -> str:
 
 
 def _wide(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.float() if tensor.is_floating_point() and tensor.dtype != torch.float64 else tensor.double()
+    """The tensor in a type that every operator takes: float32 for floats up to that width, and otherwise float64."""
+    if tensor.is_floating_point() and tensor.dtype != torch.float64:
+        return tensor.float()
+    return tensor.double()
 
 
 def _distance(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
-    """Infinite where only `actual` is no number. A NaN of eager's sets no standard."""
+    """The absolute difference of each float, and 0 or 1 for each integer.
+
+    It is infinite where only `actual` is a NaN. Where eager has a NaN it is 0, since that sets no standard.
+    """
     if not expected.is_floating_point():
         return (bits_of(actual) != bits_of(expected)).float()
     actual, expected = _wide(actual), _wide(expected)
@@ -224,8 +270,12 @@ def _distance(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
 
 
 def _wrong(distance: torch.Tensor, expected: torch.Tensor, spread: torch.Tensor | None) -> torch.Tensor | None:
-    """Where the distance is too large, if anywhere. `spread` is infinite where eager's value is undefined."""
-    spread = torch.zeros_like(distance) if spread is None else spread
+    """A mask of the elements whose distance is too large, or None if the value agrees.
+
+    `spread` is how far each element has moved in the disturbed runs. It is infinite where eager's value is undefined.
+    """
+    if spread is None:
+        spread = torch.zeros_like(distance)
     defined = spread.isfinite()
     moved = spread.masked_fill(~defined, 0)
     if expected.is_floating_point():
@@ -234,6 +284,9 @@ def _wrong(distance: torch.Tensor, expected: torch.Tensor, spread: torch.Tensor 
         wrong = defined & (distance > _TOLERANCES[expected.dtype] * size + 2 * moved + 3 * usual)
         jumps = moved > size / 4 + 8 * usual
     else:
-        wrong, jumps = distance > spread, moved > 0
-    # Where roundings tip many decisions, the disturbed runs cannot have tipped every one that may tip.
-    return wrong if int(wrong.sum()) > int(jumps.sum()) // 4 else None
+        wrong = distance > spread
+        jumps = moved > 0
+    # An element jumps when a rounding tips a decision. Where many do, the disturbed runs cannot have tipped every one
+    # that may tip. So one wrong element is excused for every four that jumped.
+    excused = int(jumps.sum()) // 4
+    return wrong if int(wrong.sum()) > excused else None

@@ -40,14 +40,16 @@ def check_launches(
 
     `specs` are by position among the launches of `path`. It warns of those that it could not compare.
     """
-    example, counterparts = tracer.example, Counterparts(path, specs)
+    example = tracer.example
+    counterparts = Counterparts(path, specs)
     launcher = Launcher(lambda name: (folder / name).read_bytes(), example.device, path.point)
 
     def run(original: Callable[..., Any], kernel: JITFunction, /, *args: Any, **kwargs: Any) -> Any:
         at = None if kwargs["warmup"] else counterparts.claim(kernel, bind_arguments(kernel, args, kwargs))
         if at is None:
             return original(kernel, *args, **kwargs)
-        spec, storages = specs[at], storages_of(bind_arguments(kernel, args, kwargs))
+        spec = specs[at]
+        storages = storages_of(bind_arguments(kernel, args, kwargs))
         # A kernel may write pinned memory, whose clone it could not reach. So each copy is on the GPU.
         copies = [
             storage if buffer.writes is None else storage.to(example.device, copy=True)
@@ -89,7 +91,10 @@ def check_launches(
 
 
 def _use_traced_configs(patches: Patches, path: ExecutionPath) -> None:
-    """The traced config fits every arch, so it need not be the fastest here. Another may sum in another order."""
+    """Make each autotuner take the config of the trace, since another config may sum in another order.
+
+    Left alone it might choose another: the traced config fits every arch, so it need not be the fastest on this GPU.
+    """
     choices = (choice for launch in path.tape.launches for choice in launch.call.choices)
     configs = {(choice.tuner, choice.ordinal): choice.config for choice in choices}
     calls: collections.Counter[Autotuner] = collections.Counter()
@@ -114,7 +119,9 @@ class Counterparts:
     """
 
     def __init__(self, path: ExecutionPath, specs: Mapping[int, KernelSpec]) -> None:
-        self._launches, self._point, self._specs = path.tape.launches, path.point, specs
+        self._launches = path.tape.launches
+        self._point = path.point
+        self._specs = specs
         self._unpaired = set(specs)
         self._waiting: dict[Any, collections.deque[int]] = collections.defaultdict(collections.deque)
         for at, launch in enumerate(self._launches):
@@ -125,7 +132,8 @@ class Counterparts:
         waiting = self._waiting[identify(kernel)]
         if not waiting:
             return None
-        at, launch = waiting[0], self._launches[waiting[0]]
+        at = waiting[0]
+        launch = self._launches[at]
         if at in self._specs and _is_same(launch.call, arguments, self._specs[at], self._point):
             self._unpaired.remove(at)
             return waiting.popleft()
@@ -148,7 +156,10 @@ class Counterparts:
 
 
 def _is_same(call: KernelCall, arguments: dict[str, Any], spec: KernelSpec, point: dict[str, int]) -> bool:
-    """A real operator may lay out its result otherwise than the traced one, and then the strides differ."""
+    """Whether a real launch has the storage sizes and the integer arguments of the traced `call`.
+
+    They differ if a real operator lays out its result otherwise than the traced one did, since strides are arguments.
+    """
     sizes = [DTYPES[b.dtype].itemsize * int(np.prod(shape_at(b.shape, point))) for b in spec.buffers]
     storages = storages_of(arguments)
     if sizes[: len(storages)] != [storage.numel() for storage in storages]:
@@ -162,9 +173,12 @@ def _is_same(call: KernelCall, arguments: dict[str, Any], spec: KernelSpec, poin
 
 
 def _agree(ours: torch.Tensor, theirs: torch.Tensor, dtype: str, unordered: bool) -> bool:
-    if torch.equal(ours, theirs) or (unordered and not DTYPES[dtype].is_float):
-        return True  # Integer atomics hand out slots in any order, so such results cannot be compared.
+    """Whether two buffers of bytes agree. `unordered` says that the kernel has atomics, so floats may round apart."""
+    if torch.equal(ours, theirs):
+        return True
     if not unordered:
         return False
+    if not DTYPES[dtype].is_float:
+        return True  # Integer atomics hand out slots in any order, so such results cannot be compared.
     left, right = (bits.view(getattr(torch, dtype)).double().nan_to_num(0, 0, 0) for bits in (ours, theirs))
     return bool((left - right).abs().max() <= 64 * torch.finfo(getattr(torch, dtype)).eps * right.abs().max())

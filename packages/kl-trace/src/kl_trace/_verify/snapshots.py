@@ -18,7 +18,10 @@ _MAX_ELEMENTS = 1 << 27
 
 
 class SnapshotKey(NamedTuple):
-    """A launch's buffer, before or after it. They sort in the order in which the module's code meets them."""
+    """Names one buffer of a launch, before or after that launch, in the module's first or second `call`.
+
+    Keys sort in the order in which the module's code reaches them.
+    """
 
     call: int
     launch: int
@@ -37,14 +40,19 @@ class Snapshots:
         self._buffers = {launch.number: manifest.kernel(launch.op_type).buffers for launch in manifest.launches}
         self._sizes = sizes
         self._calls: collections.Counter[tuple[int, bool]] = collections.Counter()
-        total = sum(math.prod(shape_at(b.shape, sizes)) for buffers in self._buffers.values() for b in buffers)
-        self._step = 1 if total <= _MAX_ELEMENTS else (total // _MAX_ELEMENTS + 1) | 1
+        total = 0
+        for buffers in self._buffers.values():
+            total += sum(math.prod(shape_at(buffer.shape, sizes)) for buffer in buffers)
+        self._step = 1
+        if total > _MAX_ELEMENTS:
+            self._step = (total // _MAX_ELEMENTS + 1) | 1
 
     def from_eager(self, launch: int, after: bool, storages: list[torch.Tensor]) -> None:
+        """Record a launch of the module. `storages` has the bytes of each buffer."""
         self._take(launch, after, [storage.numel() for storage in storages], storages.__getitem__)
 
     def from_plugin(self, launch: int, after: bool, lengths: Sequence[int], read: Callable[[int], np.ndarray]) -> None:
-        """`read` gives the bytes of a buffer."""
+        """Record a launch of the bundle. `read` gives the bytes of a buffer, and `lengths` their number."""
         self._take(launch, after, lengths, lambda index: torch.from_numpy(read(index)))
 
     def _take(self, launch: int, after: bool, lengths: Sequence[int], read: Callable[[int], torch.Tensor]) -> None:
@@ -52,8 +60,10 @@ class Snapshots:
         self._calls[launch, after] += 1
         for index, (buffer, length) in enumerate(zip(self._buffers.get(launch, ()), lengths, strict=False)):
             shape = shape_at(buffer.shape, self._sizes)
-            used = (buffer.writes if after else buffer.reads) is not None
-            if used and 0 < length == math.prod(shape) * DTYPES[buffer.dtype].itemsize:
-                value = read(index).view(getattr(torch, buffer.dtype))
-                value = value.view(shape) if self._step == 1 else value[:: self._step]
-                self.values[SnapshotKey(call, launch, after, index)] = value.to("cpu", copy=True)
+            access = buffer.writes if after else buffer.reads
+            expected_length = math.prod(shape) * DTYPES[buffer.dtype].itemsize
+            if access is None or length == 0 or length != expected_length:
+                continue
+            value = read(index).view(getattr(torch, buffer.dtype))
+            value = value.view(shape) if self._step == 1 else value[:: self._step]
+            self.values[SnapshotKey(call, launch, after, index)] = value.to("cpu", copy=True)

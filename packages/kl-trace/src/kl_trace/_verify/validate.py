@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import hashlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -33,9 +33,11 @@ from kl_trace._example.example import Example
 from kl_trace._verify.compare import compare
 from kl_trace._verify.points import largest_tensor, neighbours
 
+# The module may refuse a second shape, so up to this many are tried.
 _ATTEMPTS = 3
-# The second shape may have tensors this many times as large as the example's, or as large as a small one.
-_GROWTH, _SMALL = 4, 1 << 22
+# The largest tensor at the second shape may be `_GROWTH` times the example's, or else have up to `_SMALL` elements.
+_GROWTH = 4
+_SMALL = 1 << 22
 
 
 class TracedGraph(Protocol):
@@ -77,21 +79,23 @@ def validate_bundle(staged: Bundle, graphs: Sequence[TracedGraph]) -> None:
         logger.info("%r is not compared with PyTorch on reference. verify() does that.", name)
     # Loading the reference backend would tie its library to the staging folder, and it runs nothing on the GPU.
     compare_graphs(staged, graphs, [backend for backend in staged.manifest.backends if backend != "reference"])
-    _report_launches_on_other_ways(graphs)
+    _report_launches_on_other_branches(graphs)
 
 
 def compare_graphs(staged: Bundle, graphs: Sequence[TracedGraph], backends: list[str]) -> None:
     """Compare each graph that a call can start with. The first of each method is that of the user's example."""
     examples: dict[str, Inputs] = {}
     for graph, traced in zip(staged.graphs(), graphs, strict=True):
-        manifest, example = graph.manifest, traced.example
+        manifest = graph.manifest
+        example = traced.example
         if not manifest.is_entry:
             continue
         if manifest.method not in examples:
             examples[manifest.method] = Inputs(manifest, example.device, example.args, example.kwargs)
             _compare_once(graph, traced, examples[manifest.method], backends)
             continue
-        sizes, users = manifest.signature.example, examples[manifest.method]
+        sizes = manifest.signature.example
+        users_inputs = examples[manifest.method]
         unchecked = (
             f"The graph of {manifest.name!r} for sizes around {format_sizes(sizes)} was not compared with PyTorch"
         )
@@ -99,14 +103,18 @@ def compare_graphs(staged: Bundle, graphs: Sequence[TracedGraph], backends: list
             logger.warning("%s, since they are far above the example's. verify() does that.", unchecked)
             continue
         try:
-            inputs = Inputs(manifest, example.device, *users.arguments(users.at(sizes)))
+            args, kwargs = users_inputs.arguments(users_inputs.at(sizes))
+            inputs = Inputs(manifest, example.device, args, kwargs)
             _compare_once(graph, traced, inputs, backends)
         except UsageError as error:  # The module need not accept inputs that were cut or repeated.
             logger.warning("%s. %s", unchecked, error.cause)
 
 
-def _report_launches_on_other_ways(graphs: Sequence[TracedGraph]) -> None:
-    """After a read on the host, the example's values choose one way. No check runs the launches of the others."""
+def _report_launches_on_other_branches(graphs: Sequence[TracedGraph]) -> None:
+    """Warn of the launches that no check has run.
+
+    After the host reads a tensor, the example's values choose one branch, and the launches of the others do not run.
+    """
     reached: dict[str, bool] = {}
     for traced in graphs:
         for launch in traced.manifest.launches:
@@ -121,8 +129,9 @@ def _report_launches_on_other_ways(graphs: Sequence[TracedGraph]) -> None:
 
 
 def _compare_once(staged: Bundle, traced: TracedGraph, inputs: Inputs, backends: list[str]) -> None:
-    """What passed before, with the same files on the same GPU and runtime, is not compared again."""
-    name, receipts = staged.manifest.name, {backend: _receipt(staged, backend) for backend in backends}
+    """Compare one graph on each backend, unless it passed before with the same files, GPU and runtime."""
+    name = staged.manifest.name
+    receipts = {backend: _receipt(staged, backend) for backend in backends}
     with contextlib.closing(LoadedModel(staged)) as loaded:
         runners = {}
         for backend, receipt in receipts.items():
@@ -140,16 +149,14 @@ def _compare_once(staged: Bundle, traced: TracedGraph, inputs: Inputs, backends:
 
 
 def _compare(staged: Bundle, traced: TracedGraph, inputs: Inputs, backend: str, runner: Runner) -> bool:
-    """Whether both shapes could be compared."""
-    manifest, example = staged.manifest, traced.example
+    """Compare one backend at the inputs' shape and at a second one. Returns whether neither had to be skipped."""
+    manifest = staged.manifest
     logger.info("Comparing %s with PyTorch", backend)
     interpreted = isinstance(runner.first_graph, HostRunner)
-    eager = Eager(example.module, staged, inputs, interpreted=interpreted, states=traced.state_tensors)
-    limit = max(_GROWTH * largest_tensor(manifest, inputs.sizes), _SMALL)
-    others = (sizes for sizes in neighbours(manifest, inputs.sizes) if largest_tensor(manifest, sizes) <= limit)
-    others = (sizes for sizes in others if traced.may_grow or all(n <= inputs.sizes[s] for s, n in sizes.items()))
+    eager = Eager(traced.example.module, staged, inputs, interpreted=interpreted, states=traced.state_tensors)
+    second_shapes = itertools.islice(_second_shapes(manifest, inputs.sizes, may_grow=traced.may_grow), _ATTEMPTS)
     complete = True
-    for attempts in ([inputs.sizes], itertools.islice(others, _ATTEMPTS)):
+    for attempts in ([inputs.sizes], second_shapes):
         check = None
         for sizes in attempts:
             (check,) = compare(eager, {backend: runner}, sizes, 1)
@@ -163,8 +170,22 @@ def _compare(staged: Bundle, traced: TracedGraph, inputs: Inputs, backend: str, 
     return complete
 
 
+def _second_shapes(manifest: Manifest, start: dict[str, int], *, may_grow: bool) -> Iterator[dict[str, int]]:
+    """Sizes near `start` that are cheap and safe to run, the best first."""
+    limit = max(_GROWTH * largest_tensor(manifest, start), _SMALL)
+    for sizes in neighbours(manifest, start):
+        if largest_tensor(manifest, sizes) > limit:
+            continue
+        if may_grow or all(size <= start[name] for name, size in sizes.items()):
+            yield sizes
+
+
 def _receipt(staged: Bundle, backend: str) -> Path:
-    """Timings and the example's values change from one compile to the next, and the model does not."""
+    """The file in the cache whose presence says that this graph has passed on this backend and GPU.
+
+    Its name is a digest of the manifest. That leaves out the timings and the example's values, which change from one
+    compile to the next while the model stays the same.
+    """
     manifest = staged.manifest
     others = tuple(f"{other}/" for other in manifest.backends if other != backend)
     essence = dataclasses.replace(
@@ -176,4 +197,5 @@ def _receipt(staged: Bundle, backend: str) -> Path:
     )
     host = repr((find_gpu(), get_backend(backend).check()))
     later = "".join(_receipt(stage, backend).name for stage in staged.later_stages)
-    return cache_dir() / "validated" / hashlib.sha256((essence.to_json() + host + later).encode()).hexdigest()[:32]
+    digest = hashlib.sha256((essence.to_json() + host + later).encode()).hexdigest()
+    return cache_dir() / "validated" / digest[:32]
