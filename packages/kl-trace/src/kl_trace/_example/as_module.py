@@ -17,7 +17,8 @@ class CompiledModule(torch.nn.Module):
 
     def __init__(self, compiled: LoadedModel, backend: str | None) -> None:
         super().__init__()
-        self.compiled, self.backend = compiled, backend
+        self.compiled = compiled
+        self.backend = backend
         self.eval()
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:

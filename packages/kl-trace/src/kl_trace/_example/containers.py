@@ -17,8 +17,8 @@ from kl_core import TraceError, Tree, class_name, fill_dataclass, pytree_node
 class Container:
     """A tuple, list, mapping, dataclass or pytree node, taken apart.
 
-    `items` are by key, or by position. `rebuild` makes the same container of other items. `class_name` and `context`
-    are those of `Tree`.
+    `items` maps each key, or each position, to its item. `rebuild` makes a container of the same class that holds
+    other items. `class_name` and `context` mean what they mean in `Tree`.
     """
 
     kind: Literal["tuple", "list", "namedtuple", "dict", "record"]
@@ -29,10 +29,11 @@ class Container:
 
 
 def container_of(value: Any) -> Container | None:
-    """`value` taken apart, or None if it is a tensor, a constant or an object that cannot be."""
+    """Take `value` apart. The result is None for a tensor, a constant, or an object of a class that we do not know."""
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return _dataclass(value)
-    plain, node = _plain(value), pytree_node(type(value))
+    plain = _plain(value)
+    node = pytree_node(type(value))
     if node is None:
         return plain
     children, context = node.flatten_fn(value)
@@ -46,18 +47,22 @@ def container_of(value: Any) -> Container | None:
     )
     if plain is None:
         return registered
-    agree = len(children) == len(plain.items) and all(map(operator.is_, children, plain.items.values()))
-    return dataclasses.replace(registered, kind=plain.kind, items=plain.items) if agree else plain
+    # The class is both a registered pytree and a dict, tuple or list. Its registration counts only if it lists the
+    # same items in the same order.
+    if len(children) == len(plain.items) and all(map(operator.is_, children, plain.items.values())):
+        return dataclasses.replace(registered, kind=plain.kind, items=plain.items)
+    return plain
 
 
 def other_attributes(value: Any) -> list[str]:
-    """What a dataclass instance holds beside its fields."""
+    """The names of the attributes that a dataclass instance has beside its fields."""
     known = {"__orig_class__", *(field.name for field in dataclasses.fields(value))}
     return [name for name in getattr(value, "__dict__", ()) if name not in known]
 
 
 def _dataclass(value: Any) -> Container:
-    kind, fields = value.__class__, dataclasses.fields(value)
+    kind = value.__class__
+    fields = dataclasses.fields(value)
     items = dict(value) if isinstance(value, Mapping) else {field.name: getattr(value, field.name) for field in fields}
     return Container(
         kind="record",
@@ -80,10 +85,12 @@ def _plain(value: Any) -> Container | None:
 
 
 def _attribute_names(node: Any, value: Any) -> list[str]:
-    """The names that a registered class gives its children, if it names each."""
+    """The names that a registered pytree class gives its children. It is empty unless each has a name of its own."""
     entries = node.flatten_with_keys_fn(value)[0] if node.flatten_with_keys_fn else []
     names: list[Any] = [getattr(key, "name", getattr(key, "key", None)) for key, _ in entries]
-    return names if all(type(name) is str for name in names) and len(set(names)) == len(names) else []
+    if all(type(name) is str for name in names) and len(set(names)) == len(names):
+        return names
+    return []
 
 
 def tree_of(value: Any, label: str, leaf: Callable[[torch.Tensor, str], Tree]) -> Tree:

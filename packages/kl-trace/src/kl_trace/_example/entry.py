@@ -15,7 +15,8 @@ from kl_core import FORWARD, UsageError
 class Entry(torch.nn.Module):
     """A module whose `forward` is `function`.
 
-    It shows the parts of `owner` as its own, so that they keep their names.
+    `owner` is the module that `function` is a method of, if any. The entry lists the owner's submodules and weights
+    as its own, so that they keep their names.
     """
 
     def __init__(self, function: Callable[..., Any], owner: torch.nn.Module | None) -> None:
@@ -33,7 +34,8 @@ class Entry(torch.nn.Module):
 
 def entry_of(model: Any, method: str = FORWARD) -> torch.nn.Module:
     """A module whose `forward` is that method of `model`, which may also be a function or an exported program."""
-    model = model.module() if isinstance(model, torch.export.ExportedProgram) else model
+    if isinstance(model, torch.export.ExportedProgram):
+        model = model.module()
     if isinstance(model, torch.nn.Module):
         if method == FORWARD:
             return model
@@ -51,7 +53,7 @@ def entry_of(model: Any, method: str = FORWARD) -> torch.nn.Module:
         )
     try:
         inspect.signature(model)
-    except ValueError:  # PyTorch's own functions have none.
+    except ValueError:  # PyTorch's own functions have no signature.
         return Entry(lambda *inputs, **options: model(*inputs, **options), None)
     owner = getattr(model, "__self__", None)
     return Entry(model, owner if isinstance(owner, torch.nn.Module) else None)

@@ -6,7 +6,7 @@ import copy
 import dataclasses
 import inspect
 import re
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import Any
 
 import torch
@@ -30,11 +30,14 @@ def dtype_name(dtype: torch.dtype) -> str:
     return name
 
 
-def _refill(value: Any, tensors: Any) -> Any:
+def _refill(value: Any, tensors: Iterator[torch.Tensor]) -> Any:
+    """A copy of the nested `value`, in which each tensor is replaced by the next of `tensors`."""
     if isinstance(value, torch.Tensor):
         return next(tensors)
     container = container_of(value)
-    return container.rebuild([_refill(item, tensors) for item in container.items.values()]) if container else value
+    if container is None:
+        return value
+    return container.rebuild([_refill(item, tensors) for item in container.items.values()])
 
 
 def _require_whole(value: Any, label: str) -> None:
@@ -53,7 +56,7 @@ def _require_whole(value: Any, label: str) -> None:
 
 
 def _constant(value: Any) -> Tree | None:
-    """Its tree, if it has one and holds no tensor."""
+    """The tree of a constant, such as `3` or `(1, "a")`. It is None if `value` holds a tensor or an unknown object."""
     try:
         tree = tree_of(value, "", lambda tensor, label: Tree("tensor", 0))
     except TraceError:
@@ -62,52 +65,73 @@ def _constant(value: Any) -> Tree | None:
 
 
 def _defaults(signature: inspect.Signature) -> dict[str, Tree | None]:
-    every = signature.parameters.values()
-    return {one.name: _constant(one.default) for one in every if one.default is not one.empty}
+    """The default of each parameter that has one, as `_constant` gives it."""
+    return {
+        parameter.name: _constant(parameter.default)
+        for parameter in signature.parameters.values()
+        if parameter.default is not parameter.empty
+    }
 
 
 def _overridden(module: torch.nn.Module, signature: inspect.Signature, bound: Mapping[str, Any]) -> tuple[str, ...]:
-    """The example's constants that `forward` may not take for its default. 1, 1.0 and True are three values."""
+    """The names of the example's constant arguments that differ from the default, or whose default is unknown.
+
+    A call must repeat these. Values are compared by `repr`, so 1, 1.0 and True all differ.
+    """
     given: dict[str, Any] = {}
-    hidden = set(bound) if isinstance(module, torch.fx.GraphModule) else set()  # Exporting drops the defaults.
+    default_unknown: set[str] = set()
+    if isinstance(module, torch.fx.GraphModule):  # Exporting drops the defaults.
+        default_unknown.update(bound)
     for name, value in bound.items():
         if signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD:
             given |= value
-            hidden |= value.keys()
+            default_unknown |= value.keys()
         else:
             given[name] = value
-    of_wrapper = _defaults(inspect.signature(module.forward, follow_wrapped=False))
-    defaults = _defaults(signature) | of_wrapper
-    fixed = {name: tree for name, value in given.items() if (tree := _constant(value))}
-    return tuple(name for name, tree in fixed.items() if name in hidden or repr(defaults.get(name, tree)) != repr(tree))
+    wrapper_defaults = _defaults(inspect.signature(module.forward, follow_wrapped=False))
+    defaults = _defaults(signature) | wrapper_defaults
+    overridden = []
+    for name, value in given.items():
+        tree = _constant(value)
+        if tree is None:
+            continue
+        if name in default_unknown or repr(defaults.get(name, tree)) != repr(tree):
+            overridden.append(name)
+    return tuple(overridden)
 
 
 def _parameters(module: torch.nn.Module, signature: inspect.Signature, bound: Mapping[str, Any]) -> Parameters:
-    every, defaults = signature.parameters.values(), _defaults(signature)
+    kinds = {name: parameter.kind for name, parameter in signature.parameters.items()}
+    positional_only = [name for name, kind in kinds.items() if kind is inspect.Parameter.POSITIONAL_ONLY]
+    either_way = [name for name, kind in kinds.items() if kind is inspect.Parameter.POSITIONAL_OR_KEYWORD]
     return Parameters(
-        positional=tuple(one.name for one in every if one.kind in (one.POSITIONAL_ONLY, one.POSITIONAL_OR_KEYWORD)),
-        positional_only=sum(one.kind is one.POSITIONAL_ONLY for one in every),
-        defaults={name: tree for name, tree in defaults.items() if tree and name not in bound},
+        positional=(*positional_only, *either_way),
+        positional_only=len(positional_only),
+        defaults={name: tree for name, tree in _defaults(signature).items() if tree and name not in bound},
         overridden=_overridden(module, signature, bound),
     )
 
 
 def resize(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     """A new dense tensor, which repeats or cuts `tensor` along each axis and keeps their order in memory."""
-    tensor, order = tensor.detach(), order_of(tensor)
+    order = order_of(tensor)
+    tensor = tensor.detach()
     if 0 in shape or not tensor.numel():
         return dense_copy(tensor.new_zeros(tuple(shape)), order)
     for axis, size in enumerate(shape):
         if size != tensor.shape[axis]:
-            tensor = torch.cat([tensor] * -(-size // tensor.shape[axis]), axis).narrow(axis, 0, size)
+            repeats = -(-size // tensor.shape[axis])  # Rounded up.
+            tensor = torch.cat([tensor] * repeats, axis).narrow(axis, 0, size)
     return dense_copy(tensor, order)
 
 
 class Example:
     """A module with the arguments of one call.
 
-    `tensors` are the graph's inputs, and `labels` are what the user calls them. `bound` has the arguments by the
-    parameters of `forward`, and `names` has a name for each argument of the call.
+    - `tensors`: the tensors among the arguments, which are the graph's inputs.
+    - `labels`: what the user calls each tensor, such as `batch['mask']`.
+    - `bound`: the arguments, by the names of the parameters of `forward`.
+    - `names`: a name for each argument of the call, such as `x` or `args[1]`.
     """
 
     def __init__(
@@ -119,13 +143,15 @@ class Example:
     ) -> None:
         if not isinstance(module, torch.nn.Module):
             raise UsageError(f"Expected a torch.nn.Module, got a {type(module).__name__}.", "Wrap it in a module.")
-        for name in (name for name, part in module.named_modules() if isinstance(part, torch.jit.ScriptModule)):
-            culprit = f"The submodule {name!r}" if name else "The model"
-            raise UsageError(
-                f"{culprit} is a TorchScript module, whose forward is no longer Python.",
-                "Pass the module as it was before torch.jit.script or torch.jit.trace.",
-            )
-        self.module, self.is_made_up = module, False
+        for name, submodule in module.named_modules():
+            if isinstance(submodule, torch.jit.ScriptModule):
+                culprit = f"The submodule {name!r}" if name else "The model"
+                raise UsageError(
+                    f"{culprit} is a TorchScript module, whose forward is no longer Python.",
+                    "Pass the module as it was before torch.jit.script or torch.jit.trace.",
+                )
+        self.module = module
+        self.is_made_up = False
         self.replacements = replacements or Replacements()
         self.args = tuple(args) if isinstance(args, (tuple, list)) else (args,)
         self.kwargs = dict(kwargs or {})
@@ -138,20 +164,28 @@ class Example:
             raise UsageError(
                 f"The example does not fit forward{self.signature}: {error}.", "Pass its arguments."
             ) from None
-        names = []
+        names: list[str] = []
         for name, value in bound.items():
-            spread = self.signature.parameters[name].kind is inspect.Parameter.VAR_POSITIONAL
-            names += [f"{name}[{i}]" for i in range(len(value))] if spread else [name]
-        self.bound, self.names = bound, [*names[: len(self.args)], *self.kwargs]
+            if self.signature.parameters[name].kind is inspect.Parameter.VAR_POSITIONAL:
+                names.extend(f"{name}[{i}]" for i in range(len(value)))
+            else:
+                names.append(name)
+        self.bound = bound
+        self.names = [*names[: len(self.args)], *self.kwargs]
         self.parameters = _parameters(module, self.signature, bound)
         self.args_tree = Tree("tuple", children=tuple(map(self._tree, self.args, names)))
-        self.kwargs_tree = Tree(
-            "dict", None, tuple(map(self._tree, self.kwargs.values(), self.kwargs)), tuple(self.kwargs)
-        )
-        devices = {tensor.device for tensor in self.tensors} or {t.device for t in module.state_dict().values()}
+        keyword_trees = tuple(self._tree(value, name) for name, value in self.kwargs.items())
+        self.kwargs_tree = Tree("dict", children=keyword_trees, keys=tuple(self.kwargs))
+        self.device = self._find_device()
+
+    def _find_device(self) -> torch.device:
+        """The device of the inputs, or else of the weights. With neither, it is the first GPU if there is one."""
+        devices = {tensor.device for tensor in self.tensors or self.module.state_dict().values()}
         if len(devices) > 1 or any(device.type not in ("cpu", "cuda") for device in devices):
             raise UsageError(f"The example is on {sorted(map(str, devices))}.", "Put it on one GPU, or on the CPU.")
-        self.device = devices.pop() if devices else torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+        if devices:
+            return devices.pop()
+        return torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 
     def _tree(self, value: Any, label: str) -> Tree:
         _require_whole(value, label)
@@ -177,9 +211,11 @@ class Example:
         return _refill(self.args, remaining), _refill(self.kwargs, remaining)
 
     def require_bare_tensors(self, names: Set[str]) -> None:
-        """Refuse an input with an attribute of its own, if the code may read that by one of these `names`."""
+        """Refuse an input tensor that has a Python attribute among `names`, which the model's code may read."""
         for tensor, label in zip(self.tensors, self.labels, strict=True):
-            for name in sorted(name for name in vars(tensor) if name in names and not name.startswith("_")):
+            attributes = [name for name in vars(tensor) if name in names and not name.startswith("_")]
+            if attributes:
+                name = min(attributes)
                 raise UsageError(
                     f"Input {label!r} has the attribute {name!r}, which the model names. A compiled model takes only "
                     "a tensor's elements.",
@@ -191,9 +227,9 @@ class Example:
         return [resize(tensor, shape) for tensor, shape in zip(self.tensors, shapes, strict=True)]
 
     def made_up(self) -> Example:
-        """This example, standing for one of other sizes, which the module need not accept.
+        """A copy that stands for an example of other sizes. The user never gave those, so the module may reject them.
 
-        It keeps the user's tensors, since the other sizes may take gigabytes. A real run gets them `resized`.
+        The copy keeps the user's tensors, since the other sizes may take gigabytes. A real run gets them `resized`.
         """
         made = copy.copy(self)
         made.is_made_up = True

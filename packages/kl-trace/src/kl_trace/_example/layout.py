@@ -13,10 +13,15 @@ _ALIGNMENT = 16
 
 
 def order_of(tensor: torch.Tensor) -> tuple[int, ...]:
-    """The axes from the outermost in memory to the innermost, or nothing if that is their own order."""
+    """The axes from the outermost in memory to the innermost, or `()` if they already are in that order.
+
+    A channels-last image, for example, has the order (0, 2, 3, 1).
+    """
     if tensor.is_contiguous():
         return ()
-    axes, strides, dense = range(tensor.ndim), tensor.stride(), is_dense(tensor)
+    axes = range(tensor.ndim)
+    strides = tensor.stride()
+    dense = is_dense(tensor)
     # An axis of 1 may be dynamic, so its place counts. It lies inside the axis whose stride it shares.
     placed = [axis for axis in axes if strides[axis] and (dense or tensor.shape[axis] > 1)]
     ranked = iter(sorted(placed, key=lambda axis: (-strides[axis], tensor.shape[axis] == 1)))
@@ -25,7 +30,7 @@ def order_of(tensor: torch.Tensor) -> tuple[int, ...]:
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
-    """Whether its elements leave no gap and do not overlap, in any order of the axes."""
+    """Whether the tensor's elements leave no gap and do not overlap, whatever the order of its axes."""
     return tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True)).is_contiguous()
 
 
@@ -66,7 +71,8 @@ class Placement:
 class Arrangement:
     """The places of some tensors in memory.
 
-    Those whose ranges of addresses meet share a block, whose size in bytes is in `sizes`.
+    Tensors whose ranges of addresses overlap share a block of memory. `sizes` has each block's size in bytes, and
+    `places` has each tensor's place in its block.
     """
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
@@ -75,7 +81,8 @@ class Arrangement:
         found: dict[int, Placement] = {}
         start = end = 0
         for at in sorted(range(len(tensors)), key=lambda at: tensors[at].data_ptr()):
-            tensor, address = tensors[at], tensors[at].data_ptr()
+            tensor = tensors[at]
+            address = tensor.data_ptr()
             if address >= end:
                 start = address
             end = max(end, address + _reach(tensor) * tensor.element_size())
@@ -89,19 +96,19 @@ class Arrangement:
 
     @property
     def irregular(self) -> list[int]:
-        """The tensors that have gaps, overlap themselves, or share a block."""
+        """The positions of the tensors that have gaps, overlap themselves, or share a block."""
         blocks = [place.block for place in self.places]
         return [at for at, tensor in enumerate(self._tensors) if not is_dense(tensor) or blocks.count(blocks[at]) > 1]
 
     def copy_blocks(self) -> list[torch.Tensor]:
-        """New bytes that hold the tensors and whatever is in their gaps."""
+        """New blocks of bytes that hold the tensors, and whatever is in their gaps."""
         blocks = [torch.zeros(size, dtype=torch.uint8, device=self._tensors[0].device) for size in self.sizes]
         for tensor, place in zip(self._tensors, self.places, strict=True):
             span(place.view(blocks)).copy_(span(tensor.detach()))
         return blocks
 
     def views(self, blocks: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        """The tensors inside other blocks. One that was there twice is one object again."""
+        """The same tensors as views of other blocks. A tensor that was listed twice becomes one view, listed twice."""
         pairs = zip(self._tensors, self.places, strict=True)
         made = {id(tensor): place.view(blocks) for tensor, place in pairs}
         return [made[id(tensor)] for tensor in self._tensors]
@@ -116,10 +123,12 @@ def replicas(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
 
 
 def span(tensor: torch.Tensor) -> torch.Tensor:
-    """The memory from its first element to its last, as a vector."""
+    """The memory from the tensor's first element to its last, as a vector."""
     return tensor.as_strided((_reach(tensor),), (1,))
 
 
 def _reach(tensor: torch.Tensor) -> int:
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    return 1 + sum((size - 1) * stride for size, stride in steps) if tensor.numel() else 0
+    """The length of the tensor's `span`, in elements."""
+    if not tensor.numel():
+        return 0
+    return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))

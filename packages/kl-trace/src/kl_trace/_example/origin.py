@@ -43,7 +43,7 @@ def is_users(frame: FrameType) -> bool:
 
 
 def is_installed(frame: FrameType) -> bool:
-    """Whether its code is that of an installed package, which the user cannot well edit."""
+    """Whether a frame runs the code of an installed package, which the user cannot easily edit."""
     return is_installed_file(frame.f_code.co_filename)
 
 
@@ -53,12 +53,18 @@ def is_installed_file(file: str) -> bool:
 
 
 def asker_behind(frame: FrameType | None) -> FrameType | None:
-    """The user's frame that put the question which `frame` asks, or passes on. None if it is no user's question."""
-    while frame is not None and not (is_users(frame) and frame.f_code.co_name != "__torch_function__"):
-        if frame.f_code.co_name != "__torch_function__" and frame.f_globals.get("__name__") not in _PASS_ON:
-            return None
+    """The user's frame on whose behalf `frame` asks a question about a tensor, or None if a framework asks for itself.
+
+    The search goes up the stack, past `__torch_function__` hooks and the modules that only pass a call on.
+    """
+    while frame is not None:
+        if frame.f_code.co_name != "__torch_function__":
+            if is_users(frame):
+                return frame
+            if frame.f_globals.get("__name__") not in _PASS_ON:
+                return None
         frame = frame.f_back
-    return frame
+    return None
 
 
 def is_users_namespace(namespace: dict[str, Any], file: str) -> bool:
@@ -76,7 +82,7 @@ def user_frames() -> Iterator[FrameType]:
 
 
 def place_of(frame: FrameType, line: int) -> str:
-    """A bundle holds no absolute path, so a file goes by its place in its package."""
+    """A line as `package/file.py:12`. The path starts at the package, since a bundle holds no absolute path."""
     depth = str(frame.f_globals.get("__name__")).count(".") + 1
     return f"{'/'.join(frame.f_code.co_filename.split(os.sep)[-depth:])}:{line}"
 
@@ -105,7 +111,10 @@ def trace_only(error: _Error) -> _Error:
 
 @contextlib.contextmanager
 def raising_what_is_caught() -> Iterator[None]:
-    """A model that goes on after a `trace_only` error takes a path that it would not take in eager PyTorch."""
+    """Raise again, at the end of the block, a `trace_only` error that the model's code has caught.
+
+    A model that goes on after such an error takes a path that it would not take in eager PyTorch.
+    """
     errors: list[BaseException] = []
     outer = getattr(_thread, "errors", [])
     _thread.errors = errors

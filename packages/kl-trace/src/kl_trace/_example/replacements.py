@@ -31,7 +31,7 @@ class _Replacement:
     is_running: bool = False
 
     def call(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """It may call what it replaces."""
+        """Call the user's function. If that calls the function that it replaces, it gets `original`."""
         if self.is_running:
             return original(*args, **kwargs)
         self.was_called = self.is_running = True
@@ -73,7 +73,8 @@ class Replacements:
             name = operator or f"{getattr(key, '__module__', None)}.{getattr(key, '__qualname__', type(key).__name__)}"
             if not callable(function) or isinstance(function, KernelInterface):
                 raise UsageError(f"The replacement for {name} is {function!r:.60}, which cannot be called.", _FORM)
-            (self._operators if operator else self._functions)[key] = _Replacement(name, function)
+            table = self._operators if operator else self._functions
+            table[key] = _Replacement(name, function)
 
     @property
     def names(self) -> list[str]:
@@ -81,7 +82,10 @@ class Replacements:
 
     @contextlib.contextmanager
     def of_functions(self, model: torch.nn.Module) -> Iterator[None]:
-        """Replace all but PyTorch's own, in this thread. It spans the traces, which would take it for state."""
+        """Replace the functions that are not PyTorch's, in this thread.
+
+        Enter this once around all traces. A trace would take a patch made inside it for a change of Python state.
+        """
         with Patches() as patches:
             for function, replacement in self._functions.items():
                 if inspect.isfunction(function):
@@ -95,12 +99,15 @@ class Replacements:
                 logger.warning("The model never called %s, so its replacement is not used.", one.name)
 
     def of_operators(self) -> contextlib.AbstractContextManager[Any]:
-        """Replace PyTorch's functions and operators. It spans one call of the model, since the tracer uses them too."""
+        """Replace PyTorch's functions and operators.
+
+        Enter this around one call of the model only, since the tracer itself needs the originals.
+        """
         return _Operators(self._operators) if self._operators else contextlib.nullcontext()
 
 
 def _callee(key: Any) -> Any:
-    """What a call of `key` shows as. An operator with one overload may be called by either name."""
+    """The object by which we recognise a call of `key`. An operator with one overload may be called by either name."""
     key = operator_behind(key)
     if isinstance(key, OpOverload) and len(key.overloadpacket.overloads()) == 1:
         return key.overloadpacket

@@ -25,16 +25,20 @@ class Axis:
     scale: int = 1
     offset: int = 0
 
+    def expr(self) -> Expr:
+        return Expr.call("add", Expr.call("mul", self.scale, self.symbol), self.offset)
+
 
 @dataclass(frozen=True)
 class Declaration:
     """The shapes of a model's inputs, with a symbol for each size that may vary.
 
-    `automatic` sizes were not named by the user: they vary only as far as the model lets them.
-
-    The inputs are dense, with their axes in `orders` as `order_of` gives them. With an `arrangement` they lie as that
-    says instead, which only a trace of fixed shapes can do, and no graph. The symbols in `reads` are no input's sizes,
-    but values that the host has read. A `guessed` one comes from `dynamic_shapes=True`.
+    - `automatic`: the symbols that the user did not name. They vary only as far as the model lets them.
+    - `orders`: the order of each input's axes in memory, as `order_of` gives it. Inputs are dense.
+    - `arrangement`: if set, the inputs lie in memory as it says instead. Only a trace with fixed shapes can have one,
+      and such a trace never becomes a graph.
+    - `reads`: the symbols that stand for values which the host has read, and not for sizes of inputs.
+    - `guessed`: whether the declaration comes from `dynamic_shapes=True`.
     """
 
     shapes: tuple[tuple[int | Axis, ...], ...]
@@ -47,12 +51,8 @@ class Declaration:
     guessed: bool = False
 
     def exprs(self, index: int) -> tuple[Expr, ...]:
-        return tuple(
-            Expr.of(dim)
-            if isinstance(dim, int)
-            else Expr.call("add", Expr.call("mul", dim.scale, dim.symbol), dim.offset)
-            for dim in self.shapes[index]
-        )
+        """The shape of input number `index`, as expressions."""
+        return tuple(Expr.of(dim) if isinstance(dim, int) else dim.expr() for dim in self.shapes[index])
 
     def at(self, sizes: Mapping[str, Any]) -> list[list[Any]]:
         """The inputs' shapes. The sizes may be `SymInt`s."""
@@ -71,7 +71,7 @@ class Declaration:
         return tuple(found[symbol.name] for symbol in self.symbols)
 
     def without(self, name: str, other: str | None = None) -> Declaration:
-        """With the automatic size `name` fixed at its example, or made the same as `other`."""
+        """A copy in which the automatic size `name` is fixed at its example, or is the same size as `other`."""
         new = self.example[name] if other is None else Axis(other)
         return dataclasses.replace(
             self,
@@ -91,7 +91,8 @@ def declare(module: torch.nn.Module, example: Example, dynamic_shapes: Any, dyna
         return dataclasses.replace(_declare(example, every, dynamic_max), guessed=True)
     if dynamic_shapes is None or dynamic_shapes is False:
         return _declare(example, [None] * len(example.tensors), dynamic_max)
-    found, errors = [], []
+    found = []
+    errors = []
     for reading in readings(module, example, dynamic_shapes):
         try:
             specs = by_tensor(example, reading)
@@ -112,20 +113,23 @@ def declare(module: torch.nn.Module, example: Example, dynamic_shapes: Any, dyna
 
 def report_guess(example: Example, declaration: Declaration) -> None:
     """Log which sizes `dynamic_shapes=True` has left to vary."""
-    shapes = (", ".join(map(str, declaration.exprs(at))) for at in range(len(example.labels)))
-    chosen = (f"({shape}) for {label!r}" for label, shape in zip(example.labels, shapes, strict=True))
+    chosen = []
+    for index, label in enumerate(example.labels):
+        shape = ", ".join(map(str, declaration.exprs(index)))
+        chosen.append(f"({shape}) for {label!r}")
     logger.warning("dynamic_shapes=True chose the shapes %s. To vary other axes, give Dims.", ", ".join(chosen))
 
 
 def _declare(example: Example, specs: Sequence[Any], dynamic_max: int) -> Declaration:
     reader = _Reader(dynamic_max)
     shapes = [reader.shape(*entry) for entry in zip(example.labels, example.tensors, specs, strict=True)]
-    symbols, orders = tuple(reader.symbols.values()), tuple(map(order_of, example.tensors))
+    symbols = tuple(reader.symbols.values())
+    orders = tuple(map(order_of, example.tensors))
     return Declaration(tuple(shapes), symbols, reader.example, frozenset(reader.automatic), orders)
 
 
 def _spanning(module: torch.nn.Module, example: Example, specs: list[Any], more: Any, dynamic_max: int) -> list[Any]:
-    """The entries from an `AdditionalInputs`, with bounds that take in each of its calls."""
+    """Give the dynamic axes in `specs` bounds that take in every call of the `AdditionalInputs` `more`."""
     calls = [example, *(Example(module, args, kwargs) for args, kwargs in calls_of(more))]
     shapes = [{label: t.shape for label, t in zip(call.labels, call.tensors, strict=True)} for call in calls]
 
@@ -133,10 +137,12 @@ def _spanning(module: torch.nn.Module, example: Example, specs: list[Any], more:
         sizes = [call[label][axis] for call in shapes]
         return torch.export.Dim.DYNAMIC(min=min(1, *sizes), max=max(dynamic_max, *sizes))
 
-    return [
-        spec and [dim and bounded(label, axis) for axis, dim in enumerate(spec)]
-        for label, spec in zip(example.labels, specs, strict=True)
-    ]
+    widened = []
+    for label, spec in zip(example.labels, specs, strict=True):
+        if spec:
+            spec = [bounded(label, axis) if dim else dim for axis, dim in enumerate(spec)]
+        widened.append(spec)
+    return widened
 
 
 class _Reader:
@@ -151,10 +157,13 @@ class _Reader:
     def shape(self, label: str, tensor: torch.Tensor, spec: Any) -> tuple[int | Axis, ...]:
         if isinstance(spec, Sequence) and not isinstance(spec, str) and len(spec) == tensor.ndim:
             spec = dict(enumerate(spec))
-        spec = {} if spec is None else spec
-        if not isinstance(spec, Mapping) or any(
-            type(a) is not int or not -tensor.ndim <= a < tensor.ndim for a in spec
-        ):
+        if spec is None:
+            spec = {}
+
+        def is_axis(key: Any) -> bool:
+            return type(key) is int and -tensor.ndim <= key < tensor.ndim
+
+        if not isinstance(spec, Mapping) or not all(map(is_axis, spec)):
             raise UsageError(f"dynamic_shapes has {spec!r} for {label!r}, which has {tensor.ndim} axes.", FORMS)
         dims = {axis % tensor.ndim: dim for axis, dim in spec.items()}
         return tuple(self._axis(label, axis, size, dims.get(axis)) for axis, size in enumerate(tensor.shape))
@@ -168,23 +177,28 @@ class _Reader:
             name = f"{re.sub(r'[^A-Za-z0-9]+', '_', label).strip('_')}_{axis}"
             while name in self.symbols:
                 name += "_"
-            self.automatic.update([name] if hint == "AUTO" else [])
+            if hint == "AUTO":
+                self.automatic.add(name)
             return self._add(where, Axis(name), size, dim.min, dim.max, empty=dim.min == 0)
         if isinstance(dim, str):
             return self._add(where, Axis(dim), size, None, None)
         if not isinstance(dim, torch.export.Dim):
             raise UsageError(f"{where} has size {size}, and dynamic_shapes has {dim!r} for it.", FORMS)
-        root, line = getattr(dim, "root", dim), getattr(dim, "fn", lambda n: n)
-        derived = Axis(root.__name__, line(1) - line(0), line(0))
+        # A derived Dim, such as `2 * n + 1`, has the `root` n and a linear function `fn` of it.
+        root = getattr(dim, "root", dim)
+        linear = getattr(dim, "fn", lambda n: n)
+        derived = Axis(root.__name__, scale=linear(1) - linear(0), offset=linear(0))
         # A Dim has a min of 0 by default, so that alone declares nothing.
         return self._add(where, derived, size, root.min, root.max, empty=getattr(root, "may_be_empty", False))
 
     def _add(self, where: str, axis: Axis, size: int, low: Any, high: Any, *, empty: bool = False) -> Axis:
+        """Note the symbol of an axis that has `size` in the example. `empty`: whether a call may make it 0."""
         name = axis.symbol
         value, rest = divmod(size - axis.offset, axis.scale)
         bounded = high is not None and high < 2**62
         least = 0 if empty else 1
-        low = max(int(low or 0), least, -((axis.offset - least) // axis.scale))
+        least_for_axis = -((axis.offset - least) // axis.scale)  # From here on, the axis has at least that size.
+        low = max(int(low or 0), least, least_for_axis)
         high = int(high) if bounded else max(self.dynamic_max, value)
         if 0 in (size, value) and not rest:
             raise UsageError(

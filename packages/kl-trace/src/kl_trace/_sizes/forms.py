@@ -35,7 +35,8 @@ def readings(module: torch.nn.Module, example: Example, given: Any) -> list[list
     found = []
     if isinstance(given, (tuple, list)):
         if len(given) in (count, len(example.args), 0):
-            found.append([*given, *[None] * (count - len(given))])
+            missing = count - len(given)
+            found.append([*given] + [None] * missing)
         if len(given) == len(example.bound):
             try:
                 found.append(_by_name(example, dict(zip(example.bound, given, strict=True))))
@@ -47,17 +48,20 @@ def readings(module: torch.nn.Module, example: Example, given: Any) -> list[list
         raise UsageError(f"dynamic_shapes: expected True or one entry for each of {count} inputs, got {came}.", FORMS)
     trees = (*example.args_tree.children, *example.kwargs_tree.children)
     constants = [at for at, tree in enumerate(trees) if not tree.positions()]
+    # Prefer the readings that give no entry to an argument without tensors.
     found = [specs for specs in found if not any(specs[at] for at in constants)] or found
     return found[:1] if found[0] == found[-1] else found
 
 
 def _by_name(example: Example, given: Mapping[Any, Any]) -> list[Any]:
-    for name in given.keys() - {*example.signature.parameters, *example.kwargs}:
-        raise UsageError(f"dynamic_shapes names {name!r}, which is no argument of forward.", FORMS)
+    """One entry for each argument of the example, from a dict by the names of the parameters."""
+    if unknown := given.keys() - {*example.signature.parameters, *example.kwargs}:
+        raise UsageError(f"dynamic_shapes names {next(iter(unknown))!r}, which is no argument of forward.", FORMS)
     specs: list[Any] = []
     by_keyword = dict(given)
     for name, parameter in example.signature.parameters.items():
-        spec, rest = given.get(name), len(example.args) - len(specs)
+        spec = given.get(name)
+        rest = len(example.args) - len(specs)
         if parameter.kind is inspect.Parameter.VAR_POSITIONAL:
             if spec and not (isinstance(spec, (tuple, list)) and len(spec) == rest):
                 raise _not_nested(name)
@@ -73,7 +77,7 @@ def _by_name(example: Example, given: Mapping[Any, Any]) -> list[Any]:
 
 
 def by_tensor(example: Example, specs: Sequence[Any]) -> list[Any]:
-    """From one entry for each argument to one for each tensor."""
+    """Turn one entry for each argument into one entry for each tensor."""
     arguments = zip([*example.args, *example.kwargs.values()], specs, example.names, strict=True)
     return [spec for argument in arguments for spec in _leaves(*argument)]
 
@@ -90,9 +94,12 @@ def _leaves(value: Any, spec: Any, label: str) -> Iterator[Any]:
 
 
 def _by_key(value: Any, container: Container, spec: Any, label: str) -> Mapping[Any, Any]:
+    """The entries of `spec`, by the keys of the items of `container`, which is `value` taken apart."""
     if isinstance(spec, (tuple, list)) and (node := pytree_node(type(value))) and container.context is None:
         # A registered dataclass lists only some of its fields.
-        children, unmatched, found = node.flatten_fn(value)[0], dict(container.items), {}
+        children = node.flatten_fn(value)[0]
+        unmatched = dict(container.items)
+        found = {}
         for child, entry in zip(children, spec, strict=False):
             if keys := [key for key, item in unmatched.items() if item is child]:
                 found[keys[0]] = entry

@@ -17,7 +17,12 @@ from kl_core import TRUE, Expr, Symbol
 
 Array = np.ndarray[Any, Any]
 
-_EXHAUSTIVE, _RANDOM, _SWEEP = 1 << 18, 1 << 16, 1 << 13
+_EXHAUSTIVE = 1 << 18
+"""A range with at most this many points is enumerated."""
+_RANDOM = 1 << 16
+"""The number of random points that are drawn from a larger range."""
+_SWEEP = 1 << 13
+"""The number of consecutive values, from the lowest on, that each size takes in a larger range."""
 
 
 def _next_power_of_2(n: Array) -> Array:
@@ -61,13 +66,17 @@ _VECTORISED: dict[str, Callable[..., Any]] = {
 
 
 class Samples:
-    """Point 0 is the example. A mask is a boolean array with one entry for each point."""
+    """Points of the declared range, at all of which an expression is evaluated at once.
+
+    Point 0 is the example. A mask is a boolean array with one entry for each point.
+    """
 
     def __init__(self, symbols: Sequence[Symbol], example: Mapping[str, int]) -> None:
         self.symbols = tuple(symbols)
         self.exhaustive = math.prod(s.high - s.low + 1 for s in symbols) <= _EXHAUSTIVE
         start = np.array([[example[s.name] for s in symbols]], np.int64)
-        self._points = np.concatenate([start, *(self._grid() if self.exhaustive else self._spread(start))])
+        others = self._grid() if self.exhaustive else self._spread(start)
+        self._points = np.concatenate([start, *others])
         self._known: dict[Expr, Array] = {}
         self.everywhere = np.ones(len(self._points), bool)
 
@@ -78,12 +87,16 @@ class Samples:
     def _spread(self, start: Array) -> list[Array]:
         """Each size swept alone, the corners, and random points that favour small and round sizes."""
         random = np.random.default_rng(0)
-        low, high = (np.array([getattr(s, end) for s in self.symbols]) for end in ("low", "high"))
+        low = np.array([symbol.low for symbol in self.symbols])
+        high = np.array([symbol.high for symbol in self.symbols])
         exponents = random.uniform(np.log(np.maximum(low, 0.5)), np.log(high + 1.0), (_RANDOM, len(low)))
         drawn = np.exp(exponents).astype(np.int64)
         step = 2 ** random.choice([0, 0, 0, 4, 7, 10], drawn.shape)
-        drawn = np.where(random.random(drawn.shape) < 0.2, start, -(-drawn // step) * step).clip(low, high)
-        parts = [drawn, np.array(list(itertools.islice(itertools.product(*zip(low, high, strict=True)), 1024)))]
+        rounded_up = -(-drawn // step) * step
+        keeps_example = random.random(drawn.shape) < 0.2
+        drawn = np.where(keeps_example, start, rounded_up).clip(low, high)
+        corners = itertools.product(*zip(low, high, strict=True))
+        parts = [drawn, np.array(list(itertools.islice(corners, 1024)))]
         for index, symbol in enumerate(self.symbols):
             powers = np.array([2**bit + near for bit in range(62) for near in (-1, 0, 1)])
             values = np.concatenate([np.arange(symbol.low, min(symbol.high + 1, symbol.low + _SWEEP)), powers])
@@ -120,7 +133,7 @@ class Samples:
         return bool(self.values(condition)[mask].all())
 
     def residue(self, condition: Expr, mask: Array) -> Expr:
-        """What must still be checked at run time of `condition`, at a point that `mask` describes."""
+        """The guard that `condition` needs at run time: TRUE if it is proved at all points of `mask`, else itself."""
         return TRUE if self.exhaustive and self.always(condition, mask) else condition
 
     def volume(self, shape: Sequence[Expr]) -> Array:
@@ -128,6 +141,9 @@ class Samples:
         return math.prod((self.values(dim).astype(np.float64) for dim in shape), start=self.everywhere * 1.0)
 
     def nearest(self, mask: Array, target: Mapping[str, float]) -> dict[str, int]:
+        """The point of `mask` that is nearest to `target`, on a logarithmic scale."""
         candidates = np.flatnonzero(mask)
-        points, goal = self._points[candidates], np.array([target[s.name] for s in self.symbols])
-        return self.point(candidates[np.abs(np.log(np.maximum(points, 0.25) / np.maximum(goal, 0.25))).sum(1).argmin()])
+        goal = np.array([target[s.name] for s in self.symbols])
+        ratios = np.maximum(self._points[candidates], 0.25) / np.maximum(goal, 0.25)
+        distances = np.abs(np.log(ratios)).sum(1)
+        return self.point(candidates[distances.argmin()])

@@ -19,10 +19,10 @@ from kl_trace._example.origin import origin, refusal, trace_only
 from kl_trace._sizes.declare import Declaration
 from kl_trace._sizes.symbols import Symbols, size_of
 
-# What these compute at a size of 1 is not the general formula's value there.
+# At a size of 1, these operators give another result than their general formula does.
 _SENSITIVE_TO_ONE = ("squeeze",)
 _COMPARE_SIZES = ("slice", "select", "narrow", "split", "chunk", "unbind", "unfold", "diagonal")
-# Their names contain one of the above, and they are not of that kind.
+# These names contain one of the words above, but the operators are of neither kind.
 _NAMESAKES = ("unsqueeze", "masked_select")
 _INDEXING = ("__getitem__", "__setitem__")
 _LAYOUT_ONLY = {
@@ -33,9 +33,11 @@ _LAYOUT_ONLY = {
 
 @dataclass(frozen=True)
 class Guard:
-    """Something that a trace assumed. `branch` says that the model's own code asked, and not an operator.
+    """A condition on the sizes that a trace assumed, and the line that asked about it.
 
-    `fixed` is the value that the code turned into a plain number, if it did. The tape had `position` events by then.
+    - `branch`: whether the model's own code asked, and not an operator.
+    - `fixed`: the size that the code turned into a plain number, as `int(n)` does, if it did.
+    - `position`: the number of events that the tape had by then.
     """
 
     holds: Expr
@@ -58,17 +60,21 @@ def data_dependent(what: str) -> TraceError:
 
 
 class SizeEnv(ShapeEnv):
-    """Answers from `point`, and never rewrites a symbol.
+    """A shape environment that answers each question with the sizes at `point`, and never rewrites a symbol.
 
-    Operators keep asking whether a size is 1, to broadcast or to choose among equal layouts. The
-    answer "no" gives a result that is right at 1 too, so it costs no guard. If `exact`, they get the truth.
-    What an operator demands of a size, as `topk(2)` does, is a guard at 1 too. Operators also hear that a size
-    which `may_be_zero` is not, and `guard_empty_sizes` adds the guards that this needs.
+    Operators keep asking whether a size is 1, to broadcast or to choose among equal layouts. They hear "no". That gives
+    a result that is right at 1 too, so it needs no guard. With `exact`, they hear the truth instead. What an operator
+    demands of a size, as `topk(2)` demands two elements, is a guard at 1 too.
 
-    The sizes in `reads` come from tensors' values, and those in `unread` are not known in this stage.
-    `position` gives the length of the tape, and `stops` has it for each question about those: a `finally` block may
-    record more. `before_fixing` hears of each size that becomes a plain number. The refusals in
-    `unless_it_fails` do not count if the model raises an error, since its message may be their cause.
+    Operators also hear that a size in `may_be_zero` is not 0. `guard_empty_sizes` adds the guards that this needs.
+
+    - `reads`: the symbols that stand for values of tensors, which the host reads.
+    - `unread`: those of `reads` whose value is not known in this stage.
+    - `position`: a function that gives the present length of the tape.
+    - `stops`: the length of the tape at each question about an unread value. A `finally` block may record more events.
+    - `before_fixing`: a function that is called with each size that is about to become a plain number.
+    - `unless_it_fails`: refusals that count only if the model raises no error. Formatting that error's message may be
+      what caused them.
     """
 
     def __init__(self, symbols: Symbols, declaration: Declaration, point: Mapping[str, int], *, exact: bool) -> None:
@@ -78,13 +84,15 @@ class SizeEnv(ShapeEnv):
             should_record_events=False,
             prefer_deferred_runtime_asserts_over_guards=True,  # This tells a demand from a question.
         )
-        self.symbols, self.point, self.exact = symbols, dict(point), exact
+        self.symbols = symbols
+        self.point = dict(point)
+        self.exact = exact
         self._automatic = declaration.automatic
         self.assumed: dict[Expr, Guard] = {}
         self.operators: list[str] = []
         self.reads = set(declaration.reads)
         self.unread: set[str] = set()
-        self.position: Callable[[], int] = int
+        self.position: Callable[[], int] = lambda: 0
         self.before_fixing: Callable[[Expr], None] = lambda meaning: None
         self.stops: list[int] = []
         self.unless_it_fails: list[TraceError] = []
@@ -94,14 +102,15 @@ class SizeEnv(ShapeEnv):
         self.may_be_zero = {size_of(self.sizes[s.name]) for s in declaration.symbols if s.low == 0}
 
     def follows_empty(self, size: Any) -> bool:
-        """Whether it depends on a size that is declared to be 0 at times."""
+        """Whether `size` depends on a symbol that is declared to be 0 at times."""
         return not self.may_be_zero.isdisjoint(getattr(size, "free_symbols", ()))
 
     def define(self, meaning: Expr, low: int, high: int) -> Any:
         """A `SymInt` that stands for `meaning`, which lies in `low..high`."""
         if low == high:
             return low
-        symbol, hint = self.symbols.symbol(meaning, positive=low > 0), meaning.integer(self.point)
+        symbol = self.symbols.symbol(meaning, positive=low > 0)
+        hint = meaning.integer(self.point)
         if symbol not in self.var_to_range:
             self.add_backed_var_to_val(symbol, hint)
             self.var_to_range[symbol] = ValueRanges(low, high)
@@ -122,7 +131,7 @@ class SizeEnv(ShapeEnv):
 
     @contextlib.contextmanager
     def inside(self, operator: str | None) -> Iterator[None]:
-        """Questions come from this PyTorch operator meanwhile, or with None from the model's code."""
+        """Inside the block, questions count as those of this PyTorch operator, or with None as the model's own."""
         before = self.operators
         self.operators = [] if operator is None else [*before, operator]
         try:
@@ -132,7 +141,10 @@ class SizeEnv(ShapeEnv):
             self._has_value = self._has_value and bool(before)
 
     def hand_over_value(self) -> None:
-        """The outermost operator has read a value, of which 0 and 1 are no special cases: it gets true answers."""
+        """Note that the outermost operator has read a tensor's value.
+
+        A value of 0 or 1 is no special case, as such a size is. So that operator gets true answers from now on.
+        """
         self._has_value = bool(self.operators)
 
     def fix(self, value: Any) -> Any:
@@ -145,7 +157,7 @@ class SizeEnv(ShapeEnv):
         return number
 
     def follows_from_bounds(self, condition: torch.SymBool | bool) -> bool:
-        """Whether it holds at all values that its sizes can have. Asking needs neither a guard nor a read."""
+        """Whether `condition` holds at all values that its sizes can have. Asking needs neither a guard nor a read."""
         return bool(self.bound_sympy(sympy.sympify(size_of(condition))).lower == sympy.true)
 
     def assume(self, holds: Expr, fixed: Expr | None = None) -> None:
@@ -153,7 +165,9 @@ class SizeEnv(ShapeEnv):
             self.stops.append(self.position())
             raise trace_only(NeedsValue())
         if holds.symbols and holds not in self.assumed:
-            self.assumed[holds] = Guard(holds, origin(), not self.operators, fixed, self.position())
+            self.assumed[holds] = Guard(
+                holds, origin(), branch=not self.operators, fixed=fixed, position=self.position()
+            )
 
     def evaluate_expr(self, orig_expr: Any, *args: Any, **kwargs: Any) -> Any:
         question = sympy.sympify(orig_expr)
@@ -194,11 +208,14 @@ class SizeEnv(ShapeEnv):
         return any(kind in name for name in names for kind in kinds)
 
     def _asks_for_gaps(self, question: Any, default: bool | None) -> bool:
-        """Such as whether `cache[:, :n]` has gaps. The answer "yes" gives a result that is right at full length too.
+        """Whether an operator asks if a view, such as `cache[:, :n]`, has gaps, and may be told "yes".
 
-        An automatic size is told the truth where it has that length, since the model may allow it no other.
+        That answer gives a result that is right at full length too. But if the size is automatic and has the full
+        length in this trace, the operator hears the truth, since the model may allow the size no other value.
         """
-        if not (isinstance(question, sympy.Ne) and any(side.is_Integer and side > 1 for side in question.args)):
+        if not (
+            isinstance(question, sympy.Ne) and any(operand.is_Integer and operand > 1 for operand in question.args)
+        ):
             return False
         if not default and self.operators[-1].partition(".")[0] not in _LAYOUT_ONLY:
             return False
@@ -206,21 +223,23 @@ class SizeEnv(ShapeEnv):
         return not differs.symbols & self._automatic or bool(differs.evaluate(self.point))
 
     def _generalise(self, question: Any, orders: bool) -> Any:
+        """The question, with each relation that only asks whether a size is above 1 replaced by its answer.
+
+        `orders`: whether inequalities, such as `n > 1`, are answered too. Otherwise only `==` and `!=` are.
+        """
         if (question, orders) not in self._general:
             answers = {relation: self._at_general_sizes(relation, orders) for relation in question.atoms(sympy.Rel)}
             self._general[question, orders] = sympy.sympify(question.xreplace(answers))
         return self._general[question, orders]
 
     def _at_general_sizes(self, relation: Any, orders: bool) -> Any:
-        """The relation's truth if all that it asks is whether some size is above 1."""
+        """The relation's truth if all that it asks is whether some size is above 1, and otherwise the relation."""
         if self.follows_empty(relation) and (orders or isinstance(relation, (sympy.Eq, sympy.Ne))):
             relation = relation.replace(self._is_clamped_size, lambda clamp: clamp.args[1])
             decided = relation.xreplace({size: sympy.Dummy(integer=True, positive=True) for size in self.may_be_zero})
             if not isinstance(decided, sympy.Rel):
                 return decided
-        left, right = (
-            side.replace(_is_exact_division, lambda d: sympy.cancel(d.args[0] / d.args[1])) for side in relation.args
-        )
+        left, right = (operand.replace(_is_exact_division, _as_quotient) for operand in relation.args)
         if type(left).__name__ in ("Mod", "PythonMod") and right == 0 and self._is_size(left.args[1] / left.args[0]):
             return relation.func(1, 0) if orders else relation
         if _is_density(left):
@@ -242,11 +261,11 @@ class SizeEnv(ShapeEnv):
         return bool(known.lower >= 1 and known.upper > 1)
 
     def _is_clamped_size(self, value: Any) -> bool:
-        """PyTorch counts each size as at least 1 in a stride."""
+        """Whether `value` is `Max(1, size)`. PyTorch counts each size as at least 1 in a stride."""
         return isinstance(value, Max) and len(value.args) == 2 and value.args[0] == 1 and self._is_size(value.args[1])
 
     def _may_exceed_one(self, value: Any) -> bool:
-        """A size such as `seq - 1`, which can be 0 too. Whether it is 0 is a question of its own."""
+        """Whether `value` can be above 1. It may be 0 too, as `seq - 1` can, but that is a question of its own."""
         return bool(value.free_symbols and value.is_integer and self.bound_sympy(value).upper > 1)
 
     def create_unbacked_symint(self, *args: Any, **kwargs: Any) -> Any:
@@ -257,6 +276,10 @@ class SizeEnv(ShapeEnv):
 
 def _is_exact_division(value: Any) -> bool:
     return type(value).__name__ == "FloorDiv" and bool(sympy.cancel(value.args[0] / value.args[1]).is_integer)
+
+
+def _as_quotient(division: Any) -> Any:
+    return sympy.cancel(division.args[0] / division.args[1])
 
 
 def _is_density(value: Any) -> bool:

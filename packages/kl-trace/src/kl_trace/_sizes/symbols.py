@@ -44,7 +44,8 @@ _MIRRORED = {"StrictGreaterThan": "lt", "GreaterThan": "le"}
 
 def size_of(value: Any) -> Size:
     """The plain form of an int, a `SymInt` or a sympy expression."""
-    value = value.node.expr if isinstance(value, SYMBOLIC) else value
+    if isinstance(value, SYMBOLIC):
+        value = value.node.expr
     return int(value) if isinstance(value, sympy.Integer) else value
 
 
@@ -67,7 +68,8 @@ class Symbols:
     def symbol(self, meaning: Expr, *, positive: bool = True) -> sympy.Symbol:
         if meaning not in self._by_meaning:
             sign = {"positive" if positive else "nonnegative": True}
-            made = self._by_meaning[meaning] = sympy.Symbol(f"s{len(self._by_meaning)}", integer=True, **sign)
+            made = sympy.Symbol(f"s{len(self._by_meaning)}", integer=True, **sign)
+            self._by_meaning[meaning] = made
             self._translated[made] = meaning
         return self._by_meaning[meaning]
 
@@ -86,14 +88,16 @@ class Symbols:
         if value.is_Number:
             return Expr.of(float(value))
         if kind == "Piecewise":
-            *cases, (result, _) = ((self.expr(a), self.expr(b)) for a, b in value.args)
+            cases = [(self.expr(choice), self.expr(test)) for choice, test in value.args]
+            result, _ = cases.pop()
             for choice, test in reversed(cases):
                 result = Expr.call("select", test, choice, result)
             return result
         if kind in ("Add", "Mul") and (denominator := sympy.denom(sympy.together(value))) != 1:
             # sympy turns an exact division into a fraction.
-            whole = self.expr(sympy.expand(value * denominator)), self.expr(denominator)
-            return Expr.call("truediv" if any(part.is_float for part in whole) else "floordiv", *whole)
+            top = self.expr(sympy.expand(value * denominator))
+            bottom = self.expr(denominator)
+            return Expr.call("truediv" if top.is_float or bottom.is_float else "floordiv", top, bottom)
         args = [self.expr(arg) for arg in value.args]
         if kind in ("And", "Or"):
             return fold("and" if kind == "And" else "or", args)
@@ -120,6 +124,7 @@ class Symbols:
 
 
 def _join(op: str, left: Expr, right: Expr) -> Expr:
+    """`op` on two operands. Adding a negative number is written as a subtraction: `n - 1`, and not `n + -1`."""
     if op == "add" and right.op == "int" and -(2**63) < right.integer({}) < 0:
         return Expr.call("sub", left, -right.integer({}))
     return Expr.call(op, left, right)
