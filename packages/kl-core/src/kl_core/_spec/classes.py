@@ -47,14 +47,19 @@ def as_pytree(kind: type, children: Sequence[Any], context: str) -> Any:
 
 
 def as_dataclass(kind: type, items: Mapping[Any, Any]) -> Any:
-    """An instance that is indexed by its fields' names too, or None if the class does not have these fields."""
+    """An instance of the dataclass `kind` with these fields, or None if the class has other fields.
+
+    The instance can be indexed like a dict too: `result["logits"]` is `result.logits`.
+    """
     if not dataclasses.is_dataclass(kind):
         return None
     names = {field.name for field in dataclasses.fields(kind)}
     if issubclass(kind, dict):  # Such a class may keep only the fields that are set as its items.
         fits = items.keys() <= names and all(hasattr(kind, name) for name in names - items.keys())
         return fill_dataclass(kind, items) if fits else None
-    keyed = _keyed_subclass(kind) if items.keys() == names else None
+    if items.keys() != names:
+        return None
+    keyed = _keyed_subclass(kind)
     return None if keyed is None else fill_dataclass(keyed, items)
 
 
@@ -89,7 +94,10 @@ _KEY_ACCESS: dict[str, Any] = {
 
 @functools.cache
 def _keyed_subclass(kind: type) -> type | None:
-    """It compares, prints and pickles as `kind` does. None if `kind` would notice that it has a subclass."""
+    """A subclass of `kind` that can be indexed like a dict, and that compares, prints and pickles as `kind` does.
+
+    The result is None if `kind` would notice the subclass, through `__init_subclass__`.
+    """
     if any("__init_subclass__" in vars(base) for base in kind.__mro__ if base.__module__ not in ("builtins", "typing")):
         return None
     taken = {*dir(kind), *_field_names(kind)}

@@ -8,7 +8,8 @@ from collections.abc import Mapping
 from kl_core._spec.expr import Expr
 from kl_core._spec.serde import decode, encode, parse
 
-_KEY, _WHAT = "kernel_lens.dimensions", "the graph's dimensions"
+_KEY = "kernel_lens.dimensions"
+_WHAT = "the graph's dimensions"
 
 
 def dimensions_as_metadata(dimensions: Mapping[str, Expr]) -> dict[str, str]:

@@ -52,7 +52,7 @@ class SizeSource:
 
 @dataclass(frozen=True)
 class Domain:
-    """Ranges, narrowed by conditions. A static model has neither."""
+    """The sizes that a graph accepts: a range for each symbol, narrowed by conditions. A static model has neither."""
 
     symbols: tuple[Symbol, ...] = ()
     conditions: tuple[Condition, ...] = ()
@@ -72,7 +72,7 @@ class Domain:
             raise ValueError(f"the size {min(unknown)!r} is used but not declared")
 
     def require_sources(self, sources: Sequence[SizeSource], ranks: Sequence[int | None]) -> None:
-        """Each symbol has one source, on a tensor whose rank is given."""
+        """Check that each symbol has one source, and that the source's axis exists in a tensor of `ranks`."""
         if [source.symbol for source in sources] != [symbol.name for symbol in self.symbols]:
             raise ValueError("each size needs one source, in the order of the sizes")
         for source in sources:
@@ -93,10 +93,8 @@ class Domain:
     def corners(self, limit: int = 64) -> list[dict[str, int]]:
         """The points inside the domain at which every size is at an end of its range."""
         ends = itertools.product(*(sorted({symbol.low, symbol.high}) for symbol in self.symbols))
-        points = (
-            {symbol.name: size for symbol, size in zip(self.symbols, end, strict=True)}
-            for end in itertools.islice(ends, limit)
-        )
+        names = [symbol.name for symbol in self.symbols]
+        points = [dict(zip(names, sizes, strict=True)) for sizes in itertools.islice(ends, limit)]
         return [point for point in points if self.violation(point) is None]
 
 

@@ -1,4 +1,4 @@
-"""Element types, under the names that each neighbour knows them by."""
+"""Element types, with their names and codes in torch, numpy, ONNX and DLPack."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ import numpy as np
 class DType:
     """An element type.
 
-    `name` is torch's and numpy's; `dlpack` is the type code; `typestr` is the array interface's.
+    `name` is the name in torch and numpy. `onnx` and `dlpack` are the type's codes there. `typestr` is its name in the
+    array interface, or None if numpy itself lacks the type.
     """
 
     name: str

@@ -47,22 +47,22 @@ OPERATORS: dict[str, Operator] = {
     "add": Operator(2, "same", operator.add, infix="+", precedence=5),
     "sub": Operator(2, "same", operator.sub, infix="-", precedence=5),
     "mul": Operator(2, "same", operator.mul, infix="*", precedence=6),
-    "floordiv": Operator(2, "int", operator.floordiv, False, "//", 6),
-    "mod": Operator(2, "int", operator.mod, False, "%", 6),
+    "floordiv": Operator(2, "int", operator.floordiv, takes_floats=False, infix="//", precedence=6),
+    "mod": Operator(2, "int", operator.mod, takes_floats=False, infix="%", precedence=6),
     "min": Operator(2, "same", min),
     "max": Operator(2, "same", max),
-    "pow": Operator(2, "int", _power, False),
-    "next_power_of_2": Operator(1, "int", _next_power_of_2, False),
-    "bit_and": Operator(2, "int", operator.and_, False),
-    "bit_or": Operator(2, "int", operator.or_, False),
-    "bit_xor": Operator(2, "int", operator.xor, False),
+    "pow": Operator(2, "int", _power, takes_floats=False),
+    "next_power_of_2": Operator(1, "int", _next_power_of_2, takes_floats=False),
+    "bit_and": Operator(2, "int", operator.and_, takes_floats=False),
+    "bit_or": Operator(2, "int", operator.or_, takes_floats=False),
+    "bit_xor": Operator(2, "int", operator.xor, takes_floats=False),
     "eq": Operator(2, "int", operator.eq, infix="==", precedence=3),
     "ne": Operator(2, "int", operator.ne, infix="!=", precedence=3),
     "lt": Operator(2, "int", operator.lt, infix="<", precedence=3),
     "le": Operator(2, "int", operator.le, infix="<=", precedence=3),
-    "and": Operator(2, "int", lambda a, b: bool(a and b), False, "and", 2),
-    "or": Operator(2, "int", lambda a, b: bool(a or b), False, "or", 1),
-    "not": Operator(1, "int", operator.not_, False),
+    "and": Operator(2, "int", lambda a, b: bool(a and b), takes_floats=False, infix="and", precedence=2),
+    "or": Operator(2, "int", lambda a, b: bool(a or b), takes_floats=False, infix="or", precedence=1),
+    "not": Operator(1, "int", operator.not_, takes_floats=False),
     "select": Operator(3, "same", lambda test, a, b: a if test else b),
     "to_float": Operator(1, "float", float),
     "truediv": Operator(2, "float", lambda a, b: float(a) / float(b), infix="/", precedence=6),
@@ -152,7 +152,9 @@ class Expr:
                 raise ExpressionError(f"The size {self.value!r} has no value.")
             return sizes[str(self.value)]
         if self.op == "select":
-            value = self.args[1 if self.args[0].evaluate(sizes) else 2].evaluate(sizes)
+            test, if_true, if_false = self.args
+            chosen = if_true if test.evaluate(sizes) else if_false
+            value = chosen.evaluate(sizes)
             return float(value) if self.is_float else value
         if self.op in ("and", "or"):
             decide = all if self.op == "and" else any
@@ -178,6 +180,7 @@ class Expr:
         return self._format(0)
 
     def _format(self, outer: int) -> str:
+        """The text of the expression, in parentheses if it binds less tightly than the precedence `outer`."""
         if not self.args:
             return str(self.value)
         known = OPERATORS[self.op]
@@ -201,7 +204,7 @@ def fold(op: Literal["and", "or", "add", "mul", "max"], operands: list[Expr]) ->
             return absorbing
         operands = [operand for operand in dict.fromkeys(operands) if operand != neutral]
     if not operands:
-        return Expr.of(int(op in ("and", "mul")))
+        return Expr.of(1 if op in ("and", "mul") else 0)
     if len(operands) == 1:
         return operands[0]
     half = (len(operands) + 1) // 2

@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Mapping, Sequence
 
 from kl_core._errors import ExpressionError
 from kl_core._spec.domain import Domain
 
-_LOOKED_AT, _SHOWN = 1 << 13, 6
+_VALUES_LOOKED_AT = 1 << 13
+_HOLES_SHOWN = 6
 
 
 def sizes_left_out(domains: Sequence[Domain], example: Mapping[str, int]) -> dict[str, str]:
-    """For each size, its values that are in no domain while the others are as in the `example`: "1, 64..70"."""
+    """For each size, the values that no domain takes, as a text such as "1, 64..70".
 
-    def is_covered(sizes: Mapping[str, int]) -> bool:
+    One size varies at a time, while the others keep their values in `example`.
+    """
+
+    def is_covered(name: str, value: int) -> bool:
+        sizes = {**example, name: value}
         try:
             return any(all(condition.holds.evaluate(sizes) for condition in domain.conditions) for domain in domains)
         except ExpressionError:
@@ -22,14 +28,25 @@ def sizes_left_out(domains: Sequence[Domain], example: Mapping[str, int]) -> dic
 
     found = {}
     narrowed = frozenset().union(*(condition.holds.symbols for condition in domains[0].conditions))
-    for symbol in (symbol for symbol in domains[0].symbols if symbol.name in narrowed):
-        values = range(symbol.low, min(symbol.high, symbol.low + _LOOKED_AT) + 1)
-        runs = itertools.groupby(values, lambda size, name=symbol.name: is_covered({**example, name: size}))  # type: ignore[misc]
+    for symbol in domains[0].symbols:
+        if symbol.name not in narrowed:
+            continue
+        last = min(symbol.high, symbol.low + _VALUES_LOOKED_AT)
+        runs = itertools.groupby(range(symbol.low, last + 1), functools.partial(is_covered, symbol.name))
         holes = [list(run) for covered, run in runs if not covered]
-        if holes:
-            texts = [f"{hole[0]}..{hole[-1]}" if hole[1:] else str(hole[0]) for hole in holes[:_SHOWN]]
-            more = f" and {sum(map(len, holes[_SHOWN:]))} more" * (len(holes) > _SHOWN)
-            found[symbol.name] = (
-                ", ".join(texts) + more + f" (of those up to {values[-1]})" * (values[-1] < symbol.high)
-            )
+        if not holes:
+            continue
+        text = _describe(holes)
+        if last < symbol.high:
+            text += f" (of those up to {last})"
+        found[symbol.name] = text
     return found
+
+
+def _describe(holes: Sequence[Sequence[int]]) -> str:
+    """List the first runs of consecutive values, and count the values of the rest."""
+    shown, rest = holes[:_HOLES_SHOWN], holes[_HOLES_SHOWN:]
+    text = ", ".join(f"{hole[0]}..{hole[-1]}" if len(hole) > 1 else str(hole[0]) for hole in shown)
+    if rest:
+        text += f" and {sum(map(len, rest))} more"
+    return text

@@ -15,14 +15,15 @@ from kl_core._spec.dtypes import DTYPES
 from kl_core._spec.expr import TRUE, Expr
 
 SCHEMA_VERSION = 2
-"""Of the backend protocol. Version 2 added bundles with several graphs, and left kernel specs as they were."""
+"""The version of the backend protocol. Version 2 has bundles with several graphs, and the kernel specs of version 1."""
 _SPEC_VERSION = 1
-"""The version of `KernelSpec`'s JSON form, and of the protocol that backends implement."""
+"""The version of `KernelSpec`'s JSON form."""
 
 ONNX_DOMAIN = "kernel_lens"
 MAX_RANK = 8
 
-FAULT_CHECK_BITS, FAULT_INDEX_LIMIT = 16, 2**47 - 1
+FAULT_CHECK_BITS = 16
+FAULT_INDEX_LIMIT = 2**47 - 1
 """A fault word's low bits are 1 + a position in `Manifest.index_checks`. The rest are the index, clamped."""
 
 SCALAR_BYTES = {
@@ -40,13 +41,17 @@ def _require(pattern: str, text: str, what: str) -> None:
 
 
 def arch_number(arch: str) -> int:
-    """90 for "sm_90"."""
+    """The number of an architecture: 90 for "sm_90"."""
     _require(r"sm_[1-9]\d{1,2}", arch, "GPU architecture")
     return int(arch[3:])
 
 
 def arch_fits(built: str, device: str) -> bool:
-    """From sm_90 on, Triton emits code for exactly one arch. Older cubins run on later minors."""
+    """Whether a cubin that was built for one architecture runs on a device of another.
+
+    From sm_90 on, Triton emits code for exactly one architecture. An older cubin also runs on later minor versions,
+    such as one for sm_80 on sm_86.
+    """
     ours, theirs = arch_number(built), arch_number(device)
     return ours == theirs or (ours < 90 and ours // 10 == theirs // 10 and ours <= theirs)
 
@@ -121,7 +126,12 @@ class Param:
 
     @property
     def size(self) -> int:
-        return SCALAR_BYTES[self.type] if self.kind == "scalar" else 8 if self.kind == "pointer" else 128
+        """The number of bytes that the parameter takes in a launch."""
+        if self.kind == "scalar":
+            return SCALAR_BYTES[self.type]
+        if self.kind == "pointer":
+            return 8
+        return 128  # A CUtensorMap.
 
 
 @dataclass(frozen=True)
@@ -221,7 +231,7 @@ class KernelSpec:
         return None
 
     def too_large_for(self, arch: str, shared_limit: int) -> Variant | None:
-        """A variant that needs more shared memory than that GPU has, and whose sizes no other is sure to take."""
+        """A variant that needs more shared memory than the GPU has, unless a smaller one is sure to take its sizes."""
         fitting = [variant for variant in self.variants if arch_fits(variant.binary.arch, arch)]
         too_large = [variant for variant in fitting if variant.binary.shared_bytes > shared_limit]
         others = [variant for variant in fitting if variant.binary.shared_bytes <= shared_limit]
@@ -229,7 +239,9 @@ class KernelSpec:
         if {variant.binary.arch for variant in others} - {variant.binary.arch for variant in too_large}:
             return None
         guards = [variant.guard for variant in others]
-        return next((variant for variant in too_large if TRUE not in guards and variant.guard not in guards), None)
+        if TRUE in guards:
+            return None
+        return next((variant for variant in too_large if variant.guard not in guards), None)
 
     def to_json(self) -> str:
         return json.dumps({"schema_version": _SPEC_VERSION, "spec": serde.encode(self)})

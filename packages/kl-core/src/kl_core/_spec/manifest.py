@@ -45,8 +45,8 @@ class Tuning:
 class Launch:
     """The graph node `node`, of the op `op_type`, which the user's code launches at `origin`.
 
-    `number` is its position among all launches of the module's code. Generated launches are numbered on from there,
-    and each has all the `lines` of the user's code whose operators it runs.
+    `number` is its position among all launches of the module's code. Generated launches are numbered after those.
+    For a generated launch, `lines` has all the lines of the user's code whose operators it runs.
     """
 
     node: str
@@ -92,18 +92,16 @@ class BackendRecord:
 class Manifest:
     """The description of a bundle.
 
-    `launches` are the user's, in the order of the model's code, and `generated` are those of the optimiser. `producer`
-    names the tools and the device that the trace assumed. `matmul_tf32` and `conv_tf32` are PyTorch's settings during
-    the trace.
+    A manifest describes one graph of the `method`. `more_graphs` has a manifest for each other graph, without `files`.
 
-    `integers` has, by graph name, the least and the greatest value of each integer input of the example, and whether it
-    was an ascending vector, as offsets are. Generated inputs keep to that.
-
-    All of this describes one graph of the `method`. `more_graphs` describe the others, but list no files. A graph has a
-    `stage` if the host reads a value before or after it.
-
-    `index_checks` describes each check that a generated kernel makes, for the error. An entry that ends in a full stop
-    or holds `{value}` is a whole sentence. Any other names the operator that got an index, its line and the axis.
+    - `launches`: the user's launches, in the order of the model's code. `generated` has those of the optimiser.
+    - `producer`: the tools and the device that the trace assumed.
+    - `matmul_tf32`, `conv_tf32`: PyTorch's settings during the trace.
+    - `integers`: for each integer input of the example, by its name in the graph, the least value, the greatest value,
+      and whether it was an ascending vector, as offsets are. Generated inputs keep to that.
+    - `index_checks`: the text for the error of each check that a generated kernel makes. An entry that ends in a full
+      stop or holds `{value}` is a whole sentence. Any other names an index's operator, its line and the axis.
+    - `stage`: the graph's place in its method, if the host reads a value before or after it.
     """
 
     name: str
@@ -133,16 +131,17 @@ class Manifest:
         for name, (low, high, _) in self.integers.items():
             if low > high:
                 raise ValueError(f"the values {low}..{high} of {name!r} are no range")
-        for op_type in {launch.op_type for launch in self.all_launches} - {k.op_type for k in self.kernels}:
-            raise ValueError(f"the op {op_type!r} has no kernel spec")
+        if unknown := {launch.op_type for launch in self.all_launches} - {k.op_type for k in self.kernels}:
+            raise ValueError(f"the op {unknown.pop()!r} has no kernel spec")
         self._check_graphs()
 
     def _check_graphs(self) -> None:
         def states(graph: Manifest) -> list[tuple[str, int]]:
-            sizes = (
-                math.prod(shape_at(info.shape, {})) * DTYPES[info.dtype].itemsize for info in graph.signature.states
-            )
-            return [(info.label, size) for info, size in zip(graph.signature.states, sizes, strict=True)]
+            """The label of each state, and its size in bytes."""
+            return [
+                (info.label, math.prod(shape_at(info.shape, {})) * DTYPES[info.dtype].itemsize)
+                for info in graph.signature.states
+            ]
 
         for graph in self.more_graphs:
             if graph.more_graphs or graph.files:
@@ -182,7 +181,8 @@ class Manifest:
     @staticmethod
     def from_json(text: str | bytes, what: str = "the manifest") -> Manifest:
         document = serde.parse(text, what)
-        version, checksum = document.pop("format_version", None), document.pop("sha256", None)
+        version = document.pop("format_version", None)
+        checksum = document.pop("sha256", None)
         if type(version) is not int or version < 1:
             raise BundleError(f"Cannot read {what}: it has no valid format_version.", serde.RECOMPILE)
         if version > FORMAT_VERSION:

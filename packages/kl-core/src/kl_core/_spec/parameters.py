@@ -14,9 +14,9 @@ from kl_core._spec.tree import Tree
 class Parameters:
     """The parameters of `forward`, as far as a call of the bundle needs them.
 
-    `positional` names those that a position can fill. The first `positional_only` of them take no keyword. `defaults`
-    has the constants that the example left to `forward`. `overridden` names the arguments that a call must repeat,
-    since the example gave another constant than `forward` would take without them.
+    - `positional`: the parameters that a position can fill. The first `positional_only` of them take no keyword.
+    - `defaults`: the constant defaults of the parameters that the example left out.
+    - `overridden`: the arguments that a call must repeat, since the example gave another constant than the default.
     """
 
     positional: tuple[str, ...] = ()
@@ -33,10 +33,15 @@ class Parameters:
     def arrange(
         self, args: Tree, keywords: Tree, inputs: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple[list[Any], dict[Any, Any]]:
-        """The call as the example, `args` and `keywords`, made it. It fills in the constants that may be left out."""
+        """Rearrange a call so that it passes each argument as the example did, by position or by name.
+
+        `args` and `keywords` are the example's, and `inputs` and `kwargs` are the call's. A constant that the call may
+        leave out is filled in.
+        """
         most = max(len(args.children), len(self.positional))
         if len(inputs) > most:
-            raise self._mismatch(f"inputs: expected {most} item{'s' * (most != 1)}, got {len(inputs)}.", args, keywords)
+            noun = "item" if most == 1 else "items"
+            raise self._mismatch(f"inputs: expected {most} {noun}, got {len(inputs)}.", args, keywords)
         given: dict[str | int, Any] = {self._key(at): value for at, value in enumerate(inputs)}
         for name, value in kwargs.items():
             if name in given:
@@ -62,7 +67,10 @@ class Parameters:
         return by_position, by_name
 
     def _key(self, position: int) -> str | int:
-        return self.positional[position] if self.positional_only <= position < len(self.positional) else position
+        """The name of the parameter at `position` if a keyword can fill it too, and otherwise the position."""
+        if self.positional_only <= position < len(self.positional):
+            return self.positional[position]
+        return position
 
     def _label(self, key: str | int) -> str:
         if isinstance(key, str):

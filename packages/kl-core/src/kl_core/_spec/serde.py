@@ -44,6 +44,7 @@ def parse(text: str | bytes, what: str) -> dict[str, Any]:
         raise BundleError(f"Cannot read {what}: it is not JSON ({error}).", RECOMPILE) from None
     if not isinstance(document, dict):
         raise BundleError(f"Cannot read {what}: it is not a JSON object.", RECOMPILE)
+    # Descend one level at a time. Any container that is left after MAX_DEPTH levels lies too deep.
     level: list[Any] = [document]
     for _ in range(MAX_DEPTH):
         items = (item for node in level for item in (node.values() if type(node) is dict else node))
@@ -128,8 +129,8 @@ def _decode(kind: Any, data: Any) -> Any:
 def _decode_object(kind: Any, data: Any) -> Any:
     _expect(data, dict)
     known = _fields(kind)
-    for key in data.keys() - known.keys():
-        raise _Mismatch(f"the field {key!r} is unknown")
+    if unknown := data.keys() - known.keys():
+        raise _Mismatch(f"the field {next(iter(unknown))!r} is unknown")
     for field in dataclasses.fields(kind):
         optional = field.default is not dataclasses.MISSING or callable(field.default_factory)
         if field.name not in data and not optional:

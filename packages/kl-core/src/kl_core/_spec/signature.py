@@ -55,8 +55,9 @@ class Assumption:
     - "layout": each is dense, with its axes in the example's order.
     - "start": each begins where its storage does.
 
-    The first two also hold for inputs that are shared as the example's were. `like_example` has, for each of `inputs`,
-    the position among them of the first with which it was shared.
+    A call also meets the first two if it shares inputs exactly as the example did. `like_example` says how that was:
+    for each of `inputs`, the position among them of the first input with which it was shared. So (0, 0, 2) means that
+    the first two were shared, and the third was not.
     """
 
     kind: Literal["distinct", "separate", "layout", "start"]
@@ -108,16 +109,18 @@ class Signature:
         self.domain.require_sources(self.sources, [len(tensor.shape) for tensor in self.inputs])
 
     def in_memory_order(self) -> Signature:
-        """That of `MEMORY_GRAPH`, which takes each input with its axes in its `order`."""
-        sources = tuple(
-            replace(source, axis=order.index(source.axis)) if (order := self.inputs[source.tensor].order) else source
-            for source in self.sources
-        )
-        inputs = tuple(
-            replace(info, shape=tuple(info.shape[axis] for axis in info.order), order=()) if info.order else info
-            for info in self.inputs
-        )
-        return replace(self, inputs=inputs, sources=sources)
+        """The signature of `MEMORY_GRAPH`, which takes each input with its axes permuted into their `order`."""
+        sources = []
+        for source in self.sources:
+            if order := self.inputs[source.tensor].order:
+                source = replace(source, axis=order.index(source.axis))
+            sources.append(source)
+        inputs = []
+        for info in self.inputs:
+            if info.order:
+                info = replace(info, shape=tuple(info.shape[axis] for axis in info.order), order=())
+            inputs.append(info)
+        return replace(self, inputs=tuple(inputs), sources=tuple(sources))
 
     @property
     def graph_inputs(self) -> tuple[TensorInfo, ...]:
@@ -142,7 +145,9 @@ class Signature:
 
     def arrange(self, inputs: Any, kwargs: Mapping[str, Any] | None) -> tuple[Sequence[Any], Mapping[str, Any]]:
         """A call's arguments, by position and by name as the example had them. A lone argument needs no tuple."""
-        inputs, kwargs = inputs if isinstance(inputs, (tuple, list)) else (inputs,), kwargs or {}
+        if not isinstance(inputs, (tuple, list)):
+            inputs = (inputs,)
+        kwargs = kwargs or {}
         if self.parameters is None or not isinstance(kwargs, Mapping):
             return inputs, kwargs
         if len(inputs) == len(self.args.children) and tuple(kwargs) == self.kwargs.keys:
@@ -155,7 +160,7 @@ class Signature:
         return self.args.flatten(inputs, "inputs") + self.kwargs.flatten(kwargs, "kwargs")
 
     def solve(self, dtypes: Sequence[str], shapes: Sequence[Shape]) -> dict[str, int]:
-        """The sizes that these inputs give, once all of them are known to fit."""
+        """The value of each symbol for inputs of these dtypes and shapes. It raises if an input does not fit."""
         for info, dtype, shape in zip(self.inputs, dtypes, shapes, strict=True):
             if dtype != info.dtype:
                 raise InputError(

@@ -16,13 +16,13 @@ class HostRead:
 
 @dataclass(frozen=True)
 class Stage:
-    """A graph's place in its method. It runs after the stage whose `number` it `follows`, if its domain allows.
+    """A graph's place in its method. The graph runs after the stage numbered `follows`, if the sizes are in its domain.
 
-    With `reads`, its first result has their values as int32, and the others are for later stages. Without, it is the
-    last, and returns a tuple whose first item is what the method returns.
+    If the stage has `reads`, its first result holds their values as int32, and its other results are for later stages.
+    A stage without `reads` is the last. It returns a tuple whose first item is what the method returns.
 
-    A stage that follows another takes the method's inputs, and then more that go by their labels: an earlier
-    stage's result, or for a read's symbol an array of the shape (value, 0).
+    A stage that follows another takes the method's inputs, and then more inputs, which are found by their labels. Each
+    is either an earlier stage's result, or an empty array of the shape (value, 0) that carries the value of a read.
     """
 
     number: int

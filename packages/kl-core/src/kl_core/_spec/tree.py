@@ -34,9 +34,13 @@ def _named_tuple(fields: tuple[str, ...]) -> Any:
 class Tree:
     """A container with `children` (and `keys`), or a leaf.
 
-    A "tensor" leaf's `value` is its position among the inputs or the results. An "input" leaf is a
-    result that is one of the caller's own tensors. A "constant" leaf was fixed when compiling.
-    `class_name` is that of a dataclass, a named tuple or a registered pytree, as "module:name". Only the last
+    There are three kinds of leaf:
+
+    - "tensor": its `value` is its position among the inputs or the results.
+    - "input": a result that is one of the caller's own tensors.
+    - "constant": a `value` that was fixed when compiling.
+
+    `class_name` names the class of a dataclass, a named tuple or a registered pytree, as "module:name". A pytree also
     has a `context`: the `repr` of what it holds beside its children. A result is `on_host` if a module on a GPU
     returned it on the CPU.
     """
@@ -88,7 +92,8 @@ class Tree:
             return items
         if kind == "namedtuple":
             return _named_tuple(tuple(map(str, self.keys)))(*items)
-        return (dict if kind == "dict" else Record)(zip(self.keys, items, strict=True))
+        mapping = dict if kind == "dict" else Record
+        return mapping(zip(self.keys, items, strict=True))
 
     def _in_own_class(self, items: list[Any]) -> Any:
         own = loaded_class(self.class_name)
@@ -102,7 +107,7 @@ class Tree:
         return as_dataclass(own, dict(zip(self.keys, items, strict=True)))
 
     def _unpacked(self, given: Any, where: str) -> Any:
-        """An object of the user's as a dict or a list. Anything else is left as it is."""
+        """Turn an object of the user's class into a dict or a list. Anything else is left as it is."""
         if self.context is not None and (node := pytree_node(type(given))) is not None:
             children, context = node.flatten_fn(given)
             if repr(context) != self.context:
@@ -141,7 +146,8 @@ class Tree:
             keys = range(len(self.children))
             if not isinstance(given, (tuple, list)) or len(given) != len(keys):
                 came = str(len(given)) if isinstance(given, (tuple, list)) else type(given).__name__
-                raise _mismatch(where, f"{len(keys)} item{'s' * (len(keys) != 1)}", came)
+                noun = "item" if len(keys) == 1 else "items"
+                raise _mismatch(where, f"{len(keys)} {noun}", came)
         return [
             tensor
             for key, child in zip(keys, self.children, strict=True)

@@ -38,11 +38,12 @@ def state_file(index: int) -> str:
 
 
 def _is_common(name: str) -> bool:
+    """Whether a file belongs to all graphs of its bundle."""
     return name == WEIGHTS or name.startswith(("kernels/", "state/"))
 
 
 def graph_folder(number: int) -> str:
-    """The folder in a bundle that has a graph's ONNX files and its backends' folders. The first's is the top."""
+    """The folder in a bundle that has a graph's ONNX files and its backends' folders. Graph 0 is at the top."""
     return f"graphs/{number}/" if number else ""
 
 
@@ -82,9 +83,10 @@ class Hold:
 
 @dataclass(frozen=True)
 class Bundle:
-    """A folder and its manifest. One that `graphs` gives stands for a single graph, which has that `number`.
+    """A folder and its manifest.
 
-    If a call starts with that graph and reads values on the host, `later_stages` has the graphs that may follow.
+    `graphs` splits a bundle into one `Bundle` for each graph, and `number` then says which graph this is. If a call
+    starts with that graph and reads values on the host, `later_stages` has the graphs that may follow.
     """
 
     path: Path
@@ -98,7 +100,8 @@ class Bundle:
     def seal(path: Path, manifest: Manifest) -> Bundle:
         """Finish the folder `path`: record its files and write its manifest."""
         found = sorted(file for file in path.rglob("*") if file.is_file() and file != path / MANIFEST)
-        with ThreadPoolExecutor(1) as disk:  # The weights must reach the disk anyway, which takes as long as this.
+        # The weights must reach the disk anyway. That takes as long as the checksums, so both go on at once.
+        with ThreadPoolExecutor(1) as disk:
             flushed = disk.map(sync, {path / WEIGHTS}.intersection(found))
             files = {file.relative_to(path).as_posix(): describe_file(file) for file in found}
             list(flushed)
@@ -128,7 +131,8 @@ class Bundle:
         """Each graph as a bundle with nothing else. Runners that are loaded from one such list share their state."""
         if not self.manifest.more_graphs:
             return [self]
-        files, shared = self.manifest.files, Shared()
+        files = self.manifest.files
+        shared = Shared()
         common = {name: record for name, record in files.items() if _is_common(name)}
         views = []
         for number, manifest in enumerate(self.manifest.graphs):
@@ -156,7 +160,9 @@ class Bundle:
         if name not in self.manifest.files:
             raise BundleError(f"The bundle at {self.path} has no {name}.", RECOMPILE)
         self.require_in_place()
-        return self.path / ("" if _is_common(name) else graph_folder(self.number)) / name
+        if _is_common(name):
+            return self.path / name
+        return self.path / graph_folder(self.number) / name
 
     def built(self, backend: str) -> BackendRecord:
         """What `backend` stored in the bundle."""
@@ -168,7 +174,10 @@ class Bundle:
         return self.manifest.backends[backend]
 
     def require_device(self, arch: str, driver: int, shared_limit: int | None = None) -> None:
-        """Refuse a GPU or a driver that the cubins do not run on. A block there gets `shared_limit` bytes."""
+        """Refuse a GPU or a driver that the cubins do not run on.
+
+        `shared_limit` is the most shared memory, in bytes, that the GPU gives a block.
+        """
         binaries = [binary for binary in self.manifest.binaries if arch_fits(binary.arch, arch)]
         if self.manifest.kernels and not binaries:
             raise BundleError(
@@ -194,11 +203,14 @@ class Bundle:
 
 
 def _stages_after(entry: Bundle, graphs: list[Bundle]) -> tuple[Bundle, ...]:
+    """The graphs that may run after `entry`, if a call starts with it."""
     if entry.manifest.stage is None or not entry.manifest.is_entry:
         return ()
-    reached, found = {entry.manifest.stage.number}, []
-    for graph in (graph for graph in graphs if graph.manifest.method == entry.manifest.method):
-        if (stage := graph.manifest.stage) is not None and stage.follows in reached:
+    reached = {entry.manifest.stage.number}
+    found = []
+    for graph in graphs:
+        stage = graph.manifest.stage
+        if graph.manifest.method == entry.manifest.method and stage is not None and stage.follows in reached:
             reached.add(stage.number)
             found.append(graph)
     return tuple(found)

@@ -1,7 +1,8 @@
 """The cache: compiled models by name, and built parts by content.
 
-`models/<name>/` holds a name's bundles, each under the digest of its manifest, and the file `current`,
-which says which one the name stands for. Whoever changes those holds `lock`, and only renames meanwhile.
+`models/<name>/` holds a name's bundles, each under the digest of its manifest, and the file `current`, which says
+which bundle the name stands for. A process that changes those holds the file `lock`. It does nothing but rename files
+while it holds it, so that others do not wait long.
 """
 
 from __future__ import annotations
@@ -46,7 +47,7 @@ def _home(name: str) -> Path:
 @contextlib.contextmanager
 def staging() -> Iterator[Path]:
     """An empty folder in the cache, removed afterwards. An `OSError` meanwhile becomes a `BundleError`."""
-    # The inner one looks at the disk before the folder's removal frees it.
+    # The inner `writing` sees whether the disk is full before `scratch` removes the folder, which frees space.
     with writing(cache_dir(), _ELSEWHERE), scratch(cache_dir() / "staging") as folder, writing(cache_dir(), _ELSEWHERE):
         yield folder
 
@@ -73,6 +74,7 @@ def publish(staged: Bundle) -> Bundle:
 
 
 def _whole_copy(version: Path, staged: Bundle) -> Hold | None:
+    """A hold on the folder `version` if it is an undamaged copy of `staged`, and otherwise None."""
     try:
         hold = Hold(version)
         verify_files(version, staged.manifest.files)
@@ -111,7 +113,10 @@ def _reading() -> Iterator[None]:
 
 
 def open_bundle(name_or_path: str | os.PathLike[str]) -> Bundle:
-    """The bundle that was compiled under this name, or the one in this folder. A text that means two is refused."""
+    """The bundle that was compiled under this name, or the one in this folder.
+
+    A text that is both a cached model's name and the folder of another bundle is refused.
+    """
     if not isinstance(name_or_path, (str, os.PathLike)) or not isinstance(os.fspath(name_or_path), str):
         raise UsageError(
             f"Expected a model's name or a bundle's folder, got {name_or_path!r:.60}.",
@@ -132,7 +137,10 @@ def open_bundle(name_or_path: str | os.PathLike[str]) -> Bundle:
 
 
 def _require_no_other_folder(name: str, cached: Hold) -> None:
-    """A folder with no manifest, such as the checkpoint that the model was compiled from, is no rival."""
+    """Refuse a cached model's name if it is also the path of another bundle.
+
+    A folder with no manifest, such as the checkpoint that the model was compiled from, does not count.
+    """
     if os.path.isdir(name) and os.path.lexists(Path(name, MANIFEST)) and Hold(Path(name)).digest != cached.digest:
         raise BundleError(
             f"{name!r} is both a model in the cache and the folder {Path(name).absolute()}, which holds another one.",
@@ -163,7 +171,8 @@ def cached_models() -> list[CachedModel]:
 
 
 def _describe(home: Path) -> CachedModel:
-    name, path = home.name, home
+    name = home.name  # These two are shown if `current` cannot be read.
+    path = home
     try:
         name, path = _read_current(home)
         manifest = Hold(path).manifest()
@@ -177,9 +186,12 @@ def remove_cached(name: str) -> None:
     """Forget a name that `cached_models` lists. A bundle that is loaded stays until a later removal or compile."""
     with staging() as trash, locked(cache_dir() / "lock", fcntl.LOCK_EX):
         homes = list(cache_dir().glob("models/*/"))
-        home = _home(name) if _home(name) in homes else next((h for h in homes if h.name == name), None)
-        if home is None:
-            raise BundleError(f"There is no model named {name!r} in {cache_dir()}.", "Check the name.")
+        home = _home(name)
+        if home not in homes:
+            # A model whose `current` is damaged is listed under the name of its folder.
+            home = cache_dir() / "models" / name
+            if home not in homes or home.name != name:
+                raise BundleError(f"There is no model named {name!r} in {cache_dir()}.", "Check the name.")
         (home / _CURRENT).unlink(missing_ok=True)
         _collect(home, trash)
         with contextlib.suppress(OSError):

@@ -1,4 +1,4 @@
-"""Files in the cache that native code loads. That may crash on a damaged one, so each has a checksum beside it."""
+"""Files in the cache that native code loads. A damaged one could crash it, so each has a checksum beside it."""
 
 from __future__ import annotations
 
@@ -14,16 +14,18 @@ from kl_core._store.files import locked, scratch
 def read_checked(file: Path) -> bytes | None:
     """What `write_checked` wrote, or None if that is missing or damaged."""
     try:
-        checksum, data = file.with_suffix(".sha256").read_bytes(), file.read_bytes()
+        checksum = file.with_suffix(".sha256").read_bytes()
+        data = file.read_bytes()
     except OSError:
         return None
     return data if checksum == _checksum(data) else None
 
 
 def write_checked(file: Path, data: bytes | memoryview, *, executable: bool = False) -> None:
-    """Store `data` and its checksum. A process that has the old file open keeps that."""
+    """Store `data` and its checksum. A process that has the old file open goes on seeing the old contents."""
     with scratch(file.parent) as folder:
-        new, checksum = folder / "data", folder / "checksum"
+        new = folder / "data"
+        checksum = folder / "checksum"
         new.touch(0o777 if executable else 0o666)
         new.write_bytes(data)
         checksum.write_bytes(_checksum(data))

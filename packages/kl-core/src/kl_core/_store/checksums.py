@@ -38,8 +38,9 @@ def _crc32(path: Path, block: int) -> int:
 
 
 def describe_file(path: Path) -> FileRecord:
-    """The size and the checksums of a file. The two kinds are computed side by side."""
-    size, digest = path.stat().st_size, hashlib.sha256()
+    """The size and the checksums of a file. The SHA-256 and the CRC-32s are computed in two threads at once."""
+    size = path.stat().st_size
+    digest = hashlib.sha256()
     blocks = range(-(-size // BLOCK_BYTES))
     with ThreadPoolExecutor(1) as pool:
         sums = pool.map(lambda block: _crc32(path, block), blocks)

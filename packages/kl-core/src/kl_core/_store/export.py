@@ -88,7 +88,8 @@ def copy_files(bundle: Bundle, places: Mapping[str, str], folder: Path) -> None:
 def replacing(bundle: Bundle, folder: Path, what: str, files_of: Callable[[Path], Collection[str]]) -> Iterator[Path]:
     """An empty folder, which takes the place of `folder` once it is filled.
 
-    `folder` may hold nothing but `what`, whose files `files_of(folder)` lists.
+    `folder` may hold only an earlier export, whose files `files_of(folder)` lists. `what` names such an export in
+    errors, as in "a bundle".
     """
     with writing(folder, _ELSEWHERE):
         target = _outside(bundle, folder)
@@ -103,6 +104,7 @@ def replacing(bundle: Bundle, folder: Path, what: str, files_of: Callable[[Path]
 
 
 def _outside(bundle: Bundle, path: Path) -> Path:
+    """The real path of `path`. It refuses one that lies inside the bundle."""
     try:
         target = Path(os.path.realpath(path))
     except ValueError as error:

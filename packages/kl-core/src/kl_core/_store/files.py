@@ -14,8 +14,11 @@ from pathlib import Path
 
 from kl_core._errors import BundleError
 
-_SCRATCH, _LOCK = ".kernel-lens-", ".lock"
-_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+_SCRATCH = ".kernel-lens-"
+_LOCK = ".lock"
+# Linux's constants for `renameat2`.
+_AT_FDCWD = -100
+_RENAME_EXCHANGE = 2
 
 
 def disk_is_full(folder: Path) -> bool:
@@ -45,7 +48,8 @@ def writing(folder: Path, elsewhere: str) -> Iterator[None]:
 @contextlib.contextmanager
 def locked(file: Path, flags: int) -> Iterator[None]:
     """Hold `flock(flags)` on `file`. A shared lock needs no right to write, and creates nothing."""
-    descriptor = os.open(file, os.O_RDONLY if flags & fcntl.LOCK_SH else os.O_RDWR | os.O_CREAT, 0o666)
+    mode = os.O_RDONLY if flags & fcntl.LOCK_SH else os.O_RDWR | os.O_CREAT
+    descriptor = os.open(file, mode, 0o666)
     try:
         fcntl.flock(descriptor, flags)
         try:
@@ -58,7 +62,7 @@ def locked(file: Path, flags: int) -> Iterator[None]:
 
 @contextlib.contextmanager
 def scratch(parent: Path) -> Iterator[Path]:
-    """An empty folder in `parent`, removed afterwards. Those that killed processes left there go first."""
+    """An empty folder in `parent`, removed afterwards. It first removes those that killed processes left there."""
     parent.mkdir(parents=True, exist_ok=True)
     for lock in parent.glob(f"{_SCRATCH}*{_LOCK}"):
         with contextlib.suppress(OSError), locked(lock, fcntl.LOCK_EX | fcntl.LOCK_NB):
@@ -68,7 +72,7 @@ def scratch(parent: Path) -> Iterator[Path]:
         lock = Path(name)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX)
-            # Until it was locked, another process could take it for a dead one's.
+            # Before we locked the file, another process may have taken it for a leftover and removed it. Then retry.
             if os.fstat(descriptor).st_nlink:
                 lock.with_suffix("").mkdir()
                 yield lock.with_suffix("")

@@ -22,8 +22,8 @@ class Shared:
 
     A resource is made when its first user acquires it, and closed when its last one releases it.
 
-    Whoever uses the model's state holds `turn`: a call for all of its stages, and a copy of the state for all of its
-    tensors. `seed` is what the model's random numbers start from, and differs for each load.
+    `turn` is the lock on the model's state. A call holds it across all of its stages, and a copy of the state holds it
+    across all tensors. `seed` is what the model's random numbers start from, and differs for each load.
     """
 
     def __init__(self) -> None:
@@ -34,7 +34,11 @@ class Shared:
 
     def acquire(self, key: Hashable, make: Callable[[], Resource]) -> Resource:
         with self._lock:
-            resource, users = self._held[key] if key in self._held else (make(), 0)
+            if key in self._held:
+                resource, users = self._held[key]
+            else:
+                resource = make()
+                users = 0
             self._held[key] = resource, users + 1
             return resource
 

@@ -36,8 +36,12 @@ def type_and_dims(port: Port) -> str:
 
 
 def declaration(role: str, port: Port, *, batched: bool = False, optional: bool = False) -> str:
-    """A batched model's config leaves the first axis out. If no other remains, clients add one of size 1."""
-    fields = [f"name: {config_string(port.name)}", type_and_dims(Port(port.name, port.dtype, port.dims[batched:]))]
+    """The line that declares an input or an output, as `role` says.
+
+    A batched model's config leaves the first axis out. If no other axis remains, clients add one of size 1.
+    """
+    dims = port.dims[1:] if batched else port.dims
+    fields = [f"name: {config_string(port.name)}", type_and_dims(Port(port.name, port.dtype, dims))]
     if batched and len(port.dims) == 1:
         fields.append("reshape { shape: [] }")
     if optional:

@@ -16,7 +16,7 @@ from kl_core.triton_server._config import Port
 class Endpoint:
     """A method's ports. Its `outputs` are what it returns, and then the inputs that it updates.
 
-    Its arguments that are no tensors are no ports. They have the values in `constants`.
+    Arguments that are not tensors have no port. They are fixed at the values in `constants`.
     """
 
     inputs: tuple[Port, ...]
@@ -26,10 +26,11 @@ class Endpoint:
 
 def flatten(bundle: Bundle) -> tuple[Bundle, dict[str, Endpoint]]:
     """The same files under flat signatures, and each method's endpoint."""
-    graphs, endpoints = list(bundle.manifest.graphs), {}
+    graphs = list(bundle.manifest.graphs)
+    endpoints = {}
     for method in bundle.manifest.methods:
         numbers = [number for number, graph in enumerate(graphs) if graph.method == method]
-        prefix = f"{method}." if bundle.manifest.methods[1:] else ""
+        prefix = f"{method}." if len(bundle.manifest.methods) > 1 else ""
         flat, endpoints[method] = _flatten_method([graphs[number] for number in numbers], prefix)
         for number, graph in zip(numbers, flat, strict=True):
             graphs[number] = graph
@@ -37,6 +38,7 @@ def flatten(bundle: Bundle) -> tuple[Bundle, dict[str, Endpoint]]:
 
 
 def _flatten_method(graphs: list[Manifest], prefix: str) -> tuple[list[Manifest], Endpoint]:
+    """One method's graphs with flat signatures, and its endpoint. Each port's name starts with `prefix`."""
     given = graphs[0].signature.inputs
     written = sorted({at for graph in graphs for at in graph.signature.written_inputs if at < len(given)})
     updated = [(f"{given[at].name} updated", Tree("input", at)) for at in written]
@@ -52,7 +54,8 @@ def _flatten_method(graphs: list[Manifest], prefix: str) -> tuple[list[Manifest]
             arguments = Tree("tuple", children=tuple(Tree("tensor", at) for at in range(len(given))))
             # A request has only values: no layout, and no two tensors that are one.
             signature = replace(signature, args=arguments, kwargs=Tree("dict"), parameters=None, assumptions=())
-        if graph.stage is None or not graph.stage.reads:
+        is_last_stage = graph.stage is None or not graph.stage.reads
+        if is_last_stage:
             returned = signature.returns if graph.stage is None else signature.returns.children[0]
             leaves = {_name(label, prefix, names): leaf for label, leaf in (*_leaves(returned, "output"), *updated)}
             for name, leaf in leaves.items():
@@ -74,7 +77,10 @@ def _leaves(tree: Tree, label: str) -> Iterator[tuple[str, Tree]]:
 
 
 def _name(label: str, prefix: str, names: dict[str, str]) -> str:
-    """As in the graph: `output['y']` is output_y. `names` has those given so far, by their labels."""
+    """A port's name for a label, formed as in the graph: `output['y']` becomes `output_y`.
+
+    `names` has the names that were given so far, by their labels, and the new one is added to it.
+    """
     if label not in names:
         name = prefix + re.sub(r"[^A-Za-z0-9]+", "_", label).strip("_")
         while name in names.values():
@@ -84,7 +90,11 @@ def _name(label: str, prefix: str, names: dict[str, str]) -> str:
 
 
 def _merge(ports: dict[str, Port], port: Port) -> None:
-    """A size that differs between two graphs varies. The server takes no fixed size of 0, so that varies too."""
+    """Add one graph's `port` to those of its method.
+
+    A size that differs between two graphs becomes -1, which means that it varies. So does a size of 0, since the server
+    takes no fixed size of 0.
+    """
     known = ports.get(port.name, port)
     if len(known.dims) == len(port.dims):
         dims = tuple(one if one == other != 0 else -1 for one, other in zip(known.dims, port.dims, strict=True))

@@ -30,11 +30,14 @@ class Instance:
         self._gpu = get_gpu(int(arguments["model_instance_device_id"])) if on_gpu else None
 
     def on_device(self) -> contextlib.AbstractContextManager[None]:
-        """Meanwhile, this thread's calls run on the instance's GPU."""
+        """Inside the block, this thread's calls run on the instance's GPU."""
         return contextlib.nullcontext() if self._gpu is None else self._gpu.current()
 
     def load_graphs(self, model: LoadedModel) -> None:
-        """Load each graph now, so that a broken model never gets ready, and a new export finds this one loaded."""
+        """Load each graph now, and not at its first request.
+
+        So a broken model never reports that it is ready, and a later export cannot replace files that it still needs.
+        """
         for method in model.methods:
             _load(model.runner(self.backend, method))
 

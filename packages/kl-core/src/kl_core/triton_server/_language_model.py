@@ -35,7 +35,7 @@ class _Job:
     streams: bool
 
     def can_join(self, other: _Job) -> bool:
-        """What a seed draws depends on the prompt's place in its batch, so a seeded request runs alone."""
+        """Whether the two can share a batch. A seeded request cannot, since its draws depend on its place there."""
         is_seeded = "seed" in self.options and self.options.get("temperature") != 0  # The model may sample by default.
         return self.options == other.options and not (self.streams or other.streams or is_seeded)
 
@@ -44,7 +44,10 @@ class _Job:
 
 
 class ServedLanguageModel:
-    """A subclass sets `generator` to `kl_llm.LLM`. A thread answers, so that requests can gather meanwhile."""
+    """A language model in the server's Python backend. A subclass sets `generator` to `kl_llm.LLM`.
+
+    A worker thread answers the requests, so that new ones can gather into a batch meanwhile.
+    """
 
     generator: ClassVar[Callable[[LoadedModel, str | None], Any]]
 
@@ -67,7 +70,10 @@ class ServedLanguageModel:
         self._worker.start()
 
     def execute(self, requests: Sequence[Any]) -> None:
-        """It waits while a whole batch is queued here, so the rest stay under the server's own queue policy."""
+        """Queue the requests for the worker.
+
+        This blocks while a whole batch is waiting here, so that further requests stay under the server's queue policy.
+        """
         for request in requests:
             sender = request.get_response_sender()
             try:
@@ -86,16 +92,21 @@ class ServedLanguageModel:
                 pass
 
     def _answer_waiting(self) -> bool:
-        """Says whether more may come. No sender outlives this call, since the server cannot unload while one lives."""
+        """Answer the waiting jobs, up to a batch of them. The result is False once `finalize` has been called.
+
+        No sender outlives this call, since the server cannot unload the model while one lives.
+        """
         taken = [self._jobs.get()]
         while len(taken) < self._jobs.maxsize and not self._jobs.empty():
             taken.append(self._jobs.get())
         batches: list[list[_Job]] = []
         for job in filter(None, taken):
-            if (batch := next((batch for batch in batches if job.can_join(batch[0])), None)) is None:
-                batches.append([job])
+            for batch in batches:
+                if job.can_join(batch[0]):
+                    batch.append(job)
+                    break
             else:
-                batch.append(job)
+                batches.append([job])
         for batch in batches:
             try:
                 self._answer(batch)
@@ -105,15 +116,16 @@ class ServedLanguageModel:
 
     def _answer(self, batch: list[_Job]) -> None:
         answers = None
-        if batch[1:]:
-            with contextlib.suppress(KernelLensError):  # Each then shows alone whether it is at fault.
+        if len(batch) > 1:
+            # If the batch fails, each job runs alone below, which shows whether it is at fault.
+            with contextlib.suppress(KernelLensError):
                 answers = self._llm.generate([job.prompt for job in batch], **batch[0].options)
                 server.Logger.log_verbose(f"{len(batch)} requests were answered in one batch.")
         for at, job in enumerate(batch):
             job.finish(self._answer_alone(job) if answers is None else _response(job, answers[at]))
 
     def _answer_alone(self, job: _Job) -> Any:
-        """Its last response, or None if all have been sent."""
+        """Answer one job. The result is its last response, or None if all have been sent."""
         pieces = []
         try:
             with contextlib.closing(self._llm.stream(job.prompt, **job.options)) as stream:
@@ -148,8 +160,10 @@ def _read(request: Any, sender: Any) -> _Job:
 
 def _value(tensor: Any) -> Any:
     name = tensor.name()
+    if name in ("input_ids", "stop_tokens"):
+        return array_of(tensor).tolist()
     if name not in ("text_input", "messages"):
-        return array_of(tensor).tolist() if name in ("input_ids", "stop_tokens") else array_of(tensor).item()
+        return array_of(tensor).item()
     try:
         text = tensor.as_numpy().item().decode()
         value = json.loads(text) if name == "messages" else text

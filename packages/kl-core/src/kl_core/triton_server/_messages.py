@@ -30,7 +30,7 @@ _set_destructor = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_voi
 
 
 def array_of(tensor: Any) -> Array:
-    """A copy, which the model may update."""
+    """A copy of a server's tensor as an array, which the model may update."""
     capsule = tensor.to_dlpack()
     found = dlpack.read_capsule(capsule)
     if found.device_type == dlpack.CUDA:
@@ -54,28 +54,26 @@ def tensor_of(name: str, array: Array) -> Any:
 
 
 def carries_text() -> bool:
-    """Text cannot go through DLPack, so it needs the backend's own conversions."""
+    """Whether this server can pass text. Text cannot go through DLPack, so the backend's own conversions must work."""
     return bool(tensor_of("probe", np.array([1, 2], np.uint8)).as_numpy().tolist() == [1, 2])
 
 
 def response_of(outputs: Mapping[str, Array | str]) -> Any:
     """A response with these outputs."""
-    return server.InferenceResponse(
-        [
-            server.Tensor(name, np.array([value.encode()], object))
-            if isinstance(value, str)
-            else tensor_of(name, value)
-            for name, value in outputs.items()
-        ]
-    )
+    tensors = []
+    for name, value in outputs.items():
+        if isinstance(value, str):
+            tensors.append(server.Tensor(name, np.array([value.encode()], object)))
+        else:
+            tensors.append(tensor_of(name, value))
+    return server.InferenceResponse(tensors)
 
 
 def failure_of(error: Exception) -> Any:
     """The response for a request that raised `error`."""
     if not isinstance(error, KernelLensError):
         server.Logger.log_error("".join(traceback.format_exception(error)))
-    code = (
-        server.TritonError.INVALID_ARG if isinstance(error, (InputError, UsageError)) else server.TritonError.INTERNAL
-    )
+    is_clients_fault = isinstance(error, (InputError, UsageError))
+    code = server.TritonError.INVALID_ARG if is_clients_fault else server.TritonError.INTERNAL
     message = f"{type(error).__name__}: {error}".encode(errors="backslashreplace").decode()
     return server.InferenceResponse([], server.TritonError(message, code))

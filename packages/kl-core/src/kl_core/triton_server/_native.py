@@ -19,8 +19,9 @@ from kl_core.triton_server._runtimes import WITHOUT_PACKAGE
 
 
 def native_backends(manifest: Manifest, backend: str | None) -> dict[str, ExportsToServer]:
-    """Those that get a model, by name, once the bundle is known to be one graph for them."""
-    name, asked = manifest.name, list(manifest.backends) if backend is None else [backend]
+    """The backends that get a model on the server, by name. It refuses a bundle that one graph cannot stand for."""
+    name = manifest.name
+    asked = list(manifest.backends) if backend is None else [backend]
     wanted: dict[str, ExportsToServer] = {}
     for each in asked:
         exporter = WITHOUT_PACKAGE.get(each)
@@ -46,9 +47,10 @@ def native_backends(manifest: Manifest, backend: str | None) -> dict[str, Export
             f"Compile each method as a model of its own, or {THROUGH_PYTHON}.",
         )
     if (stage := manifest.stage) is not None:
+        where = f", first at {stage.reads[0].origin}." if stage.reads else ""
         raise UsageError(
             f"A model of Triton Inference Server is one graph, and {name!r} reads values on the host between several"
-            + "".join(f", first at {read.origin}." for read in stage.reads[:1]),
+            + where,
             f"Size that code by an upper bound, or {THROUGH_PYTHON}.",
         )
     if manifest.more_graphs:
@@ -58,9 +60,10 @@ def native_backends(manifest: Manifest, backend: str | None) -> dict[str, Export
 
 
 def native_interface(signature: Signature, options: ServerOptions) -> list[str]:
-    """The lines that all backends share. Without sequences, the state is among the inputs and the outputs.
+    """The lines of the config that all backends share: inputs, outputs and scheduling.
 
-    That of the random numbers always is. The server would start each sequence from one seed.
+    Without sequences, the model's state is among the inputs and the outputs. The state of the random numbers is among
+    them with sequences too, since the server would start each sequence from the same seed.
     """
     inputs = [_port("input", tensor) for tensor in signature.graph_inputs]
     outputs = [_port("output", tensor) for tensor in signature.graph_outputs]
@@ -114,20 +117,23 @@ def _state_updates(signature: Signature) -> dict[str, str]:
     """For each state that the server keeps, the name of its output by that of its input."""
     kept = [state for state in signature.states if state.label != RANDOM_STATE]
     names = {signature.graph_inputs[update.target].name: update.name for update in signature.updates}
-    for state in (state for state in kept if state.name not in names):
-        raise UsageError(
-            f"The server keeps only a state that each call gives anew, and this graph leaves {state.label!r} as it is.",
-            f"Leave max_sequences out, or {THROUGH_PYTHON}.",
-        )
+    for state in kept:
+        if state.name not in names:
+            raise UsageError(
+                "The server keeps only a state that each call gives anew, and this graph leaves "
+                f"{state.label!r} as it is.",
+                f"Leave max_sequences out, or {THROUGH_PYTHON}.",
+            )
     # The server ignores the pairs in its config: it sorts the inputs' names and the outputs', and pairs them up.
     by_input = sorted(kept, key=lambda state: state.name)
     by_output = sorted(kept, key=lambda state: names[state.name])
-    for one, other in ((one, other) for one, other in zip(by_input, by_output, strict=True) if one != other):
-        raise UsageError(
-            f"The server would mix up the states {one.label!r} and {other.label!r}, since it pairs each with its new "
-            "value by the order of their names.",
-            f"Rename them so that neither name starts with the other, or {THROUGH_PYTHON}.",
-        )
+    for one, other in zip(by_input, by_output, strict=True):
+        if one != other:
+            raise UsageError(
+                f"The server would mix up the states {one.label!r} and {other.label!r}, since it pairs each with its "
+                "new value by the order of their names.",
+                f"Rename them so that neither name starts with the other, or {THROUGH_PYTHON}.",
+            )
     return {state.name: names[state.name] for state in kept}
 
 

@@ -15,7 +15,8 @@ from kl_core.triton_server._config import Port
 from kl_core.triton_server._flat import flatten
 from kl_core.triton_server._options import ServerOptions
 
-BUNDLE_FOLDER, BACKEND_PARAMETER = "bundle", "kernel_lens_backend"
+BUNDLE_FOLDER = "bundle"
+BACKEND_PARAMETER = "kernel_lens_backend"
 TOKENIZER_FILE = "llm/tokenizer.json"
 
 _LANGUAGE_MODEL_FILE = "llm/config.json"
@@ -50,7 +51,7 @@ def is_language_model(manifest: Manifest) -> bool:
 
 
 def carried_as(dtype: str) -> str:
-    """The type that a tensor has on the server. That has no float8, so such values travel as their bytes."""
+    """The type that a tensor has on the server. The server has no float8, so such values travel as their bytes."""
     return dtype if dtype in config.TYPES else "uint8"
 
 
@@ -61,9 +62,12 @@ def python_interface(bundle: Bundle, options: ServerOptions) -> list[str]:
         raise UsageError("A model for the Python backend runs from any path.", "Leave served_from out.")
     if is_language_model(manifest):
         return _language_interface(manifest, options)
-    lines, endpoints = config.batching(options), flatten(bundle)[1].values()
-    has_state = any(state.label != RANDOM_STATE for state in manifest.signature.states)
-    if count := _DEFAULT_SEQUENCES * has_state if options.max_sequences is None else options.max_sequences:
+    lines = config.batching(options)
+    endpoints = flatten(bundle)[1].values()
+    count = options.max_sequences
+    if count is None and any(state.label != RANDOM_STATE for state in manifest.signature.states):
+        count = _DEFAULT_SEQUENCES
+    if count:
         lines += config.sequences(count, options.max_idle_s, [])
     for endpoint in endpoints:
         for role, ports in (("input", endpoint.inputs), ("output", endpoint.outputs)):
@@ -80,7 +84,8 @@ def _language_interface(manifest: Manifest, options: ServerOptions) -> list[str]
             f"{manifest.name!r} is a language model, which forms its own batches and reads each prompt whole.",
             "Export it with no options but backend. Its batches follow max_batch of compile_causal_lm.",
         )
-    inputs, outputs = list(_TOKEN_INPUTS), [Port("output_ids", "int64", (-1,))]
+    inputs = list(_TOKEN_INPUTS)
+    outputs = [Port("output_ids", "int64", (-1,))]
     if TOKENIZER_FILE in manifest.files:
         inputs += [Port("text_input", "text", ()), Port("messages", "text", ())]
         outputs += [Port("text_output", "text", ())]

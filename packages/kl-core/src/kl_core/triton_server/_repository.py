@@ -41,7 +41,8 @@ _LISTING = "kernel-lens-files.txt"
 
 def export_native(bundle: Bundle, repository: Path, backend: str | None, options: ServerOptions, load: Load) -> Path:
     """Add the model `<name>_<backend>` for each backend."""
-    manifest, served_from = bundle.manifest, Path(os.path.abspath(options.served_from or repository))
+    manifest = bundle.manifest
+    served_from = Path(os.path.abspath(options.served_from or repository))
     writers: dict[str, Writer] = {}
     for each, exporter in native_backends(manifest, backend).items():
         name = _model_name(manifest, each)
@@ -52,7 +53,8 @@ def export_native(bundle: Bundle, repository: Path, backend: str | None, options
 
 def export_python(bundle: Bundle, repository: Path, backend: str | None, options: ServerOptions, load: Load) -> Path:
     """Add the model `<name>_python`."""
-    manifest, interface = bundle.manifest, python_interface(bundle, options)
+    manifest = bundle.manifest
+    interface = python_interface(bundle, options)
     entries = [graph for graph in manifest.graphs if graph.is_entry]
     methods = [[graph for graph in entries if graph.method == method] for method in manifest.methods]
     _require_schedule(bundle, methods, backend, options, load)
@@ -68,8 +70,12 @@ def _model_name(manifest: Manifest, suffix: str) -> str:
 def _require_schedule(
     bundle: Bundle, methods: list[list[Manifest]], backend: str | None, options: ServerOptions, load: Load
 ) -> None:
-    """`methods` has the graphs that the server's calls of each method can start with."""
-    name, most = bundle.manifest.name, options.max_batch_size
+    """Refuse sequences or batches if the model is not fit for them.
+
+    `methods` has, for each method, the graphs that the server's calls can start with.
+    """
+    name = bundle.manifest.name
+    most = options.max_batch_size
     if options.max_sequences and not bundle.manifest.signature.states:
         raise UsageError(f"{name!r} has no state to keep for a sequence.", "Leave max_sequences out.")
     if not most:
@@ -77,8 +83,10 @@ def _require_schedule(
     symbols = [batch_symbol(graphs, most) for graphs in methods]
     if options.check_rows is False:
         return
-    backend = backend if options.check_rows is True else options.check_rows
-    with load(flatten(bundle)[0]) as model:
+    if isinstance(options.check_rows, str):
+        backend = options.check_rows
+    flat_bundle, _ = flatten(bundle)
+    with load(flat_bundle) as model:
         try:
             model.runner(backend, methods[0][0].method)
         except BackendError as error:
@@ -104,7 +112,7 @@ def _add_models(bundle: Bundle, repository: Path, interface: list[str], writers:
 
 
 def _say_what_is_fixed(manifest: Manifest) -> None:
-    """A request has only tensors, so the served model is `forward` with the example's constants filled in."""
+    """Warn of the example's constants that differ from the defaults. A request has only tensors, so they stay."""
     parameters = (graph.signature.parameters for graph in manifest.graphs)
     if names := sorted({name for each in parameters if each is not None for name in each.overridden}):
         logger.warning("The server runs %r with the example's %s, not forward's defaults.", manifest.name, names)

@@ -19,13 +19,20 @@ Run = Callable[[tuple[Array, ...]], Results]
 
 # The relative distance that rounding may put between two kernels' results, by the narrowest type on the way.
 _ROUNDING = {"float64": 1e-10, "float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2}
-_MOST_FLIPPED, _WORST_ERROR = 1 / 8, 0.5
+_MOST_FLIPPED = 1 / 8
+"""The largest share of an integer result's elements that may differ, since rounding can flip a near tie."""
+_WORST_ERROR = 0.5
+"""The largest relative error that any one element of a float result may have."""
 _UNBATCHED = "export without max_batch_size"
 
 
 def batch_symbol(graphs: Sequence[Manifest], max_batch_size: int) -> str:
-    """The size that counts rows, once the shapes are known to allow batches. `graphs` are one method's entries."""
-    signature, who = graphs[0].signature, _who(graphs[0])
+    """The name of the size that counts rows. It refuses a method whose shapes do not allow batches.
+
+    `graphs` are the graphs that a call of the method can start with.
+    """
+    signature = graphs[0].signature
+    who = _who(graphs[0])
     if signature.states:
         raise UsageError(
             f"{who} has the state {signature.states[0].label!r}, which the requests of a batch would share.",
@@ -38,7 +45,10 @@ def batch_symbol(graphs: Sequence[Manifest], max_batch_size: int) -> str:
             f"{who} has no batch axis: its inputs do not start with a dynamic size.",
             f"Compile it with the same Dim as axis 0 of each input, or {_UNBATCHED}.",
         )
-    for info in (*signature.inputs, *(() if graphs[0].stage else signature.results)):
+    tensors = signature.inputs
+    if graphs[0].stage is None:  # The results of a first stage are not those of its method.
+        tensors += signature.results
+    for info in tensors:
         if info.shape[:1] != (first,) or any(symbol.name in dim.symbols for dim in info.shape[1:]):
             raise UsageError(
                 f"In {who}, {info.label!r} has the shape {format_shape(info.shape)}. To be batched, each input and "
@@ -57,7 +67,10 @@ def batch_symbol(graphs: Sequence[Manifest], max_batch_size: int) -> str:
 
 
 def require_independent_rows(graphs: Sequence[Manifest], symbol: str, max_batch_size: int, run: Run) -> None:
-    """Runs made-up batches: the largest, a small one, and the largest that each graph takes."""
+    """Refuse a method whose rows affect each other.
+
+    It runs made-up batches: the largest, a small one, and the largest that each graph takes.
+    """
     example = graphs[0].signature.example
     counts = {max_batch_size, min(3, max_batch_size)}
     for graph in graphs:
@@ -79,12 +92,15 @@ class _RowCheck:
     """Runs one method on made-up batches, and compares each row's results among them."""
 
     def __init__(self, graph: Manifest, symbol: str, run: Run) -> None:
-        self._graph, self._symbol, self._run = graph, symbol, run
+        self._graph = graph
+        self._symbol = symbol
+        self._run = run
         self._random = np.random.default_rng(0)
         signature = graph.signature
         tensors = (*signature.inputs, *signature.results)
         types = {info.dtype for info in tensors} | {buffer.dtype for spec in graph.kernels for buffer in spec.buffers}
-        types |= {"float16"} if graph.matmul_tf32 else set()
+        if graph.matmul_tf32:
+            types.add("float16")  # TF32 has the precision of float16.
         narrowest = max(_ROUNDING.values())
         self._tolerance = max((_ROUNDING.get(name, narrowest) for name in types if DTYPES[name].is_float), default=0)
 
@@ -95,7 +111,10 @@ class _RowCheck:
         )
 
     def batches_of(self, count: int) -> None:
-        """Results that are not finite show nothing, so a model that gives some is tried on fractions too."""
+        """Check batches of `count` rows.
+
+        Results that are not finite show nothing. So a model that gives some is tried again on inputs between 0 and 1.
+        """
         for as_fractions in (False, True):
             inputs = self._made_up(count, as_fractions=as_fractions)
             results = self._results(inputs)
@@ -108,9 +127,11 @@ class _RowCheck:
                 raise self.undecided(f"on made-up inputs, no value of {name!r} is finite.")
 
     def _made_up(self, count: int, *, as_fractions: bool, large: bool = False) -> list[Array]:
-        made, signature = [], self._graph.signature
+        made = []
+        signature = self._graph.signature
         for info in signature.inputs:
-            shape, dtype = shape_at(info.shape, signature.example | {self._symbol: count}), DTYPES[info.dtype]
+            shape = shape_at(info.shape, signature.example | {self._symbol: count})
+            dtype = DTYPES[info.dtype]
             values: Any
             if not dtype.is_float:
                 low, high, _ = self._graph.integers.get(info.name, (0, 1, False))
@@ -130,9 +151,10 @@ class _RowCheck:
         return results
 
     def _beside_other_rows(self, inputs: list[Array], results: Results, others: list[Array]) -> None:
-        """The same kernels run here, so if the model is repeatable, no bit may change.
+        """Check that rows keep their results when the other rows of the batch are replaced by `others`.
 
-        Values that are read on the host can pick other kernels.
+        The same kernels run each time, so no bit may change if the model is repeatable. A model that reads values on
+        the host gets a tolerance, since those values can pick other kernels.
         """
         repeats = (self._results(inputs) for _ in range(2))
         exact = self._graph.stage is None and not any(self._difference(again, results, 0) for again in repeats)
@@ -140,11 +162,13 @@ class _RowCheck:
             mixed = [array.copy() for array in others]
             for target, array in zip(mixed, inputs, strict=True):
                 target[kept] = array[kept]
-            found, expected = _rows(self._results(mixed), kept), _rows(results, kept)
+            found = _rows(self._results(mixed), kept)
+            expected = _rows(results, kept)
             if name := self._difference(found, expected, 0 if exact else self._tolerance):
                 raise self._refusal(f"a row of {name!r} changes with the other rows of its batch")
 
     def _in_other_places(self, inputs: list[Array], results: Results) -> None:
+        """Check that rows keep their results at another place in the batch, and in a batch of their own."""
         count = len(inputs[0])
         order = np.roll(np.arange(count), 1)
         moved = self._results([array[order] for array in inputs])
@@ -157,9 +181,10 @@ class _RowCheck:
 
     @staticmethod
     def _difference(found: Results, expected: Results, tolerance: float) -> str | None:
-        """The name of a result that differs."""
-        odd = min(found.keys() ^ expected.keys(), default=None)
-        return odd or next((name for name in expected if not _agree(found[name], expected[name], tolerance)), None)
+        """The name of a result that differs or is missing, or None if all agree."""
+        if unmatched := found.keys() ^ expected.keys():
+            return min(unmatched)
+        return next((name for name in expected if not _agree(found[name], expected[name], tolerance)), None)
 
     def _refusal(self, finding: str) -> UsageError:
         return UsageError(

@@ -22,7 +22,10 @@ class OnnxRuntimeExport:
     backend: str
 
     def server_model(self, bundle: Bundle, served_from: Path) -> ServerModel:
-        """`enable_cuda_graph` stays off. The server binds other buffers for each request, which a replay ignores."""
+        """The model's files, and its lines of the config.
+
+        `enable_cuda_graph` stays off, since the server binds other buffers for each request and a replay ignores them.
+        """
         manifest = bundle.manifest
         # The server takes a folder named model.onnx for a graph that has its weights beside it.
         files = {name: f"1/{GRAPH}/{name}" for name in (GRAPH, WEIGHTS) if name in manifest.files}
@@ -53,7 +56,7 @@ class TensorRtExport:
     backend: str
 
     def server_model(self, bundle: Bundle, served_from: Path) -> ServerModel:
-        """Refuses an engine whose inputs and outputs no config can state."""
+        """The model's files, and its lines of the config. It refuses inputs and outputs that no config can state."""
         manifest, settings = bundle.manifest, bundle.built(self.backend).settings
         pattern = rf"{re.escape(self.backend)}/.*\.engine"
         engine = next((name for name in manifest.files if re.fullmatch(pattern, name)), None)
@@ -85,4 +88,4 @@ WITHOUT_PACKAGE: Mapping[str, ExportsToServer] = {
     "onnx": OnnxRuntimeExport("onnx"),
     "tensorrt": TensorRtExport("tensorrt"),
 }
-"""What exports these backends' files where their own packages are missing, or too old to be asked."""
+"""The exporter of each of these backends, for a host where its own package is missing or has no exporter yet."""

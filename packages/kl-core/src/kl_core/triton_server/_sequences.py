@@ -27,11 +27,15 @@ class Stateful(Protocol):
 class Sequences:
     """The states of a server's sequences. The model holds the latest one's, and the others wait in host memory.
 
-    The server admits `most` at once, and does not say when it drops one that has been idle for `idle_s`.
+    The server admits at most `most` sequences at once. It drops one that has been idle for `idle_s` seconds, and does
+    not tell the model.
     """
 
     def __init__(self, model: Stateful, backend: str | None, most: int, idle_s: float) -> None:
-        self._model, self._backend, self._most, self._idle_s = model, backend, most, idle_s
+        self._model = model
+        self._backend = backend
+        self._most = most
+        self._idle_s = idle_s
         self._first = self._read()
         self._waiting: dict[Key, State] = {}
         self._last_seen: dict[Key, float] = {}  # From the oldest to the newest.
@@ -39,7 +43,7 @@ class Sequences:
 
     @contextlib.contextmanager
     def turn(self, key: Key, *, starts: bool, ends: bool) -> Iterator[None]:
-        """Meanwhile, the model has that sequence's state. A request that fails still starts or ends it."""
+        """Inside the block, the model has the state of sequence `key`. A request that fails still starts or ends it."""
         try:
             if starts:
                 self._forget(key)
@@ -58,7 +62,8 @@ class Sequences:
         if key not in self._waiting:
             raise InputError(f"The model has no state for the sequence {key!r}.", "Start it again.")
         if self._current is not None:
-            self._waiting[self._current], self._current = self._read(), None
+            self._waiting[self._current] = self._read()
+            self._current = None
         self._model.set_state(self._waiting[key], self._backend)
         del self._waiting[key]
         self._current = key
@@ -77,5 +82,5 @@ class Sequences:
             self._current = None
 
     def _read(self) -> State:
-        """All sequences draw from one stream of random numbers."""
+        """A copy of the model's state. It leaves out the random state, which all sequences share."""
         return {name: array for name, array in self._model.get_state(self._backend).items() if name != RANDOM_STATE}

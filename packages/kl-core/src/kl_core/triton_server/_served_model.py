@@ -30,7 +30,11 @@ class _MethodCall:
 
 
 class ServedModel:
-    """The server calls `initialize`, then `execute` for each batch, and `finalize`. A request fails alone."""
+    """A bundle in the server's Python backend.
+
+    The server calls `initialize`, then `execute` for each batch, and `finalize`. A request that fails does not fail the
+    others of its batch.
+    """
 
     def initialize(self, arguments: Mapping[str, str]) -> None:
         self._instance = instance = Instance(arguments)
@@ -46,7 +50,9 @@ class ServedModel:
 
     def execute(self, requests: Sequence[Any]) -> list[Any]:
         with self._instance.on_device():
-            joined = self._answer_together(requests) if self._instance.config["max_batch_size"] and requests[1:] else {}
+            joined: dict[int, Any] = {}
+            if self._instance.config["max_batch_size"] and len(requests) > 1:
+                joined = self._answer_together(requests)
             return [joined[at] if at in joined else self._answer(request) for at, request in enumerate(requests)]
 
     def finalize(self) -> None:
@@ -60,16 +66,22 @@ class ServedModel:
             return failure_of(error)
 
     def _answer_together(self, requests: Sequence[Any]) -> dict[int, Any]:
-        """Responses by position. It leaves out a batch that fails, whose requests then show alone which is at fault."""
+        """Run the requests that fit together as batches, and give their responses by position.
+
+        A batch that fails gets no responses. Its requests then run alone, which shows which one is at fault.
+        """
         batches: dict[tuple[Any, ...], dict[int, _MethodCall]] = {}
         for at, request in enumerate(requests):
             with contextlib.suppress(KernelLensError):
                 call = self._read(request)
-                batches.setdefault((call.method, *(array.shape[1:] for array in call.arrays)), {})[at] = call
+                kind = (call.method, *(array.shape[1:] for array in call.arrays))
+                batches.setdefault(kind, {})[at] = call
         responses: dict[int, Any] = {}
-        for calls in (calls for calls in batches.values() if len(calls) > 1):
-            with contextlib.suppress(KernelLensError):
-                responses.update(zip(calls, map(response_of, self._run_joined(list(calls.values()))), strict=True))
+        for calls in batches.values():
+            if len(calls) > 1:
+                with contextlib.suppress(KernelLensError):
+                    results = self._run_joined(list(calls.values()))
+                    responses.update(zip(calls, map(response_of, results), strict=True))
         return responses
 
     def _run_joined(self, calls: list[_MethodCall]) -> list[dict[str, Array]]:
@@ -96,7 +108,8 @@ class ServedModel:
         parameters = json.loads(request.parameters())
         method = self._method_of(parameters)
         _require_constants(self._endpoints[method].constants, parameters)
-        ports, given = self._endpoints[method].inputs, {tensor.name(): tensor for tensor in request.inputs()}
+        ports = self._endpoints[method].inputs
+        given = {tensor.name(): tensor for tensor in request.inputs()}
         if given.keys() != {port.name for port in ports}:
             raise InputError(
                 f"The method {method!r} takes the inputs {[port.name for port in ports]}, and {list(given)} came.",
