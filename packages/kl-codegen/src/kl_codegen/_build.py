@@ -16,8 +16,15 @@ from kl_core import KernelSpec, cache_dir, kernel_file, logger, read_checked, re
 INCLUDE_DIR = Path(__file__).parent / "include"
 
 _COMPILE = (
-    *("-std=c++17", "-O1", "-fPIC", "-fvisibility=hidden", "-ffp-contract=off", "-U_FORTIFY_SOURCE"),
-    *("-fno-exceptions", "-fno-rtti", "-fno-threadsafe-statics"),
+    "-std=c++17",
+    "-O1",
+    "-fPIC",
+    "-fvisibility=hidden",
+    "-ffp-contract=off",
+    "-U_FORTIFY_SOURCE",
+    "-fno-exceptions",
+    "-fno-rtti",
+    "-fno-threadsafe-statics",
 )
 # A runtime may call into the library after it has closed it, so the library is never unloaded.
 _LINK = ("-shared", "-nodefaultlibs", "-Wl,-z,defs,-z,nodelete,-z,noexecstack,-Bsymbolic")

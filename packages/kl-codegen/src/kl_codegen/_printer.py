@@ -15,14 +15,16 @@ _ROUNDING = {"floor", "ceil", "trunc", "round"}
 
 
 def cpp_string(text: str) -> str:
-    """A literal with exactly this text. All but plain characters become octal escapes."""
-    data = text.encode(errors="backslashreplace")
-    plain = (chr(b) if 32 <= b < 127 and chr(b) not in '"\\?' else f"\\{b:03o}" for b in data)
-    return f'"{"".join(plain)}"'
+    """A C++ string literal with exactly this text. All but plain characters become octal escapes."""
+    characters = []
+    for byte in text.encode(errors="backslashreplace"):
+        is_plain = 32 <= byte < 127 and chr(byte) not in '"\\?'
+        characters.append(chr(byte) if is_plain else f"\\{byte:03o}")
+    return '"' + "".join(characters) + '"'
 
 
 def cpp_expr(expr: Expr, symbols: Sequence[str], *, as_float: bool = False) -> str:
-    """`expr` over `kl::Math m` and the sizes `s`, which are in the order of `symbols`."""
+    """`expr` as C++. The code may use `kl::Math m`, and the array `s` of the sizes in the order of `symbols`."""
     text = _print(expr, symbols)
     return f"double({text})" if as_float and not expr.is_float else text
 
@@ -58,5 +60,5 @@ def _double(value: float) -> str:
     if math.isnan(value):
         return '__builtin_nan("")'
     if math.isinf(value):
-        return f"{'-' * (value < 0)}__builtin_inf()"
+        return "-__builtin_inf()" if value < 0 else "__builtin_inf()"
     return repr(value)

@@ -7,7 +7,10 @@ from collections.abc import Sequence
 from kl_codegen._printer import cpp_expr, cpp_string
 from kl_core import DTYPES, Binary, BuildError, Expr, KernelSpec, Param, Variant, arch_number
 
-MAX_SYMBOLS, MAX_BUFFERS, MAX_PARAMS, MAX_TENSOR_MAPS = 32, 128, 512, 32
+MAX_SYMBOLS = 32
+MAX_BUFFERS = 128
+MAX_PARAMS = 512
+MAX_TENSOR_MAPS = 32
 
 _FLOAT_KINDS = {"fp16": "kHalf", "bf16": "kBFloat", "fp32": "kFloat", "fp64": "kDouble"}
 
@@ -30,11 +33,24 @@ def tables_source(specs: Sequence[KernelSpec]) -> str:
 
 
 def _row(*cells: object) -> str:
-    return f"{{{', '.join(str(cell).lower() if isinstance(cell, bool) else str(cell) for cell in cells)}}}"
+    """A C++ initialiser list, such as `{1, true}`."""
+    texts = [str(cell).lower() if isinstance(cell, bool) else str(cell) for cell in cells]
+    return "{" + ", ".join(texts) + "}"
 
 
 def _position(index: int | None) -> int:
     return -1 if index is None else index
+
+
+def _kind_of(param: Param) -> str:
+    """The member of `kl::Kind` for a parameter."""
+    if param.tensor_map is not None:
+        return "kTensorMap"
+    if param.fault_word:
+        return "kFaultWord"
+    if param.kind == "pointer":
+        return "kPointer"
+    return _FLOAT_KINDS.get(param.type, "kInteger")
 
 
 def _require(spec: KernelSpec, count: int, limit: int, what: str) -> None:
@@ -46,7 +62,7 @@ def _require(spec: KernelSpec, count: int, limit: int, what: str) -> None:
 
 
 class _Tables:
-    """Collects definitions. Equal ones are emitted once."""
+    """Collects C++ definitions in `lines`. Equal definitions are emitted once."""
 
     def __init__(self) -> None:
         self.lines: list[str] = []
@@ -54,13 +70,15 @@ class _Tables:
         self._symbols: list[str] = []
 
     def _define(self, kind: str, stem: str, rest: str) -> str:
+        """Emit `<kind> <name><rest>` unless it is there already, and give the name, which starts with `stem`."""
         if (kind, rest) not in self._names:
-            name = self._names[kind, rest] = f"{stem}_{len(self._names)}"
+            name = f"{stem}_{len(self._names)}"
+            self._names[kind, rest] = name
             self.lines.append(f"{kind} {name}{rest}")
         return self._names[kind, rest]
 
     def _array(self, kind: str, rows: list[str]) -> str:
-        """Two cells: the array and its length."""
+        """Define an array of `rows`, and give the two cells that refer to it: its name and its length."""
         if not rows:
             return "nullptr, 0"
         body = "".join(f"  {row},\n" for row in rows)
@@ -68,14 +86,16 @@ class _Tables:
         return f"{name}, {len(rows)}"
 
     def _scalar(self, stem: str, expr: Expr) -> str:
+        """Define a function of the sizes that returns the integer `expr`, and give its name."""
         rest = f"(kl::Math& m, const kl::Int* s) {{ return {cpp_expr(expr, self._symbols)}; }}"
         return self._define("static kl::Int", stem, rest)
 
     def _values(self, stem: str, values: list[tuple[Expr, bool]]) -> str:
-        body = "".join(
-            f"  out[{i}].{'f' if floats else 'i'} = {cpp_expr(expr, self._symbols, as_float=floats)};\n"
-            for i, (expr, floats) in enumerate(values)
-        )
+        """Define a function of the sizes that fills `out`. Each value is an expression and whether it is a float."""
+        body = ""
+        for index, (expr, as_float) in enumerate(values):
+            member = "f" if as_float else "i"
+            body += f"  out[{index}].{member} = {cpp_expr(expr, self._symbols, as_float=as_float)};\n"
         return self._define("static void", stem, f"(kl::Math& m, const kl::Int* s, kl::Value* out) {{\n{body}}}")
 
     def op(self, spec: KernelSpec) -> str:
@@ -93,15 +113,23 @@ class _Tables:
         ]
         buffers = [
             _row(
-                *(cpp_string(b.name), DTYPES[b.dtype].onnx, DTYPES[b.dtype].itemsize, len(b.shape)),
-                *(_position(b.reads), _position(b.writes)),
+                cpp_string(buffer.name),
+                DTYPES[buffer.dtype].onnx,
+                DTYPES[buffer.dtype].itemsize,
+                len(buffer.shape),
+                _position(buffer.reads),
+                _position(buffer.writes),
             )
-            for b in spec.buffers
+            for buffer in spec.buffers
         ]
         row = _row(
-            *(cpp_string(spec.name), cpp_string(spec.op_type)),
-            *(self._array("Symbol", symbols), self._array("Condition", conditions)),
-            *(self._array("Buffer", buffers), len(spec.inputs), len(spec.outputs)),
+            cpp_string(spec.name),
+            cpp_string(spec.op_type),
+            self._array("Symbol", symbols),
+            self._array("Condition", conditions),
+            self._array("Buffer", buffers),
+            len(spec.inputs),
+            len(spec.outputs),
             self._values("shapes", [(dim, False) for buffer in spec.buffers for dim in buffer.shape]),
             self._scalar("scratch", spec.scratch) if spec.scratch else "nullptr",
             self._array("Variant", [self._variant(spec, variant) for variant in spec.variants]),
@@ -117,25 +145,34 @@ class _Tables:
             if param.tensor_map is not None:
                 values += [(size, False) for size in (*param.tensor_map.shape, *param.tensor_map.strides)]
         return _row(
-            *(self._scalar("guard", variant.guard), self._values("values", values)),
+            self._scalar("guard", variant.guard),
+            self._values("values", values),
             self._array("Param", [self._param(param) for param in variant.params]),
             f"&{self._binary(variant.binary)}",
             cpp_string(", ".join(f"{name}={value}" for name, value in variant.constants.items())),
         )
 
     def _param(self, param: Param) -> str:
-        kind = "kPointer" if param.kind == "pointer" else _FLOAT_KINDS.get(param.type, "kInteger")
-        kind, pointer = "kFaultWord" if param.fault_word else kind, "nullptr"
+        map_address = "nullptr"
         if (m := param.tensor_map) is not None:
             row = _row(m.element_type, m.element_bytes, m.swizzle, len(m.box), _row(*m.box), m.nan_fill)
-            kind, pointer = "kTensorMap", "&" + self._define("static const kl::TensorMap", "map", f" = {row};")
-        name = cpp_string(param.name)
-        return _row(name, f"kl::Kind::{kind}", param.size, _position(param.buffer), param.aligned, pointer)
+            map_address = "&" + self._define("static const kl::TensorMap", "map", f" = {row};")
+        kind = f"kl::Kind::{_kind_of(param)}"
+        return _row(cpp_string(param.name), kind, param.size, _position(param.buffer), param.aligned, map_address)
 
     def _binary(self, binary: Binary) -> str:
         image = self._define("KL_CUBIN(", "cubin", f', "{binary.digest}.cubin")')
         row = _row(
-            *(image, cpp_string(binary.entry), arch_number(binary.arch), binary.threads, binary.shared_bytes),
-            *(binary.ctas, binary.cooperative, binary.pdl, binary.scratch_bytes, "nullptr", 0),
+            image,
+            cpp_string(binary.entry),
+            arch_number(binary.arch),
+            binary.threads,
+            binary.shared_bytes,
+            binary.ctas,
+            binary.cooperative,
+            binary.pdl,
+            binary.scratch_bytes,
+            "nullptr",
+            0,
         )
         return self._define("static kl::Binary", "binary", f" = {row};")

@@ -21,9 +21,13 @@ _INSTALL = "Install a C++17 compiler (`apt install g++` or `dnf install gcc-c++`
 def find_compiler() -> list[str] | None:
     """The command in `CXX`, or else the first usual compiler on the path."""
     chosen = os.environ.get("CXX", "").strip()
-    commands = [[chosen]] if chosen else [[name] for name in _CANDIDATES]
-    with contextlib.suppress(ValueError):  # A path may hold a lone quote.
-        commands += [shlex.split(chosen)] if chosen else []
+    if chosen:
+        # CXX may be a path that holds spaces, or a command with flags.
+        commands = [[chosen]]
+        with contextlib.suppress(ValueError):  # A path may hold a lone quote.
+            commands.append(shlex.split(chosen))
+    else:
+        commands = [[name] for name in _CANDIDATES]
     for program, *flags in commands:
         if found := shutil.which(program):
             return [os.path.abspath(found), *flags]

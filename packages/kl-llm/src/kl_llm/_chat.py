@@ -41,7 +41,8 @@ class ChatTemplate:
     """
 
     def __init__(self, source: str | None, special_tokens: Mapping[str, str]) -> None:
-        self._source, self._special_tokens = source, special_tokens
+        self._source = source
+        self._special_tokens = special_tokens
 
     @functools.cached_property
     def _template(self) -> jinja2.Template:

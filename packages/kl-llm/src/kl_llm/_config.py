@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 
 from kl_core import Bundle, BundleError
 
-CONFIG_FILE, TOKENIZER_FILE = "llm/config.json", "llm/tokenizer.json"
+CONFIG_FILE = "llm/config.json"
+TOKENIZER_FILE = "llm/tokenizer.json"
 SHORTEST_CHUNK = 2
 """Models take another path for a single token, so `prefill` is never given one."""
 
@@ -19,11 +20,12 @@ _VERSION = 2  # Version 1 lacks `stop_length`, `temperature` and `unapplied_filt
 class Config:
     """The limits of a compiled language model, and the defaults from its generation config.
 
-    With `needs_clearing`, a row has state that no mask hides, and the method `clear` resets it.
-    `stop_length` is the length of prompt and answer at which an answer ends, if nothing gives `max_new_tokens`.
-    `temperature` is 0 unless the generation config samples.
-    `unapplied_filters` are its settings that sampling would need and the model lacks, so that sampling is refused.
-    `special_tokens` are the variables of `chat_template`, such as `bos_token`.
+    - `needs_clearing`: whether a row has state that no mask hides, which the method `clear` must reset.
+    - `stop_length`: the length of prompt plus answer at which an answer ends, if nothing gives `max_new_tokens`.
+    - `temperature`: 0 unless the generation config samples.
+    - `unapplied_filters`: the generation config's sampling settings that the compiled model does not apply. If there
+      are any, sampling is refused.
+    - `special_tokens`: the variables of `chat_template`, such as `bos_token`.
     """
 
     vocabulary: int

@@ -30,10 +30,14 @@ def _plain(value: Any) -> Any:
 
 
 def _is_batch(prompts: Any) -> bool:
-    return isinstance(prompts, (list, tuple)) and bool(prompts) and isinstance(_plain(prompts[0]), (str, list, tuple))
+    """Whether `prompts` is a list of prompts, and not one prompt that is a list of ids or of messages."""
+    if not isinstance(prompts, (list, tuple)) or not prompts:
+        return False
+    return isinstance(_plain(prompts[0]), (str, list, tuple))
 
 
 def _is_text(prompt: Any) -> bool:
+    """Whether a prompt is a text or a list of chat messages, and not token ids."""
     return isinstance(prompt, str) or (bool(prompt) and isinstance(prompt[0], Mapping))
 
 
@@ -46,7 +50,9 @@ def _listed(prompts: Any) -> list[Any]:
 
 
 class LLM:
-    """Generates from the bundle `model`, on `backend` or else its first usable one. Threads take turns.
+    """A compiled language model. It runs the bundle `model` on `backend`, or else on the first usable backend.
+
+    Threads that call it at once take turns.
 
     A prompt is a text, a list of chat messages, or a list of token ids. Ids are answered in ids, and the rest in text.
     """
@@ -54,8 +60,10 @@ class LLM:
     def __init__(self, model: LoadedModel, backend: str | None = None) -> None:
         if backend is not None:
             require_backend_name(backend)
-        self.model, self.config = model, Config.of(model.bundle)
-        self._backend, self._turns = backend, Turns()
+        self.model = model
+        self.config = Config.of(model.bundle)
+        self._backend = backend
+        self._turns = Turns()
         self._loop: TokenLoop | None = None
 
     def generate(
@@ -69,7 +77,7 @@ class LLM:
         seed: int | None = None,
         stop_tokens: Sequence[int] | None = None,
     ) -> Any:
-        """What follows one prompt, or a list of what follows each.
+        """The answer to one prompt, or a list of the answers to several.
 
         The options default to the model's generation config, and a `temperature` of 0 is greedy.
         An answer ends with a stop token, which ids include and text does not, or after `max_new_tokens`.
@@ -100,7 +108,10 @@ class LLM:
         seed: int | None = None,
         stop_tokens: Sequence[int] | None = None,
     ) -> Generator[Any, None, None]:
-        """As `generate` for one prompt, in ids or pieces of text as they come. It keeps its turn until it is closed."""
+        """As `generate` for one prompt, but it yields ids or pieces of text as they come.
+
+        Other threads wait for the model until the stream has ended or is closed.
+        """
         prompt = _plain(prompt)
         if _is_batch(prompt):
             raise InputError("stream takes one prompt, and got a list of them.", f"{_FORMS} Use generate for several.")
@@ -158,7 +169,8 @@ class LLM:
     def _stream(self, request: Request, *, as_text: bool) -> Generator[Any, None, None]:
         with self._turn() as loop:
             tokens = (token for _, token in loop.tokens(request.rows, request))
-            for piece in self._pieces(request, 0, tokens) if as_text else tokens:
+            pieces = self._pieces(request, 0, tokens) if as_text else tokens
+            for piece in pieces:
                 yield piece
                 self._turns.resume()
 

@@ -26,11 +26,17 @@ def chunks(length: int, longest: int) -> Iterator[tuple[int, int]]:
 
 
 def _prefilled(row: Row) -> int:
-    """All but the last token, which is the first step's input. Too few for a chunk are fed by steps too."""
-    return len(row.prompt) - 1 if len(row.prompt) > SHORTEST_CHUNK else 0
+    """How many of the prompt's tokens go through `prefill`.
+
+    That is all but the last, which is the first step's input. If they are too few for a chunk, steps feed them too.
+    """
+    if len(row.prompt) > SHORTEST_CHUNK:
+        return len(row.prompt) - 1
+    return 0
 
 
 def _steps_in_prompt(row: Row) -> int:
+    """How many steps only feed the prompt, and so give no token of the answer."""
     return len(row.prompt) - 1 - _prefilled(row)
 
 
@@ -45,13 +51,17 @@ class TokenLoop:
     """
 
     def __init__(self, model: LoadedModel, backend: str | None, config: Config, queue: Queue) -> None:
-        self._model, self._backend, self._config, self._queue = model, backend, config, queue
+        self._model = model
+        self._backend = backend
+        self._config = config
+        self._queue = queue
         self._steps: dict[int, tuple[list[Any], Bound]] = {}
 
     def tokens(self, rows: Sequence[Row], request: Request) -> Iterator[tuple[int, int]]:
-        """Each new token, after the index of its row."""
+        """Yield each new token as a pair: the index of its row, and the token."""
         queue = self._queue
         skipped = [_steps_in_prompt(row) for row in rows]
+        # For each row that is still running, the number of steps after which it has used up its budget.
         ends = {index: skipped[index] + row.budget for index, row in enumerate(rows) if row.budget}
         if not ends:
             return
@@ -73,14 +83,16 @@ class TokenLoop:
         self._check(step)
 
     def logits(self, rows: Sequence[Row], request: Request) -> Array:
-        """Those of the token after each prompt."""
-        step, found = self._start(rows, request), np.empty((len(rows), self._config.vocabulary), np.float32)
+        """The logits of the token after each prompt."""
+        step = self._start(rows, request)
+        found = np.empty((len(rows), self._config.vocabulary), np.float32)
         skipped = _integers([_steps_in_prompt(row) for row in rows])
         for done in range(skipped.max() + 1):
             chosen, logits = map(self._queue.read, step())
-            if (chosen[skipped == done] < 0).any():
+            ready = skipped == done
+            if (chosen[ready] < 0).any():
                 self._fail(step)
-            found[skipped == done] = logits[skipped == done]
+            found[ready] = logits[ready]
         self._check(step)
         return found
 
@@ -89,7 +101,7 @@ class TokenLoop:
         self._queue.close()
 
     def _start(self, rows: Sequence[Row], request: Request) -> Bound:
-        """Fills the cache from the prompts. Gives the call that makes each row's next token."""
+        """Fill the cache from the prompts, and give the bound call that makes each row's next token."""
         self._queue.discard()
         if len(rows) in self._steps:
             with contextlib.suppress(RunError):  # What failed in an abandoned answer is no fault of this one.
@@ -119,7 +131,7 @@ class TokenLoop:
         self._model.run(tuple(map(_integers, inputs)), self._backend, method=method, stream=self._queue.stream)
 
     def _check(self, step: Bound) -> None:
-        """Raise if a step met a bad index or failed an assertion. It waits for all that are queued."""
+        """Wait for all queued steps, and raise if one met a bad index or failed an assertion."""
         try:
             step.check()
         except RunError:

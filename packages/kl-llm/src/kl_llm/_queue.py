@@ -16,7 +16,10 @@ Array = np.ndarray[Any, Any]
 
 
 class Queue(Protocol):
-    """At most `depth` arrays may have been sent and not yet received."""
+    """Holds the arrays of a step, and carries its tokens to the host.
+
+    At most `depth` arrays of tokens may have been sent and not yet received.
+    """
 
     depth: int
     stream: int | None
@@ -26,10 +29,10 @@ class Queue(Protocol):
     def write(self, target: Any, values: Array) -> None: ...
 
     def read(self, source: Any) -> Array:
-        """Its contents, after all that is queued."""
+        """The contents of `source`, once all queued work is done."""
 
     def send(self, tokens: Any) -> None:
-        """Start to copy these to the host, as they are after what is queued."""
+        """Queue a copy of `tokens` to the host, behind the work that is queued already."""
 
     def receive(self) -> list[int]:
         """Wait for the oldest tokens that were sent, and for nothing later."""
@@ -41,7 +44,7 @@ class Queue(Protocol):
 
 
 class HostQueue:
-    """The arrays and the tokens of a runner that has finished when its call returns, and so cannot work ahead."""
+    """The queue for a runner on the CPU. That has finished when its call returns, so it cannot work ahead."""
 
     depth = 1
     stream: int | None = None
@@ -74,18 +77,20 @@ class HostQueue:
 
 
 class CudaQueue:
-    """A stream, and a ring of slots in pinned memory, each with an event that says when it is filled."""
+    """The queue for a GPU: a stream, and a ring of slots in pinned memory. An event says when each slot is filled."""
 
     depth = 3
 
     def __init__(self, gpu: Gpu, max_batch: int) -> None:
-        driver, slot_bytes = cuda_driver(), max_batch * ctypes.sizeof(ctypes.c_int64)
+        driver = cuda_driver()
+        slot_bytes = max_batch * ctypes.sizeof(ctypes.c_int64)
         with gpu.current():
             stream = int(cuda_call("cuStreamCreate", driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
             pinned = int(cuda_call("cuMemHostAlloc", self.depth * slot_bytes, 0))
             untimed = driver.CUevent_flags.CU_EVENT_DISABLE_TIMING
             events = [cuda_call("cuEventCreate", untimed) for _ in range(self.depth)]
-        self._gpu, self._stream = gpu, stream
+        self._gpu = gpu
+        self._stream = stream
         self.stream: int | None = stream
         self._slots = itertools.cycle([(pinned + index * slot_bytes, event) for index, event in enumerate(events)])
         self._sent: collections.deque[tuple[int, Any, int]] = collections.deque()

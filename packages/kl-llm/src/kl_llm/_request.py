@@ -38,7 +38,7 @@ class Request:
 
 
 def is_integer(value: object) -> bool:
-    """Whether it is a whole number, and not a bool."""
+    """Whether `value` is a whole number, and not a bool."""
     return isinstance(value, Integral) and not isinstance(value, bool)
 
 
@@ -114,7 +114,9 @@ def _tokens(config: Config, prompt: Sequence[Any], label: str) -> list[int]:
 
 
 def _budget(config: Config, length: int, asked: int | None, label: str) -> int:
-    room, needed = config.max_length - length, 1 if asked is None else asked
+    """The most tokens that may follow a prompt of `length` tokens. `asked` is the caller's `max_new_tokens`."""
+    room = config.max_length - length
+    needed = 1 if asked is None else asked
     if needed > room:
         raise InputError(
             f"{label} does not fit: its {length} tokens and {needed} new exceed max_length={config.max_length}.",

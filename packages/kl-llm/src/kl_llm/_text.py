@@ -35,7 +35,10 @@ class Text:
         self._max_length = config.max_length
 
     def encode(self, prompt: str | Sequence[Mapping[str, Any]]) -> list[int]:
-        """A chat template writes the special tokens itself, and so does a text that starts with them."""
+        """The token ids of a text or a chat.
+
+        The tokenizer's special tokens are added to a text, unless it starts with them. A chat template writes its own.
+        """
         text = prompt if isinstance(prompt, str) else self._chat.render(prompt)
         try:
             text.encode()
@@ -53,23 +56,29 @@ class Text:
         return list(plain.ids if is_marked_already else marked.ids)
 
     def pieces(self, prompt: Sequence[int], tokens: Iterable[int]) -> Iterator[str]:
-        """The text of `tokens`, as soon as it ends in a whole character.
+        """Yield the text of `tokens` in pieces, each as soon as it ends in a whole character.
 
-        A token's text can depend on those before it, as a leading space does, so it is decoded after them: the first
-        piece after the whole prompt, since a cut could split a character, and each later one after the piece before it.
+        A token's text can depend on the tokens before it, as a leading space does. So each piece is decoded after a
+        context. For the first piece that is the whole prompt, since a cut could split a character. For each later one
+        it is the piece before it.
         """
-        context, pending = list(prompt), []
+        context = list(prompt)
+        pending: list[int] = []
         for token in tokens:
             pending.append(token)
             piece = self._after(context, pending)
             if piece and not piece.endswith(_INCOMPLETE):
                 yield piece
-                context, pending = pending, []
+                context = pending
+                pending = []
         if piece := self._after(context, pending):
             yield piece
 
     def _refuse_if_far_too_long(self, text: str) -> None:
-        """Reads ever longer starts of the text, so the work depends on `max_length` and not on the text's size."""
+        """Refuse a huge text without tokenising all of it.
+
+        This reads ever longer starts of the text, so the work depends on `max_length` and not on the text's size.
+        """
         too_many = self._max_length + _CUT_WORD_TOKENS
         characters = too_many * _CHARACTERS_PER_TOKEN
         while characters < len(text):
@@ -81,8 +90,12 @@ class Text:
             characters *= 2
 
     def _after(self, context: list[int], tokens: list[int]) -> str:
-        """Bytes that form no character can spoil the text of the bytes before them. They are then decoded alone."""
-        before, both = (self._tokenizer.decode(ids, skip_special_tokens=True) for ids in (context, context + tokens))
+        """The text that `tokens` add to that of `context`.
+
+        Bytes that form no character can spoil the text of the bytes before them. Then `tokens` are decoded alone.
+        """
+        before = self._tokenizer.decode(context, skip_special_tokens=True)
+        both = self._tokenizer.decode(context + tokens, skip_special_tokens=True)
         if both.startswith(before):
             return str(both[len(before) :])
         return str(self._tokenizer.decode(tokens, skip_special_tokens=True))

@@ -31,5 +31,5 @@ class Turns:
                 self._holder = None
 
     def resume(self) -> None:
-        """The turn goes on in this thread."""
+        """Note that this thread now holds the turn. A paused generator may be continued by another thread."""
         self._holder = threading.current_thread()
