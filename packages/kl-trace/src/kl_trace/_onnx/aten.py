@@ -6,6 +6,7 @@ The commonest are written here. The rest come from onnxscript's library.
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -53,21 +54,12 @@ _COMPARISONS = {
 }
 # These round once or not at all, so half precision gives what PyTorch gets through float32.
 _EXACT_IN_HALF = {
-    *(*_ARITHMETIC, *_COMPARISONS, "abs", "neg", "relu", "where", "masked_fill", "maximum", "minimum"),
-    *("mm", "bmm", "addmm", "baddbmm", "convolution", "_softmax", "cat", "stack", "embedding", "index_select", "index"),
-    *(
-        "gather",
-        "scatter",
-        *("index_put", "index_copy", "index_add", "index_fill"),
-        "constant_pad_nd",
-        "flip",
-        "repeat",
-        "roll",
-        "tril",
-        "triu",
-        "clone",
-        "_to_copy",
-    ),
+    *_ARITHMETIC,
+    *_COMPARISONS,
+    *("abs", "neg", "relu", "where", "masked_fill", "maximum", "minimum"),
+    *("mm", "bmm", "addmm", "baddbmm", "convolution", "_softmax"),
+    *("embedding", "index_select", "index", "gather", "scatter", "index_put", "index_copy", "index_add", "index_fill"),
+    *("cat", "stack", "constant_pad_nd", "flip", "repeat", "roll", "tril", "triu", "clone", "_to_copy"),
 }
 _ACCUMULATE_IN_RESULT_TYPE = {"sum", "prod", "mean", "cumsum", "cumprod"}
 _ALSO_POINTWISE = {"floor_divide", "leaky_relu", "rsub"}  # Some versions of PyTorch give them no tag that says so.
@@ -91,44 +83,65 @@ def can_lower(op: OpOverload) -> bool:
 
 
 def lower(g: Builder, event: Operation, read: Callable[[Ref], GraphValue]) -> list[GraphValue | None]:
-    """One value for each of the event's outputs."""
+    """Add the nodes for one operator, and give one value for each of its outputs."""
     require_faithful(event)
-    op, name = event.op, event.op.overloadpacket.__name__
+    op = event.op
+    name = op.overloadpacket.__name__
     names = [argument.name for argument in schema_of(op).arguments]
     named = map_leaves({**dict(zip(names, event.args, strict=False)), **event.kwargs}, Ref, read)
     guard = IndexGuard(g, event, named)
-    named, out = guard.arguments, next(filter(None, event.outputs))
+    out = next(filter(None, event.outputs))
     if (torch.Tag.pointwise in op.tags or name in _ALSO_POINTWISE) and name not in ("clone", "_to_copy"):
-        named = _promote(g, op, named, out)
+        named = _promote(g, op, guard.arguments, out)
     else:
-        if name in _ACCUMULATE_IN_RESULT_TYPE:
-            named = {**named, "self": g.cast(named["self"], out.dtype)}
-            named.pop("dtype", None)
-        may_overflow = out.dtype == torch.float16 and named.get("alpha", 1) != 1  # Before it is scaled down.
-        # For these, cuDNN may keep partial sums in float16.
-        may_overflow |= out.dtype == torch.float16 and named.get("transposed", False) and len(out.sizes) == 5
-        if name not in _EXACT_IN_HALF or may_overflow:
-            named = map_leaves(named, GraphValue, lambda v: g.cast(v, torch.float32) if v.torch_dtype in _HALVES else v)
+        named = _widen(g, name, guard.arguments, out)
     args = [named[key] for key in names[: len(event.args)] if key in named]
     kwargs = {key: named[key] for key in event.kwargs if key in named}
     made = _RULES[op](g, out, *args, **kwargs) if op in _RULES else NotImplemented
     if made is NotImplemented:
         made = torchlib.call(g, op, args, kwargs)
     values = list(made)[: len(event.outputs)] if isinstance(made, (list, tuple)) else [made]
-    values += [None] * (len(event.outputs) - len(values))
-    pairs = zip(event.outputs, values, strict=True)
-    return [guard.marked(_conform(g, v, ref)) if ref and v else None for ref, v in pairs]
+    pairs = itertools.zip_longest(event.outputs, values)
+    return [guard.marked(_conform(g, value, ref)) if ref and value else None for ref, value in pairs]
 
 
 def _conform(g: Builder, value: GraphValue, ref: Ref) -> GraphValue:
+    """Give `value` the type and the sizes of the result `ref`."""
     if value.sizes is None:
         if all(size == 1 for size in ref.sizes):  # onnxscript may lose the axes of a single element.
             value = g.op("Reshape", value, g.sizes(ref.sizes))
         value.sizes = ref.sizes
-    return g.reshape(g.cast(value, ref.dtype), ref.sizes) if 0 not in ref.sizes else g.fill(0, ref.dtype, ref.sizes)
+    if 0 in ref.sizes:
+        return g.fill(0, ref.dtype, ref.sizes)
+    return g.reshape(g.cast(value, ref.dtype), ref.sizes)
+
+
+def _widen(g: Builder, name: str, named: dict[str, Any], out: Ref) -> Any:
+    """The arguments of an operator that is not pointwise, in the type that it must compute in."""
+    if name in _ACCUMULATE_IN_RESULT_TYPE:
+        named = {**named, "self": g.cast(named["self"], out.dtype)}
+        named.pop("dtype", None)
+    if name in _EXACT_IN_HALF and not _may_overflow(named, out):
+        return named
+
+    def widened(value: GraphValue) -> GraphValue:
+        return g.cast(value, torch.float32) if value.torch_dtype in _HALVES else value
+
+    return map_leaves(named, GraphValue, widened)
+
+
+def _may_overflow(named: dict[str, Any], out: Ref) -> bool:
+    """Whether a partial result may overflow float16, though the operator's result does not."""
+    if out.dtype != torch.float16:
+        return False
+    if named.get("alpha", 1) != 1:  # A product may overflow before it is scaled down.
+        return True
+    # For a transposed convolution of volumes, cuDNN may keep partial sums in float16.
+    return bool(named.get("transposed")) and len(out.sizes) == 5
 
 
 def _promote(g: Builder, op: OpOverload, named: dict[str, Any], out: Ref) -> dict[str, Any]:
+    """The arguments of a pointwise operator, with its operands in the type that PyTorch computes in."""
     name = op.overloadpacket.__name__
     kinds = {argument.name: str(argument.type) for argument in schema_of(op).arguments}
     given = {k: v for k, v in named.items() if k not in _MASKS and isinstance(v, (GraphValue, Scalar, int, float))}
@@ -147,7 +160,10 @@ def _promote(g: Builder, op: OpOverload, named: dict[str, Any], out: Ref) -> dic
     promoted = dict(named)
     for key, value in operands.items():
         if isinstance(value, GraphValue):
-            promoted[key] = g.cast(value if value.dims == () else g.cast(value, dtype), wide)
+            # A tensor with axes is first converted to the common type. One without keeps its digits, as a number does.
+            if value.dims != ():
+                value = g.cast(value, dtype)
+            promoted[key] = g.cast(value, wide)
         elif isinstance(value, Scalar) or "Tensor" in kinds[key] or (op in _RULES and key != "alpha"):
             promoted[key] = g.scalar(_number(value), wide)
     return promoted
@@ -158,16 +174,22 @@ def _number(value: Any) -> Any:
 
 
 def _fits(operand: Any, dtype: torch.dtype) -> bool:
-    """Whether the operator sees this operand in `dtype`. It takes a number, or a tensor with no axes, as it is."""
+    """Whether `dtype` holds this operand as the operator sees it.
+
+    An operator takes a number, or a tensor with no axes, unrounded. So 0.5 fits float16, and 0.1 does not.
+    """
     if isinstance(operand, GraphValue):
         return operand.dims != () or operand.torch_dtype == dtype
     return not isinstance(operand, Scalar) and torch.tensor(float(operand)).to(dtype).item() == operand
 
 
 def _stand_in(g: Builder, value: Any) -> Any:
+    """A real tensor or number that `torch.result_type` treats as it would treat `value`."""
     if isinstance(value, GraphValue):
         return torch.empty([1] * len(value.dims), dtype=value.torch_dtype)
-    return (1.0 if g.expr(value.value).is_float else 1) if isinstance(value, Scalar) else value
+    if isinstance(value, Scalar):
+        return 1.0 if g.expr(value.value).is_float else 1
+    return value
 
 
 def _arithmetic(name: str, g: Builder, out: Ref, left: GraphValue, right: GraphValue, alpha: Any = 1) -> Any:
@@ -175,7 +197,8 @@ def _arithmetic(name: str, g: Builder, out: Ref, left: GraphValue, right: GraphV
         if alpha != 1:
             right = g.op("And", right, alpha if isinstance(alpha, GraphValue) else g.scalar(alpha, torch.bool))
         return g.op("And" if name == "mul" else "Or", left, right)
-    left, right = (right, left) if name == "rsub" else (left, right)
+    if name == "rsub":
+        left, right = right, left
     if alpha != 1:
         right = g.op("Mul", right, alpha if isinstance(alpha, GraphValue) else g.scalar(alpha, right.torch_dtype))
     return g.op(_ARITHMETIC[name], left, right)
@@ -189,11 +212,9 @@ def _compare(name: str, g: Builder, out: Ref, left: GraphValue, right: GraphValu
 
 
 def _unary(name: str, g: Builder, out: Ref, value: GraphValue) -> GraphValue:
-    return (
-        value
-        if name in ("ceil", "floor") and not value.torch_dtype.is_floating_point
-        else g.op(name.capitalize(), value)
-    )
+    if name in ("ceil", "floor") and not value.torch_dtype.is_floating_point:
+        return value
+    return g.op(name.capitalize(), value)
 
 
 for _table, _lowering in ((_ARITHMETIC, _arithmetic), (_COMPARISONS, _compare)):
@@ -219,11 +240,10 @@ def _where(g: Builder, out: Ref, test: GraphValue, yes: GraphValue, no: GraphVal
 
 @_rule(aten.masked_fill.Scalar, aten.masked_fill.Tensor)
 def _masked_fill(g: Builder, out: Ref, value: GraphValue, mask: GraphValue, other: Any) -> Any:
-    other = (
-        g.cast(other, value.torch_dtype)
-        if isinstance(other, GraphValue)
-        else g.scalar(_number(other), value.torch_dtype)
-    )
+    if isinstance(other, GraphValue):
+        other = g.cast(other, value.torch_dtype)
+    else:
+        other = g.scalar(_number(other), value.torch_dtype)
     return _where(g, out, mask, other, value)
 
 
@@ -239,13 +259,14 @@ def _full(g: Builder, out: Ref, shape: Any, value: Any, **_: Any) -> GraphValue:
 
 @_rule(aten.arange.default, aten.arange.start, aten.arange.start_step)
 def _arange(g: Builder, out: Ref, *bounds: Any, **_: Any) -> GraphValue:
-    start, step = _number(bounds[0]) if len(bounds) > 1 else 0, _number(bounds[2]) if len(bounds) > 2 else 1
+    start = _number(bounds[0]) if len(bounds) > 1 else 0
+    step = _number(bounds[2]) if len(bounds) > 2 else 1
     if not (g.expr(start).is_float or g.expr(step).is_float):
         return g.arange(start, out.sizes[0], step)
     wide = torch.promote_types(out.dtype, torch.float32)
-    return g.op(
-        "Add", g.op("Mul", g.cast(g.arange(0, out.sizes[0]), wide), g.scalar(step, wide)), g.scalar(start, wide)
-    )
+    counts = g.cast(g.arange(0, out.sizes[0]), wide)
+    offsets = g.op("Mul", counts, g.scalar(step, wide))
+    return g.op("Add", offsets, g.scalar(start, wide))
 
 
 @_rule(aten.cat.default)
@@ -260,17 +281,20 @@ def _embedding(g: Builder, out: Ref, table: GraphValue, indices: GraphValue, *_:
 
 @_rule(aten.index.Tensor, aten._unsafe_index.Tensor)
 def _index(g: Builder, out: Ref, value: GraphValue, indices: list[GraphValue | None]) -> Any:
-    """One Gather. GatherND uploads its strides in a way that no CUDA graph can hold."""
+    """Indexing by tensors, as one Gather. GatherND uploads its strides in a way that no CUDA graph can hold."""
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
     if any(index.torch_dtype in (torch.bool, torch.uint8) for index in given.values()):
         return NotImplemented
-    first, others = min(given), [axis for axis in range(len(value.dims)) if axis not in given]
+    first = min(given)
+    others = [axis for axis in range(len(value.dims)) if axis not in given]
     # The indexed axes become one: in their place if they are neighbours, and otherwise in front.
     place = first if max(given) - first < len(given) else 0
     value = g.transpose(value, [*others[:place], *given, *others[place:]])
-    sizes, flat = value.dims[place : place + len(given)], None
+    sizes = value.dims[place : place + len(given)]
+    flat = None
     for index, size in zip(given.values(), sizes, strict=True):
-        index, extent = g.cast(index, torch.int64), g.scalar(size, torch.int64)
+        index = g.cast(index, torch.int64)
+        extent = g.scalar(size, torch.int64)
         if len(given) > 1:
             negative = g.op("Less", index, g.scalar(0, torch.int64), dtype=torch.bool)
             index = g.select(negative, g.op("Add", index, extent), index)
@@ -287,7 +311,7 @@ def _softmax(g: Builder, out: Ref, value: GraphValue, dim: int, half_to_float: b
 
 @_rule(aten.sum.default, aten.sum.dim_IntList)
 def _sum(g: Builder, out: Ref, value: GraphValue, dim: Any = None, keepdim: bool = False) -> Any:
-    """ONNX Runtime's CUDA provider reduces no empty axis, so one that may be empty gets a zero."""
+    """A sum over an axis that may be empty. ONNX Runtime's CUDA provider cannot reduce that, so a zero is appended."""
     rank = len(value.dims)
     axes = [axis % rank for axis in dim or range(rank)] if rank else []
     empty = [axis for axis in axes if not g.holds(Expr.call("lt", 0, g.expr(value.dims[axis])))]
@@ -304,14 +328,23 @@ def _bmm(g: Builder, out: Ref, left: GraphValue, right: GraphValue) -> GraphValu
     return g.op("MatMul", left, right)
 
 
+def _lies_transposed(matrix: GraphValue) -> bool:
+    if matrix.made_by("Transpose"):
+        return True
+    return matrix.data is not None and not matrix.data.is_contiguous()
+
+
 @_rule(aten.mm.default)
 def _mm(g: Builder, out: Ref, left: GraphValue, right: GraphValue) -> GraphValue:
     """Gemm reads a transposed operand where it lies, as PyTorch's call to cuBLAS does."""
     if not left.torch_dtype.is_floating_point:
         return g.op("MatMul", left, right)
-    flips = [bool(v.made_by("Transpose")) or (v.data is not None and not v.data.is_contiguous()) for v in (left, right)]
-    operands = (g.transpose(value, [1, 0]) if flip else value for value, flip in zip((left, right), flips, strict=True))
-    return g.op("Gemm", *operands, shape=out.sizes, transA=int(flips[0]), transB=int(flips[1]))
+    flip_left, flip_right = _lies_transposed(left), _lies_transposed(right)
+    if flip_left:
+        left = g.transpose(left, [1, 0])
+    if flip_right:
+        right = g.transpose(right, [1, 0])
+    return g.op("Gemm", left, right, shape=out.sizes, transA=int(flip_left), transB=int(flip_right))
 
 
 @_rule(aten.addmm.default)

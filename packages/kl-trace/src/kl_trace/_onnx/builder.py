@@ -23,13 +23,16 @@ _MAX_TABLE = 1 << 16
 class Builder(GraphBuilder):
     """A graph under construction that knows the dynamic sizes.
 
-    `holds` says whether something is true at all supported sizes, and makes sure that it stays so. `float64_origins`
-    has the user's lines whose float arithmetic on sizes brings float64 into a graph that may otherwise have none.
+    `holds(condition)` says whether a condition is true at all supported sizes, and makes sure that it stays so.
+
+    `float64_origins` has the user's lines whose float arithmetic on sizes brings float64 into the graph, which may
+    otherwise have none.
     """
 
     def __init__(self, symbols: Symbols, holds: Callable[[Expr], bool]) -> None:
         super().__init__()
-        self.expr, self.holds = symbols.expr, holds
+        self.expr = symbols.expr
+        self.holds = holds
         self._sources: dict[str, tuple[Symbol, GraphValue, int, int, int]] = {}
         self._tables: dict[tuple[Expr, torch.dtype], GraphValue] = {}
         self.float64_origins: list[str] = []
@@ -50,7 +53,9 @@ class Builder(GraphBuilder):
             return self.constant(value.data.reshape(shape))
         if not self.holds(Expr.call("lt", 0, self.expr(product(shape)))):
             return self.op("Reshape", value, self.sizes(shape), shape=shape, allowzero=1)
-        target = [-1 if [axis] == dynamic[:1] else size for axis, size in enumerate(shape)]
+        target = list(shape)
+        if dynamic:
+            target[dynamic[0]] = -1  # Reshape infers this size.
         return self.op("Reshape", value, self.sizes(target), shape=shape)
 
     def expand(self, value: GraphValue, shape: Dims) -> GraphValue:
@@ -85,9 +90,8 @@ class Builder(GraphBuilder):
     def scalar(self, number: Any, dtype: torch.dtype) -> GraphValue:
         """A tensor with no axes, for use as data. `number` may be a sympy expression."""
         if isinstance(number, (bool, int, float)):
-            return self.constant(
-                torch.full((), number, dtype=torch.float64 if isinstance(number, float) else None).to(dtype)
-            )
+            exact = torch.full((), number, dtype=torch.float64 if isinstance(number, float) else None)
+            return self.constant(exact.to(dtype))
         expr = self.expr(number)
         if not expr.is_float:
             return self.cast(self._integer(expr), dtype)
@@ -102,17 +106,20 @@ class Builder(GraphBuilder):
         return self.cast(self._float(expr, torch.float64), dtype)
 
     def _integer(self, expr: Expr) -> GraphValue:
-        """Runtimes keep sizes on the host. Range makes the number on the GPU, with no copy between."""
+        """An integer expression as a tensor with no axes.
+
+        Runtimes keep sizes on the host. A Range of one element makes the number on the GPU, with no copy from there.
+        """
         start, end, step = (self.reshape(self._size(e), ()) for e in (expr, Expr.call("add", expr, 1), Expr.of(1)))
         return self.reshape(self.op("Range", start, end, step, shape=(1,)), ())
 
     def _tabled_by(self, expr: Expr) -> Symbol | None:
-        """Its only symbol, if that has few enough values for a table."""
+        """The only symbol of `expr`, if it has few enough values to put all results in a table. Otherwise None."""
         symbol = self._sources[min(expr.symbols)][0]
         return symbol if len(expr.symbols) == 1 and symbol.high - symbol.low <= _MAX_TABLE else None
 
     def _from_table(self, expr: Expr, symbol: Symbol, dtype: torch.dtype) -> GraphValue:
-        """Python's own result, with no float64 in the graph."""
+        """Look `expr` up in a table of Python's own results, so that the graph needs no float64."""
         if (expr, dtype) not in self._tables:
             numbers = [_float_at(expr, symbol, size) for size in range(symbol.low, symbol.high + 1)]
             self._tables[expr, dtype] = self.constant(numbers, dtype)
@@ -120,7 +127,7 @@ class Builder(GraphBuilder):
         return self.op("Gather", self._tables[expr, dtype], row, shape=())
 
     def _rounds_once(self, expr: Expr) -> bool:
-        """Whether it is a quotient or a root of integers that float32 holds. Then float32 gives Python's result."""
+        """Whether `expr` is a quotient or a root of integers that float32 holds. Then float32 gives Python's result."""
         if expr.op not in ("to_float", "truediv", "sqrt"):
             return False
         operands = [operand.args[0] if operand.op == "to_float" else operand for operand in expr.args]
@@ -149,18 +156,25 @@ class Builder(GraphBuilder):
         return self.concat([self._size(expr) for expr in exprs], 0, (len(sizes),))
 
     def _size(self, expr: Expr) -> GraphValue:
-        call, node = Expr.call, functools.partial(self.op, shape=(1,))
+        """One size, as an int64 vector of one element."""
+        call = Expr.call
+        node = functools.partial(self.op, shape=(1,))
         if not expr.symbols:
             return self.constant([expr.integer({})], torch.int64)
         if expr.op == "symbol":
             _, tensor, axis, scale, offset = self._sources[str(expr.value)]
             size = node("Shape", tensor, dtype=torch.int64, start=axis, end=axis + 1)
-            size = node("Sub", size, self.sizes([offset])) if offset else size
-            return node("Div", size, self.sizes([scale])) if scale != 1 else size
+            if offset:
+                size = node("Sub", size, self.sizes([offset]))
+            if scale != 1:
+                size = node("Div", size, self.sizes([scale]))
+            return size
         if expr.op in _INTEGER:
             return node(_INTEGER[expr.op], *map(self._size, expr.args))
         if expr.op == "mod":
-            return self._size(call("sub", expr.args[0], call("mul", call("floordiv", *expr.args), expr.args[1])))
+            dividend, divisor = expr.args
+            multiple = call("mul", call("floordiv", dividend, divisor), divisor)
+            return self._size(call("sub", dividend, multiple))
         if expr.op == "floordiv":
             top, bottom = map(self._size, expr.args)
             if not self.holds(call("and", call("le", 0, expr.args[0]), call("lt", 0, expr.args[1]))):
@@ -172,11 +186,13 @@ class Builder(GraphBuilder):
                 rounded = call("add", whole, call("sub", part, 1)) if expr.op == "ceil" else whole
                 return self._size(call("floordiv", rounded, part))
         if expr.op == "next_power_of_2" and self.holds(call("lt", 0, expr.args[0])):
-            below, power = call("sub", expr.args[0], 1), Expr.of(1)
+            below = call("sub", expr.args[0], 1)
+            power = Expr.of(1)
             for bit in range(62):
                 if self.holds(call("lt", below, 2**bit)):
                     break
-                power = call("max", power, call("mul", call("min", call("floordiv", below, 2**bit), 1), 2 ** (bit + 1)))
+                reaches_bit = call("min", call("floordiv", below, 2**bit), 1)  # 1 if below >= 2**bit, and else 0.
+                power = call("max", power, call("mul", reaches_bit, 2 ** (bit + 1)))
             return self._size(power)
         if (quotient := _in_integers(expr)) is not None and self.holds(call("eq", expr, quotient)):
             return self._size(quotient)
@@ -201,7 +217,10 @@ def _float_at(expr: Expr, symbol: Symbol, size: int) -> float:
 
 
 def _in_integers(expr: Expr) -> Expr | None:
-    """A size times a float factor, rounded down, as a quotient. The float's rounding can make the two differ."""
+    """Rewrite a size times a float, rounded down, in integers: `floor(n * 0.75)` becomes `n * 3 // 4`.
+
+    The float's rounding can make the two differ, so the caller must check that they agree.
+    """
     if expr.op not in ("floor", "trunc") or expr.args[0].op != "mul":
         return None
     for factor, scaled in itertools.permutations(expr.args[0].args):

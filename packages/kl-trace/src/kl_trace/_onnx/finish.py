@@ -15,7 +15,10 @@ _ALIASES = {"Reshape", "Squeeze", "Unsqueeze", "Flatten", "Identity"}
 
 
 def choose_outputs(g: Builder, lowered: Lowered) -> list[GraphValue]:
-    """The results and then the updates, each a value of its own that some node makes. No other nodes are left."""
+    """The graph's outputs: the results, and then the updates. Nodes that they do not need are removed.
+
+    Each output is a distinct value that a node makes, so an input, a constant or a repeated value gets an Identity.
+    """
     wanted = [*lowered.results, *lowered.updates.values()]
     g.keep_only(wanted)
     reshaped_at_last = {value for value in wanted if _only_reshapes_a_launch(value, wanted)}
@@ -32,7 +35,7 @@ def choose_outputs(g: Builder, lowered: Lowered) -> list[GraphValue]:
 
 
 def _only_reshapes_a_launch(value: GraphValue, wanted: Sequence[GraphValue]) -> bool:
-    """Whether it is a reshape of a launch's output, and neither serves anything else."""
+    """Whether `value` is a reshape of a launch's output, and nothing else uses either of the two."""
     reshape = value.made_by("Reshape")
     if reshape is None or value.uses() or wanted.count(value) > 1 or len(value.dims) > MAX_RANK:
         return False
@@ -62,7 +65,8 @@ def may_share(lowered: Lowered, outputs: Sequence[GraphValue], old: GraphValue, 
     assert writer is not None
     while writer.op_type in _ALIASES and (earlier := first_input(writer).producer()) is not None:
         # A runtime may write such a node's input straight into the output.
-        new, writer = first_input(writer), earlier
+        new = first_input(writer)
+        writer = earlier
     ancestors = _ancestors(writer)
     views: list[ir.Value] = [old]
     for view in views:

@@ -59,7 +59,10 @@ def _log1p(g: Builder, out: Ref, x: GraphValue) -> GraphValue:
 
 
 def _logarithm(base: float, g: Builder, out: Ref, x: GraphValue) -> GraphValue:
-    """A power of the base gives a whole number. The quotient alone can fall just short, which `floor` would show."""
+    """A logarithm that is a whole number at each power of the base.
+
+    `log(x) / log(base)` alone can fall just short of it, which a `floor` would show.
+    """
     quotient = g.op("Div", g.op("Log", x), g.scalar(math.log(base), x.torch_dtype))
     least = math.ceil(math.log(torch.finfo(x.torch_dtype).tiny, base))  # Subnormal powers are too coarse to tell.
     whole = g.op("Max", g.op("Round", quotient), g.scalar(least, x.torch_dtype))
@@ -72,7 +75,7 @@ def _is_negative(g: Builder, x: GraphValue) -> GraphValue:
 
 
 def _sign_bit(g: Builder, out: Ref, x: GraphValue) -> Any:
-    """The reciprocal shows the sign of a zero."""
+    """Whether a float is negative, or is -0.0, whose reciprocal is negative."""
     if not x.torch_dtype.is_floating_point:
         return NotImplemented
     return g.op("Or", _is_negative(g, x), _is_negative(g, g.op("Reciprocal", x)))
@@ -85,15 +88,18 @@ def _is_infinite(g: Builder, out: Ref, x: GraphValue, **signs: Any) -> Any:
 
 
 def _leaky_relu(g: Builder, out: Ref, x: GraphValue, slope: GraphValue | None = None) -> GraphValue:
-    """The slope of `LeakyRelu` is a fixed float32."""
-    slope = g.scalar(0.01, x.torch_dtype) if slope is None else slope
+    """A `LeakyRelu` node if the slope can be its attribute, which is a fixed float32. Otherwise a selection."""
+    if slope is None:
+        slope = g.scalar(0.01, x.torch_dtype)
     if slope.data is not None and x.torch_dtype != torch.float64:
         return g.op("LeakyRelu", x, alpha=slope.data.item())
     return g.select(_is_negative(g, x), g.op("Mul", x, slope), x)
 
 
 def _clamp(g: Builder, out: Ref, x: GraphValue, low: GraphValue | None = None, high: GraphValue | None = None) -> Any:
-    return NotImplemented if low is None or high is None else g.op("Clip", x, low, high)
+    if low is None or high is None:
+        return NotImplemented
+    return g.op("Clip", x, low, high)
 
 
 FLOAT_FUNCTIONS: dict[Any, Callable[..., Any]] = {

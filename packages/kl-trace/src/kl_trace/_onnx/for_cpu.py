@@ -13,7 +13,7 @@ from kl_trace._onnx.upcast import upcast
 def graph_for_cpu(file: Path) -> bytes:
     """The serialised model in `file`, rewritten for the CPU provider."""
     model = ir.load(file)
-    # It has hardly any bfloat16 kernels, and where it widens float16 itself, it skips the rounding between nodes.
+    # That provider has hardly any bfloat16 kernels. Where it widens float16 itself, it does not round between nodes.
     upcast(model.graph, halves=(ir.DataType.BFLOAT16, ir.DataType.FLOAT16))
     for node in list(model.graph):
         if node.outputs[0].dtype == ir.DataType.INT64:
@@ -24,7 +24,7 @@ def graph_for_cpu(file: Path) -> bytes:
 
 
 def _mend_tanh(graph: ir.Graph, node: ir.Node) -> None:
-    """Its float32 form is an approximation, which loses the smallest numbers."""
+    """Compute a float32 Tanh in float64. The provider's float32 form is an approximation that loses tiny numbers."""
     wide = _before(graph, node, "Cast", *node.inputs, to=int(ir.DataType.DOUBLE))
     _become(node, "Cast", _before(graph, node, "Tanh", wide))
     node.attributes.add(ir.AttrInt64("to", int(ir.DataType.FLOAT)))
@@ -33,7 +33,8 @@ def _mend_tanh(graph: ir.Graph, node: ir.Node) -> None:
 def _mend_int64(graph: ir.Graph, node: ir.Node) -> None:
     before = functools.partial(_before, graph, node)
     if node.op_type in ("Max", "Min") and len(node.inputs) == 2:
-        _become(node, "Where", before("Greater" if node.op_type == "Max" else "Less", *node.inputs), *node.inputs)
+        first_wins = before("Greater" if node.op_type == "Max" else "Less", *node.inputs)
+        _become(node, "Where", first_wins, *node.inputs)
     elif node.op_type == "Mod" and node.attributes.get_int("fmod"):  # It would go through float64.
         top, bottom = node.inputs
         _become(node, "Sub", top, before("Mul", before("Div", top, bottom), bottom))

@@ -17,6 +17,7 @@ Dims = tuple[Size, ...]
 
 FLOAT8 = (ir.DataType.FLOAT8E4M3FN, ir.DataType.FLOAT8E5M2)
 _BY_CONTENT = 64
+"""Constants of up to this many elements are shared if their values are equal. Larger ones only if their memory is."""
 
 
 def onnx_type(dtype: torch.dtype) -> ir.DataType:
@@ -37,7 +38,10 @@ def to_array(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
 
 def cast_attributes(dtype: ir.DataType) -> dict[str, int]:
     """The attributes of a `Cast` to this type. One to float8 does not saturate, as in PyTorch."""
-    return {"to": int(dtype), **({"saturate": 0} if dtype in FLOAT8 else {})}
+    attributes = {"to": int(dtype)}
+    if dtype in FLOAT8:
+        attributes["saturate"] = 0
+    return attributes
 
 
 def to_attributes(attributes: Mapping[str, Any]) -> dict[str, Any]:
@@ -57,16 +61,18 @@ class GraphValue(ir.Value):
 
     def __init__(self, dtype: torch.dtype, sizes: Dims | None, data: torch.Tensor | None = None) -> None:
         super().__init__(type=ir.TensorType(onnx_type(dtype)))
-        self.torch_dtype, self.sizes, self.data = dtype, sizes, data
+        self.torch_dtype = dtype
+        self.sizes = sizes
+        self.data = data
 
     @property
     def dims(self) -> Dims:
-        """Its sizes, which must be known."""
+        """The value's sizes, which must be known."""
         assert self.sizes is not None
         return self.sizes
 
     def made_by(self, op_type: str) -> ir.Node | None:
-        """Its producer, if that is such an operator."""
+        """The node that makes this value, if its operator is `op_type`. Otherwise None."""
         node = self.producer()
         return node if node is not None and node.op_type == op_type else None
 
@@ -90,7 +96,8 @@ class GraphBuilder:
     """Adds nodes to `graph`. Each gets the current `origin`, the user's line, as its doc string."""
 
     def __init__(self) -> None:
-        self.graph, self.origin = ir.Graph((), (), nodes=(), name="model"), ""
+        self.graph = ir.Graph((), (), nodes=(), name="model")
+        self.origin = ""
         self._constants: dict[object, GraphValue] = {}
         self._nodes: dict[object, ir.Node] = {}
 
@@ -122,7 +129,7 @@ class GraphBuilder:
         return traced(self._nodes[key].outputs)
 
     def launch(self, inputs: Sequence[GraphValue], outputs: Iterable[tuple[torch.dtype, Dims]]) -> ir.Node:
-        """A node for a kernel. Its op type follows from its spec, which needs the finished graph."""
+        """Add a node for a kernel. Its op type is set later, from a spec that needs the finished graph."""
         values = [GraphValue(dtype, sizes) for dtype, sizes in outputs]
         return ir.node("launch", inputs, domain=ONNX_DOMAIN, outputs=values, graph=self.graph, doc_string=self.origin)
 
@@ -151,7 +158,9 @@ class GraphBuilder:
 
     def transpose(self, value: GraphValue, order: Sequence[int]) -> GraphValue:
         if earlier := value.made_by("Transpose"):
-            value, order = first_input(earlier), [earlier.attributes["perm"].as_ints()[axis] for axis in order]
+            earlier_order = earlier.attributes["perm"].as_ints()
+            order = [earlier_order[axis] for axis in order]
+            value = first_input(earlier)
         if list(order) == sorted(order):
             return value
         if value.data is not None:

@@ -1,7 +1,7 @@
-"""Keeps an index that PyTorch rejects from the graph's own operators, which may wrap it or follow it anywhere.
+"""Keeps an index that is out of range away from ONNX's operators, which may wrap it or follow it anywhere.
 
-They get 0 in its place. Then a gathered float becomes NaN and an integer 0. Of any other operator, the whole result
-becomes NaN, and integers stay as they were.
+The operator gets 0 in its place, and the result shows the fault. In a gather, that element becomes NaN, or 0 if it is
+an integer. In any other operator, a float result becomes NaN as a whole, and an integer target stays as it was.
 """
 
 from __future__ import annotations
@@ -22,16 +22,20 @@ _SELECTABLE = (torch.int32, torch.int64)
 class IndexGuard:
     """The nodes that keep one operator's indices in range.
 
-    `arguments` are the operator's, with each index in range. `marked` then shows in a result where one was not.
+    `arguments` are the operator's arguments, with 0 in place of each index that is out of range. `marked` changes the
+    operator's result so that it shows where that happened.
     """
 
     def __init__(self, g: Builder, event: Operation, arguments: dict[str, Any]) -> None:
-        self._g, self._name, self.arguments = g, event.op.overloadpacket.__name__, arguments
+        self._g = g
+        self._name = event.op.overloadpacket.__name__
+        self.arguments = arguments
         self._valid: list[GraphValue] = []
         for use in unproved_indices(event):
             given = arguments[use.argument]
             index = g.cast(given if use.item is None else given[use.item], torch.int64)
-            self._valid.append(valid := self._in_range(index, use))
+            valid = self._in_range(index, use)
+            self._valid.append(valid)
             safe = g.select(valid, index, g.scalar(0, torch.int64), index.sizes)
             self.arguments = with_index(self.arguments, use, safe)
 
@@ -41,17 +45,16 @@ class IndexGuard:
             return result
         valid = self._for_each_element(result.dims)
         if result.torch_dtype.is_floating_point:
-            return g.select(
-                valid or self._all_valid(), result, g.scalar(float("nan"), result.torch_dtype), result.sizes
-            )
+            is_valid = valid or self._all_valid()
+            return g.select(is_valid, result, g.scalar(float("nan"), result.torch_dtype), result.sizes)
         before = self.arguments.get("self")
         if valid is None and (before is None or before.torch_dtype != result.torch_dtype):
             return result  # It only counts or numbers the indices.
         kind = result.torch_dtype if result.torch_dtype in _SELECTABLE else torch.int32
         other = g.cast(before, kind) if valid is None and before is not None else g.scalar(0, kind)
-        return g.cast(
-            g.select(valid or self._all_valid(), g.cast(result, kind), other, result.sizes), result.torch_dtype
-        )
+        is_valid = valid or self._all_valid()
+        selected = g.select(is_valid, g.cast(result, kind), other, result.sizes)
+        return g.cast(selected, result.torch_dtype)
 
     def _in_range(self, index: GraphValue, use: IndexUse) -> GraphValue:
         g = self._g
@@ -81,7 +84,9 @@ class IndexGuard:
         return self._both([self._g.reshape(valid, (*valid.dims, *[1] * after)) for valid in self._valid])
 
     def _all_valid(self) -> GraphValue:
-        g, tests = self._g, []
+        """Whether every index is valid, as a tensor with no axes."""
+        g = self._g
+        tests = []
         for valid in self._valid:
             if valid.dims:
                 invalid = g.cast(g.op("Not", valid, shape=valid.sizes), torch.float32)

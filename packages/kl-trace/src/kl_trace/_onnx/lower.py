@@ -40,8 +40,10 @@ class Lowered:
 
 def lower(g: Builder, tape: Tape, declaration: Declaration) -> Lowered:
     """Add the nodes for each event of `tape` to the graph."""
-    memory, states = Memory(g, tape), tape.shared or sorted(tape.states())
-    given = (*range(len(declaration.shapes) - len(declaration.reads)), *tape.handed)
+    memory = Memory(g, tape)
+    states = tape.shared or sorted(tape.states())
+    own_inputs = len(declaration.shapes) - len(declaration.reads)
+    given = (*range(own_inputs), *tape.handed)
     inputs = {at: GraphValue(tape.storages[at].dtype, tape.storages[at].shape) for at in (*given, *states)}
     for storage, value in inputs.items():
         memory.replace(storage, value)
@@ -71,7 +73,9 @@ def _write(g: Builder, memory: Memory, event: Write) -> None:
     target, source = event.target, event.source
     value = g.cast(memory.read(source), target.dtype)
     extra = len(value.dims) - len(target.sizes)
-    memory.write(target, g.expand(g.reshape(value, value.dims[extra:]) if extra > 0 else value, target.sizes))
+    if extra > 0:
+        value = g.reshape(value, value.dims[extra:])
+    memory.write(target, g.expand(value, target.sizes))
 
 
 def _launch(g: Builder, memory: Memory, tape: Tape, event: KernelLaunch) -> tuple[ir.Node, list[Operand]]:

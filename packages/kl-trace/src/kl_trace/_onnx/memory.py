@@ -23,7 +23,11 @@ from kl_trace._sizes.symbols import Size, product, size_of
 
 @dataclass(frozen=True)
 class _Box:
-    """Take `window` (start and length) of the flat storage, give it `shape`, and cut `starts` and `lengths`."""
+    """A view as slices and a reshape of its storage.
+
+    Slice `window` (a start and a length) from the flat storage, and reshape that to `shape`. Then slice each axis, from
+    its entry in `starts` and with its entry in `lengths`.
+    """
 
     window: tuple[Size, Size]
     shape: Dims
@@ -39,11 +43,12 @@ class Memory:
     """Keeps the graph's value of each storage, as the tape's events read and write it."""
 
     def __init__(self, builder: Builder, tape: Tape) -> None:
-        self._g, self._tape = builder, tape
+        self._g = builder
+        self._tape = tape
         self.values: dict[int, GraphValue] = {}
 
     def is_blank(self, storage: int) -> bool:
-        """Whether it is an `empty` that nothing has written."""
+        """Whether the storage comes from `torch.empty`, and nothing has written it yet."""
         return storage not in self.values and self._tape.storages[storage].data is None
 
     def whole(self, storage: int) -> GraphValue:
@@ -71,14 +76,15 @@ class Memory:
         if box is None:
             flat = g.reshape(whole, (product(whole.dims),))
             return g.expand(g.op("Gather", flat, self._indices(ref, kept), shape=kept), ref.sizes)
-        value = g.reshape(g.slice(g.reshape(whole, (product(whole.dims),)), 0, *box.window), box.shape)
+        flat = g.reshape(whole, (product(whole.dims),))
+        value = g.reshape(g.slice(flat, 0, *box.window), box.shape)
         for axis, cut in enumerate(zip(box.starts, box.lengths, strict=True)):
             value = g.slice(value, axis, *cut)
         value = g.transpose(g.reshape(value, tuple(ref.sizes[axis] for axis in axes)), _inverse(axes))
         return g.expand(g.reshape(value, kept), ref.sizes)
 
     def write(self, ref: Ref, value: GraphValue) -> None:
-        """`value` has the shape and the type of `ref`."""
+        """Store `value`, which has the shape and the type of `ref`, in that view of its storage."""
         g = self._g
         if 0 in ref.sizes:
             return
@@ -86,7 +92,8 @@ class Memory:
         if (order := self._covering_order(ref)) is not None:
             self.replace(ref.storage, g.transpose(value, order))
             return
-        whole, axes = self.whole(ref.storage), self._axes(ref)
+        whole = self.whole(ref.storage)
+        axes = self._axes(ref)
         flat = g.reshape(whole, (product(whole.dims),))
         box = self._box(ref, axes)
         if box is None:
@@ -104,7 +111,9 @@ class Memory:
         self.replace(ref.storage, self._splice(flat, 0, box.window[0], g.reshape(value, (box.window[1],))))
 
     def _splice(self, old: GraphValue, axis: int, start: Size, part: GraphValue) -> GraphValue:
-        g, end = self._g, size_of(start + part.dims[axis])
+        """`old`, with `part` in place of its elements from `start` on along `axis`."""
+        g = self._g
+        end = size_of(start + part.dims[axis])
         before = [] if start == 0 else [g.slice(old, axis, 0, start)]
         after = [] if g.same(end, old.dims[axis]) else [g.slice(old, axis, end, size_of(old.dims[axis] - end))]
         return g.concat([*before, part, *after], axis, old.dims)
@@ -120,6 +129,7 @@ class Memory:
         return self._g.cast(value, dtype)
 
     def _covering_order(self, ref: Ref) -> list[int] | None:
+        """The view's axes from outermost to innermost, if it is a permutation of the whole storage. Otherwise None."""
         order = dense_order(ref.sizes, ref.strides) if ref.offset == 0 else None
         whole = product(self._tape.storages[ref.storage].shape)
         return order if order is not None and self._g.same(product(ref.sizes), whole) else None
@@ -135,15 +145,19 @@ class Memory:
         return sorted(moving, key=magnitude, reverse=True)
 
     def _box(self, ref: Ref, axes: list[int]) -> _Box | None:
-        lengths, strides = ([part[axis] for axis in axes] for part in (ref.sizes, ref.strides))
+        """The view as a `_Box`, or None if it is none. `axes` are those that `_axes` gives."""
+        lengths = [ref.sizes[axis] for axis in axes]
+        strides = [ref.strides[axis] for axis in axes]
         if strides[-1:] != [1]:
-            lengths, strides = [*lengths, 1], [*strides, 1]
+            lengths.append(1)
+            strides.append(1)
         total = product(self._tape.storages[ref.storage].shape)
         for start, length in ((0, total), (ref.offset, size_of(lengths[0] * strides[0]))):
             shape = [self._quotient(outer, inner) for outer, inner in zip([length, *strides], strides, strict=False)]
             if None in shape or not self._at_most(start + length, total):
                 continue
-            starts, rest = [], ref.offset - start
+            starts = []
+            rest = ref.offset - start
             for stride in strides:
                 steps = 0 if self._at_most(rest + 1, stride) else self._quotient(rest, stride)
                 starts.append(size_of(FloorDiv(rest, stride)) if steps is None else steps)
@@ -160,14 +174,16 @@ class Memory:
         if isinstance(top, int) and isinstance(bottom, int):
             return None if top % bottom else top // bottom
         g = self._g
-        if not self._at_most(1, bottom) or not g.holds(
-            Expr.call("eq", Expr.call("mod", g.expr(top), g.expr(bottom)), 0)
-        ):
+        if not self._at_most(1, bottom):
+            return None
+        remainder = Expr.call("mod", g.expr(top), g.expr(bottom))
+        if not g.holds(Expr.call("eq", remainder, 0)):
             return None
         exact = sympy.cancel(sympy.sympify(top) / bottom)
         return size_of(exact if sympy.denom(sympy.together(exact)) == 1 else FloorDiv(top, bottom))
 
     def _indices(self, ref: Ref, shape: Dims) -> GraphValue:
+        """The position of each of the view's elements in its flat storage, as a tensor of this `shape`."""
         g = self._g
         places = g.scalar(ref.offset, torch.int64)
         for axis, size in enumerate(shape):

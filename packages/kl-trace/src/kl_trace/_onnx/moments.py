@@ -22,7 +22,7 @@ aten = torch.ops.aten
 def _var_mean(
     g: Builder, out: Ref, value: GraphValue, dim: Any = None, correction: Any = None, keepdim: bool = False
 ) -> Any:
-    """The count stays an expression. Reading it from the shape would put nodes on the host."""
+    """The variance and the mean. The count stays an expression, since reading the shape would put nodes on the host."""
     axes = [axis % len(value.dims) for axis in dim or range(len(value.dims))] if value.dims else []
     count = product(value.dims[axis] for axis in axes)
     mean = g.op("ReduceMean", value, g.sizes(axes))
@@ -56,8 +56,10 @@ def _group_norm(
     result, mean, spread = torchlib.call(g, aten.native_group_norm.default, [x, weight, bias, *settings], {})
     if weight is not None and not _is_a_finite_weight(weight):
         # PyTorch's own form. It cancels more digits, and an infinite weight can make it NaN.
-        (batch, channels, *pixels), groups = x.dims, settings[-2]
-        by_group, by_channel = (batch, groups, 1, 1), (groups, channels // groups, 1)
+        batch, channels, *pixels = x.dims
+        groups = settings[-2]
+        by_group = (batch, groups, 1, 1)
+        by_channel = (groups, channels // groups, 1)
         scale = g.op("Mul", g.reshape(spread, by_group), g.reshape(weight, by_channel))
         shift = g.op("Neg", g.op("Mul", g.reshape(mean, by_group), scale))
         if bias is not None:

@@ -14,7 +14,8 @@ from kl_trace._onnx.graph import FLOAT8, GraphValue, is_launch, onnx_type, raw_b
 from kl_trace._onnx.upcast import BFLOAT16_ON_GPU, upcast
 from kl_trace._onnx.weights_file import WeightsFile
 
-OPSET, _FLOAT8_OPSET = 18, 19
+OPSET = 18
+_FLOAT8_OPSET = 19
 _INLINE_BYTES = 1024
 # The graph's own values are named after an operator, a launch or "constant", or end as these do.
 _PLAIN_LABEL = re.compile(r"(?!constant\b|.*\.(launch\d|memory$|wide\d|unrounded\d))[a-z0-9_][\w.]*", re.ASCII)
@@ -31,8 +32,10 @@ def finish_graph(
 
     `labels` has the names of the module's tensors, by their addresses and sizes in bytes.
     """
-    graph, named = g.graph, {**inputs, **outputs}
-    taken, dimensions = set(named.values()), graph.meta.setdefault("dimensions", {})
+    graph = g.graph
+    named = {**inputs, **outputs}
+    taken = set(named.values())
+    dimensions = graph.meta.setdefault("dimensions", {})
 
     def dimension(size: Expr) -> str:
         dimensions[str(size)] = size
@@ -54,7 +57,8 @@ def finish_graph(
             if value.data is not None and not value.is_initializer():
                 label = labels.get((value.data.data_ptr(), value.data.nbytes), "")
                 is_usable = _PLAIN_LABEL.fullmatch(label) and label not in taken and value.data.is_contiguous()
-                taken.add(name := label if is_usable else f"constant.{len(graph.initializers)}")
+                name = label if is_usable else f"constant.{len(graph.initializers)}"
+                taken.add(name)
                 describe(value, name)
                 value.const_value = _stored(value, name, weights)
                 graph.register_initializer(value)
@@ -66,7 +70,8 @@ def finish_graph(
 
 
 def _stored(constant: GraphValue, name: str, weights: WeightsFile) -> ir.TensorProtocol:
-    data, dtype = constant.data, onnx_type(constant.torch_dtype)
+    data = constant.data
+    dtype = onnx_type(constant.torch_dtype)
     assert data is not None
     if data.nbytes <= _INLINE_BYTES:
         return ir.Tensor(to_array(data), dtype, name=name)

@@ -29,7 +29,10 @@ def top_in_order(g: Builder, data: GraphValue, axis: int, top: Top) -> list[Grap
 
 
 def _keys(g: Builder, data: GraphValue, factor: GraphValue, shape: Dims) -> GraphValue:
-    """`data` times `factor`, cut off where a shrunk finite number ends, and with NaN above that."""
+    """Finite keys for `data`: its values times `factor`, clipped just past the largest shrunk number.
+
+    A NaN gets a key above all others.
+    """
     largest = torch.finfo(data.torch_dtype).max
     low, high, above = (g.scalar(share * largest, data.torch_dtype) for share in (-0.26, 0.26, 0.27))
     finite = g.op("Clip", g.op("Mul", data, factor), low, high, shape=shape)
@@ -37,10 +40,11 @@ def _keys(g: Builder, data: GraphValue, factor: GraphValue, shape: Dims) -> Grap
 
 
 def _ranked_twice(g: Builder, data: GraphValue, top: Top) -> GraphValue:
-    """The indices for numbers that use all of their type, which then has no room for keys that are all distinct.
+    """The indices of `top`, for numbers that use the whole range of their type.
 
-    Shrinking makes the smallest numbers tie, and cutting off the largest. So one `TopK` ranks both kinds of keys, and
-    each place of the result comes from the kind that is exact there.
+    That type has no room for keys that are all distinct: shrinking makes the smallest numbers tie, and clipping makes
+    the largest tie. So one `TopK` ranks both kinds of keys, and each place of the result comes from the kind that is
+    exact there.
     """
     factors = g.constant(torch.tensor([1, _SHRINK], dtype=data.torch_dtype).view(2, *[1] * len(data.dims)))
     keys, indices = top(_keys(g, data, factors, (2, *data.dims)))

@@ -33,11 +33,13 @@ _BY_OPERATOR = {name: types for names, types in _MISSING for name in names.split
 
 def require_gpu_nodes(g: Builder) -> None:
     """Refuse a plain graph that a runtime could not run on the GPU, and that generated kernels would serve."""
-    for node in filter(falls_to_the_cpu, g.graph):
+    node = next(filter(falls_to_the_cpu, g.graph), None)
+    if node is not None:
         raise TraceError(
             f"The code at {node.doc_string} needs {node.op_type}, which would run on the CPU.", "Let it be generated."
         )
-    for origin in g.float64_origins:
+    if g.float64_origins:
+        origin = g.float64_origins[0]
         raise TraceError(
             f"The code at {origin} computes with sizes in float64, which TensorRT lacks.", "Let it be generated."
         )

@@ -15,9 +15,11 @@ _WIDENED_LATER = (ir.DataType.BFLOAT16, *FLOAT8)
 
 
 def require_defined_types(graph: ir.Graph) -> None:
-    """Raise for the first such node."""
+    """Refuse the first node that has an operand of a type which its operator is not defined for."""
     for node in graph:
-        for position, value in enumerate(() if node.domain else node.inputs):
+        if node.domain:
+            continue
+        for position, value in enumerate(node.inputs):
             if value is None or value.dtype is None or value.dtype in _WIDENED_LATER:
                 continue
             name = value.dtype.name.lower()

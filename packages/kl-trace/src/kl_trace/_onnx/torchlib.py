@@ -34,7 +34,7 @@ def _library() -> dict[str, Any]:
 
 
 def _branches(function: Any) -> bool:
-    """Such a function needs control flow in the graph. Run as Python, it would take each test for true."""
+    """Whether an onnxscript function needs control flow. We run it as Python, which would take each test for true."""
     graph = getattr(function, "function_ir", None) if type(function).__name__ == "OnnxFunction" else None
     return graph is not None and any(node.op_type in ("If", "Loop") for node in graph)
 
@@ -67,7 +67,8 @@ def call(g: Builder, op: OpOverload, args: list[Any], kwargs: dict[str, Any]) ->
             return str(item)
         shape = ir.Shape([size if isinstance(size, int) else str(size) for size in item.dims])
         kind = ir.TensorType(onnx_type(item.torch_dtype))
-        known[stand_in := symbolic_tensor(opset, f"in{len(known)}", shape, kind)] = item
+        stand_in = symbolic_tensor(opset, f"in{len(known)}", shape, kind)
+        known[stand_in] = item
         return stand_in
 
     class Inlining(op_recorder):  # type: ignore[misc, valid-type]
@@ -77,9 +78,8 @@ def call(g: Builder, op: OpOverload, args: list[Any], kwargs: dict[str, Any]) ->
             return function.function(*args, **kwargs)
 
     kinds = (GraphValue, Scalar, torch.dtype, torch.device, torch.layout, torch.memory_format)
-    args, kwargs = map_leaves(
-        (args, {k: v for k, v in kwargs.items() if k != "dtype" or v is not None}), kinds, convert
-    )
+    kwargs = {name: value for name, value in kwargs.items() if name != "dtype" or value is not None}
+    args, kwargs = map_leaves((args, kwargs), kinds, convert)
     try:
         if not has(op):
             raise NotImplementedError("no generated kernel takes these types or sizes either")
@@ -88,7 +88,9 @@ def call(g: Builder, op: OpOverload, args: list[Any], kwargs: dict[str, Any]) ->
         for node in recorder.nodes:
             inputs = [None if value is None else known[value] for value in node.inputs]
             known.update(zip(node.outputs, _add(g, node, inputs), strict=True))
-        return [r and known[r] for r in results] if isinstance(results, (list, tuple)) else known[results]
+        if isinstance(results, (list, tuple)):
+            return [result and known[result] for result in results]
+        return known[results]
     except TraceError:
         raise
     except Exception as error:
@@ -114,11 +116,13 @@ def _without_advice() -> Iterator[None]:
 
 
 def _add(g: Builder, node: ir.Node, inputs: list[GraphValue | None]) -> list[GraphValue]:
+    """Add one node that onnxscript recorded to our graph, and give its outputs."""
     attributes: dict[str, Any] = {
         name: _tensor(attribute.value.numpy()) if attribute.type.name == "TENSOR" else attribute.value
         for name, attribute in node.attributes.items()
     }
-    op, first = node.op_type, inputs[0] if inputs else None
+    op = node.op_type
+    first = inputs[0] if inputs else None
     if node.domain or any("GRAPH" in attribute.type.name for attribute in node.attributes.values()):
         raise NotImplementedError(f"it needs {op}")
     if op == "Constant":
@@ -127,8 +131,10 @@ def _add(g: Builder, node: ir.Node, inputs: list[GraphValue | None]) -> list[Gra
     if first is not None:
         if op == "Identity":
             return [first]
-        if op in ("Cast", "CastLike"):
-            return [g.cast(first, inputs[-1].torch_dtype if op == "CastLike" else _TORCH_TYPES[attributes["to"]])]  # type: ignore[union-attr]
+        if op == "Cast":
+            return [g.cast(first, _TORCH_TYPES[attributes["to"]])]
+        if op == "CastLike":
+            return [g.cast(first, inputs[-1].torch_dtype)]  # type: ignore[union-attr]
         if op == "Shape" and first.sizes is not None:
             return [g.sizes(first.sizes[attributes.get("start", 0) : attributes.get("end")])]
         if op == "Transpose" and "perm" in attributes:
@@ -144,7 +150,7 @@ def _add(g: Builder, node: ir.Node, inputs: list[GraphValue | None]) -> list[Gra
 
 
 def _alike(g: Builder, first: GraphValue, second: GraphValue) -> list[GraphValue]:
-    """onnxscript gives a literal a default type where it does not know that of the other operand."""
+    """Give a constant operand the type of the other one. onnxscript picks a default where it does not know that."""
     for literal, other in ((first, second), (second, first)):
         if literal.data is not None and other.data is None and torch.can_cast(literal.torch_dtype, other.torch_dtype):
             return [g.cast(first, other.torch_dtype), g.cast(second, other.torch_dtype)]
@@ -159,6 +165,7 @@ def _tensor(array: np.ndarray[Any, Any]) -> torch.Tensor:
 def _add_inferred(
     g: Builder, op: str, inputs: list[GraphValue | None], count: int, attributes: dict[str, Any]
 ) -> list[GraphValue]:
+    """Add a node with `count` outputs, whose types and shapes ONNX infers. Small constants are folded instead."""
     given = {f"in{at}": value for at, value in enumerate(inputs) if value is not None}
     operands = [value and ir.val(f"in{at}") for at, value in enumerate(inputs)]
     results = [ir.val(f"out{at}") for at in range(count)]
@@ -178,7 +185,8 @@ def _add_inferred(
     outputs = []
     for name in proto.output:
         kind = inferred[name].tensor_type
-        dtype, static = _TORCH_TYPES[kind.elem_type], all(dim.HasField("dim_value") for dim in kind.shape.dim)
+        dtype = _TORCH_TYPES[kind.elem_type]
+        static = all(dim.HasField("dim_value") for dim in kind.shape.dim)
         shape = tuple(dim.dim_value for dim in kind.shape.dim) if static and kind.HasField("shape") else None
         outputs.append((torch.bfloat16 if narrow and dtype == torch.float32 else dtype, shape))
     if len(small) == len(given) and not narrow and all(s is not None and np.prod(s) <= _MAX_FOLDED for _, s in outputs):

@@ -31,7 +31,8 @@ def upcast(
 
     def name_for(value: ir.Value, role: str) -> str:
         """A graph may be upcast more than once, so the plain name may be taken."""
-        name = next(name for count in itertools.count() if (name := f"{value.name}.{role}{count}") not in taken)
+        candidates = (f"{value.name}.{role}{count}" for count in itertools.count())
+        name = next(candidate for candidate in candidates if candidate not in taken)
         taken.add(name)
         return name
 
@@ -70,5 +71,7 @@ def _round_after(graph: ir.Graph, node: ir.Node, result: ir.Value, name: str) ->
     rounded = ir.val(result.name, result.dtype, result.shape)
     attributes = cast_attributes(result.dtype)
     result.replace_all_uses_with(rounded, replace_graph_outputs=True)
-    result.name, result.type, result.shape = name, ir.TensorType(ir.DataType.FLOAT), None
+    result.name = name
+    result.type = ir.TensorType(ir.DataType.FLOAT)
+    result.shape = None
     graph.insert_after(node, ir.node("Cast", [result], attributes, outputs=[rounded], name=f"{name}.rounded"))

@@ -17,12 +17,13 @@ class WeightsFile:
     """Appends tensors to a bundle's `weights.bin`. If the file is `shared`, equal bytes are stored once."""
 
     def __init__(self, folder: Path, *, shared: bool) -> None:
-        self._file, self._shared = folder / WEIGHTS, shared
+        self._file = folder / WEIGHTS
+        self._shared = shared
         self._offsets: dict[bytes, int] = {}
         self._file.write_bytes(b"")
 
     def add(self, data: np.ndarray[Any, Any]) -> int:
-        """The offset of these bytes."""
+        """Store these bytes, and give their offset in the file."""
         if not self._shared:
             return self._append(data)
         digest = hashlib.sha256(data.data).digest()

@@ -21,9 +21,12 @@ aten = torch.ops.aten
 Pair = tuple[Tensor, Tensor]
 Formula = Callable[..., Any]
 FORMULAS: dict[Any, Formula] = {}
-"""By operator: what gives its result as a pair, or as a tensor if that is real. It gets the result's type first."""
+"""The formula of each operator. It gets the result's dtype and then the operator's arguments.
 
-# Each treats the two parts alike, and keeps them apart.
+It gives the result's two parts, or one tensor if the result is real.
+"""
+
+# These operators treat the two parts alike and never mix them.
 _PART_BY_PART = (
     *(aten.clone, aten.neg, aten.cat, aten.stack, aten.flip, aten.roll, aten.repeat, aten.tril, aten.triu),
     *(aten.index, aten.index_select, aten.gather, aten.index_put, aten.sum, aten.cumsum),
@@ -37,7 +40,7 @@ def involves_complex(args: Any, kwargs: Any) -> bool:
 
 
 def in_real_operators(op: OpOverload, dtype: torch.dtype, /, *args: Any, **kwargs: Any) -> Tensor:
-    """The result of `op`, which has `dtype`."""
+    """Compute `op` on complex tensors with operators on real ones. `dtype` is that of the result."""
     if op.overloadpacket not in FORMULAS:
         raise refusal(f"calls {op} on complex numbers", "Apply it to the parts that torch.view_as_real gives.")
     result = FORMULAS[op.overloadpacket](dtype, *args, **kwargs)
@@ -47,12 +50,14 @@ def in_real_operators(op: OpOverload, dtype: torch.dtype, /, *args: Any, **kwarg
 
 
 def parts(z: Any, dtype: torch.dtype | None = None) -> Any:
-    """The pair of a tensor or a number. A tensor's is as precise as `dtype`, if that is given."""
+    """The real and the imaginary part of a tensor or a number. A tensor's get the precision of `dtype`, if given."""
     if not isinstance(z, Tensor):
         return (z.real, z.imag) if isinstance(z, complex) else (z, 0)
     if z.is_complex():
         real, imaginary = torch.view_as_real(z.conj() if z.is_conj() else z).unbind(-1)
-        pair = real, -imaginary if z.is_conj() else imaginary
+        if z.is_conj():
+            imaginary = -imaginary
+        pair = real, imaginary
     else:
         pair = z, torch.zeros_like(z)
     return pair if dtype is None else tuple(part.to(dtype.to_real()) for part in pair)
@@ -75,9 +80,9 @@ def formula(*operators: Any) -> Callable[[Formula], Formula]:
 
 def _part_by_part(op: Callable[..., Tensor]) -> Formula:
     def apply(result: torch.dtype, first: Any, *args: Any, dtype: Any = None, **kwargs: Any) -> Pair:
-        def on(side: int) -> Tensor:
+        def on(which: int) -> Tensor:
             def part(z: Tensor) -> Tensor:
-                return parts(z, result)[side]  # type: ignore[no-any-return]
+                return parts(z, result)[which]  # type: ignore[no-any-return]
 
             rest = map_leaves(args, Tensor, lambda z: part(z) if z.is_complex() else z)
             return op(map_leaves(first, Tensor, part), *rest, **kwargs)
@@ -101,17 +106,20 @@ def _converted(result: torch.dtype, z: Tensor, dtype: Any = None, **options: Any
 @formula(aten.add)
 def _add(result: torch.dtype, z: Any, w: Any, alpha: Any = 1) -> Pair:
     """PyTorch multiplies by an `alpha` of 1 too, so an infinite part of `w` makes the other one NaN."""
-    (a, b), (c, d) = parts(z, result), times(parts(w, result), parts(alpha))
+    a, b = parts(z, result)
+    c, d = times(parts(w, result), parts(alpha))
     return a + c, b + d
 
 
 @formula(aten.div)
 def _divide(result: torch.dtype, z: Any, w: Any, rounding_mode: None = None) -> Pair:
     """Smith's method, as in PyTorch: all is divided by the divisor's larger part, so that no square overflows."""
-    (a, b), (c, d) = parts(z, result), parts(w, result)
+    a, b = parts(z, result)
+    c, d = parts(w, result)
     c, d = (part if isinstance(part, Tensor) else a.new_full((), part) for part in (c, d))
     is_mostly_real = c.abs() >= d.abs()
-    larger, smaller = torch.where(is_mostly_real, c, d), torch.where(is_mostly_real, d, c)
+    larger = torch.where(is_mostly_real, c, d)
+    smaller = torch.where(is_mostly_real, d, c)
     ratio = smaller / larger
     scale = (larger + smaller * ratio).reciprocal()
     real = torch.where(is_mostly_real, a + b * ratio, a * ratio + b) * scale
@@ -122,7 +130,7 @@ def _divide(result: torch.dtype, z: Any, w: Any, rounding_mode: None = None) -> 
 
 @formula(aten.exp)
 def _exp(result: torch.dtype, z: Tensor) -> Pair:
-    """With the special cases of C's `cexp`."""
+    """The exponential, with the special cases of C's `cexp`."""
     exponent, angle = parts(z)
     radius = exponent.exp()
     if z.is_cuda:

@@ -60,7 +60,10 @@ def failing_where(excess: Tensor) -> Tensor:
 
 
 def _pick_in_order(x: Tensor, dim: int, keepdim: bool, rank: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
-    """`rank` gets `x` with that axis last, and says which element of each sorted line to take."""
+    """Pick one element of each line along `dim` by its place in sorted order, and give its value and its position.
+
+    `rank` gets `x` with that axis last, and says which place to take in each line.
+    """
     lines = torch.atleast_1d(x).movedim(dim, -1)
     place = rank(lines).clamp(0, lines.shape[-1] - 1)
     value, position = (part.gather(-1, place).movedim(-1, dim) for part in lines.sort(stable=True))
@@ -78,7 +81,7 @@ def _kthvalue(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> tuple[
 
 @composes(aten.median.dim)
 def _median(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
-    """A line with a NaN gives its first."""
+    """The median of each line. That of a line with NaNs is its first NaN."""
 
     def rank(lines: Tensor) -> Tensor:
         numbers = _numbers_in(lines)
@@ -124,7 +127,8 @@ def _mode(x: Tensor, dim: int = -1, keepdim: bool = False) -> tuple[Tensor, Tens
     """The least of the most frequent values, at its last position."""
 
     def rank(lines: Tensor) -> Tensor:
-        ordered, places = lines.sort(stable=True).values, torch.arange(lines.shape[-1], device=x.device)
+        ordered = lines.sort(stable=True).values
+        places = torch.arange(lines.shape[-1], device=x.device)
         starts = torch.where(ordered != ordered.roll(1, -1), places, 0).cummax(-1).values
         return (places - starts).argmax(-1, keepdim=True)
 
@@ -140,7 +144,8 @@ def _index_reduce(x: Tensor, dim: int, index: Tensor, source: Tensor, how: str, 
 
 @composes(aten.scatter.reduce, aten.scatter.value_reduce)
 def _scatter_with_reduce(x: Tensor, dim: int, index: Tensor, source: Any, *, reduce: str) -> Tensor:
-    source = source if isinstance(source, Tensor) else x.new_full(index.shape, source)
+    if not isinstance(source, Tensor):
+        source = x.new_full(index.shape, source)
     return x.scatter_reduce(dim, index, source, {"add": "sum", "multiply": "prod"}[reduce])
 
 
@@ -188,7 +193,7 @@ def _distances(first: Tensor, second: Tensor, power: float, mode: int | None) ->
 
 @composes(aten._trilinear.default)
 def _trilinear(*arguments: Any) -> Tensor:
-    """Three factors, the new axes of each, and the axes to sum over."""
+    """The product behind `F.bilinear`. Its arguments are three factors, the new axes of each, and the axes to sum."""
     factors: Sequence[Tensor] = arguments[:3]
     product = None
     for factor, axes in zip(factors, arguments[3:6], strict=True):

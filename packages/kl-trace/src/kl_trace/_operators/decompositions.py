@@ -29,7 +29,7 @@ REWRITES: dict[Any, Rewrite] = {}
 
 
 def _rewrites(*overloads: Any) -> Callable[[Rewrite], Rewrite]:
-    """The rewrite gets the operator, and then its arguments."""
+    """Register the decorated function as the rewrite of these overloads. It gets the overload, then the arguments."""
 
     def register(rewrite: Rewrite) -> Rewrite:
         REWRITES.update({op: functools.partial(rewrite, op) for op in overloads})
@@ -43,7 +43,10 @@ _rewrites(*WITH_SCALARS)(with_rounded_scalars)
 
 @_rewrites(aten.scatter.src, aten.scatter_add.default, aten.scatter_reduce.two)
 def _scatter(op: OpOverload, value: Tensor, dim: int, index: Tensor, source: Tensor, *how: str, **options: Any) -> Any:
-    """Afterwards the source has the index's shape, and only extremes and products that include `value` are left."""
+    """Reduce a scatter to the forms that later stages know.
+
+    In those, the source has the index's shape, and a `scatter_reduce` is an extreme or a product that includes `value`.
+    """
     if 0 in (value.ndim, index.ndim, source.ndim):
         value_1d, index, source = torch.atleast_1d(value, index, source)
         return op(value_1d, dim, index, source, *how, **options).view(value.shape)
@@ -51,21 +54,24 @@ def _scatter(op: OpOverload, value: Tensor, dim: int, index: Tensor, source: Ten
         return op(value, dim, index, source[tuple(slice(size) for size in index.shape)], *how, **options)
     if not how:
         return NotImplemented
-    own = int(options.get("include_self", True))
+    include_self = options.get("include_self", True)
     if how == ("mean",):
         wide, terms = widened(value), widened(source)  # In bfloat16, a count would stop at 256.
-        total = (wide if own else torch.zeros_like(wide)).scatter_add(dim, index, terms)
-        count = torch.full_like(wide, own).scatter_add(dim, index, torch.ones_like(terms))
+        start = wide if include_self else torch.zeros_like(wide)
+        total = start.scatter_add(dim, index, terms)
+        count = torch.full_like(wide, 1 if include_self else 0).scatter_add(dim, index, torch.ones_like(terms))
         divide = torch.div if value.is_floating_point() else torch.floor_divide
         return torch.where(count != 0, divide(total, count + (count == 0)).to(value.dtype), value)
-    if not own:
-        return op(
-            value.scatter(dim, index, torch.full_like(source, _neutral(how[0], value.dtype))), dim, index, source, *how
-        )
-    return value.scatter_add(dim, index, source) if how == ("sum",) else NotImplemented
+    if not include_self:
+        cleared = value.scatter(dim, index, torch.full_like(source, _neutral(how[0], value.dtype)))
+        return op(cleared, dim, index, source, *how)
+    if how == ("sum",):
+        return value.scatter_add(dim, index, source)
+    return NotImplemented
 
 
 def _neutral(how: str, dtype: torch.dtype) -> float:
+    """The value that leaves the reduction `how` unchanged, such as 1 for "prod"."""
     if how in ("sum", "prod") or dtype == torch.bool:
         return how in ("prod", "amin")
     if dtype.is_floating_point:
@@ -98,8 +104,10 @@ def _widely_padded_output(op: OpOverload, value: Tensor, weight: Tensor, bias: T
     wide = torch.promote_types(value.dtype, torch.float32)  # The sum is rounded once, with its bias.
     whole = op(value.to(wide), weight.to(wide), None, strides, [0] * rank, dilations, True, [0] * rank, groups)
     margins = reversed(list(zip(per_axis(pads, rank), per_axis(extras, rank), strict=True)))
-    result = aten.constant_pad_nd(whole, [side for pad, extra in margins for side in (-pad, extra - pad)])
-    return (result if bias is None else result + bias.view(-1, *[1] * rank)).to(value.dtype)
+    result = aten.constant_pad_nd(whole, [amount for pad, extra in margins for amount in (-pad, extra - pad)])
+    if bias is not None:
+        result = result + bias.view(-1, *[1] * rank)
+    return result.to(value.dtype)
 
 
 @_rewrites(aten._unsafe_index_put.default)
@@ -116,7 +124,9 @@ def _put_at_narrow_indices(
 def _search_in_order(
     op: OpOverload, rows: Tensor, targets: Any, *, sorter: Tensor | None = None, **options: Any
 ) -> Any:
-    return NotImplemented if sorter is None else op(rows.gather(-1, sorter), targets, **options)
+    if sorter is None:
+        return NotImplemented
+    return op(rows.gather(-1, sorter), targets, **options)
 
 
 @_rewrites(aten.pow.Tensor_Scalar)
@@ -132,7 +142,10 @@ def _power_of_a_size(op: OpOverload, base: Tensor, exponent: Any) -> Any:
 
 @_rewrites(aten.histc.default)
 def _histc(op: OpOverload, x: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
-    """Equal ends stand for the extremes of `x`. The arithmetic is PyTorch's, so values at an edge agree."""
+    """A histogram, with PyTorch's own arithmetic, so that a value at an edge falls into the same bin.
+
+    If `min` equals `max`, the range is that of `x`.
+    """
     if bins < 1 or not -math.inf < min <= max < math.inf:
         raise RuntimeError("histc takes at least one bin, and a finite range that ascends")
     values = widened(x.flatten()) if x.is_floating_point() else x.flatten().long()

@@ -35,7 +35,8 @@ def _bags(
     has_last_offset: bool,
     padding: int | None,
 ) -> Tensor:
-    length, count = indices.shape[0], offsets.shape[0] - has_last_offset
+    length = indices.shape[0]
+    count = offsets.shape[0] - (1 if has_last_offset else 0)
     # The lookup reports an offset out of range, and the scatter a first offset above 0.
     starts = torch.arange(length + 1, device=table.device).index_select(0, offsets)
     places = torch.arange(length, device=table.device)
@@ -45,7 +46,8 @@ def _bags(
         require((-rows_there <= padding) & (padding < rows_there), lambda: "padding_idx is no row of the table")
         bags = torch.where(indices == padding % table.shape[0], count, bags)
     rows = widened(torch.nn.functional.embedding(indices, table))
-    rows = rows if weights is None else rows * weights[:, None]
+    if weights is not None:
+        rows = rows * weights[:, None]
     totals = rows.new_zeros(count + 1, table.shape[1])
     if mode == _MAX:  # PyTorch passes over a NaN, unless it is its bag's first.
         firsts = bags.new_full((count + 1,), length).index_reduce(0, bags, places, "amin")

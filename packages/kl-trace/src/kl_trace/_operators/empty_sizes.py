@@ -19,7 +19,7 @@ from kl_trace._sizes.shape_env import Guard, SizeEnv
 from kl_trace._sizes.symbols import Size
 
 _TAKE_EMPTY_OPERANDS = {"cat", "sum"}
-# With the pointwise operators. Others may fail on empty tensors: ONNX Runtime's TopK ends the process.
+# These take empty tensors, as the pointwise operators do. Others may fail: ONNX Runtime's TopK ends the process.
 _GIVE_EMPTY_RESULTS = {
     *("full", "arange", "clone", "_to_copy", "repeat", "flip", "tril", "triu", "embedding", "index", "index_select"),
     *("_unsafe_index", "searchsorted"),
@@ -49,6 +49,7 @@ def guard_empty_sizes(env: SizeEnv, tape: Tape, results: list[Ref]) -> None:
 
 
 def _of_event(env: SizeEnv, tape: Tape, event: Event) -> Iterator[Any]:
+    """The conditions under which an event is right though a size may be 0."""
     if isinstance(event, KernelLaunch):
         return
     given: Any = (event.args, event.kwargs) if isinstance(event, Operation) else event.source
@@ -81,14 +82,19 @@ def _of_view(env: SizeEnv, tape: Tape, ref: Ref) -> Iterator[Any]:
 
 
 def _empty_together(env: SizeEnv, sizes: list[Size], result: Ref) -> Iterator[Any]:
-    """If one of `sizes` is 0, `result` has no elements."""
+    """The conditions under which `result` has no elements whenever one of `sizes` is 0."""
     count = volume(result.sizes)
     for size in dict.fromkeys(sizes):
         if env.follows_empty(size) and size not in result.sizes and quotient(count, size) is None:
-            yield sympy.Or(sympy.Ne(size, 0), sympy.Eq(count, 0)) if env.follows_empty(count) else sympy.Ne(size, 0)
+            if env.follows_empty(count):
+                yield sympy.Or(sympy.Ne(size, 0), sympy.Eq(count, 0))
+            else:
+                yield sympy.Ne(size, 0)
 
 
 def _divisors_are_not_zero(env: SizeEnv, value: Any) -> Iterator[Any]:
-    for part in sympy.postorder_traversal(value) if env.follows_empty(value) else ():
+    if not env.follows_empty(value):
+        return
+    for part in sympy.postorder_traversal(value):
         if type(part).__name__ in _DIVISIONS and env.follows_empty(part.args[1]):
             yield sympy.Ne(part.args[1], 0)

@@ -23,7 +23,8 @@ Parts = Sequence[Tensor]
 """The real part, and the imaginary one if there is any."""
 
 TRANSFORMS = (aten._fft_r2c, aten._fft_c2c, aten._fft_c2r)
-_RADIX, _LONGEST_SUM = 32, 4096
+_RADIX = 32
+_LONGEST_SUM = 4096
 
 
 def _roots(like: Tensor, rows: int, columns: int, length: int, sign: int) -> Pair:
@@ -50,7 +51,8 @@ def _along_last_axis(z: Parts, sign: int) -> Parts:
                 f"takes a Fourier transform whose length is dynamic, or has a prime factor, above {_LONGEST_SUM}",
                 "Pad it to a fixed length with small factors.",
             )
-        lines, roots = [part[..., None, :] for part in z], _roots(z[0], length, length, length, sign)
+        lines = [part[..., None, :] for part in z]
+        roots = _roots(z[0], length, length, length, sign)
         terms = times(lines, roots) if len(z) == 2 else [lines[0] * root for root in roots]
         return [part.sum(-1) for part in terms]
     columns = length // rows
@@ -60,7 +62,10 @@ def _along_last_axis(z: Parts, sign: int) -> Parts:
 
 
 def _transform(z: Parts, axes: Sequence[int], normalization: int, sign: int) -> Parts:
-    """`normalization` is 0 for none, 1 to divide by the root of each length, and 2 to divide by the length."""
+    """The Fourier transform of `z` along `axes`. `sign` is -1 for the forward transform, and 1 for the inverse.
+
+    `normalization` is 0 for none, 1 to divide by the root of each length, and 2 to divide by the length.
+    """
     z = [widened(part) for part in z]
     for axis in axes:
         scale = z[0].new_full((), z[0].shape[axis]) ** (-normalization / 2)

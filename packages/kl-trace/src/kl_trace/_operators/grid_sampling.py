@@ -25,7 +25,10 @@ _SHARPNESS = -0.75
 
 @dataclass(frozen=True)
 class _Axis:
-    """An axis of the source, whose positions end at `last`. Unless zeros pad it, a NaN reads at `nan_place`."""
+    """An axis of the source, whose positions end at `last`.
+
+    Unless the padding is zeros, a coordinate that is NaN reads the position `nan_place`.
+    """
 
     last: Tensor
     padding: int
@@ -37,19 +40,24 @@ class _Axis:
         if self.padding == _ZEROS:
             return place
         if self.padding == _REFLECTION:
-            margin, span = (0.0, self.last + (self.last == 0)) if self.corners else (0.5, self.last + 1)
+            if self.corners:
+                margin = 0.0
+                span = self.last + (self.last == 0)
+            else:
+                margin = 0.5
+                span = self.last + 1
             folded = (place + margin).abs().fmod(2 * span)
             place = torch.minimum(folded, 2 * span - folded) - margin
         return torch.where(place.isnan(), self.nan_place, place.relu().minimum(self.last))
 
 
 def _cubic_shares(fraction: Tensor) -> list[Tensor]:
-    """In factors, so that a share near 0 keeps its digits."""
+    """The weights of the four taps of a cubic. They are written in factors, so that one near 0 keeps its digits."""
 
-    def side(distance: Tensor, rest: Tensor) -> list[Tensor]:
+    def two_taps(distance: Tensor, rest: Tensor) -> list[Tensor]:
         return [_SHARPNESS * distance * rest * rest, rest * (1 + distance - (_SHARPNESS + 2) * distance * distance)]
 
-    return [*side(fraction, 1 - fraction), *reversed(side(1 - fraction, fraction))]
+    return [*two_taps(fraction, 1 - fraction), *reversed(two_taps(1 - fraction, fraction))]
 
 
 def _taps(coordinate: Tensor, axis: _Axis, mode: int) -> list[tuple[Tensor, Tensor]]:
@@ -70,7 +78,8 @@ def _taps(coordinate: Tensor, axis: _Axis, mode: int) -> list[tuple[Tensor, Tens
 def _sample(source: Tensor, grid: Tensor, mode: int, padding: int, corners: bool) -> Tensor:
     sizes = source.shape[2:]
     coordinates = reversed(widened(grid)[:, None].unbind(-1))
-    is_cpu_image, is_cpu_volume = (not source.is_cuda and len(sizes) == rank for rank in (2, 3))
+    is_cpu_image = not source.is_cuda and len(sizes) == 2
+    is_cpu_volume = not source.is_cuda and len(sizes) == 3
     axes = []
     for size, along in zip(sizes, coordinates, strict=True):
         last = along.new_full((), size - 1)
@@ -86,7 +95,8 @@ def _sample(source: Tensor, grid: Tensor, mode: int, padding: int, corners: bool
         inside = [(place >= 0) & (place < size) for place, size in zip(places, sizes, strict=True)]
         indices = [torch.where(ok, place, 0).long() for ok, place in zip(inside, places, strict=True)]
         value = widened(aten._unsafe_index(source, [batch, channel, *indices]))
-        is_inside, share = reduce(torch.logical_and, inside), reduce(torch.mul, shares)
+        is_inside = reduce(torch.logical_and, inside)
+        share = reduce(torch.mul, shares)
         if weighs_padding:
             terms.append(torch.where(is_inside, value, 0) * share)
         else:

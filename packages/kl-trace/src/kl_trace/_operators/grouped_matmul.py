@@ -25,7 +25,7 @@ def grouped_product(
 ) -> Tensor:
     """Check the arguments of `grouped_mm`, and record it.
 
-    `record` puts the operator on the tape, and gives a contiguous result of that shape.
+    `record(operands, shape)` puts the operator on the tape, and gives a contiguous result of that shape.
     """
     if left.dtype != right.dtype or left.dtype not in _TYPES or out_dtype not in (None, left.dtype) or bias is not None:
         raise RuntimeError("grouped_mm takes and gives one of float16, bfloat16 and float32, and has no bias")
@@ -41,5 +41,8 @@ def grouped_product(
         raise refusal(f"has grouped_mm take no group, or more than {MAX_GROUPS}", "Divide the groups among calls.")
     else:
         result = record((left, right, offs), [left.shape[0], right.shape[2]])
-    spare = -result.shape[-1] % (_ALIGNMENT // result.itemsize)  # A kernel may see the strides.
-    return torch.nn.functional.pad(result, (0, spare))[..., : result.shape[-1]] if spare else result
+    # PyTorch aligns the result's rows, and a user's kernel may see the strides.
+    spare = -result.shape[-1] % (_ALIGNMENT // result.itemsize)
+    if spare:
+        return torch.nn.functional.pad(result, (0, spare))[..., : result.shape[-1]]
+    return result

@@ -15,7 +15,10 @@ from kl_trace._compat.torch_api import suggest_memory_format
 
 
 def interpolate(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-    """Call `F.interpolate`. That decomposition runs above the recorder, which is too early for a rewrite."""
+    """Call `F.interpolate` with our own resizing functions patched in.
+
+    A rewrite would come too late: PyTorch decomposes the call before the recorder sees it.
+    """
     with Patches() as patches:
         for target in targets.LINEAR_RESIZES:
             patches.wrap(target, _linear)
@@ -30,9 +33,10 @@ def _scaled(sizes: Sequence[int], factors: Sequence[float]) -> list[Any]:
 
 
 def _whole_factors(x: Tensor, offset: float) -> tuple[int, ...]:
-    """Some of PyTorch's kernels ignore the given factor if the sizes come out as with one of these.
+    """The whole factors for which some of PyTorch's kernels have a shortcut.
 
-    So a factor of 1.1 copies an axis of 5 pixels, where the others repeat its first pixel and drop its last.
+    Such a kernel ignores the given factor if the sizes come out as with a whole one. So with a factor of 1.1 it copies
+    an axis of 5 pixels, where the other kernels repeat the first pixel and drop the last.
     """
     if x.is_cuda:
         return (1,) if x.ndim == 4 else ()
@@ -40,7 +44,10 @@ def _whole_factors(x: Tensor, offset: float) -> tuple[int, ...]:
 
 
 def _takes_shortcuts(x: Tensor, counts: Sequence[Any]) -> Tensor | bool:
-    """Whether eager runs such a kernel. The CPU has one for small images, and for 4 or more channels that come last."""
+    """Whether eager runs a kernel with the shortcuts of `_whole_factors`.
+
+    The CPU has one for small images, and for channels-last tensors with 4 or more channels.
+    """
     if x.is_cuda:
         return True
     if suggest_memory_format(x) != torch.contiguous_format and x.shape[1] >= 4:
@@ -51,10 +58,14 @@ def _takes_shortcuts(x: Tensor, counts: Sequence[Any]) -> Tensor | bool:
 def _nearest(
     offset: float, original: Callable[..., Any], x: Tensor, counts: Any, factors: Sequence[float] | None
 ) -> Any:
-    """The decomposition derives its step from a size. Rounded twice, that step can pick a pixel's neighbour."""
+    """Nearest resizing by factors.
+
+    PyTorch's decomposition derives its step from a size. That step is rounded twice, and can pick a pixel's neighbour.
+    """
     if not factors:
         return original(x, counts, factors)
-    sizes, chosen = x.shape[2:], []
+    sizes = x.shape[2:]
+    chosen = []
     counts = _scaled(sizes, factors)
     for axis, (size, count, factor) in enumerate(zip(sizes, counts, factors, strict=True)):
         result = torch.arange(count, device=x.device).view(-1, *[1] * (len(sizes) - axis - 1))
@@ -72,10 +83,11 @@ def _nearest(
 def _linear(
     original: Callable[..., Any], x: Tensor, counts: Any, corners: bool, factors: Sequence[float] | None
 ) -> Any:
-    """A weighted sum. The decomposition subtracts neighbours, so infinities become NaN."""
+    """Linear resizing, as a weighted sum. PyTorch's decomposition subtracts neighbours, which makes infinities NaN."""
     if not x.is_floating_point():
         return original(x, counts, corners, factors)
-    sizes, wide = x.shape[2:], torch.promote_types(x.dtype, torch.float32)
+    sizes = x.shape[2:]
+    wide = torch.promote_types(x.dtype, torch.float32)
     counts = counts or _scaled(sizes, factors or ())
 
     def number(value: Any) -> Tensor:
@@ -83,7 +95,9 @@ def _linear(
 
     # PyTorch copies where a size stays: on the CPU along each such axis, and on the GPU only if all sizes do.
     stays = [number(size) == number(count) for size, count in zip(sizes, counts, strict=True)]
-    stays = [functools.reduce(torch.logical_and, stays)] * len(stays) if x.is_cuda else stays
+    if x.is_cuda:
+        all_stay = functools.reduce(torch.logical_and, stays)
+        stays = [all_stay] * len(stays)
     taps = []
     for axis, (size, count) in enumerate(zip(sizes, counts, strict=True)):
         result = torch.arange(count, device=x.device).to(wide).view(-1, *[1] * (len(sizes) - axis - 1))

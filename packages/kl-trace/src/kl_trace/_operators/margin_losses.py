@@ -17,21 +17,27 @@ _MEAN, _SUM = 1, 2
 
 
 def is_margin_loss(function_name: str) -> bool:
-    """These must run without PyTorch's Python dispatcher, which would decompose them above the recorder."""
+    """Whether a function is one of these losses.
+
+    They must run without PyTorch's Python dispatcher, which would decompose them before the recorder sees them.
+    """
     return function_name.startswith(("multi_margin_loss", "multilabel_margin_loss"))
 
 
 def _reduced(losses: Tensor, reduction: int, shape: torch.Size) -> Tensor:
     if reduction == _MEAN:
         return losses.mean()
-    return losses.sum() if reduction == _SUM else losses.view(shape)
+    if reduction == _SUM:
+        return losses.sum()
+    return losses.view(shape)
 
 
 @composes(aten.multi_margin_loss.default)
 def _one_label(
     x: Tensor, target: Tensor, power: int = 1, margin: float = 1, weight: Tensor | None = None, reduction: int = _MEAN
 ) -> Tensor:
-    scores, labels = torch.atleast_2d(widened(x)), target.reshape(-1, 1)
+    scores = torch.atleast_2d(widened(x))
+    labels = target.reshape(-1, 1)
     classes = torch.arange(scores.shape[1], device=x.device)
     excess = margin - scores.gather(1, labels) + scores
     terms = excess if power == 1 else excess * excess

@@ -60,7 +60,7 @@ def _mixes_types(arguments: dict[str, Any]) -> bool:
 
 
 def _example(value: Any) -> Any:
-    """With each size at its value in this trace, which assumes nothing about it."""
+    """`value`, with each symbolic size replaced by its number in this trace. This adds no guard."""
     return map_leaves(value, SYMBOLIC, lambda size: size.node.hint)
 
 

@@ -1,6 +1,6 @@
 """Random operators, as arithmetic on a seed and a count of the numbers drawn so far.
 
-Each number is a hash of those two, the one of SplitMix64. So PyTorch and a generated kernel give the same.
+Each number is the SplitMix64 hash of those two. So PyTorch and a generated kernel draw the same numbers.
 """
 
 from __future__ import annotations
@@ -18,17 +18,21 @@ from kl_trace._operators.compositions import failing_where, widened
 
 aten = torch.ops.aten
 
-_STEP, _FIRST, _SECOND = (n - 2**64 for n in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
+# SplitMix64's constants, as int64.
+_STEP = 0x9E3779B97F4A7C15 - 2**64
+_FIRST = 0xBF58476D1CE4E5B9 - 2**64
+_SECOND = 0x94D049BB133111EB - 2**64
 
 
 @functools.cache
 def random_state(device: torch.device) -> Tensor:
-    """What stands for a bundle's seed and count, as if it were a buffer of every module."""
+    """The tensor that stands for a bundle's seed and count. A trace treats it as a buffer of every module."""
     with torch.inference_mode(False):
         return torch.zeros(2, dtype=torch.int64, device=device)
 
 
 def _top(bits: Tensor, count: int) -> Tensor:
+    """The highest `count` bits of each int64, as a number that is not negative."""
     return bits.bitwise_right_shift(64 - count) & ((1 << count) - 1)
 
 
@@ -50,9 +54,7 @@ class Draws:
             aten.randn_like: lambda x, **kind: self._normal(torch.empty_like(x, **kind)),
             aten.randint: self._randint,
             aten.randint_like: lambda x, *ends, **kind: self._integers(torch.empty_like(x, **kind), *ends),
-            aten.randperm: lambda n, **kind: torch.empty(n, **_integral(kind)).copy_(
-                self._bits([n]).argsort(stable=True)
-            ),
+            aten.randperm: self._permutation,
             aten.uniform_: self._uniform,
             aten.normal_: self._normal,
             aten.normal: self._normal_around,
@@ -64,25 +66,31 @@ class Draws:
 
     def draw(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         """The operator's result, or `NotImplemented`."""
-        is_complex = any(isinstance(x, Tensor) and x.is_complex() for x in args) or (
-            kwargs.get("dtype") is not None and kwargs["dtype"].is_complex
-        )
+        dtype = kwargs.get("dtype")
+        takes_complex = any(isinstance(x, Tensor) and x.is_complex() for x in args)
+        is_complex = takes_complex or (dtype is not None and dtype.is_complex)
         if func.overloadpacket not in self._forms or "out" in kwargs or kwargs.get("generator") or is_complex:
             return NotImplemented
         return self._forms[func.overloadpacket](*args, **{k: v for k, v in kwargs.items() if k != "generator"})
 
     def _bits(self, shape: Sequence[Any]) -> Tensor:
+        """64 random bits for each element of `shape`. The state's count moves on by as many elements."""
         seed, drawn = self._state.clone()
-        self._state[1] += (count := math.prod(shape))
+        count = math.prod(shape)
+        self._state[1] += count
         return _mixed(_mixed(seed) + (drawn + 1 + torch.arange(count, device=seed.device)) * _STEP).view(shape)
 
+    def _permutation(self, n: Any, **kind: Any) -> Tensor:
+        result = torch.empty(n, **_integral(kind))
+        return result.copy_(self._bits([n]).argsort(stable=True))
+
     def _fraction(self, x: Tensor) -> Tensor:
-        """From 0 to below 1, in float32 unless `x` is wider."""
+        """Uniform numbers from 0 to below 1, in the shape of `x`. They are float32 unless `x` is float64."""
         digits, dtype = (53, x.dtype) if x.dtype == torch.float64 else (24, torch.float32)
         return (_top(self._bits(x.shape), digits).to(dtype) * 2.0**-digits).to(x.device)
 
     def _exponential(self, shape: Sequence[Any]) -> Tensor:
-        """Finite, and above 0."""
+        """Exponentially distributed numbers, which are finite and above 0."""
         return -((_top(self._bits(shape), 40).float() + 0.5) * 2.0**-40).clamp(max=1 - 2.0**-24).log()
 
     def _uniform(self, x: Tensor, low: Any = 0.0, high: Any = 1.0) -> Tensor:
@@ -101,7 +109,8 @@ class Draws:
         return self._integers(torch.empty(arguments[-1], **_integral(kind)), *arguments[:-1])
 
     def _integers(self, x: Tensor, *ends: Any) -> Tensor:
-        low, high = (0, *ends)[-2:]
+        low = ends[-2] if len(ends) > 1 else 0
+        high = ends[-1]
         if high <= low:
             raise RuntimeError(f"randint has no number from {low} to below {high}")
         return x.copy_(_top(self._bits(x.shape), 63) % (high - low) + low)
@@ -110,7 +119,10 @@ class Draws:
         return x.copy_(self._fraction(x) < (widened(chance) if isinstance(chance, Tensor) else chance))
 
     def _multinomial(self, weights: Tensor, count: Any, replacement: bool = False) -> Tensor:
-        """Without replacement, each class has an exponential clock as fast as its weight. The first to ring win."""
+        """Draw `count` classes by their weights.
+
+        Without replacement, each class draws an exponential waiting time at the rate of its weight. The shortest win.
+        """
         weights = widened(weights)
         is_invalid = ((weights < 0) | ~weights.isfinite()).any() | (weights == 0).all(-1).any()
         if count == 1:

@@ -78,14 +78,14 @@ def _is_host_scalar(value: Any) -> bool:
 
 
 def _common_type(tensors: list[Tensor]) -> torch.dtype:
-    """Some of them hold floats. Those with axes decide, if there are any."""
+    """The type that these tensors, some of which are floats, promote to. Floats with axes decide, if there are any."""
     floats = [tensor for tensor in tensors if tensor.is_floating_point()]
     deciding = [tensor for tensor in floats if tensor.ndim] or floats
     return functools.reduce(torch.promote_types, (tensor.dtype for tensor in deciding))
 
 
 def _rounded(value: Any, dtype: torch.dtype, like: Tensor, *, may_be_a_tensor: bool) -> Any:
-    """`value` itself, unless it is a scalar that `dtype` may not hold."""
+    """`value` rounded to `dtype`, if it is a scalar that `dtype` may not hold. Otherwise the same object."""
     if isinstance(value, Tensor):
         return value.to(dtype) if value.ndim == 0 and value.dtype != dtype else value
     if isinstance(value, SYMBOLIC) and may_be_a_tensor:

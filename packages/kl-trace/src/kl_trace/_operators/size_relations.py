@@ -32,7 +32,10 @@ def require_fitting_sizes(func: OpOverload, args: Any, kwargs: dict[str, Any]) -
 
 
 def patch_norm_checks(patches: Patches) -> None:
-    """The norms reject a single value with a plain `if`, which would hear that no size is 1."""
+    """Make a guard of the norms' demand for more than one value.
+
+    PyTorch checks it with a plain `if`, which the tracer would answer with "no size is 1".
+    """
 
     def require_several(sizes: Sequence[Any]) -> None:
         require(math.prod(sizes) != 1, lambda: "a norm needs more than 1 value for each channel")
