@@ -33,6 +33,7 @@ class Shared:
         self._lock = threading.RLock()
 
     def acquire(self, key: Hashable, make: Callable[[], Resource]) -> Resource:
+        resource: Resource
         with self._lock:
             if key in self._held:
                 resource, users = self._held[key]
