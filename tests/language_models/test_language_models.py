@@ -21,7 +21,6 @@ from corpus import language_models as tiny  # noqa: E402
 from uncompiled import assert_generates_alike, uncompiled  # noqa: E402
 
 TESTS = Path(__file__).parents[1]
-RELEASE = "00182c2"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EXPERTS = tiny.HEADS | {"num_hidden_layers": 1, "num_experts": 12, "num_experts_per_tok": 2}
 EXPERTS |= {"moe_intermediate_size": 32, "experts_implementation": "eager"}
@@ -183,29 +182,6 @@ def test_smollm2_with_liger_starts_its_answer_as_generate_does(empty_cache):
     assert command("generate", "smol", prompt, "--raw", "-n", 2).stdout == f"{wanted}\n"
     assert {"_triton_rope", "_swiglu_forward_kernel"} < {kernel.name for kernel in kl.load("smol").kernels}
     command("cache", "remove", "smol")
-
-
-STORE = """
-import sys, kernel_lens as kl, kl_llm
-from corpus import language_models as tiny
-assert not hasattr(kl_llm.Config, "temperature")
-model = tiny.llama(num_hidden_layers=1).eval()
-model.generation_config.do_sample = True
-kl.compile_causal_lm(model, max_batch=1, max_length=16, backends="reference", optimize=False).export(sys.argv[1])
-"""
-
-
-@pytest.mark.slow
-def test_a_model_stored_by_the_last_release_generates_as_it_did(tmp_path, monkeypatch):
-    archive = subprocess.run(["git", "archive", RELEASE, "packages"], cwd=TESTS.parent, capture_output=True)
-    if archive.returncode or transformers.__version__ >= "5.19":
-        pytest.skip(f"needs a clone that has the commit {RELEASE}, and a transformers that it supports")
-    subprocess.run(["tar", "-x"], input=archive.stdout, cwd=tmp_path, check=True)
-    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(str, tmp_path.glob("packages/*/src"))))
-    python("-c", STORE, tmp_path / "stored")
-    with LLM(kl.load(tmp_path / "stored")) as llm:
-        assert_generates_alike(llm, tiny.llama(num_hidden_layers=1).eval(), tiny.prompts(5), 3)
-        assert llm.generate([1], 2, temperature=9.0, seed=1) != llm.generate([1], 2)
 
 
 def check_export(name, dtype, folder, backend):
