@@ -1,6 +1,7 @@
 """Compiles many samples as one module, since a build and a session cost far more than an operator.
 
 A sample takes the path that it would take alone: it is traced alone first, and joins a plain graph only if it has one.
+A sample that reads a value on the host is compiled alone, since each read has the whole module traced again.
 """
 
 import itertools
@@ -50,40 +51,55 @@ class Batch(torch.nn.Module):
 
 def check(plain_samples, generated_samples, backend):
     """Findings for the samples of both paths. One of the first that has no plain graph is left to the second."""
-    device, plain, generated = device_of(backend), [], []
+    together = {"plain": [], "generated": []}
     for sample in dict.fromkeys([*plain_samples, *generated_samples]):
         if not eager(sample, sample.inputs("ordinary")):
             continue
         try:
-            if _has_plain_graph(sample, device) and sample in plain_samples:
-                plain.append(sample)
-            if sample in generated_samples:
-                generated.append(sample)
+            screening = _screen(sample, device_of(backend))
         except Exception as error:
             yield _failure(error, "generated", sample, compiling=True)
-    for path, samples in (("plain", plain), ("generated", generated)):
+            continue
+        paths = []
+        if screening.has_plain_graph and sample in plain_samples:
+            paths.append("plain")
+        if sample in generated_samples:
+            paths.append("generated")
+        for path in paths:
+            if screening.reads_on_host:
+                yield from _check_batch([sample], path, backend)
+            else:
+                together[path].append(sample)
+    for path, samples in together.items():
         count = -(-len(samples) // _BATCH)
         for first in range(count):
             yield from _check_batch(samples[first::count], path, backend)
 
 
-def _has_plain_graph(sample, device):
-    """It raises if the sample has no generated form either."""
+@dataclass(frozen=True)
+class _Screening:
+    has_plain_graph: bool
+    reads_on_host: bool
+
+
+def _screen(sample, device):
+    """Trace a sample alone. It raises if the sample has neither a plain graph nor a generated form."""
     inputs = tuple(tensor.to(device) for tensor in sample.inputs("ordinary"))
     try:
         return _trace(sample, inputs, optimize=False)
     except kl.TraceError as error:
-        if "optimize=False" not in str(error):
-            _trace(sample, inputs, optimize=True)
-        return False
+        if "optimize=False" in str(error):
+            return _Screening(has_plain_graph=False, reads_on_host=False)
+    return _trace(sample, inputs, optimize=True)
 
 
 def _trace(sample, inputs, *, optimize):
-    """Trace a sample as `compile` does. Returns whether ONNX Runtime would keep all its graphs on the GPU."""
+    """Trace with the settings that `compile` uses."""
     settings = Settings("operator", DYNAMIC_MAX, arch=None, validate=False, optimize=optimize)
     with tempfile.TemporaryDirectory() as folder:
         graphs = trace_program(Batch([sample]), {"forward": kl.Method(inputs)}, Path(folder), settings)
-        return not any(on_the_cpu(Path(folder, graph_folder(number))) for number in range(len(graphs)))
+        falls_to_the_cpu = any(on_the_cpu(Path(folder, graph_folder(number))) for number in range(len(graphs)))
+    return _Screening(has_plain_graph=not optimize and not falls_to_the_cpu, reads_on_host=len(graphs) > 1)
 
 
 def _failure(error, path, sample, *, compiling):
