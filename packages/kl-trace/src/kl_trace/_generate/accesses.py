@@ -15,12 +15,12 @@ from kl_trace._sizes.symbols import Size
 
 
 class Accesses:
-    """Every tensor's elements are reached through this, so no rule can leave the proof out.
+    """Proves or guards each access. Every tensor's elements are reached through it, so no rule can leave that out.
 
     `origin` is the user's line that the present accesses come from.
 
-    A position that is read from a tensor counts as in range: `Lookup` makes its user mask the others. Fusion keeps what
-    is shown here, because it computes a definition only at its own indices, or else under the reader's mask.
+    A position that is read from a tensor counts as in range: whoever uses a `Lookup` masks the others. The proofs stay
+    true after fusion, which computes a definition only at its own indices, or else under the reader's mask.
     """
 
     def __init__(self, target: Target) -> None:
@@ -44,7 +44,7 @@ class Accesses:
         return self._target.interval(gap)[0] >= 0 or is_never_negative(gap)
 
     def _guard(self, index: Index, gaps: Sequence[Size]) -> None:
-        """None of `gaps` may be negative, unless one of the loops around the access is empty."""
+        """Make the plugin require that none of `gaps` is negative, unless a loop around the access is empty."""
         expr = self._target.expr
         lengths = sorted({axis.size for axis in index.free if not at_most(1, axis.size)}, key=str)
         is_empty = [Expr.call("le", expr(length), 0) for length in lengths]

@@ -88,7 +88,7 @@ def _atom_range(atom: Atom) -> tuple[Size, Size]:
 
 @functools.lru_cache(1 << 14)
 def is_never_negative(size: Size) -> bool:
-    """Whether algebra alone shows that. It knows that `n // 2` lies between `(n - 1) / 2` and `n / 2`."""
+    """Whether algebra shows that `size >= 0`. It knows that `n // 2` lies between `(n - 1) / 2` and `n / 2`."""
     if isinstance(size, int):
         return size >= 0
     if at_most(0, size):

@@ -15,8 +15,9 @@ from kl_core import FAULT_CHECK_BITS, FAULT_INDEX_LIMIT, TraceError
 from kl_trace._generate.buffers import FAULT_WORD, TensorBuffer
 from kl_trace._generate.index import ZERO, loops, of
 from kl_trace._generate.ops import Fold, Op
-from kl_trace._generate.program import BoundsCheck, Element, LoopProgram
+from kl_trace._generate.program import Element, LoopProgram
 from kl_trace._generate.sizes import at_most, plain
+from kl_trace._generate.steps import BoundsCheck
 from kl_trace._generate.stores import Store
 from kl_trace._generate.values import Value, all_of, constant, inside, load, scalar
 from kl_trace._ir.indices import IndexUse, unproved_indices, with_index
@@ -25,14 +26,15 @@ from kl_trace._sizes.symbols import Size
 
 
 def check_indices(p: LoopProgram, event: Operation) -> Operation:
-    """Add the checks that `event` needs. Gives the event, which may now read copies that the checks write."""
+    """Add the checks that `event` needs. Returns the event, which may now read copies that the checks write."""
     for use in unproved_indices(event):
         distinct = _without_broadcast(use.ref)
         buffer = p.buffer(distinct.storage)
         key = (buffer, p.version(buffer), _elements(distinct), plain(use.size), use.wraps, use.ignored)
         if key not in p.checked:
             p.checked[key] = _check(p, event, use, distinct)
-        if (copy := p.checked[key]) is not None:
+        copy = p.checked[key]
+        if copy is not None:
             moving = iter(copy.strides)
             strides = tuple(0 if size == 1 else next(moving) for size in distinct.sizes)
             named = with_index(event.arguments, use, replace(copy, sizes=use.ref.sizes, strides=strides))
@@ -54,7 +56,7 @@ def check_assertion(p: LoopProgram, event: Operation) -> None:
 
 
 def anchor_assertions(p: LoopProgram, results: Sequence[Ref], updated: Sequence[int]) -> list[Ref]:
-    """Make something visible depend on the assertions that have a kernel to themselves. Gives the new results.
+    """Make something visible depend on the assertions that have a kernel to themselves. Returns the new results.
 
     A runtime drops a launch that no output needs. So each such kernel writes a token, which is always 0. One more
     kernel would write to a result, or to one of the `updated` storages, if a token were not.
@@ -87,18 +89,19 @@ def _write_if_a_token_is_set(p: LoopProgram, ref: Ref) -> None:
 
 
 def _without_broadcast(ref: Ref) -> Ref:
+    """`ref` with a size of 1 on each broadcast axis, so that each index is checked once."""
     axes = zip(ref.sizes, ref.strides, strict=True)
     return replace(ref, sizes=tuple(1 if stride == 0 and at_most(1, size) else size for size, stride in axes))
 
 
 def _elements(ref: Ref) -> Ref:
-    """Without the axes of size 1."""
+    """`ref` without its axes of size 1."""
     axes = [axis for axis, size in enumerate(ref.sizes) if size != 1]
     return replace(ref, sizes=tuple(ref.sizes[a] for a in axes), strides=tuple(ref.strides[a] for a in axes))
 
 
 def _check(p: LoopProgram, event: Operation, use: IndexUse, distinct: Ref) -> Ref | None:
-    """Gives the copy of the indices that it writes, if it must."""
+    """Add the check of one tensor of indices. Returns the copy of them that the check writes, if it must write one."""
     ref = _elements(distinct)
     axes = loops(ref.sizes)
     at = tuple(map(of, axes))
@@ -106,7 +109,8 @@ def _check(p: LoopProgram, event: Operation, use: IndexUse, distinct: Ref) -> Re
     operator = event.op.overloadpacket.__name__.strip("_").removesuffix("_only").removesuffix("_forward")
     text = f"{operator} at {event.origin}, on an axis of size {p.target.expr(use.size)}"
     number = p.check_number(text)
-    stores, copy = [report(index.to(torch.int64), _is_invalid(index, use), number)], None
+    stores = [report(index.to(torch.int64), _is_invalid(index, use), number)]
+    copy = None
     if p.position in p.copying_checks:
         copy = new_tensor(p.storages, ref.dtype, ref.sizes)
         p.current[copy.storage] = TensorBuffer(ref.dtype, tuple(map(plain, ref.sizes)), keeps_order=True)
@@ -118,9 +122,13 @@ def _check(p: LoopProgram, event: Operation, use: IndexUse, distinct: Ref) -> Re
 
 def _note_failure(p: LoopProgram, sizes: Sequence[Size], fails: Element) -> None:
     """Add a check to `p.failed`. That is computed only if a write to the state or to an input follows."""
-    p.operator, earlier = "check", p.failed
+    p.operator = "check"
+    earlier = p.failed
     found = p.fold(Fold.MAX, [], sizes, lambda _, at: fails(at).to(torch.int32))
-    p.failed = found if earlier is None else p.define([], lambda _: found.at([]).apply(Op.MAXIMUM, earlier.at([])))
+    if earlier is None:
+        p.failed = found
+    else:
+        p.failed = p.define([], lambda _: found.at([]).apply(Op.MAXIMUM, earlier.at([])))
 
 
 def _is_invalid(index: Value, use: IndexUse) -> Value:

@@ -6,79 +6,59 @@ definitions that it reads, and writes those that others may want too. Writes tha
 
 from __future__ import annotations
 
-import collections
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 from typing import TypeGuard
 
 from kl_trace._generate.buffers import FAULT_WORD, Sources, TensorBuffer
 from kl_trace._generate.index import Lookup, Var, dense_axes, flatten, of, stride_along
 from kl_trace._generate.items import CheckPart, Item, PlainCopy
 from kl_trace._generate.ops import LIBDEVICE, Op
-from kl_trace._generate.program import BoundsCheck, Define, Kept, PartialWrite, Step
 from kl_trace._generate.rewrite import Rewrite, definition_at, find, walk
 from kl_trace._generate.sizes import volume
+from kl_trace._generate.steps import BoundsCheck, Define, Kept, PartialWrite, Step
 from kl_trace._generate.stores import Store
 from kl_trace._generate.target import Target
 from kl_trace._generate.templates.base import Part, Template
 from kl_trace._generate.tiling import Nest, lay_out, streams_weights
+from kl_trace._generate.usage import Site, Usage, all_loads, sites_in, templates_in
 from kl_trace._generate.values import Apply, Constant, Load, Reduce, TemplateResult, Value, load
 
-_MAX_NODES, _CHEAP_NODES, _TINY = 400, 48, 64
+_MAX_NODES = 400  # The most values that one kernel takes in.
+_CHEAP_NODES = 48  # The most values of a definition that is computed in several places.
+_TINY = 64  # So few elements cost next to nothing to compute again.
 # An index that views divide again and again doubles in length each time. Past this, the tensor is written.
 _MAX_INDEX_LENGTH = 64
-_MAX_SITES, _MAX_LOADS_IN_A_ROW = 4, 16
+_MAX_SITES = 4
+_MAX_LOADS_IN_A_ROW = 16
 # A vector up to this long is computed again by each program of a matrix-vector product.
 _SHORT = 16384
 _COSTLY = {*LIBDEVICE, Op.DIV, Op.FAST_DIV, Op.FAST_EXP, Op.SQRT, Op.INTEGER_POWER}
-
-
-@dataclass(frozen=True)
-class _Site:
-    """A load, and the variables of the loops around it."""
-
-    load: Load
-    loops: frozenset[Var]
 
 
 def fuse(steps: Sequence[Step], wanted: Sequence[TensorBuffer], target: Target) -> list[Item]:
     """The kernels and the kept events, in an order in which they can run. `wanted` must be written in the end."""
     fusion = _Fusion(steps, wanted, target)
     fusion.write_all(wanted)
-    live, items = set(wanted), []
-    for item in reversed(fusion.items):
+    items = _without_dead_writes(fusion.items, wanted)
+    written: set[TensorBuffer] = set()
+    for item in items:
+        assert not any(buffer.axes and buffer not in written for buffer in item.reads), "a definition was not written"
+        written |= item.writes
+    return items
+
+
+def _without_dead_writes(items: Sequence[Item], wanted: Sequence[TensorBuffer]) -> list[Item]:
+    """Drop the stores that nothing reads, and the items that then write nothing."""
+    live = set(wanted)
+    kept = []
+    for item in reversed(items):
         if isinstance(item, Part):
             item.stores = [store for store in item.stores if store.buffer in live or store.buffer is FAULT_WORD]
         if isinstance(item, (Kept, CheckPart)) or item.writes & live:
             live |= item.reads
-            items.append(item)
-    written: set[TensorBuffer] = set()
-    for item in reversed(items):
-        assert not any(buffer.axes and buffer not in written for buffer in item.reads), "a definition was not written"
-        written |= item.writes
-    return items[::-1]
-
-
-def _sites(values: Iterable[Value], loops: Iterable[Var]) -> Iterator[_Site]:
-    around = frozenset(loops)
-    for value in walk(values, lambda value: isinstance(value, Reduce)):
-        if isinstance(value, Load):
-            yield _Site(value, around)
-        elif isinstance(value, Reduce):
-            yield from _sites(value.children, value.free | {value.column})
-
-
-def _templates(values: Iterable[Value]) -> list[Template]:
-    return [value.template for value in find(TemplateResult, values)]
-
-
-def _all_loads(values: Sequence[Value]) -> list[Load]:
-    """The loads in `values`, and those in the operands of their templates."""
-    roots = list(values)
-    for template in _templates(values):
-        roots += [*template.tiles, *template.extras]
-    return find(Load, roots)
+            kept.append(item)
+    return kept[::-1]
 
 
 def _covers(site: Load) -> bool:
@@ -98,16 +78,19 @@ def _is_costly(value: Value) -> bool:
 
 
 class _Fusion:
-    """Goes through a program's steps, and groups their definitions into kernels."""
+    """Goes through a program's steps, and groups their definitions into kernels.
+
+    `_waiting` has the definitions that no kernel has written yet, each with the position of its step. `_cheap` has
+    those that are better computed wherever they are read.
+    """
 
     def __init__(self, steps: Sequence[Step], wanted: Sequence[TensorBuffer], target: Target) -> None:
         self._target = target
         self.items: list[Item] = []
-        self._last_read = dict.fromkeys(wanted, len(steps))
-        self._elements_read: dict[TensorBuffer, float] = collections.defaultdict(float)
+        self._usage = Usage(steps, wanted, target)
         self._waiting: dict[TensorBuffer, int] = {}
         self._cheap: set[TensorBuffer] = set()
-        for position, step in reversed(self._live(steps)):
+        for position, step in self._usage.live_steps:
             if isinstance(step, Define):
                 self._define(step, position)
             elif isinstance(step, PartialWrite):
@@ -119,37 +102,6 @@ class _Fusion:
                 self._finish_readers(step.writes, position)
                 self.items.append(step)
 
-    def _live(self, steps: Sequence[Step]) -> list[tuple[int, Step]]:
-        """The steps that matter, from the last. It notes how they read each buffer."""
-        live = []
-        for position, step in reversed(list(enumerate(steps))):
-            if isinstance(step, Kept):
-                read: Iterable[TensorBuffer] = step.buffers.values()
-            elif isinstance(
-                step, BoundsCheck
-            ):  # Its reads are not counted, so that the rest fuses as it would without it.
-                read = [site.buffer for site in find(Load, [v for store in step.stores for v in store.values])]
-            elif (step.buffer if isinstance(step, Define) else step.store.buffer) not in self._last_read:
-                continue
-            else:
-                values, axes = _values_of(step)
-                read = [site.buffer for site in _all_loads(values)]
-                self._count(_sites(values, axes))
-                for template in _templates(values):
-                    self._count(_sites(template.extras, template.axes))
-                    self._elements_read.update({site.buffer: math.inf for site in find(Load, template.tiles)})
-            for buffer in read:
-                self._last_read.setdefault(buffer, position)
-            live.append((position, step))
-        return live
-
-    def _count(self, sites: Iterable[_Site]) -> None:
-        for site in sites:
-            count = self._volume(site.loops | site.load.free)
-            # A mask mostly picks out one part of a concatenation, or leaves out padding.
-            size = self._size(site.load.buffer)
-            self._elements_read[site.load.buffer] += count if site.load.mask is None else min(count, size)
-
     def _volume(self, axes: Iterable[Var]) -> int:
         return math.prod(self._target.example(axis.size) for axis in axes)
 
@@ -159,11 +111,12 @@ class _Fusion:
     def _define(self, step: Define, position: int) -> None:
         buffer = step.buffer
         assert buffer.value is not None
-        for template in _templates([buffer.value]):
+        for template in templates_in([buffer.value]):
             self._prepare(template, buffer, buffer.sources)
         nest = Nest(buffer.axes, [Store(buffer, tuple(map(of, buffer.axes)), buffer.value)], buffer.sources)
         self._absorb(nest)
-        buffer.value, buffer.follows = nest.stores[0].value, buffer.follows or nest.follows
+        buffer.value = nest.stores[0].value
+        buffer.follows |= nest.follows
         self._waiting[buffer] = position
         if self._is_cheap(buffer):
             self._cheap.add(buffer)
@@ -192,38 +145,45 @@ class _Fusion:
         """Draw in the definitions that cost nothing to repeat, and those that no other kernel would compute."""
         for buffer in self._waiting_in(nest.values):
             assert buffer.value is not None
-            sites = [site for site in _sites(nest.values, nest.axes) if site.load.buffer is buffer]
-            once = not buffer.pinned and self._elements_read[buffer] <= 1.1 * self._size(buffer)
+            sites = [site for site in sites_in(nest.values, nest.axes) if site.load.buffer is buffer]
+            once = not buffer.pinned and self._usage.elements_read[buffer] <= 1.1 * self._size(buffer)
             if buffer in self._cheap or (once and self._fits(nest, buffer, sites)):
                 self._inline(nest, buffer)
 
     def _waiting_in(self, values: Sequence[Value]) -> list[TensorBuffer]:
-        """The latest first, since it may read the others."""
+        """The waiting definitions that `values` load. The latest comes first, since it may read the others."""
         buffers = {site.buffer for site in find(Load, values) if site.buffer in self._waiting}
         return sorted(buffers, key=self._waiting.__getitem__, reverse=True)
 
     def _inline(self, nest: Nest, buffer: TensorBuffer) -> None:
-        nest.rewrite(Rewrite(change=lambda v: definition_at(v) if isinstance(v, Load) and v.buffer is buffer else v))
+        """Replace the nest's loads of `buffer` by its definition."""
+
+        def inlined(value: Value) -> Value:
+            if isinstance(value, Load) and value.buffer is buffer:
+                return definition_at(value)
+            return value
+
+        nest.rewrite(Rewrite(change=inlined))
         merged = buffer.sources | nest.sources
         nest.sources.clear()
         nest.sources.update(merged)
         nest.follows |= buffer.follows
 
-    def _fits(self, nest: Nest, buffer: TensorBuffer, sites: Sequence[_Site]) -> bool:
+    def _fits(self, nest: Nest, buffer: TensorBuffer, sites: Sequence[Site]) -> bool:
         """Whether one kernel can have the loops of both, without repeating much of `buffer`'s."""
         assert buffer.value is not None
-        theirs, ours = find(Reduce, [buffer.value]), find(Reduce, nest.values)
-        if _templates([buffer.value]):
-            alone = len(sites) == 1 and not ours and not _templates(nest.values)
+        theirs = find(Reduce, [buffer.value])
+        ours = find(Reduce, nest.values)
+        if templates_in([buffer.value]):
+            alone = len(sites) == 1 and not ours and not templates_in(nest.values)
             return alone and _covers(sites[0].load) and _moves_with(sites[0].load, nest.axes)
         if not theirs:
             return True
-        if (
-            _templates(nest.values)
-            or len({site.load for site in sites}) > _MAX_SITES
-            or any(site.load.mask for site in sites)
-        ):
+        if templates_in(nest.values) or any(site.load.mask for site in sites):
             return False
+        if len({site.load for site in sites}) > _MAX_SITES:
+            return False
+        # The rows and the column of each reduction that the kernel would have.
         reductions = [(each.free, each.column) for each in ours]
         for site in sites:
             placed = dict(zip(buffer.axes, site.load.indices, strict=True))
@@ -242,20 +202,21 @@ class _Fusion:
         return self._volume(set(nest.axes) - all_rows) <= max(2 * longest, own_columns, _TINY)
 
     def _prepare(self, template: Template, result: TensorBuffer, sources: Sources) -> None:
-        """Write the operands that a library kernel cannot compute itself."""
+        """Write the operands that a template cannot compute itself, and inline the others."""
         template.tiles = tuple(self._plain_load(template, tile) for tile in template.tiles)
         nest = Nest(template.axes, [Store(result, (), value) for value in template.extras], sources)
         for buffer in self._waiting_in(nest.values):
             if buffer in self._waiting:
                 assert buffer.value is not None
                 simple = not any(isinstance(value, (Reduce, TemplateResult)) for value in walk([buffer.value]))
-                once = not buffer.pinned and self._elements_read[buffer] <= self._size(buffer)
+                once = not buffer.pinned and self._usage.elements_read[buffer] <= self._size(buffer)
                 if buffer in self._cheap or (simple and once):
                     self._inline(nest, buffer)
         template.extras = tuple(store.value for store in nest.stores)
         self.write_all(site.buffer for site in find(Load, [*template.tiles, *template.extras]))
 
     def _plain_load(self, template: Template, tile: Value) -> Value:
+        """If `tile` loads a copy that waits, load the original instead, provided that the template reads it well."""
         if not isinstance(tile, Load) or tile.buffer not in self._waiting:
             return tile
         assert tile.buffer.value is not None
@@ -269,10 +230,10 @@ class _Fusion:
         """Write the definitions that are still needed, and that read memory which is about to change."""
         stale = set(changed)
         for buffer in list(self._waiting):
-            if buffer.value is not None and any(site.buffer in stale for site in _all_loads([buffer.value])):
+            if buffer.value is not None and any(site.buffer in stale for site in all_loads([buffer.value])):
                 stale.add(buffer)
         for buffer in [buffer for buffer in reversed(self._waiting) if buffer in stale - changed]:
-            if self._last_read.get(buffer, -1) > position:
+            if self._usage.last_read.get(buffer, -1) > position:
                 self.write(buffer)
         self._forget(position)
 
@@ -281,15 +242,16 @@ class _Fusion:
         needed: set[TensorBuffer] = set()
         for buffer in reversed(list(self._waiting)):
             assert buffer.value is not None
-            if buffer in needed or self._last_read.get(buffer, -1) >= position:
+            if buffer in needed or self._usage.last_read.get(buffer, -1) >= position:
                 needed.update(site.buffer for site in find(Load, [buffer.value]))
             else:
                 del self._waiting[buffer]
 
     def _update(self, step: PartialWrite, position: int) -> None:
+        """Make the kernel of a partial write, after all that must see the buffer as it was."""
         target = step.store.buffer
         self.write(target)
-        for template in _templates(step.store.values):
+        for template in templates_in(step.store.values):
             self._prepare(template, target, step.sources)
         self._finish_readers({target}, position)
         nest = Nest(step.axes, [step.store], step.sources)
@@ -300,16 +262,16 @@ class _Fusion:
         may_repeat = store.atomic is not None or bool(store.mask.free) or not store.free <= store.position.free
         overlapping = [
             site
-            for site in _all_loads(nest.values)
+            for site in all_loads(nest.values)
             if site.buffer is target and (site.indices != store.indices or may_repeat)
         ]
         looped = any(isinstance(value, (Reduce, TemplateResult)) for value in walk(nest.values))
-        if overlapping or (looped and any(site.buffer is target for site in _all_loads(nest.values))):
+        if overlapping or (looped and any(site.buffer is target for site in all_loads(nest.values))):
             nest = self._read_first(nest)
         self.items.append(lay_out(nest, self._target, self.items.append))
 
     def _check(self, step: BoundsCheck) -> None:
-        """It computes the indices again if that is simple, so that they need not be written."""
+        """Make the loop of a check. It computes the indices again if that is simple, so they need not be written."""
         nest = Nest(step.axes, list(step.stores), dict(step.sources))
         while waiting := self._waiting_in(nest.values):
             assert waiting[0].value is not None
@@ -319,13 +281,19 @@ class _Fusion:
             else:
                 self._inline(nest, waiting[0])
         nest.refine()
-        nest.sources, nest.follows = step.sources, False
+        nest.sources = step.sources
+        nest.follows = False
         part = lay_out(nest, self._target, self.items.append)
-        self.items.append(part if len(step.stores) > 1 else CheckPart(part, step.position))
+        writes_storage = len(step.stores) > 1
+        self.items.append(part if writes_storage else CheckPart(part, step.position))
 
     def _read_first(self, nest: Nest) -> Nest:
-        """One program could overwrite what another has yet to read, so a kernel before it does all the reading."""
-        store, indices = nest.stores[0], tuple(map(of, nest.axes))
+        """Add a kernel that does all of the nest's reading, and return a nest that only writes.
+
+        In one kernel, a program could overwrite what another has yet to read, as in `x[1:] = x[:-1] * 2`.
+        """
+        store = nest.stores[0]
+        indices = tuple(map(of, nest.axes))
         shape = tuple(axis.size for axis in nest.axes)
         saved = {value: TensorBuffer(value.dtype, shape) for value in store.values if not isinstance(value, Constant)}
         stores = [*(Store(buffer, indices, value) for value, buffer in saved.items()), *nest.stores[1:]]
@@ -334,14 +302,14 @@ class _Fusion:
         return Nest(nest.axes, [store.rewritten(Rewrite(known=loads))], nest.sources)
 
     def write_all(self, buffers: Iterable[TensorBuffer]) -> None:
-        """A buffer waits for those that read it, since their kernels may write it on the way."""
+        """Write these buffers. One that others of them read comes later, since their kernels may write it too."""
         wanted = sorted((buffer for buffer in set(buffers) if buffer in self._waiting), key=self._waiting.__getitem__)
         read = {site.buffer for site in find(Load, self._reachable(wanted))}
         for buffer in (*(one for one in wanted if one not in read), *reversed(wanted)):
             self.write(buffer)
 
     def _reachable(self, buffers: Sequence[TensorBuffer]) -> list[Value]:
-        """Their definitions, and the waiting ones that those read."""
+        """The definitions of `buffers`, and the waiting definitions that those read."""
         queue = list(buffers)
         for buffer in queue:
             assert buffer.value is not None
@@ -349,7 +317,7 @@ class _Fusion:
         return [buffer.value for buffer in queue if buffer.value is not None]
 
     def write(self, buffer: TensorBuffer) -> None:
-        """Make sure that its memory holds its value."""
+        """Make sure that the buffer's memory holds its value."""
         if buffer not in self._waiting:
             return
         assert buffer.value is not None
@@ -357,7 +325,8 @@ class _Fusion:
         store = Store(buffer, tuple(map(of, buffer.axes)), buffer.value)
         nest = Nest(buffer.axes, [store], dict(buffer.sources), buffer.follows)
         self._draw_in(nest)
-        buffer.value, (store, *others) = None, nest.stores
+        buffer.value = None
+        store, *others = nest.stores
         source = store.value
         if not others and isinstance(source, Load) and _covers(source) and source.position == store.position:
             buffer.pinned = source.buffer.pinned = True
@@ -370,7 +339,7 @@ class _Fusion:
         while waiting := self._waiting_in(nest.values):
             nest.refine()
             buffer = waiting[0]
-            sites = [site for site in _sites(nest.values, nest.axes) if site.load.buffer is buffer]
+            sites = [site for site in sites_in(nest.values, nest.axes) if site.load.buffer is buffer]
             if not sites:
                 continue
             if self._computed_once(nest, buffer, sites):
@@ -386,7 +355,7 @@ class _Fusion:
                 self.write(buffer)
         nest.refine()
 
-    def _computed_once(self, nest: Nest, buffer: TensorBuffer, sites: Sequence[_Site]) -> bool:
+    def _computed_once(self, nest: Nest, buffer: TensorBuffer, sites: Sequence[Site]) -> bool:
         """Whether the kernel's loops visit all of the buffer, and compute no element of it over and over."""
         assert buffer.value is not None
         if len({site.load for site in sites}) > _MAX_SITES or not all(_covers(site.load) for site in sites):
@@ -402,13 +371,14 @@ class _Fusion:
             return False  # A reduction across rows has too few programs for much arithmetic.
         return all(_moves_with(site.load, site.loops) for site in sites)
 
-    def _runs_in_order(self, nest: Nest, site: _Site) -> bool:
+    def _runs_in_order(self, nest: Nest, site: Site) -> bool:
         """Whether a reduction around the site would walk along the memory that its definition reads."""
         loads = find(Load, [definition_at(site.load)])
         largest = max(loads, key=lambda one: self._volume(one.free), default=site.load)
         return all(stride_along(largest.position, column) == 1 for column in site.loops - set(nest.axes))
 
-    def _worth_repeating(self, nest: Nest, buffer: TensorBuffer, sites: Sequence[_Site]) -> bool:
+    def _worth_repeating(self, nest: Nest, buffer: TensorBuffer, sites: Sequence[Site]) -> bool:
+        """Whether the nest should compute a definition itself, although other kernels may compute it too."""
         assert buffer.value is not None
         nodes = walk([buffer.value])
         if any(isinstance(node, TemplateResult) for node in nodes) or len(nodes) > _CHEAP_NODES:
@@ -424,12 +394,5 @@ class _Fusion:
 
 
 def _moves_with(site: Load, loops: Iterable[Var]) -> bool:
-    """Whether the load moves with each of these loops."""
+    """Whether the load's place depends on each of these loops."""
     return all(axis in site.free or axis.size == 1 for axis in loops)
-
-
-def _values_of(step: Define | PartialWrite) -> tuple[list[Value], tuple[Var, ...]]:
-    if isinstance(step, PartialWrite):
-        return step.store.values, step.axes
-    assert step.buffer.value is not None
-    return [step.buffer.value], step.buffer.axes

@@ -87,12 +87,12 @@ class Index:
 
     @property
     def atom(self) -> Atom | None:
-        """The one atom that it is, if it is no more than that."""
+        """The atom that makes up the whole index, if it has one atom, with a factor of 1 and no constant."""
         alone = self.constant == 0 and list(self.terms.values()) == [1]
         return next(iter(self.terms)) if alone else None
 
     def atoms(self) -> Iterator[Atom]:
-        """Also those inside divisions."""
+        """All of the index's atoms, also those inside divisions."""
         for atom in self.terms:
             yield atom
             if isinstance(atom, (Div, Mod)):
@@ -112,6 +112,7 @@ class Index:
         return low, high
 
     def is_within(self, size: Size) -> bool:
+        """Whether `0 <= index < size` can be proved."""
         bounds = self.bounds()
         return bounds is not None and at_most(0, bounds[0]) and at_most(bounds[1], size - 1)
 
@@ -131,13 +132,19 @@ class Index:
                     high, low = coarse.divide(steps)
                     return whole + high, low * step + fine
         inner = rest.atom
-        high = of(Div(inner.index, plain(inner.divisor * divisor)) if isinstance(inner, Div) else Div(rest, divisor))
+        if isinstance(inner, Div):  # a // m // n is a // (m * n).
+            high = of(Div(inner.index, plain(inner.divisor * divisor)))
+        else:
+            high = of(Div(rest, divisor))
         if isinstance(inner, Mod) and (parts := quotient(inner.divisor, divisor)) is not None:
             return whole + inner.index // divisor % parts, inner.index % divisor
         return whole + high, of(Mod(rest, divisor))
 
     def _split(self, divisor: Size) -> tuple[Index, Index]:
-        """`whole` and `rest`, such that this is `whole * divisor + rest` and neither can turn a division negative."""
+        """Split the index into `whole * divisor + rest`, without making a dividend negative.
+
+        For example, `8 * i + j + 9` and the divisor 8 give `i + 1` and `j + 1`.
+        """
         shares = {atom: quotient(factor, divisor) for atom, factor in self.terms.items()}
         whole = {atom: share for atom, share in shares.items() if share is not None}
         others = {atom: factor for atom, factor in self.terms.items() if atom not in whole}
@@ -151,18 +158,22 @@ class Index:
             if parts[1].is_within(divisor):
                 return parts
         for parts in splits:
-            if (bounds := parts[1].bounds()) is not None and at_most(0, bounds[0]):
+            bounds = parts[1].bounds()
+            if bounds is not None and at_most(0, bounds[0]):
                 return parts
         return ZERO, self
 
     def replace(self, leaf: Callable[[Var | Lookup], Index]) -> Index:
-        """With each variable and lookup replaced."""
+        """The index with each variable and each lookup replaced by what `leaf` gives for it."""
 
         def convert(atom: Atom) -> Index:
             if isinstance(atom, (Var, Lookup)):
                 return leaf(atom)
             inner = atom.index.replace(leaf)
-            return of(atom) if inner == atom.index else inner.divide(atom.divisor)[isinstance(atom, Mod)]
+            if inner == atom.index:
+                return of(atom)
+            whole, rest = inner.divide(atom.divisor)
+            return rest if isinstance(atom, Mod) else whole
 
         return weighted_sum([(convert(atom), factor) for atom, factor in self.terms.items()], self.constant)
 
@@ -176,11 +187,16 @@ def free_in(atom: Atom) -> frozenset[Var]:
 
 
 def _greatest(atom: Atom) -> Size | None:
+    """An upper bound of an atom, if one is known."""
+    if isinstance(atom, Mod):
+        return atom.divisor - 1
     if not isinstance(atom, Div):
-        return (atom.divisor if isinstance(atom, Mod) else atom.size) - 1
-    if (bounds := atom.index.bounds()) is None or not at_most(0, bounds[0]):
+        return atom.size - 1
+    bounds = atom.index.bounds()
+    if bounds is None or not at_most(0, bounds[0]):
         return None
-    if isinstance(high := plain(bounds[1]), int) and isinstance(atom.divisor, int):
+    high = plain(bounds[1])
+    if isinstance(high, int) and isinstance(atom.divisor, int):
         return high // atom.divisor
     count = quotient(plain(high + 1), atom.divisor)
     return high if count is None else count - 1
@@ -226,14 +242,15 @@ def unflatten(position: Index, sizes: Sequence[Size]) -> tuple[Index, ...]:
     moving = [axis for axis, size in enumerate(sizes) if size != 1]
     for axis in reversed(moving[1:]):
         position, indices[axis] = position.divide(sizes[axis])
-    for axis in moving[:1]:
-        indices[axis] = position
+    if moving:
+        indices[moving[0]] = position
     return tuple(indices)
 
 
 def dense_axes(position: Index, size: Size) -> tuple[Var, ...] | None:
     """The variables, outermost first, with which `position` reaches each place below `size` exactly once."""
-    remaining, reach = dict(position.terms), 1
+    remaining = dict(position.terms)
+    reach = 1
     axes: list[Var] = []
     while remaining:
         axis = next((atom for atom, factor in remaining.items() if factor == reach), None)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from kl_trace._generate.buffers import TensorBuffer
-from kl_trace._generate.program import Kept
+from kl_trace._generate.steps import Kept
 from kl_trace._generate.templates.base import Part
 
 
@@ -27,7 +27,7 @@ class PlainCopy:
 
 @dataclass(frozen=True)
 class CheckPart:
-    """A check of the event at `position` that writes no storage, so another part's kernel must take it in."""
+    """The check of the event at `position`. It writes no storage, so another part's kernel must take it in."""
 
     part: Part
     position: int

@@ -28,15 +28,22 @@ from kl_trace._kernels.source import kernel_from_source
 from kl_trace._sizes.symbols import Size
 
 _HEADER = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
-_MAX_PARTS, _MAX_BUFFERS, _LOOK_BACK = 16, 96, 6
-_MAX_LINES, _NAMED = 12, 4
+_MAX_PARTS = 16
+_MAX_BUFFERS = 96
+_LOOK_BACK = 6  # A part may join a kernel among this many items before it.
+_MAX_LINES = 12  # The most of the user's lines that a kernel's comment lists.
+# A kernel is named after this many of its operators: the heavy ones first, and the unnamed only if it has no others.
+_NAMED = 4
 _UNNAMED = {"copy", "clone", "to_copy", "full", "check"}
 _HEAVY = {"mm", "addmm", "bmm", "baddbmm", "convolution", "scaled_dot_product_attention"}
 
 
 @dataclass(frozen=True)
 class Bucket:
-    """A range of sizes that gets a kernel of its own. `point` lies in it."""
+    """A range of sizes that gets a kernel of its own.
+
+    `where` is its condition, and `point` is a set of sizes in it. In a `wide` bucket, all integers have 64 bits.
+    """
 
     where: Expr
     point: dict[str, int]
@@ -45,7 +52,7 @@ class Bucket:
 
 @dataclass(eq=False)
 class GeneratedKernel:
-    """One launch of ours. Its `parts` are independent, and share its grid."""
+    """One generated launch. Its `parts` are independent of each other, and share its grid."""
 
     target: Target
     parts: list[Part] = field(default_factory=list)
@@ -67,7 +74,7 @@ class GeneratedKernel:
 
     @property
     def lines(self) -> dict[str, list[str]]:
-        """The user's lines that it comes from, with their operators."""
+        """The user's lines that the kernel comes from, each with their operators."""
         found: dict[str, list[str]] = {}
         for operator, origin in dict.fromkeys(source for part in self.parts for source in part.sources):
             found.setdefault(origin, []).append(operator)
@@ -76,14 +83,16 @@ class GeneratedKernel:
     @property
     def name(self) -> str:
         operators = list(dict.fromkeys(operator for part in self.parts for operator, _ in part.sources))
-        named = sorted([name for name in operators if name not in _UNNAMED] or operators, key=lambda n: n not in _HEAVY)
+        named = [name for name in operators if name not in _UNNAMED] or operators
+        named.sort(key=lambda name: name not in _HEAVY)
         return "_".join(["fused", *named[:_NAMED]]).replace("scaled_dot_product_", "")
 
     def takes(self, part: Part) -> bool:
+        """Whether `part` can share this launch."""
         return self.parts[0].template.joins(part.template, self.target) and self._has_room(part)
 
     def takes_check(self, part: Part) -> bool:
-        """A check is a small elementwise loop, which any config of these templates serves."""
+        """Whether a check can share this launch. It is a small loop, which any config of a rowwise template serves."""
         return isinstance(self.parts[0].template, (Elementwise, Reduction)) and self._has_room(part)
 
     def _has_room(self, part: Part) -> bool:
@@ -103,29 +112,38 @@ class GeneratedKernel:
         return Widths(self.target, fold("and", tests))
 
     def guard(self, bucket: Bucket) -> Expr:
-        """Where the calls that have been written for `bucket` are right."""
+        """The condition under which the calls that have been written for `bucket` are right."""
         return bucket.where if bucket.wide else fold("and", [bucket.where, *self.widths.assumed])
 
     def buckets(self) -> list[Bucket]:
-        """The first whose `where` holds applies. Each `where` holds wherever an earlier one does."""
+        """The kernel's buckets. The first whose `where` holds applies, and each `where` includes the earlier ones."""
         target = self.target
-        found: list[Bucket] = []
         narrow = self.widths.region
         size, limits = self.parts[0].template.buckets(target)
-        limits = [] if isinstance(size, int) else limits
-        # A config that is fast at a limit is no slower below it, so that is where a bucket is judged.
-        ranges = [(fold("and", [narrow, Expr.call("le", target.expr(size), limit)]), limit, False) for limit in limits]
-        beyond = 2 * max(limits, default=0)
-        for where, goal, wide in (*ranges, (narrow, beyond, False), (TRUE, beyond, True)):
+        if isinstance(size, int):
+            limits = []
+        found: list[Bucket] = []
+
+        def add(where: Expr, goal: int, *, wide: bool) -> None:
+            """Add a bucket, unless the earlier ones cover all of its sizes. Its point has `size` near `goal`."""
             is_new = fold("and", [where, Expr.call("not", found[-1].where)]) if found else where
-            if (point := target.point_where(is_new, size, goal)) is not None:
+            point = target.point_where(is_new, size, goal)
+            if point is not None:
                 found.append(Bucket(where, point, wide))
+
+        for limit in limits:
+            # A config that is fast at a limit is no slower below it, so that is where a bucket is judged.
+            add(fold("and", [narrow, Expr.call("le", target.expr(size), limit)]), limit, wide=False)
+        beyond = 2 * max(limits, default=0)
+        add(narrow, beyond, wide=False)
+        add(TRUE, beyond, wide=True)
         return found
 
     def configs(self, bucket: Bucket) -> list[TileConfig]:
         return self.parts[0].template.configs(self.target, bucket.point, self.parts)
 
     def call(self, config: TileConfig, bucket: Bucket) -> KernelCall:
+        """Write the kernel's source for one config and one bucket, and return the call that launches it."""
         template = self.parts[0].template
         early = self.target.overlap and template.loads_early(config)
         widths = Widths(self.target, bucket.where, wide=True) if bucket.wide else self.widths
@@ -165,6 +183,7 @@ class GeneratedKernel:
         return comments
 
     def _argument(self, key: Any) -> Any:
+        """The call's argument for the parameter that takes `key`: a buffer, `Tiles` or a size."""
         expr = self.target.expr
         if key is FAULT_WORD:
             return Pointer(None, Expr.of(0), dtype_name(key.dtype), key.dtype, fault_word=True)
@@ -226,30 +245,41 @@ def join_parts(items: Sequence[Item], target: Target) -> list[Any]:
         if not isinstance(item, Part):
             joined.append(item)
             continue
-        host, reads, writes = None, item.reads, item.writes
+        host = None
+        reads, writes = item.reads, item.writes
         for earlier in _recent(joined):
             if not (earlier.writes.isdisjoint(reads | writes) and earlier.reads.isdisjoint(writes)):
                 break
             if isinstance(earlier, GeneratedKernel) and earlier.takes(item):
                 host = earlier
         if host is None:
-            joined.append(host := GeneratedKernel(target))
+            host = GeneratedKernel(target)
+            joined.append(host)
         host.parts.append(item)
-    return [item for at, item in enumerate(joined) if not (isinstance(item, CheckPart) and _place_check(joined, at))]
+    remaining = []
+    for at, item in enumerate(joined):
+        is_placed = isinstance(item, CheckPart) and _place_check(joined, at)
+        if not is_placed:
+            remaining.append(item)
+    return remaining
 
 
 def _recent(items: Sequence[Any]) -> Iterator[Any]:
-    """The last few, from the last. Checks do not count among the few."""
+    """The last few items, from the last. Checks do not count among the few."""
     count = 0
     for item in reversed(items):
-        count += not isinstance(item, CheckPart)
+        if not isinstance(item, CheckPart):
+            count += 1
         if count > _LOOK_BACK:
             return
         yield item
 
 
 def _place_check(items: Sequence[Any], at: int) -> bool:
-    """Add it to the earliest kernel that sees the same indices, since a call waits until its last check has run."""
+    """Add the check `items[at]` to a kernel that sees the same indices, and return whether there is one.
+
+    The earliest such kernel is best, since a call waits until its last check has run.
+    """
     part = items[at].part
     reads = part.reads
 

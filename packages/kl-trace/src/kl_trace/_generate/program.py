@@ -16,16 +16,17 @@ import torch
 from kl_core import Expr, fold
 from kl_trace._generate.accesses import Accesses
 from kl_trace._generate.buffers import Sources, TensorBuffer
+from kl_trace._generate.casts import convert
 from kl_trace._generate.index import ZERO, Index, Var, flatten, loops, of, unflatten, weighted_sum
 from kl_trace._generate.ops import Fold, Op
 from kl_trace._generate.rewrite import Rewrite, find
 from kl_trace._generate.sizes import ceil_div, plain, volume
+from kl_trace._generate.steps import Define, Kept, PartialWrite, Step
 from kl_trace._generate.stores import Store
 from kl_trace._generate.target import Target
 from kl_trace._generate.values import (
     TRUE,
     Apply,
-    Constant,
     Load,
     Reduce,
     Value,
@@ -43,9 +44,11 @@ from kl_trace._sizes.symbols import Size, size_of
 
 Indices = Sequence[Index]
 Element = Callable[[Indices], Value]
+"""A tensor's definition: a function from an element's indices to its value."""
 
-_UNROLLED = 4
-_CHUNK, _PARTIAL_ROWS = 2048, 4096
+_UNROLLED = 4  # A fold of so few terms is spelled out, with no loop.
+_CHUNK = 2048  # The terms in one piece of a long row.
+_PARTIAL_ROWS = 4096  # About so many rows keep the whole GPU busy.
 _COMBINE = {Fold.SUM: Op.ADD, Fold.PROD: Op.MUL, Fold.MAX: Op.MAXIMUM, Fold.MIN: Op.MINIMUM}
 
 
@@ -55,7 +58,7 @@ class Unsupported(Exception):
 
 @dataclass(frozen=True)
 class IndexedView:
-    """A tensor. Its element at `axes` is that of `buffer` at `indices`."""
+    """A tensor, as a rule sees it. Its element at `axes` is the element of `buffer` at `indices`."""
 
     buffer: TensorBuffer
     dtype: torch.dtype
@@ -78,70 +81,30 @@ class IndexedView:
         return tuple(map(Rewrite(dict(zip(self.axes, indices, strict=True))).index, self.indices))
 
     def at(self, indices: Indices, mask: Value | None = None) -> Value:
+        """The element at `indices`, or 0 where `mask` is false."""
         value = load(self.buffer, self.place(indices, mask), mask)
         return value if value.dtype == self.dtype else bitcast(self.dtype, value)
 
     def tensor(self) -> torch.Tensor | None:
-        """Its contents, if it is a weight of a fixed size."""
-        data, ref = self.buffer.data, self.ref
-        return view_of(data, ref, int) if data is not None and ref is not None and ref.is_static else None
-
-
-@dataclass(frozen=True)
-class Define:
-    """From here on the buffer has its value. If it is needed `now`, it is not computed inside a later kernel."""
-
-    buffer: TensorBuffer
-    now: bool = False
-
-
-@dataclass(frozen=True)
-class PartialWrite:
-    """Changes part of a buffer, by a store for each value of `axes`."""
-
-    store: Store
-    axes: tuple[Var, ...]
-    sources: Sources
-
-
-@dataclass(frozen=True)
-class BoundsCheck:
-    """Reports the indices out of range of the event at `position`. The last of its stores does that."""
-
-    stores: tuple[Store, ...]
-    axes: tuple[Var, ...]
-    sources: Sources
-    position: int
-
-
-@dataclass(frozen=True)
-class Kept:
-    """An event that stays on the tape. `buffers` has what stands for each of its storages."""
-
-    event: Event
-    buffers: dict[int, TensorBuffer]
-
-    @property
-    def reads(self) -> set[TensorBuffer]:
-        return {self.buffers[storage] for storage in reads(self.event)}
-
-    @property
-    def writes(self) -> set[TensorBuffer]:
-        return {self.buffers[storage] for storage in writes(self.event)}
-
-
-Step = Define | PartialWrite | BoundsCheck | Kept
+        """The tensor's contents, if it is a weight of a fixed size."""
+        if self.buffer.data is None or self.ref is None or not self.ref.is_static:
+            return None
+        return view_of(self.buffer.data, self.ref, int)
 
 
 class LoopProgram:
-    """Rules add steps to it. The products at the positions in `by_library` are left to the runtime.
+    """The list of steps that a tape becomes, and the methods by which rules add to it.
 
-    `shared` has what several events may use, such as a weight in another order. `position`, `event`, `operator`
-    and `origin` describe the event that is being added.
-
-    `check_numbers` numbers the checks by their text. `checked` has the indices that have one, each with the copy
-    that it writes, as those of the events at the positions in `copying_checks` do. An assertion at such a position
-    writes one of the `tokens`. `failed` is a scalar that is above 0 if any check so far has failed.
+    Attributes:
+        event: The event that is being added. `position`, `operator` and `origin` describe it too.
+        current: The buffer that now stands for each storage.
+        by_library: The positions of the matrix products that are left to the runtime.
+        shared: Tensors that several events may use, such as a weight in another order.
+        check_numbers: The number of each check, by its text.
+        copying_checks: The positions of the events whose checks must write a storage, or else their launches would
+            be dropped. A check of indices then writes a copy of them, and an assertion writes one of the `tokens`.
+        checked: The indices that have a check already, each with the copy that the check writes, if any.
+        failed: A scalar that is above 0 if any check so far has failed.
     """
 
     event: Event
@@ -149,7 +112,9 @@ class LoopProgram:
     operator: str
 
     def __init__(self, tape: Tape, target: Target, by_library: Set[int], copying_checks: Set[int]) -> None:
-        self.storages, self.target, self.by_library = list(tape.storages), target, by_library
+        self.storages = list(tape.storages)
+        self.target = target
+        self.by_library = by_library
         self.steps: list[Step] = []
         self.current: dict[int, TensorBuffer] = {}
         self.shared: dict[object, list[IndexedView]] = {}
@@ -171,6 +136,7 @@ class LoopProgram:
         self._accesses.origin = line
 
     def buffer(self, storage: int) -> TensorBuffer:
+        """The buffer that now stands for a storage of the tape."""
         if storage not in self.current:
             described = self.storages[storage]
             data = None if storage in self._states else described.data
@@ -185,7 +151,7 @@ class LoopProgram:
         return self.check_numbers.setdefault(text, len(self.check_numbers))
 
     def version(self, buffer: TensorBuffer) -> int:
-        """How often it has been changed in place so far."""
+        """How often `buffer` has been changed in place so far."""
         return self._changes[buffer]
 
     def _may_change(self, view: Ref | None) -> Value:
@@ -196,16 +162,17 @@ class LoopProgram:
         return self.failed.at([]) <= 0 if outlasts_call else TRUE
 
     def view(self, ref: Ref) -> IndexedView:
-        buffer, axes = self.buffer(ref.storage), loops(ref.sizes)
+        """The tensor `ref`, as a view of its storage's present buffer."""
+        buffer = self.buffer(ref.storage)
+        axes = loops(ref.sizes)
         if ref.dtype != buffer.dtype and buffer.data is not None and ref.is_static:
             return self.constant(view_of(buffer.data, ref, int))
         if not _has_same_bits(ref.dtype, buffer.dtype):
             raise Unsupported
         if 0 in ref.sizes or 0 in buffer.shape:
             return self.whole(TensorBuffer(ref.dtype, tuple(map(plain, ref.sizes))))
-        position = weighted_sum(
-            ((of(axis), plain(stride)) for axis, stride in zip(axes, ref.strides, strict=True)), ref.offset
-        )
+        steps = [(of(axis), plain(stride)) for axis, stride in zip(axes, ref.strides, strict=True)]
+        position = weighted_sum(steps, ref.offset)
         self._accesses.require_inside([position], [buffer.size])
         return IndexedView(buffer, ref.dtype, axes, unflatten(position, buffer.shape), self._accesses, ref)
 
@@ -215,6 +182,7 @@ class LoopProgram:
         return IndexedView(buffer, buffer.dtype, axes, tuple(map(of, axes)), self._accesses)
 
     def constant(self, tensor: torch.Tensor) -> IndexedView:
+        """The view of a new weight with these contents."""
         return self.whole(TensorBuffer(tensor.dtype, tuple(tensor.shape), data=tensor.contiguous(), keeps_order=True))
 
     def broadcast(self, view: IndexedView, indices: Indices, sizes: Sequence[Size]) -> list[Index]:
@@ -237,10 +205,11 @@ class LoopProgram:
         return 1 if target.same(own, size) or isinstance(own, int) else size_of(sympy.Min(own - 1, 1))
 
     def read(self, view: IndexedView, indices: Indices, sizes: Sequence[Size]) -> Value:
+        """The element of `view` at `indices`, once it is broadcast to `sizes`."""
         return view.at(self.broadcast(view, indices, sizes))
 
     def define(self, sizes: Sequence[Size], element: Element, *, now: bool = False) -> IndexedView:
-        """A new tensor."""
+        """Define a new tensor, whose elements `element` gives. It is written at once if it is needed `now`."""
         axes = loops(sizes)
         shape = tuple(axis.size for axis in axes)
         value = element([of(axis) for axis in axes])
@@ -262,12 +231,15 @@ class LoopProgram:
         if order is None or not self.target.same(volume(ref.sizes), volume(described.shape)):
             self.update(self.view(ref), ref.sizes, lambda at: (at, convert(element(at), ref.dtype), TRUE))
             return
-        ordered, shape = [plain(ref.sizes[axis]) for axis in order], [plain(size) for size in described.shape]
+        ordered = [plain(ref.sizes[axis]) for axis in order]
+        shape = [plain(size) for size in described.shape]
 
         def in_memory_order(at: Indices) -> Value:
-            at = at if ordered == shape else unflatten(flatten(at, shape), ordered)
+            if ordered != shape:
+                at = unflatten(flatten(at, shape), ordered)
             placed = [at[order.index(axis)] for axis in range(len(order))]
-            new, is_written = convert(element(placed), ref.dtype), self._may_change(ref)
+            new = convert(element(placed), ref.dtype)
+            is_written = self._may_change(ref)
             return new if is_written is TRUE else where(is_written, new, self.view(ref).at(placed))
 
         self.current[ref.storage] = self.define(shape, in_memory_order).buffer
@@ -280,7 +252,10 @@ class LoopProgram:
         *,
         atomic: Fold | None = None,
     ) -> None:
-        """For each position within `sizes`, `element` gives indices into `view`, a value, and whether to store it."""
+        """Change some elements of `view` in place.
+
+        For each position within `sizes`, `element` gives indices into `view`, a value, and whether to store it.
+        """
         if 0 in sizes or 0 in view.sizes:
             return
         if view.dtype != view.buffer.dtype:
@@ -293,7 +268,10 @@ class LoopProgram:
         self.steps.append(PartialWrite(store, axes, self._sources()))
 
     def dense(self, ref: Ref, *, any_order: bool) -> Ref:
-        """`ref` if it is all of its storage, or a weight. Else a contiguous copy, which a kernel writes."""
+        """Return `ref` if it is all of its storage, or a weight. Else return a contiguous copy that a kernel writes.
+
+        With `any_order`, a tensor whose axes are permuted in memory needs no copy.
+        """
         order = dense_order(ref.sizes, ref.strides) if ref.offset == 0 else None
         described = self.storages[ref.storage]
         ordered = order is not None and (any_order or order == sorted(order))
@@ -314,11 +292,13 @@ class LoopProgram:
         return replace(event, args=map_leaves(event.args, Ref, lambda ref: self.dense(ref, any_order=True)))
 
     def keep(self, event: Event) -> None:
+        """Leave an event on the tape. Its buffers must really be written, each in its own order."""
         storages = event.storages if isinstance(event, KernelLaunch) else (*reads(event), *writes(event))
         buffers = {storage: self.buffer(storage) for storage in storages}
         for buffer in buffers.values():
             buffer.pinned = True
-        self.steps.append(kept := Kept(event, buffers))
+        kept = Kept(event, buffers)
+        self.steps.append(kept)
         self._changes.update(kept.writes)
 
     def fold(
@@ -332,10 +312,10 @@ class LoopProgram:
         strided: bool = False,
         nans: bool = True,
     ) -> IndexedView:
-        """A tensor of the sizes `outer`, each element of which folds `element` over the sizes `inner`.
+        """Define a tensor of the sizes `outer`. Each of its elements folds `element` over the sizes `inner`.
 
-        Up to `unroll` terms are spelled out. If the fold is `strided`, its terms are far apart in memory.
-        Unless it keeps `nans`, an extreme may pass over one.
+        A fold of up to `unroll` terms is spelled out. `strided` says that the terms are far apart in memory. With
+        `nans=False`, a maximum or minimum may pass over a NaN.
         """
         inner = [plain(size) for size in inner]
         length = volume(inner)
@@ -344,7 +324,8 @@ class LoopProgram:
 
             def padded(at: Indices, within: Indices) -> Value:
                 place = at[-1] * share + within[0]
-                valid, axis = inside(place, length), Var(length)
+                valid = inside(place, length)
+                axis = Var(length)
                 term = _guarded(Rewrite({axis: place})(element(at[:-1], unflatten(of(axis), inner))), valid)
                 return where(valid, term, neutral(kind, term.dtype))
 
@@ -353,8 +334,9 @@ class LoopProgram:
         return self._fold(kind, outer, inner, element, unroll, nans)
 
     def _chunks(self, rows: Size, length: Size, strided: bool) -> int:
-        """Few long rows are folded in pieces first, so that the whole GPU works."""
-        count, terms = max(self.target.example(rows), 1), self.target.example(length)
+        """In how many pieces to fold each row first. A few long rows alone would leave most of the GPU idle."""
+        count = max(self.target.example(rows), 1)
+        terms = self.target.example(length)
         if strided and count * terms >= 1 << 20 and count < _PARTIAL_ROWS // 2:
             return min(terms // 256, 8 * _PARTIAL_ROWS // count)
         return min(terms // _CHUNK, _PARTIAL_ROWS // 4 // count) if terms > 8 * _CHUNK else 1
@@ -402,32 +384,9 @@ def _combine(kind: Fold, total: Value, term: Value) -> Value:
 
 
 def _guarded(value: Value, mask: Value) -> Value:
-    """With no load where `mask` is false."""
+    """`value`, changed so that it loads nothing where `mask` is false."""
 
     def guard(site: Value) -> Value:
         return load(site.buffer, site.indices, mask & (site.mask or TRUE)) if isinstance(site, Load) else site
 
     return value if mask is TRUE else Rewrite(change=guard)(value)
-
-
-_SATURATES = not torch.tensor(1e4).to(torch.float8_e4m3fn).float().isnan().item()
-_WRAPS_FROM = {torch.uint8: torch.int64, torch.int8: torch.int32, torch.int16: torch.int32}
-
-
-def convert(value: Value, dtype: torch.dtype) -> Value:
-    """A cast as PyTorch makes it. Triton's saturates on the way to float8, and goes there only from floats."""
-    if value.dtype == dtype or isinstance(value, Constant):
-        return value.to(dtype)
-    if value.dtype.is_floating_point and value.dtype.itemsize < 4:
-        value = value.widened()
-    if dtype.is_floating_point and dtype.itemsize < 4:
-        value = value.to(torch.float32)
-    if dtype in _WRAPS_FROM and value.dtype.is_floating_point:
-        value = value.to(_WRAPS_FROM[dtype])
-    if dtype == torch.float8_e4m3fn and not _SATURATES:
-        value = where(value.apply(Op.ABS) <= 464, value, float("nan"))
-    if dtype == torch.float8_e5m2:
-        infinity = bitcast(torch.int16, (value * float("inf")).to(torch.float16)).apply(Op.SHIFT_RIGHT, 8)
-        bits = where(value.apply(Op.ABS) >= 61440, infinity.to(torch.int8), bitcast(torch.int8, value.to(dtype)))
-        return bitcast(dtype, bits)
-    return value.to(dtype)

@@ -1,4 +1,7 @@
-"""Arithmetic on sizes that is right for all values of their symbols. Results are expanded, so equal ones compare so."""
+"""Arithmetic on sizes that is right for all values of their symbols.
+
+Results are expanded, so that equal sizes compare equal: `2 * (n + 1)` becomes `2 * n + 2`.
+"""
 
 from __future__ import annotations
 
@@ -76,7 +79,10 @@ def at_most(first: Size, second: Size) -> bool:
 
 @functools.lru_cache(1 << 14)
 def _never_negative(size: Size) -> bool:
-    """It is, if it has no negative coefficient once each unknown counts up from its least value."""
+    """Whether `size` has no negative coefficient, once each unknown is counted up from its least value.
+
+    For a positive `n`, `2 * n - 1` becomes `2 * m + 1` with `m >= 0`, so it is never negative.
+    """
     least = {symbol: int(bool(symbol.is_positive)) for symbol in size.free_symbols}
     for call in size.atoms(sympy.core.function.Application):
         if not (call.is_nonnegative or all(at_most(0, size_of(operand)) for operand in call.args)):

@@ -20,9 +20,15 @@ from kl_trace._sizes.symbols import Size
 class Target:
     """The GPUs and the sizes that generated kernels must serve.
 
-    `holds` says whether something is true at all sizes, and makes sure that it stays so. `limit` gives up the sizes at
-    which it is false, in the name of a line. `device` is where the example is. Launches may start early if they
-    `overlap`.
+    Attributes:
+        device: Where the example is.
+        samples: Points in the declared range of sizes. The first is the example's.
+        supported: Which of the samples the model supports.
+        expr: Turns a size into an expression that a plugin can evaluate.
+        holds: Says whether a test is true at all sizes, and makes sure that it stays so.
+        limit: Gives up the sizes at which a test is false, in the name of a user's line.
+        overlap: Whether a launch may start before the previous one has finished.
+        conv_tf32: Whether float32 convolutions may round their operands to TF32.
     """
 
     archs: Sequence[Arch]
@@ -51,31 +57,35 @@ class Target:
         return min(arch.shared_bytes for arch in self.archs)
 
     def example(self, size: Size) -> int:
+        """The value of `size` for the example inputs."""
         return size if isinstance(size, int) else int(self.samples.values(self.expr(size))[0])
 
     def at(self, size: Size, point: Mapping[str, int]) -> int:
+        """The value of `size` where the symbols have the values in `point`."""
         return size if isinstance(size, int) else self.expr(size).integer(point)
 
     def largest(self, size: Size) -> int:
-        """Among the samples. Only `holds` makes a bound of it."""
+        """The greatest value of `size` among the supported samples. It is no bound until `holds` confirms it."""
         return size if isinstance(size, int) else int(self.samples.values(self.expr(size))[self.supported].max())
 
     def ceiling(self, size: Size) -> int:
-        """A power of 2 to bound it by. Samples can miss the edge of a condition, so there it has room to spare."""
+        """A power of 2 to bound `size` by. It has room to spare where samples may miss the edge of a condition."""
         largest = self.largest(size)
         if not (isinstance(size, int) or self.samples.exhaustive):
             largest = max(largest, min(largest * 3 // 2, int(self.samples.values(self.expr(size)).max())))
         return next_power_of_2(largest)
 
     def interval(self, size: Size) -> Interval:
-        """Numbers between which it lies at all declared sizes. This is a proof, and needs no guard."""
+        """Numbers between which `size` lies over the whole declared range. This is a proof, and needs no guard."""
         return (size, size) if isinstance(size, int) else interval(self.expr(size), self.samples.symbols)
 
     def holds_in(self, test: Expr, region: Expr) -> bool:
         """Whether `test` is true at the samples where `region` is. Whoever relies on it must guard it."""
-        if test != TRUE and (test, region) not in self._verdicts:
+        if test == TRUE:
+            return True
+        if (test, region) not in self._verdicts:
             self._verdicts[test, region] = self.samples.always(test, self.supported & self.samples.where(region))
-        return test == TRUE or self._verdicts[test, region]
+        return self._verdicts[test, region]
 
     def require(self, test: Expr, origin: str) -> None:
         """Make a call fail at the sizes where `test` is false, in the name of the user's line `origin`."""
@@ -88,14 +98,18 @@ class Target:
             self.limit(test, origin)
 
     def same(self, first: Size, second: Size) -> bool:
-        if first == second or self.example(first) != self.example(second):
-            return bool(first == second)
+        """Whether two sizes are always equal."""
+        if first == second:
+            return True
+        if self.example(first) != self.example(second):
+            return False
         return self.holds(Expr.call("eq", self.expr(first), self.expr(second)))
 
     def point_where(self, test: Expr, size: Size, goal: int) -> dict[str, int] | None:
         """Supported sizes at which `test` holds, if any: the example's, or else those with `size` nearest to `goal`."""
         if (test, size, goal) not in self._points:
-            region, point = self.supported & self.samples.where(test), None
+            region = self.supported & self.samples.where(test)
+            point = None
             if region[0]:
                 point = self.samples.point(0)
             elif region.any():

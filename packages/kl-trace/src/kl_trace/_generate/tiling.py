@@ -16,14 +16,14 @@ from kl_trace._generate.templates.base import Part
 from kl_trace._generate.templates.rowwise import Elementwise, Reduction
 from kl_trace._generate.values import Load, Local, Reduce, TemplateResult, Value, column, load
 
-_STREAMED = 1 << 16
+_STREAMED = 1 << 16  # A weight with this many elements counts as large.
 
 
 @dataclass
 class Nest:
-    """Stores inside loops over `axes`. The first is what the kernel is made for.
+    """Stores inside loops over `axes`. The first store is the one that the kernel is made for.
 
-    If it `follows`, the buffers that it writes take the order of its loops.
+    If the nest `follows`, the buffers that it writes take the order of its loops.
     """
 
     axes: tuple[Var, ...]
@@ -39,7 +39,7 @@ class Nest:
         self.stores = [store.rewritten(rewrite) for store in self.stores]
 
     def refine(self) -> None:
-        """Split each loop that an index divides, so that the division goes."""
+        """Split each loop that an index divides, so that the division goes: `i // 4` becomes the outer of two loops."""
         while split := next(self._divided(), None):
             axis, outer, inner = split
             at = self.axes.index(axis)
@@ -47,21 +47,30 @@ class Nest:
             self.rewrite(Rewrite({axis: of(outer) * inner.size + of(inner)}))
 
     def _divided(self) -> Iterator[tuple[Var, Var, Var]]:
-        for atom in (atom for value in walk(self.values) for index in value.indices for atom in index.atoms()):
-            if not (isinstance(atom, (Div, Mod)) and isinstance(axis := atom.index.atom, Var) and axis in self.axes):
-                continue
-            if (count := quotient(axis.size, atom.divisor)) not in (None, 1):
-                yield axis, Var(count), Var(atom.divisor)
+        """Each loop that an index divides evenly, with an outer and an inner loop to replace it."""
+        indices = (index for value in walk(self.values) for index in value.indices)
+        for index in indices:
+            for atom in index.atoms():
+                if not isinstance(atom, (Div, Mod)):
+                    continue
+                axis = atom.index.atom
+                if not (isinstance(axis, Var) and axis in self.axes):
+                    continue
+                count = quotient(axis.size, atom.divisor)
+                if count not in (None, 1):
+                    yield axis, Var(count), Var(atom.divisor)
 
 
 def streams_weights(values: Sequence[Value], target: Target) -> bool:
     """Whether a reduction reads a large weight once, as a matrix-vector product does."""
-    return any(
-        site.buffer.data is not None and site.free >= each.free and _volume(site.free, target) >= _STREAMED
-        for each in find(Reduce, values)
-        if each.free
-        for site in find(Load, each.children)
-    )
+    for reduction in find(Reduce, values):
+        if not reduction.free:
+            continue
+        for site in find(Load, reduction.children):
+            is_weight = site.buffer.data is not None
+            if is_weight and site.free >= reduction.free and _volume(site.free, target) >= _STREAMED:
+                return True
+    return False
 
 
 def lay_out(nest: Nest, target: Target, run_before: Callable[[Part], None]) -> Part:
@@ -76,7 +85,10 @@ def lay_out(nest: Nest, target: Target, run_before: Callable[[Part], None]) -> P
         _spill(nest, result, target, run_before)
     loads = sorted(find(Load, nest.values), key=lambda site: -_volume(site.free, target) * site.dtype.itemsize)
     large = [site for site in loads if 4 * _volume(site.free, target) >= _volume(nest.axes, target)]
-    leader = next((site for site in large if site.buffer.follows), large[0] if large and nest.follows else None)
+    # The results may take the order of one large load.
+    leader = next((site for site in large if site.buffer.follows), None)
+    if leader is None and large and nest.follows:
+        leader = large[0]
     if leader is not None:
         columns = dict.fromkeys(each.column for each in find(Reduce, nest.values))
         _follow(nest, _by_stride([*nest.axes, *columns], leader.position, target))
@@ -87,9 +99,10 @@ def lay_out(nest: Nest, target: Target, run_before: Callable[[Part], None]) -> P
 
 
 def _spill(nest: Nest, result: TemplateResult, target: Target, run_before: Callable[[Part], None]) -> None:
-    """Have a library kernel write its result as it is, for the nest to load."""
+    """Have a template write its result in a kernel of its own, and make the nest load that."""
     axes = loops(axis.size for axis in result.template.axes)
-    spilled, indices = TensorBuffer(result.dtype, tuple(axis.size for axis in axes)), tuple(map(of, axes))
+    indices = tuple(map(of, axes))
+    spilled = TensorBuffer(result.dtype, tuple(axis.size for axis in axes))
     alone = Store(spilled, indices, TemplateResult(result.dtype, result.template, indices))
     run_before(lay_out(Nest(axes, [alone], nest.sources), target, run_before))
     nest.rewrite(Rewrite(known={result: load(spilled, result.indices)}))
@@ -100,7 +113,7 @@ def _volume(axes: Iterable[Var], target: Target) -> int:
 
 
 def _by_stride(axes: Sequence[Var], position: Index, target: Target) -> list[Var]:
-    """The outermost in memory first, and before those the axes that do not move evenly."""
+    """Sort `axes` by their strides in `position`, the outermost first. Axes that do not move evenly precede all."""
 
     def stride(axis: Var) -> float:
         return abs(target.largest(stride_along(position, axis) or 0)) or math.inf
@@ -115,14 +128,17 @@ def _follow(nest: Nest, axes: Sequence[Var]) -> None:
         buffer = store.buffer
         if not (buffer.pinned or buffer.keeps_order):
             ranks = [max((depth.get(axis, len(depth)) for axis in index.free), default=-1) for index in store.indices]
-            buffer.order, buffer.follows = tuple(sorted(range(len(ranks)), key=ranks.__getitem__)), True
+            buffer.order = tuple(sorted(range(len(ranks)), key=ranks.__getitem__))
+            buffer.follows = True
 
 
 def _flattened(axes: Sequence[Var], into: Var) -> dict[Var, Index]:
+    """Bindings that replace the loops over `axes` by the one loop `into`."""
     return dict(zip(axes, unflatten(of(into), [axis.size for axis in axes]), strict=True))
 
 
 def _around_template(nest: Nest, result: TemplateResult) -> Part | None:
+    """Make the nest the epilogue of a template. That needs loops which visit each element of `result` once."""
     template = result.template
     groups = [dense_axes(index, axis.size) for index, axis in zip(result.indices, template.axes, strict=True)]
     order = [axis for group in groups for axis in group or ()]
@@ -130,11 +146,9 @@ def _around_template(nest: Nest, result: TemplateResult) -> Part | None:
         return None
     if nest.follows:
         _follow(nest, order)
-    bindings = {
-        k: v
-        for group, axis in zip(groups, template.axes, strict=True)
-        for k, v in _flattened(group or (), axis).items()
-    }
+    bindings: dict[Var, Index] = {}
+    for group, axis in zip(groups, template.axes, strict=True):
+        bindings |= _flattened(group or (), axis)
     nest.rewrite(Rewrite(bindings, known={result: Local(result.dtype, "result")}))
     return Part(template, [*nest.stores, *template.side_stores()], nest.sources)
 
@@ -143,42 +157,65 @@ def _reduction(
     nest: Nest, axes: list[Var], reductions: Sequence[Reduce], loads: Sequence[Load], target: Target
 ) -> Part:
     # A tile has one axis of columns, so a store along a reduction's column has all its other axes in the rows.
+    """Lay out a nest that has reductions. `loads` has the largest load first."""
     along = [store for store in nest.stores if not store.free <= set(axes)]
     folded = frozenset().union(*(each.free for each in reductions), *(store.free & set(axes) for store in along))
-    rows, columns = [axis for axis in axes if axis in folded], [axis for axis in axes if axis not in folded]
-    turned = [axis for site in loads[:1] for axis in rows if stride_along(site.position, axis) == 1]
-    if loads and any(stride_along(loads[0].position, axis) == 1 for axis in loads[0].free - folded):
-        turned = []
+    rows = [axis for axis in axes if axis in folded]
+    columns = [axis for axis in axes if axis not in folded]
+    # If the largest load runs along a row axis, and along no other, that axis becomes the innermost of the rows.
+    turned = []
+    if loads:
+        largest = loads[0]
+        if not any(stride_along(largest.position, axis) == 1 for axis in largest.free - folded):
+            turned = [axis for axis in rows if stride_along(largest.position, axis) == 1]
     rows = [*(axis for axis in rows if axis not in turned), *turned]
-    row, streams = Var(volume(axis.size for axis in rows)), streams_weights(nest.values, target)
+    row = Var(volume(axis.size for axis in rows))
+    streams = streams_weights(nest.values, target)
     nest.rewrite(Rewrite(_flattened(rows, row) | _flattened(columns, column(volume(axis.size for axis in columns)))))
     length = max(target.example(each.column.size) for each in reductions)
     return Part(Reduction(row, length, transposes=bool(turned), streams=streams), nest.stores, nest.sources)
 
 
 def _elementwise(nest: Nest, axes: list[Var], large: Sequence[Load], target: Target) -> Part:
-    """The columns are the innermost axis, and those outside it as long as no index must tell them apart."""
-    columns, turned = axes[-1:], None
-    for site in large if axes else ():
-        if stride_along(site.position, axes[-1]) not in (0, 1):
-            turned = turned or next((axis for axis in axes if stride_along(site.position, axis) == 1), None)
+    """Lay out a nest that has no reductions.
+
+    The columns are the innermost axis, and those outside it as long as no index must tell them apart.
+    """
+    columns = axes[-1:]
+    turned = _turned_axis(axes, large)
     indices = [store.position for store in nest.stores]
-    indices += [index for v in walk(nest.values) for index in ([v.position] if isinstance(v, Load) else v.indices)]
+    for value in walk(nest.values):
+        indices += [value.position] if isinstance(value, Load) else value.indices
     for axis in reversed(axes[:-1]):
         size = volume(each.size for each in columns)
         ragged = turned is None and isinstance(size, int) and (size % 8 != 0 or size < 32)
         if axis is turned or not (ragged or all(_run_on(index, axis, columns[0]) for index in indices)):
             break
         columns.insert(0, axis)
-    rows = [*(axis for axis in axes if axis not in columns and axis is not turned), *filter(None, [turned])]
+    rows = [axis for axis in axes if axis not in columns and axis is not turned]
+    if turned is not None:
+        rows.append(turned)
     row, across = (Var(volume(axis.size for axis in group)) for group in (rows, columns))
     nest.rewrite(Rewrite(_flattened(rows, row) | _flattened(columns, across)))
     template = Elementwise(row, across, transposes=turned is not None, example=_volume(axes, target))
     return Part(template, nest.stores, nest.sources)
 
 
+def _turned_axis(axes: Sequence[Var], large: Sequence[Load]) -> Var | None:
+    """The axis along which a large load runs in memory, if that is not the innermost one, as in a transpose."""
+    if not axes:
+        return None
+    for site in large:
+        if stride_along(site.position, axes[-1]) in (0, 1):
+            continue
+        for axis in axes:
+            if stride_along(site.position, axis) == 1:
+                return axis
+    return None
+
+
 def _run_on(index: Index, outer: Var, inner: Var) -> bool:
-    """Whether a step of `outer` goes on where `inner` ends."""
+    """Whether, in `index`, a step of `outer` goes on where `inner` ends. Then one loop can replace the two."""
     divided = (atom.index.free for atom in index.terms if isinstance(atom, (Div, Mod)))
     if any(outer in free or inner in free for free in divided):
         return False

@@ -9,7 +9,9 @@ import torch
 
 from kl_trace._compat.torch_api import keep_gpu_busy
 
-_REPEATS, _CACHE_BYTES, _HEAD_START_CYCLES = 9, 128 << 20, 300_000
+_REPEATS = 9
+_CACHE_BYTES = 128 << 20  # Reading this much empties the GPU's cache.
+_HEAD_START_CYCLES = 300_000  # The GPU is kept busy for this long, while the host queues the launch.
 
 
 @dataclass(frozen=True)
@@ -21,7 +23,7 @@ class Candidate:
 
 
 def time_in_turn(candidates: Mapping[str, Candidate], device: torch.device) -> dict[str, float]:
-    """The µs of each one's second fastest launch."""
+    """Launch the candidates in turn, several times. Returns the µs of each one's second fastest launch."""
     evictor = torch.zeros(_CACHE_BYTES, dtype=torch.uint8, device=device)
     marks: dict[str, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {name: [] for name in candidates}
     for _ in range(_REPEATS):

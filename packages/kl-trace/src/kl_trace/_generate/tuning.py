@@ -35,19 +35,22 @@ from kl_trace._kernels.launch_group import variant_of
 from kl_trace._kernels.launcher import Launcher
 from kl_trace._kernels.source import digest
 
-# What a further kernel costs, and the rate at which it moves a product's result.
-_LAUNCH_US, _BYTES_PER_US = 1.5, 2.5e6
+_LAUNCH_US = 1.5  # What a further kernel costs.
+_BYTES_PER_US = 2.5e6  # The rate at which that kernel moves a product's result.
 # With more rows than this and nothing to fuse, a library's product is as fast as ours.
 _LIBRARY_ROWS = 512
-# Other sizes are timed if their tensors are at most this many times the example's, or have this many elements.
-_GROWTH, _AFFORDABLE = 16, 1 << 28
+# Other sizes are timed if their tensors are at most this many times the example's...
+_GROWTH = 16
+# ...or have at most this many elements.
+_AFFORDABLE = 1 << 28
 
 
 @dataclass(eq=False)
 class _Choice:
-    """The configs that could serve one bucket, the best first. `times` has those of the GPU, by their text.
+    """The configs that could serve one bucket, the best first.
 
-    A kernel's buckets share their `calls`, which go by config and by whether indices are wide.
+    `times` has the µs that were measured on the GPU, by each config's text. A kernel's buckets share one dict of
+    `calls`, whose keys are a config and whether the bucket is wide.
     """
 
     kernel: GeneratedKernel
@@ -61,7 +64,8 @@ class _Choice:
         return [config for config in self.configs if config.timed]
 
     def call(self, config: TileConfig) -> KernelCall:
-        if (key := (config, self.bucket.wide)) not in self.calls:
+        key = (config, self.bucket.wide)
+        if key not in self.calls:
             self.calls[key] = self.kernel.call(config, self.bucket)
         return self.calls[key]
 
@@ -69,7 +73,7 @@ class _Choice:
 class Tuner:
     """Chooses the configs of generated kernels: by timing them, or else by a rule.
 
-    With `timed`, the example's device is a GPU that the kernels are for.
+    `timed` says that the example's device is one of the GPUs that the kernels are for, so that timing is possible.
     """
 
     def __init__(self, target: Target, compiler: Compiler, *, timed: bool) -> None:
@@ -100,27 +104,32 @@ class Tuner:
         return left
 
     def cases(self, kernels: Sequence[GeneratedKernel]) -> list[list[tuple[Expr, KernelCall]]]:
-        """For each kernel, its calls, each with where it applies. The first that does is the right one."""
+        """For each kernel, its calls, each with a condition. The first call whose condition holds is the right one."""
         self._prepare(kernels)
         pending = [choice for key in dict.fromkeys(self._keys[k] for k in kernels) for choice in self._choices[key]]
         self._time(pending)
         while pending:
             self._compiler.compile(b for choice in pending for b in self._bindings(choice, choice.configs[0]))
-            failed = [(choice, why) for choice in pending if (why := self._failure(choice, choice.configs[0]))]
-            for choice, why in failed:
+            failed = []
+            for choice in pending:
+                why = self._failure(choice, choice.configs[0])
+                if why is None:
+                    continue
                 del choice.configs[0]
                 if not choice.configs:
                     raise TraceError(
                         f"The generated kernel {choice.kernel.name!r} does not compile: {why}",
                         "Please report this with the model. optimize=False generates no kernels.",
                     ) from why.__cause__
-            pending = [choice for choice, _ in failed]
+                failed.append(choice)
+            pending = failed
         return [_merged_cases(self._choices[self._keys[kernel]]) for kernel in kernels]
 
     def _rows(self, kernel: GeneratedKernel) -> int:
         return self._target.example(kernel.parts[0].template.axes[1].size)
 
     def _is_bare(self, kernel: GeneratedKernel) -> bool:
+        """Whether the kernel is one large product with nothing fused, which the library runs as fast."""
         return len(kernel.parts) == 1 and self._rows(kernel) > _LIBRARY_ROWS and not self._epilogue_us(kernel)
 
     def _epilogue_us(self, kernel: GeneratedKernel) -> float:
@@ -128,22 +137,25 @@ class Tuner:
         total = 0.0
         for part in kernel.parts:
             values = walk(value for store in part.stores for value in store.values)
-            store, (batch, row, column) = part.stores[0], part.template.axes
+            store = part.stores[0]
+            batch, row, column = part.template.axes
             strides = [stride_along(store.position, axis) for axis in (row, column) if axis.size != 1]
             dense = len(part.stores) == 1 and strides in ([column.size, 1], [1])
             keeps_type = store.value.dtype == part.template.tiles[0].dtype
             only_casts = all(isinstance(value, (Local, Constant)) or value.applies(Op.CAST) for value in values)
             if not (dense and keeps_type and only_casts):
                 total += 2 * self._target.example(batch.size * row.size * column.size) * 2 / _BYTES_PER_US
-        return total + _LAUNCH_US * bool(total)
+        return total + _LAUNCH_US if total else 0.0
 
     def _example_choice(self, kernel: GeneratedKernel) -> _Choice:
         example = self._target.samples.point(0)
         return next(choice for choice in self._choices[self._keys[kernel]] if choice.bucket.point == example)
 
     def _prepare(self, kernels: Sequence[GeneratedKernel]) -> None:
-        """Kernels with the same source, arguments and shapes share their choices."""
-        for kernel in (kernel for kernel in kernels if kernel not in self._keys):
+        """Give each new kernel a choice for each bucket. Kernels with equal source, arguments and shapes share them."""
+        for kernel in kernels:
+            if kernel in self._keys:
+                continue
             first_bucket, *others = kernel.buckets()
             first = _Choice(kernel, first_bucket, kernel.configs(first_bucket), {})
             shapes = [(buffer.dtype, buffer.memory_shape) for buffer in kernel.buffers]
@@ -155,13 +167,15 @@ class Tuner:
         if not self._timed or choice.times is not None:
             return False
         if choice is self._example_choice(choice.kernel):
-            return len(choice.timed) + bool(_products(choice.kernel)) > 1
+            rivals = len(choice.timed)
+            if _products(choice.kernel):
+                rivals += 1  # The library.
+            return rivals > 1
         template = choice.kernel.parts[0].template
         if not template.timed_in_each_bucket or choice.bucket.wide or len(choice.timed) < 2:
             return False
-        return self._largest_buffer(choice) <= max(
-            _GROWTH * self._largest_buffer(self._example_choice(choice.kernel)), _AFFORDABLE
-        )
+        in_example = self._largest_buffer(self._example_choice(choice.kernel))
+        return self._largest_buffer(choice) <= max(_GROWTH * in_example, _AFFORDABLE)
 
     def _largest_buffer(self, choice: _Choice) -> int:
         return max(self._target.at(buffer.size, choice.bucket.point) for buffer in choice.kernel.buffers)
@@ -170,10 +184,12 @@ class Tuner:
         return [bind_exactly(choice.call(config), arch, choice.bucket.point) for arch in self._target.archs]
 
     def _failure(self, choice: _Choice, config: TileConfig) -> Unusable | None:
+        """Why the config does not compile for some target GPU, if it does not."""
         results = map(self._compiler.result, self._bindings(choice, config))
         return next((result for result in results if isinstance(result, Unusable)), None)
 
     def _file(self, choice: _Choice) -> Path:
+        """The file in which the choice's times are cached."""
         host = torch.cuda.get_device_name(self._target.device), TRITON.version
         calls = [choice.call(config).key for config in choice.timed]
         name = digest(repr((host, self._keys[choice.kernel], choice.bucket.point, calls)))
@@ -208,13 +224,18 @@ class Tuner:
             choice.configs.sort(key=lambda config, times=choice.times or {}: times.get(str(config), math.inf))  # type: ignore[misc]
 
     def _measure(self, choice: _Choice) -> dict[str, float]:
-        kernel, device, point = choice.kernel, self._target.device, choice.bucket.point
+        """Time the choice's configs on the GPU, and at the example's sizes the library's products too."""
+        kernel = choice.kernel
+        device = self._target.device
+        point = choice.bucket.point
         noise = torch.Generator(device).manual_seed(0)
         tensors = [self._sample(buffer, point, noise) for buffer in kernel.buffers]
         inputs = [t for t, b in zip(tensors, kernel.buffers, strict=True) if b.data is None and b in kernel.reads]
         candidates: dict[str, Candidate] = {}
         with contextlib.closing(Launcher(self._files.__getitem__, device, point)) as launcher:
-            for config in (config for config in choice.timed if not self._failure(choice, config)):
+            for config in choice.timed:
+                if self._failure(choice, config):
+                    continue
                 binding = next(b for b in self._bindings(choice, config) if b.arch.name == launcher.arch)
                 launch = launcher.prepare(self._variant(binding), [tensor.data_ptr() for tensor in tensors])
                 candidates[str(config)] = Candidate(launch, inputs)
@@ -228,6 +249,7 @@ class Tuner:
         return self._variants[key]
 
     def _sample(self, buffer: TensorBuffer, point: Point, noise: torch.Generator) -> torch.Tensor:
+        """A tensor that stands for `buffer` while a kernel is timed."""
         count = max(self._target.at(buffer.size, point), 1)
         tensor = torch.empty(count, dtype=buffer.dtype, device=self._target.device)
         if buffer.dtype.is_floating_point and buffer.dtype.itemsize > 1:
@@ -240,14 +262,16 @@ class Tuner:
         """The same products in cuBLAS, which is what the runtimes call."""
 
         def operand(product: Matmul, side: int) -> torch.Tensor:
-            site, (batch, row, column) = product.tiles[side], product.axes
+            site = product.tiles[side]
+            batch, row, column = product.axes
             axes = (row, product.depth) if side == 0 else (product.depth, column)
             flipped = isinstance(site, Load) and stride_along(site.position, axes[1]) != 1
             shape = [self._target.example(axis.size) for axis in (batch, *(axes[::-1] if flipped else axes))]
             tensor = torch.randn(shape, generator=noise, dtype=site.dtype, device=self._target.device)
             return (tensor.mT if flipped else tensor).squeeze(0)
 
-        left, rights = operand(products[0], 0), [operand(product, 1) for product in products]
+        left = operand(products[0], 0)
+        rights = [operand(product, 1) for product in products]
         return Candidate(lambda: [left @ right for right in rights], [left])
 
 
@@ -257,7 +281,7 @@ def _products(kernel: GeneratedKernel) -> list[Matmul]:
 
 
 def _merged_cases(choices: Sequence[_Choice]) -> list[tuple[Expr, KernelCall]]:
-    """Buckets in a row that chose the same call become one case, with the condition of the last."""
+    """A case for each bucket. Neighbours that chose the same call become one case, with the condition of the last."""
     cases: list[tuple[Expr, KernelCall]] = []
     for choice in choices:
         call = choice.call(choice.configs[0])

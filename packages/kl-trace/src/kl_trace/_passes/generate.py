@@ -14,8 +14,9 @@ from kl_trace._generate.checks import anchor_assertions
 from kl_trace._generate.fusion import fuse
 from kl_trace._generate.items import CheckPart, PlainCopy
 from kl_trace._generate.kernel import GeneratedKernel, join_parts
-from kl_trace._generate.program import Kept, LoopProgram
+from kl_trace._generate.program import LoopProgram
 from kl_trace._generate.rules import add_event
+from kl_trace._generate.steps import Kept
 from kl_trace._generate.target import Target
 from kl_trace._generate.tuning import Tuner
 from kl_trace._ir.indices import needs_check
@@ -26,10 +27,10 @@ _END = "the end of forward"
 
 @dataclass(frozen=True)
 class Generator:
-    """Generated launches are numbered from `first_id`, past the user's.
+    """What generating kernels needs besides the tape.
 
-    With `only_checks`, every operator stays with the runtime, and kernels are made for the checks of indices and
-    assertions alone.
+    Generated launches are numbered from `first_id`, past the user's. With `only_checks`, every operator stays with the
+    runtime, and kernels are made only for the checks of indices and assertions.
     """
 
     target: Target
@@ -46,9 +47,11 @@ def generate_kernels(tape: Tape, generator: Generator) -> Tape:
     if by_library := generator.tuner.left_to_library(plan.kernels):
         plan = schedule(tape, generator.target, by_library)
     cases = dict(zip(plan.kernels, generator.tuner.cases(plan.kernels), strict=True))
-    storages, ids = plan.storages, itertools.count(generator.first_id)
+    storages = plan.storages
+    ids = itertools.count(generator.first_id)
 
     def place(buffer: TensorBuffer) -> int:
+        """The buffer's storage on the new tape, which is added at its first use."""
         if buffer.storage is None:
             buffer.storage = len(storages)
             storages.append(_storage(buffer))
@@ -63,10 +66,10 @@ def generate_kernels(tape: Tape, generator: Generator) -> Tape:
             events.append(Write(whole(storages, target), replace(whole(storages, target), storage=source), "a copy"))
         else:
             written = frozenset(at for at, buffer in enumerate(item.buffers) if buffer in item.writes)
-            places, lines = tuple(map(place, item.buffers)), tuple(item.lines)
-            events.append(
-                KernelLaunch(cases[item][0][1], places, lines[-1], next(ids), written, tuple(cases[item]), lines)
-            )
+            places = tuple(map(place, item.buffers))
+            lines = tuple(item.lines)
+            _, first_call = cases[item][0]
+            events.append(KernelLaunch(first_call, places, lines[-1], next(ids), written, tuple(cases[item]), lines))
     final = {storage: place(buffer) for storage, buffer in plan.final.items()}
     for storage, last in final.items():
         if last != storage and storages[storage].kind in ("input", "constant"):
@@ -103,7 +106,8 @@ def schedule(tape: Tape, target: Target, by_library: Set[int] = frozenset(), *, 
     copying_checks: set[int] = set()
     while True:
         plan = _schedule(tape, LoopProgram(tape, target, by_library, copying_checks), only_checks)
-        if not (alone := {item.position for item in plan.items if isinstance(item, CheckPart)}):
+        alone = {item.position for item in plan.items if isinstance(item, CheckPart)}
+        if not alone:
             return plan
         copying_checks |= alone
 
@@ -112,7 +116,8 @@ def _schedule(tape: Tape, program: LoopProgram, only_checks: bool) -> Schedule:
     target = program.target
     for position, event in enumerate(tape.events):
         add_event(program, event, position, only_checks=only_checks)
-    program.operator, program.origin = "copy", _END
+    program.operator = "copy"
+    program.origin = _END
     results = tape.results if only_checks else [program.dense(ref, any_order=False) for ref in tape.results]
     results = anchor_assertions(program, results, sorted(replace(tape, results=[]).visible()))
     final = {storage: program.buffer(storage) for storage in sorted(replace(tape, results=results).visible())}
@@ -123,7 +128,10 @@ def _schedule(tape: Tape, program: LoopProgram, only_checks: bool) -> Schedule:
 
 
 def _storage(buffer: TensorBuffer) -> Storage:
-    """TensorRT 8.6 has no int64, so such a buffer goes as pairs of int32 if only generated kernels see it."""
+    """The tape's storage for a buffer.
+
+    TensorRT 8.6 has no int64, so such a buffer goes as pairs of int32 if only generated kernels see it.
+    """
     dtype, shape = buffer.dtype, buffer.memory_shape
     if dtype == torch.int64 and not buffer.pinned and buffer.data is None:
         dtype, shape = torch.int32, (*shape, 2)

@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
+from kl_trace._generate.casts import convert
 from kl_trace._generate.index import Index, flatten, loops, of, unflatten
 from kl_trace._generate.ops import Fold
-from kl_trace._generate.program import Element, IndexedView, Indices, LoopProgram, Unsupported, convert
+from kl_trace._generate.program import Element, IndexedView, Indices, LoopProgram, Unsupported
 from kl_trace._generate.rules.pooling import UNROLLED_TAPS, per_axis
 from kl_trace._generate.rules.registry import rule
 from kl_trace._generate.sizes import volume

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 
 from kl_trace._compat.torch_api import schema_of
+from kl_trace._generate.casts import convert
 from kl_trace._generate.ops import LIBDEVICE, Op
-from kl_trace._generate.program import IndexedView, Indices, LoopProgram, convert
+from kl_trace._generate.program import IndexedView, Indices, LoopProgram
 from kl_trace._generate.rules.registry import rule
 from kl_trace._generate.values import FALSE, Constant, Value, bitcast, computed_in, constant, index_value, scalar, where
 from kl_trace._ir.tape import Operation, Ref

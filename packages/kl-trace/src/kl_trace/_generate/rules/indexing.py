@@ -13,9 +13,10 @@ from typing import Any
 import torch
 
 from kl_trace._compat.torch_api import PythonMod
+from kl_trace._generate.casts import convert
 from kl_trace._generate.index import ZERO, Index, Lookup, flatten, of, unflatten
 from kl_trace._generate.ops import Fold
-from kl_trace._generate.program import IndexedView, Indices, LoopProgram, Unsupported, convert
+from kl_trace._generate.program import IndexedView, Indices, LoopProgram, Unsupported
 from kl_trace._generate.rules.registry import rule
 from kl_trace._generate.sizes import plain, volume
 from kl_trace._generate.values import TRUE, Value, all_of, index_value, inside, scalar, where

@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
+from kl_trace._generate.casts import convert
 from kl_trace._generate.index import ZERO, loops, of
 from kl_trace._generate.ops import Fold
-from kl_trace._generate.program import Element, IndexedView, Indices, LoopProgram, Unsupported, convert
+from kl_trace._generate.program import Element, IndexedView, Indices, LoopProgram, Unsupported
 from kl_trace._generate.rules.registry import rule
 from kl_trace._generate.templates.grouped_matmul import GroupedProduct
 from kl_trace._generate.templates.matmul import Matmul

@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 
+from kl_trace._generate.casts import convert
 from kl_trace._generate.index import ZERO, flatten, loops, of, unflatten
 from kl_trace._generate.ops import Fold, Op
-from kl_trace._generate.program import Element, IndexedView, Indices, LoopProgram, convert
+from kl_trace._generate.program import Element, IndexedView, Indices, LoopProgram
 from kl_trace._generate.rules.elementwise import exp
 from kl_trace._generate.rules.registry import rule
 from kl_trace._generate.sizes import floor_div, plain, volume

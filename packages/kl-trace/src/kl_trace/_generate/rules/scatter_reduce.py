@@ -6,8 +6,9 @@ import math
 
 import torch
 
+from kl_trace._generate.casts import convert
 from kl_trace._generate.ops import Fold, Op
-from kl_trace._generate.program import IndexedView, Indices, LoopProgram, Unsupported, convert
+from kl_trace._generate.program import IndexedView, Indices, LoopProgram, Unsupported
 from kl_trace._generate.rules.indexing import _for_each, _with
 from kl_trace._generate.rules.registry import rule
 from kl_trace._generate.values import Value, all_of, bitcast, greatest, index_value, inside, where

@@ -9,9 +9,10 @@ import torch
 
 from kl_core import Expr
 from kl_trace._generate.buffers import TensorBuffer
+from kl_trace._generate.casts import convert
 from kl_trace._generate.index import ZERO, Index, Lookup, flatten, loops, of, unflatten
 from kl_trace._generate.ops import Fold, Op
-from kl_trace._generate.program import IndexedView, Indices, LoopProgram, Unsupported, convert
+from kl_trace._generate.program import IndexedView, Indices, LoopProgram, Unsupported
 from kl_trace._generate.rules.elementwise import common_type
 from kl_trace._generate.rules.registry import rule
 from kl_trace._generate.rules.scatter_reduce import ordered_key
