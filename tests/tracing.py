@@ -8,7 +8,7 @@ import torch
 
 from comparing import Function, assert_matches, clones
 from kl_core import GRAPH, Method
-from kl_trace import DYNAMIC_MAX, Example, Settings, running_on, trace_program
+from kl_trace import Example, Settings, running_on, trace_program
 from kl_trace._capture.tracer import Tracer
 from kl_trace._explore.stages import trace_stages
 from kl_trace._interpreter.tape import run_tape
@@ -16,6 +16,8 @@ from kl_trace._kernels.archs import choose_archs
 from kl_trace._kernels.compiler import Compiler
 from kl_trace._onnx.placement import falls_to_the_cpu
 from kl_trace._sizes.declare import declare
+
+DYNAMIC_MAX = 4096  # The default of `compile`.
 
 
 def as_module(model):

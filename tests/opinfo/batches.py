@@ -14,11 +14,11 @@ import torch
 
 import kernel_lens as kl
 from kl_core import graph_folder
-from kl_trace import DYNAMIC_MAX, Settings, trace_program
+from kl_trace import Settings, trace_program
 from opinfo.compare import difference, eager
 from opinfo.samples import VALUES
 from support import device_of
-from tracing import on_the_cpu
+from tracing import DYNAMIC_MAX, on_the_cpu
 
 _BATCH = 48
 # Two calls are plain, and later ones are replayed at new addresses.

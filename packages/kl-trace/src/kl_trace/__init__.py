@@ -13,12 +13,11 @@ from kl_trace._interpreter.kernel import TENSOR_MAP, InterpretedKernel
 from kl_trace._kernels.shared_memory import report_cards_left_out
 from kl_trace._onnx.for_cpu import graph_for_cpu
 from kl_trace._onnx.outline import outline
-from kl_trace._pipeline.program import DYNAMIC_MAX, Settings, Traced, is_reached, trace_program
+from kl_trace._pipeline.program import Settings, Traced, is_reached, trace_program
 from kl_trace._verify.validate import validate_bundle
 from kl_trace._verify.verify import device_for, graph_of_call, verify_bundle
 
 __all__ = [
-    "DYNAMIC_MAX",
     "REQUIREMENTS",
     "TENSOR_MAP",
     "Clock",

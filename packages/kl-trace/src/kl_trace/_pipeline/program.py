@@ -26,7 +26,7 @@ from kl_trace._explore.aliasing import require_real_copies
 from kl_trace._explore.autotune import exposed_constants
 from kl_trace._explore.branches import MAX_GRAPHS, Branch, report_holes
 from kl_trace._explore.launches import LaunchPlan, compile_launches, plan_launches
-from kl_trace._explore.stages import StageNode, trace_stages
+from kl_trace._explore.stages import StageNode, TracedMethod, trace_stages
 from kl_trace._generate.sizes import at_most
 from kl_trace._generate.target import Target
 from kl_trace._generate.tuning import Tuner
@@ -43,8 +43,6 @@ from kl_trace._pipeline.interface import Interface, interface_of
 from kl_trace._sizes.declare import declare, report_guess
 from kl_trace._sizes.symbols import Size, size_of
 from kl_trace._verify.replay_check import check_launches
-
-DYNAMIC_MAX = 4096
 
 
 @dataclass(frozen=True)
@@ -71,9 +69,10 @@ class Settings:
 class Traced:
     """One graph that has been written, with what its check needs.
 
-    `state_tensors` are the model's own tensors behind the signature's states. `on_target` says that the example is on a
-    GPU that the kernels were compiled for. The graph `serves_example` if a call on its method's example runs it. Unless
-    it `may_grow`, nobody has allowed larger inputs for its kernels.
+    `state_tensors`: the model's own tensors behind the signature's states.
+    `on_target`: whether the example is on a GPU that the kernels were compiled for.
+    `serves_example`: whether a call on its method's example runs this graph.
+    `may_grow`: whether the check may run the user's kernels at sizes above the example's.
     """
 
     manifest: Manifest
@@ -113,39 +112,58 @@ def trace_program(model: Any, methods: Mapping[str, Method], folder: Path, setti
             traces[name] = trace_stages(tracer, on_target, MAX_GRAPHS)
             if tracer.declaration.guessed:
                 report_guess(example, tracer.declaration)
-        every = [node.branch for trace in traces.values() for node in trace.stages]
-        states = _states_of(every) if every[1:] else []
-        weights, traced = WeightsFile(folder, shared=len(every) > 1), list[Traced]()
+        branches = [node.branch for trace in traces.values() for node in trace.stages]
+        has_several_graphs = len(branches) > 1
+        states = _states_of(branches) if has_several_graphs else []
+        weights = WeightsFile(folder, shared=has_several_graphs)
+        traced: list[Traced] = []
         for name, trace in traces.items():
-            nodes = trace.stages
-            written: set[StageNode] = set()
-            for node, (interface, stage) in _interfaces(nodes).items():
-                if stage is not None and stage.follows is not None and nodes[stage.follows] not in written:
-                    continue
-                place = Destination(folder, len(traced), weights)
-                job = _GraphJob(node.branch, interface, states, place, node.branch.on_target, stage, node.is_real)
-                try:
-                    traced.append(replace(_finish(job, name, settings), serves_example=node.serves_example))
-                    written.add(node)
-                except KernelLensError as error:
-                    if node.serves_example:
-                        raise
-                    logger.warning("The sizes around %s get no graph. %s", node.example_path.point, error.cause)
-                    shutil.rmtree(job.place.folder, ignore_errors=True)
-            for alternatives in trace.alternatives:
-                if branches := [node.branch for node in alternatives if node in written]:
-                    report_holes(branches)
+            first_place = Destination(folder, len(traced), weights)
+            traced += _write_method(name, trace, states, first_place, settings)
     return traced
+
+
+def _write_method(
+    method: str, trace: TracedMethod, states: Sequence[Storage], first_place: Destination, settings: Settings
+) -> list[Traced]:
+    """Write the graphs of one method, numbered from `first_place` on.
+
+    If a graph fails that the example does not need, it is left out with a warning, and so are the stages after it.
+    """
+    nodes = trace.stages
+    written: dict[StageNode, Traced] = {}
+    for node, (interface, stage) in _interfaces(nodes).items():
+        if stage is not None and stage.follows is not None and nodes[stage.follows] not in written:
+            continue
+        place = replace(first_place, number=first_place.number + len(written))
+        job = _GraphJob(node.branch, interface, states, place, node.branch.on_target, stage, node.is_real)
+        try:
+            written[node] = replace(_finish(job, method, settings), serves_example=node.serves_example)
+        except KernelLensError as error:
+            if node.serves_example:
+                raise
+            logger.warning("The sizes around %s get no graph. %s", node.example_path.point, error.cause)
+            shutil.rmtree(job.place.folder, ignore_errors=True)
+    for alternatives in trace.alternatives:
+        if branches := [node.branch for node in alternatives if node in written]:
+            report_holes(branches)
+    return list(written.values())
 
 
 def is_reached(manifest: Manifest, others: Sequence[Manifest]) -> bool:
     """Whether a call starts with this graph, or gets to it from one of `others`."""
+    if manifest.stage is None or manifest.stage.follows is None:
+        return True
     numbers = [other.stage.number for other in others if other.stage and other.method == manifest.method]
-    return manifest.stage is None or manifest.stage.follows in (None, *numbers)
+    return manifest.stage.follows in numbers
 
 
 def _interfaces(nodes: Sequence[StageNode]) -> dict[StageNode, tuple[Interface, Stage | None]]:
-    """Each of `nodes` comes before those that follow it. A stage's number is its place among them."""
+    """What each stage takes and gives, and its record in the manifest. A method with no read has no such record.
+
+    Each of `nodes` comes before those that follow it, and a stage's number is its place among them. They are visited
+    from the last to the first, since a stage must give what its followers need.
+    """
     follows = {follower: number for number, node in enumerate(nodes) for follower in node.followers}
     found: dict[StageNode, tuple[Interface, Stage | None]] = {}
     for number, node in reversed(list(enumerate(nodes))):
@@ -170,8 +188,12 @@ class _GraphJob:
 
 
 def _states_of(branches: Sequence[Branch]) -> list[Storage]:
+    """Each tensor that any of these branches keeps as state, once."""
     tapes = [branch.tape for branch in branches]
-    found = {_memory(tape.storages[at]): tape.storages[at] for tape in tapes for at in sorted(tape.states())}
+    found = {}
+    for tape in tapes:
+        for at in sorted(tape.states()):
+            found[_memory(tape.storages[at])] = tape.storages[at]
     return list(found.values())
 
 
@@ -180,31 +202,39 @@ def _memory(storage: Storage) -> int | None:
 
 
 def _with_states(tape: Tape, states: Sequence[Storage]) -> Tape:
-    """Every graph takes all the states, also those that it only reads or does not use."""
-    storages, shared = list(tape.storages), []
+    """The tape with all of the model's states. Every graph takes them all, even if it only reads or never uses one."""
+    storages = list(tape.storages)
+    shared = []
     known = {_memory(storage): at for at, storage in enumerate(storages)}
     for state in states:
-        shared.append(known.get(_memory(state), len(storages)))
-        storages += [state] * (shared[-1] == len(storages))
+        if _memory(state) in known:
+            shared.append(known[_memory(state)])
+        else:
+            shared.append(len(storages))
+            storages.append(state)
     return replace(tape, storages=storages, shared=tuple(shared))
 
 
 def _finish(job: _GraphJob, method: str, settings: Settings) -> Traced:
-    tracer, plan = job.branch.tracer, job.branch.plan
-    example, archs, path = tracer.example, tracer.compiler.archs, job.branch.example_path
+    """Write one graph, check its launches if a GPU can, and describe it."""
+    tracer = job.branch.tracer
+    plan = job.branch.plan
+    example = tracer.example
+    archs = tracer.compiler.archs
+    path = job.branch.example_path
     may_be_plain = settings.optimize == "auto" and not path.tape.launches and job.stage is None
     made = _plain_graph(job) if may_be_plain else None
     made = made or _build(job)
-    ours = {at: launch for at, (launch, _) in made.launches.items() if at not in plan.groups}
+    generated = {at: launch for at, (launch, _) in made.launches.items() if at not in plan.groups}
     if settings.validate and job.on_target and (job.stage is None or job.is_real):
-        specs = {at: spec for at, (_, spec) in made.launches.items() if at not in ours}
+        specs = {at: spec for at, (_, spec) in made.launches.items() if at not in generated}
         with torch.cuda.device(example.device):
             check_launches(tracer, path, specs, job.place.root, exposed_constants(path))
-    notes = {"weights": weights_digest(path.tape)} if ours else {}
+    producer = {"torch": TORCH.version, "triton": TRITON.version, "device": _describe_device(tracer)}
+    if generated:
+        producer["weights"] = weights_digest(path.tape)
     if example.replacements.names:
-        notes["replaced"] = ", ".join(example.replacements.names)
-    card = torch.cuda.get_device_properties(example.device) if example.device.type == "cuda" else None
-    device = f"{card.name}, {card.multi_processor_count} SMs" if card else f"{archs[0].name}, {archs[0].processors} SMs"
+        producer["replaced"] = ", ".join(example.replacements.names)
     manifest = Manifest(
         name=settings.name,
         signature=made.signature,
@@ -212,14 +242,14 @@ def _finish(job: _GraphJob, method: str, settings: Settings) -> Traced:
         launches=tuple(
             replace(launch, tunings=tuple(plan.tunings[at]))
             for at, (launch, _) in made.launches.items()
-            if at not in ours
+            if at not in generated
         ),
-        generated=tuple(ours.values()),
+        generated=tuple(generated.values()),
         index_checks=made.index_checks,
         archs=tuple(one.name for one in archs),
         matmul_tf32=_uses_tf32(torch.backends.cuda.matmul, torch.backends.cuda.matmul),
         conv_tf32=_conv_tf32(),
-        producer={"torch": TORCH.version, "triton": TRITON.version, "device": device, **notes},
+        producer=producer,
         method=method,
         stage=job.stage,
     )
@@ -227,12 +257,29 @@ def _finish(job: _GraphJob, method: str, settings: Settings) -> Traced:
     return Traced(manifest, example, made.state_tensors, job.on_target, may_grow=may_grow)
 
 
+def _describe_device(tracer: Tracer) -> str:
+    """The GPU that the example is on, or else the first arch that the kernels are compiled for."""
+    device = tracer.example.device
+    if device.type == "cuda":
+        card = torch.cuda.get_device_properties(device)
+        return f"{card.name}, {card.multi_processor_count} SMs"
+    arch = tracer.compiler.archs[0]
+    return f"{arch.name}, {arch.processors} SMs"
+
+
 def _build(job: _GraphJob, *, gpu_only: bool = False) -> Assembled:
-    tracer, plan = job.branch.tracer, job.branch.plan
-    coverage, path = job.branch.coverage, job.branch.example_path
+    """Run the passes on the job's tape, and write its graph.
+
+    With `gpu_only`, the graph gets no generated kernel, and is refused unless the runtime can run it all on the GPU.
+    """
+    tracer = job.branch.tracer
+    plan = job.branch.plan
+    coverage = job.branch.coverage
+    path = job.branch.example_path
     by_kernels = {storage for launch in path.tape.launches for storage in writes(launch)}
-    for storage in path.frozen.keys() & (_with_states(path.tape, job.states).states() | by_kernels):
-        raise path.frozen[storage]
+    written = _with_states(path.tape, job.states).states() | by_kernels
+    if frozen_but_written := path.frozen.keys() & written:
+        raise path.frozen[next(iter(frozen_but_written))]
     if not path.reads:  # The last stage has the whole tape.
         require_real_copies(coverage, tracer.symbols.expr)
     tape = _with_states(job.interface.tape, job.states)
@@ -252,6 +299,7 @@ def _build(job: _GraphJob, *, gpu_only: bool = False) -> Assembled:
 
 
 def _at_most(tracer: Tracer, plan: LaunchPlan, first: Size, second: Size) -> bool:
+    """Whether `first <= second` at all sizes that the graph serves."""
     if at_most(first, second):
         return True
     test = Expr.call("le", tracer.symbols.expr(size_of(first)), tracer.symbols.expr(size_of(second)))
@@ -259,7 +307,8 @@ def _at_most(tracer: Tracer, plan: LaunchPlan, first: Size, second: Size) -> boo
 
 
 def _require_no_check(tape: Tape) -> None:
-    for event in filter(needs_check, tape.events):
+    event = next(filter(needs_check, tape.events), None)
+    if event is not None:
         raise TraceError(
             f"The code at {event.origin} asserts, or may get an index out of range. A plain graph cannot report that.",
             "Let it be generated.",
@@ -267,8 +316,9 @@ def _require_no_check(tape: Tape) -> None:
 
 
 def _plain_graph(job: _GraphJob) -> Assembled | None:
-    """A model that launches nothing needs no plugin, if the runtime's own operators serve it."""
-    tracer, plan = job.branch.tracer, job.branch.plan
+    """Write a model with no launch as a graph that needs no plugin. None if the runtime's operators fall short."""
+    tracer = job.branch.tracer
+    plan = job.branch.plan
     plain = Tracer(tracer.example, tracer.declaration, tracer.compiler, generates=False)
     try:
         branch = Branch(plain, plan_launches(plain, on_target=False))
@@ -292,7 +342,9 @@ def _plain_graph(job: _GraphJob) -> Assembled | None:
 
 
 def _target(tracer: Tracer, plan: LaunchPlan) -> Target:
-    coverage, archs, device = plan.coverage, tracer.compiler.archs, tracer.example.device
+    coverage = plan.coverage
+    archs = tracer.compiler.archs
+    device = tracer.example.device
     return Target(
         archs=archs,
         device=device,
