@@ -58,6 +58,13 @@ def _assert_layers(result: Any, x: Array) -> None:
     _assert_equal(result["top"], y.max(1), f"top for {len(x)} rows")
 
 
+def _assert_stateful(runner: Runner, state: float) -> None:
+    """Run the sample "stateful" once. Each element of its state must then be `state`."""
+    x = _rows(3)
+    _assert_equal(runner.run((x,)), 2 * _rows(3) + np.float32(state), f"the result with the state {state}")
+    _assert_equal(x, 2 * _rows(3), "the updated input")
+
+
 @contextlib.contextmanager
 def _refused(kind: type[KernelLensError], what: str) -> Iterator[None]:
     try:
@@ -133,19 +140,21 @@ class Suite:
 
     def test_it_updates_inputs_and_keeps_state(self) -> None:
         with self._load("stateful") as runner, self._load("stateful") as other:
-            for chosen, reset, state in [(runner, 0, 0.5), (runner, 0, 0.25), (other, 0, 0.5), (runner, 1, 0.5)]:
-                if reset:
-                    chosen.reset_state()
-                x = _rows(3)
-                _assert_equal(chosen.run((x,)), 2 * _rows(3) + np.float32(state), f"the result with the state {state}")
-                _assert_equal(x, 2 * _rows(3), "the updated input")
+            _assert_stateful(runner, 0.5)
+            _assert_stateful(runner, 0.25)
+            _assert_stateful(other, 0.5)
+            runner.reset_state()
+            _assert_stateful(runner, 0.5)
 
     def test_a_bound_call_sees_new_contents(self) -> None:
         with self._load("layers") as runner:
             x: Any = DeviceArray.from_numpy(_rows(9)) if isinstance(runner, CudaRunner) else _rows(9)
             bound = runner.bind((x,))
             for seed in range(4):
-                x.upload(_rows(9, seed)) if isinstance(x, DeviceArray) else np.copyto(x, _rows(9, seed))
+                if isinstance(x, DeviceArray):
+                    x.upload(_rows(9, seed))
+                else:
+                    np.copyto(x, _rows(9, seed))
                 _assert_layers(bound(), _rows(9, seed))
 
     def test_threads_may_share_a_runner(self) -> None:

@@ -36,7 +36,8 @@ from kl_ort._runtime import forget_last_error, import_runtime
 from kl_ort._weights import initializers
 from kl_ort._workspace import Workspace, finder_of
 
-CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
+CUDA = "CUDAExecutionProvider"
+CPU = "CPUExecutionProvider"
 
 # Folding turns fills into stored tensors. A fused bias makes Gemm keep a buffer that it later replaces.
 # A fused factor or padding of 0 is skipped, and so hides a NaN or an infinity.
@@ -66,7 +67,7 @@ class _Session:
 
 
 class SessionExecutor:
-    """Runs on `gpu` and its `stream`, or with no `gpu` on the CPU.
+    """An executor that runs a graph in ONNX Runtime: on `gpu` and its `stream`, or with no `gpu` on the CPU.
 
     `graph` replaces the bundle's own. `in_memory_order` picks the bundle's graph that takes inputs in that order.
 
@@ -95,18 +96,29 @@ class SessionExecutor:
         self.run_options = _run_options(waits=False)
         self.not_capturable: str | None = None
         self.unread: set[int] = set()
-        self._bundle, self._library, self._gpu, self._stream = bundle, library, gpu, stream
+        self._bundle = bundle
+        self._library = library
+        self._gpu = gpu
+        self._stream = stream
         file = bundle.graph_in_memory_order if in_memory_order else bundle.file(GRAPH)
         finder = b"" if gpu is None or library is None else finder_of(bundle)
-        # Given a path, ONNX Runtime looks for the weights beside it, where only the first graph has them.
-        self._graph = graph or (file.read_bytes() + finder if bundle.number or finder else str(file))
-        self._shared, self._held = bundle.shared or Shared(), contextlib.ExitStack()
+        self._graph: bytes | str
+        if graph:
+            self._graph = graph
+        elif bundle.number or finder:
+            # Given a path, ONNX Runtime looks for the weights beside it, where only the first graph has them.
+            self._graph = file.read_bytes() + finder
+        else:
+            self._graph = str(file)
+        self._shared = bundle.shared or Shared()
+        self._held = contextlib.ExitStack()
         self._initializers: dict[str, Any] = {}
         self.faults: IndexFaults | None = None
         self._pool: Pool | None = None
         self._workspace: Workspace | None = None
         self._sessions: list[_Session] = []
-        self._steps, self._session_per_step = 0, False
+        self._steps = 0
+        self._session_per_step = False
         try:
             if gpu is not None:
                 self._prepare_gpu(gpu)
@@ -126,12 +138,14 @@ class SessionExecutor:
         return 0 if self._pool is None else self._pool.moves
 
     def _prepare_gpu(self, gpu: Gpu) -> None:
-        record, library = self._bundle.built("onnx"), self._library
+        record = self._bundle.built("onnx")
+        library = self._library
         self.faults = IndexFaults.of(self._bundle.manifest, library, gpu)
         self.unread = unread_inputs(record)
         varies = bool(self._bundle.manifest.signature.domain.symbols)
         if varies and may_convolve(record):
-            self._session_per_step, self.max_steps = True, _MAX_SESSIONS
+            self._session_per_step = True
+            self.max_steps = _MAX_SESSIONS
         if library is not None and may_use_cublas(record):
             self._workspace = self._hold(Workspace, lambda: Workspace(self._stream))
         pools = varies or self._bundle.shared is not None
@@ -142,14 +156,18 @@ class SessionExecutor:
             self._initializers = initializers(weights, import_runtime(), self._bundle, gpu, self._stream)
 
     def _hold(self, kind: type[_Held], make: Callable[[], _Held]) -> _Held:
-        """A model's graphs run on one stream for each GPU, and so can use the same memory."""
+        """The object of this kind that the model's graphs share, held until `close`.
+
+        They run on one stream for each GPU, and so can use the same memory.
+        """
         held = self._shared.acquire((kind.__name__, self._stream), make)
         self._held.callback(self._shared.release, (kind.__name__, self._stream))
         return held
 
     def _load(self) -> _Session:
         self._bundle.require_in_place()  # A later session reads the graph and the weights again, by their paths.
-        runtime, gpu = import_runtime(), self._gpu
+        runtime = import_runtime()
+        gpu = self._gpu
         with self._loading():
             options = _session_options(runtime, self._bundle, self._library, gpu)
             for name, value in self._initializers.items():
@@ -214,7 +232,10 @@ class SessionExecutor:
                 self._pool.end_run(self._stream)
 
     def _options_for(self, session: _Session) -> Any:
-        """A run that does not wait leaves its pinned buffers with the session, so now and then one waits."""
+        """The options of the session's next run.
+
+        A run that does not wait for the GPU leaves its pinned buffers with the session, so now and then a run waits.
+        """
         session.runs += 1
         if self._gpu is None or session.runs % _RUNS_BETWEEN_WAITS or cuda_call("cuStreamIsCapturing", self._stream):
             return self.run_options
@@ -302,7 +323,8 @@ class _Step:
             ) from error
 
     def _bind(self, addresses: Sequence[int]) -> None:
-        executor, binding = self._executor, self._binding
+        executor = self._executor
+        binding = self._binding
         for at, (tensor, address) in enumerate(zip(executor.tensors, addresses, strict=True)):
             if address != self._bound[at] and at not in executor.unread:
                 bind = binding.bind_input if at < executor.input_count else binding.bind_output

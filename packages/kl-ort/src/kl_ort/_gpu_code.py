@@ -20,7 +20,9 @@ OTHER_BUILD = (
     'Or use the backend "tensorrt".'
 )
 _PROVIDER = "capi/libonnxruntime_providers_cuda.so"
-_FAT_BINARY_MAGIC, _PTX, _FOR_ONE_ARCH = 0xBA55ED50, 1, 1 << 20
+_FAT_BINARY_MAGIC = 0xBA55ED50
+_PTX = 1  # The kind of an entry that holds PTX.
+_FOR_ONE_ARCH = 1 << 20  # The flag of an entry such as sm_90a.
 
 
 @dataclass(frozen=True, order=True)
@@ -55,7 +57,10 @@ def check_gpu_code() -> list[Finding]:
 
 
 def usual_targets(library: Path) -> tuple[GpuCode, ...]:
-    """Those of the ordinary kernels, which have the most. Some, such as attention's, are built for fewer GPUs."""
+    """What the library's ordinary kernels were compiled for.
+
+    That is the longest list of any source file. Some kernels, such as attention's, are built for fewer GPUs.
+    """
     with library.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         return max(_targets_of_each_file(data, *_section(data, b".nv_fatbin")), key=len, default=())
 
@@ -77,7 +82,8 @@ def _targets_of_each_file(data: mmap.mmap, at: int, end: int) -> Iterator[tuple[
         magic, header_size, size = struct.unpack_from("<I2xHQ", data, at)
         if magic != _FAT_BINARY_MAGIC:
             return
-        entry, at = at + header_size, at + header_size + size
+        entry = at + header_size
+        at = entry + size
         targets = set()
         while entry < at:
             kind, entry_header_size, code_size, arch, flags = struct.unpack_from("<H2xIQ12xI8xQ", data, entry)

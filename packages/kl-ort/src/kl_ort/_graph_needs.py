@@ -11,8 +11,10 @@ from typing import Any
 from kl_core import ONNX_DOMAIN, BackendRecord
 from kl_ort._runtime import runtime_version
 
-_SETTING, _UNUSED, _UNREAD = "cudnn", "unused", "unread_inputs"
-_OPTIONAL_SINCE = (1, 30)
+_CUDNN = "cudnn"
+_UNREAD = "unread_inputs"
+_UNUSED = "unused"
+_CUDNN_OPTIONAL_SINCE = (1, 30)
 _PLANNED_BY_SHAPE = {"Conv", "ConvTranspose"}
 # Not Softmax: ONNX Runtime fuses it with an Add before it, into a kernel that takes long rows to cuDNN.
 _WITHOUT_CUDNN = {
@@ -28,17 +30,25 @@ def graph_settings(graph: Any) -> dict[str, str]:
     """What `build` records of an onnx-ir graph."""
     unread = " ".join(str(at) for at, value in enumerate(graph.inputs) if not value.uses())
     operators = {node.op_type for node in graph.all_nodes() if node.domain != ONNX_DOMAIN}
-    return _libraries_for(operators) | ({_UNREAD: unread} if unread else {})
+    settings = _unused_libraries(operators)
+    if unread:
+        settings[_UNREAD] = unread
+    return settings
 
 
-def _libraries_for(operators: set[str]) -> dict[str, str]:
-    if not operators <= _WITHOUT_CUDNN:
-        return {} if operators & _PLANNED_BY_SHAPE else {"convolutions": _UNUSED}
-    return {_SETTING: _UNUSED} | ({} if operators & {"Gemm", "MatMul"} else {"cublas": _UNUSED})
+def _unused_libraries(operators: set[str]) -> dict[str, str]:
+    settings = {}
+    if operators <= _WITHOUT_CUDNN:
+        settings[_CUDNN] = _UNUSED
+        if not operators & {"Gemm", "MatMul"}:
+            settings["cublas"] = _UNUSED
+    elif not operators & _PLANNED_BY_SHAPE:
+        settings["convolutions"] = _UNUSED
+    return settings
 
 
 def unread_inputs(record: BackendRecord) -> set[int]:
-    """Their positions. ONNX Runtime would copy such an input to the host, in every run."""
+    """The positions of the inputs that no node reads. If bound, they would be copied to the host in every run."""
     return set(map(int, record.settings.get(_UNREAD, "").split()))
 
 
@@ -49,10 +59,10 @@ def may_use_cublas(record: BackendRecord) -> bool:
 
 def may_convolve(record: BackendRecord) -> bool:
     """Whether the graph may have a convolution that cuDNN runs."""
-    return _UNUSED not in (record.settings.get(_SETTING), record.settings.get("convolutions"))
+    return _UNUSED not in (record.settings.get(_CUDNN), record.settings.get("convolutions"))
 
 
 def cudnn_options(record: BackendRecord) -> dict[str, str]:
     """The CUDA provider's options that leave cuDNN out, if the graph needs none."""
-    unused = record.settings.get(_SETTING) == _UNUSED
-    return {"enable_cudnn": "0"} if unused and runtime_version() >= _OPTIONAL_SINCE else {}
+    unused = record.settings.get(_CUDNN) == _UNUSED
+    return {"enable_cudnn": "0"} if unused and runtime_version() >= _CUDNN_OPTIONAL_SINCE else {}

@@ -23,8 +23,12 @@ class _PoolState(ctypes.Structure):
     """The part of the plugin's pool that Python reads and sets."""
 
     _fields_ = (
-        *((name, ctypes.c_uint64) for name in ("base", "usable", "in_use", "reserved")),
-        *((name, _Request) for name in ("grow", "reserve")),
+        ("base", ctypes.c_uint64),
+        ("usable", ctypes.c_uint64),
+        ("in_use", ctypes.c_uint64),
+        ("reserved", ctypes.c_uint64),
+        ("grow", _Request),
+        ("reserve", _Request),
     )
 
 
@@ -41,18 +45,22 @@ class Pool:
     """
 
     def __init__(self, library: Path, memory: GrowingMemory, device: str, ordinal: int) -> None:
-        self._library, self._memory, self._place = ctypes.CDLL(str(library)), memory, (device.encode(), ordinal)
+        self._library = ctypes.CDLL(str(library))
+        self._memory = memory
+        self._place = (device.encode(), ordinal)
         self._library.kl_ort_pool_open.restype = ctypes.c_void_p
         self._library.kl_ort_pool_offer.restype = ctypes.c_bool
         self._shared = _PoolState(memory.address, 0, 0, 0, _Request(self._grow), _Request(self._reserve))
         self._handle = ctypes.c_void_p()
         self._reserved: list[int] = []
         self._failure: RunError | None = None
-        self._size_before = self._in_use = self.moves = 0
+        self._size_before = 0
+        self._in_use = 0
+        self.moves = 0
 
     @contextlib.contextmanager
     def offered(self) -> Iterator[bool]:
-        """A session that loads inside may take the pool. It says whether ONNX Runtime accepted the offer."""
+        """Offer the pool to a session that loads in this block. Yields whether ONNX Runtime accepted the offer."""
         if not self._handle:
             self._handle.value = self._library.kl_ort_pool_open(ctypes.byref(self._shared), *self._place)
         with _one_at_a_time:
@@ -64,9 +72,10 @@ class Pool:
                     self._library.kl_ort_pool_offer(self._handle, False)
 
     def end_run(self, stream: int) -> None:
-        """If the run found no memory, this gives back what it took and raises that error."""
+        """Call this after each run. If the run ran out of memory, it frees what the run took and raises that error."""
         if self._shared.in_use != self._in_use:
-            self._in_use, self.moves = self._shared.in_use, self.moves + 1
+            self._in_use = self._shared.in_use
+            self.moves += 1
         failure, self._failure = self._failure, None
         if failure is not None and not self._in_use and self._memory.size > self._size_before:
             cuda_call("cuStreamSynchronize", stream)
@@ -78,7 +87,8 @@ class Pool:
     def close(self) -> None:
         if self._handle:
             self._library.kl_ort_pool_close(self._handle)
-        self._handle, self._shared = ctypes.c_void_p(), _PoolState()
+        self._handle = ctypes.c_void_p()
+        self._shared = _PoolState()
         while self._reserved:
             cuda_driver().cuMemFree(self._reserved.pop())
         self._memory.close()

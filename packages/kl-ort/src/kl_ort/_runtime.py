@@ -31,7 +31,10 @@ def import_runtime() -> Any:
 
 @contextlib.contextmanager
 def _telemetry_off() -> Iterator[None]:
-    """It writes in the home folder, and its events pile up in memory. The first import reads the switch."""
+    """Switch off ONNX Runtime's telemetry, which writes in the home folder and piles up events in memory.
+
+    Only the first import reads the switch.
+    """
     unset = "onnxruntime" not in sys.modules and _NO_TELEMETRY not in os.environ
     if unset:
         os.environ[_NO_TELEMETRY] = "1"
@@ -67,7 +70,8 @@ def check_cuda() -> list[Finding]:
     present = "CUDAExecutionProvider" in providers
     detail = "available" if present else f"missing; this onnxruntime has only {', '.join(providers)}"
     findings.append(Finding("ONNX Runtime's CUDA provider", present, detail, "run", _INSTALL))
-    gpu, major = find_gpu(), _cuda_major()
+    gpu = find_gpu()
+    major = _cuda_major()
     if not present or gpu is None or major is None:
         return findings
     detail = f"onnxruntime-gpu is built for CUDA {major}, and the driver supports {gpu.driver // 1000}"
@@ -109,7 +113,7 @@ def _loads(name: str) -> bool:
 
 @functools.cache
 def _missing_libraries(major: int) -> list[str]:
-    """Libraries that pip installed are on no search path, so ONNX Runtime is asked to load them."""
+    """The CUDA libraries that cannot be loaded. Those from pip are on no search path, so ONNX Runtime preloads them."""
     needed = [f"lib{name}.so.{major}" for name in ("cudart", "cublasLt", "cublas")]
     runtime = import_runtime()
     if not all(map(_loads, [*needed, "libcudnn.so.9"])):

@@ -13,13 +13,15 @@ from typing import Any
 from kl_core import DTYPES, Bundle, Gpu, GpuWeights, dlpack_capsule
 
 _INDEX = "onnx/weights.json"
-_LARGE, _WORTH_SHARING = 1 << 20, 1 << 14
-# DLPack cannot bring ONNX Runtime the others.
+# The bytes from which a weight is uploaded here: in a model with one graph, and in one with several.
+_LARGE = 1 << 20
+_WORTH_SHARING = 1 << 14
+# The types that ONNX Runtime takes through DLPack.
 _TYPES = {DTYPES[name].onnx: name for name in ("float16", "bfloat16", "float32", "int8", "uint8", "int32", "int64")}
 
 
 def write_index(graph: Any, folder: Path) -> None:
-    """List the weights of an onnx-ir graph that are worth it, so that loading need not parse it."""
+    """List the large weights of an onnx-ir graph in a file, so that loading need not parse the graph."""
     tensors = [value.const_value for value in graph.initializers.values()]
     large = [tensor for tensor in tensors if tensor.nbytes >= _WORTH_SHARING and int(tensor.dtype) in _TYPES]
     if large:
@@ -31,10 +33,13 @@ def initializers(weights: GpuWeights, runtime: Any, bundle: Bundle, gpu: Gpu, st
     """A graph's large initializers by name, in `weights`. Releases before 1.23 take none, and load their own."""
     if _INDEX not in bundle.manifest.files or not hasattr(runtime.OrtValue, "from_dlpack"):
         return {}
-    places, forms, least = {}, {}, _LARGE if bundle.shared is None else _WORTH_SHARING
+    least = _LARGE if bundle.shared is None else _WORTH_SHARING
+    places = {}
+    forms = {}
     for name, dtype, shape, offset in json.loads(bundle.file(_INDEX).read_text()):
         if (size := DTYPES[dtype].itemsize * math.prod(shape)) >= least:
-            places[name], forms[name] = (offset, size), (tuple(shape), DTYPES[dtype])
+            places[name] = (offset, size)
+            forms[name] = (tuple(shape), DTYPES[dtype])
     return {
         name: runtime.OrtValue.from_dlpack(dlpack_capsule(address, *forms[name], gpu.ordinal, None))
         for name, address in weights.upload(bundle, places, stream).items()

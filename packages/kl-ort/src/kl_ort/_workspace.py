@@ -38,11 +38,14 @@ class Workspace:
     """One block for all sessions on a stream. The GPU's context is current in all calls."""
 
     def __init__(self, stream: int) -> None:
-        self._stream, self._address = stream, 0
+        self._stream = stream
+        self._address = 0
         self._set: Any = None
 
     def run(self, session_run: Callable[[], None], library: Path, known: threading.local) -> None:
-        """`library` and `known` are the session's own.
+        """Call `session_run` with the workspace attached to its cuBLAS handle.
+
+        `library` is the session's plugin, and `known` holds the handle that each thread has in that session.
 
         ONNX Runtime takes the workspace away when a new thread first runs, and may give that thread another handle.
         So each thread's first run shows its handle to the plugin, and each later one starts by attaching again.
@@ -53,7 +56,8 @@ class Workspace:
             session_run()
             return
         find = ctypes.CDLL(str(library)).kl_ort_find_cublas
-        find.argtypes, find.restype = [ctypes.c_void_p], ctypes.c_void_p
+        find.argtypes = [ctypes.c_void_p]
+        find.restype = ctypes.c_void_p
         with _one_at_a_time:
             find(self._stream)
             try:

@@ -35,7 +35,9 @@ class Built:
 
 def build_parts(request: BuildRequest, api: Api) -> Built:
     """Write the graphs and the plugin library for one interface."""
-    manifest, root, layers = request.manifest, request.root, Layers()
+    manifest = request.manifest
+    root = request.root
+    layers = Layers()
     shares_weights = request.graph_count > 1
     own: dict[bool, Graph] = {}
     if shares_weights or (root / MEMORY_GRAPH).exists():
@@ -49,21 +51,26 @@ def build_parts(request: BuildRequest, api: Api) -> Built:
             if not own:
                 raise
             logger.warning("%s So on those versions, %r runs only from Python.", error.cause, manifest.name)
-    domain, tensors = manifest.signature.domain, known_tensors(manifest)
+    domain = manifest.signature.domain
+    tensors = known_tensors(manifest)
     tensors += [tensor for graph in (*portable.values(), *own.values()) for tensor in graph.tensors]
     profile = main_profile(domain, manifest.signature.example, list(dict.fromkeys(tensors)), _tensor_limit())
     if not all(map(profile.covers, domain.corners())):
         logger.info("The first engine of %r covers %s. Other sizes get one on first use.", manifest.name, profile)
     _, namespace = plugin_source(layers.all, api)
     cached, library = build_plugin(layers.all, api, root, request.folder) if layers.all else (None, None)
-    graphs = _store(request, api, namespace, "model", portable), _store(request, api, namespace, "runner", own)
+    portable_files = _store(request, api, namespace, "model", portable)
+    own_files = _store(request, api, namespace, "runner", own)
     library_file = None if library is None else library.relative_to(root).as_posix()
-    return Built(Parts(*graphs, library_file, namespace, profile), cached)
+    return Built(Parts(portable_files, own_files, library_file, namespace, profile), cached)
 
 
 def store_engines(request: BuildRequest, built: Built) -> None:
     """Build the engines for this host's TensorRT and GPU, and put them into the bundle."""
-    trt, gpu, root, parts = import_runtime(), find_gpu(), request.root, built.parts
+    trt = import_runtime()
+    gpu = find_gpu()
+    root = request.root
+    parts = built.parts
     for graphs in (parts.portable, parts.own):
         if gpu is None or graphs is None or (graph := graphs.choose(PluginLibrary(built.library))) is None:
             continue
@@ -73,8 +80,13 @@ def store_engines(request: BuildRequest, built: Built) -> None:
 
 
 def _graphs(request: BuildRequest, api: Api, options: Options, layers: Layers) -> dict[bool, Graph]:
-    """By whether they call cuBLAS. It raises the refusal if there is neither."""
-    root, manifest, found = request.root, request.manifest, {}
+    """The graph that calls cuBLAS under the key True, and the plain one under False.
+
+    Either may be missing. If TensorRT can run neither, this raises the plain graph's refusal.
+    """
+    root = request.root
+    manifest = request.manifest
+    found = {}
     # A model that launches no kernel has no plugin library.
     may_call = api is V2 and bool(manifest.kernels)
     if may_call and (graph := tensorrt_graph(root, manifest, api, replace(options, with_cublas=True), layers)):
@@ -92,9 +104,11 @@ def _store(request: BuildRequest, api: Api, namespace: str, stem: str, graphs: d
     request.folder.mkdir(parents=True, exist_ok=True)
     names = {}
     for with_cublas, graph in graphs.items():
-        file = request.folder / f"{stem}_{api.name}{'_cublas' * with_cublas}.onnx"
+        suffix = "_cublas" if with_cublas else ""
+        file = request.folder / f"{stem}_{api.name}{suffix}.onnx"
         file.write_bytes(graph.serialized(api, namespace))
-        names[with_cublas] = name = file.relative_to(request.root).as_posix()
+        name = file.relative_to(request.root).as_posix()
+        names[with_cublas] = name
         if graph.bindings != Bindings():
             (request.root / Bindings.file_of(name)).write_text(graph.bindings.to_json())
     return Graphs(names.get(False), names.get(True)) if names else None

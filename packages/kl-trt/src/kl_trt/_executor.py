@@ -54,8 +54,9 @@ class _Loaded:
 
 
 class EngineExecutor:
-    """Runs on `gpu` and its `stream`. Sizes that no engine so far covers get an engine of their own.
+    """An executor that runs TensorRT engines on `gpu` and its `stream`.
 
+    Sizes that no engine so far covers get an engine of their own.
     `in_memory_order` is as for `CudaRunner`, and needs a bundle with graphs for the runner.
     """
 
@@ -64,19 +65,23 @@ class EngineExecutor:
     not_capturable: str | None = None
 
     def __init__(self, bundle: Bundle, gpu: Gpu, stream: int, *, in_memory_order: bool = False) -> None:
-        self.trt, self.stream, self.manifest = import_runtime(), stream, bundle.manifest
+        self.trt = import_runtime()
+        self.stream = stream
+        self.manifest = bundle.manifest
         self.log = log_of(self.trt)
         self.signature = self.manifest.signature.in_memory_order() if in_memory_order else self.manifest.signature
         # Without this setting, a bundle's engines take each tensor as the signature has it.
         has_forms = TensorRtExport.SCALAR_RANK in bundle.built(BACKEND).settings
         self._edges = engine_signature(self.signature, api_of(self.trt)) if has_forms else self.signature
         self._engines = Engines(self.trt, bundle, gpu, own=in_memory_order)
-        self.plugins, self.aliases = self._engines.plugins, self._engines.bindings.aliases
+        self.plugins = self._engines.plugins
+        self.aliases = self._engines.bindings.aliases
         self._loaded: list[_Loaded] = []
         with contextlib.ExitStack() as held:
             held.callback(self._unload)
             self._load(self._engines.parts.profile)
-            shared, key = bundle.shared or Shared(), (GpuWeights, gpu.ordinal)
+            shared = bundle.shared or Shared()
+            key = (GpuWeights, gpu.ordinal)
             weights = shared.acquire(key, GpuWeights)
             held.callback(shared.release, key)
             self.weights = weights.upload(bundle, self._engines.bindings.weights, stream)
@@ -119,9 +124,11 @@ class EngineExecutor:
         for at, tensor in enumerate((*signature.graph_inputs, *signature.graph_outputs)):
             if tensor.name not in names and at < len(signature.graph_inputs):
                 continue
-            found, expected = "missing", f"{_TYPE_NAMES[tensor.dtype]} in DEVICE memory"
+            found = "missing"
+            expected = f"{_TYPE_NAMES[tensor.dtype]} in DEVICE memory"
             if tensor.name in names:
-                dtype, place = engine.get_tensor_dtype(tensor.name), engine.get_tensor_location(tensor.name)
+                dtype = engine.get_tensor_dtype(tensor.name)
+                place = engine.get_tensor_location(tensor.name)
                 found = f"{dtype.name} in {place.name} memory"
             if found != expected:
                 raise BackendError(
@@ -133,7 +140,7 @@ class EngineExecutor:
 
 
 class _Step:
-    """A captured run refers to its context's state, so each step has a context."""
+    """Runs an engine at one set of shapes. It has its own context, since a captured run refers to a context's state."""
 
     _loaded: _Loaded
 
@@ -143,11 +150,13 @@ class _Step:
         self.reshape(shapes)
 
     def reshape(self, shapes: Sequence[Shape]) -> None:
-        executor, sizes = self._executor, self._executor.sizes_of(shapes)
+        executor = self._executor
+        sizes = self._executor.sizes_of(shapes)
         loaded = executor.engine_for(sizes)
         self._mark = executor.log.mark()
         if self._context is None or loaded is not self._loaded:
-            self._context, self._loaded = None, loaded
+            self._context = None
+            self._loaded = loaded
             self._context = self._create_context()
         context = self._context
         input_count = len(executor.signature.graph_inputs)
@@ -161,7 +170,8 @@ class _Step:
                 raise self._failure(f"take the shape {format_shape(shape)} for {tensor.label!r}")
 
     def _create_context(self) -> Any:
-        trt, loaded = self._executor.trt, self._loaded
+        trt = self._executor.trt
+        loaded = self._loaded
         engine = loaded.engine
         if hasattr(trt, "ExecutionContextAllocationStrategy"):
             context = engine.create_execution_context(trt.ExecutionContextAllocationStrategy.USER_MANAGED)
@@ -186,7 +196,8 @@ class _Step:
         return RunError(f"TensorRT could not {action} in {executor.manifest.name!r}.{details}", _DEBUG)
 
     def enqueue(self, addresses: Sequence[int]) -> None:
-        executor, context = self._executor, self._context
+        executor = self._executor
+        context = self._context
         self._mark = executor.log.mark()
         for at, tensor in self._loaded.tensors.items():
             # It takes no null address, even for an empty tensor.

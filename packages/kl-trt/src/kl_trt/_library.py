@@ -20,7 +20,7 @@ _PRODUCT_WORKSPACE = 32 << 20
 
 
 def plugin_source(layers: Sequence[Layer], api: Api) -> tuple[str, str]:
-    """The C++, and the plugins' namespace. Libraries that differ in anything differ in that."""
+    """The library's C++, and its plugins' namespace. That is a digest, so each different library has its own."""
     kernels = _kernels(layers)
     ops = [*(layer.ports for layer in layers), *kernels.values()]
     lines = [kl_codegen.tables_source(ops), '#include "kl_trt_tables.h"\n', "namespace kl::trt {\n"]
@@ -28,10 +28,12 @@ def plugin_source(layers: Sequence[Layer], api: Api) -> tuple[str, str]:
     for i, layer in enumerate(layers):
         lines += _layer_tables(i, layer, api)
         work = layer.work
-        kernel = f"kOps[{len(layers) + list(kernels).index(work.op_type)}]" if isinstance(work, KernelSpec) else None
-        product = f"product_{i}" if isinstance(work, CublasProduct) else None
+        kernel = "nullptr"
+        if isinstance(work, KernelSpec):
+            kernel = f"kOps[{len(layers) + list(kernels).index(work.op_type)}]"
+        product = f"product_{i}" if isinstance(work, CublasProduct) else "nullptr"
         rows += (
-            f"  {{kOps[{i}], {kernel or 'nullptr'}, {product or 'nullptr'}, types_{i}, homes_{i}, terms_{i}, "
+            f"  {{kOps[{i}], {kernel}, {product}, types_{i}, homes_{i}, terms_{i}, "
             f"sizeof terms_{i} / sizeof(Term), dims_{i}, workspace_{i}}},\n"
         )
     lines += [f"static const Layer kLayers[] = {{\n{rows}}};", f"constexpr int kLayerCount = {len(layers)};"]

@@ -14,7 +14,8 @@ from kl_core import BackendError, Finding, arch_number, find_gpu, logger
 from kl_trt._api import V2, V3, Api
 
 _INSTALL = "Run `pip install tensorrt`, which needs access to NVIDIA's package index."
-_OLDEST, _FIRST_FOR_BLACKWELL = (8, 6), (10, 8)
+_OLDEST = (8, 6)
+_FIRST_FOR_BLACKWELL = (10, 8)
 
 
 def import_runtime() -> Any:
@@ -58,13 +59,15 @@ def api_of(trt: Any) -> Api:
 
 
 class Log:
-    """TensorRT wants one logger in a process. It explains its failures only there."""
+    """The process's one TensorRT logger. It keeps recent errors, since TensorRT explains its failures only there."""
 
     def __init__(self, trt: Any) -> None:
         self._count = itertools.count()
         self._errors: collections.deque[tuple[int, str]] = collections.deque(maxlen=64)
-        errors, count = self._errors, self._count
-        error, warning = int(trt.ILogger.Severity.ERROR), int(trt.ILogger.Severity.WARNING)
+        errors = self._errors
+        count = self._count
+        error = int(trt.ILogger.Severity.ERROR)
+        warning = int(trt.ILogger.Severity.WARNING)
 
         def log(_: Any, severity: Any, message: str) -> None:
             if int(severity) <= error:

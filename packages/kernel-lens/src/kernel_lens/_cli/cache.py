@@ -23,10 +23,11 @@ def list_models(as_json: Json = False) -> None:
     elif not models:
         say(f"There is no model in {cache_dir()}.")
     else:
-        rows = [
-            (m.name, ", ".join(m.backends), ", ".join(m.archs), format_bytes(m.size), m.problem or m.path)
-            for m in models
-        ]
+        rows = []
+        for model in models:
+            backends = ", ".join(model.backends)
+            archs = ", ".join(model.archs)
+            rows.append((model.name, backends, archs, format_bytes(model.size), model.problem or model.path))
         print_table(("Name", "Backends", "Archs", "Size", "Folder"), rows)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import importlib
 import inspect
 import os
@@ -25,8 +24,9 @@ def call_factory(spec: str) -> dict[str, Any]:
     if not source or not name:
         raise UsageError(f"{spec!r} names no function.", _FORM)
     try:
-        module = _import(source)
-        function: Any = functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), module)
+        function = _import(source)
+        for part in name.split("."):
+            function = getattr(function, part, None)
         if not callable(function):
             raise UsageError(f"{source} has no function {name!r}.", _FORM)
         made = function()
@@ -53,7 +53,10 @@ def _is_machinery(file: str) -> bool:
 
 
 def _import(source: str) -> Any:
-    """A file is imported by its name, so that its neighbours and, later, its kernels can be."""
+    """Import a module, or a file.
+
+    A file's folder is put on the path, so that it can import its neighbours, and its kernels can be found again later.
+    """
     if not source.endswith(".py"):
         sys.path.insert(0, os.getcwd())
         return importlib.import_module(source)

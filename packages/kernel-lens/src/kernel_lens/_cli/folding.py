@@ -6,13 +6,19 @@ from collections.abc import Hashable, Iterator, Sequence
 
 
 def repeats(keys: Sequence[Hashable]) -> Iterator[tuple[int, int, int]]:
-    """Cuts `keys` into (start, length, times), taking at each place the repeat that saves the most rows."""
+    """Cut `keys` into stretches, each given as (start, length, times).
+
+    At each place it takes the repeat that saves the most rows. "ababc" gives (0, 2, 2) and (4, 1, 1).
+    """
     numbers: dict[Hashable, int] = {}
-    row, start = [numbers.setdefault(key, len(numbers)) for key in keys], 0
+    row = [numbers.setdefault(key, len(numbers)) for key in keys]
+    start = 0
     while start < len(row):
         length, times = 1, 1
         for period in range(1, (len(row) - start) // 2 + 1):
-            count = _times(row, start, period) if row[start + period] == row[start] else 1
+            if row[start + period] != row[start]:
+                continue
+            count = _times(row, start, period)
             if period * (count - 1) > length * (times - 1):
                 length, times = period, count
         yield start, length, times
@@ -20,7 +26,9 @@ def repeats(keys: Sequence[Hashable]) -> Iterator[tuple[int, int, int]]:
 
 
 def _times(row: list[int], start: int, period: int) -> int:
-    first, times = row[start : start + period], 1
+    """How often the `period` items from `start` on occur back to back."""
+    first = row[start : start + period]
+    times = 1
     while row[start + times * period : start + (times + 1) * period] == first:
         times += 1
     return times

@@ -1,4 +1,4 @@
-"""`generate`."""
+"""The command `generate`."""
 
 from __future__ import annotations
 
@@ -38,8 +38,10 @@ def generate(
             raise UsageError("There is no prompt.", "Give it after the model's name, or on stdin.")
         if prompt is None or prompt == "-":
             prompt = _read_stdin()
-        said = {"system": system, "user": prompt}
-        messages = [{"role": role, "content": text} for role, text in said.items() if text is not None]
+        messages = []
+        if system is not None:
+            messages.append({"role": "system", "content": system})
+        messages.append({"role": "user", "content": prompt})
         options: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
         pieces = llm.stream(messages if is_chat else prompt, max_new_tokens, **options)
         with contextlib.closing(pieces):
@@ -53,7 +55,7 @@ def generate(
 
 
 def _read_stdin() -> str:
-    """Line breaks at its end are dropped, as the shell drops them from "$(cat FILE)"."""
+    """Read the prompt. Line breaks at its end are dropped, as the shell drops them from "$(cat FILE)"."""
     try:
         text = typer.get_text_stream("stdin", encoding="utf-8-sig").read()
     except UnicodeDecodeError as error:

@@ -38,12 +38,15 @@ def doctor(
     needs: tuple[Need, ...] = ("build", "run") if to is None else (to.value,)
     statuses = [_diagnosed(status_of(name)) for name in dict.fromkeys(backend or backend_names())]
     sections = {"host": _host_findings() if "build" in needs else []}
-    sections |= {f"backend {s.name}": [f for f in s.findings if f.needed_to in needs] for s in statuses}
+    for status in statuses:
+        sections[f"backend {status.name}"] = [finding for finding in status.findings if finding.needed_to in needs]
     host_ok = all(finding.ok for finding in sections["host"])
     usable = [status for status in statuses if host_ok and not status.missing(*needs)]
     ok = usable == statuses if backend else any(status.automatic for status in usable)
     if as_json:
-        findings = [{"part": part, **dataclasses.asdict(f)} for part, some in sections.items() for f in some]
+        findings = []
+        for part, section in sections.items():
+            findings += [{"part": part, **dataclasses.asdict(finding)} for finding in section]
         print_json({"ok": ok, "usable": [status.name for status in usable], "findings": findings})
     else:
         _print_findings(sections)
@@ -54,7 +57,7 @@ def doctor(
 
 
 def _diagnosed(status: Status) -> Status:
-    """With the findings that a backend keeps for this command."""
+    """Add the findings of the backend's optional method `diagnose`, which only `doctor` asks for."""
     try:
         more: list[Finding] = getattr(status.backend, "diagnose", list)()
     except Exception as error:  # It may be a third party's.
@@ -63,19 +66,24 @@ def _diagnosed(status: Status) -> Status:
 
 
 def _print_findings(sections: dict[str, list[Finding]]) -> None:
-    rows = [
-        (part * (at == 0), f.subject, f.needed_to, verdict("ok" if f.ok else "missing", f.ok), f.detail)
-        for part, some in sections.items()
-        for at, f in enumerate(some)
-    ]
+    rows = []
+    fixes = {}
+    for part, findings in sections.items():
+        for position, finding in enumerate(findings):
+            heading = part if position == 0 else ""
+            state = verdict("ok" if finding.ok else "missing", finding.ok)
+            rows.append((heading, finding.subject, finding.needed_to, state, finding.detail))
+            if not finding.ok and finding.fix:
+                fixes[finding.fix] = finding.subject
     print_table(("Part", "What", "Needed to", "State", "Detail"), rows)
-    fixes = {f.fix: f.subject for some in sections.values() for f in some if not f.ok and f.fix}
-    for at, (fix, subject) in enumerate(fixes.items()):
-        say("\n" * (at == 0) + f"Fix ({subject}): {fix}")
+    if fixes:
+        say()
+    for fix, subject in fixes.items():
+        say(f"Fix ({subject}): {fix}")
 
 
 def _python_header() -> Finding:
-    """Triton compiles its launcher against this header, and `compile` launches kernels wherever there is a GPU."""
+    """Look for Python.h. Triton compiles its launcher against it, so `compile` needs it wherever there is a GPU."""
     scheme = sysconfig.get_default_scheme()
     # Debian's own scheme names a folder under /usr/local that holds no headers. Triton passes over it too.
     header = Path(sysconfig.get_path("include", "posix_prefix" if scheme == "posix_local" else scheme), "Python.h")
@@ -116,19 +124,22 @@ def backends(as_json: Json = False) -> None:
     if as_json:
         print_json(listed)
         return
-    rows = [
-        (
-            *(one["name"], one["package"], "yes" if one["automatic"] else "no"),
-            *(verdict("yes" if one[ability] else "no", one[ability]) for ability in ("builds", "runs")),
-            one["reason"],
-        )
-        for one in listed
-    ]
+    rows = []
+    for one in listed:
+        builds = verdict(_yes_or_no(one["builds"]), one["builds"])
+        runs = verdict(_yes_or_no(one["runs"]), one["runs"])
+        rows.append((one["name"], one["package"], _yes_or_no(one["automatic"]), builds, runs, one["reason"]))
     print_table(("Backend", "Package", "Automatic", "Builds", "Runs", "Reason"), rows)
 
 
+def _yes_or_no(holds: bool) -> str:
+    return "yes" if holds else "no"
+
+
 def _describe(status: Status) -> dict[str, Any]:
-    reasons = [f"{f.subject}: {f.detail}" if status.backend else f.detail for f in status.missing("build", "run")]
+    reasons = []
+    for finding in status.missing("build", "run"):
+        reasons.append(f"{finding.subject}: {finding.detail}" if status.backend else finding.detail)
     return {
         "name": status.name,
         "package": status.package,

@@ -82,15 +82,26 @@ def inspect(
         kernel = None if launch is None else _find(compiled, launch)
         if html is not None:
             _write_page(compiled, html)
-            print_json({"path": str(html)}) if as_json else say(f"Wrote {html}")
+            if as_json:
+                print_json({"path": str(html)})
+            else:
+                say(f"Wrote {html}")
         elif source is not None:
-            owner = kernel or compiled
-            text = owner.get_host_source() if source is SourceForm.host else owner.get_kernel_source(source.value)
-            print_json({"source": text}) if as_json else sys.stdout.write(text)
+            _show_source(kernel or compiled, source, as_json)
+        elif as_json:
+            print_json(summary(compiled) if kernel is None else kernel.to_dict())
         elif kernel is not None:
-            print_json(kernel.to_dict()) if as_json else _print_launch(kernel.to_dict())
+            _print_launch(kernel.to_dict())
         else:
-            print_json(summary(compiled)) if as_json else _print_model(summary(compiled))
+            _print_model(summary(compiled))
+
+
+def _show_source(owner: Kernel | CompiledModel, form: SourceForm, as_json: bool) -> None:
+    text = owner.get_host_source() if form is SourceForm.host else owner.get_kernel_source(form.value)
+    if as_json:
+        print_json({"source": text})
+    else:
+        sys.stdout.write(text)
 
 
 def _find(compiled: CompiledModel, number: int) -> Kernel:
@@ -113,7 +124,8 @@ def _write_page(compiled: CompiledModel, file: Path) -> None:
 
 def summary(compiled: CompiledModel) -> dict[str, Any]:
     """What `inspect` shows of a model, as plain data."""
-    manifest, signature = compiled.bundle.manifest, compiled.bundle.manifest.signature
+    manifest = compiled.bundle.manifest
+    signature = manifest.signature
     updated = {signature.graph_inputs[update.target] for update in signature.updates}
     groups = {"input": signature.inputs, "state": signature.states, "output": signature.results}
     return {
@@ -157,24 +169,29 @@ def _graphs(manifest: Manifest) -> list[dict[str, Any]]:
 
 
 def _reads(manifest: Manifest) -> list[dict[str, Any]]:
+    """A row for each value that the host reads, with the graphs that may run after it."""
     stages = [(number, graph.method, graph.stage) for number, graph in enumerate(manifest.graphs) if graph.stage]
-    return [
-        {
-            "graph": number,
-            **vars(read),
-            "next": [str(at) for at, its, other in stages if (its, other.follows) == (method, stage.number)],
-        }
-        for number, method, stage in stages
-        for read in stage.reads
-    ]
+    rows = []
+    for number, method, stage in stages:
+        followers = [
+            str(other_number)
+            for other_number, other_method, other_stage in stages
+            if other_method == method and other_stage.follows == stage.number
+        ]
+        for read in stage.reads:
+            rows.append({"graph": number, **vars(read), "next": followers})
+    return rows
 
 
 def _left_out(manifest: Manifest) -> list[dict[str, str]]:
     rows = []
     for method in manifest.methods:
         signatures = [graph.signature for graph in manifest.graphs if graph.method == method and graph.is_entry]
-        holes = sizes_left_out([one.domain for one in signatures], signatures[0].example) if signatures else {}
-        rows += [{"method": method, "name": name, "values": values} for name, values in holes.items()]
+        if not signatures:
+            continue
+        holes = sizes_left_out([signature.domain for signature in signatures], signatures[0].example)
+        for name, values in holes.items():
+            rows.append({"method": method, "name": name, "values": values})
     return rows
 
 
@@ -184,7 +201,9 @@ def _print_records(records: list[dict[str, Any]], columns: dict[str, str]) -> No
             return ", ".join(value)
         if isinstance(value, dict):
             return ", ".join(f"{key}={item}" for key, item in value.items())
-        return f"{value:.4g}" if isinstance(value, float) else "" if value is None else value
+        if isinstance(value, float):
+            return f"{value:.4g}"
+        return "" if value is None else value
 
     if records:
         say()
@@ -204,7 +223,9 @@ def _folded(launches: list[dict[str, Any]], columns: dict[str, str]) -> list[dic
     """The rows of a table of launches. Layers that repeat have one row for each launch, with all its numbers."""
     rows = [launch | {"variants": len(launch["variants"])} for launch in launches]
     folded = []
-    for start, length, times in repeats([repr([row[key] for key in columns if key != "number"]) for row in rows]):
+    compared = [key for key in columns if key != "number"]
+    contents = [repr([row[key] for key in compared]) for row in rows]
+    for start, length, times in repeats(contents):
         for at in range(start, start + length):
             numbers = [str(row["number"]) for row in rows[at : start + length * times : length]]
             shown = numbers if times <= 3 else [*numbers[:2], f"... {numbers[-1]} ({times} times)"]

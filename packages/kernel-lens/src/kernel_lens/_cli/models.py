@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import enum
 import os
@@ -92,7 +93,8 @@ def verify(
 ) -> None:
     """Compare a compiled model with its module across its range. The exit code is 0 if they agree."""
     with reporting(as_json), progress(f"Calling {factory}"):
-        compiled, made = load(model), call_factory(factory)
+        compiled = load(model)
+        made = call_factory(factory)
         inputs, kwargs = (None, None) if generate else (made["inputs"], made.get("kwargs"))
         result = compiled.verify(
             made["model"], inputs, kwargs=kwargs, backends=backend or None, max_elements=max_elements, check=False
@@ -102,21 +104,18 @@ def verify(
     else:
         good = {"agrees": True, "differs": False}
         rows = [
-            (
-                c.backend,
-                c.where,
-                verdict(c.status, good.get(c.status)),
-                _brief(c) if c.status == "differs" else c.detail,
-            )
-            for c in result.checks
+            (check.backend, check.where, verdict(check.status, good.get(check.status)), _brief_detail(check))
+            for check in result.checks
         ]
         print_table(("Backend", "Sizes", "Result", "Detail"), rows)
     with reporting(as_json=False):
         result.require()
 
 
-def _brief(check: Check) -> str:
-    return check.detail if check.launch is None else f"from launch {check.launch} on"
+def _brief_detail(check: Check) -> str:
+    if check.status == "differs" and check.launch is not None:
+        return f"from launch {check.launch} on"
+    return check.detail
 
 
 def bench(
@@ -130,7 +129,8 @@ def bench(
 ) -> None:
     """Time a compiled model and each of its kernels."""
     with reporting(as_json), progress(f"Loading {model!r}", animate=False):  # A spinner would disturb the timing.
-        compiled, sizes = load(model), dict(map(_parse_size, size or ()))
+        compiled = load(model)
+        sizes = dict(map(_parse_size, size or ()))
         made: dict[str, Any] = {} if factory is None else call_factory(factory)
         profiler = compiled.get_profiler(
             made.get("model"), made.get("inputs"), kwargs=made.get("kwargs"), backend=backend
@@ -145,12 +145,14 @@ def bench(
     runs = [(profile.backend, profile.latency_ms), ("eager", profile.eager_ms)]
     print_table(("Run", "Median ms"), [(run, f"{ms:.4g}") for run, ms in runs if ms is not None])
     say()
-    counts = [launch.kernel for launch in profile.launches].count
-    print_table(("Kernel", "Launches", "Total ms"), [(k, counts(k), f"{ms:.4g}") for k, ms in profile.kernels.items()])
+    counts = collections.Counter(launch.kernel for launch in profile.launches)
+    totals = [(kernel, counts[kernel], f"{ms:.4g}") for kernel, ms in profile.kernels.items()]
+    print_table(("Kernel", "Launches", "Total ms"), totals)
     if generated := profile.generated_launches:
         say()
-        counts, places = [launch.kernel for launch in generated].count, {one.kernel: one.origin for one in generated}
-        rows = [(k, places[k], counts(k), f"{ms:.4g}") for k, ms in profile.generated.items()]
+        counts = collections.Counter(launch.kernel for launch in generated)
+        origins = {launch.kernel: launch.origin for launch in generated}
+        rows = [(kernel, origins[kernel], counts[kernel], f"{ms:.4g}") for kernel, ms in profile.generated.items()]
         print_table(("Generated kernel", "From", "Launches", "Total ms"), rows)
 
 

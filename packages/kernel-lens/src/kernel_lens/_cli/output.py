@@ -24,7 +24,7 @@ _UNWRAPPED = 10_000
 
 
 def printable(value: object) -> str:
-    """Names are the user's text, and must not steer the terminal."""
+    """A value as text, with its control characters escaped. Names come from users, and must not steer the terminal."""
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in str(value))
 
 
@@ -62,12 +62,15 @@ def verdict(word: str, good: bool | None) -> Text:
 def format_bytes(size: int) -> str:
     """A size for people, such as "1.5 MiB"."""
     power = min(max(size.bit_length() - 1, 0) // 10, 3)
-    return f"{size / 1024**power:.{min(power, 1)}f} {('B', 'KiB', 'MiB', 'GiB')[power]}"
+    if power == 0:
+        return f"{size} B"
+    unit = ("KiB", "MiB", "GiB")[power - 1]
+    return f"{size / 1024**power:.1f} {unit}"
 
 
 @contextlib.contextmanager
 def reporting(as_json: bool) -> Iterator[None]:
-    """A mistake ends the command with its cause, its remedy and the exit code 1."""
+    """On a `KernelLensError`, print its cause and its remedy, and end the command with the exit code 1."""
     try:
         yield
     except KernelLensError as error:
@@ -80,7 +83,8 @@ def reporting(as_json: bool) -> Iterator[None]:
 @contextlib.contextmanager
 def progress(first: str, *, animate: bool = True) -> Iterator[None]:
     """Show each step: beside a spinner on a terminal, and otherwise as lines. The user's code prints to stderr."""
-    console, level = Console(stderr=True), logger.level
+    console = Console(stderr=True)
+    level = logger.level
     with contextlib.ExitStack() as stack:
         stack.enter_context(contextlib.redirect_stdout(sys.stderr))
         stack.callback(logger.setLevel, level)

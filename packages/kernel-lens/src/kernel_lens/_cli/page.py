@@ -12,7 +12,9 @@ from kernel_lens._cli.output import format_bytes
 from kernel_lens._compiled import CompiledModel
 from kl_core import UsageError
 
-_ROW, _LANE = 26, 14  # In pixels.
+# The height of a row of the graph and the width of a lane, in pixels.
+_ROW = 26
+_LANE = 14
 
 
 def render(compiled: CompiledModel, summary: dict[str, Any], columns: dict[str, dict[str, str]]) -> str:
@@ -46,7 +48,7 @@ def render(compiled: CompiledModel, summary: dict[str, Any], columns: dict[str, 
 
 
 def _lanes(sources: list[tuple[int, ...]]) -> list[int]:
-    """Each row takes the leftmost lane that is free, and keeps it until the last row that reads it."""
+    """The lane that each row is drawn in: the leftmost free one, which it keeps until the last row that reads it."""
     last_read = {source: at for at, some in enumerate(sources) for source in some}
     busy_until: dict[int, int] = {}
     lanes = []
@@ -57,6 +59,7 @@ def _lanes(sources: list[tuple[int, ...]]) -> list[int]:
 
 
 def _edge(start: tuple[int, int], end: tuple[int, int]) -> str:
-    """Down the source's lane, and across in the last row."""
-    (x, y), (to_x, to_y) = start, end
+    """An SVG path that runs down the source's lane, and curves across to the reader in the last row."""
+    x, y = start
+    to_x, to_y = end
     return f"M{x} {y}V{to_y - _ROW // 2}Q{x} {to_y} {to_x} {to_y}"

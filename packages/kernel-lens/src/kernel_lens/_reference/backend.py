@@ -47,9 +47,10 @@ class _Executor:
 
         # The swap of the driver lasts for the process, so it never touches the onnx backend's copy.
         record = bundle.manifest.backends.get(ReferenceBackend.name, BackendRecord())
-        library = next(map(bundle.file, record.libraries), None) or kl_ort.build_plugin(
-            bundle.manifest.kernels, bundle.path
-        )
+        if record.libraries:
+            library = bundle.file(record.libraries[0])
+        else:
+            library = kl_ort.build_plugin(bundle.manifest.kernels, bundle.path)
         self._driver = attach_driver(library, bundle)
         self._session = kl_ort.SessionExecutor(bundle, library, None, graph=graph_for_cpu(bundle.graph_in_memory_order))
         self._faults = IndexFaults.of(bundle.manifest, library, None)
@@ -64,10 +65,12 @@ class _Executor:
 
 
 class _Step:
-    """A step of that provider, which then raises what its launches have reported."""
+    """A step of the CPU provider. After each run, it raises what the launches have reported."""
 
     def __init__(self, step: Step, driver: ReferenceDriver, faults: IndexFaults | None) -> None:
-        self._step, self._driver, self._faults = step, driver, faults
+        self._step = step
+        self._driver = driver
+        self._faults = faults
 
     def enqueue(self, addresses: Sequence[int]) -> None:
         try:

@@ -13,12 +13,15 @@ from typing import Any
 from kl_core import Binary, Bundle, RunError, arch_number, buffers_of_launch, keep_observing, kernel_file
 
 _FAILED = 1
-_CONTEXT, _DYNAMIC_SHARED = 1, 8
+_CONTEXT = 1  # The handle of the only context.
+_DYNAMIC_SHARED = 8  # The attribute of a kernel that limits its dynamic shared memory.
 _MAJOR, _MINOR, _MOST_SHARED = 75, 76, 97  # Attributes of a device.
+_MAX_TMA_RANK = 5
 _NAME_BYTES = 64  # KL_CUBIN puts the cubin's file name this far before it.
 _ERROR_TEXT = ctypes.create_string_buffer(b"the reference driver refused")
 
-_Word, _Int = POINTER(c_uint64), POINTER(c_int)
+_Word = POINTER(c_uint64)
+_Int = POINTER(c_int)
 
 
 class _LaunchConfig(ctypes.Structure):
@@ -28,6 +31,7 @@ class _LaunchConfig(ctypes.Structure):
 
 
 def _answer(value: int) -> Callable[..., None]:
+    """A driver function that writes `value` through its first argument."""
     return lambda out, *_: out.__setitem__(0, value)
 
 
@@ -65,9 +69,9 @@ class ReferenceDriver:
             "cuTensorMapEncodeTiled": (self._encode, c_uint64, c_int, c_uint, c_uint64, _Word, _Word, POINTER(c_uint)),
             "cuLaunchKernelEx": (self._launch, POINTER(_LaunchConfig), c_uint64, c_uint64),
         }
-        self._calls = {
-            name.encode(): ctypes.CFUNCTYPE(c_int, *types)(self._guarded(f)) for name, (f, *types) in calls.items()
-        }
+        self._calls: dict[bytes, Any] = {}
+        for name, (function, *argument_types) in calls.items():
+            self._calls[name.encode()] = ctypes.CFUNCTYPE(c_int, *argument_types)(self._guarded(function))
         self._find = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p)(
             lambda name: ctypes.cast(self._calls[name], ctypes.c_void_p).value if name in self._calls else None
         )
@@ -78,6 +82,7 @@ class ReferenceDriver:
             keep_observing(plugin)
 
     def learn(self, bundle: Bundle) -> None:
+        """Note the bundle's kernels, so that the plugin can load them."""
         self._buffer_counts |= {spec.op_type: len(spec.buffers) for spec in bundle.manifest.kernels}
         for binary in bundle.manifest.binaries:
             self._known[f"{binary.digest}.cubin"] = (
@@ -128,12 +133,15 @@ class ReferenceDriver:
         from kl_trace import TENSOR_MAP
 
         _require(not any(n % 16 for n in (address, *strides[: rank - 1])), "a tensor map that is not aligned")
-        parts = (shape[:rank], strides[: rank - 1], box[:rank])
-        packed = TENSOR_MAP.pack(address, rank, *(n for part in parts for n in [*part, *[0] * 5][:5]))
+        numbers = []
+        for part in (shape[:rank], strides[: rank - 1], box[:rank]):
+            numbers += part + [0] * (_MAX_TMA_RANK - len(part))
+        packed = TENSOR_MAP.pack(address, rank, *numbers)
         ctypes.memmove(out, packed, len(packed))
 
     def _launch(self, pointer: Any, handle: int, params: int) -> None:
-        config, (binary, kernel) = pointer[0], self._loaded[handle - 1]
+        config = pointer[0]
+        binary, kernel = self._loaded[handle - 1]
         x, y, z = config.grid
         _require(0 < x < 2**31 and 0 < y < 2**16 and 0 < z < 2**16 and x % binary.ctas == 0, "an invalid grid")
         _require(tuple(config.block) == (binary.threads, 1, 1), "a block that its cubin was not built for")

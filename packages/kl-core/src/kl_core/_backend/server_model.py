@@ -34,5 +34,10 @@ class ExportsToServer(Protocol):
 
 def config_string(text: str) -> str:
     """A text as a string of `config.pbtxt`, which is in protobuf's text format."""
-    data = text.encode(errors="backslashreplace")
-    return '"{}"'.format("".join(chr(b) if 32 <= b < 127 and chr(b) not in '"\\' else f"\\{b:03o}" for b in data))
+    escaped = ""
+    for byte in text.encode(errors="backslashreplace"):
+        if 32 <= byte < 127 and chr(byte) not in '"\\':
+            escaped += chr(byte)
+        else:
+            escaped += f"\\{byte:03o}"
+    return f'"{escaped}"'

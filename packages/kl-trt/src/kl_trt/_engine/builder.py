@@ -45,8 +45,10 @@ class EngineSource:
 
 def serialized_engine(trt: Any, source: EngineSource, profile: EngineProfile, timings: Path) -> Any:
     """The serialised engine for the current GPU, as a buffer. `timings` is the timing cache's file."""
-    log, name = log_of(trt), source.manifest.name
-    plugins, mark = load_plugins(trt, source.library, source.namespace), log.mark()
+    log = log_of(trt)
+    name = source.manifest.name
+    plugins = load_plugins(trt, source.library, source.namespace)
+    mark = log.mark()
 
     def failure(step: str, remedy: str) -> BuildError:
         details = f"{plugins.take_failure()}{log.since(mark)}"
@@ -65,7 +67,8 @@ def serialized_engine(trt: Any, source: EngineSource, profile: EngineProfile, ti
         errors = " ".join(str(parser.get_error(index)) for index in range(parser.num_errors))
         raise failure(f"parse the graph ({errors})", AVOID_ITS_LAYERS)
     config = builder.create_builder_config()
-    _configure(trt, network, config, source.manifest, () if strongly_typed else keep_precision(trt, network, config))
+    exact_in_tf32 = () if strongly_typed else keep_precision(trt, network, config)
+    _configure(trt, network, config, source.manifest, exact_in_tf32)
     signature = source.manifest.signature.in_memory_order() if source.in_memory_order else source.manifest.signature
     inputs = engine_signature(signature, api_of(trt)).inputs
     if profile.low and config.add_optimization_profile(_shapes(builder, inputs, profile)) < 0:
@@ -108,7 +111,8 @@ def _shapes(builder: Any, inputs: Sequence[TensorInfo], profile: EngineProfile) 
     for tensor in inputs:
         if any(dim.symbols for dim in tensor.shape):
             corners = [shape_at(tensor.shape, sizes) for sizes in (profile.low, profile.best, profile.high)]
-            low, high = (tuple(map(pick, *corners)) for pick in (min, max))
+            low = tuple(map(min, *corners))
+            high = tuple(map(max, *corners))
             shapes.set_shape(tensor.name, low, corners[1], high)
     return shapes
 

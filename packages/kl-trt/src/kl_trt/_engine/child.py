@@ -29,7 +29,10 @@ class Crash(Exception):
 
 
 def in_child(start: Callable[[], object], work: Callable[[], Any]) -> bytes:
-    """The buffer that `work` gives, with its log and its errors. `start` shows that the child is able to do it."""
+    """Call `work` in a child process, and return the buffer that it gives. Its log and its errors are passed on.
+
+    The child calls `start` first. If that fails, the child cannot do the work, and this raises `NoChild`.
+    """
     if not os.path.basename(sys.executable or "").startswith("python"):
         raise NoChild("Python is embedded in another program")
     ours, theirs = Pipe()
@@ -68,7 +71,9 @@ def _answer(pipe: Connection[Any, Any], child: subprocess.Popen[bytes], *task: o
     if status == -signal.SIGINT:
         raise BuildError("The build of a TensorRT engine was interrupted.", "Call the model again to build it.")
     ending = f"signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"exit status {status}"
-    raise Crash(ending, killed=status == -signal.SIGKILL) if started else NoChild(f"the child ended with {ending}")
+    if not started:
+        raise NoChild(f"the child ended with {ending}")
+    raise Crash(ending, killed=status == -signal.SIGKILL)
 
 
 class _Relay(logging.Handler):
@@ -86,7 +91,8 @@ def serve(descriptor: int) -> None:
     """The child's whole life: take one job from the pipe with this descriptor, and send back its result."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's handler would wait until the builder returns.
     pipe: Connection[Any, Any] = Connection(descriptor)
-    logger.handlers, logger.propagate = [_Relay(pipe)], False
+    logger.handlers = [_Relay(pipe)]
+    logger.propagate = False
     logger.setLevel(logging.INFO)
     start, work = pipe.recv()
     try:

@@ -50,7 +50,8 @@ def _work(ordinal: int, source: EngineSource, profile: EngineProfile, timings: P
 
 @contextlib.contextmanager
 def _progress(name: str) -> Iterator[None]:
-    start, done = time.monotonic(), threading.Event()
+    start = time.monotonic()
+    done = threading.Event()
 
     def report() -> None:
         while not done.wait(_PROGRESS_SECONDS):

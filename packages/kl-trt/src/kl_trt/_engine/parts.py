@@ -53,7 +53,9 @@ class Parts:
         """Where the bundle would hold an engine that was built from `graph`."""
         needs_cublas = any(graphs is not None and graph == graphs.with_cublas for graphs in (self.portable, self.own))
         is_own = self.own is not None and graph in (self.own.plain, self.own.with_cublas)
-        name = f"{target_name(trt, gpu)}{'_cublas' * needs_cublas}.{'runner_engine' if is_own else 'engine'}"
+        suffix = "_cublas" if needs_cublas else ""
+        extension = "runner_engine" if is_own else "engine"
+        name = f"{target_name(trt, gpu)}{suffix}.{extension}"
         return f"{graph.rpartition('/')[0]}/{name}"
 
     def settings(self, api: Api) -> dict[str, str]:
@@ -65,7 +67,8 @@ class Parts:
 
     @staticmethod
     def of(bundle: Bundle, api: Api) -> Parts:
-        settings, name = bundle.built(BACKEND).settings, bundle.manifest.name
+        settings = bundle.built(BACKEND).settings
+        name = bundle.manifest.name
         held = {key.partition(".")[2]: text for key, text in settings.items() if key.startswith(f"{api.name}.")}
         if "refused" in held:
             raise BackendError(f"{name!r} does not run on the installed TensorRT. {held['refused']}", held["remedy"])
@@ -75,18 +78,28 @@ class Parts:
                 f"{name!r} has plugins for {built}, and this host needs those for {api.versions}.",
                 f'Compile it again with plugin_api="{api.name}" or "auto".',
             )
-        pairs = ((held.get(f"{prefix}graph"), held.get(f"{prefix}cublas_graph")) for prefix in ("", "runner_"))
-        portable, own = (Graphs(*pair) if any(pair) else None for pair in pairs)
+        portable = _graphs_in(held, prefix="")
+        own = _graphs_in(held, prefix="runner_")
         return Parts(portable, own, held.get("library"), held["namespace"], EngineProfile.from_json(held["profile"]))
 
 
+def _graphs_in(settings: dict[str, str], prefix: str) -> Graphs | None:
+    plain = settings.get(f"{prefix}graph")
+    with_cublas = settings.get(f"{prefix}cublas_graph")
+    return Graphs(plain, with_cublas) if plain or with_cublas else None
+
+
 class Engines:
-    """Those of the runner's `own` graphs, or of the portable ones. Its calls need `gpu` to be current."""
+    """The engines of a bundle's portable graphs, or with `own` of the runner's. Its calls need `gpu` to be current."""
 
     def __init__(self, trt: Any, bundle: Bundle, gpu: Gpu, *, own: bool = False) -> None:
-        self._trt, self._bundle, self._gpu, self._log = trt, bundle, gpu, log_of(trt)
+        self._trt = trt
+        self._bundle = bundle
+        self._gpu = gpu
+        self._log = log_of(trt)
         self.parts = parts = Parts.of(bundle, api_of(trt))
-        graphs, name = parts.own if own else parts.portable, bundle.manifest.name
+        graphs = parts.own if own else parts.portable
+        name = bundle.manifest.name
         if graphs is None:
             raise BackendError(f"{name!r} has no such graph for TensorRT.", "Run it through kl_trt.load.")
         library = bundle.file(parts.library) if parts.library else None
@@ -96,7 +109,9 @@ class Engines:
                 f"TensorRT {trt.__version__} has no bfloat16, so the products of {name!r} need libcublasLt.",
                 "Install cuBLAS where the dynamic loader finds it, and unset KERNEL_LENS_TRT_CUBLAS.",
             )
-        self._graph, self._plain, self.bindings = graph, graphs.plain, Bindings.of(bundle, graph)
+        self._graph = graph
+        self._plain = graphs.plain
+        self.bindings = Bindings.of(bundle, graph)
         self._source = EngineSource(bundle.path, bundle.file(graph), bundle.manifest, library, parts.namespace, own)
         mark = self._log.mark()
         try:
@@ -108,7 +123,9 @@ class Engines:
             ) from None
 
     def get(self, profile: EngineProfile) -> Any:
-        trt, bundle, gpu = self._trt, self._bundle, self._gpu
+        trt = self._trt
+        bundle = self._bundle
+        gpu = self._gpu
         graphs = (graph for graph in (self._graph, self._plain) if graph is not None)
         alike = (graph for graph in graphs if Bindings.of(bundle, graph) == self.bindings)
         usable = (self.parts.engine_file(trt, gpu, graph) for graph in alike)

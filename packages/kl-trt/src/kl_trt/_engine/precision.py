@@ -10,15 +10,17 @@ from kl_trt._api import HALVES_MARK
 
 
 def keep_precision(trt: Any, network: Any, config: Any) -> set[str]:
-    """Float16 needs a flag that would let every layer use it. So the float32 layers are pinned.
+    """Pin layers to float32, since the flag that a float16 model needs would let every layer use float16.
 
-    So are float16 products, which would otherwise be free to accumulate in float16. Gives the names of those:
-    TF32 holds their operands exactly. Asking a float16 product for a float32 result is not enough, since the builder
-    still picks kernels that add in float16.
+    It pins the float32 layers, and the float16 products, which would otherwise be free to accumulate in float16.
+    Asking such a product for a float32 result is not enough: the builder still picks kernels that add in float16.
+
+    Returns the names of those products. TF32 holds their operands exactly.
     """
     kinds = trt.LayerType
     halves: set[str] = set()
-    wide, products = [], []
+    wide = []
+    products = []
     for layer in map(network.get_layer, range(network.num_layers)):
         inputs = [tensor for tensor in map(layer.get_input, range(layer.num_inputs)) if tensor is not None]
         outputs = [layer.get_output(index) for index in range(layer.num_outputs)]

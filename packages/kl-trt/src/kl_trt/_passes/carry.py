@@ -22,7 +22,8 @@ _INT32 = ir.DataType.INT32
 
 def choose_forms(editor: Editor, plugins: PluginNodes, signature: Signature, api: Api, root: Path) -> Forms:
     """Give each tensor that a plugin touches its form. `root` holds the weights."""
-    graph, forms = editor.root, Forms()
+    graph = editor.root
+    forms = Forms()
     for value, info in zip(graph.inputs, signature.graph_inputs, strict=True):
         form = Form(info.dtype, info.shape)
         forms[value] = at_edge(form, api)
@@ -30,8 +31,10 @@ def choose_forms(editor: Editor, plugins: PluginNodes, signature: Signature, api
     for position, (value, info) in enumerate(zip(list(graph.outputs), signature.graph_outputs, strict=True)):
         if is_computed(value) and info.dtype == "int64" and info.dtype not in api.types:
             value.name = editor.fresh_name()
-            graph.outputs[position] = pairs = _as_pairs(editor, value, len(info.shape), api)
-            pairs.name, forms[pairs] = info.name, at_edge(Form(info.dtype, info.shape), api)
+            pairs = _as_pairs(editor, value, len(info.shape), api)
+            graph.outputs[position] = pairs
+            pairs.name = info.name
+            forms[pairs] = at_edge(Form(info.dtype, info.shape), api)
     weights: dict[ir.Value, ir.Value] = {}
     for node, plugin in plugins.live(editor):
         for position, (_, form) in enumerate(plugin.inputs):
@@ -41,7 +44,8 @@ def choose_forms(editor: Editor, plugins: PluginNodes, signature: Signature, api
                     weights[value] = _weight(editor, value, api, root, forms)
                 node.replace_input_with(position, weights[value])
             elif value not in forms and form.dtype == "int64" and form.dtype not in api.types:
-                node.replace_input_with(position, pairs := _as_pairs(editor, value, len(form.shape), api))
+                pairs = _as_pairs(editor, value, len(form.shape), api)
+                node.replace_input_with(position, pairs)
                 forms[pairs] = as_words(form)
             else:
                 forms.setdefault(value, form)
@@ -50,15 +54,21 @@ def choose_forms(editor: Editor, plugins: PluginNodes, signature: Signature, api
             forms[value] = as_words(form) if is_free else at_edge(form, api)
             _require_untouched(value, form, forms[value], plugin.describe(name), api)
     for value, form in forms.items():
-        value.type, value.shape = ir.TensorType(ir.DataType(DTYPES[form.dtype].onnx)), onnx_shape(form.shape)
+        value.type = ir.TensorType(ir.DataType(DTYPES[form.dtype].onnx))
+        value.shape = onnx_shape(form.shape)
     return forms
 
 
 def _require_untouched(value: ir.Value, own: Form, carried: Form, what: str, api: Api) -> None:
-    """A standard operator may still read the axes that both forms have."""
+    """Refuse a tensor that a standard operator reads, if it is `carried` in another form than its `own`.
+
+    `Shape` may still read the axes that both forms have.
+    """
     if carried.dtype not in api.types:
         raise refusal(f"{what}, of {len(own.shape)} dimensions,", own.dtype, api)
-    for node in standard_users(value) if own != carried else ():
+    if own == carried:
+        return
+    for node in standard_users(value):
         start, end = attribute(node, "start", 0), attribute(node, "end")
         if node.op_type != "Shape" or own.shape[start:end] != carried.shape[start:end]:
             raise refusal(f"{what}, which {describe(node)} reads,", own.dtype, api)
@@ -82,7 +92,8 @@ def _weight(editor: Editor, value: ir.Value, api: Api, root: Path, forms: Forms)
     if standard_users(value) and own.dtype in api.computes:
         forms[value] = own
         return value
-    name, count = f"{value.name}.words", -(-tensor.nbytes // WORD_BYTES)
+    name = f"{value.name}.words"
+    count = -(-tensor.nbytes // WORD_BYTES)
     words: ir.TensorProtocol
     if isinstance(tensor, ir.ExternalTensor) and _holds(root / tensor.location, tensor.offset, count * WORD_BYTES):
         place = tensor.location, tensor.offset, count * WORD_BYTES

@@ -65,7 +65,8 @@ def constant_of(value: ir.Value | None) -> Array | None:
         return np.array(held.value, np.int64 if held.name.startswith("value_int") else np.float32)
     if node.domain or node.op_type not in ("Identity", "Cast", "Reshape", "Unsqueeze", "Squeeze", "Concat"):
         return None
-    parts = [constant_of(part) for part in node.inputs[: None if node.op_type == "Concat" else 1]]
+    data_inputs = node.inputs if node.op_type == "Concat" else node.inputs[:1]
+    parts = [constant_of(part) for part in data_inputs]
     known = [part for part in parts if part is not None]
     if len(known) < len(parts) or value.dtype is None or value.shape is None or not value.shape.is_static():
         return None
@@ -107,7 +108,8 @@ class Editor:
         """The output of a new node. Its dtype is the first input's unless given."""
         node = ir.node(op_type, inputs, attributes, name=self.fresh_name())
         (output,) = node.outputs
-        output.name, output.shape = self.fresh_name(), shape
+        output.name = self.fresh_name()
+        output.shape = shape
         dtype = inputs[0].dtype if dtype is None else dtype
         output.type = None if dtype is None else ir.TensorType(dtype)
         self.graph.append(node)
@@ -125,12 +127,15 @@ class Editor:
 
     def replace(self, value: ir.Value, make: Callable[[ir.Value], ir.Value], dtype: ir.DataType | None = None) -> None:
         """Give the name and the users of a node's output to `make(value)`. `dtype` is what the node gives now."""
-        uses, name, shape = list(value.uses()), value.name, value.shape
+        uses = list(value.uses())
+        name = value.name
+        shape = value.shape
         value.name = self.fresh_name()
         if dtype is not None:
             value.type = ir.TensorType(dtype)
         new = make(value)
-        new.name, new.shape = name, shape
+        new.name = name
+        new.shape = shape
         for node, position in uses:
             node.replace_input_with(position, new)
         for position, output in enumerate(list(self.graph.outputs)):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from kl_core import GRAPH, MEMORY_GRAPH, Manifest, Signature, dimensions_in
+from kl_core import GRAPH, MEMORY_GRAPH, Domain, Manifest, Signature, dimensions_in
 from kl_trt._api import V2, Api
 from kl_trt._engine.bindings import Bindings
 from kl_trt._passes.carry import choose_forms
@@ -62,7 +62,9 @@ def tensorrt_graph(root: Path, manifest: Manifest, api: Api, options: Options, l
     signature = manifest.signature.in_memory_order() if options.in_memory_order else manifest.signature
     permuted = options.in_memory_order and (root / MEMORY_GRAPH).exists()
     model = ir.load(root / (MEMORY_GRAPH if permuted else GRAPH))
-    graph, editor, domain = model.graph, Editor(model.graph), signature.domain
+    graph = model.graph
+    editor = Editor(model.graph)
+    domain = signature.domain
     attach_sizes(all_values(graph), dimensions_in(model.metadata_props))
     plugins = find_launches(editor, manifest)
     if options.with_cublas and not find_products(editor, plugins, domain):
@@ -86,14 +88,23 @@ def tensorrt_graph(root: Path, manifest: Manifest, api: Api, options: Options, l
     if api is V2:
         lower_to_opset_17(editor)
     editor.tidy()
-    found = ((shape_of(value, domain), value.dtype) for value in all_values(graph))
-    tensors = list(dict.fromkeys((shape, int(dtype.itemsize)) for shape, dtype in found if shape and dtype is not None))
+    tensors = _distinct_tensors(graph, domain)
     weights = _take_weights_as_inputs(graph) if options.weights_as_inputs else {}
     return Graph(model, Bindings(api is V2 and _updates_in_place(graph, signature), weights), tensors)
 
 
+def _distinct_tensors(graph: ir.Graph, domain: Domain) -> list[Tensor]:
+    """The shape and the element size of each value of which both are known, without repeats."""
+    tensors: list[Tensor] = []
+    for value in all_values(graph):
+        shape = shape_of(value, domain)
+        if shape and value.dtype is not None:
+            tensors.append((shape, int(value.dtype.itemsize)))
+    return list(dict.fromkeys(tensors))
+
+
 def _take_weights_as_inputs(graph: ir.Graph) -> dict[str, tuple[int, int]]:
-    """Those in the weights' file that only plugins read."""
+    """Turn the stored weights that only plugins read into inputs. Returns each one's offset and length in the file."""
     places = {}
     for name, value in list(graph.initializers.items()):
         if isinstance(tensor := value.const_value, ir.ExternalTensor) and not standard_users(value):

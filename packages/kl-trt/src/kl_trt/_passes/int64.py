@@ -18,7 +18,8 @@ from kl_trt._passes.types import describe, refusal
 from kl_trt._shapes.bounds import upper_bound
 from kl_trt._shapes.sizes import shape_of
 
-_INT64, _LARGEST = ir.DataType.INT64, 2**31 - 1
+_INT64 = ir.DataType.INT64
+_LARGEST = 2**31 - 1
 
 _INDICES = {"ArgMax", "ArgMin", "TopK", "NonZero", "MaxPool"}
 # These take their values from their first input alone.
@@ -89,17 +90,21 @@ def _bound(node: ir.Node, operands: list[float], domain: Domain) -> float:
 
 
 def _largest_dims(value: ir.Value, domain: Domain) -> list[int]:
-    shape, highest = shape_of(value, domain), {symbol.name: symbol.high for symbol in domain.symbols}
+    shape = shape_of(value, domain)
+    highest = {symbol.name: symbol.high for symbol in domain.symbols}
     unknown = [_LARGEST] * (1 if value.shape is None else len(value.shape))
+    if shape is None:
+        return unknown
     try:
-        return unknown if shape is None else [min(upper_bound(d, domain).integer(highest), _LARGEST) for d in shape]
+        return [min(upper_bound(dim, domain).integer(highest), _LARGEST) for dim in shape]
     except ExpressionError:
         return unknown
 
 
 def _is_data(value: ir.Value) -> bool:
     """Whether it depends on anything but shapes and constants."""
-    pending, seen = [value], {value}
+    pending = [value]
+    seen = {value}
     while pending:
         value = pending.pop()
         node = value.producer()

@@ -7,7 +7,8 @@ import onnx_ir as ir
 
 from kl_trt._passes.edit import Editor, constant_of, operand
 
-_BOOL, _FLOAT = ir.DataType.BOOL, ir.DataType.FLOAT
+_BOOL = ir.DataType.BOOL
+_FLOAT = ir.DataType.FLOAT
 _FLOATS = (_FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 _ELEMENTWISE = ("Max", "Min", "Relu", "Clip", "HardSigmoid")
 _REDUCTIONS = ("ReduceMax", "ReduceMin")
@@ -32,8 +33,12 @@ def _is_single(value: ir.Value) -> bool:
 def keep_nans(editor: Editor) -> None:
     """Make maxima and minima keep a NaN, as PyTorch's do."""
     for node in editor.nodes(*_ELEMENTWISE, *_REDUCTIONS):
-        if node.outputs[0].dtype in _FLOATS:
-            (_reduction if node.op_type in _REDUCTIONS else _elementwise)(editor, node)
+        if node.outputs[0].dtype not in _FLOATS:
+            continue
+        if node.op_type in _REDUCTIONS:
+            _reduction(editor, node)
+        else:
+            _elementwise(editor, node)
 
 
 def _may_be_nan(value: ir.Value) -> bool:

@@ -28,7 +28,8 @@ _NEWER = frozenset({"Gelu", "Hardmax", "Mish"})
 
 
 def _takes_too_many(node: ir.Node) -> bool:
-    count, shape = constant_of(optional(node, 1)), operand(node, 0).shape
+    count = constant_of(optional(node, 1))
+    shape = operand(node, 0).shape
     size = None if shape is None else shape[attribute(node, "axis", -1)]
     if count is not None:
         return int(count.max()) > LARGEST_TOP_K
@@ -70,10 +71,13 @@ _OLDER_LIMITS = (
 
 def require_buildable(graph: ir.Graph, api: Api) -> None:
     """Refuse the first standard operator that this TensorRT is known not to build."""
-    for node in (node for node in graph.all_nodes() if not node.domain):
+    limits = _LIMITS if api is V3 else (*_LIMITS, *_OLDER_LIMITS)
+    for node in graph.all_nodes():
+        if node.domain:
+            continue
         if node.op_type not in _KNOWN and not (api is V3 and node.op_type in _NEWER):
             raise _unbuildable(node, "", api)
-        for op_types, feature, applies in _LIMITS if api is V3 else (*_LIMITS, *_OLDER_LIMITS):
+        for op_types, feature, applies in limits:
             if node.op_type in op_types.split() and applies(node):
                 raise _unbuildable(node, f" {feature}", api)
 

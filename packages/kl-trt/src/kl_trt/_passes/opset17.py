@@ -65,7 +65,8 @@ def _rank(node: ir.Node) -> int:
 
 
 def _reduction(editor: Editor, node: ir.Node) -> None:
-    axes, data = _axes(node), operand(node, 0)
+    axes = _axes(node)
+    data = operand(node, 0)
     noop = attribute(node, "noop_with_empty_axes", 0) or (data.shape is not None and len(data.shape) == 0)
     node.attributes.pop("noop_with_empty_axes", None)
     if not axes and noop:
@@ -92,7 +93,9 @@ def _split(editor: Editor, node: ir.Node) -> None:
     """Since opset 18, the last part may be shorter than the others."""
     if node.attributes.pop("num_outputs", None) is None:
         return
-    data, axis, count = operand(node, 0), attribute(node, "axis", 0) % _rank(node), len(node.outputs)
+    data = operand(node, 0)
+    axis = attribute(node, "axis", 0) % _rank(node)
+    count = len(node.outputs)
     size = None if data.shape is None else data.shape[axis]
     if isinstance(size, int):
         ends = [editor.constant([-(-size // count) * index]) for index in range(count + 1)]
@@ -108,7 +111,8 @@ def _instance_norm(editor: Editor, node: ir.Node) -> None:
     """The parser would use a stock plugin that needs cuDNN."""
     rank = _rank(node)
     data, scale, bias = (editor.cast(operand(node, position), ir.DataType.FLOAT) for position in range(3))
-    axes, per_channel = editor.constant(range(2, rank)), editor.constant([-1] + [1] * (rank - 2))
+    axes = editor.constant(range(2, rank))
+    per_channel = editor.constant([-1] + [1] * (rank - 2))
     centred = editor.op("Sub", data, editor.op("ReduceMean", data, axes))
     variance = editor.op("ReduceMean", editor.op("Mul", centred, centred), axes)
     epsilon = editor.constant(attribute(node, "epsilon", 1e-5), np.float32)

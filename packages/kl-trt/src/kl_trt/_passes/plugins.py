@@ -38,7 +38,7 @@ class PluginNodes(dict[ir.Node, Plugin]):
     """The plugins of a graph, by their nodes."""
 
     def live(self, editor: Editor) -> Iterator[tuple[ir.Node, Plugin]]:
-        """Those that the graph has now, in its order."""
+        """The plugins whose nodes are still in the graph, in its order."""
         return ((node, self[node]) for node in editor.nodes(domain=ONNX_DOMAIN))
 
     def add_copy(self, editor: Editor, value: ir.Value, form: Form) -> ir.Value:
@@ -46,17 +46,20 @@ class PluginNodes(dict[ir.Node, Plugin]):
         copied = editor.op("KernelLensCopy", value, shape=onnx_shape(form.shape))
         node = copied.producer()
         assert node is not None
-        node.domain, self[node] = ONNX_DOMAIN, Plugin(None, [("source", form)], [("copy", form)], "a copy")
+        node.domain = ONNX_DOMAIN
+        self[node] = Plugin(None, [("source", form)], [("copy", form)], "a copy")
         return copied
 
 
 def find_launches(editor: Editor, manifest: Manifest) -> PluginNodes:
     """The plugin of each launch. Their scratch outputs are dropped, since a plugin has a workspace."""
-    origins, found = {launch.node: launch.origin for launch in manifest.all_launches}, PluginNodes()
+    origins = {launch.node: launch.origin for launch in manifest.all_launches}
+    found = PluginNodes()
     for node in editor.nodes(domain=ONNX_DOMAIN):
         spec = manifest.kernel(node.op_type)
         node.resize_outputs(len(spec.outputs))
-        inputs, outputs = ([(b.name, Form(b.dtype, b.shape)) for b in side] for side in (spec.inputs, spec.outputs))
+        inputs = [(buffer.name, Form(buffer.dtype, buffer.shape)) for buffer in spec.inputs]
+        outputs = [(buffer.name, Form(buffer.dtype, buffer.shape)) for buffer in spec.outputs]
         found[node] = Plugin(spec, inputs, outputs, origins.get(node.name or "", spec.op_type))
     return found
 

@@ -32,9 +32,12 @@ class Layers:
         stem = layer.ports.op_type
         key = (layer.ports.buffers, layer.homes, layer.work if isinstance(layer.work, CublasProduct) else None)
         known = self._known.setdefault(stem, [])
-        if (name := next((name for other, name in known if other == key), None)) is None:
-            known.append((key, name := f"{stem}_form{len(known)}" if known else stem))
-            self.all.append(dataclasses.replace(layer, ports=dataclasses.replace(layer.ports, op_type=name)))
+        for other, name in known:
+            if other == key:
+                return name
+        name = f"{stem}_form{len(known)}" if known else stem
+        known.append((key, name))
+        self.all.append(dataclasses.replace(layer, ports=dataclasses.replace(layer.ports, op_type=name)))
         return name
 
 
@@ -50,15 +53,19 @@ def present_plugins(
         inputs += [("order", value) for value in dict.fromkeys(given) if value in homes]
         sources = [_source(editor, source, signature, inputs, forms) for source in signature.sources]
         if not inputs:
-            forms[unused := editor.constant([0], np.int32)] = _TOKEN
+            unused = editor.constant([0], np.int32)
+            forms[unused] = _TOKEN
             inputs.append(("unused", unused))
-        own_homes, aliased = [-1] * len(node.outputs), ["0"] * len(node.outputs)
+        own_homes = [-1] * len(node.outputs)
+        aliased = ["0"] * len(node.outputs)
         for position, reads in overwritten[node].items():
             value = node.outputs[position]
             if api is V3:
-                aliased[position] = "01"[forms[value] == forms[given[reads]]]
+                aliased[position] = "1" if forms[value] == forms[given[reads]] else "0"
             elif forms[inputs[reads][1]].dtype == WORD and not (value.is_graph_output() or standard_users(value)):
-                own_homes[position], homes[value], forms[value] = reads, inputs[reads][1], _TOKEN
+                own_homes[position] = reads
+                homes[value] = inputs[reads][1]
+                forms[value] = _TOKEN
                 value.shape = onnx_shape(_TOKEN.shape)
         outputs = [(name, value) for (name, _), value in zip(plugin.outputs, node.outputs, strict=True)]
         buffers = [_port(name, forms[value], at, None) for at, (name, value) in enumerate(inputs)]
@@ -86,17 +93,20 @@ def label_plugins(editor: Editor, api: Api, namespace: str) -> None:
         for name, text in {"plugin_version": PLUGIN_VERSION, "plugin_namespace": namespace, "node": label}.items():
             node.attributes[name] = ir.AttrString(name, text)
         if api is not V3:
-            node.name = label + HALVES_MARK + "".join("01"[v.dtype == ir.DataType.FLOAT16] for v in node.outputs)
+            marks = ["1" if output.dtype == ir.DataType.FLOAT16 else "0" for output in node.outputs]
+            node.name = label + HALVES_MARK + "".join(marks)
 
 
 def _overwritten(node: ir.Node, plugin: Plugin, forms: Forms) -> dict[int, int]:
-    """The outputs that may be written over an input, and its position.
+    """Map the position of each output that may be written over an input to that input's position.
 
     Only another plugin's output, used nowhere else, is sure to be memory that may be overwritten. TensorRT may turn
     any other value into a weight or a view of the caller's input.
     """
+    if not isinstance(plugin.work, KernelSpec):
+        return {}
     found = {}
-    for position, buffer in enumerate(plugin.work.outputs if isinstance(plugin.work, KernelSpec) else ()):
+    for position, buffer in enumerate(plugin.work.outputs):
         if buffer.reads is not None:
             value = operand(node, buffer.reads)
             producer = value.producer()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 import onnx_ir as ir
 
 from kl_core import ONNX_DOMAIN, Domain, Expr, fold
@@ -13,49 +15,65 @@ from kl_trt._shapes.forms import Form
 from kl_trt._shapes.sizes import shape_of
 
 
+@dataclass(frozen=True)
+class _Operand:
+    """One factor of a product.
+
+    `value` holds it in the shape `stored`. `sizes` are those that the product sees, after any transpose.
+    """
+
+    value: ir.Value
+    stored: tuple[Expr, ...]
+    sizes: list[Expr]
+    layout: MatrixLayout
+
+
 def find_products(editor: Editor, plugins: PluginNodes, domain: Domain) -> bool:
-    """Gives whether there was one."""
+    """Turn each product that cuBLAS can run into a plugin. Returns whether there was one."""
     count = len(plugins)
     for node in editor.nodes("Gemm", "MatMul"):
-        dtype, sides = dtype_name(operand(node, 0)), [_matrices(node, position, domain) for position in (0, 1)]
+        dtype = dtype_name(operand(node, 0))
+        left = _matrices(node, 0, domain)
+        right = _matrices(node, 1, domain)
         if dtype not in ("float16", "bfloat16") or optional(node, 2) is not None or attribute(node, "alpha", 1) != 1:
             continue
-        if sides[0] is None or sides[1] is None:
+        if left is None or right is None:
             continue
-        (_, _, (*batch, rows, depth), left), (_, _, (*same, _, columns), right) = sides[0], sides[1]
-        if batch != same or _may_be_empty(depth, domain):
+        *batch, rows, depth = left.sizes
+        *right_batch, _, columns = right.sizes
+        if batch != right_batch or _may_be_empty(depth, domain):
             continue
-        inputs = []
-        for position, (value, stored, _, _) in enumerate((sides[0], sides[1])):
-            node.replace_input_with(position, value)
-            inputs.append((("left", "right")[position], Form(dtype, stored)))
-        product = CublasProduct(dtype, fold("mul", batch), rows, columns, depth, left, right)
+        node.replace_input_with(0, left.value)
+        node.replace_input_with(1, right.value)
+        inputs = [("left", Form(dtype, left.stored)), ("right", Form(dtype, right.stored))]
+        product = CublasProduct(dtype, fold("mul", batch), rows, columns, depth, left.layout, right.layout)
         outputs = [("product", Form(dtype, (*batch, rows, columns)))]
         plugins[node] = Plugin(product, inputs, outputs, node.doc_string or "a matrix product")
-        node.domain, node.op_type = ONNX_DOMAIN, "KernelLensProduct"
+        node.domain = ONNX_DOMAIN
+        node.op_type = "KernelLensProduct"
         node.attributes.clear()
     return len(plugins) > count
 
 
-def _matrices(
-    node: ir.Node, position: int, domain: Domain
-) -> tuple[ir.Value, tuple[Expr, ...], list[Expr], MatrixLayout] | None:
-    """The value that holds an operand, its shape, the operand's sizes, and its layout. None if cuBLAS has no such."""
-    value, order = operand(node, position), None
+def _matrices(node: ir.Node, position: int, domain: Domain) -> _Operand | None:
+    """A product's operand at this position. None if cuBLAS cannot read it."""
+    value = operand(node, position)
+    order = None
     if (source := value.producer()) is not None and source.op_type == "Transpose" and "perm" in source.attributes:
         permutation = list(attribute(source, "perm"))
         if len(permutation) - 1 in permutation[-2:]:
-            value, order = operand(source, 0), permutation
+            value = operand(source, 0)
+            order = permutation
     stored = shape_of(value, domain)
     if stored is None or len(stored) not in (2, 3):
         return None
     order = order or list(range(len(stored)))
-    if attribute(node, ("transA", "transB")[position], 0):
+    if attribute(node, "transA" if position == 0 else "transB", 0):
         order.reverse()
     strides = [fold("mul", list(stored[axis + 1 :])) for axis in order]
     transposed = order[-1] != len(stored) - 1
     layout = MatrixLayout(transposed, strides[-1 if transposed else -2], strides[0])
-    return value, stored, [stored[axis] for axis in order], layout
+    return _Operand(value, stored, [stored[axis] for axis in order], layout)
 
 
 def _may_be_empty(size: Expr, domain: Domain) -> bool:

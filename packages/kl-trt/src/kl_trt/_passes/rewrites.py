@@ -44,7 +44,8 @@ def rewrite_operators(editor: Editor, api: Api) -> None:
     for node in editor.nodes("ReduceLogSumExp"):
         _steady_log_sum_exp(editor, node)
     # PyTorch accumulates in float32. TensorRT 10 takes casts around a matmul as the request for that.
-    for node in editor.nodes(*_SUMS, *(("MatMul", "Gemm") if api is V3 else ())):
+    products = ("MatMul", "Gemm") if api is V3 else ()
+    for node in editor.nodes(*_SUMS, *products):
         dtype = node.outputs[0].dtype
         if dtype is not None and dtype in _HALVES and (node.op_type in _SUMS or dtype == ir.DataType.FLOAT16):
             _compute_in(editor, node, dtype, ir.DataType.FLOAT)
@@ -59,7 +60,7 @@ def _compute_in(editor: Editor, node: ir.Node, dtype: ir.DataType, wider: ir.Dat
 
 
 def _along_a_row(editor: Editor, node: ir.Node) -> None:
-    """TensorRT needs two dimensions. One more does no harm where their number is unknown."""
+    """Give a vector a first axis, since TensorRT needs two. One more axis does no harm where the rank is unknown."""
     data = operand(node, 0)
     if data.shape is None or len(data.shape) == 1:
         axis = attribute(node, "axis", 0 if node.op_type.startswith("Arg") else -1)
@@ -71,11 +72,13 @@ def _along_a_row(editor: Editor, node: ir.Node) -> None:
 
 
 def _steady_log_sum_exp(editor: Editor, node: ir.Node) -> None:
-    """The parsers take the exponential of the raw values, which overflows."""
-    data, axes = operand(node, 0), [value for value in node.inputs[1:] if value is not None]
+    """Subtract the maximum first. The parsers take the exponential of the raw values, which overflows."""
+    data = operand(node, 0)
+    axes = [value for value in node.inputs[1:] if value is not None]
     noop = attribute(node, "noop_with_empty_axes", 0)
     reduce = functools.partial(editor.op, keepdims=attribute(node, "keepdims", 1), noop_with_empty_axes=noop)
-    wide, largest = editor.cast(data, ir.DataType.FLOAT), float(np.finfo(np.float32).max)
+    wide = editor.cast(data, ir.DataType.FLOAT)
+    largest = float(np.finfo(np.float32).max)
     finite = editor.op("Clip", wide, editor.constant(-largest, np.float32), editor.constant(largest, np.float32))
     shifted = editor.op("Sub", wide, reduce("ReduceMax", finite, *axes, keepdims=1))
     total = editor.op("Log", reduce("ReduceSum", editor.op("Exp", shifted), *axes))

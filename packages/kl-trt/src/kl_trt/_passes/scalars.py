@@ -13,7 +13,8 @@ def scalars_as_vectors(editor: Editor, signature: Signature) -> None:
     graph = editor.root
     for value, info in zip(graph.inputs, signature.graph_inputs, strict=True):
         if not info.shape:
-            uses, value.shape = list(value.uses()), ir.Shape([1])
+            uses = list(value.uses())
+            value.shape = ir.Shape([1])
             scalar = editor.op("Squeeze", value, editor.constant([0]), shape=ir.Shape([]))
             for node, position in uses:
                 node.replace_input_with(position, scalar)

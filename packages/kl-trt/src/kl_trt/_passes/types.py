@@ -13,7 +13,8 @@ GENERATE = "Compile with optimize=True, which generates most operators as kernel
 
 def describe(node: ir.Node) -> str:
     """A node, as messages name it."""
-    return f"the graph's {node.op_type} node {node.name!r}{f' ({node.doc_string})' if node.doc_string else ''}"
+    origin = f" ({node.doc_string})" if node.doc_string else ""
+    return f"the graph's {node.op_type} node {node.name!r}{origin}"
 
 
 def refusal(what: str, dtype: str, api: Api) -> Refusal:
@@ -26,10 +27,12 @@ def refusal(what: str, dtype: str, api: Api) -> Refusal:
 
 
 def require_graph_types(graph: ir.Graph, api: Api) -> None:
-    """Sizes and indices may be int64 in every version."""
+    """Refuse a value whose type or rank TensorRT lacks. Sizes and indices may be int64 in every version."""
     for value in filter(is_used, all_values(graph)):
-        node, dtype = value.producer(), dtype_name(value)
-        standard = [one for one in (node, *(user for user, _ in value.uses())) if one is not None and not one.domain]
+        node = value.producer()
+        dtype = dtype_name(value)
+        users = [user for user, _ in value.uses()]
+        standard = [one for one in (node, *users) if one is not None and not one.domain]
         if standard and dtype not in (None, "int64", *api.computes):
             role = "the result" if standard[0] is node else "an operand"
             raise refusal(f"{role} of {describe(standard[0])}", str(dtype), api)

@@ -9,7 +9,9 @@ from kl_trt._api import Refusal
 from kl_trt._passes.edit import Editor, all_values, attribute, operand
 from kl_trt._passes.types import describe
 
-_UINT8, _INT32, _FLOAT = ir.DataType.UINT8, ir.DataType.INT32, ir.DataType.FLOAT
+_UINT8 = ir.DataType.UINT8
+_INT32 = ir.DataType.INT32
+_FLOAT = ir.DataType.FLOAT
 
 _WRAPPING = {"Add", "Sub", "Mul", "Neg", "Cast"}
 _EXACT = {
@@ -40,7 +42,8 @@ def widen_uint8(editor: Editor) -> None:
     for position in outputs:
         wide = graph.outputs[position]
         graph.outputs[position] = narrow = editor.cast(wide, _FLOAT, _UINT8)
-        name, wide.name = wide.name, editor.fresh_name()
+        name = wide.name
+        wide.name = editor.fresh_name()
         narrow.name = name
 
 

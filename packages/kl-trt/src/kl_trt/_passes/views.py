@@ -41,15 +41,18 @@ def _write_directly(editor: Editor, plugins: PluginNodes, copied: ir.Value) -> N
     node = source.producer()
     if node is None or source.is_graph_output() or standard_users(source) or copied.uses():
         return
-    outputs, position, form = plugins[node].outputs, list(node.outputs).index(source), plugins[copy].outputs[0][1]
+    outputs = plugins[node].outputs
+    position = list(node.outputs).index(source)
+    form = plugins[copy].outputs[0][1]
     outputs[position] = outputs[position][0], form
     editor.substitute(copied, source)
     source.shape = onnx_shape(form.shape)
 
 
 def keep_aligned(editor: Editor, plugins: PluginNodes) -> None:
-    """TensorRT may drop a concatenation or a slice, and place the part inside the whole, at any offset.
+    """Copy each tensor of a plugin that is part of a concatenation or a slice.
 
+    TensorRT may drop such an operator, and place the part inside the whole, at any offset.
     A bridged tensor needs no copy: its kernel sees the workspace.
     """
     for node, plugin in plugins.live(editor):
@@ -64,9 +67,11 @@ def keep_aligned(editor: Editor, plugins: PluginNodes) -> None:
                 node.replace_input_with(position, plugins.add_copy(editor, value, form))
         for value, (_, form) in zip(node.outputs, plugin.outputs, strict=True):
             if _is_joined(value) and form.dtype not in BRIDGED:
-                uses, copied = list(value.uses()), plugins.add_copy(editor, value, form)
-                for user, position in (use for use in uses if not use[0].domain):
-                    user.replace_input_with(position, copied)
+                uses = list(value.uses())
+                copied = plugins.add_copy(editor, value, form)
+                for user, position in uses:
+                    if not user.domain:
+                        user.replace_input_with(position, copied)
 
 
 def _is_joined(value: ir.Value) -> bool:

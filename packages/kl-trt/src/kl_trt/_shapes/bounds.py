@@ -22,11 +22,14 @@ def _join(op: str, operands: list[Expr]) -> Expr:
 
 def _bounds(expr: Expr, lows: dict[str, int]) -> tuple[Expr, Expr]:
     if not expr.args:
-        return Expr.of(lows[str(expr.value)]) if expr.symbols else expr, expr
+        lowest = Expr.of(lows[str(expr.value)]) if expr.symbols else expr
+        return lowest, expr
     if expr.op in _TRUTHS:
         return FALSE, TRUE
-    ranges = [_bounds(arg, lows) for arg in expr.args[expr.op == "select" :]]
-    low, high = (list(side) for side in zip(*ranges, strict=True))
+    operands = expr.args[1:] if expr.op == "select" else expr.args  # A select's test does not bound its result.
+    ranges = [_bounds(operand, lows) for operand in operands]
+    low = [least for least, _ in ranges]
+    high = [most for _, most in ranges]
     if expr.op in _RISING:
         return Expr.call(expr.op, *low), Expr.call(expr.op, *high)
     if expr.op == "sub":

@@ -33,7 +33,8 @@ class _Inexpressible(Exception):
 
 def output_terms(spec: KernelSpec, api: Api) -> tuple[list[Term], list[list[int]]]:
     """The rows of `kl::trt::Term`, and for each output the rows that are its dimensions."""
-    lowering, outputs = _Lowering(spec, api), []
+    lowering = _Lowering(spec, api)
+    outputs = []
     for buffer in spec.outputs:
         try:
             outputs.append([lowering.term(dim) for dim in buffer.shape])
@@ -50,7 +51,8 @@ class _Lowering:
 
     def __init__(self, spec: KernelSpec, api: Api) -> None:
         self.terms: dict[Term, int] = {}
-        self._spec, self._api = spec, api
+        self._spec = spec
+        self._api = api
         # Naming an input's own dimension lets TensorRT see that the two are equal.
         self._given: dict[Expr, Term] = {}
         for position, buffer in enumerate(spec.inputs):
@@ -128,8 +130,10 @@ class _Lowering:
             return total
         if expr.op == "pow" and (expr.args[0].symbols or expr.args[0].integer({}) < 2):
             raise _Inexpressible(f"it has no {expr}")
-        base, operand = expr.args[0].integer({}) if expr.op == "pow" else 2, self.term(last)
-        limit, domain = _LARGEST_POWER, self._spec.domain
+        base = expr.args[0].integer({}) if expr.op == "pow" else 2
+        operand = self.term(last)
+        limit = _LARGEST_POWER
+        domain = self._spec.domain
         with contextlib.suppress(ExpressionError):
             limit = min(limit, upper_bound(expr, domain).integer({s.name: s.high for s in domain.symbols}))
         total = self._constant(1) if expr.op == "pow" else self._add("kLess", self._constant(0), operand)

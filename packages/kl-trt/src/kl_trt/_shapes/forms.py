@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 from kl_core import DTYPES, MAX_RANK, Expr, Signature, TensorInfo, fold
 from kl_trt._api import Api
 
-WORD, WORD_BYTES = "int32", 4
+WORD = "int32"
+WORD_BYTES = 4
 """TensorRT has one format for this type, and never converts it."""
 
 
@@ -59,7 +60,8 @@ def _whole_words(form: Form) -> Form | None:
     """One axis of words stands for as few of the last axes as fill them."""
     if form.dtype == WORD and 0 < len(form.shape) <= MAX_RANK:
         return form
-    kept, size = list(form.shape), DTYPES[form.dtype].itemsize
+    kept = list(form.shape)
+    size = DTYPES[form.dtype].itemsize
     while size % WORD_BYTES or len(kept) >= MAX_RANK:
         if not kept or kept[-1].symbols:
             return None

@@ -25,7 +25,7 @@ Tensor = tuple[tuple[Expr, ...], int]
 
 @dataclass(frozen=True)
 class EngineProfile:
-    """TensorRT tunes the engine for the sizes `best`."""
+    """The range of sizes that one engine covers. TensorRT tunes the engine for the sizes `best`."""
 
     low: Sizes
     best: Sizes
@@ -87,12 +87,14 @@ def _highest(domain: Domain, start: Sizes, ends: Sizes, tensors: Sequence[Tensor
         return all(count <= MAX_ELEMENTS and count * size <= max_bytes for count, size in counts)
 
     # The sizes double in turn, so that they share the memory.
-    reach, before = dict(start), None
+    reach = dict(start)
+    before = None
     while reach != before:
         before = reach
         for name in ends:
             doubled = {**reach, name: min(2 * reach[name], ends[name])}
-            reach = doubled if _holds(fits, doubled) else reach
+            if _holds(fits, doubled):
+                reach = doubled
     return _walk(start, reach, lambda sizes: domain.violation(sizes) is None and fits(sizes))
 
 
@@ -100,7 +102,8 @@ def _walk(start: Sizes, ends: Sizes, valid: Callable[[Sizes], bool]) -> Sizes:
     """A valid point between `start`, which is taken to be one, and `ends`, as near the ends as is found."""
     if _holds(valid, ends):
         return ends
-    point, before = dict(start), None
+    point = dict(start)
+    before = None
     while point != before:
         before = point
         for name, end in ends.items():
