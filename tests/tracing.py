@@ -8,8 +8,9 @@ import torch
 
 from comparing import Function, assert_matches, clones
 from kl_core import GRAPH, Method
-from kl_trace import Example, Settings, running_on, trace_program
+from kl_trace import Settings, running_on, trace_program
 from kl_trace._capture.tracer import Tracer
+from kl_trace._example.example import Example
 from kl_trace._explore.stages import trace_stages
 from kl_trace._interpreter.tape import run_tape
 from kl_trace._kernels.archs import choose_archs

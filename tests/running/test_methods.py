@@ -15,8 +15,8 @@ from comparing import Function, assert_matches
 from kernel_lens._cli import app
 from kernels import scaled
 from kl_core import GRAPH, WEIGHTS
-from kl_trace import Example
 from kl_trace._capture.real_runs import run_at
+from kl_trace._example.example import Example
 from support import both_backends, check, compile_function, device_of
 
 WIDTH = 96

@@ -5,8 +5,8 @@ import functools
 import pytest
 import torch
 
-from kl_trace import Example
 from kl_trace._example.entry import entry_of
+from kl_trace._example.example import Example
 
 
 def scaled(x, factor=1, shift=0.0, **options):

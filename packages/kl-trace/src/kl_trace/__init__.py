@@ -1,6 +1,6 @@
 """Traces a PyTorch module with Triton kernels into an ONNX graph and kernel specs."""
 
-from kl_trace._compat.versions import REQUIREMENTS, Requirement
+from kl_trace._compat.versions import REQUIREMENTS
 from kl_trace._conformance import conformance_sample
 from kl_trace._eager.any_device import running_on
 from kl_trace._eager.clock import Clock
@@ -8,7 +8,6 @@ from kl_trace._eager.inputs import Inputs, integer_ranges
 from kl_trace._eager.module import Eager, Rejected
 from kl_trace._example.as_module import CompiledModule
 from kl_trace._example.entry import entry_of
-from kl_trace._example.example import Example
 from kl_trace._interpreter.kernel import TENSOR_MAP, InterpretedKernel
 from kl_trace._kernels.shared_memory import report_cards_left_out
 from kl_trace._onnx.for_cpu import graph_for_cpu
@@ -23,11 +22,9 @@ __all__ = [
     "Clock",
     "CompiledModule",
     "Eager",
-    "Example",
     "Inputs",
     "InterpretedKernel",
     "Rejected",
-    "Requirement",
     "Settings",
     "Traced",
     "conformance_sample",
