@@ -136,9 +136,9 @@ class _Fusion:
         if len(nodes) > _CHEAP_NODES or any(map(_is_costly, nodes)):
             return False
         size = self._target.largest(buffer.size)
-        loaded = sum(
-            self._target.largest(volume(a.size for a in node.free)) for node in nodes if isinstance(node, Load)
-        )
+        loaded = 0
+        for site in find(Load, [value]):
+            loaded += self._target.largest(volume(axis.size for axis in site.free))
         return size <= _TINY or 4 * loaded <= size
 
     def _absorb(self, nest: Nest) -> None:

@@ -47,6 +47,11 @@ def next_power_of_2(number: int) -> int:
     return 1 << max(number - 1, 0).bit_length()
 
 
+def power_of_2_factor(number: int) -> int:
+    """The greatest power of 2 that divides `number`: 16 for 48."""
+    return number & -number
+
+
 @functools.lru_cache(1 << 14)
 def known_factor(size: Size) -> int:
     """A whole number that always divides `size`."""

@@ -23,10 +23,7 @@ aten = torch.ops.aten
 
 @dataclass(frozen=True)
 class _Filter:
-    """An interpolation's filter.
-
-    `weight` takes a distance, and is 0 from `radius` on.
-    """
+    """An interpolation's filter. `weight` takes a distance, and is 0 from `radius` on."""
 
     radius: int
     weight: Callable[[Value], Value]
@@ -52,16 +49,20 @@ def _step(size: Size, count: Size, corners: bool, factor: float | None, dtype: t
 
 
 def _most_taps(radius: int, size: Size, count: Size, corners: bool, factor: float | None) -> Size:
+    """An upper bound of the number of elements in one window."""
     if factor and not corners:
         return 2 * math.ceil(radius * max(1 / factor, 1)) + 1
     # With corners, the step is (size - 1) / (count - 1), which is below twice size / count.
-    return plain(2 * radius * ceil_div(plain(size * (1 + corners)), count) + 1)
+    reach = 2 * size if corners else size
+    return plain(2 * radius * ceil_div(plain(reach), count) + 1)
 
 
 def _along(
     p: LoopProgram, x: IndexedView, axis: int, count: Size, kind: _Filter, corners: bool, factor: float | None
 ) -> IndexedView:
-    size, wide = x.sizes[axis], computed_in(x.dtype)
+    """Resample one axis of `x` to `count` elements."""
+    size = x.sizes[axis]
+    wide = computed_in(x.dtype)
     step = _step(size, count, corners, factor, wide)
     stretch = step.apply(Op.MAXIMUM, 1)
     taps = _most_taps(kind.radius, size, count, corners, factor)
@@ -69,8 +70,9 @@ def _along(
     skipped = scalar(size, torch.int64).eq(scalar(count, torch.int64)) if p.target.device.type == "cpu" else None
 
     def tap(result: Index, number: Index) -> tuple[Value, Value, Value]:
-        """Its place in the source, whether the window has it, and its weight before they are normalised."""
-        centre, reach = step * (index_value(result, wide) + 0.5), stretch * kind.radius
+        """A tap's place in the source, whether the window has it, and its weight before normalising."""
+        centre = step * (index_value(result, wide) + 0.5)
+        reach = stretch * kind.radius
         place = (centre - reach + 0.5).to(torch.int64).apply(Op.MAXIMUM, 0) + index_value(number)
         counts = place < (centre + reach + 0.5).to(torch.int64).apply(Op.MINIMUM, scalar(size, torch.int64))
         weight = kind.weight(((place.to(wide) - centre + 0.5) / stretch).apply(Op.ABS))
@@ -86,7 +88,12 @@ def _along(
 
     weights = p.fold(Fold.SUM, [count], [taps], lambda at, within: tap(at[0], within[0])[2])
     total = p.fold(Fold.SUM, [*x.sizes[:axis], count, *x.sizes[axis + 1 :]], [taps], term)
-    return p.define(total.sizes, lambda at: total.at(at) / where((mass := weights.at([at[axis]])).ne(0), mass, 1))
+
+    def mean(at: Indices) -> Value:
+        mass = weights.at([at[axis]])
+        return total.at(at) / where(mass.ne(0), mass, 1)
+
+    return p.define(total.sizes, mean)
 
 
 def _resample(

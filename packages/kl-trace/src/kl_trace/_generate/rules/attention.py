@@ -23,28 +23,32 @@ from kl_trace._generate.values import TRUE, TemplateResult, Value, constant, ind
 from kl_trace._ir.tape import Ref
 from kl_trace._sizes.symbols import Size, size_of
 
-_MAX_HEAD_SIZE, _MAX_SPLITS, _KEYS_A_SPLIT = 256, 32, 64
+_MAX_HEAD_SIZE = 256
+_MAX_SPLITS = 32
+_KEYS_A_SPLIT = 64
 _MAX_LENGTH = 2**30
 
 
 def is_supported(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, oldest_arch: int) -> bool:
     """Whether the kernel takes these operands. The tracer spells any others out."""
-    fixed = all(
-        isinstance(size_of(t.shape[-1]), int) and 0 < t.shape[-1] <= _MAX_HEAD_SIZE for t in (query, key, value)
-    )
-    filled = all(size_of(size) != 0 for tensor in (query, key, value) for size in tensor.shape)
-    alike = query.dtype == key.dtype == value.dtype and query.ndim == key.ndim == value.ndim >= 3
-    return (
-        fixed
-        and filled
-        and alike
-        and oldest_arch >= 80
-        and query.dtype in (torch.float16, torch.bfloat16, torch.float32)
-    )
+    operands = (query, key, value)
+    for tensor in operands:
+        head_size = tensor.shape[-1]
+        if not (isinstance(size_of(head_size), int) and 0 < head_size <= _MAX_HEAD_SIZE):
+            return False
+    if any(size_of(size) == 0 for tensor in operands for size in tensor.shape):
+        return False
+    if not (query.dtype == key.dtype == value.dtype and query.ndim == key.ndim == value.ndim >= 3):
+        return False
+    return oldest_arch >= 80 and query.dtype in (torch.float16, torch.bfloat16, torch.float32)
 
 
 def _is_seen(mask: Value) -> Value:
-    """Beside any ordinary score, the lowest float32 or bfloat16 leaves no weight. That of float16 may."""
+    """Whether an element of a mask shows its key.
+
+    Beside any ordinary score, the lowest float32 or bfloat16 leaves no weight, so it hides a key. The lowest float16
+    may leave some.
+    """
     if mask.dtype == torch.bool:
         return mask
     floor = -math.inf if mask.dtype == torch.float16 else torch.finfo(torch.bfloat16).min
@@ -52,8 +56,9 @@ def _is_seen(mask: Value) -> Value:
 
 
 def _summary(p: LoopProgram, mask: IndexedView, keys: Size) -> list[IndexedView]:
-    """For each row of the mask: the first key that it shows, the one after the last, and the unchanged scores."""
-    if (key := (mask.buffer, mask.ref, keys, p.version(mask.buffer))) not in p.shared:
+    """For each row of the mask: its first shown key, the key after its last, and how many scores it leaves alone."""
+    key = (mask.buffer, mask.ref, keys, p.version(mask.buffer))
+    if key not in p.shared:
         moving = frozenset().union(*(index.free for index in mask.indices))
         rows = [axis.size if axis in moving else 1 for axis in mask.axes[:-1]]
 
@@ -74,16 +79,21 @@ def _summary(p: LoopProgram, mask: IndexedView, keys: Size) -> list[IndexedView]
 
 
 def _window(p: LoopProgram, mask: IndexedView | None, causal: bool, at: Indices, sizes: Sequence[Size]) -> Window:
-    """`at` and `sizes` are those of the scores."""
-    start, stop = constant(0, torch.int32), scalar(sizes[-1], torch.int32)
-    plain_stop, shown = stop, TRUE
+    """The keys that one query sees. `at` and `sizes` are the indices and the sizes of the scores."""
+    start: Value = constant(0, torch.int32)
+    stop = scalar(sizes[-1], torch.int32)
+    plain_stop = stop
+    shown = TRUE
     if mask is not None:
         first, after, unchanged = (p.read(view, at[:-1], sizes[:-1]) for view in _summary(p, mask, sizes[-1]))
-        plain_stop, shown = where((after - first).eq(unchanged), after, 0), p.read(mask, at, sizes)
+        plain_stop = where((after - first).eq(unchanged), after, 0)
+        shown = p.read(mask, at, sizes)
         if mask.dtype == torch.bool:
             start, stop = first, after
-        else:  # If it is lowest everywhere, all keys weigh the same.
-            start, stop, shown = where(after > 0, first, 0), where(after > 0, after, stop), shown.to(torch.float32)
+        else:  # If a row of the mask is lowest everywhere, all keys weigh the same.
+            start = where(after > 0, first, 0)
+            stop = where(after > 0, after, stop)
+            shown = shown.to(torch.float32)
     if causal:
         query, key = (index_value(index, torch.int32) for index in at[-2:])
         stop, plain_stop = (end.apply(Op.MINIMUM, query + 1) for end in (stop, plain_stop))
@@ -92,7 +102,7 @@ def _window(p: LoopProgram, mask: IndexedView | None, causal: bool, at: Indices,
 
 
 def _splits(p: LoopProgram, programs: Size, keys: Size) -> Size:
-    """Few programs would leave most of the GPU idle, so they share the keys out."""
+    """Into how many shares the keys are split. Without splits, few programs would leave most of the GPU idle."""
     target = p.target
     most = min(target.example(keys) // (2 * _KEYS_A_SPLIT), _MAX_SPLITS)
     if min(most, target.processors // target.example(programs)) < 2:
@@ -120,13 +130,9 @@ def _attention(
             p.target.require(Expr.call("le", p.target.expr(length), _MAX_LENGTH), p.origin)
     group = floor_div(heads, k.sizes[-3]) if gqa else 1
     # Heads that share their keys share a program, also if the model has repeated those keys itself.
-    programs = volume(
-        [
-            *batches,
-            ceil_div(heads, max(p.target.example(group), 4 if p.target.example(queries) <= 4 else 1)),
-            ceil_div(queries, 64),
-        ]
-    )
+    least_group = 4 if p.target.example(queries) <= 4 else 1
+    heads_together = max(p.target.example(group), least_group)
+    programs = volume([*batches, ceil_div(heads, heads_together), ceil_div(queries, 64)])
     splits = _splits(p, programs, keys)
     *axes, key, channel = loops([volume(batches), heads, queries, splits, width, keys, depth])
     batch, head, query, _, result_channel = map(of, axes)
@@ -135,15 +141,14 @@ def _attention(
     def operand(view: IndexedView, row: Index, column: Index) -> Value:
         view.buffer.keeps_order = True
         shared = head // floor_div(heads, view.sizes[-3]) if gqa else head
-        return p.read(
-            view, [*outer, shared, row, column], [*batches, view.sizes[-3] if gqa else heads, *view.sizes[-2:]]
-        )
+        own_heads = view.sizes[-3] if gqa else heads
+        return p.read(view, [*outer, shared, row, column], [*batches, own_heads, *view.sizes[-2:]])
 
     operands = operand(q, query, of(channel)), operand(k, of(key), of(channel)), operand(v, of(key), result_channel)
     window = _window(p, mask, causal, [*outer, head, query, of(key)], [*batches, heads, queries, keys])
-    totals = (
-        None if splits == 1 else TensorBuffer(torch.float32, tuple(axis.size for axis in axes[:4]), keeps_order=True)
-    )
+    totals = None
+    if splits != 1:
+        totals = TensorBuffer(torch.float32, tuple(axis.size for axis in axes[:4]), keeps_order=True)
     factor = scalar(depth**-0.5 if scale is None else scale, torch.float32)
     kernel = Attention(tuple(axes), key, channel, operands, window, factor, totals)
     if totals is None:
@@ -161,7 +166,7 @@ def _attention(
 
 
 def _merge(p: LoopProgram, shares: IndexedView, totals: IndexedView) -> Element:
-    """Each split's result counts by its sum of weights."""
+    """Merge the splits' results into one. Each counts by its sum of weights, whose logarithm is in `totals`."""
     *rows, splits, width = shares.sizes
     fold = functools.partial(p.fold, inner=[splits], unroll=0, nans=False)
     top = fold(Fold.MAX, rows, element=lambda at, split: totals.at([*at, *split]))
@@ -169,8 +174,9 @@ def _merge(p: LoopProgram, shares: IndexedView, totals: IndexedView) -> Element:
     def weight(at: Indices, split: Indices) -> Value:
         return exp(totals.at([*at[:3], *split]) - where(top.at(at[:3]).ne(-math.inf), top.at(at[:3]), 0))
 
+    def weighted_share(at: Indices, split: Indices) -> Value:
+        return shares.at([*at[:3], *split, at[3]]) * weight(at, split)
+
     total = fold(Fold.SUM, rows, element=weight)
-    mixed = fold(
-        Fold.SUM, [*rows, width], element=lambda at, split: shares.at([*at[:3], *split, at[3]]) * weight(at, split)
-    )
+    mixed = fold(Fold.SUM, [*rows, width], element=weighted_share)
     return lambda at: mixed.at(at) / where(total.at(at[:3]).ne(0), total.at(at[:3]), 1)

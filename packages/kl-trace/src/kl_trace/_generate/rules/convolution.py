@@ -26,7 +26,7 @@ _WIDE = 8
 
 
 @dataclass(frozen=True)
-class _Convolution:
+class _Layer:
     """One convolution, which can be defined by direct loops or as a matrix product."""
 
     p: LoopProgram
@@ -40,20 +40,21 @@ class _Convolution:
 
     @property
     def inputs(self) -> int:
-        """The channels of one group."""
+        """The input channels of one group."""
         return int(self.weight.sizes[1])
 
     @property
     def outputs(self) -> int:
+        """The output channels of one group."""
         return int(self.weight.sizes[0]) // self.groups
 
     def window(self, x: IndexedView, image: Index, channel: Index, at: Indices, taps: Indices) -> Value:
+        """The element of `x` under the filter's `taps`, for the result's pixel `at`. It is 0 in the padding."""
         geometry = zip(at, taps, self.strides, self.dilations, self.pads, strict=True)
         places = [index * stride + tap * dilation - pad for index, tap, stride, dilation, pad in geometry]
         # Without padding every tap is inside, so none needs a mask.
-        tests = (
-            inside(place, size) for place, size, pad in zip(places, self.x.sizes[2:], self.pads, strict=True) if pad
-        )
+        sides = zip(places, self.x.sizes[2:], self.pads, strict=True)
+        tests = [inside(place, size) for place, size, pad in sides if pad]
         return x.at([image, channel, *places], all_of(tests))
 
     def stored_as(self, order: Sequence[int], *, tf32: bool = False) -> Element:
@@ -61,7 +62,8 @@ class _Convolution:
         tensor = self.weight.tensor()
         if tensor is None or (tensor.permute(*order).is_contiguous() and not tf32):
             return self.weight.at
-        if (key := (self.weight.ref, tuple(order), tf32)) not in self.p.shared:
+        key = (self.weight.ref, tuple(order), tf32)
+        if key not in self.p.shared:
             if tf32:
                 rounded = ((tensor.view(torch.int32) + 0x1000) & -0x2000).view(torch.float32)
                 tensor = torch.where(tensor.isnan(), tensor, rounded)
@@ -70,7 +72,7 @@ class _Convolution:
         return lambda at: moved.at([at[axis] for axis in order])
 
     def direct(self) -> Element:
-        """Each element sums its own few products, as in a depthwise convolution."""
+        """The convolution as loops: each element sums its own few products. That suits a depthwise one."""
         weight = self.stored_as([*range(1, self.weight.rank), 0])
 
         def term(at: Indices, within: Indices) -> Value:
@@ -81,13 +83,18 @@ class _Convolution:
         return self.p.fold(Fold.SUM, self.out.sizes, self.weight.sizes[1:], term, unroll=UNROLLED_TAPS).at
 
     def as_product(self) -> Element:
-        """Pixels times output channels. The depth runs over a window's taps and channels, in the input's order."""
-        p, x, rank = self.p, self.x, self.weight.rank
-        last = self.inputs >= _WIDE or (x.ref is not None and x.ref.strides[1] == 1)
-        order = [0, *range(2, rank), 1] if last else list(range(rank))
+        """The convolution as a matrix product, of pixels by output channels.
+
+        The depth runs over a window's taps and channels, in the order that the input has in memory.
+        """
+        p, x = self.p, self.x
+        rank = self.weight.rank
+        is_channels_last = self.inputs >= _WIDE or (x.ref is not None and x.ref.strides[1] == 1)
+        order = [0, *range(2, rank), 1] if is_channels_last else list(range(rank))
         source = _channels_last(p, x) if self.inputs >= _WIDE else x
         tf32 = x.dtype == torch.float32 and p.target.conv_tf32 and self.weight.tensor() is not None
-        weight, pixels = self.stored_as(order, tf32=tf32), [self.out.sizes[0], *self.out.sizes[2:]]
+        weight = self.stored_as(order, tf32=tf32)
+        pixels = [self.out.sizes[0], *self.out.sizes[2:]]
         terms = [self.weight.sizes[axis] for axis in order[1:]]
         *axes, depth = loops([self.groups, volume(pixels), self.outputs, volume(terms)])
         group, row, column = map(of, axes)
@@ -106,7 +113,7 @@ class _Convolution:
 
 
 def _channels_last(p: LoopProgram, x: IndexedView) -> IndexedView:
-    """A copy, which costs nothing if `x` turns out to lie that way."""
+    """A copy of `x` with its channels last in memory. It costs nothing if `x` turns out to lie that way."""
     moved = p.define([x.sizes[0], *x.sizes[2:], x.sizes[1]], lambda at: x.at([at[0], at[-1], *at[1:-1]]))
     moved.buffer.keeps_order = moved.buffer.follows = True
     return replace(moved, axes=(moved.axes[0], moved.axes[-1], *moved.axes[1:-1]))
@@ -117,12 +124,15 @@ def _convolution(
     p: LoopProgram, out: Ref, x: IndexedView, weight: IndexedView, bias: IndexedView | None, *settings: Any
 ) -> None:
     *geometry, transposed, _, groups = settings
-    fixed = all(isinstance(size, int) for size in (*weight.sizes, groups, *(n for part in geometry for n in part)))
+    numbers = [*weight.sizes, groups, *(number for part in geometry for number in part)]
+    fixed = all(isinstance(number, int) for number in numbers)
     if transposed or not fixed or not x.dtype.is_floating_point or 0 in x.sizes:
         raise Unsupported
     strides, pads, dilations = (per_axis(part, x.rank - 2) for part in geometry)
-    convolution = _Convolution(p, out, x, weight, strides, pads, dilations, groups)
-    if convolution.inputs == 1 < groups or (convolution.outputs < 4 and volume(weight.sizes[1:]) <= UNROLLED_TAPS):
+    convolution = _Layer(p, out, x, weight, strides, pads, dilations, groups)
+    is_depthwise = convolution.inputs == 1 and groups > 1
+    is_small = convolution.outputs < 4 and volume(weight.sizes[1:]) <= UNROLLED_TAPS
+    if is_depthwise or is_small:
         total = convolution.direct()
     elif x.dtype != torch.float64 and p.target.oldest >= 80:
         total = convolution.as_product()

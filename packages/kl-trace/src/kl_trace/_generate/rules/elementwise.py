@@ -30,7 +30,9 @@ def common_type(p: LoopProgram, operands: list[Any]) -> torch.dtype:
     def stand_in(operand: Any) -> Any:
         if isinstance(operand, IndexedView):
             return torch.empty([1] * operand.rank, dtype=operand.dtype, device="meta")
-        return operand if isinstance(operand, (int, float)) else (1.0 if p.target.expr(operand).is_float else 1)
+        if isinstance(operand, (int, float)):
+            return operand
+        return 1.0 if p.target.expr(operand).is_float else 1
 
     tensors = [operand.dtype for operand in operands if isinstance(operand, IndexedView)]
     if tensors[0].is_floating_point and tensors[0].itemsize == 1:  # PyTorch promotes no float8.
@@ -38,21 +40,23 @@ def common_type(p: LoopProgram, operands: list[Any]) -> torch.dtype:
     return torch.result_type(stand_in(operands[0]), stand_in(operands[-1]))
 
 
+def _is_operand(slot: torch.Argument, given: Any) -> bool:
+    """Whether an argument is a tensor or a number to compute with, and not a mask or an option."""
+    if given is None or slot.name in _MASKS:
+        return False
+    return "Tensor" in str(slot.type) or "number" in str(slot.type)
+
+
 def _elementwise(formula: Formula, p: LoopProgram, out: Ref, *arguments: Any) -> None:
+    """The rule of every elementwise operator: convert the operands, and give `formula` one element of each."""
     assert isinstance(p.event, Operation)
     schema = schema_of(p.event.op).arguments
-    is_operand = [
-        given is not None and slot.name not in _MASKS and any(kind in str(slot.type) for kind in ("Tensor", "number"))
-        for slot, given in zip(schema, arguments, strict=True)
-    ]
+    is_operand = [_is_operand(slot, given) for slot, given in zip(schema, arguments, strict=True)]
     operands = [given for given, counts in zip(arguments, is_operand, strict=True) if counts]
     selects = p.operator in ("where", "masked_fill")
     common = common_type(p, operands) if out.dtype == torch.bool and not selects else out.dtype
-    wide = (
-        common
-        if selects or (common == torch.bool == out.dtype and p.operator.startswith(("bitwise", "logical")))
-        else computed_in(common)
-    )
+    is_logic = common == out.dtype == torch.bool and p.operator.startswith(("bitwise", "logical"))
+    wide = common if selects or is_logic else computed_in(common)
     # A test sees its operands rounded to the common type. Arithmetic takes a scalar as it is: where eager rounds one
     # first, that is on the tape already.
     exact = common.is_floating_point and p.operator not in _TESTS
@@ -65,14 +69,14 @@ def _elementwise(formula: Formula, p: LoopProgram, out: Ref, *arguments: Any) ->
             is_unrounded = exact and (value.dtype.is_floating_point or given.rank == 0)
             return convert(value if is_unrounded else convert(value, common), wide)
 
-        converted = [
-            operand(given)
-            if counts
-            else p.read(given, at, out.sizes).to(torch.bool)
-            if isinstance(given, IndexedView)
-            else given
-            for given, counts in zip(arguments, is_operand, strict=True)
-        ]
+        converted = []
+        for given, counts in zip(arguments, is_operand, strict=True):
+            if counts:
+                converted.append(operand(given))
+            elif isinstance(given, IndexedView):  # A mask.
+                converted.append(p.read(given, at, out.sizes).to(torch.bool))
+            else:  # An option, such as the mode of rounding.
+                converted.append(given)
         return formula(*converted)
 
     if p.operator == "gelu":
@@ -85,6 +89,8 @@ def _elementwise(formula: Formula, p: LoopProgram, out: Ref, *arguments: Any) ->
 
 
 def _formula(*names: str) -> Callable[[Formula], Formula]:
+    """Register the decorated function as the formula of the ATen operators with these names."""
+
     def register(formula: Formula) -> Formula:
         rule(*(getattr(aten, name) for name in names))(functools.partial(_elementwise, formula))
         return formula
@@ -97,6 +103,7 @@ def _is_float(x: Value) -> bool:
 
 
 def _if_float(op: Op) -> Formula:
+    """The formula of a rounding, which leaves integers as they are."""
     return lambda x: x.apply(op) if _is_float(x) else x
 
 
@@ -112,12 +119,13 @@ def _overshoots(rest: Value, y: Value) -> Value:
 
 @_formula("remainder")
 def _remainder(x: Value, y: Value) -> Value:
-    return where(_overshoots(rest := _rest(x, y), y), rest + y, rest)
+    rest = _rest(x, y)
+    return where(_overshoots(rest, y), rest + y, rest)
 
 
 @_formula("floor_divide")
 def _floor_divide(x: Value, y: Value) -> Value:
-    """A float quotient just below a whole number would be rounded up to it before its floor is taken."""
+    """Divide and round down. `floor(x / y)` is wrong where a quotient just below a whole number is rounded up to it."""
     rest = _rest(x, y)
     whole = ((x - rest) / y).apply(Op.RINT) if _is_float(x) else x.apply(Op.QUOTIENT, y)
     whole -= _overshoots(rest, y).to(x.dtype)
@@ -126,14 +134,17 @@ def _floor_divide(x: Value, y: Value) -> Value:
 
 @_formula("div")
 def _divide(x: Value, y: Value, mode: str | None = None, *, by_reciprocal: bool = False) -> Value:
-    """PyTorch's CUDA kernel multiplies by the reciprocal of a number."""
+    """Divide. PyTorch's CUDA kernel multiplies by the reciprocal of a number, and `by_reciprocal` does the same."""
     if mode == "floor":
         return _floor_divide(x, y)
     if not _is_float(x):
         return x.apply(Op.QUOTIENT, y)
-    exact = x / y
-    if by_reciprocal:
-        exact = x * (constant(1 / y.number, y.dtype) if isinstance(y, Constant) and y.number else 1 / y)
+    if not by_reciprocal:
+        exact = x / y
+    elif isinstance(y, Constant) and y.number:
+        exact = x * constant(1 / y.number, y.dtype)
+    else:
+        exact = x * (1 / y)
     return exact.apply(Op.TRUNC) if mode else exact
 
 
@@ -147,7 +158,11 @@ def _power(x: Value, y: Value) -> Value:
         return where((y < 0) & x.apply(Op.ABS).ne(1), constant(0, x.dtype), x.apply(Op.INTEGER_POWER, y))
     if exponent in (0.5, -0.5):
         return x.apply(Op.SQRT if exponent == 0.5 else Op.RSQRT)
-    return constant(1, x.dtype) / (x if exponent == -1 else x * x) if exponent in (-1, -2) else x.apply(Op.POW, y)
+    if exponent == -1:
+        return 1 / x
+    if exponent == -2:
+        return 1 / (x * x)
+    return x.apply(Op.POW, y)
 
 
 def exp(x: Value) -> Value:
@@ -160,9 +175,9 @@ def _over_one_plus_exp(top: Value, x: Value) -> Value:
 
 
 def _erfc_of_magnitude(x: Value) -> Value:
-    """Formula 7.1.26 of Abramowitz and Stegun, whose error stays below 1.5e-7."""
+    """`erfc(|x|)` by formula 7.1.26 of Abramowitz and Stegun, whose error stays below 1.5e-7."""
     t = constant(1, x.dtype).apply(Op.FAST_DIV, x.apply(Op.ABS).apply(Op.FMA, 0.3275911, 1))
-    series = constant(1.061405429, x.dtype)
+    series: Value = constant(1.061405429, x.dtype)
     for coefficient in (-1.453152027, 1.421413741, -0.284496736, 0.254829592):
         series = series.apply(Op.FMA, t, coefficient)
     return series * t * exp(-x * x)
@@ -170,7 +185,7 @@ def _erfc_of_magnitude(x: Value) -> Value:
 
 @_formula("gelu")
 def _gelu(x: Value, approximate: str = "none", *, coarse: bool) -> Value:
-    """A `coarse` result has 16 bits or fewer, which a shorter series serves."""
+    """GELU. A `coarse` result has 16 bits or fewer, so a shorter series is exact enough for it."""
     if approximate == "tanh":
         inner = (x * x * x).apply(Op.FMA, 0.044715, x) * math.sqrt(2 / math.pi)
         return _over_one_plus_exp(x, inner * 2) if coarse else x * 0.5 * (inner.apply(Op.TANH) + 1)
@@ -195,7 +210,7 @@ def _round(x: Value, decimals: int = 0) -> Value:
 
 
 def _shift(op: Op, x: Value, count: Value) -> Value:
-    """A count outside the type's bits shifts everything out."""
+    """Shift left or right. A count outside the type's bits shifts everything out."""
     bits = 8 * x.dtype.itemsize
     gone = -(x < 0).to(x.dtype) if op is Op.SHIFT_RIGHT else constant(0, x.dtype)
     return where((count >= 0) & (count < bits), x.apply(op, count), gone)
@@ -290,11 +305,14 @@ def _full(p: LoopProgram, out: Ref, sizes: Any, number: Any, *_: Any) -> None:
 @rule(aten.arange.default, aten.arange.start, aten.arange.start_step, prims.iota.default)
 def _arange(p: LoopProgram, out: Ref, *_: Any) -> None:
     assert isinstance(p.event, Operation)
-    start, step = (
-        getattr(n, "value", n) for n in (p.event.arguments.get("start", 0), p.event.arguments.get("step", 1))
-    )
-    whole = not (p.target.expr(start).is_float or p.target.expr(step).is_float)
-    wide = torch.int64 if whole else computed_in(out.dtype) if out.dtype.is_floating_point else torch.float64
+    arguments = p.event.arguments
+    start, step = (getattr(given, "value", given) for given in (arguments.get("start", 0), arguments.get("step", 1)))
+    if not (p.target.expr(start).is_float or p.target.expr(step).is_float):
+        wide = torch.int64
+    elif out.dtype.is_floating_point:
+        wide = computed_in(out.dtype)
+    else:
+        wide = torch.float64
 
     def element(at: Indices) -> Value:
         steps = index_value(at[0], wide) * scalar(step, wide)

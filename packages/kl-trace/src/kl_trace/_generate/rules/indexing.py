@@ -26,19 +26,21 @@ from kl_trace._sizes.symbols import Size, size_of
 aten = torch.ops.aten
 
 Places = Callable[[Indices], tuple[list[Index], Value]]
-"""From a position among the indices: where it points in the tensor, and whether that is inside it."""
+"""A function from a position among the indices to the place in the tensor that it names, and whether that exists."""
 
-_JOINED = 8
+_JOINED = 8  # The most pieces of a concatenation that one expression chooses among.
 _ATOMIC = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int32, torch.int64)
 
 
 def _with(items: Sequence[Any], axis: int, item: Any) -> list[Any]:
+    """A copy of `items` that has `item` at `axis`."""
     return [*items[:axis], item, *items[axis + 1 :]]
 
 
 @rule(aten.cat.default)
 def _cat(p: LoopProgram, out: Ref, pieces: list[IndexedView], dim: int) -> None:
-    axis, pieces = dim % len(out.sizes), [piece for piece in pieces if 0 not in piece.sizes]
+    axis = dim % len(out.sizes)
+    pieces = [piece for piece in pieces if 0 not in piece.sizes]
 
     def joined(some: Sequence[IndexedView], at: Indices) -> Value:
         starts = itertools.accumulate((piece.sizes[axis] for piece in some), initial=0)
@@ -53,15 +55,16 @@ def _cat(p: LoopProgram, out: Ref, pieces: list[IndexedView], dim: int) -> None:
     if len(pieces) <= _JOINED:
         p.assign(out, functools.partial(joined, pieces))
         return
-    result, start = p.view(out), 0
+
+    def placed(some: Sequence[IndexedView], start: Size, at: Indices) -> tuple[Indices, Value, Value]:
+        return _with(at, axis, at[axis] + start), joined(some, at), TRUE
+
+    result = p.view(out)
+    start = 0
     for first in range(0, len(pieces), _JOINED):
         some = pieces[first : first + _JOINED]
         length = plain(sum(piece.sizes[axis] for piece in some))
-        p.update(
-            result,
-            _with(out.sizes, axis, length),
-            lambda at, some=some, start=start: (_with(at, axis, at[axis] + start), joined(some, at), TRUE),  # type: ignore[misc]
-        )
+        p.update(result, _with(out.sizes, axis, length), functools.partial(placed, some, start))
         start += length
 
 
@@ -80,7 +83,12 @@ def _pad(p: LoopProgram, out: Ref, x: IndexedView, pads: Sequence[Size], number:
 @rule(aten.flip.default)
 def _flip(p: LoopProgram, out: Ref, x: IndexedView, dims: Sequence[int]) -> None:
     flipped = {dim % max(x.rank, 1) for dim in dims}
-    p.assign(out, lambda at: x.at([i * -1 + (x.sizes[a] - 1) if a in flipped else i for a, i in enumerate(at)]))
+
+    def element(at: Indices) -> Value:
+        mirrored = [index * -1 + (x.sizes[axis] - 1) if axis in flipped else index for axis, index in enumerate(at)]
+        return x.at(mirrored)
+
+    p.assign(out, element)
 
 
 @rule(aten.roll.default)
@@ -92,8 +100,10 @@ def _roll(p: LoopProgram, out: Ref, x: IndexedView, shifts: Sequence[Size], dims
     def element(at: Indices) -> Value:
         if not dims:
             return x.at(unflatten(back(flatten(at, x.sizes), shifts[0], volume(x.sizes)), x.sizes))
-        for shift, axis in zip(shifts, (dim % max(x.rank, 1) for dim in dims), strict=True):
-            at = _with(at, axis, back(at[axis], shift, x.sizes[axis])) if x.rank else at
+        if x.rank:
+            for shift, dim in zip(shifts, dims, strict=True):
+                axis = dim % x.rank
+                at = _with(at, axis, back(at[axis], shift, x.sizes[axis]))
         return x.at(at)
 
     p.assign(out, element)
@@ -102,21 +112,25 @@ def _roll(p: LoopProgram, out: Ref, x: IndexedView, shifts: Sequence[Size], dims
 @rule(aten.tril.default, aten.triu.default)
 def _triangle(p: LoopProgram, out: Ref, x: IndexedView, diagonal: Size) -> None:
     def element(at: Indices) -> Value:
-        above, limit = index_value(at[-1] - at[-2]), scalar(diagonal, torch.int64)
+        above = index_value(at[-1] - at[-2])
+        limit = scalar(diagonal, torch.int64)
         return where(above <= limit if p.operator == "tril" else above >= limit, x.at(at), 0)
 
     p.assign(out, element)
 
 
 def _look_up(value: Value, size: Size, *, wraps: bool) -> tuple[Index, Value]:
-    """If it `wraps`, a negative position counts from the end."""
-    value, limit = value.to(torch.int64), scalar(size, torch.int64)
-    value = where(value < 0, value + limit, value) if wraps else value
-    return ZERO if size == 1 else of(Lookup(value, size)), (value >= 0) & (value < limit)
+    """A value as an index into an axis of `size`, and whether it is in range. If it `wraps`, -1 is the last."""
+    value = value.to(torch.int64)
+    limit = scalar(size, torch.int64)
+    if wraps:
+        value = where(value < 0, value + limit, value)
+    index = ZERO if size == 1 else of(Lookup(value, size))
+    return index, (value >= 0) & (value < limit)
 
 
 def _along(x: IndexedView, dim: int, index: IndexedView, *, wraps: bool = False) -> tuple[Sequence[Size], Places]:
-    """As `index_select` has it: the index stands for one axis."""
+    """The sizes and the places of `index_select`, whose index stands for one axis."""
     axis = dim % max(x.rank, 1)
 
     def places(at: Indices) -> tuple[list[Index], Value]:
@@ -124,11 +138,12 @@ def _along(x: IndexedView, dim: int, index: IndexedView, *, wraps: bool = False)
         place, valid = _look_up(position, x.sizes[axis] if x.rank else 1, wraps=wraps)
         return _with(at, axis, place)[: x.rank], valid
 
-    return _with(x.sizes, axis, (*index.sizes, 1)[0])[: x.rank], places
+    length = index.sizes[0] if index.rank else 1
+    return _with(x.sizes, axis, length)[: x.rank], places
 
 
 def _for_each(x: IndexedView, dim: int, index: IndexedView) -> tuple[Sequence[Size], Places]:
-    """As `gather` has it: each element has an index of its own."""
+    """The sizes and the places of `gather`, where each element has an index of its own."""
     if x.rank != index.rank or not x.rank:
         raise Unsupported
 
@@ -140,14 +155,18 @@ def _for_each(x: IndexedView, dim: int, index: IndexedView) -> tuple[Sequence[Si
 
 
 def _advanced(p: LoopProgram, x: IndexedView, indices: Sequence[IndexedView | None]) -> tuple[Sequence[Size], Places]:
-    """As `x[a, :, b]` has it: the indexed axes become their broadcast, in their place if they are neighbours."""
+    """The sizes and the places of advanced indexing, such as `x[a, :, b]`.
+
+    The broadcast of the indices replaces the indexed axes: in their place if they are neighbours, and else in front.
+    """
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
     if any(index.dtype in (torch.bool, torch.uint8) for index in given.values()):
         raise Unsupported
     columns = itertools.zip_longest(*(reversed(index.sizes) for index in given.values()), fillvalue=1)
     common = [next((size for size in sizes if not p.target.same(size, 1)), 1) for sizes in columns][::-1]
     others = [axis for axis in range(x.rank) if axis not in given]
-    first = min(given) if max(given) - min(given) < len(given) else 0
+    are_neighbours = max(given) - min(given) < len(given)
+    first = min(given) if are_neighbours else 0
 
     def places(at: Indices) -> tuple[list[Index], Value]:
         inner = at[first : first + len(common)]
@@ -198,8 +217,10 @@ def is_scatter(event: Operation) -> bool:
     """Whether the rule of this operator can change its first argument in place."""
     if event.op not in _SCATTERS:
         return False
-    named, name = event.arguments, event.op.overloadpacket.__name__
-    target, indices = named["self"], [index for index in named.get("indices") or [named["index"]] if index]
+    named = event.arguments
+    name = event.op.overloadpacket.__name__
+    target = named["self"]
+    indices = [index for index in named.get("indices") or [named["index"]] if index]
     adds = name.endswith("add") or named.get("accumulate")
     if any(index.dtype in (torch.bool, torch.uint8) for index in indices) or (adds and target.dtype not in _ATOMIC):
         return False
@@ -217,7 +238,7 @@ def _scatter(
     adds: bool,
     alpha: Any = 1,
 ) -> None:
-    """Where the result is the argument itself, only the scattered elements are written."""
+    """The rule of every scatter. Where the result is the argument itself, only the scattered elements are written."""
     assert isinstance(p.event, Operation)
     if not is_scatter(p.event):
         raise Unsupported

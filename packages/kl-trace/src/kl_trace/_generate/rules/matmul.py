@@ -46,7 +46,8 @@ def _product(p: LoopProgram, left: IndexedView, right: IndexedView) -> Element:
         p.keep(p.with_dense_operands(Operation(op, (left.ref, right.ref), {}, (result,), p.origin)))
         return p.view(result).at
     *axes, k = loops([*(batch or [1]), rows, columns, depth])
-    which, row, column = [of(axes[0])][: len(batch)], of(axes[1]), of(axes[2])
+    which = [of(axes[0])] if batch else []
+    row, column = of(axes[1]), of(axes[2])
     left.buffer.keeps_order = right.buffer.keeps_order = True
     operands = left.at([*which, row, of(k)]), right.at([*which, of(k), column])
     product = Matmul(tuple(axes), k, *operands, position=p.position)
@@ -67,12 +68,9 @@ def _addmm(
     def element(at: Indices) -> Value:
         value = product(at).widened()
         value *= scalar(alpha, value.dtype)
-        # With a beta of 0 the bias is not read, so a NaN in it does not spread.
-        return (
-            value
-            if beta == 0
-            else value + convert(p.read(bias, at, out.sizes), value.dtype) * scalar(beta, value.dtype)
-        )
+        if beta == 0:  # The bias is not read, so a NaN in it does not spread.
+            return value
+        return value + convert(p.read(bias, at, out.sizes), value.dtype) * scalar(beta, value.dtype)
 
     p.assign(out, element)
 
@@ -87,7 +85,8 @@ def _grouped_mm(
     groups = p.target.example(right.sizes[0])  # Tracing has fixed it.
     *axes, k, group, place = loops([1, *out.sizes, left.sizes[1], groups, groups + 1])
     left.buffer.keeps_order = right.buffer.keeps_order = True
-    offsets.buffer.typical, offsets.buffer.ascends = p.target.example(left.sizes[0]), True
+    offsets.buffer.typical = p.target.example(left.sizes[0])
+    offsets.buffer.ascends = True
     start, stop = (offsets.at([at], inside(at, groups)) for at in (of(place) - 1, of(place)))
     text = f"the offsets of grouped_mm at {p.origin}, which must ascend from 0 to at most {p.target.expr(out.sizes[0])}"
     product = GroupedProduct(

@@ -42,7 +42,10 @@ class _Windows:
     tap: Callable[[Indices, Indices], tuple[list[Index], Value]]
 
     def fold(self, kind: Fold, term: Callable[[Indices, Value, Value, Value], Value]) -> IndexedView:
-        """`term` takes the position in the result, the element, whether it counts, and its flat place."""
+        """Fold `term` over each window.
+
+        `term` takes the position in the result, an element, whether that counts, and its flat place in the image.
+        """
         rank = len(self.taps)
 
         def element(at: Indices, taps: Indices) -> Value:
@@ -53,7 +56,7 @@ class _Windows:
         return self.p.fold(kind, self.sizes, self.taps, element, unroll=UNROLLED_TAPS // 2)
 
     def assign_greatest(self) -> None:
-        """Among equal elements the first has the index, and among NaNs the last."""
+        """Assign each window's maximum and its index. The first of equal elements has the index, but the last NaN."""
         assert isinstance(self.p.event, Operation)
         best = self.fold(Fold.MAX, lambda at, value, counts, place: where(counts, value, lowest(value.dtype)))
 
@@ -67,12 +70,16 @@ class _Windows:
 
 
 def _fixed(p: LoopProgram, out: Ref, x: IndexedView, rank: int, *settings: Any) -> _Windows:
-    taps, strides, pads, dilations = (
-        per_axis(each or default, rank) for each, default in zip(settings, (1, settings[0], 0, 1), strict=True)
-    )
+    """The windows of a pool with a fixed size. `settings` are the kernel size, stride, padding and dilation."""
+    size, stride, padding, dilation = settings
+    taps = per_axis(size or 1, rank)
+    strides = per_axis(stride or size, rank)
+    pads = per_axis(padding or 0, rank)
+    dilations = per_axis(dilation or 1, rank)
 
     def tap(at: Indices, within: Indices) -> tuple[list[Index], Value]:
-        places = [i * s + t * d - pad for i, t, s, d, pad in zip(at, within, strides, dilations, pads, strict=True)]
+        geometry = zip(at, within, strides, dilations, pads, strict=True)
+        places = [index * step + number * gap - pad for index, number, step, gap, pad in geometry]
         return places, all_of(map(inside, places, x.sizes[-rank:]))
 
     return _Windows(p, x, out.sizes, taps, tap)
@@ -94,16 +101,20 @@ def _avg_pool(
     with_pads: bool,
     divisor: Any,
 ) -> None:
-    windows, wide = _fixed(p, out, x, rank, taps, strides, pads, 1), computed_in(x.dtype)
+    windows = _fixed(p, out, x, rank, taps, strides, pads, 1)
+    wide = computed_in(x.dtype)
     total = windows.fold(Fold.SUM, lambda at, value, *_: value)
 
     def count(at: Indices) -> Value:
-        if divisor or (not ceil and (with_pads or not any(per_axis(pads, rank)))):
+        """What the sum of a window is divided by."""
+        all_taps_count = not ceil and (with_pads or not any(per_axis(pads, rank)))
+        if divisor or all_taps_count:
             return scalar(divisor or volume(windows.taps), wide)
         lengths: list[Value] = []
         geometry = zip(at[-rank:], windows.taps, per_axis(strides or taps, rank), per_axis(pads, rank), strict=True)
         for (index, length, stride, pad), size in zip(geometry, x.sizes[-rank:], strict=True):
-            start, margin = index_value(index * stride - pad), pad * with_pads
+            start = index_value(index * stride - pad)
+            margin = pad if with_pads else 0
             stop = (start + length).apply(Op.MINIMUM, scalar(size + margin, torch.int64))
             lengths.append(stop - start.apply(Op.MAXIMUM, -margin))
         return functools.reduce(Value.__mul__, lengths).to(wide)
@@ -118,15 +129,21 @@ def _span(index: Index, size: Size, count: Size) -> tuple[Index, Index]:
 
 
 def _adaptive(p: LoopProgram, out: Ref, x: IndexedView, rank: int) -> _Windows:
-    pairs = list(zip(x.sizes[-rank:], out.sizes[-rank:], strict=True))
+    """The windows of an adaptive pool. Each has as many taps as the longest may need, and masks the rest."""
+    sizes = x.sizes[-rank:]
+    counts = out.sizes[-rank:]
 
     def tap(at: Indices, within: Indices) -> tuple[list[Index], Value]:
-        spans = [_span(index, *pair) for index, pair in zip(at, pairs, strict=True)]
-        tests = (inside(length - t - 1, size) for (_, length), t, (size, _) in zip(spans, within, pairs, strict=True))
-        places = [start + t for (start, _), t in zip(spans, within, strict=True)]
-        return places, all_of([*tests, *map(inside, places, x.sizes[-rank:])])
+        places = []
+        in_window = []
+        for index, number, size, count in zip(at, within, sizes, counts, strict=True):
+            start, length = _span(index, size, count)
+            in_window.append(inside(length - number - 1, size))
+            places.append(start + number)
+        return places, all_of([*in_window, *map(inside, places, sizes)])
 
-    return _Windows(p, x, out.sizes, [quotient(size, count) or ceil_div(size, count) + 1 for size, count in pairs], tap)
+    taps = [quotient(size, count) or ceil_div(size, count) + 1 for size, count in zip(sizes, counts, strict=True)]
+    return _Windows(p, x, out.sizes, taps, tap)
 
 
 def _adaptive_max_pool(rank: int, p: LoopProgram, out: Ref, x: IndexedView, sizes: Any) -> None:

@@ -50,7 +50,7 @@ class _Over:
         return volume(self.x.sizes[axis] for axis in self.folded)
 
     def fold(self, kind: Fold, term: Callable[[Indices], Value], *, nans: bool = True) -> Callable[[Indices], Value]:
-        """`term` and the result both take indices into `x`."""
+        """Fold `term` over the folded axes. Both `term` and the function that is returned take indices into `x`."""
         x, kept, folded = self.x, self.kept, self.folded
 
         def element(outer: Indices, inner: Indices) -> Value:
@@ -58,13 +58,14 @@ class _Over:
             return term([placed[axis] for axis in range(x.rank)])
 
         strided = x.ref is not None and all(x.ref.strides[axis] != 1 for axis in folded)
+        # The pixels of an image are far apart too if it is likely to lie channels-last.
         strided |= x.buffer.follows and x.rank > 2 and min(folded, default=0) > 1 and len(folded) == x.rank - 2
         outer, inner = ([x.sizes[axis] for axis in axes] for axes in (kept, folded))
         result = self.p.fold(kind, outer, inner, element, strided=strided, nans=nans)
         return lambda at: result.at([at[axis] for axis in kept])
 
     def assign(self, out: Ref | None, element: Callable[[Indices], Value]) -> None:
-        """`out` has the kept axes, with or without the folded ones."""
+        """Assign a result that has the kept axes, with or without the folded ones. `element` takes indices into `x`."""
 
         def restored(at: Indices) -> Value:
             placed = dict(zip(self.kept if len(at) < self.x.rank else range(self.x.rank), at, strict=False))
@@ -77,15 +78,23 @@ class _Over:
 
     def mean(self, term: Callable[[Indices], Value], count: Any = None) -> Callable[[Indices], Value]:
         total = self.fold(Fold.SUM, term)
-        return lambda at: (value := total(at)) / scalar(self.count if count is None else count, value.dtype)
+        divisor = self.count if count is None else count
+
+        def element(at: Indices) -> Value:
+            value = total(at)
+            return value / scalar(divisor, value.dtype)
+
+        return element
 
 
 def _over(p: LoopProgram, x: IndexedView, dims: Any) -> _Over:
-    """No axis stands for all. They are folded in the order in which they lie in memory."""
-    dims = [dims] if isinstance(dims, int) else dims or range(x.rank)
-    axes = sorted({dim % x.rank for dim in dims} if x.rank else ())
+    """A fold of `x` over `dims`, or over all axes if none is given. They go in the order that they have in memory."""
+    if isinstance(dims, int):
+        dims = [dims]
+    axes = sorted({dim % x.rank for dim in dims or range(x.rank)} if x.rank else ())
     if x.ref is not None and p.operator not in ("argmax", "argmin"):
-        axes.sort(key=lambda axis: -p.target.largest(x.ref.strides[axis]))  # type: ignore[union-attr]
+        strides = x.ref.strides
+        axes.sort(key=lambda axis: -p.target.largest(strides[axis]))
     return _Over(p, x, tuple(axes))
 
 
@@ -124,17 +133,22 @@ def _mean(p: LoopProgram, out: Ref, x: IndexedView, *_: Any) -> None:
 
 
 def _variance_about(over: _Over, mean: Element, freedom: Any = None) -> Element:
-    """It comes from a second pass, which cancels no digits."""
-    return over.mean(lambda at: (centred := over.wide(at) - mean(at)) * centred, freedom)
+    """The variance about a known mean. A second pass over the elements cancels no digits."""
+
+    def squared_distance(at: Indices) -> Value:
+        centred = over.wide(at) - mean(at)
+        return centred * centred
+
+    return over.mean(squared_distance, freedom)
 
 
 def _nan_if_infinite(value: Value) -> Value:
-    """PyTorch updates a mean by each element's distance from it, so a mean that was infinite becomes NaN."""
+    """Turn an infinite mean into NaN, as PyTorch does, since it updates a mean by each element's distance from it."""
     return value.apply(Op.FMA, 0, value)
 
 
 def _running_mean(over: _Over) -> Element:
-    """As PyTorch's, which an infinity makes NaN unless it is the last element."""
+    """The mean as PyTorch's `var_mean` has it: an infinity makes it NaN, unless that is the last element."""
 
     def term(at: Indices) -> Value:
         element = over.wide(at)
@@ -147,18 +161,21 @@ def _running_mean(over: _Over) -> Element:
 
 @rule(aten.var.correction, aten.var_mean.correction)
 def _variance(p: LoopProgram, out: Ref, x: IndexedView, dims: Any, correction: Any, keepdim: bool) -> None:
-    over, wide = _over(p, x, dims), computed_in(x.dtype)
+    over = _over(p, x, dims)
+    wide = computed_in(x.dtype)
     mean = _running_mean(over) if p.operator == "var_mean" else over.mean(over.wide)
     squares = _variance_about(over, mean, 1)
     freedom = (scalar(over.count, wide) - scalar(1 if correction is None else correction, wide)).apply(Op.MAXIMUM, 0)
     over.assign(out, lambda at: squares(at) / freedom)
-    over.assign((*_outputs(p), None)[1], mean)
+    if p.operator == "var_mean":
+        over.assign(_outputs(p)[1], mean)
 
 
 def _arg_extreme(kind: Fold, p: LoopProgram, out: Ref, x: IndexedView, dim: int | None, keepdim: bool) -> None:
     """The first place of the extreme. A NaN beats every number."""
     over = _over(p, x, dim)
-    best, sizes = over.fold(kind, over.wide), [x.sizes[axis] for axis in over.folded]
+    best = over.fold(kind, over.wide)
+    sizes = [x.sizes[axis] for axis in over.folded]
     dtype = torch.int32 if isinstance(over.count, int) and over.count < 2**31 else torch.int64
 
     def candidate(at: Indices) -> Value:
@@ -167,7 +184,8 @@ def _arg_extreme(kind: Fold, p: LoopProgram, out: Ref, x: IndexedView, dim: int 
 
     *values, places = _outputs(p)
     over.assign(places, over.fold(Fold.MIN, candidate))
-    over.assign((*values, None)[0], best)
+    if values:  # `max` and `min` give the extreme too, and `argmax` and `argmin` do not.
+        over.assign(values[0], best)
 
 
 rule(aten.argmax.default, aten.max.dim)(functools.partial(_arg_extreme, Fold.MAX))
@@ -209,8 +227,9 @@ def _layer_norm(
         return (variance(at) + eps).apply(Op.RSQRT)
 
     p.assign(out, lambda at: _scaled((over.wide(at) - mean(at)) * spread(at), weight, bias, at[first:]))
-    for ref, element in zip(_outputs(p)[1:], (lambda at: _nan_if_infinite(mean(at)), spread), strict=True):
-        over.assign(ref, element)
+    _, mean_out, spread_out = _outputs(p)
+    over.assign(mean_out, lambda at: _nan_if_infinite(mean(at)))
+    over.assign(spread_out, spread)
 
 
 @rule(aten.native_group_norm.default)
@@ -219,14 +238,17 @@ def _group_norm(
 ) -> None:
     """Each channel is summed first, which reads memory in order whether the channels come first or last."""
     groups, eps = settings[-2:]
-    pixels, members = _Over(p, x, tuple(range(2, x.rank))), floor_div(x.sizes[1], groups)
+    pixels = _Over(p, x, tuple(range(2, x.rank)))
+    members = floor_div(x.sizes[1], groups)
     count = scalar(plain(pixels.count * members), computed_in(x.dtype))
 
     def group_mean(term: Callable[[Indices], Value]) -> IndexedView:
         sums = pixels.fold(Fold.SUM, term)
-        total = p.fold(
-            Fold.SUM, [x.sizes[0], groups], [members], lambda at, member: sums([at[0], at[1] * members + member[0]])
-        )
+
+        def channel_sum(at: Indices, member: Indices) -> Value:
+            return sums([at[0], at[1] * members + member[0]])
+
+        total = p.fold(Fold.SUM, [x.sizes[0], groups], [members], channel_sum)
         return p.define(total.sizes, lambda at: total.at(at) / count)
 
     def centred(at: Indices) -> Value:
@@ -261,7 +283,8 @@ def _scan(kind: Fold, p: LoopProgram, out: Ref, x: IndexedView, dim: int, *_: An
     if over.count == 1 or 0 in x.sizes:
         p.assign(out, x.at)
         return
-    (along,), (row, column) = over.folded, loops([volume(kept), over.count])
+    (along,) = over.folded
+    row, column = loops([volume(kept), over.count])
     at = list(unflatten(of(row), kept))
     term = convert(x.at([*at[:along], of(column), *at[along:]]), out.dtype).widened()
     scan = Scan(kind, row, column, term, transposes=x.ref is not None and x.ref.strides[along] != 1)

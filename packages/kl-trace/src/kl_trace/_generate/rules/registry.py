@@ -13,7 +13,7 @@ from kl_trace._generate.program import LoopProgram, Unsupported
 from kl_trace._ir.tape import Event, KernelLaunch, Operation, Ref, Scalar, Write, is_assertion, leaves, map_leaves
 
 Rule = Callable[..., None]
-"""Takes the program, the operator's first result, and all of its arguments in order, with views for tensors."""
+"""A rule takes the program, the operator's first result, and all of its arguments in order, with views for tensors."""
 
 _RULES: dict[Any, Rule] = {}
 # PyTorch's decompositions of these, and of the elementwise operators, end in operators that have rules.
@@ -74,7 +74,8 @@ def add_event(p: LoopProgram, event: Event, position: int, *, only_checks: bool)
         if isinstance(event, Write) and event.target == event.source:  # `x[i] += y` ends with that.
             return
         if isinstance(event, Write):
-            p.operator, source = "copy", p.view(event.source)
+            source = p.view(event.source)
+            p.operator = "copy"
             p.assign(event.target, lambda at: p.read(source, at, event.target.sizes))
         else:
             _add_operation(p, event)

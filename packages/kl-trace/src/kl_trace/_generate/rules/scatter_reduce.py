@@ -35,7 +35,7 @@ def _scatter_reduce(
 def _extreme(
     p: LoopProgram, out: Ref, x: IndexedView, dim: int, index: IndexedView, source: IndexedView, *, least: bool
 ) -> None:
-    """An atomic maximum of the elements' keys."""
+    """Scatter the greatest or the `least`, by an atomic maximum of each element's `ordered_key`."""
     sizes, places = _for_each(x, dim, index)
 
     def scattered(at: Indices) -> tuple[Indices, Value, Value]:
@@ -64,7 +64,7 @@ def ordered_key(element: Value, *, least: bool) -> Value:
 
 
 def _mirror_negatives(bits: Value) -> Value:
-    """A float's bits count upwards as it falls below zero. This is its own inverse."""
+    """Reverse the order of negative floats' bits, which count upwards as the floats fall. It is its own inverse."""
     return where(bits < 0, bits.apply(Op.XOR, greatest(bits.dtype)), bits)
 
 

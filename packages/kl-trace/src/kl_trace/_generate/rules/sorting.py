@@ -35,7 +35,8 @@ def _bound(p: LoopProgram, length: Size) -> int:
     if p.target.example(length) > _LONGEST:
         raise Unsupported
     bound = min(p.target.ceiling(length), _LONGEST)
-    if not p.target.holds(fits := Expr.call("le", p.target.expr(length), bound)):
+    fits = Expr.call("le", p.target.expr(length), bound)
+    if not p.target.holds(fits):
         p.target.limit(fits, p.event.origin)
     return bound
 
@@ -54,7 +55,8 @@ def _search(low: Value, high: Value, most: int, is_before: Callable[[Value, Valu
     `is_before` takes a place, and whether it may be read. The probes are PyTorch's, so unsorted rows agree too.
     """
     for _ in range(most.bit_length()):
-        is_open, middle = low < high, (low + high).apply(Op.SHIFT_RIGHT, 1)
+        is_open = low < high
+        middle = (low + high).apply(Op.SHIFT_RIGHT, 1)
         goes_up = is_open & is_before(middle, is_open)
         low, high = where(goes_up, middle + 1, low), where(goes_up, high, middle)
     return low
@@ -72,7 +74,8 @@ def _searchsorted(
     sorter: IndexedView | None,
 ) -> None:
     """Tracing has applied the `sorter`."""
-    length, dtype = rows.sizes[-1], common_type(p, [rows, targets])
+    length = rows.sizes[-1]
+    dtype = common_type(p, [rows, targets])
     most = _bound(p, length)
 
     def element(at: Indices) -> Value:
@@ -93,9 +96,12 @@ class _Lines:
     def __init__(self, p: LoopProgram, x: IndexedView, dim: int) -> None:
         if x.dtype in (torch.uint16, torch.uint32, torch.uint64):
             raise Unsupported
-        self._p, self._x, self._axis = p, x, dim % max(x.rank, 1)
+        self._p = p
+        self._x = x
+        self._axis = dim % max(x.rank, 1)
         self._outer = self._without_axis(x.sizes)
-        self.count, self.length = volume(self._outer), x.sizes[self._axis] if x.rank else 1
+        self.count = volume(self._outer)
+        self.length = x.sizes[self._axis] if x.rank else 1
         self.is_trivial = self.length == 1 or 0 in x.sizes
 
     def _without_axis(self, items: Any) -> list[Any]:
@@ -105,12 +111,15 @@ class _Lines:
         return self._x.at([*outer[: self._axis], place, *outer[self._axis :]][: self._x.rank])
 
     def key(self, row: Index, place: Index, *, least: bool = False) -> Value:
-        """As `ordered_key`, with both zeros equal."""
+        """An element's `ordered_key`, with 0.0 and -0.0 equal."""
         element = self._at(unflatten(row, self._outer), place).widened()
         return ordered_key(where(element.eq(0), constant(0, element.dtype), element), least=least)
 
     def assign(self, position: Callable[[Indices], Value]) -> None:
-        """`position` says, for a row and a place in it, which element of that line the result has there."""
+        """Assign the operator's values and positions.
+
+        `position` takes a row and a place in it, and says which element of that line the result has there.
+        """
         assert isinstance(self._p.event, Operation)
         values, positions = self._p.event.outputs
 
@@ -130,7 +139,8 @@ def _sort(p: LoopProgram, out: Ref, x: IndexedView, stable: bool | None, dim: in
     if lines.is_trivial:
         lines.assign(lambda at: _number(0))
         return
-    sizes, bound = [lines.count, lines.length], _bound(p, lines.length)
+    sizes = [lines.count, lines.length]
+    bound = _bound(p, lines.length)
     keys = p.define(sizes, lambda at: ~lines.key(*at) if descending else lines.key(*at))
     origins = p.define(sizes, lambda at: index_value(at[1], torch.int32))
     places = _places_in_runs(p, keys, min(bound, _RUN))
@@ -142,7 +152,7 @@ def _sort(p: LoopProgram, out: Ref, x: IndexedView, stable: bool | None, dim: in
 
 @rule(aten.sort.default)
 def _sort_short_rows(p: LoopProgram, out: Ref, x: IndexedView, dim: int, descending: bool) -> None:
-    """The runtime sorts integers and long rows. For floats, it takes more launches than one run does here."""
+    """Sort short rows of floats, for which the runtime takes more launches. It keeps integers and long rows."""
     if not x.dtype.is_floating_point or not x.rank or p.target.ceiling(x.sizes[dim]) > _RUN:
         raise Unsupported
     _sort(p, out, x, True, dim, descending)
@@ -176,8 +186,10 @@ def _places_in_merged_runs(p: LoopProgram, keys: IndexedView, run: int) -> Index
     length = keys.sizes[1]
 
     def element(at: Indices) -> Value:
-        place, own = index_value(at[1], torch.int32), keys.at(at)
-        is_second, start = place.apply(Op.AND, run).ne(0), place.apply(Op.AND, -run).apply(Op.XOR, run)
+        place = index_value(at[1], torch.int32)
+        own = keys.at(at)
+        is_second = place.apply(Op.AND, run).ne(0)
+        start = place.apply(Op.AND, -run).apply(Op.XOR, run)  # Where the other run of the pair starts.
 
         def is_before(probe: Value, exists: Value) -> Value:
             other = keys.at([at[0], _index(probe, length)], exists)
@@ -190,7 +202,7 @@ def _places_in_merged_runs(p: LoopProgram, keys: IndexedView, run: int) -> Index
 
 
 def _moved(p: LoopProgram, rows: IndexedView, places: IndexedView) -> IndexedView:
-    """Each row of `places` is a permutation."""
+    """`rows`, with each element moved to its place. Each row of `places` is a permutation."""
     moved = p.whole(TensorBuffer(rows.dtype, rows.sizes, keeps_order=True))
     p.update(moved, rows.sizes, lambda at: ([at[0], _index(places.at(at), rows.sizes[1])], rows.at(at), TRUE))
     return moved
@@ -199,7 +211,8 @@ def _moved(p: LoopProgram, rows: IndexedView, places: IndexedView) -> IndexedVie
 @rule(aten.cummax.default, aten.cummin.default)
 def _running_extreme(p: LoopProgram, out: Ref, x: IndexedView, dim: int) -> None:
     """The position is the last that equals the extreme so far. A NaN beats every number."""
-    lines, least = _Lines(p, x, dim), p.operator == "cummin"
+    lines = _Lines(p, x, dim)
+    least = p.operator == "cummin"
     if lines.is_trivial:
         lines.assign(lambda at: _number(0))
         return

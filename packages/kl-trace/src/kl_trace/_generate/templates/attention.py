@@ -10,6 +10,7 @@ import torch
 
 from kl_trace._generate.buffers import TensorBuffer
 from kl_trace._generate.index import Var, of, stride_along
+from kl_trace._generate.ops import Fold
 from kl_trace._generate.rewrite import Rewrite
 from kl_trace._generate.sizes import ceil_div, next_power_of_2, plain, volume
 from kl_trace._generate.stores import Store
@@ -28,9 +29,10 @@ _HUGE = 2.0**26
 
 @dataclass(frozen=True)
 class Window:
-    """Which keys a query sees. It sees none outside `start..stop`, and all from `start` to `plain_stop` unchanged.
+    """Which keys a query sees.
 
-    `mask` is true for a key that is seen, or else a float to add to its score.
+    It sees none outside `start..stop`, and it sees all from `start` to `plain_stop` with their scores unchanged.
+    `mask` is true for a key that is seen, or else it is a float to add to the key's score.
     """
 
     start: Value
@@ -60,20 +62,28 @@ class Attention(Template):
         scale: Value,
         totals: TensorBuffer | None,
     ) -> None:
-        self.axes, self._key, self._channel, self.tiles, self._totals = axes, key, channel, operands, totals
+        self.axes = axes
+        self._key = key
+        self._channel = channel
+        self._totals = totals
+        self.tiles = operands
         self.extras = (window.start, window.stop, window.plain_stop, window.mask, scale)
 
     def accepts(self, tile: Load) -> bool:
         return any(stride_along(tile.position, axis) == 1 for axis in (self._channel, self.axes[4]))
 
     def side_stores(self) -> list[Store]:
+        if self._totals is None:
+            return []
         indices = tuple(map(of, self.axes[:4]))
-        return [Store(self._totals, indices, Local(torch.float32, "log_total"))] if self._totals else []
+        return [Store(self._totals, indices, Local(torch.float32, "log_total"))]
 
     def _group(self) -> int:
         """How many heads in a row read the same keys and values. One program takes them together."""
         head = self.axes[1]
-        for group in range(head.size, 1, -1) if isinstance(head.size, int) else ():
+        if not isinstance(head.size, int):
+            return 1
+        for group in range(head.size, 1, -1):
             if head.size % group == 0:
                 member = Var(group)
                 shared = Rewrite({head: of(Var(head.size // group)) * group + of(member)})
@@ -90,14 +100,7 @@ class Attention(Template):
         if queries * self._group() <= FEW_QUERIES:
             usual = TileConfig(4, (FEW_QUERIES, 64 if width <= 256 else 32), 2)
             return [usual, TileConfig(4, (FEW_QUERIES, 16), timed=False)]
-        if self.tiles[0].dtype == torch.float32:
-            shapes = [(4, 64, 32, 2), (4, 32, 32, 2), (4, 16, 16, 1)][(width > 256) + (width > 512) :]
-        elif width <= 128:
-            shapes = [(4, 128, 64, 3), (4, 64, 64, 3), (8, 128, 64, 3)]
-        elif width <= 256:
-            shapes = [(8, 128, 64, 3), (4, 64, 64, 2), (8, 128, 128, 2), (4, 64, 32, 2)]
-        else:
-            shapes = [(8, 128, 64, 2), (4, 64, 32, 2), (4, 32, 32, 1)]
+        shapes = _tile_shapes(self.tiles[0].dtype, width)
         if batch * heads * queries < 256 * target.processors and point == target.samples.point(0):
             shapes.sort(key=lambda shape: abs(shape[1] - 64))
         return [
@@ -107,12 +110,16 @@ class Attention(Template):
 
     def write(self, w: Writer, config: TileConfig, stores: Sequence[Store]) -> Size:
         batch, head, query, split, result_channel = self.axes
-        (rows, keys), group = config.blocks, self._group()
-        row, shared_head = Var(plain(query.size * group)), Var(ceil_div(head.size, group))
+        rows, keys = config.blocks
+        group = self._group()
+        # A program's rows run over the queries of all the heads in one group.
+        row = Var(plain(query.size * group))
+        shared_head = Var(ceil_div(head.size, group))
         grouped = Rewrite({query: of(row) // group, head: of(shared_head) * group + of(row) % group})
         queries, *operands = map(grouped, self.tiles)
         *window, mask, scale = map(grouped, self.extras)
-        blocks, rest = ceil_div(row.size, rows), "pid"
+        blocks = ceil_div(row.size, rows)
+        rest = "pid"
         for axis, stem in ((split, "split"), (shared_head, "head")):
             if axis.size != 1:
                 w.bind(axis, f"{rest} % {w.size(axis.size)}", stem)
@@ -153,17 +160,24 @@ class Attention(Template):
         return volume([split.size, shared_head.size, batch.size, blocks])
 
     def _write_ranges(self, w: Writer, config: TileConfig, row: Var, window: Sequence[Value]) -> None:
-        """Sets the keys that any of the program's queries sees, and within them the whole blocks that all see."""
-        (rows, keys), split = config.blocks, self.axes[3]
+        """Write the code that sets the program's ranges of keys.
 
-        def among_queries(fold: str, value: Value) -> str:
+        Some of its queries see keys in `start..stop`. All of them see the whole blocks in `plain_start..plain_stop`.
+        """
+        rows, keys = config.blocks
+        split = self.axes[3]
+
+        def among_queries(fold: Fold, value: Value) -> str:
+            """The least or the greatest of `value` among the program's queries."""
             name = w.value(value)
             for mask in w.range_mask({row} & value.free):
-                name = w.let(f"tl.where({mask}, {name}, {0 if fold == 'max' else 2**31 - 1})")
+                name = w.let(f"tl.where({mask}, {name}, {0 if fold is Fold.MAX else 2**31 - 1})")
             return f"tl.{fold}(tl.broadcast_to({name}, ({rows}, 1)))" if value.children or value.free else name
 
         start, stop, plain_stop = window
-        w.line(f"start = {among_queries('min', start)} // {keys} * {keys}", f"stop = {among_queries('max', stop)}")
+        w.line(
+            f"start = {among_queries(Fold.MIN, start)} // {keys} * {keys}", f"stop = {among_queries(Fold.MAX, stop)}"
+        )
         if split.size != 1:
             w.line(
                 f"share = tl.cdiv(tl.maximum(stop - start, 0), {w.size(split.size * keys)}).to(tl.int32) * {keys}",
@@ -172,8 +186,8 @@ class Attention(Template):
             )
         if rows > FEW_QUERIES:
             w.line(
-                f"plain_start = tl.maximum(tl.cdiv({among_queries('max', start)}, {keys}) * {keys}, start)",
-                f"plain_stop = tl.minimum({among_queries('min', plain_stop)}, stop) // {keys} * {keys}",
+                f"plain_start = tl.maximum(tl.cdiv({among_queries(Fold.MAX, start)}, {keys}) * {keys}, start)",
+                f"plain_stop = tl.minimum({among_queries(Fold.MIN, plain_stop)}, stop) // {keys} * {keys}",
                 "plain_stop = tl.maximum(plain_stop, plain_start)",
             )
 
@@ -187,8 +201,12 @@ class Attention(Template):
         binary: bool,
         first: str = "first",
     ) -> None:
-        """One block of keys. With no `mask`, every query sees all of them."""
-        key, count = self._key, shapes[0][0]
+        """Write the step for one block of keys. With no `mask`, every query sees all of them.
+
+        `operands` are the keys and the values, and `shapes` their blocks. `binary` scores are kept in powers of 2.
+        """
+        key = self._key
+        count = shapes[0][0]
 
         def bind_keys(axes: str) -> None:
             ends = mask is not None and not (isinstance(key.size, int) and key.size % count == 0)
@@ -200,7 +218,8 @@ class Attention(Template):
             values = self._block(w, operands[1], self.axes[4], shapes[1])
         precision = ', input_precision="tf32x3"' if operands[0].dtype == torch.float32 else ""
         w.line(f"scores = tl.dot(queries, {keys}.T{precision})")
-        bias, seen = "0.0", []
+        bias = "0.0"
+        seen = []
         if mask is not None:
             bind_keys("None, :")
             seen = w.range_mask([key])
@@ -232,14 +251,30 @@ class Attention(Template):
 
     @staticmethod
     def _block(w: Writer, site: Value, channel: Var, shape: tuple[int, int]) -> str:
+        """An operand as a block of `shape`, with zeros past the last channel."""
         name = w.value(site)
         for mask in w.range_mask({channel} - site.free):
             name = w.let(f"tl.where({mask}, {name}, {name} * 0)")
         return w.let(f"tl.broadcast_to({name}, {shape})", "block")
 
 
+def _tile_shapes(dtype: torch.dtype, width: int) -> list[tuple[int, int, int, int]]:
+    """The warps, queries, keys and stages of the tiles that suit a head of `width` bytes."""
+    if dtype == torch.float32:
+        if width <= 256:
+            return [(4, 64, 32, 2), (4, 32, 32, 2), (4, 16, 16, 1)]
+        if width <= 512:
+            return [(4, 32, 32, 2), (4, 16, 16, 1)]
+        return [(4, 16, 16, 1)]
+    if width <= 128:
+        return [(4, 128, 64, 3), (4, 64, 64, 3), (8, 128, 64, 3)]
+    if width <= 256:
+        return [(8, 128, 64, 3), (4, 64, 64, 2), (8, 128, 128, 2), (4, 64, 32, 2)]
+    return [(8, 128, 64, 2), (4, 64, 32, 2), (4, 32, 32, 1)]
+
+
 def _write_binary_weights(w: Writer, factor: float) -> None:
-    """Sets `new_top`, `weights` and `decay` in powers of 2, with one fused multiply-add for each score.
+    """Write the code that sets `new_top`, `weights` and `decay` in powers of 2, with one multiply-add for each score.
 
     That product is exact and the shift is rounded, so the best score gets the weight 2 ** (the rounding error). For a
     huge score this would overflow. Such a row is scaled by the next power of 2 instead, which rounds nothing. It

@@ -20,9 +20,14 @@ Point = Mapping[str, int]
 
 @dataclass(frozen=True)
 class TileConfig:
-    """How a template divides its work. What the block sizes count is the template's business.
+    """How a template divides its work.
 
-    One that is not `timed` serves only if no other compiles.
+    Attributes:
+        blocks: The sizes of a tile. Each template says what they count.
+        stages: How many steps of a loop have their loads under way at once.
+        tma: Whether blocks are moved by the tensor memory accelerator of sm_90 and newer.
+        persistent: Whether there is one program for each processor, which loops over the tiles.
+        timed: Whether it competes when configs are timed. If not, it serves only where no other compiles.
     """
 
     warps: int
@@ -33,8 +38,12 @@ class TileConfig:
     timed: bool = True
 
     def __str__(self) -> str:
-        traits = [f"{self.warps} warps", f"{self.stages} stages", *["TMA"] * self.tma]
-        return ", ".join(["x".join(map(str, self.blocks)), *traits, *["persistent"] * self.persistent])
+        traits = ["x".join(map(str, self.blocks)), f"{self.warps} warps", f"{self.stages} stages"]
+        if self.tma:
+            traits.append("TMA")
+        if self.persistent:
+            traits.append("persistent")
+        return ", ".join(traits)
 
 
 class Template(abc.ABC):
@@ -55,33 +64,33 @@ class Template(abc.ABC):
 
     @abc.abstractmethod
     def configs(self, target: Target, point: Point, parts: Sequence[Part]) -> list[TileConfig]:
-        """The few that are worth timing at these sizes for the launch of `parts`, the likeliest first.
+        """The few configs that are worth timing for the launch of `parts` at these sizes, the likeliest first.
 
-        One that is too large for the GPU is passed over.
+        The tuner passes over one that is too large for the GPU.
         """
 
     @abc.abstractmethod
     def write(self, w: Writer, config: TileConfig, stores: Sequence[Store]) -> Size:
-        """Write the code of the program number `pid`, and give the number of programs."""
+        """Write the code of the program whose number is `pid`, and return the number of programs."""
 
     def buckets(self, target: Target) -> tuple[Size, list[int]]:
         """A size, and ascending limits that cut its range into buckets. Each gets a config of its own."""
         return 0, []
 
     def accepts(self, tile: Load) -> bool:
-        """Whether it can read one of its `tiles` by this load about as fast as from a dense copy."""
+        """Whether the template can read one of its `tiles` by this load about as fast as from a dense copy."""
         return True
 
     def side_stores(self) -> list[Store]:
-        """What it writes besides its result."""
+        """What the template writes besides its result."""
         return []
 
     def joins(self, other: Template, target: Target) -> bool:
-        """Whether one launch with one config serves both well."""
+        """Whether one launch with one config serves both this template and `other` well."""
         return False
 
     def loads_early(self, config: TileConfig) -> bool:
-        """Whether it gains from loading weights before the previous launch has finished."""
+        """Whether the kernel gains from loading weights before the previous launch has finished."""
         return False
 
 
@@ -95,7 +104,9 @@ class Part:
 
     @property
     def values(self) -> list[Value]:
-        return [*self.template.tiles, *self.template.extras, *(v for store in self.stores for v in store.values)]
+        """All the values that the part computes."""
+        stored = [value for store in self.stores for value in store.values]
+        return [*self.template.tiles, *self.template.extras, *stored]
 
     @property
     def reads(self) -> set[TensorBuffer]:

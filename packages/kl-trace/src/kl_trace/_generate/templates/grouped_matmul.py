@@ -19,7 +19,7 @@ from kl_trace._generate.values import Local, Value
 from kl_trace._generate.writer import Writer
 from kl_trace._sizes.symbols import Size
 
-# By the most rows that the average group has: warps, and a tile's rows, columns and depth.
+# A key is the most rows that the average group has. Each shape is a count of warps, and a tile's rows, columns, depth.
 _SHAPES = {
     12: ((4, (16, 32, 256)), (4, (16, 64, 128)), (4, (16, 16, 256)), (4, (16, 128, 64))),
     96: ((4, (64, 128, 64)), (4, (32, 128, 64)), (4, (64, 64, 128)), (8, (128, 128, 64))),
@@ -30,8 +30,9 @@ _SHAPES = {
 class GroupedProduct(Product):
     """A product whose `right` depends on the `group` of a row. The matrix of an empty group is never read.
 
-    `bounds` are the first row and the end of each `place`: the groups, and then the rows that are left, which give 0.
-    Each program finds its tile from those. If they do not ascend, all rows give NaN, and the check `number` fails.
+    `place` counts the groups, and then one more for the rows that are left, which give 0. `bounds` are the first row
+    and the end of each place, from which each program finds its tile. If the bounds do not ascend, all rows give NaN,
+    and the check whose number is `number` fails.
     """
 
     timed_in_each_bucket = False  # The offsets that it is timed with end at the example's rows.
@@ -48,7 +49,10 @@ class GroupedProduct(Product):
         number: int,
     ) -> None:
         super().__init__(axes, depth, *operands, precision="ieee")
-        self._group, self._place, self.extras, self._number = group, place, bounds, number
+        self.extras = bounds
+        self._group = group
+        self._place = place
+        self._number = number
 
     def side_stores(self) -> list[Store]:
         return [report(Local(torch.int64, "culprit"), Local(torch.bool, "is_invalid"), self._number)]
@@ -60,18 +64,22 @@ class GroupedProduct(Product):
     def configs(self, target: Target, point: Point, parts: Sequence[Part]) -> list[TileConfig]:
         rows, depth = (target.at(axis.size, point) for axis in (self.axes[1], self.depth))
         found = []
-        for warps, (tall, wide, deep) in next(v for most, v in _SHAPES.items() if rows <= most * self._group.size):
+        shapes = next(shapes for most, shapes in _SHAPES.items() if rows <= most * self._group.size)
+        for warps, (tall, wide, deep) in shapes:
             deep = self._depth_block(deep, depth)
             room = target.shared_bytes // ((tall + wide) * deep * self.tiles[0].dtype.itemsize)
-            if (stages := min(room, math.ceil(depth / deep) + 1, 4)) >= 2:
+            stages = min(room, math.ceil(depth / deep) + 1, 4)
+            if stages >= 2:
                 found.append(TileConfig(warps, (tall, wide, deep), stages))
         return [*dict.fromkeys(found), LAST_RESORT]
 
     def write(self, w: Writer, config: TileConfig, stores: Sequence[Store]) -> Size:
-        (_, row, column), (rows, columns, deep) = self.axes, config.blocks
+        _, row, column = self.axes
+        rows, columns, deep = config.blocks
         # Each group wastes less than a tile, and each tile has a row.
         down = ceil_div(row.size, rows) + self._group.size
-        down = row.size if w.target.largest(row.size) < w.target.largest(down) else down
+        if w.target.largest(row.size) < w.target.largest(down):
+            down = row.size
         w.define_result("result", (row, column))
         w.define_result("culprit", ())
         w.define_result("is_invalid", ())
@@ -84,8 +92,9 @@ class GroupedProduct(Product):
         return volume([down, ceil_div(column.size, columns)])
 
     def _find_rows(self, w: Writer, rows: int) -> None:
-        """Sets `row_start`, `row_stop`, `has_matrix` and the group for the number `tile`."""
-        groups, count = self._group.size, w.size(self.axes[1].size)
+        """Write the code that sets `row_start`, `row_stop`, `has_matrix` and the group from the number `tile`."""
+        groups = self._group.size
+        count = w.size(self.axes[1].size)
         with w.scope():
             place = w.bind_block(self._place, "0", next_power_of_2(groups + 1), "place", across=True)
             starts, stops = map(w.value, self.extras)

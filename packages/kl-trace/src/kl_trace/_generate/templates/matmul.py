@@ -10,7 +10,7 @@ from kl_trace._generate.buffers import TensorBuffer
 from kl_trace._generate.index import Div, Index, Mod, Var, of, stride_along
 from kl_trace._generate.parameters import Role, Tiles
 from kl_trace._generate.rewrite import Rewrite, find
-from kl_trace._generate.sizes import ceil_div, known_factor, next_power_of_2, volume
+from kl_trace._generate.sizes import ceil_div, known_factor, next_power_of_2, power_of_2_factor, volume
 from kl_trace._generate.stores import Store
 from kl_trace._generate.target import Target
 from kl_trace._generate.templates.base import Part, Point, Template, TileConfig
@@ -45,7 +45,9 @@ class Product(Template):
     def buckets(self, target: Target) -> tuple[Size, list[int]]:
         rows = self.axes[1].size
         limits = row_limits(target, target.example(self.axes[2].size))
-        return rows, [1] * (target.example(rows) == 1) + limits
+        if target.example(rows) == 1:
+            limits = [1, *limits]
+        return rows, limits
 
     def loads_early(self, config: TileConfig) -> bool:
         return config.blocks[0] == 1
@@ -53,12 +55,7 @@ class Product(Template):
     def configs(self, target: Target, point: Point, parts: Sequence[Part]) -> list[TileConfig]:
         batch, rows, depth = (target.at(axis.size, point) for axis in (*self.axes[:2], self.depth))
         if rows == 1 and self._streams():
-            whole = next_power_of_2(depth)
-            return [
-                TileConfig(4, (1, 8192 // whole if whole > 256 else 16, whole))
-                if whole <= 4096
-                else TileConfig(8, (1, 2, whole))
-            ]
+            return [_vector_config(depth)]
         sizes = ProductSizes(
             target,
             batch=batch,
@@ -73,18 +70,20 @@ class Product(Template):
         return [*(sizes.fitted_configs() if is_fitted else sizes.shared_configs()), LAST_RESORT]
 
     def _streams(self) -> bool:
+        """Whether a single row can be multiplied with all of the depth in one load."""
         depth = self.depth.size
         return isinstance(depth, int) and depth <= 16384 and isinstance(self.tiles[1], Load)
 
     def _depth_block(self, block: int, depth: int) -> int:
-        """`block` is for 16-bit operands that load in wide runs."""
+        """The depth of one step for these operands. `block` is that for 16-bit operands which load in wide runs."""
         left = self.tiles[0]
         block = min(block * 2 // left.dtype.itemsize, next_power_of_2(depth), block if depth % 8 == 0 else 32)
-        if isinstance(left, Load) and left.mask is not None:  # It should stay within one tap of a convolution.
+        if isinstance(left, Load) and left.mask is not None:  # A step should stay within one tap of a convolution.
             for atom in left.position.atoms():
                 if isinstance(atom, (Div, Mod)) and self.depth in atom.index.free:
                     run = known_factor(atom.divisor)
-                    block = min(block, run & -run) if run % 16 == 0 else block
+                    if run % 16 == 0:
+                        block = min(block, power_of_2_factor(run))
         return max(block, 16)
 
     def write(self, w: Writer, config: TileConfig, stores: Sequence[Store]) -> Size:
@@ -104,8 +103,9 @@ class Product(Template):
         return w.target.processors
 
     def _locate(self, w: Writer, config: TileConfig, tile: str) -> None:
-        """Sets `row_start` and `column_start`."""
-        (batch, row, column), (rows, columns, _) = self.axes, config.blocks
+        """Write the code that sets `row_start` and `column_start` for the tile whose number is in `tile`."""
+        batch, row, column = self.axes
+        rows, columns, _ = config.blocks
         down, across = ceil_div(row.size, rows), ceil_div(column.size, columns)
         if batch.size != 1:
             each = w.size(volume([down, across]))
@@ -133,9 +133,14 @@ class Product(Template):
     def _write_product(
         self, w: Writer, config: TileConfig, stores: Sequence[Store], steps: str, start: str = ""
     ) -> None:
-        """The tile at `row_start` and `column_start`. Its sums begin at `start`, or at 0."""
-        (_, row, column), (rows, columns, _) = self.axes, config.blocks
-        w.line(f"result = tl.zeros(({rows}, {columns}), tl.float32){start and ' + '}{start}")
+        """Write the loop and the stores of the tile at `row_start` and `column_start`.
+
+        The loop runs `steps` times. Its sums begin at `start` if that is given, and else at 0.
+        """
+        _, row, column = self.axes
+        rows, columns, _ = config.blocks
+        zeros = f"tl.zeros(({rows}, {columns}), tl.float32)"
+        w.line(f"result = {zeros} + {start}" if start else f"result = {zeros}")
         with w.scope(f"for step in range({steps}):"):
             left = self._read(w, config, self.tiles[0], row, "row_start", rows, across=False)
             right = self._read(w, config, self.tiles[1], column, "column_start", columns, across=True)
@@ -163,16 +168,18 @@ class Product(Template):
     def _read(
         self, w: Writer, config: TileConfig, site: Value, axis: Var, start: str, block: int, *, across: bool
     ) -> str:
-        """One step's block of an operand. `axis` is its other one, which runs `across` the result or down it."""
+        """Load one step's block of an operand, and return its name.
+
+        `axis` is the operand's axis besides the depth. It runs `across` the result, or else down it.
+        """
         deep = config.blocks[2]
         if config.tma and isinstance(site, Load) and site.mask is None:
             here, step = _at(w, start), _at(w, f"step * {deep}")
-            for matrix, place, flipped in (
-                (_tiles(site.buffer, site.position, axis, self.depth, (block, deep)), f"{here}, {step}", across),
-                (_tiles(site.buffer, site.position, self.depth, axis, (deep, block)), f"{step}, {here}", not across),
-            ):
-                if matrix is not None:
-                    return w.let(f"{w.parameter(matrix, Role.TILES)}.load([{place}]){'.T' if flipped else ''}", "block")
+            # The operand's rows in memory may run along either of its axes.
+            if matrix := _tiles(site.buffer, site.position, axis, self.depth, (block, deep)):
+                return _load_by_tma(w, matrix, f"{here}, {step}", transposed=across)
+            if matrix := _tiles(site.buffer, site.position, self.depth, axis, (deep, block)):
+                return _load_by_tma(w, matrix, f"{step}, {here}", transposed=not across)
         with w.scope():
             self._bind(w, axis, start, block, across=across)
             if known_factor(self.depth.size) % deep == 0:
@@ -182,12 +189,14 @@ class Product(Template):
                 site = Rewrite({self.depth: of(steps) * deep + of(lanes)})(site)
             else:
                 w.size(self.depth.size, aligns=True)
-                w.bind_block(lanes := self.depth, f"step * {deep}", deep, "depth", across=not across)
+                lanes = self.depth
+                w.bind_block(lanes, f"step * {deep}", deep, "depth", across=not across)
             return _full_block(w, site, lanes, axis, (deep, block) if across else (block, deep))
 
     def _write_vector(self, w: Writer, config: TileConfig, stores: Sequence[Store]) -> None:
-        """One row, with all of the depth in one load."""
-        (_, row, column), (_, columns, deep) = self.axes, config.blocks
+        """Write the product of a single row, with all of the depth in one load."""
+        _, row, column = self.axes
+        _, columns, deep = config.blocks
         self._locate(w, config, "pid")
         w.bind(row, "row_start", "row")
         w.bind_block(column, "column_start", columns, "column", across=False)
@@ -232,8 +241,22 @@ class Matmul(Product):
         return [axis.size for axis in (*self.axes[:2], self.depth)]
 
 
+def _vector_config(depth: int) -> TileConfig:
+    """The config for a single row. Each program takes a few columns, with all of their depth."""
+    whole = next_power_of_2(depth)
+    if whole > 4096:
+        return TileConfig(8, (1, 2, whole))
+    columns = 8192 // whole if whole > 256 else 16
+    return TileConfig(4, (1, columns, whole))
+
+
+def _load_by_tma(w: Writer, matrix: Tiles, corner: str, *, transposed: bool) -> str:
+    block = f"{w.parameter(matrix, Role.TILES)}.load([{corner}])"
+    return w.let(f"{block}.T" if transposed else block, "block")
+
+
 def _full_block(w: Writer, site: Value, depth: Var, other: Var, shape: tuple[int, int]) -> str:
-    """An operand that is the same along an axis is repeated, but not past the end of the depth."""
+    """An operand as a block of `shape`. One that is the same along an axis is repeated, but is 0 past the depth."""
     name = w.value(site)
     for mask in w.range_mask({depth} - site.free):
         name = w.let(f"tl.where({mask}, {name}, {name} * 0)")
@@ -241,6 +264,7 @@ def _full_block(w: Writer, site: Value, depth: Var, other: Var, shape: tuple[int
 
 
 def _at(w: Writer, start: str) -> str:
+    """A coordinate for TMA, which takes 32 bits."""
     return f"tl.cast({start}, tl.int32)" if w.wide else start
 
 

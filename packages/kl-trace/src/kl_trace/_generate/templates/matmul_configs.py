@@ -39,7 +39,7 @@ _SLIM = Tile(256, 64, 64, warps=8), Tile(128, 32, 128), Tile(64, 16, 128)
 
 
 def row_limits(target: Target, width: int) -> list[int]:
-    """Counts of rows, between two of which one config does well. They end where large tiles fill the GPU twice."""
+    """The counts of rows that separate a product's buckets. They end where large tiles fill the GPU twice."""
     end = max(2 * target.processors * 128 * 256 // max(width, 256), 1024)
     steps = [step << doublings for doublings in range(end.bit_length()) for step in (128, 192)]
     return [FEW_ROWS // 2, FEW_ROWS, 2 * FEW_ROWS, *(step for step in steps if step <= end)]
@@ -47,9 +47,9 @@ def row_limits(target: Target, width: int) -> list[int]:
 
 @dataclass(frozen=True)
 class ProductSizes:
-    """The products of one launch, at some sizes. They differ only in their `widths`.
+    """The sizes of the products in one launch. The products differ only in their `widths`.
 
-    `depth_block` gives what a tile's depth becomes for these operands. A convolution `gathers` its left one.
+    `depth_block` gives what a tile's depth becomes for these operands. A convolution `gathers` its left operand.
     """
 
     target: Target
@@ -62,7 +62,7 @@ class ProductSizes:
     gathers: bool
 
     def fitted_configs(self) -> list[TileConfig]:
-        """The few that are worth timing, the likeliest first. Each is arranged for just these sizes."""
+        """The few configs that are worth timing, the likeliest first. Each is arranged for just these sizes."""
         if self.rows <= FEW_ROWS:
             rows = max(next_power_of_2(self.rows), 16)
             tiles = [Tile(rows, 16, 256), Tile(rows, 32, 256), Tile(rows, 64, 128)]
@@ -81,20 +81,27 @@ class ProductSizes:
         tiles = sorted({*_SMALL, _WIDE[0], *large}, key=lambda tile: (self._cost(tile), tile))
         found: list[TileConfig] = []
         for tile in tiles:
-            results = tile.rows * tile.columns * self.target.processors * (2 if tile in large else 1)
+            waves = 2 if tile in large else 1
+            results = tile.rows * tile.columns * self.target.processors * waves
             is_close = self._cost(tile) <= _CLOSE * self._cost(tiles[0])
-            found += self._arrangements(tile, results) if is_close or not found else []
+            if is_close or not found:
+                found += self._arrangements(tile, results)
         return list(dict.fromkeys(found))[:_TIMED]
 
     def _cost(self, tile: Tile) -> int:
-        """Waves of tiles. Each takes the time to multiply, that to load, and a latency that no size changes."""
+        """An estimate of the time with this tile.
+
+        A wave is one tile on each processor. It takes the time to multiply, the time to load, and a fixed latency.
+        """
         across = sum(math.ceil(width / tile.columns) for width in self.widths)
         waves = math.ceil(self.batch * math.ceil(self.rows / tile.rows) * across / self.target.processors)
         return waves * (tile.rows * tile.columns + 48 * (tile.rows + tile.columns) + 4000)
 
     def _arrangements(self, tile: Tile, results: int) -> list[TileConfig]:
         """Ways to run one tile. Two programs on a processor hide each other's stores, and so does a loop."""
-        target, area, is_joined = self.target, tile.rows * tile.columns, len(self.widths) > 1
+        target = self.target
+        area = tile.rows * tile.columns
+        is_joined = len(self.widths) > 1
         has_waves = results // area > target.processors
         crowded = has_waves and area <= FULL_TILE
         deep = self.depth_block(min(tile.depth, 64) if crowded and tile.rows > FEW_ROWS else tile.depth, self.depth)
@@ -104,12 +111,12 @@ class ProductSizes:
         stages = min(room // stage_bytes, math.ceil(self.depth / deep) + 1, 4 if crowded else 6)
         if stages < 2:
             return []
-        engine = target.oldest >= 90 and self.itemsize == 2 and results * self.depth >= 1 << 27 and tile.rows >= 64
-        config = TileConfig(tile.warps, (tile.rows, tile.columns, deep), stages, tma=engine)
-        looping = min((target.shared_bytes - 1024 - area * self.itemsize) // stage_bytes, 5)
-        if is_joined or not (engine and has_waves and area >= FULL_TILE and looping >= 3):
+        tma = target.oldest >= 90 and self.itemsize == 2 and results * self.depth >= 1 << 27 and tile.rows >= 64
+        config = TileConfig(tile.warps, (tile.rows, tile.columns, deep), stages, tma=tma)
+        loop_stages = min((target.shared_bytes - 1024 - area * self.itemsize) // stage_bytes, 5)
+        if is_joined or not (tma and has_waves and area >= FULL_TILE and loop_stages >= 3):
             return [config]
-        persistent = replace(config, stages=looping, persistent=True)
+        persistent = replace(config, stages=loop_stages, persistent=True)
         if self.gathers:
             return [config, persistent]
         return [persistent, config] if crowded else [persistent]

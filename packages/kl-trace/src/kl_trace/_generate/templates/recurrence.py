@@ -35,16 +35,21 @@ _STEPS = {
 class Recurrence(Template):
     """The template of a recurrent layer.
 
-    Its axes are those of `RECUR`'s result. `weight` takes a unit `source` to a `gate` of a unit. A config's blocks are
-    the sources and the units of a tile of weights.
+    Its axes are those of `RECUR`'s result: the step, the batch, the part of the state (hidden or cell), and the unit.
+    The weight takes the unit `source` to a `gate` of a unit. A config's blocks are the sources and the units of a tile
+    of weights.
     """
 
     contracts = True
 
     def __init__(self, kind: str, axes: tuple[Var, ...], gate: Var, source: Var, operands: Sequence[Value]) -> None:
-        """`operands` are as in `RECUR`."""
-        self._kind, self.axes, self._gate, self._source = kind, axes, gate, source
-        self.tiles, self.extras = tuple(operands[:2]), tuple(operands[2:])
+        """`operands` are `RECUR`'s: what the input adds to each gate, the weight, the bias and the first state."""
+        self.axes = axes
+        self.tiles = tuple(operands[:2])
+        self.extras = tuple(operands[2:])
+        self._kind = kind
+        self._gate = gate
+        self._source = source
 
     def configs(self, target: Target, point: Point, parts: Sequence[Part]) -> list[TileConfig]:
         units = next_power_of_2(self._source.size)
@@ -52,10 +57,15 @@ class Recurrence(Template):
         return [TileConfig(max(1, min(8, sources * units // 256)), (sources, units))]
 
     def write(self, w: Writer, config: TileConfig, stores: Sequence[Store]) -> Size:
-        (step, batch, part, unit), (sources, units), (bias, first) = self.axes, config.blocks, self.extras
-        gates, states = range(self._gate.size), ["hidden", "cell"][: part.size]
+        step, batch, part, unit = self.axes
+        sources, units = config.blocks
+        driven, weight = self.tiles
+        bias, first = self.extras
+        gates = range(self._gate.size)
+        states = ["hidden", "cell"][: part.size]
 
         def row(value: Value, axis: Var, at: int) -> str:
+            """`value` for all the units, where `axis` is `at`."""
             name = w.value(Rewrite({axis: ZERO + at})(value).to(torch.float32))
             return f"{name} + tl.zeros((1, {units}), tl.float32)"
 
@@ -65,14 +75,15 @@ class Recurrence(Template):
         w.line(*[f"bias{at} = {row(bias, self._gate, at)}" for at in gates])
         with w.scope(f"for step in range({w.size(step.size)}):"):
             w.bind(step, "step", "step")
-            w.line(*[f"x{at} = {row(self.tiles[0], self._gate, at)}" for at in gates])
+            w.line(*[f"x{at} = {row(driven, self._gate, at)}" for at in gates])
             w.line(*[f"sums{at} = tl.zeros(({sources}, {units}), tl.float32)" for at in gates])
             with w.scope(f"for start in range(0, {unit.size}, {sources}):"):
                 source = w.bind_block(self._source, "start", sources, "source", across=False)
                 is_source = f"({source} == {lanes}) & ({lanes} < {unit.size})"
                 w.line(f"turned = tl.sum(tl.where({is_source}, hidden, 0.0), 1, keep_dims=True)")
-                w.line(*[f"sums{at} += turned * ({row(self.tiles[1], self._gate, at)})" for at in gates])
-            w.line(*[f"h{at} = tl.sum(sums{at}, 0, keep_dims=True) + bias{at}" for at in gates], *_STEPS[self._kind])
+                w.line(*[f"sums{at} += turned * ({row(weight, self._gate, at)})" for at in gates])
+            w.line(*[f"h{at} = tl.sum(sums{at}, 0, keep_dims=True) + bias{at}" for at in gates])
+            w.line(*_STEPS[self._kind])
             w.line(*[f"{name} = {name}.to({type_name(first.dtype)}).to(tl.float32)" for name in states])
             which = w.bind_block(part, "0", part.size, "part", across=False)
             w.line(f"result = tl.where({which} == 0, hidden, {states[-1]})")

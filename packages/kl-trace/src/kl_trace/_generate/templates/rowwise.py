@@ -7,6 +7,7 @@ so is a matrix-vector product with the norm before it and the residual after it.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -14,7 +15,7 @@ from kl_core import Expr
 from kl_trace._generate.index import Var
 from kl_trace._generate.ops import Fold, Op
 from kl_trace._generate.rewrite import find, walk
-from kl_trace._generate.sizes import ceil_div, known_factor, next_power_of_2, volume
+from kl_trace._generate.sizes import ceil_div, known_factor, next_power_of_2, power_of_2_factor, volume
 from kl_trace._generate.stores import Store
 from kl_trace._generate.target import Target
 from kl_trace._generate.templates.base import Part, Point, Template, TileConfig
@@ -22,14 +23,18 @@ from kl_trace._generate.values import Reduce, Value, lowest, neutral
 from kl_trace._generate.writer import Writer, arithmetic, type_name
 from kl_trace._sizes.symbols import Size
 
-_MAX_RESIDENT, _MAX_RESIDENT_DYNAMIC, _LOOP_BLOCK = 16384, 1024, 2048
-_WORTH_TUNING = 1 << 21
+# The most columns that a program holds in registers, for a fixed and for a dynamic length.
+_MAX_RESIDENT = 16384
+_MAX_RESIDENT_DYNAMIC = 1024
+_LOOP_BLOCK = 2048  # The most columns in one step of a loop.
+_WORTH_TUNING = 1 << 21  # A kernel with fewer elements gets just one config.
 _FOLDS = {
     Fold.SUM: "tl.sum({}, 1, keep_dims=True)",
     Fold.PROD: "tl.reduce({}, 1, multiply, keep_dims=True)",
     Fold.MAX: "tl.max({}, 1, keep_dims=True)",
     Fold.MIN: "tl.min({}, 1, keep_dims=True)",
 }
+# For each scan, the value that it starts from, and how it scans one block.
 _SCANS = {
     Fold.SUM: ("0", "tl.cumsum({}, 1)"),
     Fold.PROD: ("1", "tl.cumprod({}, 1)"),
@@ -51,35 +56,44 @@ def _combined(fold: Fold, total: str, term: str, dtype: torch.dtype) -> str:
 class Elementwise(Template):
     """The template of a kernel that reduces nothing.
 
-    If it `transposes`, some load runs along the rows. A config's one block counts a tile's elements.
+    It `transposes` if some load runs along the rows. `example` counts its elements at the example's sizes. A config's
+    one block counts a tile's elements.
     """
 
     def __init__(self, row: Var, column: Var, *, transposes: bool, example: int) -> None:
-        self.axes, self._transposes, self._example = (row, column), transposes, example
+        self.axes = (row, column)
+        self._transposes = transposes
+        self._example = example
 
     def configs(self, target: Target, point: Point, parts: Sequence[Part]) -> list[TileConfig]:
-        if max(len(walk(part.values)) for part in parts) > 200:
-            return [TileConfig(4, (1024,)), TileConfig(4, (512,))][: 1 + (self._example >= _WORTH_TUNING)]
         if self._example < _WORTH_TUNING:
             return [TileConfig(4, (1024,))]
+        if max(len(walk(part.values)) for part in parts) > 200:
+            return [TileConfig(4, (1024,)), TileConfig(4, (512,))]
         return [TileConfig(4, (2048,)), TileConfig(4, (1024,))]
 
     def joins(self, other: Template, target: Target) -> bool:
         return isinstance(other, Elementwise)
 
     def write(self, w: Writer, config: TileConfig, stores: Sequence[Store]) -> Size:
-        (row, column), (elements,) = self.axes, config.blocks
+        row, column = self.axes
+        (elements,) = config.blocks
         columns = min(next_power_of_2(w.target.largest(column.size)), 64 if self._transposes else elements)
-        factor = known_factor(column.size)
-        if row.size != 1 and 32 <= factor & -factor < columns and w.target.example(column.size) < 4 * columns:
-            columns = factor & -factor  # No lane is wasted.
+        factor = power_of_2_factor(known_factor(column.size))
+        if row.size != 1 and 32 <= factor < columns and w.target.example(column.size) < 4 * columns:
+            columns = factor  # No lane is wasted.
         rows = min(elements // columns, next_power_of_2(w.target.largest(row.size)))
         across = ceil_div(column.size, columns)
         w.size(column.size, aligns=True)
         if row.size != 1:
             down = "pid" if across == 1 else f"pid // {w.size(across)}"
             w.bind_block(row, f"{down} * {rows}", rows, "row", across=False)
-        start = "0" if across == 1 else f"{'pid' if row.size == 1 else f'pid % {w.size(across)}'} * {columns}"
+        if across == 1:
+            start = "0"
+        elif row.size == 1:
+            start = f"pid * {columns}"
+        else:
+            start = f"pid % {w.size(across)} * {columns}"
         w.bind_block(column, start, columns, "column", across=True)
         w.wait()
         w.store(stores)
@@ -87,14 +101,17 @@ class Elementwise(Template):
 
 
 class Reduction(Template):
-    """The template of a kernel that reduces or scans along its columns.
+    """The template of a kernel that reduces along its columns.
 
-    If it `transposes`, the largest load runs along the rows. If it `streams`, that load is a weight. A config's one
-    block counts a tile's elements.
+    It `transposes` if the largest load runs along the rows, and `streams` if that load is a weight. `length` is that
+    of its longest reduction at the example's sizes. A config's one block counts a tile's elements.
     """
 
     def __init__(self, row: Var, length: int, *, transposes: bool, streams: bool) -> None:
-        self.axes, self._length, self._transposes, self.streams = (row,), length, transposes, streams
+        self.axes = (row,)
+        self.streams = streams
+        self._length = length
+        self._transposes = transposes
 
     def configs(self, target: Target, point: Point, parts: Sequence[Part]) -> list[TileConfig]:
         block = min(next_power_of_2(self._length), _MAX_RESIDENT)
@@ -108,57 +125,84 @@ class Reduction(Template):
         return [usual, TileConfig(1 if block <= 1024 else 2, (max(block, 1024),)), TileConfig(8, (4096,))]
 
     def joins(self, other: Template, target: Target) -> bool:
-        return isinstance(other, Reduction) and (self._length, self._transposes, self.streams) == (
-            other._length,
-            other._transposes,
-            other.streams,
-        )
+        if not isinstance(other, Reduction):
+            return False
+        return self._length == other._length and self._transposes == other._transposes and self.streams == other.streams
 
     def loads_early(self, config: TileConfig) -> bool:
         return self.streams
 
     def write(self, w: Writer, config: TileConfig, stores: Sequence[Store]) -> Size:
-        (row,), (elements,), target = self.axes, config.blocks, w.target
+        (row,) = self.axes
         values = [value for store in stores for value in store.values]
         reductions = find(Reduce, values)
+        # A store that writes one element for each row has no column.
         by_column: dict[Var | None, list[Store]] = {}
         for store in stores:
             by_column.setdefault(next(iter(store.free - {row}), None), []).append(store)
-        columns = list(dict.fromkeys([*(each.column for each in reductions), *filter(None, by_column)]))
-        # Small models still get a program for each processor.
-        spread = next_power_of_2(target.example(row.size) // target.processors + 1) // 2 or 1
-        rows = min(max(spread, 8), 64, next_power_of_2(target.largest(row.size))) if self._transposes else 0
-        blocks = {column: _block(target, column, elements // rows if rows else None) for column in columns}
-        rows = rows or min(max(elements // max(block for block, _ in blocks.values()), 1), spread)
+        columns = [each.column for each in reductions] + [column for column in by_column if column is not None]
+        rows, blocks = self._tile(w.target, config, list(dict.fromkeys(columns)))
+
         if row.size != 1:
             w.bind_block(row, f"pid * {rows}", rows, "row", across=False)
-        for column, (block, looped) in blocks.items():
+        for column, block in blocks.items():
             w.size(column.size, aligns=not self._transposes)
-            if not looped:
-                w.bind_block(column, "0", block, "column", across=True)
+            if not block.looped:
+                w.bind_block(column, "0", block.size, "column", across=True)
         w.wait(values)
+
         while reductions:
-            waiting = set(reductions)
-            ready = [each for each in reductions if waiting.isdisjoint(walk(each.children))]
-            ready = [each for each in ready if each.column is ready[0].column]
+            ready = _next_together(reductions)
             _reduce(w, ready, row, rows, *blocks[ready[0].column])
             reductions = [each for each in reductions if each not in ready]
-        looped_stores = {column: some for column, some in by_column.items() if column and blocks[column][1]}
-        for column, some in looped_stores.items():
-            with w.scope(_loop(w, column, blocks[column][0])):
-                w.bind_block(column, "start", blocks[column][0], "column", across=True)
+
+        resident_stores = []
+        for along, some in by_column.items():
+            if along is None or not blocks[along].looped:
+                resident_stores += some
+                continue
+            with w.scope(_loop(w, along, blocks[along].size)):
+                w.bind_block(along, "start", blocks[along].size, "column", across=True)
                 w.store(some)
-        w.store([store for column, some in by_column.items() if column not in looped_stores for store in some])
+        w.store(resident_stores)
         return ceil_div(row.size, rows)
 
+    def _tile(self, target: Target, config: TileConfig, columns: Sequence[Var]) -> tuple[int, dict[Var, _Block]]:
+        """How many rows a program takes, and its block of each column."""
+        (row,) = self.axes
+        (elements,) = config.blocks
+        # Small models still get a program for each processor.
+        spread = next_power_of_2(target.example(row.size) // target.processors + 1) // 2 or 1
+        if self._transposes:
+            rows = min(max(spread, 8), 64, next_power_of_2(target.largest(row.size)))
+            return rows, {column: _block(target, column, elements // rows) for column in columns}
+        blocks = {column: _block(target, column, None) for column in columns}
+        widest = max(block.size for block in blocks.values())
+        return min(max(elements // widest, 1), spread), blocks
 
-def _block(target: Target, column: Var, limit: int | None) -> tuple[int, bool]:
+
+class _Block(NamedTuple):
     """How many columns a program holds at a time, and whether it must loop over them."""
+
+    size: int
+    looped: bool
+
+
+def _block(target: Target, column: Var, limit: int | None) -> _Block:
+    """All of a column if that fits, and else the block of a loop over it. `limit` is the room, if it is fixed."""
     whole = target.ceiling(column.size)
     room = limit or (_MAX_RESIDENT if isinstance(column.size, int) else _MAX_RESIDENT_DYNAMIC)
     if whole <= room and target.holds(Expr.call("le", target.expr(column.size), whole)):
-        return whole, False
-    return limit or min(max(next_power_of_2(target.example(column.size)), 128), _LOOP_BLOCK), True
+        return _Block(whole, looped=False)
+    size = limit or min(max(next_power_of_2(target.example(column.size)), 128), _LOOP_BLOCK)
+    return _Block(size, looped=True)
+
+
+def _next_together(reductions: Sequence[Reduce]) -> list[Reduce]:
+    """The reductions to compute next, in one pass: they need none of the others, and share a column."""
+    waiting = set(reductions)
+    ready = [each for each in reductions if waiting.isdisjoint(walk(each.children))]
+    return [each for each in ready if each.column is ready[0].column]
 
 
 def _loop(w: Writer, column: Var, block: int) -> str:
@@ -166,10 +210,11 @@ def _loop(w: Writer, column: Var, block: int) -> str:
 
 
 def _reduce(w: Writer, reductions: Sequence[Reduce], row: Var, rows: int, block: int, looped: bool) -> None:
-    """They share their column, and need no result of each other."""
+    """Write reductions that share their column, and need no result of each other."""
     column = reductions[0].column
 
     def lanes(reduction: Reduce) -> str:
+        """A block of the reduction's terms, with the neutral value past the column's end."""
         fold, body = reduction.fold, reduction.term
         name = w.value(body)
         for mask in w.range_mask([column]):
@@ -192,10 +237,16 @@ def _reduce(w: Writer, reductions: Sequence[Reduce], row: Var, rows: int, block:
 
 
 class Scan(Template):
-    """Folds `value` along `column`, and gives each step. A config's blocks are a tile's rows and columns."""
+    """The template of a running fold of `value` along `column`, such as a cumulative sum.
+
+    It `transposes` if a line's elements are not neighbours in memory. A config's blocks are a tile's rows and columns.
+    """
 
     def __init__(self, fold: Fold, row: Var, column: Var, value: Value, *, transposes: bool) -> None:
-        self.axes, self.extras, self._fold, self._transposes = (row, column), (value,), fold, transposes
+        self.axes = (row, column)
+        self.extras = (value,)
+        self._fold = fold
+        self._transposes = transposes
 
     def configs(self, target: Target, point: Point, parts: Sequence[Part]) -> list[TileConfig]:
         rows, length = (next_power_of_2(target.at(axis.size, point)) for axis in self.axes)
@@ -203,7 +254,9 @@ class Scan(Template):
         return [TileConfig(4, (min(max(2048 // columns, 1), rows), columns))]
 
     def write(self, w: Writer, config: TileConfig, stores: Sequence[Store]) -> Size:
-        (row, column), (value,), (rows, block) = self.axes, self.extras, config.blocks
+        row, column = self.axes
+        (value,) = self.extras
+        rows, block = config.blocks
         first, running = _SCANS[self._fold]
         first = first.format(least=lowest(value.dtype).number)
         w.bind_block(row, f"pid * {rows}", rows, "row", across=False)
