@@ -4,7 +4,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 RANGES = {"batch": (1, 8), "seq": (1, 512), "tokens": (1, 4096), "offsets": (2, 9)}
-# Relative to the largest expected magnitude: a few roundings of each type.
+# A few roundings of each type, relative to an element or to the typical one, whichever is larger.
 TOLERANCES = {torch.float64: 1e-12, torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
 
@@ -22,6 +22,27 @@ def parts(tensor):
     return tensor.flatten().split(1 << 24) if tensor.numel() > 1 << 24 else [tensor]
 
 
+def typical_magnitude(tensor):
+    """The size of the terms that an element near 0 may be the sum of. A few large elements do not raise it.
+
+    It is four times the median magnitude (2.7 standard deviations of a normal distribution), and at most the maximum.
+    """
+    magnitudes = tensor[tensor.isfinite() & (tensor != 0)].abs()
+    if not magnitudes.numel():
+        return 0
+    return min(4 * magnitudes.median().item(), magnitudes.max().item())
+
+
+def assert_each_element_is_close(found, wanted, tolerance):
+    assert found.dtype == wanted.dtype
+    assert found.device == wanted.device
+    found, wanted = found.double(), wanted.double()
+    scale = wanted.nan_to_num(0, 0, 0).abs().clamp(min=typical_magnitude(wanted))
+    close = ((found - wanted).abs() <= tolerance * scale) | (found == wanted) | (found.isnan() & wanted.isnan())
+    found, wanted = found[~close], wanted[~close]
+    assert close.all(), f"{len(found)} of {close.numel()} differ: {found[:4].tolist()} for {wanted[:4].tolist()}"
+
+
 def assert_matches(actual, expected, dtype=None):
     """`dtype` is the narrowest type on the way to the result, if that is not the result's own."""
     actual, expected = tree_leaves(actual), tree_leaves(expected)
@@ -34,9 +55,11 @@ def assert_matches(actual, expected, dtype=None):
             continue
         assert ours.shape == theirs.shape
         tolerance = TOLERANCES.get(dtype or theirs.dtype, 0) if theirs.is_floating_point() else 0
-        scale = max(p.double().nan_to_num(0, 0, 0).abs().max().item() for p in parts(theirs)) if theirs.numel() else 0
         for found, wanted in zip(parts(ours), parts(theirs), strict=True):
-            torch.testing.assert_close(found, wanted, rtol=0, atol=tolerance * scale, equal_nan=True)
+            if tolerance:
+                assert_each_element_is_close(found, wanted, tolerance)
+            else:
+                torch.testing.assert_close(found, wanted, rtol=0, atol=0, equal_nan=True)
 
 
 class Function(torch.nn.Module):
