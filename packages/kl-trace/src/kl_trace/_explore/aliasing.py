@@ -33,7 +33,10 @@ def require_real_copies(coverage: Coverage, expr: ToExpr) -> None:
         if not overlaps:
             continue
         name, wanted = path.asked.wanted.get(copy.storage, ("contiguous", _contiguous(copy.source)))
-        is_view = (_lies_as if name == "contiguous" else _can_be_viewed_as)(copy.source, wanted, expr)
+        if name == "contiguous":
+            is_view = _lies_as(copy.source, wanted, expr)
+        else:
+            is_view = _can_be_viewed_as(copy.source, wanted, expr)
         holds = Expr.call("not", fold("and", [is_view, fold("or", overlaps)]))
         if not holds.evaluate(path.point):
             raise TraceError(
@@ -94,8 +97,9 @@ def _lies_as(source: Ref, wanted: Ref, expr: ToExpr) -> Expr:
 
 
 def _can_be_viewed_as(source: Ref, wanted: Ref, expr: ToExpr) -> Expr:
-    """Two neighbouring axes must follow each other in memory, unless an axis of `wanted` ends between them too.
+    """The condition under which `source` can take the shape of `wanted` without a copy.
 
+    Two neighbouring axes must follow each other in memory, unless an axis of `wanted` ends between them too.
     Axes are neighbours if all that lie between them have a size of 1.
     """
     sizes, strides = source.sizes, source.strides
@@ -113,7 +117,7 @@ def _can_be_viewed_as(source: Ref, wanted: Ref, expr: ToExpr) -> Expr:
 
 
 def _overlap(source: Ref, part: Ref | Expr, expr: ToExpr) -> Expr:
-    """A kernel may reach anything behind its pointer."""
+    """The condition under which `part` may share bytes with `source`. A kernel may reach all behind its pointer."""
     start, end = _span(source, expr)
     if isinstance(part, Expr):
         return Expr.call("lt", part, end)

@@ -27,11 +27,13 @@ _MAX_ASSERTS = 16
 
 
 def settle_questions(tracer: Tracer, paths: Sequence[ExecutionPath], configs: Mapping[tuple[Any, int], Any]) -> bool:
-    """Add to `tracer.assumed` what these paths of one graph depend on. The first has its launches' writes.
+    """Add to `tracer.assumed` what these paths of one graph depend on.
 
-    False means that they are not right at a size of 1, and must be traced again with exact sizes.
+    The launches of the first path must know what they write. Returns False if the paths are not right at a size of 1,
+    and so must be traced again with exact sizes.
     """
-    tape, tried = paths[0].tape, set[Any]()
+    tape = paths[0].tape
+    tried: set[Any] = set()
     for path in paths:
         asked = path.asked
         for copy in asked.copies:  # Whether a later write shows in both tensors depends on the layout.
@@ -46,7 +48,10 @@ def settle_questions(tracer: Tracer, paths: Sequence[ExecutionPath], configs: Ma
 
 
 def assumptions_of(assumed: Assumed, example: Example) -> tuple[Assumption, ...]:
-    """As a signature lists them. An example that shares memory has been compared with one that does not."""
+    """The assumptions as a signature lists them.
+
+    Each notes which of its inputs the example itself shares. Such an example has been compared with one that does not.
+    """
     keys = {
         "distinct": list(map(id, example.tensors)),
         "separate": [place.block for place in Arrangement(example.tensors).places],
@@ -65,7 +70,8 @@ def _updates(event: Any) -> list[int]:
 def _try_wrong_answers(
     tracer: Tracer, path: ExecutionPath, complete: Tape, configs: Mapping[tuple[Any, int], Any]
 ) -> None:
-    asked, other = path.asked, _with_wrong_answers(tracer, path, configs)
+    asked = path.asked
+    other = _with_wrong_answers(tracer, path, configs)
     same_graph = other is not None and _plain(path, complete).makes_graph_of(_plain(other, complete))
     if not same_graph and any(question.about_one for question in asked.questions.values()):
         asked.needs_exact = True
@@ -77,7 +83,10 @@ def _try_wrong_answers(
 def _with_wrong_answers(
     tracer: Tracer, path: ExecutionPath, configs: Mapping[tuple[Any, int], Any]
 ) -> ExecutionPath | None:
-    """None if that fails. Where the model's own `assert` objects, eager has no result, so that test gets the truth."""
+    """Trace `path` again with wrong answers. Returns None if that fails.
+
+    A question gets the true answer if the model's own `assert` objects to the wrong one: eager has no result there.
+    """
     truthful = set[Any]()
     while len(truthful) < _MAX_ASSERTS:
         contrary = Contrary(frozenset(path.asked.questions), truthful)
@@ -102,14 +111,13 @@ def _is_raised_by_the_model(error: BaseException | None) -> bool:
 
 
 def _plain(path: ExecutionPath, complete: Tape) -> ExecutionPath:
-    """Without the clones that change nothing. Its launches write what those of the `complete` tape do."""
+    """`path` without the clones that change nothing. Its launches write what those of the `complete` tape do."""
     written = {launch.id: launch.written for launch in complete.launches}
-    events = [
-        replace(event, written=written.get(event.id, frozenset()).intersection(range(len(event.storages))))
-        if isinstance(event, KernelLaunch)
-        else event
-        for event in path.tape.events
-    ]
+    events = list(path.tape.events)
+    for position, event in enumerate(events):
+        if isinstance(event, KernelLaunch):
+            positions = written.get(event.id, frozenset()).intersection(range(len(event.storages)))
+            events[position] = replace(event, written=positions)
     changed = {storage: at for at, event in enumerate(events) for storage in _updates(event)}
 
     def is_only_read(at: int, clone: Operation) -> bool:
@@ -120,7 +128,7 @@ def _plain(path: ExecutionPath, complete: Tape) -> ExecutionPath:
 
 
 def _launch_alike(true: KernelLaunch, other: KernelLaunch) -> bool:
-    """A kernel may be told strides. What it does with them is its own business."""
+    """Whether two launches differ only in the wrong answers themselves. A kernel that is told strides follows them."""
     ours, theirs = _parts(true.call), _parts(other.call)
     return len(ours) == len(theirs) and all(
         type(new) is WrongNumber or repr(identify(old)) == repr(identify(new))

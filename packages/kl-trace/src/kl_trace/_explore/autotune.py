@@ -22,13 +22,18 @@ from kl_trace._ir.call import KernelCall, Varying
 from kl_trace._ir.tape import Write
 from kl_trace._sizes.points import Array, Samples
 
-# A varying key is tuned again this many times smaller and larger than the example, if the range reaches.
-_SPREAD, _MIN_SPREAD = 16, 3
+# A key that follows a size is tuned again at `_SPREAD` times smaller and larger than the example. Where the range ends
+# before that, the nearest point serves if it is at least `_MIN_SPREAD` times away.
+_SPREAD = 16
+_MIN_SPREAD = 3
 
 
 @dataclass
 class Tuned:
-    """What each call of each tuner chose at `point`, and its latency and the first config's."""
+    """What the autotuners chose at `point`. Both dicts are by a tuner and the ordinal of its call.
+
+    `latencies` has the chosen config's, and then the first config's.
+    """
 
     point: dict[str, int]
     configs: dict[tuple[Any, int], Any] = field(default_factory=dict)
@@ -60,7 +65,8 @@ def exposed_constants(path: ExecutionPath) -> list[torch.Tensor]:
 
 def tune(tracer: Tracer, path: ExecutionPath, point: dict[str, int]) -> Tuned:
     """Run the model for real at the sizes `point`, and note what each call of an autotuner chose."""
-    tuned, example = Tuned(point), tracer.example
+    tuned = Tuned(point)
+    example = tracer.example
     counts: collections.Counter[Any] = collections.Counter()
     running: list[Any] = []
     timed: dict[Any, Any] = {}
@@ -74,14 +80,11 @@ def tune(tracer: Tracer, path: ExecutionPath, point: dict[str, int]) -> Tuned:
             result = original(tuner, *args, **kwargs)
         finally:
             running.pop()
-        call, config = (tuner, counts[tuner]), getattr(tuner, "best_config", None)
+        call = (tuner, counts[tuner])
+        config = getattr(tuner, "best_config", None)
         counts[tuner] += 1
-        key = (
-            tuner,
-            repr(
-                [v for n, v in {**dict(zip(tuner.arg_names, args, strict=False)), **kwargs}.items() if n in tuner.keys]
-            ),
-        )
+        arguments = {**dict(zip(tuner.arg_names, args, strict=False)), **kwargs}
+        key = (tuner, repr([value for name, value in arguments.items() if name in tuner.keys]))
         timings = getattr(tuner, "configs_timings", None)
         if timings is not before or len(tuner.cache) == 1:
             timed[key] = timings
@@ -120,16 +123,19 @@ def more_points(path: ExecutionPath, samples: Samples, mask: Array) -> list[dict
     """A smaller and a larger point to tune at. Equal sizes stay equal, in case the kernels count on it."""
     sizes = [size for launch in path.tape.launches if (size := key_size(launch.call)) is not None]
     varied = frozenset().union(*(size.symbols for size in sizes))
+    if not varied:
+        return []
     volume = samples.volume([Expr.of(name) for name in varied])
     # A launch with no work says nothing about its configs.
-    mask, volume, points = mask & (volume > 0), np.maximum(volume, 1), []
-    for ratio in (1 / _SPREAD, _SPREAD) if varied else ():
+    mask = mask & (volume > 0)
+    volume = np.maximum(volume, 1)
+    points = []
+    for ratio in (1 / _SPREAD, _SPREAD):
         far = np.log(volume / volume[0]) * np.sign(math.log(ratio)) >= math.log(_MIN_SPREAD)
         if (mask & far).any():
             scale = ratio ** (1 / len(varied))
-            points.append(
-                samples.nearest(mask & far, {n: s * scale if n in varied else s for n, s in path.point.items()})
-            )
+            goal = {name: size * scale if name in varied else size for name, size in path.point.items()}
+            points.append(samples.nearest(mask & far, goal))
     return [point for point in points if any(size.evaluate(point) != size.evaluate(path.point) for size in sizes)]
 
 
@@ -137,10 +143,8 @@ def nearer_to(size: Expr, point: dict[str, int], example: dict[str, int]) -> Exp
     """The condition that a key of this size is nearer to its value at `point` than to the example's."""
     theirs, ours = size.integer(point), size.integer(example)
     middle = math.isqrt(max(theirs * ours, 0))
-    return (
-        Expr.of(0)
-        if theirs == ours
-        else Expr.call("lt", middle, size)
-        if theirs > ours
-        else Expr.call("le", size, middle)
-    )
+    if theirs == ours:
+        return Expr.of(0)
+    if theirs > ours:
+        return Expr.call("lt", middle, size)
+    return Expr.call("le", size, middle)

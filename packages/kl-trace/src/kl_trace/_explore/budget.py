@@ -6,8 +6,9 @@ import math
 
 from kl_trace._capture.tracer import ExecutionPath, Tracer
 
-# A run may have tensors this many times as large as the example's, or else of this many elements.
-_GROWTH, _SMALL = 16, 1 << 24
+# A run may have tensors `_GROWTH` times as large as the example's, and in any case tensors of `_SMALL` elements.
+_GROWTH = 16
+_SMALL = 1 << 24
 
 
 def is_affordable(tracer: Tracer, path: ExecutionPath, example: ExecutionPath) -> bool:
@@ -16,7 +17,7 @@ def is_affordable(tracer: Tracer, path: ExecutionPath, example: ExecutionPath) -
 
 
 def _largest_tensor(tracer: Tracer, path: ExecutionPath) -> int:
-    """In elements. It leaves out weights and states, and tensors whose size the host has yet to read."""
+    """The elements of the largest tensor. Weights, states and tensors of a size that is yet unread do not count."""
     largest = 0
     for shape in {storage.shape for storage in path.tape.storages if storage.data is None}:
         sizes = [tracer.symbols.expr(size) for size in shape]

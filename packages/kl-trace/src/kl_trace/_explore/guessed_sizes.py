@@ -41,7 +41,8 @@ def settled(declaration: Declaration, tape: Tape, guards: Sequence[Guard], expr:
         return _fixed(declaration, reasons)
     for launch in launches:
         for name in sorted(launch.untold):
-            if (other := launch.partner(name)) is None:
+            other = launch.partner(name)
+            if other is None:
                 reasons[name] = f"{launch.name} is not told the size"
             else:
                 declaration = declaration.without(name, other)
@@ -56,7 +57,7 @@ def _fixed(declaration: Declaration, reasons: dict[str, str]) -> Declaration:
         by_reason[reasons[name]].append(f"{name} = {declaration.example[name]}")
         declaration = declaration.without(name)
     for reason, sizes in by_reason.items():
-        logger.warning("%s%s stays fixed: %s.", "Each of " if sizes[1:] else "", ", ".join(sizes), reason)
+        logger.warning("%s%s stays fixed: %s.", "Each of " if len(sizes) > 1 else "", ", ".join(sizes), reason)
     return declaration
 
 
@@ -91,6 +92,7 @@ class _Launch:
         self.untold = _symbols(*self._shapes) - self.told
 
     def objections(self) -> Iterator[tuple[frozenset[str], str]]:
+        """Each set of sizes that should stay fixed, with the reason. A set may be empty."""
         constants = [one.value for one in self._numbers if one.constexpr]
         for constant in constants:
             yield _unrounded(constant), "takes the size as a constexpr"
@@ -110,10 +112,15 @@ class _Launch:
             yield alike, "also gets a tensor with a fixed axis of that length"
 
     def partner(self, name: str) -> str | None:
-        """The told size that an untold one stands for: on its axis of a tensor of the same shape, or the only equal."""
+        """The told size that the untold size `name` stands for, if there is one.
+
+        That is the size on the same axis of another tensor of the same shape, or else the only one of the same value.
+        """
         own = next(shape for shape in self._shapes if name in _symbols(shape))
         equal = {other for other in self.told - _symbols(own) if self._size(other) == self._size(name)}
-        for shape in (shape for shape in self._shapes if self._at_example(shape) == self._at_example(own)):
+        for shape in self._shapes:
+            if self._at_example(shape) != self._at_example(own):
+                continue
             for ours, theirs in zip(own, shape, strict=True):
                 if ours == Expr.of(name) and theirs.op == "symbol" and theirs.value in equal:
                     return str(theirs.value)
@@ -137,11 +144,15 @@ def _symbols(*groups: Sequence[Expr]) -> frozenset[str]:
 
 
 def _divisions(value: Expr) -> list[Expr]:
-    return [value] * (value.op in _DIVISIONS) + [found for arg in value.args for found in _divisions(arg)]
+    """The quotients and remainders in `value`, outermost first."""
+    found = [value] if value.op in _DIVISIONS else []
+    for arg in value.args:
+        found += _divisions(arg)
+    return found
 
 
 def _unrounded(value: Expr) -> frozenset[str]:
-    """The sizes that it follows step by step, and not only by powers of 2 or by a test."""
+    """The sizes that `value` follows step by step, and not only by powers of 2 or by a test."""
     if value.op == "symbol":
         return value.symbols
     return frozenset() if value.op in _ROUNDINGS else frozenset().union(*map(_unrounded, value.args))

@@ -29,7 +29,8 @@ class InterpretedKernel:
 
     def __init__(self, recipe: str) -> None:
         parsed = json.loads(recipe)
-        self._kernel, self._arguments = find_function(parsed["kernel"]), parsed["arguments"]
+        self._kernel = find_function(parsed["kernel"])
+        self._arguments = parsed["arguments"]
         # Like the cubin, it keeps the globals and the helpers that the kernel has now.
         with WORLD:
             for function in dependencies(self._kernel)[1]:
@@ -46,7 +47,7 @@ class InterpretedKernel:
         return self._rewritten[function.fn]
 
     def launch(self, grid: Sequence[int], params: int, buffers: Sequence[range] | None = None) -> None:
-        """`params` is the address of the array of pointers that `cuLaunchKernelEx` takes.
+        """Run each program of `grid`. `params` is the address of the array of pointers that `cuLaunchKernelEx` takes.
 
         Given the addresses of the launch's `buffers`, it checks each access and integer of a generated kernel.
         """
@@ -92,7 +93,8 @@ class InterpretedKernel:
         return tensor
 
     def _descriptor(self, name: str, entry: dict[str, Any], places: Any) -> Any:
-        first, rank = entry["param"], len(entry["block_shape"])
+        first = entry["param"]
+        rank = len(entry["block_shape"])
         tail = first + entry["count"] - 2 * rank
         shape = [interpreter.load(places[tail + axis], "i32") for axis in range(rank)]
         strides = [interpreter.load(places[tail + rank + axis], "i64") for axis in range(rank)]

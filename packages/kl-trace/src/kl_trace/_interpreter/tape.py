@@ -21,8 +21,9 @@ def run_tape(
     expr: Callable[[Any], Expr],
     instead: Callable[[KernelLaunch, list[torch.Tensor]], None] | None = None,
 ) -> list[torch.Tensor]:
-    """Gives the results. The `inputs`, which lie as they were traced, and the model's states are updated.
+    """Run `tape` at these `sizes`, and return its results.
 
+    The `inputs`, which lie as they were traced, and the model's states are updated.
     If there is an `instead`, it gets each launch with its storages, and no kernel runs.
     """
     values = Constants(tape, lambda size: expr(size).evaluate(sizes))
@@ -51,10 +52,13 @@ def _launch(event: KernelLaunch, memory: Sequence[torch.Tensor], sizes: Mapping[
 
     def real(value: Any) -> Any:
         if isinstance(value, Descriptor):
-            shape, strides = ([size.integer(sizes) for size in part] for part in (value.shape, value.strides))
+            shape = [size.integer(sizes) for size in value.shape]
+            strides = [stride.integer(sizes) for stride in value.strides]
             return TensorDescriptor(real(value.base), shape, strides, **value.settings)
+        if isinstance(value, Varying):
+            return value.type(value.value.evaluate(sizes))
         if not isinstance(value, Pointer):
-            return value.type(value.value.evaluate(sizes)) if isinstance(value, Varying) else value
+            return value
         tensor = torch.empty(0, dtype=getattr(torch, value.dtype), device=device)
         if value.buffer is not None:
             whole = tensor.set_(reachable[value.buffer].untyped_storage())

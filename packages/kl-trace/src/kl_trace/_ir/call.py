@@ -16,7 +16,8 @@ from kl_trace._ir.dependencies import content_key
 class Pointer:
     """A pointer argument: `offset` bytes into the launch's storage number `buffer`. An empty tensor has no buffer.
 
-    `dtype` is the tensor's, and `seen_as` the one that Triton is told. The `fault_word` has no buffer either.
+    `dtype` is the tensor's type, and `seen_as` is the type that Triton is told. `fault_word` marks the pointer through
+    which a generated kernel reports a failed check. That one has no buffer either.
     """
 
     buffer: int | None
@@ -47,7 +48,10 @@ class Varying:
 
 @dataclass(frozen=True)
 class Choice:
-    """What an autotuner above the launch did. `ordinal` counts that tuner's calls in the run."""
+    """The `config` that an autotuner around the kernel chose for this launch, out of so many `candidates`.
+
+    `ordinal` counts that tuner's calls in the run, and `key` has the arguments that it tunes by.
+    """
 
     tuner: Autotuner
     ordinal: int
@@ -77,13 +81,14 @@ class KernelCall:
 
     @functools.cached_property
     def key(self) -> str:
-        """Equal for calls that launch alike."""
+        """A text that is equal for two calls if they have the same kernel, arguments, options and grid."""
         return repr((identify(self.kernel), map_arguments(self.arguments, identify), self.options, self.grid))
 
 
 def identify(value: Any) -> Any:
-    """Functions go by their content, since two may have one name."""
-    value = getattr(value, "value", value) if type(value).__name__ == "constexpr" else value
+    """An argument as it is compared. A function goes by its content, since two may have one name."""
+    if type(value).__name__ == "constexpr":
+        value = getattr(value, "value", value)
     return (value.__name__, content_key(value)) if isinstance(value, JITCallable) else value
 
 
@@ -93,5 +98,7 @@ def map_arguments(value: Any, convert: Callable[[Any], Any]) -> Any:
         return {name: map_arguments(item, convert) for name, item in value.items()}
     if isinstance(value, (tuple, list)):
         items = [map_arguments(item, convert) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else items if isinstance(value, list) else tuple(items)
+        if hasattr(value, "_fields"):
+            return type(value)(*items)
+        return items if isinstance(value, list) else tuple(items)
     return convert(value)

@@ -13,7 +13,8 @@ from kl_trace._ir.tape import Operation, Ref, Scalar, Tape, Write, leaves, map_l
 
 def view_of(memory: torch.Tensor, ref: Ref, number: Callable[[Any], Any]) -> torch.Tensor:
     """The real tensor that `ref` describes in `memory`. `number` gives a size its value."""
-    sizes, strides = ([number(size) for size in part] for part in (ref.sizes, ref.strides))
+    sizes = [number(size) for size in ref.sizes]
+    strides = [number(stride) for stride in ref.strides]
     blank = torch.empty(0, dtype=ref.dtype, device=memory.device)
     return blank.set_(memory.untyped_storage(), number(ref.offset), sizes, strides)
 
@@ -25,20 +26,21 @@ class Constants:
     """
 
     def __init__(self, tape: Tape, number: Callable[[Any], Any]) -> None:
-        self._tape, self._number = tape, number
+        self._tape = tape
+        self._number = number
         self.memory = {index: s.data for index, s in enumerate(tape.storages) if s.data is not None}
 
     def view(self, ref: Ref) -> torch.Tensor:
         return view_of(self.memory[ref.storage], ref, self._number)
 
     def allocate(self, index: int, otherwise: torch.device | None = None) -> None:
-        """On the storage's device if it has one, and else on `otherwise`."""
+        """Give storage number `index` zeros: on its own device if it has one, and else on `otherwise`."""
         storage = self._tape.storages[index]
         shape = [self._number(size) for size in storage.shape]
         self.memory[index] = torch.zeros(shape, dtype=storage.dtype, device=storage.device or otherwise)
 
     def apply(self, event: Operation | Write) -> None:
-        """Everything that `event` reads is known, except that a target may be an untouched `empty`."""
+        """Run `event`. All that it reads must be in `memory`, except that a target may be an untouched `empty`."""
         if isinstance(event, Write):
             self._write(event.target, self.view(event.source))
             return

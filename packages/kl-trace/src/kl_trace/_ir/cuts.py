@@ -33,7 +33,10 @@ ToExpr = Callable[[Any], Expr]
 
 @dataclass(frozen=True)
 class Read:
-    """The int32 at `value`, which the first `position` events compute. It is never above `bound`."""
+    """A value that the host reads, as `x.item()` does. Later stages have it as the size `symbol`.
+
+    It is the int32 at `value`, which the first `position` events compute. It is never above `bound`.
+    """
 
     symbol: Symbol
     bound: Expr
@@ -46,19 +49,28 @@ class Unread:
     """Finds what depends on the sizes in `names`, which the host has yet to read."""
 
     def __init__(self, tape: Tape, names: Set[str], expr: ToExpr) -> None:
-        self._tape, self._names, self._expr = tape, names, expr
+        self._tape = tape
+        self._names = names
+        self._expr = expr
 
     def is_in(self, item: Event | Ref | Storage) -> bool:
+        """Whether `item` mentions an unread size."""
         return bool(self._names) and any(one.symbols & self._names for one in self._exprs(item))
 
     def first_use(self) -> int:
+        """The position of the first event that mentions an unread size, or else the end of the tape."""
         events = self._tape.events
         return next((at for at, event in enumerate(events) if self.is_in(event)), len(events))
 
     def matters_to(self, results: Sequence[Ref]) -> bool:
-        """Whether any of them is asserted on, or changes what is visible. What a launch writes is not known yet."""
+        """Whether an unread size affects `results`, an assertion, an input or a state.
+
+        Every launch counts, since what it writes is not known yet.
+        """
+        if not self._names:
+            return False
         live = self._tape.visible() | {ref.storage for ref in results}
-        for event in reversed(self._tape.events) if self._names else ():
+        for event in reversed(self._tape.events):
             if isinstance(event, KernelLaunch) or is_assertion(event) or live.intersection(writes(event)):
                 if self.is_in(event):
                     return True
@@ -67,7 +79,9 @@ class Unread:
 
     def without(self, end: int) -> Tape:
         """The first `end` events, less those that depend on these sizes or on what such an event made."""
-        tape, gone, kept = self._tape, set[int](), []
+        tape = self._tape
+        gone: set[int] = set()
+        kept = []
         for position, event in enumerate(tape.events[:end]):
             if self.is_in(event) or (gone and gone.intersection(reads(event))):
                 gone.update(writes(event))
@@ -104,8 +118,10 @@ def _exprs_of_launch(launch: KernelLaunch) -> list[Expr]:
     def collect(value: Any) -> None:
         if isinstance(value, Descriptor):
             found.extend((*value.shape, *value.strides, value.base.offset))
-        elif isinstance(value, (Pointer, Varying)):
-            found.append(value.offset if isinstance(value, Pointer) else value.value)
+        elif isinstance(value, Pointer):
+            found.append(value.offset)
+        elif isinstance(value, Varying):
+            found.append(value.value)
 
     map_arguments([launch.call.arguments, launch.call.options], collect)
     return found
@@ -138,19 +154,22 @@ def label_of(storage: int) -> str:
 
 
 def from_event(tape: Tape, start: int, sizes: dict[str, Size], wanted: Set[int]) -> Tape:
-    """The events from `start` on. It is `handed` an array for each of the `sizes`, and then what it needs of the rest.
+    """The tape of the stage that begins at event `start`. Later stages need the storages in `wanted`.
 
-    Later stages need the storages in `wanted`.
+    The stage is `handed` further inputs: for each of the `sizes` an empty array that has it as an axis, and then the
+    storages that it needs of earlier stages.
     """
     earlier = made_before(tape, start)
-    live, events = tape.visible() | (wanted & earlier), list[Event]()
+    live = tape.visible() | (wanted & earlier)
+    events: list[Event] = []
     needed = {ref.storage for ref in tape.results}
     for event in reversed(tape.events[start:]):
         if is_assertion(event) or live.intersection(writes(event)):
             live.update(reads(event))
             needed.update(reads(event))
             events.append(event)
-    storages, carried = list(tape.storages), sorted(earlier & needed)
+    storages = list(tape.storages)
+    carried = sorted(earlier & needed)
     for storage in carried:
         storages[storage] = replace(storages[storage], kind="input", label=label_of(storage))
     storages += [Storage("input", torch.uint8, (size, 0), name) for name, size in sizes.items()]

@@ -21,7 +21,7 @@ _last_keys: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
 @functools.lru_cache(4096)
 def _dotted_names(source: str) -> list[tuple[str, ...]]:
-    """Such as `("tl", "load")`, for each name in the source and each chain of attributes on it."""
+    """Each name in the source, and each chain of attributes on one. `tl.load` gives `("tl", "load")` and `("tl",)`."""
     found = set()
     for node in ast.walk(ast.parse(source)):
         attributes: list[str] = []
@@ -82,8 +82,9 @@ def _describe(value: Any, functions: list[Any]) -> Any:
 
 def dependencies(kernel: JITCallable) -> tuple[str, list[Any]]:
     """A digest of the kernel's source with all that it captures, and the kernel with its helpers."""
-    functions, parts = [kernel], []
-    for function in functions:
+    functions = [kernel]
+    parts = []
+    for function in functions:  # `_describe` appends the helpers that it meets.
         captured = [(name, _describe(value, functions)) for name, value in _captured(function)]
         parts.append((function.__module__, function.src, getattr(function, "noinline", None), captured))
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:24], functions
@@ -103,7 +104,8 @@ def refresh(kernel: JITCallable) -> str:
     before = _last_keys.get(kernel.fn)
     if before != key and (before is not None or any(map(_saw_other_globals, functions))):
         for function in functions:
-            function.hash, function.used_global_vals = None, {}
+            function.hash = None
+            function.used_global_vals = {}
             getattr(function, "device_caches", {}).clear()
     _last_keys[kernel.fn] = key
     return key

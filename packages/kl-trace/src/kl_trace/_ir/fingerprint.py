@@ -33,11 +33,13 @@ def fingerprints(
         return text(leaf.value) if isinstance(leaf, Scalar) else str(leaf)
 
     initial = [_digest(s.kind, s.dtype, s.label, text(product(s.shape)), _identity(s)) for s in tape.storages]
-    contents, start = list(initial), 0
+    contents = list(initial)
+    start = 0
     for end, results in runs:
         # State starts each run as a value of its own, whatever the run before left in it.
         for at, storage in enumerate(tape.storages):
-            contents[at] = initial[at] if storage.kind == "constant" else contents[at]
+            if storage.kind == "constant":
+                contents[at] = initial[at]
         touches: dict[int, str] = {}
         effects: list[Any] = []
         for event in tape.events[start:end]:

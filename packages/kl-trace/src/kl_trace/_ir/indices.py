@@ -24,8 +24,9 @@ _MASKS = (torch.bool, torch.uint8)
 class IndexUse:
     """An argument of an operator that holds indices.
 
-    `ref` is the operator's `argument`, or that `item` of it, and has positions along an axis of `size`. If it `wraps`,
-    a negative position counts from the end. The value `ignored` stands for no position.
+    `ref` is the operator's `argument`, or item number `item` of it if that is a list. It holds positions along an axis
+    of `size`. If it `wraps`, a negative position counts from the end. The value `ignored` stands for no position, as
+    a loss's `ignore_index` does.
     """
 
     argument: str
@@ -71,8 +72,9 @@ def index_uses(op: OpOverload, named: Mapping[str, Any]) -> list[IndexUse]:
 
 
 def _advanced(named: Mapping[str, Any]) -> list[IndexUse]:
-    """A mask stands for as many axes as it has."""
-    axis, uses = 0, []
+    """The integer tensors in `x[a, b]`. A mask among them is no index, and stands for as many axes as it has."""
+    axis = 0
+    uses = []
     for item, index in enumerate(named["indices"]):
         is_mask = index is not None and index.dtype in _MASKS
         if index is not None and not is_mask:

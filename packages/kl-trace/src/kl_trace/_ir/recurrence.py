@@ -15,7 +15,8 @@ def _recur(driven: Tensor, weight: Tensor, bias: Tensor, first: Tensor, kind: st
     """
     states = [first]
     for given in driven.float():
-        hidden, cell = states[-1][:, 0].float(), states[-1][:, -1].float()
+        hidden = states[-1][:, 0].float()
+        cell = states[-1][:, -1].float()
         own = hidden @ weight.float() + bias
         gates = (given + own).chunk(GATES[kind], -1)
         if kind == "lstm":

@@ -1,6 +1,7 @@
 """What one run of `forward` did to memory, in order.
 
 Views leave no trace here. Each use of a tensor is a `Ref`: a storage, and how that use looks at it.
+`verifier.py` lists the rules that every tape keeps.
 """
 
 from __future__ import annotations
@@ -54,6 +55,9 @@ class Scalar:
 class Storage:
     """One block of memory on the tape.
 
+    Its `kind` says where its first contents come from: the caller ("input"), the model's own tensors ("constant", which
+    includes state), nowhere ("empty", as from `torch.empty`), or an operator ("computed").
+
     `shape` is dense and in memory order. A constant's `data` is the user's own memory, in that shape. `device` is where
     the model has it, which may be the CPU beside a GPU. A storage that a pass adds has none.
     """
@@ -70,6 +74,8 @@ class Storage:
 class Operation:
     """An ATen operator that changes nothing, and whose `outputs` lie in new storages.
 
+    After `scatter_in_place`, a scatter is the exception: its output may be its first argument.
+
     `proved` names its indices that are always in range, each by its argument and its item in that.
     """
 
@@ -82,7 +88,7 @@ class Operation:
 
     @property
     def arguments(self) -> dict[str, Any]:
-        """All of them, in order and by name."""
+        """All of the operator's arguments by name, in the schema's order."""
         return named_arguments(self.op, self.args, self.kwargs)
 
 
@@ -106,7 +112,7 @@ class Write:
 
 @dataclass(frozen=True)
 class KernelLaunch:
-    """The pointers of `call` lead into `storages`. No pass changes its `id`.
+    """The event of launching a kernel. The pointers of `call` lead into `storages`. No pass changes its `id`.
 
     Compiling adds `written`, the positions of the storages that it may write, and `cases`, which pairs each call
     with the sizes at which it is the right one. A generated launch has the user's `lines` that it comes from.
@@ -123,7 +129,10 @@ class KernelLaunch:
 
 @dataclass(frozen=True)
 class OptionalCopy:
-    """An operator that copies only when it must put `source` into `storage`, before event number `position`."""
+    """A copy that PyTorch makes only where it must, as in `contiguous()` or `reshape()`. The tape always makes it.
+
+    It put `source` into `storage`, just before event number `position` of the traced tape.
+    """
 
     source: Ref
     storage: int
@@ -151,18 +160,22 @@ def reads(event: Event) -> list[int]:
     """The storages whose contents an event may depend on."""
     if isinstance(event, Operation):
         return [ref.storage for ref in leaves((event.args, event.kwargs), Ref)]
-    return [event.source.storage, event.target.storage] if isinstance(event, Write) else list(event.storages)
+    if isinstance(event, Write):
+        return [event.source.storage, event.target.storage]
+    return list(event.storages)
 
 
 def writes(event: Event) -> list[int]:
     """The storages that an event makes or changes."""
     if isinstance(event, KernelLaunch):
         return [event.storages[at] for at in sorted(event.written)]
-    return [event.target.storage] if isinstance(event, Write) else [ref.storage for ref in event.outputs if ref]
+    if isinstance(event, Write):
+        return [event.target.storage]
+    return [ref.storage for ref in event.outputs if ref]
 
 
 def is_assertion(event: Event) -> TypeGuard[Operation]:
-    """Whether it is a `torch._assert_async`, which takes a vector of one bool. It counts though it writes nothing."""
+    """Whether `event` is a `torch._assert_async` of a vector of one bool. It writes nothing, but is never dead."""
     return isinstance(event, Operation) and event.op is torch.ops.aten._assert_async.default
 
 
@@ -189,11 +202,12 @@ def renamed(item: Renamed, storages: Mapping[int, int]) -> Renamed:
 def whole(storages: Sequence[Storage], storage: int) -> Ref:
     """The contiguous view of all of a storage."""
     shape = storages[storage].shape
-    return Ref(storage, storages[storage].dtype, shape, tuple(product(shape[at + 1 :]) for at in range(len(shape))), 0)
+    strides = tuple(product(shape[axis + 1 :]) for axis in range(len(shape)))
+    return Ref(storage, storages[storage].dtype, shape, strides, 0)
 
 
 def new_tensor(storages: list[Storage], dtype: torch.dtype, sizes: Sequence[Size]) -> Ref:
-    """Adds a storage for an operator's contiguous result."""
+    """Append a storage for an operator's contiguous result to `storages`, and return the view of all of it."""
     storages.append(Storage("computed", dtype, tuple(sizes)))
     return whole(storages, len(storages) - 1)
 
@@ -202,7 +216,7 @@ def _describe(event: Event) -> str:
     if isinstance(event, Write):
         return f"{event.target} <- {event.source}"
     if isinstance(event, KernelLaunch):
-        storages = (f"%{storage}{'!' * (at in event.written)}" for at, storage in enumerate(event.storages))
+        storages = (f"%{one}!" if at in event.written else f"%{one}" for at, one in enumerate(event.storages))
         return f"launch {event.id}: {event.call.name}({', '.join(storages)})"
     arguments = map_leaves(
         [*event.args, *event.kwargs.values()], (Ref, Scalar), lambda leaf: str(getattr(leaf, "value", leaf))
@@ -216,9 +230,10 @@ class Tape:
 
     Its first storages are the inputs. `results` are the new tensors that `forward` returns.
 
-    `index_checks` describes the checks that its generated launches make, by number. `shared` lists, in order, the
-    states of a model that has several graphs, whichever of those changes them. `handed` lists the inputs that a stage
-    takes after the model's own.
+    - `index_checks` describes the checks that its generated launches make, by number.
+    - `shared` is for a model with several graphs. It lists all of that model's states in order, also those that only
+      another graph changes.
+    - `handed` lists the inputs that a stage takes after the model's own.
     """
 
     storages: list[Storage] = field(default_factory=list)
@@ -251,7 +266,8 @@ class Tape:
 
     def history(self, storage: int) -> tuple[list[Event], set[int]]:
         """The events and the storages that the present contents of `storage` may depend on."""
-        needed, events = {storage}, []
+        needed = {storage}
+        events = []
         for event in reversed(self.events):
             if isinstance(event, KernelLaunch):
                 touched = [s for s in event.storages if self.storages[s].kind == "empty"]

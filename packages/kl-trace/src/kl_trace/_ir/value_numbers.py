@@ -12,12 +12,13 @@ class ValueNumbers:
     """Follows a tape that is still growing. Equal operators on equal contents give equal contents."""
 
     def __init__(self, tape: Tape) -> None:
-        self._tape, self._seen = tape, 0
+        self._tape = tape
+        self._seen = 0
         self._numbers: dict[Hashable, int] = {}
         self._contents: dict[int, int] = {}
 
     def key(self, ref: Ref) -> Ref:
-        """Equal for tensors whose elements are, as of now."""
+        """A key that two tensors share only if they have equal elements at the present end of the tape."""
         for position, event in enumerate(self._tape.events[self._seen :], self._seen):
             how: Hashable = position
             if isinstance(event, Operation):

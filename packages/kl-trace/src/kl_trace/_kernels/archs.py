@@ -72,7 +72,11 @@ def choose_archs(arch: str | Sequence[str] | None, device: torch.device) -> list
         return [Arch(10 * card.major + card.minor, shared_bytes, shared_bytes, card.multi_processor_count)]
     if arch is None:
         logger.warning("There is no GPU here, so the kernels are compiled for %s. Choose with arch=.", DEFAULT_ARCH)
-    given = [DEFAULT_ARCH] if arch is None else list(arch) if isinstance(arch, (list, tuple)) else [arch]
+        given: list[Any] = [DEFAULT_ARCH]
+    elif isinstance(arch, (list, tuple)):
+        given = list(arch)
+    else:
+        given = [arch]
     names = [str(name).removesuffix("a") for name in given]
     if not names or not set(names) <= CARDS.keys():
         raise UsageError(f"arch={arch!r} is not known.", f"Use any of {', '.join(CARDS)}.")

@@ -42,6 +42,7 @@ class Leaf:
     type_is_fixed: bool = False
 
     def assumptions(self) -> list[Expr]:
+        """The conditions on the sizes under which Triton would specialise this argument as it did."""
         if isinstance(self.value, Pointer):
             return [divisible(self.value.offset)] if self.aligned else []
         if not isinstance(self.value, Varying):
@@ -57,7 +58,10 @@ class Leaf:
 
 @dataclass(frozen=True)
 class Binding:
-    """A call, specialised. `arguments` are nested as the call's, with a `Leaf` for each item."""
+    """A call as Triton has specialised it for one cubin.
+
+    `arguments` are nested as the call's, with a `Leaf` for each item.
+    """
 
     call: KernelCall
     arch: Arch
@@ -78,7 +82,7 @@ class Binding:
 
     @functools.cached_property
     def key(self) -> str:
-        """Equal for bindings that share a cubin."""
+        """A text that is equal for bindings that share a cubin."""
         constants = map_arguments(self.source.constants, identify)
         return repr((identify(self.call.kernel), self.source.signature, constants, self.source.attrs, self.options))
 
@@ -119,7 +123,10 @@ def _stand_in(point: Mapping[str, int], assumed: Set[Expr], value: Any) -> Any:
     number = value.type(value.value.evaluate(point))
     if value.constexpr or value.type is not int or is_one(value.value) in assumed:
         return number
-    return (0 if -(2**31) <= number < 2**31 else 2**32) + (16 if divisible(value.value) in assumed else 3)
+    # Any number will do that has the right width and divisibility, and is not 1.
+    high_bits = 0 if -(2**31) <= number < 2**31 else 2**32
+    low_bits = 16 if divisible(value.value) in assumed else 3
+    return high_bits + low_bits
 
 
 @functools.lru_cache(256)
@@ -129,10 +136,11 @@ def _binder(kernel: JITFunction, identity: int, arch: Arch, plain: frozenset[str
 
 
 def bind(call: KernelCall, arch: Arch, point: Mapping[str, int], assumed: Set[Expr]) -> Binding:
-    """Constexprs and integer widths are those at `point`."""
+    """Specialise a call on the properties in `assumed`. Constexprs and integer widths are those at `point`."""
     kernel = call.kernel
     stand_in = functools.partial(_stand_in, point, assumed)
-    values, given = map_arguments(call.arguments, stand_in), map_arguments(call.options, stand_in)
+    values = map_arguments(call.arguments, stand_in)
+    given = map_arguments(call.options, stand_in)
     keywords = {**given, "debug": bool(given.get("debug", kernel.debug) or knobs.runtime.debug)}
     plain = (name for name, value in call.arguments.items() if isinstance(value, Varying) and not value.constexpr)
     binder = _binder(kernel, id(kernel), arch, frozenset(plain))
@@ -147,12 +155,11 @@ def bind(call: KernelCall, arch: Arch, point: Mapping[str, int], assumed: Set[Ex
         made: Iterator[Any] = (describe(f"{name}[{i}]", (*path, i), *item, False) for i, item in items)
         return type(value)(*made) if hasattr(value, "_fields") else tuple(made)
 
-    arguments = {
-        p.name: describe(
-            p.name, (i,), call.arguments[p.name], values[p.name], signature[p.name], bool(p.annotation_type)
-        )
-        for i, p in enumerate(kernel.params)
-    }
+    arguments = {}
+    for position, parameter in enumerate(kernel.params):
+        name = parameter.name
+        fixed = bool(parameter.annotation_type)
+        arguments[name] = describe(name, (position,), call.arguments[name], values[name], signature[name], fixed)
     option_leaves = tuple(Leaf(name, value, given[name], "constexpr") for name, value in call.options.items())
     source = _Source(kernel, signature, constants, attributes)
     return Binding(call, arch, source, dict(vars(options)), arguments, option_leaves)

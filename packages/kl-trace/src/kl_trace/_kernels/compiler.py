@@ -50,7 +50,8 @@ def triton_settings() -> Iterator[None]:
 @contextlib.contextmanager
 def _parsing_in_turn() -> Iterator[None]:
     """Triton parses a kernel on each compile. Early 3.11 and 3.12 releases of Python fail if two threads do at once."""
-    parse, turn = ast.parse, threading.RLock()
+    parse = ast.parse
+    turn = threading.RLock()
 
     def locked(*args: Any, **kwargs: Any) -> Any:
         with turn:
@@ -111,7 +112,8 @@ class Compiler:
                     self._results[futures[future]] = future.result()
                     report = logger.info
                     if time.monotonic() - reported > _QUIET_SECONDS:
-                        report, reported = logger.warning, time.monotonic()
+                        report = logger.warning  # A long compile shows its progress at any log level.
+                        reported = time.monotonic()
                     report(
                         "Compiled %d of %d kernel variants (%s)", done, len(pending), pending[futures[future]].call.name
                     )
@@ -144,7 +146,8 @@ class Compiler:
         if binding.arch.number < 90 or compiled.metadata.launch_cooperative_grid:
             return None
         trusted = bool(generated_source(binding.call.kernel))
-        if (ptx := add_wait(compiled.asm["ptx"], compiled.metadata.shared, trusted=trusted)) is None:
+        ptx = add_wait(compiled.asm["ptx"], compiled.metadata.shared, trusted=trusted)
+        if ptx is None:
             return None
         cache = get_cache_manager(digest(compiled.metadata.hash, ptx))
         if (path := cache.get_file("overlap.cubin")) is None:
@@ -184,7 +187,8 @@ def _compile(binding: Binding) -> Compiled | Unusable:
         failure = Unusable(f"{type(error).__name__}: {error}")
         failure.__cause__ = error
         return failure
-    metadata, arch = kernel.metadata, binding.arch
+    metadata = kernel.metadata
+    arch = binding.arch
     # A generated kernel always has a smaller config. A user's may have been written for the named GPU alone.
     limit = arch.shared_bytes if generated_source(binding.call.kernel) else arch.own_shared_bytes
     if metadata.shared > limit:

@@ -24,7 +24,8 @@ _FORWARDS = {
 class Effects:
     """What a kernel does with its pointers.
 
-    `written` counts the entry function's pointer and descriptor parameters, in order.
+    The entry function has `pointer_count` pointer and descriptor parameters, and `written` has positions among those.
+    `loads_pointers` says whether it also uses addresses that it loads from memory or gets as integers.
     """
 
     written: frozenset[int]
@@ -60,7 +61,7 @@ class _Flow:
             self.sources[target].add(source)
 
     def visit(self, op: Any) -> None:
-        """Operators arrive after those inside them."""
+        """Note where the results of `op` come from. MLIR's walk visits an operator after those inside it."""
         name = op.get_name()
         operands = [self._id(op.get_operand(i)) for i in range(op.get_num_operands())]
         results = [self._id(op.get_result(i)) for i in range(op.get_num_results())]
@@ -68,8 +69,10 @@ class _Flow:
         if (block := op.get_block()) is not None and block.get_parent().id() not in self.arguments:
             found = [self._id(block.get_argument(i)) for i in range(block.get_num_arguments())]
             self.arguments[block.get_parent().id()] = found
-        if name in ("scf.yield", "scf.condition"):
-            self.exits[block.get_parent().id()] = operands[name == "scf.condition" :]
+        if name == "scf.yield":
+            self.exits[block.get_parent().id()] = operands
+        elif name == "scf.condition":
+            self.exits[block.get_parent().id()] = operands[1:]  # The first is the condition itself.
         elif name == "scf.for":
             carried = self.arguments[regions[0]][1:]
             self._link(carried, operands[3:])
@@ -81,17 +84,23 @@ class _Flow:
             self._link(self.arguments[regions[1]], self.exits[regions[0]])
             self._link(results, self.exits[regions[0]])
         elif name == "scf.if":
-            for region in regions if results else ():
-                self._link(results, self.exits[region])
+            if results:
+                for region in regions:
+                    self._link(results, self.exits[region])
+        elif name in _READS:
+            self.loaded.update(results)
         else:
             for result in results:
-                self.sources[result].update(() if name in _READS else operands)
-            self.loaded.update(results if name in _READS else ())
-            self.escaped.update(results if name == "tt.ptr_to_int" else ())
-            self.made_from_integers += results if name == "tt.int_to_ptr" else ()
-            self.written += () if name in _READS or name in _FORWARDS else operands
+                self.sources[result].update(operands)
+            if name == "tt.ptr_to_int":
+                self.escaped.update(results)
+            if name == "tt.int_to_ptr":
+                self.made_from_integers += results
+            if name not in _FORWARDS:
+                self.written += operands
 
     def origins(self, values: Iterable[int], *, only_pointers: bool) -> set[int]:
+        """`values`, and all values that they may come from."""
         found: set[int] = set()
         queue = list(values)
         while queue:

@@ -42,6 +42,7 @@ class LaunchGroup:
     _variants: tuple[Variant, ...] = ()
 
     def choose(self, compiler: Compiler, samples: Samples, mask: Array) -> None:
+        """Fill `members` with the bindings that cover the samples in `mask`, for each arch."""
         # The plugin takes the first variant that runs on its GPU, so sm_89 must come before sm_80.
         for arch in sorted(compiler.archs, key=lambda arch: -arch.number):
             for where, call in self.cases:
@@ -50,7 +51,8 @@ class LaunchGroup:
 
     def settle(self, compiler: Compiler, samples: Samples, mask: Array) -> list[tuple[Expr, str]]:
         """Drop the members that failed to compile. Gives what the sizes must then satisfy, and why."""
-        usable, reason = [], "CUDA's limits on a grid"
+        usable = []
+        reason = "CUDA's limits on a grid"
         for where, binding in self.members:
             result = compiler.result(binding)
             if isinstance(result, Compiled):
@@ -91,7 +93,7 @@ class LaunchGroup:
         sources: Sequence[SizeSource],
         files: dict[str, bytes],
     ) -> KernelSpec:
-        """The files that the spec names are added to `files`."""
+        """The spec of a launch on these `buffers`. The files that it names are added to `files`."""
         self._variants = self._variants or tuple(variant_of(compiler, *member, files) for member in self.members)
         kernels = [call.kernel for _, call in reversed(self.cases)]
         text = source_text([*kernels, *_function_arguments(self.members)])
@@ -105,7 +107,8 @@ class LaunchGroup:
         name = self.cases[-1][1].name
         spec = KernelSpec(name, "x", digest(text), tuple(buffers), self._variants, domain, tuple(sources), scratch)
         stem = re.sub(r"[^A-Za-z0-9]+", "_", name).strip("_")[:64]
-        stem = stem if stem[:1].isalpha() else f"kernel_{stem}"
+        if not stem[:1].isalpha():
+            stem = f"kernel_{stem}"
         return dataclasses.replace(spec, op_type=f"{stem}_{digest(spec.to_json())[:12]}")
 
 
@@ -115,7 +118,9 @@ def _first_line(reason: Unusable) -> str:
 
 
 def _conjuncts(test: Expr) -> list[Expr]:
-    return [part for arg in test.args for part in _conjuncts(arg)] if test.op == "and" else [test] * (test != TRUE)
+    if test.op == "and":
+        return [part for arg in test.args for part in _conjuncts(arg)]
+    return [] if test == TRUE else [test]
 
 
 def _function_arguments(members: list[tuple[Expr, Binding]]) -> list[object]:
@@ -126,7 +131,8 @@ def variant_of(compiler: Compiler, guard: Expr, binding: Binding, files: dict[st
     """The spec's record of one compiled binding. Its cubin and its listings are added to `files`."""
     compiled = compiler.result(binding)
     assert isinstance(compiled, Compiled)
-    metadata, layout = compiled.metadata, lay_out(binding, compiled)
+    metadata = compiled.metadata
+    layout = lay_out(binding, compiled)
     params = tuple(param for _, made in layout for param in made)
     overlapping = compiler.overlapping(binding)
     ptx, cubin = overlapping or (compiled.asm["ptx"], compiled.asm["cubin"])
@@ -143,18 +149,23 @@ def variant_of(compiler: Compiler, guard: Expr, binding: Binding, files: dict[st
         cooperative=bool(metadata.launch_cooperative_grid),
         pdl=overlapping is not None,
         scratch_bytes=metadata.global_scratch_size,
-        driver=13000 if re.search(r"^\.version 9", ptx, re.M) else 12080 if binding.arch.number >= 100 else 12000,
+        driver=_oldest_driver(ptx, binding.arch.number),
     )
-    for suffix, data in {
-        "cubin": cubin,
-        "ptx": ptx,
-        "ttir": _without_locations(compiled.asm["ttir"]),
-        "json": recipe,
-    }.items():
+    contents = {"cubin": cubin, "ptx": ptx, "ttir": _without_locations(compiled.asm["ttir"]), "json": recipe}
+    for suffix, data in contents.items():
         files[kernel_file(binary.digest, suffix)] = data if isinstance(data, bytes) else data.encode()
     constants = {leaf.name: _shown(leaf.stand_in) for leaf, made in layout if not made}
     constants |= {name: str(getattr(metadata, name)) for name in ("num_warps", "num_stages")}
     return Variant(guard, binding.call.grid, params, binary, constants)
+
+
+def _oldest_driver(ptx: str, arch: int) -> int:
+    """The CUDA version that a driver must support to load the cubin, such as 12080 for 12.8."""
+    if re.search(r"^\.version 9", ptx, re.M):
+        return 13000
+    if arch >= 100:
+        return 12080
+    return 12000
 
 
 def _shown(value: object) -> str:

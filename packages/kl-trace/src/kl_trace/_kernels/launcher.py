@@ -20,7 +20,9 @@ class Launcher:
     """
 
     def __init__(self, read: Callable[[str], bytes], device: torch.device, sizes: Mapping[str, int]) -> None:
-        self._read, self._device, self._sizes = read, device, sizes
+        self._read = read
+        self._device = device
+        self._sizes = sizes
         self._gpu = get_gpu(device.index)
         self.arch = self._gpu.arch
         self._modules: dict[str, Any] = {}
@@ -33,7 +35,8 @@ class Launcher:
 
     def prepare(self, variant: Variant, addresses: Sequence[int]) -> Callable[[], None]:
         """A function that makes the launch on these buffers."""
-        binary, driver = variant.binary, cuda_driver()
+        binary = variant.binary
+        driver = cuda_driver()
         x, y, z = shape_at(variant.grid, self._sizes)
         if not x * y * z:
             return lambda: None
@@ -60,7 +63,7 @@ class Launcher:
             config.attrs, config.numAttrs = attributes, len(attributes)
 
         def launch(scratch: torch.Tensor = scratch) -> None:
-            """It keeps its scratch memory alive."""
+            """The default argument keeps the scratch memory alive for as long as this function is."""
             with self._gpu.current():
                 cuda_call("cuLaunchKernelEx", config, function, arguments.address, 0)
 
@@ -71,9 +74,9 @@ class Launcher:
         if param.kind == "scalar":
             if "f" not in param.type:
                 return struct.pack("<q", value)
-            return (
-                struct.pack("<f", value)[2:] if param.type == "bf16" else np.array(value, f"<f{param.size}").tobytes()
-            )
+            if param.type == "bf16":
+                return struct.pack("<f", value)[2:]
+            return np.array(value, f"<f{param.size}").tobytes()
         address = 0 if param.buffer is None else addresses[param.buffer] + int(value)
         if (layout := param.tensor_map) is None:
             return struct.pack("<Q", address)
@@ -81,19 +84,24 @@ class Launcher:
         strides = [stride * layout.element_bytes for stride in shape_at(layout.strides[:-1], self._sizes)]
         encoded = cuda_call(
             "cuTensorMapEncodeTiled",
-            *(driver.CUtensorMapDataType(layout.element_type), len(layout.box), address),
+            driver.CUtensorMapDataType(layout.element_type),
+            len(layout.box),
+            address,
             [driver.cuuint64_t(size) for size in reversed(shape_at(layout.shape, self._sizes))],
             [driver.cuuint64_t(stride) for stride in reversed(strides or [16])],
             [driver.cuuint32_t(size) for size in reversed(layout.box)],
             [driver.cuuint32_t(1) for _ in layout.box],
-            *(driver.CUtensorMapInterleave(0), driver.CUtensorMapSwizzle(layout.swizzle)),
-            *(driver.CUtensorMapL2promotion(2), driver.CUtensorMapFloatOOBfill(int(layout.nan_fill))),
+            driver.CUtensorMapInterleave(0),
+            driver.CUtensorMapSwizzle(layout.swizzle),
+            driver.CUtensorMapL2promotion(2),
+            driver.CUtensorMapFloatOOBfill(int(layout.nan_fill)),
         )
         return ctypes.string_at(encoded.getPtr(), param.size)
 
 
 def _attributes(variant: Variant) -> list[Any]:
-    driver, attributes = cuda_driver(), []
+    driver = cuda_driver()
+    attributes = []
     if variant.binary.cooperative:
         attributes.append(driver.CUlaunchAttribute())
         attributes[-1].id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE

@@ -21,13 +21,18 @@ def may_be_demoted(kernel: JITFunction, name: str) -> bool:
 
 
 def strides_of(kernel: JITFunction) -> frozenset[str]:
-    """The parameters that bound nothing: each use is a factor outside a test or a loop's range, or a block's stride."""
+    """The parameters that the kernel uses only as strides, so that they bound no index.
+
+    Each use of one is a factor outside any comparison or loop range, as in `row * stride`, or is among the strides of
+    a block pointer or a descriptor.
+    """
     return frozenset(kernel.arg_names) - _not_only_factors(kernel.src)
 
 
 @functools.lru_cache(256)
 def _not_only_factors(source: str) -> frozenset[str]:
-    nodes, factors = body_nodes(source), set[ast.AST]()
+    nodes = body_nodes(source)
+    factors: set[ast.AST] = set()
     for node in nodes:
         if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult):
             factors.update([node.left, node.right])
@@ -42,7 +47,10 @@ def _not_only_factors(source: str) -> frozenset[str]:
 
 @functools.lru_cache(256)
 def _needed_as_constants(source: str, plain: frozenset[str]) -> frozenset[str]:
-    """The names with a use that might change. Those in `plain`, and most assigned ones, are run-time values."""
+    """The names with a use whose meaning might change if they were no constexprs.
+
+    The names in `plain`, and most of those that the body assigns, are run-time values.
+    """
     nodes = body_nodes(source)
     constant: list[ast.AST] = [node.target for node in nodes if isinstance(node, ast.AnnAssign)]
     constant += [node.target for node in nodes if isinstance(node, ast.For) and _called(node.iter) != "range"]
@@ -54,19 +62,25 @@ def _needed_as_constants(source: str, plain: frozenset[str]) -> frozenset[str]:
             return varies(node.left) or varies(node.right)
         if isinstance(node, ast.Call):
             return _called(node) in ("arange", "program_id", "load")
-        return varies(node.value) if isinstance(node, ast.Subscript) else getattr(node, "id", None) in at_run_time
+        if isinstance(node, ast.Subscript):
+            return varies(node.value)
+        return getattr(node, "id", None) in at_run_time
 
     safe: set[ast.AST] = set()
     for node in nodes:
         if isinstance(node, ast.Call) and _called(node) in _TAKE_ANY_INTEGER:
-            safe.update(node.args if _called(node) == "range" or any(map(varies, node.args)) else ())
+            if _called(node) == "range" or any(map(varies, node.args)):
+                safe.update(node.args)
         elif isinstance(node, (ast.BinOp, ast.Compare)):
-            sides = [node.left, *(node.comparators if isinstance(node, ast.Compare) else [node.right])]
-            safe.update(sides if len(sides) == 2 and any(map(varies, sides)) else ())
+            operands = [node.left, *(node.comparators if isinstance(node, ast.Compare) else [node.right])]
+            if len(operands) == 2 and any(map(varies, operands)):
+                safe.update(operands)
     return frozenset(node.id for node in nodes if isinstance(node, ast.Name) and node not in safe)
 
 
 def _called(node: ast.AST) -> str:
-    """What it calls, if that is `range` or a function of Triton's language."""
-    owner, _, name = ast.unparse(node.func).rpartition(".") if isinstance(node, ast.Call) else ("", "", "")
+    """The name that `node` calls, if that is `range` or a function of Triton's language. Otherwise it is empty."""
+    if not isinstance(node, ast.Call):
+        return ""
+    owner, _, name = ast.unparse(node.func).rpartition(".")
     return name if owner in ("tl", "triton.language") or (not owner and name == "range") else ""

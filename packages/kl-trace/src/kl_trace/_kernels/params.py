@@ -61,16 +61,21 @@ def _params(binding: Binding, leaf: Leaf, layouts: Iterator[dict[str, Any]]) -> 
 
 
 def _descriptor(name: str, descriptor: Descriptor, layout: dict[str, Any] | None) -> Iterator[Param]:
+    """The parameters that a host descriptor becomes: a TMA tensor map, or with no `layout` a pointer and scalars."""
+
     def scalars(part: str, kind: str) -> list[Param]:
         sizes = getattr(descriptor, part)
         return [Param(f"{name}.{part}[{axis}]", "scalar", kind, size) for axis, size in enumerate(sizes)]
 
-    base, settings = descriptor.base, descriptor.settings
-    nan_fill, rounds = settings["padding"] == "nan", settings.get("round_f32_to_tf32")
+    base = descriptor.base
+    nan_fill = descriptor.settings["padding"] == "nan"
+    rounds = descriptor.settings.get("round_f32_to_tf32")
     if layout is None:
         yield Param(name, "pointer", base.dtype, base.offset, base.buffer, aligned=True)
         yield from (*scalars("shape", "i64"), *scalars("strides", "i64"))
-        flags = {"padding": nan_fill, **({} if rounds is None else {"round": rounds})}
+        flags = {"padding": nan_fill}
+        if rounds is not None:
+            flags["round"] = rounds
         yield from (Param(f"{name}.{flag}", "scalar", "i1", Expr.of(int(on))) for flag, on in flags.items())
     else:
         shape = descriptor.shape

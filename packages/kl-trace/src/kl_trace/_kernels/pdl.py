@@ -11,7 +11,8 @@ import os
 import re
 
 _ENTRY = re.compile(r"^\.visible \.entry [^{]*\{\n(?:[ \t]*(?:\.(?:reg|local|shared)\b[^\n]*|//[^\n]*)?\n)*", re.M)
-_RELEASE, _WAIT = "\tgriddepcontrol.launch_dependents;\n", "\tgriddepcontrol.wait;\n"
+_RELEASE = "\tgriddepcontrol.launch_dependents;\n"
+_WAIT = "\tgriddepcontrol.wait;\n"
 _MUCH_SHARED_BYTES = 48 << 10
 
 
@@ -30,6 +31,9 @@ def add_wait(ptx: str, shared_bytes: int, *, trusted: bool = False) -> str | Non
     """
     if re.search(r"\bld\.[\w.:]*\bnc\b|\bldu\.", ptx) or len(_ENTRY.findall(ptx)) != 1:
         return None
-    waits = trusted and "griddepcontrol.wait" in ptx
-    releases = shared_bytes <= _MUCH_SHARED_BYTES
-    return _ENTRY.sub(lambda entry: entry[0] + _RELEASE * releases + _WAIT * (not waits), ptx)
+    added = ""
+    if shared_bytes <= _MUCH_SHARED_BYTES:
+        added += _RELEASE
+    if not (trusted and "griddepcontrol.wait" in ptx):
+        added += _WAIT
+    return _ENTRY.sub(lambda entry: entry[0] + added, ptx)

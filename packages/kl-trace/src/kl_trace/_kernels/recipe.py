@@ -47,7 +47,8 @@ def _constant(value: Any) -> dict[str, Any]:
 
 def write_recipe(binding: Binding, layout: list[tuple[Leaf, list[Param]]]) -> str:
     """The recipe of a binding, as JSON."""
-    remaining, position = iter(layout), 0
+    remaining = iter(layout)
+    position = 0
 
     def encode(item: Any) -> dict[str, Any]:
         nonlocal position

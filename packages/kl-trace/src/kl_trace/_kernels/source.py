@@ -46,7 +46,8 @@ def _resolve(node: ast.AST, scope: dict[str, Any]) -> Any:
 
 def source_text(kernels: Iterable[Any]) -> str:
     """The kernels, then the helpers and the global constexprs that they use."""
-    queue, constants = list(dict.fromkeys(kernels)), {}
+    queue = list(dict.fromkeys(kernels))
+    constants = {}
     if all(map(generated_source, queue)):
         return "\n\n".join(map(generated_source, queue))
     for kernel in queue:
@@ -73,7 +74,7 @@ def kernel_from_source(text: str) -> Any:
 
 
 def generated_source(kernel: JITFunction) -> str:
-    """The text that `kernel_from_source` made it from. A user's kernel has none."""
+    """The text that `kernel_from_source` made `kernel` from. It is empty for a user's kernel."""
     return str(kernel.fn.__globals__.get(_GENERATED, ""))
 
 

@@ -26,7 +26,10 @@ class TooManyVariants(TraceError):
 
 
 def _classes(columns: list[Array], count: int) -> tuple[Array, Array]:
-    """For rows of these columns: where each distinct row first occurs, and each row's number."""
+    """Group the `count` rows of these columns into classes of equal rows.
+
+    Returns the first row of each class, and the class of each row.
+    """
     codes = np.zeros(count, np.int64)
     for column in columns:
         if column.min() != column.max():
@@ -36,16 +39,18 @@ def _classes(columns: list[Array], count: int) -> tuple[Array, Array]:
 
 
 def choose_bindings(call: KernelCall, arch: Arch, samples: Samples, mask: Array, place: str) -> list[Binding]:
-    """The most specialised first. Together they cover `mask`, and the example gets the JIT's own cubin."""
-    points, original = np.flatnonzero(mask), call
+    """The bindings that cover the samples in `mask`, most specialised first. The example gets the JIT's own cubin."""
+    points = np.flatnonzero(mask)
+    original = call
     while True:
         splits, alignments, ones = properties(call)
         firsts, codes = _classes([samples.values(split)[points] for split in splits], len(points))
-        if len(firsts) <= MAX_CLASSES or (demoted := _with_one_demoted(call, samples, points)) is None:
+        if len(firsts) <= MAX_CLASSES:
             break
+        demoted = _with_one_demoted(call, samples, points)
+        if demoted is None:
+            raise _too_many(call, samples, points, len(firsts), place)
         call = demoted
-    if len(firsts) > MAX_CLASSES:
-        raise _too_many(call, samples, points, len(firsts), place)
     bindings = [bind_exactly(original, arch, samples.point(0))] if mask[0] else []
     for code in range(len(firsts)):
         members = points[codes == code]
@@ -63,11 +68,10 @@ def choose_bindings(call: KernelCall, arch: Arch, samples: Samples, mask: Array,
 
 
 def _with_one_demoted(call: KernelCall, samples: Samples, points: Array) -> KernelCall | None:
-    """Of the constexprs that can be ordinary arguments, the one with the most values is."""
+    """The call, with one constexpr made an ordinary argument: that with the most values. None if none can be."""
     # Beside a narrow or unsigned integer, a constant takes that type, and an argument keeps its own.
-    if any(re.match(r"uint|int8|int16", pointer.dtype) for pointer in leaves(call.arguments, Pointer)) or re.search(
-        r"\.(uint|int8|int16)", call.kernel.src
-    ):
+    has_narrow_pointer = any(re.match(r"uint|int8|int16", one.dtype) for one in leaves(call.arguments, Pointer))
+    if has_narrow_pointer or re.search(r"\.(uint|int8|int16)", call.kernel.src):
         return None
     counts = {
         name: len(np.unique(samples.values(value.value)[points]))

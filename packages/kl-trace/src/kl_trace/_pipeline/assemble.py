@@ -86,7 +86,9 @@ def assemble(
     `groups` are by the launches' ids. With `gpu_only`, a node that would run on the CPU is refused before
     anything is written.
     """
-    path, declaration, tape = coverage.example_path, interface.declaration, interface.tape
+    path = coverage.example_path
+    declaration = interface.declaration
+    tape = interface.tape
     if tracer.earlier is None:
         require_dense_inputs_suffice(tracer, path)
     g: Builder = Builder(tracer.symbols, lambda test: coverage.holds(test, g.origin))
@@ -100,11 +102,14 @@ def assemble(
     domain = Domain(declaration.symbols, tuple(coverage.conditions))
     names = _Names()
     storages = [tape.storages[storage] for storage in lowered.inputs]
-    count, first_update = len(tracer.example.tensors) + len(tape.handed), len(lowered.results)
+    first_state = len(tracer.example.tensors) + len(tape.handed)
+    first_update = len(lowered.results)
     inputs = []
     for at, (one, value) in enumerate(zip(storages, lowered.inputs.values(), strict=True)):
-        is_declared = at < len(declaration.shapes)
-        shape, order = (declaration.exprs(at), declaration.orders[at]) if is_declared else (dims_of(g, value), ())
+        if at < len(declaration.shapes):
+            shape, order = declaration.exprs(at), declaration.orders[at]
+        else:
+            shape, order = dims_of(g, value), ()
         inputs.append(TensorInfo(names(one.label), one.label, dtype_name(one.dtype), shape, order))
     results = [
         TensorInfo(names(label), label, dtype_name(ref.dtype), tuple(map(g.expr, ref.sizes)))
@@ -116,8 +121,16 @@ def assemble(
         shares = may_share(lowered, outputs, lowered.inputs[storage], new)
         updates.append(Update(names(f"{inputs[target].name}_updated"), target, shares))
     signature = Signature(
-        *(tuple(inputs[:count]), tuple(results), interface.args, interface.kwargs, interface.returns),
-        *(declaration.example, tuple(inputs[count:]), tuple(updates), domain, declaration.sources),
+        tuple(inputs[:first_state]),
+        tuple(results),
+        interface.args,
+        interface.kwargs,
+        interface.returns,
+        declaration.example,
+        tuple(inputs[first_state:]),
+        tuple(updates),
+        domain,
+        declaration.sources,
         parameters=interface.parameters,
         assumptions=assumptions_of(tracer.assumed, tracer.example) if tracer.earlier is None else (),
     )
@@ -136,7 +149,7 @@ def assemble(
         take_users_order(g.graph, signature)
     write_graph(g.graph, place.folder / GRAPH)
     states = [storage.data for storage in storages if storage.data is not None]
-    if not place.number:
+    if place.number == 0:  # All graphs share the states.
         files |= {state_file(index): raw_bytes(data).tobytes() for index, data in enumerate(states)}
     for name, data in files.items():
         (place.root / name).parent.mkdir(exist_ok=True)
@@ -171,7 +184,8 @@ def _finish_launches(
     if overlap_is_on():
         overlapping = (groups[live[node][0].id] for node in _back_to_back(g.graph))
         tracer.compiler.prepare_overlap(binding for group in overlapping for _, binding in group.members)
-    launches, specs = {}, {}
+    launches = {}
+    specs = {}
     for node, (event, operands) in live.items():
         group = groups[event.id]
         buffers = _buffers(g, node, operands, group)
@@ -180,7 +194,8 @@ def _finish_launches(
         if key not in specs:
             specs[key] = group.spec(tracer.compiler, buffers, signature.domain, sources, files)
         spec = specs[key]
-        node.op_type, node.name = spec.op_type, f"{spec.op_type.rpartition('_')[0]}.launch{event.id}"
+        node.op_type = spec.op_type
+        node.name = f"{spec.op_type.rpartition('_')[0]}.launch{event.id}"
         if spec.scratch is not None:
             node.resize_outputs(len(node.outputs) + 1)
             node.outputs[-1].dtype = ir.DataType.UINT8
@@ -200,11 +215,13 @@ def _is_size(node: ir.Node) -> bool:
 
 
 def _buffers(g: Builder, node: ir.Node, operands: Sequence[Operand], group: LaunchGroup) -> list[Buffer]:
+    """A launch's operands as its spec describes them. Each is named after the first parameter that points into it."""
     names: dict[int | None, str] = {}
     for leaf in (leaf for _, binding in group.members for leaf in binding.leaves):
         if isinstance(pointer := getattr(leaf.value, "base", leaf.value), Pointer):
             names.setdefault(pointer.buffer, leaf.name)
-    buffers, reads = [], 0
+    buffers = []
+    reads = 0
     for at, operand in enumerate(operands):
         value = operand.before or operand.after
         assert value is not None
@@ -213,7 +230,8 @@ def _buffers(g: Builder, node: ir.Node, operands: Sequence[Operand], group: Laun
         buffers.append(
             Buffer(names.get(at, "unused"), dtype_name(value.torch_dtype), dims_of(g, value), position, writes)
         )
-        reads += operand.before is not None
+        if operand.before is not None:
+            reads += 1
     return buffers
 
 

@@ -36,8 +36,11 @@ def interface_of(tracer: Tracer, path: ExecutionPath, wanted: Set[int] = frozens
 
     `wanted` has what the stages that follow it need. `kl_core.Stage` describes the form.
     """
-    example, declaration, tape = tracer.example, tracer.declaration, path.tape
-    labels, returns = [label for label, _ in path.results], path.returns
+    example = tracer.example
+    declaration = tracer.declaration
+    tape = path.tape
+    labels = [label for label, _ in path.results]
+    returns = path.returns
     start = 0 if tracer.earlier is None else len(tracer.earlier.path.tape.events)
     earlier = made_before(tape, start)
     if path.reads:
@@ -48,7 +51,8 @@ def interface_of(tracer: Tracer, path: ExecutionPath, wanted: Set[int] = frozens
     elif tracer.earlier is not None and tape.results:
         returns = Tree("tuple", children=(returns,))
     elif tracer.earlier is not None:
-        tape, labels = _with_a_result(tape), ["unused"]
+        tape = _with_a_result(tape)
+        labels = ["unused"]
         returns = Tree("tuple", children=(returns, Tree("tensor", 0)))
     if tracer.earlier is None:
         return Interface(tape, declaration, labels, returns, example.args_tree, example.kwargs_tree, example.parameters)
@@ -59,7 +63,8 @@ def interface_of(tracer: Tracer, path: ExecutionPath, wanted: Set[int] = frozens
         shapes=(*declaration.shapes, *((Axis(name), 0) for name in names)),
         orders=(*declaration.orders, *[()] * len(names)),
     )
-    args, needs = _tuple_of(len(example.tensors) + len(tape.handed)), earlier.intersection([*tape.handed, *wanted])
+    args = _tuple_of(len(example.tensors) + len(tape.handed))
+    needs = earlier.intersection([*tape.handed, *wanted])
     return Interface(tape, declaration, labels, returns, args, Tree("dict"), None, frozenset(needs))
 
 
@@ -68,7 +73,7 @@ def _tuple_of(count: int) -> Tree:
 
 
 def _with_a_result(tape: Tape) -> Tape:
-    """A graph needs an output, also where all that is left to do is to return an input."""
+    """The tape with a dummy result. A graph needs an output, also where it has nothing to do but return an input."""
     storages = list(tape.storages)
     result = new_tensor(storages, torch.int32, (1,))
     fill = Operation(torch.ops.aten.full.default, ([1], 0), {"dtype": torch.int32}, (result,), "the end of forward")
