@@ -62,7 +62,7 @@ def test_a_kernel_gets_a_size_and_a_number_that_were_read(backend):
 
 
 @both_backends
-def test_each_side_of_a_branch_has_a_graph_and_they_share_state(backend):
+def test_each_branch_has_a_graph_and_they_share_state(backend):
     class Gate(torch.nn.Module):
         def __init__(self):
             super().__init__()

@@ -158,7 +158,7 @@ def by_length(x):
 
 
 @both_backends
-def test_each_side_of_a_branch_has_its_graph(backend, caplog):
+def test_each_branch_has_its_graph(backend, caplog):
     compiled = compile_function(by_length, [torch.ones(5)], backend, dynamic_shapes=LENGTH)
     assert len(compiled.graphs) == 3 and "leaves" not in caplog.text
     compiled.warm_up([{"n": 20}, {"n": 1}, {"n": 19}])
@@ -176,7 +176,7 @@ def fourth_or_doubled(x):
 
 
 @both_backends
-def test_a_side_that_the_module_rejects_costs_only_its_own_sizes(backend):
+def test_a_branch_that_the_module_rejects_costs_only_its_own_sizes(backend):
     compiled = compile_function(fourth_or_doubled, [torch.ones(8)], backend, dynamic_shapes=LENGTH)
     check(compiled, lambda x: 2 * x, [torch.randn(13)], backend)
     with pytest.raises((kl.InputError, kl.RunError), match=r"but the code at|outside the compiled|index 3 is out"):
@@ -191,7 +191,7 @@ def test_tuning_and_the_check_of_launches_pass_on_no_bad_index_from_made_up_inpu
             run_at(made_up, [(3,)])
 
 
-def test_the_sides_share_state_that_only_one_writes():
+def test_the_branches_share_state_that_only_one_writes():
     class Counting(torch.nn.Module):
         def __init__(self):
             super().__init__()
