@@ -15,16 +15,15 @@ import pytest
 
 SHARDS, SECONDS = 16, 840
 REFUSED = {
-    # The size of the result follows the data, or the host reads a value.
-    *("argwhere", "combinations", "cov", "masked_select", "narrow", "nonzero", "tensor_split", "unique"),
-    *("unique_consecutive", "nn.functional.ctc_loss", "nn.functional.gaussian_nll_loss"),
+    # The data decides the size or the number of the results, in a way that no graph can follow.
+    *("tensor_split", "unique", "unique_consecutive", "nn.functional.ctc_loss"),
     # They update running statistics.
     *("native_batch_norm", "nn.functional.batch_norm", "nn.functional.instance_norm"),
     # They have neither a rule nor an ONNX form.
     *("as_strided_scatter", "digamma", "frexp", "histogram", "histogramdd", "i0", "igamma", "igammac", "mode"),
     *("nn.functional.pdist", "nn.functional.linear_cross_entropy.chunked", "norm.nuc"),
-    # Some calls have none: singular values, and tensors of repeats with no `output_size`.
-    *("linalg.matrix_norm", "linalg.norm", "repeat_interleave"),
+    # Some calls have none: singular values need a factorisation.
+    *("linalg.matrix_norm", "linalg.norm"),
     # Under torch 2.11.
     "histc",
 }

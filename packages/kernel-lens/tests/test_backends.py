@@ -121,6 +121,15 @@ def test_the_example_works_through_its_entry_point_alone(site, monkeypatch):
         kl.compile(*CASES["host_descriptors"](1, 32, "cpu"), backends="evaluator", arch="sm_90")
 
 
+def test_the_example_finds_the_weights_of_a_later_graph(site, monkeypatch):
+    monkeypatch.syspath_prepend(site)
+    module, x = torch.nn.Linear(64, 64), torch.randn(2, 64)
+    module.twice = lambda x: module(module(x))
+    methods = {"forward": kl.Method((x,)), "twice": kl.Method((x,))}
+    compiled = kl.compile(module, methods=methods, backends="evaluator")
+    torch.testing.assert_close(compiled.run((x,), method="twice"), module.twice(x))
+
+
 def test_a_backend_gets_its_own_options():
     def compile(backend_options):
         backends = ["onnx", "tensorrt"]
