@@ -15,7 +15,8 @@ from kl_core import logger
 if TYPE_CHECKING:
     from rich.console import Console
 
-DELAY_SECONDS, _REFRESH_SECONDS = 2.0, 0.25
+DELAY_SECONDS = 2.0
+_REFRESH_SECONDS = 0.25
 _ERASE = "\r\x1b[2K"
 _SHOWING = threading.Lock()
 
@@ -25,9 +26,13 @@ class _StatusLine(logging.Filter):
 
     def __init__(self, console: Console, level: int) -> None:
         super().__init__()
-        self._console, self._level, self._step = console, level, "Compiling"
-        self._start, self._shown = time.monotonic(), False
-        self._lock, self._done = threading.Lock(), threading.Event()
+        self._console = console
+        self._level = level
+        self._step = "Compiling"
+        self._start = time.monotonic()
+        self._shown = False
+        self._lock = threading.Lock()
+        self._done = threading.Event()
         self._thread = threading.Thread(target=self._keep_drawing, name="kernel-lens progress", daemon=True)
 
     def filter(self, record: logging.LogRecord) -> bool:

@@ -125,7 +125,8 @@ class LoadedModel:
     def method_name(self, method: str | None = None) -> str:
         """`method` if the model has it. None stands for "forward", or for the only one."""
         known = self.bundle.manifest.methods
-        name = (FORWARD if known[1:] else known[0]) if method is None else method
+        default = FORWARD if len(known) > 1 else known[0]
+        name = default if method is None else method
         if name not in known:
             raise UsageError(f"{self.name!r} has no method {name!r}.", f"Name one of {known} with method=.")
         return name
@@ -156,7 +157,8 @@ class LoadedModel:
 
     def get_state(self, backend: str | None = None) -> dict[str, np.ndarray[Any, Any]]:
         """Copies on the host of the tensors that the methods update, by their names in the module."""
-        signature, runner = self.bundle.manifest.signature, self._any_runner(backend)
+        signature = self.bundle.manifest.signature
+        runner = self._any_runner(backend)
         with runner.turn:
             return {name: typed(signature, at, runner.read_state(at)) for name, at in state_numbers(signature).items()}
 
@@ -318,5 +320,7 @@ def extract_libs(
     compiled: LoadedModel, dest_dir: str | os.PathLike[str], libs: str | Iterable[str] | None = None
 ) -> list[Path]:
     """Copy plugin libraries into `dest_dir`. `libs` names backends; None and "all" mean each one."""
-    names = ["all"] if libs is None else [libs] if isinstance(libs, str) else list(libs)
+    if libs is None:
+        libs = "all"
+    names = [libs] if isinstance(libs, str) else list(libs)
     return export_libraries(compiled.bundle, Path(dest_dir), compiled.backends if "all" in names else names)

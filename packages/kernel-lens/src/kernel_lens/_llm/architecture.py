@@ -51,7 +51,8 @@ class Architecture:
                 f"The model's weights are on {', '.join(sorted(map(str, devices)))}.",
                 "Load it whole onto one GPU, or onto the CPU.",
             )
-        self.device, self.dtype = devices.pop(), inner.dtype
+        self.device = devices.pop()
+        self.dtype = inner.dtype
 
     def last_logits(
         self, model: Any, ids: torch.Tensor, cache: Any, positions: torch.Tensor | None = None, mask: Any = None

@@ -77,11 +77,14 @@ class AttentionLayer(CacheLayerMixin):
     It gives the whole length of the cache, and a mask hides what a query must not see.
     """
 
-    is_compileable, is_sliding = True, False
+    is_compileable = True
+    is_sliding = False
 
     def __init__(self, state: AttentionState, place: CacheSlots) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._state, self._place, self.is_initialized = state, place, True
+        self._state = state
+        self._place = place
+        self.is_initialized = True
 
     def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:
         """Its memory exists from the start."""
@@ -89,7 +92,8 @@ class AttentionLayer(CacheLayerMixin):
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        state, place = self._state, self._place
+        state = self._state
+        place = self._place
         state.keys[place.rows[:, None], :, place.positions] = key_states.transpose(1, 2)
         state.values[place.rows[:, None], :, place.positions] = value_states.transpose(1, 2)
         return place.read_in_key_order(state.keys), place.read_in_key_order(state.values)
@@ -146,7 +150,8 @@ class RecurrentLayer(LinearAttentionLayer):
 
     def __init__(self, state: RecurrentState, place: CacheSlots) -> None:
         super().__init__(number_of_states=state.count)
-        self._state, self._place = state, place
+        self._state = state
+        self._place = place
         self._given = {slot: place.read(state.tensor(*slot)) for slot in state.slots}
         for (kind, index), tensor in self._given.items():
             getattr(self, kind)[index] = tensor

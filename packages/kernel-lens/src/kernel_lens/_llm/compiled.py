@@ -17,7 +17,9 @@ class CompiledLLM(LLM):
 
     def __init__(self, compiled: LoadedModel, source: Any, tokenizer: Any, compile: Compile) -> None:
         super().__init__(compiled)
-        self._source, self._tokenizer, self._compile = weakref.ref(source), tokenizer, compile
+        self._source = weakref.ref(source)
+        self._tokenizer = tokenizer
+        self._compile = compile
 
     def export(self, dir: str | os.PathLike[str], format: str = "bundle", **options: Any) -> Path:
         """As for any language model. The format "onnxruntime-genai" compiles the PyTorch model again, as one graph."""

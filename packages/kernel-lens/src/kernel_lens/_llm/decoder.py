@@ -45,9 +45,13 @@ class Decoder(torch.nn.Module):
         min_p: float,
     ) -> None:
         super().__init__()
-        self.model, self.training = model, model.training
-        self._architecture, self._max_length, self._penalty = architecture, max_length, repetition_penalty
-        self._right_aligned, self._min_p = right_aligned, min_p
+        self.model = model
+        self.training = model.training
+        self._architecture = architecture
+        self._max_length = max_length
+        self._penalty = repetition_penalty
+        self._right_aligned = right_aligned
+        self._min_p = min_p
         self._states: list[AttentionState | RecurrentState | NoState] = []
         for kind, layer in zip(architecture.layer_types, example.layers, strict=True):
             if kind in ATTENTION:
@@ -110,7 +114,8 @@ class Decoder(torch.nn.Module):
         if self.seen is not None:
             self.seen[place.rows[:, None], ids] = torch.ones_like(ids, dtype=self.seen.dtype)
         layers = [state.open(place) for state in self._states]
-        cache, masks = Cache(layers=list(layers)), self._masks(place)
+        cache = Cache(layers=list(layers))
+        masks = self._masks(place)
         logits = self._architecture.last_logits(self.model, ids, cache, place.positions, masks)
         for layer in layers:
             if isinstance(layer, RecurrentLayer):
@@ -119,7 +124,8 @@ class Decoder(torch.nn.Module):
 
     def _masks(self, place: CacheSlots) -> Any:
         """One mask, or one for each type of layer if attention layers differ."""
-        architecture, masks = self._architecture, dict.fromkeys(self._architecture.layer_types)
+        architecture = self._architecture
+        masks = dict.fromkeys(self._architecture.layer_types)
         queries = place.positions[:, None, :, None]
         if place.key_order is None:
             keys = torch.arange(self._max_length, device=queries.device)

@@ -34,7 +34,8 @@ class _OneRow(torch.nn.Module):
 
     def __init__(self, decoder: Decoder) -> None:
         super().__init__()
-        self.decoder, self.training = decoder, decoder.training
+        self.decoder = decoder
+        self.training = decoder.training
 
     def forward(self, input_ids: torch.Tensor, position_ids: torch.Tensor) -> torch.Tensor:
         return self.decoder.extend(input_ids, position_ids).float()[:, None]
@@ -48,8 +49,9 @@ def export_for_genai(model: Any, tokenizer: Any, max_length: int, compile: Compi
     architecture = Architecture(model)
     if model.training:
         raise UsageError("The model is in training mode.", "Call eval() on it.")
-    for kind in (kind for kind in architecture.layer_types if kind != "full_attention"):
-        raise _refusal(f"it has layers of the type {kind!r}, and this export is for full attention")
+    for kind in architecture.layer_types:
+        if kind != "full_attention":
+            raise _refusal(f"it has layers of the type {kind!r}, and this export is for full attention")
     settings = read_settings(architecture.generation_config)
     if settings.default_temperature:
         _require_known_filters(settings)
@@ -111,8 +113,9 @@ def _require_servable(manifest: Manifest) -> None:
     signature = manifest.signature
     if manifest.more_graphs or sizes_left_out([signature.domain], signature.example):
         raise _refusal("its code depends on the number of tokens, so no one graph serves both a prompt and a step")
-    for state in (state for state in signature.states if not state.label.startswith("decoder.cache.")):
-        raise _refusal(f"it keeps {state.label!r} from call to call, beside its keys and values")
+    for state in signature.states:
+        if not state.label.startswith("decoder.cache."):
+            raise _refusal(f"it keeps {state.label!r} from call to call, beside its keys and values")
     if not all(update.in_place for update in signature.updates):
         raise _refusal("its graph cannot update the cache in place")
 

@@ -52,7 +52,8 @@ class GenerationSettings:
 
 def read_settings(config: Any) -> GenerationSettings:
     """Check a generation config. A setting that every call would need, and that is not implemented, is refused."""
-    for name in _in_use(config, _NEUTRAL):
+    name = next(iter(_in_use(config, _NEUTRAL)), None)
+    if name is not None:
         raise UsageError(
             f"The model's generation config sets {_shown(config, name)}, which a compiled model does not apply.",
             f"To generate without it, remove it from generation_config.json, or set model.generation_config.{name} to "

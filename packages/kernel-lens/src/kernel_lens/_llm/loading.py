@@ -27,7 +27,8 @@ def load_checkpoint(source: str, *, liger: bool, dtype: str | None) -> tuple[Any
     adapter_config = find_file(source, "adapter_config.json")
     base = source if adapter_config is None else _base_of(source, adapter_config)
     config = _load_config(base)
-    generation_config, tokenizer = _load_generation_config((source, base)), _load_tokenizer((source, base), config)
+    generation_config = _load_generation_config((source, base))
+    tokenizer = _load_tokenizer((source, base), config)
     if liger:
         _apply_liger(config.model_type)
     model = load_model(base, dtype=dtype or "auto", generation_config=generation_config)

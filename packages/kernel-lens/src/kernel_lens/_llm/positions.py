@@ -50,7 +50,8 @@ class PositionGuard(TorchDispatchMode):
 
     def __init__(self, config: Any, max_length: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._declared, self._max_length = _declared_positions(config), max_length
+        self._declared = _declared_positions(config)
+        self._max_length = max_length
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         for indices, size in _lookups(func, args):

@@ -23,7 +23,9 @@ from kernel_lens._llm.positions import PositionGuard, require_fixed_rotary
 from kl_core import FREE_MEMORY, KernelLensError, TraceError, UsageError, is_out_of_memory
 from kl_trace import running_on
 
-_EARLY_TOKENS, _LATE_TOKENS, _CHUNK = 5, 3, 2
+_EARLY_TOKENS = 5
+_LATE_TOKENS = 3
+_CHUNK = 2
 # Of the logits' spread. The two runs use other kernels, and float32 ones may compute in TF32.
 _WIDE_TOLERANCE, _HALF_TOLERANCE = 0.01, 0.125
 
@@ -45,8 +47,10 @@ class Probe:
     """A few short runs of a model with its own cache. They give the states' shapes, and logits to hold ours to."""
 
     def __init__(self, model: Any, architecture: Architecture, max_batch: int, max_length: int) -> None:
-        self._model, self._architecture = model, architecture
-        self._max_batch, self._max_length = max_batch, max_length
+        self._model = model
+        self._architecture = architecture
+        self._max_batch = max_batch
+        self._max_length = max_length
         require_fixed_rotary(architecture.text_config, max_length)
         with self._running("its own cache"):
             self._embeddings = model.get_input_embeddings().weight.shape[0]
@@ -156,7 +160,8 @@ class Probe:
         If the model is to serve batches, the early and the late trial take their last step together.
         """
         tolerance = _HALF_TOLERANCE if self._architecture.dtype.itemsize <= 2 else _WIDE_TOLERANCE
-        rows, differences = min(self._max_batch, 2), {}
+        rows = min(self._max_batch, 2)
+        differences = {}
         with self._running("a fixed cache"):
             decoder = self._decoder(rows, right_aligned)
             for first in range(0, len(all_trials), rows):
@@ -195,7 +200,8 @@ class Probe:
         states = [tensor for name, tensor in decoder.cache.named_buffers() if "recurrent_states" in name]
 
         def reads_state(count: int) -> bool:
-            ids, positions = self._tokens(count)[None], torch.arange(count, device=self._architecture.device)[None]
+            ids = self._tokens(count)[None]
+            positions = torch.arange(count, device=self._architecture.device)[None]
             logits = []
             for value in (0, 1):
                 for tensor in decoder.cache.buffers():

@@ -81,7 +81,8 @@ def _methods(config: Config, device: torch.device) -> dict[str, Method]:
     length = torch.export.Dim("length", min=SHORTEST_CHUNK, max=config.prefill_chunk)
     chunk = torch.arange(1, config.prefill_chunk + 1, device=device) * 7919 % config.vocabulary
     rows = {0: torch.export.Dim("batch", min=1, max=config.max_batch)} if config.max_batch > 1 else None
-    token, position = config.vocabulary // 2, typical_position(config.max_length)
+    token = config.vocabulary // 2
+    position = typical_position(config.max_length)
     # One row gets the matrix-vector kernels. Its next token is forced, since a near tie may fall either way.
     step = one(token), one(position), one(token), one(0), torch.tensor([0.0, 0.0, 1.0], device=device)
     methods = {

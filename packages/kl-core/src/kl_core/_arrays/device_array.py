@@ -16,7 +16,8 @@ from kl_core._errors import InputError, RunError
 from kl_core._spec.domain import Shape
 from kl_core._spec.dtypes import DTYPES
 
-_MAX_SPARE_BLOCKS, _MAX_SPARE_BYTES = 256, 4 << 30
+_MAX_SPARE_BLOCKS = 256
+_MAX_SPARE_BYTES = 4 << 30
 _WORTH_FREEING = 1 << 20
 _Key = tuple[int, int, int]
 
@@ -47,7 +48,8 @@ def _take(block: tuple[_Key, int]) -> bool:
 
 def _allocate(gpu: Gpu, key: _Key) -> tuple[_Key, int]:
     """A block of that size or up to twice that. Spare ones that it could stand in for go, so they add up to little."""
-    blocks, size = _spare.copy(), key[2]
+    blocks = _spare.copy()
+    size = key[2]
     for block in reversed(blocks):
         if block[0] == key and _take(block):
             return block
@@ -76,7 +78,9 @@ class DeviceArray:
     address = 0
 
     def __init__(self, shape: Shape, dtype: str, device: int | None = None, stream: int = 0) -> None:
-        self.shape, self.dtype, self.stream = tuple(shape), dtype, stream
+        self.shape = tuple(shape)
+        self.dtype = dtype
+        self.stream = stream
         self.nbytes = DTYPES[dtype].itemsize * math.prod(shape)
         self._gpu = current_gpu() if device is None else get_gpu(device)
         # Eight sizes to each power of two, so that arrays of varying shapes share blocks.
@@ -90,7 +94,8 @@ class DeviceArray:
         fields = {
             name: value for name, value in vars(DeviceArray(shape, dtype, device, stream)).items() if name != "address"
         }
-        gpu, key = fields["_gpu"], fields["_wanted"]
+        gpu = fields["_gpu"]
+        key = fields["_wanted"]
 
         def make() -> tuple[DeviceArray, int]:
             array = object.__new__(DeviceArray)

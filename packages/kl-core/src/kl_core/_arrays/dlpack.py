@@ -10,7 +10,9 @@ import numpy as np
 
 from kl_core._spec.dtypes import DType
 
-CPU, CUDA, CUDA_MANAGED = 1, 2, 13
+CPU = 1
+CUDA = 2
+CUDA_MANAGED = 13
 
 
 class DLTensor(ctypes.Structure):
@@ -58,5 +60,7 @@ def make_capsule(address: int, shape: tuple[int, ...], dtype: DType, device: int
     """numpy makes the capsule, since its deleter is native code and safe on any thread."""
     capsule = array_at(address, shape, dtype.itemsize, owner=owner).__dlpack__()
     tensor = read_capsule(capsule)
-    tensor.device_type, tensor.device_id, tensor.code = CUDA, device, dtype.dlpack
+    tensor.device_type = CUDA
+    tensor.device_id = device
+    tensor.code = dtype.dlpack
     return capsule

@@ -98,10 +98,12 @@ class Torch(Library):
         )
 
     def _maker(self, device: int, shape: Shape, dtype: str) -> Maker:
-        torch, kind = self._torch, getattr(self._torch, dtype)
+        torch = self._torch
+        kind = getattr(self._torch, dtype)
         strides = dense_strides(tuple(max(size, 1) for size in shape), 1)
         try:  # What Inductor's own code allocates with. It skips the dispatcher, and takes the current device.
-            direct, current = torch._C._dynamo.guards._empty_strided_cuda, torch._C._cuda_getDevice
+            direct = torch._C._dynamo.guards._empty_strided_cuda
+            current = torch._C._cuda_getDevice
         except AttributeError:
             return lambda: self.empty(shape, dtype, device, self.raw_stream(device))
 

@@ -10,7 +10,8 @@ from kl_core._cuda.copy_kernels import KernelArguments, helper_function
 from kl_core._cuda.driver import cuda_call
 from kl_core._errors import InputError
 
-_MAX_AXES, _THREADS = 8, 256
+_MAX_AXES = 8
+_THREADS = 256
 
 
 def strided_copy(view: View, dense: int, stream: int, *, gather: bool) -> None:

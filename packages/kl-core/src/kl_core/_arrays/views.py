@@ -116,7 +116,9 @@ def _torch_view(tensor: Any, label: str) -> View:
 def _interface_view(array: Any, interface: dict[str, Any]) -> View:
     if interface.get("mask") is not None:
         raise ValueError("it is masked")
-    (address, read_only), shape, typestr = interface["data"], tuple(interface["shape"]), interface["typestr"]
+    address, read_only = interface["data"]
+    shape = tuple(interface["shape"])
+    typestr = interface["typestr"]
     strides = tuple(interface.get("strides") or dense_strides(shape, np.dtype(typestr).itemsize))
     device = device_of(address) if address else 0
     dtype = _BY_TYPESTR.get(typestr, typestr)
@@ -129,7 +131,8 @@ def _dlpack_view(array: Any, stream: int | None) -> View:
         raise ValueError(f"it is on DLPack device type {int(kind)}")
     capsule = array.__dlpack__() if kind == dlpack.CPU else array.__dlpack__(stream=stream or 1)
     tensor = dlpack.read_capsule(capsule)
-    shape, itemsize = tuple(tensor.shape[: tensor.ndim]) if tensor.ndim else (), tensor.bits // 8
+    shape = tuple(tensor.shape[: tensor.ndim]) if tensor.ndim else ()
+    itemsize = tensor.bits // 8
     strides = dense_strides(shape, itemsize)
     if tensor.strides:
         strides = tuple(stride * itemsize for stride in tensor.strides[: tensor.ndim])

@@ -36,7 +36,9 @@ class Replays:
     def __init__(self, gpu: Gpu, largest: int, signal: Signal | None = None) -> None:
         """`largest` is the size in bytes of the largest tensor."""
         self.ready: dict[Addresses, Any] = {}
-        self._gpu, self._largest, self._signal = gpu, largest, signal
+        self._gpu = gpu
+        self._largest = largest
+        self._signal = signal
         self._executables: list[Any] = []
         self._graph: Any = None
         self._origin: Addresses = ()
@@ -79,7 +81,8 @@ class Replays:
             except RunError:
                 cuda_driver().cuGraphDestroy(graph)
                 raise
-            self._graph, self._origin = graph, addresses
+            self._graph = graph
+            self._origin = addresses
             self._residues = [address % ALIGNMENT for address in addresses]
             self._patch(executable, addresses, addresses)
         if self._patches is None and self._movable:

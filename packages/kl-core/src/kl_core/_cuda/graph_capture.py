@@ -14,7 +14,8 @@ from kl_core._cuda.driver import cuda_call, cuda_driver
 from kl_core._errors import RunError
 
 _MAX_UPLOAD = 64 * WRITE_BYTES_LIMIT
-_BUFFER_POINTER, _BUFFER_SIZE = 1, 2
+_BUFFER_POINTER = 1
+_BUFFER_SIZE = 2
 
 
 class NotCapturable(Exception):
@@ -100,7 +101,9 @@ def _move_to_current_context(graph: Any) -> None:
         elif kind == "Kernel" and int((params := cuda_call("cuGraphKernelNodeGetParams", node)).ctx) != current:
             with contextlib.suppress(NotCapturable):  # Such a graph is never patched.
                 arguments = KernelArguments(kernel_values(params))
-                params.kernelParams, params.extra, params.ctx = arguments.address, 0, 0
+                params.kernelParams = arguments.address
+                params.extra = 0
+                params.ctx = 0
                 cuda_call("cuGraphKernelNodeSetParams", node, params)
 
 
@@ -114,10 +117,12 @@ def _detach_from_host(graph: Any, device: int) -> None:
     callbacks = [(node, cuda_call("cuGraphHostNodeGetParams", node)) for node, kind in nodes if kind == "HOST"]
     try:
         # A graph that allocates cannot be edited, so this comes first.
-        for kind in (kind for _, kind in nodes if kind not in ("KERNEL", "MEMCPY", "MEMSET", "EMPTY", "HOST")):
-            raise NotCapturable(f"a run holds a {kind.lower()} step")
-        for node in (node for node, kind in nodes if kind == "MEMCPY"):
-            _embed_upload(graph, node, device)
+        for _, kind in nodes:
+            if kind not in ("KERNEL", "MEMCPY", "MEMSET", "EMPTY", "HOST"):
+                raise NotCapturable(f"a run holds a {kind.lower()} step")
+        for node, kind in nodes:
+            if kind == "MEMCPY":
+                _embed_upload(graph, node, device)
     finally:
         for _, params in callbacks:
             ctypes.CFUNCTYPE(None, ctypes.c_void_p)(int(params.fn))(params.userData)
@@ -141,7 +146,8 @@ def _embed_upload(graph: Any, node: Any, device: int) -> None:
         chunk = data[start : start + WRITE_BYTES_LIMIT]
         arguments = KernelArguments([struct.pack("<Q", target + start), chunk.ljust(WRITE_BYTES_LIMIT, b"\0")])
         params = driver.CUDA_KERNEL_NODE_PARAMS()
-        params.func, params.kernelParams = helper_function("write_bytes", device), arguments.address
+        params.func = helper_function("write_bytes", device)
+        params.kernelParams = arguments.address
         params.gridDimX = params.gridDimY = params.gridDimZ = params.blockDimY = params.blockDimZ = 1
         params.blockDimX = len(chunk)
         before = [cuda_call("cuGraphAddKernelNode", graph, before, len(before), params)]
@@ -154,7 +160,9 @@ def _end(copy: Any, side: str) -> tuple[int, str]:
     on_host = getattr(copy, f"{side}MemoryType") == driver.CUmemorytype.CU_MEMORYTYPE_HOST
     address = int(getattr(copy, f"{side}Host" if on_host else f"{side}Device")) + getattr(copy, f"{side}XInBytes")
     status, kind = driver.cuPointerGetAttribute(driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE, address)
-    return address, "pageable" if status else "pinned" if kind == driver.CUmemorytype.CU_MEMORYTYPE_HOST else "device"
+    if status:
+        return address, "pageable"
+    return address, "pinned" if kind == driver.CUmemorytype.CU_MEMORYTYPE_HOST else "device"
 
 
 def _neighbours(node: Any) -> tuple[list[Any], list[Any]]:

@@ -40,7 +40,8 @@ class _Kernel(Patch):
         self.fixed = (int(params.func), int(params.kern), *(getattr(params, name) for name in _LAUNCH))
         self._arguments = KernelArguments(kernel_values(params))
         self.words = self._arguments.words
-        params.kernelParams, params.extra = self._arguments.address, 0
+        params.kernelParams = self._arguments.address
+        params.extra = 0
         self._set = cuda_driver().cuGraphExecKernelNodeSetParams
 
     def apply(self, executable: Any, addresses: Sequence[int], context: Any) -> None:
@@ -57,7 +58,8 @@ class _Transfer(Patch):
 
     def __init__(self, node: Any, kind: str, pointers: Sequence[str], sizes: Sequence[str]) -> None:
         super().__init__(node)
-        self._kind, self._pointers = kind, pointers
+        self._kind = kind
+        self._pointers = pointers
         self._params = cuda_call(f"cuGraph{kind}NodeGetParams", node)
         self.fixed = tuple(getattr(self._params, name) for name in sizes)
         self.words = [int(getattr(self._params, name)) for name in pointers]

@@ -17,11 +17,13 @@ class GrowingMemory:
 
     def __init__(self, gpu: Gpu) -> None:
         driver = cuda_driver()
-        self._kind, self._access = driver.CUmemAllocationProp(), driver.CUmemAccessDesc()
+        self._kind = driver.CUmemAllocationProp()
+        self._access = driver.CUmemAccessDesc()
         self._kind.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
         self._access.flags = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
         for location in (self._kind.location, self._access.location):
-            location.type, location.id = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE, gpu.ordinal
+            location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+            location.id = gpu.ordinal
         least = driver.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
         self._page = int(cuda_call("cuMemGetAllocationGranularity", self._kind, least))
         self._limit = self._in_pages(cuda_call("cuDeviceTotalMem", gpu.ordinal))
@@ -41,7 +43,8 @@ class GrowingMemory:
                 f"The GPU is out of memory: a run needs {size >> 20} MiB, and it has {self._limit >> 20}.", FREE_MEMORY
             )
         added = min(self._in_pages(max(size, self.size + self.size // 16)), self._limit) - self.size
-        driver, end = cuda_driver(), self.address + self.size
+        driver = cuda_driver()
+        end = self.address + self.size
         handle = cuda_call("cuMemCreate", added, self._kind, 0)
         with contextlib.ExitStack() as undo:
             try:

@@ -82,7 +82,8 @@ class CudaRunner(Runner):
         self._open_executor = open_executor
         self._sessions: dict[int, DeviceSession] = {}
         self._orders: dict[Hashable, RunOrder] = {}
-        self._paused, self._captures = 0, True
+        self._paused = 0
+        self._captures = True
         # By what `_describers` say of the inputs: all that the checks would find again.
         self._describers: dict[type, Callable[[Any], tuple[Any, int]]] = {}
         self._known: dict[tuple[Any, ...], tuple[DeviceSession, Plan, list[Maker], Shortcut, int]] = {}
@@ -96,7 +97,9 @@ class CudaRunner(Runner):
     def run(self, inputs: Any, kwargs: Mapping[str, Any] | None = None, stream: Any = None) -> Any:
         flat = type(inputs) is tuple and len(inputs) == self._flat_count and not kwargs
         arrays = inputs if flat else self._signature.flatten(inputs, kwargs)
-        kinds, addresses, describers = [], [], self._describers
+        kinds = []
+        addresses = []
+        describers = self._describers
         try:
             for array in arrays:
                 kind, address = describers[type(array)](array)
@@ -131,14 +134,17 @@ class CudaRunner(Runner):
     ) -> Bound:
         arrays = self._signature.flatten(inputs, kwargs)
         call = self._check(arrays, stream)
-        plan, session = call.plan, call.session
+        plan = call.plan
+        session = call.session
         given = [] if outputs is None else self._listed(outputs)
         views = call.views + [view_of(array, "outputs", call.stream) for array in given]
         self._require_bindable(views, plan.layout, call.device, session.executor.alignment)
         made = [call.empty(at) for at in plan.layout.fresh[len(given) :]]
         addresses = (*(view.address for view in views), *(address for _, address in made))
         returned = self._signature.returns.build(given + [array for array, _ in made], arrays)
-        launch, device, fixed = session.launch, call.device, call.stream
+        launch = session.launch
+        device = call.device
+        fixed = call.stream
         with session.gpu.current():
             foreign = call.wait_for_producers(views)
         if converted := self._converted(call.views):
@@ -160,7 +166,8 @@ class CudaRunner(Runner):
         self, call: _CheckedInputs, converted: list[int], addresses: tuple[int, ...]
     ) -> tuple[Callable[..., None], tuple[int, ...]]:
         """A launch that copies these inputs to the graph's order and their updates back, and its addresses."""
-        session, copies = call.session, {index: call.empty(index) for index in converted}
+        session = call.session
+        copies = {index: call.empty(index) for index in converted}
 
         def launch(plan: Plan, bound: tuple[int, ...], stream: int) -> None:
             with session.gpu.current():
@@ -180,7 +187,8 @@ class CudaRunner(Runner):
         session = self._session(device, 0)
 
         def allocate(plan: Plan) -> list[DeviceArray]:
-            layout, count = plan.layout, len(self._labels)
+            layout = plan.layout
+            count = len(self._labels)
             positions = (*range(count), *layout.fresh)
             arrays = [DeviceArray(layout.shapes[at], layout.dtypes[at], device, session.stream) for at in positions]
             for array, values in zip(arrays, blank_inputs(self.bundle.manifest, layout.shapes[:count]), strict=False):
@@ -296,7 +304,8 @@ class CudaRunner(Runner):
 
             def load() -> None:
                 session = DeviceSession(self.bundle, self._graph_signature, order, self._open_executor)
-                session.paused, session.captures = self._paused, self._captures
+                session.paused = self._paused
+                session.captures = self._captures
                 self._sessions[device] = session
 
             with order.lock:
@@ -328,7 +337,9 @@ class CudaRunner(Runner):
 
     def _run_checked(self, arrays: Sequence[Any], stream: Any) -> Any:
         call = self._check(arrays, stream)
-        plan, session, views = call.plan, call.session, call.views
+        plan = call.plan
+        session = call.session
+        views = call.views
         with session.gpu.current():
             in_flight = InFlight(session.gpu, views) if call.wait_for_producers(views) else None
             fresh = [call.empty(at) for at in plan.layout.fresh]
@@ -352,7 +363,8 @@ class CudaRunner(Runner):
         staged = [self._stage(call, index) for index in range(len(call.views))]
         call.session.run(call.plan, (*(address for _, address in staged), *outputs), call.stream)
         for index in self._written:
-            view, (copy, address) = call.views[index], staged[index]
+            view = call.views[index]
+            copy, address = staged[index]
             if view.device is None:
                 view.raw()[...] = copy.numpy().view(view.raw().dtype)
             elif copy is not None:
@@ -384,7 +396,8 @@ class CudaRunner(Runner):
         alike = len(set(map(type, arrays))) == 1 or all(map(is_torch, arrays))
         if not alike or (shortcut := call.library.shortcut(arrays, call.device, strided=self._permutes)) is None:
             return
-        layout, key = call.plan.layout, tuple(shortcut.describe(array)[0] for array in arrays)
+        layout = call.plan.layout
+        key = tuple(shortcut.describe(array)[0] for array in arrays)
         if key in self._known:
             return
         makers = [shortcut.maker(layout.shapes[at], layout.dtypes[at]) for at in layout.fresh]

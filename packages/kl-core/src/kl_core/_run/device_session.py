@@ -50,11 +50,17 @@ class DeviceSession:
     """
 
     def __init__(self, bundle: Bundle, signature: Signature, order: RunOrder, open_executor: OpenExecutor) -> None:
-        self.gpu, self.stream, self._order, self._lock = order.gpu, order.stream, order, order.lock
-        self._signature, self._name = signature, bundle.manifest.name
+        self.gpu = order.gpu
+        self.stream = order.stream
+        self._order = order
+        self._lock = order.lock
+        self._signature = signature
+        self._name = bundle.manifest.name
         self._driver = driver = cuda_driver()
         self._largest: list[Sizes] = []
-        self._closed, self.paused, self.captures = False, 0, True
+        self._closed = False
+        self.paused = 0
+        self.captures = True
         self._context = int(self.gpu.context)
         self._streams = {0: driver.CUstream(0), 1: driver.CUstream(1)}
         with self.gpu.current():
@@ -138,7 +144,8 @@ class DeviceSession:
             saved = [state.numpy() for state in self._order.states]
             calls = 1 + max((plan.calls for plan in self._shapes.residents), default=0)
             for plan in plans:
-                plan.calls, plan.rest = calls, 0
+                plan.calls = calls
+                plan.rest = 0
 
             def warm_all() -> None:
                 # A larger size drops the graphs, so all sizes run before any is captured.
@@ -286,7 +293,8 @@ class DeviceSession:
         except (NotCapturable, RunError) as error:
             plan.back_off()
             self._last_failure = getattr(error, "cause", str(error)).rstrip(".")
-            log, self._warned = logger.info if self._warned else logger.warning, True
+            log = logger.info if self._warned else logger.warning
+            self._warned = True
             log("A capture of %r failed, so it runs plainly until one succeeds: %s.", self._name, self._last_failure)
         else:
             self._last_failure = None

@@ -24,7 +24,8 @@ class FaultWords:
     """
 
     def __init__(self, faults: IndexFaults, finish: Callable[[], None]) -> None:
-        self._faults, self._finish = faults, finish
+        self._faults = faults
+        self._finish = finish
         self._blocks: list[int] = []
         self._free: list[int] = []
         self._given_back: collections.deque[int] = collections.deque()

@@ -26,7 +26,8 @@ class GpuWeights:
         """The address of each weight, given its offset and its size in bytes. The new ones share one allocation."""
         if missing := sorted(set(places.values()) - self._addresses.keys()):
             self._blocks.append(int(cuda_call("cuMemAlloc", sum(size + -size % _ALIGNMENT for _, size in missing))))
-            file, address = np.memmap(bundle.file(WEIGHTS), np.uint8, "r"), self._blocks[-1]
+            file = np.memmap(bundle.file(WEIGHTS), np.uint8, "r")
+            address = self._blocks[-1]
             for offset, size in missing:
                 cuda_call("cuMemcpyHtoDAsync", address, file[offset : offset + size].ctypes.data, size, stream)
                 self._addresses[offset, size] = address

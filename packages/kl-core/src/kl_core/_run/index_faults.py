@@ -25,7 +25,9 @@ class IndexFaults:
     """
 
     def __init__(self, manifest: Manifest, library: Path | None, gpu: Gpu | None) -> None:
-        self._name, self._checks, self._gpu = manifest.name, manifest.index_checks, gpu
+        self._name = manifest.name
+        self._checks = manifest.index_checks
+        self._gpu = gpu
         self._library = None if library is None else ctypes.CDLL(str(library))
         self._own_word = ctypes.c_int64()
         if gpu is not None:
@@ -68,7 +70,8 @@ class IndexFaults:
 
     def close(self) -> None:
         """No launch that reports to its own word may still be queued, or be replayed later."""
-        pinned, gpu = self._own_word, self._gpu
+        pinned = self._own_word
+        gpu = self._gpu
         self.word = self._own_word = ctypes.c_int64()
         self._gpu = self._library = None
         if gpu is not None:

@@ -24,7 +24,8 @@ class RunOrder:
     """
 
     def __init__(self, bundle: Bundle, gpu: Gpu, shared: Shared) -> None:
-        self.gpu, driver = gpu, cuda_driver()
+        self.gpu = gpu
+        driver = cuda_driver()
         self.lock = shared.turn if bundle.manifest.signature.states else threading.RLock()
         with gpu.current(), contextlib.ExitStack() as undo:
             self.stream = self.last = gpu.new_stream_for_captures()

@@ -28,7 +28,10 @@ class Bound:
     def __init__(
         self, outputs: Any, launch: Callable[[], None], buffers: object, check: Callable[[], None] | None = None
     ) -> None:
-        self.outputs, self._launch, self._buffers, self._check = outputs, launch, buffers, check
+        self.outputs = outputs
+        self._launch = launch
+        self._buffers = buffers
+        self._check = check
 
     def __call__(self) -> Any:
         self._launch()
@@ -92,7 +95,8 @@ class Runner(abc.ABC):
         self._in_memory_order = in_memory_order
         self._graph_signature = signature.in_memory_order() if in_memory_order else signature
         self._labels = [tensor.label for tensor in signature.inputs]
-        self._written, self._host_results = signature.written_inputs, signature.returns.host_positions()
+        self._written = signature.written_inputs
+        self._host_results = signature.returns.host_positions()
         self._shared = bundle.shared or Shared()
         self.turn = self._shared.turn
         self._closed = False

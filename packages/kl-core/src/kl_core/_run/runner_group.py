@@ -14,7 +14,8 @@ class RunnerGroup(Runner):
 
     def __init__(self, runners: Sequence[Runner]) -> None:
         super().__init__(runners[0].bundle)
-        self.runners, self.turn = runners, runners[0].turn
+        self.runners = runners
+        self.turn = runners[0].turn
 
     @property
     def first_graph(self) -> Runner:

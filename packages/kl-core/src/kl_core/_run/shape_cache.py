@@ -15,11 +15,13 @@ from kl_core._run.executor import Executor, Step
 from kl_core._run.runner import Layout
 from kl_core._spec.dtypes import DTYPES
 
-MAX_SHAPES, MAX_PLANS = 64, 4096
+MAX_SHAPES = 64
+MAX_PLANS = 4096
 # Calls are counted at half their weight after this many have found no room.
 _HALF_LIFE = 1024
 _LEAD = 32
-_FIRST_RETRY, _LAST_RETRY = 4, 1 << 16
+_FIRST_RETRY = 4
+_LAST_RETRY = 1 << 16
 
 Sizes = tuple[int, ...]
 
@@ -37,11 +39,15 @@ class Plan:
     )
 
     def __init__(self, sizes: Sizes, layout: Layout, age: int) -> None:
-        self.sizes, self.layout, self.age = sizes, layout, age
+        self.sizes = sizes
+        self.layout = layout
+        self.age = age
         self.nbytes = [DTYPES[d].itemsize * math.prod(s) for d, s in zip(layout.dtypes, layout.shapes, strict=True)]
         self.step: Step | None = None
         self.replays: Replays | None = None
-        self.calls, self.rest, self.retry = 0, 0, _FIRST_RETRY
+        self.calls = 0
+        self.rest = 0
+        self.retry = _FIRST_RETRY
         self.has_run = self.pinned = False
 
     def back_off(self) -> None:
@@ -61,7 +67,8 @@ class ShapeCache:
     """
 
     def __init__(self, executor: Executor, settle: Callable[[], None]) -> None:
-        self._executor, self._settle = executor, settle
+        self._executor = executor
+        self._settle = settle
         self.capacity: int = min(getattr(executor, "max_steps", MAX_SHAPES), MAX_SHAPES)
         self.residents: list[Plan] = []
         self._plans: dict[Sizes, Plan] = {}
@@ -86,8 +93,10 @@ class ShapeCache:
         if self._misses == _HALF_LIFE:
             self._misses, self._age = 0, self._age + 1
             for resident in self.residents:
-                resident.calls, resident.age = resident.calls // 2, self._age
-        plan.calls, plan.age = plan.calls >> (self._age - plan.age), self._age
+                resident.calls = resident.calls // 2
+                resident.age = self._age
+        plan.calls = plan.calls >> (self._age - plan.age)
+        plan.age = self._age
         if plan.calls < _LEAD or (rarest := self._rarest()) is None:
             return False
         return plan.calls >= 2 * rarest.calls + _LEAD
@@ -111,7 +120,9 @@ class ShapeCache:
         """Give it the spare step. If the cache is full, the step of the rarest plan becomes the spare one."""
         if plan.step is not None:
             return
-        plan.step, plan.age, self._spare = self.step_for(plan), self._age, None
+        plan.step = self.step_for(plan)
+        plan.age = self._age
+        self._spare = None
         if len(self.residents) >= self.capacity and (rarest := self._rarest()) is not None:
             self._settle()
             self.residents.remove(rarest)

@@ -45,10 +45,15 @@ def state_numbers(signature: Signature, names: Iterable[str] | None = None) -> d
     """A state goes by its path in the module, or by its name in the graph if it has no path of its own."""
     labels = [info.label for info in signature.states]
     known = {info.label if labels.count(info.label) == 1 else info.name: at for at, info in enumerate(signature.states)}
-    wanted = list(known) if names is None else [names] if isinstance(names, str) else list(names)
-    for name in (name for name in wanted if name not in known):
-        shown = ", ".join(map(repr, list(known)[:8])) + ", ..." * (len(known) > 8)
-        raise UsageError(f"The model has no state {name!r}.", f"Name any of these: {shown or 'it has none'}.")
+    if names is None:
+        return known
+    wanted = [names] if isinstance(names, str) else list(names)
+    for name in wanted:
+        if name not in known:
+            shown = ", ".join(map(repr, list(known)[:8]))
+            if len(known) > 8:
+                shown += ", ..."
+            raise UsageError(f"The model has no state {name!r}.", f"Name any of these: {shown or 'it has none'}.")
     return {name: known[name] for name in wanted}
 
 
@@ -64,9 +69,14 @@ def writes_to_set(signature: Signature, state: Mapping[str, Any]) -> list[Write]
         raise UsageError(f"Expected arrays by name, got a {type(state).__name__}.", "Pass what get_state() gave.")
     writes = []
     for name, index in state_numbers(signature, state).items():
-        array, info = state[name], signature.states[index]
-        array = array.detach().cpu() if is_torch(array) else array.numpy() if isinstance(array, DeviceArray) else array
-        view, shape = view_of(array, name), shape_at(info.shape, {})
+        array = state[name]
+        info = signature.states[index]
+        if is_torch(array):
+            array = array.detach().cpu()
+        elif isinstance(array, DeviceArray):
+            array = array.numpy()
+        view = view_of(array, name)
+        shape = shape_at(info.shape, {})
         if (view.dtype, view.shape, view.device) != (info.dtype, shape, None):
             place = "" if view.device is None else " on a GPU"
             raise InputError(

@@ -28,7 +28,8 @@ def listed_calls(shapes: Any) -> Iterable[Any]:
 
 def input_shapes(signature: Signature, call: Any) -> list[Shape]:
     """The shape of each input in one call of `warm_up`."""
-    names, count = [symbol.name for symbol in signature.domain.symbols], len(signature.inputs)
+    names = [symbol.name for symbol in signature.domain.symbols]
+    count = len(signature.inputs)
     try:
         if isinstance(call, Mapping):
             if call.keys() == set(names):

@@ -47,7 +47,7 @@ def native_backends(manifest: Manifest, backend: str | None) -> dict[str, Export
             f"Compile each method as a model of its own, or {THROUGH_PYTHON}.",
         )
     if (stage := manifest.stage) is not None:
-        where = f", first at {stage.reads[0].origin}." if stage.reads else ""
+        where = f", first at {stage.reads[0].origin}." if stage.reads else "."
         raise UsageError(
             f"A model of Triton Inference Server is one graph, and {name!r} reads values on the host between several"
             + where,

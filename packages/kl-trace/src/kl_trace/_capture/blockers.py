@@ -54,7 +54,8 @@ class Blockers:
     """A line that is refused in many layers counts once. The trace meets the first wherever `guards` hold."""
 
     def __init__(self, module: torch.nn.Module, env: SizeEnv) -> None:
-        self._module, self._env = module, env
+        self._module = module
+        self._env = env
         self.guards: list[Guard] = []
         self._found: dict[str, _Blocker] = {}
 

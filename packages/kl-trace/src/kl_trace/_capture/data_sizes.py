@@ -25,7 +25,8 @@ class DataSizes:
     """
 
     def __init__(self, reads: HostReads) -> None:
-        self._reads, self.selections = reads, Selections(reads)
+        self._reads = reads
+        self.selections = Selections(reads)
         self.forms: dict[Any, Callable[..., Any]] = {
             aten.nonzero.default: lambda x: torch.stack(self._places(x)).t() if x.ndim else self._nonzero_scalar(x),
             aten.index.Tensor: self._index,
@@ -79,7 +80,8 @@ class DataSizes:
         indices = _beside(x, indices)
         given = [index for index in indices if index is not None]
         if len(given) == 1 and indices[-1] is not None:
-            mask, before = given[0].bool(), len(indices) - 1
+            mask = given[0].bool()
+            before = len(indices) - 1
             _require_fit(mask, x, before)
             row_rank = x.ndim - before - mask.ndim
             rows = source if source.ndim <= row_rank else None
@@ -128,7 +130,8 @@ class DataSizes:
     def _runs(self, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The first of each run of equal values, the run of each value, and the length of each run."""
         starts = (torch.arange(values.shape[0], device=values.device) == 0) | (values != values.roll(1))
-        (firsts,), runs = self._places(starts), starts.cumsum(0) - 1
+        (firsts,) = self._places(starts)
+        runs = starts.cumsum(0) - 1
         ends = torch.searchsorted(runs, torch.arange(firsts.shape[0], device=values.device), right=True)
         return aten._unsafe_index(values, [firsts]), runs, ends - firsts
 

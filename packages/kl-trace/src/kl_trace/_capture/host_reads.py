@@ -51,15 +51,20 @@ class HostReads:
     def __init__(
         self, storages: Storages, declaration: Declaration, changing: set[int], sites: set[Site], *, allowed: bool
     ) -> None:
-        self._storages, self._env, self._declaration = storages, storages.env, declaration
-        self._changing, self._sites, self._allowed = changing, sites, allowed
+        self._storages = storages
+        self._env = storages.env
+        self._declaration = declaration
+        self._changing = changing
+        self._sites = sites
+        self._allowed = allowed
         self._numbers = ValueNumbers(storages.tape)
         self._known: dict[Hashable, Any] = {}
         self.found: list[Read] = []
         self._env.before_fixing = self._require_few_values
 
     def start_call(self) -> None:
-        self.found, self._known = [], {}
+        self.found = []
+        self._known = {}
 
     def key(self, tensor: Tensor) -> Hashable:
         """Equal for tensors that have the same elements."""
@@ -148,7 +153,8 @@ class HostReads:
 
     def _is_never_negative(self, tensor: Tensor) -> bool:
         """As a sum of booleans is. It spares the graphs for a negative value."""
-        ref, events = self._storages.ref(tensor), self._storages.tape.events
+        ref = self._storages.ref(tensor)
+        events = self._storages.tape.events
         for event in reversed(events):
             if not ref.dtype.is_signed:
                 break

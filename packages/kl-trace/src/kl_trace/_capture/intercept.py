@@ -73,7 +73,10 @@ class Launches:
     def __init__(
         self, recorder: Recorder, compiler: Compiler, configs: Mapping[tuple[Any, int], Any], rejected: list[Any]
     ) -> None:
-        self._recorder, self._compiler, self._configs, self._rejected = recorder, compiler, configs, rejected
+        self._recorder = recorder
+        self._compiler = compiler
+        self._configs = configs
+        self._rejected = rejected
         self._choices: list[Choice] = []
         self._ids = itertools.count()
         self.counts: collections.Counter[Any] = collections.Counter()
@@ -179,12 +182,14 @@ class Launches:
         return self._recorder.env.symbols.expr(value if isinstance(value, SYMBOLIC) else int(value))
 
     def _plain(self, value: Any, *, constexpr: bool = False) -> Any:
-        expr, kind = self._recorder.env.symbols.expr(value), _TYPES[type(value)]
+        expr = self._recorder.env.symbols.expr(value)
+        kind = _TYPES[type(value)]
         return Varying(expr, kind, constexpr) if expr.symbols else kind(expr.evaluate({}))
 
     def _argument(self, storages: dict[int, int], value: Any, *, constexpr: bool) -> Any:
         if isinstance(value, tl.constexpr) and isinstance(value.value, SYMBOLIC):
-            value, constexpr = value.value, True
+            value = value.value
+            constexpr = True
         if isinstance(value, SYMBOLIC):
             return self._plain(value, constexpr=constexpr)
         if isinstance(value, Address):
@@ -204,7 +209,8 @@ class Launches:
 
     def _pointer(self, storages: dict[int, int], value: Any) -> Pointer:
         tensor, offset = (value, None) if isinstance(value, torch.Tensor) else self._follow(value)
-        dtype, ref = dtype_name(tensor.dtype), self._recorder.ref(tensor)
+        dtype = dtype_name(tensor.dtype)
+        ref = self._recorder.ref(tensor)
         if 0 in ref.sizes:
             return Pointer(None, Expr.of(0), dtype, value.dtype)
         if offset is not None and offset % ref.dtype.itemsize != 0:
@@ -244,7 +250,9 @@ class _Handle:
     """Stands for the `CompiledKernel` that a launch or a warm-up returns. It compiles only if looked at."""
 
     def __init__(self, kernel: JITFunction, settings: dict[str, Any], compile_now: Callable[[], Any]) -> None:
-        self._kernel, self._settings, self._compile = kernel, settings, functools.cache(compile_now)
+        self._kernel = kernel
+        self._settings = settings
+        self._compile = functools.cache(compile_now)
 
     def _init_handles(self) -> None:
         """Loading is the plugin's business."""

@@ -94,7 +94,9 @@ class Recorder(TorchDispatchMode):
 
     def __init__(self, env: SizeEnv, generate_for: int | None, names: Mapping[int, str], blockers: Blockers) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.env, self.tape, self.blockers = env, Tape(), blockers
+        self.env = env
+        self.tape = Tape()
+        self.blockers = blockers
         self.fake_mode = FakeTensorMode(shape_env=env, allow_non_fake_inputs=True)
         self.read_by_host: dict[int, str] = {}
         self.fakes: list[weakref.ref[torch.Tensor]] = []
@@ -118,7 +120,8 @@ class Recorder(TorchDispatchMode):
                 return arrangement.views(blocks)
             inputs = []
             for at, shape in enumerate(declaration.at(self.env.sizes)):
-                dtype, order = example.tensors[at].dtype, declaration.orders[at]
+                dtype = example.tensors[at].dtype
+                order = declaration.orders[at]
                 tensor = torch.empty([shape[axis] for axis in order] or shape, dtype=dtype, device=example.device)
                 self.storages.adopt(tensor, "input", example.labels[at])
                 inputs.append(tensor.permute(inverse(order)) if order else tensor)
@@ -248,7 +251,8 @@ class Recorder(TorchDispatchMode):
 
     def _read(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         """An operator that gives a Python number."""
-        what, packet = "item, bool or a comparison", func.overloadpacket
+        what = "item, bool or a comparison"
+        packet = func.overloadpacket
         if all(map(self.reads.is_known, leaves(args, torch.Tensor))):
             real = map_leaves(args, torch.Tensor, lambda tensor: self.value_of(tensor, what))
             with real_tensors():
@@ -353,7 +357,8 @@ class Recorder(TorchDispatchMode):
 
     def _create(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> torch.Tensor:
         """An operator such as `zeros_like`, which takes only a shape from its operand. The tape leaves that out."""
-        packet, tensor = func.overloadpacket, func(*args, **kwargs)
+        packet = func.overloadpacket
+        tensor = func(*args, **kwargs)
         if packet in _EMPTY:
             self.storages.adopt(tensor, "empty")
             return tensor  # type: ignore[no-any-return]

@@ -21,7 +21,10 @@ class Storages:
     """Gives each storage that a trace meets its number on the tape. `names` label constants, by `storage_id`."""
 
     def __init__(self, tape: Tape, env: SizeEnv, fake_mode: FakeTensorMode, names: Mapping[int, str]) -> None:
-        self.tape, self.env, self._fake_mode, self._names = tape, env, fake_mode, names
+        self.tape = tape
+        self.env = env
+        self._fake_mode = fake_mode
+        self._names = names
         # Holding a storage keeps its id from going to another.
         self._numbers: dict[int, tuple[int, torch.UntypedStorage]] = {}
         self._twins: dict[int, torch.Tensor] = {}

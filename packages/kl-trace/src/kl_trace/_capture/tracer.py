@@ -69,7 +69,8 @@ class Failed(Exception):
 
     def __init__(self, error: KernelLensError, guards: list[Guard]) -> None:
         super().__init__(error)
-        self.error, self.guards = error, guards
+        self.error = error
+        self.guards = guards
 
 
 class ZeroNeedsOwnStages(Exception):
@@ -126,7 +127,8 @@ class Tracer:
 
         first = Answers() if self.answers is None else replace(self.answers, heard={})
         try:
-            answers, path = first, self._trace_stage(first, point, configs)
+            answers = first
+            path = self._trace_stage(first, point, configs)
         except Failed as failure:
             if self.earlier is not None and point != self.declaration.example and failure.error.__cause__ is not None:
                 raise  # The model rejects these values, as it does a negative size. No other answer changes that.
@@ -135,7 +137,8 @@ class Tracer:
             for other in first.alternatives():
                 with contextlib.suppress(Failed, NeedsPlainSizes):
                     if (further := attempt(other)).progress > path.progress:
-                        answers, path = other, further
+                        answers = other
+                        path = further
         if answers is not first:
             answers, path = _nearest_to_eager(answers, path, attempt)
         self.answers = self.answers or answers
@@ -206,13 +209,15 @@ class Tracer:
         env = SizeEnv(self.symbols, self.declaration, point, exact=self.exact)
         for name in zeros:
             holds = Expr.call("eq", name, 0)
-            env.sizes[name], env.assumed[holds] = 0, Guard(holds, "a read on the host", branch=False)
+            env.sizes[name] = 0
+            env.assumed[holds] = Guard(holds, "a read on the host", branch=False)
         for name in sorted((self.apart & self.declaration.reads) - zeros):
             holds = Expr.call("ne", name, 0)
             env.assumed[holds] = Guard(holds, "a read on the host", branch=False)
         for name, place in self.plain.items():
             holds = Expr.call("eq", name, point[name])
-            env.sizes[name], env.assumed[holds] = point[name], Guard(holds, place, True, Expr.of(name))
+            env.sizes[name] = point[name]
+            env.assumed[holds] = Guard(holds, place, True, Expr.of(name))
         fakes: list[Any] = []
         blockers = Blockers(self.example.module, env)
         try:
@@ -225,7 +230,8 @@ class Tracer:
                 recorder.reads = HostReads(
                     recorder.storages, self.declaration, self.changing, self.sites, allowed=self.may_read
                 )
-                fakes, recorder.random_state = recorder.fakes, seed
+                fakes = recorder.fakes
+                recorder.random_state = seed
                 with Patches() as patches:
                     answers.install(patches)
                     if self.contrary is not None:
@@ -247,7 +253,8 @@ class Tracer:
     def _trace(
         self, recorder: Recorder, snapshot: Snapshot, configs: Mapping[tuple[Any, int], Any], questions: Questions
     ) -> ExecutionPath:
-        env, tape = recorder.env, recorder.tape
+        env = recorder.env
+        tape = recorder.tape
         unread = Unread(tape, env.unread, env.symbols.expr)
         try:
             returns, results = self._forward(recorder, snapshot, configs, questions)
@@ -267,7 +274,8 @@ class Tracer:
 
     def _stopped(self, recorder: Recorder, unread: Unread) -> ExecutionPath:
         """The path up to the first event that needs a value."""
-        env, end = recorder.env, min([unread.first_use(), *recorder.env.stops])
+        env = recorder.env
+        end = min([unread.first_use(), *recorder.env.stops])
         env.assumed = {holds: guard for holds, guard in env.assumed.items() if guard.position <= end}
         tape = unread.without(end)
         path = self._path(
@@ -339,8 +347,10 @@ class Tracer:
         used_up = [c for c in changes if c.reach is Reach.OWNED and is_native_iterator(c.container)]
         if used_up:
             raise depends_on_earlier_calls(used_up)
-        error, tape = depends_on_earlier_calls(changes), recorder.tape
-        ends, results = [len(tape.events)], [[ref for _, ref in path.results]]
+        error = depends_on_earlier_calls(changes)
+        tape = recorder.tape
+        ends = [len(tape.events)]
+        results = [[ref for _, ref in path.results]]
         for _ in range(MAX_CALLS - 1):
             clear_caches_holding(tables_made_by_kernels(recorder))
             before = snapshot.again()
@@ -399,7 +409,8 @@ def _nearest_to_eager(
             continue
         if not eager.reads or eager.progress >= path.progress:
             logger.info("torch.compiler.is_compiling() is False for %s, as in eager.", asker or "the model's code")
-            answers, path = fewer, eager
+            answers = fewer
+            path = eager
     return answers, path
 
 

@@ -123,9 +123,11 @@ class Patches(contextlib.ExitStack):
 
     def wrap_function(self, function: Any, wrapper: Callable[..., Any]) -> None:
         """As `reroute`, but the calls go to `wrapper(original, ...)`."""
-        code, cells = function.__code__, function.__closure__
+        code = function.__code__
+        cells = function.__closure__
         original = types.FunctionType(code, function.__globals__, None, function.__defaults__, cells)
-        original.__kwdefaults__, thread = function.__kwdefaults__, threading.get_ident()
+        original.__kwdefaults__ = function.__kwdefaults__
+        thread = threading.get_ident()
 
         def route(*args: Any, **kwargs: Any) -> Any:
             return wrapper(original, *args, **kwargs) if threading.get_ident() == thread else original(*args, **kwargs)
@@ -137,7 +139,8 @@ class Patches(contextlib.ExitStack):
 
     def wrap(self, target: PatchTarget, wrapper: Callable[..., Any]) -> None:
         """Calls go to `wrapper(original, ...)`. Other threads, and any reference that is kept, get the original."""
-        original, thread = getattr(target.owner, target.name), [threading.get_ident()]
+        original = getattr(target.owner, target.name)
+        thread = [threading.get_ident()]
 
         @functools.wraps(original)
         def patched(*args: Any, **kwargs: Any) -> Any:

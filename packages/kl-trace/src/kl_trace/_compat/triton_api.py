@@ -50,7 +50,8 @@ class Binder:
     """Triton's own binder for one kernel and GPU. It treats no parameter in `plain` as a constexpr."""
 
     def __init__(self, kernel: JITFunction, target: GPUTarget, plain: Set[str]) -> None:
-        self._kernel, self._backend = kernel, make_backend(target)
+        self._kernel = kernel
+        self._backend = make_backend(target)
         params = [_demoted(p) if p.is_constexpr and p.name in plain else p for p in kernel.params]
         self._bind = create_function_from_signature(kernel.signature, params, self._backend)
 

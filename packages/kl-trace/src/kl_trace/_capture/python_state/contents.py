@@ -31,7 +31,8 @@ _BUFFERS = (np.ndarray, bytearray, array.array, *_FIXED_BUFFERS)
 _RANDOM = (random.Random, np.random.RandomState, np.random.Generator, np.random.BitGenerator)
 _METHODS = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
 _OPAQUE = ("torch", "triton", "logging", "builtins", "threading", "_pytest", "sympy", "typing", "kl_trace")
-_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+_HEAP_TYPE = 1 << 9
+_IMMUTABLE_TYPE = 1 << 8
 
 
 def is_opaque(owner: Any) -> bool:

@@ -16,7 +16,8 @@ Results = list[tuple[str, Ref]]
 
 def record_rebinding(recorder: Recorder, snapshot: Snapshot, results: Results) -> tuple[list[Change], Results]:
     """Returns the changes that are no such update, and the results as they were before the updates."""
-    tape, changes = recorder.tape, list(snapshot.changes())
+    tape = recorder.tape
+    changes = list(snapshot.changes())
     used = {storage for event in tape.events for storage in reads(event)} | {ref.storage for _, ref in results}
     moves = [
         (change, recorder.ref(change.before), recorder.ref(change.after))
@@ -69,7 +70,8 @@ def _share_what_changes(tape: Tape, moves: Sequence[tuple[Ref, Ref]]) -> bool:
     """Whether two attributes become one tensor, which the next call may change in place through either."""
     changed = {event.target.storage for event in tape.events if isinstance(event, Write)}
     changed |= {storage for event in tape.events if isinstance(event, KernelLaunch) for storage in event.storages}
-    targets, sources = {old.storage for old, _ in moves}, [new for _, new in moves]
+    targets = {old.storage for old, _ in moves}
+    sources = [new for _, new in moves]
     for old, new in moves:
         stays = tape.storages[new.storage].kind == "constant" and new.storage not in targets
         if stays and changed & {old.storage, new.storage}:

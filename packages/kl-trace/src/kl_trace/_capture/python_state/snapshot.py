@@ -354,7 +354,8 @@ def _is_large(value: Any) -> bool:
 
 def _holds_traced(values: list[Any]) -> bool:
     """Whether a fake tensor or a symbolic size is among `values`, or anywhere inside them."""
-    waiting, seen = list(values), dict[int, Any]()
+    waiting = list(values)
+    seen = dict[int, Any]()
     while waiting:
         value = waiting.pop()
         if issubclass(type(value), (FakeTensor, *SYMBOLIC)):

@@ -27,7 +27,8 @@ class Comparison:
     """
 
     def __init__(self, snapshot: Snapshot, *, traced: bool = True) -> None:
-        self._snapshot, self._tensor_type = snapshot, FakeTensor if traced else torch.Tensor
+        self._snapshot = snapshot
+        self._tensor_type = FakeTensor if traced else torch.Tensor
         self.before: list[torch.Tensor] = []
         self.after: list[torch.Tensor] = []
         self._compared: dict[tuple[int, int], Any] = {}

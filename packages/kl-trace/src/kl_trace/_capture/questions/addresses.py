@@ -29,7 +29,8 @@ class Address:
     def __mod__(self, divisor: Any) -> Any:
         if type(divisor) is not int or divisor <= 0 or 16 % divisor:
             self._refuse()
-        asker, remainder = asker_behind(sys._getframe(1)), self.offset % divisor
+        asker = asker_behind(sys._getframe(1))
+        remainder = self.offset % divisor
         return remainder if asker is None else self.layouts.alignment(asker, self.tensor, remainder)
 
     def __add__(self, step: Any) -> Any:

@@ -65,7 +65,8 @@ class WrongNumber(int):
 
     def __new__(cls, value: int, truth: int, contrary: Contrary) -> WrongNumber:
         number = super().__new__(cls, value)
-        number.truth, number.contrary = truth, contrary
+        number.truth = truth
+        number.contrary = contrary
         return number
 
     __add__ = __radd__ = _arithmetic(operator.add)

@@ -38,7 +38,9 @@ class Identity:
     """Notes which of these `inputs` one call of `forward` compares with each other."""
 
     def __init__(self, recorder: Recorder, inputs: Sequence[Tensor], asked: Asked, patches: Patches) -> None:
-        self._recorder, self._asked, self._patches = recorder, asked, patches
+        self._recorder = recorder
+        self._asked = asked
+        self._patches = patches
         self._inputs = list(inputs)
         self._by_object = {id(tensor): at for at, tensor in enumerate(inputs)}
         self._by_storage = {recorder.ref(tensor).storage: at for at, tensor in enumerate(inputs)}
@@ -69,7 +71,8 @@ class Identity:
         with without_function_modes():
             fakes = [tensor for tensor in tensors if type(tensor) is FakeTensor and not tensor.is_conj()]
         ours = [fake for fake in fakes if fake.fake_mode is self._recorder.fake_mode]
-        storages, place = {self._recorder.ref(tensor).storage for tensor in ours}, place or origin()
+        storages = {self._recorder.ref(tensor).storage for tensor in ours}
+        place = place or origin()
         if kind == "distinct":
             inputs = {self._by_object[self._id(tensor)] for tensor in ours if self._is_input(tensor)}
         else:

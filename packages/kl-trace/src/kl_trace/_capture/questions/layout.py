@@ -37,7 +37,10 @@ class LayoutQuestions:
     """
 
     def __init__(self, recorder: Recorder, inputs: Sequence[Tensor], asked: Asked, contrary: Contrary | None) -> None:
-        self._recorder, self._env, self._asked, self._contrary = recorder, recorder.env, asked, contrary
+        self._recorder = recorder
+        self._env = recorder.env
+        self._asked = asked
+        self._contrary = contrary
         self._inputs = {storage_id(tensor): frozenset([at]) for at, tensor in enumerate(inputs)}
         self._follows = dict(self._inputs)
         self._made_contiguous: set[int] = set()
@@ -88,7 +91,8 @@ class LayoutQuestions:
             return False
         instruction = asker.f_code, asker.f_lasti
         if (earlier := self._asked.questions.get(instruction)) is not None:
-            inputs, about_one = inputs | earlier.inputs, about_one or earlier.about_one
+            inputs = inputs | earlier.inputs
+            about_one = about_one or earlier.about_one
         self._asked.questions[instruction] = LayoutQuestion(kind, inputs, about_one, origin())
         return self._contrary is not None and instruction in self._contrary.askers
 
@@ -158,7 +162,8 @@ def _is_contiguous_at(tensor: Tensor, memory_format: Any) -> Any:
         if tensor.ndim != rank:
             return False
         axes = [0, *axes[2:], 1]
-    tests, reach = [], 1
+    tests = []
+    reach = 1
     for axis in reversed(axes):
         tests.append((tensor.shape[axis] == 1) | (tensor.stride(axis) == reach))
         reach *= tensor.shape[axis]

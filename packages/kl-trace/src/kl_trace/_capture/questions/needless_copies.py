@@ -33,7 +33,8 @@ def without_needless_copies(
     events: list[Event] = []
     for at, event in enumerate(tape.events):
         if isinstance(event, Operation) and event.op is torch.ops.aten.clone.default and may_go(at, event):
-            source, (copy,) = event.args[0], event.outputs
+            source = event.args[0]
+            (copy,) = event.outputs
             if copy is not None and layout(source) == layout(copy):
                 sources[copy.storage] = sources.get(source.storage, source.storage)
                 continue

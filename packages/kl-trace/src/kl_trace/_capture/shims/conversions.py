@@ -41,7 +41,8 @@ class Conversions:
     """
 
     def __init__(self, sites: Set[Site], is_read: Callable[[Any], bool]) -> None:
-        self._sites, self._is_read = sites, is_read
+        self._sites = sites
+        self._is_read = is_read
         self._functions = {code for code, _ in sites}
         self._namespace: dict[str, Any] = {}
         self._calls: list[str] = []
@@ -60,14 +61,16 @@ class Conversions:
     def _on_line(self, frame: FrameType, event: str, argument: Any) -> Any:
         self._withdraw()
         if event == "line" and (frame.f_code, frame.f_lineno) in self._sites:
-            self._namespace, self._calls = frame.f_globals, calls_on(frame)
+            self._namespace = frame.f_globals
+            self._calls = calls_on(frame)
             self._namespace.update({name: self._stand_in(name) for name in self._calls})
         return self._on_line
 
     def _withdraw(self) -> None:
         for name in set(self._calls):
             del self._namespace[name]
-        self._namespace, self._calls = {}, []
+        self._namespace = {}
+        self._calls = []
 
     def _stand_in(self, name: str) -> Callable[..., Any]:
         def convert(*args: Any, **kwargs: Any) -> Any:

@@ -52,7 +52,8 @@ class EagerTypes:
     """Patches `__class__`, which `isinstance` asks too, and gives `EagerType` to the code that it is shown."""
 
     def __init__(self, patches: Patches) -> None:
-        self._patches, self._shown = patches, 0
+        self._patches = patches
+        self._shown = 0
         patches.callback(setattr, _thread, "traces", getattr(_thread, "traces", False))
         _thread.traces = True
         for traced, eager in _IN_EAGER.items():

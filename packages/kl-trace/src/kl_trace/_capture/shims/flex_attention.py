@@ -46,7 +46,8 @@ def _attend(
         raise RuntimeError("flex_attention takes tensors with 4 axes")
     places = [torch.arange(size, device=query.device) for size in (*query.shape[:3], key.shape[2])]
     seen = None if block_mask is None else _seen(block_mask, places)
-    mask, wide = seen, torch.promote_types(query.dtype, torch.float32)
+    mask = seen
+    wide = torch.promote_types(query.dtype, torch.float32)
     if score_mod is not None:
         zero = query.new_zeros((), dtype=wide)
         start = len(recorder.tape.events)
@@ -78,7 +79,9 @@ def _at_each_place(function: Callable[..., Tensor], places: Sequence[Tensor], *s
 
 def _only_shifts(events: Sequence[Event], score: Ref, result: Ref) -> bool:
     """Whether these events make `result` from `score` by adding what does not depend on it, or -inf."""
-    shifted, hidden, dependent = {score.storage}, set[int](), {score.storage}
+    shifted = {score.storage}
+    hidden = set[int]()
+    dependent = {score.storage}
 
     def is_shifted(item: Any) -> bool:
         return isinstance(item, Ref) and item.storage in shifted and item.dtype == score.dtype
@@ -92,7 +95,9 @@ def _only_shifts(events: Sequence[Event], score: Ref, result: Ref) -> bool:
     for event in events:
         if not isinstance(event, Operation):
             return False
-        op, args, made = event.op.overloadpacket, event.args, set(writes(event))
+        op = event.op.overloadpacket
+        args = event.args
+        made = set(writes(event))
         if op is aten.where:
             shifts = is_free(args[0]) and all(is_shifted(side) or is_hidden(side) for side in args[1:])
         elif op in (aten.add, aten.sub):

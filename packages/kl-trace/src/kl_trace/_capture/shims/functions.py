@@ -54,8 +54,11 @@ class Functions(TorchFunctionMode):
         pretend: bool,
     ) -> None:
         super().__init__()
-        self._recorder, self._on_call, self._pretend = recorder, on_call, pretend
-        self._identity, self._layouts = identity, layouts
+        self._recorder = recorder
+        self._on_call = on_call
+        self._pretend = pretend
+        self._identity = identity
+        self._layouts = layouts
         self._storages: dict[int, StorageHandle] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -131,11 +134,13 @@ class Functions(TorchFunctionMode):
         if name in ("__getitem__", "__setitem__"):
             args = (args[0], with_numbers(args[1]), *args[2:])
         elif name == "one_hot":
-            args, kwargs = _with_class_count(*args, **kwargs), {}
+            args = _with_class_count(*args, **kwargs)
+            kwargs = {}
         elif name == "_assert_scalar.default" and recorder.env.follows_from_bounds(args[0]):
             return None  # An exported program asserts the bounds of each size that depends on the data.
         if name != "scaled_dot_product_attention":
-            args, kwargs = tuple(map(_decided, args)), {key: _decided(value) for key, value in kwargs.items()}
+            args = tuple(map(_decided, args))
+            kwargs = {key: _decided(value) for key, value in kwargs.items()}
         if is_margin_loss(name):
             with recorder.env.inside(name):
                 return func(*args, **kwargs)

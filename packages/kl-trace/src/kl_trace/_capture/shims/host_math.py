@@ -23,7 +23,8 @@ class NeedsPlainSizes(BaseException):
 
     def __init__(self, names: frozenset[str]) -> None:
         super().__init__()
-        self.names, self.origin = names, origin()
+        self.names = names
+        self.origin = origin()
 
 
 def _from_model() -> bool:

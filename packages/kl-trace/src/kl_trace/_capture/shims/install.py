@@ -75,7 +75,8 @@ def watching(
     questions.world.install(patches)
     identity = Identity(recorder, inputs, questions.asked, patches)
     patches.callback(identity.finish)
-    eager_types, tracer_types = EagerTypes(patches), TracerTypes(patches, questions.answers)
+    eager_types = EagerTypes(patches)
+    tracer_types = TracerTypes(patches, questions.answers)
     other_names = OtherNames(patches, snapshot)
 
     def serve() -> None:

@@ -42,11 +42,14 @@ class OtherNames:
     """Serves the places that a snapshot has found, during one call of `forward`. The patches must be in place."""
 
     def __init__(self, patches: Patches, snapshot: Snapshot) -> None:
-        self._patches, self._snapshot, self._served = patches, snapshot, 0
+        self._patches = patches
+        self._snapshot = snapshot
+        self._served = 0
 
     def serve(self) -> None:
         """Serve the places that have been found since the last time."""
-        places, self._served = self._snapshot.places[self._served :], len(self._snapshot.places)
+        places = self._snapshot.places[self._served :]
+        self._served = len(self._snapshot.places)
         for place in places:
             stand_in = self._stand_in(place)
             if stand_in is not None and _swap(place.holder, place.key, place.item, stand_in):

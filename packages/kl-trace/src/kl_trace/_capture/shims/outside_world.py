@@ -71,7 +71,8 @@ class OutsideWorld:
 
     def install(self, patches: Patches) -> None:
         patches.callback(vars(_thread).update, {"traces": False, **vars(_thread)})
-        _thread.traces, _thread.outer = True, list(user_frames())
+        _thread.traces = True
+        _thread.outer = list(user_frames())
         for target in CLOCKS:
             _wrap(patches, target, _read_clock)
         for target, count in CALENDARS.items():

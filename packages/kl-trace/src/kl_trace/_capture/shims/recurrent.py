@@ -21,13 +21,17 @@ def run_layers(recorder: Recorder, kind: str, *arguments: Any) -> Any:
         return NotImplemented
     x, given, parameters, has_bias, layers, dropout, training, is_two_way, batch_first = arguments
     states = list(given) if kind == "lstm" else [given]
-    ways, each, units = 1 + is_two_way, 2 + 2 * has_bias, size_of(states[0].shape[-1])
+    ways = 2 if is_two_way else 1
+    each = 4 if has_bias else 2
+    units = size_of(states[0].shape[-1])
     is_plain = len(parameters) == layers * ways * each and not (dropout and training)
     is_served = recorder.generate_for is not None and x.dtype != torch.float64 and units <= MAX_UNITS
     is_dynamic = not isinstance(size_of(x.shape[batch_first]), int)
     if not (is_plain and is_served and is_dynamic) or torch.is_autocast_enabled(x.device.type):
         return NotImplemented
-    x, first, last = x.transpose(0, 1) if batch_first else x, torch.stack(states, 2), []
+    x = x.transpose(0, 1) if batch_first else x
+    first = torch.stack(states, 2)
+    last = []
     for layer in range(layers):
         outputs = []
         for way in range(ways):

@@ -27,7 +27,9 @@ class TracerTypes:
     """
 
     def __init__(self, patches: Patches, answers: Answers) -> None:
-        self._patches, self._answers, self._served = patches, answers, 0
+        self._patches = patches
+        self._answers = answers
+        self._served = 0
         self._hides_fakes = False
         patches.set(SIZE_ATTRIBUTES, _attribute_of_an_int)
 
