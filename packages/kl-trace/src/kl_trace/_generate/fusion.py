@@ -10,7 +10,6 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import TypeGuard
 
-from kl_trace._generate.buffers import FAULT_WORD, Sources, TensorBuffer
 from kl_trace._generate.index import Lookup, Var, dense_axes, flatten, of, stride_along
 from kl_trace._generate.items import CheckPart, Item, PlainCopy
 from kl_trace._generate.ops import LIBDEVICE, Op
@@ -22,7 +21,18 @@ from kl_trace._generate.target import Target
 from kl_trace._generate.templates.base import Part, Template
 from kl_trace._generate.tiling import Nest, lay_out, streams_weights
 from kl_trace._generate.usage import Site, Usage, all_loads, sites_in, templates_in
-from kl_trace._generate.values import Apply, Constant, Load, Reduce, TemplateResult, Value, load
+from kl_trace._generate.values import (
+    FAULT_WORD,
+    Apply,
+    Constant,
+    Load,
+    Reduce,
+    Sources,
+    TemplateResult,
+    TensorBuffer,
+    Value,
+    load,
+)
 
 _MAX_NODES = 400  # The most values that one kernel takes in.
 _CHEAP_NODES = 48  # The most values of a definition that is computed in several places.

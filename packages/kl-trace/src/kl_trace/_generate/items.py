@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from kl_trace._generate.buffers import TensorBuffer
 from kl_trace._generate.steps import Kept
 from kl_trace._generate.templates.base import Part
+from kl_trace._generate.values import TensorBuffer
 
 
 @dataclass(frozen=True)

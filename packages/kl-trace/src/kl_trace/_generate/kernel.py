@@ -11,7 +11,6 @@ from typing import Any
 from kl_core import TRUE, Expr, fold
 from kl_trace._compat.triton_api import TensorDescriptor
 from kl_trace._example.example import dtype_name
-from kl_trace._generate.buffers import FAULT_WORD, TensorBuffer
 from kl_trace._generate.helpers import helpers_of
 from kl_trace._generate.items import CheckPart, Item
 from kl_trace._generate.parameters import Role, Tiles
@@ -20,7 +19,7 @@ from kl_trace._generate.sizes import plain, volume
 from kl_trace._generate.target import Target
 from kl_trace._generate.templates.base import Part, TileConfig
 from kl_trace._generate.templates.rowwise import Elementwise, Reduction
-from kl_trace._generate.values import Load, Reduce
+from kl_trace._generate.values import FAULT_WORD, Load, Reduce, TensorBuffer
 from kl_trace._generate.widths import Widths, narrow_test
 from kl_trace._generate.writer import Writer
 from kl_trace._ir.call import Descriptor, KernelCall, Pointer, Varying

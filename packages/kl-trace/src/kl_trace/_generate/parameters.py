@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from dataclasses import dataclass
 
-from kl_trace._generate.buffers import TensorBuffer
+from kl_trace._generate.values import TensorBuffer
 from kl_trace._sizes.symbols import Size
 
 
@@ -37,7 +37,7 @@ class Role(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Parameter:
+class FunctionParameter:
     """One parameter of a generated function."""
 
     name: str

@@ -15,7 +15,6 @@ import torch
 
 from kl_core import Expr, fold
 from kl_trace._generate.accesses import Accesses
-from kl_trace._generate.buffers import Sources, TensorBuffer
 from kl_trace._generate.casts import convert
 from kl_trace._generate.index import ZERO, Index, Var, flatten, loops, of, unflatten, weighted_sum
 from kl_trace._generate.ops import Fold, Op
@@ -29,6 +28,8 @@ from kl_trace._generate.values import (
     Apply,
     Load,
     Reduce,
+    Sources,
+    TensorBuffer,
     Value,
     bitcast,
     column,
@@ -319,7 +320,8 @@ class LoopProgram:
         """
         inner = [plain(size) for size in inner]
         length = volume(inner)
-        if (chunks := self._chunks(volume(outer), length, strided)) > 1:
+        chunks = self._chunks(volume(outer), length, strided)
+        if chunks > 1:
             share = plain(ceil_div(length, 16 * chunks) * 16)
 
             def padded(at: Indices, within: Indices) -> Value:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from kl_trace._generate.buffers import Sources, TensorBuffer
 from kl_trace._generate.index import Var
 from kl_trace._generate.stores import Store
+from kl_trace._generate.values import Sources, TensorBuffer
 from kl_trace._ir.tape import Event, reads, writes
 
 

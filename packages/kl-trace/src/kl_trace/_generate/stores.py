@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from kl_trace._generate.buffers import TensorBuffer
 from kl_trace._generate.index import Index, Var
 from kl_trace._generate.ops import Fold
 from kl_trace._generate.rewrite import Rewrite
-from kl_trace._generate.values import TRUE, Value, looked_up
+from kl_trace._generate.values import TRUE, TensorBuffer, Value, looked_up
 
 
 @dataclass(frozen=True)

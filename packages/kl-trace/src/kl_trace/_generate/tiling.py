@@ -6,15 +6,14 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from kl_trace._generate.buffers import Sources, TensorBuffer
 from kl_trace._generate.index import Div, Index, Mod, Var, dense_axes, loops, of, stride_along, unflatten
 from kl_trace._generate.rewrite import Rewrite, find, walk
 from kl_trace._generate.sizes import plain, quotient, volume
 from kl_trace._generate.stores import Store
 from kl_trace._generate.target import Target
-from kl_trace._generate.templates.base import Part
+from kl_trace._generate.templates.base import Part, template_of
 from kl_trace._generate.templates.rowwise import Elementwise, Reduction
-from kl_trace._generate.values import Load, Local, Reduce, TemplateResult, Value, column, load
+from kl_trace._generate.values import Load, Local, Reduce, Sources, TemplateResult, TensorBuffer, Value, column, load
 
 _STREAMED = 1 << 16  # A weight with this many elements counts as large.
 
@@ -100,7 +99,7 @@ def lay_out(nest: Nest, target: Target, run_before: Callable[[Part], None]) -> P
 
 def _spill(nest: Nest, result: TemplateResult, target: Target, run_before: Callable[[Part], None]) -> None:
     """Have a template write its result in a kernel of its own, and make the nest load that."""
-    axes = loops(axis.size for axis in result.template.axes)
+    axes = loops(axis.size for axis in template_of(result).axes)
     indices = tuple(map(of, axes))
     spilled = TensorBuffer(result.dtype, tuple(axis.size for axis in axes))
     alone = Store(spilled, indices, TemplateResult(result.dtype, result.template, indices))
@@ -139,7 +138,7 @@ def _flattened(axes: Sequence[Var], into: Var) -> dict[Var, Index]:
 
 def _around_template(nest: Nest, result: TemplateResult) -> Part | None:
     """Make the nest the epilogue of a template. That needs loops which visit each element of `result` once."""
-    template = result.template
+    template = template_of(result)
     groups = [dense_axes(index, axis.size) for index, axis in zip(result.indices, template.axes, strict=True)]
     order = [axis for group in groups for axis in group or ()]
     if None in groups or len(order) != len(nest.axes) or set(order) != set(nest.axes):

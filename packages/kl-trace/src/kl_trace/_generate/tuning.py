@@ -17,7 +17,6 @@ import torch
 
 from kl_core import TRUE, Expr, TraceError, Variant, cache_dir, logger, staging
 from kl_trace._compat.versions import TRITON
-from kl_trace._generate.buffers import TensorBuffer
 from kl_trace._generate.index import stride_along
 from kl_trace._generate.kernel import Bucket, GeneratedKernel
 from kl_trace._generate.ops import Op
@@ -27,7 +26,7 @@ from kl_trace._generate.templates.base import Point, TileConfig
 from kl_trace._generate.templates.matmul import Matmul
 from kl_trace._generate.templates.matmul_configs import FEW_ROWS
 from kl_trace._generate.timing import Candidate, time_in_turn
-from kl_trace._generate.values import Constant, Load, Local
+from kl_trace._generate.values import Constant, Load, Local, TensorBuffer
 from kl_trace._ir.call import KernelCall
 from kl_trace._kernels.binding import Binding, bind_exactly
 from kl_trace._kernels.compiler import Compiler, Unusable
@@ -77,7 +76,8 @@ class Tuner:
     """
 
     def __init__(self, target: Target, compiler: Compiler, *, timed: bool) -> None:
-        self._target, self._compiler = target, compiler
+        self._target = target
+        self._compiler = compiler
         self._timed = timed and os.environ.get("KERNEL_LENS_TUNE") != "0"
         self._choices: dict[str, list[_Choice]] = {}
         self._keys: dict[GeneratedKernel, str] = {}
@@ -244,7 +244,8 @@ class Tuner:
             return time_in_turn(candidates, device)
 
     def _variant(self, binding: Binding) -> Variant:
-        if (key := binding.call.key + binding.key) not in self._variants:
+        key = binding.call.key + binding.key
+        if key not in self._variants:
             self._variants[key] = variant_of(self._compiler, TRUE, binding, self._files)
         return self._variants[key]
 

@@ -7,13 +7,12 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from kl_trace._generate.buffers import TensorBuffer
 from kl_trace._generate.index import Var
 from kl_trace._generate.rewrite import find, walk
 from kl_trace._generate.steps import BoundsCheck, Define, Kept, PartialWrite, Step
 from kl_trace._generate.target import Target
-from kl_trace._generate.templates.base import Template
-from kl_trace._generate.values import Load, Reduce, TemplateResult, Value
+from kl_trace._generate.templates.base import Template, template_of
+from kl_trace._generate.values import Load, Reduce, TemplateResult, TensorBuffer, Value
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,7 @@ def sites_in(values: Iterable[Value], loops: Iterable[Var]) -> Iterator[Site]:
 
 def templates_in(values: Iterable[Value]) -> list[Template]:
     """The templates whose results `values` need."""
-    return [value.template for value in find(TemplateResult, values)]
+    return [template_of(value) for value in find(TemplateResult, values)]
 
 
 def all_loads(values: Sequence[Value]) -> list[Load]:

@@ -12,15 +12,25 @@ from typing import Any
 import numpy as np
 import torch
 
-from kl_trace._generate.buffers import FAULT_WORD
 from kl_trace._generate.index import Atom, Div, Index, Lookup, Var, free_in
 from kl_trace._generate.ops import LIBDEVICE, Fold, Op
-from kl_trace._generate.parameters import Parameter, Passed, Role
+from kl_trace._generate.parameters import FunctionParameter, Passed, Role
 from kl_trace._generate.rewrite import find, walk
 from kl_trace._generate.sizes import at_most, ceil_div, known_factor, plain
 from kl_trace._generate.stores import Store
 from kl_trace._generate.target import Target
-from kl_trace._generate.values import TRUE, Apply, Constant, IndexValue, Inside, Load, Local, SizeValue, Value
+from kl_trace._generate.values import (
+    FAULT_WORD,
+    TRUE,
+    Apply,
+    Constant,
+    IndexValue,
+    Inside,
+    Load,
+    Local,
+    SizeValue,
+    Value,
+)
 from kl_trace._generate.widths import NARROW, Widths
 from kl_trace._sizes.symbols import Size
 
@@ -98,7 +108,7 @@ class Writer:
         self._widths = widths
         self._loads_early = loads_early
         self.lines: list[str] = []
-        self.parameters: dict[Passed, Parameter] = {}
+        self.parameters: dict[Passed, FunctionParameter] = {}
         self.aligning: set[Size] = set()
         self._names: ChainMap[Any, Any] = ChainMap()
         self._spans: dict[str, frozenset[Var]] = {}
@@ -173,7 +183,7 @@ class Writer:
         """The name of the parameter for `passed`, which is added at its first use."""
         if passed not in self.parameters:
             earlier = [other for other in self.parameters.values() if other.role is role]
-            self.parameters[passed] = Parameter(f"{role.value}{len(earlier)}", role)
+            self.parameters[passed] = FunctionParameter(f"{role.value}{len(earlier)}", role)
         return self.parameters[passed].name
 
     def size(self, size: Size, *, aligns: bool = False) -> str:

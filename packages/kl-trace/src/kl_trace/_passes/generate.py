@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from kl_trace._generate.buffers import TensorBuffer
 from kl_trace._generate.checks import anchor_assertions
 from kl_trace._generate.fusion import fuse
 from kl_trace._generate.items import CheckPart, PlainCopy
@@ -19,6 +18,7 @@ from kl_trace._generate.rules import add_event
 from kl_trace._generate.steps import Kept
 from kl_trace._generate.target import Target
 from kl_trace._generate.tuning import Tuner
+from kl_trace._generate.values import TensorBuffer
 from kl_trace._ir.indices import needs_check
 from kl_trace._ir.tape import Event, KernelLaunch, Ref, Storage, Tape, Write, renamed, whole
 
@@ -40,7 +40,13 @@ class Generator:
 
 
 def generate_kernels(tape: Tape, generator: Generator) -> Tape:
-    """The tape, with launches of generated kernels in place of the operators that have rules."""
+    """The tape, with launches of generated kernels in place of the operators that have rules.
+
+    Requires: this is the last pass, `prove_indices` has run, and `generator.first_id` is past the ids of the user's
+    launches.
+    Ensures: each assertion and each unproved index has a check in a generated launch. The storages that it adds are
+    empty or constant.
+    """
     if generator.only_checks and not any(map(needs_check, tape.events)):
         return tape
     plan = schedule(tape, generator.target, only_checks=generator.only_checks)

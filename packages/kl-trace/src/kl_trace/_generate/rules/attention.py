@@ -11,7 +11,6 @@ import sympy
 import torch
 
 from kl_core import Expr
-from kl_trace._generate.buffers import TensorBuffer
 from kl_trace._generate.index import ZERO, Index, flatten, loops, of, unflatten
 from kl_trace._generate.ops import Fold, Op
 from kl_trace._generate.program import Element, IndexedView, Indices, LoopProgram
@@ -19,7 +18,7 @@ from kl_trace._generate.rules.elementwise import exp
 from kl_trace._generate.rules.registry import rule
 from kl_trace._generate.sizes import ceil_div, floor_div, plain, volume
 from kl_trace._generate.templates.attention import Attention, Window
-from kl_trace._generate.values import TRUE, TemplateResult, Value, constant, index_value, scalar, where
+from kl_trace._generate.values import TRUE, TemplateResult, TensorBuffer, Value, constant, index_value, scalar, where
 from kl_trace._ir.tape import Ref
 from kl_trace._sizes.symbols import Size, size_of
 

@@ -59,7 +59,9 @@ def prefers_decomposition(op: OpOverload) -> bool:
 
 def add_event(p: LoopProgram, event: Event, position: int, *, only_checks: bool) -> None:
     """Add a tape's event to the program, after its checks: by its rule, or else as a step that is kept as it is."""
-    p.event, p.position, p.origin = event, position, event.origin
+    p.event = event
+    p.position = position
+    p.origin = event.origin
     if is_assertion(event):
         check_assertion(p, event)
         return

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from kl_core import Expr
-from kl_trace._generate.buffers import TensorBuffer
 from kl_trace._generate.casts import convert
 from kl_trace._generate.index import ZERO, Index, Lookup, flatten, loops, of, unflatten
 from kl_trace._generate.ops import Fold, Op
@@ -18,7 +17,17 @@ from kl_trace._generate.rules.registry import rule
 from kl_trace._generate.rules.scatter_reduce import ordered_key
 from kl_trace._generate.sizes import volume
 from kl_trace._generate.templates.rowwise import Scan
-from kl_trace._generate.values import TRUE, TemplateResult, Value, constant, index_value, inside, scalar, where
+from kl_trace._generate.values import (
+    TRUE,
+    TemplateResult,
+    TensorBuffer,
+    Value,
+    constant,
+    index_value,
+    inside,
+    scalar,
+    where,
+)
 from kl_trace._ir.tape import Operation, Ref
 from kl_trace._sizes.symbols import Size
 

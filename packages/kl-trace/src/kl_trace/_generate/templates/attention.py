@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 import torch
 
-from kl_trace._generate.buffers import TensorBuffer
 from kl_trace._generate.index import Var, of, stride_along
 from kl_trace._generate.ops import Fold
 from kl_trace._generate.rewrite import Rewrite
@@ -16,7 +15,7 @@ from kl_trace._generate.sizes import ceil_div, next_power_of_2, plain, volume
 from kl_trace._generate.stores import Store
 from kl_trace._generate.target import Target
 from kl_trace._generate.templates.base import Part, Point, Template, TileConfig
-from kl_trace._generate.values import TRUE, Constant, Load, Local, Value
+from kl_trace._generate.values import TRUE, Constant, Load, Local, TensorBuffer, Value
 from kl_trace._generate.writer import Writer
 from kl_trace._sizes.symbols import Size
 

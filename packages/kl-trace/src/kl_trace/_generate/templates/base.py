@@ -6,12 +6,11 @@ import abc
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from kl_trace._generate.buffers import Sources, TensorBuffer
 from kl_trace._generate.index import Var
 from kl_trace._generate.rewrite import find
 from kl_trace._generate.stores import Store
 from kl_trace._generate.target import Target
-from kl_trace._generate.values import Load, Value
+from kl_trace._generate.values import Load, Sources, TemplateResult, TensorBuffer, Value
 from kl_trace._generate.writer import Writer
 from kl_trace._sizes.symbols import Size
 
@@ -92,6 +91,12 @@ class Template(abc.ABC):
     def loads_early(self, config: TileConfig) -> bool:
         """Whether the kernel gains from loading weights before the previous launch has finished."""
         return False
+
+
+def template_of(result: TemplateResult) -> Template:
+    """The template that computes `result`."""
+    assert isinstance(result.template, Template)
+    return result.template
 
 
 @dataclass(eq=False)

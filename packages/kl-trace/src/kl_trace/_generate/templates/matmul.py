@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 import torch
 
-from kl_trace._generate.buffers import TensorBuffer
 from kl_trace._generate.index import Div, Index, Mod, Var, of, stride_along
 from kl_trace._generate.parameters import Role, Tiles
 from kl_trace._generate.rewrite import Rewrite, find
@@ -15,7 +14,7 @@ from kl_trace._generate.stores import Store
 from kl_trace._generate.target import Target
 from kl_trace._generate.templates.base import Part, Point, Template, TileConfig
 from kl_trace._generate.templates.matmul_configs import FEW_ROWS, FULL_TILE, LAST_RESORT, ProductSizes, row_limits
-from kl_trace._generate.values import TRUE, Load, Local, Value
+from kl_trace._generate.values import TRUE, Load, Local, TensorBuffer, Value
 from kl_trace._generate.writer import Writer
 from kl_trace._sizes.symbols import Size
 
