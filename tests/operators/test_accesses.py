@@ -46,14 +46,30 @@ def test_a_dynamic_number_of_rows_for_a_mask(backend):
         assert_refused(compiled, [embeds, ids, features[:count]], backend)
 
 
-@both_backends
-def test_a_strided_view_must_lie_in_its_storage(backend):
-    def forward(x):
-        return x.as_strided((3, 4), (5, 1)) * 2
+STRIDED = {
+    "view": lambda x: x.as_strided((3, 4), (5, 1)) * 2,
+    "offset": lambda x: x.as_strided((3, 3), (5, 1), 1) * 2,
+    "of a slice": lambda x: x[1:].as_strided((3, 3), (5, 1)) * 2,
+    "in place": lambda x: x.clone().as_strided_((3, 4), (5, 1)) * 2,
+    "copy": lambda x: torch.as_strided_copy(x, (3, 4), (5, 1)) * 2,
+}
 
+
+@both_backends
+@pytest.mark.parametrize("optimize", [False, True])
+@pytest.mark.parametrize("name", STRIDED)
+def test_a_strided_view_must_lie_in_its_storage(name, optimize, backend):
+    forward = STRIDED[name]
     shapes = ({0: Dim("n", min=2, max=64)},)
-    compiled = generate(forward, [randn(20)], backend, others=[[randn(14)]], dynamic_shapes=shapes)
-    assert_refused(compiled, [randn(13)], backend)
+    compiled = compile_function(forward, [randn(20).float()], backend, dynamic_shapes=shapes, optimize=optimize)
+    check(compiled, forward, [randn(14).float()], backend)
+    assert_refused(compiled, [randn(13).float()], backend)
+
+
+@pytest.mark.parametrize("optimize", [False, True])
+def test_a_strided_view_outside_the_examples_storage_does_not_compile(optimize):
+    with pytest.raises(kl.TraceError, match="past the end of its storage"):
+        compile_function(STRIDED["view"], [randn(13)], optimize=optimize)
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import torch
 
 from kl_trace._generate.rules.indexing import is_scatter
 from kl_trace._ir.tape import Operation, Write
-from kl_trace._ir.verifier import Exemptions, verify_tape
+from kl_trace._ir.verifier import verify_tape
 from kl_trace._passes.batch_norms import fold_batch_norms
 from kl_trace._passes.constants import fold_constants
 from kl_trace._passes.dead_code import remove_dead_code
@@ -18,7 +18,7 @@ def after(apply, function, *inputs):
     """The tape after the pass, which must do to its inputs and results what `function` does."""
     recording = Recording(function, inputs)
     recording.tape = apply(recording.tape)
-    verify_tape(recording.tape, apply.__name__, Exemptions(is_scatter if apply is scatter_in_place else None))
+    verify_tape(recording.tape, apply.__name__, is_scatter if apply is scatter_in_place else None)
     recording.check(function, inputs)
     return recording.tape
 

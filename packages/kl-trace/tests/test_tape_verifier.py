@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from kl_core import Expr, TraceError
+from kl_core import Expr
 from kl_trace._ir.call import Descriptor, KernelCall, Pointer
 from kl_trace._ir.tape import KernelLaunch, Operation, Ref, Storage, Tape, Write
-from kl_trace._ir.verifier import Exemptions, MalformedTape, verify_tape
+from kl_trace._ir.verifier import MalformedTape, verify_tape
 from kl_trace._passes import order
 from tracing import Recording, write
 
@@ -78,14 +78,9 @@ def test_a_planted_fault_is_found(faulty, message):
 
 def test_only_the_named_operators_may_work_in_place():
     in_place = tape(events=[replace(ADD, outputs=(X,))])
-    verify_tape(in_place, "a test", Exemptions(lambda event: event.op is aten.add.Tensor))
+    verify_tape(in_place, "a test", lambda event: event.op is aten.add.Tensor)
     with pytest.raises(MalformedTape, match="not a new storage"):
-        verify_tape(in_place, "a test", Exemptions(lambda event: event.op is aten.mul.Tensor))
-
-
-def test_the_models_own_view_outside_a_storage_is_refused_as_ever(tmp_path):
-    with pytest.raises(TraceError, match="stay inside"):
-        write(lambda x: x.as_strided((3, 4), (5, 1)) * 2, [torch.randn(6)], tmp_path, optimize=True)
+        verify_tape(in_place, "a test", lambda event: event.op is aten.mul.Tensor)
 
 
 def test_odd_tensors_are_no_fault(tmp_path):

@@ -55,7 +55,7 @@ from kl_trace._operators.fourier import TRANSFORMS
 from kl_trace._operators.grouped_matmul import grouped_product
 from kl_trace._operators.operand_types import OperandTypes
 from kl_trace._operators.random_numbers import Draws
-from kl_trace._operators.size_relations import require_fitting_sizes
+from kl_trace._operators.size_relations import require_fitting_sizes, require_view_inside
 from kl_trace._passes.batch_norms import uses_running_statistics
 from kl_trace._sizes.declare import Declaration
 from kl_trace._sizes.shape_env import SizeEnv, data_dependent
@@ -162,6 +162,8 @@ class Recorder(TorchDispatchMode):
         if func.namespace in ("prim", "profiler"):
             return func(*args, **(kwargs or {}))
         with self.env.inside(func.__name__), without_function_modes():
+            if self.env.operators[0].startswith("as_strided"):  # The model's own call: a decomposition's stays inside.
+                require_view_inside(func, args, kwargs or {})
             result = self._dispatch(func, args, kwargs or {})
             if not schema_of(func).is_mutable:
                 with self:

@@ -19,7 +19,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import torch
 
@@ -32,39 +31,16 @@ class MalformedTape(AssertionError):
     """A fault in kernel-lens itself. It is no `KernelLensError`, so that nothing takes it for a refusal and goes on."""
 
 
-@dataclass(frozen=True)
-class Exemptions:
-    """What one tape may do that others may not.
-
-    `works_in_place` tells which operators may have an existing tensor as their output, as scatters may after
-    `scatter_in_place`. `views_outside` lets a reference reach past its storage: see `has_view_outside`.
-    """
-
-    works_in_place: Callable[[Operation], bool] | None = None
-    views_outside: bool = False
+WorksInPlace = Callable[[Operation], bool]
+"""Tells which operators may have an existing tensor as their output, as scatters may after `scatter_in_place`."""
 
 
-def verify_tape(tape: Tape, step: str, exemptions: Exemptions | None = None) -> None:
+def verify_tape(tape: Tape, step: str, works_in_place: WorksInPlace | None = None) -> None:
     """Raise `MalformedTape` at the first rule that `tape` breaks. It takes one walk over the tape.
 
     `step` names what made the tape, for the message.
     """
-    _Verifier(tape, step, exemptions or Exemptions()).run()
-
-
-def has_view_outside(tape: Tape) -> bool:
-    """Whether any reference reaches past its storage.
-
-    A model can do that with `as_strided`, which fake tensors do not check. That is the model's fault and no pass's, so
-    such a tape is exempt from the rule.
-    """
-    refs = list(tape.results)
-    for event in tape.events:
-        if isinstance(event, Operation):
-            refs += leaves((event.args, event.kwargs), Ref)
-        elif isinstance(event, Write):
-            refs += [event.target, event.source]
-    return any(_lies_outside(ref, tape.storages[ref.storage]) for ref in refs)
+    _Verifier(tape, step, works_in_place).run()
 
 
 def _lies_outside(ref: Ref, storage: Storage) -> bool:
@@ -80,10 +56,10 @@ def _lies_outside(ref: Ref, storage: Storage) -> bool:
 class _Verifier:
     """Walks a tape in order, and keeps track of the storages that have been written."""
 
-    def __init__(self, tape: Tape, step: str, exemptions: Exemptions) -> None:
+    def __init__(self, tape: Tape, step: str, works_in_place: WorksInPlace | None) -> None:
         self._tape = tape
         self._step = step
-        self._exemptions = exemptions
+        self._works_in_place = works_in_place
         self._written: set[int] = set()
         self._launch_ids: set[int] = set()
         self._place = "the list of storages"
@@ -136,7 +112,7 @@ class _Verifier:
         outputs = [ref for ref in event.outputs if ref is not None]
         for ref in outputs:
             self._check_ref(ref)
-        works_in_place = self._exemptions.works_in_place
+        works_in_place = self._works_in_place
         if works_in_place is not None and works_in_place(event):
             return
         taken = {operand.storage for operand in operands}
@@ -182,5 +158,5 @@ class _Verifier:
         if len(ref.sizes) != len(ref.strides):
             raise self._fault(f"{ref} does not have one stride for each size")
         storage = self._tape.storages[ref.storage]
-        if not self._exemptions.views_outside and _lies_outside(ref, storage):
+        if _lies_outside(ref, storage):
             raise self._fault(f"{ref} reaches outside its storage, which is {storage.dtype} {list(storage.shape)}")

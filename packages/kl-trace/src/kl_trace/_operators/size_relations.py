@@ -31,6 +31,20 @@ def require_fitting_sizes(func: OpOverload, args: Any, kwargs: dict[str, Any]) -
             relation(named_arguments(func, args, kwargs))
 
 
+def require_view_inside(func: OpOverload, args: Any, kwargs: dict[str, Any]) -> None:
+    """Raise PyTorch's kind of error if `func` takes explicit strides, and they reach past its operand's storage."""
+    if func.overloadpacket not in (aten.as_strided, aten.as_strided_, aten.as_strided_copy):
+        return
+    named = named_arguments(func, args, kwargs)
+    tensor, sizes = named["self"], named["size"]
+    if any(isinstance(size, int) and size == 0 for size in sizes):
+        return
+    first = tensor.storage_offset() if named["storage_offset"] is None else named["storage_offset"]
+    last = first + sum((size - 1) * stride for size, stride in zip(sizes, named["stride"], strict=False))
+    available = tensor.untyped_storage().size() // tensor.element_size()
+    require(last < available, lambda: f"a view of the shape {list(sizes)} reaches past the end of its storage")
+
+
 def patch_norm_checks(patches: Patches) -> None:
     """Make a guard of the norms' demand for more than one value.
 

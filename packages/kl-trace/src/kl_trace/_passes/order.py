@@ -6,12 +6,11 @@ import functools
 import os
 import sys
 from collections.abc import Callable
-from dataclasses import replace
 
 from kl_trace._generate import sizes
 from kl_trace._generate.rules.indexing import is_scatter
 from kl_trace._ir.tape import Tape
-from kl_trace._ir.verifier import Exemptions, has_view_outside, verify_tape
+from kl_trace._ir.verifier import WorksInPlace, verify_tape
 from kl_trace._passes.batch_norms import fold_batch_norms
 from kl_trace._passes.constants import fold_constants
 from kl_trace._passes.dead_code import remove_dead_code
@@ -39,13 +38,13 @@ def run_passes(tape: Tape, generator: Generator | None, at_most: AtMost = sizes.
         passes += [fold_constants, prove, generate]
     else:
         passes += [fold_batch_norms, fold_constants, prove, scatter_in_place, generate]
-    exemptions = Exemptions(views_outside=_is_on(_SANITIZE) and has_view_outside(tape))
-    _inspect(tape, "tracing", exemptions)
+    works_in_place = None
+    _inspect(tape, "tracing", works_in_place)
     for apply in passes:
         tape = apply(tape)
         if apply is scatter_in_place:
-            exemptions = replace(exemptions, works_in_place=is_scatter)
-        _inspect(tape, apply.__name__, exemptions)
+            works_in_place = is_scatter
+        _inspect(tape, apply.__name__, works_in_place)
     return tape
 
 
@@ -54,11 +53,11 @@ def _with_options(apply: Callable[..., Tape], **options: object) -> Callable[[Ta
     return functools.update_wrapper(functools.partial(apply, **options), apply)
 
 
-def _inspect(tape: Tape, step: str, exemptions: Exemptions) -> None:
+def _inspect(tape: Tape, step: str, works_in_place: WorksInPlace | None) -> None:
     if _is_on(_PRINT_TAPE):
         print(f"The tape after {step}:\n{tape}\n", file=sys.stderr)
     if _is_on(_SANITIZE):
-        verify_tape(tape, step, exemptions)
+        verify_tape(tape, step, works_in_place)
 
 
 def _is_on(variable: str) -> bool:
