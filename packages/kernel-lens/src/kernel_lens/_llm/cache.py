@@ -26,7 +26,7 @@ def refusal(reason: str) -> TraceError:
 
 
 def keys_and_values(layer: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    """Those in an attention layer of a cache that the model has filled, as (rows, heads, positions, size)."""
+    """The keys and values in an attention layer of a filled cache, as (rows, heads, positions, size)."""
     if any(tensor is None or tensor.ndim != 4 for tensor in (layer.keys, layer.values)):
         raise refusal("an attention layer does not keep its keys and values in the cache, by head")
     return layer.keys, layer.values
@@ -87,7 +87,7 @@ class AttentionLayer(CacheLayerMixin):
         self.is_initialized = True
 
     def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:
-        """Its memory exists from the start."""
+        """Do nothing: this cache's memory exists from the start."""
 
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any

@@ -46,7 +46,7 @@ class GenerationSettings:
 
     @property
     def default_temperature(self) -> float:
-        """That of a call which gives none. At 0, decoding is greedy."""
+        """The temperature of a call that gives none. At 0, decoding is greedy."""
         return self.temperature if self.do_sample else 0.0
 
 
@@ -96,7 +96,7 @@ def _shown(config: Any, name: str) -> str:
 
 
 def _is_whole(value: Any) -> bool:
-    """Some tools write 20 as 20.0."""
+    """Whether `value` is a whole number of any type. Some tools write 20 as 20.0."""
     return isinstance(value, Real) and not isinstance(value, bool) and float(value).is_integer()
 
 

@@ -66,7 +66,10 @@ def _load_config(source: str) -> Any:
 
 
 def _is_causal(config: Any) -> bool:
-    """`AutoModelForCausalLM` would also take an encoder, half of an encoder-decoder, or a classifier less its head."""
+    """Whether the config is that of a decoder which generates text.
+
+    `AutoModelForCausalLM` would also take an encoder, half of an encoder-decoder, or a classifier less its head.
+    """
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder or is_text_encoder(config):
         return False
     with_heads = [name for name in config.architectures or () if "For" in name and hasattr(transformers, name)]
@@ -74,7 +77,7 @@ def _is_causal(config: Any) -> bool:
 
 
 def _load_generation_config(sources: Sequence[str]) -> GenerationConfig | None:
-    """`from_pretrained` would silently go without one that it cannot parse."""
+    """The first generation config in `sources`. `from_pretrained` would silently skip one that it cannot parse."""
     for source in sources:
         if (file := find_file(source, "generation_config.json")) is None:
             continue

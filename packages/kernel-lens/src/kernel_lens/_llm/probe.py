@@ -74,7 +74,7 @@ class Probe:
             return self._decoder(self._max_batch, right_aligned, repetition_penalty, min_p)
 
     def _tokens(self, count: int, attempt: int = 0) -> torch.Tensor:
-        """Some that are spread over the vocabulary, and differ for each attempt."""
+        """`count` tokens that are spread over the vocabulary, and differ for each attempt."""
         places = torch.arange(1, count + 1, device=self._architecture.device)
         tokens: torch.Tensor = (places * self._embeddings // (count + 2) + attempt) % self._embeddings
         return tokens
@@ -149,7 +149,10 @@ class Probe:
         )
 
     def _lasting_differences(self, *, right_aligned: bool) -> dict[int, float]:
-        """Those that other tokens show too. Rounding alone can send one token to another expert."""
+        """The differences that a second set of tokens shows too.
+
+        Rounding alone can send one token to another expert.
+        """
         first = self._differences(self._trials(attempt=0), right_aligned)
         second = self._differences(self._trials(attempt=1), right_aligned) if first else {}
         return {position: difference for position, difference in first.items() if position in second}
@@ -193,7 +196,10 @@ class Probe:
         return decoder.step(tokens, vector(*(trial.last_position for trial in trials))).float()
 
     def _require_state_in_chunks(self, right_aligned: bool) -> None:
-        """Some models start a chunk from an empty recurrent state. After a few tokens, that can look like rounding."""
+        """Refuse a model that starts a chunk from an empty recurrent state.
+
+        Its logits alone may not show that: after a few tokens, the difference can look like rounding.
+        """
         if all(kind in ATTENTION for kind in self._architecture.layer_types):
             return
         decoder = self._decoder(1, right_aligned)

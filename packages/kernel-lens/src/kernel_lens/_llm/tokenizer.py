@@ -26,7 +26,7 @@ def serialise(tokenizer: Any) -> bytes:
 
 
 def chat_template(tokenizer: Any) -> str | None:
-    """Its template for a plain chat. `transformers` keeps the mark with which some editors start the file."""
+    """The tokenizer's template for a plain chat, without the byte order mark that `transformers` leaves in it."""
     template = tokenizer.chat_template
     if isinstance(template, dict):
         template = template.get("default")

@@ -12,7 +12,10 @@ from kl_core._spec.signature import Assumption, Signature, TensorInfo
 
 
 def require_assumptions(signature: Signature, views: Sequence[View]) -> None:
-    """`views` are those of the caller's own arrays, and have the signature's shapes."""
+    """Raise an `InputError` if the inputs break what the graph assumes of their identity or layout.
+
+    `views` are those of the caller's own arrays, and have the signature's shapes.
+    """
     _require_plain_torch(signature.inputs, views)
     for assumption in signature.assumptions:
         infos = [signature.inputs[at] for at in assumption.inputs]

@@ -48,7 +48,7 @@ class BranchingRunner(RunnerGroup):
         return runner
 
     def _runner_of_shapes(self, shapes: Sequence[Shape]) -> Runner:
-        """If none takes them, the first says why."""
+        """The runner whose graph takes these shapes. If there is none, the first runner, whose error will say why."""
         dtypes = [info.dtype for info in self._signature.inputs]
         for runner in self.runners:
             with contextlib.suppress(InputError):

@@ -210,7 +210,10 @@ class DeviceSession:
         then_always(lambda: cuda_call("cuGraphLaunch", executable, stream), lambda: self._order.note(stream))
 
     def _launch_slowly(self, plan: Plan, addresses: Addresses, stream: int) -> None:
-        """Only this thread touches `stream`, since the handle 2 names another stream in each thread."""
+        """Queue a run off the fast path: join the caller's capture, replay a graph, or run plainly.
+
+        Only this thread touches `stream`, since the handle 2 names another stream in each thread.
+        """
         self._require_open()
         if cuda_call("cuStreamIsCapturing", stream):
             self._join_capture(plan, addresses, stream)
@@ -229,7 +232,7 @@ class DeviceSession:
                 raise
 
     def _executable_for(self, plan: Plan, addresses: Addresses) -> Any:
-        """None if that would take a capture."""
+        """An executable graph for these addresses, or None if that would take a capture."""
         if (replays := plan.replays) is None or self.paused:
             return None
         if addresses not in replays.ready and replays.move(addresses) is None and replays.can_serve(addresses):

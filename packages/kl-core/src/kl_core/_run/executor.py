@@ -42,7 +42,7 @@ class Executor(Protocol):
     not_capturable: str | None
 
     def prepare(self, shapes: Sequence[Shape]) -> Step:
-        """`shapes` are in the order of the addresses, and inside the model's domain."""
+        """Make a step for one set of shapes. They are in the order of the addresses, and inside the model's domain."""
 
     def close(self) -> None:
         """Free what it holds. Its steps are closed and their work is done."""

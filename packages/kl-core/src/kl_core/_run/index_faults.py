@@ -37,7 +37,7 @@ class IndexFaults:
 
     @staticmethod
     def of(manifest: Manifest, library: Path | None, gpu: Gpu | None) -> IndexFaults | None:
-        """None if the bundle makes no check."""
+        """The faults of a bundle, or None if it makes no check."""
         return IndexFaults(manifest, library, gpu) if manifest.index_checks else None
 
     @property
@@ -69,7 +69,7 @@ class IndexFaults:
             raise self._error(*divmod(found, 1 << FAULT_CHECK_BITS))
 
     def close(self) -> None:
-        """No launch that reports to its own word may still be queued, or be replayed later."""
+        """Free the fault word. No launch that reports to it may still be queued, or be replayed later."""
         pinned = self._own_word
         gpu = self._gpu
         self.word = self._own_word = ctypes.c_int64()

@@ -192,7 +192,7 @@ class Runner(abc.ABC):
         return arrays
 
     def _require_bindable(self, views: Sequence[View], layout: Layout, device: int | None, alignment: int) -> None:
-        """`views` are the inputs, then any outputs that the caller gave."""
+        """Raise an `InputError` for an array that cannot be bound. `views` are the inputs, then any given outputs."""
         count = len(self._labels)
         converted = self._converted(views[:count])
         labels = [*self._labels, *(f"outputs[{i}]" for i in range(len(views) - count))]

@@ -102,7 +102,7 @@ class ShapeCache:
         return plan.calls >= 2 * rarest.calls + _LEAD
 
     def step_for(self, plan: Plan) -> Step:
-        """Its own, or else the spare one, which serves until the next call of this."""
+        """The plan's own step, or else the spare one, which is valid until this method is next called."""
         if plan.step is not None:
             return plan.step
         if self._spare is not None and self._spare_sizes != plan.sizes:

@@ -137,7 +137,7 @@ class DataSizes:
 
 
 def _beside(x: Tensor, indices: Indices) -> Indices:
-    """PyTorch takes indices on the CPU for a tensor on the GPU."""
+    """The indices, moved to the device of `x`. PyTorch accepts indices on the CPU for a tensor on the GPU."""
     return [index.to(x.device) if index is not None and index.is_cpu and x.is_cuda else index for index in indices]
 
 

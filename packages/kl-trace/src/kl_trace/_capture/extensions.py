@@ -29,7 +29,10 @@ def extension_refusal(func: OpOverload) -> TraceError:
 
 @contextlib.contextmanager
 def blaming_extension(func: OpOverload) -> Iterator[None]:
-    """One that has an ONNX form may still be refused, from inside its rule for shapes, which nobody can replace."""
+    """Turn a refusal inside an extension's operator into one that names the operator.
+
+    Even an operator with an ONNX form may be refused from inside its rule for shapes, which the user cannot replace.
+    """
     try:
         yield
     except TraceError:

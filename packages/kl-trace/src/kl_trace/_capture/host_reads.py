@@ -152,7 +152,10 @@ class HostReads:
         return torch.sym_float(sign * digits) * 2.0 ** torch.sym_float(exponent - 149)
 
     def _is_never_negative(self, tensor: Tensor) -> bool:
-        """As a sum of booleans is. It spares the graphs for a negative value."""
+        """Whether `tensor` cannot be negative, as a sum of booleans cannot.
+
+        No graph is then made for a negative value.
+        """
         ref = self._storages.ref(tensor)
         events = self._storages.tape.events
         for event in reversed(events):
@@ -172,7 +175,9 @@ class HostReads:
         return next(name for name in names if name not in taken)
 
     def _require_few_values(self, meaning: Expr) -> None:
-        """Each value that becomes a plain number needs a graph of its own."""
+        """Refuse to turn a value that the host reads into a plain number if it can take many values: each needs a
+        graph.
+        """
         if meaning.symbols.isdisjoint(self._env.reads):
             return
         frame = next(user_frames(), None)

@@ -327,7 +327,7 @@ class Recorder(TorchDispatchMode):
             return laid_out(result, expected, memory_of((args, kwargs)))
 
     def _squeeze(self, tensor: torch.Tensor, dim: int | list[int] | None = None) -> torch.Tensor:
-        """Only for the axes that it names does it matter whether they have a size of 1."""
+        """`squeeze` as a view. It asks whether a size is 1 only for the axes that `dim` names."""
         axes = range(tensor.ndim)
         named = axes if dim is None or not axes else [axes[at] for at in ([dim] if isinstance(dim, int) else dim)]
         kept = [axis for axis in axes if axis not in named or tensor.shape[axis] != 1]
@@ -377,7 +377,10 @@ class Recorder(TorchDispatchMode):
         return result
 
     def record_as(self, func: OpOverload, args: Sequence[Any], shape: Sequence[Any]) -> torch.Tensor:
-        """For an operator that only the generator takes. Its result is contiguous, and of its first operand's type."""
+        """Record an operator that only the generator takes.
+
+        Its result is contiguous, and of its first operand's type.
+        """
         if self.generate_for is None:
             raise refusal(f"calls {func}, which has no ONNX form", "Compile without optimize=False.")
         with real_tensors(), self.fake_mode:
@@ -422,7 +425,7 @@ class Recorder(TorchDispatchMode):
 
 
 def _unbind(tensor: torch.Tensor, dim: int = 0) -> list[torch.Tensor]:
-    """PyTorch's own would keep a dynamic axis, since it hears that the size of a piece is not 1."""
+    """`unbind` as selections. PyTorch's own would keep a dynamic axis, since the tracer tells it that no size is 1."""
     return [tensor.select(dim, at) for at in range(tensor.size(dim))]
 
 

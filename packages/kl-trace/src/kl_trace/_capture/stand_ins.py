@@ -15,7 +15,7 @@ _MAX_DEPTH = 8
 
 
 def tensors_held(value: Any, depth: int = _MAX_DEPTH) -> Iterator[torch.Tensor]:
-    """Those among its attributes, and among those of the stand-ins that it wraps."""
+    """The tensors among the attributes of `value`, and among those of the stand-ins that it wraps."""
     for referent in gc.get_referents(value) if depth else ():
         for attribute in referent.values() if isinstance(referent, dict) else [referent]:
             if isinstance(attribute, torch.Tensor):

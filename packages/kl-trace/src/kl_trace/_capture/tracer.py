@@ -154,7 +154,10 @@ class Tracer:
     def _trace_stage(
         self, answers: Answers, point: Mapping[str, int], configs: Mapping[tuple[Any, int], Any]
     ) -> ExecutionPath:
-        """Where the general graph does not take a count of 0, the code gets a plain 0, as it does in eager."""
+        """Trace one stage.
+
+        If the general graph cannot take a count of 0, the code gets a plain 0, as it does in eager.
+        """
         before = None if self.earlier is None else self.earlier.path
         every = {name for name in self.declaration.reads if not point[name]}
         zeros = frozenset() if before is None else before.zeros | (every & self.apart)
@@ -172,7 +175,7 @@ class Tracer:
                 zeros |= every if fresh <= zeros else fresh
 
     def _continued(self, path: ExecutionPath) -> ExecutionPath:
-        """It must start as the stage before it did."""
+        """Return `path`, after checking that it starts with the events of the stage before it."""
         if self.earlier is None:
             return path
         before = self.earlier.path
@@ -194,7 +197,11 @@ class Tracer:
     def _first_that_traces(
         self, candidates: list[Answers], attempt: Callable[[Answers], ExecutionPath], failure: Failed
     ) -> tuple[Answers, ExecutionPath]:
-        """If none does, the first `failure` stands, unless a later one may pass with exact answers about sizes."""
+        """The first of `candidates` with which the model can be traced, and its path.
+
+        If there is none, `failure` is raised. A later failure replaces it if exact answers about sizes may mend that
+        one.
+        """
         for answers in candidates:
             try:
                 return answers, attempt(answers)

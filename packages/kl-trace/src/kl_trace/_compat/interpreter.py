@@ -156,7 +156,10 @@ def _math(name: str, *operands: Any) -> Any:
 
 
 def _fma(x: Any, y: Any, z: Any) -> Any:
-    """As on a GPU, the product of two float32 numbers is not rounded. The interpreter's own would be."""
+    """A multiply-add that does not round the product of two float32 numbers, as on a GPU.
+
+    The interpreter's own does.
+    """
     return Handle((x.data.astype(np.float64) * y.data + z.data).astype(z.data.dtype), z.dtype.scalar)
 
 

@@ -46,7 +46,10 @@ def _stop_observing(owner: Any, name: str, observer: Callable[..., None]) -> Non
 
 @functools.cache
 def _rerouting_code(cells: int) -> types.CodeType:
-    """It takes the place of another function's code, so it names no global and has as many free variables."""
+    """Code that passes every call on to its `_route` argument.
+
+    It takes the place of another function's code, so it names no global and has `cells` free variables.
+    """
     names = "".join(f"_{number}, " for number in range(cells))
     source = f"lambda {names}: lambda *args, _route, **kwargs: _route(*args, **kwargs) if True else ({names})"
     code: types.CodeType = eval(compile(source, "<frozen reroute>", "eval"))(*range(cells)).__code__

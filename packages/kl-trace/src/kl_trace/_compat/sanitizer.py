@@ -112,7 +112,10 @@ def _arithmetic(
     right: Any,
     sanitize_overflow: bool,
 ) -> Any:
-    """Where the model's own integers may wrap, the kernel says `sanitize_overflow=False`."""
+    """Do the arithmetic, and mark the lanes that wrap at 32 bits.
+
+    Where the model's own integers may wrap, the kernel says `sanitize_overflow=False`.
+    """
     result = original(semantic, left, right, sanitize_overflow)
     if sanitize_overflow and result.handle.data.dtype == np.int32:
         numbers = (operand.handle.data if isinstance(operand, tl.tensor) else operand for operand in (left, right))

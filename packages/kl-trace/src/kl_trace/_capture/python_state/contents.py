@@ -147,7 +147,7 @@ def _is_table_of_links(part: Any) -> bool:
 
 
 def _dict_items(value: Any) -> Items:
-    """Only its own iterator knows the order of an `OrderedDict`."""
+    """The items of a dict, in order. An `OrderedDict` keeps an order of its own, which only its iterator knows."""
     if issubclass(type(value), collections.OrderedDict):
         return [(key, dict.get(value, key)) for key in list(collections.OrderedDict.__iter__(value))]
     return list(dict.items(value))
@@ -170,7 +170,7 @@ def _write_container(container: Any, items: Items) -> None:
 
 
 def _write_attributes(value: Any, wanted: dict[str, Any]) -> None:
-    """Those of a class, or the slots of an instance."""
+    """Set the attributes of a class, or the slots of an instance, to `wanted`, and delete the others."""
     base: Any = type if isinstance(value, type) else object
     now = dict(read(value) or ())
     for name in now.keys() - wanted.keys():
@@ -200,7 +200,7 @@ def _write_array(value: Any, items: Items) -> None:
 
 
 def _read_position(file: Any) -> Items | None:
-    """Only a file that can be read tells the next call anything."""
+    """The position of an open file, or None. It can affect the next call only if the file can be read."""
     with contextlib.suppress(OSError, ValueError):
         if file.readable() and file.seekable():
             return [(None, file.tell())]

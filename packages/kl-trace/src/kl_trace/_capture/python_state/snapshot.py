@@ -126,7 +126,7 @@ class Snapshot:
         return later
 
     def watch_callers(self) -> list[types.FrameType]:
-        """Also remember the globals of the code that is running now. Gives the frames whose code is new to it."""
+        """Add the globals of the running code to the snapshot, and return the frames whose code it had not seen."""
         new = []
         for frame in user_frames():
             if id(frame) in self._outer:
@@ -309,7 +309,7 @@ class Snapshot:
         ]
 
     def _restore_iterator(self, saved: _Saved) -> None:
-        """One that cannot go back gives its place to a copy that has not moved."""
+        """Put an iterator back where it was. If it cannot be rewound, its holders get a copy that has not moved."""
         contents.rewind(saved.holder, saved.spare)
         if _read(saved.holder) != saved.items:
             for other in self._saved.values():

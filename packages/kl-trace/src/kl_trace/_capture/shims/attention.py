@@ -68,7 +68,7 @@ def attend(
 
 
 def _result_shape(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: Any, grouped: bool) -> list[Any]:
-    """It fails for operands that do not fit, as PyTorch does."""
+    """The shape of the attention's result. Operands that do not fit each other raise, as they do in PyTorch."""
     heads = query.shape[-3]
     shared = [(*t.shape[:-3], heads) if grouped and heads % t.shape[-3] == 0 else t.shape[:-2] for t in (key, value)]
     batch = torch.broadcast_shapes(query.shape[:-2], *shared)

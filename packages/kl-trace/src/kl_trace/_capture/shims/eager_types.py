@@ -60,7 +60,7 @@ class EagerTypes:
             patches.set_class_property(traced, functools.partial(_class_of, eager))
 
     def serve(self, code: Sequence[tuple[types.CodeType, dict[str, Any]]]) -> None:
-        """`code` has functions with their globals, and only grows from call to call."""
+        """Replace `type` in the globals of each function in `code` that uses it. `code` only grows between calls."""
         for function, namespace in code[self._shown :]:
             if "type" not in namespace and _uses_builtin_type(function):
                 namespace["type"] = EagerType

@@ -70,7 +70,10 @@ def _seen(block_mask: flex.BlockMask, places: Sequence[Tensor]) -> Tensor | None
 
 
 def _at_each_place(function: Callable[..., Tensor], places: Sequence[Tensor], *scores: Tensor) -> Tensor:
-    """`function` takes scalars: a score if there are `scores`, and a batch, a head, a query and a key."""
+    """Map a function of scalars over all `places`.
+
+    It takes a score if there are `scores`, and then a batch, a head, a query and a key.
+    """
     for axis in reversed(range(len(places))):
         function = torch.vmap(function, (*[0] * len(scores), *(0 if at == axis else None for at in range(len(places)))))
     with TransformGetItemToIndex():

@@ -183,7 +183,7 @@ def _with_class_count(tensor: torch.Tensor, num_classes: Any = -1) -> tuple[torc
 
 
 def _one_hot(tensor: torch.Tensor, num_classes: int) -> torch.Tensor:
-    """Fake tensors make it a comparison, which takes any class. A lookup has its indices checked."""
+    """`one_hot` as a lookup, whose indices are checked. On fake tensors it is a comparison, which accepts any class."""
     if tensor.dtype != torch.int64 or (isinstance(num_classes, int) and num_classes < 1):
         return torch.nn.functional.one_hot(tensor, num_classes)
     numbers = torch.arange(1, num_classes + 1, device=tensor.device)

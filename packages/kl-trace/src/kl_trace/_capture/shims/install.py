@@ -32,7 +32,10 @@ from kl_trace._operators.size_relations import patch_norm_checks
 
 
 def install_shims(patches: Patches, recorder: Recorder, arch: Arch, *, pretend: bool) -> None:
-    """With `pretend`, the example is on the CPU, and the model's code is told of a GPU of this `arch`."""
+    """Install the stand-ins for one trace.
+
+    With `pretend`, the example is on the CPU, and the model's code is told of a GPU of this `arch`.
+    """
     if pretend and not torch.cuda.is_available():
         pretend_gpu(patches, arch)
     if pretend:

@@ -123,7 +123,10 @@ class _LikeItsBase(type):
 
 
 def _without_the_present(kind: type) -> type:
-    """`datetime` cannot be patched. This stands for one of its classes among the globals of the model's code."""
+    """A subclass of a `datetime` class that refuses to tell the model the time.
+
+    The class itself cannot be patched, so this replaces it among the globals of the model's code.
+    """
 
     def guarded(name: str) -> Any:
         def read(*args: Any, **kwargs: Any) -> Any:

@@ -34,7 +34,7 @@ class TracerTypes:
         patches.set(SIZE_ATTRIBUTES, _attribute_of_an_int)
 
     def serve(self, code: Sequence[tuple[CodeType, dict[str, Any]]]) -> None:
-        """`code` has functions with their globals, and only grows from call to call."""
+        """Hide fake tensors from each of the user's functions in `code`. `code` only grows between calls."""
         for function, namespace in code[self._served :]:
             if is_installed_file(function.co_filename):
                 continue
