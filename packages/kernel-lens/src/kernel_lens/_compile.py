@@ -140,7 +140,7 @@ def compile_program(
             for attempt in _second_attempts(refusal, chosen, settings, backends_were_named=names is not None):
                 with contextlib.suppress(TraceError, BuildError, BackendError, GraphRefused):
                     compiled = build(attempt.backends, attempt.settings)
-                    logger.warning("%s So %r was compiled %s.", refusal.error.cause, name, attempt.change)
+                    logger.warning("%s So %r %s.", refusal.error.cause, name, attempt.change)
                     return compiled
             raise refusal.error from refusal.error.__cause__
 
@@ -169,7 +169,7 @@ def _is_for_this_host(arch: str | Sequence[str] | None) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class _Attempt:
-    """Another way to compile a model. `change` tells the user how it differs, as in "with optimize=True"."""
+    """Another way to compile a model. `change` tells the user how it differs, in the manual's words."""
 
     backends: list[Backend]
     settings: Settings
@@ -182,11 +182,12 @@ def _second_attempts(
     """What to try after a backend has refused a graph. An attempt changes only what the user left open."""
     optimize = refusal.other_optimize
     if settings.optimize == "auto" and optimize is not None:
-        yield _Attempt(backends, dataclasses.replace(settings, optimize=optimize), f"with optimize={optimize}")
+        change = "was compiled with optimize=True" if optimize else "was compiled with optimize=False"
+        yield _Attempt(backends, dataclasses.replace(settings, optimize=optimize), change)
     # The first backend is the model's default one, so it is never left out.
     if not backends_were_named and refusal.backend is not backends[0]:
         others = [backend for backend in backends if backend is not refusal.backend]
-        yield _Attempt(others, settings, f"without the backend {refusal.backend.name}")
+        yield _Attempt(others, settings, f"was compiled without the backend {refusal.backend.name}")
 
 
 @contextlib.contextmanager
