@@ -5,6 +5,7 @@ import itertools
 import random
 import signal
 
+import numpy as np
 import pytest
 import torch
 import triton.language as tl
@@ -13,6 +14,8 @@ from triton.runtime import JITFunction, interpreter
 
 import kernel_lens as kl
 from interrupting import at_each_point
+from kl_core import holding_ctrl_c
+from kl_trace._compat.patches import Patches
 from support import ON_GPU, both_backends, device_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
@@ -136,10 +139,40 @@ def test_real_signals_at_random_moments(path_for, backend):
         signal.signal(signal.SIGALRM, previous)
 
 
-def test_signals_leave_none_of_the_interpreters_patches_on_triton(path_for):
-    def snapshot():
-        return [dict(vars(owner)) for owner in (tl, tl.core, tl.tensor, JITFunction, interpreter.interpreter_builder)]
+def snapshot():
+    """The attributes that the interpreter patches. The builder's grid is no patch: each launch sets it anew."""
+    owners = (tl, tl.core, tl.tensor, JITFunction, interpreter.interpreter_builder)
+    return [{name: value for name, value in vars(owner).items() if not name.startswith("grid_")} for owner in owners]
 
+
+def test_a_signal_just_before_the_patches_are_undone_leaves_none(path_for, monkeypatch):
+    model = kl.load(path_for("reference"))
+    assert_works(model, 5, backend="reference", calls=1)
+    before = snapshot()
+    undo = Patches.__exit__
+
+    def interrupted(patches, *error):
+        signal.raise_signal(signal.SIGINT)
+        return undo(patches, *error)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Patches, "__exit__", interrupted)
+        model(full(5, 1, "reference"))
+    assert snapshot() == before
+    assert_works(model, 5, backend="reference", calls=1)
+
+
+def test_a_signal_that_numpy_swallows_is_raised_all_the_same():
+    class Interrupted:
+        def __index__(self):
+            signal.raise_signal(signal.SIGINT)
+            return 1
+
+    with pytest.raises(KeyboardInterrupt), holding_ctrl_c() as ctrl_c:
+        ctrl_c.letting_through(lambda: np.empty((Interrupted(), 2)))
+
+
+def test_signals_leave_none_of_the_interpreters_patches_on_triton(path_for):
     model, rng = kl.load(path_for("reference")), random.Random(0)
     assert_works(model, 5, backend="reference", calls=1)
     before = snapshot()

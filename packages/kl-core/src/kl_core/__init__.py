@@ -36,6 +36,7 @@ from kl_core._errors import (
     ValidationError,
 )
 from kl_core._findings import Finding, require
+from kl_core._interrupts import holding_ctrl_c
 from kl_core._log import logger, set_verbose
 from kl_core._model import LoadedMethod, LoadedModel, extract_libs
 from kl_core._run.cuda_runner import CudaRunner
@@ -204,6 +205,7 @@ __all__ += [
     "extract_libs",
     "fill_dataclass",
     "format_sizes",
+    "holding_ctrl_c",
     "keep_observing",
     "observing",
     "overridden_by",

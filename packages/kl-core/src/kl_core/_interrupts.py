@@ -2,18 +2,23 @@
 
 Python raises `KeyboardInterrupt` between any two steps of the main thread, and in no other thread. So work that
 changes a runtime's state, such as a load, a plain run or a capture, is handed to a thread of its own. What stays on
-the caller's thread is short, and uses `then_always` where one step must follow another.
+the caller's thread is short, and uses `then_always` where one step must follow another. Work that must stay on
+the caller's thread, such as patching a library, is done inside `holding_ctrl_c`.
 """
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import functools
 import os
 import queue
+import signal
 import sys
 import threading
-from collections.abc import Callable
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
 
 
 def then_always(work: Callable[[], object], after: Callable[[], object]) -> None:
@@ -44,6 +49,61 @@ def uninterrupted(work: Callable[[], object]) -> None:
         job.cancel_or_outlast()
         raise
     job.raise_error()
+
+
+class HeldCtrlC:
+    """The handler of SIGINT inside `holding_ctrl_c`. `handler` is the one that it replaces."""
+
+    def __init__(self, handler: Any) -> None:
+        self._handler = handler
+        self._lets_through = False
+        self._interrupt: BaseException | None = None
+        self.is_pending = False
+
+    def __call__(self, number: int, frame: types.FrameType | None) -> None:
+        if not self._lets_through:
+            self.is_pending = True
+            return
+        self._lets_through = False  # A second one must not cut short the cleanup after the first.
+        try:
+            self._handler(number, frame)
+        except BaseException as interrupt:
+            self._interrupt = interrupt
+            raise
+        self._lets_through = True
+
+    def letting_through(self, work: Callable[[], object]) -> None:
+        """Call `work`, which Ctrl-C may end. So may one that was held until now."""
+        try:
+            self._lets_through = True
+            if self.is_pending:
+                self.is_pending = False
+                signal.raise_signal(signal.SIGINT)
+            work()
+        finally:
+            self._lets_through = False
+            if self._interrupt is not None:  # numpy turns one that comes inside `__index__` into a TypeError.
+                raise self._interrupt from None
+
+
+@contextlib.contextmanager
+def holding_ctrl_c() -> Iterator[HeldCtrlC]:
+    """Hold a Ctrl-C until the outermost of these blocks ends. Only the main thread gets one."""
+    handler = signal.getsignal(signal.SIGINT)
+    held = HeldCtrlC(handler)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield held
+        return
+    if isinstance(handler, HeldCtrlC):
+        yield handler
+        return
+    try:
+        signal.signal(signal.SIGINT, held)
+        yield held
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if held.is_pending:
+            signal.raise_signal(signal.SIGINT)
 
 
 class _Job:

@@ -7,7 +7,18 @@ import importlib.util
 from collections.abc import Sequence
 
 from kernel_lens._reference.driver import ReferenceDriver, attach_driver
-from kl_core import BackendRecord, BuildRequest, Bundle, Finding, HostRunner, IndexFaults, Runner, Shape, Step
+from kl_core import (
+    BackendRecord,
+    BuildRequest,
+    Bundle,
+    Finding,
+    HostRunner,
+    IndexFaults,
+    Runner,
+    Shape,
+    Step,
+    holding_ctrl_c,
+)
 
 
 class ReferenceBackend:
@@ -73,6 +84,10 @@ class _Step:
         self._faults = faults
 
     def enqueue(self, addresses: Sequence[int]) -> None:
+        with holding_ctrl_c():  # ctypes would drop one that came as the plugin calls the driver.
+            self._run(addresses)
+
+    def _run(self, addresses: Sequence[int]) -> None:
         try:
             with contextlib.nullcontext() if self._faults is None else self._faults.reporting():
                 self._step.enqueue(addresses)

@@ -17,7 +17,7 @@ import ml_dtypes
 import numpy as np
 import torch
 
-from kl_trace._compat.patches import WORLD, Patches, PatchTarget, holding_ctrl_c
+from kl_trace._compat.patches import WORLD, Patches, PatchTarget
 from kl_trace._compat.triton_api import JITFunction, mangle_type, tl
 from kl_trace._compat.versions import TRITON
 
@@ -52,12 +52,14 @@ _MATH: dict[str, Any] = {
 
 @contextlib.contextmanager
 def interpreting(rewritten: Callable[[JITFunction], Callable[..., Any]]) -> Iterator[None]:
-    """Make `triton.language` compute with numpy, and a kernel's helpers run in their `rewritten` form."""
+    """Make `triton.language` compute with numpy, and a kernel's helpers run in their `rewritten` form.
+
+    Enter it inside `holding_ctrl_c`, or an interrupt may leave Triton patched.
+    """
     builder = interpreter_builder
     _finish_imports()
     with WORLD, Patches() as patches, np.errstate(all="ignore"):
-        with holding_ctrl_c():
-            patches.callback(_patch_lang(_ANCHOR).restore)
+        patches.callback(_patch_lang(_ANCHOR).restore)
         patches.wrap(PatchTarget(JITFunction, "__call__"), lambda _, function, *a, **k: rewritten(function)(*a, **k))
         patches.set(PatchTarget(builder, "create_fma"), _fma)
         _patch_narrow_floats(patches, builder)

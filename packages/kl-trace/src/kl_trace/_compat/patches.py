@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
-import signal
 import threading
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
+
+from kl_core import holding_ctrl_c
 
 _ABSENT = object()
 
@@ -54,22 +55,6 @@ def _rerouting_code(cells: int) -> types.CodeType:
     source = f"lambda {names}: lambda *args, _route, **kwargs: _route(*args, **kwargs) if True else ({names})"
     code: types.CodeType = eval(compile(source, "<frozen reroute>", "eval"))(*range(cells)).__code__
     return code
-
-
-@contextlib.contextmanager
-def holding_ctrl_c() -> Iterator[None]:
-    """A Ctrl-C that comes meanwhile is raised afterwards. Only the main thread gets one."""
-    if threading.current_thread() is not threading.main_thread() or not callable(signal.getsignal(signal.SIGINT)):
-        yield
-        return
-    received: list[int] = []
-    handler = signal.signal(signal.SIGINT, lambda number, _: received.append(number))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if received:
-            signal.raise_signal(signal.SIGINT)
 
 
 class Patches(contextlib.ExitStack):

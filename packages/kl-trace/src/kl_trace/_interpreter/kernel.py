@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from kl_core import RunError
+from kl_core import RunError, holding_ctrl_c
 from kl_trace._compat import interpreter, sanitizer
 from kl_trace._compat.patches import WORLD
 from kl_trace._compat.triton_api import JITCallable, JITFunction, mangle_type
@@ -51,7 +51,8 @@ class InterpretedKernel:
 
         Given the addresses of the launch's `buffers`, it checks each access and integer of a generated kernel.
         """
-        with interpreter.interpreting(self._interpreted), contextlib.ExitStack() as stack:
+        # Ctrl-C may end a program, but not the patching and unpatching of Triton around it.
+        with holding_ctrl_c() as ctrl_c, interpreter.interpreting(self._interpreted), contextlib.ExitStack() as stack:
             places = ctypes.cast(params, ctypes.POINTER(ctypes.c_uint64))
             arguments = {name: self._argument(name, entry, places) for name, entry in self._arguments.items()}
             if buffers is not None and generated_source(self._kernel):
@@ -60,7 +61,7 @@ class InterpretedKernel:
                     sanitizer.confine(argument, buffers)
             for _ in interpreter.programs(grid):
                 try:
-                    self._interpreted(self._kernel)(**arguments)
+                    ctrl_c.letting_through(functools.partial(self._interpreted(self._kernel), **arguments))
                 except sanitizer.Violation as violation:
                     raise RunError(
                         f"In the generated kernel {self._kernel.__name__!r}, {violation}.",
