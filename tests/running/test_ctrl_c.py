@@ -139,6 +139,14 @@ def test_real_signals_at_random_moments(path_for, backend):
         signal.signal(signal.SIGALRM, previous)
 
 
+@pytest.fixture(autouse=True)
+def ctrl_c_raises():
+    """A process that a script starts in the background ignores SIGINT."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
 def snapshot():
     """The attributes that the interpreter patches. The builder's grid is no patch: each launch sets it anew."""
     owners = (tl, tl.core, tl.tensor, JITFunction, interpreter.interpreter_builder)
