@@ -9,7 +9,7 @@ from generated import generate, randn
 from kl_trace._generate import helpers, widths
 from kl_trace._generate.accesses import Accesses
 from kl_trace._generate.program import LoopProgram
-from kl_trace._generate.rules import registry
+from kl_trace._ir.operators import about
 from support import both_backends, check, compile_function, device_of
 
 
@@ -79,7 +79,7 @@ def reading_one_too_far(monkeypatch):
     def rule(p: LoopProgram, out, x, dims):
         p.assign(out, lambda at: x.at([at[0] + 1]))
 
-    monkeypatch.setitem(registry._RULES, torch.ops.aten.flip.default, rule)
+    monkeypatch.setattr(about(torch.ops.aten.flip.default), "rule", rule)
 
 
 def test_a_rule_that_leaves_its_tensor_does_not_compile(reading_one_too_far):

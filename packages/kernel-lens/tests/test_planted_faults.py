@@ -19,7 +19,7 @@ from kl_trace._capture import tracer
 from kl_trace._capture.shims import eager_types
 from kl_trace._generate import helpers
 from kl_trace._generate.ops import Op
-from kl_trace._generate.rules import indexing
+from kl_trace._operators import places
 from support import both_backends, device_of
 
 
@@ -109,8 +109,8 @@ def test_an_operator_that_overflows(backend, monkeypatch):
 
 @both_backends
 def test_an_index_that_reads_the_wrong_row(backend, monkeypatch):
-    look_up = indexing._look_up
-    monkeypatch.setattr(indexing, "_look_up", lambda value, *a, **k: look_up(value.apply(Op.ABS), *a, **k))
+    look_up = places.look_up
+    monkeypatch.setattr(places, "look_up", lambda value, *a, **k: look_up(value.apply(Op.ABS), *a, **k))
     inputs = torch.arange(5.0, device=device_of(backend)), torch.tensor([-1], device=device_of(backend))
     module = Function(lambda table, index: table[index])
     assert "it has 1 for 4" in difference(plant(module, inputs, backend, optimize=True), module, *inputs)

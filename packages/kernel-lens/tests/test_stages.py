@@ -7,7 +7,7 @@ import kernel_lens as kl
 from kernels import scaled
 from kl_trace._generate import writer
 from kl_trace._generate.ops import Op
-from kl_trace._operators import decompositions
+from kl_trace._ir.operators import about
 from support import both_backends, device_of
 
 ROWS = ({0: torch.export.Dim("rows", max=9)},)
@@ -44,7 +44,7 @@ def test_a_fault_of_the_optimiser(broken, launch, suspect, backend, monkeypatch)
 
 @both_backends
 def test_a_fault_of_the_trace(backend, monkeypatch):
-    monkeypatch.setitem(decompositions.REWRITES, torch.ops.aten.cos.default, torch.tanh)
+    monkeypatch.setattr(about(torch.ops.aten.cos.default), "traced_as", torch.tanh)
     _, check = verified(backend)
     assert (check.status, check.stage) == ("differs", "trace")
 

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import tensor
 
-from kl_trace._operators.checked_values import CheckedValues
+from kl_trace._capture.checked_values import CheckedValues
 
 TABLE = torch.arange(12.0).view(3, 4)
 HALVES = torch.ones(16, 16, dtype=torch.bfloat16)

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kl_trace._generate.index import Div, Var, dense_axes, flatten, loops, of, unflatten
-from kl_trace._generate.sizes import at_most, quotient
+from kl_trace._sizes.arithmetic import at_most, quotient
 
 N = sympy.Symbol("n", integer=True, positive=True)
 SIZES = st.sampled_from([1, 2, 3, 4, 6, 8, N, 2 * N, N + 1])

@@ -3,13 +3,11 @@
 import pytest
 import torch
 
-from kl_trace._generate.rules.indexing import is_scatter
 from kl_trace._ir.tape import Operation, Write
 from kl_trace._ir.verifier import verify_tape
-from kl_trace._passes.batch_norms import fold_batch_norms
 from kl_trace._passes.constants import fold_constants
 from kl_trace._passes.dead_code import remove_dead_code
-from kl_trace._passes.in_place import scatter_in_place
+from kl_trace._passes.in_place import may_work_in_place, scatter_in_place
 from kl_trace._passes.repeats import remove_repeats
 from tracing import Recording
 
@@ -18,7 +16,7 @@ def after(apply, function, *inputs):
     """The tape after the pass, which must do to its inputs and results what `function` does."""
     recording = Recording(function, inputs)
     recording.tape = apply(recording.tape)
-    verify_tape(recording.tape, apply.__name__, is_scatter if apply is scatter_in_place else None)
+    verify_tape(recording.tape, apply.__name__, may_work_in_place if apply is scatter_in_place else None)
     recording.check(function, inputs)
     return recording.tape
 
@@ -69,8 +67,11 @@ def test_a_batch_norm_becomes_one_multiply_add(affine):
     norm = torch.nn.BatchNorm2d(4096, affine=affine).eval()
     for tensor in (norm.running_mean, norm.running_var, *norm.parameters()):
         tensor.data.uniform_(0.5, 2)
-    tape = after(lambda tape: fold_constants(fold_batch_norms(tape)), norm, torch.randn(2, 4096, 3, 2))
-    assert operators(tape) == ["addcmul"]
+    inputs = [torch.randn(2, 4096, 3, 2)]
+    recording = Recording(norm, inputs)
+    recording.tape = fold_constants(recording.decomposed()[0])
+    recording.check(norm, inputs)
+    assert operators(recording.tape) == ["addcmul"]
 
 
 def test_work_on_weights_alone_is_done_at_compile_time():

@@ -60,7 +60,6 @@ class HostReads:
         self._numbers = ValueNumbers(storages.tape)
         self._known: dict[Hashable, Any] = {}
         self.found: list[Read] = []
-        self._env.before_fixing = self._require_few_values
 
     def start_call(self) -> None:
         self.found = []
@@ -174,7 +173,7 @@ class HostReads:
         names = (f"read{len(self.found)}{'_' * extra}" for extra in itertools.count())
         return next(name for name in names if name not in taken)
 
-    def _require_few_values(self, meaning: Expr) -> None:
+    def require_few_values(self, meaning: Expr) -> None:
         """Refuse to turn a value that the host reads into a plain number if it can take many values: each needs a
         graph.
         """

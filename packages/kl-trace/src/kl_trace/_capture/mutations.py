@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kl_trace._capture.complex_numbers import involves_complex
 from kl_trace._capture.storages import REWRITE
 from kl_trace._compat.torch_api import OpOverload, schema_of
 from kl_trace._example.origin import refusal
 from kl_trace._ir.tape import leaves
-from kl_trace._operators.complex_numbers import involves_complex
 
 aten = torch.ops.aten
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
+from kl_trace._capture.checked_values import CheckedValues
 from kl_trace._capture.python_state.frozen import frozen_module
 from kl_trace._capture.python_state.snapshot import Snapshot
 from kl_trace._example.example import Example
 from kl_trace._kernels.compiler import triton_settings
-from kl_trace._operators.checked_values import CheckedValues
 
 
 @contextlib.contextmanager

@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
 
 import torch
 
 from kl_core import TraceError
 from kl_trace._capture.blockers import Blockers
+from kl_trace._capture.complex_numbers import in_real_operators, involves_complex, parts
 from kl_trace._capture.data_sizes import DataSizes
-from kl_trace._capture.extensions import blaming_extension, extension_refusal, is_unknown_extension
+from kl_trace._capture.extensions import extension_refusal, is_extension
 from kl_trace._capture.host_reads import HostReads, nested
 from kl_trace._capture.mutations import new_contents
+from kl_trace._capture.operand_types import OperandTypes
+from kl_trace._capture.random_numbers import Draws
 from kl_trace._capture.result_layout import laid_out, memory_of
 from kl_trace._capture.storages import REWRITE, Storages
+from kl_trace._capture.views import require_view_inside, squeeze
 from kl_trace._compat.torch_api import (
     FakeTensor,
     FakeTensorMode,
@@ -31,8 +35,8 @@ from kl_trace._compat.torch_api import (
 from kl_trace._example.example import Example, dtype_name
 from kl_trace._example.layout import inverse
 from kl_trace._example.origin import origin, refusal
-from kl_trace._generate.rules import has_rule, prefers_decomposition
 from kl_trace._ir.constants import Constants
+from kl_trace._ir.operators import about
 from kl_trace._ir.tape import (
     KernelLaunch,
     Operation,
@@ -46,17 +50,6 @@ from kl_trace._ir.tape import (
     named_arguments,
     writes,
 )
-from kl_trace._onnx.aten import can_lower
-from kl_trace._operators import grid_sampling  # noqa: F401
-from kl_trace._operators.complex_numbers import in_real_operators, involves_complex, parts
-from kl_trace._operators.compositions import COMPOSITIONS, decomposition_of
-from kl_trace._operators.decompositions import REWRITES
-from kl_trace._operators.fourier import TRANSFORMS
-from kl_trace._operators.grouped_matmul import grouped_product
-from kl_trace._operators.operand_types import OperandTypes
-from kl_trace._operators.random_numbers import Draws
-from kl_trace._operators.size_relations import require_fitting_sizes, require_view_inside
-from kl_trace._passes.batch_norms import uses_running_statistics
 from kl_trace._sizes.declare import Declaration
 from kl_trace._sizes.shape_env import SizeEnv, data_dependent
 from kl_trace._sizes.symbols import SYMBOLIC, size_of
@@ -73,7 +66,7 @@ _METADATA = {aten.size, aten.stride, aten.storage_offset, aten.numel, aten.dim, 
 _ASSERTIONS = {aten._assert_async, aten._assert_scalar}
 _BOOKKEEPING = _IGNORED | _ASSERTIONS | _METADATA | _READ_VALUES
 _CREATORS = {*_EMPTY, *_FILLS, *_FILLS_WITH_VALUE}
-_VIEWS = {aten._unsafe_view: aten.view.default, aten.unsafe_split: aten.split.Tensor}
+_CHANGE_STORAGE = {aten.set_, aten.resize_, aten.resize_as_}
 COPY_IF_NEEDED = {"contiguous", "reshape", "reshape_as", "flatten", "ravel"}
 
 
@@ -82,17 +75,30 @@ def keeping_sizes_symbolic() -> Any:
     return enable_python_dispatcher()
 
 
-class Recorder(TorchDispatchMode):
-    """Records the operators that the graph or the generator takes, and decomposes the others.
+class Reviewer(Protocol):
+    """Looks at a tape while it is recorded, for whoever will compile it. It may add guards, but never changes the tape.
 
-    `generate_for` is the oldest compute capability that kernels may be generated for, or None if none may.
-    `names` label constants. `reads` and `random_state` must be set before it records.
+    A refusal that is raised here can say in which submodule the operator is, and is listed with the others.
+    """
+
+    def review(self, event: Operation) -> None:
+        """Raise a `TraceError` if the operator that has just been recorded cannot be compiled."""
+
+    def finish(self, tape: Tape, results: list[Ref]) -> None:
+        """Look at the finished tape."""
+
+
+class Recorder(TorchDispatchMode):
+    """Records each operator whole.
+
+    It takes apart only what a tape cannot hold: changes in place, complex and random numbers, and sizes that depend on
+    the data. `names` label constants. `reads` and `random_state` must be set before it records a model.
     """
 
     reads: HostReads
     random_state: torch.Tensor
 
-    def __init__(self, env: SizeEnv, generate_for: int | None, names: Mapping[int, str], blockers: Blockers) -> None:
+    def __init__(self, env: SizeEnv, names: Mapping[int, str], blockers: Blockers) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.env = env
         self.tape = Tape()
@@ -100,9 +106,8 @@ class Recorder(TorchDispatchMode):
         self.fake_mode = FakeTensorMode(shape_env=env, allow_non_fake_inputs=True)
         self.read_by_host: dict[int, str] = {}
         self.fakes: list[weakref.ref[torch.Tensor]] = []
-        self.generate_for = generate_for
-        self._decomposing: list[Any] = []
-        self._operand_types = OperandTypes()
+        self.reviewer: Reviewer | None = None
+        self.operand_types: OperandTypes | None = None
         self.storages = Storages(self.tape, env, self.fake_mode, names)
         env.position = self.tape.events.__len__
 
@@ -207,49 +212,27 @@ class Recorder(TorchDispatchMode):
     def _pure(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         """An operator that changes none of its operands, which are all fake by now."""
         packet = func.overloadpacket
-        func = _VIEWS.get(packet, func)
-        if packet is aten.squeeze:
-            return self._squeeze(*args, **kwargs)
-        if packet is aten.unbind:
-            return _unbind(*args, **kwargs)
-        if func in self._data_sizes.forms and not involves_complex(args, kwargs):
+        known = about(func)
+        is_complex = involves_complex(args, kwargs)
+        form = known.traced_as
+        if form is None and not is_complex:
+            form = self._data_sizes.forms.get(func)
+        if form is not None:
             with self, keeping_sizes_symbolic():
-                if (result := self._data_sizes.forms[func](*args, **kwargs)) is not NotImplemented:
+                if (result := form(*args, **kwargs)) is not NotImplemented:
                     return result
-        require_fitting_sizes(func, args, kwargs)
-        if func.is_view or not any("Tensor" in str(result.type) for result in schema_of(func).returns):
+        if known.demands is not None:
+            with keeping_sizes_symbolic():
+                known.demands(named_arguments(func, args, kwargs))
+        if packet is aten.squeeze:
+            return squeeze(self.env, *args, **kwargs)
+        if not _makes_tensors(func):
             return func(*args, **kwargs)
-        if packet in (aten.complex, aten.polar, *TRANSFORMS) or involves_complex(args, kwargs):
+        if is_complex or packet in (aten.complex, aten.polar, aten._fft_r2c):
             return self._complex(func, args, kwargs)
         if packet in _CREATORS:
             return self._create(func, args, kwargs)
-        if packet is aten._grouped_mm:
-            with self, keeping_sizes_symbolic():
-                return grouped_product(functools.partial(self.record_as, func), *args, **kwargs)
-        if not self._decomposing:
-            self._operand_types.require_accepted(func, args, kwargs)
-        return self._record_or_decompose(func, args, kwargs)
-
-    def _record_or_decompose(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Record the operator whole if a later stage takes it so, and else record its parts."""
-        if func in REWRITES:
-            with self, keeping_sizes_symbolic():
-                if (result := REWRITES[func](*args, **kwargs)) is not NotImplemented:
-                    return result
-        if func in COMPOSITIONS:
-            return self._decompose(func, args, kwargs)
-        if self.generate_for is not None:
-            if has_rule(func) or uses_running_statistics(func, named_arguments(func, args, kwargs)):
-                return self._record(func, args, kwargs)
-            if prefers_decomposition(func) and (result := self._decompose(func, args, kwargs)) is not NotImplemented:
-                return result
-        if can_lower(func):
-            with blaming_extension(func):
-                return self._record(func, args, kwargs)
-        if (result := self._decompose(func, args, kwargs)) is NotImplemented:
-            error = refusal(f"calls {self.env.operators[0]}, and {func} has no ONNX form", REWRITE)
-            return self._go_past(error, func, args, kwargs)
-        return result
+        return self._record(func, args, kwargs)
 
     def _read(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         """An operator that gives a Python number."""
@@ -281,12 +264,12 @@ class Recorder(TorchDispatchMode):
             return
         with self, keeping_sizes_symbolic():
             holds = condition.view(1).bool()
-        self.log(aten._assert_async.default, (holds,), {}, ())
+        self._log(aten._assert_async.default, (holds,), {}, ())
 
     def _draw(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         """A random operator. It is refused if another operator calls it, as dropout does in training mode."""
         asked = self.env.operators[0].partition(".")[0].rstrip("_")
-        if self.generate_for is not None and asked in (func.overloadpacket.__name__.rstrip("_"), "gumbel_softmax"):
+        if asked in (func.overloadpacket.__name__.rstrip("_"), "gumbel_softmax"):
             with self, keeping_sizes_symbolic():
                 draws = Draws(self.storages.fake(self.random_state))
                 if (result := draws.draw(func, args, kwargs)) is not NotImplemented:
@@ -310,8 +293,6 @@ class Recorder(TorchDispatchMode):
 
     def _complex(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         packet = func.overloadpacket
-        if packet in TRANSFORMS and self.generate_for is None:
-            raise refusal("takes a Fourier transform, which has no ONNX form", "Compile without optimize=False.")
         with keeping_sizes_symbolic():  # A complex mean would fix its sizes, and a sum has the same form.
             expected = (aten.sum if packet is aten.mean else func)(*args, **kwargs)
         if not isinstance(expected, torch.Tensor):
@@ -326,37 +307,6 @@ class Recorder(TorchDispatchMode):
                 result = in_real_operators(func, expected.dtype, *args, **kwargs)
             return laid_out(result, expected, memory_of((args, kwargs)))
 
-    def _squeeze(self, tensor: torch.Tensor, dim: int | list[int] | None = None) -> torch.Tensor:
-        """`squeeze` as a view. It asks whether a size is 1 only for the axes that `dim` names."""
-        axes = range(tensor.ndim)
-        named = axes if dim is None or not axes else [axes[at] for at in ([dim] if isinstance(dim, int) else dim)]
-        kept = [axis for axis in axes if axis not in named or tensor.shape[axis] != 1]
-        with self.env.inside(None), self.env.inside("as_strided"):
-            sizes, strides = ([part[axis] for axis in kept] for part in (tensor.shape, tensor.stride()))
-            return aten.as_strided.default(tensor, sizes, strides, tensor.storage_offset())  # type: ignore[no-any-return]
-
-    def _decompose(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
-        """The results of a composition or a decomposition, laid out as the operator's own, or `NotImplemented`."""
-        with keeping_sizes_symbolic():
-            expected = func(*args, **kwargs)  # An operator whose result's size depends on data says so here.
-        # A primitive names the ATen operator that it stands for, whose decomposition may be that primitive.
-        in_aten = None if self.generate_for is None else getattr(func.overloadpacket, "impl_aten", None)
-        steps = COMPOSITIONS.get(func) or decomposition_of(func) or in_aten
-        if steps is None or func in self._decomposing:
-            return NotImplemented
-        self._decomposing.append(func)
-        try:
-            with self, keeping_sizes_symbolic():
-                result = steps(*args, **kwargs)
-                if result is NotImplemented or not isinstance(expected, (torch.Tensor, tuple)):
-                    return result
-                operands = memory_of((args, kwargs))
-                if isinstance(expected, tuple):
-                    return tuple(laid_out(*pair, operands) for pair in zip(result, expected, strict=True))
-                return laid_out(result, expected, operands)
-        finally:
-            self._decomposing.pop()
-
     def _create(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> torch.Tensor:
         """An operator such as `zeros_like`, which takes only a shape from its operand. The tape leaves that out."""
         packet = func.overloadpacket
@@ -365,39 +315,41 @@ class Recorder(TorchDispatchMode):
             self.storages.adopt(tensor, "empty")
             return tensor  # type: ignore[no-any-return]
         value = _FILLS[packet] if packet in _FILLS else args[_FILLS_WITH_VALUE[packet]]
-        self.log(
+        self._log(
             aten.full.default, (list(tensor.shape), value), {"dtype": tensor.dtype, "device": tensor.device}, tensor
         )
         return tensor  # type: ignore[no-any-return]
 
     def _record(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
-        with keeping_sizes_symbolic():
-            result = func(*args, **kwargs)
-        self.log(func, args, kwargs, result)
+        if self.operand_types is not None:
+            self.operand_types.require_accepted(func, args, kwargs)
+        try:
+            with keeping_sizes_symbolic():
+                result = func(*args, **kwargs)
+        except Exception:
+            if is_extension(func):  # The user can replace the operator, but not its rule for shapes.
+                raise extension_refusal(func) from None
+            raise
+        event = self._log(func, args, kwargs, result)
+        if self.reviewer is not None:
+            try:
+                self.reviewer.review(event)
+            except TraceError as error:
+                self.blockers.add(error)
         return result
 
-    def record_as(self, func: OpOverload, args: Sequence[Any], shape: Sequence[Any]) -> torch.Tensor:
-        """Record an operator that only the generator takes.
-
-        Its result is contiguous, and of its first operand's type.
-        """
-        if self.generate_for is None:
-            raise refusal(f"calls {func}, which has no ONNX form", "Compile without optimize=False.")
-        with real_tensors(), self.fake_mode:
-            result = torch.empty(shape, dtype=args[0].dtype, device=args[0].device)
-        self.log(func, args, {}, result)
-        return result
-
-    def log(self, func: OpOverload, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+    def _log(self, func: OpOverload, args: Any, kwargs: dict[str, Any], result: Any) -> Operation:
         """Put an operator on the tape. The storages of `result` are new to it."""
         args, kwargs = map_leaves((tuple(args), kwargs), (torch.Tensor, *SYMBOLIC), self._plain)
-        results = result if isinstance(result, (tuple, list)) else (result,)
         outputs = tuple(
-            self.storages.adopt(item, "computed") if isinstance(item, torch.Tensor) else None for item in results
+            self.storages.adopt(item, "computed") if isinstance(item, torch.Tensor) else None
+            for item in leaves(result, object)
         )
-        self.tape.events.append(Operation(func, args, kwargs, outputs, origin()))
+        event = Operation(func, args, kwargs, outputs, origin())
+        self.tape.events.append(event)
         if func is aten.clone.default and self.env.operators[0] in COPY_IF_NEEDED and outputs[0]:
             self.tape.copies.append(OptionalCopy(args[0], outputs[0].storage, len(self.tape.events), origin()))
+        return event
 
     def _plain(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
@@ -407,11 +359,7 @@ class Recorder(TorchDispatchMode):
 
     def _mutate(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         """An operator that works in place. The tape gets the operator that does not, and then a write."""
-        if torch.Tag.inplace_view in func.tags and func.overloadpacket not in (
-            aten.set_,
-            aten.resize_,
-            aten.resize_as_,
-        ):
+        if torch.Tag.inplace_view in func.tags and func.overloadpacket not in _CHANGE_STORAGE:
             if not isinstance(args[0], FakeTensor):
                 raise refusal(f"reshapes a tensor of the model in place ({func})", "Use the operator without the _.")
             return func(*args, **kwargs)
@@ -424,14 +372,14 @@ class Recorder(TorchDispatchMode):
         return targets[0] if len(targets) == 1 else tuple(targets)
 
 
-def _unbind(tensor: torch.Tensor, dim: int = 0) -> list[torch.Tensor]:
-    """`unbind` as selections. PyTorch's own would keep a dynamic axis, since the tracer tells it that no size is 1."""
-    return [tensor.select(dim, at) for at in range(tensor.size(dim))]
+def _makes_tensors(func: OpOverload) -> bool:
+    """Whether an operator gives tensors in new memory, and not views or numbers."""
+    return not func.is_view and any("Tensor" in str(result.type) for result in schema_of(func).returns)
 
 
 def _why_refused(func: OpOverload, args: Any) -> TraceError | None:
     """The error for an operator that no graph can hold, however it is decomposed."""
-    if is_unknown_extension(func):
+    if is_extension(func) and (schema_of(func).is_mutable or not _makes_tensors(func)):
         return extension_refusal(func)
     if "batch_norm" in func.__name__ and args[3] is not None and args[5] is True:
         return refusal("updates batch norm statistics", "Call eval() on the model.")

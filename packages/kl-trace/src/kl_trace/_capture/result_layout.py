@@ -1,4 +1,4 @@
-"""Gives the result of a decomposition the layout that the operator's own result has."""
+"""Gives the result of a complex operator's formula the layout that the operator's own result has."""
 
 from __future__ import annotations
 

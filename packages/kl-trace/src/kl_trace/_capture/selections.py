@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from kl_trace._capture.host_reads import HostReads
+from kl_trace._capture.tensor_math import widened
 from kl_trace._compat.torch_api import OpOverload
 from kl_trace._ir.tape import leaves, map_leaves
-from kl_trace._operators.compositions import widened
 
 aten = torch.ops.aten
 

@@ -14,6 +14,7 @@ from kl_core import RANDOM_STATE, Condition, Expr, KernelLensError, TraceError, 
 from kl_trace._capture.blockers import Blockers
 from kl_trace._capture.host_reads import ConvertsRead, HostReads
 from kl_trace._capture.intercept import Launches
+from kl_trace._capture.operand_types import OperandTypes
 from kl_trace._capture.path import ExecutionPath
 from kl_trace._capture.python_state.contents import is_native_iterator
 from kl_trace._capture.python_state.frozen import frozen_module
@@ -29,7 +30,8 @@ from kl_trace._capture.python_state.snapshot import Change, Reach, Snapshot, cle
 from kl_trace._capture.python_state.steady import MAX_CALLS, Comparison, labels_of
 from kl_trace._capture.questions.asked import Asked, Assumed
 from kl_trace._capture.questions.contrary import Contrary
-from kl_trace._capture.recorder import Recorder
+from kl_trace._capture.random_numbers import random_state
+from kl_trace._capture.recorder import Recorder, Reviewer
 from kl_trace._capture.shims.compiling import Answers
 from kl_trace._capture.shims.conversions import Conversions, Site
 from kl_trace._capture.shims.host_math import NeedsPlainSizes
@@ -44,8 +46,6 @@ from kl_trace._ir.cuts import Unread, label_of, touched
 from kl_trace._ir.fingerprint import fingerprints
 from kl_trace._ir.tape import KernelLaunch, Ref, Tape, reads
 from kl_trace._kernels.compiler import Compiler
-from kl_trace._operators.empty_sizes import guard_empty_sizes
-from kl_trace._operators.random_numbers import random_state
 from kl_trace._sizes.declare import Declaration
 from kl_trace._sizes.shape_env import Guard, NeedsValue, SizeEnv
 from kl_trace._sizes.symbols import Symbols
@@ -89,9 +89,9 @@ class _Blocked(Exception):
 class Tracer:
     """Runs `forward` on fake tensors and records a tape.
 
-    One tracer makes all traces of a method, and keeps what earlier ones have shown:
+    `new_reviewer` makes the `Reviewer` of each tape. One tracer makes all traces of a method, and keeps what
+    earlier ones have shown:
 
-    - `generates`: whether the tape may hold operators that only the generator takes.
     - `plain`: the sizes that the code needs as plain numbers, as in `range(n)`, each with the line that does.
     - `rejected`: the autotune configs that turned out not to fit the GPU.
     - `exact`: whether operators are told the truth when they ask if a size is 1.
@@ -106,7 +106,7 @@ class Tracer:
     example: Example
     declaration: Declaration
     compiler: Compiler
-    generates: bool
+    new_reviewer: Callable[[SizeEnv, Tape], Reviewer]
     symbols: Symbols = field(default_factory=Symbols)
     plain: dict[str, str] = field(default_factory=dict)
     rejected: list[Any] = field(default_factory=list)
@@ -232,11 +232,13 @@ class Tracer:
                 names = {storage_id(t): n for n, t in reversed(snapshot.tensors) if t.layout == torch.strided}
                 seed = random_state(self.example.device)
                 names[storage_id(seed)] = RANDOM_STATE
-                oldest = min(arch.number for arch in self.compiler.archs)
-                recorder = Recorder(env, oldest if self.generates else None, names, blockers)
+                recorder = Recorder(env, names, blockers)
+                recorder.reviewer = self.new_reviewer(env, recorder.tape)
+                recorder.operand_types = OperandTypes()
                 recorder.reads = HostReads(
                     recorder.storages, self.declaration, self.changing, self.sites, allowed=self.may_read
                 )
+                env.before_fixing = recorder.reads.require_few_values
                 fakes = recorder.fakes
                 recorder.random_state = seed
                 with Patches() as patches:
@@ -299,7 +301,8 @@ class Tracer:
         if self.may_read and (states := {data.data_ptr() for data in read_and_changed if data is not None}):
             self.changing |= states
             raise _ReadsState
-        guard_empty_sizes(env, tape, [ref for _, ref in results])
+        if recorder.reviewer is not None:
+            recorder.reviewer.finish(tape, [ref for _, ref in results])
         frozen = {
             storage: TraceError(
                 f"The code at {place} reads a tensor's value on the host, and the model changes that tensor.",

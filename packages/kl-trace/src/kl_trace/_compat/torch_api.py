@@ -25,13 +25,14 @@ __all__ = [
     "bound_sympy",
     "decomposition_table",
     "enable_python_dispatcher",
+    "no_python_dispatcher",
     "suggest_memory_format",
     "tree_leaves",
 ]
 
 with TORCH.required():
     from torch._decomp import decomposition_table
-    from torch._dispatch.python import enable_python_dispatcher
+    from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
     from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
     from torch._library.custom_ops import OPDEFS, CustomOpDef
     from torch._ops import OpOverload, OpOverloadPacket
@@ -46,6 +47,7 @@ with TORCH.required():
 
     without_function_modes = torch._C.DisableTorchFunction
     without_autocast = torch._C._DisableAutocast
+    _without_autograd = torch._C._AutoDispatchBelowADInplaceOrView
     keep_gpu_busy: Callable[[int], None] = torch.cuda._sleep
     """Queues a kernel that spins for so many cycles."""
 
@@ -66,6 +68,13 @@ with TORCH.required():
 def real_tensors() -> Iterator[None]:
     """Step out of the trace."""
     with _disable_current_modes(), without_function_modes():
+        yield
+
+
+@contextlib.contextmanager
+def below_autograd() -> Iterator[None]:
+    """Call operators as a dispatch mode does: autograd and autocast do not see them."""
+    with _without_autograd(), without_autocast():
         yield
 
 

@@ -9,8 +9,8 @@ import torch
 
 from kl_trace._capture.shims.no_gpu import pretend_gpu
 from kl_trace._compat.patches import WORLD, Patches
-from kl_trace._eager.launches import EagerLaunches
 from kl_trace._eager.modes import AsTraced
+from kl_trace._interpreter.launches import EagerLaunches
 from kl_trace._kernels.archs import choose_archs
 from kl_trace._kernels.compiler import Compiler
 

@@ -12,7 +12,7 @@ from kl_trace._capture.recorder import _EMPTY
 from kl_trace._capture.shims.no_gpu import kept_on_cpu, pretended_answer
 from kl_trace._compat.torch_api import OpOverload, TorchDispatchMode, python_kernel, without_function_modes
 from kl_trace._eager.contested_writes import contested_writes
-from kl_trace._eager.memory import bits_of
+from kl_trace._interpreter.memory import bits_of
 from kl_trace._ir.tape import leaves, named_arguments
 
 # How far two right implementations of one operator may be apart, relative to its result.

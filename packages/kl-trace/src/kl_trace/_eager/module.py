@@ -11,8 +11,10 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from kl_core import RANDOM_STATE, Bundle, RunError, Tree, UsageError, arch_fits, state_file
+from kl_trace._capture.checked_values import CheckedValues
 from kl_trace._capture.python_state.snapshot import Snapshot
 from kl_trace._capture.python_state.steady import MAX_CALLS, Comparison, labels_of
+from kl_trace._capture.random_numbers import Drawing, random_state
 from kl_trace._capture.real_runs import preserved
 from kl_trace._capture.shims.compiler_output import follow_compiler_output
 from kl_trace._capture.shims.no_gpu import pretend_gpu
@@ -20,18 +22,16 @@ from kl_trace._compat.patches import WORLD, Patches
 from kl_trace._compat.torch_api import tree_leaves
 from kl_trace._eager.blind_queries import BlindQueries
 from kl_trace._eager.inputs import Inputs
-from kl_trace._eager.launches import EagerLaunches, Watch, known_launches
-from kl_trace._eager.memory import bytes_of
 from kl_trace._eager.modes import AsTraced, Disturbance, Disturbed
 from kl_trace._eager.retrace import Retraced
 from kl_trace._eager.states import ChangedStates, FirstStates
 from kl_trace._example.containers import tree_of
 from kl_trace._example.layout import replicas, span
 from kl_trace._example.origin import origin_of
+from kl_trace._interpreter.launches import EagerLaunches, Watch, known_launches
+from kl_trace._interpreter.memory import bytes_of
 from kl_trace._kernels.archs import choose_archs
 from kl_trace._kernels.compiler import Compiler
-from kl_trace._operators.checked_values import CheckedValues
-from kl_trace._operators.random_numbers import Drawing, random_state
 
 ModelFunction = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 # The tensors of one run that are compared, each under a label such as "input 'x'".

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,10 +15,13 @@ from kl_trace._compat.torch_api import without_function_modes
 from kl_trace._example.example import Example
 from kl_trace._example.layout import dense_copy
 from kl_trace._interpreter.tape import run_tape
+from kl_trace._ir.operators import Goal
 from kl_trace._ir.tape import Tape
 from kl_trace._kernels.archs import choose_archs
 from kl_trace._kernels.compiler import Compiler, triton_settings
 from kl_trace._kernels.source import digest
+from kl_trace._onnx.aten import can_lower
+from kl_trace._passes.decompose import Rehearsal
 from kl_trace._sizes.declare import Axis, Declaration
 
 _PIECE = 1 << 20
@@ -50,7 +54,8 @@ class Retraced(torch.nn.Module):
         self._sizes = sizes
         example = Example(module, *arguments)
         compiler = Compiler(choose_archs(manifest.archs, example.device))
-        self._tracer = Tracer(example, _declaration(manifest.signature), compiler, generates=True)
+        goal = Goal(generates=True, oldest_arch=min(arch.number for arch in compiler.archs), runtime_has=can_lower)
+        self._tracer = Tracer(example, _declaration(manifest.signature), compiler, functools.partial(Rehearsal, goal))
         with WORLD, triton_settings(), torch.no_grad():
             try:
                 self._path = self._tracer.trace(sizes, {})

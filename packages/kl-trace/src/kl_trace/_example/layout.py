@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
@@ -127,8 +128,11 @@ def span(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.as_strided((_reach(tensor),), (1,))
 
 
+def reach(sizes: Sequence[Any], strides: Sequence[Any]) -> Any:
+    """How many elements of its storage a view spans, from its first to its last. The view must not be empty."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=False))
+
+
 def _reach(tensor: torch.Tensor) -> int:
     """The length of the tensor's `span`, in elements."""
-    if not tensor.numel():
-        return 0
-    return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return int(reach(tensor.shape, tensor.stride())) if tensor.numel() else 0

@@ -89,7 +89,19 @@ def place_of(frame: FrameType, line: int) -> str:
 
 def origin() -> str:
     """The user's line that is running now, as `file:line`."""
-    return next((place_of(frame, frame.f_lineno) for frame in user_frames()), "an unknown line")
+    pinned: str | None = getattr(_thread, "origin", None)
+    return pinned or next((place_of(frame, frame.f_lineno) for frame in user_frames()), "an unknown line")
+
+
+@contextlib.contextmanager
+def pinned_origin(place: str) -> Iterator[None]:
+    """Inside the block, `origin` gives `place`. That is for work on behalf of a line that has run already."""
+    outer = getattr(_thread, "origin", None)
+    _thread.origin = place
+    try:
+        yield
+    finally:
+        _thread.origin = outer
 
 
 def origin_of(error: BaseException) -> str:

@@ -12,6 +12,7 @@ from typing import Any
 
 from kl_core import Expr, TraceError, fold
 from kl_trace._capture.tracer import ExecutionPath
+from kl_trace._example.layout import reach
 from kl_trace._explore.coverage import Coverage
 from kl_trace._ir.call import Descriptor, Pointer
 from kl_trace._ir.tape import KernelLaunch, Operation, OptionalCopy, Ref, Write, leaves, writes
@@ -126,5 +127,5 @@ def _overlap(source: Ref, part: Ref | Expr, expr: ToExpr) -> Expr:
 
 
 def _span(ref: Ref, expr: ToExpr) -> tuple[Expr, Expr]:
-    reach = 1 + sum((size - 1) * stride for size, stride in zip(ref.sizes, ref.strides, strict=True))
-    return expr(ref.offset * ref.dtype.itemsize), expr((ref.offset + reach) * ref.dtype.itemsize)
+    end = ref.offset + reach(ref.sizes, ref.strides)
+    return expr(ref.offset * ref.dtype.itemsize), expr(end * ref.dtype.itemsize)

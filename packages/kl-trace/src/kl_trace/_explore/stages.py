@@ -14,12 +14,12 @@ from kl_trace._capture.real_runs import preserved
 from kl_trace._capture.tracer import Earlier, ExecutionPath, Failed, Tracer, ZeroNeedsOwnStages
 from kl_trace._compat.patches import Patches
 from kl_trace._compat.subclasses import active_modes
-from kl_trace._eager.launches import EagerLaunches
 from kl_trace._explore.autotune import exposed_constants
 from kl_trace._explore.branches import Branch, moved, trace_branches
+from kl_trace._interpreter.launches import EagerLaunches
 from kl_trace._interpreter.tape import run_tape
 from kl_trace._ir.cuts import with_values
-from kl_trace._passes.dead_code import remove_dead_code
+from kl_trace._ir.tape import live_events
 from kl_trace._sizes.points import Samples
 
 MAX_OTHER_STAGES = 32
@@ -163,7 +163,8 @@ def _real_values(node: StageNode) -> list[int] | None:
     path = node.example_path
     example = tracer.example
     expr = tracer.symbols.expr
-    tape = remove_dead_code(with_values(path.tape, path.reads))
+    tape = with_values(path.tape, path.reads)
+    tape = replace(tape, events=live_events(tape.events, tape.visible()))
     shapes = [tape.storages[storage].shape for launch in tape.launches for storage in launch.storages]
     elements = sum(math.prod(expr(size).integer(path.point) for size in shape) for shape in shapes)
     on_gpu = example.device.type == "cuda"

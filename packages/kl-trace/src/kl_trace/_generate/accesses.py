@@ -8,9 +8,9 @@ from kl_core import Expr, fold
 from kl_trace._generate.bounds import index_range, is_never_negative
 from kl_trace._generate.index import Index, Lookup, Var
 from kl_trace._generate.ops import Op
-from kl_trace._generate.sizes import at_most, plain
 from kl_trace._generate.target import Target
 from kl_trace._generate.values import FALSE, Inside, Value
+from kl_trace._sizes.arithmetic import at_most, plain
 from kl_trace._sizes.symbols import Size
 
 

@@ -11,7 +11,7 @@ import sympy
 from kl_core import Expr, Symbol
 from kl_trace._compat.torch_api import FloorDiv
 from kl_trace._generate.index import Atom, Div, Index, Mod
-from kl_trace._generate.sizes import at_most, floor_div, plain, quotient
+from kl_trace._sizes.arithmetic import at_most, floor_div, plain, quotient
 from kl_trace._sizes.symbols import Size, size_of
 
 Interval = tuple[float, float]

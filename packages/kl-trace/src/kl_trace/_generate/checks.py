@@ -15,12 +15,13 @@ from kl_core import FAULT_CHECK_BITS, FAULT_INDEX_LIMIT, TraceError
 from kl_trace._generate.index import ZERO, loops, of
 from kl_trace._generate.ops import Fold, Op
 from kl_trace._generate.program import Element, LoopProgram
-from kl_trace._generate.sizes import at_most, plain
 from kl_trace._generate.steps import BoundsCheck
 from kl_trace._generate.stores import Store
 from kl_trace._generate.values import FAULT_WORD, TensorBuffer, Value, all_of, constant, inside, load, scalar
-from kl_trace._ir.indices import IndexUse, unproved_indices, with_index
+from kl_trace._ir.indices import unproved_indices, with_index
+from kl_trace._ir.operators import IndexUse
 from kl_trace._ir.tape import Operation, Ref, new_tensor, whole
+from kl_trace._sizes.arithmetic import at_most, plain
 from kl_trace._sizes.symbols import Size
 
 

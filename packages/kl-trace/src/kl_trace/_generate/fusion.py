@@ -14,7 +14,6 @@ from kl_trace._generate.index import Lookup, Var, dense_axes, flatten, of, strid
 from kl_trace._generate.items import CheckPart, Item, PlainCopy
 from kl_trace._generate.ops import LIBDEVICE, Op
 from kl_trace._generate.rewrite import Rewrite, definition_at, find, walk
-from kl_trace._generate.sizes import volume
 from kl_trace._generate.steps import BoundsCheck, Define, Kept, PartialWrite, Step
 from kl_trace._generate.stores import Store
 from kl_trace._generate.target import Target
@@ -33,6 +32,7 @@ from kl_trace._generate.values import (
     Value,
     load,
 )
+from kl_trace._sizes.arithmetic import volume
 
 _MAX_NODES = 400  # The most values that one kernel takes in.
 _CHEAP_NODES = 48  # The most values of a definition that is computed in several places.

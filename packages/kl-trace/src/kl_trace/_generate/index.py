@@ -8,7 +8,7 @@ from typing import Any
 
 import sympy
 
-from kl_trace._generate.sizes import at_most, plain, quotient, volume
+from kl_trace._sizes.arithmetic import at_most, plain, quotient, volume
 from kl_trace._sizes.symbols import Size
 
 

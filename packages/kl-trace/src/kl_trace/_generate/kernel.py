@@ -15,7 +15,6 @@ from kl_trace._generate.helpers import helpers_of
 from kl_trace._generate.items import CheckPart, Item
 from kl_trace._generate.parameters import Role, Tiles
 from kl_trace._generate.rewrite import find, walk
-from kl_trace._generate.sizes import plain, volume
 from kl_trace._generate.target import Target
 from kl_trace._generate.templates.base import Part, TileConfig
 from kl_trace._generate.templates.rowwise import Elementwise, Reduction
@@ -24,6 +23,7 @@ from kl_trace._generate.widths import Widths, narrow_test
 from kl_trace._generate.writer import Writer
 from kl_trace._ir.call import Descriptor, KernelCall, Pointer, Varying
 from kl_trace._kernels.source import kernel_from_source
+from kl_trace._sizes.arithmetic import plain, volume
 from kl_trace._sizes.symbols import Size
 
 _HEADER = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"

@@ -19,7 +19,6 @@ from kl_trace._generate.casts import convert
 from kl_trace._generate.index import ZERO, Index, Var, flatten, loops, of, unflatten, weighted_sum
 from kl_trace._generate.ops import Fold, Op
 from kl_trace._generate.rewrite import Rewrite, find
-from kl_trace._generate.sizes import ceil_div, plain, volume
 from kl_trace._generate.steps import Define, Kept, PartialWrite, Step
 from kl_trace._generate.stores import Store
 from kl_trace._generate.target import Target
@@ -40,6 +39,7 @@ from kl_trace._generate.values import (
 )
 from kl_trace._ir.constants import view_of
 from kl_trace._ir.tape import Event, KernelLaunch, Operation, Ref, Tape, map_leaves, new_tensor, reads, writes
+from kl_trace._sizes.arithmetic import ceil_div, plain, volume
 from kl_trace._sizes.shape_env import dense_order
 from kl_trace._sizes.symbols import Size, size_of
 

@@ -10,8 +10,8 @@ import torch
 
 from kl_core import TRUE, Expr, TraceError
 from kl_trace._generate.bounds import Interval, interval
-from kl_trace._generate.sizes import next_power_of_2
 from kl_trace._kernels.archs import Arch
+from kl_trace._sizes.arithmetic import next_power_of_2
 from kl_trace._sizes.points import Array, Samples
 from kl_trace._sizes.symbols import Size
 

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 
 from kl_trace._generate.index import Div, Index, Mod, Var, dense_axes, loops, of, stride_along, unflatten
 from kl_trace._generate.rewrite import Rewrite, find, walk
-from kl_trace._generate.sizes import plain, quotient, volume
 from kl_trace._generate.stores import Store
 from kl_trace._generate.target import Target
 from kl_trace._generate.templates.base import Part, template_of
 from kl_trace._generate.templates.rowwise import Elementwise, Reduction
 from kl_trace._generate.values import Load, Local, Reduce, Sources, TemplateResult, TensorBuffer, Value, column, load
+from kl_trace._sizes.arithmetic import plain, quotient, volume
 
 _STREAMED = 1 << 16  # A weight with this many elements counts as large.
 

@@ -17,7 +17,7 @@ import torch
 
 from kl_trace._generate.index import Index, Lookup, Var, flatten
 from kl_trace._generate.ops import COMPARISONS, Fold, Op
-from kl_trace._generate.sizes import at_most, plain, volume
+from kl_trace._sizes.arithmetic import at_most, plain, volume
 from kl_trace._sizes.symbols import Size
 
 Number = bool | int | float

@@ -16,7 +16,6 @@ from kl_trace._generate.index import Atom, Div, Index, Lookup, Var, free_in
 from kl_trace._generate.ops import LIBDEVICE, Fold, Op
 from kl_trace._generate.parameters import FunctionParameter, Passed, Role
 from kl_trace._generate.rewrite import find, walk
-from kl_trace._generate.sizes import at_most, ceil_div, known_factor, plain
 from kl_trace._generate.stores import Store
 from kl_trace._generate.target import Target
 from kl_trace._generate.values import (
@@ -32,6 +31,7 @@ from kl_trace._generate.values import (
     Value,
 )
 from kl_trace._generate.widths import NARROW, Widths
+from kl_trace._sizes.arithmetic import at_most, ceil_div, known_factor, plain
 from kl_trace._sizes.symbols import Size
 
 _INFIX = {

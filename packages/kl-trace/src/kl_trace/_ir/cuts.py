@@ -21,6 +21,7 @@ from kl_trace._ir.tape import (
     Write,
     is_assertion,
     leaves,
+    live_events,
     new_tensor,
     reads,
     whole,
@@ -160,18 +161,12 @@ def from_event(tape: Tape, start: int, sizes: dict[str, Size], wanted: Set[int])
     storages that it needs of earlier stages.
     """
     earlier = made_before(tape, start)
-    live = tape.visible() | (wanted & earlier)
-    events: list[Event] = []
-    needed = {ref.storage for ref in tape.results}
-    for event in reversed(tape.events[start:]):
-        if is_assertion(event) or live.intersection(writes(event)):
-            live.update(reads(event))
-            needed.update(reads(event))
-            events.append(event)
+    events = live_events(tape.events[start:], tape.visible() | (wanted & earlier))
+    needed = {ref.storage for ref in tape.results}.union(*map(reads, events))
     storages = list(tape.storages)
     carried = sorted(earlier & needed)
     for storage in carried:
         storages[storage] = replace(storages[storage], kind="input", label=label_of(storage))
     storages += [Storage("input", torch.uint8, (size, 0), name) for name, size in sizes.items()]
     handed = (*range(len(tape.storages), len(storages)), *carried)
-    return replace(tape, storages=storages, events=events[::-1], copies=[], handed=handed)
+    return replace(tape, storages=storages, events=events, copies=[], handed=handed)

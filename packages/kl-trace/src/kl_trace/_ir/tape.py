@@ -6,7 +6,7 @@ Views leave no trace here. Each use of a tensor is a `Ref`: a storage, and how t
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeGuard, TypeVar
 
@@ -177,6 +177,17 @@ def writes(event: Event) -> list[int]:
 def is_assertion(event: Event) -> TypeGuard[Operation]:
     """Whether `event` is a `torch._assert_async` of a vector of one bool. It writes nothing, but is never dead."""
     return isinstance(event, Operation) and event.op is torch.ops.aten._assert_async.default
+
+
+def live_events(events: Sequence[Event], wanted: Set[int]) -> list[Event]:
+    """The events that an assertion or the final contents of the `wanted` storages depend on, in order."""
+    live = set(wanted)
+    found = []
+    for event in reversed(events):
+        if is_assertion(event) or live.intersection(writes(event)):
+            live.update(reads(event))
+            found.append(event)
+    return found[::-1]
 
 
 def follows_sizes(event: Operation | Write, storages: Sequence[Storage]) -> bool:

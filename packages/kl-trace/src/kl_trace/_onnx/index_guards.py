@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 
-from kl_trace._ir.indices import IndexUse, unproved_indices, with_index
+from kl_trace._ir.indices import unproved_indices, with_index
+from kl_trace._ir.operators import IndexUse
 from kl_trace._ir.tape import Operation
 from kl_trace._onnx.builder import Builder
 from kl_trace._onnx.graph import Dims, GraphValue

@@ -1,1 +1,10 @@
-"""What PyTorch's operators demand, and how those with no rule and no ONNX form are composed of others."""
+"""One file for each family of operators: what it demands, how it decomposes and is generated, and what ONNX lacks.
+
+Importing a family fills the registry, `kl_trace._ir.operators`. Each file here is imported, a new one too.
+"""
+
+import importlib
+import pkgutil
+
+for _family in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_family.name}")

@@ -9,15 +9,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kl_trace._capture.checked_values import ascend_to
+from kl_trace._capture.tensor_math import widened
 from kl_trace._compat import targets
 from kl_trace._compat.patches import Patches
 from kl_trace._compat.size_checks import require
-from kl_trace._operators.compositions import widened
+from kl_trace._ir.operators import Arguments, rejects, traces_function
+
+aten = torch.ops.aten
 
 _MEAN, _MAX = 1, 2
 
 
-def embedding_bag(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+@traces_function("embedding_bag")
+def _embedding_bag(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
     """Call `F.embedding_bag`, which checks its arguments and brings them into one form."""
     with Patches() as patches:
         patches.wrap(targets.EMBEDDING_BAG, lambda _, *given: (_bags(*given), None, None, None))
@@ -59,3 +64,11 @@ def _bags(
         members = bags.new_zeros(count + 1).index_add(0, bags, torch.ones_like(bags))
         totals = totals / (members + (members == 0))[:, None]
     return totals[:count].to(table.dtype, copy=True)
+
+
+@rejects(aten.embedding_bag, aten._embedding_bag, aten._embedding_bag_forward_only)
+def _bad_offsets(named: Arguments) -> str | None:
+    offsets = named["offsets"]
+    if offsets[:1].any() or not ascend_to(offsets, named["indices"].numel()):
+        return "offsets that do not ascend from 0 within its indices"
+    return None

@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kl_trace._capture.complex_numbers import Pair, parts, times
+from kl_trace._capture.tensor_math import widened
 from kl_trace._example.origin import refusal
-from kl_trace._operators.complex_numbers import Pair, formula, parts, times
-from kl_trace._operators.compositions import widened
+from kl_trace._ir.operators import decomposes, generating, on_complex, own_operator
 from kl_trace._sizes.symbols import size_of
 
 aten = torch.ops.aten
@@ -22,7 +23,6 @@ aten = torch.ops.aten
 Parts = Sequence[Tensor]
 """The real part, and the imaginary one if there is any."""
 
-TRANSFORMS = (aten._fft_r2c, aten._fft_c2c, aten._fft_c2r)
 _RADIX = 32
 _LONGEST_SUM = 4096
 
@@ -61,6 +61,21 @@ def _along_last_axis(z: Parts, sign: int) -> Parts:
     return [part.mT.flatten(-2) for part in z]
 
 
+def _by_pytorch(z: Parts, sign: int) -> list[Tensor]:
+    whole = torch.complex(*z) if len(z) == 2 else z[0]
+    found = torch.fft.fft(whole) if sign < 0 else torch.fft.ifft(whole, norm="forward")
+    return [part.contiguous() for part in parts(found)]
+
+
+_FOURIER = own_operator(
+    "fourier(Tensor[] parts, int sign) -> Tensor[]",
+    _by_pytorch,
+    lambda z, sign: [z[0].new_empty(z[0].shape) for _ in range(2)],
+)
+"""The transform along the last axis, with no normalisation. It gives the real and the imaginary part."""
+decomposes(_FOURIER, when=generating)(_along_last_axis)
+
+
 def _transform(z: Parts, axes: Sequence[int], normalization: int, sign: int) -> Parts:
     """The Fourier transform of `z` along `axes`. `sign` is -1 for the forward transform, and 1 for the inverse.
 
@@ -69,19 +84,19 @@ def _transform(z: Parts, axes: Sequence[int], normalization: int, sign: int) -> 
     z = [widened(part) for part in z]
     for axis in axes:
         scale = z[0].new_full((), z[0].shape[axis]) ** (-normalization / 2)
-        found = _along_last_axis([part.movedim(axis, -1) for part in z], sign)
+        found = _FOURIER([part.movedim(axis, -1) for part in z], sign)
         z = [part.movedim(-1, axis) * scale for part in found]
     return z
 
 
-@formula(aten._fft_c2c)
+@on_complex(aten._fft_c2c)
 def _complex_to_complex(
     result: torch.dtype, z: Tensor, axes: Sequence[int], normalization: int, forward: bool
 ) -> Parts:
     return _transform(parts(z), axes, normalization, -1 if forward else 1)
 
 
-@formula(aten._fft_r2c)
+@on_complex(aten._fft_r2c)
 def _real_to_complex(result: torch.dtype, x: Tensor, axes: Sequence[int], normalization: int, onesided: bool) -> Parts:
     *others, last = axes
     kept = x.shape[last] // 2 + 1 if onesided else x.shape[last]
@@ -92,7 +107,7 @@ def _real_to_complex(result: torch.dtype, x: Tensor, axes: Sequence[int], normal
     return _transform((real, imaginary), others, normalization, -1)
 
 
-@formula(aten._fft_c2r)
+@on_complex(aten._fft_c2r)
 def _complex_to_real(result: torch.dtype, z: Tensor, axes: Sequence[int], normalization: int, length: int) -> Tensor:
     """The missing half mirrors the given one, so in the real part each frequency with a mirror image counts twice."""
     *others, last = axes

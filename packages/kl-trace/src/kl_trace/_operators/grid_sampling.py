@@ -10,11 +10,13 @@ from __future__ import annotations
 import itertools
 from dataclasses import dataclass
 from functools import reduce
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from kl_trace._operators.compositions import composes, widened
+from kl_trace._capture.tensor_math import widened
+from kl_trace._ir.operators import decomposes, traced_as
 
 aten = torch.ops.aten
 
@@ -74,7 +76,7 @@ def _taps(coordinate: Tensor, axis: _Axis, mode: int) -> list[tuple[Tensor, Tens
     return [(lower, lower + 1 - place), (lower + 1, place - lower)]
 
 
-@composes(aten.grid_sampler_2d.default, aten.grid_sampler_3d.default)
+@decomposes(aten.grid_sampler_2d.default, aten.grid_sampler_3d.default)
 def _sample(source: Tensor, grid: Tensor, mode: int, padding: int, corners: bool) -> Tensor:
     sizes = source.shape[2:]
     coordinates = reversed(widened(grid)[:, None].unbind(-1))
@@ -102,3 +104,9 @@ def _sample(source: Tensor, grid: Tensor, mode: int, padding: int, corners: bool
         else:
             terms.append(torch.where(is_inside, value * share, 0))
     return reduce(torch.add, terms).to(source.dtype)
+
+
+@traced_as(aten.cudnn_grid_sampler.default)
+def _sample_as_cudnn(image: Tensor, grid: Tensor) -> Any:
+    """On a GPU, `grid_sample` calls this if it is bilinear, pads with zeros and aligns the corners."""
+    return aten.grid_sampler_2d(image, grid, interpolation_mode=0, padding_mode=0, align_corners=True)

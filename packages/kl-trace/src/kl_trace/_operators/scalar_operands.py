@@ -14,6 +14,8 @@ import torch
 from torch import Tensor
 
 from kl_trace._compat.torch_api import OpOverload, real_tensors, schema_of
+from kl_trace._ir.operators import Call, Goal, rewrites
+from kl_trace._ir.tape import Scalar, leaves
 from kl_trace._sizes.symbols import SYMBOLIC
 
 aten = torch.ops.aten
@@ -26,14 +28,8 @@ _OPERATORS = (
     *(aten.add, aten.sub, aten.rsub, aten.mul, aten.div, aten.floor_divide, aten.remainder, aten.fmod, aten.pow),
     *(aten.addcmul, aten.addcdiv, aten.atan2, aten.hypot, aten.logaddexp, aten.logaddexp2, aten.xlogy),
     *(aten.special_xlog1py, aten.nextafter, aten.logical_and, aten.logical_or, aten.logical_xor),
-    *(aten.hardshrink, aten.softshrink, aten.threshold),
+    *(aten.hardshrink, aten.softshrink, aten.threshold, aten.lerp.Tensor),
 )
-WITH_SCALARS = [
-    overload
-    for operator in _OPERATORS
-    for overload in (getattr(operator, name) for name in operator.overloads())
-    if not schema_of(overload).is_mutable
-] + [aten.lerp.Tensor]
 
 # By operator, the arguments that are not rounded. On a GPU, that holds only for a scalar that is on the host.
 _UNROUNDED_ON_CPU = {
@@ -50,12 +46,18 @@ _UNROUNDED_ON_GPU = {
 }
 
 
-def with_rounded_scalars(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+def _has_halves_and_scalars(call: Call, goal: Goal) -> bool:
+    has_scalar = bool(leaves(call.named, (int, float, Scalar))) or any(not ref.sizes for ref in call.operands)
+    return has_scalar and any(ref.dtype in _HALVES for ref in call.operands)
+
+
+@rewrites(*_OPERATORS, when=_has_halves_and_scalars)
+def _with_rounded_scalars(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     """The result of `op` on the scalars that eager's kernel sees, or `NotImplemented` if they are those already."""
     names = [argument.name for argument in schema_of(op).arguments]
     given = {**dict(zip(names, args, strict=False)), **kwargs}
     tensors = [value for value in given.values() if isinstance(value, Tensor)]
-    if not any(tensor.dtype in _HALVES for tensor in tensors) or (dtype := _common_type(tensors)) not in _HALVES:
+    if (dtype := _common_type(tensors)) not in _HALVES:
         return NotImplemented
     on_gpu = any(tensor.is_cuda for tensor in tensors)
     unrounded = (_UNROUNDED_ON_GPU if on_gpu else _UNROUNDED_ON_CPU).get(op.overloadpacket, ())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from kl_trace._ir.tape import Event, Tape, is_assertion, reads, writes
+from kl_trace._ir.tape import Tape, live_events
 
 
 def remove_dead_code(tape: Tape) -> Tape:
@@ -13,10 +13,4 @@ def remove_dead_code(tape: Tape) -> Tape:
     Requires: each launch lists all that it writes, since one that writes nothing is removed.
     Ensures: the other events keep their order, and the storages keep their numbers.
     """
-    live = tape.visible()
-    events: list[Event] = []
-    for event in reversed(tape.events):
-        if is_assertion(event) or live.intersection(writes(event)):
-            live.update(reads(event))
-            events.append(event)
-    return replace(tape, events=events[::-1])
+    return replace(tape, events=live_events(tape.events, tape.visible()))

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 
 from kl_trace._generate.checks import anchor_assertions
+from kl_trace._generate.events import add_event
 from kl_trace._generate.fusion import fuse
 from kl_trace._generate.items import CheckPart, PlainCopy
 from kl_trace._generate.kernel import GeneratedKernel, join_parts
 from kl_trace._generate.program import LoopProgram
-from kl_trace._generate.rules import add_event
 from kl_trace._generate.steps import Kept
 from kl_trace._generate.target import Target
 from kl_trace._generate.tuning import Tuner

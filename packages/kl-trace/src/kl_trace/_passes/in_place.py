@@ -5,8 +5,14 @@ from __future__ import annotations
 import collections
 from dataclasses import replace
 
-from kl_trace._generate.rules.indexing import is_scatter
+from kl_trace._ir.operators import about
 from kl_trace._ir.tape import Event, Operation, Tape, Write, reads
+
+
+def may_work_in_place(event: Operation) -> bool:
+    """Whether the operator's rule can write this event's result over its first argument."""
+    test = about(event.op).works_in_place
+    return test is not None and test(event)
 
 
 def scatter_in_place(tape: Tape) -> Tape:
@@ -20,7 +26,7 @@ def scatter_in_place(tape: Tape) -> Tape:
     events: list[Event] = []
     for event in tape.events:
         before = events[-1] if events else None
-        if isinstance(event, Write) and isinstance(before, Operation) and is_scatter(before):
+        if isinstance(event, Write) and isinstance(before, Operation) and may_work_in_place(before):
             copies_back = before.outputs == (event.source,) and before.args[0] == event.target
             if copies_back and readers[event.source.storage] == 1:
                 events[-1] = replace(before, outputs=(event.target,))

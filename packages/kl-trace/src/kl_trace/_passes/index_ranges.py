@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from kl_trace._ir.constants import view_of
-from kl_trace._ir.indices import IndexUse, unproved_indices
+from kl_trace._ir.indices import unproved_indices
+from kl_trace._ir.operators import IndexUse
 from kl_trace._ir.tape import Event, Operation, Ref, Scalar, Tape, writes
 from kl_trace._sizes.symbols import Size, product, size_of
 

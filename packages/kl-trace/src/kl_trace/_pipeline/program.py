@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 import torch
 
+import kl_trace._operators  # noqa: F401 (importing it fills the registry)
 from kl_core import Expr, KernelLensError, Manifest, Method, Stage, TraceError, UsageError, logger
 from kl_trace._capture.shims.compiler_output import follow_compiler_output
 from kl_trace._capture.tracer import Tracer
@@ -25,22 +26,26 @@ from kl_trace._example.replacements import Replacements
 from kl_trace._explore.aliasing import require_real_copies
 from kl_trace._explore.autotune import exposed_constants
 from kl_trace._explore.branches import MAX_GRAPHS, Branch, report_holes
-from kl_trace._explore.launches import LaunchPlan, compile_launches, plan_launches
+from kl_trace._explore.launches import LaunchPlan, compile_launches
 from kl_trace._explore.stages import StageNode, TracedMethod, trace_stages
-from kl_trace._generate.sizes import at_most
 from kl_trace._generate.target import Target
 from kl_trace._generate.tuning import Tuner
 from kl_trace._ir.indices import needs_check
+from kl_trace._ir.operators import Goal
 from kl_trace._ir.tape import Operation, Storage, Tape, writes
 from kl_trace._kernels.archs import choose_archs
 from kl_trace._kernels.compiler import Compiler, triton_settings
 from kl_trace._kernels.pdl import overlap_is_on
+from kl_trace._onnx.aten import can_lower
 from kl_trace._onnx.weights_file import WeightsFile
+from kl_trace._passes.decompose import Rehearsal, decompose_operators
 from kl_trace._passes.generate import Generator, schedule
-from kl_trace._passes.order import run_passes
+from kl_trace._passes.order import run_passes, with_options
 from kl_trace._pipeline.assemble import Assembled, Destination, assemble
 from kl_trace._pipeline.interface import Interface, interface_of
+from kl_trace._sizes.arithmetic import at_most
 from kl_trace._sizes.declare import declare, report_guess
+from kl_trace._sizes.shape_env import Guard, SizeEnv
 from kl_trace._sizes.symbols import Size, size_of
 from kl_trace._verify.replay_check import check_launches
 
@@ -106,9 +111,8 @@ def trace_program(model: Any, methods: Mapping[str, Method], folder: Path, setti
         traces = {}
         for name, example in examples.items():
             follow_compiler_output(patches, example.module)
-            tracer = Tracer(
-                example, declarations[name], compiler, bool(settings.optimize), may_read=settings.host_reads
-            )
+            rehearsal = functools.partial(Rehearsal, _goal(compiler, generates=bool(settings.optimize)))
+            tracer = Tracer(example, declarations[name], compiler, rehearsal, may_read=settings.host_reads)
             traces[name] = trace_stages(tracer, on_target, MAX_GRAPHS)
             if tracer.declaration.guessed:
                 report_guess(example, tracer.declaration)
@@ -224,7 +228,7 @@ def _finish(job: _GraphJob, method: str, settings: Settings) -> Traced:
     path = job.branch.example_path
     may_be_plain = settings.optimize == "auto" and not path.tape.launches and job.stage is None
     made = _plain_graph(job) if may_be_plain else None
-    made = made or _build(job)
+    made = made or _build(job, generates=bool(settings.optimize))
     generated = {at: launch for at, (launch, _) in made.launches.items() if at not in plan.groups}
     if settings.validate and job.on_target and (job.stage is None or job.is_real):
         specs = {at: spec for at, (_, spec) in made.launches.items() if at not in generated}
@@ -267,10 +271,22 @@ def _describe_device(tracer: Tracer) -> str:
     return f"{arch.name}, {arch.processors} SMs"
 
 
-def _build(job: _GraphJob, *, gpu_only: bool = False) -> Assembled:
+def _goal(compiler: Compiler, *, generates: bool) -> Goal:
+    return Goal(generates, min(arch.number for arch in compiler.archs), can_lower)
+
+
+def _decomposing(branch: Branch, *, generates: bool, require: Callable[[Guard], None]) -> Callable[[Tape], Tape]:
+    """The pass that decomposes the operators of a branch's tape."""
+    tracer = branch.tracer
+    env = SizeEnv(tracer.symbols, tracer.declaration, branch.example_path.point, exact=tracer.exact)
+    return with_options(decompose_operators, env=env, goal=_goal(tracer.compiler, generates=generates), require=require)
+
+
+def _build(job: _GraphJob, *, generates: bool, gpu_only: bool = False) -> Assembled:
     """Run the passes on the job's tape, and write its graph.
 
-    With `gpu_only`, the graph gets no generated kernel, and is refused unless the runtime can run it all on the GPU.
+    Unless it `generates` kernels, only the checks get some. With `gpu_only` it gets none at all, and is refused unless
+    the runtime can run it all on the GPU, at all sizes that the branch has.
     """
     tracer = job.branch.tracer
     plan = job.branch.plan
@@ -285,11 +301,19 @@ def _build(job: _GraphJob, *, gpu_only: bool = False) -> Assembled:
     tape = _with_states(job.interface.tape, job.states)
     generator = None
     if not gpu_only:
-        logger.info("Generating kernels" if tracer.generates else "Generating the checks")
+        logger.info("Generating kernels" if generates else "Generating the checks")
         target = _target(tracer, plan)
         tuner = Tuner(target, tracer.compiler, timed=job.on_target)
-        generator = Generator(target, tuner, len(plan.groups), only_checks=not tracer.generates)
-    tape = run_passes(tape, generator, functools.partial(_at_most, tracer, plan))
+        generator = Generator(target, tuner, len(plan.groups), only_checks=not generates)
+
+    def require(guard: Guard) -> None:
+        if gpu_only and not coverage.samples.always(guard.holds, coverage.mask):
+            raise TraceError(f"In a plain graph, {guard.origin} needs {guard.holds}.", "Let it be generated.")
+        if not coverage.holds(guard.holds, guard.origin):
+            coverage.require(guard.holds, guard.origin)
+
+    decompose = _decomposing(job.branch, generates=generates, require=require)
+    tape = run_passes(tape, decompose, generator, functools.partial(_at_most, tracer, plan))
     if gpu_only:
         _require_no_check(tape)
     generated = compile_launches(tracer.compiler, coverage, [one for one in tape.launches if one.id not in plan.groups])
@@ -319,24 +343,22 @@ def _plain_graph(job: _GraphJob) -> Assembled | None:
     """Write a model with no launch as a graph that needs no plugin. None if the runtime's operators fall short."""
     tracer = job.branch.tracer
     plan = job.branch.plan
-    plain = Tracer(tracer.example, tracer.declaration, tracer.compiler, generates=False)
+    # What a failed attempt has required of the sizes must not narrow the generated graph.
+    coverage = replace(plan.coverage, conditions=list(plan.coverage.conditions))
+    branch = replace(job.branch, plan=replace(plan, coverage=coverage))
     try:
-        branch = Branch(plain, plan_launches(plain, on_target=False))
-        for condition in branch.coverage.conditions:
-            if not plan.coverage.samples.always(condition.holds, plan.coverage.mask):
-                raise TraceError(f"In a plain graph, {condition.origin} needs {condition.holds}.", "Generate it.")
-        interface = interface_of(plain, branch.example_path)
-        made = _build(replace(job, branch=branch, interface=interface, on_target=False), gpu_only=True)
+        made = _build(replace(job, branch=branch), generates=False, gpu_only=True)
     except TraceError as error:
         logger.info("%s So the model gets generated kernels.", error.cause)
         return None
     if logger.isEnabledFor(logging.INFO):
+        decompose = _decomposing(job.branch, generates=True, require=lambda guard: None)
         tape = job.branch.tape
         logger.info(
             "The model launches no kernel, so it keeps a plain graph that needs no plugin. "
             "optimize=True would run its %d operators as %d kernels.",
             sum(isinstance(event, Operation) for event in tape.events),
-            len(schedule(run_passes(tape, None), _target(tracer, plan)).items),
+            len(schedule(run_passes(tape, decompose, None), _target(tracer, plan)).items),
         )
     return made
 

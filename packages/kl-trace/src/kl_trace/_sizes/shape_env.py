@@ -87,7 +87,7 @@ class SizeEnv(ShapeEnv):
         self.symbols = symbols
         self.point = dict(point)
         self.exact = exact
-        self._automatic = declaration.automatic
+        self.declaration = declaration
         self.assumed: dict[Expr, Guard] = {}
         self.operators: list[str] = []
         self.reads = set(declaration.reads)
@@ -115,6 +115,29 @@ class SizeEnv(ShapeEnv):
             self.add_backed_var_to_val(symbol, hint)
             self.var_to_range[symbol] = ValueRanges(low, high)
         return self.create_symintnode(symbol, hint=hint)
+
+    def fork(self) -> SizeEnv:
+        """An environment for the same sizes at the same point, which has assumed nothing yet."""
+        return SizeEnv(self.symbols, self.declaration, self.point, exact=self.exact)
+
+    def symbolic(self, value: Any) -> Any:
+        """The `SymInt`, `SymFloat` or `SymBool` for a size or a number on a tape. It is the inverse of `size_of`."""
+        if not isinstance(value, sympy.Basic):
+            return value
+        for symbol in value.free_symbols - self.var_to_range.keys():  # Another environment has defined it.
+            self.define(self.symbols.expr(symbol), 1 if symbol.is_positive else 0, 2**62)
+        meaning = self.symbols.expr(value)
+        if not isinstance(value, sympy.Expr):
+            return self.create_symboolnode(value)
+        if meaning.is_float:
+            return self.create_symfloatnode(value, hint=meaning.evaluate(self.point))
+        return self.create_symintnode(value, hint=meaning.integer(self.point))
+
+    def adopt(self, guard: Guard) -> None:
+        """Assume what a fork has assumed."""
+        if guard.fixed is not None and guard.holds not in self.assumed:
+            self.before_fixing(guard.fixed)
+        self.assume(guard.holds, guard.fixed)
 
     def define_unread(self, symbol: Symbol) -> Any:
         """A `SymInt` for a value that the host has yet to read. A question about it raises `NeedsValue`."""
@@ -220,7 +243,7 @@ class SizeEnv(ShapeEnv):
         if not default and self.operators[-1].partition(".")[0] not in _LAYOUT_ONLY:
             return False
         differs = self.symbols.expr(question)
-        return not differs.symbols & self._automatic or bool(differs.evaluate(self.point))
+        return not differs.symbols & self.declaration.automatic or bool(differs.evaluate(self.point))
 
     def _generalise(self, question: Any, orders: bool) -> Any:
         """The question, with each relation that only asks whether a size is above 1 replaced by its answer.

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-from kl_trace._eager.memory import bits_of
+from kl_trace._interpreter.memory import bits_of
 
 # The limit on `mean_error`. Normally distributed values reach it at a relative L2 error of about 19%, and zeros in
 # their place score 0.45.

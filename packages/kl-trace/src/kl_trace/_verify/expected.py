@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from kl_trace._eager.memory import bits_of
 from kl_trace._eager.modes import Disturbance
 from kl_trace._eager.module import Rejected, Values
+from kl_trace._interpreter.memory import bits_of
 from kl_trace._verify.ceiling import CEILING, exceeds_ceiling, mean_error, places_to_sample, sample_of, typical
 
 # The difference that is always accepted, relative to an element's magnitude plus the tensor's typical magnitude.

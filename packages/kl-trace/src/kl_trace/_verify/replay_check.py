@@ -25,8 +25,8 @@ from kl_trace._capture.tracer import ExecutionPath, Tracer
 from kl_trace._compat import targets
 from kl_trace._compat.patches import Patches
 from kl_trace._compat.triton_api import Autotuner, JITFunction
-from kl_trace._eager.memory import storages_of
 from kl_trace._example.origin import origin, origin_of
+from kl_trace._interpreter.memory import storages_of
 from kl_trace._ir.call import KernelCall, Varying, identify, map_arguments
 from kl_trace._kernels.launcher import Launcher
 

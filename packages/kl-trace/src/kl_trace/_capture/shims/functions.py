@@ -17,19 +17,17 @@ from kl_trace._capture.questions.addresses import Address, StorageHandle
 from kl_trace._capture.questions.identity import Identity
 from kl_trace._capture.questions.layout import LayoutQuestions
 from kl_trace._capture.recorder import Recorder, keeping_sizes_symbolic
-from kl_trace._capture.shims.attention import attend
 from kl_trace._capture.shims.compiler_output import reinterpreted
 from kl_trace._capture.shims.no_gpu import kept_on_cpu, pretended_answer
-from kl_trace._capture.shims.recurrent import run_layers
 from kl_trace._capture.shims.size_arguments import holds_sizes, select_by_sizes, tensor_of_sizes, with_numbers
+from kl_trace._compat import targets
+from kl_trace._compat.patches import Patches
 from kl_trace._compat.subclasses import without_subclasses
 from kl_trace._compat.torch_api import FakeTensor, python_kernel, real_tensors
 from kl_trace._example.origin import asker_behind, refusal, trace_only
-from kl_trace._ir.recurrence import GATES
+from kl_trace._ir.operators import function_form
 from kl_trace._ir.tape import map_leaves
-from kl_trace._operators.embedding_bag import embedding_bag
-from kl_trace._operators.interpolation import interpolate
-from kl_trace._operators.margin_losses import is_margin_loss
+from kl_trace._sizes.shape_env import SizeEnv
 
 __all__ = ["Address", "Functions"]
 
@@ -110,6 +108,7 @@ class Functions(TorchFunctionMode):
 
     def _call(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         recorder = self._recorder
+        stem = name.partition(".")[0]  # An exported program calls overloads, such as `one_hot.default`.
         if self._pretend:
             if (answer := pretended_answer(name, args)) is not NotImplemented:
                 return answer
@@ -129,21 +128,15 @@ class Functions(TorchFunctionMode):
         if (body := python_kernel(func, args, kwargs)) is not None:
             with self, recorder.env.inside(None):
                 return body(*args, **kwargs)
-        if name == "scaled_dot_product_attention.default":  # As an exported program calls it.
-            name = "scaled_dot_product_attention"
         if name in ("__getitem__", "__setitem__"):
             args = (args[0], with_numbers(args[1]), *args[2:])
-        elif name == "one_hot":
+        elif stem == "one_hot":
             args = _with_class_count(*args, **kwargs)
             kwargs = {}
         elif name == "_assert_scalar.default" and recorder.env.follows_from_bounds(args[0]):
             return None  # An exported program asserts the bounds of each size that depends on the data.
-        if name != "scaled_dot_product_attention":
-            args = tuple(map(_decided, args))
-            kwargs = {key: _decided(value) for key, value in kwargs.items()}
-        if is_margin_loss(name):
-            with recorder.env.inside(name):
-                return func(*args, **kwargs)
+        args = tuple(map(_decided, args))
+        kwargs = {key: _decided(value) for key, value in kwargs.items()}
         with recorder.env.inside(name), keeping_sizes_symbolic():
             if name in ("__getitem__", "__setitem__"):
                 args = (*select_by_sizes(*args[:2]), *args[2:])
@@ -153,18 +146,10 @@ class Functions(TorchFunctionMode):
                 return tensor_of_sizes(
                     args[1], kwargs.get("dtype") or args[0].dtype, kwargs.get("device") or args[0].device
                 )
-            if name == "scaled_dot_product_attention":
-                return attend(recorder, *args, **kwargs)
-            if name in GATES and (results := run_layers(recorder, name, *args)) is not NotImplemented:
-                return results
             if name in ("_reinterpret_tensor", "_reinterpret_tensor.default"):  # Its schema would fix the sizes.
                 return reinterpreted(*args, *kwargs.values())
-            if name == "one_hot":
-                return _one_hot(*args, **kwargs)
-            if func is torch.nn.functional.interpolate:
-                return interpolate(func, *args, **kwargs)
-            if func is torch.nn.functional.embedding_bag:
-                return embedding_bag(func, *args, **kwargs)
+            if (form := function_form(stem)) is not None:
+                return form(func, *args, **kwargs)
             return func(*args, **kwargs)
 
 
@@ -182,9 +167,16 @@ def _with_class_count(tensor: torch.Tensor, num_classes: Any = -1) -> tuple[torc
     return tensor, tensor.max().relu().item() + 1 if is_open else num_classes
 
 
-def _one_hot(tensor: torch.Tensor, num_classes: int) -> torch.Tensor:
-    """`one_hot` as a lookup, whose indices are checked. On fake tensors it is a comparison, which accepts any class."""
-    if tensor.dtype != torch.int64 or (isinstance(num_classes, int) and num_classes < 1):
-        return torch.nn.functional.one_hot(tensor, num_classes)
-    numbers = torch.arange(1, num_classes + 1, device=tensor.device)
-    return (torch.nn.functional.embedding(tensor, numbers[:, None]) == numbers).long()
+def patch_attention(patches: Patches, env: SizeEnv) -> None:
+    """Catch the calls of `scaled_dot_product_attention` that never reach `Functions`.
+
+    Those come from PyTorch's own layers, or have a test on a size as a flag.
+    """
+    form = function_form("scaled_dot_product_attention")
+    assert form is not None
+
+    def patched(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = map_leaves((args, kwargs), torch.SymBool, bool)
+        return form(original, *args, **kwargs) if env.operators else original(*args, **kwargs)
+
+    patches.wrap(targets.ATTENTION, patched)

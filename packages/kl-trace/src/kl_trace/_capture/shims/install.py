@@ -13,22 +13,21 @@ from kl_trace._capture.questions.contrary import Contrary
 from kl_trace._capture.questions.identity import Identity
 from kl_trace._capture.questions.layout import LayoutQuestions
 from kl_trace._capture.recorder import Recorder
-from kl_trace._capture.shims.attention import patch_attention
 from kl_trace._capture.shims.compiler_output import refuse_tuned_launchers
 from kl_trace._capture.shims.compiling import Answers
 from kl_trace._capture.shims.eager_types import EagerTypes
 from kl_trace._capture.shims.flex_attention import patch_flex_attention
-from kl_trace._capture.shims.functions import Functions
+from kl_trace._capture.shims.functions import Functions, patch_attention
 from kl_trace._capture.shims.host_math import patch_host_math
 from kl_trace._capture.shims.no_gpu import pretend_gpu, refuse_cuda_autocast
 from kl_trace._capture.shims.other_names import OtherNames
 from kl_trace._capture.shims.outside_world import OutsideWorld
+from kl_trace._capture.shims.size_arguments import patch_norm_checks
 from kl_trace._capture.shims.stock_encoder import patch_stock_encoder
 from kl_trace._capture.shims.tracer_types import TracerTypes
 from kl_trace._compat import targets
 from kl_trace._compat.patches import Patches
 from kl_trace._kernels.archs import Arch
-from kl_trace._operators.size_relations import patch_norm_checks
 
 
 def install_shims(patches: Patches, recorder: Recorder, arch: Arch, *, pretend: bool) -> None:
@@ -41,7 +40,7 @@ def install_shims(patches: Patches, recorder: Recorder, arch: Arch, *, pretend: 
     if pretend:
         refuse_cuda_autocast(patches)
     patch_host_math(patches, recorder.env)
-    patch_attention(patches, recorder)
+    patch_attention(patches, recorder.env)
     patch_flex_attention(patches, recorder)
     patch_stock_encoder(patches)
     patch_norm_checks(patches)

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from kl_trace._compat.patches import Patches
+from kl_trace._compat.size_checks import VERIFY_BATCH_SIZE, VERIFY_SPATIAL_SIZE, require
 from kl_trace._ir.tape import leaves
 
 
@@ -62,3 +66,16 @@ def _is_numbers(data: Any) -> bool:
     if isinstance(data, (tuple, list)):
         return bool(data) and all(map(_is_numbers, data))
     return isinstance(data, (int, float, torch.SymInt, torch.SymFloat))
+
+
+def patch_norm_checks(patches: Patches) -> None:
+    """Make a guard of the norms' demand for more than one value.
+
+    PyTorch checks it with a plain `if`, which the tracer would answer with "no size is 1".
+    """
+
+    def require_several(sizes: Sequence[Any]) -> None:
+        require(math.prod(sizes) != 1, lambda: "a norm needs more than 1 value for each channel")
+
+    patches.wrap(VERIFY_BATCH_SIZE, lambda _, shape: require_several([shape[0], *shape[2:]]))
+    patches.wrap(VERIFY_SPATIAL_SIZE, lambda _, shape: require_several(shape[2:]))

@@ -11,12 +11,12 @@ import torch
 from kl_trace._generate.index import Var, of, stride_along
 from kl_trace._generate.ops import Fold
 from kl_trace._generate.rewrite import Rewrite
-from kl_trace._generate.sizes import ceil_div, next_power_of_2, plain, volume
 from kl_trace._generate.stores import Store
 from kl_trace._generate.target import Target
 from kl_trace._generate.templates.base import Part, Point, Template, TileConfig
 from kl_trace._generate.values import TRUE, Constant, Load, Local, TensorBuffer, Value
 from kl_trace._generate.writer import Writer
+from kl_trace._sizes.arithmetic import ceil_div, next_power_of_2, plain, volume
 from kl_trace._sizes.symbols import Size
 
 FEW_QUERIES = 16

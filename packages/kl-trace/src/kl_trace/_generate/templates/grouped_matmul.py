@@ -9,7 +9,6 @@ import torch
 
 from kl_trace._generate.checks import report
 from kl_trace._generate.index import Var
-from kl_trace._generate.sizes import ceil_div, next_power_of_2, volume
 from kl_trace._generate.stores import Store
 from kl_trace._generate.target import Target
 from kl_trace._generate.templates.base import Part, Point, TileConfig
@@ -17,6 +16,7 @@ from kl_trace._generate.templates.matmul import Product
 from kl_trace._generate.templates.matmul_configs import LAST_RESORT
 from kl_trace._generate.values import Local, Value
 from kl_trace._generate.writer import Writer
+from kl_trace._sizes.arithmetic import ceil_div, next_power_of_2, volume
 from kl_trace._sizes.symbols import Size
 
 # A key is the most rows that the average group has. Each shape is a count of warps, and a tile's rows, columns, depth.

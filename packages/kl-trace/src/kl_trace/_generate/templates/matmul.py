@@ -9,13 +9,13 @@ import torch
 from kl_trace._generate.index import Div, Index, Mod, Var, of, stride_along
 from kl_trace._generate.parameters import Role, Tiles
 from kl_trace._generate.rewrite import Rewrite, find
-from kl_trace._generate.sizes import ceil_div, known_factor, next_power_of_2, power_of_2_factor, volume
 from kl_trace._generate.stores import Store
 from kl_trace._generate.target import Target
 from kl_trace._generate.templates.base import Part, Point, Template, TileConfig
 from kl_trace._generate.templates.matmul_configs import FEW_ROWS, FULL_TILE, LAST_RESORT, ProductSizes, row_limits
 from kl_trace._generate.values import TRUE, Load, Local, TensorBuffer, Value
 from kl_trace._generate.writer import Writer
+from kl_trace._sizes.arithmetic import ceil_div, known_factor, next_power_of_2, power_of_2_factor, volume
 from kl_trace._sizes.symbols import Size
 
 _GROUP = 8  # Programs that run together share this many blocks of rows, which keeps both operands in the cache.

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from kl_trace._generate.sizes import next_power_of_2
 from kl_trace._generate.target import Target
 from kl_trace._generate.templates.base import TileConfig
+from kl_trace._sizes.arithmetic import next_power_of_2
 
 FEW_ROWS = 32
 FULL_TILE = 128 * 128

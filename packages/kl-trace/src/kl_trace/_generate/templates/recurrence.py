@@ -8,12 +8,12 @@ import torch
 
 from kl_trace._generate.index import ZERO, Var
 from kl_trace._generate.rewrite import Rewrite
-from kl_trace._generate.sizes import next_power_of_2
 from kl_trace._generate.stores import Store
 from kl_trace._generate.target import Target
 from kl_trace._generate.templates.base import Part, Point, Template, TileConfig
 from kl_trace._generate.values import Value
 from kl_trace._generate.writer import Writer, type_name
+from kl_trace._sizes.arithmetic import next_power_of_2
 from kl_trace._sizes.symbols import Size
 
 _TILE = 4096
@@ -35,7 +35,7 @@ _STEPS = {
 class Recurrence(Template):
     """The template of a recurrent layer.
 
-    Its axes are those of `RECUR`'s result: the step, the batch, the part of the state (hidden or cell), and the unit.
+    Its axes are those of its result: the step, the batch, the part of the state (hidden or cell), and the unit.
     The weight takes the unit `source` to a `gate` of a unit. A config's blocks are the sources and the units of a tile
     of weights.
     """
@@ -43,7 +43,7 @@ class Recurrence(Template):
     contracts = True
 
     def __init__(self, kind: str, axes: tuple[Var, ...], gate: Var, source: Var, operands: Sequence[Value]) -> None:
-        """`operands` are `RECUR`'s: what the input adds to each gate, the weight, the bias and the first state."""
+        """`operands` are the operator's: what the input adds to each gate, the weight, the bias and the first state."""
         self.axes = axes
         self.tiles = tuple(operands[:2])
         self.extras = tuple(operands[2:])

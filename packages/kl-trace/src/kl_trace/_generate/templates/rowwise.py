@@ -15,12 +15,12 @@ from kl_core import Expr
 from kl_trace._generate.index import Var
 from kl_trace._generate.ops import Fold, Op
 from kl_trace._generate.rewrite import find, walk
-from kl_trace._generate.sizes import ceil_div, known_factor, next_power_of_2, power_of_2_factor, volume
 from kl_trace._generate.stores import Store
 from kl_trace._generate.target import Target
 from kl_trace._generate.templates.base import Part, Point, Template, TileConfig
 from kl_trace._generate.values import Reduce, Value, lowest, neutral
 from kl_trace._generate.writer import Writer, arithmetic, type_name
+from kl_trace._sizes.arithmetic import ceil_div, known_factor, next_power_of_2, power_of_2_factor, volume
 from kl_trace._sizes.symbols import Size
 
 # The most columns that a program holds in registers, for a fixed and for a dynamic length.

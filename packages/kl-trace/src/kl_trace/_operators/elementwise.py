@@ -8,36 +8,24 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from kl_trace._compat.torch_api import schema_of
 from kl_trace._generate.casts import convert
 from kl_trace._generate.ops import LIBDEVICE, Op
 from kl_trace._generate.program import IndexedView, Indices, LoopProgram
-from kl_trace._generate.rules.registry import rule
-from kl_trace._generate.values import FALSE, Constant, Value, bitcast, computed_in, constant, index_value, scalar, where
+from kl_trace._generate.values import FALSE, Constant, Value, bitcast, computed_in, constant, scalar, where
+from kl_trace._ir.operators import Call, generated_in_parts, onnx_fault, rule, traced_as
 from kl_trace._ir.tape import Operation, Ref
+from kl_trace._operators.arguments import common_type
+from kl_trace._sizes.symbols import SYMBOLIC
 
-aten, prims = torch.ops.aten, torch.ops.prims
+aten = torch.ops.aten
+
 
 Formula = Callable[..., Value]
 _MASKS = {"condition", "mask"}
 _TESTS = {"eq", "ne", "lt", "le", "gt", "ge"}
-
-
-def common_type(p: LoopProgram, operands: list[Any]) -> torch.dtype:
-    """The type that PyTorch promotes these operands to."""
-
-    def stand_in(operand: Any) -> Any:
-        if isinstance(operand, IndexedView):
-            return torch.empty([1] * operand.rank, dtype=operand.dtype, device="meta")
-        if isinstance(operand, (int, float)):
-            return operand
-        return 1.0 if p.target.expr(operand).is_float else 1
-
-    tensors = [operand.dtype for operand in operands if isinstance(operand, IndexedView)]
-    if tensors[0].is_floating_point and tensors[0].itemsize == 1:  # PyTorch promotes no float8.
-        return tensors[0]
-    return torch.result_type(stand_in(operands[0]), stand_in(operands[-1]))
 
 
 def _is_operand(slot: torch.Argument, given: Any) -> bool:
@@ -287,35 +275,58 @@ for _name, _function in _FORMULAS.items():
 rule(aten.where.self)(functools.partial(_elementwise, where))
 
 
-@rule(aten.clone.default, aten._to_copy.default, aten.lift_fresh_copy.default, prims.convert_element_type.default)
-def _copy(p: LoopProgram, out: Ref, x: IndexedView, *_: Any) -> None:
-    p.assign(out, x.at)
+@traced_as(aten.pow.Tensor_Scalar)
+def _power_of_a_size(base: Tensor, exponent: Any) -> Any:
+    """PyTorch would ask whether the exponent is one of those that it has a shortcut for."""
+    if not isinstance(exponent, SYMBOLIC):
+        return NotImplemented
+    whole = isinstance(exponent, torch.SymInt) and not base.is_floating_point()
+    number: Any = exponent
+    dtype = base.dtype if whole else torch.promote_types(base.dtype, torch.float32)
+    return base.pow(base.new_full((), number, dtype=dtype))
 
 
-@rule(aten.copy.default)
-def _copy_over(p: LoopProgram, out: Ref, old: IndexedView, x: IndexedView, *_: Any) -> None:
-    p.assign(out, lambda at: p.read(x, at, out.sizes))
+generated_in_parts(
+    aten.glu,
+    aten._prelu_kernel,
+    aten.log_sigmoid_forward,
+    aten.hardswish,
+    aten.hardsigmoid,
+    aten.hardtanh,
+    aten.leaky_relu,
+)
+generated_in_parts(aten.elu, aten.celu, aten.mish, aten.softplus, aten.threshold, aten.softshrink, aten.hardshrink)
 
 
-@rule(aten.full.default)
-def _full(p: LoopProgram, out: Ref, sizes: Any, number: Any, *_: Any) -> None:
-    p.assign(out, lambda at: scalar(number, out.dtype if isinstance(number, (int, float)) else computed_in(out.dtype)))
+def _rounds_the_quotient(call: Call) -> bool:
+    mode = call.named.get("rounding_mode")
+    return mode == "floor" or (mode == "trunc" and not call.gives_floats)
 
 
-@rule(aten.arange.default, aten.arange.start, aten.arange.start_step, prims.iota.default)
-def _arange(p: LoopProgram, out: Ref, *_: Any) -> None:
-    assert isinstance(p.event, Operation)
-    arguments = p.event.arguments
-    start, step = (getattr(given, "value", given) for given in (arguments.get("start", 0), arguments.get("step", 1)))
-    if not (p.target.expr(start).is_float or p.target.expr(step).is_float):
-        wide = torch.int64
-    elif out.dtype.is_floating_point:
-        wide = computed_in(out.dtype)
-    else:
-        wide = torch.float64
+def _has_one_limit(call: Call) -> bool:
+    return call.on_floats and None in (call.named.get("min"), call.named.get("max"))
 
-    def element(at: Indices) -> Value:
-        steps = index_value(at[0], wide) * scalar(step, wide)
-        return steps if start == 0 else steps + scalar(start, wide)
 
-    p.assign(out, element)
+onnx_fault(
+    "is wrong at a NaN",
+    aten.angle,
+    aten.heaviside,
+    aten.logit,
+    aten.sgn,
+    aten.sign,
+    aten.xlogy,
+    when=lambda call: call.on_floats,
+)
+onnx_fault("is wrong at an infinity", aten.lerp, aten._prelu_kernel)
+onnx_fault("is NaN at 0", aten.sinc)
+onnx_fault("rounds integers", aten.pow, when=lambda call: not call.gives_floats and call.first.dtype != torch.bool)
+onnx_fault("rounds the quotient", aten.div, when=_rounds_the_quotient)
+onnx_fault(
+    "rounds the quotient", aten.floor_divide, aten.remainder, when=lambda call: call.gives_floats or call.takes_a_size
+)
+onnx_fault("takes no dynamic size", aten.fmod, when=lambda call: call.takes_a_size)
+onnx_fault("takes no integers", aten.round, aten.trunc, when=lambda call: not call.on_floats)
+onnx_fault("loses the digits of small numbers", aten.erfc, aten.special_erfcx)
+onnx_fault("is wrong on the axes", aten.atan2)
+onnx_fault("overflows", aten.logaddexp, aten.logaddexp2)
+onnx_fault("makes an infinity finite", aten.clamp, aten.clamp_min, aten.clamp_max, when=_has_one_limit)

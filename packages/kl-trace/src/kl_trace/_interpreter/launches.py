@@ -16,10 +16,10 @@ from kl_trace._compat import interpreter
 from kl_trace._compat.patches import Patches
 from kl_trace._compat.torch_api import real_tensors
 from kl_trace._compat.triton_api import Autotuner, Config, JITFunction, MockTensor, TensorDescriptor, mangle_type, tl
-from kl_trace._eager.memory import storages_of
 from kl_trace._example.example import dtype_name
 from kl_trace._example.origin import origin
 from kl_trace._interpreter.kernel import InterpretedKernel
+from kl_trace._interpreter.memory import storages_of
 from kl_trace._ir.call import KernelCall, Pointer, map_arguments
 from kl_trace._kernels.compiler import Compiler
 

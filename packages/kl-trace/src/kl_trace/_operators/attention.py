@@ -9,18 +9,22 @@ from typing import Any
 
 import sympy
 import torch
+from torch import Tensor
 
 from kl_core import Expr
+from kl_trace._example.origin import refusal
 from kl_trace._generate.index import ZERO, Index, flatten, loops, of, unflatten
 from kl_trace._generate.ops import Fold, Op
 from kl_trace._generate.program import Element, IndexedView, Indices, LoopProgram
-from kl_trace._generate.rules.elementwise import exp
-from kl_trace._generate.rules.registry import rule
-from kl_trace._generate.sizes import ceil_div, floor_div, plain, volume
 from kl_trace._generate.templates.attention import Attention, Window
 from kl_trace._generate.values import TRUE, TemplateResult, TensorBuffer, Value, constant, index_value, scalar, where
-from kl_trace._ir.tape import Ref
+from kl_trace._ir.operators import Call, Goal, WhenEmpty, decomposes, own_operator, rule, traces_function, when_empty
+from kl_trace._ir.tape import Ref, map_leaves
+from kl_trace._operators.elementwise import exp
+from kl_trace._sizes.arithmetic import ceil_div, floor_div, plain, volume
 from kl_trace._sizes.symbols import Size, size_of
+
+aten = torch.ops.aten
 
 _MAX_HEAD_SIZE = 256
 _MAX_SPLITS = 32
@@ -28,18 +32,105 @@ _KEYS_A_SPLIT = 64
 _MAX_LENGTH = 2**30
 
 
-def is_supported(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, oldest_arch: int) -> bool:
-    """Whether the kernel takes these operands. The tracer spells any others out."""
-    operands = (query, key, value)
-    for tensor in operands:
-        head_size = tensor.shape[-1]
-        if not (isinstance(size_of(head_size), int) and 0 < head_size <= _MAX_HEAD_SIZE):
-            return False
-    if any(size_of(size) == 0 for tensor in operands for size in tensor.shape):
-        return False
-    if not (query.dtype == key.dtype == value.dtype and query.ndim == key.ndim == value.ndim >= 3):
-        return False
-    return oldest_arch >= 80 and query.dtype in (torch.float16, torch.bfloat16, torch.float32)
+def _empty_result(query: Tensor, key: Tensor, value: Tensor, mask: Any, causal: bool, scale: Any, gqa: bool) -> Tensor:
+    """The attention's result, with no contents. Operands that do not fit each other raise, as they do in PyTorch."""
+    if min(query.ndim, key.ndim, value.ndim) < (3 if gqa else 2):
+        raise RuntimeError("attention takes tensors with an axis each for positions and channels, and for shared heads")
+    shared = []
+    for tensor in (key, value):
+        is_grouped = gqa and query.shape[-3] % tensor.shape[-3] == 0
+        shared.append((*tensor.shape[:-3], query.shape[-3]) if is_grouped else tensor.shape[:-2])
+    batch = torch.broadcast_shapes(query.shape[:-2], *shared)
+    if query.shape[-1] != key.shape[-1] or key.shape[-2] != value.shape[-2]:
+        raise RuntimeError(f"attention got the shapes {query.shape}, {key.shape} and {value.shape}, which do not fit")
+    if mask is not None:
+        mask.expand(*batch, query.shape[-2], key.shape[-2])
+    # PyTorch's fused kernels give the result the query's order in memory, and models count on it.
+    if query.ndim == 4 and len(batch) == 2 and query.stride(1) < query.stride(2):
+        return query.new_empty(batch[0], query.shape[2], batch[1], value.shape[-1]).transpose(1, 2)
+    return query.new_empty(*batch, query.shape[-2], value.shape[-1])
+
+
+def _by_pytorch(query: Tensor, key: Tensor, value: Tensor, mask: Any, causal: bool, scale: Any, gqa: bool) -> Any:
+    return aten.scaled_dot_product_attention(query, key, value, mask, is_causal=causal, scale=scale, enable_gqa=gqa)
+
+
+# PyTorch's own operator picks a kernel by the device and the sizes, before a recorder could see it.
+_ATTENTION = own_operator(
+    "scaled_dot_product_attention"
+    "(Tensor query, Tensor key, Tensor value, Tensor? mask, bool causal, Scalar? scale, bool gqa) -> Tensor",
+    _by_pytorch,
+    _empty_result,
+)
+when_empty(WhenEmpty.GIVES_EMPTY, _ATTENTION)
+
+
+@traces_function("scaled_dot_product_attention")
+def _attend(
+    function: Callable[..., Tensor],
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: Any = None,
+    enable_gqa: bool = False,
+) -> Any:
+    if dropout_p:
+        raise refusal("applies dropout in attention", "Call eval() on the model.")
+    tensors = (query, key, value, attn_mask)
+    if torch.is_autocast_enabled(query.device.type):  # It narrows the operands, and none of the steps inside.
+        narrow = torch.get_autocast_dtype(query.device.type)
+        tensors = map_leaves(
+            tensors, torch.Tensor, lambda t: t if t.dtype in (torch.bool, torch.float64) else t.to(narrow)
+        )
+    return _ATTENTION(*tensors, is_causal, scale, enable_gqa)
+
+
+def _has_no_kernel(call: Call, goal: Goal) -> bool:
+    """Whether the attention must be spelled out, with its whole matrix of scores."""
+    operands = call.operands[:3]
+    for operand in operands:
+        head_size = operand.sizes[-1]
+        if not isinstance(head_size, int) or head_size > _MAX_HEAD_SIZE or 0 in operand.sizes:
+            return True
+        if operand.dtype != call.first.dtype or len(operand.sizes) != len(call.first.sizes):
+            return True
+    is_served = call.first.dtype in (torch.float16, torch.bfloat16, torch.float32) and len(call.first.sizes) >= 3
+    return not (is_served and goal.generates and goal.oldest_arch >= 80)
+
+
+@decomposes(_ATTENTION, when=_has_no_kernel)
+def _in_plain_operators(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None,
+    is_causal: bool,
+    scale: Any,
+    enable_gqa: bool,
+) -> Tensor:
+    wide = torch.promote_types(query.dtype, torch.float32)
+    q, k, v = (tensor.to(wide) for tensor in (query, key, value))
+    if enable_gqa:
+        k, v = (
+            t.unsqueeze(-3).expand(*t.shape[:-2], q.shape[-3] // t.shape[-3], -1, -1).flatten(-4, -3) for t in (k, v)
+        )
+    scores = (q * (1 / math.sqrt(q.shape[-1]) if scale is None else scale)) @ k.transpose(-1, -2)
+    if is_causal:
+        rows, columns = (torch.arange(size, device=q.device) for size in scores.shape[-2:])
+        scores = torch.where(columns <= rows[:, None], scores, -math.inf)
+    if attn_mask is not None:  # PyTorch adds a boolean mask too, so it hides no NaN.
+        is_boolean = attn_mask.dtype == torch.bool
+        scores = scores + (torch.where(attn_mask, q.new_zeros(()), -math.inf) if is_boolean else attn_mask)
+    weights = scores.softmax(-1)
+    result = weights @ v
+    if size_of(scores.shape[-1]) != 0:
+        # A query whose scores are all -inf gives zeros. Any other with NaN weights has a sum of NaN or +inf.
+        sees_nothing = weights.narrow(-1, 0, 1).isnan() & (scores.sum(-1, keepdim=True) == -math.inf)
+        result = torch.where(sees_nothing, 0.0, result)
+    return result.to(query.dtype)
 
 
 def _is_seen(mask: Value) -> Value:
@@ -109,7 +200,7 @@ def _splits(p: LoopProgram, programs: Size, keys: Size) -> Size:
     return size_of(sympy.Max(1, sympy.Min(most, floor_div(target.processors, programs))))
 
 
-@rule(torch.ops.aten.scaled_dot_product_attention.default)
+@rule(_ATTENTION)
 def _attention(
     p: LoopProgram,
     out: Ref,
@@ -117,7 +208,6 @@ def _attention(
     k: IndexedView,
     v: IndexedView,
     mask: IndexedView | None,
-    dropout: float,
     causal: bool,
     scale: Any,
     gqa: bool,

@@ -1,4 +1,4 @@
-"""Sorts, searches in sorted rows, and running extremes."""
+"""Sorts, the order statistics that are taken from them, and searches in sorted rows."""
 
 from __future__ import annotations
 
@@ -6,32 +6,24 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from kl_core import Expr
+from kl_trace._compat.torch_api import OpOverload
 from kl_trace._generate.casts import convert
-from kl_trace._generate.index import ZERO, Index, Lookup, flatten, loops, of, unflatten
+from kl_trace._generate.index import ZERO, Index, Lookup, flatten, of, unflatten
 from kl_trace._generate.ops import Fold, Op
 from kl_trace._generate.program import IndexedView, Indices, LoopProgram, Unsupported
-from kl_trace._generate.rules.elementwise import common_type
-from kl_trace._generate.rules.registry import rule
-from kl_trace._generate.rules.scatter_reduce import ordered_key
-from kl_trace._generate.sizes import volume
-from kl_trace._generate.templates.rowwise import Scan
-from kl_trace._generate.values import (
-    TRUE,
-    TemplateResult,
-    TensorBuffer,
-    Value,
-    constant,
-    index_value,
-    inside,
-    scalar,
-    where,
-)
+from kl_trace._generate.values import TRUE, TensorBuffer, Value, constant, index_value, inside, scalar, where
+from kl_trace._ir.operators import Arguments, WhenEmpty, decomposes, demands, rewrites, rule, when_empty
 from kl_trace._ir.tape import Operation, Ref
+from kl_trace._operators.arguments import common_type, require_shape
+from kl_trace._operators.ordering import ordered_key
+from kl_trace._sizes.arithmetic import volume
 from kl_trace._sizes.symbols import Size
 
 aten = torch.ops.aten
+
 
 # Runs of up to this many elements are sorted by counting the smaller ones. Longer rows are merged from such runs.
 _RUN = 128
@@ -39,7 +31,7 @@ _RUN = 128
 _LONGEST = 2**29
 
 
-def _bound(p: LoopProgram, length: Size) -> int:
+def length_bound(p: LoopProgram, length: Size) -> int:
     """A power of 2 that `length` never exceeds. A size read on the host may have no bound of its own."""
     if p.target.example(length) > _LONGEST:
         raise Unsupported
@@ -82,10 +74,10 @@ def _searchsorted(
     side: str | None,
     sorter: IndexedView | None,
 ) -> None:
-    """Tracing has applied the `sorter`."""
+    """`_search_in_order` has applied the `sorter`."""
     length = rows.sizes[-1]
     dtype = common_type(p, [rows, targets])
-    most = _bound(p, length)
+    most = length_bound(p, length)
 
     def element(at: Indices) -> Value:
         target = convert(targets.at(at), dtype) if isinstance(targets, IndexedView) else scalar(targets, dtype)
@@ -99,7 +91,7 @@ def _searchsorted(
     p.assign(out, element)
 
 
-class _Lines:
+class Lines:
     """The lines of `x` along one axis, as the rows of a matrix. An operator gives values and their positions."""
 
     def __init__(self, p: LoopProgram, x: IndexedView, dim: int) -> None:
@@ -144,12 +136,12 @@ class _Lines:
 
 @rule(aten.sort.stable)
 def _sort(p: LoopProgram, out: Ref, x: IndexedView, stable: bool | None, dim: int, descending: bool) -> None:
-    lines = _Lines(p, x, dim)
+    lines = Lines(p, x, dim)
     if lines.is_trivial:
         lines.assign(lambda at: _number(0))
         return
     sizes = [lines.count, lines.length]
-    bound = _bound(p, lines.length)
+    bound = length_bound(p, lines.length)
     keys = p.define(sizes, lambda at: ~lines.key(*at) if descending else lines.key(*at))
     origins = p.define(sizes, lambda at: index_value(at[1], torch.int32))
     places = _places_in_runs(p, keys, min(bound, _RUN))
@@ -217,24 +209,82 @@ def _moved(p: LoopProgram, rows: IndexedView, places: IndexedView) -> IndexedVie
     return moved
 
 
-@rule(aten.cummax.default, aten.cummin.default)
-def _running_extreme(p: LoopProgram, out: Ref, x: IndexedView, dim: int) -> None:
-    """The position is the last that equals the extreme so far. A NaN beats every number."""
-    lines = _Lines(p, x, dim)
-    least = p.operator == "cummin"
-    if lines.is_trivial:
-        lines.assign(lambda at: _number(0))
-        return
-    _bound(p, lines.length)
+@rewrites(aten.sort.default)
+def _sort_a_mask(op: OpOverload, value: Tensor, *how: Any) -> Any:
+    """ONNX sorts only numbers."""
+    if value.dtype != torch.bool:
+        return NotImplemented
+    ordered, places = op(value.int(), *how)
+    return ordered.bool(), places
 
-    def running_maximum(term: Callable[[Index, Index], Value]) -> IndexedView:
-        row, column = loops([lines.count, lines.length])
-        value = term(of(row), of(column))
-        scan = Scan(Fold.MAX, row, column, value, transposes=x.ref is not None and x.ref.strides[dim] != 1)
-        return p.define([row.size, column.size], lambda at: TemplateResult(value.dtype, scan, tuple(at)), now=True)
 
-    def place_if_best(row: Index, place: Index) -> Value:
-        return where(lines.key(row, place, least=least).eq(best.at([row, place])), index_value(place, torch.int32), 0)
+@rewrites(aten.searchsorted.Tensor, aten.searchsorted.Scalar)
+def _search_in_order(
+    op: OpOverload, rows: Tensor, targets: Any, *, sorter: Tensor | None = None, **options: Any
+) -> Any:
+    if sorter is None:
+        return NotImplemented
+    return op(rows.gather(-1, sorter), targets, **options)
 
-    best = running_maximum(lambda row, place: lines.key(row, place, least=least))
-    lines.assign(running_maximum(place_if_best).at)
+
+@demands(aten.searchsorted)
+def _each_row_has_its_targets(named: Arguments) -> None:
+    rows, targets, sorter = named["sorted_sequence"], named["self"], named["sorter"]
+    if sorter is not None:
+        require_shape("the sorter", sorter.shape, rows.shape)
+    if rows.ndim > 1:
+        require_shape("the values, but for their last axis,", targets.shape[:-1], rows.shape[:-1])
+
+
+def _pick_in_order(x: Tensor, dim: int, keepdim: bool, rank: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
+    """Pick one element of each line along `dim` by its place in sorted order, and give its value and its position.
+
+    `rank` gets `x` with that axis last, and says which place to take in each line.
+    """
+    lines = torch.atleast_1d(x).movedim(dim, -1)
+    place = rank(lines).clamp(0, lines.shape[-1] - 1)
+    value, position = (part.gather(-1, place).movedim(-1, dim) for part in lines.sort(stable=True))
+    return (value, position) if keepdim and x.ndim else (value.squeeze(dim), position.squeeze(dim))
+
+
+def _numbers_in(lines: Tensor) -> Tensor:
+    return (~lines.isnan()).sum(-1, keepdim=True)
+
+
+@decomposes(aten.kthvalue.default)
+def _kthvalue(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    return _pick_in_order(x, dim, keepdim, lambda lines: torch.full_like(lines[..., :1], k - 1, dtype=torch.int64))
+
+
+@decomposes(aten.median.dim)
+def _median(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    """The median of each line. That of a line with NaNs is its first NaN."""
+
+    def rank(lines: Tensor) -> Tensor:
+        numbers = _numbers_in(lines)
+        return torch.where(numbers == lines.shape[-1], (numbers - 1) // 2, numbers)
+
+    return _pick_in_order(x, dim, keepdim, rank)
+
+
+@decomposes(aten.nanmedian.dim)
+def _nanmedian(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    return _pick_in_order(x, dim, keepdim, lambda lines: (_numbers_in(lines) - 1) // 2)
+
+
+@decomposes(aten.mode.default)
+def _mode(x: Tensor, dim: int = -1, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    """The least of the most frequent values, at its last position."""
+
+    def rank(lines: Tensor) -> Tensor:
+        ordered = lines.sort(stable=True).values
+        places = torch.arange(lines.shape[-1], device=x.device)
+        starts = torch.where(ordered != ordered.roll(1, -1), places, 0).cummax(-1).values
+        return (places - starts).argmax(-1, keepdim=True)
+
+    return _pick_in_order(x, dim, keepdim, rank)
+
+
+decomposes(aten.median.default)(lambda x: _median(x.flatten(), 0)[0])
+decomposes(aten.nanmedian.default)(lambda x: _nanmedian(x.flatten(), 0)[0])
+when_empty(WhenEmpty.GIVES_EMPTY, aten.searchsorted)

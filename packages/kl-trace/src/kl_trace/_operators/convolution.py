@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from kl_trace._compat.torch_api import OpOverload
 from kl_trace._generate.casts import convert
 from kl_trace._generate.index import Index, flatten, loops, of, unflatten
 from kl_trace._generate.ops import Fold
 from kl_trace._generate.program import Element, IndexedView, Indices, LoopProgram, Unsupported
-from kl_trace._generate.rules.pooling import UNROLLED_TAPS, per_axis
-from kl_trace._generate.rules.registry import rule
-from kl_trace._generate.sizes import volume
 from kl_trace._generate.templates.matmul import Convolution
 from kl_trace._generate.values import TemplateResult, Value, all_of, inside
+from kl_trace._ir.operators import WhenEmpty, rewrites, rule, when_empty
 from kl_trace._ir.tape import Ref
+from kl_trace._operators.arguments import per_axis
+from kl_trace._operators.pooling import UNROLLED_TAPS
+from kl_trace._sizes.arithmetic import volume
 
 aten = torch.ops.aten
+
 
 # With fewer channels than this, an input is read where it lies. Moving its channels last would gain no wide loads.
 _WIDE = 8
@@ -145,3 +150,22 @@ def _convolution(
 
     p.assign(out, element)
     p.buffer(out.storage).follows = True
+
+
+@rewrites(aten.convolution.default, when=lambda call, goal: call.named["transposed"])
+def _widely_padded_output(op: OpOverload, value: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Any:
+    """A dilated, transposed convolution may pad its output by a stride or more. ONNX Runtime's may not."""
+    strides, pads, dilations, _, extras, groups = settings
+    rank = value.ndim - 2
+    if all(map(operator.lt, per_axis(extras, rank), per_axis(strides, rank))):
+        return NotImplemented
+    wide = torch.promote_types(value.dtype, torch.float32)  # The sum is rounded once, with its bias.
+    whole = op(value.to(wide), weight.to(wide), None, strides, [0] * rank, dilations, True, [0] * rank, groups)
+    margins = reversed(list(zip(per_axis(pads, rank), per_axis(extras, rank), strict=True)))
+    result = aten.constant_pad_nd(whole, [amount for pad, extra in margins for amount in (-pad, extra - pad)])
+    if bias is not None:
+        result = result + bias.view(-1, *[1] * rank)
+    return result.to(value.dtype)
+
+
+when_empty(WhenEmpty.GIVES_EMPTY, aten.convolution)

@@ -13,19 +13,12 @@ import sympy
 import torch
 
 from kl_core import Expr, TraceError
-from kl_trace._generate.sizes import quotient, volume
+from kl_trace._ir.operators import WhenEmpty, about
 from kl_trace._ir.tape import Event, KernelLaunch, Operation, Ref, Scalar, Tape, leaves
+from kl_trace._sizes.arithmetic import quotient, volume
 from kl_trace._sizes.shape_env import Guard, SizeEnv
 from kl_trace._sizes.symbols import Size
 
-_TAKE_EMPTY_OPERANDS = {"cat", "sum"}
-# These take empty tensors, as the pointwise operators do. Others may fail: ONNX Runtime's TopK ends the process.
-_GIVE_EMPTY_RESULTS = {
-    *("full", "arange", "clone", "_to_copy", "repeat", "flip", "tril", "triu", "embedding", "index", "index_select"),
-    *("_unsafe_index", "searchsorted"),
-    *("mean", "amax", "amin", "var", "cumsum", "_softmax", "_log_softmax", "native_layer_norm"),
-    *("mm", "addmm", "bmm", "convolution", "avg_pool2d", "scaled_dot_product_attention"),
-}
 _DIVIDING_OPERATORS = {"div", "floor_divide", "fmod", "remainder"}
 _DIVISIONS = ("FloorDiv", "CleanDiv", "Mod", "PythonMod", "IntTrueDiv", "FloatTrueDiv")
 
@@ -61,13 +54,14 @@ def _of_event(env: SizeEnv, tape: Tape, event: Event) -> Iterator[Any]:
         yield from _of_view(env, tape, ref)
     if isinstance(event, Operation):
         name = event.op.overloadpacket.__name__
-        if name in _TAKE_EMPTY_OPERANDS:
+        behaviour = about(event.op).when_empty
+        if behaviour is WhenEmpty.RIGHT:
             return
         if name in _DIVIDING_OPERATORS and not results[0].dtype.is_floating_point:
             yield from (sympy.Ne(by.value, 0) for by in leaves(event.args[1], Scalar) if env.follows_empty(by.value))
         if isinstance(beta := event.kwargs.get("beta"), Scalar) and env.follows_empty(beta.value):
             yield sympy.Ne(beta.value, 0)  # At 0, `addmm` ignores even a NaN in its first operand.
-        if name not in _GIVE_EMPTY_RESULTS and torch.Tag.pointwise not in event.op.tags:
+        if behaviour is WhenEmpty.UNKNOWN and torch.Tag.pointwise not in event.op.tags:
             sizes = (size for ref in (*operands, *results) for size in ref.sizes)
             yield from (sympy.Ne(size, 0) for size in sizes if env.follows_empty(size))
     for result in results:

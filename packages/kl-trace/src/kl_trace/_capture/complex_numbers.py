@@ -14,17 +14,12 @@ from torch import Tensor
 
 from kl_trace._compat.torch_api import OpOverload
 from kl_trace._example.origin import refusal
+from kl_trace._ir.operators import about, on_complex
 from kl_trace._ir.tape import leaves, map_leaves
 
 aten = torch.ops.aten
 
 Pair = tuple[Tensor, Tensor]
-Formula = Callable[..., Any]
-FORMULAS: dict[Any, Formula] = {}
-"""The formula of each operator. It gets the result's dtype and then the operator's arguments.
-
-It gives the result's two parts, or one tensor if the result is real.
-"""
 
 # These operators treat the two parts alike and never mix them.
 _PART_BY_PART = (
@@ -41,9 +36,10 @@ def involves_complex(args: Any, kwargs: Any) -> bool:
 
 def in_real_operators(op: OpOverload, dtype: torch.dtype, /, *args: Any, **kwargs: Any) -> Tensor:
     """Compute `op` on complex tensors with operators on real ones. `dtype` is that of the result."""
-    if op.overloadpacket not in FORMULAS:
+    formula = about(op).on_complex
+    if formula is None:
         raise refusal(f"calls {op} on complex numbers", "Apply it to the parts that torch.view_as_real gives.")
-    result = FORMULAS[op.overloadpacket](dtype, *args, **kwargs)
+    result = formula(dtype, *args, **kwargs)
     if isinstance(result, Tensor):
         return result.to(dtype)
     return torch.view_as_complex(torch.stack(torch.broadcast_tensors(*result), -1).to(dtype.to_real()).contiguous())
@@ -68,17 +64,7 @@ def times(z: Any, w: Any, product: Callable[[Any, Any], Tensor] = lambda a, b: a
     return product(z[0], w[0]) - product(z[1], w[1]), product(z[0], w[1]) + product(z[1], w[0])
 
 
-def formula(*operators: Any) -> Callable[[Formula], Formula]:
-    """Register the decorated function as the form of these operators on complex tensors."""
-
-    def register(function: Formula) -> Formula:
-        FORMULAS.update(dict.fromkeys(operators, function))
-        return function
-
-    return register
-
-
-def _part_by_part(op: Callable[..., Tensor]) -> Formula:
+def _part_by_part(op: Callable[..., Tensor]) -> Callable[..., Pair]:
     def apply(result: torch.dtype, first: Any, *args: Any, dtype: Any = None, **kwargs: Any) -> Pair:
         def on(which: int) -> Tensor:
             def part(z: Tensor) -> Tensor:
@@ -92,10 +78,11 @@ def _part_by_part(op: Callable[..., Tensor]) -> Formula:
     return apply
 
 
-FORMULAS |= {op: _part_by_part(op) for op in _PART_BY_PART}
+for _operator in _PART_BY_PART:
+    on_complex(_operator)(_part_by_part(_operator))
 
 
-@formula(aten._to_copy)
+@on_complex(aten._to_copy)
 def _converted(result: torch.dtype, z: Tensor, dtype: Any = None, **options: Any) -> Any:
     real, imaginary = (aten._to_copy(part, **options) for part in parts(z))
     if result == torch.bool:
@@ -103,7 +90,7 @@ def _converted(result: torch.dtype, z: Tensor, dtype: Any = None, **options: Any
     return (real, imaginary) if result.is_complex else real
 
 
-@formula(aten.add)
+@on_complex(aten.add)
 def _add(result: torch.dtype, z: Any, w: Any, alpha: Any = 1) -> Pair:
     """PyTorch multiplies by an `alpha` of 1 too, so an infinite part of `w` makes the other one NaN."""
     a, b = parts(z, result)
@@ -111,7 +98,7 @@ def _add(result: torch.dtype, z: Any, w: Any, alpha: Any = 1) -> Pair:
     return a + c, b + d
 
 
-@formula(aten.div)
+@on_complex(aten.div)
 def _divide(result: torch.dtype, z: Any, w: Any, rounding_mode: None = None) -> Pair:
     """Smith's method, as in PyTorch: all is divided by the divisor's larger part, so that no square overflows."""
     a, b = parts(z, result)
@@ -128,7 +115,7 @@ def _divide(result: torch.dtype, z: Any, w: Any, rounding_mode: None = None) -> 
     return torch.where(is_zero, a / c.abs(), real), torch.where(is_zero, b / c.abs(), imaginary)
 
 
-@formula(aten.exp)
+@on_complex(aten.exp)
 def _exp(result: torch.dtype, z: Tensor) -> Pair:
     """The exponential, with the special cases of C's `cexp`."""
     exponent, angle = parts(z)
@@ -142,36 +129,36 @@ def _exp(result: torch.dtype, z: Tensor) -> Pair:
     return real, torch.where((angle == 0) | (exponent == -math.inf), 0.0, imaginary)
 
 
-@formula(aten.mean)
+@on_complex(aten.mean)
 def _mean(result: torch.dtype, z: Tensor, *args: Any, **kwargs: Any) -> Pair:
     """The CPU divides the sum by a complex number, so there an infinite part makes the other one NaN."""
     mean: Pair = _part_by_part(aten.mean)(result, z, *args, **kwargs)
     return mean if z.is_cuda else times(mean, (1, 0))
 
 
-@formula(aten.polar)
+@on_complex(aten.polar)
 def _polar(result: torch.dtype, radius: Tensor, angle: Tensor) -> Pair:
     return radius * angle.cos(), radius * angle.sin()
 
 
-@formula(aten.constant_pad_nd)
+@on_complex(aten.constant_pad_nd)
 def _pad(result: torch.dtype, z: Tensor, pads: Any, value: Any = 0) -> Any:
     return tuple(aten.constant_pad_nd(part, pads, fill) for part, fill in zip(parts(z), parts(value), strict=True))
 
 
-@formula(aten.where)
+@on_complex(aten.where)
 def _where(result: torch.dtype, condition: Tensor, z: Tensor, w: Tensor) -> Any:
     return tuple(torch.where(condition, *both) for both in zip(parts(z, result), parts(w, result), strict=True))
 
 
-@formula(aten.pow)
+@on_complex(aten.pow)
 def _square(result: torch.dtype, z: Any, exponent: Any) -> Pair:
     if isinstance(exponent, Tensor) or exponent != 2:
         raise refusal("takes a power of complex numbers other than the square", "Multiply, or use torch.polar.")
     return times(parts(z), parts(z))
 
 
-FORMULAS |= {
+_SHORT_FORMULAS: dict[Any, Callable[..., Any]] = {
     aten.complex: lambda result, real, imaginary: (real, imaginary),
     aten.sub: lambda result, z, w, alpha=1: _add(result, z, w, -alpha),
     aten.rsub: lambda result, z, w, alpha=1: _add(result, w, z, -alpha),
@@ -183,3 +170,5 @@ FORMULAS |= {
     aten.mm: lambda result, z, w: times(parts(z), parts(w), torch.mm),
     aten.bmm: lambda result, z, w: times(parts(z), parts(w), torch.bmm),
 }
+for _operator, _formula in _SHORT_FORMULAS.items():
+    on_complex(_operator)(_formula)

@@ -13,8 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kl_trace._capture.checked_values import outside_0_to_1
+from kl_trace._capture.tensor_math import failing_where, widened
 from kl_trace._compat.torch_api import OpOverload, TorchDispatchMode, without_function_modes
-from kl_trace._operators.compositions import failing_where, widened
+from kl_trace._ir.operators import Arguments, decomposes, generating, own_operator, rejects
 
 aten = torch.ops.aten
 
@@ -40,6 +42,19 @@ def _mixed(bits: Tensor) -> Tensor:
     bits = (bits ^ _top(bits, 34)) * _FIRST
     bits = (bits ^ _top(bits, 37)) * _SECOND
     return bits ^ _top(bits, 33)
+
+
+def _hashed_counts(seed: Tensor, drawn: Tensor, count: int) -> Tensor:
+    """The next `count` numbers of 64 random bits, after `drawn` have been taken."""
+    return _mixed(_mixed(seed) + (drawn + 1 + torch.arange(count, device=seed.device)) * _STEP)
+
+
+_RANDOM_BITS = own_operator(
+    "random_bits(Tensor seed, Tensor drawn, SymInt count) -> Tensor",
+    _hashed_counts,
+    lambda seed, drawn, count: seed.new_empty([count]),
+)
+decomposes(_RANDOM_BITS, when=generating)(_hashed_counts)
 
 
 class Draws:
@@ -78,7 +93,8 @@ class Draws:
         seed, drawn = self._state.clone()
         count = math.prod(shape)
         self._state[1] += count
-        return _mixed(_mixed(seed) + (drawn + 1 + torch.arange(count, device=seed.device)) * _STEP).view(shape)
+        bits: Tensor = _RANDOM_BITS(seed, drawn, count)
+        return bits.view(shape)
 
     def _permutation(self, n: Any, **kind: Any) -> Tensor:
         result = torch.empty(n, **_integral(kind))
@@ -147,6 +163,20 @@ class Draws:
 
 def _integral(kind: dict[str, Any]) -> dict[str, Any]:
     return kind | {"dtype": kind.get("dtype") or torch.int64}
+
+
+@rejects(aten.bernoulli)
+def _bad_chances(named: Arguments) -> str | None:
+    chance = named.get("p", named["self"])
+    return outside_0_to_1(chance) if isinstance(chance, Tensor) else None
+
+
+@rejects(aten.multinomial)
+def _bad_weights(named: Arguments) -> str | None:
+    weights = named["self"]
+    if ((weights >= 0) & weights.isfinite()).all() and weights.any(-1).all():
+        return None
+    return "weights that are negative, not finite, or all zero"
 
 
 class Drawing(TorchDispatchMode):

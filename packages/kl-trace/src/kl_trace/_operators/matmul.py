@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from kl_trace._capture.tensor_math import widened
 from kl_trace._generate.casts import convert
 from kl_trace._generate.index import ZERO, loops, of
 from kl_trace._generate.ops import Fold
 from kl_trace._generate.program import Element, IndexedView, Indices, LoopProgram, Unsupported
-from kl_trace._generate.rules.registry import rule
-from kl_trace._generate.templates.grouped_matmul import GroupedProduct
 from kl_trace._generate.templates.matmul import Matmul
-from kl_trace._generate.values import TemplateResult, Value, inside, scalar
+from kl_trace._generate.values import TemplateResult, Value, scalar
+from kl_trace._ir.operators import WhenEmpty, decomposes, generated_in_parts, onnx_fault, rule, when_empty
 from kl_trace._ir.tape import Operation, Ref, new_tensor
 
 aten = torch.ops.aten
+
 
 _FEW_TERMS = 4
 
@@ -75,27 +79,27 @@ def _addmm(
     p.assign(out, element)
 
 
-@rule(aten._grouped_mm.default)
-def _grouped_mm(
-    p: LoopProgram, out: Ref, left: IndexedView, right: IndexedView, offsets: IndexedView, bias: None, dtype: None
-) -> None:
-    if 0 in (*left.sizes, *right.sizes):
-        p.assign(out, lambda at: scalar(0, out.dtype))
-        return
-    groups = p.target.example(right.sizes[0])  # Tracing has fixed it.
-    *axes, k, group, place = loops([1, *out.sizes, left.sizes[1], groups, groups + 1])
-    left.buffer.keeps_order = right.buffer.keeps_order = True
-    offsets.buffer.typical = p.target.example(left.sizes[0])
-    offsets.buffer.ascends = True
-    start, stop = (offsets.at([at], inside(at, groups)) for at in (of(place) - 1, of(place)))
-    text = f"the offsets of grouped_mm at {p.origin}, which must ascend from 0 to at most {p.target.expr(out.sizes[0])}"
-    product = GroupedProduct(
-        tuple(axes),
-        k,
-        (left.at([of(axes[1]), of(k)]), right.at([of(group), of(k), of(axes[2])])),
-        group=group,
-        place=place,
-        bounds=(start, stop),
-        number=p.check_number(text),
-    )
-    p.assign(out, lambda at: TemplateResult(torch.float32, product, (ZERO, *at)))
+@decomposes(aten._cdist_forward.default)
+def _distances(first: Tensor, second: Tensor, power: float, mode: int | None) -> Tensor:
+    differences = widened(first).unsqueeze(-2) - widened(second).unsqueeze(-3)
+    if power == math.inf:  # PyTorch's maximum passes over a NaN here.
+        differences = differences.masked_fill(differences.isnan(), 0)
+    return torch.linalg.vector_norm(differences, power, dim=-1).to(first.dtype)  # type: ignore[no-any-return]
+
+
+@decomposes(aten._trilinear.default)
+def _trilinear(*arguments: Any) -> Tensor:
+    """The product behind `F.bilinear`. Its arguments are three factors, the new axes of each, and the axes to sum."""
+    factors: Sequence[Tensor] = arguments[:3]
+    product = None
+    for factor, axes in zip(factors, arguments[3:6], strict=True):
+        for axis in sorted(axes):
+            factor = factor.unsqueeze(axis)
+        product = widened(factor) if product is None else product * widened(factor)
+    assert product is not None
+    return product.sum(arguments[6]).to(factors[0].dtype)
+
+
+generated_in_parts(aten.mv, aten.dot, aten.addmv, aten.linalg_cross)
+when_empty(WhenEmpty.GIVES_EMPTY, aten.mm, aten.addmm, aten.bmm)
+onnx_fault("reads the bias that it should ignore", aten.baddbmm, when=lambda call: call.named["beta"] == 0)

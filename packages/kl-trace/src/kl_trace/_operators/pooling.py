@@ -12,20 +12,17 @@ import torch
 from kl_trace._generate.index import Index, flatten
 from kl_trace._generate.ops import Fold, Op
 from kl_trace._generate.program import IndexedView, Indices, LoopProgram
-from kl_trace._generate.rules.registry import rule
-from kl_trace._generate.sizes import ceil_div, quotient, volume
 from kl_trace._generate.values import Value, all_of, computed_in, greatest, index_value, inside, lowest, scalar, where
-from kl_trace._ir.tape import Operation, Ref
-from kl_trace._sizes.symbols import Size
+from kl_trace._ir.operators import Arguments, IndexUse, WhenEmpty, indices, onnx_fault, rule, when_empty
+from kl_trace._ir.tape import Operation, Ref, Scalar, map_leaves
+from kl_trace._operators.arguments import per_axis
+from kl_trace._sizes.arithmetic import ceil_div, quotient, volume
+from kl_trace._sizes.symbols import Size, product
 
 aten = torch.ops.aten
 
+
 UNROLLED_TAPS = 64
-
-
-def per_axis(numbers: Any, rank: int) -> list[Any]:
-    """An argument such as a stride, given once or for each axis, as a list with an item for each axis."""
-    return list(numbers) * (rank // len(numbers)) if isinstance(numbers, (list, tuple)) else [numbers] * rank
 
 
 @dataclass(frozen=True)
@@ -165,3 +162,14 @@ for _rank in (2, 3):
     rule(getattr(aten, f"avg_pool{_rank}d").default)(functools.partial(_avg_pool, _rank))
     rule(getattr(aten, f"adaptive_max_pool{_rank}d").default)(functools.partial(_adaptive_max_pool, _rank))
     rule(getattr(aten, f"_adaptive_avg_pool{_rank}d").default)(functools.partial(_adaptive_avg_pool, _rank))
+
+
+@indices(aten.max_unpool2d, aten.max_unpool3d)
+def _places_in_the_output(named: Arguments) -> list[IndexUse]:
+    sizes = map_leaves(named["output_size"], Scalar, lambda size: size.value)
+    return [IndexUse("indices", named["indices"], product(sizes))]
+
+
+when_empty(WhenEmpty.GIVES_EMPTY, aten.avg_pool2d)
+onnx_fault("loses NaNs and infinities", aten.max_pool2d_with_indices, aten.max_pool3d_with_indices)
+onnx_fault("ignores the divisor", aten.avg_pool2d, aten.avg_pool3d, when=lambda call: call.named["divisor_override"])
