@@ -8,6 +8,7 @@
 
 namespace kl {
 
+// Values from cuda.h, which the plugins are built without.
 constexpr int kAttributeCooperative = 2, kAttributeCluster = 4, kAttributeClusterPolicy = 5;
 constexpr int kAttributeProgrammatic = 6, kClusterSpread = 1;
 constexpr int kFunctionDynamicShared = 8, kFunctionNonPortableCluster = 14;
@@ -51,13 +52,14 @@ struct alignas(128) EncodedMap {  // CUtensorMap
     const uint32_t*, int, int, int, int)                                                                             \
   X(cuLaunchKernelEx, const LaunchConfig*, void*, void**, void**)
 
-// A substitute driver runs each launch at once, so it needs none of these.
+// The calls on streams. A substitute driver (see kl_use_driver) runs each launch at once, so it needs none of them.
 #define KL_STREAM_CALLS(X)            \
   X(cuStreamIsCapturing, void*, int*) \
   X(cuStreamSynchronize, void*)       \
   X(cuEventRecord, void*, void*)
 
-// Guards work that is done once. It needs neither libstdc++ nor libpthread.
+// A spin lock on `flag`, held while this object lives. It guards work that is done once.
+// Unlike std::mutex, it needs neither libstdc++ nor libpthread.
 class Lock {
  public:
   explicit Lock(bool& flag) : flag_(flag) {
@@ -78,6 +80,7 @@ void release(T& shared, T value) {
   __atomic_store_n(&shared, value, __ATOMIC_RELEASE);
 }
 
+// The driver's functions, and what is known of each device. Nothing may be called before `open` has succeeded.
 struct Driver {
 #define KL_DECLARE(name, ...) int (*name)(__VA_ARGS__);
   KL_DRIVER_CALLS(KL_DECLARE)
@@ -117,9 +120,11 @@ struct Driver {
 
 inline Driver driver;
 
+// Calls the driver, and gives whether that succeeded. A failure is described in the caller's variable `error`.
 #define KL_CUDA(name, ...) ::kl::driver.check(::kl::driver.name(__VA_ARGS__), #name, error)
 
-// While it lives, this thread may allocate and wait. Otherwise that would end a capture, even another thread's.
+// Lets this thread allocate and wait while this object lives. In CUDA's default mode, such a call would end any stream
+// capture that is under way, even another thread's.
 class RelaxedCapture {
  public:
   RelaxedCapture() { driver.cuThreadExchangeStreamCaptureMode(&mode_); }
@@ -137,7 +142,9 @@ class DeviceScope {
   // The bytes of shared memory that a block can get.
   int shared_limit() const { return acquire(driver.shared_limits[device]); }
 
-  // A stream names its context, except for the default streams. There, the memory names the device.
+  // Makes the context of `stream` current, and sets `device` and `arch`.
+  // The default streams (the handles 0 to 2) have no context of their own. For them, the device that holds `address`
+  // decides.
   bool enter(void* stream, uint64_t address, Error& error) {
     void *current = nullptr, *wanted = nullptr;
     if (!driver.open(error) || !KL_CUDA(cuCtxGetCurrent, &current)) return false;
@@ -171,6 +178,8 @@ class DeviceScope {
     return error.fail("device %d is past the limit of %d. Use CUDA_VISIBLE_DEVICES", device, kMaxDevices);
   }
 
+  // The context for a launch on a default stream: the current one if `address` is null or on its device, and otherwise
+  // the primary context of the device that holds `address`.
   static bool context_of(uint64_t address, void* current, void*& context, Error& error) {
     int owner = 0, active = -1;
     if (current && !KL_CUDA(cuCtxGetDevice, &active)) return false;
@@ -188,5 +197,6 @@ class DeviceScope {
 
 }  // namespace kl
 
-// Replaces libcuda for this copy of the library. It must come before any other use of it.
+// Replaces libcuda with a substitute driver for this copy of the library. `find` gives each function by its name.
+// Call it before any other use of the library.
 KL_EXPORT void kl_use_driver(void* (*find)(const char* name)) { kl::driver.substitute = find; }

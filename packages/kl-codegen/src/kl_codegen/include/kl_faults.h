@@ -1,5 +1,6 @@
-// Fault words. A generated kernel whose check fails, such as that of an index, stores the value at fault in one.
-// The low 16 bits of a word are 1 + the position in the manifest's index_checks, and the rest are the value.
+// Fault words: how a generated kernel reports a failed check, such as an index out of range, to the host.
+// A word is 0 until a check fails. Its low 16 bits are then 1 + the check's position in the manifest's index_checks,
+// and its other bits are the value at fault. For example, the index 7 failing the first check gives 7 << 16 | 1.
 #pragma once
 
 #include <pthread.h>
@@ -9,13 +10,14 @@
 
 namespace kl {
 
-// What a host has named for the launches of one thread.
+// Where the launches of one thread report, as the host has set it with kl_report_faults.
 struct Reporting {
   Int* word;
   void* event;  // If not null, it is recorded after each launch that has the word.
 };
 
-// `thread_local` would link the dynamic loader, or use up its static room.
+// The Reporting of each thread, in a list. A `thread_local` variable would link the library to the dynamic loader, or
+// use up the loader's static room for such variables.
 class ThreadReporting {
  public:
   void set(Reporting reporting) {
@@ -57,7 +59,7 @@ class ThreadReporting {
 // A context must be current when one is asked for.
 class OwnWords {
  public:
-  // A word that no other launch has, until it is given back.
+  // Sets `word` to a cleared word that no other launch has, until it is given back.
   bool lend(Int*& word, Error& error) {
     Lock lock(busy_);
     if (!free_ && !allocate(free_, error)) return false;
@@ -74,7 +76,7 @@ class OwnWords {
     free_ = entry;
   }
 
-  // The word that all launches in the host's CUDA graphs share.
+  // Sets `word` to the one word that all launches in the host's CUDA graphs share.
   bool for_graphs(Int*& word, Error& error) {
     Lock lock(busy_);
     if (!for_graphs_ && !allocate(for_graphs_, error)) return false;
@@ -109,7 +111,10 @@ class OwnWords {
 inline ThreadReporting thread_reporting;
 inline OwnWords own_words;
 
-// The fault word of one launch. If the host has named none, the launch is waited for, so that its own run fails.
+// The fault word of one launch, which is one of these:
+// - The word that the host has named. The host reads it.
+// - Under a stream capture, the word that all graphs share. The host reads it with kl_take_fault.
+// - Otherwise, a lent word. The plugin waits for the launch and reads the word, so that the run at fault fails.
 class FaultWord {
  public:
   explicit FaultWord(void* stream) : stream_(stream) {}
@@ -118,7 +123,7 @@ class FaultWord {
     if (is_lent_) own_words.give_back(reporting_.word);
   }
 
-  // Call it before the launch.
+  // Chooses the word, and gives its address. Call it before the launch.
   bool choose(uint64_t& address, Error& error) {
     reporting_ = thread_reporting.get();
     if (!reporting_.word && !choose_own(error)) return false;
@@ -126,7 +131,8 @@ class FaultWord {
     return true;
   }
 
-  // Call it once the launch is queued. It does nothing for a launch that has no word.
+  // Records the host's event, or waits for the launch and reads a lent word. Call it once the launch is queued.
+  // It does nothing for a launch that has no word.
   bool follow_launch(Error& error) const {
     if (reporting_.event) return KL_CUDA(cuEventRecord, reporting_.event, stream_);
     if (!is_lent_) return true;
@@ -164,5 +170,6 @@ KL_EXPORT void kl_report_faults(int64_t* word) { kl::thread_reporting.set({word,
 // The same, and the CUevent `event` is recorded after each launch that has the word.
 KL_EXPORT void kl_report_faults_and_record(int64_t* word, void* event) { kl::thread_reporting.set({word, event}); }
 
-// What launches have reported that were captured into a CUDA graph with no word named, or 0. Each report is given once.
+// The report of the launches that were captured into a CUDA graph while no word was named, or 0 if there is none.
+// Each report is given once.
 KL_EXPORT int64_t kl_take_fault() { return kl::own_words.take_from_graphs(); }

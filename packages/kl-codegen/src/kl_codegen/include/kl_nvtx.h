@@ -1,5 +1,5 @@
 // Names launches for a profiler, such as Nsight Systems, through NVTX's injection interface.
-// A profiler names its library in the environment. With none, a launch only reads two variables.
+// A profiler names its library in the environment. Without a profiler, the cost of a launch is reading two flags.
 #pragma once
 
 #include <stdlib.h>
@@ -14,7 +14,7 @@ constexpr int kRangePushA = 9, kRangePop = 11, kSlots = 64;         // NVTX_CBID
 
 using Function = void (*)();
 
-// The profiler writes its functions through `places`, which a null pointer ends.
+// One of NVTX's tables of callbacks. The profiler writes its functions through `places`, which a null pointer ends.
 struct Module {
   Function functions[kSlots];
   Function* places[kSlots + 1];
@@ -47,6 +47,7 @@ inline const void* export_table(unsigned which) {
   return which == kVersionInfo ? &version : nullptr;
 }
 
+// Loads the profiler's library, if the environment names one, and lets it fill in the tables. This happens once.
 inline void search() {
   Lock lock(busy);
   if (searched) return;
@@ -59,7 +60,7 @@ inline void search() {
   release(searched, true);
 }
 
-// A range on this thread, for as long as it lives.
+// A named range in the profiler's timeline of this thread, which lasts as long as this object.
 class Range {
  public:
   explicit Range(const char* name) {

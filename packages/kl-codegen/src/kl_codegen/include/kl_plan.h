@@ -10,7 +10,7 @@ struct Shape {
   Int dims[kMaxRank];
 };
 
-// `shapes` and `bytes` are in the order of the op's buffers.
+// The sizes and the shapes of one launch. `shapes` and `bytes` are in the order of the op's buffers.
 struct Plan {
   Int sizes[kMaxSymbols];
   Shape shapes[kMaxBuffers];
@@ -18,7 +18,7 @@ struct Plan {
   Int scratch_bytes;
 };
 
-// Puts the kernel's name and the sizes in front of an error.
+// Puts the kernel's name and the sizes in front of an error, and returns false. `sizes` may be null.
 inline bool blame(const Op& op, const Int* sizes, Error& error) {
   Error cause = error;
   char at[256] = "";
@@ -69,7 +69,8 @@ inline bool check_input(const Buffer& buffer, const Shape& expected, const Shape
   return true;
 }
 
-// `inputs` holds the shapes of the node's inputs. Shapes that the op is not right for are refused.
+// Makes the plan for a launch from `inputs`, the shapes of the node's inputs.
+// It refuses shapes that the op was not compiled for.
 inline bool plan(const Op& op, const Shape* inputs, Plan& plan, Error& error) {
   for (int i = 0; i < op.buffer_count; ++i) {
     const Buffer& buffer = op.buffers[i];

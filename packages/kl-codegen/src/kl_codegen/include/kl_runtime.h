@@ -23,11 +23,13 @@ struct Event {
 
 inline void (*observer)(const Event*);
 
-// From sm_90 on, Triton emits code for exactly one arch. Older cubins run on later minors.
+// Whether a cubin that was built for one arch runs on a device. From sm_90 on, Triton emits code for exactly one arch.
+// An older cubin also runs on later minor versions: one for sm_80 runs on sm_86.
 inline bool arch_fits(int built, int device) {
   return built == device || (built < 90 && built / 10 == device / 10 && built <= device);
 }
 
+// One launch, from choosing its variant to queueing it. It lives on the stack, so that a launch allocates nothing.
 class Launch {
  public:
   Launch(const Op& op, const Plan& plan, void* stream) : op_(op), plan_(plan), stream_(stream), fault_word_(stream) {}
@@ -74,6 +76,7 @@ class Launch {
     return param.buffer < 0 ? 0 : addresses_[param.buffer] + offset.i;
   }
 
+  // The first parameter whose address is not the multiple of 16 that the variant assumes, or null.
   const Param* misaligned(const Variant& variant) const {
     const Value* value = values_ + 3;
     for (const Param* param = variant.params; param < variant.params + variant.param_count; ++param) {
@@ -83,6 +86,8 @@ class Launch {
     return nullptr;
   }
 
+  // Sets `variant_` to the first variant that fits the GPU, the sizes and the addresses, and computes its `values_`.
+  // The message in `error` is replaced as the search gets further, so that it says why none fits.
   bool choose(int arch, int shared_limit, Error& error) {
     error.fail("it was not compiled for this GPU. Compile again with arch=\"sm_%d\"", arch);
     bool explained = false;
@@ -107,6 +112,7 @@ class Launch {
     return false;
   }
 
+  // The kernel updates a buffer at its output's address. If the runtime put the input elsewhere, this copies it there.
   bool copy_in_place_inputs(const void* const* inputs, Error& error) const {
     for (int i = 0; i < op_.buffer_count; ++i) {
       if (op_.buffers[i].reads < 0 || !plan_.bytes[i]) continue;
@@ -117,6 +123,7 @@ class Launch {
     return true;
   }
 
+  // Sets `config_` and `blocks_`. An empty grid leaves `blocks_` at 0, and nothing is launched.
   bool shape_grid(Error& error) {
     const Binary& binary = *variant_->binary;
     Math m;
@@ -134,7 +141,8 @@ class Launch {
     return true;
   }
 
-  // Every scalar goes into the low bytes of a word, which the driver reads as many of as it needs.
+  // Fills in `arguments_`. Each scalar goes into the low bytes of a 64-bit word, and the driver reads only as many
+  // bytes as the parameter has. Triton's kernels end with two more parameters, of which the first is the scratch.
   bool pack(void* scratch, Error& error) {
     const Value* value = values_ + 3;
     EncodedMap* map = maps_;
@@ -171,7 +179,8 @@ class Launch {
     return true;
   }
 
-  // The driver counts dimensions from the innermost, and strides in bytes without the innermost one.
+  // Encodes a TMA descriptor. The driver lists dimensions from the innermost on. It takes strides in bytes, and
+  // leaves out the innermost one.
   bool encode(const Param& param, const Value* value, EncodedMap& encoded, Error& error) const {
     const TensorMap& map = *param.map;
     uint64_t shape[5], strides[5], span = map.element_bytes;
@@ -191,6 +200,7 @@ class Launch {
     return true;
   }
 
+  // Loads the variant's cubin at its first launch, and sets its attributes at its first launch on each device.
   bool load(int device, Error& error) const {
     Binary& binary = *variant_->binary;
     if (acquire(binary.ready_devices) >> device & 1) return true;
@@ -246,7 +256,8 @@ class Launch {
   }
 };
 
-// `inputs` and `outputs` are the node's, without the scratch. `node` names it for observers and profilers.
+// Queues the launch that `plan` describes. `inputs` and `outputs` are the node's addresses, without the scratch.
+// `node` is the node's name, for observers and profilers.
 inline bool launch(const Op& op, const char* node, const Plan& plan, const void* const* inputs, void* const* outputs,
                    void* scratch, void* stream, Error& error) {
   nvtx::Range range(node);

@@ -42,7 +42,8 @@ union Value {
 using Scalar = Int (*)(Math& m, const Int* s);
 using Values = void (*)(Math& m, const Int* s, Value* out);
 
-// Dimension `axis` of the node's input number `input` is scale * symbol + offset.
+// A dynamic size, its range, and where to read it: dimension `axis` of the node's input number `input` is
+// scale * symbol + offset.
 struct Symbol {
   const char* name;
   Int low, high;
@@ -55,7 +56,8 @@ struct Condition {
   const char* text;
 };
 
-// `reads` and `writes` are positions among the node's inputs and outputs, or -1.
+// A block of memory that the kernel uses. `reads` is its position among the node's inputs, and `writes` among the
+// node's outputs. Either may be -1. A buffer that the kernel updates has both.
 struct Buffer {
   const char* name;
   int onnx_type, itemsize, rank, reads, writes;
@@ -77,6 +79,7 @@ struct Param {
   const TensorMap* map;
 };
 
+// A cubin, and what its launch needs.
 struct Binary {
   const char *image, *entry;
   int arch, threads, shared_bytes, ctas;
@@ -86,7 +89,9 @@ struct Binary {
   uint64_t ready_devices;  // One bit for each device on which its attributes are set.
 };
 
-// `values` gives the grid, then each parameter. A tensor map's offset is followed by its shape and strides.
+// One way to make the launch, which is right where `guard` holds.
+// `values` gives the grid's three axes, and then one value for each parameter. A pointer's value is its offset in its
+// buffer. A tensor map has more values: its offset, its shape, and its strides.
 struct Variant {
   Scalar guard;
   Values values;
@@ -96,7 +101,8 @@ struct Variant {
   const char* constants;
 };
 
-// `shapes` gives the dimensions of every buffer in turn. With `scratch`, the node has one more output.
+// One type of node, with all of its variants. `shapes` gives the dimensions of every buffer in turn.
+// If `scratch` is not null, the node has one more output, of that many bytes.
 struct Op {
   const char *name, *op_type;
   const Symbol* symbols;

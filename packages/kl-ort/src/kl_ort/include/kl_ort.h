@@ -52,7 +52,8 @@ inline Status make_output(const Api& api, void* context, int position, const Int
   return api.GetTensorMutableData(value, &data);
 }
 
-// Only a running op can get at a session's cuBLAS handle. See kl_ort_find_cublas.
+// The host's request for a session's cuBLAS handle, which only a running op can get at. An op that runs on `stream`
+// stores the handle in `cublas`. See kl_ort_find_cublas.
 static struct {
   void *stream, *cublas;
 } asked;
@@ -84,6 +85,7 @@ inline Status compute(void* self, void* context) {
   return api.CreateStatus(kFail, error.text);
 }
 
+// Lists the pairs of an input and an output that may share their memory, and returns their count.
 // ONNX Runtime does not say which op it asks about, so each op gets a function of its own.
 template <int kIndex>
 size_t may_share(int** inputs, int** outputs) {
@@ -129,8 +131,8 @@ inline void describe(Adapter& adapter, const Op& op, size_t (*sharing)(int**, in
   adapter.ReleaseMayInplace = [](int*, int*) {};
 }
 
-// A graph with no launch is given one node of this op when it is loaded. It only looks for cuBLAS.
-// Its one output is empty. ONNX Runtime would drop a node that has none.
+// Describes the op FindCublas, which only looks for cuBLAS. A graph with no launch gets one such node when it is
+// loaded. The op has one empty output, since ONNX Runtime would drop a node that has none.
 inline void describe_finder(Adapter& adapter) {
   static const Op finder{"FindCublas", "FindCublas"};
   describe(adapter, finder, [](int**, int**) { return size_t(0); });
@@ -177,7 +179,8 @@ static Status register_ops(void* options, const Api& api) {
 
 }  // namespace kl::ort
 
-// Has the ops that run on `stream` look for cuBLAS, and gives what those of the previous call found.
+// Asks the ops that run on `stream` for their cuBLAS handle, and returns the handle found since the previous call.
+// So a host calls it with its stream, runs the session, and calls it with null to get the handle.
 KL_EXPORT void* kl_ort_find_cublas(void* stream) {
   kl::release(kl::ort::asked.stream, stream);
   return __atomic_exchange_n(&kl::ort::asked.cublas, nullptr, __ATOMIC_ACQ_REL);

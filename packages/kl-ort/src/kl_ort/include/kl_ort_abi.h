@@ -6,7 +6,7 @@
 
 namespace kl::ort {
 
-constexpr uint32_t kApiVersion = 18, kAllocatorVersion = 17;  // That allocator has only three functions.
+constexpr uint32_t kApiVersion = 18, kAllocatorVersion = 17;  // An allocator of version 17 has only three functions.
 constexpr int kFail = 1, kInvalidArgument = 2, kUint8 = 2, kLogErrors = 3;
 constexpr int kCublasHandle = 10002;
 

@@ -10,10 +10,10 @@
 
 namespace kl::ort {
 
-// The owner of a pool provides the memory. `_Memory` in _pool.py has the same fields.
+// The memory behind a pool, which the pool's owner provides. `_PoolState` in _pool.py has the same fields.
 struct Memory {
-  uint64_t base, usable;      // The range, as far as it has memory behind it.
-  uint64_t in_use;            // The sum of the ends of its blocks, which changes if a run keeps or frees one for good.
+  uint64_t base, usable;      // The start of the range, and how many of its bytes have memory behind them.
+  uint64_t in_use;            // The sum of the blocks' ends. It changes across a run that keeps or frees a block.
   uint64_t reserved;          // The answer to `reserve`, or 0.
   void (*grow)(uint64_t);     // Makes `usable` at least that, if it can.
   void (*reserve)(uint64_t);  // Allocates that much outside the range, until the pool is closed.
@@ -68,7 +68,8 @@ struct Pool : Allocator {
     return larger;
   }
 
-  // ONNX Runtime would use a null pointer, and this library cannot throw. So ONNX Runtime's own allocator is made to.
+  // Fails an allocation. ONNX Runtime would use a null pointer as if it were memory, and this library cannot throw.
+  // So it asks ONNX Runtime's own allocator for an impossible size, and that allocator throws.
   void* fail() const {
     Allocator* host = nullptr;
     api->GetAllocatorWithDefaultOptions(&host);
@@ -85,7 +86,8 @@ inline bool succeeded(const Api& api, Status status) {
 
 }  // namespace kl::ort
 
-// `device` is ONNX Runtime's name for a kind of memory. The library must have been registered with a session's options.
+// Makes a pool, or returns null. `device` is ONNX Runtime's name for a kind of memory, such as "Cuda".
+// The library must have been registered with a session's options.
 KL_EXPORT kl::ort::Pool* kl_ort_pool_open(kl::ort::Memory* memory, const char* device, int ordinal) {
   using namespace kl::ort;
   void* info;
@@ -101,7 +103,8 @@ KL_EXPORT kl::ort::Pool* kl_ort_pool_open(kl::ort::Memory* memory, const char* d
   return pool;
 }
 
-// While a pool is offered, sessions that load with `session.use_env_allocators` take it, and what they allocate stays.
+// Starts or ends the offer of a pool, and returns whether that worked. While it is offered, sessions that load with
+// `session.use_env_allocators` take it. What they allocate while loading is reserved until the pool is closed.
 KL_EXPORT bool kl_ort_pool_offer(kl::ort::Pool* pool, bool offered) {
   const kl::ort::Api& api = *pool->api;
   void* environment;
@@ -113,7 +116,8 @@ KL_EXPORT bool kl_ort_pool_offer(kl::ort::Pool* pool, bool offered) {
   return done;
 }
 
-// A traceback may keep a session alive, which frees into the pool when it ends. So the pool's few bytes stay.
+// Closes a pool, but leaves the few bytes of the Pool itself allocated: a Python traceback may keep a session alive,
+// and that session frees into the pool when it ends.
 KL_EXPORT void kl_ort_pool_close(kl::ort::Pool* pool) {
   free(pool->blocks);
   pool->blocks = nullptr, pool->memory = nullptr, pool->count = pool->capacity = 0;

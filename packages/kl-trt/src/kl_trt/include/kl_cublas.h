@@ -36,7 +36,8 @@ struct Library {
   bool opened, busy;
   void* handles[kMaxDevices];  // Threads may share one, since each call brings its stream and workspace.
 
-  // It prefers one that the process has already, as TensorRT's stock plugins load one.
+  // Opens the newest libcublasLt that fits the driver. The first pass looks only for a copy that the process has
+  // loaded already, since TensorRT's stock plugins load one.
   bool open(Error& error) {
     if (acquire(opened)) return true;
     if (!driver.open(error)) return false;
@@ -74,15 +75,16 @@ inline Library library;
 
 #define KL_CUBLAS(name, ...) Library::check(library.name(__VA_ARGS__), #name, error)
 
-// Matrices of one size. Their rows are `leading` elements apart, and they themselves `stride`.
+// A stack of matrices of one size. The rows of a matrix are `leading` elements apart, and the matrices `stride`.
 struct Matrices {
   const void* data;
   Int rows, columns, leading, stride;
   bool transposed;
 };
 
-// cuBLAS stores columns and sees each matrix transposed, so it gets the operands in the other order.
-// The library must be open.
+// One product, and the descriptors that cuBLAS needs for it. The library must be open.
+// cuBLAS is column-major, so it sees each of our matrices transposed. It therefore gets the operands in the other
+// order: (L R)^T = R^T L^T.
 class Product {
  public:
   explicit Product(int type) : type_(type) {}

@@ -23,6 +23,7 @@ constexpr PluginFieldCollection kFields = {2, kFieldNames};
 inline __thread Error last_failure;
 inline int dry_builds;
 
+// Keeps an error for kl_trt_take_failure, prints it, and returns false.
 // TensorRT learns only that a call failed, and its logger has no stable ABI. So the reason goes to stderr.
 inline bool report(const Error& error) {
   last_failure = error;
@@ -30,7 +31,8 @@ inline bool report(const Error& error) {
   return false;
 }
 
-// The builder times layers on arbitrary data, and a kernel that indexes or waits by its data would fault or hang.
+// Whether the builder's plugins must launch nothing. The builder times layers on arbitrary data, and a kernel that
+// indexes or waits by its data would fault or hang.
 inline bool build_is_dry() {
   const char* chosen = getenv("KERNEL_LENS_TRT_DRY_BUILD");
   return acquire(dry_builds) > 0 || (chosen && strcmp(chosen, "1") == 0);
@@ -46,6 +48,7 @@ void read_text(const PluginFieldCollection* given, const char* name, const char*
   }
 }
 
+// One node of a network: its layer and its attributes. The plugins of both interfaces forward their calls to it.
 struct Node {
   const Layer* layer;
   bool for_builder = false;
@@ -77,7 +80,7 @@ struct Node {
     return false;
   }
 
-  // `at` counts the inputs and then the outputs.
+  // Whether the tensor at position `at` may have this type and format. `at` counts the inputs and then the outputs.
   template <class Extent>
   bool accepts(int at, const PluginTensorDesc<Extent>& desc) const {
     return desc.type == layer->types[at] && desc.format == kLinear;
@@ -101,7 +104,8 @@ struct Node {
     return true;
   }
 
-  // `largest(input, axis)` is the profile's maximum, or negative if that is not known.
+  // The bytes of workspace that the largest run needs.
+  // `largest(input, axis)` is the profile's maximum for that dimension, or negative if that is not known.
   template <class Largest>
   size_t workspace(Largest largest) const {
     Math m;
@@ -159,6 +163,7 @@ struct Node {
     return true;
   }
 
+  // Narrows the bridged inputs to bytes, does the work, and widens the bridged outputs to int32.
   // The workspace holds the bytes of each bridged port, and then what the work itself needs.
   bool run(const Plan& planned, const void* const* inputs, void* const* outputs, void* workspace, void* stream,
            Error& error) const {
@@ -202,7 +207,8 @@ struct Node {
     return done || blame(op(), ports.sizes, error);
   }
 
-  // Of the two forms, the larger only ends in an unused part of a word.
+  // The work of a copy. `bytes` is the smaller of the two tensors' sizes: if they differ, the larger one only ends in
+  // an unused part of a word.
   static bool copy(const void* from, void* to, Int bytes, void* stream, Error& error) {
     if (!bytes || from == to) return true;
     DeviceScope scope;
@@ -211,7 +217,8 @@ struct Node {
   }
 };
 
-// Registries keep pointers to the creators, so they last as long as the process. `make(i)` gives each in turn.
+// The library's plugin creators, which `make(i)` makes at the first call. Registries keep pointers to them, so they
+// last as long as the process.
 template <class Interface, int kCount, class Make>
 Interface* const* creators(int32_t& count, Make make) {
   static bool busy;
@@ -234,5 +241,6 @@ KL_EXPORT const char* kl_trt_take_failure() {
   return taken.text[0] ? taken.text : nullptr;
 }
 
-// While the sum of all changes is positive, the plugins that a builder holds launch nothing.
+// Call it with 1 before a build, and with -1 after it. While the sum of all changes is positive, the plugins that a
+// builder holds launch nothing.
 KL_EXPORT void kl_trt_dry_build(int change) { __atomic_add_fetch(&kl::trt::dry_builds, change, __ATOMIC_ACQ_REL); }

@@ -16,11 +16,12 @@ struct Term {
   int b;
 };
 
-// The sizes of a stack of matrix products, and how its operands lie in memory, in elements.
+// How an operand of a product lies in memory. `leading` and `stride` count elements.
 struct Operand {
   Int transposed, leading, stride;
 };
 
+// The sizes of a stack of `count` matrix products.
 struct Product {
   Int is_bfloat, count, rows, columns, depth;
   Operand left, right;
@@ -28,11 +29,13 @@ struct Product {
 
 // One type of plugin. It launches `kernel`, or computes `product`, or with neither copies its first input.
 //
-// The buffers of `ports` are the tensors as TensorRT holds them: the inputs, and then the outputs. They have the
-// bytes of the kernel's own, often as words, and further inputs may follow the kernel's. `types` has TensorRT's type
-// for each. An output with a position in `homes` is written over that input, and its own tensor holds nothing.
-// `dims` has, for each output, kMaxRank positions in `terms`.
-// `workspace` bounds the bytes that a run needs at any sizes up to the given ones.
+// - `ports`: its buffers are the tensors as TensorRT holds them, first the inputs and then the outputs. They have the
+//   same bytes as the kernel's buffers, often as int32 words. Further inputs may follow the kernel's.
+// - `types`: TensorRT's type for each port.
+// - `homes`: for each output, the position of the input that it is written over, or -1. If it has such a home, its
+//   own tensor holds nothing.
+// - `dims`: for each output, kMaxRank positions in `terms`, which are its dimensions.
+// - `workspace`: a bound on the bytes that a run needs at any sizes up to the given ones.
 struct Layer {
   const Op *ports, *kernel;
   Product (*product)(Math& m, const Int* s);

@@ -81,7 +81,7 @@ class Creator final : public IPluginCreator {
     return new Plugin(node);
   }
 
-  // TensorRT 8.6 crashes on a null result.
+  // TensorRT 8.6 crashes on a null result. So damaged data gives a plugin too, which fails when it is run.
   IPluginV2* deserializePlugin(const char*, const void* data, size_t size) override {
     Node node = blank_;
     if (size != sizeof node.attributes) return new Plugin(node, true);

@@ -6,7 +6,8 @@
 
 namespace kl::trt::v3 {
 
-// `Build` is the newer interface only for a node that aliases, since TensorRT before 10.3 lacks it.
+// `Build` is IPluginV3OneBuildV2 for a node that aliases an input, and IPluginV3OneBuild for all others, since TensorRT
+// before 10.3 lacks the former.
 template <class Build>
 class Plugin final : public IPluginV3, public IPluginV3OneCore, public Build, public IPluginV3OneRuntime {
  public:
@@ -55,7 +56,7 @@ class Plugin final : public IPluginV3, public IPluginV3OneCore, public Build, pu
     return node_.workspace([&](int input, int axis) { return in[input].max.d[axis]; });
   }
 
-  // Shapes are judged at each enqueue: the builder also passes some that no run ever has.
+  // This accepts any shapes, since the builder also passes some that no run ever has. `enqueue` checks them.
   int32_t onShapeChange(const Desc*, int32_t inputs, const Desc*, int32_t outputs) override {
     return !node_.has_arity(inputs, outputs);
   }
