@@ -1,9 +1,17 @@
 """Keeps Ctrl-C from leaving a model half changed.
 
-Python raises `KeyboardInterrupt` between any two steps of the main thread, and in no other thread. So work that
-changes a runtime's state, such as a load, a plain run or a capture, is handed to a thread of its own. What stays on
-the caller's thread is short, and uses `then_always` where one step must follow another. Work that must stay on
-the caller's thread, such as patching a library, is done inside `holding_ctrl_c`.
+Python raises `KeyboardInterrupt` between any two steps of the main thread, and in no other thread. There are two ways
+to protect work from that, and each has a cost that rules it out somewhere:
+
+- `uninterrupted` hands the work to another thread, and waits for it. It leaves the application's signal handler alone,
+  and also protects against what any other handler raises, such as a timeout. So it serves all work that changes a
+  runtime's state: a load, a plain run or a capture. But that work cannot use the caller's locks or thread-local state.
+- `holding_ctrl_c` replaces the handler of SIGINT for the length of a block, and delivers the signal afterwards. It
+  serves work that must stay on the caller's thread, such as patching a library or a run on `reference`. Long work can
+  name the parts at which it is safe to stop, with `letting_through`.
+
+Short work on the caller's thread, such as a replay, pays for neither. It uses `then_always` where one step must follow
+another, as recording an event must follow a launch.
 """
 
 from __future__ import annotations
@@ -64,7 +72,7 @@ class HeldCtrlC:
         if not self._lets_through:
             self.is_pending = True
             return
-        self._lets_through = False  # A second one must not cut short the cleanup after the first.
+        self._lets_through = False  # A second Ctrl-C must not cut short the cleanup after the first.
         try:
             self._handler(number, frame)
         except BaseException as interrupt:
@@ -73,7 +81,7 @@ class HeldCtrlC:
         self._lets_through = True
 
     def letting_through(self, work: Callable[[], object]) -> None:
-        """Call `work`, which Ctrl-C may end. So may one that was held until now."""
+        """Call `work`, and let Ctrl-C end it. A Ctrl-C that was held until now is raised before `work` starts."""
         try:
             self._lets_through = True
             if self.is_pending:
@@ -82,13 +90,14 @@ class HeldCtrlC:
             work()
         finally:
             self._lets_through = False
-            if self._interrupt is not None:  # numpy turns one that comes inside `__index__` into a TypeError.
+            # Raise the interrupt itself: numpy turns one that comes inside `__index__` into a TypeError.
+            if self._interrupt is not None:
                 raise self._interrupt from None
 
 
 @contextlib.contextmanager
 def holding_ctrl_c() -> Iterator[HeldCtrlC]:
-    """Hold a Ctrl-C until the outermost of these blocks ends. Only the main thread gets one."""
+    """Hold back a Ctrl-C until the outermost of these blocks ends. Off the main thread, there is none to hold."""
     handler = signal.getsignal(signal.SIGINT)
     held = HeldCtrlC(handler)
     if threading.current_thread() is not threading.main_thread() or not callable(handler):
@@ -112,7 +121,8 @@ class _Job:
     def __init__(self, work: Callable[[], object]) -> None:
         self._work: Callable[[], object] | None = functools.partial(contextvars.copy_context().run, work)
         self._errors: list[BaseException] = []
-        self._claim, self._ending = threading.Lock(), threading.Lock()
+        self._claim = threading.Lock()
+        self._ending = threading.Lock()  # Held until the worker is done with this job.
         self._ending.acquire()
 
     def run(self) -> None:
@@ -129,7 +139,10 @@ class _Job:
         self._ending.acquire()
 
     def cancel_or_outlast(self) -> None:
-        """Further interrupts are dropped, since the caller is about to raise one."""
+        """Cancel the call if it has not started, and otherwise wait for its end.
+
+        Further interrupts are dropped, since the caller is about to raise one.
+        """
         while self._work is not None:
             try:
                 with self._claim:

@@ -26,7 +26,7 @@ from kl_core.triton_server._options import ServerOptions
 from kl_core.triton_server._repository import export_native, export_python
 
 Model = TypeVar("Model", bound="LoadedModel")
-_UNNAMED = (None, None)
+_UNNAMED = (None, None)  # The backend and the method of a call that names neither.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,9 +59,11 @@ class LoadedModel:
     def __init__(self, bundle: Bundle, default: Backend | None = None) -> None:
         self.bundle = bundle
         self._default = default
+        # The runners, by their backend's name and then by their method's.
         self._loaded: dict[str, dict[str, Runner]] = {}
+        # The name of the backend that each value of `backend=` has led to, None included.
         self._names: dict[str | None, str] = {}
-        # The same runners, by the backend and the method as calls name them.
+        # The same runners, by the values of `backend=` and `method=`, so that a call needs only one lookup.
         self._runners: dict[tuple[str | None, str | None], Runner] = {}
         self._lock = threading.RLock()
         self._closed = False
@@ -81,7 +83,7 @@ class LoadedModel:
 
     @property
     def methods(self) -> dict[str, LoadedMethod]:
-        """A module that was compiled with no `methods=` has one, "forward"."""
+        """The model's methods, by name. A module that was compiled with no `methods=` has one, "forward"."""
         return {name: LoadedMethod(self, name) for name in self.bundle.manifest.methods}
 
     def run(
@@ -123,7 +125,7 @@ class LoadedModel:
             return runner
 
     def method_name(self, method: str | None = None) -> str:
-        """`method` if the model has it. None stands for "forward", or for the only one."""
+        """The name of the method that `method=` asks for. None means the model's only method, or else "forward"."""
         known = self.bundle.manifest.methods
         default = FORWARD if len(known) > 1 else known[0]
         name = default if method is None else method
@@ -180,9 +182,11 @@ class LoadedModel:
         The random numbers start again, from the seed that they have.
         """
         with self._lock:
-            names = names if names is None or isinstance(names, str) else list(names)
-            writes_to_reset(self.bundle, row, names)  # It checks them, also if nothing is loaded.
-            for runner in (next(iter(methods.values())) for methods in self._loaded.values()):
+            if names is not None and not isinstance(names, str):
+                names = list(names)
+            writes_to_reset(self.bundle, row, names)  # This checks `row` and `names`, even if nothing is loaded.
+            for methods in self._loaded.values():
+                runner = next(iter(methods.values()))  # The methods of one backend share their state.
                 if row is None and names is None:
                     runner.reset_state()
                 else:
@@ -268,6 +272,7 @@ class LoadedModel:
         return f"{type(self).__name__}({self.name!r}, backends={self.backends})"
 
     def _methods_on(self, backend: str | None) -> dict[str, Runner]:
+        """The runner of each method on this backend. The first call for a backend loads them."""
         with self._lock:
             if self._closed:
                 raise UsageError(f"The model {self.name!r} is closed.", "Load it again.")

@@ -19,7 +19,7 @@ from kl_core._spec.dtypes import DTYPES
 _MAX_SPARE_BLOCKS = 256
 _MAX_SPARE_BYTES = 4 << 30
 _WORTH_FREEING = 1 << 20
-_Key = tuple[int, int, int]
+_Key = tuple[int, int, int]  # A block's device, its stream, and its size in bytes.
 
 # Freed blocks, oldest first, as ((device, stream, size), address). The driver's own free waits for the
 # whole GPU, while a block that stays on its stream can be used again at once. Finalisers add to this
@@ -39,6 +39,7 @@ def release_spare_memory(keep_blocks: int = 0, keep_bytes: int = 0) -> None:
 
 
 def _take(block: tuple[_Key, int]) -> bool:
+    """Remove this block from the spare ones. Returns whether it was still there."""
     try:
         _spare.remove(block)
     except ValueError:  # Another thread was quicker.
@@ -47,7 +48,11 @@ def _take(block: tuple[_Key, int]) -> bool:
 
 
 def _allocate(gpu: Gpu, key: _Key) -> tuple[_Key, int]:
-    """A block of that size or up to twice that. Spare ones that it could stand in for go, so they add up to little."""
+    """A block for `key`: a spare one of that size or up to twice that size, or else a new one.
+
+    Before it allocates, it frees the large spare blocks that the new one could stand in for. So sizes that keep growing
+    leave little spare memory behind.
+    """
     blocks = _spare.copy()
     size = key[2]
     for block in reversed(blocks):
@@ -85,12 +90,13 @@ class DeviceArray:
         self._gpu = current_gpu() if device is None else get_gpu(device)
         # Eight sizes to each power of two, so that arrays of varying shapes share blocks.
         step = max(512, 1 << max(self.nbytes.bit_length() - 4, 0))
-        self._wanted = (self._gpu.ordinal, max(stream, 1), max(-(-self.nbytes // step), 1) * step)
+        steps = max(-(-self.nbytes // step), 1)
+        self._wanted = (self._gpu.ordinal, max(stream, 1), steps * step)
         self._key, self.address = _allocate(self._gpu, self._wanted)
 
     @staticmethod
     def maker(shape: Shape, dtype: str, device: int, stream: int) -> Callable[[], tuple[DeviceArray, int]]:
-        """A quick way to make such arrays. Each comes with its address."""
+        """A function that makes such an array faster than the constructor does, and returns it with its address."""
         fields = {
             name: value for name, value in vars(DeviceArray(shape, dtype, device, stream)).items() if name != "address"
         }

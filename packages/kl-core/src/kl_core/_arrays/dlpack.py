@@ -38,7 +38,7 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 
 
 def read_capsule(capsule: Any) -> DLTensor:
-    """The capsule stays unconsumed, so it keeps the memory alive and frees it in the end."""
+    """The tensor that a capsule describes. The capsule stays unconsumed, so it still owns and frees the memory."""
     return DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
 
 
@@ -57,7 +57,10 @@ def array_at(
 
 
 def make_capsule(address: int, shape: tuple[int, ...], dtype: DType, device: int, owner: Any) -> Any:
-    """numpy makes the capsule, since its deleter is native code and safe on any thread."""
+    """A capsule for a dense array on a GPU, which keeps `owner` alive.
+
+    numpy makes the capsule, since its deleter is native code and safe on any thread. This then corrects its fields.
+    """
     capsule = array_at(address, shape, dtype.itemsize, owner=owner).__dlpack__()
     tensor = read_capsule(capsule)
     tensor.device_type = CUDA

@@ -39,8 +39,10 @@ Maker = Callable[[], tuple[Any, int]]
 class Shortcut:
     """What lets a repeated call skip its checks, for one array library.
 
-    `describe` gives all that the checks depend on in an array, and its address. Calls are checked all the same while
-    `obstacle` gives something.
+    - `describe` gives all that the checks depend on in an array, and its address.
+    - `current_stream` gives the stream that a call would run on now.
+    - `maker` gives a function that allocates an output of some shape and dtype.
+    - `obstacle` gives something other than None while calls must be checked all the same, as under a PyTorch mode.
     """
 
     describe: Callable[[Any], tuple[Any, int]]
@@ -58,7 +60,7 @@ class Library:
     def shortcut(self, arrays: Sequence[Any], device: int, *, strided: bool) -> Shortcut | None:
         """How later calls with arrays like these can skip the checks, if they can.
 
-        With `strided`, the graph takes a layout that is not contiguous, so being contiguous or not says too little.
+        `strided`: whether the graph takes a layout that is not contiguous. A description must then have the strides.
         """
         streams = {max(array.stream, 1) if type(array) is DeviceArray else None for array in arrays}
         stream = streams.pop() if len(streams) == 1 else None
@@ -76,6 +78,14 @@ class Library:
         return array, array.address
 
 
+def _describe_with_strides(tensor: Any) -> tuple[Any, int]:
+    return (tensor.shape, tensor.dtype, tensor.get_device(), tensor.stride()), tensor.data_ptr()
+
+
+def _describe_contiguous(tensor: Any) -> tuple[Any, int]:
+    return (tensor.shape, tensor.dtype, tensor.get_device(), tensor.is_contiguous()), tensor.data_ptr()
+
+
 class Torch(Library):
     """PyTorch as the caller's array library."""
 
@@ -89,9 +99,7 @@ class Torch(Library):
 
     def shortcut(self, arrays: Sequence[Any], device: int, *, strided: bool) -> Shortcut | None:
         return Shortcut(
-            (lambda t: ((t.shape, t.dtype, t.get_device(), t.stride()), t.data_ptr()))
-            if strided
-            else (lambda t: ((t.shape, t.dtype, t.get_device(), t.is_contiguous()), t.data_ptr())),
+            _describe_with_strides if strided else _describe_contiguous,
             functools.partial(self.raw_stream, device),
             functools.partial(self._maker, device),
             active_mode,
@@ -151,7 +159,10 @@ class CuPy(Library):
 
 
 def library_of(arrays: Sequence[Any]) -> Library:
-    """The library whose stream and allocator a call with these inputs uses. With none, that is torch if it can be."""
+    """The library whose stream and allocator a call with these inputs uses.
+
+    A call with no inputs uses torch, if that is imported and has a GPU.
+    """
     torch = sys.modules.get("torch")
     if any(map(is_torch, arrays)) or (not arrays and torch is not None and torch.cuda.is_available()):
         return Torch()

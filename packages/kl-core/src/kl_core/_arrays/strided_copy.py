@@ -15,13 +15,16 @@ _THREADS = 256
 
 
 def strided_copy(view: View, dense: int, stream: int, *, gather: bool) -> None:
-    """Copy `view` to the dense array at the address `dense`, or the other way."""
+    """Copy `view` to the dense array at the address `dense` if `gather` is set, and otherwise the other way."""
     if view.is_dense:
-        cuda_call(
-            "cuMemcpyDtoDAsync", *((dense, view.address) if gather else (view.address, dense)), view.nbytes, stream
-        )
+        if gather:
+            cuda_call("cuMemcpyDtoDAsync", dense, view.address, view.nbytes, stream)
+        else:
+            cuda_call("cuMemcpyDtoDAsync", view.address, dense, view.nbytes, stream)
         return
+    # Each thread copies `width` bytes: a whole element, or less if the elements are not aligned.
     width = math.gcd(view.itemsize, view.address, *view.strides)
+    # The size and the stride of each axis, innermost first. Axes that continue each other are merged.
     axes = [(view.itemsize // width, width)]
     for size, stride in reversed(list(zip(view.shape, view.strides, strict=True))):
         inner_size, inner_stride = axes[-1]

@@ -57,7 +57,8 @@ class View:
 
     def permuted(self, order: Sequence[int]) -> View:
         """The same memory, with the axes in this order."""
-        shape, strides = (tuple(part[axis] for axis in order) for part in (self.shape, self.strides))
+        shape = tuple(self.shape[axis] for axis in order)
+        strides = tuple(self.strides[axis] for axis in order)
         return replace(self, shape=shape, strides=strides)
 
     def raw(self) -> np.ndarray[Any, Any]:
@@ -108,9 +109,8 @@ def _torch_view(tensor: Any, label: str) -> View:
         raise InputError(f"Input {label!r} is a lazily negated view.", "Pass its resolve_neg().")
     strides = tuple(stride * tensor.element_size() for stride in tensor.stride())
     dtype = str(tensor.dtype).removeprefix("torch.")
-    return View(
-        tensor, tensor.data_ptr(), dtype, tuple(tensor.shape), strides, tensor.device.index if tensor.is_cuda else None
-    )
+    device = tensor.device.index if tensor.is_cuda else None
+    return View(tensor, tensor.data_ptr(), dtype, tuple(tensor.shape), strides, device)
 
 
 def _interface_view(array: Any, interface: dict[str, Any]) -> View:
@@ -157,8 +157,10 @@ def require_writable(views: Sequence[View], written: Sequence[int], labels: Sequ
 
 
 def _overlaps_itself(view: View) -> bool:
+    """Whether two elements may share memory: an axis steps by less than the axes with smaller strides reach."""
+    axes = [(abs(stride), size) for stride, size in zip(view.strides, view.shape, strict=True) if size > 1]
     reach = view.itemsize
-    for stride, size in sorted((abs(t), s) for t, s in zip(view.strides, view.shape, strict=True) if s > 1):
+    for stride, size in sorted(axes):
         if stride < reach:
             return 0 not in view.shape
         reach += stride * (size - 1)

@@ -14,16 +14,20 @@ WRITE_BYTES_LIMIT = 512
 
 
 class KernelArguments:
-    """Parameter values in one buffer, each at a multiple of 8, and the `void**` that the driver takes."""
+    """The arguments of a kernel, packed for the driver.
+
+    `words` holds the values, each padded to a multiple of 8 bytes. `address` is the `void**` that the driver takes.
+    """
 
     def __init__(self, values: Sequence[bytes]) -> None:
-        padded = [value.ljust(-(-len(value) // 8) * 8, b"\0") for value in values]
+        padded = [value + bytes(-len(value) % 8) for value in values]
         data = b"".join(padded)
         self.words = (ctypes.c_uint64 * (len(data) // 8)).from_buffer_copy(data)
         self._pointers = (ctypes.c_uint64 * len(values))()
         at = ctypes.addressof(self.words)
         for index, value in enumerate(padded):
-            self._pointers[index], at = at, at + len(value)
+            self._pointers[index] = at
+            at += len(value)
         self.address = ctypes.addressof(self._pointers)
 
 

@@ -29,7 +29,7 @@ FREE_MEMORY = "Free GPU memory, or use smaller inputs."
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """The driver, cuBLAS, PyTorch and the runtimes each say so in words of their own."""
+    """Whether `error` reports a lack of memory. The driver, cuBLAS, PyTorch and the runtimes word it differently."""
     text = error.cause if isinstance(error, KernelLensError) else str(error)
     return isinstance(error, MemoryError) or _NO_MEMORY.search(text) is not None
 
@@ -88,7 +88,7 @@ class Gpu:
 
     @functools.cached_property
     def _green_context(self) -> Any:
-        """One with all of the GPU's processors, or None where the driver gives none."""
+        """A green context with all of the GPU's processors, or None where the driver gives none."""
         driver = cuda_driver()
         try:
             processors = cuda_call(
@@ -102,8 +102,9 @@ class Gpu:
             return None
 
     def new_stream_for_captures(self) -> int:
-        """While a stream of the primary context is captured, CUDA fails any thread's wait for the whole device.
+        """Create a stream to capture on. It belongs to a green context, where the driver has those.
 
+        While a stream of the primary context is captured, CUDA fails any thread's wait for the whole device.
         A green context shares the primary one's memory, and its captures disturb no such wait.
         """
         flags = cuda_driver().CUstream_flags.CU_STREAM_NON_BLOCKING
@@ -117,7 +118,10 @@ class Gpu:
 
 
 class _Current:
-    """A generator would do, but one that an interrupt leaves suspended pops a context whenever it is collected."""
+    """The context manager behind `Gpu.current`.
+
+    It is a class because a generator that an interrupt leaves suspended would pop a context whenever it is collected.
+    """
 
     def __init__(self, context: Any) -> None:
         self._context = context
@@ -173,11 +177,8 @@ def check_driver() -> Finding:
 
 def device_of(address: int) -> int:
     """The number of the GPU that an address lies on."""
-    return int(
-        cuda_call(
-            "cuPointerGetAttribute", cuda_driver().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address
-        )
-    )
+    attribute = cuda_driver().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+    return int(cuda_call("cuPointerGetAttribute", attribute, address))
 
 
 def allocate_pinned(size: int) -> int:
@@ -189,13 +190,13 @@ def allocate_pinned(size: int) -> int:
 
 
 def copy_and_wait(name: str, target: int, source: int, size: int, stream: int) -> None:
-    """Make the copy to or from the host that the driver calls `name`. Not even an interrupt leaves it under way."""
+    """Copy to or from the host with the driver function `name`, and wait for the copy, even after an interrupt."""
     then_always(lambda: cuda_call(name, target, source, size, stream), lambda: cuda_call("cuStreamSynchronize", stream))
 
 
 def wait_for(stream: int, producer: int) -> None:
     """Order what `stream` does next after all that `producer` has queued."""
-    if max(stream, 1) == max(producer, 1):
+    if max(stream, 1) == max(producer, 1):  # The handles 0 and 1 both name the default stream.
         return
     event = cuda_call("cuEventCreate", cuda_driver().CUevent_flags.CU_EVENT_DISABLE_TIMING)
     try:

@@ -18,19 +18,23 @@ Addresses = tuple[int, ...]
 Record = Callable[[Addresses], Any]
 
 # A loop that drops its last result sees two output addresses in turn, so few executables serve it.
-_MAX_EXECUTABLES, _MAX_REMEMBERED = 4, 64
+_MAX_EXECUTABLES = 4
+# The most sets of addresses that are watched for a second call, and the most captures at fixed addresses.
+_MAX_REMEMBERED = 64
 # Libraries choose kernels by alignment up to this, so a graph moves only by multiples of it.
 ALIGNMENT = 256
 
 
 class Replays:
-    """The CUDA graphs of one shape.
+    """The CUDA graphs of one shape. `ready` maps a call's addresses to an executable graph.
 
-    `ready` maps addresses to an executable graph. The caller serialises all use of this. Only `move` may be
-    interrupted.
+    An executable is either a mover, which can be patched to other addresses, or fixed. Addresses that no mover can
+    serve get a fixed executable, by a capture of their own, when they recur.
 
     A call that brings the address of `signal` gets an executable that records its event, and other calls get one that
     does not pay for that. An executable is moved only between calls of one kind.
+
+    The caller serialises all use of this object. Only `move` may be interrupted.
     """
 
     def __init__(self, gpu: Gpu, largest: int, signal: Signal | None = None) -> None:
@@ -52,9 +56,9 @@ class Replays:
         self._seen: collections.deque[Addresses] = collections.deque(maxlen=_MAX_REMEMBERED)
 
     def move(self, addresses: Addresses) -> Any:
-        """Point the oldest executable at `addresses`, if that takes no more than patching it.
+        """Point the oldest mover at `addresses` and return it. Returns None if that would take more than patching.
 
-        It is out of `ready` meanwhile, so one that an interrupt leaves half patched is never launched.
+        The mover is out of `ready` meanwhile, so one that an interrupt leaves half patched is never launched.
         """
         movers = self._movers_like(addresses)
         if len(movers) < _MAX_EXECUTABLES or not self._fits(addresses):
@@ -123,9 +127,11 @@ class Replays:
         cuda_driver().cuGraphExecDestroy(executable)
 
     def _fits(self, addresses: Addresses) -> bool:
+        """Whether each address is aligned as it was in the first capture."""
         return [address % ALIGNMENT for address in addresses] == self._residues
 
     def _patch(self, executable: Any, old: Addresses, new: Addresses) -> Any:
+        """Move `executable` from the `old` addresses to the `new` ones, and put it in `ready`. None if that fails."""
         try:
             for patch in self._patches or ():
                 for _, position, _ in patch.sites:
@@ -133,7 +139,7 @@ class Replays:
                         patch.apply(executable, new, self._gpu.context)
                         break
         except RunError as error:
-            # The driver refuses to move a copy to another kind of memory, for one.
+            # For example, the driver refuses to move a copy to another kind of memory.
             self._destroy(executable)
             self._stop_moving(error.cause)
             return None
@@ -149,7 +155,10 @@ class Replays:
         logger.info("Only calls whose addresses recur are replayed: %s.", reason.rstrip("."))
 
     def _learn(self, record: Record) -> None:
-        """Capture again at other addresses. They must be valid memory, though nothing runs."""
+        """Find the patches, by a second capture at other addresses. Those must be valid memory, though nothing runs.
+
+        Each address keeps its alignment, and moves by a distance that is not 0 and that no other address moves by.
+        """
         count = len(self._origin)
         block = cuda_call("cuMemAlloc", self._largest + ALIGNMENT * (count * count + count + 2))
         try:

@@ -14,6 +14,7 @@ from kl_core._cuda.driver import cuda_call, cuda_driver
 from kl_core._errors import RunError
 
 _MAX_UPLOAD = 64 * WRITE_BYTES_LIMIT
+# CU_LAUNCH_PARAM_BUFFER_POINTER and CU_LAUNCH_PARAM_BUFFER_SIZE, which are keys in a launch's `extra`.
 _BUFFER_POINTER = 1
 _BUFFER_SIZE = 2
 
@@ -51,8 +52,13 @@ def kernel_values(params: Any) -> list[bytes]:
         return [ctypes.string_at(pointer, size) for pointer, (_, size) in zip(pointers, places, strict=True)]
     if not places:
         return []
+    # The arguments are in one buffer. `extra` names it, in a list of keys and values that ends with the key 0.
     extra = ctypes.cast(params.extra, ctypes.POINTER(ctypes.c_uint64))
-    options = {extra[at]: extra[at + 1] for at in itertools.takewhile(extra.__getitem__, itertools.count(0, 2))}
+    options = {}
+    at = 0
+    while extra[at]:
+        options[extra[at]] = extra[at + 1]
+        at += 2
     data = ctypes.string_at(options[_BUFFER_POINTER], ctypes.c_size_t.from_address(options[_BUFFER_SIZE]).value)
     return [data[offset : offset + size].ljust(size, b"\0") for offset, size in places]
 
@@ -83,16 +89,20 @@ def capture(enqueue: Callable[[], None], stream: int, device: int) -> Any:
 
 
 def call_with_its_callbacks(work: Callable[[], None], stream: int, device: int) -> None:
-    """Call `work`, and then the host callbacks that it queued on `stream`. On the driver's thread, none may use CUDA.
+    """Call `work`, and then call on this thread the host callbacks that it queued on `stream`.
 
-    Nothing else that it queues runs. If it waits for the stream, the callbacks are dropped.
+    On the driver's own thread, those callbacks could not use CUDA. Nothing else that `work` queues runs. If it waits
+    for the stream, the callbacks are dropped.
     """
     with contextlib.suppress(NotCapturable):
         cuda_driver().cuGraphDestroy(capture(work, stream, device))
 
 
 def _move_to_current_context(graph: Any) -> None:
-    """The nodes from a green context's stream belong to that context, and could not be patched from the primary one."""
+    """Move the graph's nodes to the current context, which is the primary one.
+
+    The nodes from a green context's stream belong to that context, and could not be patched from the primary one.
+    """
     current = int(cuda_call("cuCtxGetCurrent"))
     for node in graph_nodes(graph):
         kind = node_kind(node).capitalize()
@@ -108,10 +118,11 @@ def _move_to_current_context(graph: Any) -> None:
 
 
 def _detach_from_host(graph: Any, device: int) -> None:
-    """ONNX Runtime uploads small tables from pinned buffers. Some versions free those in a host callback.
+    """Rewrite the graph so that it reads no host memory and calls no host function.
 
-    A replay would read freed memory and free it again. So each upload becomes a kernel that carries
-    the bytes as a parameter, where addresses among them can be moved, and the callback is called once, here.
+    ONNX Runtime uploads small tables from pinned buffers, and some versions free those in a host callback. A replay
+    would read freed memory and free it again. So each upload becomes a kernel that carries the bytes as a parameter,
+    where addresses among them can be moved, and each callback is called once, here.
     """
     nodes = [(node, node_kind(node)) for node in graph_nodes(graph)]
     callbacks = [(node, cuda_call("cuGraphHostNodeGetParams", node)) for node, kind in nodes if kind == "HOST"]
@@ -128,13 +139,16 @@ def _detach_from_host(graph: Any, device: int) -> None:
             ctypes.CFUNCTYPE(None, ctypes.c_void_p)(int(params.fn))(params.userData)
     for node, _ in callbacks:
         before, after = _neighbours(node)
-        _replace(node, cuda_call("cuGraphAddEmptyNode", graph, before, len(before)) if after else None, after, graph)
+        empty = cuda_call("cuGraphAddEmptyNode", graph, before, len(before)) if after else None
+        _replace(node, empty, after, graph)
 
 
 def _embed_upload(graph: Any, node: Any, device: int) -> None:
+    """Replace a copy from pinned memory by kernels that carry its bytes. A copy within the GPU stays."""
     driver = cuda_driver()
     copy = cuda_call("cuGraphMemcpyNodeGetParams", node)
-    (source, source_kind), (target, target_kind) = (_end(copy, side) for side in ("src", "dst"))
+    source, source_kind = _end(copy, "src")
+    target, target_kind = _end(copy, "dst")
     if source_kind == target_kind == "device":
         return
     size = copy.WidthInBytes
@@ -154,18 +168,23 @@ def _embed_upload(graph: Any, node: Any, device: int) -> None:
     _replace(node, before[0], after, graph)
 
 
-def _end(copy: Any, side: str) -> tuple[int, str]:
-    """The address of one end of a copy, and "device", "pinned" or "pageable"."""
+def _end(copy: Any, end: str) -> tuple[int, str]:
+    """The address of a copy's "src" or "dst", and its kind of memory: "device", "pinned" or "pageable"."""
     driver = cuda_driver()
-    on_host = getattr(copy, f"{side}MemoryType") == driver.CUmemorytype.CU_MEMORYTYPE_HOST
-    address = int(getattr(copy, f"{side}Host" if on_host else f"{side}Device")) + getattr(copy, f"{side}XInBytes")
+    on_host = getattr(copy, f"{end}MemoryType") == driver.CUmemorytype.CU_MEMORYTYPE_HOST
+    base = getattr(copy, f"{end}Host" if on_host else f"{end}Device")
+    address = int(base) + getattr(copy, f"{end}XInBytes")
     status, kind = driver.cuPointerGetAttribute(driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE, address)
     if status:
         return address, "pageable"
-    return address, "pinned" if kind == driver.CUmemorytype.CU_MEMORYTYPE_HOST else "device"
+    if kind == driver.CUmemorytype.CU_MEMORYTYPE_HOST:
+        return address, "pinned"
+    return address, "device"
 
 
 def _neighbours(node: Any) -> tuple[list[Any], list[Any]]:
+    """The nodes that this one waits for, and those that wait for it."""
+
     def ask(name: str) -> list[Any]:
         count = cuda_call(name, node, 0)[-1]
         return list(cuda_call(name, node, count)[0]) if count else []

@@ -37,7 +37,7 @@ class GrowingMemory:
         return bool(cuda_call("cuDeviceGetAttribute", attribute, gpu.ordinal))
 
     def grow(self, size: int) -> None:
-        """To at least `size`, and by at least a sixteenth, so that it does so seldom."""
+        """Grow to at least `size` bytes. It adds at least a sixteenth, so that it seldom has to grow."""
         if size > self._limit:
             raise RunError(
                 f"The GPU is out of memory: a run needs {size >> 20} MiB, and it has {self._limit >> 20}.", FREE_MEMORY
@@ -58,7 +58,7 @@ class GrowingMemory:
         self.size += added
 
     def shrink(self, size: int) -> None:
-        """Back to a size that it had. The GPU must be done with the rest."""
+        """Shrink to a size that it had before. The GPU must be done with the rest."""
         while self.size > size:
             start = self._starts.pop()
             cuda_driver().cuMemUnmap(self.address + start, self.size - start)

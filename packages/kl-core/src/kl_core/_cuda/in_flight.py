@@ -19,7 +19,7 @@ _Held = tuple[Gpu, Any, object]
 
 
 class InFlight:
-    """Once this is dropped, `arrays` live on until the work before the last `mark` is done."""
+    """Holds `arrays` for the GPU. Once it is dropped, they live on until the work before the last `mark` is done."""
 
     _held: _Held | None = None
 
@@ -31,7 +31,10 @@ class InFlight:
         self._held = gpu, event, arrays
 
     def mark(self, stream: int) -> None:
-        """A stream under capture runs nothing now. Whoever replays its graph must keep the arrays."""
+        """Keep the arrays until all that `stream` has queued so far is done.
+
+        A stream under capture runs nothing now, so it is not marked. Whoever replays its graph must keep the arrays.
+        """
         assert self._held is not None
         gpu, event, _ = self._held
         with gpu.current():
@@ -45,6 +48,7 @@ class InFlight:
 
 @functools.cache
 def _start_reaper() -> queue.SimpleQueue[_Held]:
+    """Start the thread that waits for each event in the returned queue, and then drops the arrays that came with it."""
     waiting: queue.SimpleQueue[_Held] = queue.SimpleQueue()
 
     def reap() -> None:

@@ -45,8 +45,10 @@ def _require_plain_torch(infos: Sequence[TensorInfo], views: Sequence[View]) -> 
 
 
 def _require_apart(assumption: Assumption, infos: Sequence[TensorInfo], views: Sequence[View]) -> None:
+    """Refuse inputs that are one tensor, or that share a storage, unless the example's did in the same way."""
     by_identity = assumption.kind == "distinct"
     keys = [_identity_of(view) if by_identity else _storage_of(view) for view in views]
+    # For each input, the position of the first one with the same key: (x, y, x) gives (0, 1, 0).
     firsts = tuple(keys.index(key) for key in keys)
     if firsts == assumption.like_example:
         return
@@ -63,7 +65,8 @@ def _require_apart(assumption: Assumption, infos: Sequence[TensorInfo], views: S
 
 def _require_placed_alike(assumption: Assumption, info: TensorInfo, view: View) -> None:
     if assumption.kind == "layout":
-        fits = (view.permuted(info.order) if info.order else view).is_dense
+        in_examples_order = view.permuted(info.order) if info.order else view
+        fits = in_examples_order.is_dense
     else:
         fits = view.address == _storage_of(view) or 0 in view.shape
     if not fits:
@@ -75,12 +78,15 @@ def _require_placed_alike(assumption: Assumption, info: TensorInfo, view: View) 
 
 
 def _identity_of(view: View) -> int:
-    """The owner of a view through DLPack is its capsule, and then the array."""
+    """The `id` of the caller's array. For a view through DLPack, the owner is a pair of the capsule and that array."""
     array: Any = view.owner[-1] if type(view.owner) is tuple else view.owner
     return id(array)
 
 
 def _storage_of(view: View) -> int:
-    """The address at which its storage starts, which only a torch tensor says. An empty one shares nothing."""
+    """The address at which the view's storage starts. Only a torch tensor knows it, so others give their own address.
+
+    An empty storage has the address 0 and shares nothing, so it gets a negative number of its own.
+    """
     start: int = view.owner.untyped_storage().data_ptr() if is_torch(view.owner) else view.address
     return start or -_identity_of(view)

@@ -16,7 +16,7 @@ from kl_core._spec.domain import Shape
 
 
 class BranchingRunner(RunnerGroup):
-    """A call goes to the first of `runners` whose graph takes its shapes."""
+    """The runner of a method with several graphs. A call goes to the first of `runners` that takes its shapes."""
 
     def __init__(self, runners: Sequence[Runner]) -> None:
         super().__init__(runners)
@@ -34,7 +34,7 @@ class BranchingRunner(RunnerGroup):
         calls = [input_shapes(self._signature, call) for call in listed_calls(shapes)]
         chosen = list(map(self._runner_of_shapes, calls))
         for runner in dict.fromkeys(chosen):
-            runner.warm_up([call for call, its in zip(calls, chosen, strict=True) if its is runner])
+            runner.warm_up([call for call, choice in zip(calls, chosen, strict=True) if choice is runner])
 
     def _runner_of_call(self, inputs: Any, kwargs: Mapping[str, Any] | None) -> Runner:
         pairs = zip(self._signature.flatten(inputs, kwargs), self._labels, strict=True)

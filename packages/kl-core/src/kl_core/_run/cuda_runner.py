@@ -39,9 +39,14 @@ class _CheckedInputs:
     stream: int
 
     def wait_for_producers(self, views: Sequence[View]) -> bool:
-        """Order the stream after what makes these arrays. Says whether their memory may be reused behind its back."""
+        """Order the call's stream after the streams that produce these arrays.
+
+        Returns whether any array belongs to another stream, or to an unknown one. Its allocator may then reuse the
+        memory before the run has read it, so the caller must hold it with `InFlight`.
+        """
         current = self.library.current_stream(self.device)
         streams = {current if is_torch(view.owner) else view.stream for view in views if view.device is not None}
+        # The handles 0 and 1 both name the default stream.
         others = {stream for stream in streams if stream is None or max(stream, 1) != max(self.stream, 1)}
         for stream in others:
             if stream is not None and not any(cuda_call("cuStreamIsCapturing", one) for one in (self.stream, stream)):
@@ -49,6 +54,7 @@ class _CheckedInputs:
         return bool(others)
 
     def empty(self, position: int) -> tuple[Any, int]:
+        """A new array for the graph's tensor at this position, and its address."""
         layout = self.plan.layout
         return self.library.empty(layout.shapes[position], layout.dtypes[position], self.device, self.stream)
 
@@ -68,6 +74,7 @@ def _close_quietly(*parts: Any) -> None:
 
 
 def _launch_and_mark(launch: Callable[..., None], in_flight: InFlight, *arguments: Any) -> None:
+    """Launch, and then mark `in_flight` on the launch's stream, which is its last argument."""
     then_always(lambda: launch(*arguments), lambda: in_flight.mark(arguments[-1]))
 
 
@@ -84,17 +91,20 @@ class CudaRunner(Runner):
         self._orders: dict[Hashable, RunOrder] = {}
         self._paused = 0
         self._captures = True
-        # By what `_describers` say of the inputs: all that the checks would find again.
+        # For each type of array, the function that gives an array's description and its address.
         self._describers: dict[type, Callable[[Any], tuple[Any, int]]] = {}
+        # What the checks found for earlier calls, by the descriptions of their inputs. A call like those skips them.
         self._known: dict[tuple[Any, ...], tuple[DeviceSession, Plan, list[Maker], Shortcut, int]] = {}
         signature = self._signature
         flat = all(child.kind == "tensor" for child in signature.args.children) and not signature.kwargs.children
+        # A tuple of this many arrays needs no flattening. No tuple has the length -1.
         self._flat_count = len(signature.inputs) if flat else -1
         self._permutes = self._graph_signature.inputs != signature.inputs
         self._returns_one = signature.returns.kind == "tensor"
         weakref.finalize(self, _close_quietly, self._sessions, self._orders, self._shared).atexit = False
 
     def run(self, inputs: Any, kwargs: Mapping[str, Any] | None = None, stream: Any = None) -> Any:
+        """Run a call. This is the hot path: a call like an earlier one skips the checks of `_run_checked`."""
         flat = type(inputs) is tuple and len(inputs) == self._flat_count and not kwargs
         arrays = inputs if flat else self._signature.flatten(inputs, kwargs)
         kinds = []
@@ -165,7 +175,10 @@ class CudaRunner(Runner):
     def _converting(
         self, call: _CheckedInputs, converted: list[int], addresses: tuple[int, ...]
     ) -> tuple[Callable[..., None], tuple[int, ...]]:
-        """A launch that copies these inputs to the graph's order and their updates back, and its addresses."""
+        """The launch and the addresses for a bound call whose `converted` inputs are not in the graph's order.
+
+        The launch copies those inputs into that order, runs, and copies their updates back.
+        """
         session = call.session
         copies = {index: call.empty(index) for index in converted}
 
@@ -177,7 +190,10 @@ class CudaRunner(Runner):
                 for index in copies.keys() & self._written:
                     strided_copy(call.views[index], copies[index][1], stream, gather=False)
 
-        return launch, tuple(copies[at][1] if at in copies else address for at, address in enumerate(addresses))
+        with_copies = list(addresses)
+        for index, (_, address) in copies.items():
+            with_copies[index] = address
+        return launch, tuple(with_copies)
 
     def warm_up(self, shapes: Iterable[Any]) -> None:
         wanted = sizes_to_warm(self._signature, shapes)
@@ -265,6 +281,7 @@ class CudaRunner(Runner):
                 session.paused = self._paused
 
     def _overlap(self, plan: Plan, addresses: list[int]) -> bool:
+        """Whether an input that the model updates shares memory with another input."""
         sizes = plan.nbytes
         return any(
             other != index and start < addresses[index] + sizes[index] and addresses[index] < start + sizes[other]
@@ -273,7 +290,7 @@ class CudaRunner(Runner):
         )
 
     def _order_on(self, device: int) -> RunOrder:
-        """A model with state has only one, on the GPU that it was first used on."""
+        """The `RunOrder` for this device. A model with state has only one, on the GPU that it was first used on."""
         key = RunOrder if self._signature.states else (RunOrder, device)
 
         def acquire() -> None:
@@ -286,6 +303,7 @@ class CudaRunner(Runner):
             return self._orders[key]
 
     def _session(self, device: int, stream: int) -> DeviceSession:
+        """The session for this device. The first call for a device loads it."""
         with self.turn:
             self._require_open()
             if device in self._sessions:
@@ -313,6 +331,7 @@ class CudaRunner(Runner):
             return self._sessions[device]
 
     def _check(self, arrays: Sequence[Any], stream: Any) -> _CheckedInputs:
+        """Check a call's inputs, and choose its device and its stream."""
         handle = stream_handle(stream)
         views = [view_of(array, label, handle) for array, label in zip(arrays, self._labels, strict=True)]
         sizes = self._solve(views)
@@ -330,7 +349,7 @@ class CudaRunner(Runner):
         if handle is None:
             choices = (library.current_stream(device), *(view.stream for view in views), 0)
             handle = next(choice for choice in choices if choice is not None)
-            if handle > 1:  # DLPack producers were promised the default stream.
+            if handle > 1:  # DLPack producers were told above that the default stream would read. Tell them again.
                 views = [view_of(array, label, handle) for array, label in zip(arrays, self._labels, strict=True)]
         session = self._session(device, handle)
         return _CheckedInputs(self._for_graph(views), library, session, session.plan(sizes), device, handle)
@@ -371,7 +390,10 @@ class CudaRunner(Runner):
                 strided_copy(view, address, call.stream, gather=False)
 
     def _moved_to_host(self, call: _CheckedInputs, tensors: list[Any]) -> list[Any]:
-        """The results, each where the module left it. Nothing can wait inside a caller's capture, so there all stay."""
+        """The results, with those on the CPU that the module returned there.
+
+        Nothing can wait inside a caller's capture, so there all results stay on the GPU.
+        """
         with call.session.gpu.current():
             if cuda_call("cuStreamIsCapturing", call.stream):
                 return tensors
@@ -393,6 +415,7 @@ class CudaRunner(Runner):
         return copy, address
 
     def _remember(self, arrays: Sequence[Any], call: _CheckedInputs) -> None:
+        """Keep what the checks found, so that `run` can skip them for later calls with arrays like these."""
         alike = len(set(map(type, arrays))) == 1 or all(map(is_torch, arrays))
         if not alike or (shortcut := call.library.shortcut(arrays, call.device, strided=self._permutes)) is None:
             return

@@ -37,6 +37,7 @@ OpenExecutor = Callable[[Gpu, int], Executor]
 
 
 def _switched(name: str, default: str) -> bool:
+    """Whether the environment variable `name` is on, which is any value but "0"."""
     return (os.environ.get(name) or default) != "0"
 
 
@@ -45,7 +46,7 @@ class DeviceSession:
 
     `signature` is that of the executor's graph. While the session is `paused`, nothing is replayed.
 
-    If the graph makes checks, it has `fault_words`, and a run's addresses end with that of one of them.
+    If the graph makes checks, the session has `fault_words`, and the last of a run's addresses is a fault word's.
     Whoever makes a session holds the lock of `order`, since loading uses a stream that another graph may be capturing.
     """
 
@@ -57,7 +58,7 @@ class DeviceSession:
         self._signature = signature
         self._name = bundle.manifest.name
         self._driver = driver = cuda_driver()
-        self._largest: list[Sizes] = []
+        self._largest: list[Sizes] = []  # The sizes that have run, without those that another exceeds or equals.
         self._closed = False
         self.paused = 0
         self.captures = True
@@ -142,6 +143,7 @@ class DeviceSession:
             self._require_open()
             self._order.finish()
             saved = [state.numpy() for state in self._order.states]
+            # These plans count as the most frequent, so that they evict older ones and not each other.
             calls = 1 + max((plan.calls for plan in self._shapes.residents), default=0)
             for plan in plans:
                 plan.calls = calls
@@ -183,7 +185,10 @@ class DeviceSession:
             raise UsageError(f"The model {self._name!r} is closed.", "Load it again.")
 
     def _shielded(self, work: Callable[..., None], *arguments: Any) -> None:
-        """Call `work` where no interrupt reaches it. While paused, an observer expects launches on this thread."""
+        """Call `work` on this GPU, where no interrupt reaches it.
+
+        While the session is paused, `work` stays on this thread, since an observer expects the launches there.
+        """
 
         def on_this_gpu() -> None:
             with self.gpu.current():
@@ -240,6 +245,7 @@ class DeviceSession:
         return replays.ready.get(addresses)
 
     def _run_and_capture(self, plan: Plan, addresses: Addresses) -> None:
+        """Run plainly, and then capture if the plan has a step of its own and is not resting after a failure."""
         if plan.step is None and self.captures and self._shapes.deserves_step(plan):
             self._shapes.admit(plan)
         self._run_plainly(plan, addresses)
@@ -267,6 +273,7 @@ class DeviceSession:
             self._largest = [*(seen for seen in self._largest if not _within(seen, plan.sizes)), plan.sizes]
 
     def _enqueue(self, plan: Plan, addresses: Addresses) -> None:
+        """Queue one run on the model's own stream, and then the copies of its updates to their targets."""
         count = len(self._signature.inputs)
         inputs = [*addresses[:count], *(state.address for state in self._order.states)]
         bound = plan.layout.addresses(inputs, addresses[count : count + len(plan.layout.fresh)])
@@ -310,6 +317,7 @@ class DeviceSession:
             plan.drop_graphs()
 
     def _join_capture(self, plan: Plan, addresses: Addresses, stream: int) -> None:
+        """Add one run to the capture that the caller has under way on `stream`."""
         graphs: list[Any] = []
 
         def record() -> None:
@@ -335,4 +343,5 @@ class DeviceSession:
 
 
 def _within(sizes: Sizes, limits: Sizes) -> bool:
+    """Whether each size is at most its limit."""
     return all(map(int.__le__, sizes, limits))

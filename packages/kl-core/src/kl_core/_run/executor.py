@@ -9,10 +9,10 @@ from kl_core._spec.domain import Shape
 
 
 class Step(Protocol):
-    """The graph at one set of shapes. Its calls never overlap.
+    """A graph that is prepared for one set of shapes. No two calls of a step's methods overlap.
 
-    It may have a method `reshape(shapes)`, which ends the validity of its captured work. One step then serves all
-    the shapes that are too rare to be replayed, and otherwise each such call prepares its own.
+    A step may also have a method `reshape(shapes)`, after which the work that was captured from it is invalid. With
+    that method, one step serves all the shapes that are too rare to be replayed. Without it, each prepares its own.
     """
 
     def enqueue(self, addresses: Sequence[int]) -> None:
@@ -27,14 +27,17 @@ class Step(Protocol):
 
 
 class Executor(Protocol):
-    """A loaded graph on one device.
+    """A loaded graph on one device. Its methods, and those of its steps, may be called from any thread.
 
-    Addresses are multiples of `alignment`. If it `aliases`, an update that is `in_place` gets its
-    target's address. `not_capturable` says why its runs must not be captured into CUDA graphs.
+    - `alignment`: every address that it is given is a multiple of this.
+    - `aliases`: whether an update that is `in_place` gets the address of the tensor that it updates.
+    - `not_capturable`: why its runs must not be captured into CUDA graphs, or None if they may be.
 
-    Three attributes are optional. `max_steps` lowers the number of steps that are kept. `moves` counts the plain
-    runs that made earlier captures invalid. `faults` is the `IndexFaults` that its plugin reports to.
-    Its calls, and those of its steps, may come from any thread.
+    Three more attributes are optional:
+
+    - `max_steps`: the most steps to keep, if that is fewer than the runner would.
+    - `moves`: how many plain runs have made earlier captures invalid.
+    - `faults`: the `IndexFaults` that its plugin reports to.
     """
 
     alignment: int

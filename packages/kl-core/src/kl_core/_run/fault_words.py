@@ -17,8 +17,9 @@ _WORDS_IN_A_BLOCK = 256
 class FaultWords:
     """The fault words of one graph on one GPU. A word's address is the last of a call's addresses.
 
-    Calls of `run` take turns with the word of `signal`, and each waits for its event before it reads that word.
-    Each bound call has a word to itself. Calls of `run` inside the caller's own capture share `for_captures`.
+    - Calls of `run` take turns with the word of `signal`. Each waits for the signal's event before it reads the word.
+    - Each bound call has a word to itself.
+    - Calls of `run` inside the caller's own capture share the word `for_captures`.
 
     The caller serialises all use but `give_back`, and makes the GPU's context current. `finish` waits for all runs.
     """
@@ -36,7 +37,10 @@ class FaultWords:
         self.signal = Signal(ctypes.addressof(faults.word), event)
 
     def start_run(self) -> None:
-        """A run that failed or was interrupted may yet report, so this waits for it and drops its report."""
+        """Prepare the word of `signal` for a run.
+
+        An earlier run that failed or was interrupted may yet report, so this waits for it and drops its report.
+        """
         if self._run_is_unread:
             self._finish()
             ctypes.c_int64.from_address(self.signal.address).value = 0
@@ -63,11 +67,11 @@ class FaultWords:
         return address
 
     def give_back(self, address: int) -> None:
-        """Finalisers call this, at any moment."""
+        """Return a word that `lend` gave. Finalisers call this, at any moment."""
         self._given_back.append(address)
 
     def note_captured(self, address: int) -> None:
-        """A graph of the caller's now reports to this word, whenever it is replayed."""
+        """Note that a CUDA graph of the caller's reports to this word whenever it is replayed."""
         self._in_callers_graphs.add(address)
 
     def check(self, address: int) -> None:

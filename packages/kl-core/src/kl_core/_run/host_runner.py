@@ -23,7 +23,7 @@ Array = np.ndarray[Any, Any]
 
 
 def _empty(shape: Shape, dtype: str) -> Array:
-    """Unsigned integers as wide as `dtype`, aligned as GPU memory is."""
+    """A new array of unsigned integers as wide as `dtype`, aligned as GPU memory is."""
     itemsize = DTYPES[dtype].itemsize
     size = itemsize * math.prod(shape)
     memory = np.empty(size + 256, np.uint8)
@@ -49,7 +49,10 @@ def _bytes(array: Array) -> Bytes:
 
 
 class HostRunner(Runner):
-    """Takes numpy arrays and torch tensors, and answers in kind. CUDA tensors are copied both ways."""
+    """Runs a graph in host memory.
+
+    Numpy arrays give numpy results, and torch tensors give torch results. CUDA tensors are copied both ways.
+    """
 
     def __init__(self, bundle: Bundle, executor: Executor, *, in_memory_order: bool = False) -> None:
         super().__init__(bundle, in_memory_order=in_memory_order)
@@ -167,9 +170,12 @@ class HostRunner(Runner):
 
     @staticmethod
     def _typed(raw: Array, dtype: str, like: Sequence[Any], *, on_host: bool) -> Any:
+        """A result as an array of `dtype`, in the library and on the device of the inputs `like`."""
         torch = sys.modules.get("torch")
         tensors = [array for array in like if is_torch(array)]
         if torch is None or (like and not tensors):
             return raw.view(DTYPES[dtype].numpy())
         tensor = torch.from_numpy(raw).view(getattr(torch, dtype))
-        return tensor.to(tensors[0].device) if tensors and not on_host else tensor
+        if on_host or not tensors:
+            return tensor
+        return tensor.to(tensors[0].device)

@@ -20,8 +20,8 @@ class FailedCheck(RunError):
 class IndexFaults:
     """Tells the kernels of `library` which fault word to report to, and reads their reports.
 
-    `word` is the one that launches must be given now. Outside `reporting`, it is this object's own: in pinned memory,
-    or with no `gpu` in plain memory.
+    `word` is the fault word that launches must be given now. Outside `reporting`, that is a word which this object
+    owns. It lies in pinned memory, or in plain memory if there is no `gpu`.
     """
 
     def __init__(self, manifest: Manifest, library: Path | None, gpu: Gpu | None) -> None:
@@ -47,9 +47,10 @@ class IndexFaults:
 
     @contextlib.contextmanager
     def reporting(self, address: int | None = None, event: int = 0) -> Iterator[None]:
-        """The launches that this thread queues meanwhile report to the word at `address`, or to its own, cleared.
+        """Have the launches that this thread queues in this block report to the fault word at `address`.
 
-        If the library `records_events`, it records `event` after each of them.
+        With no `address`, they report to this object's own word, which is cleared first. If the library
+        `records_events`, it records `event` after each of them.
         """
         if address is None:
             self._own_word.value = 0
@@ -62,7 +63,7 @@ class IndexFaults:
             self._tell_library(0, 0)
 
     def raise_pending(self, word: ctypes.c_int64 | None = None) -> None:
-        """Raise, once, if a kernel has reported to that word, or to its own, since the last time."""
+        """Raise if a kernel has reported to `word`, by default this object's own. Each report is raised once."""
         word = self._own_word if word is None else word
         if found := word.value:
             word.value = 0
@@ -87,6 +88,7 @@ class IndexFaults:
             self._library.kl_report_faults(ctypes.c_void_p(word))
 
     def _error(self, value: int, number: int) -> FailedCheck:
+        """The error for a report. `number` counts the manifest's `index_checks` from 1."""
         shown = f"{value} or beyond" if abs(value) == FAULT_INDEX_LIMIT else str(value)
         check = self._checks[number - 1] if 0 < number <= len(self._checks) else "an operator"
         aftermath = (

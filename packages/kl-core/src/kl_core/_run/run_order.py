@@ -18,7 +18,9 @@ from kl_core._store.shared import Shared
 
 
 class RunOrder:
-    """Plain runs and captures use its `stream`. `last` is the stream of the latest run.
+    """Orders a model's runs on one GPU, and holds its `states` there.
+
+    `stream` is the model's own, for plain runs and captures. `last` is the stream of the latest run.
 
     Whoever queues a run holds `lock`. The GPU's context is current in `follow`, `note` and `finish`.
     """
@@ -39,7 +41,11 @@ class RunOrder:
             self._undo = undo.pop_all()
 
     def follow(self, stream: int) -> None:
-        """Order `stream` after the latest run. The default stream always exists, so its event is recorded only now."""
+        """Order `stream` after the latest run.
+
+        `note` records the event of a run at once, since its stream may be destroyed. The default stream always exists,
+        so a run on it gets its event only here, when one is needed.
+        """
         if self.last <= 1:
             cuda_call("cuEventRecord", self._done, self.last)
         cuda_call("cuStreamWaitEvent", stream, self._done, 0)
@@ -51,6 +57,7 @@ class RunOrder:
             cuda_call("cuEventRecord", self._done, stream)
 
     def finish(self) -> None:
+        """Wait until the latest run is done."""
         self.follow(self.stream)
         cuda_call("cuStreamSynchronize", self.stream)
 

@@ -50,8 +50,12 @@ class Bound:
 class Layout:
     """The graph's inputs and outputs at one set of sizes.
 
-    A run needs memory for `fresh` (positions among them): the results, and then each update that
-    cannot be bound to its target. `updates` pairs each update's position with its target's.
+    A position counts the graph's inputs, then its results, and then its updates. `fresh` has the positions that a run
+    needs new memory for: the results, and each update that cannot be bound to its target. `updates` pairs each update's
+    position with its target's.
+
+    For example, with an input, a state, a result and an update of that state, `updates` is `((3, 1),)`. `fresh` is
+    `(2,)` if the update is made in place, and otherwise `(2, 3)`.
     """
 
     shapes: tuple[Shape, ...]
@@ -78,7 +82,9 @@ class Layout:
         return [(at, target) for at, target in self.updates if at in self.fresh]
 
     def addresses(self, inputs: Sequence[int], fresh: Sequence[int]) -> list[int]:
-        placed = {at: inputs[target] for at, target in self.updates} | dict(zip(self.fresh, fresh, strict=True))
+        """The address for each position. An update that has no `fresh` memory gets its target's address."""
+        placed = {at: inputs[target] for at, target in self.updates}
+        placed.update(zip(self.fresh, fresh, strict=True))
         return [*inputs, *(placed[at] for at in range(len(inputs), len(self.shapes)))]
 
 
@@ -158,6 +164,7 @@ class Runner(abc.ABC):
             raise UsageError(f"The model {self.bundle.manifest.name!r} is closed.", "Load it again.")
 
     def _solve(self, views: Sequence[View]) -> dict[str, int]:
+        """Check the inputs, and return the value of each dynamic size."""
         sizes = self._signature.solve([view.dtype for view in views], [view.shape for view in views])
         require_writable(views, self._written, self._labels)
         require_assumptions(self._signature, views)
@@ -169,9 +176,10 @@ class Runner(abc.ABC):
         return [view.permuted(info.order) if info.order and self._in_memory_order else view for view, info in pairs]
 
     def _converted(self, views: Sequence[View]) -> list[int]:
-        """The inputs that a bound call copies each time: dense in the example's order or plainly, but not the graph's.
+        """The positions of the inputs that a bound call copies each time. `views` come from `_for_graph`.
 
-        `views` come from `_for_graph`.
+        Such an input is dense in the example's order or contiguous, while the graph takes the other of the two. One
+        example is a contiguous image for a graph that takes channels last.
         """
         found = []
         for at, (view, info) in enumerate(zip(views, self._signature.inputs, strict=True)):
@@ -182,8 +190,13 @@ class Runner(abc.ABC):
         return found
 
     def _listed(self, outputs: Any) -> list[Any]:
-        given = outputs.values() if isinstance(outputs, Mapping) else outputs
-        arrays = list(given) if isinstance(outputs, (tuple, list, Mapping)) else [outputs]
+        """The argument `outputs` of `bind` as a list, with one array for each result."""
+        if isinstance(outputs, Mapping):
+            arrays = list(outputs.values())
+        elif isinstance(outputs, (tuple, list)):
+            arrays = list(outputs)
+        else:
+            arrays = [outputs]
         if len(arrays) != len(self._signature.results):
             raise InputError(
                 f"outputs: expected {len(self._signature.results)} arrays, got {len(arrays)}.",

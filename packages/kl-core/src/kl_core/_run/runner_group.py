@@ -10,7 +10,7 @@ from kl_core._run.state import Bytes
 
 
 class RunnerGroup(Runner):
-    """Several graphs of one method. Its `runners` share their state, and it closes them."""
+    """A runner for several graphs of one method. Its `runners` share their state, and it closes them."""
 
     def __init__(self, runners: Sequence[Runner]) -> None:
         super().__init__(runners[0].bundle)
@@ -48,7 +48,11 @@ class RunnerGroup(Runner):
 
     @property
     def why_not_replayed(self) -> str | None:
-        return next(filter(None, (getattr(runner, "why_not_replayed", None) for runner in self.runners)), None)
+        for runner in self.runners:
+            reason: str | None = getattr(runner, "why_not_replayed", None)
+            if reason:
+                return reason
+        return None
 
     @contextlib.contextmanager
     def plainly(self) -> Iterator[None]:

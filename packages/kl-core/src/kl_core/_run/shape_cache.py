@@ -17,9 +17,11 @@ from kl_core._spec.dtypes import DTYPES
 
 MAX_SHAPES = 64
 MAX_PLANS = 4096
-# Calls are counted at half their weight after this many have found no room.
+# Each time that this many calls have found the cache full, the counts of all plans' calls are halved.
 _HALF_LIFE = 1024
+# To evict the rarest plan, another needs twice its calls and this many more.
 _LEAD = 32
+# The plain runs to wait after the first failed capture, and the most to wait after any.
 _FIRST_RETRY = 4
 _LAST_RETRY = 1 << 16
 
@@ -27,10 +29,12 @@ Sizes = tuple[int, ...]
 
 
 class Plan:
-    """One set of sizes. A call's addresses are those of its inputs and then of `layout.fresh`.
+    """What a graph keeps for one set of sizes. A call's addresses are those of its inputs and then of `layout.fresh`.
 
-    A plan is `pinned` if a graph of the caller's holds its step's work. `calls` are its recent ones, as of the
-    cache's `age`. After a capture has failed, the next `rest` plain runs try none.
+    - `step`: the plan's own step, if it is a resident of the cache. `replays` are the CUDA graphs of that step.
+    - `pinned`: whether a CUDA graph of the caller's holds the step's work, so that the plan must not be evicted.
+    - `calls`: the count of its recent calls. `age` is the cache's age when that count was last halved.
+    - `rest`: how many more plain runs try no capture, since one has failed. `retry` is the rest after the next failure.
     """
 
     __slots__ = (
@@ -42,16 +46,20 @@ class Plan:
         self.sizes = sizes
         self.layout = layout
         self.age = age
-        self.nbytes = [DTYPES[d].itemsize * math.prod(s) for d, s in zip(layout.dtypes, layout.shapes, strict=True)]
+        tensors = zip(layout.dtypes, layout.shapes, strict=True)
+        self.nbytes = [DTYPES[dtype].itemsize * math.prod(shape) for dtype, shape in tensors]
         self.step: Step | None = None
         self.replays: Replays | None = None
         self.calls = 0
         self.rest = 0
         self.retry = _FIRST_RETRY
-        self.has_run = self.pinned = False
+        self.has_run = False
+        self.pinned = False
 
     def back_off(self) -> None:
-        self.rest, self.retry = self.retry, min(4 * self.retry, _LAST_RETRY)
+        """Wait longer after each failed capture: 4 plain runs, then 16, then 64."""
+        self.rest = self.retry
+        self.retry = min(4 * self.retry, _LAST_RETRY)
 
     def drop_graphs(self) -> None:
         replays, self.replays = self.replays, None
@@ -76,7 +84,8 @@ class ShapeCache:
         self._alive: weakref.WeakValueDictionary[Sizes, Plan] = weakref.WeakValueDictionary()
         self._spare: Step | None = None
         self._spare_sizes: Sizes | None = None
-        self._age = self._misses = 0
+        self._age = 0  # How often the counts of calls have been halved.
+        self._misses = 0
 
     def plan(self, sizes: Sizes, layout: Callable[[], Layout]) -> Plan:
         if (plan := self._alive.get(sizes)) is None:
@@ -86,16 +95,17 @@ class ShapeCache:
         return plan
 
     def deserves_step(self, plan: Plan) -> bool:
-        """Ask once for each call of a plan that has none."""
+        """Whether a plan that has no step should get one now. This counts a miss, so ask once for each call."""
         if len(self.residents) < self.capacity:
             return plan.has_run
         self._misses += 1
         if self._misses == _HALF_LIFE:
-            self._misses, self._age = 0, self._age + 1
+            self._misses = 0
+            self._age += 1
             for resident in self.residents:
                 resident.calls = resident.calls // 2
                 resident.age = self._age
-        plan.calls = plan.calls >> (self._age - plan.age)
+        plan.calls = plan.calls >> (self._age - plan.age)  # The halvings that it has missed.
         plan.age = self._age
         if plan.calls < _LEAD or (rarest := self._rarest()) is None:
             return False
@@ -117,7 +127,10 @@ class ShapeCache:
         return self._spare
 
     def admit(self, plan: Plan) -> None:
-        """Give it the spare step. If the cache is full, the step of the rarest plan becomes the spare one."""
+        """Make `plan` a resident, with the spare step as its own.
+
+        If the cache is full, the rarest plan is evicted, and its step becomes the spare one.
+        """
         if plan.step is not None:
             return
         plan.step = self.step_for(plan)
@@ -127,7 +140,9 @@ class ShapeCache:
             self._settle()
             self.residents.remove(rarest)
             rarest.drop_graphs()
-            self._spare, self._spare_sizes, rarest.step = rarest.step, rarest.sizes, None
+            self._spare = rarest.step
+            self._spare_sizes = rarest.sizes
+            rarest.step = None
         self.residents.append(plan)
 
     def close(self) -> None:

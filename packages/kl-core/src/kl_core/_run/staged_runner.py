@@ -18,7 +18,7 @@ from kl_core._spec.stage import Stage
 
 
 class StagedRunner(RunnerGroup):
-    """A call starts with the first of `runners`. The others are the stages that may follow it."""
+    """The runner of a method with stages. A call starts with the first of `runners`, and the others may follow it."""
 
     def __init__(self, runners: Sequence[Runner]) -> None:
         super().__init__(runners)
@@ -35,13 +35,19 @@ class StagedRunner(RunnerGroup):
             arrays = self._signature.flatten(inputs, kwargs)
             shapes = [view_of(array, label).shape for array, label in zip(arrays, self._labels, strict=True)]
             sizes = {source.symbol: source.read(shapes) for source in self._signature.sources}
-            held: dict[str, Any] = {}
+            held: dict[str, Any] = {}  # What later stages may take after the call's own inputs, by label.
             while reads := _stage_of(runner).reads:
-                held.update(zip((info.label for info in runner._signature.results), returned, strict=True))
-                sizes.update(zip((read.symbol for read in reads), _on_host(returned[0], stream), strict=True))
+                for info, result in zip(runner._signature.results, returned, strict=True):
+                    held[info.label] = result
+                # A stage's first result holds the values that the host reads.
+                for read, value in zip(reads, _on_host(returned[0], stream), strict=True):
+                    sizes[read.symbol] = value
                 runner = self._follower(_stage_of(runner), sizes)
-                held.update({read.symbol: np.empty((sizes[read.symbol], 0), np.uint8) for read in reads})
-                returned = runner.run((*arrays, *(held[name] for name in runner._labels[len(arrays) :])), None, stream)
+                # A graph learns such a value from the first dimension of an empty array.
+                for read in reads:
+                    held[read.symbol] = np.empty((sizes[read.symbol], 0), np.uint8)
+                carried = [held[label] for label in runner._labels[len(arrays) :]]
+                returned = runner.run((*arrays, *carried), None, stream)
             return returned[0]
 
     def bind(
@@ -55,10 +61,11 @@ class StagedRunner(RunnerGroup):
         )
 
     def warm_up(self, shapes: Iterable[Any]) -> None:
-        """Shapes do not say what the host will read, so only the first stage can be warmed."""
+        """Warm up the first stage only, since shapes do not say what the host will read."""
         self.runners[0].warm_up(shapes)
 
     def _follower(self, stage: Stage, sizes: Mapping[str, int]) -> Runner:
+        """The first of the runners that may follow `stage` whose graph takes these sizes."""
         violations = []
         for runner in self._followers.get(stage.number, ()):
             if (violation := runner._signature.domain.violation(sizes)) is None:

@@ -42,9 +42,15 @@ def seeded(seed: int) -> Bytes:
 
 
 def state_numbers(signature: Signature, names: Iterable[str] | None = None) -> dict[str, int]:
-    """A state goes by its path in the module, or by its name in the graph if it has no path of its own."""
+    """The number of each state by its name: for all states, or only for these `names`.
+
+    A state's name is its path in the module. If several states have one path, each goes by its name in the graph.
+    """
     labels = [info.label for info in signature.states]
-    known = {info.label if labels.count(info.label) == 1 else info.name: at for at, info in enumerate(signature.states)}
+    known = {}
+    for number, info in enumerate(signature.states):
+        has_own_path = labels.count(info.label) == 1
+        known[info.label if has_own_path else info.name] = number
     if names is None:
         return known
     wanted = [names] if isinstance(names, str) else list(names)
@@ -97,6 +103,7 @@ def writes_to_reset(bundle: Bundle, row: int | None, names: Iterable[str] | None
         return ((index, start, first_value(bundle, index, start)) for index, start in starts.items())
     numbers.pop(RANDOM_STATE, None)
     shapes = {name: shape_at(signature.states[index].shape, {}) for name, index in numbers.items()}
+    # All states must have the same first dimension, so this must come to one key. A scalar's key is ().
     by_rows = {shape[:1]: name for name, shape in shapes.items()}
     if len(by_rows) != 1 or () in by_rows:
         found = " and ".join(f"{name!r} is {format_shape(shapes[name])}" for name in list(by_rows.values())[:3])

@@ -53,7 +53,10 @@ def input_shapes(signature: Signature, call: Any) -> list[Shape]:
 
 
 def blank_inputs(manifest: Manifest, shapes: Sequence[Shape]) -> Iterator[np.ndarray[Any, Any]]:
-    """Zeros, but integers take the least value that the example had, which the model is known to accept."""
+    """Inputs to warm up with: zeros, except that an integer input is filled with the least value in its example.
+
+    The model is known to accept that value, and may refuse a 0.
+    """
     for info, shape in zip(manifest.signature.inputs, shapes, strict=True):
         if info.name in manifest.integers:
             yield np.full(shape, manifest.integers[info.name][0], info.dtype)
