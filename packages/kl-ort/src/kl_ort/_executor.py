@@ -39,11 +39,16 @@ from kl_ort._workspace import Workspace, finder_of
 CUDA = "CUDAExecutionProvider"
 CPU = "CPUExecutionProvider"
 
-# Folding turns fills into stored tensors. A fused bias makes Gemm keep a buffer that it later replaces.
-# A fused factor or padding of 0 is skipped, and so hides a NaN or an infinity.
-# A slice that is made from a gather computes its ends on the GPU, and then waits for them on the host.
 DISABLED_OPTIMIZERS = (
-    *("ConstantFolding", "MatMulAddFusion", "GemmSumFusion", "MatMulScaleFusion", "Pad_Fusion"),
+    # Folding turns fills into stored tensors.
+    "ConstantFolding",
+    # A fused bias makes Gemm keep a buffer that it later replaces.
+    "MatMulAddFusion",
+    "GemmSumFusion",
+    # A fused factor or padding of 0 is skipped, and so hides a NaN or an infinity.
+    "MatMulScaleFusion",
+    "Pad_Fusion",
+    # A slice that is made from a gather computes its ends on the GPU, and then waits for them on the host.
     "GatherToSliceFusion",
 )
 """The optimisers of ONNX Runtime that a session must switch off to run a bundle's graph."""
@@ -71,8 +76,8 @@ class SessionExecutor:
 
     `graph` replaces the bundle's own. `in_memory_order` picks the bundle's graph that takes inputs in that order.
 
-    A convolution keeps cuDNN's plan for its last shape alone, and a plan takes its kernels with it when it goes.
-    So where shapes vary, each step of such a graph has a session of its own.
+    A convolution keeps cuDNN's plan only for its last shape. Dropping a plan unloads its kernels, which a CUDA graph
+    may still need. So if a graph has a convolution and dynamic shapes, each of its steps has a session of its own.
     """
 
     alignment = 16
@@ -148,8 +153,8 @@ class SessionExecutor:
             self.max_steps = _MAX_SESSIONS
         if library is not None and may_use_cublas(record):
             self._workspace = self._hold(Workspace, lambda: Workspace(self._stream))
-        pools = varies or self._bundle.shared is not None
-        if pools and library is not None and has_pool(library) and GrowingMemory.is_supported(gpu):
+        needs_pool = varies or self._bundle.shared is not None
+        if needs_pool and library is not None and has_pool(library) and GrowingMemory.is_supported(gpu):
             self._pool = self._hold(Pool, lambda: Pool(library, GrowingMemory(gpu), "Cuda", gpu.ordinal))
         with self._loading():
             weights = self._hold(GpuWeights, GpuWeights)
@@ -172,8 +177,9 @@ class SessionExecutor:
             options = _session_options(runtime, self._bundle, self._library, gpu)
             for name, value in self._initializers.items():
                 options.add_initializer(name, value)
-            with contextlib.nullcontext(False) if self._pool is None else self._pool.offered() as accepted:
-                options.add_session_config_entry("session.use_env_allocators", str(int(accepted)))
+            offer = contextlib.nullcontext(False) if self._pool is None else self._pool.offered()
+            with offer as accepted:
+                options.add_session_config_entry("session.use_env_allocators", _switch(accepted))
                 session = runtime.InferenceSession(
                     self._graph,
                     options,
@@ -185,6 +191,7 @@ class SessionExecutor:
 
     @contextlib.contextmanager
     def _loading(self) -> Iterator[None]:
+        """Turn whatever ONNX Runtime raises in this block into a `BackendError`."""
         try:
             yield
         except Exception as error:  # Its exceptions have no common base.
@@ -195,6 +202,7 @@ class SessionExecutor:
             ) from error
 
     def _require_gpu(self) -> None:
+        """Raise if the session has no CUDA provider. If it runs real work on the CPU, warn and forbid captures."""
         if CUDA not in self.session.get_providers():
             raise BackendError(
                 "ONNX Runtime could not start its CUDA provider; its log above names the missing library.",
@@ -202,13 +210,13 @@ class SessionExecutor:
             )
         if not hasattr(self.session, "get_provider_graph_assignment_info"):
             return
-        on_cpu = [
-            f"{node.op_type} ({node.name})"
-            for part in self.session.get_provider_graph_assignment_info()
-            if part.ep_name == CPU
-            for node in part.get_nodes()
-            if node.op_type not in _SIZE_ARITHMETIC
-        ]
+        on_cpu = []
+        for part in self.session.get_provider_graph_assignment_info():
+            if part.ep_name != CPU:
+                continue
+            for node in part.get_nodes():
+                if node.op_type not in _SIZE_ARITHMETIC:
+                    on_cpu.append(f"{node.op_type} ({node.name})")
         if on_cpu:
             logger.warning("ONNX Runtime runs these nodes of %r on the CPU: %s.", self.name, ", ".join(on_cpu))
             self.not_capturable = f"{on_cpu[0]} runs on the CPU"
@@ -254,10 +262,15 @@ class SessionExecutor:
             self.faults.close()
 
 
+def _switch(is_on: bool) -> str:
+    """A boolean as ONNX Runtime's options take it."""
+    return "1" if is_on else "0"
+
+
 def _run_options(*, waits: bool) -> Any:
     options = import_runtime().RunOptions()
     options.log_severity_level = 4
-    options.add_run_config_entry("disable_synchronize_execution_providers", str(int(not waits)))
+    options.add_run_config_entry("disable_synchronize_execution_providers", _switch(not waits))
     options.add_run_config_entry("gpu_graph_id", "-1")  # Unset, each run throws and catches an error.
     return options
 
@@ -279,15 +292,17 @@ def _session_options(runtime: Any, bundle: Bundle, library: Path | None, gpu: Gp
 
 
 def _cuda_options(bundle: Bundle, gpu: Gpu, stream: int) -> dict[str, str]:
-    return {
-        **({"device_id": str(gpu.ordinal)} if gpu.ordinal else {}),  # Naming one makes it log a needless warning.
+    options = {
         "user_compute_stream": str(stream),
-        # One switch governs both, so TF32 is used only where PyTorch allowed it for each.
-        "use_tf32": str(int(bundle.manifest.matmul_tf32 and bundle.manifest.conv_tf32)),
+        # One switch governs products and convolutions, so TF32 is used only if PyTorch allowed it for both.
+        "use_tf32": _switch(bundle.manifest.matmul_tf32 and bundle.manifest.conv_tf32),
         "arena_extend_strategy": "kSameAsRequested",
         "cudnn_conv_algo_search": "HEURISTIC",
         **cudnn_options(bundle.built("onnx")),
     }
+    if gpu.ordinal != 0:  # Naming a device makes ONNX Runtime log a needless warning, so the default goes unnamed.
+        options["device_id"] = str(gpu.ordinal)
+    return options
 
 
 class _Step:
@@ -328,7 +343,7 @@ class _Step:
         for at, (tensor, address) in enumerate(zip(executor.tensors, addresses, strict=True)):
             if address != self._bound[at] and at not in executor.unread:
                 bind = binding.bind_input if at < executor.input_count else binding.bind_output
-                # It takes no null address, even for an empty tensor.
+                # ONNX Runtime takes no null address, even for an empty tensor.
                 bind(tensor.name, *executor.device, DTYPES[tensor.dtype].onnx, self._shapes[at], address or 256)
                 self._bound[at] = address
 

@@ -34,12 +34,14 @@ class GpuCode:
     exact: bool
 
     def runs_on(self, arch: int) -> bool:
+        """Whether this code runs on `arch`. PTX runs on any later GPU, and a cubin on those of its major version."""
         if self.exact:
             return arch == self.arch
         return arch >= self.arch and (self.is_ptx or arch // 10 == self.arch // 10)
 
     def __str__(self) -> str:
-        return f"{'PTX for ' if self.is_ptx else ''}sm_{self.arch}{'a' if self.exact else ''}"
+        name = f"sm_{self.arch}a" if self.exact else f"sm_{self.arch}"
+        return f"PTX for {name}" if self.is_ptx else name
 
 
 def check_gpu_code() -> list[Finding]:
@@ -67,8 +69,9 @@ def usual_targets(library: Path) -> tuple[GpuCode, ...]:
 
 def _section(data: mmap.mmap, name: bytes) -> tuple[int, int]:
     """Where that section of an ELF file starts and ends. One that is missing is empty."""
-    (table,) = struct.unpack_from("<Q", data, 0x28)
-    row_size, count, names_row = struct.unpack_from("<HHH", data, 0x3A)
+    (table,) = struct.unpack_from("<Q", data, 0x28)  # e_shoff
+    row_size, count, names_row = struct.unpack_from("<HHH", data, 0x3A)  # e_shentsize, e_shnum, e_shstrndx
+    # Each row of the table of sections gives sh_name, sh_offset and sh_size.
     rows = [struct.unpack_from("<I20xQQ", data, table + row * row_size) for row in range(count)]
     for name_at, start, size in rows:
         text = rows[names_row][1] + name_at
@@ -78,6 +81,7 @@ def _section(data: mmap.mmap, name: bytes) -> tuple[int, int]:
 
 
 def _targets_of_each_file(data: mmap.mmap, at: int, end: int) -> Iterator[tuple[GpuCode, ...]]:
+    """The targets of each fat binary between the offsets `at` and `end`."""
     while at < end:
         magic, header_size, size = struct.unpack_from("<I2xHQ", data, at)
         if magic != _FAT_BINARY_MAGIC:

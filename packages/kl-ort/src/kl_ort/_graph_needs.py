@@ -16,7 +16,8 @@ _UNREAD = "unread_inputs"
 _UNUSED = "unused"
 _CUDNN_OPTIONAL_SINCE = (1, 30)
 _PLANNED_BY_SHAPE = {"Conv", "ConvTranspose"}
-# Not Softmax: ONNX Runtime fuses it with an Add before it, into a kernel that takes long rows to cuDNN.
+# The operators that never call cuDNN. Softmax is not among them: ONNX Runtime fuses it with an Add before it, into a
+# kernel that takes long rows to cuDNN.
 _WITHOUT_CUDNN = {
     *("Abs", "Add", "And", "Cast", "Ceil", "Concat", "Cos", "Div", "Equal", "Erf", "Exp", "Expand", "Floor", "Gather"),
     *("GatherElements", "Gemm", "Greater", "GreaterOrEqual", "Identity", "IsNaN", "LayerNormalization", "Less"),

@@ -40,8 +40,11 @@ def has_pool(library: Path) -> bool:
 class Pool:
     """The plugin's allocator for ONNX Runtime's working memory.
 
-    It takes over `memory`. `device` is ONNX Runtime's name for its kind. The GPU's context is current in all calls.
-    `moves` counts the runs that kept or freed a block for good. Graphs from before may use such a block as scratch.
+    The pool owns `memory`, and closes it. `device` is ONNX Runtime's name for that kind of memory, such as "Cuda".
+    The GPU's context is current in all calls.
+
+    `moves` counts the runs that kept a block past their end, or freed one that an earlier run had kept. CUDA graphs
+    from before such a run are invalid, since they may use that block as scratch.
     """
 
     def __init__(self, library: Path, memory: GrowingMemory, device: str, ordinal: int) -> None:
@@ -80,7 +83,8 @@ class Pool:
         if failure is not None and not self._in_use and self._memory.size > self._size_before:
             cuda_call("cuStreamSynchronize", stream)
             self._memory.shrink(self._size_before)
-        self._size_before = self._shared.usable = self._memory.size
+        self._size_before = self._memory.size
+        self._shared.usable = self._memory.size
         if failure is not None:
             raise failure
 
@@ -94,6 +98,7 @@ class Pool:
         self._memory.close()
 
     def _grow(self, size: int) -> None:
+        """Serve the plugin's request for more memory. A callback cannot raise, so `end_run` raises a failure."""
         try:
             self._memory.grow(size)
         except RunError as error:

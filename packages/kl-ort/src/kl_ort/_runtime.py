@@ -57,7 +57,9 @@ def check_runtime() -> Finding:
     except BackendError as error:
         return Finding("ONNX Runtime", False, error.cause, "run", error.remedy)
     recent = runtime_version() >= _OLDEST
-    detail = f"{runtime.__version__} at {runtime.__path__[0]}{'' if recent else ', older than 1.21'}"
+    detail = f"{runtime.__version__} at {runtime.__path__[0]}"
+    if not recent:
+        detail += ", older than 1.21"
     return Finding("ONNX Runtime", recent, detail, "run", _INSTALL)
 
 

@@ -13,8 +13,9 @@ from typing import Any
 from kl_core import DTYPES, Bundle, Gpu, GpuWeights, dlpack_capsule
 
 _INDEX = "onnx/weights.json"
-# The bytes from which a weight is uploaded here: in a model with one graph, and in one with several.
+# A model with one graph leaves weights of fewer bytes than this to ONNX Runtime.
 _LARGE = 1 << 20
+# The same limit for a model with several graphs, whose sessions would each hold a copy.
 _WORTH_SHARING = 1 << 14
 # The types that ONNX Runtime takes through DLPack.
 _TYPES = {DTYPES[name].onnx: name for name in ("float16", "bfloat16", "float32", "int8", "uint8", "int32", "int64")}
@@ -30,7 +31,10 @@ def write_index(graph: Any, folder: Path) -> None:
 
 
 def initializers(weights: GpuWeights, runtime: Any, bundle: Bundle, gpu: Gpu, stream: int) -> dict[str, Any]:
-    """A graph's large initializers by name, in `weights`. Releases before 1.23 take none, and load their own."""
+    """Upload a graph's large initializers into `weights`, and return them by name as ONNX Runtime's values.
+
+    Releases before 1.23 take no such values and load their own, so for them the result is empty.
+    """
     if _INDEX not in bundle.manifest.files or not hasattr(runtime.OrtValue, "from_dlpack"):
         return {}
     least = _LARGE if bundle.shared is None else _WORTH_SHARING

@@ -35,7 +35,7 @@ def finder_of(bundle: Bundle) -> bytes:
 
 
 class Workspace:
-    """One block for all sessions on a stream. The GPU's context is current in all calls."""
+    """The cuBLAS workspace of all sessions on one stream. The GPU's context is current in all calls."""
 
     def __init__(self, stream: int) -> None:
         self._stream = stream
