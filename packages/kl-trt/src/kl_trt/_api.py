@@ -12,7 +12,10 @@ BRIDGED = frozenset({"bool", "uint8"})
 PLUGIN_VERSION = "1"
 
 HALVES_MARK = " halves="
-"""Ends the name of each node with a V2 plugin, before a 1 for each output that is float16 and a 0 for each other."""
+"""Says in the name of a node with a V2 plugin which of its outputs are float16, since the network does not know.
+
+For example, the node "scale.0 halves=10" has two outputs, of which only the first is float16.
+"""
 
 
 class Refusal(BuildError):
@@ -23,8 +26,8 @@ class Refusal(BuildError):
 class Api:
     """One of TensorRT's two plugin interfaces.
 
-    `types` maps each dtype that a plugin takes to the constant for it in `kl_trt_abi.h`. Standard operators take only
-    those that it `computes`.
+    `types` maps each dtype that a plugin takes to the constant for it in `kl_trt_abi.h`. `computes` has those of them
+    that standard operators take too.
     """
 
     name: str

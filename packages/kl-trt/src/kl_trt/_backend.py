@@ -53,7 +53,9 @@ class TrtBackend:
         chosen = APIS.get(plugin_api, installed)
         built: dict[str, Built] = {}
         settings = {TensorRtExport.SCALAR_RANK: "1"}
-        for api in [chosen] if chosen else APIS.values():
+        # If neither the option nor an installed TensorRT chooses an interface, the bundle gets both.
+        apis = list(APIS.values()) if chosen is None else [chosen]
+        for api in apis:
             try:
                 built[api.name] = build_parts(request, api)
                 settings |= built[api.name].parts.settings(api)
@@ -67,7 +69,8 @@ class TrtBackend:
             settings[TensorRtExport.RETYPED] = " ".join(name for name in DTYPES if name not in installed.types)
         elif installed is not None:
             logger.warning("plugin_api=%r does not fit the TensorRT that is installed here.", plugin_api)
-        return BackendRecord(tuple(one.parts.library for one in built.values() if one.parts.library), settings)
+        libraries = tuple(one.parts.library for one in built.values() if one.parts.library)
+        return BackendRecord(libraries, settings)
 
     def load(self, bundle: Bundle) -> Runner:
         own = Parts.of(bundle, api_of(import_runtime())).own is not None

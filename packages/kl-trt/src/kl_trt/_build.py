@@ -26,7 +26,7 @@ DEFAULT_TENSOR_MIB = 1024
 class Built:
     """What was written for one plugin interface.
 
-    The bundle's folder is about to move, so a builder loads the `library` in the cache.
+    `library` is the plugin's copy in the cache. A builder loads that copy, since the bundle's folder is about to move.
     """
 
     parts: Parts
@@ -44,7 +44,8 @@ def build_parts(request: BuildRequest, api: Api) -> Built:
         own = _graphs(request, api, Options(in_memory_order=True, weights_as_inputs=shares_weights), layers)
     portable: dict[bool, Graph] = {}
     # A host that knows nothing of the manifest can run only a first graph that is the whole of `forward`.
-    if not shares_weights or (manifest.method == FORWARD and manifest.stage is None and request.graph_number == 0):
+    is_whole_forward = manifest.method == FORWARD and manifest.stage is None and request.graph_number == 0
+    if not shares_weights or is_whole_forward:
         try:
             portable = _graphs(request, api, Options(), layers)
         except Refusal as error:
@@ -58,10 +59,13 @@ def build_parts(request: BuildRequest, api: Api) -> Built:
     if not all(map(profile.covers, domain.corners())):
         logger.info("The first engine of %r covers %s. Other sizes get one on first use.", manifest.name, profile)
     _, namespace = plugin_source(layers.all, api)
-    cached, library = build_plugin(layers.all, api, root, request.folder) if layers.all else (None, None)
+    cached = None
+    library_file = None
+    if layers.all:
+        cached, library = build_plugin(layers.all, api, root, request.folder)
+        library_file = library.relative_to(root).as_posix()
     portable_files = _store(request, api, namespace, "model", portable)
     own_files = _store(request, api, namespace, "runner", own)
-    library_file = None if library is None else library.relative_to(root).as_posix()
     return Built(Parts(portable_files, own_files, library_file, namespace, profile), cached)
 
 
@@ -101,6 +105,7 @@ def _graphs(request: BuildRequest, api: Api, options: Options, layers: Layers) -
 
 
 def _store(request: BuildRequest, api: Api, namespace: str, stem: str, graphs: dict[bool, Graph]) -> Graphs | None:
+    """Write the result of `_graphs` into the bundle, with any bindings. Returns the files' names, or None if none."""
     request.folder.mkdir(parents=True, exist_ok=True)
     names = {}
     for with_cublas, graph in graphs.items():
@@ -115,6 +120,7 @@ def _store(request: BuildRequest, api: Api, namespace: str, stem: str, graphs: d
 
 
 def _tensor_limit() -> int:
+    """The most bytes that one tensor may have at the first engine's largest sizes."""
     text = os.environ.get("KERNEL_LENS_TRT_TENSOR_MIB") or str(DEFAULT_TENSOR_MIB)
     if not text.isdecimal():
         raise BuildError(f"KERNEL_LENS_TRT_TENSOR_MIB is {text!r}.", "Set it to a whole number of MiB.")

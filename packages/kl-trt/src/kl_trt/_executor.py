@@ -44,7 +44,10 @@ _DEBUG = "Set KERNEL_LENS_DEBUG=1 to see each launch, and call set_verbose() for
 
 @dataclass(frozen=True)
 class _Loaded:
-    """An engine, the working memory that its contexts share, and the tensors that it binds by position."""
+    """An engine and the working memory that its contexts share.
+
+    `tensors` are those that the engine binds, by their positions among a step's addresses.
+    """
 
     profile: EngineProfile
     engine: Any
@@ -57,7 +60,7 @@ class EngineExecutor:
     """An executor that runs TensorRT engines on `gpu` and its `stream`.
 
     Sizes that no engine so far covers get an engine of their own.
-    `in_memory_order` is as for `CudaRunner`, and needs a bundle with graphs for the runner.
+    `in_memory_order` is as for `CudaRunner`. It needs a bundle that has the runner's `own` graphs: see `Parts`.
     """
 
     alignment = 256
@@ -118,6 +121,7 @@ class EngineExecutor:
         return self._loaded[-1]
 
     def _bound_tensors(self, engine: Any) -> dict[int, TensorInfo]:
+        """The tensors that `engine` binds, by position, checked against the signature. It may lack an input."""
         signature = self._edges
         names = {engine.get_tensor_name(index) for index in range(engine.num_io_tensors)}
         tensors = {}
@@ -200,7 +204,7 @@ class _Step:
         context = self._context
         self._mark = executor.log.mark()
         for at, tensor in self._loaded.tensors.items():
-            # It takes no null address, even for an empty tensor.
+            # TensorRT takes no null address, even for an empty tensor.
             if not context.set_tensor_address(tensor.name, addresses[at] or self._loaded.memory):
                 raise self._failure(f"bind {tensor.label!r}")
         queued = context.execute_async_v3(executor.stream)

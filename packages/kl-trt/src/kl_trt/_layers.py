@@ -8,7 +8,10 @@ from kl_core import Expr, KernelSpec
 
 
 class Ports(KernelSpec):
-    """A plugin's inputs and then its outputs, each a buffer of its own, and where it reads the sizes."""
+    """The tensors of a plugin as TensorRT holds them, in the form of a `KernelSpec`.
+
+    Its buffers are the plugin's inputs and then its outputs, and its sources say where the plugin reads the sizes.
+    """
 
     def __post_init__(self) -> None:
         """Unlike a kernel's spec, it has no variant and no source."""
@@ -38,10 +41,11 @@ class CublasProduct:
 
 @dataclass(frozen=True)
 class Layer:
-    """One type of plugin. Its `work` is a launch, a product, or with None a copy of its first input.
+    """One type of plugin. Its `work` is a launch or a product. If `work` is None, it copies its first input.
 
-    `homes` has, for each output, the input in whose memory the launch writes it, or -1. Such an output holds nothing.
-    Its readers take that input, and the output only so that they run afterwards.
+    `homes` has an entry for each output: the position of the input in whose memory the launch writes it, or -1.
+    The tensor of an output with a home holds nothing. Its readers get the bytes from that input, and take the output
+    only so that they run afterwards.
     """
 
     ports: Ports

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import kl_codegen
@@ -57,32 +57,37 @@ def _kernels(layers: Sequence[Layer]) -> dict[str, KernelSpec]:
     return {layer.work.op_type: layer.work for layer in layers if isinstance(layer.work, KernelSpec)}
 
 
+def _braced(items: Iterable[object]) -> str:
+    """A C++ initializer list, such as `{1, 2}`."""
+    return "{" + ", ".join(map(str, items)) + "}"
+
+
 def _layer_tables(index: int, layer: Layer, api: Api) -> list[str]:
+    """The lines of C++ that define what row `index` of `kLayers` points to."""
     ports = layer.ports
     terms, outputs = output_terms(ports, api)
-    rows = ", ".join(f"{{{op}, {a}, {b}}}" for op, a, b in terms)
-    dims = ", ".join(f"{{{', '.join(map(str, output))}}}" for output in outputs)
+    types = [api.types[buffer.dtype] for buffer in ports.buffers]
     symbols = [symbol.name for symbol in ports.domain.symbols]
     workspace = kl_codegen.cpp_expr(_workspace(layer), symbols)
     lines = [
         f"// {ports.op_type}",
-        f"static const int types_{index}[] = {{{', '.join(api.types[buffer.dtype] for buffer in ports.buffers)}}};",
-        f"static const int homes_{index}[] = {{{', '.join(map(str, layer.homes))}}};",
-        f"static const Term terms_{index}[] = {{{rows}}};",
-        f"static const int dims_{index}[][kMaxRank] = {{{dims}}};",
+        f"static const int types_{index}[] = {_braced(types)};",
+        f"static const int homes_{index}[] = {_braced(layer.homes)};",
+        f"static const Term terms_{index}[] = {_braced(map(_braced, terms))};",
+        f"static const int dims_{index}[][kMaxRank] = {_braced(map(_braced, outputs))};",
         f"static Int workspace_{index}(Math& m, const Int* s) {{ return {workspace}; }}",
     ]
     if isinstance(product := layer.work, CublasProduct):
         sizes = [Expr.of(product.dtype == "bfloat16"), product.count, product.rows, product.columns, product.depth]
         for operand in (product.left, product.right):
             sizes += [Expr.of(operand.transposed), operand.leading, operand.batch_stride]
-        cells = ", ".join(kl_codegen.cpp_expr(size, symbols) for size in sizes)
-        lines.append(f"static Product product_{index}(Math& m, const Int* s) {{ return {{{cells}}}; }}")
+        cells = _braced(kl_codegen.cpp_expr(size, symbols) for size in sizes)
+        lines.append(f"static Product product_{index}(Math& m, const Int* s) {{ return {cells}; }}")
     return [*lines, ""]
 
 
 def _workspace(layer: Layer) -> Expr:
-    """The bytes of each bridged port and of the scratch, with room to align each."""
+    """A bound on a plugin's workspace: the bytes of each bridged port and of the scratch, with room to align each."""
     parts = [fold("mul", list(buffer.shape)) for buffer in layer.ports.buffers if buffer.dtype in BRIDGED]
     if isinstance(layer.work, CublasProduct):
         parts.append(Expr.of(_PRODUCT_WORKSPACE))

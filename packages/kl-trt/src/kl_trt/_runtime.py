@@ -34,7 +34,9 @@ def check_runtime() -> Finding:
         return Finding("TensorRT", False, error.cause, "run", error.remedy)
     version = str(getattr(trt, "__version__", "an unknown version"))
     recent = _release(version) >= _OLDEST
-    detail = f"{version} at {trt.__path__[0]}{'' if recent else ', not 8.6 or newer'}"
+    detail = f"{version} at {trt.__path__[0]}"
+    if not recent:
+        detail += ", not 8.6 or newer"
     return Finding("TensorRT", recent, detail, "run", _INSTALL)
 
 
@@ -80,6 +82,7 @@ class Log:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.logger))
 
     def mark(self) -> int:
+        """The present place in the log, for `since`."""
         return next(self._count)
 
     def since(self, mark: int) -> str:

@@ -15,8 +15,8 @@ Place = tuple[int, int]
 class Bindings:
     """What a host must know of an engine beyond the model's signature.
 
-    If the engine `aliases`, an update that is `in_place` may get its target's address. `weights` are further inputs, by
-    their names.
+    - `aliases`: whether an update that is `in_place` may get its target's address.
+    - `weights`: the weights that the engine takes as further inputs, by their names.
     """
 
     aliases: bool = False
@@ -31,7 +31,7 @@ class Bindings:
 
     @staticmethod
     def of(bundle: Bundle, graph: str) -> Bindings:
-        """A graph with no such file has the defaults."""
+        """The bindings of the bundle's file `graph`. If no file of bindings lies beside it, they are the defaults."""
         if Bindings.file_of(graph) not in bundle.manifest.files:
             return Bindings()
         held = json.loads(bundle.file(Bindings.file_of(graph)).read_text())

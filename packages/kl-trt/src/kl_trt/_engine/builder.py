@@ -27,7 +27,8 @@ AVOID_ITS_LAYERS = (
 
 _NO_ROOM = re.compile("OutOfMemory|insufficient (memory|workspace)", re.IGNORECASE)
 _EXTERNAL_TACTICS = ("CUBLAS", "CUBLAS_LT", "CUDNN")
-# The first lets each shape have a context of its own. Later versions need no flag for that.
+# The preview feature that each interface needs. Sharing a profile lets each shape have a context of its own, which
+# later versions allow with no flag.
 _PREVIEWS = {"v2": "PROFILE_SHARING_0806", "v3": "ALIASED_PLUGIN_IO_10_03"}
 
 
@@ -94,19 +95,21 @@ def _configure(trt: Any, network: Any, config: Any, manifest: Manifest, exact_in
     if (preview := _PREVIEWS[api_of(trt).name]) in previews:
         config.set_preview_feature(previews[preview], True)
     config.max_aux_streams = 0
-    # One switch governs both, so TF32 is used only if PyTorch allowed it for all that the model has.
+    # One switch governs products and convolutions, so TF32 is used only if PyTorch allowed it for each kind that the
+    # model has.
     kinds = {
         layer.type.name
         for layer in map(network.get_layer, range(network.num_layers))
         if layer.name not in exact_in_tf32
     }
-    matmul = manifest.matmul_tf32 or kinds.isdisjoint({"MATRIX_MULTIPLY", "EINSUM"})
-    conv = manifest.conv_tf32 or kinds.isdisjoint({"CONVOLUTION", "DECONVOLUTION"})
-    if not (matmul and conv):
+    has_matmul = not kinds.isdisjoint({"MATRIX_MULTIPLY", "EINSUM"})
+    has_conv = not kinds.isdisjoint({"CONVOLUTION", "DECONVOLUTION"})
+    if (has_matmul and not manifest.matmul_tf32) or (has_conv and not manifest.conv_tf32):
         config.clear_flag(trt.BuilderFlag.TF32)
 
 
 def _shapes(builder: Any, inputs: Sequence[TensorInfo], profile: EngineProfile) -> Any:
+    """TensorRT's optimisation profile for `profile`: the least, the best and the largest shape of each input."""
     shapes = builder.create_optimization_profile()
     for tensor in inputs:
         if any(dim.symbols for dim in tensor.shape):

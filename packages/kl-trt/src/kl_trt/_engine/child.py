@@ -51,6 +51,7 @@ def in_child(start: Callable[[], object], work: Callable[[], Any]) -> bytes:
 
 
 def _answer(pipe: Connection[Any, Any], child: subprocess.Popen[bytes], *task: object) -> bytes:
+    """Send the child its task, and pass on its messages until it gives a result, raises or dies."""
     started = False
     try:
         pipe.send(task)

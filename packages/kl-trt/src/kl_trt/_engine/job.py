@@ -38,7 +38,10 @@ def build_engine(trt: Any, gpu: Gpu, source: EngineSource, profile: EngineProfil
 
 
 def _start(ordinal: int) -> None:
-    """This fails on a GPU that admits one process, or if TensorRT needs libraries that the parent loaded."""
+    """Test that the child can build.
+
+    It cannot on a GPU that admits only one process, or if TensorRT needs libraries that the parent loaded.
+    """
     with get_gpu(ordinal).current():
         import_runtime()
 

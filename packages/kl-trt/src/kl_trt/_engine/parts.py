@@ -21,7 +21,10 @@ BACKEND = "tensorrt"
 
 @dataclass(frozen=True)
 class Graphs:
-    """Two ways to build one engine, of which at least one is there. They are paths in the bundle."""
+    """The paths in the bundle of two graphs for the same engine. At least one of them is there.
+
+    In `with_cublas`, plugins compute the 16-bit matrix products. In `plain`, TensorRT does.
+    """
 
     plain: str | None
     with_cublas: str | None
@@ -39,8 +42,9 @@ class Graphs:
 class Parts:
     """What a bundle holds for one plugin interface. `library` is a path in the bundle.
 
-    Any host can bind an engine of the `portable` graphs. Where the runner does better, it has its `own`, which take
-    the inputs in memory order, and may take the weights as inputs.
+    - `portable`: the graphs whose engines any host can bind.
+    - `own`: graphs for kernel-lens's runner alone, where it can do better. They take the inputs in memory order, and
+      may take the weights as inputs.
     """
 
     portable: Graphs | None
@@ -59,6 +63,7 @@ class Parts:
         return f"{graph.rpartition('/')[0]}/{name}"
 
     def settings(self, api: Api) -> dict[str, str]:
+        """These parts as settings for the manifest, with keys such as "v3.graph". `Parts.of` reads them back."""
         held = {"library": self.library, "namespace": self.namespace, "profile": self.profile.to_json()}
         for prefix, graphs in (("", self.portable), ("runner_", self.own)):
             if graphs is not None:
@@ -90,7 +95,7 @@ def _graphs_in(settings: dict[str, str], prefix: str) -> Graphs | None:
 
 
 class Engines:
-    """The engines of a bundle's portable graphs, or with `own` of the runner's. Its calls need `gpu` to be current."""
+    """Finds or builds the engines of a bundle's `portable` graphs, or of its `own` ones. `gpu` must be current."""
 
     def __init__(self, trt: Any, bundle: Bundle, gpu: Gpu, *, own: bool = False) -> None:
         self._trt = trt
@@ -123,13 +128,11 @@ class Engines:
             ) from None
 
     def get(self, profile: EngineProfile) -> Any:
+        """The engine for `profile`: the bundle's own, or else one from the cache, or else a new one."""
         trt = self._trt
         bundle = self._bundle
         gpu = self._gpu
-        graphs = (graph for graph in (self._graph, self._plain) if graph is not None)
-        alike = (graph for graph in graphs if Bindings.of(bundle, graph) == self.bindings)
-        usable = (self.parts.engine_file(trt, gpu, graph) for graph in alike)
-        shipped = next((name for name in usable if name in bundle.manifest.files), None)
+        shipped = self._shipped_engine()
         if profile == self.parts.profile and shipped is not None:
             engine = self._deserialize(bundle.file(shipped).read_bytes())
             if engine is not None:
@@ -154,6 +157,18 @@ class Engines:
                 "Free GPU memory, and load the model again.",
             )
         return engine
+
+    def _shipped_engine(self) -> str | None:
+        """The file of an engine in the bundle for this TensorRT and GPU, or None.
+
+        An engine of the plain graph serves too, if it is bound as the chosen graph's would be.
+        """
+        for graph in (self._graph, self._plain):
+            if graph is not None and Bindings.of(self._bundle, graph) == self.bindings:
+                name = self.parts.engine_file(self._trt, self._gpu, graph)
+                if name in self._bundle.manifest.files:
+                    return name
+        return None
 
     def _deserialize(self, data: Any) -> Any:
         return None if data is None else self._runtime.deserialize_cuda_engine(data)

@@ -16,7 +16,7 @@ from kl_trt._runtime import log_of
 class PluginLibrary:
     """A plugin library that is registered with TensorRT.
 
-    With no `path`, these are the plugins of a model that launches no kernel.
+    A model that launches no kernel has no library. Its `path` is None, and the methods then do nothing.
     """
 
     def __init__(self, path: Path | None = None) -> None:
@@ -52,7 +52,10 @@ _lock = threading.Lock()
 
 
 def load_plugins(trt: Any, path: Path | None, namespace: str) -> PluginLibrary:
-    """Register a library for good. One with a namespace seen before is a copy, and the first serves both."""
+    """Register a library with TensorRT for the rest of the process.
+
+    A library whose namespace is registered already is a copy of an earlier one, which then serves both.
+    """
     with _lock:
         # Some operators are parsed into NVIDIA's stock plugins, which no runtime and not every parser registers.
         if hasattr(trt, "init_libnvinfer_plugins") and trt not in _with_stock_plugins:

@@ -1,4 +1,8 @@
-"""Chooses the form of each tensor that a plugin touches. If no standard operator does, it travels as words."""
+"""Chooses the `Form` of each tensor that a plugin reads or writes.
+
+A tensor that no standard operator touches travels between plugins as int32 words, whatever its dtype. So TensorRT
+carries even the types that it lacks.
+"""
 
 from __future__ import annotations
 
@@ -22,19 +26,7 @@ _INT32 = ir.DataType.INT32
 
 def choose_forms(editor: Editor, plugins: PluginNodes, signature: Signature, api: Api, root: Path) -> Forms:
     """Give each tensor that a plugin touches its form. `root` holds the weights."""
-    graph = editor.root
-    forms = Forms()
-    for value, info in zip(graph.inputs, signature.graph_inputs, strict=True):
-        form = Form(info.dtype, info.shape)
-        forms[value] = at_edge(form, api)
-        _require_untouched(value, form, forms[value], f"the input {info.label!r}", api)
-    for position, (value, info) in enumerate(zip(list(graph.outputs), signature.graph_outputs, strict=True)):
-        if is_computed(value) and info.dtype == "int64" and info.dtype not in api.types:
-            value.name = editor.fresh_name()
-            pairs = _as_pairs(editor, value, len(info.shape), api)
-            graph.outputs[position] = pairs
-            pairs.name = info.name
-            forms[pairs] = at_edge(Form(info.dtype, info.shape), api)
+    forms = _forms_at_edges(editor, signature, api)
     weights: dict[ir.Value, ir.Value] = {}
     for node, plugin in plugins.live(editor):
         for position, (_, form) in enumerate(plugin.inputs):
@@ -50,12 +42,30 @@ def choose_forms(editor: Editor, plugins: PluginNodes, signature: Signature, api
             else:
                 forms.setdefault(value, form)
         for value, (name, form) in zip(node.outputs, plugin.outputs, strict=True):
-            is_free = not (value.is_graph_output() or standard_users(value))
-            forms[value] = as_words(form) if is_free else at_edge(form, api)
+            only_plugins_read = not (value.is_graph_output() or standard_users(value))
+            forms[value] = as_words(form) if only_plugins_read else at_edge(form, api)
             _require_untouched(value, form, forms[value], plugin.describe(name), api)
     for value, form in forms.items():
         value.type = ir.TensorType(ir.DataType(DTYPES[form.dtype].onnx))
         value.shape = onnx_shape(form.shape)
+    return forms
+
+
+def _forms_at_edges(editor: Editor, signature: Signature, api: Api) -> Forms:
+    """The forms of the graph's inputs, and of the int64 outputs that this splits into words for TensorRT 8.6."""
+    graph = editor.root
+    forms = Forms()
+    for value, info in zip(graph.inputs, signature.graph_inputs, strict=True):
+        form = Form(info.dtype, info.shape)
+        forms[value] = at_edge(form, api)
+        _require_untouched(value, form, forms[value], f"the input {info.label!r}", api)
+    for position, (value, info) in enumerate(zip(list(graph.outputs), signature.graph_outputs, strict=True)):
+        if is_computed(value) and info.dtype == "int64" and info.dtype not in api.types:
+            value.name = editor.fresh_name()
+            pairs = _as_pairs(editor, value, len(info.shape), api)
+            graph.outputs[position] = pairs
+            pairs.name = info.name
+            forms[pairs] = at_edge(Form(info.dtype, info.shape), api)
     return forms
 
 
@@ -69,13 +79,18 @@ def _require_untouched(value: ir.Value, own: Form, carried: Form, what: str, api
     if own == carried:
         return
     for node in standard_users(value):
-        start, end = attribute(node, "start", 0), attribute(node, "end")
+        start = attribute(node, "start", 0)
+        end = attribute(node, "end")
         if node.op_type != "Shape" or own.shape[start:end] != carried.shape[start:end]:
             raise refusal(f"{what}, which {describe(node)} reads,", own.dtype, api)
 
 
 def _as_pairs(editor: Editor, value: ir.Value, rank: int, api: Api) -> ir.Value:
-    """The two words of an int64 that TensorRT holds in 32 bits. `require_small_integers` checks that it fits."""
+    """An int64 value as its low and high int32 words, along a new last axis.
+
+    TensorRT 8.6 holds the value in 32 bits, so the high word is only its sign. `require_small_integers` checks that
+    the value fits.
+    """
     if rank == MAX_RANK:
         raise refusal(f"the value {value.name!r}, of {rank} dimensions,", "int64", api)
     negative = editor.op("Less", value, editor.constant(0), dtype=ir.DataType.BOOL)
@@ -85,7 +100,7 @@ def _as_pairs(editor: Editor, value: ir.Value, rank: int, api: Api) -> ir.Value:
 
 
 def _weight(editor: Editor, value: ir.Value, api: Api, root: Path, forms: Forms) -> ir.Value:
-    """The initializer that plugins read in the place of `value`."""
+    """The initializer that plugins read in the place of `value`: its words, unless standard operators share it."""
     tensor = value.const_value
     assert tensor is not None
     own = Form(str(dtype_name(value)), tuple(map(Expr.of, tensor.shape.numpy())))
@@ -107,4 +122,5 @@ def _weight(editor: Editor, value: ir.Value, api: Api, root: Path, forms: Forms)
 
 
 def _holds(file: Path, offset: int | None, length: int) -> bool:
+    """Whether the file has `length` bytes from `offset` on. A weight's last word may reach past the file's end."""
     return (offset or 0) + length <= file.stat().st_size

@@ -75,7 +75,7 @@ def constant_of(value: ir.Value | None) -> Array | None:
 
 
 class Editor:
-    """Adds nodes to `graph`, which a pass moves to the subgraph that it works in."""
+    """Edits the graph `root`. New nodes go into `graph`, which `nodes` sets to the subgraph of the node it yields."""
 
     def __init__(self, graph: ir.Graph) -> None:
         self.root = self.graph = graph
@@ -100,6 +100,7 @@ class Editor:
             del self.root.initializers[name]
 
     def fresh_name(self) -> str:
+        """A name that no value or node has."""
         return next(name for index in self._count if (name := f"kl_trt_{index}") not in self._taken)
 
     def op(
@@ -126,7 +127,10 @@ class Editor:
         return value
 
     def replace(self, value: ir.Value, make: Callable[[ir.Value], ir.Value], dtype: ir.DataType | None = None) -> None:
-        """Give the name and the users of a node's output to `make(value)`. `dtype` is what the node gives now."""
+        """Put `make(value)` in the place of a node's output: it takes over the output's name and its users.
+
+        `dtype` is the type of `value` itself from now on, if the caller has changed what the node computes in.
+        """
         uses = list(value.uses())
         name = value.name
         shape = value.shape

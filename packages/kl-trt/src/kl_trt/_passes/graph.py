@@ -32,7 +32,9 @@ from kl_trt._shapes.sizes import attach_sizes, shape_of
 class Options:
     """The kind of graph to make.
 
-    A graph `in_memory_order` is made from the bundle's `MEMORY_GRAPH`, if it has one.
+    - `with_cublas`: whether plugins compute the 16-bit matrix products.
+    - `in_memory_order`: whether it is made from the bundle's `MEMORY_GRAPH`, if the bundle has one.
+    - `weights_as_inputs`: whether the weights that only plugins read become inputs, which several engines can share.
     """
 
     with_cublas: bool = False
@@ -42,14 +44,14 @@ class Options:
 
 @dataclass(frozen=True)
 class Graph:
-    """A graph whose weights stay in the bundle's own file."""
+    """A graph for TensorRT, whose weights stay in the bundle's own file. `tensors` has its values' shapes."""
 
     model: ir.Model
     bindings: Bindings
     tensors: list[Tensor]
 
     def serialized(self, api: Api, namespace: str) -> bytes:
-        """`namespace` is that of the library, which is known only when all of its graphs are made."""
+        """The graph's file. `namespace` is the plugin library's, which is known only once all graphs are made."""
         label_plugins(Editor(self.model.graph), api, namespace)
         return bytes(ir.to_proto(self.model).SerializeToString())
 
@@ -57,7 +59,7 @@ class Graph:
 def tensorrt_graph(root: Path, manifest: Manifest, api: Api, options: Options, layers: Layers) -> Graph | None:
     """The bundle's graph, rewritten for TensorRT. Its plugins are added to `layers`.
 
-    It is None if it was to be `with_cublas`, and has no product for that.
+    Returns None if `options` ask for cuBLAS and the graph has no product that cuBLAS can run.
     """
     signature = manifest.signature.in_memory_order() if options.in_memory_order else manifest.signature
     permuted = options.in_memory_order and (root / MEMORY_GRAPH).exists()
@@ -90,7 +92,8 @@ def tensorrt_graph(root: Path, manifest: Manifest, api: Api, options: Options, l
     editor.tidy()
     tensors = _distinct_tensors(graph, domain)
     weights = _take_weights_as_inputs(graph) if options.weights_as_inputs else {}
-    return Graph(model, Bindings(api is V2 and _updates_in_place(graph, signature), weights), tensors)
+    aliases = api is V2 and _updates_in_place(graph, signature)
+    return Graph(model, Bindings(aliases, weights), tensors)
 
 
 def _distinct_tensors(graph: ir.Graph, domain: Domain) -> list[Tensor]:
@@ -116,9 +119,16 @@ def _take_weights_as_inputs(graph: ir.Graph) -> dict[str, tuple[int, int]]:
 
 
 def _updates_in_place(graph: ir.Graph, signature: Signature) -> bool:
-    """Whether only plugins see each tensor that may be updated in place. TensorRT's own layers keep no order."""
-    updates = zip(signature.updates, graph.outputs[len(signature.results) :], strict=True)
-    pairs = [(graph.inputs[update.target], output) for update, output in updates if update.in_place]
-    return bool(pairs) and not any(
-        is_computed(new) or any(node.op_type != "Shape" for node in standard_users(old)) for old, new in pairs
-    )
+    """Whether the graph has updates that are `in_place`, and each of them may get its target's address.
+
+    That is safe only if plugins alone read the old tensor and write the new one. TensorRT's own layers keep no order.
+    """
+    found = False
+    for update, new in zip(signature.updates, graph.outputs[len(signature.results) :], strict=True):
+        if not update.in_place:
+            continue
+        old = graph.inputs[update.target]
+        if is_computed(new) or any(node.op_type != "Shape" for node in standard_users(old)):
+            return False
+        found = True
+    return found

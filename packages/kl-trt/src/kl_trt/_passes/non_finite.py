@@ -15,7 +15,10 @@ _REDUCTIONS = ("ReduceMax", "ReduceMin")
 
 
 def keep_infinities(editor: Editor) -> None:
-    """TensorRT 8.6 reads a constant that is one infinity as 1e38. It keeps one that is picked from a longer table."""
+    """Replace each constant that is a single infinity by a lookup in a table of two values.
+
+    TensorRT 8.6 reads such a constant as 1e38, but keeps an infinity that is picked from a longer table.
+    """
     for node in editor.nodes():
         for position, value in enumerate(node.inputs):
             if value is None or value.dtype not in _FLOATS or not _is_single(value):
@@ -47,23 +50,29 @@ def _may_be_nan(value: ir.Value) -> bool:
 
 
 def _elementwise(editor: Editor, node: ir.Node) -> None:
+    """Make the result NaN wherever an operand is."""
+    operands = [value for value in node.inputs if value is not None and _may_be_nan(value)]
+
     def mend(result: ir.Value) -> ir.Value:
         for value in operands:
-            result = editor.op("Where", editor.op("IsNaN", value, dtype=_BOOL), value, result, dtype=result.dtype)
+            is_nan = editor.op("IsNaN", value, dtype=_BOOL)
+            result = editor.op("Where", is_nan, value, result, dtype=result.dtype)
         return result
 
-    if operands := [value for value in node.inputs if value is not None and _may_be_nan(value)]:
+    if operands:
         editor.replace(node.outputs[0], mend)
 
 
 def _reduction(editor: Editor, node: ir.Node) -> None:
-    def mend(result: ir.Value) -> ir.Value:
-        nan = editor.cast(editor.constant(np.nan, np.float32), result.dtype or _FLOAT)
-        return editor.op("Where", spoiled, nan, result, dtype=result.dtype)
-
+    """Make the result NaN wherever one of the reduced elements is."""
     data = operand(node, 0)
     marks = editor.cast(editor.op("IsNaN", data, dtype=_BOOL, shape=data.shape), _FLOAT)
     settings = {name: held.value for name, held in node.attributes.items()}
     found = editor.op("ReduceMax", marks, *filter(None, node.inputs[1:]), **settings)
-    spoiled = editor.op("Greater", found, editor.constant(0, np.float32), dtype=_BOOL)
+    has_nan = editor.op("Greater", found, editor.constant(0, np.float32), dtype=_BOOL)
+
+    def mend(result: ir.Value) -> ir.Value:
+        nan = editor.cast(editor.constant(np.nan, np.float32), result.dtype or _FLOAT)
+        return editor.op("Where", has_nan, nan, result, dtype=result.dtype)
+
     editor.replace(node.outputs[0], mend)

@@ -28,6 +28,7 @@ _NEWER = frozenset({"Gelu", "Hardmax", "Mish"})
 
 
 def _takes_too_many(node: ir.Node) -> bool:
+    """Whether a TopK may take more elements than TensorRT can. If its count is computed, the axis's size bounds it."""
     count = constant_of(optional(node, 1))
     shape = operand(node, 0).shape
     size = None if shape is None else shape[attribute(node, "axis", -1)]
@@ -50,7 +51,7 @@ def _multiplies_floats_by_zero(node: ir.Node) -> bool:
     return not _on_integers(node) and any(factor is not None and not factor.any() for factor in factors)
 
 
-# The operators, what they lack, and for which nodes.
+# Each limit has the operators that it concerns, its words for the message, and a test of whether a node hits it.
 _LIMITS: tuple[tuple[str, str, Callable[[ir.Node], bool]], ...] = (
     ("ScatterND ScatterElements", "with a reduction", lambda node: attribute(node, "reduction", "none") != "none"),
     ("TopK", f"for what may be more than {LARGEST_TOP_K} elements, as in a sort without stable=True", _takes_too_many),

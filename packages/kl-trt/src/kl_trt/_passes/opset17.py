@@ -14,7 +14,7 @@ OPSET = 17
 _REDUCTIONS = tuple(
     f"Reduce{kind}" for kind in ("L1", "L2", "LogSum", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare")
 )
-# Each may have only this value, its default.
+# The attributes that the parser skips. Each may have only its default value, which is given here.
 _UNREAD: dict[str, dict[str, object]] = {
     "Resize": {"antialias": 0, "axes": None, "keep_aspect_ratio_policy": "stretch"},
     "LpPool": {"ceil_mode": 0, "dilations": None},
@@ -30,14 +30,15 @@ def lower_to_opset_17(editor: Editor) -> None:
             node.attributes.pop(name, None)
     for node in editor.nodes("Squeeze", "Unsqueeze"):
         _axes(node)  # Refuses computed ones, which the parser would read as constants.
-    for rewrite, op_types in (
-        (_instance_norm, ("InstanceNormalization",)),
-        (_reduction, _REDUCTIONS),
-        (_split, ("Split",)),
-        (_shape, ("Shape",)),
-    ):
-        for node in editor.nodes(*op_types):
-            rewrite(editor, node)
+    # The order matters: the first rewrite adds reductions, and the third adds Shape nodes.
+    for node in editor.nodes("InstanceNormalization"):
+        _instance_norm(editor, node)
+    for node in editor.nodes(*_REDUCTIONS):
+        _reduction(editor, node)
+    for node in editor.nodes("Split"):
+        _split(editor, node)
+    for node in editor.nodes("Shape"):
+        _shape(editor, node)
     editor.root.opset_imports[""] = OPSET
 
 
@@ -65,6 +66,10 @@ def _rank(node: ir.Node) -> int:
 
 
 def _reduction(editor: Editor, node: ir.Node) -> None:
+    """Move a reduction's axes from its second input to an attribute. Only ReduceSum has that input in opset 17.
+
+    A reduction over no axis becomes what it does to each element: ReduceL1 becomes Abs, for example.
+    """
     axes = _axes(node)
     data = operand(node, 0)
     noop = attribute(node, "noop_with_empty_axes", 0) or (data.shape is not None and len(data.shape) == 0)
@@ -80,7 +85,9 @@ def _reduction(editor: Editor, node: ir.Node) -> None:
 
 
 def _shape(editor: Editor, node: ir.Node) -> None:
-    start, end = attribute(node, "start", 0), attribute(node, "end")
+    """Replace the attributes `start` and `end` of a Shape by a Gather from the whole shape."""
+    start = attribute(node, "start", 0)
+    end = attribute(node, "end")
     node.attributes.clear()
     if start or end is not None:
         rank = _rank(node)
@@ -90,7 +97,7 @@ def _shape(editor: Editor, node: ir.Node) -> None:
 
 
 def _split(editor: Editor, node: ir.Node) -> None:
-    """Since opset 18, the last part may be shorter than the others."""
+    """Replace a Split by `num_outputs` with slices. Since opset 18, its last part may be shorter than the others."""
     if node.attributes.pop("num_outputs", None) is None:
         return
     data = operand(node, 0)
@@ -98,7 +105,8 @@ def _split(editor: Editor, node: ir.Node) -> None:
     count = len(node.outputs)
     size = None if data.shape is None else data.shape[axis]
     if isinstance(size, int):
-        ends = [editor.constant([-(-size // count) * index]) for index in range(count + 1)]
+        length = -(-size // count)
+        ends = [editor.constant([length * index]) for index in range(count + 1)]
     else:
         whole = editor.op("Gather", editor.op("Shape", data, dtype=ir.DataType.INT64), editor.constant([axis]))
         step = editor.op("Div", editor.op("Add", whole, editor.constant([count - 1])), editor.constant([count]))
@@ -108,7 +116,7 @@ def _split(editor: Editor, node: ir.Node) -> None:
 
 
 def _instance_norm(editor: Editor, node: ir.Node) -> None:
-    """The parser would use a stock plugin that needs cuDNN."""
+    """Spell out an InstanceNormalization, for which the parser would use a stock plugin that needs cuDNN."""
     rank = _rank(node)
     data, scale, bias = (editor.cast(operand(node, position), ir.DataType.FLOAT) for position in range(3))
     axes = editor.constant(range(2, rank))

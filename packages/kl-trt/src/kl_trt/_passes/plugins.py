@@ -14,7 +14,7 @@ from kl_trt._shapes.forms import Form
 from kl_trt._shapes.sizes import onnx_shape
 
 VIEWS = frozenset({"Reshape", "Squeeze", "Unsqueeze", "Flatten", "Identity"})
-"""These leave the bytes as they are."""
+"""The operators that leave a tensor's bytes as they are."""
 
 
 @dataclass
@@ -42,7 +42,10 @@ class PluginNodes(dict[ir.Node, Plugin]):
         return ((node, self[node]) for node in editor.nodes(domain=ONNX_DOMAIN))
 
     def add_copy(self, editor: Editor, value: ir.Value, form: Form) -> ir.Value:
-        """A copy of `value`, which has the bytes of `form`. TensorRT cannot drop it, and it takes any address."""
+        """Add a plugin that copies `value`, which has the bytes of `form`, and return the copy.
+
+        Unlike an Identity, TensorRT cannot drop it. Unlike a kernel, it needs no aligned address.
+        """
         copied = editor.op("KernelLensCopy", value, shape=onnx_shape(form.shape))
         node = copied.producer()
         assert node is not None
@@ -72,7 +75,7 @@ def behind_views(value: ir.Value) -> ir.Value:
 
 
 def is_computed(value: ir.Value) -> bool:
-    """Whether a standard operator makes it."""
+    """Whether a standard operator makes this value, as opposed to a plugin, an input or a weight."""
     node = value.producer()
     return node is not None and not node.domain
 

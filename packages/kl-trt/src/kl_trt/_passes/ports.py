@@ -17,7 +17,12 @@ from kl_trt._shapes.forms import WORD, Form
 from kl_trt._shapes.sizes import onnx_shape
 
 _ONE = Expr.of(1)
-_TOKEN = Form(WORD, (_ONE,))
+_TOKEN = Form(WORD, (_ONE,))  # The form of a tensor whose contents nothing reads.
+
+_Named = list[tuple[str, ir.Value]]
+"""A plugin's inputs or outputs, each with its name for messages."""
+_Homes = dict[ir.Value, ir.Value]
+"""For each output that was written over an input and is only a token, the value that has its bytes."""
 
 
 class Layers:
@@ -28,7 +33,11 @@ class Layers:
         self._known: dict[object, list[tuple[object, str]]] = {}
 
     def op_type(self, layer: Layer) -> str:
-        """Add `layer` if it is new. The first of a kernel's layers is named as the kernel's op is."""
+        """Add `layer` if it is new, and return the op type of its plugin.
+
+        A kernel has one layer for each set of forms that its tensors take. The first has the kernel's own op type, and
+        later ones add "_form1", "_form2" and so on.
+        """
         stem = layer.ports.op_type
         key = (layer.ports.buffers, layer.homes, layer.work if isinstance(layer.work, CublasProduct) else None)
         known = self._known.setdefault(stem, [])
@@ -44,46 +53,34 @@ class Layers:
 def present_plugins(
     editor: Editor, plugins: PluginNodes, forms: Forms, signature: Signature, api: Api, layers: Layers
 ) -> None:
-    """Give each plugin's node the tensors that the plugin expects, and add its description to `layers`."""
+    """Give each plugin's node the tensors that the plugin expects, and add its description to `layers`.
+
+    A launch that updates a tensor should write over its input, to save a copy. With V3, the node tells TensorRT which
+    outputs are `aliased`. V2 has no way to say so. There the plugin writes into the input's memory, which becomes the
+    output's home, and the output itself shrinks to a token.
+    """
     overwritten = {node: _overwritten(node, plugin, forms) for node, plugin in plugins.live(editor)}
-    homes: dict[ir.Value, ir.Value] = {}  # Where the bytes of an output that holds none are.
+    homes = _Homes()
     for node, plugin in plugins.live(editor):
-        given = [operand(node, position) for position in range(len(node.inputs))]
-        inputs = [(name, homes.get(value, value)) for (name, _), value in zip(plugin.inputs, given, strict=True)]
-        inputs += [("order", value) for value in dict.fromkeys(given) if value in homes]
+        inputs = _inputs(node, plugin, homes)
         sources = [_source(editor, source, signature, inputs, forms) for source in signature.sources]
         if not inputs:
             unused = editor.constant([0], np.int32)
             forms[unused] = _TOKEN
             inputs.append(("unused", unused))
-        own_homes = [-1] * len(node.outputs)
-        aliased = ["0"] * len(node.outputs)
-        for position, reads in overwritten[node].items():
-            value = node.outputs[position]
-            if api is V3:
-                aliased[position] = "1" if forms[value] == forms[given[reads]] else "0"
-            elif forms[inputs[reads][1]].dtype == WORD and not (value.is_graph_output() or standard_users(value)):
-                own_homes[position] = reads
-                homes[value] = inputs[reads][1]
-                forms[value] = _TOKEN
-                value.shape = onnx_shape(_TOKEN.shape)
-        outputs = [(name, value) for (name, _), value in zip(plugin.outputs, node.outputs, strict=True)]
-        buffers = [_port(name, forms[value], at, None) for at, (name, value) in enumerate(inputs)]
-        buffers += [_port(name, forms[value], None, at) for at, (name, value) in enumerate(outputs)]
-        work = plugin.work
-        name, domain = (work.name, work.domain) if isinstance(work, KernelSpec) else (node.op_type, signature.domain)
-        ports = Ports(name, node.op_type, "", tuple(buffers), (), domain, tuple(sources))
-        node.op_type = layers.op_type(Layer(ports, work, tuple(own_homes)))
-        node.attributes["aliased"] = ir.AttrString("aliased", "".join(aliased))
+        if api is V3:
+            aliased = _aliased(node, overwritten[node], forms)
+            home_positions = [-1] * len(node.outputs)
+        else:
+            aliased = "0" * len(node.outputs)
+            home_positions = _give_homes(node, overwritten[node], inputs, forms, homes)
+        ports = _ports(node, plugin, inputs, sources, forms, signature)
+        node.op_type = layers.op_type(Layer(ports, plugin.work, tuple(home_positions)))
+        node.attributes["aliased"] = ir.AttrString("aliased", aliased)
         node.resize_inputs(len(inputs))
         for position, (_, value) in enumerate(inputs):
             node.replace_input_with(position, value)
-    for node, _ in plugins.live(editor):
-        for position in range(len(node.inputs)):
-            node.replace_input_with(position, _carried(editor, operand(node, position), forms))
-    for node, _ in plugins.live(editor):
-        for value in node.outputs:
-            _restore(editor, value, forms[value])
+    _convert_bools_and_scalars(editor, plugins, forms)
 
 
 def label_plugins(editor: Editor, api: Api, namespace: str) -> None:
@@ -116,30 +113,99 @@ def _overwritten(node: ir.Node, plugin: Plugin, forms: Forms) -> dict[int, int]:
     return found
 
 
-def _source(
-    editor: Editor, source: SizeSource, signature: Signature, inputs: list[tuple[str, ir.Value]], forms: Forms
-) -> SizeSource:
-    """Where the plugin reads a size. If none of its `inputs` has it, the graph's input that does becomes one."""
+def _inputs(node: ir.Node, plugin: Plugin, homes: _Homes) -> _Named:
+    """The node's inputs, with each token replaced by its home. The tokens follow, only to order the node after them."""
+    given = [operand(node, position) for position in range(len(node.inputs))]
+    inputs = []
+    for (name, _), value in zip(plugin.inputs, given, strict=True):
+        inputs.append((name, homes.get(value, value)))
+    for value in dict.fromkeys(given):
+        if value in homes:
+            inputs.append(("order", value))
+    return inputs
+
+
+def _aliased(node: ir.Node, overwritten: dict[int, int], forms: Forms) -> str:
+    """The attribute `aliased`: "1" for each output that may overwrite an input of the same form, and else "0"."""
+    marks = ["0"] * len(node.outputs)
+    for position, reads in overwritten.items():
+        if forms[node.outputs[position]] == forms[operand(node, reads)]:
+            marks[position] = "1"
+    return "".join(marks)
+
+
+def _give_homes(node: ir.Node, overwritten: dict[int, int], inputs: _Named, forms: Forms, homes: _Homes) -> list[int]:
+    """Turn each output that may overwrite an input into a token, and add it to `homes`. Returns `Layer.homes`.
+
+    The input must travel as words, and only plugins may read the output, since nothing else would find its bytes.
+    """
+    positions = [-1] * len(node.outputs)
+    for position, reads in overwritten.items():
+        output = node.outputs[position]
+        _, home = inputs[reads]
+        if forms[home].dtype != WORD or output.is_graph_output() or standard_users(output):
+            continue
+        positions[position] = reads
+        homes[output] = home
+        forms[output] = _TOKEN
+        output.shape = onnx_shape(_TOKEN.shape)
+    return positions
+
+
+def _source(editor: Editor, source: SizeSource, signature: Signature, inputs: _Named, forms: Forms) -> SizeSource:
+    """Where the plugin reads a size. If none of its `inputs` has that size, this appends the graph's input that has."""
     info = signature.inputs[source.tensor]
     dim = info.shape[source.axis]
-    if not any(dim in forms[value].shape for _, value in inputs):
-        inputs.append((info.label, editor.root.inputs[source.tensor]))
-    at, shape = next((at, forms[value].shape) for at, (_, value) in enumerate(inputs) if dim in forms[value].shape)
-    return dataclasses.replace(source, tensor=at, axis=shape.index(dim))
+    for position, (_, value) in enumerate(inputs):
+        if dim in forms[value].shape:
+            return dataclasses.replace(source, tensor=position, axis=forms[value].shape.index(dim))
+    added = editor.root.inputs[source.tensor]
+    inputs.append((info.label, added))
+    return dataclasses.replace(source, tensor=len(inputs) - 1, axis=forms[added].shape.index(dim))
+
+
+def _ports(
+    node: ir.Node, plugin: Plugin, inputs: _Named, sources: list[SizeSource], forms: Forms, signature: Signature
+) -> Ports:
+    """The description of the node's tensors, in the forms that they travel in."""
+    buffers = []
+    for position, (name, value) in enumerate(inputs):
+        buffers.append(_port(name, forms[value], reads=position, writes=None))
+    for position, ((name, _), value) in enumerate(zip(plugin.outputs, node.outputs, strict=True)):
+        buffers.append(_port(name, forms[value], reads=None, writes=position))
+    if isinstance(plugin.work, KernelSpec):
+        name = plugin.work.name
+        domain = plugin.work.domain
+    else:
+        name = node.op_type
+        domain = signature.domain
+    return Ports(name, node.op_type, "", tuple(buffers), (), domain, tuple(sources))
 
 
 def _port(name: str, form: Form, reads: int | None, writes: int | None) -> Buffer:
     return Buffer(name, form.dtype, form.shape or (_ONE,), reads, writes)
 
 
-def _carried(editor: Editor, value: ir.Value, forms: Forms) -> ir.Value:
+def _convert_bools_and_scalars(editor: Editor, plugins: PluginNodes, forms: Forms) -> None:
+    """Add conversions around each plugin, which takes a bool as int32 and a scalar as a vector of one element."""
+    for node, _ in plugins.live(editor):
+        for position in range(len(node.inputs)):
+            node.replace_input_with(position, _converted_input(editor, operand(node, position), forms))
+    for node, _ in plugins.live(editor):
+        for value in node.outputs:
+            _convert_output(editor, value, forms[value])
+
+
+def _converted_input(editor: Editor, value: ir.Value, forms: Forms) -> ir.Value:
     form = forms[value]
     if form.dtype == "bool":
         value = editor.cast(value, ir.DataType.INT32)
-    return value if form.shape else editor.op("Reshape", value, editor.constant([1]), shape=ir.Shape([1]))
+    if not form.shape:
+        value = editor.op("Reshape", value, editor.constant([1]), shape=ir.Shape([1]))
+    return value
 
 
-def _restore(editor: Editor, value: ir.Value, form: Form) -> None:
+def _convert_output(editor: Editor, value: ir.Value, form: Form) -> None:
     if form.dtype == "bool":
         editor.replace(value, lambda wide: editor.cast(wide, ir.DataType.BOOL), ir.DataType.INT32)
     if not form.shape:

@@ -61,6 +61,7 @@ def _matrices(node: ir.Node, position: int, domain: Domain) -> _Operand | None:
     order = None
     if (source := value.producer()) is not None and source.op_type == "Transpose" and "perm" in source.attributes:
         permutation = list(attribute(source, "perm"))
+        # cuBLAS can read through a transpose whose innermost stored axis becomes the rows or the columns.
         if len(permutation) - 1 in permutation[-2:]:
             value = operand(source, 0)
             order = permutation
@@ -72,10 +73,12 @@ def _matrices(node: ir.Node, position: int, domain: Domain) -> _Operand | None:
         order.reverse()
     strides = [fold("mul", list(stored[axis + 1 :])) for axis in order]
     transposed = order[-1] != len(stored) - 1
-    layout = MatrixLayout(transposed, strides[-1 if transposed else -2], strides[0])
+    leading = strides[-1] if transposed else strides[-2]
+    layout = MatrixLayout(transposed, leading, batch_stride=strides[0])
     return _Operand(value, stored, [stored[axis] for axis in order], layout)
 
 
 def _may_be_empty(size: Expr, domain: Domain) -> bool:
+    """Whether `size` may be 0. Its least value is found as the upper bound of its negation."""
     highest = {symbol.name: symbol.high for symbol in domain.symbols}
     return upper_bound(Expr.call("sub", 0, size), domain).evaluate(highest) >= 0

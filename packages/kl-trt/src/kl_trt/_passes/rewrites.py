@@ -43,16 +43,25 @@ def rewrite_operators(editor: Editor, api: Api) -> None:
         _along_a_row(editor, node)
     for node in editor.nodes("ReduceLogSumExp"):
         _steady_log_sum_exp(editor, node)
-    # PyTorch accumulates in float32. TensorRT 10 takes casts around a matmul as the request for that.
-    products = ("MatMul", "Gemm") if api is V3 else ()
-    for node in editor.nodes(*_SUMS, *products):
-        dtype = node.outputs[0].dtype
-        if dtype is not None and dtype in _HALVES and (node.op_type in _SUMS or dtype == ir.DataType.FLOAT16):
-            _compute_in(editor, node, dtype, ir.DataType.FLOAT)
+    _accumulate_in_float32(editor, api)
     keep_infinities(editor)
 
 
+def _accumulate_in_float32(editor: Editor, api: Api) -> None:
+    """Compute 16-bit sums and float16 matmuls in float32, as PyTorch does.
+
+    TensorRT 10 takes casts around a matmul as the request to accumulate in float32.
+    """
+    products = ("MatMul", "Gemm") if api is V3 else ()
+    for node in editor.nodes(*_SUMS, *products):
+        dtype = node.outputs[0].dtype
+        too_narrow = _HALVES if node.op_type in _SUMS else (ir.DataType.FLOAT16,)
+        if dtype is not None and dtype in too_narrow:
+            _compute_in(editor, node, dtype, ir.DataType.FLOAT)
+
+
 def _compute_in(editor: Editor, node: ir.Node, dtype: ir.DataType, wider: ir.DataType) -> None:
+    """Cast the node's operands of `dtype` to `wider`, and its result back."""
     for position, value in enumerate(node.inputs):
         if value is not None and value.dtype == dtype:
             node.replace_input_with(position, editor.cast(value, wider))
@@ -72,7 +81,10 @@ def _along_a_row(editor: Editor, node: ir.Node) -> None:
 
 
 def _steady_log_sum_exp(editor: Editor, node: ir.Node) -> None:
-    """Subtract the maximum first. The parsers take the exponential of the raw values, which overflows."""
+    """Spell out a ReduceLogSumExp that first subtracts the maximum.
+
+    The parsers take the exponential of the raw values, which overflows.
+    """
     data = operand(node, 0)
     axes = [value for value in node.inputs[1:] if value is not None]
     noop = attribute(node, "noop_with_empty_axes", 0)

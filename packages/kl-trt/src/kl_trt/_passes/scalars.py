@@ -21,5 +21,6 @@ def scalars_as_vectors(editor: Editor, signature: Signature) -> None:
     for position, (value, info) in enumerate(zip(list(graph.outputs), signature.graph_outputs, strict=True)):
         if not info.shape:
             value.name = editor.fresh_name()
-            graph.outputs[position] = vector = editor.op("Reshape", value, editor.constant([1]), shape=ir.Shape([1]))
+            vector = editor.op("Reshape", value, editor.constant([1]), shape=ir.Shape([1]))
+            graph.outputs[position] = vector
             vector.name = info.name

@@ -13,7 +13,9 @@ _UINT8 = ir.DataType.UINT8
 _INT32 = ir.DataType.INT32
 _FLOAT = ir.DataType.FLOAT
 
+# The int32 result of these operators may leave 0..255, and is right modulo 256.
 _WRAPPING = {"Add", "Sub", "Mul", "Neg", "Cast"}
+# These give the same numbers in int32.
 _EXACT = {
     *("Abs", "Clip", "Concat", "Div", "Expand", "Flatten", "Gather", "GatherElements", "GatherND", "Identity"),
     *("Max", "Min", "Mod", "Pad", "ReduceMax", "ReduceMin", "Reshape", "ScatterElements", "ScatterND", "Slice"),
@@ -35,13 +37,14 @@ def widen_uint8(editor: Editor) -> None:
             value.const_value = ir.Tensor(value.const_value.numpy().astype(np.int32), name=value.name)
             value.type = ir.TensorType(_INT32)
         elif uses := list(value.uses()):
-            wide = editor.cast(value, _FLOAT, _INT32)  # It casts uint8 only to and from floats.
+            wide = editor.cast(value, _FLOAT, _INT32)  # TensorRT casts uint8 only to and from floats.
             for user, position in uses:
                 user.replace_input_with(position, wide)
     editor.graph = graph
     for position in outputs:
         wide = graph.outputs[position]
-        graph.outputs[position] = narrow = editor.cast(wide, _FLOAT, _UINT8)
+        narrow = editor.cast(wide, _FLOAT, _UINT8)
+        graph.outputs[position] = narrow
         name = wide.name
         wide.name = editor.fresh_name()
         narrow.name = name

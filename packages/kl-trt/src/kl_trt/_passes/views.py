@@ -43,8 +43,9 @@ def _write_directly(editor: Editor, plugins: PluginNodes, copied: ir.Value) -> N
         return
     outputs = plugins[node].outputs
     position = list(node.outputs).index(source)
-    form = plugins[copy].outputs[0][1]
-    outputs[position] = outputs[position][0], form
+    _, form = plugins[copy].outputs[0]
+    name, _ = outputs[position]
+    outputs[position] = (name, form)
     editor.substitute(copied, source)
     source.shape = onnx_shape(form.shape)
 
@@ -75,6 +76,7 @@ def keep_aligned(editor: Editor, plugins: PluginNodes) -> None:
 
 
 def _is_joined(value: ir.Value) -> bool:
+    """Whether a Concat reads this value, directly or through reshapes."""
     return any(
         node.op_type == "Concat" or (node.op_type in VIEWS and _is_joined(node.outputs[0]))
         for node in standard_users(value)

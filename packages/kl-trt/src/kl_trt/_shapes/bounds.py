@@ -1,4 +1,4 @@
-"""Bounds on an expression over a box of sizes, as expressions of the box's far corner."""
+"""Bounds on an expression over a range of sizes. A bound is itself an expression, of the range's highest sizes."""
 
 from __future__ import annotations
 
@@ -7,12 +7,17 @@ import itertools
 
 from kl_core import FALSE, TRUE, Domain, Expr
 
+# These operations never fall when an operand rises.
 _RISING = {"add", "min", "max", "next_power_of_2", "to_float", "sqrt", "log2", "floor", "ceil", "trunc", "round"}
 _TRUTHS = {"eq", "ne", "lt", "le", "and", "or", "not"}
+_ZERO = Expr.of(0)
 
 
 def upper_bound(expr: Expr, domain: Domain) -> Expr:
-    """At sizes `s`, this is at least `expr` at any sizes from the domain's lowest up to `s`."""
+    """An expression whose value at the sizes `s` is at least that of `expr` at any sizes from the lowest up to `s`.
+
+    For example, if `n` starts at 1, the bound of `2 * n` is `2 * n`, and that of `20 - n` is 19.
+    """
     return _bounds(expr, {symbol.name: symbol.low for symbol in domain.symbols})[1]
 
 
@@ -21,6 +26,7 @@ def _join(op: str, operands: list[Expr]) -> Expr:
 
 
 def _bounds(expr: Expr, lows: dict[str, int]) -> tuple[Expr, Expr]:
+    """The lower and the upper bound of `expr`, where each symbol runs from its value in `lows` up to itself."""
     if not expr.args:
         lowest = Expr.of(lows[str(expr.value)]) if expr.symbols else expr
         return lowest, expr
@@ -38,8 +44,8 @@ def _bounds(expr: Expr, lows: dict[str, int]) -> tuple[Expr, Expr]:
         return Expr.call(expr.op, *low), Expr.call(expr.op, *high)
     if expr.op == "select":
         return _join("min", low), _join("max", high)
-    if expr.op == "mod":
-        return _join("min", [low[1], FALSE]), _join("max", [high[1], FALSE])
+    if expr.op == "mod":  # A remainder lies between 0 and the divisor.
+        return _join("min", [low[1], _ZERO]), _join("max", [high[1], _ZERO])
     if expr.op.startswith("bit_"):  # The result has no more bits than its widest operand.
         widest = _join("max", [*high, *(Expr.call("sub", 0, end) for end in low)])
         reach = Expr.call("next_power_of_2", Expr.call("add", widest, 1))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterator
 
 from kl_core import Expr, ExpressionError, KernelSpec
 from kl_trt._api import Api, Refusal
@@ -47,7 +48,10 @@ def output_terms(spec: KernelSpec, api: Api) -> tuple[list[Term], list[list[int]
 
 
 class _Lowering:
-    """Translates expressions into those operations."""
+    """Translates expressions into TensorRT's operations.
+
+    `terms` numbers the rows that it has made, and each method returns the number of the row that has its result.
+    """
 
     def __init__(self, spec: KernelSpec, api: Api) -> None:
         self.terms: dict[Term, int] = {}
@@ -84,8 +88,10 @@ class _Lowering:
             return self._symbol(str(expr.value))
         if op in ("floor", "ceil", "trunc", "round"):
             return self._rounded(op, expr.args[0])
-        if op in ("pow", "next_power_of_2"):
+        if op == "pow":
             return self._power(expr)
+        if op == "next_power_of_2":
+            return self._next_power_of_2(expr)
         args = [self.term(arg) for arg in expr.args]
         if op in _DIRECT:
             return self._add(_DIRECT[op], *args)
@@ -100,7 +106,7 @@ class _Lowering:
         if op in ("and", "or"):
             return self._not(self._add("kMax" if op == "and" else "kMin", *map(self._not, args)))
         if op == "select":
-            test, yes, no = args
+            test, yes, no = args  # The result is yes + (not test) * (no - yes).
             return self._add("kSum", yes, self._add("kProd", self._not(test), self._add("kSub", no, yes)))
         raise _Inexpressible(f"it has no {op}")
 
@@ -117,32 +123,56 @@ class _Lowering:
         top, bottom = (self.term(_integer(arg)) for arg in operand.args)
         if op in _QUOTIENTS:
             return self._add(_QUOTIENTS[op], top, bottom)
+        # Truncation rounds a positive quotient down and a negative one up. At least one of these parts is 0.
         positive = self._add("kMax", self._add("kFloorDiv", top, bottom), self._constant(0))
-        return self._add("kSum", positive, self._add("kMin", self._add("kCeilDiv", top, bottom), self._constant(0)))
+        negative = self._add("kMin", self._add("kCeilDiv", top, bottom), self._constant(0))
+        return self._add("kSum", positive, negative)
 
     def _power(self, expr: Expr) -> int:
-        """A power is a product, or else a sum with one step for each value that it can take."""
-        last = expr.args[-1]
-        if expr.op == "pow" and not last.symbols:
+        """A power with a constant exponent or a constant base. TensorRT has no such operation.
+
+        `n ** 3` is a product. `3 ** n` is a sum with a step for each value that it can take:
+        `1 + (0 < n) * 2 + (1 < n) * 6 + (2 < n) * 18 + ...`
+        """
+        base, exponent = expr.args
+        if not exponent.symbols:
             total = self._constant(1)
-            for _ in range(last.integer({})):
-                total = self._add("kProd", total, self.term(expr.args[0]))
+            for _ in range(exponent.integer({})):
+                total = self._add("kProd", total, self.term(base))
             return total
-        if expr.op == "pow" and (expr.args[0].symbols or expr.args[0].integer({}) < 2):
+        if base.symbols or base.integer({}) < 2:
             raise _Inexpressible(f"it has no {expr}")
-        base = expr.args[0].integer({}) if expr.op == "pow" else 2
-        operand = self.term(last)
-        limit = _LARGEST_POWER
-        domain = self._spec.domain
-        with contextlib.suppress(ExpressionError):
-            limit = min(limit, upper_bound(expr, domain).integer({s.name: s.high for s in domain.symbols}))
-        total = self._constant(1) if expr.op == "pow" else self._add("kLess", self._constant(0), operand)
-        exponent, power = 0, 1
-        while power * base <= limit:
-            past = self._add("kLess", self._constant(exponent if expr.op == "pow" else power), operand)
-            total = self._add("kSum", total, self._add("kProd", past, self._constant(power * (base - 1))))
-            exponent, power = exponent + 1, power * base
+        factor = base.integer({})
+        operand = self.term(exponent)
+        total = self._constant(1)
+        for count, power in enumerate(self._powers_below(expr, factor)):
+            total = self._add_step(total, operand, threshold=count, height=power * factor - power)
         return total
+
+    def _next_power_of_2(self, expr: Expr) -> int:
+        """The next power of 2 of `n`, as a sum of steps: `(0 < n) + (1 < n) * 1 + (2 < n) * 2 + (4 < n) * 4 + ...`"""
+        operand = self.term(expr.args[0])
+        total = self._add("kLess", self._constant(0), operand)
+        for power in self._powers_below(expr, 2):
+            total = self._add_step(total, operand, threshold=power, height=power)
+        return total
+
+    def _add_step(self, total: int, operand: int, *, threshold: int, height: int) -> int:
+        """`total + (threshold < operand) * height`. `total` and `operand` are rows, and the others are numbers."""
+        is_past = self._add("kLess", self._constant(threshold), operand)
+        return self._add("kSum", total, self._add("kProd", is_past, self._constant(height)))
+
+    def _powers_below(self, expr: Expr, base: int) -> Iterator[int]:
+        """Each power of `base`, from 1 on, whose next power is still a value that `expr` may take."""
+        domain = self._spec.domain
+        highest = {symbol.name: symbol.high for symbol in domain.symbols}
+        limit = _LARGEST_POWER
+        with contextlib.suppress(ExpressionError):
+            limit = min(limit, upper_bound(expr, domain).integer(highest))
+        power = 1
+        while power * base <= limit:
+            yield power
+            power *= base
 
 
 def _integer(expr: Expr) -> Expr:

@@ -9,8 +9,8 @@ from kl_core import DTYPES, MAX_RANK, Expr, Signature, TensorInfo, fold
 from kl_trt._api import Api
 
 WORD = "int32"
+"""The type that carries plain bytes. TensorRT has one format for it, and never converts it."""
 WORD_BYTES = 4
-"""TensorRT has one format for this type, and never converts it."""
 
 
 @dataclass(frozen=True)
@@ -22,18 +22,28 @@ class Form:
 
 
 def as_words(form: Form) -> Form:
-    """The form of a tensor's bytes as int32 words, inside an engine. The last word may be partly unused."""
-    per_word = max(WORD_BYTES // DTYPES[form.dtype].itemsize, 1)
-    count = fold("mul", [*form.shape, Expr.of(max(DTYPES[form.dtype].itemsize // WORD_BYTES, 1))])
-    return _whole_words(form) or Form(WORD, (Expr.call("floordiv", Expr.call("add", count, per_word - 1), per_word),))
+    """The form of a tensor's bytes as int32 words, inside an engine. The last word may be partly unused.
+
+    For example, float16 `[n, 8]` becomes int32 `[n, 4]`, and float16 `[n, 3]` becomes int32 `[(3 * n + 1) // 2]`.
+    """
+    if (whole := _whole_words(form)) is not None:
+        return whole
+    itemsize = DTYPES[form.dtype].itemsize
+    words_per_element = max(itemsize // WORD_BYTES, 1)
+    elements_per_word = max(WORD_BYTES // itemsize, 1)
+    count = fold("mul", [*form.shape, Expr.of(words_per_element)])
+    words = Expr.call("floordiv", Expr.call("add", count, elements_per_word - 1), elements_per_word)
+    return Form(WORD, (words,))
 
 
 def at_edge(form: Form, api: Api) -> Form:
     """The form of an engine's input or output. It has exactly the tensor's bytes, and keeps each dynamic axis."""
     if form.dtype in api.types:
         return form
-    same_width = {1: "uint8", 2: "float16"}.get(DTYPES[form.dtype].itemsize)
-    return _whole_words(form) or Form(same_width or form.dtype, form.shape)
+    if (whole := _whole_words(form)) is not None:
+        return whole
+    same_width = {1: "uint8", 2: "float16"}.get(DTYPES[form.dtype].itemsize, form.dtype)
+    return Form(same_width, form.shape)
 
 
 def with_vectors(signature: Signature) -> Signature:
@@ -57,7 +67,11 @@ def _mapped(signature: Signature, change: Callable[[Form], Form]) -> Signature:
 
 
 def _whole_words(form: Form) -> Form | None:
-    """One axis of words stands for as few of the last axes as fill them."""
+    """The form with exactly the tensor's bytes as words, or None if its last fixed axes make no whole words.
+
+    A last axis of words replaces as few of the last axes as make whole words. So int64 `[n]` becomes int32 `[n, 2]`,
+    and float16 `[n, 2, 3]` becomes int32 `[n, 3]`.
+    """
     if form.dtype == WORD and 0 < len(form.shape) <= MAX_RANK:
         return form
     kept = list(form.shape)

@@ -56,15 +56,22 @@ def known_tensors(manifest: Manifest) -> list[Tensor]:
 
 
 def main_profile(domain: Domain, example: Sizes, tensors: Sequence[Tensor], max_bytes: int) -> EngineProfile:
-    """The first engine's profile: all sizes that keep each tensor within `max_bytes`, or the example's largest."""
-    max_bytes = max([max_bytes, *(math.prod(shape_at(shape, example)) * size for shape, size in tensors)])
+    """The first engine's profile. It reaches as far as each tensor stays within `max_bytes`.
+
+    If a tensor of the example is larger than that, its bytes are the limit.
+    """
+    for shape, itemsize in tensors:
+        max_bytes = max(max_bytes, math.prod(shape_at(shape, example)) * itemsize)
     highest = {symbol.name: symbol.high for symbol in domain.symbols}
     return EngineProfile(_lowest(domain, example), example, _highest(domain, example, highest, tensors, max_bytes))
 
 
 def profile_around(domain: Domain, sizes: Sizes, tensors: Sequence[Tensor]) -> EngineProfile:
     """A profile for sizes that the main one lacks. It ends at powers of two, so that few engines serve all."""
-    highest = {s.name: min(s.high, 1 << (sizes[s.name] - 1).bit_length()) for s in domain.symbols}
+    highest = {}
+    for symbol in domain.symbols:
+        power_of_two = 1 << (sizes[symbol.name] - 1).bit_length()
+        highest[symbol.name] = min(symbol.high, power_of_two)
     high = _highest(domain, sizes, highest, tensors, math.inf)
     return EngineProfile(_lowest(domain, sizes), high, high)
 
@@ -82,6 +89,8 @@ def _lowest(domain: Domain, start: Sizes) -> Sizes:
 
 
 def _highest(domain: Domain, start: Sizes, ends: Sizes, tensors: Sequence[Tensor], max_bytes: float) -> Sizes:
+    """A profile's highest corner: valid sizes from `start` towards `ends`, at which no tensor is too large."""
+
     def fits(sizes: Sizes) -> bool:
         counts = ((math.prod(shape_at(shape, sizes)), size) for shape, size in tensors)
         return all(count <= MAX_ELEMENTS and count * size <= max_bytes for count, size in counts)
@@ -99,7 +108,7 @@ def _highest(domain: Domain, start: Sizes, ends: Sizes, tensors: Sequence[Tensor
 
 
 def _walk(start: Sizes, ends: Sizes, valid: Callable[[Sizes], bool]) -> Sizes:
-    """A valid point between `start`, which is taken to be one, and `ends`, as near the ends as is found."""
+    """A valid point between `start` and `ends`, as near to `ends` as the search finds. `start` counts as valid."""
     if _holds(valid, ends):
         return ends
     point = dict(start)
@@ -113,8 +122,13 @@ def _walk(start: Sizes, ends: Sizes, valid: Callable[[Sizes], bool]) -> Sizes:
 
 
 def _candidates(size: int, end: int) -> Iterable[int]:
-    """Sizes from `end` towards `size`: each one at first, and then round ones."""
+    """The values to try between `end` and `size`, the nearest to `end` first.
+
+    Near `end`, that is every value. Further off, it is the powers of two, and `size` doubled or halved repeatedly.
+    """
     near = range(end, size, 1 if end < size else -1)[:_SEARCH]
-    scaled = [*(base << shift for base in (1, size) for shift in range(63)), *(size >> shift for shift in range(63))]
+    scaled = [1 << shift for shift in range(63)]
+    scaled += [size << shift for shift in range(63)]
+    scaled += [size >> shift for shift in range(63)]
     far = {other for other in scaled if min(size, end) < other < max(size, end)}
     return itertools.chain(near, sorted(far, key=lambda other: abs(other - end)))

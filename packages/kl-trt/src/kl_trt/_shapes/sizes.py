@@ -1,4 +1,4 @@
-"""Shapes of a graph's values whose dynamic dimensions know their sizes."""
+"""Shapes for a graph's values, in which each dynamic dimension carries its size as an expression."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def attach_sizes(values: Iterable[ir.Value], dimensions: Mapping[str, Expr]) -> 
 
 
 def shape_of(value: ir.Value, domain: Domain) -> tuple[Expr, ...] | None:
-    """A value's shape as expressions of the model's sizes, or None if it has another dimension."""
+    """A value's shape as expressions of the model's sizes, or None if a dimension is no such expression."""
     if value.shape is None:
         return None
     sizes = []
