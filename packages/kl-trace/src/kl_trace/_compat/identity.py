@@ -1,6 +1,7 @@
-"""The ways in which Python code asks whether two objects are one, and how a trace gets to hear of them.
+"""Lets a trace see where Python code asks whether two objects are the same one: `is`, `id` and `operator.is_`.
 
-No object can see `is`. So a function that uses it runs a copy of its bytecode, which Dynamo's assembler makes.
+No object can overload `is`. So a function that uses it runs a rewritten copy of its bytecode, which Dynamo's assembler
+makes.
 """
 
 from __future__ import annotations
@@ -30,25 +31,35 @@ IDENTITY_TESTS = [PatchTarget(operator, "is_"), PatchTarget(operator, "is_not")]
 
 
 def compares_objects(code: CodeType) -> bool:
-    """Whether it has an `is` that is no test for a constant such as None. Inner functions do not count."""
+    """Whether `code` has a test like `a is b`. One against a constant, as in `a is None`, does not count.
+
+    The functions that are defined inside `code` are not searched.
+    """
     if dis.opmap["IS_OP"] not in code.co_code[::2]:
         return False
     return any(map(_compares_objects, itertools.pairwise(dis.get_instructions(code))))
 
 
 def _compares_objects(steps: tuple[Any, Any]) -> bool:
+    """Whether the second of two adjacent instructions is an `is` whose right operand may be no constant."""
     before, step = steps
     return bool(step.opname == "IS_OP" and (before.opname != "LOAD_CONST" or step.is_jump_target))
 
 
 def with_identity_tests_in(code: CodeType, judge: Hashable) -> CodeType:
-    """`code` with `(a, b) in judge` for each `a is b`, in inner functions too. With no such test, `code` itself."""
+    """A copy of `code` in which each `a is b` is `(a, b) in judge`, in inner functions too.
+
+    If `code` has no such test, it is returned itself.
+    """
     return _rewritten(code, code.co_filename, judge) or code
 
 
 @functools.lru_cache(8192)
 def _rewritten(code: CodeType, file: str, judge: Hashable) -> CodeType | None:
-    """The `file` is part of the cache's key, since the equality of code leaves it out."""
+    """The rewritten code, or None if it needs no change.
+
+    `file` is there only for the cache's key: code objects from different files can be equal.
+    """
     constants = [with_identity_tests_in(one, judge) if isinstance(one, CodeType) else one for one in code.co_consts]
     has_inner_tests = any(map(operator.is_not, constants, code.co_consts))
     if has_inner_tests:
@@ -70,8 +81,10 @@ def _rewritten(code: CodeType, file: str, judge: Hashable) -> CodeType | None:
             rewritten += overwrite_instruction(step, test)
         steps[:] = rewritten
 
-    # The assembler rejects a few rare tables of exception handlers. Such code stays, and is then only suspected.
+    # The assembler rejects a few rare tables of exception handlers. Such code stays as it is and cannot report its
+    # tests, so the trace assumes that it compares all the inputs that it holds.
     with Patches() as patches, contextlib.suppress(AssertionError):
-        patches.wrap(_STACK_SIZE, lambda *_: code.co_stacksize)  # It stays, and Dynamo's count fails for generators.
+        # The rewrite needs no deeper stack, and Dynamo's own count of the depth fails for generators.
+        patches.wrap(_STACK_SIZE, lambda *_: code.co_stacksize)
         return transform_code_object(code, rewrite, safe=True)[0]
     return code

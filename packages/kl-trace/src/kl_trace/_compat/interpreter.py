@@ -34,8 +34,9 @@ with TRITON.required():
     )
     from triton.runtime.interpreter import TensorHandle as Handle
 
-# The interpreter keeps these as integers, and would do integer arithmetic on them.
+# The narrow floats. The interpreter stores them as integers, and would do integer arithmetic on them.
 _NARROW = {"bf16": ml_dtypes.bfloat16, "fp8e4nv": ml_dtypes.float8_e4m3fn, "fp8e5": ml_dtypes.float8_e5m2}
+# Stands in for a kernel in `_patch_lang`, which patches the modules that it finds among a kernel's globals.
 _ANCHOR = types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core})
 _LIBDEVICES = (libdevice, cuda_libdevice)
 _SAME_IN_TORCH = (
@@ -63,7 +64,7 @@ def interpreting(rewritten: Callable[[JITFunction], Callable[..., Any]]) -> Iter
         patches.wrap(PatchTarget(JITFunction, "__call__"), lambda _, function, *a, **k: rewritten(function)(*a, **k))
         patches.set(PatchTarget(builder, "create_fma"), _fma)
         _patch_narrow_floats(patches, builder)
-        # It would repeat each integer operation in 64 bits, for an assertion that only debug mode makes.
+        # The interpreter would repeat each integer operation in 64 bits, for an assertion that only debug mode makes.
         patches.set(PatchTarget(builder, "options"), dataclasses.replace(builder.options, sanitize_overflow=False))
         for module, name in itertools.product(_LIBDEVICES, _MATH):
             patches.set(PatchTarget(module, name), functools.partial(_math, name))
@@ -100,9 +101,10 @@ def integer_of(tensor: Any) -> int:
 
 @functools.cache
 def _finish_imports() -> None:
-    """Triton imports its code generator and Gluon on first use, and they keep what `triton.language` holds then.
+    """Import now what Triton imports on first use: its code generator and Gluon.
 
-    That must not happen while the interpreter's functions are in it.
+    Those modules keep the functions that `triton.language` holds when they are imported. So they must not be imported
+    while the interpreter's functions are patched into it.
     """
     importlib.import_module("triton.compiler.code_generator")
     importlib.import_module("triton.experimental.gluon.language")
@@ -136,10 +138,12 @@ def _counting(*bounds: Any) -> Iterator[_Counter]:
 def rewrite(function: Any, content: str) -> Callable[..., Any]:
     """The form of a kernel's function that runs inside `interpreting`.
 
-    The rewriter adds names to a function's globals, so it gets a copy. `content` tells when that is stale.
+    Triton's rewriter adds names to a function's globals, so it gets a copy of them. `content` is there only for the
+    cache's key: it changes when that copy is stale.
     """
     scope = {"range": _counting, **function.__globals__}
-    scope.update(zip(function.__code__.co_freevars, (c.cell_contents for c in function.__closure__ or ()), strict=True))
+    captured = [cell.cell_contents for cell in function.__closure__ or ()]
+    scope.update(zip(function.__code__.co_freevars, captured, strict=True))
     for name, value in scope.items():
         if inspect.isfunction(value) and value.__module__.endswith(".libdevice") and value.__name__ in _MATH:
             scope[name] = functools.partial(_math, value.__name__)
@@ -160,17 +164,23 @@ def _math(name: str, *operands: Any) -> Any:
 def _fma(x: Any, y: Any, z: Any) -> Any:
     """A multiply-add that does not round the product of two float32 numbers, as on a GPU.
 
-    The interpreter's own does.
+    The interpreter's own multiply-add rounds the product.
     """
     return Handle((x.data.astype(np.float64) * y.data + z.data).astype(z.data.dtype), z.dtype.scalar)
 
 
 def _widen(handle: Any) -> Any:
-    narrow = _NARROW.get(getattr(handle.dtype.scalar, "name", "")) if isinstance(handle, Handle) else None
-    return handle if narrow is None else Handle(handle.data.view(narrow).astype(np.float32), tl.float32)
+    """A narrow float as float32. Any other operand is returned as it is."""
+    if not isinstance(handle, Handle):
+        return handle
+    narrow = _NARROW.get(getattr(handle.dtype.scalar, "name", ""))
+    if narrow is None:
+        return handle
+    return Handle(handle.data.view(narrow).astype(np.float32), tl.float32)
 
 
 def _narrow(handle: Any, dtype: Any) -> Any:
+    """Round floats to `dtype`, if that is a narrow float. Otherwise `handle` is returned as it is."""
     narrow = _NARROW.get(getattr(dtype, "name", ""))
     if narrow is None or handle.data.dtype.kind != "f":
         return handle
@@ -181,11 +191,14 @@ def _narrow(handle: Any, dtype: Any) -> Any:
 
 
 def _patch_narrow_floats(patches: Patches, builder: Any) -> None:
+    """Have the interpreter compute on narrow floats in float32, and round each result."""
+
     def arithmetic(original: Any, *args: Any) -> Any:
         last = [arg for arg in args if isinstance(arg, Handle)][-1]
         result = original(*map(_widen, args))
-        # It labels the result of a test with its operands' type.
-        return Handle(result.data, tl.int1) if result.data.dtype == np.bool_ else _narrow(result, last.dtype.scalar)
+        if result.data.dtype == np.bool_:  # The interpreter labels a comparison's result with its operands' type.
+            return Handle(result.data, tl.int1)
+        return _narrow(result, last.dtype.scalar)
 
     def convert(original: Any, source: Any, target: Any, *rounding: Any) -> Any:
         if getattr(target.scalar, "name", "") in _NARROW and "RTZ" not in str(rounding):

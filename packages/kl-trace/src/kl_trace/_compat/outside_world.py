@@ -16,10 +16,17 @@ CLOCKS = [
     for name in ("time", "monotonic", "perf_counter", "process_time", "thread_time", "clock_gettime")
     for suffix in ("", "_ns")
 ]
-CALENDARS = {PatchTarget(time, name): 0 for name in ("localtime", "gmtime", "ctime", "asctime")} | {
-    PatchTarget(time, "strftime"): 1
+CALENDARS = {
+    PatchTarget(time, "localtime"): 0,
+    PatchTarget(time, "gmtime"): 0,
+    PatchTarget(time, "ctime"): 0,
+    PatchTarget(time, "asctime"): 0,
+    PatchTarget(time, "strftime"): 1,
 }
-"""Each reads the clock if it gets this many arguments."""
+"""The functions that convert a time, each with the number of arguments at which it reads the clock instead.
+
+`time.ctime()` reads the clock, and `time.ctime(seconds)` does not.
+"""
 
 OPENERS = [PatchTarget(builtins, "open"), PatchTarget(io, "open")]
 SIZE_ATTRIBUTES = PatchTarget(torch.SymInt, "__getattr__")

@@ -23,9 +23,10 @@ class PatchTarget(NamedTuple):
 
 
 WORLD = threading.RLock()
-"""Tracing and interpreting both patch Triton, so one thread at a time does either."""
+"""The lock that a thread holds while it traces or interprets, since both patch Triton for the whole process."""
 
 _OBSERVING = threading.Lock()
+# For each observed attribute, by its owner and name: the original function, and its observers.
 _observed: dict[tuple[Any, str], tuple[Any, list[Callable[..., None]]]] = {}
 
 
@@ -49,7 +50,8 @@ def _stop_observing(owner: Any, name: str, observer: Callable[..., None]) -> Non
 def _rerouting_code(cells: int) -> types.CodeType:
     """Code that passes every call on to its `_route` argument.
 
-    It takes the place of another function's code, so it names no global and has `cells` free variables.
+    The code takes the place of another function's code. So it names no global, and it has as many free variables as
+    that function has `cells`. The branch that is never taken is what mentions them.
     """
     names = "".join(f"_{number}, " for number in range(cells))
     source = f"lambda {names}: lambda *args, _route, **kwargs: _route(*args, **kwargs) if True else ({names})"
@@ -68,11 +70,12 @@ class Patches(contextlib.ExitStack):
         """Give the attribute this value, for every thread."""
         owner, name = target
         before = vars(owner).get(name, _ABSENT)
-        self.callback(_restore, target, before)  # It comes first, since Ctrl-C may come between the two.
+        # The undo is registered first, since a Ctrl-C may come between these two lines.
+        self.callback(_restore, target, before)
         setattr(owner, name, value)
 
     def observe(self, target: PatchTarget, observer: Callable[..., None]) -> None:
-        """`observer` sees the arguments of each call, in any thread. Threads may stop observing in any order."""
+        """Show `observer` the arguments of each call, in any thread. Threads may stop observing in any order."""
         owner, name = target
         with _OBSERVING:
             if (owner, name) not in _observed:
@@ -91,11 +94,14 @@ class Patches(contextlib.ExitStack):
         self.callback(_stop_observing, owner, name, observer)
 
     def set_class_property(self, owner: type, getter: Callable[[Any], type]) -> None:
-        """Instances of `owner` answer `__class__` with `getter`. `setattr` would change the class of `owner` itself."""
+        """Make `instance.__class__` give `getter(instance)`, for each instance of `owner`.
+
+        The property goes straight into the dict of `owner`, since `setattr` would change the class of `owner` itself.
+        """
         (attributes,) = gc.get_referents(vars(owner))
 
         def announce() -> None:
-            """Any assignment makes Python drop what it has cached about the class."""
+            """Make Python drop what it has cached about the class, as any assignment to the class does."""
             owner.__doc__ = owner.__doc__
 
         if "__class__" not in attributes:
@@ -106,7 +112,7 @@ class Patches(contextlib.ExitStack):
             self.callback(attributes.pop, "__class__")
 
     def reroute(self, function: Any, replacement: Callable[..., Any]) -> None:
-        """This thread's calls of a Python function go to `replacement`, under whatever name it was imported."""
+        """Send this thread's calls of a Python function to `replacement`, under whatever name it was imported."""
         self.wrap_function(function, lambda _, /, *args, **kwargs: replacement(*args, **kwargs))
 
     def wrap_function(self, function: Any, wrapper: Callable[..., Any]) -> None:
@@ -126,7 +132,10 @@ class Patches(contextlib.ExitStack):
         function.__code__ = _rerouting_code(len(cells or ()))
 
     def wrap(self, target: PatchTarget, wrapper: Callable[..., Any]) -> None:
-        """Calls go to `wrapper(original, ...)`. Other threads, and any reference that is kept, get the original."""
+        """Send this thread's calls of the attribute to `wrapper(original, ...)`.
+
+        Other threads call the original. So does code that keeps the patched function after the patch is undone.
+        """
         original = getattr(target.owner, target.name)
         thread = [threading.get_ident()]
 

@@ -1,10 +1,11 @@
 """Has Triton's interpreter check a generated kernel's accesses and integers.
 
-A GPU reads past a buffer, wraps an integer and divides a negative one wrongly, all in silence. The interpreter does
-the first two as silently, and the third right. Here each of them is a `Violation`.
+A GPU reads past a buffer, wraps an integer that overflows, and divides a negative integer wrongly, all in silence. The
+interpreter does the first two just as silently, and gets the division right, which hides the fault. Here each of the
+three is a `Violation`.
 
-A lane that a mask hides may compute anything. So a bad integer only marks its lane, the mark follows the lane through
-the arithmetic, and the violation is an access or a stored value that depends on a marked lane.
+A lane that a mask hides may compute anything. So a bad integer only marks its lane, and the mark follows the lane
+through the arithmetic. The violation is an access or a stored value that depends on a marked lane.
 """
 
 from __future__ import annotations
@@ -27,18 +28,19 @@ with TRITON.required():
 Lanes = np.ndarray[Any, Any]
 
 # The keys in a value's `attr`: its marked lanes, and the addresses of the buffer that a pointer came from.
-_MARKED, _BUFFER = "kernel_lens.marked", "kernel_lens.buffer"
+_MARKED = "kernel_lens.marked"
+_BUFFER = "kernel_lens.buffer"
 _ELEMENTWISE = ("binary_op", "ternary_op", "unary_op", "cast_impl", "create_bitcast", "create_idiv", "create_addptr")
 _RESHAPING = ("create_broadcast", "create_expand_dims", "create_splat", "create_trans")
 _ARITHMETIC = {"add": np.add, "sub": np.subtract, "mul": np.multiply}
 
 
 class Violation(Exception):
-    """What the kernel did wrong."""
+    """A bad access or a bad integer in a generated kernel. The message says which."""
 
 
 def confine(argument: Any, buffers: Sequence[range]) -> None:
-    """A pointer or a tensor descriptor may only reach the one of `buffers` that it points into."""
+    """Let a pointer or a tensor descriptor reach only the one of `buffers` that it points into."""
     handle = getattr(argument, "handle", None)
     handle = getattr(handle, "base", handle)
     if isinstance(handle, Handle) and handle.dtype.is_ptr():
@@ -131,7 +133,7 @@ def _signed_division(original: Callable[..., Any], dividend: Any, divisor: Any) 
 
 
 def _conjunction(original: Callable[..., Any], left: Any, right: Any) -> Any:
-    """A test that is surely false hides the other one."""
+    """Compute `left & right`. In a lane where one operand is false and unmarked, the other's mark does not count."""
     result = original(left, right)
     if _MARKED in result.attr and result.data.dtype == np.bool_:
         _mark(result, _marked(result) & (left.data | _marked(left)) & (right.data | _marked(right)))
@@ -159,6 +161,7 @@ def _descriptor_pointers(original: Callable[..., Any], descriptor: Any, offsets:
 
 
 def _check(access: str, pointers: Any, mask: Any, stored: Any = None) -> None:
+    """Raise a `Violation` if an access depends on a marked lane, or leaves the buffer that its pointers came from."""
     doubtful = _marked(pointers) if stored is None else _marked(pointers) | _marked(stored)
     if np.any(_marked(mask) | (doubtful & mask.data)):
         raise Violation(f"a {access} depends on an integer that overflowed 32 bits, or on a division of a negative one")

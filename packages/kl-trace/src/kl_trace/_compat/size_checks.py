@@ -12,7 +12,10 @@ from kl_trace._compat.versions import TORCH
 
 with TORCH.required():
     require: Callable[[Any, Callable[[], str]], None] = torch._check
-    """Raises a `RuntimeError` with that message, unless a condition on sizes holds. It holds at a size of 1 too."""
+    """`require(condition, message)` raises a `RuntimeError` with `message()` unless a condition on sizes holds.
+
+    The condition is demanded at a size of 1 too.
+    """
 
     VERIFY_BATCH_SIZE = PatchTarget(torch.nn.functional, "_verify_batch_size")
     VERIFY_SPATIAL_SIZE = PatchTarget(torch.nn.functional, "_verify_spatial_size")

@@ -17,6 +17,6 @@ with TORCH.required():
 
 
 def active_modes() -> list[Any]:
-    """This thread's function modes and dispatch modes, but for one that only sets the default device."""
+    """This thread's function modes and dispatch modes, except the mode that only sets the default device."""
     modes = [*_get_current_function_mode_stack(), *_get_current_dispatch_mode_stack()]
     return [mode for mode in modes if not isinstance(mode, DeviceContext)]

@@ -1,4 +1,7 @@
-"""What the tracer uses of Triton, but for its interpreter. Importing it shows that the installed version has it."""
+"""What the tracer uses of Triton, apart from its interpreter.
+
+Importing this module checks that the installed version of Triton has all of it.
+"""
 
 from __future__ import annotations
 
@@ -47,7 +50,10 @@ with TRITON.required():
 
 
 class Binder:
-    """Triton's own binder for one kernel and GPU. It treats no parameter in `plain` as a constexpr."""
+    """Triton's own binder of arguments, for one kernel and GPU.
+
+    The parameters that are named in `plain` are bound as ordinary ones, even if the kernel declares them constexpr.
+    """
 
     def __init__(self, kernel: JITFunction, target: GPUTarget, plain: Set[str]) -> None:
         self._kernel = kernel
@@ -65,5 +71,6 @@ class Binder:
 
 
 def _demoted(param: Any) -> Any:
+    """A copy of a kernel's parameter without its `tl.constexpr` annotation."""
     unannotated = param._param.replace(annotation=inspect.Parameter.empty)
     return type(param)(param.num, unannotated, param.do_not_specialize, param.do_not_specialize_on_alignment)

@@ -1,4 +1,4 @@
-"""Which versions of PyTorch and Triton are tested, and what a user of another is told."""
+"""The versions of PyTorch and Triton that are tested, and the warning or error that a user of another one gets."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class Requirement:
 
     @contextlib.contextmanager
     def required(self) -> Iterator[None]:
-        """Turn a name that this version lacks into an error that says which version to install."""
+        """Turn a missing import or attribute inside the block into an error that says which version to install."""
         version = self.version
         try:
             yield
