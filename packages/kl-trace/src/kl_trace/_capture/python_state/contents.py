@@ -31,6 +31,7 @@ _BUFFERS = (np.ndarray, bytearray, array.array, *_FIXED_BUFFERS)
 _RANDOM = (random.Random, np.random.RandomState, np.random.Generator, np.random.BitGenerator)
 _METHODS = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
 _OPAQUE = ("torch", "triton", "logging", "builtins", "threading", "_pytest", "sympy", "typing", "kl_trace")
+# Bits of `type.__flags__`.
 _HEAP_TYPE = 1 << 9
 _IMMUTABLE_TYPE = 1 << 8
 
@@ -46,25 +47,35 @@ def is_written_in_python(kind: type) -> bool:
 
 
 def is_native_iterator(value: Any) -> bool:
-    """An iterator that is written in Python keeps its position in attributes, like any other object."""
+    """Whether `value` is an iterator of native code, such as `iter([1, 2])` or a generator, and no file.
+
+    An iterator that is written in Python needs no special care: it keeps its position in attributes.
+    """
     kind = type(value)
     return hasattr(kind, "__next__") and not is_written_in_python(kind) and not isinstance(value, io.IOBase)
 
 
 @functools.lru_cache(4096)
 def _slots(kind: type) -> dict[str, Any]:
+    """The descriptor of each of a class's `__slots__`, by name, inherited ones included."""
     classes = [base for base in kind.__mro__ if "__slots__" in vars(base) and not is_opaque(base)]
     members = (item for base in classes for item in vars(base).items())
     return {name: member for name, member in members if isinstance(member, types.MemberDescriptorType)}
 
 
 def read(value: Any) -> Items | None:
-    """What can change in `value` itself, or None if nothing can. State that is no object comes as bytes."""
+    """The items of `value` that can change, or None if it has none. The objects that it refers to are not entered.
+
+    A dict gives its items, and a list its elements by index. State that is no Python object, such as an array's memory
+    or a random generator's state, is one item: its bytes, under the key None.
+    """
     kind: Any = type(value)
     if issubclass(kind, CONTAINERS):
-        # A subclass may do work when it is read, as a mapping that imports its values does.
+        # Read through the base class. A subclass may do work when it is read, as a mapping of lazy imports does.
+        if issubclass(kind, dict):
+            return _dict_items(value)
         base: Any = next(base for base in CONTAINERS if issubclass(kind, base))
-        return _dict_items(value) if issubclass(kind, dict) else list(enumerate(base.__iter__(value)))
+        return list(enumerate(base.__iter__(value)))
     if kind is types.CellType:
         with contextlib.suppress(ValueError):
             return [(None, value.cell_contents)]
@@ -78,7 +89,9 @@ def read(value: Any) -> Items | None:
     if issubclass(kind, io.IOBase):
         return _read_position(value)
     if issubclass(kind, _RANDOM):
-        return None if isinstance(value, random.SystemRandom) else [(None, pickle.dumps(_random_state(value)))]
+        if isinstance(value, random.SystemRandom):
+            return None
+        return [(None, pickle.dumps(_random_state(value)))]
     if is_native_iterator(value):
         return [(None, repr(_position(value)).encode())]
     found = []
@@ -112,7 +125,10 @@ def write(value: Any, items: Items) -> None:
 
 
 def parts(value: Any) -> Items:
-    """The objects that `value` refers to for good, such as its `__dict__`. A key of None adds no level."""
+    """The objects that `value` refers to for all its life, such as a tuple's elements or an instance's `__dict__`.
+
+    A part under the key None counts as `value` itself: it adds nothing to a label, or to the depth of a search.
+    """
     kind = type(value)
     if issubclass(kind, (tuple, frozenset)):
         return list(enumerate(value))
@@ -126,7 +142,7 @@ def parts(value: Any) -> Items:
     if kind is functools._lru_cache_wrapper:
         return [] if is_opaque(value) else [(None, vars(value)), *enumerate(_cached_results(value))]
     if is_native_iterator(value):
-        # Its own lists, such as the one in which `cycle` saves, move with its position.
+        # An iterator's own lists and dicts belong to its position, as the list of saved items in a `cycle` does.
         return [(None, part) for part in gc.get_referents(value) if type(part) not in (dict, list)]
     if issubclass(kind, torch.nn.Module) or not (is_opaque(kind) or issubclass(kind, (type, torch.Tensor))):
         attributes = getattr(value, "__dict__", None)
@@ -135,7 +151,7 @@ def parts(value: Any) -> Items:
 
 
 def _cached_results(cache: Any) -> list[Any]:
-    """A cache with a bound refers to its results itself, and one without has a dict of them."""
+    """What an `lru_cache` holds. With a `maxsize` it refers to its results directly, and without one through a dict."""
     held = [part for part in gc.get_referents(cache) if part is not vars(cache)]
     if cache.cache_info().maxsize is None:
         return [result for part in held if type(part) is dict for result in part.values()]
@@ -164,9 +180,12 @@ def _write_container(container: Any, items: Items) -> None:
         if isinstance(container, collections.OrderedDict):
             for key in wanted:
                 container.move_to_end(key)
+    elif isinstance(container, set):
+        container.clear()
+        container.update(value for _, value in items)
     else:
         container.clear()
-        (container.update if isinstance(container, set) else container.extend)(value for _, value in items)
+        container.extend(value for _, value in items)
 
 
 def _write_attributes(value: Any, wanted: dict[str, Any]) -> None:
@@ -181,12 +200,14 @@ def _write_attributes(value: Any, wanted: dict[str, Any]) -> None:
 
 
 def _read_buffer(value: Any) -> Items | None:
-    """Memory that cannot be written is not read, since it may be a file of any size."""
+    """The contents of an array or a buffer. Read-only memory gives None, since it may be a mapped file of any size."""
     if isinstance(value, np.ndarray):
         if not value.flags.writeable:
             return None
-        return list(enumerate(value.flat)) if value.dtype.hasobject else [(None, np.asarray(value).tobytes())]
-    with contextlib.suppress(ValueError), memoryview(value) as memory:  # It fails once it is closed.
+        if value.dtype.hasobject:
+            return list(enumerate(value.flat))
+        return [(None, np.asarray(value).tobytes())]
+    with contextlib.suppress(ValueError), memoryview(value) as memory:  # A closed buffer raises a `ValueError`.
         return None if memory.readonly else [(None, memory.tobytes())]
     return None
 
@@ -225,7 +246,10 @@ def _set_random_state(source: Any, state: Any) -> None:
 
 
 def _reduced(iterator: Any) -> tuple[Any, ...] | None:
-    """How pickle would make it again. A generator does not say, nor does `itertools` from Python 3.14 on."""
+    """The iterator's `__reduce__()`, which tells pickle how to make it again, or None if it has none.
+
+    Generators have none, nor have the iterators of `itertools` from Python 3.14 on.
+    """
     with warnings.catch_warnings(), contextlib.suppress(TypeError):
         warnings.simplefilter("ignore", DeprecationWarning)
         return tuple(iterator.__reduce__())

@@ -1,4 +1,4 @@
-"""Holds a module still while it is traced or run."""
+"""Keeps a module unchanged while it is traced or run."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from kl_trace._compat.patches import Patches
 
 @contextlib.contextmanager
 def frozen_module(module: torch.nn.Module) -> Iterator[Snapshot]:
-    """Run the module for inference, and leave its attributes as they were.
+    """Run the module for inference inside the block, and leave its attributes as they were.
 
-    Libraries choose their training kernels by `requires_grad`, even under `no_grad`.
+    `requires_grad` is turned off meanwhile, since libraries choose their training kernels by it, even under `no_grad`.
     """
     snapshot = Snapshot(module)
     trainable = [parameter for parameter in module.parameters() if parameter.requires_grad]

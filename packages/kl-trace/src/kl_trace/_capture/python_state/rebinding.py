@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -14,40 +15,60 @@ from kl_trace._ir.tape import KernelLaunch, Operation, Ref, Tape, Write, new_ten
 Results = list[tuple[str, Ref]]
 
 
+class _Move(NamedTuple):
+    """An assignment that replaces the tensor `old` by `new`."""
+
+    change: Change
+    old: Ref
+    new: Ref
+
+
 def record_rebinding(recorder: Recorder, snapshot: Snapshot, results: Results) -> tuple[list[Change], Results]:
-    """Returns the changes that are no such update, and the results as they were before the updates."""
+    """Record each assignment that can be an update as a write into the old tensor, and undo the assignment.
+
+    Returns the other changes to Python state, and `results` with the values that they had before those writes.
+    """
     tape = recorder.tape
     changes = list(snapshot.changes())
-    used = {storage for event in tape.events for storage in reads(event)} | {ref.storage for _, ref in results}
+    used = {storage for event in tape.events for storage in reads(event)}
+    used |= {ref.storage for _, ref in results}
     moves = [
-        (change, recorder.ref(change.before), recorder.ref(change.after))
+        _Move(change, recorder.ref(change.before), recorder.ref(change.after))
         for change in changes
         if isinstance(change.before, torch.Tensor) and isinstance(change.after, torch.Tensor)
     ]
-    used |= {new.storage for _, _, new in moves}
-    moves = [(c, old, new) for c, old, new in moves if old.storage in used and _can_hold(old, new)]
+    used |= {move.new.storage for move in moves}
+    moves = [move for move in moves if move.old.storage in used and _can_hold(move.old, move.new)]
     held = snapshot.held() if moves else []
     with real_tensors():
-        moves = [move for move in moves if sum(_overlap(move[0].before, tensor) for tensor in held) <= 1]
-    if _share_what_changes(tape, [(old, new) for _, old, new in moves]):
+        moves = [move for move in moves if not _is_shared(move.change.before, held)]
+    if _share_what_changes(tape, moves):
         return changes, results
-    targets = {old.storage for _, old, _ in moves}
+    targets = {move.old.storage for move in moves}
 
     def kept(ref: Ref, label: str) -> Ref:
-        """An assignment leaves the old tensor as it is for whoever still has it."""
+        """`ref`, or a copy of it if an update overwrites it. An assignment must leave the old tensor's values alone."""
         return _copy(tape, ref, label) if ref.storage in targets else ref
 
     results = [(label, kept(ref, label)) for label, ref in results]
     updates = [Write(old, kept(new, change.label), change.label) for change, old, new in moves]
     tape.events += updates
-    for change, _, _ in moves:
-        change.undo()
-    return [change for change in changes if all(change is not move[0] for move in moves)], results
+    for move in moves:
+        move.change.undo()
+    others = [change for change in changes if all(change is not move.change for move in moves)]
+    return others, results
 
 
 def _can_hold(old: Ref, new: Ref) -> bool:
+    """Whether `new` can be written into `old`: their dtypes and sizes agree, and `old` is not broadcast."""
     repeats = any(stride == 0 and size != 1 for size, stride in zip(old.sizes, old.strides, strict=True))
     return (old.dtype, old.sizes) == (new.dtype, new.sizes) and not repeats
+
+
+def _is_shared(tensor: torch.Tensor, held: Sequence[torch.Tensor]) -> bool:
+    """Whether the module holds this tensor's memory in a second place, which an update would change too."""
+    overlapping = [other for other in held if _overlap(tensor, other)]
+    return len(overlapping) > 1
 
 
 def _overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
@@ -57,22 +78,28 @@ def _overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
         return False
     if storage_id(first) != storage_id(second):
         return False
-    (start, end), (other_start, other_end) = _span(first), _span(second)
+    start, end = _span(first)
+    other_start, other_end = _span(second)
     return start < other_end and other_start < end
 
 
 def _span(tensor: torch.Tensor) -> tuple[int, int]:
+    """The address of a tensor's first byte, and the address after its last."""
     reach = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return tensor.data_ptr(), tensor.data_ptr() + reach * tensor.element_size()
 
 
-def _share_what_changes(tape: Tape, moves: Sequence[tuple[Ref, Ref]]) -> bool:
+def _share_what_changes(tape: Tape, moves: Sequence[_Move]) -> bool:
     """Whether two attributes become one tensor, which the next call may change in place through either."""
-    changed = {event.target.storage for event in tape.events if isinstance(event, Write)}
-    changed |= {storage for event in tape.events if isinstance(event, KernelLaunch) for storage in event.storages}
-    targets = {old.storage for old, _ in moves}
-    sources = [new for _, new in moves]
-    for old, new in moves:
+    changed: set[int] = set()
+    for event in tape.events:
+        if isinstance(event, Write):
+            changed.add(event.target.storage)
+        elif isinstance(event, KernelLaunch):
+            changed.update(event.storages)
+    targets = {move.old.storage for move in moves}
+    sources = [move.new for move in moves]
+    for _, old, new in moves:
         stays = tape.storages[new.storage].kind == "constant" and new.storage not in targets
         if stays and changed & {old.storage, new.storage}:
             return True

@@ -24,34 +24,46 @@ def depends_on_earlier_calls(changes: list[Change]) -> TraceError:
 
 
 def depends_through(state: str) -> TraceError:
-    """The same error, for the `state` that is described."""
+    """The error for a model whose calls depend on each other. `state` describes through what."""
     return TraceError(f"Each call of the model depends on the one before, through {state}.", USE_A_BUFFER)
 
 
 def made_from(tape: Tape, storage: int) -> tuple[bool, bool]:
-    """Whether its contents come from an input, and whether they come from a launch."""
+    """Whether the contents of `storage` come from an input, and whether they come from a launch."""
     events, sources = tape.history(storage)
-    return (
-        any(tape.storages[source].kind == "input" for source in sources),
-        any(isinstance(event, KernelLaunch) for event in events),
-    )
+    from_input = any(tape.storages[source].kind == "input" for source in sources)
+    from_launch = any(isinstance(event, KernelLaunch) for event in events)
+    return from_input, from_launch
 
 
 def tables_made_by_kernels(recorder: Recorder) -> list[torch.Tensor]:
-    """The graph makes such a table in each run, so the next call must not find it in a `functools` cache."""
+    """The live fake tensors that a launch has filled, and that depend on no input.
+
+    The graph makes such a table in each run, so the next traced call must not find it in a `functools` cache.
+    """
     if not recorder.tape.launches:
         return []
-    alive = [fake for fake in (ref() for ref in recorder.fakes) if fake is not None]
-    return [fake for fake in alive if made_from(recorder.tape, recorder.ref(fake).storage) == (False, True)]
+    alive = [fake for ref in recorder.fakes if (fake := ref()) is not None]
+    tables: list[torch.Tensor] = []
+    for fake in alive:
+        from_input, from_launch = made_from(recorder.tape, recorder.ref(fake).storage)
+        if from_launch and not from_input:
+            tables.append(fake)
+    return tables
 
 
 def hold_the_same(recorder: Recorder, ends: list[int], before: Snapshot, state: Comparison) -> bool:
-    """Whether the traced tensors in Python's state are, after the last call, what they were after the one before."""
+    """Whether the traced tensors in Python's state hold the same values after the last call as after the one before.
+
+    `ends` has the length of the tape after each call. `before` is a snapshot from before the last call, and `state`
+    compares the present state with it.
+    """
     replaced = set(map(id, state.before))
     kept = [fake for fake in before.fakes if id(fake) not in replaced and fake.fake_mode is recorder.fake_mode]
     if not kept and not state.before:
         return True
-    old, new = ([recorder.ref(fake) for fake in (*kept, *fakes)] for fakes in (state.before, state.after))
+    old = [recorder.ref(fake) for fake in (*kept, *state.before)]
+    new = [recorder.ref(fake) for fake in (*kept, *state.after)]
     runs: list[tuple[int, list[Ref]]] = [(end, []) for end in ends[:-2]]
     *_, first, second = fingerprints(recorder.tape, [*runs, (ends[-2], old), (ends[-1], new)])
     return first == second

@@ -25,30 +25,35 @@ from kl_trace._compat.torch_api import FakeTensor, attribute_tables, without_fun
 from kl_trace._example.origin import is_users_namespace, user_frames
 from kl_trace._sizes.symbols import SYMBOLIC
 
-# What the code names is watched whole. Of the other globals, only the small and near containers are.
-_NEARBY_DEPTH, _NEARBY_ITEMS = 4, 10_000
+# A global that the code names is watched whole. Any other is watched only to this depth, in containers of this size.
+_NEARBY_DEPTH = 4
+_NEARBY_ITEMS = 10_000
 _MAX_LABEL = 1000
 _ABSENT = object()
 _PLAIN = (str, bytes, int, float, types.NoneType, types.ModuleType, *SYMBOLIC)
 _EXACTLY_PLAIN = frozenset({*_PLAIN, bool}) - {types.ModuleType}
-_KEY, _VALUE = operator.itemgetter(0), operator.itemgetter(1)
+_KEY = operator.itemgetter(0)
+_VALUE = operator.itemgetter(1)
 _REPLACEABLE = (types.BuiltinFunctionType, types.GeneratorType, types.ModuleType, type)
+# Methods that run though no code names them: `layer(x)` calls `__call__`, which calls `forward`.
 _CALLED_UNNAMED = ("forward", "__call__", "__next__", "__iter__", "__getitem__", "__enter__", "__exit__")
 
 
 class Reach(enum.IntEnum):
-    """How `forward` gets to an object."""
+    """How `forward` gets to an object. A larger value is a closer tie to the model."""
 
-    NEARBY = 0  # It is a global beside code that runs, which does not name it. It may be another thread's.
+    NEARBY = 0  # A global of a file whose code runs, but that code does not name it. It may be another thread's.
     NAMED = 1  # The code names it, as a global or in a closure.
     OWNED = 2  # The module holds it.
 
 
 @dataclass
 class _Saved:
-    """The items that one object held when the snapshot was taken.
+    """The items that the object `holder` held when the snapshot was taken.
 
-    `names` is None unless `holder` has a Python module's globals. Then it has those that the code names.
+    - `names`: if `holder` has the globals of a Python module, those that the code names. Otherwise None.
+    - `spare`: if `holder` is an iterator, a copy at the same position, where Python can make one.
+    - `unsteady`: the keys that are put back even if the module does not own `holder`.
     """
 
     holder: Any
@@ -59,12 +64,17 @@ class _Saved:
     spare: Any = None
     unsteady: set[Any] = field(default_factory=set)
 
+    def is_named(self, key: Any) -> bool:
+        """Whether the code names this global. In any other holder, each key counts as named."""
+        return self.names is None or key in self.names
+
 
 @dataclass(frozen=True)
 class Change:
     """One item of Python state that `forward` has changed.
 
-    `container[key]` was `before`, and is `after`. Either is None where there is no such item.
+    `container[key]` was `before`, and is `after`. If the item was added or removed, `resizes` is true, and the value
+    that does not exist is None.
     """
 
     label: str
@@ -81,7 +91,10 @@ class Change:
 
 @dataclass(frozen=True)
 class Place:
-    """`holder[key]` is `item`: a native function, a class, a Python module or a generator. A trace may replace it."""
+    """Where the state holds an object that a trace may replace: `holder[key]` is `item`.
+
+    The item is a native function, a class, a Python module or a generator, as after `self.clock = time.time`.
+    """
 
     holder: Any
     key: Any
@@ -93,9 +106,14 @@ class Place:
 class Snapshot:
     """The Python state that a module's `forward` can reach, as it was at one time.
 
-    The module is always put back. Other state is only if a traced value got into it, or if it is unsteady. `code` has
-    the code that `forward` may run, each with its globals, and `functions` those that are known to have it.
-    `names` are the globals and attributes that it mentions.
+    `restore` always puts the module back. It puts other state back only if a traced value got into it, or if it was
+    marked as unsteady. The search for the state also collects:
+
+    - `code`: the code objects that `forward` may run, each with its globals.
+    - `functions`: the functions that are known to have such code.
+    - `names`: the globals and attributes that this code mentions.
+    - `places`: where the state holds an object that a trace may replace.
+    - `tensors` and `fakes`: the real tensors, with their labels, and the fake ones.
     """
 
     def __init__(self, module: torch.nn.Module) -> None:
@@ -117,7 +135,7 @@ class Snapshot:
         self._outer = {id(frame) for frame in user_frames()}
 
     def again(self) -> Snapshot:
-        """The same state as it is now, with the objects that have joined it."""
+        """A new snapshot of the same state as it is now, with the objects that have joined it since."""
         later = Snapshot(self._module)
         later._foreign = self._foreign
         for code, namespace in self._ran.values():
@@ -142,7 +160,7 @@ class Snapshot:
         return new
 
     def watch_other_threads(self, patches: Patches) -> None:
-        """What another thread assigns to a module's attribute is neither the model's doing nor ours to undo."""
+        """Note the attributes of modules that other threads assign. They are no change of the model's, and stay."""
         ours = threading.get_ident()
 
         def note(module: torch.nn.Module, name: str, value: Any) -> None:
@@ -152,6 +170,7 @@ class Snapshot:
         patches.observe(targets.SET_MODULE_ATTRIBUTE, note)
 
     def _walk(self) -> None:
+        """Save each object in the queue, and those that it leads to. One is visited again only by a closer `Reach`."""
         while self._queue:
             value, label, depth, reach = self._queue.popleft()
             known = self._seen.get(id(value))
@@ -205,7 +224,11 @@ class Snapshot:
                 self._queue.append((item, _join(label, key), depth + 1, reach))
 
     def _add_class(self, kind: type, reach: Reach) -> None:
-        """A method counts once some code names it. What the class holds is shared, so the module does not own it."""
+        """Watch a class of the user's, and those of its methods and attributes that some code names.
+
+        The others wait in `_methods` until code names them. All instances share what a class holds, so that is `NAMED`
+        and never `OWNED`.
+        """
         if reach is Reach.NEARBY or contents.is_opaque(kind) or not contents.is_written_in_python(kind):
             return
         self._save(kind, kind.__name__, reach)
@@ -220,6 +243,7 @@ class Snapshot:
                 self._methods[name].append(entry)
 
     def _add_code(self, code: types.CodeType, namespace: dict[str, Any]) -> None:
+        """Watch the globals that the user's `code` names, also those of the user's modules, as in `config.scale`."""
         if not is_users_namespace(namespace, code.co_filename):
             return
         self.code.append((code, namespace))
@@ -255,18 +279,21 @@ class Snapshot:
         items = _read(saved.holder) or []
         if _same_items(saved.items, items):
             return
-        before, after = dict(saved.items), dict(items)
+        before = dict(saved.items)
+        after = dict(items)
         for key in {**after, **before}:
-            old, new = before.get(key), after.get(key)
+            old = before.get(key)
+            new = after.get(key)
             resizes = (key in before) != (key in after)
             if _same(old, new) and not resizes:
                 continue
-            if not isinstance(new, types.ModuleType) and (id(saved.holder), key) not in self._foreign:
-                reach = saved.reach if saved.names is None or key in saved.names else Reach.NEARBY
-                yield Change(_join(saved.label, key), old, new, saved.holder, key, reach, resizes)
+            if isinstance(new, types.ModuleType) or (id(saved.holder), key) in self._foreign:
+                continue
+            reach = saved.reach if saved.is_named(key) else Reach.NEARBY
+            yield Change(_join(saved.label, key), old, new, saved.holder, key, reach, resizes)
 
     def mark_unsteady(self, changes: Iterable[Change]) -> None:
-        """Have `restore` undo these, wherever they are."""
+        """Have `restore` undo these changes, even where they lie outside the module."""
         for change in changes:
             if id(change.container) in self._saved:
                 self._saved[id(change.container)].unsteady.add(change.key)
@@ -295,7 +322,7 @@ class Snapshot:
         changes = list(self._changes_of(saved))
         if not changes or saved.reach is Reach.OWNED:
             return [change.key for change in changes]
-        # What describes a cached tensor, such as its length, goes with it.
+        # A traced value is undone with its neighbours: a cached tensor must not go while its cached length stays.
         if saved.names is None:
             traced = _holds_traced([saved.holder])
         else:
@@ -305,7 +332,7 @@ class Snapshot:
             change.key
             for change in changes
             if change.key in saved.unsteady
-            or (traced and (saved.names is None or change.key in saved.names or _holds_traced([change.after])))
+            or (traced and (saved.is_named(change.key) or _holds_traced([change.after])))
         ]
 
     def _restore_iterator(self, saved: _Saved) -> None:
@@ -318,6 +345,7 @@ class Snapshot:
 
 
 def _read(holder: Any) -> Items | None:
+    """As `contents.read`, but without the `EagerType` that a trace puts among the globals of the model's code."""
     items = contents.read(holder)
     if items and type(holder) is dict and holder.get("type") is EagerType:
         return [item for item in items if item[1] is not EagerType]
@@ -325,8 +353,11 @@ def _read(holder: Any) -> Items | None:
 
 
 def _put_keys(holder: Any, values: dict[Any, Any]) -> None:
+    """Give these keys of `holder` their `values`, and leave its other items alone. `_ABSENT` removes a dict's key."""
     if not isinstance(holder, dict):
-        contents.write(holder, list({**dict(_read(holder) or ()), **values}.items()))
+        items = dict(_read(holder) or ())
+        items.update(values)
+        contents.write(holder, list(items.items()))
         return
     for key, value in values.items():
         if value is _ABSENT:
@@ -340,7 +371,7 @@ def _same(old: Any, new: Any) -> bool:
 
 
 def _same_items(old: Items, new: Items) -> bool:
-    """Nearly always they are the same objects, which takes no loop in Python to see."""
+    """Whether two lists have the same keys and values. The test by identity nearly always suffices, and is fast."""
     return len(old) == len(new) and all(
         all(map(operator.is_, map(part, old), map(part, new))) or all(map(_same, map(part, old), map(part, new)))
         for part in (_KEY, _VALUE)
@@ -364,13 +395,15 @@ def _holds_traced(values: list[Any]) -> bool:
             continue
         seen[id(value)] = value
         for key, item in (*(_read(value) or ()), *contents.parts(value)):
-            waiting += [key] if isinstance(item, type) else [key, item]
+            waiting.append(key)
+            if not isinstance(item, type):
+                waiting.append(item)
     return False
 
 
 @functools.lru_cache(8192)
 def names_in(code: types.CodeType) -> frozenset[str]:
-    """The globals and attributes that it mentions, also as strings for `getattr`."""
+    """The globals and attributes that `code` and its inner functions mention, also as strings for `getattr`."""
     inner = (names_in(constant) for constant in code.co_consts if isinstance(constant, types.CodeType))
     strings = (constant for constant in code.co_consts if isinstance(constant, str) and constant.isidentifier())
     return frozenset(code.co_names).union(strings, *inner)
@@ -386,9 +419,12 @@ def _name_of(namespace: dict[str, Any]) -> str:
 
 
 def _join(label: str, key: Any) -> str:
+    """The label of the item `key` in the object `label`, as a user would write it: `layer.weight`."""
     if not isinstance(key, (str, int)) or key in ("_parameters", "_buffers", "_modules"):
         return label
-    return f"{label}.{key}".lstrip(".") if len(label) < _MAX_LABEL else label
+    if len(label) >= _MAX_LABEL:
+        return label
+    return f"{label}.{key}".lstrip(".")
 
 
 def clear_caches_holding(survivors: list[Any]) -> None:

@@ -20,10 +20,11 @@ MAX_CALLS = 6
 
 
 class Comparison:
-    """Compares the state with a snapshot by value, since `forward` may build an equal object in each call.
+    """Compares the present state with a snapshot by value, since `forward` may build an equal object in each call.
 
-    `moving` has the changes that make a difference. `before` and `after` have the traced tensors that took
-    each other's places, which only the tape can compare. If the calls were not `traced`, they have the real ones.
+    `changes` has all changes to the state that the module owns or the code names, and `moving` those that change a
+    value. Only the tape can compare two traced tensors. So where one has replaced another, the old one goes into
+    `before` and the new one into `after`. With `traced=False`, the same is done for real tensors.
     """
 
     def __init__(self, snapshot: Snapshot, *, traced: bool = True) -> None:
@@ -62,10 +63,11 @@ class Comparison:
             return old() is None or self._equal(old(), new())
         if isinstance(old, types.FunctionType) and old.__code__ is not new.__code__:
             return False
-        ours, theirs = _inside(old, self._snapshot.saved_items(old)), _inside(new, contents.read(new))
+        ours = _inside(old, self._snapshot.saved_items(old))
+        theirs = _inside(new, contents.read(new))
         if not ours and not theirs:
             return _equal_leaves(old, new)
-        self._compared[id(old), id(new)] = old, new
+        self._compared[id(old), id(new)] = old, new  # The pair counts as equal meanwhile, which ends a cycle.
         equal = len(ours) == len(theirs) and self._equal_items(ours, theirs)
         if not equal:
             del self._compared[id(old), id(new)]
@@ -80,7 +82,8 @@ class Comparison:
 
 def labels_of(changes: list[Change]) -> str:
     """The names of the first few changed items, for a message."""
-    return ", ".join(map(repr, list(dict.fromkeys(change.label for change in changes))[:4]))
+    labels = list(dict.fromkeys(change.label for change in changes))
+    return ", ".join(map(repr, labels[:4]))
 
 
 def _inside(value: Any, items: Items | None) -> Items:
@@ -88,7 +91,7 @@ def _inside(value: Any, items: Items | None) -> Items:
 
 
 def _equal_leaves(old: Any, new: Any) -> bool:
-    """Objects that show no contents and define no equality, such as locks and events, count as equal."""
+    """Whether two objects that show no contents are equal. Those that define no equality, such as locks, always are."""
     kind: Any = type(old)
     if kind.__eq__ is object.__eq__:
         return True
