@@ -25,7 +25,9 @@ Stack = Sequence[tuple[FrameType, int]]
 class _Blocker:
     """One reason to refuse the model.
 
-    `submodules` are those that meet it. If it lies in a library's `function`, `own_line` leads there.
+    - `own_line`: if the refused line is in an installed library, the user's line that leads there.
+    - `function`: in that case, the library's function that the user could replace.
+    - `submodules`: the submodules that run the refused line, as an ordered set.
     """
 
     error: KernelLensError
@@ -38,7 +40,8 @@ class _Blocker:
         sentences = [self.error.cause]
         if self.submodules:
             first, *others = self.submodules
-            sentences.append(f"That is in the submodule {first}" + (f" and {len(others)} more." if others else "."))
+            more = f" and {len(others)} more" if others else ""
+            sentences.append(f"That is in the submodule {first}{more}.")
         if self.own_line is not None:
             sentences.append(f"Your code leads there from {self.own_line}.")
         return " ".join(sentences)
@@ -51,7 +54,11 @@ class _Blocker:
 
 
 class Blockers:
-    """A line that is refused in many layers counts once. The trace meets the first wherever `guards` hold."""
+    """The reasons for which one trace refuses the model. A line that is refused in many layers counts once.
+
+    `guards` are what the trace had assumed of the sizes when it met the first reason. Any sizes that meet them lead
+    there too.
+    """
 
     def __init__(self, module: torch.nn.Module, env: SizeEnv) -> None:
         self._module = module
@@ -63,7 +70,7 @@ class Blockers:
         return bool(self._found)
 
     def add(self, error: TraceError) -> None:
-        """The running code is refused, and the trace goes on to look for more."""
+        """Note that the running code is refused. The trace goes on, to look for more reasons."""
         self._add(error, list(traceback.walk_stack(sys._getframe())))
 
     def ended_by(self, error: KernelLensError, raised: BaseException) -> KernelLensError:
@@ -74,12 +81,18 @@ class Blockers:
         return together
 
     def error(self, closing: str = "The rest of the model was traced.") -> KernelLensError:
-        first, *others = blockers = list(self._found.values())
+        """One error for all the reasons. If there are several, it lists them, and its remedy ends with `closing`."""
+        blockers = list(self._found.values())
+        first, *others = blockers
         if not others:
-            first.error.args = first.error.cause, first.error.remedy = first.cause, first.remedy
+            cause = first.cause
+            remedy = first.remedy
+            first.error.cause = cause
+            first.error.remedy = remedy
+            first.error.args = cause, remedy
             return first.error
         lines = [f"{at}. {one.cause}\n   Fix: {one.remedy}" for at, one in enumerate(blockers[:_MAX_LISTED], 1)]
-        shown = f" These are the first {_MAX_LISTED}." if blockers[_MAX_LISTED:] else ""
+        shown = f" These are the first {_MAX_LISTED}." if len(blockers) > _MAX_LISTED else ""
         heading = f"The model is refused in {len(blockers)} places.{shown}"
         return TraceError("\n".join([heading, *lines]), f"Mend each of them. {closing}")
 
@@ -92,7 +105,8 @@ class Blockers:
         own_line = function = None
         if users and is_installed(users[0][0]):
             own_line = next((place_of(frame, line) for frame, line in users if not is_installed(frame)), None)
-            function = next(filter(None, (_importable_name(frame) for frame, _ in users if is_installed(frame))), None)
+            names = (_importable_name(frame) for frame, _ in users if is_installed(frame))
+            function = next((name for name in names if name), None)
         blocker = self._found.setdefault(error.cause, _Blocker(error, own_line, function))
         paths = {id(part): path for path, part in self._module.named_modules()}
         owners = (frame.f_locals.get("self") for frame, _ in stack)
@@ -102,5 +116,6 @@ class Blockers:
 
 
 def _importable_name(frame: FrameType) -> str | None:
+    """The full name of the frame's function, or None if no import reaches it, as for a lambda or a local one."""
     name = frame.f_code.co_qualname
     return None if "<" in name else f"{frame.f_globals.get('__name__')}.{name}"

@@ -1,6 +1,7 @@
-"""Gives the code a symbol for each value that it reads on the host.
+"""Gives the model's code a symbol for each value that it reads on the host, as `x.sum().item()` does.
 
-Every such number is made of sizes from 0 to `LIMIT`. The GPU computes them, and a later stage has them as its own.
+Each such value is put together from sizes, which are integers from 0 to `LIMIT`. A float, for example, takes three: its
+digits, its exponent and its sign. The GPU computes these sizes, and a later stage has them as dynamic sizes.
 """
 
 from __future__ import annotations
@@ -27,7 +28,9 @@ from kl_trace._sizes.symbols import SYMBOLIC
 
 LIMIT = 2**31 - 2
 # A plugin takes 32 sizes, the declared ones included.
-MAX_SIZES, _MAX_PLAIN_VALUES = 32, 8
+MAX_SIZES = 32
+_MAX_PLAIN_VALUES = 8
+# It is added to each integer of a list that has a negative one, since a size cannot be negative.
 _BIAS = 2**30
 _KEEP_SIGN = {"clone", "_to_copy", "sum", "cumsum", "amax", "amin", "max", "min"}
 _NEVER_NEGATIVE = {"argmax", "argmin", "count_nonzero", "searchsorted", "relu"}
@@ -44,8 +47,10 @@ class ConvertsRead(BaseException):
 class HostReads:
     """The values that the traced code reads on the host, each as a symbol.
 
-    `found` has the reads of the last call of `forward`, in order. Unless they are `allowed`, each is refused. The model
-    changes its tensors whose memory is in `changing`. `sites` are as in `Conversions`.
+    - `changing`: the addresses of the model's own tensors that it changes.
+    - `sites`: the lines on which `int`, `float` and `len` keep a symbol. See `Conversions`.
+    - `allowed`: whether the model may read values on the host. If not, each read is refused.
+    - `found`: the reads of the last call of `forward`, in order.
     """
 
     def __init__(
@@ -67,26 +72,27 @@ class HostReads:
         self._known = {}
 
     def key(self, tensor: Tensor) -> Hashable:
-        """Equal for tensors that have the same elements."""
+        """A key that is equal for tensors that have the same elements."""
         return self._numbers.key(self._storages.ref(tensor))
 
     def is_read(self, number: Any) -> bool:
+        """Whether `number` depends on a value that the host has read."""
         return isinstance(number, SYMBOLIC) and not self._env.reads.isdisjoint(self._env.symbols.expr(number).symbols)
 
     def is_known(self, tensor: Tensor, *, at_all_sizes: bool = False) -> bool:
-        """Whether the weights and the sizes settle its elements, or with `at_all_sizes` the weights alone."""
+        """Whether the weights and the sizes decide its elements. With `at_all_sizes`, the weights alone must."""
         tape = self._storages.tape
         events, storages = tape.history(self._storages.ref(tensor).storage)
         for storage in (tape.storages[at] for at in storages):
             if storage.kind == "input" or (storage.data is not None and storage.data.data_ptr() in self._changing):
                 return False
         read = Unread(tape, self._env.reads, self._env.symbols.expr)
-        return not any(
-            isinstance(event, KernelLaunch)
-            or read.is_in(event)
-            or (at_all_sizes and follows_sizes(event, tape.storages))
-            for event in events
-        ) and not read.is_in(self._storages.ref(tensor))
+        for event in events:
+            if isinstance(event, KernelLaunch) or read.is_in(event):
+                return False
+            if at_all_sizes and follows_sizes(event, tape.storages):
+                return False
+        return not read.is_in(self._storages.ref(tensor))
 
     def count(self, tensor: Tensor, what: str, most: Any = LIMIT) -> Any:
         """The integer in `tensor`. If it is negative or above `most`, a run fails."""
@@ -119,16 +125,22 @@ class HostReads:
         if tensor.is_floating_point():
             return list(map(self._float, items))
         if tensor.dtype == torch.bool:
-            return list(map(bool, [self._truth(item, "a condition") for item in items]))  # One stop for all.
+            # All are read before any is tested, so that one stage reads them all.
+            truths = [self._truth(item, "a condition") for item in items]
+            return list(map(bool, truths))
         if self._is_never_negative(tensor):
             return [self.count(item, "an integer") for item in items]
         if len(items) == 1:
             value = items[0].long()
             size = self.count(torch.where(value < 0, -1 - value, value), "an integer's magnitude")
-            return [-1 - size if self._truth(value < 0, "whether an integer is negative") else size]
+            if self._truth(value < 0, "whether an integer is negative"):
+                return [-1 - size]
+            return [size]
         is_signed = (tensor < 0).any()
         sizes = [self.count(item.long() + is_signed * _BIAS, "an integer of a list") for item in items]
-        return [size - _BIAS for size in sizes] if self._truth(is_signed, "whether a list has a negative") else sizes
+        if self._truth(is_signed, "whether a list has a negative"):
+            return [size - _BIAS for size in sizes]
+        return sizes
 
     def _require_room(self, more: int) -> None:
         declared = len(self._declaration.symbols) - len(self._declaration.reads)
@@ -142,10 +154,12 @@ class HostReads:
         return self.count(tensor, what, 1) != 0
 
     def _float(self, item: Tensor) -> Any:
+        """Read a float as the three fields of its float32 bits, and put them together as a symbolic float."""
         if item.dtype == torch.float64:
             raise refusal("reads a float64 on the host", "Read it as float32, or compute with the tensor.")
         bits = item.float().view(torch.int32)
         field = (bits >> 23) & 255
+        # A normal number has an implicit leading 1. A subnormal one, whose exponent field is 0, has none.
         digits = self.count((bits & (2**23 - 1)) + (field > 0) * 2**23, "the digits of a float", 2**24 - 1)
         exponent = self.count(field.clamp(min=1) - 1, "the exponent of a float, which must be finite", 253)
         sign = 1 - 2 * self.count(bits < 0, "the sign of a float", 1)
@@ -175,16 +189,20 @@ class HostReads:
         return next(name for name in names if name not in taken)
 
     def _require_few_values(self, meaning: Expr) -> None:
-        """Refuse to turn a value that the host reads into a plain number if it can take many values: each needs a
-        graph.
+        """Refuse to turn a value that the host reads into a plain number, if it can take many values.
+
+        Each value would need a graph of its own.
         """
         if meaning.symbols.isdisjoint(self._env.reads):
             return
         frame = next(user_frames(), None)
-        if frame is not None and (site := (frame.f_code, frame.f_lineno)) not in self._sites and calls_on(frame):
-            raise trace_only(ConvertsRead(site))
+        if frame is not None:
+            site = frame.f_code, frame.f_lineno
+            if site not in self._sites and calls_on(frame):
+                raise trace_only(ConvertsRead(site))
         samples = Samples(self._declaration.symbols, self._env.point)
-        if len(np.unique(samples.values(meaning)[samples.where(*self._env.assumed)])) > _MAX_PLAIN_VALUES:
+        possible = samples.values(meaning)[samples.where(*self._env.assumed)]
+        if len(np.unique(possible)) > _MAX_PLAIN_VALUES:
             raise refusal(
                 "needs a plain Python number for a value that depends on the data, as range() and loops over a "
                 f"tensor do, and it can take more than {_MAX_PLAIN_VALUES} values",
@@ -193,5 +211,5 @@ class HostReads:
 
 
 def nested(items: Sequence[Any], shape: Sequence[Any]) -> Any:
-    """A flat list as `tolist` nests it."""
+    """Nest a flat list as `tolist` nests a tensor of this `shape`."""
     return np.array([*items, None], object)[:-1].reshape([int(size) for size in shape]).tolist()

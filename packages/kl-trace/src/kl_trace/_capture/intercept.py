@@ -49,14 +49,14 @@ def pruned_configs(tuner: Autotuner, args: Any, kwargs: dict[str, Any]) -> list[
 
 
 def adopt_config(patches: Patches, tuner: Autotuner, config: Config, args: Any, kwargs: dict[str, Any]) -> None:
-    """What an autotuner does between choosing `config` and launching with it."""
+    """Do what an autotuner does between choosing `config` and launching with it."""
     patches.set(targets.best_config(tuner), config)
     if config.pre_hook is not None:
         config.pre_hook({**dict(zip(tuner.arg_names, args, strict=False)), **kwargs, **config.all_kwargs()})
 
 
 def bind_arguments(kernel: JITFunction, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Every parameter of `kernel`, in order, without the launch's options."""
+    """The value of each of the kernel's parameters, in order. Launch options such as `num_warps` are left out."""
     signature = kernel.signature
     bound = signature.bind(*args, **{name: value for name, value in kwargs.items() if name in signature.parameters})
     bound.apply_defaults()
@@ -66,8 +66,9 @@ def bind_arguments(kernel: JITFunction, args: Any, kwargs: dict[str, Any]) -> di
 class Launches:
     """Puts each of Triton's launches on the tape, in place of making it.
 
-    `configs` has what tuning chose for each call of each tuner. Other calls take their first config that survives
-    pruning and is not `rejected`. A config that fits only some of the GPUs gives way to one like it that may fit all.
+    `configs` has the config that tuning chose, by the autotuner and the number of its call. Any other call takes the
+    first config that survives pruning and is not `rejected`. If a config is too large for some of the GPUs, the most
+    similar one that may fit them all replaces it.
     """
 
     def __init__(
@@ -110,23 +111,29 @@ class Launches:
         adopt_config(patches, tuner, config, args, kwargs)
         everything = {**dict(zip(tuner.arg_names, args, strict=False)), **kwargs}
         key = {name: everything[name] for name in tuner.keys if name in everything}
-        key = map_arguments(key, lambda value: self._plain(value) if isinstance(value, SYMBOLIC) else _brief(value))
+        key = map_arguments(key, self._key_part)
         self._choices.append(Choice(tuner, ordinal, key, config, len(valid)))
         try:
             return tuner.fn.run(*args, **kwargs, **config.all_kwargs())
         finally:
             self._choices.pop()
 
+    def _key_part(self, value: Any) -> Any:
+        """What an argument adds to an autotuner's key. A tensor adds only its dtype."""
+        if isinstance(value, SYMBOLIC):
+            return self._plain(value)
+        return value.dtype if isinstance(value, torch.Tensor) else value
+
     def _run_compiled(self, _: Any, compiled: Any, grid: Any) -> Callable[..., None]:
-        """A kernel that was compiled before the trace, and is launched directly."""
+        """Intercept `compiled[grid]`, the direct launch of a kernel that was compiled before the trace."""
         kernel = getattr(compiled.src, "fn", None)
         if not isinstance(kernel, JITFunction):
             raise refusal("launches a kernel that was compiled from IR", "Launch the @triton.jit function.")
         options = {name: getattr(compiled.metadata, name) for name in _LAUNCH_OPTIONS}
         constants = {
-            kernel.arg_names[p[0]]: v
-            for p, v in compiled.src.constants.items()
-            if p[0] in kernel.constexprs and len(p) == 1
+            kernel.arg_names[path[0]]: value
+            for path, value in compiled.src.constants.items()
+            if path[0] in kernel.constexprs and len(path) == 1  # A longer path leads into a tuple.
         }
         return _Handle(kernel, {**options, **constants}, lambda: compiled)[grid]
 
@@ -141,18 +148,22 @@ class Launches:
         unused = unused_parameters(kernel)
         arguments = {}
         for parameter, (name, value) in zip(kernel.params, given.items(), strict=True):
-            ignored = parameter.is_constexpr and name in unused
-            convert = functools.partial(self._argument, storages, constexpr=parameter.is_constexpr)
-            arguments[name] = map_arguments(
-                value, (lambda v: 0 if isinstance(v, SYMBOLIC) else v) if ignored else convert
-            )
+            if parameter.is_constexpr and name in unused:
+                arguments[name] = map_arguments(value, _without_symbol)
+            else:
+                convert = functools.partial(self._argument, storages, constexpr=parameter.is_constexpr)
+                arguments[name] = map_arguments(value, convert)
         # Triton takes a keyword such as num_warps as an option even when it is a parameter too.
         options = {
             name: self._argument(storages, value, constexpr=True)
             for name, value in kwargs.items()
             if name not in given or name in _LAUNCH_OPTIONS
         }
-        extents = (1,) if warmup else tuple(grid(dict(given)) if callable(grid) else grid)
+        if warmup:
+            grid = (1,)
+        elif callable(grid):
+            grid = grid(dict(given))
+        extents = tuple(grid)
         if not 1 <= len(extents) <= 3:
             raise refusal(f"gives {kernel.__name__!r} a grid of {len(extents)} axes", "Use one, two or three.")
         x, y, z = (self._integer(extent) for extent in (*extents, 1, 1)[:3])
@@ -164,7 +175,10 @@ class Launches:
         return _Handle(kernel, settings, functools.partial(self._compile_now, call, origin()))
 
     def _compile_now(self, call: KernelCall, place: str) -> Any:
-        """Host code looks at the compiled kernel, so it depends on the constexprs that this trace has."""
+        """Compile a launch at once, since host code looks at the compiled kernel.
+
+        What that code sees depends on the constexprs, so the trace assumes the values that they have now.
+        """
         env = self._recorder.env
 
         def settle(value: Any) -> Any:
@@ -203,25 +217,33 @@ class Launches:
         if isinstance(value, TensorDescriptor):
             settings = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)[3:]}
             settings["block_shape"] = [int(size) for size in value.block_shape]
-            shape, strides = (tuple(map(self._integer, part)) for part in (value.shape, value.strides))
+            shape = tuple(map(self._integer, value.shape))
+            strides = tuple(map(self._integer, value.strides))
             return Descriptor(self._pointer(storages, value.base), shape, strides, settings)
         return value
 
     def _pointer(self, storages: dict[int, int], value: Any) -> Pointer:
-        tensor, offset = (value, None) if isinstance(value, torch.Tensor) else self._follow(value)
+        if isinstance(value, torch.Tensor):
+            tensor = value
+            offset = None
+        else:
+            tensor, offset = self._follow(value)
         dtype = dtype_name(tensor.dtype)
         ref = self._recorder.ref(tensor)
         if 0 in ref.sizes:
             return Pointer(None, Expr.of(0), dtype, value.dtype)
         if offset is not None and offset % ref.dtype.itemsize != 0:
             raise refusal(f"points into the middle of an element of {dtype}", "Hold a view of that tensor's bytes.")
-        offset = self._recorder.env.symbols.expr(ref.offset * ref.dtype.itemsize if offset is None else offset)
-        return Pointer(storages.setdefault(ref.storage, len(storages)), offset, dtype, value.dtype)
+        if offset is None:
+            offset = ref.offset * ref.dtype.itemsize
+        offset = self._recorder.env.symbols.expr(offset)
+        operand = storages.setdefault(ref.storage, len(storages))
+        return Pointer(operand, offset, dtype, value.dtype)
 
     def _follow(self, stand_in: Any) -> tuple[torch.Tensor, Any]:
-        """The tensor that it stands for, and how many bytes into that one's storage it points."""
+        """The tensor behind an object with a `data_ptr()`, and how many bytes into that tensor's storage it points."""
         address = stand_in.data_ptr()
-        if not isinstance(address, Address):  # It noted its address before the trace.
+        if not isinstance(address, Address):  # The object stored a real address before the trace.
             with real_tensors():
                 tensor = tensor_behind(stand_in)
                 return tensor, address - tensor.untyped_storage().data_ptr()
@@ -232,18 +254,28 @@ class Launches:
 
 
 def _settings_apart(first: Config, second: Config) -> int:
+    """The number of the first config's settings that differ in the second."""
     theirs = second.all_kwargs()
-    return sum(theirs.get(name) != value for name, value in first.all_kwargs().items())
+    return len([name for name, value in first.all_kwargs().items() if theirs.get(name) != value])
 
 
 def _functions_among(arguments: Any) -> list[Any]:
+    """The `@triton.jit` functions among nested arguments, also those that are wrapped in a `tl.constexpr`."""
     found: list[Any] = []
-    map_arguments(arguments, lambda value: found.append(value.value if isinstance(value, tl.constexpr) else value))
-    return [value for value in found if isinstance(value, JITCallable)]
+
+    def collect(value: Any) -> None:
+        if isinstance(value, tl.constexpr):
+            value = value.value
+        if isinstance(value, JITCallable):
+            found.append(value)
+
+    map_arguments(arguments, collect)
+    return found
 
 
-def _brief(value: Any) -> Any:
-    return value.dtype if isinstance(value, torch.Tensor) else value
+def _without_symbol(value: Any) -> Any:
+    """0 for a symbolic constexpr that the kernel never uses, so that it does not cause a variant for each value."""
+    return 0 if isinstance(value, SYMBOLIC) else value
 
 
 class _Handle:
@@ -255,7 +287,7 @@ class _Handle:
         self._compile = functools.cache(compile_now)
 
     def _init_handles(self) -> None:
-        """Loading is the plugin's business."""
+        """Do nothing: the plugin loads the kernel."""
 
     def __getattr__(self, name: str) -> Any:
         if name in ("run", "function") or name.startswith("_"):

@@ -17,9 +17,9 @@ from kl_trace._operators.checked_values import CheckedValues
 
 @contextlib.contextmanager
 def preserved(module: torch.nn.Module, tensors: Sequence[torch.Tensor] | None = None) -> Iterator[Snapshot]:
-    """Let the module run for inference, and afterwards put its attributes and `tensors` back.
+    """Let the module run for inference, and afterwards put back its attributes and the contents of `tensors`.
 
-    By default those are all of its tensors but the parameters.
+    By default, `tensors` are all that the module can reach, except its parameters.
     """
     with torch.inference_mode(False), frozen_module(module) as snapshot, triton_settings():
         if tensors is None:
@@ -37,7 +37,10 @@ def preserved(module: torch.nn.Module, tensors: Sequence[torch.Tensor] | None = 
 
 
 def _contents(storage: torch.UntypedStorage) -> Any:
-    """A copy on the host. It is None for zeros on the GPU, since an empty cache of gigabytes is slow to copy."""
+    """A copy of a storage on the host, or None if it is on the GPU and all zeros.
+
+    An empty cache can have gigabytes, which would be slow to copy.
+    """
     if not storage.is_cuda:
         return storage.clone()
     as_bytes = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
@@ -45,7 +48,10 @@ def _contents(storage: torch.UntypedStorage) -> Any:
 
 
 def run_at(example: Example, shapes: Sequence[Sequence[int]]) -> None:
-    """Call the example's module on new inputs. If they are made up, a bad value raises an error, on a GPU too."""
+    """Call the example's module on new inputs of these `shapes`.
+
+    If the inputs are made up, a value that an operator does not take raises an error, on a GPU too.
+    """
     args, kwargs = example.arguments(example.resized(shapes))
     is_made_up = example.is_made_up or list(map(tuple, shapes)) != [tensor.shape for tensor in example.tensors]
     checking = CheckedValues() if is_made_up else contextlib.nullcontext()  # type: ignore[no-untyped-call]

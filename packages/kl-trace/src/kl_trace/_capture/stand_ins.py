@@ -1,4 +1,4 @@
-"""Finds the tensor behind an object that Triton takes for one, since it has `data_ptr()` and `dtype`."""
+"""Finds the tensor behind a stand-in: an object that Triton takes for one, since it has `data_ptr()` and `dtype`."""
 
 from __future__ import annotations
 
@@ -16,8 +16,11 @@ _MAX_DEPTH = 8
 
 def tensors_held(value: Any, depth: int = _MAX_DEPTH) -> Iterator[torch.Tensor]:
     """The tensors among the attributes of `value`, and among those of the stand-ins that it wraps."""
-    for referent in gc.get_referents(value) if depth else ():
-        for attribute in referent.values() if isinstance(referent, dict) else [referent]:
+    if not depth:
+        return
+    for referent in gc.get_referents(value):
+        attributes = referent.values() if isinstance(referent, dict) else [referent]
+        for attribute in attributes:
             if isinstance(attribute, torch.Tensor):
                 yield attribute
             elif not isinstance(attribute, type) and hasattr(attribute, "data_ptr"):
@@ -25,7 +28,7 @@ def tensors_held(value: Any, depth: int = _MAX_DEPTH) -> Iterator[torch.Tensor]:
 
 
 def tensor_behind(value: Any) -> torch.Tensor:
-    """The real tensor in whose storage `value` points. A tensor is its own."""
+    """The real tensor into whose storage `value` points. If `value` is a tensor, that is `value` itself."""
     if isinstance(value, torch.Tensor):
         return value
     address = value.data_ptr()

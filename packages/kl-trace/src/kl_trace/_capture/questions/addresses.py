@@ -15,9 +15,10 @@ from kl_trace._example.origin import asker_behind, refusal
 
 @dataclass(frozen=True, eq=False)
 class Address:
-    """What `tensor.data_ptr()` gives: `offset` bytes into storage number `storage`.
+    """What `tensor.data_ptr()` gives in a trace: `offset` bytes into storage number `storage`.
 
-    Storages start at multiples of 16, so it can tell its alignment. `identity` and `layouts` hear what it is asked.
+    Storages start at multiples of 16, so an address can answer `% 16`, and can be compared with another. It reports
+    those questions to `layouts` and `identity`. Any use as a plain number is refused.
     """
 
     storage: int
@@ -31,7 +32,9 @@ class Address:
             self._refuse()
         asker = asker_behind(sys._getframe(1))
         remainder = self.offset % divisor
-        return remainder if asker is None else self.layouts.alignment(asker, self.tensor, remainder)
+        if asker is None:
+            return remainder
+        return self.layouts.alignment(asker, self.tensor, remainder)
 
     def __add__(self, step: Any) -> Any:
         return replace(self, offset=self.offset + step) if isinstance(step, (int, torch.SymInt)) else self._refuse()
@@ -48,7 +51,9 @@ class Address:
         if isinstance(other, Address):
             self.identity.compare("separate", (self.tensor, other.tensor))
             return self.storage == other.storage and self.offset == other.offset
-        return False if other == 0 else self._refuse()
+        if other == 0:  # A test for a null pointer.
+            return False
+        return self._refuse()
 
     def _refuse(self, *_: Any) -> Any:
         raise refusal(

@@ -1,7 +1,8 @@
 """What the model's code has asked about its tensors' memory in one trace, beyond their shapes.
 
-A graph takes dense, separate inputs, and holds for sizes in general. Where an answer would be another for other inputs,
-a call is checked for it. Where it would be another at a size of 1, that size gets a trace of its own.
+A graph is traced for dense inputs that share no memory, and for sizes in general. If other inputs would get another
+answer, as a transposed one does from `x.is_contiguous()`, each call of the bundle checks its inputs. If a size of 1
+would get another answer, that size gets a trace of its own.
 """
 
 from __future__ import annotations
@@ -14,10 +15,10 @@ from typing import Literal
 from kl_trace._ir.tape import Ref
 
 Kind = Literal["distinct", "separate", "layout", "start"]
-"""As in `kl_core.Assumption`."""
+"""What is assumed of some inputs. `kl_core.Assumption` describes each kind."""
 
 Assumed = dict[tuple[Kind, tuple[int, ...]], str]
-"""Kinds of assumption with the inputs that each is about, and the line that asked."""
+"""Maps each assumption, which is a kind and the positions of some inputs, to the line that asked."""
 
 Instruction = tuple[CodeType, int]
 """A function's code, and an offset in it."""
@@ -25,7 +26,10 @@ Instruction = tuple[CodeType, int]
 
 @dataclass(frozen=True)
 class LayoutQuestion:
-    """A question whose answer follows the layout of `inputs`. It is `about_one` if it can change at a size of 1."""
+    """A question such as `x.stride(0)`, whose answer depends on the layout of `inputs`.
+
+    `about_one`: whether the answer may be another when a dynamic size is 1.
+    """
 
     kind: Kind
     inputs: frozenset[int]
@@ -35,9 +39,9 @@ class LayoutQuestion:
 
 @dataclass(frozen=True)
 class LayoutCopy:
-    """A call such as `contiguous()`, which copies or not as the layout of `inputs` has it.
+    """A call such as `contiguous()`, for which the layout of `inputs` decides whether it copies.
 
-    `storages` are those of its operand and its result. The tape had `position` events by then.
+    `storages` are those of its operand and its result. `position` is the number of events on the tape after the call.
     """
 
     inputs: frozenset[int]
@@ -50,10 +54,11 @@ class LayoutCopy:
 class Asked:
     """The questions of one trace.
 
-    The graph is known to depend on what is `assumed`, and may depend on the `questions` and the `copies`. The trace
-    `needs_exact` sizes if it has told the code something that is not so at a size of 1.
-
-    `wanted` has, by its storage, each copy that `contiguous()` or a reshape has made, with that function's name.
+    - `assumed`: what the graph is known to depend on.
+    - `questions` and `copies`: what the graph may depend on.
+    - `wanted`: each copy that `contiguous()` or a reshape has made, by its storage, with that function's name.
+    - `needs_exact`: whether the code got an answer that is wrong at a size of 1, so that it must be traced again with
+      exact sizes.
     """
 
     assumed: Assumed = field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""Gives the model's code wrong answers about layouts, in a trace that only shows whether they matter."""
+"""Gives the model's code wrong answers about layouts, in an extra trace that shows whether the answers matter."""
 
 from __future__ import annotations
 
@@ -13,9 +13,12 @@ from kl_trace._capture.questions.asked import Instruction
 
 @dataclass
 class Contrary:
-    """The instructions in `askers` get wrong answers, and each test of one comes out the other way.
+    """Decides which answers are wrong in such a trace.
 
-    Tests at the instructions in `truthful` come out right. `last` is the latest that did not.
+    - `askers`: the instructions that get wrong answers. A test of such an answer, as in `if x.stride(0) == 1`, comes
+      out the opposite way.
+    - `truthful`: the instructions whose tests come out right all the same.
+    - `last`: the latest test that came out wrong.
     """
 
     askers: frozenset[Instruction]
@@ -32,7 +35,7 @@ class Contrary:
         return WrongNumber(2 * truth + 1, truth, self)
 
     def end(self) -> None:
-        """A number that a cache has kept is an ordinary one from now on."""
+        """End the trace. A `WrongNumber` that a cache has kept compares like an ordinary int from now on."""
         self.askers = frozenset()
 
 
@@ -58,7 +61,7 @@ def _test(compare: Callable[[Any, Any], Any]) -> Callable[..., Any]:
 
 
 class WrongNumber(int):
-    """A stride or an offset that is not the `truth`. What is computed from it is one too."""
+    """A wrong stride or offset, which remembers the `truth`. Arithmetic on it gives another `WrongNumber`."""
 
     truth: int
     contrary: Contrary
@@ -72,8 +75,14 @@ class WrongNumber(int):
     __add__ = __radd__ = _arithmetic(operator.add)
     __mul__ = __rmul__ = _arithmetic(operator.mul)
     __and__ = __rand__ = _arithmetic(operator.and_)
-    __sub__, __floordiv__, __mod__ = map(_arithmetic, (operator.sub, operator.floordiv, operator.mod))
-    __eq__, __lt__, __le__ = map(_test, (operator.eq, operator.lt, operator.le))
-    __ne__, __gt__, __ge__ = map(_test, (operator.ne, operator.gt, operator.ge))
+    __sub__ = _arithmetic(operator.sub)
+    __floordiv__ = _arithmetic(operator.floordiv)
+    __mod__ = _arithmetic(operator.mod)
+    __eq__ = _test(operator.eq)
+    __ne__ = _test(operator.ne)
+    __lt__ = _test(operator.lt)
+    __le__ = _test(operator.le)
+    __gt__ = _test(operator.gt)
+    __ge__ = _test(operator.ge)
     __bool__ = _test(operator.ne)
     __hash__ = int.__hash__

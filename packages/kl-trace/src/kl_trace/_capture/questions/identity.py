@@ -1,4 +1,4 @@
-"""Notes where the model's code asks whether two tensors are one, or share their memory."""
+"""Notes where the model's code asks whether two tensors are the same object, or share their memory."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _thread = threading.local()
 
 
 class _Judge:
-    """Rewritten code asks `(a, b) in` this, where its source says `a is b`."""
+    """Sees the operands of `is`: where the source says `a is b`, the rewritten code runs `(a, b) in _JUDGE`."""
 
     def __contains__(self, pair: Any) -> bool:
         first, second = pair
@@ -54,7 +54,7 @@ class Identity:
             patches.wrap(target, self._test)
 
     def serve(self, functions: Sequence[FunctionType]) -> None:
-        """Have these functions report each `is`. The list only grows from call to call."""
+        """Rewrite these functions so that they report each `is`. `functions` only grows between calls."""
         for function in functions[self._served :]:
             if (code := with_identity_tests_in(function.__code__, _JUDGE)) is not function.__code__:
                 self._patches.callback(setattr, function, "__code__", function.__code__)
@@ -62,12 +62,16 @@ class Identity:
         self._served = len(functions)
 
     def suspect(self, frame: FrameType) -> None:
-        """Code that was not known to run cannot report. If it uses `is`, that may be on any input that it has."""
+        """Assume that `frame` compares all the inputs among its variables, if its code uses `is`.
+
+        This is for code that was not known to run, and so was not rewritten to report its tests.
+        """
         if compares_objects(frame.f_code):
-            self.compare("distinct", [t for t in leaves(dict(frame.f_locals), FakeTensor) if self._is_input(t)])
+            tensors = leaves(dict(frame.f_locals), FakeTensor)
+            self.compare("distinct", [tensor for tensor in tensors if self._is_input(tensor)])
 
     def compare(self, kind: Kind, tensors: Iterable[Tensor], place: str | None = None) -> None:
-        """The code has asked whether these are one object ("distinct"), or lie in one storage ("separate")."""
+        """Note that the code asks whether these are one object ("distinct"), or lie in one storage ("separate")."""
         with without_function_modes():
             fakes = [tensor for tensor in tensors if type(tensor) is FakeTensor and not tensor.is_conj()]
         ours = [fake for fake in fakes if fake.fake_mode is self._recorder.fake_mode]
@@ -83,11 +87,12 @@ class Identity:
             self._compare_with_copies(ours, place)
 
     def label(self, kind: Kind, tensor: Tensor) -> None:
-        """The code has got something that tells this tensor or its storage from others, as `id` does."""
-        self._labelled.setdefault(kind, ({}, origin()))[0][self._id(tensor)] = tensor
+        """Note that the code has a label that tells this tensor or its storage from others, such as `id(tensor)`."""
+        tensors, _ = self._labelled.setdefault(kind, ({}, origin()))
+        tensors[self._id(tensor)] = tensor
 
     def finish(self) -> None:
-        """Any two labels may have been compared."""
+        """Count all labelled tensors as compared. Labels are plain values, so their comparisons cannot be seen."""
         for kind, (tensors, place) in self._labelled.items():
             self.compare(kind, tensors.values(), place)
 
@@ -95,10 +100,14 @@ class Identity:
         return self._id(tensor) in self._by_object
 
     def _compare_with_copies(self, tensors: Sequence[Tensor], place: str) -> None:
-        """Whether `contiguous()` gives its tensor back depends on the layout, and on which sizes are 1."""
+        """Note what a comparison of a tensor with its own copy depends on, as in `x.contiguous() is x`.
+
+        Whether `contiguous()` returns its operand depends on the layout, and on which sizes are 1.
+        """
         storages = [self._recorder.ref(tensor).storage for tensor in tensors]
         for call in self._asked.copies:
-            if sum(storage in call.storages for storage in storages) > 1:
+            involved = [storage for storage in storages if storage in call.storages]
+            if len(involved) > 1:
                 self._asked.assume_of_each("layout", call.inputs, place)
         for copy in self._recorder.tape.copies:
             if copy.storage in storages and copy.source.storage in storages and not copy.source.is_static:

@@ -21,19 +21,21 @@ from kl_trace._compat.torch_api import FakeTensor, storage_id, without_function_
 from kl_trace._example.origin import origin, user_frames
 from kl_trace._ir.tape import leaves
 
-# Their results are contiguous, however their operands lie.
+# The functions whose results are contiguous, whatever the layout of their operands.
 _OWN_LAYOUT = {
     *("linear", "embedding", "matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm", "layer_norm", "softmax"),
     *("new_empty", "new_zeros", "new_ones", "new_full", "repeat", *COPY_IF_NEEDED),
 }
+# The functions that address a storage directly, so that their values depend on their operand's layout.
 _READ_MEMORY = {"as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter", "_reinterpret_tensor"}
 _NOBODY: frozenset[int] = frozenset()
 
 
 class LayoutQuestions:
-    """Follows which tensors lie as an input does, in one call of `forward`, and notes the questions about them.
+    """Tracks which tensors inherit an input's layout in one call of `forward`, and notes the questions about them.
 
-    With a `contrary`, the questions that it names get wrong answers.
+    For example, `x * 2` is transposed if the input `x` is, so `(x * 2).stride()` is a question about `x`. With a
+    `contrary`, the questions that it names get wrong answers.
     """
 
     def __init__(self, recorder: Recorder, inputs: Sequence[Tensor], asked: Asked, contrary: Contrary | None) -> None:
@@ -42,9 +44,9 @@ class LayoutQuestions:
         self._asked = asked
         self._contrary = contrary
         self._inputs = {storage_id(tensor): frozenset([at]) for at, tensor in enumerate(inputs)}
-        self._follows = dict(self._inputs)
+        self._follows = dict(self._inputs)  # For each storage, the inputs whose layout it inherits.
         self._made_contiguous: set[int] = set()
-        self._passed_on: set[Any] = set()
+        self._passed_on: set[Any] = set()  # The instructions that have got a true stride since the last launch.
         self.answers: dict[str, Callable[..., Any]] = {
             "is_contiguous": self._is_contiguous,
             "stride": self._stride,
@@ -56,8 +58,9 @@ class LayoutQuestions:
         patches.wrap(targets.LAUNCH, self._launch)
 
     def follow(self, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> None:
-        """Note that the function `name` has made `result`. Most lay it out as their operands are."""
-        made, operands = leaves(result, FakeTensor), leaves((args, kwargs), FakeTensor)
+        """Note that the function `name` has made `result`. Most functions give a result the layout of its operands."""
+        made = leaves(result, FakeTensor)
+        operands = leaves((args, kwargs), FakeTensor)
         if not made or not operands:
             return
         source = storage_id(operands[0])
@@ -77,7 +80,9 @@ class LayoutQuestions:
         sources = {storage_id(tensor) for tensor in operands if tensor.ndim > 1} - self._made_contiguous
         if inputs := _NOBODY.union(*(self._follows.get(source, ()) for source in sources)):
             old = set(map(storage_id, operands))
-            self._follows |= {storage_id(t): inputs for t in made if t.ndim > 1 and storage_id(t) not in old}
+            for tensor in made:
+                if tensor.ndim > 1 and storage_id(tensor) not in old:
+                    self._follows[storage_id(tensor)] = inputs
 
     def alignment(self, asker: FrameType, tensor: Tensor, remainder: Any) -> Any:
         """The answer to `tensor.data_ptr() % n`, which is `remainder` for an input that starts its storage."""
@@ -86,7 +91,7 @@ class LayoutQuestions:
         return self._number(remainder) if self._note(asker, "start", inputs) else remainder
 
     def _note(self, asker: FrameType, kind: Kind, inputs: frozenset[int], *, about_one: bool = False) -> bool:
-        """Whether the asker is to get a wrong answer."""
+        """Note a question whose answer depends on `inputs`, and return whether the asker is to get a wrong answer."""
         if not inputs and not about_one:
             return False
         instruction = asker.f_code, asker.f_lasti
@@ -101,7 +106,10 @@ class LayoutQuestions:
         return self._contrary.number(self._env.symbols.expr(truth).integer(self._env.point))
 
     def _is_contiguous(self, asker: FrameType, tensor: Tensor, memory_format: Any = torch.contiguous_format) -> bool:
-        """Operators hear that no size is 1. The model's code gets the truth, as a branch on the sizes."""
+        """Answer `tensor.is_contiguous()`.
+
+        Operators are told that no dynamic size is 1. The model's code gets the truth, as a branch on the sizes.
+        """
         with self._env.inside("is_contiguous"), keeping_sizes_symbolic():
             truth = bool(tensor.is_contiguous(memory_format=memory_format))
         if not truth and leaves((*tensor.shape, *tensor.stride()), torch.SymInt):
@@ -112,7 +120,8 @@ class LayoutQuestions:
 
     def _stride(self, asker: FrameType, tensor: Tensor, dim: int | None = None) -> Any:
         strides = tensor.stride() if dim is None else (tensor.stride(dim),)
-        unsure = [self._may_be_one(tensor, axis) for axis in (range(tensor.ndim) if dim is None else [dim])]
+        axes = range(tensor.ndim) if dim is None else [dim]
+        unsure = [self._may_be_one(tensor, axis) for axis in axes]
         inputs = self._follows.get(storage_id(tensor), _NOBODY)
         if self._note(asker, "layout", inputs, about_one=any(unsure)):
             pairs = zip(strides, unsure, strict=True)
@@ -129,14 +138,20 @@ class LayoutQuestions:
         return tensor.dim_order(**options)
 
     def _may_be_one(self, tensor: Tensor, axis: int) -> bool:
-        """At a size of 1, `contiguous()` may make no copy. That axis then keeps the stride that it had."""
+        """Whether `tensor` is a copy such as `contiguous()` makes, and this axis has a dynamic size that may be 1.
+
+        At a size of 1, `contiguous()` may make no copy. The axis then keeps the stride that it had.
+        """
         size = tensor.shape[axis]
         if self._env.exact or not isinstance(size, torch.SymInt) or self._env.bounds(size)[0] > 1:
             return False
         return self._recorder.ref(tensor).storage in self._asked.wanted
 
     def _launch(self, launch: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """A stride that is asked for among a launch's own arguments goes to the kernel alone."""
+        """Make a launch, and forget the questions among its own arguments, as in `kernel[grid](x, x.stride(0))`.
+
+        Such a stride goes only to the kernel, so it cannot steer the model's code.
+        """
         caller = next((frame for frame in user_frames() if frame.f_code.co_name != "run"), None)
         if caller is not None:
             first, last = _extent(caller.f_code, caller.f_lasti)
@@ -155,7 +170,7 @@ def _extent(code: CodeType, offset: int) -> tuple[tuple[int, int], tuple[int, in
 
 
 def _is_contiguous_at(tensor: Tensor, memory_format: Any) -> Any:
-    """The condition on the sizes under which it is contiguous. The stride of an axis of 1 does not count."""
+    """The condition on the sizes under which `tensor` is contiguous. An axis of size 1 may have any stride."""
     axes = list(range(tensor.ndim))
     rank = {torch.channels_last: 4, torch.channels_last_3d: 5}.get(memory_format)
     if rank is not None:

@@ -1,4 +1,4 @@
-"""Takes the clones that lie as their sources do off a tape, so that it can be compared with one that has none."""
+"""Removes from a tape the clones that keep their source's layout, to compare it with a tape that has none."""
 
 from __future__ import annotations
 
@@ -16,18 +16,18 @@ from kl_trace._sizes.symbols import product
 def without_needless_copies(
     tape: Tape, results: Sequence[Ref], known: Mapping[Any, int], may_go: Callable[[int, Operation], bool]
 ) -> tuple[Tape, list[Ref]]:
-    """The tape and its results, wherever the symbols in `known` have those values.
+    """The tape and its results without such clones, given that the symbols in `known` have those values.
 
-    `may_go` says whether the clone at a position may be left out, if its layout allows that.
+    `may_go(position, clone)` says whether a clone may be left out, if its layout allows that.
     """
+
+    def substituted(sizes: Sequence[Any]) -> list[Any]:
+        return [sympy.sympify(size).xreplace(known) for size in sizes]
 
     def layout(ref: Ref) -> Any:
         volume = product(tape.storages[ref.storage].shape)
-        sizes, strides, whole = (
-            [sympy.sympify(size).xreplace(known) for size in part]
-            for part in (ref.sizes, ref.strides, (ref.offset, volume))
-        )
-        return whole, [axis for axis in zip(sizes, strides, strict=True) if axis[0] != 1]
+        axes = zip(substituted(ref.sizes), substituted(ref.strides), strict=True)
+        return substituted((ref.offset, volume)), [(size, stride) for size, stride in axes if size != 1]
 
     sources: dict[int, int] = {}
     events: list[Event] = []

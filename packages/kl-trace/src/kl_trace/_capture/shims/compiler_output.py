@@ -1,4 +1,4 @@
-"""Makes what `torch.export` and Inductor write into ordinary calls, which a trace sees."""
+"""Turns the launches and helpers that `torch.export` or Inductor wrote into ordinary calls, which a trace sees."""
 
 from __future__ import annotations
 
@@ -28,7 +28,8 @@ def _empty_on(device: str) -> Callable[..., Tensor]:
     return lambda sizes, strides, dtype: torch.empty_strided(sizes, strides, dtype=dtype, device=device)
 
 
-# These are native code that no dispatch mode sees. The alignment of a launch's pointers is checked anyway.
+# Replacements for Inductor's helpers, which are native code that no dispatch mode sees. The last two may do nothing,
+# since the alignment of a launch's pointers is checked anyway.
 _HELPERS: dict[str, Callable[..., Any]] = {
     "empty_strided_cuda": _empty_on("cuda"),
     "empty_strided_cpu": _empty_on("cpu"),
@@ -43,7 +44,7 @@ _OURS = {native: _HELPERS[name] for name, native in targets.INDUCTOR_HELPERS.ite
 def follow_compiler_output(patches: Patches, model: torch.nn.Module) -> None:
     """Make the launches and helpers in exported or generated code ordinary calls.
 
-    `patches` must outlast all traces of `model`, which would take the rebound globals for state.
+    This rebinds globals. `patches` must outlast all traces of `model`, or they would take that for a change of state.
     """
     for target, direct in targets.EXPORTED_LAUNCHES.items():
         patches.wrap(target, lambda _, __, direct=direct, **arguments: direct(**arguments))

@@ -1,6 +1,7 @@
-"""Lets `int(n)`, `float(n)` and `len(x)` give a value that the host has read back as a symbol.
+"""Lets `int(n)`, `float(n)` and `len(x)` return a symbol, where the number depends on a value that the host has read.
 
-Python makes each of them return a plain number. So on the lines where that happened, the name means a function of ours.
+Python forces each of them to return a plain number. So while a line runs on which an earlier trace met that, its
+globals have a function of ours under the builtin's name.
 """
 
 from __future__ import annotations
@@ -23,13 +24,17 @@ _NAMES = ("int", "float", "len")
 
 
 def calls_on(frame: FrameType) -> list[str]:
-    """A name for each call of those builtins on the frame's line. None if the line also uses one in another way."""
+    """The name of each `int`, `float` or `len` that the frame's line calls.
+
+    The list is empty if the line also uses one of them in another way, as `isinstance(n, int)` does.
+    """
     loads = [
         step
         for step in dis.get_instructions(frame.f_code)
         if step.opname == "LOAD_GLOBAL" and step.argval in _NAMES and step.argval not in frame.f_globals
         if step.positions is not None and step.positions.lineno == frame.f_lineno
     ]
+    # The lowest bit of the argument of `LOAD_GLOBAL` is set if the global is loaded to be called.
     are_called = all((step.arg or 0) & 1 for step in loads)
     return [step.argval for step in loads] if are_called else []
 
@@ -37,7 +42,7 @@ def calls_on(frame: FrameType) -> list[str]:
 class Conversions:
     """Replaces `int`, `float` and `len` on the lines in `sites`, so that they keep a symbol.
 
-    `is_read` says whether a symbolic number follows a value that the host has read. Others become plain.
+    `is_read` says whether a symbolic number depends on a value that the host has read. Any other number becomes plain.
     """
 
     def __init__(self, sites: Set[Site], is_read: Callable[[Any], bool]) -> None:
@@ -54,7 +59,7 @@ class Conversions:
             sys.settrace(self._on_call)
 
     def _on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
-        if frame.f_globals is self._namespace:  # It would see our names too.
+        if frame.f_globals is self._namespace:  # A function of the same file would see the replacements too.
             self._withdraw()
         return self._on_line if frame.f_code in self._functions else None
 

@@ -32,7 +32,9 @@ class _LikeType(type):
         kind = type(args[0])
         if kind is type:
             return EagerType
-        return _IN_EAGER.get(kind, kind) if getattr(_thread, "traces", False) else kind
+        if getattr(_thread, "traces", False):
+            return _IN_EAGER.get(kind, kind)
+        return kind
 
     def __instancecheck__(cls, value: Any) -> bool:
         return isinstance(value, type) if cls is EagerType else super().__instancecheck__(value)
@@ -49,7 +51,11 @@ class EagerType(type, metaclass=_LikeType):
 
 
 class EagerTypes:
-    """Patches `__class__`, which `isinstance` asks too, and gives `EagerType` to the code that it is shown."""
+    """Makes `isinstance(n, int)` and `type(x)` answer as in eager, in the model's code.
+
+    For `isinstance` it patches `__class__`. For `type`, it puts `EagerType` among the globals of the code that `serve`
+    is given.
+    """
 
     def __init__(self, patches: Patches) -> None:
         self._patches = patches
@@ -79,5 +85,6 @@ def _class_of(eager: type, value: Any) -> type:
 def _uses_builtin_type(code: types.CodeType) -> bool:
     if any(isinstance(inner, types.CodeType) and _uses_builtin_type(inner) for inner in code.co_consts):
         return True
-    steps = dis.get_instructions(code) if "type" in code.co_names else ()
-    return any(step.opname == "LOAD_GLOBAL" and step.argval == "type" for step in steps)
+    if "type" not in code.co_names:
+        return False
+    return any(step.opname == "LOAD_GLOBAL" and step.argval == "type" for step in dis.get_instructions(code))

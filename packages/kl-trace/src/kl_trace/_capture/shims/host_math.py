@@ -48,7 +48,12 @@ def patch_host_math(patches: Patches, env: SizeEnv) -> None:
         return choose
 
     def unary(method: str) -> Callable[..., Any]:
-        return lambda original, n: getattr(torch.sym_float(n), method)() if isinstance(n, _NUMBERS) else original(n)
+        def apply(original: Callable[..., Any], n: Any) -> Any:
+            if isinstance(n, _NUMBERS):
+                return getattr(torch.sym_float(n), method)()
+            return original(n)
+
+        return apply
 
     def next_power_of_2(original: Callable[..., Any], n: Any) -> Any:
         if not isinstance(n, torch.SymInt):

@@ -20,17 +20,22 @@ _PRETENDED = {"is_cuda": True, "is_cpu": False, "device": torch.device("cuda", 0
 
 
 def pretended_answer(name: str, args: Any) -> Any:
-    """What a CPU tensor says to the method or attribute `name` as if it were on a GPU, or `NotImplemented`."""
+    """What the method or attribute `name` of a CPU tensor would give on a GPU, such as True for `is_cuda`.
+
+    Returns `NotImplemented` if the device makes no difference to it.
+    """
     if args and isinstance(args[0], torch.Tensor) and name in ("cuda", *_PRETENDED):
         return _PRETENDED.get(name, args[0])
     return NotImplemented
 
 
 def kept_on_cpu(name: str, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """The arguments of the function `name`, with the CPU for the device that they ask for."""
+    """The arguments of the function `name`, with the CPU in place of the device that they ask for."""
     if name == "to":
         args = map_leaves(args, (torch.device, str), lambda where: _CPU if str(where).startswith("cuda") else where)
-    return args, {**kwargs, "device": _CPU} if name != "device" and kwargs.get("device") is not None else kwargs
+    if name != "device" and kwargs.get("device") is not None:
+        kwargs = {**kwargs, "device": _CPU}
+    return args, kwargs
 
 
 def refuse_cuda_autocast(patches: Patches) -> None:

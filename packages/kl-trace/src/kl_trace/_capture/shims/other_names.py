@@ -1,6 +1,6 @@
-"""Puts the trace's functions in the places where the model's code keeps the originals under names of its own.
+"""Replaces the functions that a trace patches where the model's code keeps them under names of its own.
 
-`from time import time` is such a place, and so is `self.clock = time.time`.
+A patch of `time.time` does not reach the name that `from time import time` binds, nor `self.clock = time.time`.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ _ORIGINALS = {
 
 
 class _HeldGenerator:
-    """Stands for a generator that the module holds. Nothing could put one back that has moved."""
+    """Stands for a generator that the module holds, and refuses to advance: a generator cannot be rewound."""
 
     def __init__(self, label: str) -> None:
         self._label = label
@@ -39,7 +39,10 @@ class _HeldGenerator:
 
 
 class OtherNames:
-    """Serves the places that a snapshot has found, during one call of `forward`. The patches must be in place."""
+    """Puts stand-ins into the places that a snapshot has found, for one call of `forward`.
+
+    The trace's own patches must be installed first, since some stand-ins are the patched functions.
+    """
 
     def __init__(self, patches: Patches, snapshot: Snapshot) -> None:
         self._patches = patches
@@ -47,7 +50,7 @@ class OtherNames:
         self._served = 0
 
     def serve(self) -> None:
-        """Serve the places that have been found since the last time."""
+        """Put stand-ins into the places that the snapshot has found since the last call of this method."""
         places = self._snapshot.places[self._served :]
         self._served = len(self._snapshot.places)
         for place in places:
@@ -69,7 +72,7 @@ class OtherNames:
 
 
 def _swap(holder: Any, key: Any, old: Any, new: Any) -> bool:
-    """Put `new` in a place that holds `old`. False if it does not, or if the holder is of another kind."""
+    """Replace `old` by `new` in a cell, a dict or a list. Returns False for another holder, or if `old` is gone."""
     if type(holder) is types.CellType and holder == types.CellType(old):
         holder.cell_contents = new
     elif (type(holder) is dict and holder.get(key) is old) or (type(holder) is list and _has(holder, key, old)):

@@ -11,7 +11,7 @@ import sys
 import threading
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 from kl_trace._compat.outside_world import CALENDARS, CLOCKS, OPENERS
 from kl_trace._compat.patches import Patches
@@ -21,7 +21,7 @@ CALENDAR_METHODS = frozenset({"now", "today", "utcnow"})
 _thread = threading.local()
 
 
-def _refuse_the_time() -> Any:
+def _refuse_the_time() -> NoReturn:
     raise refusal(
         "depends on the time, and a graph would keep the time at which it was compiled",
         "Read the clock outside forward, and pass what follows from it as a tensor.",
@@ -38,13 +38,15 @@ def _arithmetic(apply: Callable[..., Any]) -> Callable[..., Any]:
 
 def _decision(decide: Callable[..., Any]) -> Callable[..., Any]:
     def method(reading: Reading, *others: Any) -> Any:
-        return _refuse_the_time() if _model_is_asking(sys._getframe(1)) else decide(reading, *others)
+        if _model_is_asking(sys._getframe(1)):
+            _refuse_the_time()
+        return decide(reading, *others)
 
     return method
 
 
 class Reading(float):
-    """A time, or a number that is computed from one. In a trace, nothing may be decided by it."""
+    """A time, or a number that is computed from one. In a trace, the model may print it, but not compare it."""
 
     def __round__(self, digits: Any = None) -> Any:
         return Reading(super().__round__(digits))
@@ -57,7 +59,10 @@ for _name in ("eq", "ne", "lt", "le", "gt", "ge", "bool", "int", "floor", "ceil"
 
 
 def _model_is_asking(frame: types.FrameType) -> bool:
-    """A module that `forward` imports does its work once, and not in each call."""
+    """Whether `frame` runs the model's code in a trace.
+
+    The top level of a module that `forward` imports does not count, since it runs once and not in each call.
+    """
     if not getattr(_thread, "traces", False) or not is_users(frame):
         return False
     return all(outer.f_code.co_name != "<module>" or outer in _thread.outer for outer in user_frames())
@@ -98,19 +103,26 @@ class OutsideWorld:
 
 
 def _wrap(patches: Patches, target: Any, wrapper: Callable[..., Any]) -> None:
-    """A class that is defined meanwhile may keep the function, which must then not become its method."""
+    """As `patches.wrap`, but the patched function is a `staticmethod`.
+
+    A class that is defined during the trace may keep it, as in `clock = time.time`, and it must not become a method.
+    """
     patches.wrap(target, wrapper)
     patches.set(target, staticmethod(getattr(*target)))
 
 
 def _read_clock(original: Callable[..., Any], *args: Any) -> Any:
-    return Reading(original(*args)) if _model_is_asking(sys._getframe(2)) else original(*args)
+    if _model_is_asking(sys._getframe(2)):
+        return Reading(original(*args))
+    return original(*args)
 
 
 def _calendar(count: int) -> Callable[..., Any]:
     def read(original: Callable[..., Any], *args: Any) -> Any:
         is_now = len(args) == count or Reading in map(type, args)
-        return _refuse_the_time() if is_now and _model_is_asking(sys._getframe(2)) else original(*args)
+        if is_now and _model_is_asking(sys._getframe(2)):
+            _refuse_the_time()
+        return original(*args)
 
     return read
 
@@ -130,7 +142,9 @@ def _without_the_present(kind: type) -> type:
 
     def guarded(name: str) -> Any:
         def read(*args: Any, **kwargs: Any) -> Any:
-            return _refuse_the_time() if _model_is_asking(sys._getframe(1)) else getattr(kind, name)(*args, **kwargs)
+            if _model_is_asking(sys._getframe(1)):
+                _refuse_the_time()
+            return getattr(kind, name)(*args, **kwargs)
 
         return staticmethod(read)
 

@@ -1,4 +1,4 @@
-"""`tensor[size - 1]` and `torch.tensor([0, size])`, in which PyTorch would turn a size into a plain number."""
+"""Keeps sizes symbolic in `tensor[size - 1]` and `torch.tensor([0, size])`, where PyTorch would make plain numbers."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from kl_trace._ir.tape import leaves
 
 
 def with_numbers(index: Any) -> Any:
-    """`index`, with the value of each tensor that PyTorch would read: a slice's bound, or an integer with no axes."""
+    """`index`, with `.item()` of each tensor that PyTorch would read: a slice's bound, or an integer with no axes."""
 
     def number(item: Any) -> Any:
         return item.item() if isinstance(item, torch.Tensor) and not item.is_floating_point() else item
@@ -41,11 +41,13 @@ def _width(item: Any) -> int:
     """How many axes of the tensor this part of an index stands for."""
     if isinstance(item, torch.Tensor) and item.dtype in (torch.bool, torch.uint8):
         return item.ndim
-    return 0 if item is None or item is Ellipsis or isinstance(item, bool) else 1
+    if item is None or item is Ellipsis or isinstance(item, bool):
+        return 0
+    return 1
 
 
 def tensor_of_sizes(data: Any, dtype: torch.dtype | None, device: Any) -> torch.Tensor:
-    """`torch.tensor(data)`, for numbers in nested lists of which some follow the sizes."""
+    """`torch.tensor(data)`, for nested lists of numbers of which some are symbolic."""
     if dtype is None:
         dtype = torch.get_default_dtype() if leaves(data, (float, torch.SymFloat)) else torch.int64
     if isinstance(data, (tuple, list)):

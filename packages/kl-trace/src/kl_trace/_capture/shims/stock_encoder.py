@@ -1,6 +1,6 @@
-"""`nn.TransformerEncoder`, which in inference drops the padded positions and gives zeros for them.
+"""Matches the fast path of `nn.TransformerEncoder`, which drops the padded positions and gives zeros for them.
 
-A trace takes its slow path, which computes those positions like any other.
+Eager takes that path in inference. A trace takes the slow path, which computes those positions like any other.
 """
 
 from __future__ import annotations
@@ -30,13 +30,18 @@ def _forward(
     src_key_padding_mask: Tensor | None = None,
     is_causal: bool | None = None,
 ) -> Any:
-    is_fast = torch.backends.mha.get_fastpath_enabled() and getattr(encoder, "use_nested_tensor", False)
-    is_fast = is_fast and src.ndim == 3 and not encoder.layers[0].training and not torch.is_autocast_enabled()
+    is_fast = (
+        torch.backends.mha.get_fastpath_enabled()
+        and getattr(encoder, "use_nested_tensor", False)
+        and src.ndim == 3
+        and not encoder.layers[0].training
+        and not torch.is_autocast_enabled()
+    )
     if not is_fast or mask is not None or src_key_padding_mask is None:
         return original(encoder, src, mask, src_key_padding_mask, is_causal)
     padding = src_key_padding_mask != 0
     dropped = padding.cumsum(1) > 0
-    if getattr(encoder, "mask_check", True):  # It drops nothing unless all padding is at the ends of the rows.
+    if getattr(encoder, "mask_check", True):  # Eager then drops nothing unless all padding is at the ends of the rows.
         dropped = dropped & (dropped == padding).all()
     layers = copy.copy(encoder)
     vars(layers).update(norm=None, use_nested_tensor=False)

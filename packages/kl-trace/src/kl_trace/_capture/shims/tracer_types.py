@@ -1,4 +1,4 @@
-"""Answers the model's own code where it asks for the trace's types by name, or for what only an `int` has."""
+"""Answers the model's code where it names a tracer's type, such as `FakeTensor`, or calls an int's method on a size."""
 
 from __future__ import annotations
 
@@ -21,9 +21,10 @@ _NAMES = frozenset(kind.__name__ for kind in _IN_EAGER)
 
 
 class TracerTypes:
-    """`isinstance(x, FakeTensor)` asks what `torch.compiler.is_compiling()` does, so it gets the same `answers`.
+    """Answers `isinstance(x, FakeTensor)` and `is_fake(x)` in the user's own code.
 
-    Installed packages get the truth: they ask in order to leave out what cannot be traced.
+    Both ask what `torch.compiler.is_compiling()` asks, so they get the same `answers`. Installed packages get the
+    truth: they ask in order to leave out what cannot be traced.
     """
 
     def __init__(self, patches: Patches, answers: Answers) -> None:
@@ -48,8 +49,13 @@ class TracerTypes:
 
     def _isinstance(self, value: Any, kinds: Any) -> bool:
         eager = _IN_EAGER.get(type(value))
-        if eager is None or not isinstance(value, kinds) or issubclass(eager, kinds):
-            return isinstance(value, kinds) or (eager is not None and issubclass(eager, kinds))
+        if eager is None:
+            return isinstance(value, kinds)
+        if not isinstance(value, kinds):
+            return issubclass(eager, kinds)
+        if issubclass(eager, kinds):
+            return True
+        # Only the tracer's type matches, so the code is asking whether it is traced.
         return self._answers.to_own_code()
 
     def _is_fake(self, original: Callable[[Any], bool], value: Any) -> bool:
@@ -59,7 +65,7 @@ class TracerTypes:
 
 
 def _attribute_of_an_int(size: torch.SymInt, name: str) -> Any:
-    """A method that a dynamic size lacks, such as `to_bytes`, takes the size as a plain number."""
+    """An attribute of `int` that a symbolic size lacks, such as `to_bytes`. The size becomes a plain number for it."""
     if name.startswith("_") or not hasattr(int, name) or asker_behind(sys._getframe(1)) is None:
         raise AttributeError(f"'SymInt' object has no attribute {name!r}")
     return getattr(int(size), name)
