@@ -31,7 +31,7 @@ class InterpretedKernel:
         parsed = json.loads(recipe)
         self._kernel = find_function(parsed["kernel"])
         self._arguments = parsed["arguments"]
-        # Like the cubin, it keeps the globals and the helpers that the kernel has now.
+        # All functions are rewritten at once, so that they keep their present globals and helpers, as the cubin does.
         with WORLD:
             for function in dependencies(self._kernel)[1]:
                 if isinstance(function, JITFunction):
@@ -39,6 +39,7 @@ class InterpretedKernel:
 
     @functools.cached_property
     def _rewritten(self) -> dict[Any, Callable[..., Any]]:
+        """The interpreted form of each function. It is made on first use, since a subclass has its own `__init__`."""
         return {}
 
     def _interpreted(self, function: JITCallable) -> Callable[..., Any]:
@@ -59,19 +60,20 @@ class InterpretedKernel:
                 stack.enter_context(sanitizer.sanitizing())
                 for argument in arguments.values():
                     sanitizer.confine(argument, buffers)
-            for _ in interpreter.programs(grid):
-                try:
-                    ctrl_c.letting_through(functools.partial(self._interpreted(self._kernel), **arguments))
-                except sanitizer.Violation as violation:
-                    raise RunError(
-                        f"In the generated kernel {self._kernel.__name__!r}, {violation}.",
-                        "This is a fault in kernel-lens. Please report it with the model.",
-                    ) from None
-                except Exception as error:
-                    raise RunError(
-                        f"Triton's interpreter failed in kernel {self._kernel.__name__!r}: {error!r}.",
-                        "It lacks inline assembly and the rarer libdevice calls. Run such a kernel on a GPU.",
-                    ) from error
+            try:
+                program = functools.partial(self._interpreted(self._kernel), **arguments)
+                for _ in interpreter.programs(grid):
+                    ctrl_c.letting_through(program)
+            except sanitizer.Violation as violation:
+                raise RunError(
+                    f"In the generated kernel {self._kernel.__name__!r}, {violation}.",
+                    "This is a fault in kernel-lens. Please report it with the model.",
+                ) from None
+            except Exception as error:
+                raise RunError(
+                    f"Triton's interpreter failed in kernel {self._kernel.__name__!r}: {error!r}.",
+                    "It lacks inline assembly and the rarer libdevice calls. Run such a kernel on a GPU.",
+                ) from error
 
     def _require(self, holds: bool, name: str, what: str) -> None:
         if not holds:
@@ -85,8 +87,10 @@ class InterpretedKernel:
             return make_tuple(entry, [self._argument(name, item, places) for item in entry["tuple"]])
         if "param" not in entry:
             value = read_constant(entry)
-            declared = self._kernel.params[self._kernel.arg_names.index(name)].is_constexpr
-            return interpreter.scalar(value, "i32") if type(value) is int and value == 1 and not declared else value
+            is_constexpr = self._kernel.params[self._kernel.arg_names.index(name)].is_constexpr
+            if type(value) is int and value == 1 and not is_constexpr:  # Triton has specialised an integer of 1.
+                return interpreter.scalar(value, "i32")
+            return value
         if "block_shape" in entry:
             return self._descriptor(name, entry, places)
         tensor = interpreter.load(places[entry["param"]], entry["type"])
@@ -94,6 +98,7 @@ class InterpretedKernel:
         return tensor
 
     def _descriptor(self, name: str, entry: dict[str, Any], places: Any) -> Any:
+        """Rebuild a tensor descriptor from its parameters: first an address or a tensor map, last shape and strides."""
         first = entry["param"]
         rank = len(entry["block_shape"])
         tail = first + entry["count"] - 2 * rank
