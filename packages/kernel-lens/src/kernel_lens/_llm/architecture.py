@@ -20,7 +20,8 @@ _CACHE_PARAMETERS = ("cache", "cache_params", "past_key_values")  # The name dep
 class Architecture:
     """What a `transformers` model declares about its layers and its call.
 
-    `model` may wrap the `transformers` model, as PEFT does. It is the one that is called.
+    `model` may be a wrapper around the `transformers` model, as PEFT makes. The declarations then come from the inner
+    model, and calls go to the wrapper.
     """
 
     def __init__(self, model: Any) -> None:
@@ -57,6 +58,7 @@ class Architecture:
     def last_logits(
         self, model: Any, ids: torch.Tensor, cache: Any, positions: torch.Tensor | None = None, mask: Any = None
     ) -> torch.Tensor:
+        """Call the model, and return the logits after each row's last token."""
         optional = {"position_ids": positions, "attention_mask": mask, "logits_to_keep": 1}
         options = {name: value for name, value in optional.items() if name in self._parameters}
         with _grouped_experts(self.text_config):
@@ -67,9 +69,10 @@ class Architecture:
 
 @contextlib.contextmanager
 def _grouped_experts(config: Any) -> Iterator[None]:
-    """Left to choose, `transformers` copies an expert's weights for each token of a small call, to save launches.
+    """Have a mixture of experts use `grouped_mm` inside the block, unless the user has chosen an implementation.
 
-    That is for eager's sake. A compiled step is one launch either way, and `grouped_mm` copies nothing.
+    Left to choose, `transformers` copies an expert's weights for each token of a small call, which saves launches in
+    eager. A compiled step is one launch either way, and `grouped_mm` copies nothing.
     """
     if config._experts_implementation != "auto":
         yield
@@ -82,7 +85,10 @@ def _grouped_experts(config: Any) -> Iterator[None]:
 
 
 def is_text_encoder(config: Any) -> bool:
-    """Whether it is a model like BERT, whose tokens see later ones. `AutoModelForCausalLM` loads those too."""
+    """Whether the config is that of a model like BERT, whose tokens see later ones.
+
+    `AutoModelForCausalLM` loads those too.
+    """
     return type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
 
 
@@ -96,6 +102,7 @@ def _sliding_window(config: Any) -> int:
 
 
 def _find_inner(model: Any) -> Any:
+    """The `transformers` model that `model` is or wraps. Any but a causal language model is refused."""
     modules = model.modules() if isinstance(model, torch.nn.Module) else ()
     inner: Any = next((module for module in modules if isinstance(module, PreTrainedModel)), None)
     if inner is not None and inner.config.is_encoder_decoder:

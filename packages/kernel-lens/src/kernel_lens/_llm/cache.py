@@ -11,7 +11,7 @@ from transformers.cache_utils import CacheLayerMixin, LinearAttentionLayer
 from kl_core import TraceError
 
 ATTENTION = ("full_attention", "sliding_attention")
-RECURRENT = ("linear_attention", "conv", "mlp", "moe")  # The last two are places that stay empty.
+RECURRENT = ("linear_attention", "conv", "mlp", "moe")  # The cache's layers for "mlp" and "moe" stay empty.
 STATELESS = "dummy"
 _RECURRENT_STATES = ("conv_states", "recurrent_states")
 _ONE_LENGTH = "it asks its cache for one length, where each row has its own"
@@ -34,12 +34,13 @@ def keys_and_values(layer: Any) -> tuple[torch.Tensor, torch.Tensor]:
 
 @dataclass(frozen=True)
 class CacheSlots:
-    """The slots that a call's tokens go to: a row of the cache for each of its rows, and a position for each token.
+    """Where a call's tokens go in the cache.
 
-    If it `is_leading`, the rows are the first ones in order, and so can be read where they lie.
-
-    Some models, such as GPT-Neo, take the last key that they are given for the newest. For those, `key_order` lists
-    each row's positions, rotated so that the call's last token comes last.
+    - `rows`: the row of the cache for each row of the call.
+    - `positions`: the position of each token.
+    - `is_leading`: whether `rows` is 0, 1, 2 and so on. The cache is then read as a view, with no copy.
+    - `key_order`: each row's positions, rotated so that the call's last token comes last. It is None except for models
+      such as GPT-Neo, which take the last key that they are given for the newest.
     """
 
     rows: torch.Tensor
@@ -74,7 +75,7 @@ class AttentionState(torch.nn.Module):
 class AttentionLayer(CacheLayerMixin):
     """The keys and the values of one attention layer, in buffers of a fixed length.
 
-    It gives the whole length of the cache, and a mask hides what a query must not see.
+    `update` returns the whole length of the cache, and a mask hides what a query must not see.
     """
 
     is_compileable = True
@@ -145,7 +146,8 @@ class RecurrentState(torch.nn.Module):
 class RecurrentLayer(LinearAttentionLayer):
     """The state of one recurrent or convolutional layer.
 
-    It always has a past, so that the model takes one path for every chunk of a prompt.
+    It always tells the model that there is a previous state, so that the model takes the same path for every chunk of a
+    prompt.
     """
 
     def __init__(self, state: RecurrentState, place: CacheSlots) -> None:
@@ -155,7 +157,8 @@ class RecurrentLayer(LinearAttentionLayer):
         self._given = {slot: place.read(state.tensor(*slot)) for slot in state.slots}
         for (kind, index), tensor in self._given.items():
             getattr(self, kind)[index] = tensor
-            getattr(self, f"is_{kind}_initialized")[index] = self.has_previous_state[index] = True
+            getattr(self, f"is_{kind}_initialized")[index] = True
+            self.has_previous_state[index] = True
             if kind == "conv_states":
                 self.conv_kernel_size[index] = tensor.shape[-1]
 
@@ -163,7 +166,7 @@ class RecurrentLayer(LinearAttentionLayer):
         raise refusal(_ONE_LENGTH)
 
     def save(self) -> None:
-        """Writes back what the model has not changed in the state itself."""
+        """Write the new states into the buffers, except those that the model has already updated there in place."""
         for (kind, index), given in self._given.items():
             found = getattr(self, kind)[index]
             if found is not given or not self._place.is_leading:

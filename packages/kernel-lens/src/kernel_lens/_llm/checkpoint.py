@@ -17,7 +17,10 @@ _DTYPES = ("float32", "float16", "bfloat16")
 
 
 def names_checkpoint(source: str) -> bool:
-    """Whether it is a folder or a name on the Hub, and not a factory, or a module whose function was left out."""
+    """Whether `source` is a folder or a name on the Hub.
+
+    It is not if it names a factory, as `model.py:build` does, or a Python module whose function was left out.
+    """
     if not source:
         return False
     if Path(source).is_dir():

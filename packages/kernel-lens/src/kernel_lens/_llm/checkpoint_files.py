@@ -22,9 +22,10 @@ _BINARY_FILES = ("*.safetensors", "pytorch_model*.bin", "adapter_model.bin", "to
 
 
 def find_file(source: str, name: str) -> Path | None:
-    """A file of a folder, or of a repository on the Hub, if that has it."""
+    """The file `name` in a folder or in a repository on the Hub, or None if there is no such file."""
     if Path(source).is_dir():
-        return file if (file := Path(source, name)).exists() or file.is_symlink() else None
+        file = Path(source, name)
+        return file if file.exists() or file.is_symlink() else None
     try:
         found = cached_file(source, name, _raise_exceptions_for_missing_entries=False)
     except (OSError, ValueError) as error:
@@ -48,7 +49,10 @@ def read_json(file: Path) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def loading(source: str, part: str) -> Iterator[None]:
-    """The libraries' own errors seldom say which file they were reading. After one, this looks for a damaged file."""
+    """Turn a library's error inside the block into one that names the damaged file, or else the `part` being loaded.
+
+    The libraries' own errors seldom say which file they were reading, so each file of `source` is checked after one.
+    """
     try:
         yield
     except KernelLensError:

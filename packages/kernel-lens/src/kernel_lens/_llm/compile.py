@@ -1,4 +1,4 @@
-"""`compile_causal_lm`."""
+"""`compile_causal_lm`, the entry point for language models."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from kl_core import Bundle, TraceError, UsageError, sizes_left_out
 if TYPE_CHECKING:
     from kl_llm import LLM
 
-_LEAST_LENGTH = 4  # Any longer prompt then splits into chunks that `prefill` takes.
+_LEAST_LENGTH = 4  # With chunks of at least this, any longer prompt splits into lengths that `prefill` takes.
 
 
 def compile_causal_lm(

@@ -13,7 +13,10 @@ from kl_llm import GENAI, LLM
 
 
 class CompiledLLM(LLM):
-    """A language model that knows its source, and so can compile it in another form. It does not keep it alive."""
+    """A compiled language model that knows its PyTorch model, and so can compile that again in another form.
+
+    The reference is weak, so it does not keep the PyTorch model alive.
+    """
 
     def __init__(self, compiled: LoadedModel, source: Any, tokenizer: Any, compile: Compile) -> None:
         super().__init__(compiled)
@@ -22,7 +25,7 @@ class CompiledLLM(LLM):
         self._compile = compile
 
     def export(self, dir: str | os.PathLike[str], format: str = "bundle", **options: Any) -> Path:
-        """As for any language model. The format "onnxruntime-genai" compiles the PyTorch model again, as one graph."""
+        """Export it as `LLM.export` does. The format "onnxruntime-genai" compiles the model again, as one graph."""
         if format != GENAI:
             return super().export(dir, format, **options)
         if options:

@@ -27,6 +27,8 @@ class Decoder(torch.nn.Module):
     prompt is read alone, and each row of a step has its own position.
 
     With `right_aligned`, attention gets each row's keys with the newest last, at the cost of a copy.
+
+    `seen` marks the tokens that each row has had. It is None unless there is a repetition penalty.
     """
 
     seen: torch.Tensor | None
@@ -65,7 +67,7 @@ class Decoder(torch.nn.Module):
         self.register_buffer("seen", seen if repetition_penalty != 1 else None)
 
     def unmasked_state(self) -> list[torch.Tensor]:
-        """What a row's last prompt would pass on to its next."""
+        """The state that no mask hides. A row's part of it must be cleared, or one prompt would affect the next."""
         found = [tensor for state in self._states if isinstance(state, RecurrentState) for tensor in state.buffers()]
         return found if self.seen is None else [*found, self.seen]
 
@@ -74,7 +76,7 @@ class Decoder(torch.nn.Module):
             tensor.index_fill_(0, row, 0)
 
     def prefill(self, tokens: torch.Tensor, row: torch.Tensor, start: torch.Tensor) -> None:
-        """Reads a chunk of one row's prompt, from the position `start` on."""
+        """Read a chunk of one row's prompt, from the position `start` on."""
         positions = start + torch.arange(tokens.shape[0], device=tokens.device)
         self._run(tokens[None], self._slots(row, positions[None], is_leading=False))
 
@@ -86,21 +88,24 @@ class Decoder(torch.nn.Module):
         seeds: torch.Tensor,
         sampling: torch.Tensor,
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """One step of the first rows. Gives the tokens that `choose` picks, and the model's logits."""
-        scores = logits = self.step(tokens, positions)
+        """Take one step in the first rows. Returns the tokens that `choose` picks, and the model's logits."""
+        logits = self.step(tokens, positions)
         if self.seen is not None:
             wide = logits.float()
             lowered = torch.where(wide < 0, wide * self._penalty, wide / self._penalty)
             scores = torch.where(self.seen[: tokens.shape[0]] != 0, lowered, wide)
         elif logits.dtype == torch.float64:
             scores = logits.float()
-        return choose(scores, tokens, positions, forced, seeds, sampling, self._max_length - 1, self._min_p), logits
+        else:
+            scores = logits
+        chosen = choose(scores, tokens, positions, forced, seeds, sampling, self._max_length - 1, self._min_p)
+        return chosen, logits
 
     def step(self, tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
         return self.extend(tokens[:, None], positions[:, None])
 
     def extend(self, ids: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-        """Reads tokens into the first rows, and gives the logits of each row's next one."""
+        """Read tokens into the first rows, and return the logits of each row's next token."""
         rows = torch.arange(ids.shape[0], device=ids.device)
         return self._run(ids, self._slots(rows, positions, is_leading=True))
 
@@ -123,7 +128,7 @@ class Decoder(torch.nn.Module):
         return logits
 
     def _masks(self, place: CacheSlots) -> Any:
-        """One mask, or one for each type of layer if attention layers differ."""
+        """The attention mask, or None if no layer attends. With several types of attention, a dict by type of layer."""
         architecture = self._architecture
         masks = dict.fromkeys(self._architecture.layer_types)
         queries = place.positions[:, None, :, None]
@@ -140,4 +145,6 @@ class Decoder(torch.nn.Module):
             masks[kind] = mask
         if len(architecture.attention_types) > 1:
             return masks
-        return next((masks[kind] for kind in architecture.attention_types), None)
+        if architecture.attention_types:
+            return masks[architecture.attention_types[0]]
+        return None

@@ -21,11 +21,11 @@ from kernel_lens._llm.tokenizer import chat_template
 from kl_core import FORWARD, GRAPH, Bundle, LoadedModel, Manifest, Method, UsageError, remove_cached, sizes_left_out
 
 Compile = Callable[[torch.nn.Module, Mapping[str, Method], str, str], LoadedModel]
-"""It takes a module, its methods, a name for the cache and a backend."""
+"""A function that compiles. It takes a module, its methods, a name for the cache and a backend."""
 
 _CONFIG_FILE = "genai_config.json"
 _CACHES = {"key": "keys", "value": "values"}
-# They are `kl_ort.DISABLED_OPTIMIZERS`. A test holds that, since this package may not import a backend.
+# A copy of `kl_ort.DISABLED_OPTIMIZERS`, since this package may not import a backend. A test keeps the two equal.
 _DISABLED_OPTIMIZERS = "ConstantFolding;MatMulAddFusion;GemmSumFusion;MatMulScaleFusion;Pad_Fusion;GatherToSliceFusion"
 
 
@@ -70,7 +70,8 @@ def export_for_genai(model: Any, tokenizer: Any, max_length: int, compile: Compi
     step = (probe.vocabulary // 2, typical_position(max_length))
     example = tuple(torch.tensor([[value]], device=architecture.device) for value in step)
     methods = {FORWARD: Method(example, dynamic_shapes=(length, length))}
-    compiled = compile(_OneRow(decoder), methods, f"genai-{uuid.uuid4().hex[:8]}", "onnx")  # A name of no other model.
+    unique_name = f"genai-{uuid.uuid4().hex[:8]}"  # It must not replace another model in the cache.
+    compiled = compile(_OneRow(decoder), methods, unique_name, "onnx")
     try:
         manifest = compiled.bundle.manifest
         _require_servable(manifest)
@@ -124,9 +125,10 @@ def _config(manifest: Manifest, settings: GenerationSettings, vocabulary: int, m
     signature = manifest.signature
     _, heads, _, head_size = (size.integer({}) for size in signature.states[0].shape)
     cuda = {
-        "use_tf32": str(int(manifest.matmul_tf32 and manifest.conv_tf32)),
-        # ONNX Runtime's own operators may take sizes from the host, and it refuses to capture those.
-        "enable_cuda_graph": str(int(bool(manifest.generated))),
+        "use_tf32": "1" if manifest.matmul_tf32 and manifest.conv_tf32 else "0",
+        # Without generated kernels, ONNX Runtime's own operators may take sizes from the host, and it refuses to
+        # capture those.
+        "enable_cuda_graph": "1" if manifest.generated else "0",
     }
     decoder = {
         "filename": GRAPH,

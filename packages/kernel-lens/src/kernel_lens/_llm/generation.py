@@ -21,9 +21,9 @@ _NEUTRAL: dict[str, Any] = {
     "encoder_repetition_penalty": 1,
     "penalty_alpha": 0,
 }
-# Likewise, of those that `generate` uses only when it samples.
+# The same for the settings that `generate` uses only when it samples.
 _NEUTRAL_IN_SAMPLING: dict[str, Any] = {"typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": None}
-_DEFAULT_TOP_K = 50  # That of `generate`.
+_DEFAULT_TOP_K = 50  # The default of `generate`.
 
 
 @dataclass(frozen=True)
@@ -88,6 +88,7 @@ def read_settings(config: Any) -> GenerationSettings:
 
 
 def _in_use(config: Any, neutral_values: dict[str, Any]) -> list[str]:
+    """The names of those settings in `neutral_values` that `config` sets to a value that does something."""
     return [name for name, neutral in neutral_values.items() if getattr(config, name, None) not in (None, neutral)]
 
 

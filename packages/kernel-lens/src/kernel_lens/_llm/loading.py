@@ -20,7 +20,7 @@ _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model"
 def load_checkpoint(source: str, *, liger: bool, dtype: str | None) -> tuple[Any, Any]:
     """The model and the tokenizer in a folder or on the Hub. The tokenizer is None if it has no files.
 
-    An adapter is put on its base model, which also gives the generation config and the tokenizer if it has none.
+    An adapter is put on its base model. If the adapter has no generation config or tokenizer, the base model's is used.
     """
     if Path(source).is_file():
         raise UsageError(f"{source} is a file.", "Name the checkpoint's folder, which has its config.json.")
@@ -32,7 +32,9 @@ def load_checkpoint(source: str, *, liger: bool, dtype: str | None) -> tuple[Any
     if liger:
         _apply_liger(config.model_type)
     model = load_model(base, dtype=dtype or "auto", generation_config=generation_config)
-    return (model if adapter_config is None else add_adapter(model, source)), tokenizer
+    if adapter_config is not None:
+        model = add_adapter(model, source)
+    return model, tokenizer
 
 
 def _base_of(source: str, adapter_config: Path) -> str:

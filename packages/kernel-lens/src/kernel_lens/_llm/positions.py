@@ -36,7 +36,10 @@ def _declared_positions(config: Any) -> int | None:
 
 
 def _rotary_thresholds(config: Any) -> Iterator[int]:
-    """The parameters are one dict, or a dict for each type of layer."""
+    """The lengths past which the model changes its rotary frequencies.
+
+    `rope_parameters` is one dict, or has a dict for each type of layer.
+    """
     declared = getattr(config, "rope_parameters", None) or {}
     for parameters in (declared, *(value for value in declared.values() if isinstance(value, dict))):
         if parameters.get("rope_type") == "longrope":
@@ -75,7 +78,8 @@ def _lookups(operator: Any, args: Any) -> Iterator[tuple[torch.Tensor, int]]:
     elif operator is aten.index.Tensor:
         table, indices_by_axis = args
         for indices, size in zip(indices_by_axis, table.shape, strict=False):
-            if indices is not None and indices.dtype == torch.bool:
+            if indices is None:
+                continue
+            if indices.dtype == torch.bool:
                 return  # A mask may span several axes.
-            if indices is not None:
-                yield indices, size
+            yield indices, size

@@ -1,8 +1,8 @@
-"""Runs a model with its own cache and with the fixed one, at the real length, and holds their logits together.
+"""Runs a model with its own cache and with the fixed one, at the real length, and compares their logits.
 
 Reading `max_length` tokens could take minutes. So the last positions are tried after a made-up past, which both caches
-are given. Its keys and values are zeros, but for a few large values: at the first position, and on both sides of a
-window's edge. The logits then show whether the model sees each of those.
+are given. Its keys and values are zeros, except for a few large values: at the first position, and just inside and just
+outside a sliding window. The logits then show whether the model sees each of those.
 """
 
 from __future__ import annotations
@@ -26,8 +26,10 @@ from kl_trace import running_on
 _EARLY_TOKENS = 5
 _LATE_TOKENS = 3
 _CHUNK = 2
-# Of the logits' spread. The two runs use other kernels, and float32 ones may compute in TF32.
-_WIDE_TOLERANCE, _HALF_TOLERANCE = 0.01, 0.125
+# The allowed difference, as a share of the logits' standard deviation, for dtypes of over 16 bits and for the others.
+# The two runs use different kernels, and float32 ones may compute in TF32.
+_WIDE_TOLERANCE = 0.01
+_HALF_TOLERANCE = 0.125
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,10 @@ class _Trial:
 
 
 class Probe:
-    """A few short runs of a model with its own cache. They give the states' shapes, and logits to hold ours to."""
+    """A few short runs of a model with its own cache.
+
+    They give the shapes of the states, and the logits that the fixed cache must reproduce.
+    """
 
     def __init__(self, model: Any, architecture: Architecture, max_batch: int, max_length: int) -> None:
         self._model = model
@@ -63,7 +68,7 @@ class Probe:
             raise refusal(f"it predicts {self.vocabulary} tokens, and has embeddings for {self._embeddings}")
 
     def decoder(self, repetition_penalty: float = 1.0, min_p: float = 0.0) -> Decoder:
-        """The model with a fixed cache that gives its own logits. If there is none, it is refused."""
+        """The model with a fixed cache that reproduces its logits. If no form of that cache does, it is refused."""
         right_aligned = False
         if differences := self._lasting_differences(right_aligned=False):
             right_aligned = True
@@ -84,7 +89,10 @@ class Probe:
         return self._architecture.last_logits(self._model, tokens[None], cache, positions)[0].float()
 
     def _trials(self, attempt: int) -> list[_Trial]:
-        """A first token attends to one key, so a model that hides some slots of the cache differs most there."""
+        """The runs to compare: at the last positions if the model has attention, at the first few, and of one token.
+
+        A first token attends to a single key, so a model that hides some slots of the cache differs most there.
+        """
         trials = []
         with self._running("its own cache"):
             if self._architecture.attention_types:
@@ -104,7 +112,10 @@ class Probe:
             self._own_logits(self._tokens(1), DynamicCache(config=self._architecture.config), self._max_length - 1)
 
     def _trial_at_the_end(self, tokens: torch.Tensor) -> _Trial:
-        """The model's cache keeps all of the past here, so that its own masks decide what it sees."""
+        """Run `tokens` at the last positions, after a made-up past.
+
+        The model's cache keeps all of that past, even in sliding layers, so that its own masks decide what it sees.
+        """
         start = self._max_length - len(tokens)
         cache = DynamicCache(config=self._architecture.config)
         for index, keys, values in self._made_up_past(start):
@@ -113,9 +124,10 @@ class Probe:
         return _Trial(tokens, start, self._own_logits(tokens, cache, start))
 
     def _made_up_past(self, length: int) -> Iterator[tuple[int, torch.Tensor, torch.Tensor]]:
-        """Each attention layer's index, keys and values.
+        """Each attention layer's index, keys and values, for a past of `length` positions.
 
-        All keys get the same weight. So a value that is scaled by their number counts as much as a whole real past.
+        The keys are zeros, so attention gives them all the same weight. A value that is multiplied by the number of
+        keys then counts as much as a whole real past.
         """
         architecture = self._architecture
         for index, (kind, example) in enumerate(zip(architecture.layer_types, self._example.layers, strict=True)):
@@ -131,7 +143,8 @@ class Probe:
             largest = torch.finfo(values.dtype).max
             for turn, (position, weight) in enumerate(weights.items()):
                 if 0 <= position < length:
-                    direction = real_values[:, :, -1].roll(turn, -1)  # They differ, so none can stand in for another.
+                    # Each value gets a direction of its own, so that none can stand in for another.
+                    direction = real_values[:, :, -1].roll(turn, -1)
                     values[:, :, position] = (direction.double() * weight).clamp(-largest, largest)
             yield index, keys, values
 
@@ -151,7 +164,7 @@ class Probe:
     def _lasting_differences(self, *, right_aligned: bool) -> dict[int, float]:
         """The differences that a second set of tokens shows too.
 
-        Rounding alone can send one token to another expert.
+        One set is not enough, since rounding alone can send a token to another expert.
         """
         first = self._differences(self._trials(attempt=0), right_aligned)
         second = self._differences(self._trials(attempt=1), right_aligned) if first else {}
@@ -171,14 +184,15 @@ class Probe:
                 trials = all_trials[first : first + rows]
                 for trial, logits in zip(trials, self._fixed_logits(decoder, trials), strict=True):
                     # A shift of all logits changes no token. Logits far from 0, as GPT-2's are, are rounded coarsely.
-                    difference, spread = (logits - trial.logits).std(), trial.logits.std()
+                    difference = (logits - trial.logits).std()
+                    spread = trial.logits.std()
                     rounding = torch.finfo(self._architecture.dtype).eps / 2 * trial.logits.abs().mean()
                     if not difference <= tolerance * spread + rounding:
                         differences[trial.last_position] = float(difference / spread)
         return differences
 
     def _fixed_logits(self, decoder: Decoder, trials: Sequence[_Trial]) -> torch.Tensor:
-        """Reads each trial into a row of its own, as the token loop reads prompts."""
+        """The logits of each trial with the fixed cache. Each gets its own row, as a prompt does in the token loop."""
 
         def vector(*values: int) -> torch.Tensor:
             return torch.tensor(values, device=self._architecture.device)

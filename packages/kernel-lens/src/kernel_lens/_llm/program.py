@@ -83,8 +83,12 @@ def _methods(config: Config, device: torch.device) -> dict[str, Method]:
     rows = {0: torch.export.Dim("batch", min=1, max=config.max_batch)} if config.max_batch > 1 else None
     token = config.vocabulary // 2
     position = typical_position(config.max_length)
-    # One row gets the matrix-vector kernels. Its next token is forced, since a near tie may fall either way.
-    step = one(token), one(position), one(token), one(0), torch.tensor([0.0, 0.0, 1.0], device=device)
+    # The example has one row, so that a step gets the matrix-vector kernels. Its next token is forced, since in a
+    # near tie the bundle and eager may choose different ones.
+    forced = one(token)
+    seeds = one(0)
+    greedy = torch.tensor([0.0, 0.0, 1.0], device=device)  # The temperature, top-k and top-p.
+    step = one(token), one(position), forced, seeds, greedy
     methods = {
         "decode": Method(step, dynamic_shapes=(rows, rows, rows, rows, None) if rows else None),
         "prefill": Method((chunk, one(0), one(0)), dynamic_shapes=({0: length}, None, None)),

@@ -196,22 +196,24 @@ def choose(
 ) -> torch.Tensor:
     """Each row's next token, or -1 if its logits are not finite. A `forced` token other than -1 is taken as it is.
 
-    `sampling` has the temperature (0 is greedy), top-k (0 is off) and top-p. It updates `tokens`, `positions` and
-    `forced` for the next step, and keeps them in range however many steps follow.
+    `sampling` has the temperature (0 is greedy), top-k (0 is off) and top-p. The call updates `tokens`, `positions` and
+    `forced` in place for the next step, and keeps them in range however many steps follow.
     """
     logits = logits.contiguous()
     rows, vocabulary = logits.shape
-    parts, rounds = triton.cdiv(vocabulary, _BLOCK), 8 * logits.element_size() // _DIGIT_BITS.value
+    parts = triton.cdiv(vocabulary, _BLOCK)
+    rounds = 8 * logits.element_size() // _DIGIT_BITS.value
     sizes = {"VOCABULARY": vocabulary, "BLOCK": _BLOCK, "PARTS": parts, "ROUNDS": rounds, "num_warps": 8, **_OPTIONS}
-    peaks, scores = (logits.new_empty((rows, parts), dtype=torch.float32) for _ in range(2))
+    peaks = logits.new_empty((rows, parts), dtype=torch.float32)
+    scores = logits.new_empty((rows, parts), dtype=torch.float32)
     winners = logits.new_empty((rows, parts), dtype=torch.int32)
     tallies = logits.new_empty((rows, 2, rounds, _DIGITS.value), dtype=torch.int64)
     chosen = torch.empty_like(tokens)
     sample_peaks[parts, rows](logits, peaks, tallies, **sizes)
-    for search in range(2):
+    for search in range(2):  # Top-k, and then top-p.
         for turn in range(rounds):
             sample_tally[parts, rows](logits, peaks, tallies, sampling, search, turn, **sizes)
-    if min_p:  # It follows top-p, whose tallies count the tokens that it drops.
+    if min_p:  # Min-p comes after top-p, whose tallies must still count the tokens that min-p drops.
         kept = torch.empty_like(logits)
         sample_min_p[parts, rows](logits, peaks, sampling, kept, math.log(min_p), vocabulary, _BLOCK, parts, **_OPTIONS)
         logits = kept

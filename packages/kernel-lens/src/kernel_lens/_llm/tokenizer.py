@@ -1,4 +1,4 @@
-"""Takes from a `transformers` tokenizer what a host needs that has only the package `tokenizers`."""
+"""Extracts from a `transformers` tokenizer what a serving host needs, which has only the package `tokenizers`."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def chat_template(tokenizer: Any) -> str | None:
 
 
 def chat_settings(tokenizer: Any) -> dict[str, Any]:
-    """The fields of `kl_llm.Config` that it gives."""
+    """The fields of `kl_llm.Config` that come from the tokenizer."""
     return {
         "chat_template": chat_template(tokenizer),
         "special_tokens": {name: text for name, text in tokenizer.special_tokens_map.items() if isinstance(text, str)},

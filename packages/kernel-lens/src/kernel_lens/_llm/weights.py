@@ -1,4 +1,7 @@
-"""Loads a checkpoint's weights whole. `transformers` and PEFT leave those that do not match random, and only warn."""
+"""Loads a checkpoint's weights, and refuses one whose weights do not match its model.
+
+`transformers` and PEFT would leave such weights random, and only warn.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +26,7 @@ def load_model(source: str, **options: Any) -> Any:
     """The causal model of a checkpoint. `options` are those of `from_pretrained`."""
     options |= {"trust_remote_code": False, "use_kernels": False}  # Either would run code from the Hub.
     options |= {"output_loading_info": True, "ignore_mismatched_sizes": True}
-    load: Any = AutoModelForCausalLM.from_pretrained  # Its annotations do not have the report.
+    load: Any = AutoModelForCausalLM.from_pretrained  # Its annotations leave out the report that it also returns.
     with loading(source, "weights"):
         model, report = load(source, **options)
         if any(re.search(_WRAPPERS, name) for name in report["unexpected_keys"]):
