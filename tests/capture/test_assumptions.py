@@ -150,6 +150,8 @@ CAN_TELL = {
     "of a result": lambda x: x + 1 if (x * 2).relu().is_contiguous() else x - 1,
     "stride as a value": lambda x: x * x.stride(0),
     "stride in a test": lambda x: x + 1 if x.stride(0) == 1 else x - 1,
+    "stride as a divisor": lambda x: x + 1 if 6 % x.stride(0) else x - 1,
+    "stride in a shift": lambda x: x + 1 if (1 << x.stride(0)) > 8 else x - 1,
     "strides in a test": lambda x: x + 1 if x.stride() == (4, 1) else x - 1,
     "after an assert": lambda x: asserting(x) * x.stride(0),
     "argument of a kernel": lambda x: scaled(x, 2.0 if x.is_contiguous() else 3.0),

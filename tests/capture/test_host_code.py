@@ -376,3 +376,22 @@ def squash(x, out, n, factor, BLOCK: tl.constexpr):
 @both_backends
 def test_libdevice(backend):
     check_rows(lambda x: scaled(x, kernel=squash), lambda x: x.tanh() ** 2, backend, rows=(80,))
+
+
+@both_backends
+@pytest.mark.parametrize("key", ["CUDA", "CompositeExplicitAutograd", "CompositeImplicitAutograd"])
+def test_an_operator_that_a_library_implements_in_python(key, backend):
+    library = torch.library.Library("host_code", "FRAGMENT")
+    try:
+        library.define("shifted(Tensor x, SymInt by, *, float factor) -> Tensor")
+        library.impl("shifted", lambda x, by, *, factor: scaled(x, factor) + by, key)
+        x = torch.randn(5, 4)
+
+        def forward(x):
+            return torch.ops.host_code.shifted(x, x.shape[0], factor=3.0)
+
+        compiled = compile_function(forward, [x], backend, dynamic_shapes=ROWS)
+        assert len(compiled.kernels) == 1
+        assert_matches(compiled(x[:3].to(device_of(backend))).cpu(), x[:3] * 3 + 3)
+    finally:
+        library._destroy()

@@ -201,6 +201,7 @@ def test_a_file_may_be_read_but_not_written_too(tmp_path):
 
 CLOCKS = {
     "deadline": lambda: time.time() > 4e9,
+    "minutes": lambda: divmod(time.time(), 60)[0] > 0,
     "imported": lambda: (monotonic() - 5) / 60 < 0,
     "rounded": lambda: int(time.time_ns() // 10**15),
     "hour": lambda: time.localtime().tm_hour < 12,

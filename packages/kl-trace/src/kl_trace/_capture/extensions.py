@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from kl_core import TraceError
-from kl_trace._compat.torch_api import OpOverload
+from kl_trace._compat.torch_api import OWN_NAMESPACE, OpOverload
 from kl_trace._example.origin import refusal
-from kl_trace._ir.operators import OWN_NAMESPACE
 
 
 def is_extension(func: OpOverload) -> bool:

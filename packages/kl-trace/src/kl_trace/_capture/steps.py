@@ -50,7 +50,7 @@ def _fake_arguments(recorder: Recorder, event: Operation, storages: Sequence[Sto
     """The event's positional and keyword arguments, as fake tensors and symbolic numbers."""
     env = recorder.env
     assumed = dict(env.assumed)
-    memory = []
+    memory: list[torch.Tensor] = []
 
     def fake(leaf: Ref | Scalar) -> Any:
         if isinstance(leaf, Scalar):

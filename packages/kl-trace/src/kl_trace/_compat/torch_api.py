@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -30,6 +31,9 @@ __all__ = [
     "tree_leaves",
 ]
 
+OWN_NAMESPACE = "kernel_lens"
+"""Where the operators that kernel-lens defines are, under `torch.ops`."""
+
 with TORCH.required():
     from torch._decomp import decomposition_table
     from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
@@ -52,6 +56,7 @@ with TORCH.required():
     """Queues a kernel that spins for so many cycles."""
 
     _DispatchKey = torch._C.DispatchKey
+    _NO_KEYS = torch._C.DispatchKeySet(_DispatchKey.Undefined)
     _resolve_overload = torch._C._jit_resolve_packet
     _python_kernels = torch.library._impls
     _CPU_LIBRARIES = (
@@ -60,7 +65,7 @@ with TORCH.required():
     )
     # The functions below read these from their arguments.
     _add = torch.ops.aten.add
-    _ = _add._qualified_op_name, _add.Tensor._schema, _add.Tensor._name, _add.Tensor._op_dk
+    _ = _add._qualified_op_name, _add.Tensor._schema, _add.Tensor._name
     _ = torch.UntypedStorage._cdata
 
 
@@ -115,13 +120,14 @@ def python_kernel(func: Any, args: Any, kwargs: Any) -> Callable[..., Any] | Non
         names = func.overloads()
         which = names[0] if len(names) == 1 else _resolve_overload(func._qualified_op_name, *args, **kwargs)
         func = getattr(func, which)
-    if not isinstance(func, OpOverload) or func.namespace in ("aten", "prims", "prim", "profiler"):
+    if not isinstance(func, OpOverload) or func.namespace in ("aten", "prims", "prim", "profiler", OWN_NAMESPACE):
         return None
     if (definition := OPDEFS.get(func._name)) is not None:
         return definition._backend_fns.get("cuda") or definition._backend_fns.get(None)  # type: ignore[no-any-return]
     for key in ("CUDA", "CompositeExplicitAutograd", "CompositeImplicitAutograd"):
         if f"{func._name.replace('::', '/')}/{key}" in _python_kernels:
-            return lambda *a, **k: func._op_dk(getattr(_DispatchKey, key), *a, **k)
+            kernel = torch.library.get_kernel(func, "CUDA")  # A GPU runs the first of these that the operator has.
+            return functools.partial(kernel.call_boxed, _NO_KEYS)
     return None
 
 

@@ -11,21 +11,22 @@ import collections
 import enum
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 
-from kl_trace._compat.torch_api import OpOverload
+from kl_trace._compat.torch_api import OWN_NAMESPACE, OpOverload
 from kl_trace._ir.tape import Operation, Ref, Scalar, leaves
 from kl_trace._sizes.symbols import Size
-
-OWN_NAMESPACE = "kernel_lens"
 
 Arguments = Mapping[str, Any]
 """All arguments of one call of an operator, by name."""
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-_Decorator = Callable[[_Function], _Function]
+
+
+class _Decorator(Protocol):
+    def __call__(self, function: _Function, /) -> _Function: ...
 
 
 @dataclass(frozen=True)
@@ -161,7 +162,7 @@ def _entries(operators: tuple[Any, ...]) -> Iterator[Operator]:
                 yield about(getattr(packet, name))
 
 
-def _setting(name: str, operators: tuple[Any, ...]) -> _Decorator[Any]:
+def _setting(name: str, operators: tuple[Any, ...]) -> _Decorator:
     def register(function: _Function) -> _Function:
         for entry in _entries(operators):
             setattr(entry, name, function)
@@ -170,7 +171,7 @@ def _setting(name: str, operators: tuple[Any, ...]) -> _Decorator[Any]:
     return register
 
 
-def demands(*operators: Any) -> _Decorator[_Function]:
+def demands(*operators: Any) -> _Decorator:
     """Register what the real kernels demand of sizes, where the fake ones do not check it.
 
     The function takes the `Arguments`, and raises PyTorch's kind of error. What it asks about a dynamic size becomes a
@@ -179,12 +180,12 @@ def demands(*operators: Any) -> _Decorator[_Function]:
     return _setting("demands", operators)
 
 
-def indices(*operators: Any) -> _Decorator[_Function]:
+def indices(*operators: Any) -> _Decorator:
     """Register a function from the `Arguments` to an `IndexUse` for each that holds indices. A run checks those."""
     return _setting("indices", operators)
 
 
-def rejects(*operators: Any) -> _Decorator[_Function]:
+def rejects(*operators: Any) -> _Decorator:
     """Register a function that says which values among real `Arguments` PyTorch rejects, other than indices.
 
     On a GPU such a value ends the CUDA context, so no eager run on made-up inputs may pass it.
@@ -192,7 +193,7 @@ def rejects(*operators: Any) -> _Decorator[_Function]:
     return _setting("rejects", operators)
 
 
-def traced_as(*operators: Any) -> _Decorator[_Function]:
+def traced_as(*operators: Any) -> _Decorator:
     """Register what capture runs in place of an operator that fake tensors get wrong.
 
     The function takes the operator's arguments. It may give `NotImplemented`, to have a call recorded as it is.
@@ -200,7 +201,7 @@ def traced_as(*operators: Any) -> _Decorator[_Function]:
     return _setting("traced_as", operators)
 
 
-def traces_function(*names: str) -> _Decorator[_Function]:
+def traces_function(*names: str) -> _Decorator:
     """Like `traced_as`, for a function that PyTorch takes apart before capture sees an operator.
 
     The decorated function takes PyTorch's own, and then its arguments.
@@ -213,7 +214,7 @@ def traces_function(*names: str) -> _Decorator[_Function]:
     return register
 
 
-def on_complex(*operators: Any) -> _Decorator[_Function]:
+def on_complex(*operators: Any) -> _Decorator:
     """Register an operator's form on complex tensors, in terms of their parts.
 
     The function takes the result's dtype and then the arguments. It gives the result's two parts, or one real tensor.
@@ -226,7 +227,7 @@ def generating(call: Call, goal: Goal) -> bool:
     return goal.generates
 
 
-def rewrites(*operators: Any, when: Callable[[Call, Goal], bool] = lambda call, goal: True) -> _Decorator[_Function]:
+def rewrites(*operators: Any, when: Callable[[Call, Goal], bool] = lambda call, goal: True) -> _Decorator:
     """Register the `steps` of a `Decomposition`. They take the overload first, and may call it with other arguments."""
 
     def register(steps: _Function) -> _Function:
@@ -237,7 +238,7 @@ def rewrites(*operators: Any, when: Callable[[Call, Goal], bool] = lambda call, 
     return register
 
 
-def decomposes(*operators: Any, when: Callable[[Call, Goal], bool] = lambda call, goal: True) -> _Decorator[_Function]:
+def decomposes(*operators: Any, when: Callable[[Call, Goal], bool] = lambda call, goal: True) -> _Decorator:
     """Like `rewrites`, for a function that takes only the operator's arguments."""
 
     def register(steps: _Function) -> _Function:
@@ -262,7 +263,7 @@ def when_empty(behaviour: WhenEmpty, *operators: Any) -> None:
         entry.when_empty = behaviour
 
 
-def rule(*operators: Any) -> _Decorator[_Function]:
+def rule(*operators: Any) -> _Decorator:
     """Register how the generator computes an operator.
 
     The function takes the `LoopProgram`, the operator's first result, and all its arguments in order, with views for
@@ -271,7 +272,7 @@ def rule(*operators: Any) -> _Decorator[_Function]:
     return _setting("rule", operators)
 
 
-def works_in_place(*operators: Any) -> _Decorator[_Function]:
+def works_in_place(*operators: Any) -> _Decorator:
     """Register a function that says whether the rule can write an event's result over its first argument."""
     return _setting("works_in_place", operators)
 

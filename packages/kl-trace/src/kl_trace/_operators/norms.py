@@ -133,7 +133,7 @@ def _batch_norm(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     named = named_arguments(op, args, kwargs)
     x, weight, bias = named["input"], named["weight"], named["bias"]
     running_mean, running_var = named.get("running_mean"), named.get("running_var")
-    eps = named.get("eps", named.get("epsilon"))
+    eps = named["eps"] if "eps" in named else named["epsilon"]
     training = named.get("training", False)
     steps = decomposition_table[aten.native_batch_norm.default]
     result, mean, spread = steps(x, weight, bias, running_mean, running_var, training, 0.0, eps)

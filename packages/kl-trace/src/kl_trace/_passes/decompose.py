@@ -17,10 +17,10 @@ from kl_core import TraceError
 from kl_trace._capture.extensions import extension_refusal, is_extension
 from kl_trace._capture.steps import record_steps
 from kl_trace._capture.storages import REWRITE
-from kl_trace._compat.torch_api import OpOverload, decomposition_table
+from kl_trace._compat.torch_api import OWN_NAMESPACE, OpOverload, decomposition_table
 from kl_trace._example.origin import pinned_origin, refusal
 from kl_trace._ir.cuts import Unread
-from kl_trace._ir.operators import OWN_NAMESPACE, Call, Goal, about
+from kl_trace._ir.operators import Call, Goal, about
 from kl_trace._ir.tape import Event, Operation, Ref, Storage, Tape, reads, renamed, writes
 from kl_trace._passes.empty_sizes import guard_empty_sizes
 from kl_trace._sizes.shape_env import Guard, SizeEnv

@@ -106,7 +106,10 @@ def write(value: Any, items: Items) -> None:
     if isinstance(value, CONTAINERS) or value is os.environ:
         _write_container(value, items)
     elif isinstance(value, types.CellType):
-        value.cell_contents = items[0][1] if items else None
+        if items:
+            value.cell_contents = items[0][1]
+        else:
+            del value.cell_contents
     elif isinstance(value, np.ndarray):
         _write_array(value, items)
     elif isinstance(value, _FIXED_BUFFERS):

@@ -39,12 +39,18 @@ class Contrary:
         self.askers = frozenset()
 
 
-def _arithmetic(apply: Callable[[Any, Any], Any]) -> Callable[[WrongNumber, Any], Any]:
-    def method(number: WrongNumber, other: Any) -> Any:
-        if type(other) not in (int, bool, WrongNumber):
+def _arithmetic(name: str) -> Callable[..., Any]:
+    """The method `name` of `int`, applied to the wrong numbers and to the true ones."""
+    apply = getattr(int, name)
+
+    def method(number: WrongNumber, *others: Any) -> Any:
+        if any(type(other) not in (int, bool, WrongNumber) for other in others):
             return NotImplemented
-        truth = apply(number.truth, getattr(other, "truth", other))
-        return WrongNumber(apply(int(number), int(other)), truth, number.contrary)
+        truth = apply(number.truth, *(getattr(other, "truth", other) for other in others))
+        wrong = apply(int(number), *map(int, others))
+        if isinstance(wrong, tuple):  # From `divmod`.
+            return tuple(WrongNumber(*pair, number.contrary) for pair in zip(wrong, truth, strict=True))
+        return WrongNumber(wrong, truth, number.contrary) if isinstance(wrong, int) else wrong
 
     return method
 
@@ -72,12 +78,6 @@ class WrongNumber(int):
         number.contrary = contrary
         return number
 
-    __add__ = __radd__ = _arithmetic(operator.add)
-    __mul__ = __rmul__ = _arithmetic(operator.mul)
-    __and__ = __rand__ = _arithmetic(operator.and_)
-    __sub__ = _arithmetic(operator.sub)
-    __floordiv__ = _arithmetic(operator.floordiv)
-    __mod__ = _arithmetic(operator.mod)
     __eq__ = _test(operator.eq)
     __ne__ = _test(operator.ne)
     __lt__ = _test(operator.lt)
@@ -86,3 +86,10 @@ class WrongNumber(int):
     __ge__ = _test(operator.ge)
     __bool__ = _test(operator.ne)
     __hash__ = int.__hash__
+
+
+for _name in ("add", "sub", "mul", "floordiv", "mod", "divmod", "pow", "and", "or", "xor", "lshift", "rshift"):
+    for _method in (f"__{_name}__", f"__r{_name}__"):
+        setattr(WrongNumber, _method, _arithmetic(_method))
+for _method in ("__neg__", "__pos__", "__abs__", "__invert__", "bit_length", "bit_count"):
+    setattr(WrongNumber, _method, _arithmetic(_method))

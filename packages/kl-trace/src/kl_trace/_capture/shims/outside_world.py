@@ -31,6 +31,8 @@ def _refuse_the_time() -> NoReturn:
 def _arithmetic(apply: Callable[..., Any]) -> Callable[..., Any]:
     def method(reading: Reading, *others: Any) -> Any:
         result = apply(reading, *others)
+        if isinstance(result, tuple):  # From `divmod`.
+            return tuple(map(Reading, result))
         return Reading(result) if type(result) is float else result
 
     return method
@@ -52,7 +54,8 @@ class Reading(float):
         return Reading(super().__round__(digits))
 
 
-for _name in ("add", "radd", "sub", "rsub", "mul", "rmul", "truediv", "rtruediv", "floordiv", "mod", "neg", "abs"):
+_BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "divmod", "pow")
+for _name in (*_BINARY, *(f"r{name}" for name in _BINARY), "neg", "pos", "abs"):
     setattr(Reading, f"__{_name}__", _arithmetic(getattr(float, f"__{_name}__")))
 for _name in ("eq", "ne", "lt", "le", "gt", "ge", "bool", "int", "floor", "ceil", "trunc"):
     setattr(Reading, f"__{_name}__", _decision(getattr(float, f"__{_name}__")))
