@@ -82,7 +82,7 @@ def _writing_outputs(tape: Tape, event: Operation, results: Sequence[Ref | None]
     for output, result in zip(event.outputs, results, strict=True):
         if output is None:
             continue
-        if result is None or 0 in output.sizes:  # Such as a workspace, whose contents nobody may count on.
+        if result is None or (0 in output.sizes and 0 not in result.sizes):  # A workspace, or an unused result.
             tape.storages[output.storage] = replace(tape.storages[output.storage], kind="empty")
             continue
         described = tape.storages[result.storage]

@@ -15,7 +15,6 @@ from torch import Tensor
 
 from kl_trace._compat.torch_api import OpOverload, real_tensors, schema_of
 from kl_trace._ir.operators import Call, Goal, rewrites
-from kl_trace._ir.tape import Scalar, leaves
 from kl_trace._sizes.symbols import SYMBOLIC
 
 aten = torch.ops.aten
@@ -46,12 +45,11 @@ _UNROUNDED_ON_GPU = {
 }
 
 
-def _has_halves_and_scalars(call: Call, goal: Goal) -> bool:
-    has_scalar = bool(leaves(call.named, (int, float, Scalar))) or any(not ref.sizes for ref in call.operands)
-    return has_scalar and any(ref.dtype in _HALVES for ref in call.operands)
+def _has_halves(call: Call, goal: Goal) -> bool:
+    return any(ref.dtype in _HALVES for ref in call.operands)
 
 
-@rewrites(*_OPERATORS, when=_has_halves_and_scalars)
+@rewrites(*_OPERATORS, when=_has_halves)
 def _with_rounded_scalars(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     """The result of `op` on the scalars that eager's kernel sees, or `NotImplemented` if they are those already."""
     names = [argument.name for argument in schema_of(op).arguments]

@@ -21,7 +21,7 @@ from kl_trace._compat.torch_api import OWN_NAMESPACE, OpOverload, decomposition_
 from kl_trace._example.origin import pinned_origin, refusal
 from kl_trace._ir.cuts import Unread
 from kl_trace._ir.operators import Call, Goal, about
-from kl_trace._ir.tape import Event, Operation, Ref, Storage, Tape, reads, renamed, writes
+from kl_trace._ir.tape import Event, Operation, Ref, Storage, Tape, is_assertion, reads, renamed, writes
 from kl_trace._passes.empty_sizes import guard_empty_sizes
 from kl_trace._sizes.shape_env import Guard, SizeEnv
 
@@ -92,6 +92,8 @@ class _Decomposer:
 
     def steps_of(self, event: Operation, storages: Sequence[Storage]) -> Tape | None:
         """The tape of the events that replace `event`, or None if it stays. Its first storages are `_touched`."""
+        if is_assertion(event):
+            return None
         op = event.op
         candidates = self._candidates(event, self._goal)
         steps = None
