@@ -34,7 +34,7 @@ ON_CURRENT = [
     "tests/project/test_layout.py::test_the_installed_versions_are_tested",
     "tests/language_models/test_language_models.py::test_an_architecture_generates_alike_before_it_is_compiled",
     *(f"tests/language_models/test_{name}.py" for name in ("cache_probe", "checkpoints", "generation_config")),
-    *(f"tests/operators/test_{name}.py" for name in ("modules", "optimize")),
+    *("tests/operators/test_modules.py", "tests/generate/test_optimize.py"),
     *(f"packages/kl-trace/tests/test_{name}.py" for name in ("graph", "index", "passes")),
 ]
 ON_BOTH_BINDINGS = ["packages/kl-core/tests/test_cuda_runner.py"]
@@ -141,7 +141,7 @@ def tests(session):
         return
     session.run(python, *PYTEST, *PARALLEL, *session.posargs)
     session.run(python, *PYTEST, *ON_BOTH_BINDINGS, env=with_cuda_12(session))
-    more = ["packages/kl-trace/tests", "tests/operators", "--slow"] if everything else []
+    more = ["packages/kl-trace/tests", "tests/generate", "tests/operators", "--slow"] if everything else []
     session.run(current_environment(session), *PYTEST, *PARALLEL, *ON_CURRENT, *more)
 
 
