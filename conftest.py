@@ -83,3 +83,10 @@ def empty_cache(tmp_path, monkeypatch):
     """A cache of this test's own, which does not exist yet."""
     monkeypatch.setenv("KERNEL_LENS_CACHE_DIR", str(tmp_path / "cache"))
     return tmp_path / "cache"
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    """A test draws the same numbers, whichever tests its process has run before."""
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(0)

@@ -26,6 +26,8 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 class _Decorator(Protocol):
+    """Registers a function, and gives it back."""
+
     def __call__(self, function: _Function, /) -> _Function: ...
 
 
@@ -117,7 +119,7 @@ class WhenEmpty(enum.Enum):
 
 
 @dataclass
-class Operator:
+class OperatorFacts:
     """What is known about one overload. Each field is described at the decorator or the function that sets it."""
 
     # For capture and for eager runs.
@@ -136,12 +138,12 @@ class Operator:
     onnx_faults: list[OnnxFault] = field(default_factory=list)
 
 
-_OPERATORS: dict[OpOverload, Operator] = collections.defaultdict(Operator)
+_OPERATORS: dict[OpOverload, OperatorFacts] = collections.defaultdict(OperatorFacts)
 _FUNCTIONS: dict[str, Callable[..., Any]] = {}
 _LIBRARY = torch.library.Library(OWN_NAMESPACE, "FRAGMENT")
 
 
-def about(op: OpOverload) -> Operator:
+def about(op: OpOverload) -> OperatorFacts:
     """What is known about an overload. For one that no family names, that is nothing."""
     return _OPERATORS[op]
 
@@ -151,7 +153,7 @@ def function_form(name: str) -> Callable[..., Any] | None:
     return _FUNCTIONS.get(name)
 
 
-def _entries(operators: tuple[Any, ...]) -> Iterator[Operator]:
+def _entries(operators: tuple[Any, ...]) -> Iterator[OperatorFacts]:
     for operator in operators:
         if isinstance(operator, OpOverload):
             yield about(operator)
