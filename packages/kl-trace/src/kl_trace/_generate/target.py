@@ -29,6 +29,7 @@ class Target:
         limit: Gives up the sizes at which a test is false, in the name of a user's line.
         overlap: Whether a launch may start before the previous one has finished.
         conv_tf32: Whether float32 convolutions may round their operands to TF32.
+        matmul_tf32: Whether float32 matmuls may.
     """
 
     archs: Sequence[Arch]
@@ -40,6 +41,7 @@ class Target:
     limit: Callable[[Expr, str], None]
     overlap: bool
     conv_tf32: bool
+    matmul_tf32: bool
     _points: dict[tuple[Expr, Size, int], dict[str, int] | None] = field(default_factory=dict, init=False)
     _verdicts: dict[tuple[Expr, Expr], bool] = field(default_factory=dict, init=False)
 

@@ -98,7 +98,7 @@ class Tuner:
                 theirs = times["library"] + _LAUNCH_US * len(kernel.parts) + self._epilogue_us(kernel)
                 slower = theirs < min((time for name, time in times.items() if name != "library"), default=math.inf)
             else:
-                slower = kernel in bare or (self._rows(kernel) > FEW_ROWS and not self._epilogue_us(kernel))
+                slower = kernel in bare or (self._rows(kernel) > FEW_ROWS and self._gains_nothing(kernel))
             if slower:
                 left |= {product.position for product in _products(kernel)}
         return left
@@ -130,7 +130,11 @@ class Tuner:
 
     def _is_bare(self, kernel: GeneratedKernel) -> bool:
         """Whether the kernel is one large product with nothing fused, which the library runs as fast."""
-        return len(kernel.parts) == 1 and self._rows(kernel) > _LIBRARY_ROWS and not self._epilogue_us(kernel)
+        return len(kernel.parts) == 1 and self._rows(kernel) > _LIBRARY_ROWS and self._gains_nothing(kernel)
+
+    def _gains_nothing(self, kernel: GeneratedKernel) -> bool:
+        """Whether the library would do the same. It fuses nothing, and has no tensor cores for exact float32."""
+        return _products(kernel)[0].tiles[0].dtype != torch.float32 and not self._epilogue_us(kernel)
 
     def _epilogue_us(self, kernel: GeneratedKernel) -> float:
         """What the work on the products would take if it were not fused with them."""

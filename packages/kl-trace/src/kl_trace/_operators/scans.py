@@ -12,7 +12,7 @@ from kl_trace._generate.casts import convert
 from kl_trace._generate.index import Index, flatten, loops, of, unflatten
 from kl_trace._generate.ops import Fold
 from kl_trace._generate.program import IndexedView, Indices, LoopProgram
-from kl_trace._generate.templates.rowwise import Scan
+from kl_trace._generate.templates.scan import Scan
 from kl_trace._generate.values import TemplateResult, Value, constant, index_value, where
 from kl_trace._ir.operators import WhenEmpty, onnx_fault, rule, when_empty
 from kl_trace._ir.tape import Ref

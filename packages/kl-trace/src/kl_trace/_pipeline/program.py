@@ -251,7 +251,7 @@ def _finish(job: _GraphJob, method: str, settings: Settings) -> Traced:
         generated=tuple(generated.values()),
         index_checks=made.index_checks,
         archs=tuple(one.name for one in archs),
-        matmul_tf32=_uses_tf32(torch.backends.cuda.matmul, torch.backends.cuda.matmul),
+        matmul_tf32=_matmul_tf32(),
         conv_tf32=_conv_tf32(),
         producer=producer,
         method=method,
@@ -377,7 +377,12 @@ def _target(tracer: Tracer, plan: LaunchPlan) -> Target:
         limit=coverage.limit,
         overlap=overlap_is_on() and all(arch.number >= 90 for arch in archs),
         conv_tf32=device.type == "cuda" and _conv_tf32(),
+        matmul_tf32=device.type == "cuda" and _matmul_tf32(),
     )
+
+
+def _matmul_tf32() -> bool:
+    return _uses_tf32(torch.backends.cuda.matmul, torch.backends.cuda.matmul)
 
 
 def _conv_tf32() -> bool:

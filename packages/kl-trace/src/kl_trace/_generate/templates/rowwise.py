@@ -18,7 +18,7 @@ from kl_trace._generate.rewrite import find, walk
 from kl_trace._generate.stores import Store
 from kl_trace._generate.target import Target
 from kl_trace._generate.templates.base import Part, Point, Template, TileConfig
-from kl_trace._generate.values import Reduce, Value, lowest, neutral
+from kl_trace._generate.values import Reduce, neutral
 from kl_trace._generate.writer import Writer, arithmetic, type_name
 from kl_trace._sizes.arithmetic import ceil_div, known_factor, next_power_of_2, power_of_2_factor, volume
 from kl_trace._sizes.symbols import Size
@@ -34,16 +34,9 @@ _FOLDS = {
     Fold.MAX: "tl.max({}, 1, keep_dims=True)",
     Fold.MIN: "tl.min({}, 1, keep_dims=True)",
 }
-# For each scan, the value that it starts from, and how it scans one block.
-_SCANS = {
-    Fold.SUM: ("0", "tl.cumsum({}, 1)"),
-    Fold.PROD: ("1", "tl.cumprod({}, 1)"),
-    Fold.LOGSUMEXP: ('float("-inf")', "tl.associative_scan({}, 1, log_add_exp)"),
-    Fold.MAX: ("{least}", "tl.associative_scan({}, 1, greater)"),
-}
 
 
-def _combined(fold: Fold, total: str, term: str, dtype: torch.dtype) -> str:
+def combined(fold: Fold, total: str, term: str, dtype: torch.dtype) -> str:
     """The source of one step of a fold."""
     if fold is Fold.SUM:
         return arithmetic(Op.ADD, total, term, dtype)
@@ -161,7 +154,7 @@ class Reduction(Template):
             if along is None or not blocks[along].looped:
                 resident_stores += some
                 continue
-            with w.scope(_loop(w, along, blocks[along].size)):
+            with w.scope(column_loop(w, along, blocks[along].size)):
                 w.bind_block(along, "start", blocks[along].size, "column", across=True)
                 w.store(some)
         w.store(resident_stores)
@@ -205,7 +198,8 @@ def _next_together(reductions: Sequence[Reduce]) -> list[Reduce]:
     return [each for each in ready if each.column is ready[0].column]
 
 
-def _loop(w: Writer, column: Var, block: int) -> str:
+def column_loop(w: Writer, column: Var, block: int) -> str:
+    """The header of a loop over the blocks of `column`. Each begins at `start`."""
     return f"for start in range(0, {w.size(column.size)}, {block}):"
 
 
@@ -226,50 +220,11 @@ def _reduce(w: Writer, reductions: Sequence[Reduce], row: Var, rows: int, block:
         for name, each in zip(partial, reductions, strict=True):
             first = w.value(neutral(each.fold, each.dtype))
             w.line(f"{name} = tl.broadcast_to({first}, ({rows if row in each.free else 1}, {block}))")
-        with w.scope(_loop(w, column, block)):
+        with w.scope(column_loop(w, column, block)):
             w.bind_block(column, "start", block, "column", across=True)
             for name, each in zip(partial, reductions, strict=True):
-                w.line(f"{name} = {_combined(each.fold, name, lanes(each), each.dtype)}")
+                w.line(f"{name} = {combined(each.fold, name, lanes(each), each.dtype)}")
     else:
         partial = [lanes(each) for each in reductions]
     for name, each in zip(partial, reductions, strict=True):
         w.define(each, w.let(_FOLDS[each.fold].format(name), each.fold))
-
-
-class Scan(Template):
-    """The template of a running fold of `value` along `column`, such as a cumulative sum.
-
-    It `transposes` if a line's elements are not neighbours in memory. A config's blocks are a tile's rows and columns.
-    """
-
-    def __init__(self, fold: Fold, row: Var, column: Var, value: Value, *, transposes: bool) -> None:
-        self.axes = (row, column)
-        self.extras = (value,)
-        self._fold = fold
-        self._transposes = transposes
-
-    def configs(self, target: Target, point: Point, parts: Sequence[Part]) -> list[TileConfig]:
-        rows, length = (next_power_of_2(target.at(axis.size, point)) for axis in self.axes)
-        columns = min(max(length, 32), 64 if self._transposes else 4096)
-        return [TileConfig(4, (min(max(2048 // columns, 1), rows), columns))]
-
-    def write(self, w: Writer, config: TileConfig, stores: Sequence[Store]) -> Size:
-        row, column = self.axes
-        (value,) = self.extras
-        rows, block = config.blocks
-        first, running = _SCANS[self._fold]
-        first = first.format(least=lowest(value.dtype).number)
-        w.bind_block(row, f"pid * {rows}", rows, "row", across=False)
-        w.define_result("result", self.axes)
-        w.wait()
-        w.line(f"carry = tl.full(({rows}, 1), {first}, {type_name(value.dtype)})")
-        with w.scope(_loop(w, column, block)):
-            w.bind_block(column, "start", block, "column", across=True)
-            last = f"tl.arange(0, {block})[None, :] == {block - 1}"
-            within_block = running.format(f"tl.broadcast_to({w.value(value)}, ({rows}, {block}))")
-            w.line(
-                f"result = {_combined(self._fold, 'carry', within_block, value.dtype)}",
-                f"carry = tl.sum(tl.where({last}, result, 0), 1, keep_dims=True)",
-            )
-            w.store(stores)
-        return ceil_div(row.size, rows)
