@@ -78,7 +78,15 @@ def test_the_lowest_float_hides_a_key_unless_it_hides_all(backend):
 @both_backends
 @pytest.mark.parametrize(
     ("size", "dtype"),
-    [(1, torch.float16), (24, torch.bfloat16), (80, torch.float32), (256, torch.float16), (256, torch.float32)],
+    [
+        (1, torch.float16),
+        (24, torch.bfloat16),
+        (80, torch.float32),
+        (256, torch.float16),
+        (256, torch.float32),
+        (512, torch.bfloat16),
+        (300, torch.float16),
+    ],
 )
 @pytest.mark.slow(keep_every=3)
 def test_head_sizes_and_types(size, dtype, backend):
@@ -192,3 +200,32 @@ def test_scores_that_are_large_and_finite(masked, queries, backend):
         result = compiled(*(tensor.to(device_of(backend)) for tensor in (q * gain, k * gain, v, bias)))
         expected = (q.double() @ k.double().mT * gain**2 * 0.11).softmax(-1) @ v.double()
         assert_matches(result.cpu(), expected.bfloat16())
+
+
+@both_backends
+@pytest.mark.parametrize(("size", "keys", "blocks"), [(40, 100, (64, 32, 1)), (512, 64, (64, 32))])
+def test_tma_reads_no_key_of_another_head(size, keys, blocks, backend, monkeypatch):
+    force(monkeypatch, Attention, TileConfig(4, blocks, 2, tma=True))
+
+    def forward(attention, packed, apart):
+        q, k, v = packed.permute(2, 0, 3, 1, 4)
+        return attention(q, k, v, is_causal=True), attention(q[:, :, :20], apart, apart)
+
+    packed, apart = randn(2, keys, 3, 2, size), randn(2, 2, keys, size)
+    spoilt = [packed.clone(), apart.clone()]
+    spoilt[0][1] = spoilt[1][:, 1] = math.nan
+    shapes = [{axis: torch.export.Dim("keys", min=21, max=200)} for axis in (1, 2)]
+    compiled = compare(forward, [packed, apart], backend, [spoilt], dynamic_shapes=shapes)
+    assert all("tiles0.load" in kernel.get_kernel_source() for kernel in compiled.generated_kernels)
+
+
+@both_backends
+@pytest.mark.parametrize("side", [8, 9])
+def test_a_bias_of_one_layer_is_computed_in_the_kernel(side, backend):
+    def forward(attention, q, k, v, down, across):
+        return attention(q, k, v, (down[..., None] + across[..., None, :]).flatten(-2))
+
+    down, across = randn(1, 2, 40, 16), randn(1, 2, 40, side)
+    down[:, :, 3] = across[:, :, :, 1] = -math.inf
+    compiled = compare(forward, [*operands(40, 16 * side), down, across], backend)
+    assert len(compiled.generated_kernels) == 1

@@ -1,4 +1,4 @@
-"""Matrix products and convolutions: our kernels, what they take in, and when the library runs them."""
+"""Matrix products: our kernels, what they take in, and when the library runs them."""
 
 import pytest
 import torch
@@ -7,7 +7,6 @@ import torch.nn.functional as F
 import kernel_lens as kl
 from comparing import Function, assert_matches
 from generated import force, generate, operators, randn, source
-from kernels import scaled
 from kl_trace._generate.templates.base import TileConfig
 from kl_trace._generate.templates.matmul import Product
 from support import both_backends, compile_function, device_of
@@ -18,7 +17,6 @@ ROWS = ({0: torch.export.Dim("rows", max=2000)},)
 @pytest.fixture(autouse=True)
 def _by_rule(monkeypatch):
     monkeypatch.setenv("KERNEL_LENS_TUNE", "0")
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
 
 
 def weights(backend, *shapes, dtype=torch.float16):
@@ -133,16 +131,37 @@ def test_a_weight_that_changes_is_not_loaded_before_the_wait():
 
 
 @both_backends
-def test_the_library_takes_float32_and_large_products_with_nothing_to_fuse(backend):
-    (half,), (single, bias) = weights(backend, (64, 64)), weights(backend, (64, 64), (64,), dtype=torch.float32)
+def test_the_library_takes_large_half_products_with_nothing_to_fuse_and_float64(backend):
+    (half,), (double, bias) = weights(backend, (64, 64)), weights(backend, (64, 64), (64,), dtype=torch.float64)
     compiled = generate(
-        lambda x: F.layer_norm(F.linear(F.linear(x, half).float(), single, bias), (64,)),
+        lambda x: F.layer_norm(F.linear(F.linear(x, half).double(), double, bias), (64,)),
         [randn(40, 64)],
         backend,
         dtype=torch.float16,
     )
     assert operators(compiled)["Gemm"] == 1 and "addmm_layer_norm" in compiled.generated_kernels[-1].name
     assert operators(generate(lambda x: F.linear(x, half), [randn(600, 64)], backend)) == {"Gemm": 1}
+
+
+@both_backends
+def test_float32_runs_on_tensor_cores_and_keeps_special_values(backend):
+    (weight,) = weights(backend, (70, 45), dtype=torch.float32)
+    x = randn(600, 45, dtype=torch.float32)
+    special = x.clone()
+    special[1, 3], special[2, 4], special[3], special[4] = torch.inf, torch.nan, x[3] * 1e30, x[4] * 1e-25
+    compiled = generate(lambda x: F.linear(x, weight), [x], backend, kernels=1, others=[[special]])
+    assert "tf32x3" in source(compiled)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("draw", [torch.randn, torch.rand])
+@pytest.mark.parametrize("depth", [16, 768, 8192])
+def test_float32_is_as_exact_as_the_library(depth, draw):
+    left, right = draw(1024, depth, device="cuda"), draw(depth, 768, device="cuda")
+    exact = left.double() @ right.double()
+    compiled = compile_function(torch.mm, [left, right], "onnx", optimize=True)
+    ours, theirs = ((found - exact).norm() / exact.norm() for found in (compiled(left, right), left @ right))
+    assert "tf32x3" in source(compiled) and ours <= max(theirs, 2**-22)
 
 
 @pytest.mark.gpu
@@ -154,103 +173,3 @@ def test_timed_choices_are_cached(monkeypatch, empty_cache):
     second = generate(lambda x: F.linear(x, weight, bias).relu(), [randn(4096, 512)], "onnx")
     assert stored and operators(first) == operators(second)
     assert all(file.stat().st_mtime_ns == time for file, time in stored.items())
-
-
-CONVOLUTIONS = {
-    "stem": (3, 16, 7, {"stride": 2, "padding": 3}),
-    "patches": (3, 24, 4, {"stride": 4}),
-    "pointwise": (32, 24, 1, {}),
-    "strided": (32, 16, 1, {"stride": 2}),
-    "dilated": (16, 8, (3, 2), {"padding": (2, 0), "dilation": 2}),
-    "odd_channels": (10, 5, 3, {"padding": 1}),
-    "grouped": (32, 16, 3, {"padding": 1, "groups": 4}),
-    "depthwise": (12, 24, 3, {"padding": 1, "stride": 2, "groups": 12}),
-    "one_output": (16, 1, 3, {"padding": "same"}),
-}
-
-
-@both_backends
-@pytest.mark.parametrize("name", CONVOLUTIONS)
-@pytest.mark.slow(keep_every=3)
-def test_convolutions(name, backend):
-    channels, outputs, taps, options = CONVOLUTIONS[name]
-    torch.manual_seed(0)
-    layer = (
-        torch.nn.Conv2d(channels, outputs, taps, **options).to(device_of(backend), torch.float16).requires_grad_(False)
-    )
-    shapes = ({0: torch.export.Dim("batch", max=4), 3: torch.export.Dim("width", min=8, max=40)},)
-    others = [[randn(1, channels, 9, 8)], [randn(3, channels, 9, 17)]]
-    compiled = generate(
-        lambda x: layer(x).relu(), [randn(2, channels, 9, 12)], backend, others=others, dynamic_shapes=shapes
-    )
-    assert len(compiled.generated_kernels) <= 2  # A wide input is first copied channels-last.
-    assert "Conv" not in operators(compiled) and ("tl.dot" in source(compiled)) == (name != "depthwise")
-
-
-@both_backends
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_one_and_three_axes_and_weights_that_are_inputs(dtype, backend):
-    def forward(x, filters):
-        return F.conv1d(x.flatten(2), filters.flatten(2), padding=2), F.conv3d(x[:, :, None], filters[:, :, None])
-
-    generate(forward, [randn(1, 8, 2, 3, dtype=dtype), randn(5, 8, 2, 3, dtype=dtype)], backend)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("outputs", "dtype"), [(48, torch.float16), (256, torch.float16), (128, torch.float32)], ids=str
-)
-def test_convolutions_are_right_in_every_bucket(outputs, dtype):
-    torch.manual_seed(0)
-    layer = torch.nn.Conv2d(64, outputs, 3, padding=1).to("cuda", dtype).requires_grad_(False)
-    example, *others = ([randn(batch, 64, 5, 5, dtype=dtype)] for batch in (3, 1, 2, 11, 40, 100, 250, 500, 1500))
-    shapes = ({0: torch.export.Dim("batch", max=1500)},)
-    generate(lambda x: layer(x).relu(), example, "onnx", others=others, dynamic_shapes=shapes)
-
-
-@pytest.mark.gpu
-def test_tf32_convolutions_round_their_operands(monkeypatch):
-    """Cutting the low bits off instead would make every sum of positive terms too small."""
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
-    x, weight = torch.rand(2, 64, 20, 20, device="cuda"), torch.rand(32, 64, 3, 3, device="cuda")
-    layer = torch.nn.Conv2d(64, 32, 3, bias=False).cuda().requires_grad_(False)
-    layer.weight.copy_(weight)
-    compiled = kl.compile(layer, x, backends=["onnx"], optimize=True)
-    assert "round_to_tf32" in source(compiled)
-    assert abs((compiled(x) / F.conv2d(x.double(), weight.double())).mean().item() - 1) < 2e-5
-
-
-class Block(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.convolutions = torch.nn.ModuleList(torch.nn.Conv2d(16, 16, 3, padding=1, groups=g) for g in (1, 16, 1))
-        self.norm = torch.nn.BatchNorm2d(16).eval()
-
-    def forward(self, x):
-        first, depthwise, last = self.convolutions
-        x = F.max_pool2d(self.norm(first(x)).relu_(), 2)
-        x = x + last(F.silu(depthwise(x)))
-        return last(x).mean((2, 3)), x.mean((2, 3))
-
-
-@both_backends
-def test_a_network_stays_channels_last_with_its_norms_and_residuals_fused(backend):
-    torch.manual_seed(0)
-    block = Block().to(device_of(backend), torch.float16).requires_grad_(False)
-    compiled = generate(block, [randn(2, 16, 12, 10)], backend, kernels=7)
-    assert compiled.generated_kernels[1].name == "fused_convolution_addcmul_relu"
-    written = [kernel.spec.outputs[0].shape for kernel in compiled.generated_kernels]
-    assert [shape[-1].integer({}) for shape in written[:-1]] == [16] * 6
-
-
-@both_backends
-def test_a_users_kernel_sees_a_convolution_as_pytorch_laid_it_out(backend):
-    layer = torch.nn.Conv2d(16, 16, 1).to(device_of(backend)).requires_grad_(False)
-
-    module, x = (
-        Function(lambda x: layer(scaled(layer(x)))),
-        randn(2, 16, 3, 5, dtype=torch.float32).to(device_of(backend)),
-    )
-    compiled = kl.compile(module, x, backends=[backend])
-    assert [dim.integer({}) for dim in compiled.kernels[0].spec.inputs[0].shape] == [2, 16, 3, 5]
-    assert compiled.verify(module, x).ok

@@ -75,7 +75,7 @@ def sanitizing() -> Iterator[None]:
 
 
 def _marked(handle: Any) -> Any:
-    return handle.attr.get(_MARKED, np.False_)
+    return getattr(handle, "attr", {}).get(_MARKED, np.False_)  # The mask of a TMA block is a bare array.
 
 
 def _mark(handle: Any, lanes: Any) -> None:
@@ -163,7 +163,7 @@ def _descriptor_pointers(original: Callable[..., Any], descriptor: Any, offsets:
 def _check(access: str, pointers: Any, mask: Any, stored: Any = None) -> None:
     """Raise a `Violation` if an access depends on a marked lane, or leaves the buffer that its pointers came from."""
     doubtful = _marked(pointers) if stored is None else _marked(pointers) | _marked(stored)
-    if np.any(_marked(mask) | (doubtful & mask.data)):
+    if np.any(_marked(mask) | (doubtful & np.asarray(mask.data))):
         raise Violation(f"a {access} depends on an integer that overflowed 32 bits, or on a division of a negative one")
     addresses = pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool)]
     if not addresses.size:

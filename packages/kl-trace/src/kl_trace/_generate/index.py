@@ -102,7 +102,7 @@ class Index:
         """The least and the greatest value, if they are known."""
         low = high = self.constant
         for atom, factor in self.terms.items():
-            top = _greatest(atom)
+            top = upper_bound(atom)
             if top is not None and at_most(0, factor):
                 high += factor * top
             elif top is not None and at_most(factor, 0):
@@ -186,7 +186,7 @@ def free_in(atom: Atom) -> frozenset[Var]:
     return free
 
 
-def _greatest(atom: Atom) -> Size | None:
+def upper_bound(atom: Atom) -> Size | None:
     """An upper bound of an atom, if one is known."""
     if isinstance(atom, Mod):
         return atom.divisor - 1

@@ -11,13 +11,13 @@ from kl_trace._sizes.symbols import Size
 
 @dataclass(frozen=True)
 class Tiles:
-    """A matrix in `buffer` that TMA moves in blocks. Its rows are `stride` elements apart."""
+    """A tensor in `buffer` that TMA moves in blocks. Its last stride is 1. Outside its `shape`, TMA reads zeros."""
 
     buffer: TensorBuffer
     offset: Size
-    shape: tuple[Size, Size]
-    stride: Size
-    block: tuple[int, int]
+    shape: tuple[Size, ...]
+    strides: tuple[Size, ...]
+    block: tuple[int, ...]
 
 
 Passed = TensorBuffer | Tiles | Size

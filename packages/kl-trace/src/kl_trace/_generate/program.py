@@ -99,6 +99,7 @@ class LoopProgram:
     Attributes:
         event: The event that is being added. `position`, `operator` and `origin` describe it too.
         current: The buffer that now stands for each storage.
+        readers: How many events read each storage.
         by_library: The positions of the matrix products that are left to the runtime.
         shared: Tensors that several events may use, such as a weight in another order.
         check_numbers: The number of each check, by its text.
@@ -126,6 +127,7 @@ class LoopProgram:
         self.failed: IndexedView | None = None
         self._accesses = Accesses(target)
         self._states = tape.states()
+        self.readers = collections.Counter(storage for event in tape.events for storage in reads(event))
         self._changes: collections.Counter[TensorBuffer] = collections.Counter()
 
     @property
@@ -320,22 +322,19 @@ class LoopProgram:
         """
         inner = [plain(size) for size in inner]
         length = volume(inner)
-        chunks = self._chunks(volume(outer), length, strided)
+        chunks = self.chunks(volume(outer), length, strided)
         if chunks > 1:
-            share = plain(ceil_div(length, 16 * chunks) * 16)
+            share = share_of(length, chunks)
 
             def padded(at: Indices, within: Indices) -> Value:
-                place = at[-1] * share + within[0]
-                valid = inside(place, length)
-                axis = Var(length)
-                term = _guarded(Rewrite({axis: place})(element(at[:-1], unflatten(of(axis), inner))), valid)
-                return where(valid, term, neutral(kind, term.dtype))
+                term, exists = element_at(functools.partial(element, at[:-1]), inner, at[-1] * share + within[0])
+                return where(exists, term, neutral(kind, term.dtype))
 
-            partial = self._fold(kind, [*outer, chunks], [share], padded, 0, nans)
-            return self._fold(kind, outer, [chunks], lambda at, within: partial.at([*at, *within]), 16, nans)
-        return self._fold(kind, outer, inner, element, unroll, nans)
+            partial = self.fold_whole(kind, [*outer, chunks], [share], padded, 0, nans)
+            return self.fold_whole(kind, outer, [chunks], lambda at, within: partial.at([*at, *within]), 16, nans)
+        return self.fold_whole(kind, outer, inner, element, unroll, nans)
 
-    def _chunks(self, rows: Size, length: Size, strided: bool) -> int:
+    def chunks(self, rows: Size, length: Size, strided: bool) -> int:
         """In how many pieces to fold each row first. A few long rows alone would leave most of the GPU idle."""
         count = max(self.target.example(rows), 1)
         terms = self.target.example(length)
@@ -343,15 +342,16 @@ class LoopProgram:
             return min(terms // 256, 8 * _PARTIAL_ROWS // count)
         return min(terms // _CHUNK, _PARTIAL_ROWS // 4 // count) if terms > 8 * _CHUNK else 1
 
-    def _fold(
+    def fold_whole(
         self,
         kind: Fold,
         outer: Sequence[Size],
         inner: Sequence[Size],
         element: Callable[[Indices, Indices], Value],
-        unroll: int,
-        nans: bool,
+        unroll: int = 0,
+        nans: bool = True,
     ) -> IndexedView:
+        """Like `fold`, but no row is cut into chunks."""
         length = volume(inner)
 
         def folded(at: Indices) -> Value:
@@ -372,6 +372,18 @@ class LoopProgram:
 
     def _sources(self) -> Sources:
         return {(self.operator, self.origin): None}
+
+
+def share_of(length: Size, chunks: int) -> Size:
+    """The length of each of `chunks` pieces that cover a row. The last ones may be short, or empty."""
+    return plain(ceil_div(length, 16 * chunks) * 16)
+
+
+def element_at(element: Element, sizes: Sequence[Size], place: Index) -> tuple[Value, Value]:
+    """Element number `place` of a tensor, and whether it exists. Past the tensor's end, nothing is loaded."""
+    axis = Var(volume(sizes))
+    exists = inside(place, axis.size)
+    return _guarded(Rewrite({axis: place})(element(unflatten(of(axis), sizes))), exists), exists
 
 
 def _has_same_bits(first: torch.dtype, second: torch.dtype) -> bool:

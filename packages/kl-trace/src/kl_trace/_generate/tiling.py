@@ -155,16 +155,18 @@ def _around_template(nest: Nest, result: TemplateResult) -> Part | None:
 def _reduction(
     nest: Nest, axes: list[Var], reductions: Sequence[Reduce], loads: Sequence[Load], target: Target
 ) -> Part:
-    # A tile has one axis of columns, so a store along a reduction's column has all its other axes in the rows.
     """Lay out a nest that has reductions. `loads` has the largest load first."""
+    # A tile has one axis of columns, so a store along a reduction's column has all its other axes in the rows.
     along = [store for store in nest.stores if not store.free <= set(axes)]
     folded = frozenset().union(*(each.free for each in reductions), *(store.free & set(axes) for store in along))
     rows = [axis for axis in axes if axis in folded]
     columns = [axis for axis in axes if axis not in folded]
     # If the largest load runs along a row axis, and along no other, that axis becomes the innermost of the rows.
     turned = []
+    slides = False
     if loads:
         largest = loads[0]
+        slides = _overlaps_itself(largest, target)
         if not any(stride_along(largest.position, axis) == 1 for axis in largest.free - folded):
             turned = [axis for axis in rows if stride_along(largest.position, axis) == 1]
     rows = [*(axis for axis in rows if axis not in turned), *turned]
@@ -172,7 +174,14 @@ def _reduction(
     streams = streams_weights(nest.values, target)
     nest.rewrite(Rewrite(_flattened(rows, row) | _flattened(columns, column(volume(axis.size for axis in columns)))))
     length = max(target.example(each.column.size) for each in reductions)
-    return Part(Reduction(row, length, transposes=bool(turned), streams=streams), nest.stores, nest.sources)
+    return Part(
+        Reduction(row, length, transposes=bool(turned), slides=slides, streams=streams), nest.stores, nest.sources
+    )
+
+
+def _overlaps_itself(site: Load, target: Target) -> bool:
+    """Whether a load reads each element many times, at the places of overlapping windows."""
+    return _volume(site.free, target) >= 4 * target.example(site.buffer.size)
 
 
 def _elementwise(nest: Nest, axes: list[Var], large: Sequence[Load], target: Target) -> Part:

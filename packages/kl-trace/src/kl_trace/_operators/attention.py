@@ -16,7 +16,7 @@ from kl_trace._example.origin import refusal
 from kl_trace._generate.index import ZERO, Index, flatten, loops, of, unflatten
 from kl_trace._generate.ops import Fold, Op
 from kl_trace._generate.program import Element, IndexedView, Indices, LoopProgram
-from kl_trace._generate.templates.attention import Attention, Window
+from kl_trace._generate.templates.attention import NO_BIAS, Attention, Window
 from kl_trace._generate.values import TRUE, TemplateResult, TensorBuffer, Value, constant, index_value, scalar, where
 from kl_trace._ir.operators import Call, Goal, WhenEmpty, decomposes, own_operator, rule, traces_function, when_empty
 from kl_trace._ir.tape import Ref, map_leaves
@@ -26,7 +26,7 @@ from kl_trace._sizes.symbols import Size, size_of
 
 aten = torch.ops.aten
 
-_MAX_HEAD_SIZE = 256
+_MAX_HEAD_BYTES = 1024
 _MAX_SPLITS = 32
 _KEYS_A_SPLIT = 64
 _MAX_LENGTH = 2**30
@@ -93,7 +93,7 @@ def _has_no_kernel(call: Call, goal: Goal) -> bool:
     operands = call.operands[:3]
     for operand in operands:
         head_size = operand.sizes[-1]
-        if not isinstance(head_size, int) or head_size > _MAX_HEAD_SIZE or 0 in operand.sizes:
+        if not isinstance(head_size, int) or head_size * operand.dtype.itemsize > _MAX_HEAD_BYTES or 0 in operand.sizes:
             return True
         if operand.dtype != call.first.dtype or len(operand.sizes) != len(call.first.sizes):
             return True
@@ -168,13 +168,24 @@ def _summary(p: LoopProgram, mask: IndexedView, keys: Size) -> list[IndexedView]
     return p.shared[key]
 
 
+def _is_a_bias(p: LoopProgram, mask: IndexedView, sizes: Sequence[Size]) -> bool:
+    """Whether a mask of floats serves one head of one layer. Its summary would then cost more than it could save."""
+    if mask.dtype == torch.bool or mask.ref is None or p.readers[mask.ref.storage] > 1 or mask.rank < 3:
+        return False
+    moving = frozenset().union(*(index.free for index in mask.indices))
+    return sizes[-3] != 1 and mask.axes[-3] in moving
+
+
 def _window(p: LoopProgram, mask: IndexedView | None, causal: bool, at: Indices, sizes: Sequence[Size]) -> Window:
     """The keys that one query sees. `at` and `sizes` are the indices and the sizes of the scores."""
     start: Value = constant(0, torch.int32)
     stop = scalar(sizes[-1], torch.int32)
     plain_stop = stop
     shown = TRUE
-    if mask is not None:
+    bias: Value = NO_BIAS
+    if mask is not None and _is_a_bias(p, mask, sizes):
+        bias = p.read(mask, at, sizes).to(torch.float32)
+    elif mask is not None:
         first, after, unchanged = (p.read(view, at[:-1], sizes[:-1]) for view in _summary(p, mask, sizes[-1]))
         plain_stop = where((after - first).eq(unchanged), after, 0)
         shown = p.read(mask, at, sizes)
@@ -188,7 +199,7 @@ def _window(p: LoopProgram, mask: IndexedView | None, causal: bool, at: Indices,
         query, key = (index_value(index, torch.int32) for index in at[-2:])
         stop, plain_stop = (end.apply(Op.MINIMUM, query + 1) for end in (stop, plain_stop))
         shown = shown & (key <= query) if shown.dtype == torch.bool else where(key <= query, shown, -math.inf)
-    return Window(start, stop, plain_stop, shown)
+    return Window(start, stop, plain_stop, shown, bias)
 
 
 def _splits(p: LoopProgram, programs: Size, keys: Size) -> Size:

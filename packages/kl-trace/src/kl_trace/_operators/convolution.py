@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from kl_trace._compat.torch_api import OpOverload
 from kl_trace._generate.casts import convert
-from kl_trace._generate.index import Index, flatten, loops, of, unflatten
-from kl_trace._generate.ops import Fold
+from kl_trace._generate.index import ZERO, Index, flatten, loops, of, unflatten
+from kl_trace._generate.ops import Fold, Op
 from kl_trace._generate.program import Element, IndexedView, Indices, LoopProgram, Unsupported
-from kl_trace._generate.templates.matmul import Convolution
+from kl_trace._generate.templates.matmul import Convolution, MergedGroups
 from kl_trace._generate.values import TemplateResult, Value, all_of, inside
-from kl_trace._ir.operators import WhenEmpty, rewrites, rule, when_empty
+from kl_trace._ir.operators import WhenEmpty, rule, when_empty
 from kl_trace._ir.tape import Ref
 from kl_trace._operators.arguments import per_axis
 from kl_trace._operators.pooling import UNROLLED_TAPS
@@ -28,11 +25,15 @@ aten = torch.ops.aten
 
 # With fewer channels than this, an input is read where it lies. Moving its channels last would gain no wide loads.
 _WIDE = 8
+_MERGED = 32  # Narrow groups are merged up to so many input channels.
 
 
 @dataclass(frozen=True)
 class _Layer:
-    """One convolution, which can be defined by direct loops or as a matrix product."""
+    """One convolution, which can be defined by direct loops or as a matrix product.
+
+    Each of its `groups` stands for `members` of the user's.
+    """
 
     p: LoopProgram
     out: Ref
@@ -42,6 +43,7 @@ class _Layer:
     pads: Sequence[int]
     dilations: Sequence[int]
     groups: int
+    members: int = 1
 
     @property
     def inputs(self) -> int:
@@ -67,7 +69,7 @@ class _Layer:
         tensor = self.weight.tensor()
         if tensor is None or (tensor.permute(*order).is_contiguous() and not tf32):
             return self.weight.at
-        key = (self.weight.ref, tuple(order), tf32)
+        key = (self.weight.ref or self.weight.buffer, tuple(order), tf32)
         if key not in self.p.shared:
             if tf32:
                 rounded = ((tensor.view(torch.int32) + 0x1000) & -0x2000).view(torch.float32)
@@ -79,13 +81,45 @@ class _Layer:
     def direct(self) -> Element:
         """The convolution as loops: each element sums its own few products. That suits a depthwise one."""
         weight = self.stored_as([*range(1, self.weight.rank), 0])
+        *others, width = terms = self.weight.sizes[1:]
+        is_large = volume(terms) > UNROLLED_TAPS
+        # A large window reads each element many times, so it pays to have them lie as the weights do.
+        source = _channels_last(self.p, self.x, now=True) if is_large and self.groups >= _WIDE else self.x
+
+        def factors(at: Indices, within: Indices) -> tuple[Value, Value]:
+            channel = at[1] // self.outputs * self.inputs + within[0]
+            value = self.window(source, at[0], channel, at[2:], within[1:])
+            return value.widened(), weight([at[1], *within]).widened()
 
         def term(at: Indices, within: Indices) -> Value:
-            channel = at[1] // self.outputs * self.inputs + within[0]
-            value = self.window(self.x, at[0], channel, at[2:], within[1:])
-            return value.widened() * weight([at[1], *within]).widened()
+            return Value.__mul__(*factors(at, within))
 
-        return self.p.fold(Fold.SUM, self.out.sizes, self.weight.sizes[1:], term, unroll=UNROLLED_TAPS).at
+        def line(at: Indices, within: Indices) -> Value:
+            total = term(at, [*within, ZERO])
+            for tap in range(1, width):
+                value, factor = factors(at, [*within, ZERO + tap])
+                total = value.apply(Op.FMA, factor, total)
+            return total
+
+        if is_large and width <= UNROLLED_TAPS // 2:
+            total = self.p.fold(Fold.SUM, self.out.sizes, others, line, unroll=0)
+        else:
+            total = self.p.fold(Fold.SUM, self.out.sizes, terms, term, unroll=UNROLLED_TAPS)
+        if source is not self.x:  # A kernel that wrote another order would not load whole runs of channels.
+            total = _channels_last(self.p, total, now=True)
+        return total.at
+
+    def with_groups_merged(self) -> _Layer:
+        """The same convolution with fewer and wider groups, if its own are too narrow for the tensor cores."""
+        tensor = self.weight.tensor()
+        most = min(_MERGED // self.inputs, 2 * _MERGED // self.outputs)
+        count = max((count for count in range(1, most + 1) if self.groups % count == 0), default=1)
+        if tensor is None or count == 1:
+            return self
+        members = tensor.unflatten(0, (-1, count, self.outputs)).movedim(1, -1)
+        blocks = torch.diag_embed(members, dim1=1, dim2=3)  # The group, the member, its output, the member, its input.
+        merged = self.p.constant(blocks.flatten(3, 4).flatten(0, 2))
+        return replace(self, weight=merged, groups=self.groups // count, members=count)
 
     def as_product(self) -> Element:
         """The convolution as a matrix product, of pixels by output channels.
@@ -108,7 +142,11 @@ class _Layer:
         channel, *taps = (term[axis] for axis in range(1, rank))
         left = self.window(source, image, group * self.inputs + channel, at, taps)
         right = weight([group * self.outputs + column, channel, *taps])
-        product = Convolution(tuple(axes), depth, left, right, precision="tf32" if tf32 else "tf32x3")
+        template = Convolution if self.members == 1 else MergedGroups
+        product = template(tuple(axes), depth, left, right, precision="tf32" if tf32 else "tf32x3")
+        if isinstance(product, MergedGroups):
+            product.count = self.members
+            product.owners = channel // (self.inputs // self.members), column // (self.outputs // self.members)
 
         def element(at: Indices) -> Value:
             which, within = unflatten(at[1], [self.groups, self.outputs])
@@ -117,9 +155,9 @@ class _Layer:
         return element
 
 
-def _channels_last(p: LoopProgram, x: IndexedView) -> IndexedView:
+def _channels_last(p: LoopProgram, x: IndexedView, *, now: bool = False) -> IndexedView:
     """A copy of `x` with its channels last in memory. It costs nothing if `x` turns out to lie that way."""
-    moved = p.define([x.sizes[0], *x.sizes[2:], x.sizes[1]], lambda at: x.at([at[0], at[-1], *at[1:-1]]))
+    moved = p.define([x.sizes[0], *x.sizes[2:], x.sizes[1]], lambda at: x.at([at[0], at[-1], *at[1:-1]]), now=now)
     moved.buffer.keeps_order = moved.buffer.follows = True
     return replace(moved, axes=(moved.axes[0], moved.axes[-1], *moved.axes[1:-1]))
 
@@ -140,7 +178,7 @@ def _convolution(
     if is_depthwise or is_small:
         total = convolution.direct()
     elif x.dtype != torch.float64 and p.target.oldest >= 80:
-        total = convolution.as_product()
+        total = convolution.with_groups_merged().as_product()
     else:
         raise Unsupported
 
@@ -150,22 +188,6 @@ def _convolution(
 
     p.assign(out, element)
     p.buffer(out.storage).follows = True
-
-
-@rewrites(aten.convolution.default, when=lambda call, goal: call.named["transposed"])
-def _widely_padded_output(op: OpOverload, value: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Any:
-    """A dilated, transposed convolution may pad its output by a stride or more. ONNX Runtime's may not."""
-    strides, pads, dilations, _, extras, groups = settings
-    rank = value.ndim - 2
-    if all(map(operator.lt, per_axis(extras, rank), per_axis(strides, rank))):
-        return NotImplemented
-    wide = torch.promote_types(value.dtype, torch.float32)  # The sum is rounded once, with its bias.
-    whole = op(value.to(wide), weight.to(wide), None, strides, [0] * rank, dilations, True, [0] * rank, groups)
-    margins = reversed(list(zip(per_axis(pads, rank), per_axis(extras, rank), strict=True)))
-    result = aten.constant_pad_nd(whole, [amount for pad, extra in margins for amount in (-pad, extra - pad)])
-    if bias is not None:
-        result = result + bias.view(-1, *[1] * rank)
-    return result.to(value.dtype)
 
 
 when_empty(WhenEmpty.GIVES_EMPTY, aten.convolution)

@@ -26,8 +26,12 @@ _FEW_TERMS = 4
 
 
 def has_tensor_cores(p: LoopProgram, dtype: torch.dtype) -> bool:
-    """Whether our matmul kernel can use tensor cores for this type, on every target GPU."""
-    return dtype in (torch.float16, torch.bfloat16) and p.target.oldest >= 80
+    """Whether our matmul kernel takes this type. It needs tensor cores on every target GPU."""
+    if (
+        dtype == torch.float32 and p.target.matmul_tf32
+    ):  # The library's single TF32 product is then allowed, and faster.
+        return False
+    return dtype in (torch.float16, torch.bfloat16, torch.float32) and p.target.oldest >= 80
 
 
 def _product(p: LoopProgram, left: IndexedView, right: IndexedView) -> Element:

@@ -11,24 +11,26 @@ from torch import Tensor
 from kl_trace._capture.tensor_math import widened
 from kl_trace._compat.torch_api import OpOverload, decomposition_table, schema_of
 from kl_trace._generate.casts import convert
+from kl_trace._generate.index import ZERO
 from kl_trace._generate.ops import Fold, Op
-from kl_trace._generate.program import IndexedView, Indices, LoopProgram
+from kl_trace._generate.program import Element, IndexedView, Indices, LoopProgram
 from kl_trace._generate.values import Value, computed_in, scalar
 from kl_trace._ir.operators import (
+    Arguments,
     Call,
+    Goal,
     WhenEmpty,
     generated_in_parts,
-    generating,
     onnx_fault,
     rewrites,
     rule,
     when_empty,
 )
-from kl_trace._ir.tape import Ref, named_arguments
+from kl_trace._ir.tape import Operation, Ref, named_arguments
 from kl_trace._operators.arguments import outputs_of
 from kl_trace._operators.elementwise import exp
-from kl_trace._operators.reductions import Reducing, nan_if_infinite, reducing, variance_about
-from kl_trace._sizes.arithmetic import floor_div, plain
+from kl_trace._operators.reductions import Reducing, moments, nan_if_infinite, reducing
+from kl_trace._sizes.arithmetic import floor_div
 
 aten = torch.ops.aten
 
@@ -49,6 +51,13 @@ def _scaled(value: Value, weight: IndexedView | None, bias: IndexedView | None, 
     return value if bias is None else value + convert(bias.at(at), value.dtype)
 
 
+def _mean_and_spread(over: Reducing, eps: float) -> tuple[Element, Element]:
+    """The mean, and the reciprocal of the standard deviation."""
+    mean, squares = moments(over)
+    count = scalar(over.count, computed_in(over.x.dtype))
+    return mean, lambda at: (squares(at) / count + eps).apply(Op.RSQRT)
+
+
 @rule(aten.native_layer_norm.default)
 def _layer_norm(
     p: LoopProgram,
@@ -61,12 +70,7 @@ def _layer_norm(
 ) -> None:
     first = x.rank - len(shape)
     over = Reducing(p, x, tuple(range(first, x.rank)))
-    mean = over.mean(over.wide)
-    variance = variance_about(over, mean)
-
-    def spread(at: Indices) -> Value:
-        return (variance(at) + eps).apply(Op.RSQRT)
-
+    mean, spread = _mean_and_spread(over, eps)
     p.assign(out, lambda at: _scaled((over.wide(at) - mean(at)) * spread(at), weight, bias, at[first:]))
     _, mean_out, spread_out = outputs_of(p)
     over.assign(mean_out, lambda at: nan_if_infinite(mean(at)))
@@ -77,26 +81,31 @@ def _layer_norm(
 def _group_norm(
     p: LoopProgram, out: Ref, x: IndexedView, weight: IndexedView | None, bias: IndexedView | None, *settings: Any
 ) -> None:
-    """Each channel is summed first, which reads memory in order whether the channels come first or last."""
+    """Each channel's moments come first, which reads memory in order whether the channels come first or last."""
     groups, eps = settings[-2:]
     pixels = Reducing(p, x, tuple(range(2, x.rank)))
     members = floor_div(x.sizes[1], groups)
-    count = scalar(plain(pixels.count * members), computed_in(x.dtype))
+    wide = computed_in(x.dtype)
+    channel_mean, channel_squares = moments(pixels)
 
-    def group_mean(term: Callable[[Indices], Value]) -> IndexedView:
-        sums = pixels.fold(Fold.SUM, term)
+    def group_mean(term: Callable[[Indices, Indices], Value]) -> IndexedView:
+        """The mean of `term` over each group's channels. It takes the group's indices, and the channel's."""
 
-        def channel_sum(at: Indices, member: Indices) -> Value:
-            return sums([at[0], at[1] * members + member[0]])
+        def member(at: Indices, within: Indices) -> Value:
+            return term(at, [at[0], at[1] * members + within[0]])
 
-        total = p.fold(Fold.SUM, [x.sizes[0], groups], [members], channel_sum)
-        return p.define(total.sizes, lambda at: total.at(at) / count)
+        total = p.fold(Fold.SUM, [x.sizes[0], groups], [members], member)
+        return p.define(total.sizes, lambda at: total.at(at) / scalar(members, wide))
+
+    def channel_variance(group: Indices, channel: Indices) -> Value:
+        gap = channel_mean(channel) - mean.at(group)
+        return channel_squares(channel) / scalar(pixels.count, wide) + gap * gap
 
     def centred(at: Indices) -> Value:
         return pixels.wide(at) - mean.at([at[0], at[1] // members])
 
-    mean = group_mean(pixels.wide)
-    variance = group_mean(lambda at: centred(at) * centred(at))
+    mean = group_mean(lambda group, channel: channel_mean(channel))
+    variance = group_mean(channel_variance)
     spread = p.define(variance.sizes, lambda at: (variance.at(at) + eps).apply(Op.RSQRT))
 
     def normalised(at: Indices) -> Value:
@@ -124,26 +133,41 @@ _BATCH_NORMS = (
 )
 
 
-@rewrites(*_BATCH_NORMS, when=generating)
-def _batch_norm(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+def _is_generated_with_running_statistics(call: Call, goal: Goal) -> bool:
+    return goal.generates and not call.named.get("training")
+
+
+def _eps(named: Arguments) -> Any:
+    return named["eps"] if "eps" in named else named["epsilon"]
+
+
+@rule(*_BATCH_NORMS)
+def _batch_norm(p: LoopProgram, out: Ref, x: IndexedView, weight: Any, bias: Any, *_: Any) -> None:
+    """A batch norm with the batch's own statistics. An instance norm is one too."""
+    assert isinstance(p.event, Operation)
+    over = Reducing(p, x, (0, *range(2, x.rank)))
+    mean, spread = _mean_and_spread(over, _eps(p.event.arguments))
+    spreads = p.define([x.sizes[1]], lambda at: spread([ZERO, *at]))
+    p.assign(out, lambda at: _scaled((over.wide(at) - mean(at)) * spreads.at(at[1:2]), weight, bias, at[1:2]))
+    over.assign(outputs_of(p)[1], mean)
+    p.assign(outputs_of(p)[2], spreads.at)
+
+
+@rewrites(*_BATCH_NORMS, when=_is_generated_with_running_statistics)
+def _with_running_statistics(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     """With running statistics, a batch norm is one multiply-add, which a convolution does on its accumulator.
 
     The factors stay in float32, so no weight is rounded again and none can overflow. `fold_constants` computes them.
     """
     named = named_arguments(op, args, kwargs)
-    x, weight, bias = named["input"], named["weight"], named["bias"]
-    running_mean, running_var = named.get("running_mean"), named.get("running_var")
-    eps = named["eps"] if "eps" in named else named["epsilon"]
-    training = named.get("training", False)
+    x, weight, bias, mean, variance = (
+        named[name] for name in ("input", "weight", "bias", "running_mean", "running_var")
+    )
     steps = decomposition_table[aten.native_batch_norm.default]
-    result, mean, spread = steps(x, weight, bias, running_mean, running_var, training, 0.0, eps)
-    if training:  # The batch's mean keeps an infinity. PyTorch's steps take it from `var_mean`, which makes that NaN.
-        mean = widened(x).mean([0, *range(2, x.ndim)]).to(mean.dtype)
-    else:
-        assert running_mean is not None and running_var is not None
-        result = _multiply_add(x, widened(running_mean), (widened(running_var) + eps).rsqrt(), weight, bias)
+    _, *saved = steps(x, weight, bias, mean, variance, False, 0.0, _eps(named))
+    result = _multiply_add(x, widened(mean), (widened(variance) + _eps(named)).rsqrt(), weight, bias)
     workspaces = [None] * (len(schema_of(op).returns) - 3)
-    return result, mean, spread, *workspaces
+    return result, *saved, *workspaces
 
 
 def _multiply_add(x: Tensor, mean: Tensor, spread: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:

@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from kl_trace._generate.casts import convert
-from kl_trace._generate.index import ZERO, flatten
+from kl_trace._generate.index import ZERO, Index, flatten
 from kl_trace._generate.ops import Fold, Op
-from kl_trace._generate.program import Element, IndexedView, Indices, LoopProgram
+from kl_trace._generate.program import Element, IndexedView, Indices, LoopProgram, element_at, share_of
 from kl_trace._generate.values import Value, all_of, computed_in, greatest, index_value, inside, scalar, where
 from kl_trace._ir.operators import Call, WhenEmpty, generated_in_parts, onnx_fault, rule, when_empty
 from kl_trace._ir.tape import Operation, Ref
 from kl_trace._operators.arguments import outputs_of
 from kl_trace._sizes.arithmetic import volume
+from kl_trace._sizes.symbols import Size
 
 aten = torch.ops.aten
 
@@ -39,20 +40,36 @@ class Reducing:
     def count(self) -> Any:
         return volume(self.x.sizes[axis] for axis in self.folded)
 
-    def fold(self, kind: Fold, term: Callable[[Indices], Value], *, nans: bool = True) -> Callable[[Indices], Value]:
+    @property
+    def strided(self) -> bool:
+        """Whether the terms of a fold are far apart in memory."""
+        x = self.x
+        if x.ref is not None and all(x.ref.strides[axis] != 1 for axis in self.folded):
+            return True
+        # An image's pixels are too if it is likely to lie channels-last.
+        others = [axis for axis in self.kept if axis > 1]
+        return x.buffer.follows and x.rank > 2 and 1 not in self.folded and not others
+
+    def sizes(self, axes: Sequence[int]) -> list[Size]:
+        return [self.x.sizes[axis] for axis in axes]
+
+    def placed(self, outer: Indices, inner: Indices) -> Indices:
+        """The indices into `x`, given those of the kept and of the folded axes."""
+        by_axis = dict(zip((*self.kept, *self.folded), (*outer, *inner), strict=True))
+        return [by_axis[axis] for axis in range(self.x.rank)]
+
+    def reading(self, result: IndexedView) -> Element:
+        """A tensor with the kept axes, as a function of indices into `x`."""
+        return lambda at: result.at([at[axis] for axis in self.kept])
+
+    def fold(self, kind: Fold, term: Element, *, nans: bool = True) -> Element:
         """Fold `term` over the folded axes. Both `term` and the function that is returned take indices into `x`."""
-        x, kept, folded = self.x, self.kept, self.folded
 
         def element(outer: Indices, inner: Indices) -> Value:
-            placed = dict(zip((*kept, *folded), (*outer, *inner), strict=True))
-            return term([placed[axis] for axis in range(x.rank)])
+            return term(self.placed(outer, inner))
 
-        strided = x.ref is not None and all(x.ref.strides[axis] != 1 for axis in folded)
-        # The pixels of an image are far apart too if it is likely to lie channels-last.
-        strided |= x.buffer.follows and x.rank > 2 and min(folded, default=0) > 1 and len(folded) == x.rank - 2
-        outer, inner = ([x.sizes[axis] for axis in axes] for axes in (kept, folded))
-        result = self.p.fold(kind, outer, inner, element, strided=strided, nans=nans)
-        return lambda at: result.at([at[axis] for axis in kept])
+        outer, inner = self.sizes(self.kept), self.sizes(self.folded)
+        return self.reading(self.p.fold(kind, outer, inner, element, strided=self.strided, nans=nans))
 
     def assign(self, out: Ref | None, element: Callable[[Indices], Value]) -> None:
         """Assign a result that has the kept axes, with or without the folded ones. `element` takes indices into `x`."""
@@ -125,6 +142,57 @@ def variance_about(over: Reducing, mean: Element, freedom: Any = None) -> Elemen
         return centred * centred
 
     return over.mean(squared_distance, freedom)
+
+
+def moments(over: Reducing) -> tuple[Element, Element]:
+    """The mean, and the sum of the squared distances from it.
+
+    Rows that are too long for one program would be read twice for that. In a half type they are read once: each chunk
+    sums its distances from its own first element, and their squares. That cancels fewer digits than the type lacks.
+    """
+    p = over.p
+    outer, inner = over.sizes(over.kept), over.sizes(over.folded)
+    chunks = p.chunks(volume(outer), over.count, over.strided)
+    if chunks <= 1 or over.x.dtype.itemsize > 2:
+        mean = over.mean(over.wide)
+        return mean, variance_about(over, mean, 1)
+    share = share_of(over.count, chunks)
+
+    def element(at: Indices, step: Index) -> tuple[Value, Value]:
+        return element_at(lambda within: over.wide(over.placed(at[:-1], within)), inner, at[-1] * share + step)
+
+    def pivot(at: Indices) -> Value:
+        first, _ = element(at, ZERO)
+        return where(first.apply(Op.ABS) < math.inf, first, 0)
+
+    def distance(at: Indices, within: Indices) -> Value:
+        value, exists = element(at, within[0])
+        return where(exists, value - pivot(at), 0)
+
+    def members(at: Indices) -> Value:
+        left = scalar(over.count, torch.int64) - index_value(at[-1] * share)
+        return left.apply(Op.MINIMUM, scalar(share, torch.int64)).apply(Op.MAXIMUM, 0).to(torch.float32)
+
+    sizes = [*outer, chunks]
+    firsts = p.fold_whole(Fold.SUM, sizes, [share], distance)
+    seconds = p.fold_whole(Fold.SUM, sizes, [share], lambda at, within: distance(at, within) * distance(at, within))
+
+    def offset(at: Indices) -> Value:
+        return firsts.at(at) / members(at).apply(Op.MAXIMUM, 1)
+
+    # This needs both sums, so one kernel computes them.
+    own = p.define(sizes, lambda at: seconds.at(at) - firsts.at(at) * offset(at), now=True)
+    centres = p.define(sizes, lambda at: pivot(at) + offset(at))
+
+    def weighted(at: Indices, chunk: Indices) -> Value:
+        return centres.at([*at, *chunk]) * (members(chunk) / scalar(over.count, torch.float32))
+
+    def squares(at: Indices, chunk: Indices) -> Value:
+        gap = centres.at([*at, *chunk]) - centre.at(at)
+        return own.at([*at, *chunk]).apply(Op.MAXIMUM, 0) + members(chunk) * gap * gap
+
+    centre = p.fold_whole(Fold.SUM, outer, [chunks], weighted)
+    return over.reading(centre), over.reading(p.fold_whole(Fold.SUM, outer, [chunks], squares))
 
 
 def nan_if_infinite(value: Value) -> Value:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -14,9 +14,10 @@ from kl_trace._generate.rewrite import Rewrite
 from kl_trace._generate.stores import Store
 from kl_trace._generate.target import Target
 from kl_trace._generate.templates.base import Part, Point, Template, TileConfig
-from kl_trace._generate.values import TRUE, Constant, Load, Local, TensorBuffer, Value
+from kl_trace._generate.templates.tma import TmaAccess, tma_access
+from kl_trace._generate.values import TRUE, Constant, Load, Local, TensorBuffer, Value, constant
 from kl_trace._generate.writer import Writer
-from kl_trace._sizes.arithmetic import ceil_div, next_power_of_2, plain, volume
+from kl_trace._sizes.arithmetic import ceil_div, floor_div, known_factor, next_power_of_2, plain, volume
 from kl_trace._sizes.symbols import Size
 
 FEW_QUERIES = 16
@@ -24,6 +25,9 @@ _LOG2_E = math.log2(math.e)
 _SHIFT = 'shift = tl.where(new_top == float("-inf"), 0.0, new_top)'
 # From here on, float32 numbers are 8 apart.
 _HUGE = 2.0**26
+_KEYS_FOR_TMA = 1024
+_MOST_CHANNELS = 256  # A program's accumulator holds so many. Wider values are divided among programs.
+NO_BIAS = constant(0, torch.float32)
 
 
 @dataclass(frozen=True)
@@ -31,13 +35,37 @@ class Window:
     """Which keys a query sees.
 
     It sees none outside `start..stop`, and it sees all from `start` to `plain_stop` with their scores unchanged.
-    `mask` is true for a key that is seen, or else it is a float to add to the key's score.
+    `mask` is true for a key that is seen, or else it is a float to add to the key's score. `bias` is added to the score
+    of every key, also to those that count as unchanged.
     """
 
     start: Value
     stop: Value
     plain_stop: Value
     mask: Value
+    bias: Value
+
+
+@dataclass(frozen=True)
+class _Step:
+    """What each step over a block of keys needs.
+
+    `operands` are the keys and the values. A program takes `widths` of their channels, from `starts` on. `binary`
+    scores are kept in powers of 2.
+    """
+
+    config: TileConfig
+    operands: Sequence[Value]
+    widths: tuple[int, int]
+    starts: tuple[str, str]
+    bias: Value
+    scale: Value
+    binary: bool
+
+    @property
+    def precision(self) -> str:
+        """The last argument of a `tl.dot`."""
+        return ', input_precision="tf32x3"' if self.operands[0].dtype == torch.float32 else ""
 
 
 class Attention(Template):
@@ -45,7 +73,7 @@ class Attention(Template):
 
     Its axes are the batch, the head, the query, the split of the keys, and the channel of the values. Each split
     attends to its share of the keys alone, and writes the logarithm of its sum of weights to `totals`. A config's
-    blocks are a tile's queries and keys.
+    blocks are a tile's queries and keys, and optionally a lag of 1 (see `_write_lagging_loop`).
     """
 
     contracts = True
@@ -66,7 +94,7 @@ class Attention(Template):
         self._channel = channel
         self._totals = totals
         self.tiles = operands
-        self.extras = (window.start, window.stop, window.plain_stop, window.mask, scale)
+        self.extras = (window.start, window.stop, window.plain_stop, window.mask, window.bias, scale)
 
     def accepts(self, tile: Load) -> bool:
         return any(stride_along(tile.position, axis) == 1 for axis in (self._channel, self.axes[4]))
@@ -102,33 +130,40 @@ class Attention(Template):
         shapes = _tile_shapes(self.tiles[0].dtype, width)
         if batch * heads * queries < 256 * target.processors and point == target.samples.point(0):
             shapes.sort(key=lambda shape: abs(shape[1] - 64))
-        return [
-            *(TileConfig(warps, (rows, keys), stages) for warps, rows, keys, stages in shapes),
-            TileConfig(4, (32, 16), timed=False),
-        ]
+        found = [TileConfig(warps, (rows, keys), stages) for warps, rows, keys, stages in shapes]
+        if target.oldest >= 90 and target.at(self._key.size, point) >= _KEYS_FOR_TMA and self._suits_tma():
+            found = [*_tma_configs(width), found[0], *(replace(config, timed=False) for config in found[1:])]
+        return [*found, TileConfig(4, (32, 16), timed=False)]
+
+    def _suits_tma(self) -> bool:
+        operands = zip(self.tiles[1:], (self._channel, self.axes[4]), strict=True)
+        return all(_by_tma(site, self._key, channel, (16, 16)) for site, channel in operands)
 
     def write(self, w: Writer, config: TileConfig, stores: Sequence[Store]) -> Size:
         batch, head, query, split, result_channel = self.axes
-        rows, keys = config.blocks
+        rows, keys = config.blocks[:2]
         group = self._group()
         # A program's rows run over the queries of all the heads in one group.
         row = Var(plain(query.size * group))
         shared_head = Var(ceil_div(head.size, group))
         grouped = Rewrite({query: of(row) // group, head: of(shared_head) * group + of(row) % group})
         queries, *operands = map(grouped, self.tiles)
-        *window, mask, scale = map(grouped, self.extras)
+        *window, mask, bias, scale = map(grouped, self.extras)
         blocks = ceil_div(row.size, rows)
+        depth, width = (max(next_power_of_2(axis.size), 16) for axis in (self._channel, result_channel))
+        width = min(width, _MOST_CHANNELS)
+        slab = Var(ceil_div(result_channel.size, width))
         rest = "pid"
-        for axis, stem in ((split, "split"), (shared_head, "head")):
+        for axis, stem in ((slab, "slab"), (split, "split"), (shared_head, "head")):
             if axis.size != 1:
                 w.bind(axis, f"{rest} % {w.size(axis.size)}", stem)
                 rest = w.let(f"{rest} // {w.size(axis.size)}", "rest")
         w.bind(batch, f"{rest} // {w.size(blocks)}", "batch")
         # Under a causal mask the last queries have the most work, so they start first.
         w.bind_block(row, f"({w.size(blocks - 1)} - {rest} % {w.size(blocks)}) * {rows}", rows, "row", across=False)
-        depth, width = (max(next_power_of_2(axis.size), 16) for axis in (self._channel, result_channel))
         w.bind_block(self._channel, "0", depth, "channel", across=True)
-        w.bind_block(result_channel, "0", width, "channel", across=True)
+        first_channel = "0" if slab.size == 1 else f"{w.index(of(slab))} * {width}"
+        w.bind_block(result_channel, first_channel, width, "channel", across=True)
         w.define_result("result", (row, result_channel))
         w.define_result("log_total", (row,))
         w.wait()
@@ -140,30 +175,36 @@ class Attention(Template):
             f"result = tl.zeros(({rows}, {width}), tl.float32)",
         )
         # Scores are kept in powers of 2, unless a mask near the lowest float would overflow on the way there.
-        binary = mask.dtype == torch.bool and isinstance(scale, Constant) and scale.number > 0
-        shapes = [(keys, depth), (keys, width)]
+        binary = mask.dtype == torch.bool and bias is NO_BIAS and isinstance(scale, Constant) and scale.number > 0
+        step = _Step(config, operands, (depth, width), ("0", first_channel), bias, scale, binary)
         if rows > FEW_QUERIES:
-            with w.scope(f"for first in range(plain_start, plain_stop, {keys}):"):
-                self._write_step(w, operands, shapes, None, scale, binary)
             with w.scope(f"for place in range(start, stop - (plain_stop - plain_start), {keys}):"):
                 w.line("first = tl.where(place < plain_start, place, place + (plain_stop - plain_start))")
-                self._write_step(w, operands, shapes, mask, scale, binary, "first")
+                self._write_step(w, step, mask)
+            # By default, Triton fetches only the operands of products ahead.
+            ahead = "" if bias is NO_BIAS else f", num_stages={config.stages}"
+            loop = f"for first in tl.range(plain_start, plain_stop, {keys}{ahead}):"
+            if config.blocks[2:]:
+                self._write_lagging_loop(w, step, loop)
+            else:
+                with w.scope(loop):
+                    self._write_step(w, step, None)
         else:
             with w.scope(f"for first in range(start, stop, {keys}):"):
-                self._write_step(w, operands, shapes, mask, scale, binary)
+                self._write_step(w, step, mask)
         w.line("result *= 1 / tl.where(total == 0, 1.0, total)  # A query that sees no key gives zeros.")
         if self._totals:
             w.line(f"log_total = top * {1 / _LOG2_E if binary else 1.0} + tl.log(total)")
         w.store([store.rewritten(grouped) for store in stores])
         w.aligning.clear()
-        return volume([split.size, shared_head.size, batch.size, blocks])
+        return volume([slab.size, split.size, shared_head.size, batch.size, blocks])
 
     def _write_ranges(self, w: Writer, config: TileConfig, row: Var, window: Sequence[Value]) -> None:
         """Write the code that sets the program's ranges of keys.
 
         Some of its queries see keys in `start..stop`. All of them see the whole blocks in `plain_start..plain_stop`.
         """
-        rows, keys = config.blocks
+        rows, keys = config.blocks[:2]
         split = self.axes[3]
 
         def among_queries(fold: Fold, value: Value) -> str:
@@ -190,42 +231,59 @@ class Attention(Template):
                 "plain_stop = tl.maximum(plain_stop, plain_start)",
             )
 
-    def _write_step(
-        self,
-        w: Writer,
-        operands: Sequence[Value],
-        shapes: Sequence[tuple[int, int]],
-        mask: Value | None,
-        scale: Value,
-        binary: bool,
-        first: str = "first",
-    ) -> None:
-        """Write the step for one block of keys. With no `mask`, every query sees all of them.
-
-        `operands` are the keys and the values, and `shapes` their blocks. `binary` scores are kept in powers of 2.
-        """
-        key = self._key
-        count = shapes[0][0]
-
-        def bind_keys(axes: str) -> None:
-            ends = mask is not None and not (isinstance(key.size, int) and key.size % count == 0)
-            w.bind(key, f"{first} + tl.arange(0, {count})[{axes}]", "key", is_block=True, overshoots=ends)
-
+    def _write_step(self, w: Writer, step: _Step, mask: Value | None) -> None:
+        """Write the step for the block of keys from `first` on. With no `mask`, every query sees all of them."""
+        ends = mask is not None and known_factor(self._key.size) % step.config.blocks[1] != 0
         with w.scope():
-            bind_keys(":, None")
-            keys = self._block(w, operands[0], self._channel, shapes[0])
-            values = self._block(w, operands[1], self.axes[4], shapes[1])
-        precision = ', input_precision="tf32x3"' if operands[0].dtype == torch.float32 else ""
-        w.line(f"scores = tl.dot(queries, {keys}.T{precision})")
-        bias = "0.0"
-        seen = []
-        if mask is not None:
-            bind_keys("None, :")
-            seen = w.range_mask([key])
-            if mask.dtype != torch.bool:
-                bias = w.value(mask)
-            elif mask is not TRUE:
-                seen.append(w.value(mask))
+            self._bind_keys(w, step, ":, None", ends=ends)
+            keys, values = (self._operand(w, step, side) for side in (0, 1))
+        w.line(f"scores = tl.dot(queries, {keys}.T{step.precision})")
+        self._write_weights(w, step, mask, ends=ends)
+        _add_values(w, step, values)
+
+    def _write_lagging_loop(self, w: Writer, step: _Step, loop: str) -> None:
+        """Write the loop over the keys that every query sees, with the values one block behind. It needs TMA.
+
+        The tensor cores then weigh one block's values while the other units take the exponentials of the next.
+        """
+        rows, count, _ = step.config.blocks
+
+        def add_values_before(end: str) -> None:
+            # TMA gives zeros for a block outside its tensor, which is what the first step must add.
+            first = f"tl.where({end} > plain_start, {end} - {count}, -{count})"
+            _add_values(w, step, self._operand(w, step, 1, first))
+
+        w.line(f"weights = tl.zeros(({rows}, {count}), tl.float32)", f"decay = tl.full(({rows}, 1), 1, tl.float32)")
+        with w.scope(loop):
+            w.line(f"scores = tl.dot(queries, {self._operand(w, step, 0)}.T)")
+            add_values_before("first")
+            self._write_weights(w, step, None, ends=False)
+        add_values_before("plain_stop")
+
+    def _bind_keys(self, w: Writer, step: _Step, axes: str, *, ends: bool) -> None:
+        lanes = f"first + tl.arange(0, {step.config.blocks[1]})[{axes}]"
+        w.bind(self._key, lanes, "key", is_block=True, overshoots=ends)
+
+    def _write_weights(self, w: Writer, step: _Step, mask: Value | None, *, ends: bool) -> None:
+        """Write `weights` and `decay` from `scores`. A block that `ends` may pass the last key."""
+        key = self._key
+        count = step.config.blocks[1]
+        scale, binary = step.scale, step.binary
+        if mask is not None or step.bias is not NO_BIAS:
+            self._bind_keys(w, step, "None, :", ends=ends)
+        added = step.bias
+        seen = [] if mask is None else w.range_mask([key])
+        if mask is not None and mask.dtype != torch.bool:
+            added = mask
+        elif mask is not None and mask is not TRUE:
+            seen.append(w.value(mask))
+        if added is not NO_BIAS and not ends:
+            # A bias such as `rows[key // 64] + columns[key % 64]` then needs no division, and half of it no loop.
+            blocks, lanes = Var(floor_div(key.size, count)), Var(count)
+            w.bind(blocks, f"first // {count}", "block")
+            w.bind_block(lanes, "0", count, "lane", across=True)
+            added = Rewrite({key: of(blocks) * count + of(lanes)})(added)
+        bias = "0.0" if added is NO_BIAS else w.value(added)
         if not binary:
             # A plain product could be fused with the shift below, and would then not be the number that set the shift.
             w.line(f"scores = tl.fma(scores, {w.value(scale)}, {bias})")
@@ -242,11 +300,17 @@ class Attention(Template):
                 "weights = tl.exp(scores - shift)",
                 "decay = tl.exp(top - shift)",
             )
-        w.line(
-            "total = total * decay + tl.sum(weights, 1, keep_dims=True)",
-            f"result = tl.dot(weights.to({values}.dtype), {values}, result * decay{precision})",
-            "top = new_top",
-        )
+        w.line("total = total * decay + tl.sum(weights, 1, keep_dims=True)", "top = new_top")
+
+    def _operand(self, w: Writer, step: _Step, side: int, first: str = "first") -> str:
+        """Load the block of keys (side 0) or of values (side 1) from key `first` on, and return its name."""
+        site = step.operands[side]
+        channel = (self._channel, self.axes[4])[side]
+        shape = (step.config.blocks[1], step.widths[side])
+        access = _by_tma(site, self._key, channel, shape) if step.config.tma else None
+        if access is None:
+            return self._block(w, site, channel, shape)
+        return w.let(access.load(w, first, step.starts[side]), "block")
 
     @staticmethod
     def _block(w: Writer, site: Value, channel: Var, shape: tuple[int, int]) -> str:
@@ -255,6 +319,35 @@ class Attention(Template):
         for mask in w.range_mask({channel} - site.free):
             name = w.let(f"tl.where({mask}, {name}, {name} * 0)")
         return w.let(f"tl.broadcast_to({name}, {shape})", "block")
+
+
+def _add_values(w: Writer, step: _Step, values: str) -> None:
+    w.line(f"result = tl.dot(weights.to({values}.dtype), {values}, result * decay{step.precision})")
+
+
+def _by_tma(site: Value, key: Var, channel: Var, block: tuple[int, int]) -> TmaAccess | None:
+    if not isinstance(site, Load) or site.mask is not None:
+        return None
+    return tma_access(site.buffer, site.position, key, channel, block)
+
+
+def _tma_configs(width: int) -> list[TileConfig]:
+    """The configs for long rows of keys in a half type, for a head of `width` bytes."""
+    if width <= 128:
+        shapes = [
+            (8, (128, 128, 1), 3),
+            (4, (128, 64, 1), 3),
+            (4, (64, 128, 1), 3),
+            (4, (64, 64, 1), 3),
+            (4, (128, 64), 3),
+        ]
+    elif width <= 256:
+        shapes = [(8, (128, 128, 1), 3), (8, (128, 64, 1), 4), (8, (128, 128), 3), (4, (64, 64, 1), 3)]
+    elif width <= 512:
+        shapes = [(8, (128, 32, 1), 4), (8, (128, 64), 2), (8, (128, 64, 1), 2)]
+    else:
+        shapes = [(8, (128, 32), 2), (8, (128, 32, 1), 2), (8, (128, 16, 1), 4), (4, (64, 32, 1), 3)]
+    return [TileConfig(warps, blocks, stages, tma=True) for warps, blocks, stages in shapes]
 
 
 def _tile_shapes(dtype: torch.dtype, width: int) -> list[tuple[int, int, int, int]]:
@@ -269,7 +362,9 @@ def _tile_shapes(dtype: torch.dtype, width: int) -> list[tuple[int, int, int, in
         return [(4, 128, 64, 3), (4, 64, 64, 3), (8, 128, 64, 3)]
     if width <= 256:
         return [(8, 128, 64, 3), (4, 64, 64, 2), (8, 128, 128, 2), (4, 64, 32, 2)]
-    return [(8, 128, 64, 2), (4, 64, 32, 2), (4, 32, 32, 1)]
+    if width <= 512:
+        return [(8, 128, 64, 2), (4, 64, 32, 2), (4, 32, 32, 1)]
+    return [(8, 128, 32, 2), (4, 64, 32, 3), (4, 32, 32, 1)]
 
 
 def _write_binary_weights(w: Writer, factor: float) -> None:

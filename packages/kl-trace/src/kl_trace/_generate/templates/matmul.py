@@ -7,13 +7,13 @@ from collections.abc import Sequence
 import torch
 
 from kl_trace._generate.index import Div, Index, Mod, Var, of, stride_along
-from kl_trace._generate.parameters import Role, Tiles
 from kl_trace._generate.rewrite import Rewrite, find
 from kl_trace._generate.stores import Store
 from kl_trace._generate.target import Target
 from kl_trace._generate.templates.base import Part, Point, Template, TileConfig
 from kl_trace._generate.templates.matmul_configs import FEW_ROWS, FULL_TILE, LAST_RESORT, ProductSizes, row_limits
-from kl_trace._generate.values import TRUE, Load, Local, TensorBuffer, Value
+from kl_trace._generate.templates.tma import tma_access
+from kl_trace._generate.values import TRUE, Load, Local, Value, inside, where
 from kl_trace._generate.writer import Writer
 from kl_trace._sizes.arithmetic import ceil_div, known_factor, next_power_of_2, power_of_2_factor, volume
 from kl_trace._sizes.symbols import Size
@@ -24,8 +24,8 @@ _GROUP = 8  # Programs that run together share this many blocks of rows, which k
 class Product(Template):
     """The sum over `depth` of `left * right`, for each batch, row and column. It adds in float32.
 
-    With the `precision` "tf32", `right` is rounded to that already. A config's blocks are a tile's rows, columns and
-    depth.
+    `precision` is for float32 operands. With "tf32x3", each product is three TF32 products of the operands' high and
+    low bits. With "tf32", `right` is rounded to that already. A config's blocks are a tile's rows, columns and depth.
     """
 
     timed_in_each_bucket = True
@@ -64,6 +64,7 @@ class Product(Template):
             itemsize=self.tiles[0].dtype.itemsize,
             depth_block=self._depth_block,
             gathers=self.gathers,
+            splits=self.tiles[0].dtype == torch.float32 and self._precision == "tf32x3",
         )
         is_fitted = point == target.samples.point(0) or rows <= FEW_ROWS
         return [*(sizes.fitted_configs() if is_fitted else sizes.shared_configs()), LAST_RESORT]
@@ -140,13 +141,7 @@ class Product(Template):
         rows, columns, _ = config.blocks
         zeros = f"tl.zeros(({rows}, {columns}), tl.float32)"
         w.line(f"result = {zeros} + {start}" if start else f"result = {zeros}")
-        with w.scope(f"for step in range({steps}):"):
-            left = self._read(w, config, self.tiles[0], row, "row_start", rows, across=False)
-            right = self._read(w, config, self.tiles[1], column, "column_start", columns, across=True)
-            if self._precision == "tf32":  # The tensor cores cut the low bits off, which would bias each sum.
-                left = f"round_to_tf32({left})"
-            precision = f', input_precision="{self._precision}"' if self.tiles[0].dtype == torch.float32 else ""
-            w.line(f"result = tl.dot({left}, {right}, result{precision})")
+        self._write_sums(w, config, steps)
         self._bind(w, row, "row_start", rows, across=False)
         self._bind(w, column, "column_start", columns, across=True)
         w.size(column.size, aligns=True)
@@ -155,14 +150,27 @@ class Product(Template):
             matrix = None
             is_unconditional = store.mask is TRUE and store.atomic is None
             if config.persistent and store is stores[0] and is_unconditional and find(Local, [store.value]):
-                matrix = _tiles(store.buffer, store.position, row, column, (rows, columns))
+                matrix = tma_access(store.buffer, store.position, row, column, (rows, columns))
             if matrix is None:
                 plain_stores.append(store)
             else:
-                value = w.value(store.value)
-                corner = f"{_at(w, 'row_start')}, {_at(w, 'column_start')}"
-                w.line(f"{w.parameter(matrix, Role.TILES)}.store([{corner}], {value})")
+                matrix.store(w, "row_start", "column_start", w.value(store.value))
         w.store(plain_stores)
+
+    def _write_sums(self, w: Writer, config: TileConfig, steps: str) -> None:
+        """Write the loop that adds the tile's products to `result`."""
+        self._write_loop(w, config, steps, "result", self.tiles[0])
+
+    def _write_loop(self, w: Writer, config: TileConfig, steps: str, total: str, left_site: Value) -> None:
+        _, row, column = self.axes
+        rows, columns, _ = config.blocks
+        with w.scope(f"for step in range({steps}):"):
+            left = self._read(w, config, left_site, row, "row_start", rows, across=False)
+            right = self._read(w, config, self.tiles[1], column, "column_start", columns, across=True)
+            if self._precision == "tf32":  # The tensor cores cut the low bits off, which would bias each sum.
+                left = f"round_to_tf32({left})"
+            precision = f', input_precision="{self._precision}"' if self.tiles[0].dtype == torch.float32 else ""
+            w.line(f"{total} = tl.dot({left}, {right}, {total}{precision})")
 
     def _read(
         self, w: Writer, config: TileConfig, site: Value, axis: Var, start: str, block: int, *, across: bool
@@ -173,12 +181,12 @@ class Product(Template):
         """
         deep = config.blocks[2]
         if config.tma and isinstance(site, Load) and site.mask is None:
-            here, step = _at(w, start), _at(w, f"step * {deep}")
+            step = f"step * {deep}"
             # The operand's rows in memory may run along either of its axes.
-            if matrix := _tiles(site.buffer, site.position, axis, self.depth, (block, deep)):
-                return _load_by_tma(w, matrix, f"{here}, {step}", transposed=across)
-            if matrix := _tiles(site.buffer, site.position, self.depth, axis, (deep, block)):
-                return _load_by_tma(w, matrix, f"{step}, {here}", transposed=not across)
+            if matrix := tma_access(site.buffer, site.position, axis, self.depth, (block, deep)):
+                return w.let(matrix.load(w, start, step) + (".T" if across else ""), "block")
+            if matrix := tma_access(site.buffer, site.position, self.depth, axis, (deep, block)):
+                return w.let(matrix.load(w, step, start) + ("" if across else ".T"), "block")
         with w.scope():
             self._bind(w, axis, start, block, across=across)
             if known_factor(self.depth.size) % deep == 0:
@@ -212,6 +220,29 @@ class Convolution(Product):
     gathers = True
 
 
+class MergedGroups(Convolution):
+    """A grouped convolution whose narrow groups are multiplied several at a time, with zeros between their weights.
+
+    Those zeros would turn an infinity or a NaN of one group into NaNs of the others. So a tile that has a NaN is done
+    again, one group at a time. `owners` gives the group of each step of the depth, and of each column, among `count`.
+    """
+
+    owners: tuple[Index, Index]
+    count: int
+
+    def _write_sums(self, w: Writer, config: TileConfig, steps: str) -> None:
+        super()._write_sums(w, config, steps)
+        rows, columns, _ = config.blocks
+        member = Var(self.count)
+        owns_depth, owns_column = (inside(owner - of(member), 1) for owner in self.owners)
+        with w.scope("if tl.max((result != result).to(tl.int32)) > 0:"), w.scope(f"for member in range({self.count}):"):
+            w.bind(member, "member", "member")
+            w.line(f"own = tl.zeros(({rows}, {columns}), tl.float32)")
+            self._write_loop(w, config, steps, "own", where(owns_depth, self.tiles[0], 0))
+            self._bind(w, self.axes[2], "column_start", columns, across=True)
+            w.line(f"result = tl.where({w.value(owns_column)}, own, result)")
+
+
 class Matmul(Product):
     """A plain matrix product, which the runtime's library could run instead.
 
@@ -219,7 +250,7 @@ class Matmul(Product):
     """
 
     def __init__(self, axes: tuple[Var, ...], depth: Var, left: Value, right: Value, *, position: int) -> None:
-        super().__init__(axes, depth, left, right, precision="ieee")
+        super().__init__(axes, depth, left, right, precision="tf32x3")
         self.position = position
 
     def accepts(self, tile: Load) -> bool:
@@ -249,28 +280,9 @@ def _vector_config(depth: int) -> TileConfig:
     return TileConfig(4, (1, columns, whole))
 
 
-def _load_by_tma(w: Writer, matrix: Tiles, corner: str, *, transposed: bool) -> str:
-    block = f"{w.parameter(matrix, Role.TILES)}.load([{corner}])"
-    return w.let(f"{block}.T" if transposed else block, "block")
-
-
 def _full_block(w: Writer, site: Value, depth: Var, other: Var, shape: tuple[int, int]) -> str:
     """An operand as a block of `shape`. One that is the same along an axis is repeated, but is 0 past the depth."""
     name = w.value(site)
     for mask in w.range_mask({depth} - site.free):
         name = w.let(f"tl.where({mask}, {name}, {name} * 0)")
     return name if {depth, other} <= site.free else w.let(f"tl.broadcast_to({name}, {shape})")
-
-
-def _at(w: Writer, start: str) -> str:
-    """A coordinate for TMA, which takes 32 bits."""
-    return f"tl.cast({start}, tl.int32)" if w.wide else start
-
-
-def _tiles(buffer: TensorBuffer, position: Index, outer: Var, inner: Var, block: tuple[int, int]) -> Tiles | None:
-    """The matrix at `position`, if TMA can move it."""
-    if position.terms.keys() != {outer, inner} or position.terms[inner] != 1 or buffer.dtype.itemsize != 2:
-        return None
-    if not isinstance(inner.size, int) or any(known_factor(s) % 8 for s in (position.terms[outer], position.constant)):
-        return None
-    return Tiles(buffer, position.constant, (outer.size, inner.size), position.terms[outer], block)

@@ -36,6 +36,8 @@ _WIDE = Tile(64, 128, 64), Tile(128, 128, 64), Tile(128, 256, 64, warps=8)
 _TALL = Tile(128, 64, 64)
 # These lose to squarer tiles, unless the product is no wider than they are.
 _SLIM = Tile(256, 64, 64, warps=8), Tile(128, 32, 128), Tile(64, 16, 128)
+# A product of split operands holds two accumulators, so its tiles are smaller.
+_SPLIT = Tile(64, 32, 64), Tile(64, 64, 64), Tile(128, 64, 64), Tile(128, 128, 64, warps=8)
 
 
 def row_limits(target: Target, width: int) -> list[int]:
@@ -50,6 +52,7 @@ class ProductSizes:
     """The sizes of the products in one launch. The products differ only in their `widths`.
 
     `depth_block` gives what a tile's depth becomes for these operands. A convolution `gathers` its left operand.
+    A float32 product `splits` each operand into high and low bits, unless it may round to TF32.
     """
 
     target: Target
@@ -60,12 +63,15 @@ class ProductSizes:
     itemsize: int
     depth_block: Callable[[int, int], int]
     gathers: bool
+    splits: bool
 
     def fitted_configs(self) -> list[TileConfig]:
         """The few configs that are worth timing, the likeliest first. Each is arranged for just these sizes."""
         if self.rows <= FEW_ROWS:
             rows = max(next_power_of_2(self.rows), 16)
             tiles = [Tile(rows, 16, 256), Tile(rows, 32, 256), Tile(rows, 64, 128)]
+        elif self.splits:
+            tiles = list(_SPLIT)
         else:
             tiles = [*_SMALL, *_WIDE, _TALL, *(tile for tile in _SLIM if max(self.widths) <= tile.columns)]
         results = self.batch * self.rows * sum(self.widths)
@@ -77,8 +83,11 @@ class ProductSizes:
 
         The rule takes a small tile only while one wave of it does all the work, and a large one for more.
         """
-        large = [_TALL] if max(self.widths) <= _NARROW else _WIDE[1:]
-        tiles = sorted({*_SMALL, _WIDE[0], *large}, key=lambda tile: (self._cost(tile), tile))
+        small: Sequence[Tile] = (*_SMALL, _WIDE[0])
+        large: Sequence[Tile] = [_TALL] if max(self.widths) <= _NARROW else _WIDE[1:]
+        if self.splits:
+            small, large = _SPLIT[:2], _SPLIT[2:]
+        tiles = sorted({*small, *large}, key=lambda tile: (self._cost(tile), tile))
         found: list[TileConfig] = []
         for tile in tiles:
             waves = 2 if tile in large else 1
@@ -103,11 +112,13 @@ class ProductSizes:
         area = tile.rows * tile.columns
         is_joined = len(self.widths) > 1
         has_waves = results // area > target.processors
-        crowded = has_waves and area <= FULL_TILE
+        crowded = has_waves and area <= (FULL_TILE // 2 if self.splits else FULL_TILE)
         deep = self.depth_block(min(tile.depth, 64) if crowded and tile.rows > FEW_ROWS else tile.depth, self.depth)
         stage_bytes = (tile.rows + tile.columns) * deep * self.itemsize
         # Triton gives a kernel of several parts the shared memory of two.
         room = target.shared_bytes // 2 - 2048 if crowded or is_joined else target.shared_bytes
+        if self.splits:  # The two halves of the right operand need room too.
+            room -= 2 * tile.columns * deep * self.itemsize
         stages = min(room // stage_bytes, math.ceil(self.depth / deep) + 1, 4 if crowded else 6)
         if stages < 2:
             return []

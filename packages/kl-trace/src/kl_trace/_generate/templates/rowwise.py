@@ -27,6 +27,7 @@ from kl_trace._sizes.symbols import Size
 _MAX_RESIDENT = 16384
 _MAX_RESIDENT_DYNAMIC = 1024
 _LOOP_BLOCK = 2048  # The most columns in one step of a loop.
+_SERIAL_ROWS = 256  # With so many rows for each processor, they alone keep the GPU busy.
 _WORTH_TUNING = 1 << 21  # A kernel with fewer elements gets just one config.
 _FOLDS = {
     Fold.SUM: "tl.sum({}, 1, keep_dims=True)",
@@ -70,7 +71,7 @@ class Elementwise(Template):
 
     def write(self, w: Writer, config: TileConfig, stores: Sequence[Store]) -> Size:
         row, column = self.axes
-        (elements,) = config.blocks
+        elements = config.blocks[0]  # A check may share the launch and the config of a reduction.
         columns = min(next_power_of_2(w.target.largest(column.size)), 64 if self._transposes else elements)
         factor = power_of_2_factor(known_factor(column.size))
         if row.size != 1 and 32 <= factor < columns and w.target.example(column.size) < 4 * columns:
@@ -96,17 +97,30 @@ class Elementwise(Template):
 class Reduction(Template):
     """The template of a kernel that reduces along its columns.
 
-    It `transposes` if the largest load runs along the rows, and `streams` if that load is a weight. `length` is that
-    of its longest reduction at the example's sizes. A config's one block counts a tile's elements.
+    It `transposes` if the largest load runs along the rows and not along the columns, and `slides` if that load reads
+    overlapping windows. It `streams` if that load is a weight. `length` is that of its longest reduction at the
+    example's sizes. A config's first block counts a tile's elements. With a second block of 1, each thread takes rows
+    of its own and goes through their columns one by one.
     """
 
-    def __init__(self, row: Var, length: int, *, transposes: bool, streams: bool) -> None:
+    def __init__(self, row: Var, length: int, *, transposes: bool, slides: bool, streams: bool) -> None:
         self.axes = (row,)
         self.streams = streams
         self._length = length
+        self._slides = slides
         self._transposes = transposes
 
     def configs(self, target: Target, point: Point, parts: Sequence[Part]) -> list[TileConfig]:
+        tiled = self._tiled_configs(target)
+        rows = target.example(self.axes[0].size)
+        if self.streams or not (self._transposes or self._slides) or rows < _SERIAL_ROWS * target.processors:
+            return tiled
+        serial = [TileConfig(4, (1024, 1)), TileConfig(4, (256, 1))]
+        if rows < 8 * _SERIAL_ROWS * target.processors:
+            serial.reverse()
+        return [*serial, tiled[0]] if self._slides or self._length < 64 else [*tiled, *serial]
+
+    def _tiled_configs(self, target: Target) -> list[TileConfig]:
         block = min(next_power_of_2(self._length), _MAX_RESIDENT)
         if self._transposes:
             return [TileConfig(8, (4096,))]
@@ -120,7 +134,11 @@ class Reduction(Template):
     def joins(self, other: Template, target: Target) -> bool:
         if not isinstance(other, Reduction):
             return False
-        return self._length == other._length and self._transposes == other._transposes and self.streams == other.streams
+        return self._traits == other._traits
+
+    @property
+    def _traits(self) -> tuple[int, bool, bool, bool]:
+        return self._length, self._transposes, self._slides, self.streams
 
     def loads_early(self, config: TileConfig) -> bool:
         return self.streams
@@ -155,7 +173,7 @@ class Reduction(Template):
                 resident_stores += some
                 continue
             with w.scope(column_loop(w, along, blocks[along].size)):
-                w.bind_block(along, "start", blocks[along].size, "column", across=True)
+                _bind_step(w, along, blocks[along].size)
                 w.store(some)
         w.store(resident_stores)
         return ceil_div(row.size, rows)
@@ -163,7 +181,9 @@ class Reduction(Template):
     def _tile(self, target: Target, config: TileConfig, columns: Sequence[Var]) -> tuple[int, dict[Var, _Block]]:
         """How many rows a program takes, and its block of each column."""
         (row,) = self.axes
-        (elements,) = config.blocks
+        elements, *step = config.blocks
+        if step:
+            return elements, dict.fromkeys(columns, _Block(1, looped=True))
         # Small models still get a program for each processor.
         spread = next_power_of_2(target.example(row.size) // target.processors + 1) // 2 or 1
         if self._transposes:
@@ -203,6 +223,14 @@ def column_loop(w: Writer, column: Var, block: int) -> str:
     return f"for start in range(0, {w.size(column.size)}, {block}):"
 
 
+def _bind_step(w: Writer, column: Var, block: int) -> None:
+    """Bind `column` inside its loop. A single column is a scalar, so its arithmetic is done once for all rows."""
+    if block == 1:
+        w.bind(column, "start", "column")
+    else:
+        w.bind_block(column, "start", block, "column", across=True)
+
+
 def _reduce(w: Writer, reductions: Sequence[Reduce], row: Var, rows: int, block: int, looped: bool) -> None:
     """Write reductions that share their column, and need no result of each other."""
     column = reductions[0].column
@@ -221,10 +249,10 @@ def _reduce(w: Writer, reductions: Sequence[Reduce], row: Var, rows: int, block:
             first = w.value(neutral(each.fold, each.dtype))
             w.line(f"{name} = tl.broadcast_to({first}, ({rows if row in each.free else 1}, {block}))")
         with w.scope(column_loop(w, column, block)):
-            w.bind_block(column, "start", block, "column", across=True)
+            _bind_step(w, column, block)
             for name, each in zip(partial, reductions, strict=True):
                 w.line(f"{name} = {combined(each.fold, name, lanes(each), each.dtype)}")
     else:
         partial = [lanes(each) for each in reductions]
     for name, each in zip(partial, reductions, strict=True):
-        w.define(each, w.let(_FOLDS[each.fold].format(name), each.fold))
+        w.define(each, name if looped and block == 1 else w.let(_FOLDS[each.fold].format(name), each.fold))

@@ -1,0 +1,47 @@
+"""Reductions over long rows, across rows and over windows, and the norms that are made of them."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from comparing import assert_matches
+from generated import force, generate, randn, source
+from kl_trace._generate import program
+from kl_trace._generate.templates.base import TileConfig
+from kl_trace._generate.templates.rowwise import Reduction
+from support import both_backends, compile_function, device_of
+
+NORMS = {
+    "group": lambda x: F.group_norm(x, 2),
+    "instance": F.instance_norm,
+    "layer": lambda x: F.layer_norm(x, x.shape[1:]),
+}
+
+
+@both_backends
+@pytest.mark.parametrize("name", NORMS)
+def test_a_norm_over_long_rows_reads_them_once_for_its_moments(name, backend, monkeypatch):
+    """A large mean, an outlier at the start of a chunk, and chunks that are empty at the smaller size."""
+    monkeypatch.setattr(program, "_CHUNK", 32)
+    shapes = ({2: torch.export.Dim("length", min=2, max=500)},)
+    x = randn(2, 4, 300) + 200
+    x[0, 0, 0], x[1, 3, 77] = -3000, torch.inf
+    compiled = compile_function(NORMS[name], [x], backend, optimize=True, dynamic_shapes=shapes)
+    summed = [k for k in compiled.generated_kernels if "float16" not in {one.dtype for one in k.spec.outputs}]
+    assert [one.shape[-1].integer({}) > 8 for one in summed[0].spec.outputs] == [True, True]  # Two sums for each chunk.
+    for given in (x, x[..., :37].contiguous()):
+        assert_matches(compiled(given.to(device_of(backend))).cpu(), NORMS[name](given.double()).half())
+
+
+@both_backends
+def test_each_thread_takes_rows_of_its_own(backend, monkeypatch):
+    force(monkeypatch, Reduction, TileConfig(4, (256, 1)))
+
+    def forward(x, picks):
+        pooled = F.max_pool2d(x, 7, 2, 3), F.avg_pool2d(x, 6, 1)
+        return *pooled, x.softmax(1), x.sum(1, keepdim=True).expand_as(x).mean(1), x.argmax(1), x[:, picks].amin(1)
+
+    x = randn(2, 5, 9, 11)
+    x[0, 1, 2, 3] = torch.nan
+    compiled = generate(forward, [x, torch.tensor([4, 0, 1, 1, -2])], backend)
+    assert "for start in range(0, 49, 1)" in source(compiled)
