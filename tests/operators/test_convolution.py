@@ -6,8 +6,10 @@ import torch.nn.functional as F
 
 import kernel_lens as kl
 from comparing import Function, assert_matches
-from generated import generate, operators, randn, source
+from generated import force, generate, operators, randn, source
 from kernels import scaled
+from kl_trace._generate.templates.base import TileConfig
+from kl_trace._generate.templates.matmul import Product
 from support import both_backends, device_of
 
 
@@ -164,3 +166,17 @@ def test_transposed_convolutions(name, backend):
     other[0, 0, ..., 4] = torch.inf
     found = compiled(other.to(device_of(backend))).cpu()
     assert_matches(found, layer.double().cpu()(other.double()).relu().half())
+
+
+@both_backends
+@pytest.mark.parametrize(
+    ("shape", "by_tma"), [((1, 100), True), ((3, 8, 4), True), ((1, 3, 2, 16), True), ((2, 3, 32), False)], ids=str
+)
+@pytest.mark.slow(keep_every=2)
+def test_tiles_that_are_boxes_load_their_windows_by_tma(shape, by_tma, backend, monkeypatch):
+    force(monkeypatch, Product, TileConfig(4, (64, 16, 16), 2, tma=True))
+    batch, *positions = shape
+    layer = getattr(torch.nn, f"Conv{len(positions)}d")(32, 16, 3, padding=2, dilation=2)
+    layer = layer.to(device_of(backend), torch.float16).requires_grad_(False)
+    compiled = generate(layer, [randn(batch, 32, *positions)], backend)
+    assert (".reshape(64, 16)" in source(compiled)) == by_tma

@@ -12,13 +12,13 @@ from kl_trace._generate.casts import convert
 from kl_trace._generate.index import ZERO, Index, flatten, loops, of, unflatten
 from kl_trace._generate.ops import Fold, Op
 from kl_trace._generate.program import Element, IndexedView, Indices, LoopProgram, Unsupported
-from kl_trace._generate.templates.matmul import Convolution, MergedGroups
+from kl_trace._generate.templates.convolution import Convolution, MergedGroups, Windows
 from kl_trace._generate.values import TemplateResult, Value, all_of, inside
 from kl_trace._ir.operators import WhenEmpty, rule, when_empty
 from kl_trace._ir.tape import Ref
 from kl_trace._operators.arguments import per_axis
 from kl_trace._operators.pooling import UNROLLED_TAPS
-from kl_trace._sizes.arithmetic import volume
+from kl_trace._sizes.arithmetic import plain, volume
 
 aten = torch.ops.aten
 
@@ -55,10 +55,14 @@ class _Layer:
         """The output channels of one group."""
         return int(self.weight.sizes[0]) // self.groups
 
-    def window(self, x: IndexedView, image: Index, channel: Index, at: Indices, taps: Indices) -> Value:
-        """The element of `x` under the filter's `taps`, for the result's pixel `at`. It is 0 in the padding."""
+    def places(self, at: Indices, taps: Indices) -> list[Index]:
+        """The input's pixel under the filter's `taps`, for the result's pixel `at`."""
         geometry = zip(at, taps, self.strides, self.dilations, self.pads, strict=True)
-        places = [index * stride + tap * dilation - pad for index, tap, stride, dilation, pad in geometry]
+        return [index * stride + tap * dilation - pad for index, tap, stride, dilation, pad in geometry]
+
+    def window(self, x: IndexedView, image: Index, channel: Index, at: Indices, taps: Indices) -> Value:
+        """The element of `x` at those `places`. It is 0 in the padding."""
+        places = self.places(at, taps)
         # Without padding every tap is inside, so none needs a mask.
         sides = zip(places, self.x.sizes[2:], self.pads, strict=True)
         tests = [inside(place, size) for place, size, pad in sides if pad]
@@ -142,8 +146,12 @@ class _Layer:
         channel, *taps = (term[axis] for axis in range(1, rank))
         left = self.window(source, image, group * self.inputs + channel, at, taps)
         right = weight([group * self.outputs + column, channel, *taps])
+        windows = None
+        if is_channels_last and set(self.strides) == {1}:
+            places = (image, *self.places(at, taps), group * self.inputs + channel)
+            windows = Windows((x.sizes[0], *x.sizes[2:], x.sizes[1]), places, tuple(map(plain, pixels)), self.inputs)
         template = Convolution if self.members == 1 else MergedGroups
-        product = template(tuple(axes), depth, left, right, precision="tf32" if tf32 else "tf32x3")
+        product = template(tuple(axes), depth, left, right, precision="tf32" if tf32 else "tf32x3", windows=windows)
         if isinstance(product, MergedGroups):
             product.count = self.members
             product.owners = channel // (self.inputs // self.members), column // (self.outputs // self.members)

@@ -1,4 +1,4 @@
-"""The kernel for matrix products and convolutions. What follows a product is computed on its accumulator."""
+"""The kernel for matrix products. What follows a product is computed on its accumulator."""
 
 from __future__ import annotations
 
@@ -6,14 +6,14 @@ from collections.abc import Sequence
 
 import torch
 
-from kl_trace._generate.index import Div, Index, Mod, Var, of, stride_along
+from kl_trace._generate.index import Div, Mod, Var, of, stride_along
 from kl_trace._generate.rewrite import Rewrite, find
 from kl_trace._generate.stores import Store
 from kl_trace._generate.target import Target
 from kl_trace._generate.templates.base import Part, Point, Template, TileConfig
 from kl_trace._generate.templates.matmul_configs import FEW_ROWS, FULL_TILE, LAST_RESORT, ProductSizes, row_limits
 from kl_trace._generate.templates.tma import tma_access
-from kl_trace._generate.values import TRUE, Load, Local, Value, inside, where
+from kl_trace._generate.values import TRUE, Load, Local, Value
 from kl_trace._generate.writer import Writer
 from kl_trace._sizes.arithmetic import ceil_div, known_factor, next_power_of_2, power_of_2_factor, volume
 from kl_trace._sizes.symbols import Size
@@ -212,35 +212,6 @@ class Product(Template):
         left, right = (_full_block(w, site, self.depth, column, (columns, deep)) for site in self.tiles)
         w.line(f"result = tl.sum({left}.to(tl.float32) * {right}.to(tl.float32), 1, keep_dims=True)")
         w.store(stores)
-
-
-class Convolution(Product):
-    """A convolution as a product. Its rows are pixels, and its depth runs over a window's taps and channels."""
-
-    gathers = True
-
-
-class MergedGroups(Convolution):
-    """A grouped convolution whose narrow groups are multiplied several at a time, with zeros between their weights.
-
-    Those zeros would turn an infinity or a NaN of one group into NaNs of the others. So a tile that has a NaN is done
-    again, one group at a time. `owners` gives the group of each step of the depth, and of each column, among `count`.
-    """
-
-    owners: tuple[Index, Index]
-    count: int
-
-    def _write_sums(self, w: Writer, config: TileConfig, steps: str) -> None:
-        super()._write_sums(w, config, steps)
-        rows, columns, _ = config.blocks
-        member = Var(self.count)
-        owns_depth, owns_column = (inside(owner - of(member), 1) for owner in self.owners)
-        with w.scope("if tl.max((result != result).to(tl.int32)) > 0:"), w.scope(f"for member in range({self.count}):"):
-            w.bind(member, "member", "member")
-            w.line(f"own = tl.zeros(({rows}, {columns}), tl.float32)")
-            self._write_loop(w, config, steps, "own", where(owns_depth, self.tiles[0], 0))
-            self._bind(w, self.axes[2], "column_start", columns, across=True)
-            w.line(f"result = tl.where({w.value(owns_column)}, own, result)")
 
 
 class Matmul(Product):

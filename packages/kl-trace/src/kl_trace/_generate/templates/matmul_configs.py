@@ -76,7 +76,10 @@ class ProductSizes:
             tiles = [*_SMALL, *_WIDE, _TALL, *(tile for tile in _SLIM if max(self.widths) <= tile.columns)]
         results = self.batch * self.rows * sum(self.widths)
         found = [config for tile in sorted(tiles, key=self._cost) for config in self._arrangements(tile, results)]
-        return list(dict.fromkeys(found))[:_TIMED]
+        best = list(dict.fromkeys(found))[:_TIMED]
+        if self.gathers and best and best[0].tma:  # Boxes of few channels may be faster without.
+            best.append(replace(best[0], tma=False))
+        return best
 
     def shared_configs(self) -> list[TileConfig]:
         """Like `fitted_configs`, but no tile's arrangement depends on the rows. So many buckets need few cubins.

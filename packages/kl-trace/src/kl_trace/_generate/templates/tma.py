@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kl_trace._generate.index import Index, Lookup, Var, free_in, of, upper_bound
@@ -27,17 +28,23 @@ class TmaAccess:
 
     def load(self, w: Writer, row: str, column: str) -> str:
         """The source of the block at this corner."""
-        block = f"{w.parameter(self.tiles, Role.TILES)}.load([{self._corner(w, row, column)}])"
+        block = load_box(w, self.tiles, [*map(w.index, self.leading), row, column])
         return f"{block}.reshape({self.tiles.block[-2:]})" if self.leading else block
 
     def store(self, w: Writer, row: str, column: str, value: str) -> None:
         shaped = f"{value}.reshape({self.tiles.block})" if self.leading else value
-        w.line(f"{w.parameter(self.tiles, Role.TILES)}.store([{self._corner(w, row, column)}], {shaped})")
+        corner = _corner(w, [*map(w.index, self.leading), row, column])
+        w.line(f"{w.parameter(self.tiles, Role.TILES)}.store({corner}, {shaped})")
 
-    def _corner(self, w: Writer, row: str, column: str) -> str:
-        """TMA takes its coordinates in 32 bits."""
-        places = [*map(w.index, self.leading), row, column]
-        return ", ".join(f"tl.cast({place}, tl.int32)" if w.wide else place for place in places)
+
+def load_box(w: Writer, tiles: Tiles, places: Sequence[str]) -> str:
+    """The source of the block of `tiles` whose first element is at `places`."""
+    return f"{w.parameter(tiles, Role.TILES)}.load({_corner(w, places)})"
+
+
+def _corner(w: Writer, places: Sequence[str]) -> str:
+    """TMA takes its coordinates in 32 bits."""
+    return f"[{', '.join(f'tl.cast({place}, tl.int32)' if w.wide else place for place in places)}]"
 
 
 def tma_access(
