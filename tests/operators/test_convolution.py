@@ -10,6 +10,7 @@ from generated import force, generate, operators, randn, source
 from kernels import scaled
 from kl_trace._generate.templates.base import TileConfig
 from kl_trace._generate.templates.matmul import Product
+from kl_trace._operators import convolution
 from support import both_backends, device_of
 
 
@@ -180,3 +181,11 @@ def test_tiles_that_are_boxes_load_their_windows_by_tma(shape, by_tma, backend, 
     layer = layer.to(device_of(backend), torch.float16).requires_grad_(False)
     compiled = generate(layer, [randn(batch, 32, *positions)], backend)
     assert (".reshape(64, 16)" in source(compiled)) == by_tma
+
+
+@both_backends
+def test_few_pixels_split_the_depth(backend, monkeypatch):
+    monkeypatch.setattr(convolution, "_LEAST_SHARE", 128)
+    layer = torch.nn.Conv2d(64, 24, 3, padding=1).to(device_of(backend), torch.float16).requires_grad_(False)
+    compiled = generate(lambda x: layer(x).relu(), [randn(2, 64, 3, 5)], backend, kernels=3)
+    assert [size.integer({}) for size in compiled.generated_kernels[1].spec.outputs[0].shape] == [3, 2, 3, 5, 24]

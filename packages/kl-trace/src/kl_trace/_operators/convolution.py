@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -19,12 +20,16 @@ from kl_trace._ir.tape import Ref
 from kl_trace._operators.arguments import per_axis
 from kl_trace._operators.pooling import UNROLLED_TAPS
 from kl_trace._sizes.arithmetic import plain, volume
+from kl_trace._sizes.symbols import Size
 
 aten = torch.ops.aten
 
 
 # With fewer channels than this, an input is read where it lies. Moving its channels last would gain no wide loads.
 _WIDE = 8
+_STEP = 64  # The depth of a product's usual step.
+_LEAST_SHARE = 1024
+_MOST_SPLITS = 12
 _MERGED = 32  # Narrow groups are merged up to so many input channels.
 
 
@@ -139,10 +144,12 @@ class _Layer:
         weight = self.stored_as(order, tf32=tf32)
         pixels = [self.out.sizes[0], *self.out.sizes[2:]]
         terms = [self.weight.sizes[axis] for axis in order[1:]]
-        *axes, depth = loops([self.groups, volume(pixels), self.outputs, volume(terms)])
-        group, row, column = map(of, axes)
+        splits = self._splits(volume(pixels), volume(terms))
+        *axes, depth = loops([self.groups * splits, volume(pixels), self.outputs, volume(terms) // splits])
+        batch, row, column = map(of, axes)
+        group, split = unflatten(batch, [self.groups, splits])
         image, *at = unflatten(row, pixels)
-        term = dict(zip(order[1:], unflatten(of(depth), terms), strict=True))
+        term = dict(zip(order[1:], unflatten(split * depth.size + of(depth), terms), strict=True))
         channel, *taps = (term[axis] for axis in range(1, rank))
         left = self.window(source, image, group * self.inputs + channel, at, taps)
         right = weight([group * self.outputs + column, channel, *taps])
@@ -160,12 +167,38 @@ class _Layer:
             which, within = unflatten(at[1], [self.groups, self.outputs])
             return TemplateResult(torch.float32, product, (which, flatten([at[0], *at[2:]], pixels), within))
 
-        return element
+        if splits == 1:
+            return element
+        sizes = [splits, *pixels, self.outputs]
+        shares = p.define(
+            sizes,
+            lambda at: TemplateResult(torch.float32, product, (at[0], flatten(at[1:-1], pixels), at[-1])),
+            now=True,
+        )
+
+        def share(at: Indices, which: Indices) -> Value:
+            return shares.at([*which, at[0], *at[2:], at[1]])
+
+        total = p.fold_whole(Fold.SUM, self.out.sizes, [splits], share, unroll=splits)
+        total.buffer.follows = True
+        return total.at
+
+    def _splits(self, rows: Size, depth: int) -> int:
+        """Into how many shares the depth is cut, where few pixels would leave most of the GPU idle."""
+        if self.groups > 1 or self.members > 1 or self.inputs % _STEP:
+            return 1
+        tiles = math.ceil(self.p.target.largest(rows) / 128) * math.ceil(self.outputs / 128)
+        most = min(self.p.target.processors // max(tiles, 1), depth // _LEAST_SHARE, _MOST_SPLITS)
+        return max((count for count in range(3, most + 1) if depth // _STEP % count == 0), default=1)
 
 
 def _channels_last(p: LoopProgram, x: IndexedView, *, now: bool = False) -> IndexedView:
     """A copy of `x` with its channels last in memory. It costs nothing if `x` turns out to lie that way."""
-    moved = p.define([x.sizes[0], *x.sizes[2:], x.sizes[1]], lambda at: x.at([at[0], at[-1], *at[1:-1]]), now=now)
+    key = ("channels last", x.buffer, x.ref, p.version(x.buffer))
+    if key not in p.shared:
+        sizes = [x.sizes[0], *x.sizes[2:], x.sizes[1]]
+        p.shared[key] = [p.define(sizes, lambda at: x.at([at[0], at[-1], *at[1:-1]]), now=now)]
+    (moved,) = p.shared[key]
     moved.buffer.keeps_order = moved.buffer.follows = True
     return replace(moved, axes=(moved.axes[0], moved.axes[-1], *moved.axes[1:-1]))
 
