@@ -1,12 +1,13 @@
-"""Stable sorts, searches and running extremes, at the lengths and types that PyTorch's own samples lack."""
+"""Sorts, searches and running extremes, at the lengths and types that PyTorch's own samples lack."""
 
 import math
 
 import pytest
 import torch
 
-from comparing import Function, dynamic_shapes
-from generated import generate, randn
+from comparing import Function
+from generated import generate, narrow_below, randn
+from kl_trace._operators import sorted_rows
 from support import both_backends, check, compile_function, device_of
 
 
@@ -41,18 +42,95 @@ def test_equal_elements_keep_their_order(dtype, backend):
     sorts_as_on_the_cpu(forward, [with_ties(5, 19, dtype=dtype)], backend)
 
 
+@pytest.fixture
+def short_runs(monkeypatch):
+    """Rows of a few hundred elements are merged and filtered as long ones are."""
+    for name, limit in {"_ONE_RUN": 64, "_RUN": 64, "_FILTERED": 32, "_SPARSE": 4}.items():
+        monkeypatch.setattr(sorted_rows, name, limit)
+
+
+def top_is_the_start_of_a_stable_sort(count, inputs, backend, others=(), dim=-1, largest=True, **options):
+    def expected(x):
+        ordered = x.cpu().sort(dim=dim, descending=largest, stable=True)
+        return [part.narrow(dim, 0, count(x)).to(x.device) for part in ordered]
+
+    def forward(x):
+        return tuple(x.topk(count(x), dim, largest))
+
+    compiled = compile_function(forward, inputs, backend, optimize=True, validate=False, **options)
+    for each in (inputs, *others):
+        check(compiled, expected, each, backend)
+    return compiled
+
+
 @both_backends
-def test_rows_of_any_length_are_merged_from_runs(backend):
-    others = [[with_ties(1, length)] for length in (1, 128, 129, 300)]
-    shapes = dynamic_shapes([{0: "batch", 1: "seq"}])
+def test_rows_of_any_length_are_merged_from_runs(backend, short_runs):
+    others = [[with_ties(1, length)] for length in (1, 64, 65, 200)]
+    shapes = ({0: torch.export.Dim("batch", min=1, max=4), 1: torch.export.Dim("length", min=1, max=200)},)
     sorts_as_on_the_cpu(lambda x: x.sort(stable=True), [with_ties(2, 9)], backend, others, dynamic_shapes=shapes)
 
 
 @both_backends
+@pytest.mark.parametrize("dtype", [torch.int64, torch.float16], ids=str)
+def test_a_merge_keeps_ties_in_order(dtype, backend, short_runs):
+    sorts_as_on_the_cpu(
+        lambda x: x.sort(dim=0, descending=True, stable=True), [with_ties(150, 2, dtype=dtype)], backend
+    )
+
+
+@both_backends
+def test_a_run_that_spans_warps_is_sorted_in_one_launch(backend):
+    generate(lambda x: x.sort(), [torch.randperm(700).float()[None]], backend, kernels=1, validate=False)
+
+
+@both_backends
+def test_a_sort_with_wide_integers(backend, short_runs, monkeypatch):
+    narrow_below(monkeypatch, 100)
+    sorts_as_on_the_cpu(lambda x: x.sort(stable=True), [with_ties(2, 90)], backend)
+
+
+@both_backends
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int64], ids=str)
+def test_the_top_of_short_rows_is_one_launch(dtype, backend):
+    compiled = top_is_the_start_of_a_stable_sort(lambda x: 3, [with_ties(5, 60, dtype=dtype)], backend)
+    assert len(compiled.generated_kernels) == 1
+
+
+@both_backends
+@pytest.mark.parametrize(("dtype", "count", "dim"), [(torch.float32, 3, 1), (torch.int64, 20, 0)], ids=str)
+@pytest.mark.slow(keep_every=2)
+def test_the_top_of_long_rows_is_filtered(dtype, count, dim, backend, short_runs):
+    tied = with_ties(2, 403, dtype=dtype).movedim(1, dim).contiguous()
+    rising = torch.arange(806).view(tied.shape).to(dtype)
+    others = [[rising], [-rising], [(randn(*tied.shape) * 100).to(dtype)]]
+    top_is_the_start_of_a_stable_sort(lambda x: count, [tied], backend, others, dim=dim, largest=bool(dim))
+
+
+@both_backends
 @pytest.mark.slow
-def test_a_running_extreme_is_carried_from_block_to_block(backend):
-    rising = (randn(2, 4500, dtype=torch.float32) + torch.arange(4500) / 200).round()
-    generate(lambda x: (*x.cummax(1), *(-x).cummin(1)), [rising], backend)
+@pytest.mark.parametrize("count", [lambda x: 5, lambda x: x.shape[0]], ids=["fixed", "dynamic"])
+def test_a_filtered_row_may_have_fewer_chunks_than_are_wanted(count, backend, short_runs):
+    shapes = ({0: torch.export.Dim("batch", min=2, max=5), 1: torch.export.Dim("length", min=5, max=200)},)
+    others = [[with_ties(5, 5)], [with_ties(2, 17)], [randn(3, 200, dtype=torch.float32)]]
+    top_is_the_start_of_a_stable_sort(count, [with_ties(2, 90)], backend, others, dynamic_shapes=shapes)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("shape", "dim", "dtype", "count"),
+    [
+        ((999, 4096), 1, torch.float32, 4096),
+        ((1000, 333), 0, torch.float16, 1000),
+        ((3, 25201), 1, torch.float32, 25201),
+        ((20001,), 0, torch.int64, 20001),
+        ((4, 50257), 1, torch.bfloat16, 50),
+        ((2, 1000000), 1, torch.float32, 1000),
+    ],
+    ids=str,
+)
+def test_large_sorts(shape, dim, dtype, count):
+    x = (randn(*shape, dtype=torch.float32) * 100).to(dtype)
+    top_is_the_start_of_a_stable_sort(lambda x: count, [x], "onnx", dim=dim)
 
 
 @both_backends

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 
 from kl_trace._generate.ops import Op
@@ -17,6 +19,22 @@ def ordered_key(element: Value, *, least: bool) -> Value:
         return ~wide if least else wide
     ordered = mirror_negatives(bitcast(_BITS[wide.dtype], -wide if least else wide))
     return where(wide.is_nan(), greatest(ordered.dtype), ordered)
+
+
+def key_bits(dtype: torch.dtype) -> int:
+    """How many bits, with the sign, the `short_key` of an element of this type needs."""
+    if dtype.itemsize >= 4:
+        return 8 * dtype.itemsize
+    if dtype.is_floating_point:  # The sign and the exponent are those of float32.
+        return 9 - round(math.log2(torch.finfo(dtype).eps))
+    return 8 * dtype.itemsize + (not dtype.is_signed)
+
+
+def short_key(key: Value, dtype: torch.dtype) -> Value:
+    """The `ordered_key` of an element of `dtype`, without the low bits that a narrow float does not have."""
+    if dtype.is_floating_point and dtype.itemsize < 4:
+        return key.apply(Op.SHIFT_RIGHT, 32 - key_bits(dtype))
+    return key
 
 
 def mirror_negatives(bits: Value) -> Value:

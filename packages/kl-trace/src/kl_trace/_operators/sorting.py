@@ -12,21 +12,20 @@ from kl_core import Expr
 from kl_trace._compat.torch_api import OpOverload
 from kl_trace._generate.casts import convert
 from kl_trace._generate.index import ZERO, Index, Lookup, flatten, of, unflatten
-from kl_trace._generate.ops import Fold, Op
+from kl_trace._generate.ops import Op
 from kl_trace._generate.program import IndexedView, Indices, LoopProgram, Unsupported
-from kl_trace._generate.values import TRUE, TensorBuffer, Value, constant, index_value, inside, scalar, where
+from kl_trace._generate.values import Value, constant, scalar, where
 from kl_trace._ir.operators import Arguments, WhenEmpty, decomposes, demands, rewrites, rule, when_empty
 from kl_trace._ir.tape import Operation, Ref
 from kl_trace._operators.arguments import common_type, require_shape
-from kl_trace._operators.ordering import ordered_key
-from kl_trace._sizes.arithmetic import volume
+from kl_trace._operators.ordering import key_bits, ordered_key, short_key
+from kl_trace._operators.sorted_rows import Keys, first_places
+from kl_trace._sizes.arithmetic import plain, volume
 from kl_trace._sizes.symbols import Size
 
 aten = torch.ops.aten
 
 
-# Runs of up to this many elements are sorted by counting the smaller ones. Longer rows are merged from such runs.
-_RUN = 128
 # Positions have 32 bits.
 _LONGEST = 2**29
 
@@ -108,12 +107,12 @@ class Lines:
     def _without_axis(self, items: Any) -> list[Any]:
         return [item for axis, item in enumerate(items) if axis != self._axis]
 
-    def _at(self, outer: Indices, place: Index) -> Value:
-        return self._x.at([*outer[: self._axis], place, *outer[self._axis :]][: self._x.rank])
+    def _at(self, outer: Indices, place: Index, exists: Value | None = None) -> Value:
+        return self._x.at([*outer[: self._axis], place, *outer[self._axis :]][: self._x.rank], exists)
 
-    def key(self, row: Index, place: Index, *, least: bool = False) -> Value:
+    def key(self, row: Index, place: Index, exists: Value | None = None, *, least: bool = False) -> Value:
         """An element's `ordered_key`, with 0.0 and -0.0 equal."""
-        element = self._at(unflatten(row, self._outer), place).widened()
+        element = self._at(unflatten(row, self._outer), place, exists).widened()
         return ordered_key(where(element.eq(0), constant(0, element.dtype), element), least=least)
 
     def assign(self, position: Callable[[Indices], Value]) -> None:
@@ -128,85 +127,49 @@ class Lines:
             return position([flatten(self._without_axis(at), self._outer), at[self._axis] if at else ZERO])
 
         def value(at: Indices) -> Value:
-            return self._at(self._without_axis(at), _index(chosen(at), self.length))
+            # The values read the positions, so that one kernel writes both.
+            place = chosen(at) if positions is None else self._p.view(positions).at(at)
+            return self._at(self._without_axis(at), _index(place, self.length))
 
-        self._p.assign(values, value)
         self._p.assign(positions, chosen)
+        self._p.assign(values, value)
 
 
-@rule(aten.sort.stable)
-def _sort(p: LoopProgram, out: Ref, x: IndexedView, stable: bool | None, dim: int, descending: bool) -> None:
+def _most(p: LoopProgram, size: Size) -> int:
+    """A number that `size` never exceeds."""
+    bound = length_bound(p, size)
+    return int(min(bound, p.target.interval(size)[1]))
+
+
+def _assign_first(p: LoopProgram, x: IndexedView, dim: int, count: Size | None, *, descending: bool) -> None:
+    """Assign the first `count` elements of each sorted line, or all, and their positions."""
     lines = Lines(p, x, dim)
-    if lines.is_trivial:
+    if lines.is_trivial or count == 0:
         lines.assign(lambda at: _number(0))
         return
-    sizes = [lines.count, lines.length]
-    bound = length_bound(p, lines.length)
-    keys = p.define(sizes, lambda at: ~lines.key(*at) if descending else lines.key(*at))
-    origins = p.define(sizes, lambda at: index_value(at[1], torch.int32))
-    places = _places_in_runs(p, keys, min(bound, _RUN))
-    for doublings in range((bound // _RUN).bit_length() - 1):
-        keys, origins = _moved(p, keys, places), _moved(p, origins, places)
-        places = _places_in_merged_runs(p, keys, _RUN << doublings)
-    lines.assign(_moved(p, origins, places).at)
+
+    def key(row: Index, place: Index, exists: Value) -> Value:
+        ascending = short_key(lines.key(row, place, exists), x.dtype)
+        return ~ascending if descending else ascending
+
+    keys = Keys(lines.count, lines.length, _most(p, lines.length), key_bits(x.dtype), key)
+    count = lines.length if count is None else count
+    lines.assign(first_places(p, keys, count, _most(p, count)).at)
 
 
 @rule(aten.sort.default)
-def _sort_short_rows(p: LoopProgram, out: Ref, x: IndexedView, dim: int, descending: bool) -> None:
-    """Sort short rows of floats, for which the runtime takes more launches. It keeps integers and long rows."""
-    if not x.dtype.is_floating_point or not x.rank or p.target.ceiling(x.sizes[dim]) > _RUN:
-        raise Unsupported
-    _sort(p, out, x, True, dim, descending)
+def _sort(p: LoopProgram, out: Ref, x: IndexedView, dim: int, descending: bool) -> None:
+    _assign_first(p, x, dim, None, descending=descending)
+
+
+@rule(aten.sort.stable)
+def _stable_sort(p: LoopProgram, out: Ref, x: IndexedView, stable: bool | None, dim: int, descending: bool) -> None:
+    _assign_first(p, x, dim, None, descending=descending)
 
 
 @rule(aten.topk.default)
 def _top(p: LoopProgram, out: Ref, x: IndexedView, count: Size, dim: int, largest: bool, in_order: bool) -> None:
-    """`out` takes the start of each sorted row."""
-    _sort_short_rows(p, out, x, dim, largest)
-
-
-def _places_in_runs(p: LoopProgram, keys: IndexedView, run: int) -> IndexedView:
-    """Where each key goes if every `run` of its row is sorted."""
-
-    def start(at: Indices) -> Index:
-        return at[1] // run * run
-
-    def comes_first(at: Indices, within: Indices) -> Value:
-        place = start(at) + within[0]
-        exists = inside(place, keys.sizes[1])
-        own, other = keys.at(at), keys.at([at[0], place], exists)
-        is_earlier = index_value(place, torch.int32) < index_value(at[1], torch.int32)
-        return (exists & ((other < own) | (other.eq(own) & is_earlier))).to(torch.int32)
-
-    ranks = p.fold(Fold.SUM, keys.sizes, [run], comes_first)
-    return p.define(keys.sizes, lambda at: ranks.at(at) + index_value(start(at), torch.int32), now=True)
-
-
-def _places_in_merged_runs(p: LoopProgram, keys: IndexedView, run: int) -> IndexedView:
-    """Where each key goes if each pair of sorted runs is merged. The first of a pair wins a tie."""
-    length = keys.sizes[1]
-
-    def element(at: Indices) -> Value:
-        place = index_value(at[1], torch.int32)
-        own = keys.at(at)
-        is_second = place.apply(Op.AND, run).ne(0)
-        start = place.apply(Op.AND, -run).apply(Op.XOR, run)  # Where the other run of the pair starts.
-
-        def is_before(probe: Value, exists: Value) -> Value:
-            other = keys.at([at[0], _index(probe, length)], exists)
-            return (other < own) | (other.eq(own) & is_second)
-
-        end = (start + run).apply(Op.MINIMUM, _number(length)).apply(Op.MAXIMUM, start)
-        return place.apply(Op.AND, ~run) + (_search(start, end, run, is_before) - start)
-
-    return p.define(keys.sizes, element, now=True)
-
-
-def _moved(p: LoopProgram, rows: IndexedView, places: IndexedView) -> IndexedView:
-    """`rows`, with each element moved to its place. Each row of `places` is a permutation."""
-    moved = p.whole(TensorBuffer(rows.dtype, rows.sizes, keeps_order=True))
-    p.update(moved, rows.sizes, lambda at: ([at[0], _index(places.at(at), rows.sizes[1])], rows.at(at), TRUE))
-    return moved
+    _assign_first(p, x, dim, plain(count), descending=largest)
 
 
 @rewrites(aten.sort.default)
