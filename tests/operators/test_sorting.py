@@ -6,7 +6,9 @@ import pytest
 import torch
 
 from comparing import Function
-from generated import generate, narrow_below, randn
+from generated import force, generate, narrow_below, randn
+from kl_trace._generate.templates.base import TileConfig
+from kl_trace._generate.templates.sort import Sort
 from kl_trace._operators import sorted_rows
 from support import both_backends, check, compile_function, device_of
 
@@ -81,6 +83,12 @@ def test_a_merge_keeps_ties_in_order(dtype, backend, short_runs):
 @both_backends
 def test_a_run_that_spans_warps_is_sorted_in_one_launch(backend):
     generate(lambda x: x.sort(), [torch.randperm(700).float()[None]], backend, kernels=1, validate=False)
+
+
+@both_backends
+def test_a_tile_of_several_rows_and_warps(backend, monkeypatch):
+    force(monkeypatch, Sort, TileConfig(2, (4, 512)))
+    sorts_as_on_the_cpu(lambda x: x.sort(dim=0, stable=True), [with_ties(300, 3)], backend)
 
 
 @both_backends

@@ -48,7 +48,7 @@ def test_neighbouring_numbers_are_ranked_apart(dtype, optimize, count, backend):
         return {"sort": x.argsort(), "descending": x.argsort(descending=True), "top": x.topk(9).indices, "least": least}
 
     compiled = compare(forward, [x], backend, rtol=0, optimize=optimize)
-    assert ("TopK" in operators(compiled)) == (not optimize or len(row) > 128)
+    assert ("TopK" in operators(compiled)) == (not optimize)
 
 
 @both_backends

@@ -8,18 +8,20 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from kl_trace._generate.index import Var, of
+from kl_trace._generate.index import Var, of, stride_along
+from kl_trace._generate.rewrite import find
 from kl_trace._generate.stores import Store
 from kl_trace._generate.target import Target
 from kl_trace._generate.templates.base import Part, Point, Template, TileConfig
-from kl_trace._generate.values import Local, TensorBuffer, Value, greatest
+from kl_trace._generate.values import Load, Local, TensorBuffer, Value, greatest
 from kl_trace._generate.writer import Writer, type_name
 from kl_trace._sizes.arithmetic import ceil_div, next_power_of_2, volume
 from kl_trace._sizes.symbols import Size
 
 _WARP = 32
 _PICKED = 16  # Up to so many of the least entries are picked one by one, which is less work than a sort.
-_WORTH_TUNING = 1 << 18  # A kernel with fewer entries gets just one config.
+_MANY = 1 << 18  # Fewer entries leave the GPU partly idle, so each thread gets few of them.
+_LARGEST_TILE = 8192
 _VECTOR = 4  # About so many neighbouring entries are loaded by one thread.
 
 
@@ -105,19 +107,20 @@ class Sort(_Ordering):
     def configs(self, target: Target, point: Point, parts: Sequence[Part]) -> list[TileConfig]:
         length, limits = self.buckets(target)
         block = next((limit for limit in limits if limit >= target.at(length, point)), self._run)
-        rows = target.at(self.axes[0].size, point)
-        count = rows * max(target.at(length, point), block)
+        row = self.axes[0]
 
-        def config(per_thread: int) -> TileConfig:
-            # An exchange between warps goes through shared memory, so a program has as few as its run needs.
-            tile = max(block, _WARP * per_thread)
+        def config(per_thread: int, least_rows: int = 1) -> TileConfig:
+            # An exchange between warps goes through shared memory, so a program has as few as its tile needs.
+            tile = max(least_rows * block, _WARP * per_thread)
             return TileConfig(min(tile // (_WARP * per_thread), 16), (tile // block, block))
 
-        if count >= _WORTH_TUNING:
-            choices = [16, 8, 32] if block > 256 else [8, 16]
-        else:
-            choices = [8, 16, 4] if block > 256 else [max(block // _WARP, 2)]
-        return list(dict.fromkeys(map(config, choices)))
+        if target.at(row.size, point) * max(target.at(length, point), block) < _MANY:
+            return [config(min(max(block // _WARP, 2), 8))]
+        configs = [config(16), config(8), config(32)] if block > 256 else [config(8), config(16)]
+        if any(stride_along(site.position, row) == 1 for site in find(Load, self.extras)):
+            # Rows lie side by side in memory, so only several together fill a transaction.
+            configs.append(config(16, min(_LARGEST_TILE // block, 8)))
+        return list(dict.fromkeys(configs))
 
     def write(self, w: Writer, config: TileConfig, stores: Sequence[Store]) -> Size:
         row, slot = self.axes
@@ -189,7 +192,7 @@ class Merge(_Ordering):
 
     def configs(self, target: Target, point: Point, parts: Sequence[Part]) -> list[TileConfig]:
         count = target.at(volume(axis.size for axis in self.axes), point)
-        blocks = [512, 256] if count >= _WORTH_TUNING else [256]
+        blocks = [512, 256] if count >= _MANY else [256]
         return [TileConfig(1, (min(block, self._run),)) for block in blocks]
 
     def write(self, w: Writer, config: TileConfig, stores: Sequence[Store]) -> Size:
