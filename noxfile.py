@@ -184,7 +184,7 @@ def abi(session):
 
 @nox.session
 def bench(session):
-    """Time the models and the workloads on the GPU."""
+    """Time the models, the operators and the workloads on the GPU."""
     python = environment(session)
     session.run(python, "-m", "pip", "install", "--quiet", *group("torch"), *group("bench"))
     session.run(python, "benchmarks/run.py", *session.posargs)

@@ -8,14 +8,18 @@ import time
 import traceback
 from unittest import mock
 
+import gpu_lock
+import numpy as np
 import systems
 import torch
 import worker
 from torch.export import Dim
 from triton.runtime import Autotuner
 
-from corpus.models import MODELS
+from corpus.media import MEDIA_MODELS
+from corpus.models import MODELS as OTHER_MODELS
 
+MODELS = OTHER_MODELS | MEDIA_MODELS
 LONG_PROMPT = 32768
 # The Llama's dynamic builds are also timed at each other's lengths.
 OTHER_LENGTHS = {"llama_prefill_128": 2048, "llama_prefill_2048": 128}
@@ -25,7 +29,8 @@ held = {}
 
 def dynamic_shapes(name, inputs):
     """The batch and the length, as far as the model has them. A decoding step's cache fixes its batch."""
-    batch, length = Dim("batch", min=1, max=64), Dim("length", min=2, max=512 if "bert" in name else 4096)
+    longest = 512 if "bert" in name else max(4096, inputs[0].shape[1])
+    batch, length = Dim("batch", min=1, max=64), Dim("length", min=2, max=longest)
     if "decode" in name:
         return [{1: Dim("length", min=1, max=64)}] * 2
     return [{0: batch} if tensor.ndim == 4 else {0: batch, 1: length} for tensor in inputs]
@@ -34,6 +39,7 @@ def dynamic_shapes(name, inputs):
 def compiled(name, module, inputs, backend="onnx", **options):
     import kernel_lens as kl
 
+    gpu_lock.tune_in_turns()
     held["compiled"] = kl.compile(module, inputs, name=name, backends=[backend], **options)
     return lambda: held["compiled"].run(inputs)
 
@@ -47,6 +53,11 @@ def eager_and_replay(name, module, inputs):
 
 
 def twin(name, module, inputs):
+    """`torch.compile` at its best: with no Triton kernel in its way, frozen weights, and cuDNN's own search."""
+    from torch._inductor import config
+
+    config.freezing = torch.backends.cudnn.benchmark = True
+    gpu_lock.tune_inductor_in_turns()
     return {"reduce-overhead, plain twin": systems.reduce_overhead(name, module, inputs)["reduce-overhead"]}
 
 
@@ -63,14 +74,22 @@ SYSTEMS = {
 }
 
 
+def applies(system, name):
+    """Whether this system can run this model. The media models have fixed sizes."""
+    if system == "dynamic":
+        return name not in MEDIA_MODELS
+    return (system, name) != ("twin", "gated_delta_2x2048")
+
+
 def relative_error(actual, expected):
-    return ((actual.float() - expected.float()).norm() / expected.float().norm()).item()
+    return ((actual.double() - expected.double()).norm() / expected.double().norm()).item()
 
 
 def prepare(system, name):
     """The seconds until the system's first results, once those are near eager's. Or why it failed."""
     try:
         module, inputs = held["model"] = MODELS[name](plain=system == "twin")
+        torch.cuda.empty_cache()
         begun = time.perf_counter()
         calls = SYSTEMS[system](name, module, inputs)
         for call in calls.values():
@@ -82,7 +101,7 @@ def prepare(system, name):
     except Exception as error:
         traceback.print_exc()
         held.clear()
-        return f"{type(error).__name__}: {str(error).strip().splitlines()[0][:120]}"
+        return worker.describe(error)
     finally:
         gc.collect()
         torch.cuda.empty_cache()
@@ -90,21 +109,43 @@ def prepare(system, name):
     return seconds
 
 
-def errors():
-    """Ours and eager's, against a float32 run. That takes each autotuner's first config, to save the time."""
-    module, inputs = held["model"]
-    wide = copy.deepcopy(module).float()
-    for part in wide.modules():  # A cache holds the buffers that float() has just replaced.
+def exact_result(module, inputs):
+    """The result in float32, or in float64 for a float32 model. It takes each autotuner's first config, to be quick."""
+    dtype = torch.float64 if next(module.parameters()).dtype == torch.float32 else torch.float32
+    wide = copy.deepcopy(module).to(dtype)
+    for part in wide.modules():  # A cache holds the buffers that to() has just replaced.
         for at, layer in enumerate(getattr(getattr(part, "cache", None), "layers", ())):
             layer.keys, layer.values = getattr(part, f"keys_{at}"), getattr(part, f"values_{at}")
     with (
         mock.patch.object(Autotuner, "prune_configs", lambda tuner, _: tuner.configs[:1]),
         mock.patch.dict(os.environ, TRITON_F32_DEFAULT="ieee"),
     ):
-        exact = wide(*(tensor.float() if tensor.is_floating_point() else tensor for tensor in inputs))
+        exact = wide(*(tensor.to(dtype) if tensor.is_floating_point() else tensor for tensor in inputs))
     del wide
     torch.cuda.empty_cache()
+    return exact
+
+
+def errors():
+    """Ours and eager's, against the exact result."""
+    module, inputs = held["model"]
+    exact = exact_result(module, inputs)
     return {"run": relative_error(held["compiled"].run(inputs), exact), "eager": relative_error(module(*inputs), exact)}
+
+
+def export_for_tensorrt(name, folder):
+    """Write a bundle and its case for tensorrt_worker.py. Returns the seconds that compiling took."""
+    module, inputs = MODELS[name]()
+    begun = time.perf_counter()
+    compiled(name, module, inputs, "tensorrt", validate=False)
+    seconds = time.perf_counter() - begun
+    held["compiled"].export(folder)
+    # NumPy's files have no bfloat16, so such an input is stored as its bits.
+    stored = [tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor for tensor in inputs]
+    tensors = {f"in{at}": tensor for at, tensor in enumerate(stored)}
+    tensors |= {"out0": module(*inputs).float(), "exact": exact_result(module, inputs)}
+    np.savez(f"{folder}.npz", **{key: tensor.cpu().numpy() for key, tensor in tensors.items()})
+    return seconds
 
 
 def memory_mib():
@@ -138,7 +179,7 @@ def profile(name):
     Time nothing in this process afterwards: the profiler stays attached, and slows each replay.
     """
     call = next(reversed(worker.calls[name].values()))
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler, gpu_lock.turn():
         call()
         torch.cuda.synchronize()
     kernels = sorted((e for e in profiler.events() if e.device_type.name == "CUDA"), key=lambda e: e.time_range.end)
@@ -162,15 +203,12 @@ def other_length_us(length):
     return worker.medians_us([lambda: held["compiled"].run((ids,))], 30)[0]
 
 
-def compile_long_prefill():
-    import kernel_lens as kl
-
-    held["long"] = kl.compile(held["model"][0], prompt(LONG_PROMPT), name="long", backends=["onnx"], validate=False)
-
-
 def long_prefill():
     """The Llama on a long prompt: the milliseconds of ours and of eager, and how far apart they are."""
+    import kernel_lens as kl
+
     held.pop("compiled").close()
+    held["long"] = kl.compile(held["model"][0], prompt(LONG_PROMPT), name="long", backends=["onnx"], validate=False)
     ids, found = prompt(LONG_PROMPT), {}
     for label, call in {"run": held["long"], "eager": held["model"][0]}.items():
         for _ in range(3):

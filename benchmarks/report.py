@@ -25,7 +25,7 @@ def model_tables(models):
         for found in models.values():
             try:
                 cells.append(format(figure(found), form))
-            except (KeyError, TypeError, ValueError):  # That system did not run, or failed.
+            except (KeyError, TypeError, ValueError, ZeroDivisionError):  # That system did not run, or failed.
                 cells.append("-")
         return [label, *cells]
 
@@ -41,20 +41,23 @@ def model_tables(models):
         row("dynamic over static", lambda found: found["us"]["run, dynamic"] / found["us"]["run"], ".2f"),
         row("tensorrt over onnx", lambda found: found["us"]["run on tensorrt"] / found["us"]["run"], ".2f"),
         row("the C++ example over run", lambda found: found["cpp"]["ratio"], ".2f"),
+        row("error", lambda found: found["error"]["run"], ".1e"),
         row("error over eager's", lambda found: found["error"]["run"] / found["error"]["eager"], ".2f"),
+        row("the same on tensorrt", lambda f: f["tensorrt_error"]["run"] / f["tensorrt_error"]["eager"], ".2f"),
         row("memory over eager's", lambda found: found["memory_mib"]["static"] / found["memory_mib"]["eager"], ".2f"),
         row("seconds to compile", lambda found: found["prepare_s"]["static"], ".0f"),
         row("seconds of torch.compile", lambda found: found["prepare_s"]["reduce_overhead"], ".0f"),
+        row("seconds of torch.compile, plain twin", lambda found: found["prepare_s"]["twin"], ".0f"),
     ]
-    lines = [table(["", *models], rows)]
+    lines = [table(["", *models], [cells for cells in rows if set(cells[1:]) != {"-"}])]
     for name, found in models.items():
         lines += [
             f"{system} failed on {name}: {why}" for system, why in found["prepare_s"].items() if isinstance(why, str)
         ]
-        slowest = list(found["profile"].get("static", {}).items())[:8]
-        lines.append(
-            f"{name}, µs by kernel: " + ", ".join(f"{kernel} {time:.0f} ({n})" for kernel, (n, time) in slowest)
-        )
+        lines += [f"{name}, {failure}" for failure in found.get("failures", [])]
+        if slowest := list(found["profile"].get("static", {}).items())[:8]:
+            kernels = ", ".join(f"{kernel[:40]} {time:.0f} ({n})" for kernel, (n, time) in slowest)
+            lines.append(f"{name}, µs by kernel: {kernels}")
         lines += [f"{name} in the C++ example: {found['cpp']}"] if "cpp" in found else []
         if "other_length_us" in found:
             lines.append(f"{name}, dynamic, at the other Llama's length, µs: {found['other_length_us']}")

@@ -1,4 +1,4 @@
-"""Times kernel-lens beside PyTorch's ways to run a model. It writes results.json and chart.svg."""
+"""Times kernel-lens beside PyTorch's ways to run a model. It writes results.json, chart.svg and sweep.jsonl."""
 
 import argparse
 import importlib.util
@@ -6,7 +6,6 @@ import itertools
 import json
 import os
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -21,8 +20,9 @@ from language_model import SYSTEMS as LLM_SYSTEMS
 from language_model import run_language_model
 from model_worker import MODELS, profile
 from model_worker import SYSTEMS as MODEL_SYSTEMS
-from processes import Processes
-from real_models import run_models
+from processes import Deadline, Processes
+from real_models import TENSORRT_WORKER, WAVES, Wave
+from sweep import run_sweep
 from systems import CORPUS, ROOT, SYSTEMS, WORKLOADS
 
 import cpp_example
@@ -51,15 +51,19 @@ def usable(systems):
 
 def parse():
     parser = argparse.ArgumentParser(description=__doc__)
-    names, extras = [system.__name__ for system in SYSTEMS], ["compile", "rotation", "start", "memory"]
+    names, extras = [system.__name__ for system in SYSTEMS], ["compile", "rotation", "start", "memory", "long"]
+    model_systems = [*MODEL_SYSTEMS, TENSORRT_WORKER]
     parser.add_argument("--out", type=Path, default=ROOT / "build" / "bench")
     parser.add_argument("--models", nargs="*", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--model-systems", nargs="*", choices=MODEL_SYSTEMS, default=usable(MODEL_SYSTEMS))
+    parser.add_argument("--model-systems", nargs="*", choices=model_systems, default=usable(model_systems))
+    parser.add_argument("--one-wave", action="store_true", help="compile all the models at once, if they fit the card")
+    parser.add_argument("--sweep", nargs="*", default=["*"], metavar="PATTERN", help="parts of the operators' names")
     parser.add_argument("--llm", nargs="*", choices=LLM_SYSTEMS, default=usable(LLM_SYSTEMS))
     parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--systems", nargs="*", choices=names, default=names)
     parser.add_argument("--extras", nargs="*", choices=extras, default=extras)
     parser.add_argument("--tensorrt-python", help="an interpreter that has TensorRT and kl-trt")
+    parser.add_argument("--seconds", type=float, help="a limit for the models and the sweep. No step starts after it")
     return parser.parse_args()
 
 
@@ -68,6 +72,7 @@ class Bench:
 
     def __init__(self, options, folder):
         self.options, self.folder, self.processes, self.config = options, folder, Processes(folder), None
+        self.deadline = Deadline.after(options.seconds)
         self.ask, self.ask_once = self.processes.ask, self.processes.ask_once
         self.systems = [system for system in SYSTEMS if system.__name__ in options.systems]
         self.engines = [name for name in options.workloads if name in CORPUS and options.tensorrt_python]
@@ -80,14 +85,8 @@ class Bench:
     def export(self, backend, name):
         return self.ask(backend, worker.export, name, backend, self.folder / f"{backend}-{name}", self.config)
 
-    def script(self, *command):
-        path = os.pathsep.join([str(ROOT / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])])
-        caches = {name: str(self.folder / "scripts" / name) for name in ("KERNEL_LENS_CACHE_DIR", "TRITON_CACHE_DIR")}
-        return subprocess.run(command, env={**os.environ, **caches, "PYTHONPATH": path}, stdout=subprocess.PIPE)
-
     def on_tensorrt(self, name):
-        bundle, script = self.folder / f"tensorrt-{name}", Path(__file__).with_name("tensorrt_worker.py")
-        return self.script(self.options.tensorrt_python, script, bundle, f"{bundle}.npz")
+        return self.processes.on_tensorrt(self.options.tensorrt_python, self.folder / f"tensorrt-{name}")
 
     def build_engine(self, name, exported):
         exported.result()
@@ -95,13 +94,23 @@ class Bench:
 
     def first_result(self, label):
         begun, code = time.perf_counter(), f"{FIRST_RESULT[label]}; import os; os._exit(0)"
-        self.script(sys.executable, "-c", code, self.folder / "onnx-decoder_1x16").check_returncode()
+        self.processes.script(sys.executable, "-c", code, self.folder / "onnx-decoder_1x16").check_returncode()
         return time.perf_counter() - begun
 
     def models(self):
         has_cpp = self.options.models and os.environ.get("KL_TEST_ORT_INCLUDE")
         cpp = self.ask_once("C++ builder", cpp_example.build, self.folder) if has_cpp else None
-        run_models(self.processes, self.options.models, self.options.model_systems, cpp, self.results["models"])
+        for wave in [MODELS] if self.options.one_wave else WAVES:
+            names = [name for name in wave if name in self.options.models]
+            if names and not self.deadline.has_passed():
+                Wave(self.processes, names, self.options, self.deadline, self.results["models"], self.save).run(cpp)
+
+    def sweep(self):
+        if self.options.sweep:
+            run_sweep(self.options.sweep, self.options.out, self.deadline)
+
+    def save(self):
+        (self.options.out / "results.json").write_text(json.dumps(self.results, indent=1) + "\n")
 
     def llm(self):
         run_language_model(self.processes, self.options.llm, self.results["llm"])
@@ -180,25 +189,27 @@ def main():
     if not torch.cuda.is_available():
         sys.exit("The benchmark needs an NVIDIA GPU.")
     options.out.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         bench = Bench(options, Path(folder))
         bench.results |= {
             "card": torch.cuda.get_device_name(),
             "torch": torch.__version__,
             "triton": triton.__version__,
         }
-        extras = [extra for extra in options.extras if extra != "compile"]
+        extras = [extra for extra in options.extras if extra not in ("compile", "long")]
         try:
             small = ("tune", "prepare", "latency", "tensorrt", *extras) if options.workloads else ()
-            for step in ("models", "llm", *small):
+            for step in ("models", "sweep", "llm", *small):
+                if bench.deadline.has_passed():
+                    break
                 begun = time.perf_counter()
                 getattr(bench, step)()
                 print(f"{step}: {time.perf_counter() - begun:.0f} s", flush=True)
         finally:
-            (options.out / "results.json").write_text(json.dumps(bench.results, indent=1) + "\n")
+            bench.save()
             print(report.tables(bench.results), flush=True)
             bench.processes.close()
-    if options.models or options.workloads:
+    if (bench.results["models"] or options.workloads) and importlib.util.find_spec("matplotlib"):
         report.chart(bench.results, options.out / "chart.svg")
 
 

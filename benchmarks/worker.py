@@ -9,6 +9,7 @@ import time
 import traceback
 from pathlib import Path
 
+import gpu_lock
 import numpy as np
 import torch
 from systems import WORKLOADS
@@ -30,9 +31,15 @@ def start(cache):
     for variable in ("KERNEL_LENS_CACHE_DIR", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"):
         os.environ[variable] = os.path.join(cache, variable)
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "4"
+    gpu_lock.share(Path(cache).with_name("gpu.lock"))
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
     torch.set_grad_enabled(False)
     torch.cuda.synchronize()
+
+
+def describe(error):
+    """An exception in one line."""
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
 
 
 def tune():
@@ -66,7 +73,7 @@ def prepare(system, name, config):
                 assert_matches(call(), expected)
     except Exception as error:
         traceback.print_exc()
-        return f"{type(error).__name__}: {str(error).strip().splitlines()[0][:120]}"
+        return describe(error)
     torch.cuda.empty_cache()
     calls[name], models[name] = made, (module, inputs)
     return seconds

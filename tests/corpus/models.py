@@ -23,21 +23,33 @@ def _swap(module, kind, make):
                 setattr(parent, name, make(child))
 
 
-def _llama_1b(plain):
+def _llama(plain, **sizes):
     from transformers import AutoModelForCausalLM, LlamaConfig
 
     if not plain:
         from liger_kernel.transformers import apply_liger_kernel_to_llama
 
         apply_liger_kernel_to_llama()
-    config = LlamaConfig(
-        vocab_size=128256, hidden_size=2048, intermediate_size=8192, num_hidden_layers=16, num_attention_heads=32,
-        num_key_value_heads=8, max_position_embeddings=8192, tie_word_embeddings=True,
-    )  # fmt: skip
+    config = LlamaConfig(num_attention_heads=32, num_key_value_heads=8, **sizes)
     torch.manual_seed(0)
     with torch.device(DEVICE):
         llama = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     return llama.eval().requires_grad_(False)
+
+
+def _llama_1b(plain):
+    return _llama(
+        plain, vocab_size=128256, hidden_size=2048, intermediate_size=8192, num_hidden_layers=16,
+        max_position_embeddings=8192, tie_word_embeddings=True,
+    )  # fmt: skip
+
+
+def _llama_8b_layers(plain):
+    """Three of the 32 layers of Llama 8B, with a small vocabulary."""
+    return _llama(
+        plain, vocab_size=8192, hidden_size=4096, intermediate_size=14336, num_hidden_layers=3,
+        max_position_embeddings=16384,
+    )  # fmt: skip
 
 
 def _qwen3_moe(plain):
@@ -98,6 +110,10 @@ def llama_prefill_128(plain=False):
     return Prefill(_llama_1b(plain)), (_tokens(128256, 1, 128),)
 
 
+def llama8b_prefill_8192(plain=False):
+    return Prefill(_llama_8b_layers(plain)), (_tokens(8192, 1, 8192),)
+
+
 def llama_decode(plain=False):
     position = torch.full((1, 1), 1024, device=DEVICE)
     return DecodeStep(_llama_1b(plain), 1, 2048), (_tokens(128256, 1, 1), position)
@@ -137,6 +153,20 @@ class Gelu(nn.Module):
         out = torch.empty_like(x)
         gelu[(triton.cdiv(x.numel(), 2048),)](x, out, x.numel(), BLOCK=2048)
         return out
+
+
+def bert_float32_8x128(plain=False):
+    """BERT-base in float32, with a padding mask and a Triton activation."""
+    from transformers import BertConfig, BertModel
+    from transformers.activations import GELUActivation
+
+    torch.manual_seed(0)
+    bert = BertModel(BertConfig(), add_pooling_layer=False)
+    if not plain:
+        _swap(bert, GELUActivation, lambda _: Gelu())
+    mask = torch.ones(8, 128, dtype=torch.long, device=DEVICE)
+    mask[:, -3:] = 0
+    return _ready(Encode(bert), torch.float32), (_tokens(30522, 8, 128), mask)
 
 
 def vit_32(plain=False):
@@ -212,5 +242,7 @@ MODELS = {
         vit_32,
         resnet_32,
         gated_delta_2x2048,
+        llama8b_prefill_8192,
+        bert_float32_8x128,
     )
 }

@@ -166,7 +166,7 @@ class Profiler:
 
             logger.info("Timing %s at %s", backend, format_sizes(point))
             latency_ms = latency(runner.run)
-            launches = _time_launches(runner, inputs.arguments(inputs.at(point)), clock, on_gpu)
+            launches = time_launches(runner, inputs.arguments(inputs.at(point)), clock, on_gpu)
         eager_ms = None
         if self._model is not None:
             logger.info("Timing PyTorch")
@@ -203,7 +203,7 @@ def _median_ms(call: Callable[[], Any], clock: Clock, warmup: int, repeats: int)
     return statistics.median(times[warmup:])
 
 
-def _time_launches(runner: Runner, arguments: Any, clock: Clock, on_gpu: bool) -> tuple[LaunchTime, ...]:
+def time_launches(runner: Runner, arguments: Any, clock: Clock, on_gpu: bool) -> tuple[LaunchTime, ...]:
     """Time each launch in a few runs, and give the run whose total is the median."""
     marks: list[tuple[LaunchEvent, Any]] = []
     runs = []
