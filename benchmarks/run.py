@@ -22,7 +22,6 @@ from model_worker import MODELS, profile
 from model_worker import SYSTEMS as MODEL_SYSTEMS
 from processes import Deadline, Processes
 from real_models import TENSORRT_WORKER, WAVES, Wave
-from sweep import run_sweep
 from systems import CORPUS, ROOT, SYSTEMS, WORKLOADS
 
 import cpp_example
@@ -106,6 +105,9 @@ class Bench:
                 Wave(self.processes, names, self.options, self.deadline, self.results["models"], self.save).run(cpp)
 
     def sweep(self):
+        # Each worker imports this file, and those of other systems must not import kernel-lens with it.
+        from sweep import run_sweep
+
         if self.options.sweep:
             run_sweep(self.options.sweep, self.options.out, self.deadline)
 

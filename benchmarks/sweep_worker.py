@@ -21,7 +21,6 @@ from sweep_cases.tensors import build
 from torch.utils._pytree import tree_leaves
 
 import kernel_lens as kl
-from kernel_lens._profiler import time_launches
 from kl_core import logger
 from kl_trace import Clock, outline
 
@@ -179,6 +178,6 @@ def _fastest_us(calls, clock):
 def _kernel_us(compiled, inputs, clock):
     """The time of each generated kernel. It comes from events, since PyTorch's profiler would slow later cases."""
     totals = collections.Counter()
-    for launch in time_launches(compiled.runner(), (inputs, {}), clock, on_gpu=True):
-        totals[launch.kernel] += 1000 * launch.duration_ms
+    for timed in clock.time_launches(compiled.runner(), lambda: lambda: compiled.run(inputs), runs=3):
+        totals[compiled.bundle.manifest.kernel(timed.launch.op_type).name] += 1000 * timed.duration_ms
     return {kernel: round(total, 1) for kernel, total in totals.most_common()}

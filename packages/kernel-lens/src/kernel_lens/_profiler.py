@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import json
 import os
 import statistics
@@ -16,14 +17,11 @@ from typing import TYPE_CHECKING, Any
 from kl_core import (
     Bundle,
     HostRunner,
-    LaunchEvent,
     LoadedModel,
-    Manifest,
     Runner,
     UsageError,
     format_sizes,
     logger,
-    observing,
 )
 
 if TYPE_CHECKING:
@@ -33,7 +31,7 @@ if TYPE_CHECKING:
 # the capture of a CUDA graph.
 _CALLS_ON_GPU = (5, 100)
 _CALLS_INTERPRETED = (1, 3)
-# On a GPU, launches are timed in this many runs, after one that only measures how long the host takes to queue a run.
+# On a GPU, launches are timed in this many runs.
 _OBSERVED_RUNS = 5
 
 
@@ -166,7 +164,7 @@ class Profiler:
 
             logger.info("Timing %s at %s", backend, format_sizes(point))
             latency_ms = latency(runner.run)
-            launches = time_launches(runner, inputs.arguments(inputs.at(point)), clock, on_gpu)
+            launches = _time_launches(runner, inputs.arguments(inputs.at(point)), clock, on_gpu)
         eager_ms = None
         if self._model is not None:
             logger.info("Timing PyTorch")
@@ -203,40 +201,17 @@ def _median_ms(call: Callable[[], Any], clock: Clock, warmup: int, repeats: int)
     return statistics.median(times[warmup:])
 
 
-def time_launches(runner: Runner, arguments: Any, clock: Clock, on_gpu: bool) -> tuple[LaunchTime, ...]:
-    """Time each launch in a few runs, and give the run whose total is the median."""
-    marks: list[tuple[LaunchEvent, Any]] = []
-    runs = []
-    queueing = 0.0  # The seconds that the host took to queue the first run.
-    run_count = 1 + _OBSERVED_RUNS if on_gpu else 1
-    with observing(runner, lambda event: marks.append((event, clock.mark(event.stream))), on_gpu=on_gpu):
-        for _ in range(run_count):
-            marks.clear()
-            clock.hold(2 * queueing)
-            start = time.perf_counter()
-            runner.run(*arguments)
-            if not queueing:
-                queueing = time.perf_counter() - start
-            clock.wait()
-            runs.append(_launch_times(runner.bundle.manifest, marks, clock))
-    runs = sorted(runs[-_OBSERVED_RUNS:], key=lambda run: sum(launch.duration_ms for launch in run))
-    return runs[len(runs) // 2]
-
-
-def _launch_times(manifest: Manifest, marks: list[tuple[LaunchEvent, Any]], clock: Clock) -> tuple[LaunchTime, ...]:
-    """The times of one run. `marks` has two marks of the clock for each launch: one before it, and one after it."""
-    times = []
-    for (event, before), (_, after) in zip(marks[::2], marks[1::2], strict=False):
-        launch = event.launch
-        times.append(
-            LaunchTime(
-                number=launch.number,
-                kernel=manifest.kernel(launch.op_type).name,
-                origin=launch.origin,
-                variant=event.variant,
-                start_ms=clock.milliseconds(marks[0][1], before),
-                duration_ms=clock.milliseconds(before, after),
-                lines=launch.lines,
-            )
+def _time_launches(runner: Runner, arguments: Any, clock: Clock, on_gpu: bool) -> tuple[LaunchTime, ...]:
+    call = functools.partial(runner.run, *arguments)
+    return tuple(
+        LaunchTime(
+            number=timed.launch.number,
+            kernel=runner.bundle.manifest.kernel(timed.launch.op_type).name,
+            origin=timed.launch.origin,
+            variant=timed.variant,
+            start_ms=timed.start_ms,
+            duration_ms=timed.duration_ms,
+            lines=timed.launch.lines,
         )
-    return tuple(times)
+        for timed in clock.time_launches(runner, lambda: call, runs=_OBSERVED_RUNS if on_gpu else 1)
+    )

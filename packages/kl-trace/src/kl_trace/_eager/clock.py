@@ -3,14 +3,27 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from kl_core import Launch, LaunchEvent, Runner, observing
 from kl_trace._compat.torch_api import keep_gpu_busy
 
 _CYCLES_PER_SECOND = 2e9
 _cuda: Any = torch.cuda
+
+
+@dataclass(frozen=True)
+class TimedLaunch:
+    """A launch in one run, with the `variant` that ran. `start_ms` counts from the run's first launch."""
+
+    launch: Launch
+    variant: int
+    start_ms: float
+    duration_ms: float
 
 
 class Clock:
@@ -48,3 +61,36 @@ class Clock:
         if self._on_gpu:
             return float(start.elapsed_time(end))
         return float(1000 * (end - start))
+
+    def time_launches(
+        self, runner: Runner, prepare: Callable[[], Callable[[], object]], *, runs: int
+    ) -> list[TimedLaunch]:
+        """Time each launch of `runner` in several runs that are not replayed, and give the run with the median total.
+
+        `prepare` gives the call that makes one run. On a GPU, one more run comes first, which only measures how long
+        the host takes to queue it.
+        """
+        marks: list[tuple[LaunchEvent, Any]] = []
+        found = []
+        queueing = 0.0
+        with observing(runner, lambda event: marks.append((event, self.mark(event.stream))), on_gpu=self._on_gpu):
+            for _ in range(runs + 1 if self._on_gpu else runs):
+                call = prepare()
+                marks.clear()
+                self.hold(2 * queueing)
+                start = time.perf_counter()
+                call()
+                if not queueing:
+                    queueing = time.perf_counter() - start
+                self.wait()
+                found.append(self._between(marks))
+        found = sorted(found[-runs:], key=lambda run: sum(timed.duration_ms for timed in run))
+        return found[runs // 2]
+
+    def _between(self, marks: list[tuple[LaunchEvent, Any]]) -> list[TimedLaunch]:
+        """The launches of one run. `marks` has two for each launch: one before it, and one after it."""
+        launches = []
+        for (event, before), (_, after) in zip(marks[::2], marks[1::2], strict=False):
+            start_ms, duration_ms = self.milliseconds(marks[0][1], before), self.milliseconds(before, after)
+            launches.append(TimedLaunch(event.launch, event.variant, start_ms, duration_ms))
+        return launches

@@ -230,11 +230,12 @@ class _Case:
         lines = list(dict.fromkeys(line for launch in suspects for line in launch.lines))
         return "optimiser", (
             "The trace agrees with the module, so the optimiser is at fault. "
-            f"Its kernels there are {_first_few(kernels)}, from {_first_few(lines)}. optimize=False does without them."
+            f"Its kernels there are {first_few(kernels)}, from {first_few(lines)}. optimize=False does without them."
         )
 
 
-def _first_few(names: Sequence[str]) -> str:
+def first_few(names: Sequence[str]) -> str:
+    """The first few of these names, for a message."""
     text = ", ".join(names[:_NAMED])
     if len(names) > _NAMED:
         text += " and more"

@@ -30,6 +30,7 @@ from kl_core import (
 from kl_trace._eager.inputs import Inputs
 from kl_trace._eager.module import Eager
 from kl_trace._example.example import Example
+from kl_trace._verify import speed
 from kl_trace._verify.compare import compare
 from kl_trace._verify.points import largest_tensor, neighbours
 
@@ -69,7 +70,10 @@ class TracedGraph(Protocol):
 
 
 def validate_bundle(staged: Bundle, graphs: Sequence[TracedGraph]) -> None:
-    """Compare each graph on the GPU, at the example and at one more shape. A difference is a `ValidationError`."""
+    """Compare each graph on the GPU, at the example and at one more shape. A difference is a `ValidationError`.
+
+    It also warns of a method that is slower than the module on its example.
+    """
     name = staged.manifest.name
     if not graphs[0].on_target:
         reason = "the example is not on a GPU that it was compiled for" if find_gpu() else "there is no GPU here"
@@ -92,7 +96,7 @@ def compare_graphs(staged: Bundle, graphs: Sequence[TracedGraph], backends: list
             continue
         if manifest.method not in examples:
             examples[manifest.method] = Inputs(manifest, example.device, example.args, example.kwargs)
-            _compare_once(graph, traced, examples[manifest.method], backends)
+            _compare_once(graph, traced, examples[manifest.method], backends, timed=True)
             continue
         sizes = manifest.signature.example
         users_inputs = examples[manifest.method]
@@ -105,7 +109,7 @@ def compare_graphs(staged: Bundle, graphs: Sequence[TracedGraph], backends: list
         try:
             args, kwargs = users_inputs.arguments(users_inputs.at(sizes))
             inputs = Inputs(manifest, example.device, args, kwargs)
-            _compare_once(graph, traced, inputs, backends)
+            _compare_once(graph, traced, inputs, backends, timed=False)
         except UsageError as error:  # The module need not accept inputs that were cut or repeated.
             logger.warning("%s. %s", unchecked, error.cause)
 
@@ -128,8 +132,11 @@ def _report_launches_on_other_branches(graphs: Sequence[TracedGraph]) -> None:
         )
 
 
-def _compare_once(staged: Bundle, traced: TracedGraph, inputs: Inputs, backends: list[str]) -> None:
-    """Compare one graph on each backend, unless it passed before with the same files, GPU and runtime."""
+def _compare_once(staged: Bundle, traced: TracedGraph, inputs: Inputs, backends: list[str], *, timed: bool) -> None:
+    """Compare one graph on each backend, unless it passed before with the same files, GPU and runtime.
+
+    If it is `timed`, a graph that is slower than the module gets a warning. Its receipt keeps that for later compiles.
+    """
     name = staged.manifest.name
     receipts = {backend: _receipt(staged, backend) for backend in backends}
     with contextlib.closing(LoadedModel(staged)) as loaded:
@@ -137,23 +144,30 @@ def _compare_once(staged: Bundle, traced: TracedGraph, inputs: Inputs, backends:
         for backend, receipt in receipts.items():
             if receipt.exists():
                 logger.info("%r was compared with PyTorch on %s before", name, backend)
+                if warning := receipt.read_text(encoding="utf-8", errors="replace"):
+                    logger.warning("%s", warning)
                 continue
             try:
                 runners[backend] = loaded.runner(backend)
             except BackendError as error:
                 logger.warning("%r was not compared with PyTorch on %s. %s", name, backend, error.cause)
         for backend, runner in runners.items():
-            if _compare(staged, traced, inputs, backend, runner):
+            interpreted = isinstance(runner.first_graph, HostRunner)
+            eager = Eager(traced.example.module, staged, inputs, interpreted=interpreted, states=traced.state_tensors)
+            complete = _compare(staged, traced, eager, backend, runner)
+            warning = speed.slowness(staged, eager, backend, runner) if timed and speed.is_timed(runner) else ""
+            if warning:
+                logger.warning("%s", warning)
+            if complete:
                 receipts[backend].parent.mkdir(exist_ok=True)
-                receipts[backend].touch()
+                receipts[backend].write_text(warning, encoding="utf-8", errors="replace")
 
 
-def _compare(staged: Bundle, traced: TracedGraph, inputs: Inputs, backend: str, runner: Runner) -> bool:
+def _compare(staged: Bundle, traced: TracedGraph, eager: Eager, backend: str, runner: Runner) -> bool:
     """Compare one backend at the inputs' shape and at a second one. Returns whether neither had to be skipped."""
     manifest = staged.manifest
     logger.info("Comparing %s with PyTorch", backend)
-    interpreted = isinstance(runner.first_graph, HostRunner)
-    eager = Eager(traced.example.module, staged, inputs, interpreted=interpreted, states=traced.state_tensors)
+    inputs = eager.inputs
     second_shapes = itertools.islice(_second_shapes(manifest, inputs.sizes, may_grow=traced.may_grow), _ATTEMPTS)
     complete = True
     for attempts in ([inputs.sizes], second_shapes):
