@@ -10,6 +10,7 @@ import pytest
 # Each tape is verified after each pass, and the reference backend checks each access and integer of the generated
 # kernels. The tests' subprocesses inherit the setting.
 os.environ.setdefault("KERNEL_LENS_SANITIZE", "1")
+os.environ.setdefault("KERNEL_LENS_CHECK_SPEED", "0")  # No test measures time.
 
 if importlib.util.find_spec("hypothesis"):
     from hypothesis import HealthCheck, settings
