@@ -1,4 +1,4 @@
-"""A cubin fits the shared memory of every GPU that accepts it, or `compile` says which it does not fit."""
+"""Each arch gets the kernels that it would get alone, and a cubin fits every GPU that accepts it."""
 
 import pytest
 import torch
@@ -55,14 +55,23 @@ def test_an_arch_has_the_limit_of_the_smallest_gpu_that_accepts_its_cubins(names
     assert {arch.shared_bytes for arch in choose_archs(names.split(), torch.device("cpu"))} == {limit}
 
 
-def test_generated_kernels_for_sm_80_fit_an_l4(caplog):
+def cubins(compiled, arch):
+    """The cubins of each generated launch for one arch."""
+    return [
+        [variant.binary.digest for variant in kernel.variants if variant.binary.arch == arch]
+        for kernel in compiled.generated_kernels
+    ]
+
+
+def test_generated_kernels_for_sm_80_fit_an_l4_and_those_for_sm_90_use_an_h100(caplog):
     def forward(x, weight, q):
         return F.gelu(x @ weight.T), F.scaled_dot_product_attention(q, q, q)
 
     inputs = [randn(1024, 1024), randn(1536, 1024), randn(1, 2, 256, 256)]
     compiled = compile_function(forward, inputs, arch=["sm_80", "sm_90"], optimize=True)
-    assert 48 << 10 < most_shared(compiled, "sm_80") <= L4
-    assert "cannot run" not in caplog.text
+    assert 48 << 10 < most_shared(compiled, "sm_80") <= L4 < most_shared(compiled, "sm_90")
+    assert "cannot run" not in caplog.text and len(compiled.graphs) == 1
+    assert cubins(compiled, "sm_90") == cubins(compile_function(forward, inputs, arch="sm_90", optimize=True), "sm_90")
 
 
 @pytest.mark.parametrize(("arch", "stages"), [("sm_80", "3"), ("sm_87", "3"), ("sm_90", "6")])

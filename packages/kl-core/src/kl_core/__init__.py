@@ -7,6 +7,7 @@ from kl_core._arrays.device_array import DeviceArray
 from kl_core._arrays.dlpack import make_capsule as dlpack_capsule
 from kl_core._arrays.torch_overrides import overridden_by
 from kl_core._arrays.views import require_writable, view_of
+from kl_core._backend.loading import graphs_for_this_host
 from kl_core._backend.protocol import Backend, BuildRequest
 from kl_core._backend.registry import backend_names, get_backend, require_backend_name
 from kl_core._backend.server_model import ExportsToServer, ServerModel, config_string
@@ -163,6 +164,7 @@ __all__ = [
     "get_backend",
     "get_gpu",
     "graph_folder",
+    "graphs_for_this_host",
     "is_out_of_memory",
     "kernel_file",
     "logger",

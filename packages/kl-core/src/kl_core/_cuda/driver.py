@@ -165,6 +165,13 @@ def find_gpu() -> Gpu | None:
         return None
 
 
+def visible_gpus() -> list[Gpu]:
+    """All GPUs that this process can use."""
+    if find_gpu() is None:
+        return []
+    return [get_gpu(ordinal) for ordinal in range(cuda_call("cuDeviceGetCount"))]
+
+
 def check_driver() -> Finding:
     """Whether this host has a GPU whose driver is new enough."""
     try:

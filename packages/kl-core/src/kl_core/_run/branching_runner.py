@@ -16,7 +16,10 @@ from kl_core._spec.domain import Shape
 
 
 class BranchingRunner(RunnerGroup):
-    """The runner of a method with several graphs. A call goes to the first of `runners` that takes its shapes."""
+    """The runner of a method with several graphs.
+
+    A call goes to a specialised graph that takes its shapes, or else to the first of `runners` that does.
+    """
 
     def __init__(self, runners: Sequence[Runner]) -> None:
         super().__init__(runners)
@@ -33,7 +36,7 @@ class BranchingRunner(RunnerGroup):
     def warm_up(self, shapes: Iterable[Any]) -> None:
         calls = [input_shapes(self._signature, call) for call in listed_calls(shapes)]
         chosen = list(map(self._runner_of_shapes, calls))
-        for runner in dict.fromkeys(chosen):
+        for runner in dict.fromkeys(chosen or self.runners):  # With no shapes, it only loads them.
             runner.warm_up([call for call, choice in zip(calls, chosen, strict=True) if choice is runner])
 
     def _runner_of_call(self, inputs: Any, kwargs: Mapping[str, Any] | None) -> Runner:
@@ -50,7 +53,7 @@ class BranchingRunner(RunnerGroup):
     def _runner_of_shapes(self, shapes: Sequence[Shape]) -> Runner:
         """The runner whose graph takes these shapes. If there is none, the first runner, whose error will say why."""
         dtypes = [info.dtype for info in self._signature.inputs]
-        for runner in self.runners:
+        for runner in sorted(self.runners, key=lambda runner: not runner.bundle.manifest.specialised):
             with contextlib.suppress(InputError):
                 runner.bundle.manifest.signature.solve(dtypes, shapes)
                 return runner

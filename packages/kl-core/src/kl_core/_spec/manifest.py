@@ -102,6 +102,9 @@ class Manifest:
     - `index_checks`: the text for the error of each check that a generated kernel makes. An entry that ends in a full
       stop or holds `{value}` is a whole sentence. Any other names an index's operator, its line and the axis.
     - `stage`: the graph's place in its method, if the host reads a value before or after it.
+    - `archs`: the GPUs that the graph is for. A method's first graphs are for all of the bundle's. The same graphs may
+      follow for fewer and newer archs, and those GPUs then run them instead.
+    - `specialised`: the graph does what an earlier one does, faster and for only some sizes. A call tries it first.
     """
 
     name: str
@@ -120,6 +123,7 @@ class Manifest:
     method: str = FORWARD
     more_graphs: tuple[Manifest, ...] = ()
     stage: Stage | None = None
+    specialised: bool = False
 
     def __post_init__(self) -> None:
         for arch in self.archs:
@@ -152,6 +156,11 @@ class Manifest:
     @property
     def graphs(self) -> tuple[Manifest, ...]:
         return (self, *self.more_graphs)
+
+    @property
+    def portable_graphs(self) -> list[Manifest]:
+        """The graphs that make up the model on each of its GPUs. The others only make it faster."""
+        return [graph for graph in self.graphs if graph.archs == self.archs and not graph.specialised]
 
     @property
     def is_entry(self) -> bool:

@@ -53,9 +53,16 @@ def native_backends(manifest: Manifest, backend: str | None) -> dict[str, Export
             + where,
             f"Size that code by an upper bound, or {THROUGH_PYTHON}.",
         )
-    if manifest.more_graphs:
+    if len(manifest.portable_graphs) > 1:
         needs = " and ".join(str(condition.holds) for condition in manifest.signature.domain.conditions)
         logger.warning("%r has several graphs, and the server gets only the example's, which needs %s.", name, needs)
+    elif manifest.more_graphs:
+        logger.warning(
+            "The server gets the graph of %r that serves every GPU and size, and not its faster graphs for some of "
+            "them. To use those, %s.",
+            name,
+            THROUGH_PYTHON,
+        )
     return wanted
 
 

@@ -55,7 +55,7 @@ def export_python(bundle: Bundle, repository: Path, backend: str | None, options
     """Add the model `<name>_python`."""
     manifest = bundle.manifest
     interface = python_interface(bundle, options)
-    entries = [graph for graph in manifest.graphs if graph.is_entry]
+    entries = [graph for graph in manifest.portable_graphs if graph.is_entry]
     methods = [[graph for graph in entries if graph.method == method] for method in manifest.methods]
     _require_schedule(bundle, methods, backend, options, load)
     writer = functools.partial(write_python, bundle, backend)

@@ -97,6 +97,10 @@ class Coverage:
     def example_path(self) -> ExecutionPath:
         return self.paths[0]
 
+    def copy(self) -> Coverage:
+        """The same coverage, which can be narrowed without narrowing this one."""
+        return replace(self, conditions=list(self.conditions), limits=list(self.limits))
+
     def region(self, path: ExecutionPath) -> Expr:
         """The condition on the sizes that tells this path from the others."""
         shared = {condition.holds for condition in self.conditions}
@@ -112,6 +116,11 @@ class Coverage:
                 self.conditions.append(Condition(holds, origin))
             self.mask = self.mask & self.samples.where(holds)
 
+    def assume(self, guard: Guard) -> None:
+        """Narrow the graph's domain to the sizes at which `guard` holds, unless it is known to hold at all of them."""
+        if not self.holds(guard.holds, guard.origin):
+            self.require(guard.holds, guard.origin)
+
     def limit(self, holds: Expr, origin: str) -> None:
         """Like `require`, for a limit of a generated kernel."""
         self.limits.append(holds)
@@ -126,6 +135,28 @@ class Coverage:
         return True
 
 
+def moved_to(coverage: Coverage, tracer: Tracer, point: Mapping[str, int]) -> Coverage:
+    """The same sizes and traces, with `point` as the first of the samples."""
+    samples = Samples(coverage.samples.symbols, point)
+    possible = _possible(tracer, coverage.example_path, samples)
+    mask = possible & samples.where(*(condition.holds for condition in coverage.conditions))
+    return replace(coverage.copy(), samples=samples, mask=mask, possible=possible, failing=~samples.everywhere)
+
+
+def _possible(tracer: Tracer, path: ExecutionPath, samples: Samples) -> Array:
+    """The samples at which the tensors of `path` fit a GPU, and the conditions of earlier stages hold."""
+    possible = samples.everywhere
+    for dtype, shape in {(storage.dtype, storage.shape) for storage in path.tape.storages}:
+        volume = samples.volume([tracer.symbols.expr(size) for size in shape])
+        possible = possible & (volume * dtype.itemsize <= max(_MAX_TENSOR_BYTES, volume[0] * dtype.itemsize))
+    return possible & samples.where(*(condition.holds for condition in _given(tracer)))
+
+
+def _given(tracer: Tracer) -> Sequence[Condition]:
+    """The conditions of earlier stages."""
+    return () if tracer.earlier is None else tracer.earlier.conditions
+
+
 def explore(
     tracer: Tracer, first: ExecutionPath, configs: Mapping[tuple[Any, int], Any], done: Sequence[Expr] = ()
 ) -> Coverage:
@@ -134,12 +165,7 @@ def explore(
     Sizes at which any of `done` holds have other graphs, and are skipped.
     """
     samples = Samples(tracer.declaration.symbols, first.point)
-    possible = samples.everywhere
-    for dtype, shape in {(storage.dtype, storage.shape) for storage in first.tape.storages}:
-        volume = samples.volume([tracer.symbols.expr(size) for size in shape])
-        possible = possible & (volume * dtype.itemsize <= max(_MAX_TENSOR_BYTES, volume[0] * dtype.itemsize))
-    given = () if tracer.earlier is None else tracer.earlier.conditions
-    possible = possible & samples.where(*(condition.holds for condition in given))
+    possible = _possible(tracer, first, samples)
     paths = [first]
     misses = 0
     failing = ~samples.everywhere
@@ -173,7 +199,7 @@ def explore(
             misses += 1
         open_points = open_points & ~samples.where(*(guard.holds for guard in guards))
     coverage = Coverage(samples, paths, [], possible, possible, failing)
-    for condition in given:
+    for condition in _given(tracer):
         coverage.require(condition.holds, condition.origin)
     _narrow_to_paths(coverage)
     return coverage

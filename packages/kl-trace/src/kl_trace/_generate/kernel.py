@@ -86,6 +86,10 @@ class GeneratedKernel:
         named.sort(key=lambda name: name not in _HEAVY)
         return "_".join(["fused", *named[:_NAMED]]).replace("scaled_dot_product_", "")
 
+    def on(self, target: Target) -> GeneratedKernel:
+        """The same parts, for the one GPU of `target`."""
+        return self if target is self.target else GeneratedKernel(target, self.parts)
+
     def takes(self, part: Part) -> bool:
         """Whether `part` can share this launch."""
         return self.parts[0].template.joins(part.template, self.target) and self._has_room(part)
@@ -143,6 +147,7 @@ class GeneratedKernel:
 
     def call(self, config: TileConfig, bucket: Bucket) -> KernelCall:
         """Write the kernel's source for one config and one bucket, and return the call that launches it."""
+        (arch,) = self.target.archs
         template = self.parts[0].template
         early = self.target.overlap and template.loads_early(config)
         widths = Widths(self.target, bucket.where, wide=True) if bucket.wide else self.widths
@@ -162,7 +167,7 @@ class GeneratedKernel:
         }
         arguments = {parameter.name: self._argument(passed) for passed, parameter in entry.parameters.items()}
         grid = self.target.expr(plain(sum(counts))), Expr.of(1), Expr.of(1)
-        return KernelCall(kernel_from_source(source), arguments, options, grid)
+        return KernelCall(kernel_from_source(source), arguments, options, grid, arch=arch.number)
 
     def _source(self, entry: Writer, functions: Sequence[str]) -> str:
         """The kernel's module: the helpers, the parts' `functions`, and the kernel whose body `entry` has written."""

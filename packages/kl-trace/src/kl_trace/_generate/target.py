@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -20,14 +20,18 @@ from kl_trace._sizes.symbols import Size
 class Target:
     """The GPUs and the sizes that generated kernels must serve.
 
+    A schedule's target has all the archs that share it. Each kernel is then configured and written once for each of
+    them, and sees the target that `on` gives.
+
     Attributes:
+        archs: The GPUs. Where they differ in speed, the schedule suits the first.
         device: Where the example is.
         samples: Points in the declared range of sizes. The first is the example's.
         supported: Which of the samples the model supports.
         expr: Turns a size into an expression that a plugin can evaluate.
         holds: Says whether a test is true at all sizes, and makes sure that it stays so.
         limit: Gives up the sizes at which a test is false, in the name of a user's line.
-        overlap: Whether a launch may start before the previous one has finished.
+        allows_overlap: Whether launches may overlap on the GPUs that can do that.
         conv_tf32: Whether float32 convolutions may round their operands to TF32.
         matmul_tf32: Whether float32 matmuls may.
     """
@@ -39,11 +43,20 @@ class Target:
     expr: Callable[[Size], Expr]
     holds: Callable[[Expr], bool]
     limit: Callable[[Expr, str], None]
-    overlap: bool
+    allows_overlap: bool
     conv_tf32: bool
     matmul_tf32: bool
     _points: dict[tuple[Expr, Size, int], dict[str, int] | None] = field(default_factory=dict, init=False)
     _verdicts: dict[tuple[Expr, Expr], bool] = field(default_factory=dict, init=False)
+
+    def on(self, arch: Arch) -> Target:
+        """The same sizes on one of the GPUs."""
+        return self if list(self.archs) == [arch] else replace(self, archs=[arch])
+
+    @property
+    def overlap(self) -> bool:
+        """Whether a launch may start before the previous one has finished."""
+        return self.allows_overlap and self.oldest >= 90
 
     @property
     def processors(self) -> int:

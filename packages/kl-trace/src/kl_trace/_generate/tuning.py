@@ -70,9 +70,9 @@ class _Choice:
 
 
 class Tuner:
-    """Chooses the configs of generated kernels: by timing them, or else by a rule.
+    """Chooses the configs of generated kernels on one arch: by timing them, or else by a rule.
 
-    `timed` says that the example's device is one of the GPUs that the kernels are for, so that timing is possible.
+    `target` has only that arch. `timed` says that the example's device is such a GPU, so that timing is possible.
     """
 
     def __init__(self, target: Target, compiler: Compiler, *, timed: bool) -> None:
@@ -86,14 +86,14 @@ class Tuner:
 
     def left_to_library(self, kernels: Sequence[GeneratedKernel]) -> set[int]:
         """The positions on the tape of the products that are faster in the runtime's library."""
-        products = [kernel for kernel in kernels if _products(kernel)]
+        products = [kernel.on(self._target) for kernel in kernels if _products(kernel)]
         bare = {kernel for kernel in products if self._is_bare(kernel)}
-        contested = [kernel for kernel in products if kernel not in bare]
+        contested = [kernel for kernel in products if self._timed and kernel not in bare]
         self._prepare(contested)
         self._time(map(self._example_choice, contested))
         left = set()
         for kernel in products:
-            times = None if kernel in bare else self._example_choice(kernel).times
+            times = self._example_choice(kernel).times if kernel in contested else None
             if times:
                 theirs = times["library"] + _LAUNCH_US * len(kernel.parts) + self._epilogue_us(kernel)
                 slower = theirs < min((time for name, time in times.items() if name != "library"), default=math.inf)
@@ -105,11 +105,12 @@ class Tuner:
 
     def cases(self, kernels: Sequence[GeneratedKernel]) -> list[list[tuple[Expr, KernelCall]]]:
         """For each kernel, its calls, each with a condition. The first call whose condition holds is the right one."""
+        kernels = [kernel.on(self._target) for kernel in kernels]
         self._prepare(kernels)
         pending = [choice for key in dict.fromkeys(self._keys[k] for k in kernels) for choice in self._choices[key]]
         self._time(pending)
         while pending:
-            self._compiler.compile(b for choice in pending for b in self._bindings(choice, choice.configs[0]))
+            self._compiler.compile(self._binding(choice, choice.configs[0]) for choice in pending)
             failed = []
             for choice in pending:
                 why = self._failure(choice, choice.configs[0])
@@ -184,13 +185,13 @@ class Tuner:
     def _largest_buffer(self, choice: _Choice) -> int:
         return max(self._target.at(buffer.size, choice.bucket.point) for buffer in choice.kernel.buffers)
 
-    def _bindings(self, choice: _Choice, config: TileConfig) -> list[Binding]:
-        return [bind_exactly(choice.call(config), arch, choice.bucket.point) for arch in self._target.archs]
+    def _binding(self, choice: _Choice, config: TileConfig) -> Binding:
+        return bind_exactly(choice.call(config), self._target.archs[0], choice.bucket.point)
 
     def _failure(self, choice: _Choice, config: TileConfig) -> Unusable | None:
-        """Why the config does not compile for some target GPU, if it does not."""
-        results = map(self._compiler.result, self._bindings(choice, config))
-        return next((result for result in results if isinstance(result, Unusable)), None)
+        """Why the config does not compile, if it does not."""
+        result = self._compiler.result(self._binding(choice, config))
+        return result if isinstance(result, Unusable) else None
 
     def _file(self, choice: _Choice) -> Path:
         """The file in which the choice's times are cached."""
@@ -206,9 +207,7 @@ class Tuner:
             with contextlib.suppress(OSError, ValueError):
                 choice.times = json.loads(self._file(choice).read_text())
         missing = [choice for choice in choices if choice.times is None]
-        self._compiler.compile(
-            b for choice in missing for config in choice.timed for b in self._bindings(choice, config)
-        )
+        self._compiler.compile(self._binding(choice, config) for choice in missing for config in choice.timed)
         for choice in missing:
             try:
                 with torch.cuda.device(self._target.device):
@@ -240,7 +239,7 @@ class Tuner:
             for config in choice.timed:
                 if self._failure(choice, config):
                     continue
-                binding = next(b for b in self._bindings(choice, config) if b.arch.name == launcher.arch)
+                binding = self._binding(choice, config)
                 launch = launcher.prepare(self._variant(binding), [tensor.data_ptr() for tensor in tensors])
                 candidates[str(config)] = Candidate(launch, inputs)
             if choice is self._example_choice(kernel) and (products := _products(kernel)):

@@ -65,7 +65,8 @@ class KernelCall:
     """One call of a `@triton.jit` kernel, with plain data for its arguments.
 
     `arguments` has every parameter of `kernel`, in order; `options` are such as `num_warps`. `functions` has the user's
-    kernel and those among its arguments, each with its `content_key` at the launch.
+    kernel and those among its arguments, each with its `content_key` at the launch. A generated call is written for one
+    `arch`, such as 90. A user's has none, and is compiled for all.
     """
 
     kernel: JITFunction
@@ -74,6 +75,7 @@ class KernelCall:
     grid: tuple[Expr, Expr, Expr]
     choices: tuple[Choice, ...] = field(default=(), repr=False)
     functions: tuple[tuple[Any, str], ...] = field(default=(), repr=False)
+    arch: int | None = field(default=None, repr=False)
 
     @property
     def name(self) -> str:

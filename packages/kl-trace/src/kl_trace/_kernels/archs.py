@@ -12,6 +12,10 @@ from kl_core import UsageError, arch_fits, arch_number, logger
 from kl_trace._compat.triton_api import GPUTarget
 
 DEFAULT_ARCH = "sm_90"
+TENSOR_CORES = 80
+"""The first arch whose tensor cores Triton uses."""
+FLOAT8 = 89
+"""The first arch on which Triton has float8_e4m3fn."""
 
 
 class Card(NamedTuple):
@@ -57,6 +61,14 @@ class Arch:
     @property
     def target(self) -> GPUTarget:
         return GPUTarget("cuda", self.number, 32)
+
+
+def arch_of(device: torch.device) -> int | None:
+    """The compute capability of a GPU, such as 90. None for any other device."""
+    if device.type != "cuda":
+        return None
+    card = torch.cuda.get_device_properties(device)
+    return int(10 * card.major + card.minor)
 
 
 def cards_that_run(arch: str) -> dict[str, Card]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import copy
 import os
 import re
 import threading
@@ -96,6 +97,12 @@ class Compiler:
         self.oversized: list[tuple[Autotuner, Config]] = []
         self._results: dict[str, Compiled | Unusable] = {}
         self._overlapping: dict[str, tuple[str, bytes] | None] = {}
+
+    def on(self, archs: Iterable[Arch]) -> Compiler:
+        """A compiler for some of the archs, which shares its results with this one."""
+        other = copy.copy(self)
+        other.archs = list(archs)
+        return other
 
     def compile(self, bindings: Iterable[Binding]) -> None:
         bindings = list(bindings)

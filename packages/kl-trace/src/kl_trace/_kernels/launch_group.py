@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from kl_core import TRUE, Binary, Buffer, Domain, Expr, KernelSpec, SizeSource, TraceError, Variant, fold, kernel_file
 from kl_trace._ir.call import KernelCall
+from kl_trace._kernels.archs import Arch
 from kl_trace._kernels.binding import Binding
 from kl_trace._kernels.compiler import Compiled, Compiler, Unusable, unusable
 from kl_trace._kernels.params import check_against_ptx, lay_out, written_buffers
@@ -46,8 +47,13 @@ class LaunchGroup:
         # The plugin takes the first variant that runs on its GPU, so sm_89 must come before sm_80.
         for arch in sorted(compiler.archs, key=lambda arch: -arch.number):
             for where, call in self.cases:
-                if (region := mask & samples.where(where)).any():
+                if call.arch in (None, arch.number) and (region := mask & samples.where(where)).any():
                     self.members += [(where, b) for b in choose_bindings(call, arch, samples, region, self.origin)]
+
+    def on(self, archs: Sequence[Arch]) -> LaunchGroup:
+        """The group with only the cubins for `archs`."""
+        members = [(where, binding) for where, binding in self.members if binding.arch in archs]
+        return LaunchGroup(self.origin, self.cases, members, self.written)
 
     def settle(self, compiler: Compiler, samples: Samples, mask: Array) -> list[tuple[Expr, str]]:
         """Drop the members that failed to compile. Gives what the sizes must then satisfy, and why."""

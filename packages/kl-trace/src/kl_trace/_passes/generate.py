@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Set
+from collections.abc import Sequence, Set
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
+from kl_core import Expr
 from kl_trace._generate.checks import anchor_assertions
 from kl_trace._generate.events import add_event
 from kl_trace._generate.fusion import fuse
@@ -19,6 +20,7 @@ from kl_trace._generate.steps import Kept
 from kl_trace._generate.target import Target
 from kl_trace._generate.tuning import Tuner
 from kl_trace._generate.values import TensorBuffer
+from kl_trace._ir.call import KernelCall
 from kl_trace._ir.indices import needs_check
 from kl_trace._ir.tape import Event, KernelLaunch, Ref, Storage, Tape, Write, renamed, whole
 
@@ -29,12 +31,13 @@ _END = "the end of forward"
 class Generator:
     """What generating kernels needs besides the tape.
 
+    `tuners` has one for each arch of `target`, in order. The first also chooses the matmuls that stay with the runtime.
     Generated launches are numbered from `first_id`, past the user's. With `only_checks`, every operator stays with the
     runtime, and kernels are made only for the checks of indices and assertions.
     """
 
     target: Target
-    tuner: Tuner
+    tuners: Sequence[Tuner]
     first_id: int
     only_checks: bool = False
 
@@ -50,9 +53,12 @@ def generate_kernels(tape: Tape, generator: Generator) -> Tape:
     if generator.only_checks and not any(map(needs_check, tape.events)):
         return tape
     plan = schedule(tape, generator.target, only_checks=generator.only_checks)
-    if by_library := generator.tuner.left_to_library(plan.kernels):
+    if by_library := generator.tuners[0].left_to_library(plan.kernels):
         plan = schedule(tape, generator.target, by_library)
-    cases = dict(zip(plan.kernels, generator.tuner.cases(plan.kernels), strict=True))
+    cases: dict[GeneratedKernel, list[tuple[Expr, KernelCall]]] = {kernel: [] for kernel in plan.kernels}
+    for tuner in generator.tuners:
+        for kernel, on_one_arch in zip(plan.kernels, tuner.cases(plan.kernels), strict=True):
+            cases[kernel] += on_one_arch
     storages = plan.storages
     ids = itertools.count(generator.first_id)
 

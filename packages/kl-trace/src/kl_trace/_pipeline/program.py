@@ -6,14 +6,14 @@ import functools
 import logging
 import shutil
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 
 import kl_trace._operators  # noqa: F401 (importing it fills the registry)
-from kl_core import Expr, KernelLensError, Manifest, Method, Stage, TraceError, UsageError, logger
+from kl_core import Expr, KernelLensError, Manifest, Method, Stage, TraceError, UsageError, format_sizes, logger
 from kl_trace._capture.shims.compiler_output import follow_compiler_output
 from kl_trace._capture.tracer import Tracer
 from kl_trace._compat.patches import WORLD, Patches
@@ -28,24 +28,21 @@ from kl_trace._explore.autotune import exposed_constants
 from kl_trace._explore.branches import MAX_GRAPHS, Branch, report_holes
 from kl_trace._explore.launches import LaunchPlan, compile_launches
 from kl_trace._explore.stages import StageNode, TracedMethod, trace_stages
-from kl_trace._generate.target import Target
-from kl_trace._generate.tuning import Tuner
 from kl_trace._ir.indices import needs_check
-from kl_trace._ir.operators import Goal
 from kl_trace._ir.tape import Operation, Storage, Tape, writes
-from kl_trace._kernels.archs import choose_archs
+from kl_trace._kernels.archs import arch_of, choose_archs
 from kl_trace._kernels.compiler import Compiler, triton_settings
-from kl_trace._kernels.pdl import overlap_is_on
-from kl_trace._onnx.aten import can_lower
 from kl_trace._onnx.weights_file import WeightsFile
-from kl_trace._passes.decompose import Rehearsal, decompose_operators
+from kl_trace._passes.decompose import Rehearsal
 from kl_trace._passes.generate import Generator, schedule
-from kl_trace._passes.order import run_passes, with_options
+from kl_trace._passes.order import run_passes
 from kl_trace._pipeline.assemble import Assembled, Destination, assemble
 from kl_trace._pipeline.interface import Interface, interface_of
+from kl_trace._pipeline.schedules import newer_archs, on_archs, specialised_branches
+from kl_trace._pipeline.targets import conv_tf32, decomposing, goal_of, matmul_tf32, target_of, tuners_of
 from kl_trace._sizes.arithmetic import at_most
 from kl_trace._sizes.declare import declare, report_guess
-from kl_trace._sizes.shape_env import Guard, SizeEnv
+from kl_trace._sizes.shape_env import Guard
 from kl_trace._sizes.symbols import Size, size_of
 from kl_trace._verify.replay_check import check_launches
 
@@ -55,6 +52,7 @@ class Settings:
     """The options of `compile` that the tracer needs.
 
     `host_reads` says whether the model may read a tensor's value on the host, as `x.item()` does.
+    `specialises` says whether sizes far from the example's may get graphs with schedules of their own.
     """
 
     name: str
@@ -64,6 +62,7 @@ class Settings:
     optimize: bool | Literal["auto"]
     replacements: Mapping[Any, Callable[..., Any]] | None = None
     host_reads: bool = True
+    specialises: bool = True
 
     def __post_init__(self) -> None:
         if not (isinstance(self.optimize, bool) or (isinstance(self.optimize, str) and self.optimize == "auto")):
@@ -104,54 +103,126 @@ def trace_program(model: Any, methods: Mapping[str, Method], folder: Path, setti
         raise UsageError(f"The examples are on {sorted(map(str, devices))}.", "Put them on one GPU, or on the CPU.")
     (device,) = devices
     compiler = Compiler(choose_archs(settings.arch, device))
-    card = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
-    on_target = card is not None and 10 * card.major + card.minor in [one.number for one in compiler.archs]
+    on_target = arch_of(device) in [one.number for one in compiler.archs]
     replacing = replacements.of_functions(next(iter(examples.values())).module)
     with WORLD, triton_settings(), replacing, torch.inference_mode(False), torch.no_grad(), Patches() as patches:
         traces = {}
         for name, example in examples.items():
             follow_compiler_output(patches, example.module)
-            rehearsal = functools.partial(Rehearsal, _goal(compiler, generates=bool(settings.optimize)))
+            rehearsal = functools.partial(Rehearsal, goal_of(compiler, generates=bool(settings.optimize)))
             tracer = Tracer(example, declarations[name], compiler, rehearsal, may_read=settings.host_reads)
             traces[name] = trace_stages(tracer, on_target, MAX_GRAPHS)
             if tracer.declaration.guessed:
                 report_guess(example, tracer.declaration)
+        plans = {name: _plan_method(trace, settings) for name, trace in traces.items()}
         branches = [node.branch for trace in traces.values() for node in trace.stages]
-        has_several_graphs = len(branches) > 1
+        has_several_graphs = len(branches) > 1 or any(plan.newer or plan.specialised for plan in plans.values())
         states = _states_of(branches) if has_several_graphs else []
         weights = WeightsFile(folder, shared=has_several_graphs)
-        traced: list[Traced] = []
-        for name, trace in traces.items():
-            first_place = Destination(folder, len(traced), weights)
-            traced += _write_method(name, trace, states, first_place, settings)
-    return traced
+        writer = _Writer(folder, weights, states, settings)
+        for name, plan in plans.items():
+            writer.write_method(name, plan)
+    return writer.written
 
 
-def _write_method(
-    method: str, trace: TracedMethod, states: Sequence[Storage], first_place: Destination, settings: Settings
-) -> list[Traced]:
-    """Write the graphs of one method, numbered from `first_place` on.
+@dataclass(frozen=True)
+class _MethodPlan:
+    """The graphs that one method gets.
 
-    If a graph fails that the example does not need, it is left out with a warning, and so are the stages after it.
+    Each stage of `trace` gets one for all archs. `newer` has the stages' branches again for each group of newer archs,
+    and `specialised` has the example's branch for each range of sizes that gets its own schedule.
     """
-    nodes = trace.stages
-    written: dict[StageNode, Traced] = {}
-    for node, (interface, stage) in _interfaces(nodes).items():
-        if stage is not None and stage.follows is not None and nodes[stage.follows] not in written:
-            continue
-        place = replace(first_place, number=first_place.number + len(written))
-        job = _GraphJob(node.branch, interface, states, place, node.branch.on_target, stage, node.is_real)
+
+    trace: TracedMethod
+    interfaces: dict[StageNode, tuple[Interface, Stage | None]]
+    newer: list[dict[StageNode, Branch]]
+    specialised: list[Branch]
+
+
+def _plan_method(trace: TracedMethod, settings: Settings) -> _MethodPlan:
+    interfaces = _interfaces(trace.stages)
+    if not settings.optimize:
+        return _MethodPlan(trace, interfaces, [], [])
+    groups = newer_archs([(node.branch, interface.tape) for node, (interface, _) in interfaces.items()])
+    newer = [{node: on_archs(node.branch, archs) for node in interfaces} for archs in groups]
+    first = trace.entries[0]
+    interface, stage = interfaces[first]
+    specialised = []
+    if settings.specialises and stage is None:
+        specialised = specialised_branches(newer[-1][first] if newer else first.branch, interface.tape)
+    return _MethodPlan(trace, interfaces, newer, specialised)
+
+
+@dataclass(frozen=True)
+class _Writer:
+    """Writes graphs into the bundle at `root`, one after another. `states` are as in `_GraphJob`."""
+
+    root: Path
+    weights: WeightsFile
+    states: Sequence[Storage]
+    settings: Settings
+    written: list[Traced] = field(default_factory=list)
+
+    def write_method(self, method: str, plan: _MethodPlan) -> None:
+        """Write the graphs of one method. Those for all archs and sizes come first."""
+        written = self._write_stages(method, plan, {node: node.branch for node in plan.interfaces}, 0)
+        for alternatives in plan.trace.alternatives:
+            if branches := [node.branch for node in alternatives if node in written]:
+                report_holes(branches)
+        manifests = [traced.manifest for traced in written.values()]
+        if self.settings.optimize == "auto" and not any(one.kernels or one.stage for one in manifests):
+            return  # A plain graph has no schedule.
+        for count, branches_by_node in enumerate(plan.newer, 1):
+            logger.info("Writing %s again for the newer archs", method)
+            self._write_stages(method, plan, branches_by_node, count * len(plan.interfaces))
+        for branch in plan.specialised:
+            self._write_specialised(method, branch)
+
+    def _write_stages(
+        self, method: str, plan: _MethodPlan, branches: Mapping[StageNode, Branch], first_stage: int
+    ) -> dict[StageNode, Traced]:
+        """Write a graph for each stage of a method, and number the stages from `first_stage` on.
+
+        If a graph fails that the example does not need, it is left out with a warning, and so are the stages after it.
+        """
+        nodes = list(plan.interfaces)
+        written: dict[StageNode, Traced] = {}
+        for node, (interface, stage) in plan.interfaces.items():
+            if stage is not None and stage.follows is not None and nodes[stage.follows] not in written:
+                continue
+            stage = _renumbered(stage, first_stage)
+            job = _GraphJob(branches[node], interface, self.states, self._next_place(), stage, node.is_real)
+            try:
+                written[node] = replace(_finish(job, method, self.settings), serves_example=node.serves_example)
+                self.written.append(written[node])
+            except KernelLensError as error:
+                if node.serves_example:
+                    raise
+                logger.warning("The sizes around %s get no graph. %s", node.example_path.point, error.cause)
+                shutil.rmtree(job.place.folder, ignore_errors=True)
+        return written
+
+    def _write_specialised(self, method: str, branch: Branch) -> None:
+        """Write a specialised graph. If that fails, its sizes stay with the method's other graphs."""
+        sizes = format_sizes(branch.tracer.declaration.example)
+        logger.info("Writing %s again with a schedule for %s", method, sizes)
+        interface = interface_of(branch.tracer, branch.example_path)
+        job = _GraphJob(branch, interface, self.states, self._next_place(), None, is_real=False, is_specialised=True)
         try:
-            written[node] = replace(_finish(job, method, settings), serves_example=node.serves_example)
+            self.written.append(replace(_finish(job, method, self.settings), serves_example=False))
         except KernelLensError as error:
-            if node.serves_example:
-                raise
-            logger.warning("The sizes around %s get no graph. %s", node.example_path.point, error.cause)
+            logger.warning("The sizes around %s keep the example's schedule. %s", sizes, error.cause)
             shutil.rmtree(job.place.folder, ignore_errors=True)
-    for alternatives in trace.alternatives:
-        if branches := [node.branch for node in alternatives if node in written]:
-            report_holes(branches)
-    return list(written.values())
+
+    def _next_place(self) -> Destination:
+        return Destination(self.root, len(self.written), self.weights)
+
+
+def _renumbered(stage: Stage | None, first: int) -> Stage | None:
+    if stage is None:
+        return None
+    follows = None if stage.follows is None else first + stage.follows
+    return replace(stage, number=first + stage.number, follows=follows)
 
 
 def is_reached(manifest: Manifest, others: Sequence[Manifest]) -> bool:
@@ -186,9 +257,9 @@ class _GraphJob:
     interface: Interface
     states: Sequence[Storage]
     place: Destination
-    on_target: bool
     stage: Stage | None
     is_real: bool
+    is_specialised: bool = False
 
 
 def _states_of(branches: Sequence[Branch]) -> list[Storage]:
@@ -230,7 +301,8 @@ def _finish(job: _GraphJob, method: str, settings: Settings) -> Traced:
     made = _plain_graph(job) if may_be_plain else None
     made = made or _build(job, generates=bool(settings.optimize))
     generated = {at: launch for at, (launch, _) in made.launches.items() if at not in plan.groups}
-    if settings.validate and job.on_target and (job.stage is None or job.is_real):
+    has_real_inputs = job.is_real or (job.stage is None and not job.is_specialised)
+    if settings.validate and job.branch.on_target and has_real_inputs:
         specs = {at: spec for at, (_, spec) in made.launches.items() if at not in generated}
         with torch.cuda.device(example.device):
             check_launches(tracer, path, specs, job.place.root, exposed_constants(path))
@@ -251,14 +323,15 @@ def _finish(job: _GraphJob, method: str, settings: Settings) -> Traced:
         generated=tuple(generated.values()),
         index_checks=made.index_checks,
         archs=tuple(one.name for one in archs),
-        matmul_tf32=_matmul_tf32(),
-        conv_tf32=_conv_tf32(),
+        matmul_tf32=matmul_tf32(),
+        conv_tf32=conv_tf32(),
         producer=producer,
         method=method,
         stage=job.stage,
+        specialised=job.is_specialised,
     )
     may_grow = not (tracer.declaration.guessed and path.tape.launches)
-    return Traced(manifest, example, made.state_tensors, job.on_target, may_grow=may_grow)
+    return Traced(manifest, example, made.state_tensors, job.branch.on_target, may_grow=may_grow)
 
 
 def _describe_device(tracer: Tracer) -> str:
@@ -269,17 +342,6 @@ def _describe_device(tracer: Tracer) -> str:
         return f"{card.name}, {card.multi_processor_count} SMs"
     arch = tracer.compiler.archs[0]
     return f"{arch.name}, {arch.processors} SMs"
-
-
-def _goal(compiler: Compiler, *, generates: bool) -> Goal:
-    return Goal(generates, min(arch.number for arch in compiler.archs), can_lower)
-
-
-def _decomposing(branch: Branch, *, generates: bool, require: Callable[[Guard], None]) -> Callable[[Tape], Tape]:
-    """The pass that decomposes the operators of a branch's tape."""
-    tracer = branch.tracer
-    env = SizeEnv(tracer.symbols, tracer.declaration, branch.example_path.point, exact=tracer.exact)
-    return with_options(decompose_operators, env=env, goal=_goal(tracer.compiler, generates=generates), require=require)
 
 
 def _build(job: _GraphJob, *, generates: bool, gpu_only: bool = False) -> Assembled:
@@ -302,17 +364,15 @@ def _build(job: _GraphJob, *, generates: bool, gpu_only: bool = False) -> Assemb
     generator = None
     if not gpu_only:
         logger.info("Generating kernels" if generates else "Generating the checks")
-        target = _target(tracer, plan)
-        tuner = Tuner(target, tracer.compiler, timed=job.on_target)
-        generator = Generator(target, tuner, len(plan.groups), only_checks=not generates)
+        target = target_of(job.branch)
+        generator = Generator(target, tuners_of(target, job.branch), len(plan.groups), only_checks=not generates)
 
     def require(guard: Guard) -> None:
         if gpu_only and not coverage.samples.always(guard.holds, coverage.mask):
             raise TraceError(f"In a plain graph, {guard.origin} needs {guard.holds}.", "Let it be generated.")
-        if not coverage.holds(guard.holds, guard.origin):
-            coverage.require(guard.holds, guard.origin)
+        coverage.assume(guard)
 
-    decompose = _decomposing(job.branch, generates=generates, require=require)
+    decompose = decomposing(job.branch, generates=generates, require=require)
     tape = run_passes(tape, decompose, generator, functools.partial(_at_most, tracer, plan))
     if gpu_only:
         _require_no_check(tape)
@@ -341,56 +401,21 @@ def _require_no_check(tape: Tape) -> None:
 
 def _plain_graph(job: _GraphJob) -> Assembled | None:
     """Write a model with no launch as a graph that needs no plugin. None if the runtime's operators fall short."""
-    tracer = job.branch.tracer
     plan = job.branch.plan
     # What a failed attempt has required of the sizes must not narrow the generated graph.
-    coverage = replace(plan.coverage, conditions=list(plan.coverage.conditions))
-    branch = replace(job.branch, plan=replace(plan, coverage=coverage))
+    branch = replace(job.branch, plan=replace(plan, coverage=plan.coverage.copy()))
     try:
         made = _build(replace(job, branch=branch), generates=False, gpu_only=True)
     except TraceError as error:
         logger.info("%s So the model gets generated kernels.", error.cause)
         return None
     if logger.isEnabledFor(logging.INFO):
-        decompose = _decomposing(job.branch, generates=True, require=lambda guard: None)
+        decompose = decomposing(job.branch, generates=True, require=lambda guard: None)
         tape = job.branch.tape
         logger.info(
             "The model launches no kernel, so it keeps a plain graph that needs no plugin. "
             "optimize=True would run its %d operators as %d kernels.",
             sum(isinstance(event, Operation) for event in tape.events),
-            len(schedule(run_passes(tape, decompose, None), _target(tracer, plan)).items),
+            len(schedule(run_passes(tape, decompose, None), target_of(job.branch)).items),
         )
     return made
-
-
-def _target(tracer: Tracer, plan: LaunchPlan) -> Target:
-    coverage = plan.coverage
-    archs = tracer.compiler.archs
-    device = tracer.example.device
-    return Target(
-        archs=archs,
-        device=device,
-        samples=coverage.samples,
-        supported=coverage.mask,
-        expr=tracer.symbols.expr,
-        holds=lambda test: coverage.holds(test, "a generated kernel"),
-        limit=coverage.limit,
-        overlap=overlap_is_on() and all(arch.number >= 90 for arch in archs),
-        conv_tf32=device.type == "cuda" and _conv_tf32(),
-        matmul_tf32=device.type == "cuda" and _matmul_tf32(),
-    )
-
-
-def _matmul_tf32() -> bool:
-    return _uses_tf32(torch.backends.cuda.matmul, torch.backends.cuda.matmul)
-
-
-def _conv_tf32() -> bool:
-    return _uses_tf32(torch.backends.cudnn, torch.backends.cudnn.conv)  # type: ignore[attr-defined]
-
-
-def _uses_tf32(old_settings: Any, new_settings: Any) -> bool:
-    try:
-        return bool(old_settings.allow_tf32)
-    except RuntimeError:  # PyTorch refuses the old question once the new setting is in use.
-        return bool(new_settings.fp32_precision == "tf32")

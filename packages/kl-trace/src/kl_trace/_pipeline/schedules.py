@@ -1,0 +1,257 @@
+"""Finds the GPUs and the sizes at which a method is faster with another schedule.
+
+A schedule says what is fused, what is split, and what stays with the runtime. A graph has one, which follows its oldest
+arch and its example. So a method's first graphs, which serve every arch and size, may be followed by
+
+- the same graphs again for the newer archs, and
+- specialised graphs, each for the sizes far below or far above the example's.
+
+Both are made from the same traces. Whether one is worth its compile time is judged from outlines, which need no cubin.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import copy
+import math
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from kl_core import Expr, KernelLensError, fold, format_sizes
+from kl_trace._explore.branches import Branch
+from kl_trace._explore.budget import affordable_samples
+from kl_trace._explore.coverage import moved_to
+from kl_trace._generate.kernel import GeneratedKernel
+from kl_trace._generate.steps import Kept
+from kl_trace._generate.tuning import Tuner
+from kl_trace._ir.tape import Operation, Tape
+from kl_trace._kernels.archs import FLOAT8, TENSOR_CORES, Arch, arch_of
+from kl_trace._passes.generate import schedule
+from kl_trace._passes.order import run_passes
+from kl_trace._pipeline.targets import decomposing, target_of
+from kl_trace._sizes.points import Array
+
+_MAX_SPECIALISED = 2
+# Schedules are tried where the inputs are this many times smaller and larger than the example's, and once more beyond.
+_STEP = 16
+_STEPS = 2
+_LEAST_STEP = 4  # The end of the range shortens a step, but not below this.
+# A specialised graph must change the kernels that touch this many bytes in a call, and this share of all its bytes.
+_LEAST_BYTES = 32 << 20
+_LEAST_SHARE = 0.1
+
+Outline = list[tuple[str, int]]
+"""The kind of each kernel or operator of a schedule, with the bytes that it touches."""
+
+
+def on_archs(branch: Branch, archs: Sequence[Arch]) -> Branch:
+    """The branch for some of its archs. What narrows its sizes from now on leaves those of `branch` as they are."""
+    tracer = copy.copy(branch.tracer)
+    tracer.compiler = tracer.compiler.on(archs)
+    groups = {id(group): group.on(archs) for group in branch.plan.groups.values()}
+    plan = replace(
+        branch.plan,
+        coverage=branch.coverage.copy(),
+        groups={at: groups[id(group)] for at, group in branch.plan.groups.items()},
+    )
+    is_present = arch_of(tracer.example.device) in [arch.number for arch in archs]
+    return Branch(tracer, plan, branch.on_target and is_present)
+
+
+def newer_archs(graphs: Sequence[tuple[Branch, Tape]]) -> list[list[Arch]]:
+    """Each group of newer archs that the older ones would slow down, the largest first.
+
+    `graphs` has the branch and the tape of each graph of one method. `["sm_75", "sm_80", "sm_90"]` gives one group,
+    with the last two, if the method has a matmul in float16.
+    """
+    thresholds = [TENSOR_CORES]
+    if any(storage.dtype == torch.float8_e4m3fn for _, tape in graphs for storage in tape.storages):
+        thresholds.append(FLOAT8)
+    groups = [graphs[0][0].tracer.compiler.archs]
+    for threshold in thresholds:
+        newer = [arch for arch in groups[-1] if arch.number >= threshold]
+        if newer and newer != groups[-1] and any(_differs(*graph, groups[-1], newer) for graph in graphs):
+            groups.append(newer)
+    return groups[1:]
+
+
+def _differs(branch: Branch, tape: Tape, first: Sequence[Arch], second: Sequence[Arch]) -> bool:
+    """Whether the tape has another schedule on the archs `second` than on `first`."""
+    try:
+        before, after = (
+            _outline(one, _simplified(one, tape)) for one in (on_archs(branch, a) for a in (first, second))
+        )
+    except KernelLensError:  # Writing the first graph reports it, unless that graph needs no kernel.
+        return False
+    return before != after
+
+
+@dataclass(frozen=True)
+class _Step:
+    """Sizes at which a schedule is tried. `elements` counts those of the dynamic inputs there.
+
+    `border` is the count at which they become nearer than the sizes of the step before.
+    """
+
+    point: dict[str, int]
+    elements: int
+    border: int
+
+
+def specialised_branches(branch: Branch, tape: Tape) -> list[Branch]:
+    """The branch again for each range of sizes that needs its own schedule, with an example inside that range.
+
+    They are for the archs with tensor cores, if it has any. With `KERNEL_LENS_SPECIALISE=0` there are none.
+    """
+    if os.environ.get("KERNEL_LENS_SPECIALISE") == "0":
+        return []
+    elements = _input_elements(branch)
+    if not elements.symbols:
+        return []
+    archs = branch.tracer.compiler.archs
+    branch = on_archs(branch, [arch for arch in archs if arch.number >= TENSOR_CORES] or archs)
+    with contextlib.suppress(KernelLensError):  # The method's first graph takes those sizes too.
+        above, below = _worthwhile_steps(branch, tape, elements)
+        return [*_branches(branch, elements, above, upwards=True), *_branches(branch, elements, below, upwards=False)]
+    return []
+
+
+def _input_elements(branch: Branch) -> Expr:
+    """The elements of the inputs that have a dynamic size. Inputs of equal shapes count once."""
+    declaration = branch.tracer.declaration
+    shapes = dict.fromkeys(declaration.exprs(at) for at in range(len(declaration.shapes)))
+    volumes = [fold("mul", list(shape)) for shape in shapes if any(size.symbols for size in shape)]
+    return fold("add", volumes) if volumes else Expr.of(0)
+
+
+def _worthwhile_steps(branch: Branch, tape: Tape, elements: Expr) -> tuple[list[_Step], list[_Step]]:
+    """The steps above and below the example whose schedule differs enough from the one before. Near ones come first."""
+    ladders = [_ladder(branch, elements, factor) for factor in (_STEP, 1 / _STEP)]
+    candidates = [
+        (side, ladder[distance])
+        for distance in range(_STEPS)
+        for side, ladder in enumerate(ladders)
+        if distance < len(ladder) and _bytes_at(branch, tape, ladder[distance].point) >= _LEAST_BYTES
+    ]
+    chosen: tuple[list[_Step], list[_Step]] = ([], [])
+    if not candidates:
+        return chosen
+    tape = _simplified(branch, tape)
+    latest = [_outline(branch, tape)] * 2
+    for side, step in candidates:
+        is_supported = branch.domain.violation(step.point) is None
+        if is_supported and sum(map(len, chosen)) < _MAX_SPECIALISED:
+            outline = _outline(_at(branch, step.point), tape)
+            if _changes_much(latest[side], outline):
+                chosen[side].append(step)
+                latest[side] = outline
+    return chosen
+
+
+def _ladder(branch: Branch, elements: Expr, factor: float) -> list[_Step]:
+    """The steps away from the example. The inputs of each are about `factor` times those of the one before."""
+    samples = branch.coverage.samples
+    example = samples.point(0)
+    counts = samples.values(elements)
+    allowed = _runnable(branch) & (counts > 0)
+    steps: list[_Step] = []
+    last = int(counts[0])
+    while last and allowed.any() and len(steps) < _STEPS:
+        distance = np.abs(np.log(np.maximum(counts, 1) / (last * factor)))
+        point = samples.nearest(allowed & (distance == distance[allowed].min()), example)
+        count = elements.integer(point)
+        if max(count, last) < _LEAST_STEP * min(count, last):
+            break
+        steps.append(_Step(point, count, math.isqrt(count * last)))
+        last = count
+    return steps
+
+
+def _runnable(branch: Branch) -> Array:
+    """The samples at which `compile` may tune and check a graph."""
+    samples = branch.coverage.samples
+    mask = branch.coverage.mask & affordable_samples(branch.tracer, branch.example_path, samples)
+    if branch.tracer.declaration.guessed and branch.tape.launches:  # The user's kernels may not take larger sizes.
+        mask = mask & samples.where(*(Expr.call("le", *limit) for limit in samples.point(0).items()))
+    return mask
+
+
+def _bytes_at(branch: Branch, tape: Tape, point: Mapping[str, int]) -> int:
+    """The bytes of all of the tape's storages at these sizes."""
+    total = 0
+    for (dtype, shape), count in collections.Counter((one.dtype, one.shape) for one in tape.storages).items():
+        sizes = [branch.tracer.symbols.expr(size) for size in shape]
+        if all(size.symbols <= point.keys() for size in sizes):
+            total += count * dtype.itemsize * math.prod(size.integer(point) for size in sizes)
+    return total
+
+
+def _branches(branch: Branch, elements: Expr, steps: Sequence[_Step], *, upwards: bool) -> list[Branch]:
+    """A branch for each step on one side of the example. It takes the sizes from its border to the next step's."""
+
+    def is_past(step: _Step) -> Expr:
+        return Expr.call("lt", step.border, elements) if upwards else Expr.call("le", elements, step.border)
+
+    found = []
+    for at, step in enumerate(steps):
+        specialised = _at(branch, step.point)
+        origin = f"the schedule for {format_sizes(step.point)}"
+        specialised.coverage.require(is_past(step), origin)
+        if at + 1 < len(steps):
+            specialised.coverage.require(Expr.call("not", is_past(steps[at + 1])), origin)
+        found.append(specialised)
+    return found
+
+
+def _at(branch: Branch, point: dict[str, int]) -> Branch:
+    """The branch with the same trace, whose schedule and configs follow the sizes `point`."""
+    branch = on_archs(branch, branch.tracer.compiler.archs)
+    branch.tracer.declaration = replace(branch.tracer.declaration, example=point)
+    return replace(branch, plan=replace(branch.plan, coverage=moved_to(branch.coverage, branch.tracer, point)))
+
+
+def _simplified(branch: Branch, tape: Tape) -> Tape:
+    """The tape after the passes that come before the generator. They may narrow the branch's sizes."""
+    coverage = branch.coverage
+    return run_passes(tape, decomposing(branch, generates=True, require=coverage.assume), None)
+
+
+def _outline(branch: Branch, tape: Tape) -> Outline:
+    """The outline of the schedule that a simplified tape gets when nothing is timed."""
+    target = target_of(replace(branch, plan=replace(branch.plan, coverage=branch.coverage.copy())))
+    plan = schedule(tape, target)
+    tuner = Tuner(target.on(target.archs[0]), branch.tracer.compiler, timed=False)
+    if by_library := tuner.left_to_library(plan.kernels):
+        plan = schedule(tape, target, by_library)
+    return [
+        (_kind(item), sum(target.example(buffer.size) * buffer.dtype.itemsize for buffer in item.reads | item.writes))
+        for item in plan.items
+    ]
+
+
+def _kind(item: Any) -> str:
+    """A text for what an item does, at any size. The shapes of a kernel's results show how it splits its work."""
+    if isinstance(item, GeneratedKernel):
+        templates = [type(part.template).__name__ for part in item.parts]
+        return repr((item.name, templates, sorted(str(buffer.memory_shape) for buffer in item.writes)))
+    if isinstance(item, Kept) and isinstance(item.event, Operation):
+        return str(item.event.op)
+    return type(item).__name__
+
+
+def _changes_much(before: Outline, after: Outline) -> bool:
+    """Whether enough of the work of `after` is in kernels and operators that `before` lacks."""
+    unmatched = collections.Counter(kind for kind, _ in before)
+    changed = 0
+    for kind, size in after:
+        if unmatched[kind]:
+            unmatched[kind] -= 1
+        else:
+            changed += size
+    return changed >= max(_LEAST_BYTES, _LEAST_SHARE * sum(size for _, size in after))
