@@ -38,7 +38,7 @@ from kl_trace._passes.generate import Generator, schedule
 from kl_trace._passes.order import run_passes
 from kl_trace._pipeline.assemble import Assembled, Destination, assemble
 from kl_trace._pipeline.interface import Interface, interface_of
-from kl_trace._pipeline.schedules import newer_archs, on_archs, specialised_branches
+from kl_trace._pipeline.schedules import may_get_more_graphs, newer_archs, on_archs, specialised_branches
 from kl_trace._pipeline.targets import conv_tf32, decomposing, goal_of, matmul_tf32, target_of, tuners_of
 from kl_trace._sizes.arithmetic import at_most
 from kl_trace._sizes.declare import declare, report_guess
@@ -114,43 +114,16 @@ def trace_program(model: Any, methods: Mapping[str, Method], folder: Path, setti
             traces[name] = trace_stages(tracer, on_target, MAX_GRAPHS)
             if tracer.declaration.guessed:
                 report_guess(example, tracer.declaration)
-        plans = {name: _plan_method(trace, settings) for name, trace in traces.items()}
         branches = [node.branch for trace in traces.values() for node in trace.stages]
-        has_several_graphs = len(branches) > 1 or any(plan.newer or plan.specialised for plan in plans.values())
-        states = _states_of(branches) if has_several_graphs else []
-        weights = WeightsFile(folder, shared=has_several_graphs)
-        writer = _Writer(folder, weights, states, settings)
-        for name, plan in plans.items():
-            writer.write_method(name, plan)
+        may_have_several_graphs = len(branches) > 1 or (bool(settings.optimize) and may_get_more_graphs(branches[0]))
+        states = _states_of(branches) if may_have_several_graphs else []
+        writer = _Writer(folder, WeightsFile(folder, shared=may_have_several_graphs), states, settings)
+        for name, trace in traces.items():
+            writer.write_method(name, trace)
     return writer.written
 
 
-@dataclass(frozen=True)
-class _MethodPlan:
-    """The graphs that one method gets.
-
-    Each stage of `trace` gets one for all archs. `newer` has the stages' branches again for each group of newer archs,
-    and `specialised` has the example's branch for each range of sizes that gets its own schedule.
-    """
-
-    trace: TracedMethod
-    interfaces: dict[StageNode, tuple[Interface, Stage | None]]
-    newer: list[dict[StageNode, Branch]]
-    specialised: list[Branch]
-
-
-def _plan_method(trace: TracedMethod, settings: Settings) -> _MethodPlan:
-    interfaces = _interfaces(trace.stages)
-    if not settings.optimize:
-        return _MethodPlan(trace, interfaces, [], [])
-    groups = newer_archs([(node.branch, interface.tape) for node, (interface, _) in interfaces.items()])
-    newer = [{node: on_archs(node.branch, archs) for node in interfaces} for archs in groups]
-    first = trace.entries[0]
-    interface, stage = interfaces[first]
-    specialised = []
-    if settings.specialises and stage is None:
-        specialised = specialised_branches(newer[-1][first] if newer else first.branch, interface.tape)
-    return _MethodPlan(trace, interfaces, newer, specialised)
+_Interfaces = dict[StageNode, tuple[Interface, Stage | None]]
 
 
 @dataclass(frozen=True)
@@ -163,35 +136,41 @@ class _Writer:
     settings: Settings
     written: list[Traced] = field(default_factory=list)
 
-    def write_method(self, method: str, plan: _MethodPlan) -> None:
+    def write_method(self, method: str, trace: TracedMethod) -> None:
         """Write the graphs of one method. Those for all archs and sizes come first."""
-        written = self._write_stages(method, plan, {node: node.branch for node in plan.interfaces}, 0)
-        for alternatives in plan.trace.alternatives:
+        interfaces = _interfaces(trace.stages)
+        written = self._write_stages(method, interfaces, {node: node.branch for node in interfaces}, 0)
+        for alternatives in trace.alternatives:
             if branches := [node.branch for node in alternatives if node in written]:
                 report_holes(branches)
-        manifests = [traced.manifest for traced in written.values()]
-        if self.settings.optimize == "auto" and not any(one.kernels or one.stage for one in manifests):
-            return  # A plain graph has no schedule.
-        for count, branches_by_node in enumerate(plan.newer, 1):
-            logger.info("Writing %s again for the newer archs", method)
-            self._write_stages(method, plan, branches_by_node, count * len(plan.interfaces))
-        for branch in plan.specialised:
-            self._write_specialised(method, branch)
+        is_plain = not any(traced.manifest.kernels or traced.manifest.stage for traced in written.values())
+        if not self.settings.optimize or (self.settings.optimize == "auto" and is_plain):
+            return
+        groups = newer_archs([(node.branch, interfaces[node][0].tape) for node in written])
+        first = trace.entries[0].branch
+        for count, archs in enumerate(groups, 1):
+            logger.info("Writing %s again for %s", method, ", ".join(arch.name for arch in archs))
+            newer = {node: on_archs(node.branch, archs) for node in written}
+            self._write_stages(method, interfaces, newer, count * len(interfaces))
+        if self.settings.specialises and not first.example_path.reads:
+            for branch in specialised_branches(on_archs(first, groups[-1]) if groups else first):
+                self._write_specialised(method, branch)
 
     def _write_stages(
-        self, method: str, plan: _MethodPlan, branches: Mapping[StageNode, Branch], first_stage: int
+        self, method: str, interfaces: _Interfaces, branches: Mapping[StageNode, Branch], first_stage: int
     ) -> dict[StageNode, Traced]:
-        """Write a graph for each stage of a method, and number the stages from `first_stage` on.
+        """Write a graph for each of `branches`, and number the method's stages from `first_stage` on.
 
         If a graph fails that the example does not need, it is left out with a warning, and so are the stages after it.
         """
-        nodes = list(plan.interfaces)
+        nodes = list(interfaces)
         written: dict[StageNode, Traced] = {}
-        for node, (interface, stage) in plan.interfaces.items():
+        for node, branch in branches.items():
+            interface, stage = interfaces[node]
             if stage is not None and stage.follows is not None and nodes[stage.follows] not in written:
                 continue
             stage = _renumbered(stage, first_stage)
-            job = _GraphJob(branches[node], interface, self.states, self._next_place(), stage, node.is_real)
+            job = _GraphJob(branch, interface, self.states, self._next_place(), stage, node.is_real)
             try:
                 written[node] = replace(_finish(job, method, self.settings), serves_example=node.serves_example)
                 self.written.append(written[node])
@@ -233,14 +212,14 @@ def is_reached(manifest: Manifest, others: Sequence[Manifest]) -> bool:
     return manifest.stage.follows in numbers
 
 
-def _interfaces(nodes: Sequence[StageNode]) -> dict[StageNode, tuple[Interface, Stage | None]]:
+def _interfaces(nodes: Sequence[StageNode]) -> _Interfaces:
     """What each stage takes and gives, and its record in the manifest. A method with no read has no such record.
 
     Each of `nodes` comes before those that follow it, and a stage's number is its place among them. They are visited
     from the last to the first, since a stage must give what its followers need.
     """
     follows = {follower: number for number, node in enumerate(nodes) for follower in node.followers}
-    found: dict[StageNode, tuple[Interface, Stage | None]] = {}
+    found: _Interfaces = {}
     for number, node in reversed(list(enumerate(nodes))):
         wanted = frozenset().union(*(found[follower][0].needs for follower in node.followers))
         reads = tuple(read.described for read in node.example_path.reads)
@@ -298,7 +277,7 @@ def _finish(job: _GraphJob, method: str, settings: Settings) -> Traced:
     archs = tracer.compiler.archs
     path = job.branch.example_path
     may_be_plain = settings.optimize == "auto" and not path.tape.launches and job.stage is None
-    made = _plain_graph(job) if may_be_plain else None
+    made = _plain_graph(job) if may_be_plain and not job.is_specialised else None
     made = made or _build(job, generates=bool(settings.optimize))
     generated = {at: launch for at, (launch, _) in made.launches.items() if at not in plan.groups}
     has_real_inputs = job.is_real or (job.stage is None and not job.is_specialised)

@@ -6,14 +6,14 @@ arch and its example. So a method's first graphs, which serve every arch and siz
 - the same graphs again for the newer archs, and
 - specialised graphs, each for the sizes far below or far above the example's.
 
-Both are made from the same traces. Whether one is worth its compile time is judged from outlines, which need no cubin.
+Both are made from the same traces. Whether one is worth its compile time is judged from the outline of its schedule.
 """
 
 from __future__ import annotations
 
 import collections
-import contextlib
 import copy
+import itertools
 import math
 import os
 from collections.abc import Mapping, Sequence
@@ -23,18 +23,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from kl_core import Expr, KernelLensError, fold, format_sizes
+from kl_core import Expr, KernelLensError, fold, format_sizes, logger
 from kl_trace._explore.branches import Branch
 from kl_trace._explore.budget import affordable_samples
 from kl_trace._explore.coverage import moved_to
 from kl_trace._generate.kernel import GeneratedKernel
 from kl_trace._generate.steps import Kept
-from kl_trace._generate.tuning import Tuner
 from kl_trace._ir.tape import Operation, Tape
 from kl_trace._kernels.archs import FLOAT8, TENSOR_CORES, Arch, arch_of
 from kl_trace._passes.generate import schedule
 from kl_trace._passes.order import run_passes
-from kl_trace._pipeline.targets import decomposing, target_of
+from kl_trace._pipeline.targets import decomposing, target_of, tuners_of
 from kl_trace._sizes.points import Array
 
 _MAX_SPECIALISED = 2
@@ -48,6 +47,14 @@ _LEAST_SHARE = 0.1
 
 Outline = list[tuple[str, int]]
 """The kind of each kernel or operator of a schedule, with the bytes that it touches."""
+
+
+def may_get_more_graphs(branch: Branch) -> bool:
+    """Whether a method with only this branch could get further graphs. The answer needs no schedule."""
+    numbers = [arch.number for arch in branch.tracer.compiler.archs]
+    return any(min(numbers) < least <= max(numbers) for least in _thresholds([branch.tape])) or bool(
+        _candidates(branch)
+    )
 
 
 def on_archs(branch: Branch, archs: Sequence[Arch]) -> Branch:
@@ -70,56 +77,57 @@ def newer_archs(graphs: Sequence[tuple[Branch, Tape]]) -> list[list[Arch]]:
     `graphs` has the branch and the tape of each graph of one method. `["sm_75", "sm_80", "sm_90"]` gives one group,
     with the last two, if the method has a matmul in float16.
     """
-    thresholds = [TENSOR_CORES]
-    if any(storage.dtype == torch.float8_e4m3fn for _, tape in graphs for storage in tape.storages):
-        thresholds.append(FLOAT8)
     groups = [graphs[0][0].tracer.compiler.archs]
-    for threshold in thresholds:
+    for threshold in _thresholds([tape for _, tape in graphs]):
         newer = [arch for arch in groups[-1] if arch.number >= threshold]
         if newer and newer != groups[-1] and any(_differs(*graph, groups[-1], newer) for graph in graphs):
             groups.append(newer)
     return groups[1:]
 
 
+def _thresholds(tapes: Sequence[Tape]) -> list[int]:
+    """The archs from which on the generator can do more for these tapes."""
+    if any(storage.dtype == torch.float8_e4m3fn for tape in tapes for storage in tape.storages):
+        return [TENSOR_CORES, FLOAT8]
+    return [TENSOR_CORES]
+
+
 def _differs(branch: Branch, tape: Tape, first: Sequence[Arch], second: Sequence[Arch]) -> bool:
     """Whether the tape has another schedule on the archs `second` than on `first`."""
+    branches = on_archs(branch, first), on_archs(branch, second)
     try:
-        before, after = (
-            _outline(one, _simplified(one, tape)) for one in (on_archs(branch, a) for a in (first, second))
-        )
-    except KernelLensError:  # Writing the first graph reports it, unless that graph needs no kernel.
-        return False
+        before, after = (_outline(one, _simplified(one, tape)) for one in branches)
+    except KernelLensError:  # Writing the graph decides whether that is an error or a warning.
+        return True
     return before != after
 
 
 @dataclass(frozen=True)
 class _Step:
-    """Sizes at which a schedule is tried. `elements` counts those of the dynamic inputs there.
+    """Sizes at which a schedule is tried.
 
-    `border` is the count at which they become nearer than the sizes of the step before.
+    `is_above` says whether they are larger than the example's. `border` is the count of the dynamic inputs' elements
+    from which on they are nearer than the sizes of the step before.
     """
 
     point: dict[str, int]
-    elements: int
     border: int
+    is_above: bool
 
 
-def specialised_branches(branch: Branch, tape: Tape) -> list[Branch]:
+def specialised_branches(branch: Branch) -> list[Branch]:
     """The branch again for each range of sizes that needs its own schedule, with an example inside that range.
 
     They are for the archs with tensor cores, if it has any. With `KERNEL_LENS_SPECIALISE=0` there are none.
     """
-    if os.environ.get("KERNEL_LENS_SPECIALISE") == "0":
-        return []
-    elements = _input_elements(branch)
-    if not elements.symbols:
-        return []
     archs = branch.tracer.compiler.archs
     branch = on_archs(branch, [arch for arch in archs if arch.number >= TENSOR_CORES] or archs)
-    with contextlib.suppress(KernelLensError):  # The method's first graph takes those sizes too.
-        above, below = _worthwhile_steps(branch, tape, elements)
-        return [*_branches(branch, elements, above, upwards=True), *_branches(branch, elements, below, upwards=False)]
-    return []
+    try:
+        steps = _worthwhile_steps(branch)
+    except KernelLensError as error:
+        logger.warning("All sizes keep the example's schedule. %s", error.cause)
+        return []
+    return [_around(branch, step, steps[at + 1 :]) for at, step in enumerate(steps)]
 
 
 def _input_elements(branch: Branch) -> Expr:
@@ -130,27 +138,29 @@ def _input_elements(branch: Branch) -> Expr:
     return fold("add", volumes) if volumes else Expr.of(0)
 
 
-def _worthwhile_steps(branch: Branch, tape: Tape, elements: Expr) -> tuple[list[_Step], list[_Step]]:
-    """The steps above and below the example whose schedule differs enough from the one before. Near ones come first."""
-    ladders = [_ladder(branch, elements, factor) for factor in (_STEP, 1 / _STEP)]
-    candidates = [
-        (side, ladder[distance])
-        for distance in range(_STEPS)
-        for side, ladder in enumerate(ladders)
-        if distance < len(ladder) and _bytes_at(branch, tape, ladder[distance].point) >= _LEAST_BYTES
-    ]
-    chosen: tuple[list[_Step], list[_Step]] = ([], [])
+def _candidates(branch: Branch) -> list[_Step]:
+    """The steps at which a call has enough work for its schedule to matter. Those near the example come first."""
+    elements = _input_elements(branch)
+    if not elements.symbols or os.environ.get("KERNEL_LENS_SPECIALISE") == "0":
+        return []
+    pairs = itertools.zip_longest(_ladder(branch, elements, _STEP), _ladder(branch, elements, 1 / _STEP))
+    return [step for pair in pairs for step in pair if step and _bytes_at(branch, step.point) >= _LEAST_BYTES]
+
+
+def _worthwhile_steps(branch: Branch) -> list[_Step]:
+    """The steps whose schedule differs enough from the nearest one on the way to the example."""
+    candidates = _candidates(branch)
     if not candidates:
-        return chosen
-    tape = _simplified(branch, tape)
-    latest = [_outline(branch, tape)] * 2
-    for side, step in candidates:
-        is_supported = branch.domain.violation(step.point) is None
-        if is_supported and sum(map(len, chosen)) < _MAX_SPECIALISED:
+        return []
+    tape = _simplified(branch, branch.tape)
+    nearest = dict.fromkeys((True, False), _outline(branch, tape))
+    chosen: list[_Step] = []
+    for step in candidates:
+        if len(chosen) < _MAX_SPECIALISED and branch.domain.violation(step.point) is None:
             outline = _outline(_at(branch, step.point), tape)
-            if _changes_much(latest[side], outline):
-                chosen[side].append(step)
-                latest[side] = outline
+            if _changes_much(nearest[step.is_above], outline):
+                chosen.append(step)
+                nearest[step.is_above] = outline
     return chosen
 
 
@@ -168,7 +178,7 @@ def _ladder(branch: Branch, elements: Expr, factor: float) -> list[_Step]:
         count = elements.integer(point)
         if max(count, last) < _LEAST_STEP * min(count, last):
             break
-        steps.append(_Step(point, count, math.isqrt(count * last)))
+        steps.append(_Step(point, math.isqrt(count * last), is_above=factor > 1))
         last = count
     return steps
 
@@ -182,31 +192,30 @@ def _runnable(branch: Branch) -> Array:
     return mask
 
 
-def _bytes_at(branch: Branch, tape: Tape, point: Mapping[str, int]) -> int:
+def _bytes_at(branch: Branch, point: Mapping[str, int]) -> int:
     """The bytes of all of the tape's storages at these sizes."""
     total = 0
-    for (dtype, shape), count in collections.Counter((one.dtype, one.shape) for one in tape.storages).items():
+    for (dtype, shape), count in collections.Counter((one.dtype, one.shape) for one in branch.tape.storages).items():
         sizes = [branch.tracer.symbols.expr(size) for size in shape]
         if all(size.symbols <= point.keys() for size in sizes):
             total += count * dtype.itemsize * math.prod(size.integer(point) for size in sizes)
     return total
 
 
-def _branches(branch: Branch, elements: Expr, steps: Sequence[_Step], *, upwards: bool) -> list[Branch]:
-    """A branch for each step on one side of the example. It takes the sizes from its border to the next step's."""
+def _around(branch: Branch, step: _Step, later: Sequence[_Step]) -> Branch:
+    """The branch for the sizes past the border of `step`, up to that of a `later` step on the same side."""
+    elements = _input_elements(branch)
 
-    def is_past(step: _Step) -> Expr:
-        return Expr.call("lt", step.border, elements) if upwards else Expr.call("le", elements, step.border)
+    def is_past(border: int) -> Expr:
+        return Expr.call("lt", border, elements) if step.is_above else Expr.call("le", elements, border)
 
-    found = []
-    for at, step in enumerate(steps):
-        specialised = _at(branch, step.point)
-        origin = f"the schedule for {format_sizes(step.point)}"
-        specialised.coverage.require(is_past(step), origin)
-        if at + 1 < len(steps):
-            specialised.coverage.require(Expr.call("not", is_past(steps[at + 1])), origin)
-        found.append(specialised)
-    return found
+    specialised = _at(branch, step.point)
+    origin = f"the schedule for {format_sizes(step.point)}"
+    specialised.coverage.require(is_past(step.border), origin)
+    for other in later:
+        if other.is_above == step.is_above:
+            specialised.coverage.require(Expr.call("not", is_past(other.border)), origin)
+    return specialised
 
 
 def _at(branch: Branch, point: dict[str, int]) -> Branch:
@@ -223,11 +232,10 @@ def _simplified(branch: Branch, tape: Tape) -> Tape:
 
 
 def _outline(branch: Branch, tape: Tape) -> Outline:
-    """The outline of the schedule that a simplified tape gets when nothing is timed."""
+    """The outline of the schedule that a simplified tape gets. The times that this takes are kept for the graph."""
     target = target_of(replace(branch, plan=replace(branch.plan, coverage=branch.coverage.copy())))
     plan = schedule(tape, target)
-    tuner = Tuner(target.on(target.archs[0]), branch.tracer.compiler, timed=False)
-    if by_library := tuner.left_to_library(plan.kernels):
+    if by_library := tuners_of(target, branch)[0].left_to_library(plan.kernels):
         plan = schedule(tape, target, by_library)
     return [
         (_kind(item), sum(target.example(buffer.size) * buffer.dtype.itemsize for buffer in item.reads | item.writes))
