@@ -147,6 +147,7 @@ def test_sizes_far_below_the_example_get_one_for_the_newer_archs(small_is_worthw
     compiled = compile_layer("reference", 128, dynamic_shapes=ROWS, arch=["sm_75", "sm_90"])
     whole, small = compiled.graphs
     assert uses_the_runtime(whole) and not uses_the_runtime(small)
+    with_gpus(monkeypatch, "sm_75")
     check_layer(compiled, "reference", 32)
     with_gpus(monkeypatch, "sm_90")
     with kl.load(compiled.path) as on_hopper:

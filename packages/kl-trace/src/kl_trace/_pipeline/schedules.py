@@ -32,6 +32,7 @@ from kl_trace._generate.steps import Kept
 from kl_trace._ir.tape import Operation, Tape
 from kl_trace._kernels.archs import FLOAT8, TENSOR_CORES, Arch, arch_of
 from kl_trace._passes.generate import schedule
+from kl_trace._passes.in_place import scatter_in_place
 from kl_trace._passes.order import run_passes
 from kl_trace._pipeline.targets import decomposing, target_of, tuners_of
 from kl_trace._sizes.points import Array
@@ -227,8 +228,8 @@ def _at(branch: Branch, point: dict[str, int]) -> Branch:
 
 def _simplified(branch: Branch, tape: Tape) -> Tape:
     """The tape after the passes that come before the generator. They may narrow the branch's sizes."""
-    coverage = branch.coverage
-    return run_passes(tape, decomposing(branch, generates=True, require=coverage.assume), None)
+    decompose = decomposing(branch, generates=True, require=branch.coverage.assume)
+    return scatter_in_place(run_passes(tape, decompose, None))
 
 
 def _outline(branch: Branch, tape: Tape) -> Outline:
