@@ -1,15 +1,18 @@
 """Newer archs, and sizes far from the example's, get graphs with schedules of their own."""
 
+import json
 from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.export import Dim
+from typer.testing import CliRunner
 
 import kernel_lens as kl
 from comparing import assert_matches
 from generated import operators, randn
+from kernel_lens._cli import app
 from kernel_lens._reference import backend as reference
 from kl_core import GRAPH, WEIGHTS, TraceError, graph_folder, graphs_for_this_host
 from kl_core._backend import loading
@@ -184,3 +187,23 @@ def test_sizes_whose_graph_fails_keep_the_first(small_is_worthwhile, monkeypatch
     compiled = compile_layer("reference", 8, dynamic_shapes=ROWS)
     assert len(compiled.graphs) == 1 and "keep the example's schedule. It does not compile" in caplog.text
     check_layer(compiled, "reference", 200)
+
+
+def test_verify_and_inspect_follow_the_archs(monkeypatch, graphs_run):
+    compiled = compile_layer("reference", 8, name="two_archs", arch=["sm_75", "sm_90"])
+    with_gpus(monkeypatch, "sm_75")
+    compiled.verify(Layer())
+    assert set(graphs_run) == {0}
+    with_gpus(monkeypatch, "sm_90")
+    compiled.verify(Layer())
+    assert set(graphs_run) == {0, 1}
+    shown = json.loads(CliRunner().invoke(app, ["inspect", "two_archs", "--json"]).stdout)
+    assert [graph["archs"] for graph in shown["graphs"]] == [["sm_75", "sm_90"], ["sm_90"]]
+
+
+def test_a_call_is_verified_on_the_graph_that_runs_it(small_is_worthwhile, graphs_run):
+    compiled = compile_layer("reference", 8, dynamic_shapes=ROWS)
+    for rows, number in ((32, 0), (33, 1)):
+        graphs_run.clear()
+        compiled.verify(Layer(), (randn(rows, WIDTH),), across_range=False)
+        assert set(graphs_run) == {number}

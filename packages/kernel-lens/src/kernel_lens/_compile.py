@@ -110,12 +110,13 @@ def compile_program(
     backend_options: BackendOptions | None = None,
     attachments: Mapping[str, bytes] | None = None,
     host_reads: bool = True,
+    specialises: bool = True,
 ) -> CompiledModel:
     """Compile these methods of a model into one bundle.
 
     `backend_options` is a result of `options_by_backend`. `attachments` are more files for the bundle, by their paths
-    in it. With `host_reads=False`, a model that reads a tensor's value on the host is refused. The other arguments are
-    those of `compile`.
+    in it. With `host_reads=False`, a model that reads a tensor's value on the host is refused. With
+    `specialises=False`, no range of sizes gets a further graph. The other arguments are those of `compile`.
     """
     if not isinstance(name, str) or not 0 < len(name) <= MAX_NAME_LENGTH:
         raise UsageError(f"name={name!r:.60} is not valid.", f"Give a text of 1 to {MAX_NAME_LENGTH} characters.")
@@ -132,7 +133,7 @@ def compile_program(
             chosen = choose_backends(names, ("build",))
         from kl_trace import Settings  # It imports torch, so the checks of the arguments come first.
 
-        settings = Settings(name, dynamic_max, arch, validate, optimize, replacements, host_reads)
+        settings = Settings(name, dynamic_max, arch, validate, optimize, replacements, host_reads, specialises)
         try:
             with naming_settings(model):
                 return build(chosen, settings)

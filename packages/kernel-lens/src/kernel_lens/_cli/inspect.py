@@ -19,7 +19,14 @@ from kl_core import Manifest, UsageError, format_shape, sizes_left_out
 _COLUMNS = {
     "tensors": {"name": "Tensor", "role": "Role", "dtype": "Type", "shape": "Shape"},
     "sizes": {"name": "Size", "low": "From", "high": "To", "example": "Example"},
-    "graphs": {"number": "Graph", "method": "Method", "inputs": "Inputs", "where": "Where", "launches": "Launches"},
+    "graphs": {
+        "number": "Graph",
+        "method": "Method",
+        "archs": "Archs",
+        "inputs": "Inputs",
+        "where": "Where",
+        "launches": "Launches",
+    },
     "reads": {"graph": "After graph", "symbol": "Size", "what": "The host reads", "origin": "At", "next": "Then graph"},
     "left_out": {"method": "Method", "name": "Size", "values": "Left out, the others as in the example"},
     "conditions": {"holds": "Condition", "origin": "Because of"},
@@ -160,6 +167,8 @@ def _graphs(manifest: Manifest) -> list[dict[str, Any]]:
         {
             "number": number,
             "method": graph.method,
+            "archs": list(graph.archs),
+            "specialised": graph.specialised,
             "inputs": [f"{info.label} {format_shape(info.shape)}" for info in graph.signature.inputs],
             "where": [str(condition.holds) for condition in graph.signature.domain.conditions],
             "launches": len(graph.all_launches),
@@ -186,7 +195,7 @@ def _reads(manifest: Manifest) -> list[dict[str, Any]]:
 def _left_out(manifest: Manifest) -> list[dict[str, str]]:
     rows = []
     for method in manifest.methods:
-        signatures = [graph.signature for graph in manifest.graphs if graph.method == method and graph.is_entry]
+        signatures = [one.signature for one in manifest.portable_graphs if one.method == method and one.is_entry]
         if not signatures:
             continue
         holes = sizes_left_out([signature.domain for signature in signatures], signatures[0].example)

@@ -70,7 +70,7 @@ def compile_causal_lm(
 def _require_every_size(bundle: Bundle) -> None:
     """Refuse a model that has no graph for some size in its range, since the token loop may ask for any."""
     for method, option in (("decode", "max_batch"), ("prefill", "prefill_chunk")):
-        signatures = [graph.signature for graph in bundle.manifest.graphs if graph.method == method]
+        signatures = [graph.signature for graph in bundle.manifest.portable_graphs if graph.method == method]
         holes = sizes_left_out([signature.domain for signature in signatures], signatures[0].example)
         if holes:
             size, values = next(iter(holes.items()))

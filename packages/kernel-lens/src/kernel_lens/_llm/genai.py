@@ -6,7 +6,7 @@ import json
 import os
 import tempfile
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +20,8 @@ from kernel_lens._llm.program import typical_position
 from kernel_lens._llm.tokenizer import chat_template
 from kl_core import FORWARD, GRAPH, Bundle, LoadedModel, Manifest, Method, UsageError, remove_cached, sizes_left_out
 
-Compile = Callable[[torch.nn.Module, Mapping[str, Method], str, str], LoadedModel]
-"""A function that compiles. It takes a module, its methods, a name for the cache and a backend."""
+Compile = Callable[..., LoadedModel]
+"""A function that compiles. It takes a module, its methods, a name for the cache, a backend and options."""
 
 _CONFIG_FILE = "genai_config.json"
 _CACHES = {"key": "keys", "value": "values"}
@@ -71,7 +71,7 @@ def export_for_genai(model: Any, tokenizer: Any, max_length: int, compile: Compi
     example = tuple(torch.tensor([[value]], device=architecture.device) for value in step)
     methods = {FORWARD: Method(example, dynamic_shapes=(length, length))}
     unique_name = f"genai-{uuid.uuid4().hex[:8]}"  # It must not replace another model in the cache.
-    compiled = compile(_OneRow(decoder), methods, unique_name, "onnx")
+    compiled = compile(_OneRow(decoder), methods, unique_name, "onnx", specialises=False)
     try:
         manifest = compiled.bundle.manifest
         _require_servable(manifest)
@@ -112,7 +112,7 @@ def _require_known_filters(settings: GenerationSettings) -> None:
 
 def _require_servable(manifest: Manifest) -> None:
     signature = manifest.signature
-    if manifest.more_graphs or sizes_left_out([signature.domain], signature.example):
+    if len(manifest.portable_graphs) > 1 or sizes_left_out([signature.domain], signature.example):
         raise _refusal("its code depends on the number of tokens, so no one graph serves both a prompt and a step")
     for state in signature.states:
         if not state.label.startswith("decoder.cache."):

@@ -103,6 +103,9 @@ def compare_graphs(staged: Bundle, graphs: Sequence[TracedGraph], backends: list
         unchecked = (
             f"The graph of {manifest.name!r} for sizes around {format_sizes(sizes)} was not compared with PyTorch"
         )
+        if not traced.on_target and manifest.archs != staged.manifest.archs:
+            logger.info("The graph of %r for %s is not compared on this GPU", manifest.name, ", ".join(manifest.archs))
+            continue
         if not traced.on_target:
             logger.warning("%s, since they are far above the example's. verify() does that.", unchecked)
             continue

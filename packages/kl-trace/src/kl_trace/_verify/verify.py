@@ -20,6 +20,7 @@ from kl_core import (
     UsageError,
     Verification,
     format_sizes,
+    graphs_for_this_host,
     logger,
 )
 from kl_trace._eager.inputs import Inputs
@@ -71,7 +72,7 @@ def verify_bundle(
         checks += _verify_graph(own, module, given, kwargs, backends, whole_range, max_elements)
         if not whole_range:
             continue
-        for graph in _entry_graphs(bundle, method):
+        for graph in _entries(_graphs_to_compare(bundle), method):
             if graph.number == own.number:
                 continue
             sizes = graph.manifest.signature.example
@@ -85,18 +86,24 @@ def verify_bundle(
 
 def graph_of_call(bundle: Bundle, method: str, given: Any, kwargs: Mapping[str, Any] | None) -> Bundle:
     """The graph that would run this call. With no arguments, or if no graph takes them, it is the method's first."""
-    graphs = _entry_graphs(bundle, method)
-    if len(graphs) > 1:
-        for graph in graphs:
+    graphs = _entries(graphs_for_this_host(bundle), method)
+    if len(graphs) > 1 and (given is not None or kwargs):
+        for graph in sorted(graphs, key=lambda graph: not graph.manifest.specialised):
             with contextlib.suppress(InputError):
                 Inputs(graph.manifest, choose_device(None, (given, kwargs), prefer_gpu=False), given, kwargs)
                 return graph
     return graphs[0]
 
 
-def _entry_graphs(bundle: Bundle, method: str) -> list[Bundle]:
+def _graphs_to_compare(bundle: Bundle) -> list[Bundle]:
+    """The graphs that run here, and those for all archs, which a host that loads one graph runs here too."""
+    here = {graph.number for graph in graphs_for_this_host(bundle)}
+    return [graph for graph in bundle.graphs() if graph.number in here or graph.manifest.archs == bundle.manifest.archs]
+
+
+def _entries(graphs: Sequence[Bundle], method: str) -> list[Bundle]:
     """The graphs that a call of this method can start with."""
-    return [graph for graph in bundle.graphs() if graph.manifest.method == method and graph.manifest.is_entry]
+    return [graph for graph in graphs if graph.manifest.method == method and graph.manifest.is_entry]
 
 
 def _resized(
