@@ -54,6 +54,11 @@ class Template(abc.ABC):
     axes: tuple[Var, ...]
     tiles: tuple[Value, ...] = ()
     extras: tuple[Value, ...] = ()
+    scratch: tuple[TensorBuffer, ...] = ()
+    """Buffers that its own code reads and writes, and that nothing reads later. `tiles` has a load of each.
+
+    Such a template must run only once, so its result must be defined with `now=True`.
+    """
     contracts = False
     """Whether the compiler may fuse a product and a sum into one rounding."""
     flushes_subnormals = False
@@ -119,4 +124,4 @@ class Part:
 
     @property
     def writes(self) -> set[TensorBuffer]:
-        return {store.buffer for store in self.stores}
+        return {*(store.buffer for store in self.stores), *self.template.scratch}
