@@ -146,7 +146,7 @@ def repeated(counts):
 @both_backends
 @pytest.mark.parametrize(
     ("forward", "good", "bad"),
-    [(bags, [0, 1, 4], [[1, 1, 4], [0, 1, 5]]), (repeated, [3, 0, 1], [[3, 0, 0], [3, 1, 1], [3, -1, 2]])],
+    [(bags, [0, 1, 4], [[1, 1, 4], [0, 1, 5], [0, 3, 1]]), (repeated, [3, 0, 1], [[3, 0, 0], [3, 1, 1], [3, -1, 2]])],
 )
 def test_counts_that_do_not_add_up(forward, good, bad, backend):
     good = [torch.tensor(good)]

@@ -16,9 +16,10 @@ from torch import Tensor
 from kl_trace._capture.tensor_math import widened
 from kl_trace._compat.torch_api import OpOverload
 from kl_trace._generate.casts import convert
-from kl_trace._generate.ops import Fold
-from kl_trace._generate.program import IndexedView, Indices, LoopProgram, Unsupported
-from kl_trace._generate.values import Value, all_of, bitcast, index_value, inside, scalar, where
+from kl_trace._generate.index import ZERO, loops, of
+from kl_trace._generate.ops import Fold, Op
+from kl_trace._generate.program import Element, IndexedView, Indices, LoopProgram, Unsupported
+from kl_trace._generate.values import Value, all_of, bitcast, computed_in, constant, index_value, inside, scalar, where
 from kl_trace._ir.operators import (
     Arguments,
     Call,
@@ -45,11 +46,18 @@ from kl_trace._operators.places import (
     index_along_dim,
     require_index_fits,
 )
+from kl_trace._sizes.arithmetic import known_factor, volume
 from kl_trace._sizes.symbols import Size
 
 aten = torch.ops.aten
 
 _ATOMIC = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int32, torch.int64)
+_FEW_TERMS = 64  # So few terms are quick however many of them meet.
+_MANY_TERMS = 1 << 16  # With fewer, further launches cost more than copies of the target gain.
+_TERMS_IN_A_COPY = 16  # Each element of a copy gets at least so many terms, on average.
+_SPREAD_ELEMENTS = 1 << 19  # All copies together have at most this many elements.
+_MAX_COPIES = 32
+_Term = Callable[[Indices], tuple[Indices, Value, Value]]
 _SCATTERS = {
     *(aten.index_put.default, aten.index_copy.default, aten.index_add.default),
     *(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor),
@@ -85,10 +93,7 @@ def _scatter(
     assert isinstance(p.event, Operation)
     if not _has_a_kernel(p.event):
         raise Unsupported
-    if out != x.ref:
-        p.assign(out, x.at)
-    target = p.view(out)
-    sizes, places = locate(target)
+    sizes, places = locate(x)
 
     def element(at: Indices) -> tuple[Indices, Value, Value]:
         indices, valid = places(at)
@@ -99,7 +104,52 @@ def _scatter(
             value = value.widened() * scalar(alpha, value.widened().dtype)
         return indices, convert(value, x.dtype), valid
 
-    p.update(target, sizes, element, atomic=Fold.SUM if adds else None)
+    copies = _copies_to_add_in(p, x, sizes, places) if adds else 0
+    if copies:
+        totals = _added_apart(p, x.sizes, sizes, element, computed_in(x.dtype), copies)
+        p.assign(out, lambda at: x.at(at).widened() + totals.at(at))
+        return
+    if out != x.ref:
+        p.assign(out, x.at)
+    p.update(p.view(out), sizes, element, atomic=Fold.SUM if adds else None)
+
+
+def _copies_to_add_in(p: LoopProgram, x: IndexedView, sizes: Sequence[Size], places: Places) -> int:
+    """How many wide copies of `x` a scatter should add in. With 0, it adds to `x` itself.
+
+    Atomics on one address wait for each other, so a histogram gains from several copies. An atomic on a single 16-bit
+    number is a loop that retries, whose time grows with the square of the equal indices. That gains even from one.
+    """
+    terms, size = (p.target.example(volume(each)) for each in (sizes, x.sizes))
+    if terms == 0 or size == 0:
+        return 0
+    most_terms, greatest_size = (p.target.largest(volume(each)) for each in (sizes, x.sizes))
+    copies = min(terms // size // _TERMS_IN_A_COPY, _SPREAD_ELEMENTS // greatest_size, _MAX_COPIES)
+    if terms >= _MANY_TERMS and copies > 1:
+        return 1 << (copies.bit_length() - 1)
+    if x.dtype.itemsize > 2 or most_terms <= _FEW_TERMS or size > max(16 * terms, _SPREAD_ELEMENTS):
+        return 0
+    axes = loops(sizes)
+    indices, _ = places([of(axis) for axis in axes])
+    adds_rows = bool(axes) and indices[-1].atom is axes[-1] and not any(axes[-1] in one.free for one in indices[:-1])
+    has_pairs = adds_rows and known_factor(x.sizes[-1]) % 2 == 0 and known_factor(sizes[-1]) % 2 == 0
+    return 0 if has_pairs and (x.dtype == torch.float16 or p.target.oldest >= 90) else 1
+
+
+def _added_apart(
+    p: LoopProgram, shape: Sequence[Size], sizes: Sequence[Size], element: _Term, dtype: torch.dtype, copies: int = 1
+) -> IndexedView:
+    """A new tensor of `shape` that sums the terms which `element` gives. Neighbouring terms go to other copies."""
+    nothing = constant(-0.0 if dtype.is_floating_point else 0, dtype)  # Adding +0.0 would change a -0.0.
+    totals = p.define([copies, *shape], lambda at: nothing)
+
+    def spread(at: Indices) -> tuple[Indices, Value, Value]:
+        indices, value, valid = element(at)
+        along_indices = [index for index in at if index.free & valid.free]
+        return [sum(along_indices, ZERO) % copies, *indices], value.to(dtype), valid
+
+    p.update(totals, sizes, spread, atomic=Fold.SUM)
+    return p.fold(Fold.SUM, shape, [copies], lambda at, copy: totals.at([*copy, *at]), unroll=copies)
 
 
 @rule(aten.index_put.default)
@@ -133,7 +183,9 @@ def _scatter_reduce(
     """`_simpler_scatter` has rewritten sums and means, and the calls that leave out the tensor's `own` elements."""
     if not own or how not in ("amax", "amin", "prod"):
         raise Unsupported
-    if how == "prod":
+    if how == "prod" and computed_in(x.dtype) == torch.float32:
+        _product_by_logarithms(p, out, x, dim, index, source)
+    elif how == "prod":
         _product(p, out, x, dim % x.rank, index, source)
     else:
         _extreme(p, out, x, dim, index, source, least=how == "amin")
@@ -161,8 +213,35 @@ def _extreme(
     p.assign(out, element)
 
 
+def _product_by_logarithms(
+    p: LoopProgram, out: Ref, x: IndexedView, dim: int, index: IndexedView, source: IndexedView
+) -> None:
+    """The GPU has no atomic product, so this adds logarithms and counts the negative factors.
+
+    Logarithms in float64 lose far less than one rounding to float32 does. Zeros, infinities and NaNs need no care.
+    """
+    sizes, places = for_each_element(x, dim, index)
+
+    def total(term: Callable[[Value], Value], dtype: torch.dtype) -> Element:
+        def scattered(at: Indices) -> tuple[Indices, Value, Value]:
+            indices, valid = places(at)
+            return indices, term(source.at(at).widened()), valid
+
+        return _added_apart(p, x.sizes, sizes, scattered, dtype).at
+
+    logarithm = total(lambda factor: factor.apply(Op.ABS).to(torch.float64).apply(Op.LOG), torch.float64)
+    negatives = total(lambda factor: bitcast(torch.int32, factor) < 0, torch.int32)
+
+    def element(at: Indices) -> Value:
+        product = x.at(at).widened().to(torch.float64) * logarithm(at).apply(Op.EXP)
+        is_even = (negatives(at) & constant(1, torch.int32)).eq(0)
+        return where(is_even, product, -product).to(torch.float32)
+
+    p.assign(out, element)
+
+
 def _product(p: LoopProgram, out: Ref, x: IndexedView, axis: int, index: IndexedView, source: IndexedView) -> None:
-    """The GPU has no atomic product, so each element looks through all the indices of its line."""
+    """The exact product, for integers and float64: each element looks through all the indices of its line."""
     if math.prod(index.sizes) == 0:
         p.assign(out, x.at)
         return
