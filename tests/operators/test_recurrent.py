@@ -30,7 +30,7 @@ def exact_float32(monkeypatch):
 @pytest.fixture
 def sliced(monkeypatch):
     """Small layers get the kernel of large ones."""
-    monkeypatch.setattr(recurrence, "fits_one_program", lambda *_: False)
+    monkeypatch.setattr(recurrence, "small_template", lambda *_: None)
 
 
 def ready(layer, backend):
@@ -110,12 +110,13 @@ def test_a_launch_leaves_its_counters_at_zero(sliced, monkeypatch):
 
 @both_backends
 @pytest.mark.parametrize("is_sliced", [False, True])
-def test_a_nan_stays_in_its_sequence_when_only_the_last_state_is_used(is_sliced, backend, monkeypatch):
+def test_a_nan_stays_in_its_sequence_when_only_the_last_state_is_used(is_sliced, backend, request):
     class Last(nn.LSTM):
         def forward(self, x):
             return super().forward(x)[1][0]
 
-    monkeypatch.setattr(recurrence, "fits_one_program", lambda *_: not is_sliced)
+    if is_sliced:
+        request.getfixturevalue("sliced")
     layer = ready(Last(3, 5), backend)
     x = inputs(layer, 12, 3)[0]
     x[1, 0, 0], x[2, 1, 0] = torch.nan, torch.inf

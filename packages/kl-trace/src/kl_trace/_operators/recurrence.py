@@ -10,8 +10,9 @@ from torch import Tensor
 
 from kl_trace._generate.index import ZERO, loops, of
 from kl_trace._generate.program import Element, IndexedView, Indices, LoopProgram
-from kl_trace._generate.templates.recurrence import LayerAxes, Recurrence, SmallRecurrence, fits_one_program
+from kl_trace._generate.templates.recurrence import LayerAxes, Recurrence
 from kl_trace._generate.templates.sliced_recurrence import SlicedRecurrence, Workspace, counter_count
+from kl_trace._generate.templates.small_recurrence import small_template
 from kl_trace._generate.values import TemplateResult, TensorBuffer, Value, bitcast, constant, inside, where
 from kl_trace._ir.operators import decomposes, own_operator, rule, traces_function
 from kl_trace._ir.tape import Ref
@@ -109,8 +110,7 @@ def _recur(
     p: LoopProgram, out: Ref, driven: IndexedView, weight: IndexedView, bias: IndexedView, first: IndexedView, kind: str
 ) -> None:
     units = out.sizes[-1]
-    is_small = fits_one_program(p.target, GATES[kind], units, weight.dtype)
-    sources = units if is_small else ceil_div(units, _ROW_MULTIPLE) * _ROW_MULTIPLE
+    sources = ceil_div(units, _ROW_MULTIPLE) * _ROW_MULTIPLE
     tf32 = weight.dtype == torch.float32 and units > _EXACT_UNITS and _allows_tf32(p)
     if tf32 or sources != units:
         given = weight
@@ -125,8 +125,8 @@ def _recur(
         "bias": bias.at([way, row]),
     }
     kernel: Recurrence
-    if is_small:
-        kernel = SmallRecurrence(kind, axes, **operands, first=first.at([part, way, batch, unit]))
+    if small := small_template(p.target, GATES[kind], units, weight.dtype):
+        kernel = small(kind, axes, **operands, first=first.at([part, way, batch, unit]))
     else:
         kernel = SlicedRecurrence(kind, axes, _workspace(p, axes, first, tf32=tf32), **operands, tf32=tf32)
     states = p.define(out.sizes, lambda at: TemplateResult(torch.float32, kernel, tuple(at)).to(out.dtype), now=True)

@@ -14,13 +14,13 @@ from typing import NamedTuple
 
 import torch
 
-from kl_trace._generate.index import ZERO, Var, of, stride_along
+from kl_trace._generate.index import ZERO, Var, of
 from kl_trace._generate.parameters import Role
 from kl_trace._generate.stores import Store
 from kl_trace._generate.target import Target
 from kl_trace._generate.templates.base import Part, Point, TileConfig
 from kl_trace._generate.templates.recurrence import LayerAxes, Recurrence
-from kl_trace._generate.values import Load, TensorBuffer, Value, load
+from kl_trace._generate.values import TensorBuffer, Value, load
 from kl_trace._generate.writer import Writer, type_name
 from kl_trace._sizes.arithmetic import ceil_div, next_power_of_2, volume
 from kl_trace._sizes.symbols import Size
@@ -84,12 +84,6 @@ class SlicedRecurrence(Recurrence):
         self._workspace = workspace
         self._tf32 = tf32
 
-    def accepts(self, tile: Load) -> bool:
-        source = self._loops.source
-        return (
-            tile.mask is None and stride_along(tile.position, source if source in tile.free else self._loops.unit) == 1
-        )
-
     def buckets(self, target: Target) -> tuple[Size, list[int]]:
         *limits, _ = _SHAPES
         return self._loops.batch.size, [int(limit) for limit in limits]
@@ -99,10 +93,11 @@ class SlicedRecurrence(Recurrence):
         depth = self._loops.source.size
         itemsize = self.tiles[1].dtype.itemsize
         can_load_early = target.oldest >= 90 and (itemsize == 2 or self._tf32)
+        deepest = next_power_of_2(depth) if target.oldest >= 80 else 16  # Without tensor cores, more would spill.
         shapes = next(shapes for most, shapes in _SHAPES.items() if batch <= most)
         found = []
         for warps, (rows, sequences, deep) in shapes:
-            deep = max(min(deep * 2 // itemsize, next_power_of_2(depth)), 16)
+            deep = max(min(deep * 2 // itemsize, deepest), 16)
             products = math.ceil(depth / deep)
             bytes_each = (rows + sequences) * deep * itemsize
             if can_load_early and sequences <= 32 and products * bytes_each <= min(_EARLY_BYTES, target.shared_bytes):
