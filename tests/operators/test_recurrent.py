@@ -17,6 +17,8 @@ STEPS, BATCH = torch.export.Dim("steps", min=1, max=50), torch.export.Dim("batch
 LAYERS = {
     "lstm": lambda: nn.LSTM(3, 5, num_layers=2, bidirectional=True),
     "wide_gru": lambda: nn.GRU(3, 136, bias=False).half(),
+    "float32_lstm": lambda: nn.LSTM(3, 100),
+    "half_lstm": lambda: nn.LSTM(3, 20, bidirectional=True).half(),
     "relu": lambda: nn.RNN(3, 1, nonlinearity="relu"),
     "tanh": lambda: nn.RNN(3, 4, batch_first=True),
 }
@@ -57,7 +59,7 @@ def compile_fixed(layer, given, backend):
 
 @both_backends
 @pytest.mark.parametrize("name", LAYERS)
-@pytest.mark.slow(keep_every=4)
+@pytest.mark.slow(keep_every=6)
 def test_outputs_and_last_states(name, backend):
     layer = ready(LAYERS[name](), backend)
     compiled = compile_dynamic(layer, backend)
@@ -74,6 +76,7 @@ def test_outputs_and_last_states(name, backend):
         (lambda: nn.RNN(3, 1, nonlinearity="relu", bidirectional=True).bfloat16(), 2, TileConfig(4, (64, 16, 16), 2)),
     ],
 )
+@pytest.mark.slow(keep_every=2)
 def test_slices_of_a_layer(make, batch, config, backend, sliced, monkeypatch):
     force(monkeypatch, SlicedRecurrence, config)
     layer = ready(make(), backend)
@@ -132,6 +135,7 @@ def test_a_fixed_length_is_not_unrolled():
 
 @both_backends
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+@pytest.mark.slow(keep_every=2)
 def test_a_fixed_length_keeps_a_plain_graph(kind, backend):
     layer = ready(kind(3, 4, bidirectional=True), backend)
     given = inputs(layer, 3, 2)
@@ -146,6 +150,8 @@ def test_a_fixed_length_keeps_a_plain_graph(kind, backend):
     [
         (nn.LSTM, 512, 16, torch.float16),
         (nn.LSTM, 128, 3, torch.float16),
+        (nn.LSTM, 128, 1, torch.float32),
+        (nn.RNN, 100, 301, torch.bfloat16),
         (nn.LSTM, 650, 70, torch.float32),
         (nn.GRU, 2048, 1, torch.bfloat16),
         (nn.GRU, 64, 256, torch.float32),
@@ -160,3 +166,13 @@ def test_real_sizes(kind, units, batch, dtype):
     assert_matches(first, layer(*given))
     for _ in range(20):
         assert torch.equal(compiled(*given)[0], first[0])
+
+
+@pytest.mark.gpu
+def test_a_large_float32_layer_uses_tf32_where_cudnn_may(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    layer = ready(nn.LSTM(64, 512), "onnx")
+    given = inputs(layer, 20, 8)
+    compiled = compile_fixed(layer, given, "onnx")
+    assert "round_to_tf32(hidden)" in source(compiled)
+    assert_matches(compiled(*given), layer(*given), torch.float16)  # TF32 has as many digits.

@@ -39,6 +39,7 @@ _CHEAP_NODES = 48  # The most values of a definition that is computed in several
 _TINY = 64  # So few elements cost next to nothing to compute again.
 # An index that views divide again and again doubles in length each time. Past this, the tensor is written.
 _MAX_INDEX_LENGTH = 64
+_LAUNCH_ELEMENTS = 1 << 21  # Costly work on so many elements takes about as long as one more launch.
 _MAX_SITES = 4
 _MAX_LOADS_IN_A_ROW = 16
 # A vector up to this long is computed again by each program of a matrix-vector product.
@@ -157,8 +158,18 @@ class _Fusion:
             assert buffer.value is not None
             sites = [site for site in sites_in(nest.values, nest.axes) if site.load.buffer is buffer]
             once = not buffer.pinned and self._usage.elements_read[buffer] <= 1.1 * self._size(buffer)
-            if buffer in self._cheap or (once and self._fits(nest, buffer, sites)):
+            if buffer in self._cheap or (
+                once and not self._repeats_costly_work(buffer) and self._fits(nest, buffer, sites)
+            ):
                 self._inline(nest, buffer)
+
+    def _repeats_costly_work(self, buffer: TensorBuffer) -> bool:
+        """Whether gathers or windows would compute a costly definition so often that a kernel for it is faster."""
+        assert buffer.value is not None
+        if self._usage.masked_rereads[buffer] <= max(2 * self._size(buffer), _LAUNCH_ELEMENTS):
+            return False
+        nodes = walk([buffer.value])
+        return len(nodes) > _CHEAP_NODES or any(map(_is_costly, nodes))
 
     def _waiting_in(self, values: Sequence[Value]) -> list[TensorBuffer]:
         """The waiting definitions that `values` load. The latest comes first, since it may read the others."""

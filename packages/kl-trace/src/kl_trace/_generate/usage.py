@@ -13,6 +13,7 @@ from kl_trace._generate.steps import BoundsCheck, Define, Kept, PartialWrite, St
 from kl_trace._generate.target import Target
 from kl_trace._generate.templates.base import Template, template_of
 from kl_trace._generate.values import Load, Reduce, TemplateResult, TensorBuffer, Value
+from kl_trace._sizes.arithmetic import plain
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,8 @@ class Usage:
         live_steps: The steps that matter, in order, each with its position.
         last_read: For each buffer that is read, the position of the last step that reads it.
         elements_read: How many elements of each buffer are read in all, at the example's sizes.
+        masked_rereads: How many more reads that count leaves out, because a masked load comes to an element again. A
+            gather, a padded window and a broadcast part of a concatenation all may.
     """
 
     def __init__(self, steps: Sequence[Step], wanted: Sequence[TensorBuffer], target: Target) -> None:
@@ -60,6 +63,7 @@ class Usage:
         self.live_steps: list[tuple[int, Step]] = []
         self.last_read = dict.fromkeys(wanted, len(steps))
         self.elements_read: dict[TensorBuffer, float] = collections.defaultdict(float)
+        self.masked_rereads: dict[TensorBuffer, float] = collections.defaultdict(float)
         for position, step in reversed(list(enumerate(steps))):
             if self._is_live(step):
                 for buffer in self._note_reads(step):
@@ -96,7 +100,22 @@ class Usage:
             if site.load.mask is not None:
                 # A mask mostly picks out one part of a concatenation, or leaves out padding.
                 count = min(count, self._target.example(buffer.size))
+                self.masked_rereads[buffer] += count * max(self._visits(site) - 1, 0)
             self.elements_read[buffer] += count
+
+    def _visits(self, site: Site) -> float:
+        """How often a load comes to each place that its indices can reach, on average."""
+        example = self._target.example
+        indices = site.load.indices
+        # A loop that only the mask depends on picks a part, as in `stack`.
+        loops = (site.loops - site.load.free).union(*(index.free for index in indices))
+        places = 1
+        for index in indices:
+            bounds = index.bounds()
+            if bounds is None:
+                return 1
+            places *= max(example(plain(bounds[1] - bounds[0] + 1)), 1)
+        return math.prod(example(axis.size) for axis in loops) / places
 
 
 def _values_and_loops(step: Define | PartialWrite) -> tuple[list[Value], tuple[Var, ...]]:
