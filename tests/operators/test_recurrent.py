@@ -1,5 +1,7 @@
 """Recurrent layers, over fixed and dynamic lengths."""
 
+import ctypes
+
 import pytest
 import torch
 from torch import nn
@@ -97,18 +99,23 @@ def test_slices_with_64_bit_indices(sliced, monkeypatch):
 
 
 def test_a_launch_leaves_its_counters_at_zero(sliced, monkeypatch):
-    """The tuner repeats a launch on the same buffers. After an even number of steps, it goes on from the last state."""
+    """The tuner repeats a launch on the same buffers. The counters are the kernel's first parameter."""
     launch = InterpretedKernel.launch
+    left = []
 
-    def twice(kernel, *arguments):
-        launch(kernel, *arguments)
-        launch(kernel, *arguments)
+    def watched(kernel, grid, params, buffers):
+        launch(kernel, grid, params, buffers)
+        if "ticket" in kernel._kernel.src:
+            address = ctypes.cast(params, ctypes.POINTER(ctypes.POINTER(ctypes.c_uint64)))[0][0]
+            (counters,) = (buffer for buffer in buffers if buffer.start == address)
+            left.append(set(ctypes.string_at(address, len(counters))))
 
     layer = ready(nn.GRU(3, 18, bidirectional=True), "reference")
-    x, first = inputs(layer, 4, 1)
-    compiled = compile_fixed(layer, (x, first), "reference")
-    monkeypatch.setattr(InterpretedKernel, "launch", twice)
-    assert_matches(compiled(x, first), layer(x, layer(x, first)[1]))
+    given = inputs(layer, 4, 1)
+    compiled = compile_fixed(layer, given, "reference")
+    monkeypatch.setattr(InterpretedKernel, "launch", watched)
+    assert_matches(compiled(*given), layer(*given))
+    assert left == [{0}]
 
 
 @both_backends
