@@ -33,6 +33,7 @@ from kl_trace._operators.places import (
     for_each_element,
     index_along_dim,
     look_up,
+    place_to_read,
     require_index_fits,
 )
 
@@ -68,7 +69,7 @@ def _gather_along(p: LoopProgram, out: Ref, x: IndexedView, dim: int, index: Ind
 
 @rule(aten.index.Tensor, aten._unsafe_index.Tensor)
 def _index(p: LoopProgram, out: Ref, x: IndexedView, indices: Sequence[IndexedView | None]) -> None:
-    _gather(p, out, x, advanced(p, x, indices)[1])
+    _gather(p, out, x, advanced(p, x, indices, place_to_read)[1])
 
 
 @decomposes(aten.take.default)

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from kl_trace._compat.size_checks import require
-from kl_trace._generate.index import ZERO, Index, Lookup, of
+from kl_trace._generate.index import ZERO, Index, Lookup, flatten, of
 from kl_trace._generate.program import IndexedView, Indices, LoopProgram, Unsupported
-from kl_trace._generate.values import Value, all_of, scalar, where
+from kl_trace._generate.values import TRUE, Value, all_of, scalar, where
 from kl_trace._ir.operators import Arguments, IndexUse
 from kl_trace._operators.arguments import replaced
 from kl_trace._sizes.symbols import Size, product
@@ -33,6 +33,25 @@ def look_up(value: Value, size: Size, *, wraps: bool) -> tuple[Index, Value]:
         value = where(value < 0, value + limit, value)
     index = ZERO if size == 1 else of(Lookup(value, size))
     return index, (value >= 0) & (value < limit)
+
+
+def _place_from(index: IndexedView, at: Indices, size: Size) -> tuple[Index, Value]:
+    return look_up(index.at(at), size, wraps=True)
+
+
+def place_to_read(index: IndexedView, at: Indices, size: Size) -> tuple[Index, Value]:
+    """Like `look_up`, for the element of `index` at `at`. A table of constants that are in range needs no test.
+
+    One that counts up from 0 and repeats each number, as in nearest resizing by a whole factor, is not even read.
+    This is not for scatters: it is by their tests that fusion knows that they may come to one element twice.
+    """
+    table = index.tensor()
+    if table is None or not table.numel() or not isinstance(size, int) or table.min() < 0 or table.max() >= size:
+        return _place_from(index, at, size)
+    repeats = max(int((table == 0).sum()), 1)
+    if torch.equal(table.flatten().long(), torch.arange(table.numel(), device=table.device) // repeats):
+        return flatten(at, index.sizes) // repeats, TRUE
+    return of(Lookup(index.at(at), size)), TRUE
 
 
 def along_axis(x: IndexedView, dim: int, index: IndexedView, *, wraps: bool = False) -> tuple[Sequence[Size], Places]:
@@ -60,7 +79,12 @@ def for_each_element(x: IndexedView, dim: int, index: IndexedView) -> tuple[Sequ
     return index.sizes, places
 
 
-def advanced(p: LoopProgram, x: IndexedView, indices: Sequence[IndexedView | None]) -> tuple[Sequence[Size], Places]:
+def advanced(
+    p: LoopProgram,
+    x: IndexedView,
+    indices: Sequence[IndexedView | None],
+    place_from: Callable[[IndexedView, Indices, Size], tuple[Index, Value]] = _place_from,
+) -> tuple[Sequence[Size], Places]:
     """The sizes and the places of advanced indexing, such as `x[a, :, b]`.
 
     The broadcast of the indices replaces the indexed axes: in their place if they are neighbours, and else in front.
@@ -77,7 +101,7 @@ def advanced(p: LoopProgram, x: IndexedView, indices: Sequence[IndexedView | Non
     def places(at: Indices) -> tuple[list[Index], Value]:
         inner = at[first : first + len(common)]
         found = {
-            axis: look_up(p.read(index, inner, common), x.sizes[axis], wraps=True) for axis, index in given.items()
+            axis: place_from(index, p.broadcast(index, inner, common), x.sizes[axis]) for axis, index in given.items()
         }
         placed = dict(zip(others, (*at[:first], *at[first + len(common) :]), strict=True))
         placed |= {axis: place for axis, (place, _) in found.items()}

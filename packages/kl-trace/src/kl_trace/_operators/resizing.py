@@ -14,27 +14,32 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kl_trace._capture.tensor_math import widened
 from kl_trace._compat import targets
 from kl_trace._compat.patches import Patches
 from kl_trace._compat.torch_api import suggest_memory_format
-from kl_trace._generate.index import Index, Lookup, of
+from kl_trace._generate.index import ZERO, Index, Lookup, of
 from kl_trace._generate.ops import Fold, Op
 from kl_trace._generate.program import IndexedView, Indices, LoopProgram, Unsupported
 from kl_trace._generate.values import Value, computed_in, constant, index_value, scalar, where
-from kl_trace._ir.operators import onnx_fault, rule, traces_function
+from kl_trace._ir.operators import WhenEmpty, decomposes, onnx_fault, own_operator, rule, traces_function, when_empty
 from kl_trace._ir.tape import Ref
+from kl_trace._operators.arguments import replaced
+from kl_trace._operators.sampling import assign_samples, cubic_shares, is_channels_last, sampled, weighted
 from kl_trace._sizes.arithmetic import ceil_div, plain
 from kl_trace._sizes.symbols import Size
 
 aten = torch.ops.aten
 
+_MAX_UNROLLED = 48  # A window of more taps is a loop.
+
 
 @traces_function("interpolate")
 def _interpolate(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-    """Call `F.interpolate` with our own linear and nearest resizing patched in."""
+    """Call `F.interpolate` with our own resizing patched in."""
     with Patches() as patches:
         for target in targets.LINEAR_RESIZES:
-            patches.wrap(target, _linear)
+            patches.wrap(target, functools.partial(_blend, False))
         for group, offset in ((targets.NEAREST_RESIZES, 0.0), (targets.EXACT_NEAREST_RESIZES, 0.5)):
             for target in group:
                 patches.wrap(target, functools.partial(_nearest, offset))
@@ -93,10 +98,10 @@ def _nearest(
     return torch.ops.aten._unsafe_index(x, [None, None, *chosen]).contiguous(memory_format=layout)
 
 
-def _linear(
-    original: Callable[..., Any], x: Tensor, counts: Any, corners: bool, factors: Sequence[float] | None
+def _blend(
+    is_cubic: bool, original: Callable[..., Any], x: Tensor, counts: Any, corners: bool, factors: Sequence[float] | None
 ) -> Any:
-    """Linear resizing, as a weighted sum. PyTorch's decomposition subtracts neighbours, which makes infinities NaN."""
+    """Linear or cubic resizing, as a weighted sum. PyTorch's linear one subtracts neighbours, so infinities get NaN."""
     if not x.is_floating_point():
         return original(x, counts, corners, factors)
     sizes = x.shape[2:]
@@ -106,31 +111,73 @@ def _linear(
     def number(value: Any) -> Tensor:
         return x.new_full((), value, dtype=wide)
 
-    # PyTorch copies where a size stays: on the CPU along each such axis, and on the GPU only if all sizes do.
+    # PyTorch copies where a size stays: on the GPU if all sizes do, and on the CPU along each such axis, if linear.
     stays = [number(size) == number(count) for size, count in zip(sizes, counts, strict=True)]
     if x.is_cuda:
         all_stay = functools.reduce(torch.logical_and, stays)
         stays = [all_stay] * len(stays)
-    taps = []
+    elif is_cubic:
+        stays = [torch.zeros_like(each) for each in stays]
+    places, shares = [], []
     for axis, (size, count) in enumerate(zip(sizes, counts, strict=True)):
-        result = torch.arange(count, device=x.device).to(wide).view(-1, *[1] * (len(sizes) - axis - 1))
+        result = torch.arange(count, device=x.device).to(wide)
         if corners:
             place = result * (number(size - 1) / number(count - 1).maximum(number(1)))
         else:
             step = number(1 / factors[axis]) if factors else number(size) / number(count)
-            place = ((result + 0.5) * step - 0.5).relu()
-        place = torch.where(stays[axis], result, place)
-        lower = place.long().clamp(max=size - 1)
-        upper = torch.where(stays[axis], lower, (lower + 1).clamp(max=size - 1))
-        taps.append((lower, upper, (place - lower).minimum(number(1))))
+            place = (result + 0.5) * step - 0.5
+        place = torch.where(stays[axis], result, place if is_cubic else place.relu())
+        lower = place.floor().long().clamp(max=size - 1)
+        fraction = (place - lower).minimum(number(1))
+        steps = torch.arange(*((-1, 3) if is_cubic else (0, 2)), device=x.device)[:, None]
+        places.append((lower + torch.where(stays[axis], 0, steps)).clamp(min=0).clamp(max=size - 1))
+        shares.append(torch.stack(cubic_shares(fraction) if is_cubic else [1 - fraction, fraction]))
+    return _RESAMPLE(x, places, shares)
 
-    def blend(*chosen: Tensor) -> Tensor:
-        if len(chosen) == len(taps):
-            return torch.ops.aten._unsafe_index(x, [None, None, *chosen]).to(wide)  # type: ignore[no-any-return]
-        lower, upper, share = taps[len(chosen)]
-        return blend(*chosen, lower) * (1 - share) + blend(*chosen, upper) * share
 
-    return blend().to(x.dtype).contiguous(memory_format=suggest_memory_format(x))
+def _axis_by_axis(x: Tensor, places: Sequence[Tensor], shares: Sequence[Tensor]) -> Tensor:
+    found = widened(x)
+    for axis in reversed(range(2, x.ndim)):
+        later = [1] * (x.ndim - 1 - axis)
+        taps = zip(places[axis - 2].unbind(), shares[axis - 2].unbind(), strict=True)
+        terms = (aten._unsafe_index(found, [*[None] * axis, place]) * share.view(-1, *later) for place, share in taps)
+        found = functools.reduce(torch.add, terms)
+    return found.to(x.dtype).contiguous(memory_format=suggest_memory_format(x))
+
+
+def _empty_resampled(x: Tensor, places: Sequence[Tensor], shares: Sequence[Tensor]) -> Tensor:
+    shape = (*x.shape[:2], *(each.shape[1] for each in places))
+    return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=suggest_memory_format(x))
+
+
+_RESAMPLE = own_operator(
+    "resample(Tensor x, Tensor[] places, Tensor[] shares) -> Tensor", _axis_by_axis, _empty_resampled
+)
+"""Weighted sums along each axis after the channels.
+
+Each axis has its `places` and their `shares`, with a row for each tap and a column for each result. All places must be
+in range.
+"""
+decomposes(_RESAMPLE, when=lambda call, goal: not goal.generates)(_axis_by_axis)
+when_empty(WhenEmpty.GIVES_EMPTY, _RESAMPLE)
+
+
+@rule(_RESAMPLE)
+def _all_axes_at_once(
+    p: LoopProgram, out: Ref, x: IndexedView, places: Sequence[IndexedView], shares: Sequence[IndexedView]
+) -> None:
+    def blend(at: Indices, chosen: Indices) -> Value:
+        axis = len(chosen)
+        if axis == len(places):
+            return x.at([*at[:2], *chosen]).widened()
+        taps = []
+        for tap in range(places[axis].sizes[0]):
+            entry = [ZERO + tap, at[2 + axis]]
+            place = of(Lookup(places[axis].at(entry), x.sizes[2 + axis]))
+            taps.append((blend(at, [*chosen, place]), shares[axis].at(entry)))
+        return weighted(taps)
+
+    assign_samples(p, out, lambda at: blend(at, []), channels_last=is_channels_last(x), same_places=True)
 
 
 @dataclass(frozen=True)
@@ -170,9 +217,16 @@ def _most_taps(radius: int, size: Size, count: Size, corners: bool, factor: floa
 
 
 def _along(
-    p: LoopProgram, x: IndexedView, axis: int, count: Size, kind: _Filter, corners: bool, factor: float | None
+    p: LoopProgram,
+    x: IndexedView,
+    axis: int,
+    count: Size,
+    kind: _Filter,
+    corners: bool,
+    factor: float | None,
+    channels_last: bool,
 ) -> IndexedView:
-    """Resample one axis of `x` to `count` elements."""
+    """Resample one axis of `x` to `count` elements. The taps' places and shares are written as tables first."""
     size = x.sizes[axis]
     wide = computed_in(x.dtype)
     step = _step(size, count, corners, factor, wide)
@@ -194,32 +248,50 @@ def _along(
             weight = where(skipped, constant(1, wide), weight)
         return place, counts, where(counts, weight, 0)
 
-    def term(at: Indices, within: Indices) -> Value:
-        place, counts, weight = tap(at[axis], within[0])
-        return x.at([*at[:axis], of(Lookup(place, size)), *at[axis + 1 :]], counts).widened() * weight
+    def place_or_none(at: Indices) -> Value:
+        place, counts, _ = tap(at[1], at[0])
+        return where(counts, place, -1)
 
-    weights = p.fold(Fold.SUM, [count], [taps], lambda at, within: tap(at[0], within[0])[2])
-    total = p.fold(Fold.SUM, [*x.sizes[:axis], count, *x.sizes[axis + 1 :]], [taps], term)
+    def share(at: Indices) -> Value:
+        mass = masses.at([at[1]])
+        return tap(at[1], at[0])[2] / where(mass.ne(0), mass, 1)
 
-    def mean(at: Indices) -> Value:
-        mass = weights.at([at[axis]])
-        return total.at(at) / where(mass.ne(0), mass, 1)
+    masses = p.fold(Fold.SUM, [count], [taps], lambda at, within: tap(at[0], within[0])[2])
+    shares = p.define([taps, count], share, now=True)
+    places = p.define([taps, count], place_or_none, now=True)
 
-    return p.define(total.sizes, mean)
+    def factors(at: Indices, number: Index) -> tuple[Value, Value]:
+        place = places.at([number, at[axis]])
+        value = x.at(replaced(at, axis, of(Lookup(place, size))), place >= 0)
+        return value.widened(), shares.at([number, at[axis]])
+
+    sizes = replaced(x.sizes, axis, count)
+    if not isinstance(taps, int) or taps > _MAX_UNROLLED:
+        return p.fold(Fold.SUM, sizes, [taps], lambda at, within: weighted([factors(at, within[0])]))
+
+    def element(at: Indices) -> Value:
+        return weighted([factors(at, ZERO + number) for number in range(taps)])
+
+    found = p.define(sizes, sampled(sizes, element, channels_last=channels_last, same_places=True))
+    found.buffer.follows = channels_last
+    return found
 
 
-def _resample(
+def _antialias(
     kind: _Filter, p: LoopProgram, out: Ref, x: IndexedView, sizes: Sequence[Size], corners: bool, *factors: float
 ) -> None:
     if not x.dtype.is_floating_point:
         raise Unsupported
+    if 0 in out.sizes:
+        return
+    channels_last = is_channels_last(x)
     for axis in (3, 2):
-        x = _along(p, x, axis, out.sizes[axis], kind, corners, factors[axis - 2])
+        x = _along(p, x, axis, out.sizes[axis], kind, corners, factors[axis - 2], channels_last)
     p.assign(out, x.at)
 
 
-rule(aten._upsample_bilinear2d_aa.default)(functools.partial(_resample, _Filter(1, _triangle)))
-rule(aten._upsample_bicubic2d_aa.default)(functools.partial(_resample, _Filter(2, _cubic)))
+rule(aten._upsample_bilinear2d_aa.default)(functools.partial(_antialias, _Filter(1, _triangle)))
+rule(aten._upsample_bicubic2d_aa.default)(functools.partial(_antialias, _Filter(2, _cubic)))
 
 onnx_fault(
     "ignores the scale factor",
