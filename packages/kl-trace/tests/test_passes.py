@@ -119,3 +119,15 @@ def test_a_scatter_writes_into_its_target():
     tape = after(scatter_in_place, forward, torch.randn(5, 2, 6), torch.tensor([4, 1]), torch.randn(5, 2))
     assert not any(isinstance(event, Write) for event in tape.events)
     assert [event.outputs[0].storage == 0 for event in tape.events] == [True, False, False]
+
+
+@pytest.mark.parametrize(("budget", "left"), [(1 << 20, []), (1 << 10, ["resample", "add"])])
+def test_a_resized_table_is_stored_within_a_budget_and_its_broadcast_is_not(budget, left, monkeypatch):
+    monkeypatch.setattr("kl_trace._passes.constants._ALL_RESAMPLED_BYTES", budget)
+    table = torch.randn(1, 32, 7, 7)
+
+    def forward(x):
+        resized = torch.nn.functional.interpolate(table, size=(32, 32), mode="bilinear") + 1
+        return x * resized.repeat(2, 1, 1, 1)
+
+    assert operators(after(fold_constants, forward, torch.randn(2, 32, 32, 32))) == [*left, "repeat", "mul"]

@@ -1,6 +1,7 @@
 """Does the work on weights alone at compile time, as long as that leaves the weights no larger.
 
-So quantised weights stay quantised. Small tables that come from next to nothing may be stored too.
+So quantised weights stay quantised. Small tables that come from next to nothing may be stored too, and so may larger
+ones that are costly to compute, such as a resized position embedding.
 """
 
 from __future__ import annotations
@@ -33,6 +34,9 @@ _SMALL_BYTES = 16 << 10
 _SEED_BYTES = 4 << 10
 _TABLE_BYTES = 1 << 20
 _ALL_TABLES_BYTES = 16 << 20
+# These operators blend several gathers for each element. What comes from them has a budget of its own.
+_RESAMPLING = {"resample", "_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa", "grid_sampler_2d", "grid_sampler_3d"}
+_ALL_RESAMPLED_BYTES = 64 << 20
 
 
 def fold_constants(tape: Tape) -> Tape:
@@ -90,6 +94,22 @@ def _sources(tape: Tape) -> dict[int, frozenset[int]]:
     return found
 
 
+def _resampled(tape: Tape, sources: Mapping[int, frozenset[int]]) -> set[int]:
+    """The positions of the events that resample constants, and of those that go on from there without broadcasting."""
+    elements: dict[int, int] = {}  # For each storage that comes from a resampling, the size of that one's result.
+    found = set()
+    for position in sources:
+        event = tape.events[position]
+        written = sum(int(product(tape.storages[storage].shape)) for storage in writes(event))
+        most = max((elements.get(storage, 0) for storage in reads(event)), default=0)
+        if isinstance(event, Operation) and event.op.overloadpacket.__name__ in _RESAMPLING:
+            most = written
+        if 0 < written < 2 * most:  # That leaves room for a few more rows, such as a class token's.
+            found.add(position)
+            elements |= dict.fromkeys(writes(event), most)
+    return found
+
+
 def _choose(tape: Tape, sources: Mapping[int, frozenset[int]]) -> tuple[dict[int, list[int]], set[int]]:
     """Decide which results to store. Gives the storages to store by their event's position, and the events that stay.
 
@@ -104,6 +124,8 @@ def _choose(tape: Tape, sources: Mapping[int, frozenset[int]]) -> tuple[dict[int
             room[root] = 0 if root in direct else _bytes(tape.storages[root])
     live = tape.visible()
     room_for_tables = _ALL_TABLES_BYTES
+    resampled = _resampled(tape, sources)
+    room_for_resampled = _ALL_RESAMPLED_BYTES
     folded: dict[int, list[int]] = {}
     kept: set[int] = set()
     for position, event in reversed(list(enumerate(tape.events))):
@@ -116,12 +138,16 @@ def _choose(tape: Tape, sources: Mapping[int, frozenset[int]]) -> tuple[dict[int
             roots = sorted(sources[position])
             comes_from_seed = sum(_bytes(tape.storages[root]) for root in roots) <= _SEED_BYTES
             limit = _TABLE_BYTES if comes_from_seed else _SMALL_BYTES
-            if size <= sum(room[root] for root in roots) or size <= min(limit, room_for_tables):
+            is_small = size <= sum(room[root] for root in roots) or size <= min(limit, room_for_tables)
+            if is_small or (position in resampled and size <= room_for_resampled):
                 for root in roots:
                     taken = min(size, room[root])
                     room[root] -= taken
                     size -= taken
-                room_for_tables -= size
+                if is_small:
+                    room_for_tables -= size
+                else:
+                    room_for_resampled -= size
                 folded[position] = needed
                 live.difference_update(needed)
                 continue
