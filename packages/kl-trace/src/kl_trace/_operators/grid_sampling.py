@@ -119,7 +119,7 @@ def _sample(source: Tensor, grid: Tensor, mode: int, padding: int, corners: bool
     coordinates = widened(grid)[:, None].unbind(-1)[::-1]
     channel = torch.arange(source.shape[1], device=source.device).view(-1, *[1] * len(sizes))
     batch = torch.arange(source.shape[0], device=source.device).view(-1, 1, *[1] * len(sizes))
-    terms = []
+    terms: list[Tensor] = []
     for corner in sampler.corners(coordinates, [coordinates[0].new_full((), size - 1) for size in sizes]):
         value = widened(aten._unsafe_index(source, [batch, channel, *(place.long() for place in corner.places)]))
         terms.append(torch.where(corner.inside, value, 0) * corner.share)

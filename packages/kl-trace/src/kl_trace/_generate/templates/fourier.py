@@ -127,9 +127,9 @@ class Fourier(Template):
     def configs(self, target: Target, point: Point, parts: Sequence[Part]) -> list[TileConfig]:
         each = self._threads_per_line
         is_strided = self._reads_across(target) or self._writes_across(target, parts[0].stores)
-        counts = (_MAX_THREADS, 128) if is_strided else (128, 64)
+        counts = [_MAX_THREADS, 128] if is_strided else [128, 64]
         if target.at(self.axes[0].size, point) * each < _MAX_THREADS * target.processors:
-            counts = (64,)
+            counts = [64]
         threads = dict.fromkeys(max(count, each) for count in counts)
         return [TileConfig(count // _WARP, (count // each,)) for count in threads]
 
@@ -187,7 +187,7 @@ class Fourier(Template):
 
     def _load(self, w: Writer, now: _Pass, position: Var, parts: Sequence[Value]) -> list[Complex]:
         """`parts` for each value of the pass's digit. `position` is the number of that digit and the later ones."""
-        points = []
+        points: list[Complex] = []
         for values in _runs(self._radices[now.digit]):
             with w.scope():
                 now.begin(w, values)
