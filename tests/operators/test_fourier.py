@@ -29,7 +29,7 @@ def test_the_radices_need_the_fewest_passes_and_the_least_padding():
 
 
 @both_backends
-@pytest.mark.parametrize(("shape", "dim"), [((3, 35), 1)])
+@pytest.mark.parametrize(("shape", "dim"), [((3, 35), 1), ((2, 48, 3), 1)])
 def test_two_passes_with_idle_lanes_are_one_kernel(shape, dim, backend):
     generate(lambda x: fft_of_pairs(x, dim), [single(*shape, 2)], backend, kernels=1)
 

@@ -30,5 +30,9 @@ def laid_out(result: Any, expected: Any, operands: set[int]) -> Any:
         return result
     order = dense_order(sizes, strides)
     order = list(range(result.ndim)) if order is None else order
-    copy = result.permute(order).clone(memory_format=torch.contiguous_format)
+    ordered = result.permute(order)
+    if ordered.is_complex() and not ordered.is_conj():  # One copy of the pairs fuses better than one of each part.
+        copy = torch.view_as_complex(torch.view_as_real(ordered).clone(memory_format=torch.contiguous_format))
+    else:
+        copy = ordered.clone(memory_format=torch.contiguous_format)
     return copy.permute([order.index(axis) for axis in range(result.ndim)])

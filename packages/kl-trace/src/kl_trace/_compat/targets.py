@@ -68,6 +68,7 @@ with TORCH.required():
     LINEAR_RESIZES = [
         _existing(torch._C._nn, name) for name in ("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d")
     ]
+    CUBIC_RESIZE = _existing(torch._C._nn, "upsample_bicubic2d")
     NEAREST_RESIZES = [_existing(torch._C._nn, f"upsample_nearest{rank}d") for rank in (1, 2, 3)]
     EXACT_NEAREST_RESIZES = [_existing(torch._C._nn, f"_upsample_nearest_exact{rank}d") for rank in (1, 2, 3)]
     CUDA_DEVICE_GUARDS = [_existing(torch.cuda, name) for name in ("device", "_DeviceGuard", "device_of")]

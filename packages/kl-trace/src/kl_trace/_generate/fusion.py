@@ -78,8 +78,8 @@ def _covers(site: Load) -> bool:
 
 
 def _is_copy(value: Value) -> TypeGuard[Load]:
-    """Whether the value is a load whose place depends on no other load."""
-    return isinstance(value, Load) and not find(Load, value.children)
+    """Whether the value is a load whose place depends on no other load, and on no template."""
+    return isinstance(value, Load) and not find(Load, value.children) and not templates_in(value.children)
 
 
 def _is_costly(value: Value) -> bool:

@@ -88,7 +88,7 @@ class Usage:
         values, axes = _values_and_loops(step)
         self._count(sites_in(values, axes))
         for template in templates_in(values):
-            self._count(sites_in(template.extras, template.axes))
+            self._count(sites_in(template.extras, template.operand_axes or template.axes))
             for site in find(Load, template.tiles):
                 self.elements_read[site.buffer] = math.inf
         return [site.buffer for site in all_loads(values)]

@@ -40,6 +40,7 @@ def _interpolate(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> 
     with Patches() as patches:
         for target in targets.LINEAR_RESIZES:
             patches.wrap(target, functools.partial(_blend, False))
+        patches.wrap(targets.CUBIC_RESIZE, functools.partial(_blend, True))
         for group, offset in ((targets.NEAREST_RESIZES, 0.0), (targets.EXACT_NEAREST_RESIZES, 0.5)):
             for target in group:
                 patches.wrap(target, functools.partial(_nearest, offset))

@@ -59,6 +59,8 @@ class Template(abc.ABC):
 
     Such a template must run only once, so its result must be defined with `now=True`.
     """
+    operand_axes: tuple[Var, ...] = ()
+    """The loops in which the `extras` are computed, if those are not `axes`."""
     contracts = False
     """Whether the compiler may fuse a product and a sum into one rounding."""
     flushes_subnormals = False
