@@ -82,6 +82,11 @@ def _is_copy(value: Value) -> TypeGuard[Load]:
     return isinstance(value, Load) and not find(Load, value.children) and not templates_in(value.children)
 
 
+def _widens_a_copy(value: Value) -> bool:
+    is_wider = value.applies(Op.CAST) and value.dtype.itemsize > value.operands[0].dtype.itemsize
+    return is_wider and _is_copy(value.operands[0])
+
+
 def _is_costly(value: Value) -> bool:
     if isinstance(value, Apply):
         return value.op in _COSTLY
@@ -140,8 +145,8 @@ class _Fusion:
         """Whether computing an element wherever it is read beats loading it."""
         value = buffer.value
         assert value is not None
-        widens = value.applies(Op.CAST) and value.dtype.itemsize >= value.operands[0].dtype.itemsize
-        if _is_copy(value.operands[0] if widens else value):
+        keeps_width = value.applies(Op.CAST) and value.dtype.itemsize == value.operands[0].dtype.itemsize
+        if _widens_a_copy(value) or _is_copy(value.operands[0] if keeps_width else value):
             return True
         nodes = walk([value])
         if len(nodes) > _CHEAP_NODES or any(map(_is_costly, nodes)):
@@ -154,10 +159,14 @@ class _Fusion:
 
     def _absorb(self, nest: Nest) -> None:
         """Draw in the definitions that cost nothing to repeat, and those that no other kernel would compute."""
+        # A tensor that is only widened is better written in its own type, and widened wherever it is read.
+        only_widens = all(_widens_a_copy(store.value) for store in nest.stores)
         for buffer in self._waiting_in(nest.values):
             assert buffer.value is not None
             sites = [site for site in sites_in(nest.values, nest.axes) if site.load.buffer is buffer]
-            once = not buffer.pinned and self._usage.elements_read[buffer] <= 1.1 * self._size(buffer)
+            once = (
+                not only_widens and not buffer.pinned and self._usage.elements_read[buffer] <= 1.1 * self._size(buffer)
+            )
             if buffer in self._cheap or (
                 once and not self._repeats_costly_work(buffer) and self._fits(nest, buffer, sites)
             ):

@@ -136,6 +136,7 @@ class OperatorFacts:
     works_in_place: Callable[[Operation], bool] | None = None
     # For lowering.
     onnx_faults: list[OnnxFault] = field(default_factory=list)
+    onnx_cliff: Callable[[Call], bool] | None = None
 
 
 _OPERATORS: dict[OpOverload, OperatorFacts] = collections.defaultdict(OperatorFacts)
@@ -283,6 +284,14 @@ def onnx_fault(text: str, *operators: Any, when: Callable[[Call], Any] = lambda 
     """Say what the ONNX form of these operators gets wrong. Such a call is generated, or else refused."""
     for entry in _entries(operators):
         entry.onnx_faults.append(OnnxFault(text, when))
+
+
+def onnx_cliff(*operators: Any) -> _Decorator:
+    """Register a function that says whether a `Call` is many times slower in ONNX's operators than in eager.
+
+    `optimize="auto"` then generates kernels, also for a model that launches none.
+    """
+    return _setting("onnx_cliff", operators)
 
 
 def own_operator(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> OpOverload:

@@ -14,11 +14,12 @@ from kl_trace._generate.templates.recurrence import LayerAxes, Recurrence
 from kl_trace._generate.templates.sliced_recurrence import SlicedRecurrence, Workspace, counter_count
 from kl_trace._generate.templates.small_recurrence import small_template
 from kl_trace._generate.values import TemplateResult, TensorBuffer, Value, bitcast, constant, inside, where
-from kl_trace._ir.operators import decomposes, own_operator, rule, traces_function
+from kl_trace._ir.operators import Call, decomposes, onnx_cliff, own_operator, rule, traces_function
 from kl_trace._ir.tape import Ref
 from kl_trace._sizes.arithmetic import ceil_div
 from kl_trace._sizes.symbols import Size, size_of
 
+_MOST_UNROLLED_STEPS = 16
 GATES = {"rnn_tanh": 1, "rnn_relu": 1, "gru": 3, "lstm": 4}
 
 _UNROLLED_STEPS = 2  # A fixed length up to this is left to PyTorch, whose steps fuse with the work around them.
@@ -167,3 +168,10 @@ def _workspace(p: LoopProgram, axes: LayerAxes, first: IndexedView, *, tf32: boo
     shape = [axes.batch.size, 2, axes.way.size, axes.source.size]
     counters = define([counter_count(axes)], lambda at: constant(0, torch.int32))
     return Workspace(counters, define(shape, hidden), define(shape, carry) if axes.gate.size > 1 else None)
+
+
+@onnx_cliff(_RECUR)
+def _has_many_steps(call: Call) -> bool:
+    """A plain graph has a dozen nodes for each step."""
+    steps = call.first.sizes[0]
+    return not isinstance(steps, int) or steps > _MOST_UNROLLED_STEPS

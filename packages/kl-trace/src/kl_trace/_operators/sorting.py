@@ -15,7 +15,17 @@ from kl_trace._generate.index import ZERO, Index, Lookup, flatten, of, unflatten
 from kl_trace._generate.ops import Op
 from kl_trace._generate.program import IndexedView, Indices, LoopProgram, Unsupported
 from kl_trace._generate.values import Value, constant, scalar, where
-from kl_trace._ir.operators import Arguments, WhenEmpty, decomposes, demands, rewrites, rule, when_empty
+from kl_trace._ir.operators import (
+    Arguments,
+    Call,
+    WhenEmpty,
+    decomposes,
+    demands,
+    onnx_cliff,
+    rewrites,
+    rule,
+    when_empty,
+)
 from kl_trace._ir.tape import Operation, Ref
 from kl_trace._operators.arguments import common_type, require_shape
 from kl_trace._operators.ordering import key_bits, ordered_key, short_key
@@ -251,3 +261,10 @@ def _mode(x: Tensor, dim: int = -1, keepdim: bool = False) -> tuple[Tensor, Tens
 decomposes(aten.median.default)(lambda x: _median(x.flatten(), 0)[0])
 decomposes(aten.nanmedian.default)(lambda x: _nanmedian(x.flatten(), 0)[0])
 when_empty(WhenEmpty.GIVES_EMPTY, aten.searchsorted)
+
+
+@onnx_cliff(aten.topk.default, aten.sort.default)
+def _has_long_rows(call: Call) -> bool:
+    """ONNX Runtime's `TopK` gives a whole row to one block of threads."""
+    length = (call.first.sizes or (1,))[call.named["dim"]]
+    return isinstance(length, int) and length > 16384

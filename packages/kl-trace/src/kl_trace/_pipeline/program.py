@@ -32,6 +32,7 @@ from kl_trace._ir.indices import needs_check
 from kl_trace._ir.tape import Operation, Storage, Tape, writes
 from kl_trace._kernels.archs import arch_of, choose_archs
 from kl_trace._kernels.compiler import Compiler, triton_settings
+from kl_trace._onnx.faithful import require_no_cliff
 from kl_trace._onnx.weights_file import WeightsFile
 from kl_trace._passes.decompose import Rehearsal
 from kl_trace._passes.generate import Generator, schedule
@@ -384,6 +385,7 @@ def _plain_graph(job: _GraphJob) -> Assembled | None:
     # What a failed attempt has required of the sizes must not narrow the generated graph.
     branch = replace(job.branch, plan=replace(plan, coverage=plan.coverage.copy()))
     try:
+        require_no_cliff(branch.tape)
         made = _build(replace(job, branch=branch), generates=False, gpu_only=True)
     except TraceError as error:
         logger.info("%s So the model gets generated kernels.", error.cause)
