@@ -119,7 +119,8 @@ def summary(results, names):
     lines = [table(["Case", "Over eager", "µs", "Eager's µs", "Error", "Compile, s", "Notes"], rows), ""]
     lines += [f"{found['name']} failed: {found['failed'][:160]}" for found in done if "failed" in found]
     if timed:
-        lines.append(f"Geometric mean over eager: {statistics.geometric_mean(f['ratio'] for f in timed):.2f}")
+        ratios = [found["us"] / found["eager_us"] for found in timed]
+        lines.append(f"Geometric mean over eager: {statistics.geometric_mean(ratios):.2f}")
     lines.append(f"Over their target: {', '.join(found['name'] for found in timed if misses_target(found)) or 'none'}")
     lines.append(f"Wrong: {', '.join(found['name'] for found in timed if found['wrong']) or 'none'}")
     lines.append(f"Of {len(names)} cases, {len(timed)} were timed and {len(names) - len(done)} were not reached.")

@@ -22,7 +22,8 @@ def spectrogram(size, hop):
 
 
 def waveform(pairs, window):
-    return torch.istft(torch.view_as_complex(pairs), 1024, 256, window=window)
+    is_inner = torch.arange(513, device=pairs.device)[:, None] % 512 != 0  # A real signal's two ends are real.
+    return torch.istft(torch.complex(pairs[..., 0], pairs[..., 1] * is_inner), 1024, 256, window=window)
 
 
 def long_convolution(x, filters):

@@ -3,9 +3,10 @@
 import pytest
 import torch
 
+from comparing import Function, assert_matches
 from generated import generate, randn
 from kl_trace._generate.templates.fourier import radices_of
-from support import both_backends
+from support import both_backends, compile_function, device_of
 
 
 def single(*shape):
@@ -62,3 +63,25 @@ def test_spectrograms(length):
 @pytest.mark.gpu
 def test_large_images_there_and_back():
     generate(lambda x: torch.fft.irfft2(torch.fft.rfft2(x) * 2), [single(3, 5, 256, 256)], "onnx")
+
+
+@both_backends
+@pytest.mark.slow
+def test_a_large_prime_is_a_convolution(backend):
+    def forward(x):
+        spectrum = torch.fft.rfft(x, dim=0)
+        return torch.view_as_real(spectrum), torch.fft.irfft(spectrum * 2, 37, 0), torch.fft.ifft(x.t()).imag
+
+    compiled = generate(forward, [torch.randn(37, 3)], backend)
+    assert not any("sum" in kernel.name for kernel in compiled.generated_kernels)
+
+
+@both_backends
+def test_the_check_ignores_the_imaginary_parts_that_a_real_signal_cannot_have(backend):
+    def forward(pairs):
+        return torch.fft.irfft(torch.view_as_complex(pairs))
+
+    pairs = torch.randn(2, 513 if backend == "onnx" else 9, 2)
+    compiled = compile_function(forward, [pairs], backend, optimize=True)
+    assert_matches(compiled(pairs.to(device_of(backend))).cpu(), forward(pairs))
+    assert compiled.verify(Function(forward), (pairs.to(device_of(backend)),)).ok

@@ -173,3 +173,10 @@ def test_timed_choices_are_cached(monkeypatch, empty_cache):
     second = generate(lambda x: F.linear(x, weight, bias).relu(), [randn(4096, 512)], "onnx")
     assert stored and operators(first) == operators(second)
     assert all(file.stat().st_mtime_ns == time for file, time in stored.items())
+
+
+@both_backends
+def test_a_deep_float32_product_with_few_results_is_split(backend):
+    weight, bias = weights(backend, (20, 1536), (20,), dtype=torch.float32)
+    compiled = generate(lambda x: F.linear(x, weight, bias).relu(), [randn(9, 1536).float()], backend, kernels=2)
+    assert [size.integer({}) for size in compiled.generated_kernels[0].spec.outputs[0].shape] == [3, 9, 20]

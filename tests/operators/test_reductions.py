@@ -45,3 +45,18 @@ def test_each_thread_takes_rows_of_its_own(backend, monkeypatch):
     x[0, 1, 2, 3] = torch.nan
     compiled = generate(forward, [x, torch.tensor([4, 0, 1, 1, -2])], backend)
     assert "for start in range(0, 49, 1)" in source(compiled)
+
+
+@both_backends
+@pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
+@pytest.mark.slow(keep_every=2)
+def test_cross_entropy_writes_no_probabilities(reduction, backend):
+    def forward(scores, labels, weight):
+        images = F.cross_entropy(scores, labels, weight, ignore_index=2, reduction=reduction)
+        rows = F.cross_entropy(scores[..., 0, 0], labels[:, 0, 0], reduction=reduction)
+        return images, rows, F.nll_loss(scores[0, :, 0, 0], labels[0, 0, 0], weight, reduction=reduction)
+
+    scores, labels = randn(3, 7, 2, 4, dtype=torch.float32), torch.arange(24).view(3, 2, 4) % 7
+    compiled = generate(forward, [scores, labels, torch.rand(7)], backend)
+    written = [one.shape for kernel in compiled.generated_kernels for one in kernel.spec.outputs]
+    assert all(7 not in [size.integer({}) for size in shape] for shape in written)

@@ -23,6 +23,7 @@ from kl_trace._compat.torch_api import tree_leaves
 from kl_trace._eager.blind_queries import BlindQueries
 from kl_trace._eager.inputs import Inputs
 from kl_trace._eager.modes import AsTraced, Disturbance, Disturbed
+from kl_trace._eager.real_spectra import RealSpectra
 from kl_trace._eager.retrace import Retraced
 from kl_trace._eager.states import ChangedStates, FirstStates
 from kl_trace._example.containers import tree_of
@@ -259,6 +260,7 @@ class Eager:
                 pretend_gpu(patches, compiler.archs[0])
             if mode is not None:
                 self._blind_queries.install(patches)
+                patches.enter_context(RealSpectra())
             if mode is not None or not self._on_gpu:
                 patches.enter_context(AsTraced(pretend=not self._on_gpu))
             inputs_are_made_up = sizes != self.inputs.sizes or self._bundle.number > 0

@@ -338,7 +338,8 @@ class LoopProgram:
         """In how many pieces to fold each row first. A few long rows alone would leave most of the GPU idle."""
         count = max(self.target.example(rows), 1)
         terms = self.target.example(length)
-        if strided and count * terms >= 1 << 20 and count < _PARTIAL_ROWS // 2:
+        few = 2 * _PARTIAL_ROWS if count * terms >= 1 << 24 else _PARTIAL_ROWS // 2 - 1
+        if strided and count * terms >= 1 << 20 and count <= few:
             return min(terms // 256, 8 * _PARTIAL_ROWS // count)
         return min(terms // _CHUNK, _PARTIAL_ROWS // 4 // count) if terms > 8 * _CHUNK else 1
 

@@ -200,6 +200,8 @@ def _elementwise(nest: Nest, axes: list[Var], large: Sequence[Load], target: Tar
         if axis is turned or not (ragged or all(_run_on(index, axis, columns[0]) for index in indices)):
             break
         columns.insert(0, axis)
+    if turned is None and all(isinstance(axis.size, int) for axis in axes[1:]) and _has_gaps(columns, large):
+        columns = axes  # In a tile of several rows, Triton would give neighbouring threads of such a load a row each.
     rows = [axis for axis in axes if axis not in columns and axis is not turned]
     if turned is not None:
         rows.append(turned)
@@ -207,6 +209,15 @@ def _elementwise(nest: Nest, axes: list[Var], large: Sequence[Load], target: Tar
     nest.rewrite(Rewrite(_flattened(rows, row) | _flattened(columns, across)))
     template = Elementwise(row, across, transposes=turned is not None, example=_volume(axes, target))
     return Part(template, nest.stores, nest.sources)
+
+
+def _has_gaps(columns: Sequence[Var], large: Sequence[Load]) -> bool:
+    """Whether a large load moves along the columns, but does not read neighbouring elements, as `x[:, ::2]` does."""
+    for site in large:
+        moving = [axis for axis in columns if axis in site.free]
+        if moving and stride_along(site.position, columns[-1]) != 1:
+            return True
+    return False
 
 
 def _turned_axis(axes: Sequence[Var], large: Sequence[Load]) -> Var | None:

@@ -18,7 +18,6 @@ from kl_trace._generate.values import TemplateResult, Value, all_of, inside
 from kl_trace._ir.operators import WhenEmpty, rule, when_empty
 from kl_trace._ir.tape import Ref
 from kl_trace._operators.arguments import per_axis
-from kl_trace._operators.pooling import UNROLLED_TAPS
 from kl_trace._sizes.arithmetic import plain, volume
 from kl_trace._sizes.symbols import Size
 
@@ -27,6 +26,7 @@ aten = torch.ops.aten
 
 # With fewer channels than this, an input is read where it lies. Moving its channels last would gain no wide loads.
 _WIDE = 8
+_UNROLLED_TAPS = 64
 _STEP = 64  # The depth of a product's usual step.
 _LEAST_SHARE = 1024
 _MOST_SPLITS = 12
@@ -91,7 +91,7 @@ class _Layer:
         """The convolution as loops: each element sums its own few products. That suits a depthwise one."""
         weight = self.stored_as([*range(1, self.weight.rank), 0])
         *others, width = terms = self.weight.sizes[1:]
-        is_large = volume(terms) > UNROLLED_TAPS
+        is_large = volume(terms) > _UNROLLED_TAPS
         # A large window reads each element many times, so it pays to have them lie as the weights do.
         source = _channels_last(self.p, self.x, now=True) if is_large and self.groups >= _WIDE else self.x
 
@@ -110,10 +110,10 @@ class _Layer:
                 total = value.apply(Op.FMA, factor, total)
             return total
 
-        if is_large and width <= UNROLLED_TAPS // 2:
+        if is_large and width <= _UNROLLED_TAPS // 2:
             total = self.p.fold(Fold.SUM, self.out.sizes, others, line, unroll=0)
         else:
-            total = self.p.fold(Fold.SUM, self.out.sizes, terms, term, unroll=UNROLLED_TAPS)
+            total = self.p.fold(Fold.SUM, self.out.sizes, terms, term, unroll=_UNROLLED_TAPS)
         if source is not self.x:  # A kernel that wrote another order would not load whole runs of channels.
             total = _channels_last(self.p, total, now=True)
         return total.at
@@ -215,7 +215,7 @@ def _convolution(
     strides, pads, dilations = (per_axis(part, x.rank - 2) for part in geometry)
     convolution = _Layer(p, out, x, weight, strides, pads, dilations, groups)
     is_depthwise = convolution.inputs == 1 and groups > 1
-    is_small = convolution.outputs < 4 and volume(weight.sizes[1:]) <= UNROLLED_TAPS
+    is_small = convolution.outputs < 4 and volume(weight.sizes[1:]) <= _UNROLLED_TAPS
     if is_depthwise or is_small:
         total = convolution.direct()
     elif x.dtype != torch.float64 and p.target.oldest >= 80:

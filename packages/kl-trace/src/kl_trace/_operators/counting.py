@@ -12,7 +12,7 @@ from kl_trace._ir.operators import Arguments, decomposes, rejects
 
 aten = torch.ops.aten
 
-_COMPARED_BINS = 512  # More are counted by atomic sums.
+_COMPARED_BINS = 8  # More are counted by atomic sums.
 
 
 @decomposes(aten.histc.default)

@@ -25,6 +25,17 @@ aten = torch.ops.aten
 
 Formula = Callable[..., Value]
 _MASKS = {"condition", "mask"}
+# A polynomial that is fitted to log2(erfc(x / sqrt(2)) / 2) from 0 to 5.5, and goes on falling. The constant is first.
+_TAIL_EXPONENT = (
+    -1,
+    -1.15117485,
+    -0.45873654,
+    -0.053580773,
+    8.25545113e-3,
+    -8.44803228e-4,
+    4.72845425e-5,
+    -9.04060621e-7,
+)
 _TESTS = {"eq", "ne", "lt", "le", "gt", "ge"}
 
 
@@ -162,13 +173,13 @@ def _over_one_plus_exp(top: Value, x: Value) -> Value:
     return top.apply(Op.FAST_DIV if x.dtype == torch.float32 else Op.DIV, exp(-x) + 1)
 
 
-def _erfc_of_magnitude(x: Value) -> Value:
-    """`erfc(|x|)` by formula 7.1.26 of Abramowitz and Stegun, whose error stays below 1.5e-7."""
-    t = constant(1, x.dtype).apply(Op.FAST_DIV, x.apply(Op.ABS).apply(Op.FMA, 0.3275911, 1))
-    series: Value = constant(1.061405429, x.dtype)
-    for coefficient in (-1.453152027, 1.421413741, -0.284496736, 0.254829592):
-        series = series.apply(Op.FMA, t, coefficient)
-    return series * t * exp(-x * x)
+def _normal_tail(x: Value) -> Value:
+    """The chance that a normal variable is above `|x|`, to within 1.1e-6. Up to 4.5, it has almost five digits."""
+    size = x.apply(Op.ABS)
+    exponent: Value = constant(_TAIL_EXPONENT[-1], x.dtype)
+    for coefficient in reversed(_TAIL_EXPONENT[:-1]):
+        exponent = exponent.apply(Op.FMA, size, coefficient)
+    return exponent.apply(Op.EXP2)
 
 
 @_formula("gelu")
@@ -179,7 +190,7 @@ def _gelu(x: Value, approximate: str = "none", *, coarse: bool) -> Value:
         return _over_one_plus_exp(x, inner * 2) if coarse else x * 0.5 * (inner.apply(Op.TANH) + 1)
     if not coarse:
         return x * 0.5 * ((x * math.sqrt(0.5)).apply(Op.ERF) + 1)
-    tail = _erfc_of_magnitude(x * math.sqrt(0.5)) * 0.5
+    tail = _normal_tail(x)
     return x * where(x < 0, tail, 1 - tail)
 
 

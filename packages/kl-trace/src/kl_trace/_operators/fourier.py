@@ -1,7 +1,7 @@
 """Fourier transforms.
 
 One kernel does a fixed length of up to 8,192 with small factors. Any other fixed length is split into two factors, as
-Cooley and Tukey do. A large prime factor, or a dynamic length, is a plain sum.
+Cooley and Tukey do. A large prime becomes a convolution of a longer length, and a dynamic length is a plain sum.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from kl_trace._generate.templates.fourier import Fourier, radices_of
 from kl_trace._generate.values import TemplateResult, Value
 from kl_trace._ir.operators import decomposes, generating, on_complex, own_operator, rule
 from kl_trace._ir.tape import Ref
-from kl_trace._sizes.arithmetic import volume
+from kl_trace._sizes.arithmetic import next_power_of_2, volume
 from kl_trace._sizes.symbols import size_of
 
 aten = torch.ops.aten
@@ -80,7 +80,7 @@ def _in_steps(z: Parts, axis: int, sign: int, kept: int, width: int) -> Any:
         return NotImplemented
     rows = next((factor for factor in range(math.isqrt(length), 1, -1) if length % factor == 0), None)
     if rows is None:
-        return _as_sum(z, axis, sign, kept, width)
+        return _as_convolution(z, axis, sign, kept, width)
     columns = length // rows
     first = _FOURIER([part.unflatten(axis, (rows, columns)) for part in z], axis, sign, rows, 2)
     later = [1] * (z[0].ndim - axis - 1)
@@ -89,12 +89,32 @@ def _in_steps(z: Parts, axis: int, sign: int, kept: int, width: int) -> Any:
     return second.transpose(axis, axis + 1).flatten(axis, axis + 1).narrow(axis, 0, kept)
 
 
+def _as_convolution(z: Parts, axis: int, sign: int, kept: int, width: int) -> Tensor:
+    """Bluestein's method: jk is (j² + k² - (k - j)²) / 2, so the transform is a convolution between two chirps."""
+    length = z[0].shape[axis]
+    padded = next_power_of_2(length + kept - 1)
+    later = z[0].ndim - axis - 1
+
+    def chirp(steps: Tensor, turn: int) -> list[Tensor]:
+        angle = (steps * steps % (2 * length)).double() * (turn * math.pi / length)
+        return [part.to(z[0].dtype).view(-1, *[1] * later) for part in (angle.cos(), angle.sin())]
+
+    places = torch.arange(padded, device=z[0].device)
+    inward = chirp(places[:length], sign)
+    signal = times(z, inward) if len(z) == 2 else [z[0] * part for part in inward]
+    signal = [aten.constant_pad_nd(part, [0, 0] * later + [0, padded - length]) for part in signal]
+    filters = [part / padded for part in chirp(torch.where(places < kept, places, padded - places), -sign)]
+    spectra = _FOURIER(signal, axis, -1, padded, 2).unbind(-1), _FOURIER(filters, 0, -1, padded, 2).unbind(-1)
+    convolved = _FOURIER(times(*spectra), axis, 1, kept, 2).unbind(-1)
+    return torch.stack(times(convolved, chirp(places[:kept], sign))[:width], -1)
+
+
 def _as_sum(z: Parts, axis: int, sign: int, kept: int, width: int) -> Tensor:
     length = z[0].shape[axis]
     if length > _LONGEST_SUM:
         raise refusal(
-            f"takes a Fourier transform whose length is dynamic, or has a prime factor, above {_LONGEST_SUM}",
-            "Pad it to a fixed length with small factors.",
+            f"takes a Fourier transform whose length is dynamic and above {_LONGEST_SUM}",
+            "Pad it to a fixed length.",
         )
     lines = [part.movedim(axis, -1)[..., None, :] for part in z]
     roots = _roots(z[0], kept, length, length, sign)

@@ -7,6 +7,7 @@ and that for several labels also counts the entries after a row's last label.
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,10 @@ from torch import Tensor
 from kl_trace._capture.checked_values import outside_0_to_1
 from kl_trace._capture.tensor_math import widened
 from kl_trace._compat.torch_api import no_python_dispatcher
+from kl_trace._generate.index import ZERO
+from kl_trace._generate.ops import Fold
+from kl_trace._generate.program import IndexedView, Indices, LoopProgram
+from kl_trace._generate.values import Value, computed_in, constant, scalar, where
 from kl_trace._ir.operators import (
     Arguments,
     IndexUse,
@@ -24,9 +29,12 @@ from kl_trace._ir.operators import (
     generated_in_parts,
     indices,
     rejects,
+    rule,
     traces_function,
 )
-from kl_trace._operators.arguments import require_shape
+from kl_trace._ir.tape import Ref
+from kl_trace._operators.arguments import outputs_of, require_shape
+from kl_trace._operators.places import look_up
 
 aten = torch.ops.aten
 
@@ -82,6 +90,38 @@ def _one_class_for_each_position(named: Arguments) -> None:
     require_shape("the target", named["target"].shape, [scores.shape[0], *scores.shape[2:]])
     if weight is not None:
         require_shape("the flattened weight", [weight.numel()], [scores.shape[1]])
+
+
+@rule(aten.nll_loss_forward.default, aten.nll_loss2d_forward.default)
+def _negative_likelihood(
+    p: LoopProgram,
+    out: Ref,
+    x: IndexedView,
+    target: IndexedView,
+    weight: IndexedView | None,
+    reduction: int,
+    ignored: Any,
+) -> None:
+    """It reads only each target's score, so a `log_softmax` before it writes nothing."""
+    axis = min(x.rank - 1, 1)
+    wide = computed_in(x.dtype)
+
+    def weight_and_loss(at: Indices) -> tuple[Value, Value]:
+        label = target.at(at).to(torch.int64)
+        counts = label.ne(scalar(ignored, torch.int64))
+        place, valid = look_up(label, x.sizes[axis], wraps=False)
+        share = constant(1, wide) if weight is None else weight.at([place], valid).widened()
+        score = where(valid, x.at([*at[:axis], place, *at[1:]], valid).widened(), math.nan)
+        return where(counts, share, 0), where(counts, -score * share, 0)
+
+    weights = p.fold(Fold.SUM, [], target.sizes, lambda _, at: weight_and_loss(at)[0]).at([])
+    if reduction in (_MEAN, _SUM):
+        total = p.fold(Fold.SUM, [], target.sizes, lambda _, at: weight_and_loss(at)[1]).at([])
+        p.assign(out, lambda at: total / weights if reduction == _MEAN else total)
+    else:
+        p.assign(out, lambda at: weight_and_loss(at or [ZERO] * target.rank)[1])
+    has_total = reduction in (_MEAN, _SUM) or x.rank == 1
+    p.assign(outputs_of(p)[1], lambda at: weights if has_total else constant(0, wide))
 
 
 @indices(aten.nll_loss_forward, aten.nll_loss2d_forward)

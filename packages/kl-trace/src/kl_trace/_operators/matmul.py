@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -18,11 +17,13 @@ from kl_trace._generate.templates.matmul import Matmul
 from kl_trace._generate.values import TemplateResult, Value, scalar
 from kl_trace._ir.operators import WhenEmpty, decomposes, generated_in_parts, onnx_fault, rule, when_empty
 from kl_trace._ir.tape import Operation, Ref, new_tensor
+from kl_trace._sizes.symbols import Size
 
 aten = torch.ops.aten
 
 
 _FEW_TERMS = 4
+_LEAST_SHARE = 512
 
 
 def has_tensor_cores(p: LoopProgram, dtype: torch.dtype) -> bool:
@@ -53,13 +54,36 @@ def _product(p: LoopProgram, left: IndexedView, right: IndexedView) -> Element:
         op = aten.bmm.default if batch else aten.mm.default
         p.keep(p.with_dense_operands(Operation(op, (left.ref, right.ref), {}, (result,), p.origin)))
         return p.view(result).at
+    left.buffer.keeps_order = right.buffer.keeps_order = True
+    if not batch and (splits := _splits(p, left, columns)) > 1:
+        return _in_shares(p, left, right, splits)
     *axes, k = loops([*(batch or [1]), rows, columns, depth])
     which = [of(axes[0])] if batch else []
     row, column = of(axes[1]), of(axes[2])
-    left.buffer.keeps_order = right.buffer.keeps_order = True
     operands = left.at([*which, row, of(k)]), right.at([*which, of(k), column])
     product = Matmul(tuple(axes), k, *operands, position=p.position)
     return lambda at: TemplateResult(torch.float32, product, tuple(at) if batch else (ZERO, *at))
+
+
+def _splits(p: LoopProgram, left: IndexedView, columns: Size) -> int:
+    """Into how many shares a float32 product's depth is cut. It takes several programs to keep a processor busy."""
+    rows, depth = left.sizes
+    if left.dtype != torch.float32 or not isinstance(depth, int):
+        return 1
+    tiles = math.ceil(p.target.largest(rows) / 64) * math.ceil(p.target.largest(columns) / 64)
+    most = min(6 * p.target.processors // tiles, depth // _LEAST_SHARE, 16)
+    return max((count for count in range(2, most + 1) if depth % (32 * count) == 0), default=1)
+
+
+def _in_shares(p: LoopProgram, left: IndexedView, right: IndexedView, splits: int) -> Element:
+    """The product as a sum of `splits` products, each over a share of the depth."""
+    sizes = [left.sizes[0], right.sizes[1]]
+    *axes, k = loops([splits, *sizes, left.sizes[1] // splits])
+    split, row, column = map(of, axes)
+    place = split * k.size + of(k)
+    product = Matmul(tuple(axes), k, left.at([row, place]), right.at([place, column]), position=p.position)
+    shares = p.define([splits, *sizes], lambda at: TemplateResult(torch.float32, product, tuple(at)), now=True)
+    return p.fold_whole(Fold.SUM, sizes, [splits], lambda at, which: shares.at([*which, *at]), unroll=splits).at
 
 
 @rule(aten.mm.default, aten.bmm.default)
@@ -94,14 +118,13 @@ def _distances(first: Tensor, second: Tensor, power: float, mode: int | None) ->
 @decomposes(aten._trilinear.default)
 def _trilinear(*arguments: Any) -> Tensor:
     """The product behind `F.bilinear`. Its arguments are three factors, the new axes of each, and the axes to sum."""
-    factors: Sequence[Tensor] = arguments[:3]
-    product = None
-    for factor, axes in zip(factors, arguments[3:6], strict=True):
-        for axis in sorted(axes):
-            factor = factor.unsqueeze(axis)
-        product = widened(factor) if product is None else product * widened(factor)
-    assert product is not None
-    return product.sum(arguments[6]).to(factors[0].dtype)
+    factors = [widened(factor) for factor in arguments[:3]]
+    rank = factors[0].ndim + len(arguments[3])
+    operands = []
+    for factor, added in zip(factors, arguments[3:6], strict=True):
+        operands += [factor, [axis for axis in range(rank) if axis not in [at % rank for at in added]]]
+    kept = [axis for axis in range(rank) if axis not in [at % rank for at in arguments[6]]]
+    return torch.einsum(*operands, kept).to(arguments[0].dtype)
 
 
 generated_in_parts(aten.mv, aten.dot, aten.addmv, aten.linalg_cross)

@@ -12,31 +12,65 @@ import torch
 from kl_trace._generate.index import Index, flatten
 from kl_trace._generate.ops import Fold, Op
 from kl_trace._generate.program import IndexedView, Indices, LoopProgram
-from kl_trace._generate.values import Value, all_of, computed_in, greatest, index_value, inside, lowest, scalar, where
+from kl_trace._generate.values import (
+    Value,
+    all_of,
+    computed_in,
+    greatest,
+    index_value,
+    inside,
+    neutral,
+    scalar,
+    where,
+)
 from kl_trace._ir.operators import Arguments, IndexUse, WhenEmpty, indices, onnx_fault, rule, when_empty
 from kl_trace._ir.tape import Operation, Ref, Scalar, map_leaves
-from kl_trace._operators.arguments import per_axis
+from kl_trace._operators.arguments import per_axis, replaced
 from kl_trace._sizes.arithmetic import ceil_div, quotient, volume
 from kl_trace._sizes.symbols import Size, product
 
 aten = torch.ops.aten
 
 
-UNROLLED_TAPS = 64
+_UNROLLED = 32  # A window of so few taps is spelled out, with no loop.
 
 
 @dataclass(frozen=True)
 class _Windows:
     """The windows that a pooling operator folds.
 
-    `tap` gives, for a position in the result and a tap, the place on the last axes of `x` and whether it counts.
+    `tap` takes one of the last axes, counted from the end, a position of the result on it, and a tap. It gives that
+    tap's place in `x`, and whether it counts.
     """
 
     p: LoopProgram
     x: IndexedView
     sizes: Sequence[Size]
     taps: Sequence[Size]
-    tap: Callable[[Indices, Indices], tuple[list[Index], Value]]
+    tap: Callable[[int, Index, Index], tuple[Index, Value]]
+
+    def total(self, kind: Fold) -> IndexedView:
+        """The sum or the maximum of each window. Large windows that overlap are folded one axis at a time."""
+        rank = len(self.taps)
+        taps, pixels, windows = (
+            self.p.target.example(volume(part[-rank:])) for part in (self.taps, self.x.sizes, self.sizes)
+        )
+        if rank == 1 or taps <= _UNROLLED or taps * windows < 8 * pixels:
+            return self.fold(kind, lambda at, value, counts, place: where(counts, value, neutral(kind, value.dtype)))
+        found = self.x
+        for axis in range(-1, -rank - 1, -1):
+            found = self._along(found, axis, kind)
+        return found
+
+    def _along(self, x: IndexedView, axis: int, kind: Fold) -> IndexedView:
+        def element(at: Indices, within: Indices) -> Value:
+            place, counts = self.tap(axis, at[axis], within[0])
+            value = x.at(replaced(at, x.rank + axis, place), counts).widened()
+            return where(counts, value, neutral(kind, value.dtype))
+
+        sizes = replaced(x.sizes, x.rank + axis, self.sizes[axis])
+        total = self.p.fold(kind, sizes, [self.taps[axis]], element, unroll=_UNROLLED)
+        return self.p.define(sizes, total.at, now=True)
 
     def fold(self, kind: Fold, term: Callable[[Indices, Value, Value, Value], Value]) -> IndexedView:
         """Fold `term` over each window.
@@ -46,16 +80,17 @@ class _Windows:
         rank = len(self.taps)
 
         def element(at: Indices, taps: Indices) -> Value:
-            places, counts = self.tap(at[-rank:], taps)
+            places, tests = zip(*(self.tap(axis, at[axis], taps[axis]) for axis in range(-rank, 0)), strict=True)
+            counts = all_of(tests)
             value = self.x.at([*at[:-rank], *places], counts).widened()
             return term(at, value, counts, index_value(flatten(places, self.x.sizes[-rank:])))
 
-        return self.p.fold(kind, self.sizes, self.taps, element, unroll=UNROLLED_TAPS // 2)
+        return self.p.fold(kind, self.sizes, self.taps, element, unroll=_UNROLLED)
 
     def assign_greatest(self) -> None:
         """Assign each window's maximum and its index. The first of equal elements has the index, but the last NaN."""
         assert isinstance(self.p.event, Operation)
-        best = self.fold(Fold.MAX, lambda at, value, counts, place: where(counts, value, lowest(value.dtype)))
+        best = self.total(Fold.MAX)
 
         def rank(at: Indices, value: Value, counts: Value, place: Value) -> Value:
             leads = counts & (value.eq(best.at(at)) | value.is_nan())
@@ -74,10 +109,9 @@ def _fixed(p: LoopProgram, out: Ref, x: IndexedView, rank: int, *settings: Any) 
     pads = per_axis(padding or 0, rank)
     dilations = per_axis(dilation or 1, rank)
 
-    def tap(at: Indices, within: Indices) -> tuple[list[Index], Value]:
-        geometry = zip(at, within, strides, dilations, pads, strict=True)
-        places = [index * step + number * gap - pad for index, number, step, gap, pad in geometry]
-        return places, all_of(map(inside, places, x.sizes[-rank:]))
+    def tap(axis: int, index: Index, number: Index) -> tuple[Index, Value]:
+        place = index * strides[axis] + number * dilations[axis] - pads[axis]
+        return place, inside(place, x.sizes[axis])
 
     return _Windows(p, x, out.sizes, taps, tap)
 
@@ -100,7 +134,7 @@ def _avg_pool(
 ) -> None:
     windows = _fixed(p, out, x, rank, taps, strides, pads, 1)
     wide = computed_in(x.dtype)
-    total = windows.fold(Fold.SUM, lambda at, value, *_: value)
+    total = windows.total(Fold.SUM)
 
     def count(at: Indices) -> Value:
         """What the sum of a window is divided by."""
@@ -130,14 +164,9 @@ def _adaptive(p: LoopProgram, out: Ref, x: IndexedView, rank: int) -> _Windows:
     sizes = x.sizes[-rank:]
     counts = out.sizes[-rank:]
 
-    def tap(at: Indices, within: Indices) -> tuple[list[Index], Value]:
-        places = []
-        in_window = []
-        for index, number, size, count in zip(at, within, sizes, counts, strict=True):
-            start, length = _span(index, size, count)
-            in_window.append(inside(length - number - 1, size))
-            places.append(start + number)
-        return places, all_of([*in_window, *map(inside, places, sizes)])
+    def tap(axis: int, index: Index, number: Index) -> tuple[Index, Value]:
+        start, length = _span(index, sizes[axis], counts[axis])
+        return start + number, all_of([inside(length - number - 1, sizes[axis]), inside(start + number, sizes[axis])])
 
     taps = [quotient(size, count) or ceil_div(size, count) + 1 for size, count in zip(sizes, counts, strict=True)]
     return _Windows(p, x, out.sizes, taps, tap)
@@ -148,7 +177,7 @@ def _adaptive_max_pool(rank: int, p: LoopProgram, out: Ref, x: IndexedView, size
 
 
 def _adaptive_avg_pool(rank: int, p: LoopProgram, out: Ref, x: IndexedView, sizes: Any) -> None:
-    total = _adaptive(p, out, x, rank).fold(Fold.SUM, lambda at, value, *_: value)
+    total = _adaptive(p, out, x, rank).total(Fold.SUM)
 
     def element(at: Indices) -> Value:
         spans = map(_span, at[-rank:], x.sizes[-rank:], out.sizes[-rank:])

@@ -296,14 +296,7 @@ def _neutral(how: str, dtype: torch.dtype) -> float:
     return torch.iinfo(dtype).max if how == "amin" else torch.iinfo(dtype).min
 
 
-@rewrites(aten._unsafe_index_put.default)
-def _put_at_narrow_indices(
-    op: OpOverload, value: Tensor, indices: Any, source: Tensor, accumulate: bool = False
-) -> Any:
-    """ONNX takes only int64, and `istft` adds its frames up at int32."""
-    if all(index is None or index.dtype != torch.int32 for index in indices):
-        return NotImplemented
-    return aten.index_put(value, indices, source, accumulate)
+decomposes(aten._unsafe_index_put.default)(aten.index_put.default)  # Unpooling hands it the user's indices.
 
 
 @decomposes(aten.index_reduce.default)
@@ -366,7 +359,7 @@ demands(*_BY_ELEMENT)(require_index_fits)
 indices(*_BY_ELEMENT, aten.index_copy, aten.index_add, aten.index_reduce)(index_along_dim)
 indices(aten.index_fill)(functools.partial(index_along_dim, wraps=True))
 indices(aten.put)(flat_index)
-indices(aten.index_put, aten._unsafe_index_put)(advanced_indices)  # Unpooling hands the user's indices to the second.
+indices(aten.index_put, aten._unsafe_index_put)(advanced_indices)
 
 onnx_fault("passes over a NaN, or never ends on one", aten.scatter_reduce)
 onnx_fault("cannot hold that number", aten.scatter, when=_takes_an_awkward_number)

@@ -126,7 +126,11 @@ class Attention(Template):
         width = next_power_of_2(max(self._channel.size, self.axes[4].size)) * self.tiles[0].dtype.itemsize
         if queries * self._group() <= FEW_QUERIES:
             usual = TileConfig(4, (FEW_QUERIES, 64 if width <= 256 else 32), 2)
-            return [usual, TileConfig(4, (FEW_QUERIES, 16), timed=False)]
+            programs = batch * heads * target.at(self.axes[3].size, point) // self._group()
+            is_long = target.at(self._key.size, point) >= _KEYS_FOR_TMA * target.at(self.axes[3].size, point)
+            # Few programs with many keys each need more loads under way to use all the bandwidth.
+            deep = [replace(usual, stages=4)] if is_long and programs <= 2 * target.processors else []
+            return [*deep, usual, TileConfig(4, (FEW_QUERIES, 16), timed=False)]
         shapes = _tile_shapes(self.tiles[0].dtype, width)
         if batch * heads * queries < 256 * target.processors and point == target.samples.point(0):
             shapes.sort(key=lambda shape: abs(shape[1] - 64))
@@ -333,20 +337,15 @@ def _by_tma(site: Value, key: Var, channel: Var, block: tuple[int, int]) -> TmaA
 
 def _tma_configs(width: int) -> list[TileConfig]:
     """The configs for long rows of keys in a half type, for a head of `width` bytes."""
+    shapes: list[tuple[int, tuple[int, ...], int]]
     if width <= 128:
-        shapes = [
-            (8, (128, 128, 1), 3),
-            (4, (128, 64, 1), 3),
-            (4, (64, 128, 1), 3),
-            (4, (64, 64, 1), 3),
-            (4, (128, 64), 3),
-        ]
+        shapes = [(4, (128, 64), 3), (8, (128, 128, 1), 3), (4, (64, 64, 1), 3)]
     elif width <= 256:
-        shapes = [(8, (128, 128, 1), 3), (8, (128, 64, 1), 4), (8, (128, 128), 3), (4, (64, 64, 1), 3)]
+        shapes = [(8, (128, 128), 3), (8, (128, 128, 1), 3), (4, (64, 64, 1), 3)]
     elif width <= 512:
-        shapes = [(8, (128, 32, 1), 4), (8, (128, 64), 2), (8, (128, 64, 1), 2)]
+        shapes = [(8, (128, 64), 2), (8, (128, 32, 1), 4)]
     else:
-        shapes = [(8, (128, 32), 2), (8, (128, 32, 1), 2), (8, (128, 16, 1), 4), (4, (64, 32, 1), 3)]
+        shapes = [(8, (128, 32, 1), 2), (4, (64, 32, 1), 3)]
     return [TileConfig(warps, blocks, stages, tma=True) for warps, blocks, stages in shapes]
 
 

@@ -76,10 +76,7 @@ class ProductSizes:
             tiles = [*_SMALL, *_WIDE, _TALL, *(tile for tile in _SLIM if max(self.widths) <= tile.columns)]
         results = self.batch * self.rows * sum(self.widths)
         found = [config for tile in sorted(tiles, key=self._cost) for config in self._arrangements(tile, results)]
-        best = list(dict.fromkeys(found))[:_TIMED]
-        if self.gathers and best and best[0].tma:  # Boxes of few channels may be faster without.
-            best.append(replace(best[0], tma=False))
-        return best
+        return list(dict.fromkeys(found))[:_TIMED]
 
     def shared_configs(self) -> list[TileConfig]:
         """Like `fitted_configs`, but no tile's arrangement depends on the rows. So many buckets need few cubins.
@@ -123,6 +120,8 @@ class ProductSizes:
         if self.splits:  # The two halves of the right operand need room too.
             room -= 2 * tile.columns * deep * self.itemsize
         stages = min(room // stage_bytes, math.ceil(self.depth / deep) + 1, 4 if crowded else 6)
+        if self.splits and crowded:  # Each step waits for its product, so more programs gain more than more stages.
+            stages = min(stages, 3)
         if stages < 2:
             return []
         tma = target.oldest >= 90 and self.itemsize == 2 and results * self.depth >= 1 << 27 and tile.rows >= 64

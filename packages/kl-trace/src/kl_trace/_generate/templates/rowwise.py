@@ -113,12 +113,17 @@ class Reduction(Template):
     def configs(self, target: Target, point: Point, parts: Sequence[Part]) -> list[TileConfig]:
         tiled = self._tiled_configs(target)
         rows = target.example(self.axes[0].size)
-        if self.streams or not (self._transposes or self._slides) or rows < _SERIAL_ROWS * target.processors:
+        is_short = self._length < 64
+        if (
+            self.streams
+            or not (self._transposes or self._slides or is_short)
+            or rows < _SERIAL_ROWS * target.processors
+        ):
             return tiled
         serial = [TileConfig(4, (1024, 1)), TileConfig(4, (256, 1))]
         if rows < 8 * _SERIAL_ROWS * target.processors:
             serial.reverse()
-        return [*serial, tiled[0]] if self._slides or self._length < 64 else [*tiled, *serial]
+        return [*serial, tiled[0]] if self._slides or (self._transposes and is_short) else [*tiled, serial[1]]
 
     def _tiled_configs(self, target: Target) -> list[TileConfig]:
         block = min(next_power_of_2(self._length), _MAX_RESIDENT)

@@ -22,7 +22,7 @@ _WARP = 32
 _PICKED = 16  # Up to so many of the least entries are picked one by one, which is less work than a sort.
 _MANY = 1 << 18  # Fewer entries leave the GPU partly idle, so each thread gets few of them.
 _LARGEST_TILE = 8192
-_VECTOR = 4  # About so many neighbouring entries are loaded by one thread.
+_VECTOR_BYTES = 16  # One thread loads so many neighbouring bytes.
 
 
 class _Ordering(Template):
@@ -168,7 +168,9 @@ class Sort(_Ordering):
         bits = block.bit_length() - 1
         # `axes` has the cube's axis for each bit of a slot, from the lowest. Low bits are exchanged most often, so they
         # take the outermost axes, which lie within a thread. The highest bits then lie across warps.
-        outer = max(block // (warps * _WARP * _VECTOR), 1).bit_length() - 1 if warps > 1 else 0
+        narrowest = min((site.dtype.itemsize for site in find(Load, self.extras)), default=4)
+        vector = max(_VECTOR_BYTES // narrowest, 4)
+        outer = max(block // (warps * _WARP * vector), 1).bit_length() - 1 if warps > 1 else 0
         axes = [*range(outer, 0, -1), *range(bits, outer, -1)]
         self._to_cube(w, rows, bits)
         group = " + ".join(f"side{axis} * {(1 << bit) & -2}" for bit, axis in enumerate(axes))
