@@ -1,6 +1,7 @@
 """What runs in each process of the real models' benchmark. Each holds one model: Liger's patches are global."""
 
 import collections
+import contextlib
 import copy
 import gc
 import os
@@ -49,7 +50,10 @@ def eager_and_replay(name, module, inputs):
     torch.cuda.reset_peak_memory_stats()
     module(*inputs)
     held["peak"] = torch.cuda.max_memory_allocated()
-    return systems.eager(name, module, inputs) | systems.bare_replay(name, module, inputs)
+    calls = systems.eager(name, module, inputs)
+    with contextlib.suppress(RuntimeError):  # A model that copies from the host cannot be captured.
+        calls |= systems.bare_replay(name, module, inputs)
+    return calls
 
 
 def twin(name, module, inputs):

@@ -70,7 +70,7 @@ def test_large_images_there_and_back():
 def test_a_large_prime_is_a_convolution(backend):
     def forward(x):
         spectrum = torch.fft.rfft(x, dim=0)
-        return torch.view_as_real(spectrum), torch.fft.irfft(spectrum * 2, 37, 0), torch.fft.ifft(x.t()).imag
+        return torch.view_as_real(spectrum), torch.fft.irfft(spectrum * 2, 37, 0), torch.fft.ifft(x.t()).real
 
     compiled = generate(forward, [torch.randn(37, 3)], backend)
     assert not any("sum" in kernel.name for kernel in compiled.generated_kernels)

@@ -10,6 +10,7 @@ import contextlib
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from kl_trace._compat.torch_api import OpOverload, TorchDispatchMode
 

@@ -70,7 +70,8 @@ class _Windows:
 
         sizes = replaced(x.sizes, x.rank + axis, self.sizes[axis])
         total = self.p.fold(kind, sizes, [self.taps[axis]], element, unroll=_UNROLLED)
-        return self.p.define(sizes, total.at, now=True)
+        is_last = axis == -len(self.taps)
+        return total if is_last else self.p.define(sizes, total.at, now=True)
 
     def fold(self, kind: Fold, term: Callable[[Indices, Value, Value, Value], Value]) -> IndexedView:
         """Fold `term` over each window.
