@@ -74,7 +74,8 @@ def _transposed(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) 
         filters = _filters_of_phases(weight, groups, strides, chosen)
         found: Tensor = aten.convolution(x, filters, None, [1] * rank, margins, dilations, False, [0] * rank, groups)
         missing = [(0, (own[0].taps - run.taps)) for own, run in zip(runs, chosen, strict=True)]
-        return _padded(found, missing).unflatten(1, channels)
+        by_phase: Tensor = _padded(found, missing).unflatten(1, channels)
+        return by_phase
 
     places = [axis for at in range(rank) for axis in (3 + rank + at, 2 + at)]
     sizes = [length * stride for length, stride in zip(lengths, strides, strict=True)]
@@ -90,7 +91,7 @@ def _transposed(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) 
 def _filters_of_phases(weight: Tensor, groups: int, strides: Sequence[int], chosen: Sequence[_Phases]) -> Tensor:
     """The weight of an ordinary convolution whose output channels are (group, *phases, channel)."""
     rank = len(chosen)
-    filters = weight.unflatten(0, (groups, -1))
+    filters: Tensor = weight.unflatten(0, (groups, -1))
     for at, (run, stride) in enumerate(zip(chosen, strides, strict=True)):
         windows = filters.narrow(3 + at, run.first, (run.taps - 1) * stride + run.count)
         filters = windows.unfold(3 + at, run.count, stride)  # The phases become a last axis.
