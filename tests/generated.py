@@ -18,9 +18,8 @@ def generate(function, inputs, backend="reference", *, kernels=None, others=(), 
     for each in (inputs, *others):
         check(compiled, function, each, backend, dtype)
     if kernels is not None:
-        assert {op: n for op, n in operators(compiled).items() if op not in ("Reshape", "Shape", "Concat")} == {
-            "launch": kernels
-        }
+        found = {op: n for op, n in operators(compiled).items() if op not in ("Reshape", "Shape", "Concat")}
+        assert found == {"launch": kernels}, f"{found}: {[kernel.name for kernel in compiled.generated_kernels]}"
     return compiled
 
 

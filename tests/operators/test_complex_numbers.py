@@ -158,7 +158,6 @@ def test_long_transforms(length):
         (lambda x: (x * 1j).conj().imag + 1, "imaginary part of a conjugated view"),
         (lambda x: (x * 1j).conj().add_(1j).real, "conjugated view"),
         (lambda x: run_softsign(x * 1j).real, "tensor of complex64 goes .* to a Triton kernel"),
-        (lambda x: torch.fft.rfft(x, 4099).real, "prime factor, above 4096"),
     ],
 )
 def test_what_is_refused(forward, message):

@@ -44,7 +44,7 @@ def test_each_thread_takes_rows_of_its_own(backend, monkeypatch):
     x = randn(2, 5, 9, 11)
     x[0, 1, 2, 3] = torch.nan
     compiled = generate(forward, [x, torch.tensor([4, 0, 1, 1, -2])], backend)
-    assert "for start in range(0, 49, 1)" in source(compiled)
+    assert "for start in range(0, 5, 1)" in source(compiled)
 
 
 @both_backends

@@ -103,6 +103,6 @@ def test_the_pass_that_breaks_a_tape_is_named_only_when_sanitizing(monkeypatch):
     monkeypatch.setattr(order, "remove_repeats", drop_first_event)
     monkeypatch.setenv("KERNEL_LENS_SANITIZE", "1")
     with pytest.raises(MalformedTape, match="after drop_first_event is malformed"):
-        order.run_passes(traced, None)
+        order.run_passes(traced, lambda tape: tape, None)
     monkeypatch.setenv("KERNEL_LENS_SANITIZE", "0")
-    assert len(order.run_passes(traced, None).events) == 1
+    assert len(order.run_passes(traced, lambda tape: tape, None).events) == 1

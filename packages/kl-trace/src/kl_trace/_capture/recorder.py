@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from kl_core import TraceError
 from kl_trace._capture.blockers import Blockers
@@ -21,11 +22,13 @@ from kl_trace._capture.random_numbers import Draws
 from kl_trace._capture.result_layout import laid_out, memory_of
 from kl_trace._capture.storages import REWRITE, Storages
 from kl_trace._capture.views import require_view_inside, squeeze
+from kl_trace._compat.subclasses import has_own_dispatch
 from kl_trace._compat.torch_api import (
     FakeTensor,
     FakeTensorMode,
     OpOverload,
     TorchDispatchMode,
+    as_loop,
     enable_python_dispatcher,
     is_composite,
     real_tensors,
@@ -92,11 +95,13 @@ class Recorder(TorchDispatchMode):
     """Records each operator whole.
 
     It takes apart only what a tape cannot hold: changes in place, complex and random numbers, and sizes that depend on
-    the data. `names` label constants. `reads` and `random_state` must be set before it records a model.
+    the data. `names` label constants. `reads`, `random_state` and the trace's mode for `functions` must be set before
+    it records a model.
     """
 
     reads: HostReads
     random_state: torch.Tensor
+    functions: TorchFunctionMode
 
     def __init__(self, env: SizeEnv, names: Mapping[int, str], blockers: Blockers) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -166,6 +171,10 @@ class Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.namespace in ("prim", "profiler"):
             return func(*args, **(kwargs or {}))
+        for kind in filter(has_own_dispatch, types):  # Its code is the model's, and works on the tensors that it holds.
+            with self, self.functions, self.env.inside(None):
+                if (result := kind.__torch_dispatch__(func, types, args, kwargs or {})) is not NotImplemented:
+                    return result
         with self.env.inside(func.__name__), without_function_modes():
             if self.env.operators[0].startswith("as_strided"):  # The model's own call: a decomposition's stays inside.
                 require_view_inside(func, args, kwargs or {})
@@ -185,6 +194,9 @@ class Recorder(TorchDispatchMode):
             return self._dispatch(aten.clone.default, (self.storages.fake(args[0], literal=True),), {})
         if packet is aten._neg_view:
             raise refusal("takes the imaginary part of a conjugated view", "Call resolve_conj() on it first.")
+        if packet.__name__.startswith("_foreach_"):
+            with self:
+                return as_loop(func, args, kwargs)
         if is_composite(func):
             with self:
                 if (result := func.decompose(*args, **kwargs)) is not NotImplemented:

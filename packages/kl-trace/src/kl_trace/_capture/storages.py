@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 import sympy
 import torch
 
+from kl_trace._compat.subclasses import has_own_dispatch
 from kl_trace._compat.torch_api import FakeTensor, FakeTensorMode, Max, real_tensors, storage_id, without_function_modes
 from kl_trace._example.example import dtype_name
 from kl_trace._example.origin import refusal
@@ -49,7 +50,8 @@ class Storages:
 
     def adopt(self, fake: torch.Tensor, kind: StorageKind, label: str = "", data: torch.Tensor | None = None) -> Ref:
         """Put the new storage of `fake` on the tape."""
-        dtype_name(fake.dtype)
+        if fake.dtype != torch.float8_e8m0fnu:  # Generated kernels take that type, as bytes.
+            dtype_name(fake.dtype)
         memory = fake.untyped_storage()
         if storage_id(fake) in self._numbers:
             raise refusal(f"calls {self.env.operators[-1]}, which returns an undeclared view", REWRITE)
@@ -68,7 +70,7 @@ class Storages:
         """`tensor` as a fake one. A real tensor is a weight or a global, whose storage gets one fake twin."""
         if isinstance(tensor, FakeTensor):
             return tensor
-        if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or tensor.layout != torch.strided:
+        if has_own_dispatch(type(tensor)) or tensor.layout != torch.strided:
             raise refusal(f"uses a {type(tensor).__name__} that is no plain dense tensor", "Store plain tensors.")
         if tensor.is_meta:
             raise refusal("uses a tensor on the meta device", "Load the model's weights first.")

@@ -326,8 +326,8 @@ class Tracer:
             Launches(recorder, self.compiler, configs, self.rejected).install(patches)
             install_shims(patches, recorder, self.compiler.archs[0], pretend=pretend)
             Conversions(self.sites, recorder.reads.is_read).install(patches)
-            functions = watching(patches, recorder, snapshot, inputs, questions, pretend=pretend)
-            with raising_what_is_caught(), recorder.fake_mode, recorder, functions:
+            recorder.functions = watching(patches, recorder, snapshot, inputs, questions, pretend=pretend)
+            with raising_what_is_caught(), recorder.fake_mode, recorder, recorder.functions:
                 returned = example.call(args, kwargs)
         if recorder.blockers:
             raise _Blocked

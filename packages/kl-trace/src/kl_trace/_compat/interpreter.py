@@ -50,6 +50,13 @@ _MATH: dict[str, Any] = {
     "rint": torch.round,
 }
 
+PICK_BITS_PTX = "{ .reg .b32 turned; shf.r.wrap.b32 turned, $1, $1, $2; lop3.b32 $0, turned, $3, $4, 0x6a; }"
+"""The one piece of assembly in generated kernels. It unpacks two int16 at once, where Triton would take each alone.
+
+The two are rotated to the right as one word. So neighbours must have the same shift, and the mask must drop the bits
+that come from the other.
+"""
+
 
 @contextlib.contextmanager
 def interpreting(rewritten: Callable[[JITFunction], Callable[..., Any]]) -> Iterator[None]:
@@ -63,6 +70,7 @@ def interpreting(rewritten: Callable[[JITFunction], Callable[..., Any]]) -> Iter
         patches.callback(_patch_lang(_ANCHOR).restore)
         patches.wrap(PatchTarget(JITFunction, "__call__"), lambda _, function, *a, **k: rewritten(function)(*a, **k))
         patches.set(PatchTarget(builder, "create_fma"), _fma)
+        patches.wrap(PatchTarget(tl, "inline_asm_elementwise"), _assembly)
         _patch_narrow_floats(patches, builder)
         # The interpreter would repeat each integer operation in 64 bits, for an assertion that only debug mode makes.
         patches.set(PatchTarget(builder, "options"), dataclasses.replace(builder.options, sanitize_overflow=False))
@@ -167,6 +175,17 @@ def _fma(x: Any, y: Any, z: Any) -> Any:
     The interpreter's own multiply-add rounds the product.
     """
     return Handle((x.data.astype(np.float64) * y.data + z.data).astype(z.data.dtype), z.dtype.scalar)
+
+
+def _assembly(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """Run `PICK_BITS_PTX`. The other half of each word is taken to be the inverse, so that a wrong mask shows."""
+    if not args or getattr(args[0], "value", args[0]) != PICK_BITS_PTX:
+        return original(*args, **kwargs)
+    word, shift, mask, flips = args[2]
+    own = word.to(tl.uint16).to(tl.uint64)
+    pair = own | (own ^ 0xFFFF) << 16
+    turned = (pair | pair << 32) >> (shift & 31).to(tl.uint64)
+    return (turned & 0xFFFF).to(tl.int16) & mask ^ flips
 
 
 def _widen(handle: Any) -> Any:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from kl_trace._compat.torch_api import FakeTensor
 from kl_trace._compat.versions import TORCH
 
 with TORCH.required():
@@ -14,6 +15,12 @@ with TORCH.required():
     from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
     without_subclasses = torch._C.DisableTorchFunctionSubclass
+    _PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
+
+
+def has_own_dispatch(kind: type) -> bool:
+    """Whether tensors of this class decide themselves what operators do, as torchao's quantised weights do."""
+    return kind is not FakeTensor and getattr(kind, "__torch_dispatch__", _PLAIN_DISPATCH) is not _PLAIN_DISPATCH
 
 
 def active_modes() -> list[Any]:

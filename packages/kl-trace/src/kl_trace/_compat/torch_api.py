@@ -148,3 +148,8 @@ def onnx_exporter() -> tuple[Any, Any]:
         from torch.onnx._internal.exporter._building import OpRecorder
         from torch.onnx._internal.exporter._tensors import SymbolicTensor
     return OpRecorder, SymbolicTensor
+
+
+def as_loop(func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run a `_foreach` operator by PyTorch's general kernel, which calls an ordinary operator for each tensor."""
+    return func._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)

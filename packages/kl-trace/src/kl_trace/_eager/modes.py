@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from kl_trace._capture.recorder import _EMPTY
 from kl_trace._capture.shims.no_gpu import kept_on_cpu, pretended_answer
+from kl_trace._compat.subclasses import has_own_dispatch
 from kl_trace._compat.torch_api import OpOverload, TorchDispatchMode, python_kernel, without_function_modes
 from kl_trace._eager.contested_writes import contested_writes
 from kl_trace._interpreter.memory import bits_of
@@ -21,6 +22,7 @@ _TF32 = 2**-10
 
 aten = torch.ops.aten
 # These operators give values and positions, and may take any position of a tie.
+_GROUPED = {aten._grouped_mm.default, aten._scaled_grouped_mm.default}
 _SELECTIONS = {aten.kthvalue.default, aten.median.dim, aten.nanmedian.dim, aten.sort.default, aten.topk.default}
 
 
@@ -77,6 +79,8 @@ class Disturbed(TorchDispatchMode):
         self.is_coarse = False
 
     def __torch_dispatch__(self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(map(has_own_dispatch, types)):
+            return NotImplemented  # The subclass goes first, and what it calls is disturbed.
         result = func(*args, **(kwargs or {}))
         with without_function_modes():
             self._vary_what_is_open(func, args, kwargs or {}, result)
@@ -115,7 +119,7 @@ class Disturbed(TorchDispatchMode):
             modes = result[0] if result[0].ndim == args[0].ndim else result[0].unsqueeze(dim)
             places = args[0] == modes
             result[1].copy_(self._without_ties(places).argmax(dim).view_as(result[1]))
-        elif func is aten._grouped_mm.default and (args[0].ndim, args[1].ndim) == (2, 3):
+        elif func in _GROUPED and (args[0].ndim, args[1].ndim) == (2, 3):
             ends = named_arguments(func, args, kwargs)["offs"]
             unwritten = torch.arange(len(result), device=result.device) >= ends[-1]
             result.masked_fill_(unwritten[:, None], self._disturbance.floats)

@@ -15,7 +15,7 @@ from kl_trace._capture.checked_values import CheckedValues
 from kl_trace._capture.python_state.snapshot import Snapshot
 from kl_trace._capture.python_state.steady import MAX_CALLS, Comparison, labels_of
 from kl_trace._capture.random_numbers import Drawing, random_state
-from kl_trace._capture.real_runs import preserved
+from kl_trace._capture.real_runs import all_but_parameters, preserved
 from kl_trace._capture.shims.compiler_output import follow_compiler_output
 from kl_trace._capture.shims.no_gpu import pretend_gpu
 from kl_trace._compat.patches import WORLD, Patches
@@ -131,8 +131,7 @@ class Eager:
                     "Pass the module that was compiled, and keep its state in a buffer (register_buffer).",
                 )
             states.append(named[info.label])
-        not_parameters = [tensor for tensor in named.values() if not isinstance(tensor, torch.nn.Parameter)]
-        return states, states + not_parameters
+        return states, states + all_but_parameters(list(named.values()))
 
     @property
     def has_blind_queries(self) -> bool:

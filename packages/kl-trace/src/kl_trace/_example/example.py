@@ -25,6 +25,11 @@ def dtype_name(dtype: torch.dtype) -> str:
             f"A tensor of {name} goes into or out of the model, to a Triton kernel, or to the host.",
             "Only PyTorch's operators take it. Pass what torch.view_as_real gives: torch.view_as_complex undoes that.",
         )
+    if dtype == torch.float8_e8m0fnu:
+        raise TraceError(
+            f"A tensor of {name} goes into or out of the model, to a Triton kernel, or to a standard operator.",
+            "Only generated kernels take it. Pass its view(torch.uint8), and do not compile with optimize=False.",
+        )
     if name not in DTYPES:
         raise TraceError(f"The model uses a tensor of {name}.", f"Use one of {', '.join(DTYPES)}.")
     return name

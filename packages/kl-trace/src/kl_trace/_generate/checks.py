@@ -65,8 +65,7 @@ def anchor_assertions(p: LoopProgram, results: Sequence[Ref], updated: Sequence[
     if not p.tokens:
         return results
     for at, ref in enumerate([*results, *(whole(p.storages, storage) for storage in updated)]):
-        # A kernel for a GPU before sm_89 cannot take a pointer to this type.
-        if 0 in ref.sizes or (ref.dtype == torch.float8_e4m3fn and p.target.oldest < 89):
+        if 0 in ref.sizes:
             continue
         storage = p.storages[ref.storage]
         if at < len(results) and (storage.kind in ("input", "constant") or storage.dtype != ref.dtype):
@@ -76,7 +75,7 @@ def anchor_assertions(p: LoopProgram, results: Sequence[Ref], updated: Sequence[
         _write_if_a_token_is_set(p, ref)
         return results
     raise TraceError(
-        "The model has an assertion, but no result that could wait for it: each is empty, or float8 before sm_89.",
+        "The model has an assertion, but no result that could wait for it: each is empty.",
         "Return one more tensor, or take the assertion out.",
     )
 

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import torch
-
 from kl_trace._generate.checks import check_assertion, check_indices
 from kl_trace._generate.program import LoopProgram, Unsupported
 from kl_trace._ir.operators import about
-from kl_trace._ir.tape import Event, KernelLaunch, Operation, Ref, Scalar, Write, is_assertion, leaves, map_leaves
+from kl_trace._ir.tape import Event, KernelLaunch, Operation, Ref, Scalar, Write, is_assertion, map_leaves
 
 
 def add_event(p: LoopProgram, event: Event, position: int, *, only_checks: bool) -> None:
@@ -22,9 +20,6 @@ def add_event(p: LoopProgram, event: Event, position: int, *, only_checks: bool)
         if isinstance(event, Operation):
             event = p.event = check_indices(p, event)
         if only_checks or isinstance(event, KernelLaunch):
-            raise Unsupported
-        refs = leaves((event.target, event.source) if isinstance(event, Write) else (event.args, event.outputs), Ref)
-        if p.target.oldest < 89 and any(ref.dtype == torch.float8_e4m3fn for ref in refs):
             raise Unsupported
         if isinstance(event, Write) and event.target == event.source:  # `x[i] += y` ends with that.
             return

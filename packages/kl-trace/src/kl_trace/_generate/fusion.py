@@ -160,7 +160,7 @@ class _Fusion:
     def _absorb(self, nest: Nest) -> None:
         """Draw in the definitions that cost nothing to repeat, and those that no other kernel would compute."""
         # A tensor that is only widened is better written in its own type, and widened wherever it is read.
-        only_widens = all(_widens_a_copy(store.value) for store in nest.stores)
+        only_widens = all(_widens_a_copy(store.value) and not store.buffer.pinned for store in nest.stores)
         for buffer in self._waiting_in(nest.values):
             assert buffer.value is not None
             sites = [site for site in sites_in(nest.values, nest.axes) if site.load.buffer is buffer]
@@ -399,7 +399,8 @@ class _Fusion:
             return False  # Triton moves each load that all rows share through shared memory.
         if len(walk([buffer.value])) > _CHEAP_NODES // 2 and not all(self._runs_in_order(nest, site) for site in sites):
             return False  # A reduction across rows has too few programs for much arithmetic.
-        return all(_moves_with(site.load, site.loops) for site in sites)
+        # A store along a reduction's column has that reduction's loops, and not the nest's.
+        return all(_moves_with(site.load, site.loops) for site in sites if site.load.free <= site.loops)
 
     def _runs_in_order(self, nest: Nest, site: Site) -> bool:
         """Whether a reduction around the site would walk along the memory that its definition reads."""

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 
+from kl_trace._compat.interpreter import PICK_BITS_PTX
+
 _HELPERS = {
     "round_to_tf32": (
         "def round_to_tf32(x):\n"
@@ -16,6 +18,41 @@ _HELPERS = {
         "    high = tl.maximum(a, b, tl.PropagateNan.ALL)\n"
         '    same_infinity = (low == high) & (tl.abs(low) == float("inf"))\n'
         "    return tl.where(same_infinity, low, high + libdevice.log1p(libdevice.exp(low - high)))\n"
+    ),
+    # A float8_e4m3fn has the bits of a float16 that is 256 times smaller.
+    "from_e4m3": (
+        "def from_e4m3(byte):\n"
+        "    bits = byte.to(tl.uint16)\n"
+        "    scaled = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).to(tl.float16, bitcast=True)\n"
+        '    return tl.where(bits & 0x7F == 0x7F, float("nan"), scaled.to(tl.float32) * 256)\n'
+    ),
+    # Below 2^-6 a sum with 2^14 rounds to the type's subnormal numbers. Like the GPU's conversion, this saturates.
+    "to_e4m3": (
+        "def to_e4m3(x):\n"
+        "    size = tl.minimum(tl.abs(x), 448.0)\n"
+        "    bits = size.to(tl.uint32, bitcast=True)\n"
+        "    normal = ((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20).to(tl.int32) - 960\n"
+        "    subnormal = (size + 16384.0).to(tl.int32, bitcast=True) & 15\n"
+        "    rest = tl.where(x == x, tl.where(size < 0.015625, subnormal, normal), 0x7F)\n"
+        "    return (x.to(tl.int32, bitcast=True) >> 24 & 0x80 | rest).to(tl.uint8)\n"
+    ),
+    # A float8_e8m0fnu is the exponent of a float32. 0 stands for 2^-127, which is subnormal, and 255 for NaN.
+    "from_e8m0": (
+        "def from_e8m0(byte):\n"
+        "    bits = byte.to(tl.int32)\n"
+        "    fraction = tl.where((bits == 0) | (bits == 255), 0x400000, 0)\n"
+        "    return (bits << 23 | fraction).to(tl.float32, bitcast=True)\n"
+    ),
+    "to_e8m0": (
+        "def to_e8m0(x):\n"
+        "    bits = x.to(tl.int32, bitcast=True) & 0x7FFFFFFF\n"
+        "    rounds_up = (bits & 0x400000 != 0) & (bits != 0x400000) & (bits < 0x7F800000)\n"
+        "    return ((bits >> 23) + rounds_up.to(tl.int32)).to(tl.uint8)\n"
+    ),
+    "pick_bits": (
+        "def pick_bits(word, shift, mask, flips):\n"
+        f"    code: tl.constexpr = {PICK_BITS_PTX!r}\n"
+        '    return tl.inline_asm_elementwise(code, "=r,r,r,r,r", [word, shift, mask, flips], tl.int16, True, 2)\n'
     ),
     "greater": "def greater(a, b):\n    return tl.maximum(a, b)\n",
     "multiply": "def multiply(a, b):\n    return tl.mul(a, b, sanitize_overflow=False)\n",

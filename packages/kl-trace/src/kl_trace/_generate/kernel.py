@@ -192,10 +192,11 @@ class GeneratedKernel:
         if key is FAULT_WORD:
             return Pointer(None, Expr.of(0), dtype_name(key.dtype), key.dtype, fault_word=True)
         if isinstance(key, TensorBuffer):
-            return Pointer(self.buffers.index(key), Expr.of(0), dtype_name(key.dtype), key.dtype)
+            dtype = self.target.carrier(key.dtype)
+            return Pointer(self.buffers.index(key), Expr.of(0), dtype_name(dtype), dtype)
         if not isinstance(key, Tiles):
             return Varying(expr(key), float if expr(key).is_float else int, constexpr=False)
-        dtype = key.buffer.dtype
+        dtype = self.target.carrier(key.buffer.dtype)
         base = Pointer(self.buffers.index(key.buffer), expr(key.offset * dtype.itemsize), dtype_name(dtype), dtype)
         settings = {name: spec.default for name, spec in list(TensorDescriptor.__dataclass_fields__.items())[4:]}
         settings["block_shape"] = list(key.block)

@@ -36,6 +36,7 @@ class Op(enum.StrEnum):
     NOT = enum.auto()
     SHIFT_LEFT = enum.auto()
     SHIFT_RIGHT = enum.auto()
+    PICK_BITS = enum.auto()  # Rotates an int16 to the right, and then applies an AND and an XOR: see `PICK_BITS_PTX`.
 
     # Comparisons, and the choice between two values.
     EQ = enum.auto()

@@ -18,7 +18,7 @@ from kl_trace._generate.accesses import Accesses
 from kl_trace._generate.casts import convert
 from kl_trace._generate.index import ZERO, Index, Var, flatten, loops, of, unflatten, weighted_sum
 from kl_trace._generate.ops import Fold, Op
-from kl_trace._generate.rewrite import Rewrite, find
+from kl_trace._generate.rewrite import Rewrite, find, guarded, walk
 from kl_trace._generate.steps import Define, Kept, PartialWrite, Step
 from kl_trace._generate.stores import Store
 from kl_trace._generate.target import Target
@@ -28,6 +28,7 @@ from kl_trace._generate.values import (
     Load,
     Reduce,
     Sources,
+    TemplateResult,
     TensorBuffer,
     Value,
     bitcast,
@@ -37,6 +38,7 @@ from kl_trace._generate.values import (
     neutral,
     where,
 )
+from kl_trace._generate.views import has_same_bits, place_in_view, reinterpreted
 from kl_trace._ir.constants import view_of
 from kl_trace._ir.tape import Event, KernelLaunch, Operation, Ref, Tape, map_leaves, new_tensor, reads, writes
 from kl_trace._sizes.arithmetic import ceil_div, plain, volume
@@ -129,6 +131,7 @@ class LoopProgram:
         self._states = tape.states()
         self.readers = collections.Counter(storage for event in tape.events for storage in reads(event))
         self._changes: collections.Counter[TensorBuffer] = collections.Counter()
+        self._fixed: set[TensorBuffer] = set()
 
     @property
     def origin(self) -> str:
@@ -157,6 +160,15 @@ class LoopProgram:
         """How often `buffer` has been changed in place so far."""
         return self._changes[buffer]
 
+    def is_fixed(self, buffer: TensorBuffer) -> bool:
+        """Whether `buffer` is a weight, or has a definition that is elementwise arithmetic on such buffers."""
+        return buffer.data is not None or (buffer in self._fixed and not self._changes[buffer])
+
+    def _is_fixed_value(self, value: Value) -> bool:
+        nodes = walk([value])
+        has_loops = any(isinstance(node, (Reduce, TemplateResult)) for node in nodes)
+        return not has_loops and all(self.is_fixed(node.buffer) for node in nodes if isinstance(node, Load))
+
     def _may_change(self, view: Ref | None) -> Value:
         """Whether a write to `view` is made. As in PyTorch, none to the state or an input follows a failed check."""
         if self.failed is None or view is None:
@@ -170,14 +182,26 @@ class LoopProgram:
         axes = loops(ref.sizes)
         if ref.dtype != buffer.dtype and buffer.data is not None and ref.is_static:
             return self.constant(view_of(buffer.data, ref, int))
-        if not _has_same_bits(ref.dtype, buffer.dtype):
-            raise Unsupported
+        if not has_same_bits(ref.dtype, buffer.dtype):
+            buffer = self._in_other_width(buffer, ref.dtype)
         if 0 in ref.sizes or 0 in buffer.shape:
             return self.whole(TensorBuffer(ref.dtype, tuple(map(plain, ref.sizes))))
         steps = [(of(axis), plain(stride)) for axis, stride in zip(axes, ref.strides, strict=True)]
         position = weighted_sum(steps, ref.offset)
         self._accesses.require_inside([position], [buffer.size])
         return IndexedView(buffer, ref.dtype, axes, unflatten(position, buffer.shape), self._accesses, ref)
+
+    def _in_other_width(self, buffer: TensorBuffer, dtype: torch.dtype) -> TensorBuffer:
+        """A definition of the bytes of `buffer` as elements of another size. Writing to it is not supported."""
+        if torch.bool in (dtype, buffer.dtype):
+            raise Unsupported
+        elements = self.whole(buffer)
+
+        def read(place: Index) -> Value:
+            return elements.at(unflatten(place, buffer.shape))
+
+        count = plain(buffer.size * buffer.dtype.itemsize // dtype.itemsize)
+        return self.define([count], lambda at: reinterpreted(read, buffer.dtype, at[0], dtype)).buffer
 
     def whole(self, buffer: TensorBuffer) -> IndexedView:
         """The view of all of a buffer, in its own shape."""
@@ -221,6 +245,8 @@ class LoopProgram:
         if 0 not in shape:
             buffer.axes, buffer.value = axes, value
             self.steps.append(Define(buffer, now))
+            if self._is_fixed_value(value):
+                self._fixed.add(buffer)
         return self.whole(buffer)
 
     def assign(self, ref: Ref | None, element: Element) -> None:
@@ -232,6 +258,8 @@ class LoopProgram:
             raise Unsupported
         order = dense_order(ref.sizes, ref.strides) if ref.offset == 0 else None
         if order is None or not self.target.same(volume(ref.sizes), volume(described.shape)):
+            if self._overlays(ref, element):
+                return
             self.update(self.view(ref), ref.sizes, lambda at: (at, convert(element(at), ref.dtype), TRUE))
             return
         ordered = [plain(ref.sizes[axis]) for axis in order]
@@ -247,6 +275,28 @@ class LoopProgram:
 
         self.current[ref.storage] = self.define(shape, in_memory_order).buffer
 
+    def _overlays(self, ref: Ref, element: Element) -> bool:
+        """Make a partial write a new definition, if both it and what it covers come from weights alone.
+
+        So `w[:, ::2] = packed & 15` can be part of a prologue. Returns whether that was done.
+        """
+        described, old = self.storages[ref.storage], self.buffer(ref.storage)
+        is_unwritten = described.kind == "empty" and old.storage is not None and not self._changes[old]
+        if not (ref.is_static and (is_unwritten or (old.data is None and self.is_fixed(old)))):
+            return False
+        sample = element([of(axis) for axis in loops(ref.sizes)])
+        if not (find(Load, [sample]) and self._is_fixed_value(sample)) or place_in_view(ref, ZERO) is None:
+            return False
+        new = self.define(ref.sizes, lambda at: convert(element(at), ref.dtype))
+
+        def overlaid(at: Indices) -> Value:
+            found = place_in_view(ref, flatten(at, old.shape))
+            assert found is not None
+            return where(found[1], new.at(*found), 0 if is_unwritten else self.whole(old).at(at))
+
+        self.current[ref.storage] = self.define(old.shape, overlaid).buffer
+        return True
+
     def update(
         self,
         view: IndexedView,
@@ -261,7 +311,7 @@ class LoopProgram:
         """
         if 0 in sizes or 0 in view.sizes:
             return
-        if view.dtype != view.buffer.dtype:
+        if view.dtype != view.buffer.dtype or (view.ref and self.storages[view.ref.storage].dtype != view.dtype):
             raise Unsupported
         axes = loops(sizes)
         indices, value, mask = element([of(axis) for axis in axes])
@@ -278,7 +328,7 @@ class LoopProgram:
         order = dense_order(ref.sizes, ref.strides) if ref.offset == 0 else None
         described = self.storages[ref.storage]
         ordered = order is not None and (any_order or order == sorted(order))
-        if 0 in ref.sizes or not _has_same_bits(ref.dtype, described.dtype):
+        if 0 in ref.sizes or (ref.dtype != described.dtype and torch.bool in (ref.dtype, described.dtype)):
             return ref
         if ordered and ref.dtype == described.dtype and self.target.same(volume(ref.sizes), volume(described.shape)):
             return ref
@@ -384,24 +434,10 @@ def element_at(element: Element, sizes: Sequence[Size], place: Index) -> tuple[V
     """Element number `place` of a tensor, and whether it exists. Past the tensor's end, nothing is loaded."""
     axis = Var(volume(sizes))
     exists = inside(place, axis.size)
-    return _guarded(Rewrite({axis: place})(element(unflatten(of(axis), sizes))), exists), exists
-
-
-def _has_same_bits(first: torch.dtype, second: torch.dtype) -> bool:
-    """Whether a kernel can take an element of one type for one of the other."""
-    return first == second or (first.itemsize == second.itemsize and torch.bool not in (first, second))
+    return guarded(Rewrite({axis: place})(element(unflatten(of(axis), sizes))), exists), exists
 
 
 def _combine(kind: Fold, total: Value, term: Value) -> Value:
     if kind is Fold.SUM and term.applies(Op.MUL) and term.dtype.is_floating_point:
         return Apply(Op.FMA, term.dtype, (*term.operands, total))
     return total.apply(_COMBINE[kind], term)
-
-
-def _guarded(value: Value, mask: Value) -> Value:
-    """`value`, changed so that it loads nothing where `mask` is false."""
-
-    def guard(site: Value) -> Value:
-        return load(site.buffer, site.indices, mask & (site.mask or TRUE)) if isinstance(site, Load) else site
-
-    return value if mask is TRUE else Rewrite(change=guard)(value)

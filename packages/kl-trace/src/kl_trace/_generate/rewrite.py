@@ -130,3 +130,12 @@ def definition_at(site: Load) -> Value:
         return load(inner.buffer, inner.indices, all_of([mask, inner.mask or TRUE]))
 
     return where(mask, Rewrite(change=guard)(value), 0)
+
+
+def guarded(value: Value, mask: Value) -> Value:
+    """`value`, changed so that it loads nothing where `mask` is false."""
+
+    def guard(site: Value) -> Value:
+        return load(site.buffer, site.indices, mask & (site.mask or TRUE)) if isinstance(site, Load) else site
+
+    return value if mask is TRUE else Rewrite(change=guard)(value)

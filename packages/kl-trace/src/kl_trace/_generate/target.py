@@ -10,7 +10,7 @@ import torch
 
 from kl_core import TRUE, Expr, TraceError
 from kl_trace._generate.bounds import Interval, interval
-from kl_trace._kernels.archs import Arch
+from kl_trace._kernels.archs import FLOAT8, Arch
 from kl_trace._sizes.arithmetic import next_power_of_2
 from kl_trace._sizes.points import Array, Samples
 from kl_trace._sizes.symbols import Size
@@ -70,6 +70,11 @@ class Target:
     @property
     def shared_bytes(self) -> int:
         return min(arch.shared_bytes for arch in self.archs)
+
+    def carrier(self, dtype: torch.dtype) -> torch.dtype:
+        """The type in which a kernel holds `dtype`. That is a byte for the floats that Triton lacks on these GPUs."""
+        is_missing = dtype == torch.float8_e8m0fnu or (dtype == torch.float8_e4m3fn and self.oldest < FLOAT8)
+        return torch.uint8 if is_missing else dtype
 
     def example(self, size: Size) -> int:
         """The value of `size` for the example inputs."""

@@ -260,6 +260,10 @@ class Tuner:
             return tensor.normal_(generator=noise)
         if buffer.ascends:
             return tensor.copy_(torch.arange(1, len(tensor) + 1) * buffer.typical // len(tensor))
+        if buffer.data is not None and buffer.data.is_contiguous() and buffer.data.numel() == count:
+            return buffer.data.to(self._target.device)
+        if buffer.dtype.is_floating_point:  # A product of zeros would draw less power, and so run faster.
+            return tensor.copy_(torch.randn(count, generator=noise, dtype=torch.float16, device=tensor.device))
         return tensor.fill_(buffer.typical)
 
     def _library(self, products: Sequence[Matmul], noise: torch.Generator) -> Candidate:

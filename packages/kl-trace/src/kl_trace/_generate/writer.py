@@ -56,11 +56,12 @@ FORMS = {
     Op.SQRT: "tl.sqrt_rn",
     Op.ERFCX: "libdevice.erfcx",
     Op.FAST_EXP: "tl.exp",
-    **{op: str(op) for op in (Op.INTEGER_POWER, Op.QUOTIENT, Op.REMAINDER)},  # `helpers` defines these.
+    **{op: str(op) for op in (Op.INTEGER_POWER, Op.QUOTIENT, Op.REMAINDER, Op.PICK_BITS)},  # `helpers` defines these.
 }
 """The functions that elementwise operators become. The others are infix, or have a line in `Writer._apply`."""
 
 _TYPE_NAMES = {torch.bool: "int1", torch.float8_e4m3fn: "float8e4nv", torch.float8_e5m2: "float8e5"}
+_BYTE_FLOATS = {torch.float8_e4m3fn: "e4m3", torch.float8_e8m0fnu: "e8m0"}
 _VECTOR = 8  # Elements in the widest load of a 16-bit type.
 
 
@@ -317,6 +318,9 @@ class Writer:
             return self._apply(value)
         if isinstance(value, Load):
             return self._load(value)
+        if isinstance(value, Constant) and self.target.carrier(value.dtype) != value.dtype:
+            bits = torch.tensor(value.number, device="cpu").to(value.dtype).view(torch.uint8)
+            return f"tl.full((), {int(bits)}, tl.uint8)"
         if isinstance(value, Constant):
             return _constant(value)
         if isinstance(value, Local):
@@ -355,9 +359,9 @@ class Writer:
             # Triton takes a run of consecutive numbers for one even after it has wrapped. The mask hides the run.
             return f"({names[0]} & {2 ** (8 * dtype.itemsize) - 1}).to({type_name(dtype)})"
         if op is Op.CAST:
-            return f"{names[0]}.to({type_name(dtype)})"
+            return self.cast(names[0], value.operands[0].dtype, dtype)
         if op is Op.BITCAST:
-            return f"{names[0]}.to({type_name(dtype)}, bitcast=True)"
+            return f"{names[0]}.to({type_name(self.target.carrier(dtype))}, bitcast=True)"
         if op is Op.NOT:
             return f"{names[0]} == 0" if dtype == torch.bool else f"~{names[0]}"
         if op in (Op.MAXIMUM, Op.MINIMUM):
@@ -366,6 +370,14 @@ class Writer:
         if dtype == torch.float64 and op in (Op.DIV, Op.SQRT):  # These are exact in float64 anyway.
             return " / ".join(names) if op is Op.DIV else f"tl.sqrt({names[0]})"
         return f"{FORMS[op]}({', '.join(names)})"
+
+    def cast(self, name: str, source: torch.dtype, dtype: torch.dtype) -> str:
+        """The source of a cast. Helpers convert the types that a kernel holds only as bytes."""
+        if self.target.carrier(source) != source:
+            name = f"from_{_BYTE_FLOATS[source]}({name})"
+        if self.target.carrier(dtype) != dtype:
+            return f"to_{_BYTE_FLOATS[dtype]}({name}.to(tl.float32))"
+        return f"{name}.to({type_name(dtype)})"
 
     def _operands(self, left: Value, right: Value) -> tuple[str, str]:
         """The source of an infix operator's two operands. At most one of them is a literal."""

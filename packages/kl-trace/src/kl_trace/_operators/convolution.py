@@ -13,6 +13,7 @@ from kl_trace._generate.casts import convert
 from kl_trace._generate.index import ZERO, Index, flatten, loops, of, unflatten
 from kl_trace._generate.ops import Fold, Op
 from kl_trace._generate.program import Element, IndexedView, Indices, LoopProgram, Unsupported
+from kl_trace._generate.prologue import prologue_of
 from kl_trace._generate.templates.convolution import Convolution, MergedGroups, Windows
 from kl_trace._generate.values import TemplateResult, Value, all_of, inside
 from kl_trace._ir.operators import WhenEmpty, rule, when_empty
@@ -149,10 +150,19 @@ class _Layer:
         batch, row, column = map(of, axes)
         group, split = unflatten(batch, [self.groups, splits])
         image, *at = unflatten(row, pixels)
-        term = dict(zip(order[1:], unflatten(split * depth.size + of(depth), terms), strict=True))
-        channel, *taps = (term[axis] for axis in range(1, rank))
+
+        def within_filter(place: Index) -> list[Index]:
+            term = dict(zip(order[1:], unflatten(place, terms), strict=True))
+            return [term[axis] for axis in range(1, rank)]
+
+        def filter_at(output: Index, place: Index) -> Value:
+            return weight([output, *within_filter(place)])
+
+        place = split * depth.size + of(depth)
+        channel, *taps = within_filter(place)
         left = self.window(source, image, group * self.inputs + channel, at, taps)
-        right = weight([group * self.outputs + column, channel, *taps])
+        prologue = prologue_of(p, filter_at, self.weight.sizes[0], volume(terms))
+        right = (filter_at if prologue is None else prologue.at)(group * self.outputs + column, place)
         windows = None
         if is_channels_last and set(self.strides) == {1}:
             places = (image, *self.places(at, taps), group * self.inputs + channel)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,13 +11,17 @@ from torch import Tensor
 
 from kl_trace._capture.tensor_math import widened
 from kl_trace._generate.casts import convert
-from kl_trace._generate.index import ZERO, loops, of
+from kl_trace._generate.index import ZERO, Index, Var, loops, of
 from kl_trace._generate.ops import Fold
 from kl_trace._generate.program import Element, IndexedView, Indices, LoopProgram, Unsupported
-from kl_trace._generate.templates.matmul import Matmul
+from kl_trace._generate.prologue import prologue_of
+from kl_trace._generate.templates.base import Template
+from kl_trace._generate.templates.matmul import Matmul, Product
+from kl_trace._generate.templates.quantised_matmul import FEW_ROWS, RepackedProduct
 from kl_trace._generate.values import TemplateResult, Value, scalar
 from kl_trace._ir.operators import WhenEmpty, decomposes, generated_in_parts, onnx_fault, rule, when_empty
 from kl_trace._ir.tape import Operation, Ref, new_tensor
+from kl_trace._kernels.archs import TENSOR_CORES
 from kl_trace._sizes.symbols import Size
 
 aten = torch.ops.aten
@@ -41,6 +46,8 @@ def _product(p: LoopProgram, left: IndexedView, right: IndexedView) -> Element:
     columns = right.sizes[-1]
     if not left.dtype.is_floating_point or left.dtype.itemsize == 1:
         raise Unsupported
+    if not batch and 0 not in (*left.sizes, columns) and (quantised := _with_prologue(p, left, right)) is not None:
+        return quantised
     if 1 in (rows, columns) or 0 in (*left.sizes, columns) or (isinstance(depth, int) and depth <= _FEW_TERMS):
 
         def term(at: Indices, k: Indices) -> Value:
@@ -56,13 +63,46 @@ def _product(p: LoopProgram, left: IndexedView, right: IndexedView) -> Element:
         return p.view(result).at
     left.buffer.keeps_order = right.buffer.keeps_order = True
     if not batch and (splits := _splits(p, left, columns)) > 1:
-        return _in_shares(p, left, right, splits)
+
+        def share(axes: tuple[Var, ...], k: Var, place: Index) -> Template:
+            return Matmul(axes, k, left.at([of(axes[1]), place]), right.at([place, of(axes[2])]), position=p.position)
+
+        return in_shares(p, (rows, depth, columns), splits, share)
     *axes, k = loops([*(batch or [1]), rows, columns, depth])
     which = [of(axes[0])] if batch else []
     row, column = of(axes[1]), of(axes[2])
     operands = left.at([*which, row, of(k)]), right.at([*which, of(k), column])
     product = Matmul(tuple(axes), k, *operands, position=p.position)
     return lambda at: TemplateResult(torch.float32, product, tuple(at) if batch else (ZERO, *at))
+
+
+def _with_prologue(p: LoopProgram, left: IndexedView, right: IndexedView) -> Element | None:
+    """The product, if `right` is computed from smaller weights. The kernel then computes it block by block."""
+    if left.dtype == torch.float64 or p.target.oldest < TENSOR_CORES or right.sizes[1] == 1:
+        return None
+    sizes = (*left.sizes, right.sizes[1])
+    weight = prologue_of(p, lambda column, place: right.at([place, column]), *reversed(right.sizes))
+    if weight is None:
+        return None
+    left.buffer.keeps_order = True
+
+    def product(axes: tuple[Var, ...], k: Var, place: Index) -> Template:
+        operands = left.at([of(axes[1]), place]), weight.at(of(axes[2]), place)
+        if not weight.fields:
+            return Product(axes, k, *operands, precision="tf32x3")
+        return RepackedProduct(axes, k, *operands, fields=weight.fields, span=weight.span)
+
+    splits = splits_for_few_rows(p, sizes, weight.fields * weight.span) if weight.fields else 1
+    return in_shares(p, sizes, splits, product)
+
+
+def splits_for_few_rows(p: LoopProgram, sizes: Sequence[Size], step: int) -> int:
+    """Into how many shares of whole steps to cut the depth, so that enough programs read a quantised weight at once."""
+    rows, depth, columns = sizes
+    if not isinstance(depth, int) or p.target.largest(rows) > FEW_ROWS:
+        return 1
+    most = min(5 * p.target.processors // math.ceil(p.target.largest(columns) / 64), depth // _LEAST_SHARE, 8)
+    return max((count for count in range(2, most + 1) if depth % (step * count) == 0), default=1)
 
 
 def _splits(p: LoopProgram, left: IndexedView, columns: Size) -> int:
@@ -75,15 +115,26 @@ def _splits(p: LoopProgram, left: IndexedView, columns: Size) -> int:
     return max((count for count in range(2, most + 1) if depth % (32 * count) == 0), default=1)
 
 
-def _in_shares(p: LoopProgram, left: IndexedView, right: IndexedView, splits: int) -> Element:
-    """The product as a sum of `splits` products, each over a share of the depth."""
-    sizes = [left.sizes[0], right.sizes[1]]
-    *axes, k = loops([splits, *sizes, left.sizes[1] // splits])
-    split, row, column = map(of, axes)
-    place = split * k.size + of(k)
-    product = Matmul(tuple(axes), k, left.at([row, place]), right.at([place, column]), position=p.position)
-    shares = p.define([splits, *sizes], lambda at: TemplateResult(torch.float32, product, tuple(at)), now=True)
-    return p.fold_whole(Fold.SUM, sizes, [splits], lambda at, which: shares.at([*which, *at]), unroll=splits).at
+def in_shares(
+    p: LoopProgram,
+    sizes: Sequence[Size],
+    splits: int,
+    make: Callable[[tuple[Var, ...], Var, Index], Template],
+    dtype: torch.dtype = torch.float32,
+) -> Element:
+    """A product as a sum of `splits` products, each over a share of the depth.
+
+    `sizes` are its rows, its depth and its columns. `make` gives the template for its axes, the loop over one share,
+    and the place of that loop in the whole depth.
+    """
+    rows, depth, columns = sizes
+    *axes, k = loops([splits, rows, columns, depth if splits == 1 else depth // splits])
+    product = make(tuple(axes), k, of(axes[0]) * k.size + of(k))
+    if splits == 1:
+        return lambda at: TemplateResult(dtype, product, (ZERO, *at))
+    shares = p.define([splits, rows, columns], lambda at: TemplateResult(dtype, product, tuple(at)), now=True)
+    total = p.fold_whole(Fold.SUM, [rows, columns], [splits], lambda at, which: shares.at([*which, *at]), unroll=splits)
+    return total.at
 
 
 @rule(aten.mm.default, aten.bmm.default)

@@ -11,7 +11,7 @@ from torch import Tensor
 from kl_trace._generate.index import ZERO, loops, of
 from kl_trace._generate.program import Element, IndexedView, Indices, LoopProgram
 from kl_trace._generate.templates.recurrence import LayerAxes, Recurrence
-from kl_trace._generate.templates.sliced_recurrence import SlicedRecurrence, Workspace, counter_count
+from kl_trace._generate.templates.sliced_recurrence import Scratch, SlicedRecurrence, counter_count
 from kl_trace._generate.templates.small_recurrence import small_template
 from kl_trace._generate.values import TemplateResult, TensorBuffer, Value, bitcast, constant, inside, where
 from kl_trace._ir.operators import Call, decomposes, onnx_cliff, own_operator, rule, traces_function
@@ -129,7 +129,7 @@ def _recur(
     if small := small_template(p.target, GATES[kind], units, weight.dtype):
         kernel = small(kind, axes, **operands, first=first.at([part, way, batch, unit]))
     else:
-        kernel = SlicedRecurrence(kind, axes, _workspace(p, axes, first, tf32=tf32), **operands, tf32=tf32)
+        kernel = SlicedRecurrence(kind, axes, _scratch(p, axes, first, tf32=tf32), **operands, tf32=tf32)
     states = p.define(out.sizes, lambda at: TemplateResult(torch.float32, kernel, tuple(at)).to(out.dtype), now=True)
     p.assign(out, states.at)
 
@@ -149,7 +149,7 @@ def _as_operand(view: IndexedView, at: Indices, *, tf32: bool) -> Value:
     return where(value.is_nan(), value, bitcast(torch.float32, rounded))
 
 
-def _workspace(p: LoopProgram, axes: LayerAxes, first: IndexedView, *, tf32: bool) -> Workspace:
+def _scratch(p: LoopProgram, axes: LayerAxes, first: IndexedView, *, tf32: bool) -> Scratch:
     """Define the buffers of a `SlicedRecurrence`, as they must be at its start."""
 
     def define(sizes: Sequence[Size], element: Element) -> TensorBuffer:
@@ -167,7 +167,7 @@ def _workspace(p: LoopProgram, axes: LayerAxes, first: IndexedView, *, tf32: boo
 
     shape = [axes.batch.size, 2, axes.way.size, axes.source.size]
     counters = define([counter_count(axes)], lambda at: constant(0, torch.int32))
-    return Workspace(counters, define(shape, hidden), define(shape, carry) if axes.gate.size > 1 else None)
+    return Scratch(counters, define(shape, hidden), define(shape, carry) if axes.gate.size > 1 else None)
 
 
 @onnx_cliff(_RECUR)

@@ -7,7 +7,7 @@ ones that are costly to compute, such as a resized position embedding.
 from __future__ import annotations
 
 import collections
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import replace
 
 import torch
@@ -47,7 +47,14 @@ def fold_constants(tape: Tape) -> Tape:
     No dead event is left, and the user's weights are not changed.
     """
     sources = _sources(tape)
-    folded, kept = _choose(tape, sources)
+    direct = {storage for at, event in enumerate(tape.events) if at not in sources for storage in reads(event)}
+    direct |= {ref.storage for ref in tape.results}
+    while True:
+        folded, kept = _choose(tape, sources, direct)
+        remaining = {storage for at in kept for storage in reads(tape.events[at])}
+        if (remaining - direct).isdisjoint(root for at in folded for root in sources[at]):
+            break
+        direct |= remaining  # A weight that is replaced only in part, as by one of its two nibbles, stays too.
     writers = collections.Counter(storage for event in tape.events for storage in writes(event))
     values = _evaluate(tape, sources, folded)
     storages = list(tape.storages)
@@ -67,6 +74,10 @@ def fold_constants(tape: Tape) -> Tape:
 
 def _bytes(storage: Storage) -> int:
     return int(product(storage.shape)) * storage.dtype.itemsize
+
+
+def _may_hold_codes(weight: Storage) -> bool:
+    return _bytes(weight) > _SEED_BYTES and (weight.dtype.itemsize == 1 or not weight.dtype.is_floating_point)
 
 
 def _sources(tape: Tape) -> dict[int, frozenset[int]]:
@@ -110,14 +121,14 @@ def _resampled(tape: Tape, sources: Mapping[int, frozenset[int]]) -> set[int]:
     return found
 
 
-def _choose(tape: Tape, sources: Mapping[int, frozenset[int]]) -> tuple[dict[int, list[int]], set[int]]:
+def _choose(
+    tape: Tape, sources: Mapping[int, frozenset[int]], direct: Set[int]
+) -> tuple[dict[int, list[int]], set[int]]:
     """Decide which results to store. Gives the storages to store by their event's position, and the events that stay.
 
     Each weight has as much room as it has bytes, and a stored result uses up the room of the weights that it replaces.
-    A weight that the model also reads directly stays in the bundle, so it has no room.
+    Those in `direct` stay in the bundle anyway, so they have no room.
     """
-    direct = {storage for at, event in enumerate(tape.events) if at not in sources for storage in reads(event)}
-    direct |= {ref.storage for ref in tape.results}
     room: dict[int, int] = {}
     for weights in sources.values():
         for root in weights:
@@ -128,6 +139,7 @@ def _choose(tape: Tape, sources: Mapping[int, frozenset[int]]) -> tuple[dict[int
     room_for_resampled = _ALL_RESAMPLED_BYTES
     folded: dict[int, list[int]] = {}
     kept: set[int] = set()
+    in_prologues: set[int] = set()  # The storages from which kept events compute a quantised weight.
     for position, event in reversed(list(enumerate(tape.events))):
         needed = [storage for storage in writes(event) if storage in live]
         if not (needed or is_assertion(event)):
@@ -138,6 +150,8 @@ def _choose(tape: Tape, sources: Mapping[int, frozenset[int]]) -> tuple[dict[int
             roots = sorted(sources[position])
             comes_from_seed = sum(_bytes(tape.storages[root]) for root in roots) <= _SEED_BYTES
             limit = _TABLE_BYTES if comes_from_seed else _SMALL_BYTES
+            if roots and in_prologues.intersection(needed):
+                limit = 0
             is_small = size <= sum(room[root] for root in roots) or size <= min(limit, room_for_tables)
             if is_small or (position in resampled and size <= room_for_resampled):
                 for root in roots:
@@ -152,6 +166,10 @@ def _choose(tape: Tape, sources: Mapping[int, frozenset[int]]) -> tuple[dict[int
                 live.difference_update(needed)
                 continue
         kept.add(position)
+        if position in sources:
+            reads_codes = any(_may_hold_codes(tape.storages[root]) for root in sources[position])
+            if reads_codes or in_prologues.intersection(needed):
+                in_prologues.update(reads(event))
         live.update(reads(event))
     return folded, kept
 

@@ -87,6 +87,7 @@ def generate_kernels(tape: Tape, generator: Generator) -> Tape:
         if last != storage and storages[storage].kind in ("input", "constant"):
             events.append(Write(whole(storages, storage), whole(storages, last), _END))
     results = [renamed(ref, final) for ref in plan.results]
+    storages = list(map(_without_e8m0, storages))
     return replace(tape, storages=storages, events=events, results=results, index_checks=plan.index_checks)
 
 
@@ -137,6 +138,13 @@ def _schedule(tape: Tape, program: LoopProgram, only_checks: bool) -> Schedule:
         buffer.pinned = True
     items = join_parts(fuse(program.steps, list(final.values()), target), target)
     return Schedule(items, program.storages, results, final, tuple(program.check_numbers))
+
+
+def _without_e8m0(storage: Storage) -> Storage:
+    """The runtimes lack float8_e8m0fnu, and generated kernels take it as bytes."""
+    if storage.dtype != torch.float8_e8m0fnu:
+        return storage
+    return replace(storage, dtype=torch.uint8, data=None if storage.data is None else storage.data.view(torch.uint8))
 
 
 def _storage(buffer: TensorBuffer) -> Storage:

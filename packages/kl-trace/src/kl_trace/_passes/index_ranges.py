@@ -23,7 +23,7 @@ Range = tuple[Size, Size]
 # Ranges are followed through this many operators, and only within 32 bits, where no arithmetic wraps around.
 _DEPTH = 24
 _LIMIT = 2**31 - 1
-_INTEGERS = (torch.int32, torch.int64)
+_INTEGERS = (torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64)
 _COPIES = {"clone", "_to_copy", "lift_fresh_copy", "flip", "roll", "repeat"}
 _GATHERS = {"index", "index_select", "gather"}
 _WITH_POSITIONS = {"max", "min", "sort", "topk"}
@@ -66,8 +66,16 @@ class _Ranges:
             is_whole = type(number) is int or (isinstance(operand, Scalar) and number.is_integer)
             return self._narrow((number, number)) if is_whole else None
         if operand not in self._known:
-            self._known[operand] = self._narrow(self._of_tensor(operand, depth))
+            self._known[operand] = self._in_type(self._narrow(self._of_tensor(operand, depth)), operand.dtype)
         return self._known[operand]
+
+    def _in_type(self, found: Range | None, dtype: torch.dtype) -> Range | None:
+        """A small type wraps around, and bounds its values by itself."""
+        if dtype not in _INTEGERS or dtype.itemsize > 2:
+            return found
+        limits = torch.iinfo(dtype)
+        fits = found is not None and self._at_most(limits.min, found[0]) and self._at_most(found[1], limits.max)
+        return found if fits else (limits.min, limits.max)
 
     def _narrow(self, found: Range | None) -> Range | None:
         if found is None or not (self._at_most(-_LIMIT, found[0]) and self._at_most(found[1], _LIMIT)):
@@ -131,6 +139,14 @@ class _Ranges:
             low = floor[0] if floor else found[0]
             high = ceiling[1] if ceiling else found[1]
             return low, high
+        if name in ("bitwise_and", "__and__"):
+            masks = [found for found in (of("self"), of("other")) if found and self._at_most(0, found[0])]
+            return (0, masks[-1][1]) if masks else None
+        if name in ("bitwise_right_shift", "__rshift__", "floor_divide") and type(named["other"]) is int:
+            found = of("self")
+            divisor = named["other"] if name == "floor_divide" else 2 ** min(named["other"], 32)
+            is_plain = found is not None and named["other"] > 0 and self._at_most(0, found[0])
+            return (0, found[1] // divisor) if found and is_plain else None
         if name == "remainder":
             divisor = of("other")
             return (0, divisor[1] - 1) if divisor is not None and self._at_most(1, divisor[0]) else None

@@ -26,6 +26,7 @@ class TileConfig:
         stages: How many steps of a loop have their loads under way at once.
         tma: Whether blocks are moved by the tensor memory accelerator of sm_90 and newer.
         persistent: Whether there is one program for each processor, which loops over the tiles.
+        flipped: Whether a product is computed transposed.
         timed: Whether it competes when configs are timed. If not, it serves only where no other compiles.
     """
 
@@ -34,6 +35,7 @@ class TileConfig:
     stages: int = 1
     tma: bool = False
     persistent: bool = False
+    flipped: bool = False
     timed: bool = True
 
     def __str__(self) -> str:
@@ -42,13 +44,15 @@ class TileConfig:
             traits.append("TMA")
         if self.persistent:
             traits.append("persistent")
+        if self.flipped:
+            traits.append("flipped")
         return ", ".join(traits)
 
 
 class Template(abc.ABC):
     """Loops that compute a result over `axes`, and hand it to a kernel's stores as the local `result`.
 
-    `tiles` are operands that must be plain loads, so that they can be pipelined. `extras` may be any values.
+    `tiles` are operands whose loads are pipelined: plain loads, or prologues of weights. `extras` may be any values.
     """
 
     axes: tuple[Var, ...]

@@ -32,7 +32,7 @@ class GroupedProduct(Product):
 
     `place` counts the groups, and then one more for the rows that are left, which give 0. `bounds` are the first row
     and the end of each place, from which each program finds its tile. If the bounds do not ascend, all rows give NaN,
-    and the check whose number is `number` fails.
+    and the check whose number is `number` fails. A third of the `operands`, if any, is a factor for each column.
     """
 
     timed_in_each_bucket = False  # The offsets that it is timed with end at the example's rows.
@@ -41,14 +41,16 @@ class GroupedProduct(Product):
         self,
         axes: tuple[Var, ...],
         depth: Var,
-        operands: tuple[Value, Value],
+        operands: tuple[Value, ...],
         *,
         group: Var,
         place: Var,
         bounds: tuple[Value, Value],
         number: int,
+        precision: str,
     ) -> None:
-        super().__init__(axes, depth, *operands, precision="ieee")
+        super().__init__(axes, depth, *operands[:2], precision=precision)
+        self.tiles = operands
         self.extras = bounds
         self._group = group
         self._place = place
@@ -90,6 +92,13 @@ class GroupedProduct(Product):
         steps = f"tl.where(has_matrix, {w.blocks(self.depth.size, deep)}, 0)"
         self._write_product(w, config, stores, steps, 'tl.where(is_invalid, float("nan"), 0.0)')
         return volume([down, ceil_div(column.size, columns)])
+
+    def _write_sums(self, w: Writer, config: TileConfig, steps: str) -> None:
+        super()._write_sums(w, config, steps)
+        for factor in self.tiles[2:]:
+            with w.scope():
+                self._bind(w, self.axes[2], "column_start", config.blocks[1], across=True)
+                w.line(f"result *= {w.value(factor)}")
 
     def _find_rows(self, w: Writer, rows: int) -> None:
         """Write the code that sets `row_start`, `row_stop`, `has_matrix` and the group from the number `tile`."""

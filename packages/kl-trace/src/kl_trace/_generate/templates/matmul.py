@@ -14,23 +14,29 @@ from kl_trace._generate.templates.base import Part, Point, Template, TileConfig
 from kl_trace._generate.templates.matmul_configs import FEW_ROWS, FULL_TILE, LAST_RESORT, ProductSizes, row_limits
 from kl_trace._generate.templates.tma import tma_access
 from kl_trace._generate.values import TRUE, Load, Local, Value
-from kl_trace._generate.writer import Writer
+from kl_trace._generate.writer import Writer, type_name
+from kl_trace._kernels.archs import FLOAT8
 from kl_trace._sizes.arithmetic import ceil_div, known_factor, next_power_of_2, power_of_2_factor, volume
 from kl_trace._sizes.symbols import Size
 
+FLOAT8_RUN = 128
+"""So many float8 products may be added with few bits, as in cuBLAS. A block scale covers as many."""
 _GROUP = 8  # Programs that run together share this many blocks of rows, which keeps both operands in the cache.
 
 
 class Product(Template):
     """The sum over `depth` of `left * right`, for each batch, row and column. It adds in float32.
 
-    `precision` is for float32 operands. With "tf32x3", each product is three TF32 products of the operands' high and
-    low bits. With "tf32", `right` is rounded to that already. A config's blocks are a tile's rows, columns and depth.
+    `precision` is for float32 and float8 operands. With "tf32x3", each product is three TF32 products of the operands'
+    high and low bits. With "tf32", `right` is rounded to that already. Tensor cores add float8 products with few bits,
+    so with "promoted" each short run of them is added in float32. A config's blocks are a tile's rows, columns and
+    depth.
     """
 
     timed_in_each_bucket = True
     gathers = False
     """Whether `left` is no matrix in memory, but is gathered from the windows of an image."""
+    sum_type = torch.float32
 
     def __init__(self, axes: tuple[Var, ...], depth: Var, left: Value, right: Value, *, precision: str) -> None:
         self.axes = axes
@@ -84,7 +90,7 @@ class Product(Template):
                     run = known_factor(atom.divisor)
                     if run % 16 == 0:
                         block = min(block, power_of_2_factor(run))
-        return max(block, 16)
+        return max(block, 32 if left.dtype.itemsize == 1 else 16)
 
     def write(self, w: Writer, config: TileConfig, stores: Sequence[Store]) -> Size:
         batch, row, column = self.axes
@@ -139,7 +145,7 @@ class Product(Template):
         """
         _, row, column = self.axes
         rows, columns, _ = config.blocks
-        zeros = f"tl.zeros(({rows}, {columns}), tl.float32)"
+        zeros = f"tl.zeros(({rows}, {columns}), {type_name(self.sum_type)})"
         w.line(f"result = {zeros} + {start}" if start else f"result = {zeros}")
         self._write_sums(w, config, steps)
         self._bind(w, row, "row_start", rows, across=False)
@@ -167,10 +173,25 @@ class Product(Template):
         with w.scope(f"for step in range({steps}):"):
             left = self._read(w, config, left_site, row, "row_start", rows, across=False)
             right = self._read(w, config, self.tiles[1], column, "column_start", columns, across=True)
-            if self._precision == "tf32":  # The tensor cores cut the low bits off, which would bias each sum.
-                left = f"round_to_tf32({left})"
-            precision = f', input_precision="{self._precision}"' if self.tiles[0].dtype == torch.float32 else ""
-            w.line(f"{total} = tl.dot({left}, {right}, {total}{precision})")
+            self._add(w, config, total, (left, right))
+
+    def _add(self, w: Writer, config: TileConfig, total: str, blocks: tuple[str, str]) -> None:
+        """Write the line that adds the product of the operands' blocks to `total`."""
+        left, right = blocks
+        dtype = self.tiles[0].dtype
+        option = ""
+        if self._precision == "tf32":  # The tensor cores cut the low bits off, which would bias each sum.
+            left = f"round_to_tf32({left})"
+        if dtype == torch.float32:
+            option = f', input_precision="{self._precision}"'
+        elif dtype == torch.int8:
+            option = ", out_dtype=tl.int32"
+        elif dtype.itemsize == 1 and w.target.oldest < FLOAT8:  # Each float8 is a float16 too.
+            left, right = w.cast(left, dtype, torch.float16), w.cast(right, self.tiles[1].dtype, torch.float16)
+        elif self._precision == "promoted":
+            option = f", max_num_imprecise_acc={min(config.blocks[2], FLOAT8_RUN)}"
+        operands = f"{right}, {left}" if config.flipped else f"{left}, {right}"
+        w.line(f"{total} = tl.dot({operands}, {total}{option})")
 
     def _read(
         self, w: Writer, config: TileConfig, site: Value, axis: Var, start: str, block: int, *, across: bool
@@ -198,7 +219,10 @@ class Product(Template):
                 w.size(self.depth.size, aligns=True)
                 lanes = self.depth
                 w.bind_block(lanes, f"step * {deep}", deep, "depth", across=not across)
-            return _full_block(w, site, lanes, axis, (deep, block) if across else (block, deep))
+            name = full_block(w, site, lanes, axis, (deep, block) if across else (block, deep))
+            for mask in [] if isinstance(site, Load) else w.range_mask([lanes]):  # A prologue of zeros may be NaN.
+                name = w.let(f"tl.where({mask}, {name}, tl.zeros_like({name}))")
+            return name
 
     def _write_vector(self, w: Writer, config: TileConfig, stores: Sequence[Store]) -> None:
         """Write the product of a single row, with all of the depth in one load."""
@@ -209,7 +233,7 @@ class Product(Template):
         w.bind_block(column, "column_start", columns, "column", across=False)
         w.bind_block(self.depth, "0", deep, "depth", across=True)
         w.wait(self.tiles)
-        left, right = (_full_block(w, site, self.depth, column, (columns, deep)) for site in self.tiles)
+        left, right = (full_block(w, site, self.depth, column, (columns, deep)) for site in self.tiles)
         w.line(f"result = tl.sum({left}.to(tl.float32) * {right}.to(tl.float32), 1, keep_dims=True)")
         w.store(stores)
 
@@ -251,7 +275,7 @@ def _vector_config(depth: int) -> TileConfig:
     return TileConfig(4, (1, columns, whole))
 
 
-def _full_block(w: Writer, site: Value, depth: Var, other: Var, shape: tuple[int, int]) -> str:
+def full_block(w: Writer, site: Value, depth: Var, other: Var, shape: tuple[int, int]) -> str:
     """An operand as a block of `shape`. One that is the same along an axis is repeated, but is 0 past the depth."""
     name = w.value(site)
     for mask in w.range_mask({depth} - site.free):

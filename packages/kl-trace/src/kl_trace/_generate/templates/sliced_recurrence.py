@@ -37,7 +37,7 @@ _SHAPES = {
 _LAST_RESORT = TileConfig(4, (64, 16, 16), 2, timed=False)
 
 
-class Workspace(NamedTuple):
+class Scratch(NamedTuple):
     """The buffers through which the programs of one launch talk. An earlier kernel must fill them.
 
     Attributes:
@@ -53,7 +53,7 @@ class Workspace(NamedTuple):
 
 
 def counter_count(loops: LayerAxes) -> Size:
-    """The length of `Workspace.counters`: one counter gives the tickets, and each step of each chain has its own."""
+    """The length of `Scratch.counters`: one counter gives the tickets, and each step of each chain has its own."""
     chains = loops.way.size * ceil_div(loops.batch.size, _FEWEST_SEQUENCES)
     return (1 + loops.time.size * chains) * _COUNTER_STRIDE
 
@@ -69,7 +69,7 @@ class SlicedRecurrence(Recurrence):
         self,
         kind: str,
         loops: LayerAxes,
-        workspace: Workspace,
+        workspace: Scratch,
         *,
         driven: Value,
         weight: Value,

@@ -54,7 +54,7 @@ def tma_access(
     others = {atom: stride for atom, stride in position.terms.items() if atom not in (outer, inner)}
     if outer not in position.terms or position.terms.get(inner) != 1 or not isinstance(inner.size, int):
         return None
-    if buffer.dtype.itemsize != 2 or len(others) + 2 > _MAX_RANK:
+    if buffer.dtype.itemsize > 2 or len(others) + 2 > _MAX_RANK:
         return None
     strides = (*others.values(), position.terms[outer])
     if any(known_factor(step) * buffer.dtype.itemsize % _ALIGNMENT for step in (*strides, position.constant)):
