@@ -19,8 +19,9 @@ from triton.runtime import Autotuner
 
 from corpus.media import MEDIA_MODELS
 from corpus.models import MODELS as OTHER_MODELS
+from corpus.quantised import FLOAT8, QUANTISED_MODELS
 
-MODELS = OTHER_MODELS | MEDIA_MODELS
+MODELS = OTHER_MODELS | MEDIA_MODELS | QUANTISED_MODELS
 LONG_PROMPT = 32768
 # The Llama's dynamic builds are also timed at each other's lengths.
 OTHER_LENGTHS = {"llama_prefill_128": 2048, "llama_prefill_2048": 128}
@@ -79,9 +80,9 @@ SYSTEMS = {
 
 
 def applies(system, name):
-    """Whether this system can run this model. The media models have fixed sizes."""
+    """Whether this system can run this model. The media models and the quantised ones have fixed sizes."""
     if system == "dynamic":
-        return name not in MEDIA_MODELS
+        return name in OTHER_MODELS
     return (system, name) != ("twin", "gated_delta_2x2048")
 
 
@@ -114,7 +115,12 @@ def prepare(system, name):
 
 
 def exact_result(module, inputs):
-    """The result in float32, or in float64 for a float32 model. It takes each autotuner's first config, to be quick."""
+    """The result in float32, or in float64 for a float32 model. It takes each autotuner's first config, to be quick.
+
+    A model with float8 weights has no wider form, so eager's own result stands in.
+    """
+    if any(type(tensor) is not torch.Tensor or tensor.dtype == FLOAT8 for tensor in module.state_dict().values()):
+        return module(*inputs).float()
     dtype = torch.float64 if next(module.parameters()).dtype == torch.float32 else torch.float32
     wide = copy.deepcopy(module).to(dtype)
     for part in wide.modules():  # A cache holds the buffers that to() has just replaced.

@@ -18,6 +18,9 @@ WAVES = (
     ("sd15_unet", "sam_encoder"),
     ("sd_vae_decoder", "unet3d"),
     ("llama8b_prefill_8192", "bert_float32_8x128"),
+    ("llama8b_float8_2048", "flux_float8"),
+    ("llama8b_bfloat16_decode_1", "llama8b_int4_decode_1", "llama8b_int8_decode_1", "llama8b_float8_decode_1"),
+    ("llama8b_bfloat16_decode_8", "llama8b_int4_decode_8", "llama8b_int8_decode_8", "llama8b_float8_decode_8"),
 )
 LONG = "static", "llama_prefill_2048"  # This process also compiles for a long prompt.
 # The system that exports a bundle, and runs it in the interpreter that `--tensorrt-python` names.

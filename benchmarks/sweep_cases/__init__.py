@@ -6,9 +6,20 @@ the layout of its first input.
 
 import itertools
 
-from sweep_cases import attention, convolutions, elementwise, images, indexing, matmuls, reductions, sequences, sorting
+from sweep_cases import (
+    attention,
+    convolutions,
+    elementwise,
+    images,
+    indexing,
+    matmuls,
+    quantised,
+    reductions,
+    sequences,
+    sorting,
+)
 
-_GROUPS = (sequences, attention, convolutions, sorting, images, indexing, reductions, matmuls, elementwise)
+_GROUPS = (sequences, attention, convolutions, sorting, images, indexing, reductions, matmuls, quantised, elementwise)
 # The groups take turns, so that a sweep which runs out of time has seen some of each.
 _IN_TURN = itertools.chain.from_iterable(itertools.zip_longest(*(group.CASES.items() for group in _GROUPS)))
 

@@ -11,7 +11,9 @@ from typer.testing import CliRunner
 import kernel_lens as kl
 from kernel_lens._cli import app
 from kernel_lens._llm.checkpoint import names_checkpoint
-from support import both_backends
+from kernel_lens._llm.extra import load_llm
+from kernel_lens._llm.quantise import quantise
+from support import both_backends, device_of
 
 transformers = pytest.importorskip("transformers")
 
@@ -217,3 +219,25 @@ def test_a_model_that_is_not_causal_is_told_how_to_compile(kind, architecture, t
 def test_a_name_without_an_owner_is_a_checkpoints_unless_a_module_has_it():
     assert all(map(names_checkpoint, ["gpt2", "gpt2-medium", "openai-community/gpt2", "Qwen2.5-0.5B"]))
     assert not any(map(names_checkpoint, ["", "support", "support:make", "models/make.py", "models/make.py:make"]))
+
+
+@both_backends
+@pytest.mark.parametrize("scheme", ["int4", "int8", "float8"])
+@pytest.mark.slow(keep_every=3)
+def test_a_checkpoint_is_quantised_as_torchao_does_it(scheme, backend, tmp_path):
+    pytest.importorskip("torchao")
+    dtype = torch.float32 if backend == "reference" else torch.bfloat16
+    model = tiny.llama(vocab_size=256, hidden_size=128, intermediate_size=256, num_hidden_layers=1).eval().to(dtype)
+    model.save_pretrained(tmp_path)
+    command(
+        "compile", tmp_path, "--quantize", scheme, "-b", backend, "--name", scheme, "--max-batch", 1, "--max-length", 8
+    )
+    llm = load_llm(scheme, backend)
+    before = model.to(device_of(backend)).model.layers[0].mlp.up_proj.weight.clone()
+    quantise(model, scheme)
+    assert not torch.equal(model.model.layers[0].mlp.up_proj.weight.dequantize(), before)
+    assert llm.generate([5, 6, 7], 1, temperature=0) == tiny.generated(model, [5, 6, 7], 1)[0]
+
+
+def test_an_unknown_scheme_is_refused_before_loading(tmp_path):
+    assert "float8, int8, int4" in command("compile", tmp_path, "--quantize", "int3", code=1).stderr

@@ -14,13 +14,13 @@ ao = pytest.importorskip("torchao.quantization")
 ANYWHERE = {
     "int8": lambda: ao.Int8WeightOnlyConfig(),
     "int8 in groups": lambda: ao.Int8WeightOnlyConfig(granularity=ao.PerGroup(64)),
-    "int8 with activations": lambda: ao.Int8DynamicActivationInt8WeightConfig(),
     "float8": lambda: ao.Float8WeightOnlyConfig(),
     "int4 in bytes": lambda: ao.IntxWeightOnlyConfig(torch.int4, ao.PerGroup(32)),
-    "float8 by rows": lambda: ao.Float8DynamicActivationFloat8WeightConfig(granularity=ao.PerRow()),
-    "float8 by tensor": lambda: ao.Float8DynamicActivationFloat8WeightConfig(granularity=ao.PerTensor()),
 }
 ON_A_GPU = {
+    "int8 with activations": lambda: ao.Int8DynamicActivationInt8WeightConfig(),
+    "float8 by rows": lambda: ao.Float8DynamicActivationFloat8WeightConfig(granularity=ao.PerRow()),
+    "float8 by tensor": lambda: ao.Float8DynamicActivationFloat8WeightConfig(granularity=ao.PerTensor()),
     "int4": lambda: ao.Int4WeightOnlyConfig(int4_packing_format="tile_packed_to_4d"),
     "float8 by blocks": lambda: ao.Float8DynamicActivationFloat8WeightConfig(
         granularity=(ao.PerBlock([1, 128]), ao.PerBlock([128, 128]))

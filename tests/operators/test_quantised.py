@@ -161,6 +161,14 @@ def test_int8_products_are_exact(layout, backend):
     compare_with(reference, lambda x: torch._int_mm(x, weight), first, backend, others=others, dynamic_shapes=shapes)
 
 
+def test_the_operator_by_which_torchao_asks_for_an_int32_product():
+    from torch._higher_order_ops.out_dtype import out_dtype
+
+    x, weight = (torch.randint(-128, 128, shape, dtype=torch.int8) for shape in ((20, 64), (64, 40)))
+    compiled = generate(lambda x: out_dtype(torch.ops.aten.mm.default, torch.int32, x, weight), [x], kernels=1)
+    assert "out_dtype=tl.int32" in source(compiled)
+
+
 @both_backends
 def test_weight_int8pack_mm(backend):
     weight = torch.randint(-128, 128, (128, 256), dtype=torch.int8, device=device_of(backend))

@@ -43,6 +43,7 @@ def compile(
     ] = None,
     liger: Annotated[bool, typer.Option("--liger", help="Apply Liger's patches to a language model.")] = False,
     dtype: Annotated[str | None, typer.Option(help="A language model's type. By default, its checkpoint's.")] = None,
+    quantize: Annotated[str | None, typer.Option(help="Quantise a language model: float8, int8 or int4.")] = None,
     max_batch: Annotated[int | None, typer.Option(help="The prompts that a language model serves at once.")] = None,
     max_length: Annotated[int | None, typer.Option(help="The most tokens of a prompt with its answer.")] = None,
     out: Annotated[Path | None, typer.Option("--out", "-o", help="Also export the bundle to this folder.")] = None,
@@ -58,7 +59,9 @@ def compile(
         validate=False if no_validate else None,
     )
     for_factories = _given(dynamic_shapes=dynamic or None, dynamic_max=dynamic_max)
-    for_language_models = _given(liger=liger or None, dtype=dtype, max_batch=max_batch, max_length=max_length)
+    for_language_models = _given(
+        liger=liger or None, dtype=dtype, quantize=quantize, max_batch=max_batch, max_length=max_length
+    )
     is_language_model = names_checkpoint(source)
     with reporting(as_json), progress(f"{'Loading' if is_language_model else 'Calling'} {source}"):
         compiled: LoadedModel

@@ -15,6 +15,7 @@ with TORCH.required():
     from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
     without_subclasses = torch._C.DisableTorchFunctionSubclass
+    subclasses_have_a_say = torch._C._is_torch_function_enabled
     _PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
 
 

@@ -22,7 +22,7 @@ from kl_trace._capture.shims.no_gpu import kept_on_cpu, pretended_answer
 from kl_trace._capture.shims.size_arguments import holds_sizes, select_by_sizes, tensor_of_sizes, with_numbers
 from kl_trace._compat import targets
 from kl_trace._compat.patches import Patches
-from kl_trace._compat.subclasses import without_subclasses
+from kl_trace._compat.subclasses import subclasses_have_a_say, without_subclasses
 from kl_trace._compat.torch_api import FakeTensor, python_kernel, real_tensors
 from kl_trace._example.origin import asker_behind, refusal, trace_only
 from kl_trace._ir.operators import function_form
@@ -62,7 +62,7 @@ class Functions(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         subclasses = [kind for kind in types if kind is not FakeTensor and issubclass(kind, torch.Tensor)]
         name = getattr(func, "__name__", "")
-        for kind in filter(overridden_by, subclasses):
+        for kind in filter(overridden_by, subclasses if subclasses_have_a_say() else ()):
             if name == "scaled_dot_product_attention":  # It is patched, so the subclass would not recognise it.
                 raise refusal(f"gives attention a {kind.__name__}", "Pass as_subclass(torch.Tensor).")
             return NotImplemented  # The subclass goes first, and the trace sees what that calls.
