@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from generated import generate, operators, randn, source
-from support import both_backends, device_of
+from support import both_backends, compile_function, device_of
 
 COLUMNS, DEPTH = 192, 256
 NORMAL_FLOATS = torch.distributions.Normal(0, 0.5).icdf(torch.linspace(0.03, 0.97, 16))
@@ -240,3 +240,26 @@ def test_experts_take_a_prologue(backend):
     inputs = [randn(20, 256, dtype=torch.bfloat16), torch.tensor([7, 7, 20], dtype=torch.int32)]
     compiled = generate(lambda x, ends: F.grouped_mm(x, weight().view(3, 64, 256).mT, offs=ends), inputs, backend)
     assert operators(compiled)["launch"] == 1
+
+
+def test_a_weight_of_which_one_nibble_could_be_folded_is_stored_once():
+    packed = torch.randint(0, 256, (256, 256), dtype=torch.uint8)
+    compiled = generate(lambda x: x + torch.stack([packed & 15, packed >> 4]), [randn(256)])
+    assert stored_bytes(compiled) == packed.nbytes
+
+
+@pytest.mark.parametrize("view", [(slice(1, None, 3), slice(2, 300, 2)), (5, slice(None)), (slice(7, 9), 11)], ids=str)
+def test_a_part_of_a_weight_is_overwritten(view):
+    codes = torch.randint(0, 256, (64, 512), dtype=torch.uint8)
+
+    def forward(x):
+        wide = codes.float()
+        wide[view] = -codes.flip(0)[view].float()
+        return x + wide
+
+    generate(forward, [randn(512, dtype=torch.float32)], kernels=1)
+
+
+def test_a_quantised_model_with_no_launch_gets_kernels_by_default():
+    weight = gptq(Weights("reference", torch.float16))
+    assert "flipped" in source(compile_function(lambda x: F.linear(x, weight()), [randn(3, DEPTH)]))

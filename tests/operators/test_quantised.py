@@ -201,7 +201,8 @@ def test_weight_int4pack_mm_finds_each_code_of_a_word():
     def forward(x):
         return torch._weight_int4pack_mm(x, packed, 128, scales_and_zeros)
 
-    assert "flipped" in source(compare_with(lambda x: expected, forward, [identity], "reference"))
+    text = source(compare_with(lambda x: expected, forward, [identity], "reference"))
+    assert "flipped" in text and "tl.fma" in text
 
 
 @both_backends

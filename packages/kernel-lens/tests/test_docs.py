@@ -55,6 +55,12 @@ def test_the_python_examples_run(folder, capsys, page, printed):
     assert printed in capsys.readouterr().out
 
 
+def test_the_quantised_example_runs(folder):
+    pytest.importorskip("torchao")
+    (folder / "script.py").write_text(*blocks("docs/quantised.md", "python"))
+    assert runpy.run_path(str(folder / "script.py"))["compiled"].generated_kernels
+
+
 def run_commands(text):
     for line in text.splitlines():
         program, *arguments = shlex.split(line)

@@ -17,7 +17,7 @@ from trt_testing.samples import SAMPLES, inputs_for
 
 import comparing
 import support
-from corpus import patterns, workloads
+from corpus import patterns, quantised, workloads
 from corpus.registry import CASES
 from kl_core import GRAPH
 
@@ -148,3 +148,15 @@ def test_a_bad_index_fails_its_own_call():
     table, index = torch.tensor([10.0, 20, 30], device="cuda"), torch.tensor([0, 1], device="cuda", dtype=torch.int32)
     compiled = compile_module(comparing.Function(lambda index: table[index]), (index,), "trt_lookup")
     assert worker("faults", compiled.path)[0].endswith("passed\n")
+
+
+@pytest.mark.parametrize("rows", [3, 200])
+def test_quantised_layers(rows, tmp_path):
+    kinds = quantised.Int4Linear, quantised.Int8Linear, quantised.Float8Linear
+    layers = torch.nn.ModuleList(
+        kind(torch.nn.Linear(1024, 256).to("cuda", torch.bfloat16).requires_grad_(False)) for kind in kinds
+    )
+    module = comparing.Function(lambda x: tuple(layer(x) for layer in layers))
+    x = torch.randn(rows, 1024, device="cuda", dtype=torch.bfloat16)
+    bundle = compile_module(module, (x,), f"trt_quantised_{rows}").bundle
+    assert "not replayed: None" in worker("match", bundle.path, save_eager(tmp_path / "case", module, (x,)))[0]

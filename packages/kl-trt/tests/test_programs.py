@@ -11,7 +11,7 @@ from trt_testing.simulated import simulated
 
 import kernel_lens as kl
 from comparing import Function, assert_matches
-from corpus import patterns
+from corpus import patterns, quantised
 from kl_core import WEIGHTS
 from kl_trace import running_on
 
@@ -91,4 +91,17 @@ def test_a_bfloat16_llama_generates_on_the_older_interface(runtime_folder):
         llm = LLM(loaded)
         assert_matches(torch.from_numpy(llm.logits(prompts)), torch.stack(logits), torch.bfloat16)
         assert llm.generate(prompts, 3) == list(tokens)
+    assert all(one.get("bytes") for one in build_on_rtx(runtime_folder("rtx"), [bundle]))
+
+
+@pytest.mark.parametrize("api", ["v2", "v3"])
+@pytest.mark.slow(keep_every=2)
+def test_quantised_layers(api, runtime_folder):
+    kinds = quantised.Int4Linear, quantised.Int8Linear, quantised.Float8Linear
+    layers = [kind(torch.nn.Linear(256, 256).bfloat16().requires_grad_(False)) for kind in kinds]
+    module, x = Function(lambda x: tuple(layer(x) for layer in layers)), torch.randn(3, 256).bfloat16()
+    with without_tensorrt():
+        bundle = compile_module(module, (x,), "trt_quantised").bundle
+    with simulated(bundle, api) as (model, _):
+        assert_matches(model.run((x,)), module(x))
     assert all(one.get("bytes") for one in build_on_rtx(runtime_folder("rtx"), [bundle]))

@@ -40,7 +40,8 @@ def quantise(model: Any, scheme: str) -> None:
     has_float8 = model.device.type == "cuda" and torch.cuda.get_device_capability(model.device) >= (8, 9)
     if scheme == "int4":
         group = math.gcd(_GROUP, *(layer.in_features for layer in layers))
-        config = ao.IntxWeightOnlyConfig(torch.int4, ao.PerGroup(group), ao.MappingType.ASYMMETRIC)
+        int4 = torch.int4  # type: ignore[attr-defined]
+        config = ao.IntxWeightOnlyConfig(int4, ao.PerGroup(group), ao.MappingType.ASYMMETRIC)
     elif scheme == "int8":
         config = ao.Int8WeightOnlyConfig(set_inductor_config=False)
     elif has_float8 and model.dtype == torch.bfloat16:

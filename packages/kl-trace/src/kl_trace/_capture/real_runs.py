@@ -11,7 +11,7 @@ import torch
 from kl_trace._capture.checked_values import CheckedValues
 from kl_trace._capture.python_state.frozen import frozen_module
 from kl_trace._capture.python_state.snapshot import Snapshot
-from kl_trace._compat.subclasses import has_own_dispatch
+from kl_trace._compat.subclasses import is_wrapper
 from kl_trace._example.example import Example
 from kl_trace._kernels.compiler import triton_settings
 
@@ -25,7 +25,7 @@ def preserved(module: torch.nn.Module, tensors: Sequence[torch.Tensor] | None = 
     with torch.inference_mode(False), frozen_module(module) as snapshot, triton_settings():
         if tensors is None:
             tensors = all_but_parameters([tensor for _, tensor in snapshot.tensors])
-        dense = [tensor for tensor in tensors if tensor.layout == torch.strided and not has_own_dispatch(type(tensor))]
+        dense = [tensor for tensor in tensors if tensor.layout == torch.strided and not is_wrapper(type(tensor))]
         storages = [tensor.untyped_storage() for tensor in dense]
         saved = [(storage, _contents(storage)) for storage in storages]
         try:
@@ -41,7 +41,7 @@ def preserved(module: torch.nn.Module, tensors: Sequence[torch.Tensor] | None = 
 def all_but_parameters(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """The tensors that are no parameter, and that no quantised parameter holds."""
     parameters = [tensor for tensor in tensors if isinstance(tensor, torch.nn.Parameter)]
-    held = [value for tensor in parameters if has_own_dispatch(type(tensor)) for value in vars(tensor).values()]
+    held = [value for tensor in parameters if is_wrapper(type(tensor)) for value in vars(tensor).values()]
     skipped = set(map(id, (*parameters, *held)))
     return [tensor for tensor in tensors if id(tensor) not in skipped]
 

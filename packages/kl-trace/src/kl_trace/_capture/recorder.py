@@ -22,7 +22,7 @@ from kl_trace._capture.random_numbers import Draws
 from kl_trace._capture.result_layout import laid_out, memory_of
 from kl_trace._capture.storages import REWRITE, Storages
 from kl_trace._capture.views import require_view_inside, squeeze
-from kl_trace._compat.subclasses import has_own_dispatch
+from kl_trace._compat.subclasses import is_wrapper
 from kl_trace._compat.torch_api import (
     FakeTensor,
     FakeTensorMode,
@@ -171,7 +171,7 @@ class Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.namespace in ("prim", "profiler"):
             return func(*args, **(kwargs or {}))
-        for kind in filter(has_own_dispatch, types):  # Its code is the model's, and works on the tensors that it holds.
+        for kind in filter(is_wrapper, types):  # Its code is the model's, and works on the tensors that it holds.
             with self, self.functions, self.env.inside(None):
                 if (result := kind.__torch_dispatch__(func, types, args, kwargs or {})) is not NotImplemented:
                     return result

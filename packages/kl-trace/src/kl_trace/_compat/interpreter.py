@@ -53,7 +53,7 @@ _MATH: dict[str, Any] = {
 PICK_BITS_PTX = "{ .reg .b32 turned; shf.r.wrap.b32 turned, $1, $1, $2; lop3.b32 $0, turned, $3, $4, 0x6a; }"
 """The one piece of assembly in generated kernels. It unpacks two int16 at once, where Triton would take each alone.
 
-The two are rotated to the right as one word. So neighbours must have the same shift, and the mask must drop the bits
+The two are rotated to the right as one word. So a block must have one shift, and the mask must drop the bits
 that come from the other.
 """
 

@@ -19,8 +19,16 @@ with TORCH.required():
     _PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
 
 
+def is_wrapper(kind: type) -> bool:
+    """Whether this class says, by PyTorch's protocol, that it only holds other tensors, as torchao's weights do.
+
+    Its `__torch_dispatch__` can be traced. That of another class may hand a fake tensor to a real kernel.
+    """
+    return has_own_dispatch(kind) and hasattr(kind, "__tensor_flatten__")
+
+
 def has_own_dispatch(kind: type) -> bool:
-    """Whether tensors of this class decide themselves what operators do, as torchao's quantised weights do."""
+    """Whether tensors of this class decide themselves what operators do."""
     return kind is not FakeTensor and getattr(kind, "__torch_dispatch__", _PLAIN_DISPATCH) is not _PLAIN_DISPATCH
 
 

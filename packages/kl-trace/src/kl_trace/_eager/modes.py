@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from kl_trace._capture.recorder import _EMPTY
 from kl_trace._capture.shims.no_gpu import kept_on_cpu, pretended_answer
-from kl_trace._compat.subclasses import has_own_dispatch
+from kl_trace._compat.subclasses import is_wrapper
 from kl_trace._compat.torch_api import OpOverload, TorchDispatchMode, python_kernel, without_function_modes
 from kl_trace._eager.contested_writes import contested_writes
 from kl_trace._interpreter.memory import bits_of
@@ -79,7 +79,7 @@ class Disturbed(TorchDispatchMode):
         self.is_coarse = False
 
     def __torch_dispatch__(self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(map(has_own_dispatch, types)):
+        if any(map(is_wrapper, types)):
             return NotImplemented  # The subclass goes first, and what it calls is disturbed.
         result = func(*args, **(kwargs or {}))
         with without_function_modes():

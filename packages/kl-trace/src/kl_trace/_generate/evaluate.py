@@ -80,7 +80,7 @@ def evaluate(root: Value, places: Mapping[Var, Tensor]) -> Tensor:
         if isinstance(atom, Lookup):
             return known[atom.value].long()
         inner = index_of(atom.index)
-        return inner // atom.divisor if isinstance(atom, Div) else inner % atom.divisor
+        return inner.floor_divide(atom.divisor) if isinstance(atom, Div) else inner.remainder(atom.divisor)
 
     def index_of(index: Index) -> Tensor:
         start = torch.tensor(index.constant, device=device)
@@ -99,7 +99,7 @@ def _computed(value: Value, operands: list[Tensor], indices: list[Tensor], devic
     if isinstance(value, IndexValue):
         return indices[0].to(value.dtype)
     if isinstance(value, Inside):
-        return (indices[0] >= 0) & (indices[0] < value.size)
+        return (indices[0] >= 0) & indices[0].lt(value.size)
     if isinstance(value, Load):
         return _loaded(value, operands, indices, device)
     assert isinstance(value, Apply)

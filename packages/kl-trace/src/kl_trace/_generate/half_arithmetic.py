@@ -157,6 +157,9 @@ def _half(value: Value, exact: dict[Value, Value], half: torch.dtype) -> Value |
         return exact[inner]
     if value.dtype != half or inner.dtype != torch.float32 or not isinstance(inner, Apply):
         return None
-    if inner.op in (Op.ADD, Op.SUB, Op.MUL, Op.FMA) and all(operand in exact for operand in inner.operands):
-        return Apply(inner.op, half, tuple(exact[operand] for operand in inner.operands))
+    op, operands = inner.op, inner.operands
+    if op is Op.ADD and operands[1].applies(Op.MUL):  # As in `addcmul`. The product is exact in float32.
+        op, operands = Op.FMA, (*operands[1].operands, operands[0])
+    if op in (Op.ADD, Op.SUB, Op.MUL, Op.FMA) and all(operand in exact for operand in operands):
+        return Apply(op, half, tuple(exact[operand] for operand in operands))
     return None

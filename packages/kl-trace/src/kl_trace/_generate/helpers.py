@@ -54,6 +54,11 @@ _HELPERS = {
         f"    code: tl.constexpr = {PICK_BITS_PTX!r}\n"
         '    return tl.inline_asm_elementwise(code, "=r,r,r,r,r", [word, shift, mask, flips], tl.int16, True, 2)\n'
     ),
+    "pick_bits_singly": (
+        "def pick_bits_singly(word, shift, mask, flips):\n"
+        "    moved = (word.to(tl.int32) & 0xFFFF) << 8 >> (shift.to(tl.int32) - 24)\n"
+        "    return (moved & 0xFFFF).to(tl.int16) & mask ^ flips\n"
+    ),
     "greater": "def greater(a, b):\n    return tl.maximum(a, b)\n",
     "multiply": "def multiply(a, b):\n    return tl.mul(a, b, sanitize_overflow=False)\n",
     # Triton takes 16 consecutive numbers, divided by 16, for one number. That is wrong below 0, so no sign is divided.

@@ -282,7 +282,8 @@ class LoopProgram:
         """
         described, old = self.storages[ref.storage], self.buffer(ref.storage)
         is_unwritten = described.kind == "empty" and old.storage is not None and not self._changes[old]
-        if not (ref.is_static and (is_unwritten or (old.data is None and self.is_fixed(old)))):
+        is_fixed = is_unwritten or (old.data is None and self.is_fixed(old))
+        if not (is_fixed and ref.is_static and self._may_change(ref) is TRUE):
             return False
         sample = element([of(axis) for axis in loops(ref.sizes)])
         if not (find(Load, [sample]) and self._is_fixed_value(sample)) or place_in_view(ref, ZERO) is None:

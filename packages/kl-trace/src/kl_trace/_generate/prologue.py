@@ -18,10 +18,10 @@ from torch import Tensor
 from kl_trace._generate.evaluate import can_evaluate, evaluate, grid
 from kl_trace._generate.half_arithmetic import SmallInteger, in_half
 from kl_trace._generate.index import Index, Lookup, Var, loops, of
-from kl_trace._generate.ops import Op
+from kl_trace._generate.ops import LIBDEVICE, Op
 from kl_trace._generate.program import LoopProgram
 from kl_trace._generate.rewrite import Rewrite, definition_at, find, walk
-from kl_trace._generate.values import Load, TensorBuffer, Value, bitcast, constant, index_value
+from kl_trace._generate.values import Apply, Load, TensorBuffer, Value, bitcast, constant, index_value
 from kl_trace._sizes.arithmetic import power_of_2_factor
 from kl_trace._sizes.symbols import Size
 
@@ -61,11 +61,14 @@ def prologue_of(
     p: LoopProgram, element: Callable[[Index, Index], Value], columns: Size, depth: Size
 ) -> Prologue | None:
     """The prologue for a matrix that is computed from weights. `element` loads it at a column and a depth."""
-    axes = loops([columns, depth])
-    weight = _from_weights(p, element(*map(of, axes)))
+    column, place = loops([columns, depth])
+    weight = _from_weights(p, element(of(column), of(place)))
     if weight is None or isinstance(weight, Load):
         return None
-    return _repacked_prologue(p, weight, *axes) or Prologue(weight, *axes)
+    if (repacked := _repacked_prologue(p, weight, column, place)) is not None:
+        return repacked
+    is_costly = any(value.op in LIBDEVICE for value in find(Apply, [weight]))  # Each block of rows would repeat it.
+    return None if is_costly else Prologue(weight, column, place)
 
 
 def _from_weights(p: LoopProgram, site: Value) -> Value | None:
@@ -154,7 +157,7 @@ class _Coding:
         if self.least is not None:
             return values.int() - self.least
         if self.table is not None:
-            return torch.searchsorted(_bits(self.table).int(), _bits(values).int().contiguous(), out_int32=True)
+            return torch.searchsorted(_bits(self.table).long(), _bits(values).long().contiguous(), out_int32=True)
         return values.view(torch.uint8).int()
 
     def decoded(self, p: LoopProgram, word: Value, start: Index, half: torch.dtype) -> SmallInteger | Value:
@@ -175,7 +178,7 @@ class _Coding:
 
 
 def _picked(word: Value, shift: Index, mask: int, flips: Value | int = 0) -> Value:
-    """`word >> shift & mask ^ flips`. A negative shift is to the left. The mask must drop the bits that come in."""
+    """`word >> shift & mask ^ flips`. A shift from -8 to 0 is to the left. The mask must drop the bits that come in."""
     return word.apply(Op.PICK_BITS, index_value(shift + 32, torch.int16), mask, flips)
 
 
@@ -265,10 +268,10 @@ def _side_tables(p: LoopProgram, weight: Value, code: Value, column: Var, depth:
     The numbers for one group come to lie together. Two 16-bit numbers are loaded as one word, since a narrower load
     cannot run ahead of its use.
     """
-    better = {}
+    better: dict[Value, Value] = {}
     inner = set(walk([code]))
     for site in find(Load, [weight]):
-        is_table = site not in inner and site.free == {column, depth} and not site.children
+        is_table = site not in inner and site.free == {column, depth} and not site.children and can_evaluate(site)
         size = _group_size(site, depth) if is_table and site.dtype.itemsize in (2, 4) else 1
         if size == 1 or column.size % 2 or column.size * depth.size // size > site.buffer.size:
             continue

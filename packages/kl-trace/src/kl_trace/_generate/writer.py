@@ -362,6 +362,8 @@ class Writer:
             return self.cast(names[0], value.operands[0].dtype, dtype)
         if op is Op.BITCAST:
             return f"{names[0]}.to({type_name(self.target.carrier(dtype))}, bitcast=True)"
+        if op is Op.PICK_BITS and any(self._names[axis].is_block for axis in value.operands[1].free):
+            return f"pick_bits_singly({', '.join(names)})"  # The two elements of a register may differ in their shifts.
         if op is Op.NOT:
             return f"{names[0]} == 0" if dtype == torch.bool else f"~{names[0]}"
         if op in (Op.MAXIMUM, Op.MINIMUM):

@@ -82,7 +82,7 @@ def _with_prologue(p: LoopProgram, left: IndexedView, right: IndexedView) -> Ele
         return None
     sizes = (*left.sizes, right.sizes[1])
     weight = prologue_of(p, lambda column, place: right.at([place, column]), *reversed(right.sizes))
-    if weight is None:
+    if weight is None or (left.sizes[0] == 1 and not weight.fields):  # A reduction takes such a one in by itself.
         return None
     left.buffer.keeps_order = True
 

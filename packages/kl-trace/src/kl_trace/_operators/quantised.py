@@ -81,7 +81,7 @@ def _scaled_mm(*args: Any, **kwargs: Any) -> Tensor:
     named = named_arguments(aten._scaled_mm.default, args, kwargs)
     left, right, *scales = (named[name] for name in ("self", "mat2", "scale_a", "scale_b"))
     dtype = named["out_dtype"] or left.dtype
-    if scales[0].dtype != torch.float32 or scales[0].ndim != 2 or (scales[1].numel() == 1 and right.shape[1] > 1):
+    if scales[0].dtype != torch.float32 or scales[0].ndim != 2 or scales[1].numel() == 1 == scales[0].numel():
         blocks = [0, 0]
         scales = [scale.reshape(1, 1) if scale.dtype == torch.float32 else scale for scale in scales]
     else:
@@ -135,7 +135,7 @@ def _scaled_product(p: LoopProgram, out: Ref, left: IndexedView, right: IndexedV
         p.assign(out, _byte_product(p, left, right, lambda row, column, k: scales(row, column, k // FLOAT8_RUN)))
         return
     product = _byte_product(p, left, right, adds_fast=fast)
-    p.assign(out, lambda at: functools.reduce(operator.mul, scales(*at, ZERO), product(at)))
+    p.assign(out, lambda at: functools.reduce(operator.mul, scales(at[0], at[1], ZERO), product(at)))
 
 
 def _byte_product(
@@ -197,7 +197,7 @@ def _with_result_type(function: Any, op: Any, dtype: torch.dtype, *operands: Any
 
 @traced_as(aten._weight_int8pack_mm.default)
 def _int8_linear(x: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
-    return (x @ weight.to(x.dtype).T) * scales
+    return x @ (weight.to(x.dtype) * scales.to(x.dtype)[:, None]).T
 
 
 @traced_as(aten._weight_int4pack_mm.default)

@@ -105,7 +105,8 @@ class _Ranges:
         last = event.outputs[-1]
 
         def of(argument: str) -> Range | None:
-            return self._of(named.get(argument), depth)
+            found = self._of(named.get(argument), depth)
+            return found if last is None else self._in_type(found, last.dtype)
 
         is_second = len(event.outputs) == 2 and last is not None and last.storage == storage
         if name in ("argmax", "argmin") or (name in _WITH_POSITIONS and is_second):
@@ -143,7 +144,7 @@ class _Ranges:
             masks = [found for found in (of("self"), of("other")) if found and self._at_most(0, found[0])]
             return (0, masks[-1][1]) if masks else None
         if name in ("bitwise_right_shift", "__rshift__", "floor_divide") and type(named["other"]) is int:
-            found = of("self")
+            found = of("self") if of("other") == (named["other"], named["other"]) else None
             divisor = named["other"] if name == "floor_divide" else 2 ** min(named["other"], 32)
             is_plain = found is not None and named["other"] > 0 and self._at_most(0, found[0])
             return (0, found[1] // divisor) if found and is_plain else None
