@@ -65,7 +65,7 @@ FAULTS = [
     (tape(events=[ADD, launch(), launch()]), "id 0 belongs to an earlier launch"),
     (tape(events=[ADD, launch(written=frozenset({2}))]), "writes its storage number 2"),
     (tape(events=[ADD, launch(pointer(2))]), "pointer leads to storage number 2"),
-    (tape(events=[ADD, launch(Descriptor(pointer(2), (), (), {}))]), "pointer leads to storage number 2"),
+    (tape(events=[ADD, launch(Descriptor(pointer(2), (), (), {}, None))]), "pointer leads to storage number 2"),
 ]
 
 

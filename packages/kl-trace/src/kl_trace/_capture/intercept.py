@@ -19,7 +19,7 @@ from kl_trace._capture.stand_ins import holds_no_tensor, tensor_behind, tensors_
 from kl_trace._compat import targets
 from kl_trace._compat.patches import Patches
 from kl_trace._compat.torch_api import real_tensors
-from kl_trace._compat.triton_api import Autotuner, Config, JITCallable, JITFunction, MockTensor, TensorDescriptor, tl
+from kl_trace._compat.triton_api import DESCRIPTORS, Autotuner, Config, JITCallable, JITFunction, MockTensor, tl
 from kl_trace._example.example import dtype_name
 from kl_trace._example.origin import origin, refusal
 from kl_trace._ir.call import Choice, Descriptor, KernelCall, Pointer, Varying, map_arguments
@@ -138,8 +138,6 @@ class Launches:
         return _Handle(kernel, {**options, **constants}, lambda: compiled)[grid]
 
     def _run(self, _: Any, kernel: JITFunction, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> _Handle:
-        if kernel.is_gluon():
-            raise refusal(f"launches the Gluon kernel {kernel.__name__!r}", "Write it with @triton.jit.")
         for hook in kernel.pre_run_hooks:
             hook(*args, **kwargs)
         given = bind_arguments(kernel, args, kwargs)
@@ -214,12 +212,12 @@ class Launches:
             if constexpr:
                 raise refusal("passes a tensor as a constexpr", "Remove the tl.constexpr annotation.")
             return self._pointer(storages, value)
-        if isinstance(value, TensorDescriptor):
+        if isinstance(value, DESCRIPTORS):
             settings = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)[3:]}
             settings["block_shape"] = [int(size) for size in value.block_shape]
             shape = tuple(map(self._integer, value.shape))
             strides = tuple(map(self._integer, value.strides))
-            return Descriptor(self._pointer(storages, value.base), shape, strides, settings)
+            return Descriptor(self._pointer(storages, value.base), shape, strides, settings, type(value))
         return value
 
     def _pointer(self, storages: dict[int, int], value: Any) -> Pointer:

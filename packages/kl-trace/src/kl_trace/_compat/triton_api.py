@@ -12,10 +12,12 @@ from typing import Any
 from kl_trace._compat.versions import TRITON
 
 __all__ = [
+    "DESCRIPTORS",
     "ASTSource",
     "Autotuner",
     "Config",
     "GPUTarget",
+    "GluonASTSource",
     "JITCallable",
     "JITFunction",
     "KernelInterface",
@@ -41,12 +43,17 @@ with TRITON.required():
     from triton._C.libtriton import ir as mlir
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource, make_backend
+    from triton.experimental.gluon._runtime import GluonASTSource
+    from triton.experimental.gluon.nvidia.hopper import TensorDescriptor as GluonDescriptor
     from triton.runtime import Autotuner, JITFunction, KernelInterface
     from triton.runtime.cache import get_cache_manager, triton_key
     from triton.runtime.jit import JITCallable, MockTensor, create_function_from_signature, mangle_type
     from triton.tools.tensor_descriptor import TensorDescriptor
 
     _pack_args = JITFunction._pack_args
+
+DESCRIPTORS = (TensorDescriptor, GluonDescriptor)
+"""The classes of the TMA descriptors that a host makes, for Triton's language and for Gluon."""
 
 
 class Binder:

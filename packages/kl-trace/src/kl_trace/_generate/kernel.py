@@ -200,7 +200,7 @@ class GeneratedKernel:
         base = Pointer(self.buffers.index(key.buffer), expr(key.offset * dtype.itemsize), dtype_name(dtype), dtype)
         settings = {name: spec.default for name, spec in list(TensorDescriptor.__dataclass_fields__.items())[4:]}
         settings["block_shape"] = list(key.block)
-        return Descriptor(base, tuple(map(expr, key.shape)), tuple(map(expr, key.strides)), settings)
+        return Descriptor(base, tuple(map(expr, key.shape)), tuple(map(expr, key.strides)), settings, TensorDescriptor)
 
 
 def _decorator(entry: Writer) -> str:

@@ -52,6 +52,11 @@ class InterpretedKernel:
 
         Given the addresses of the launch's `buffers`, it checks each access and integer of a generated kernel.
         """
+        if self._kernel.is_gluon():
+            raise RunError(
+                f"{self._kernel.__name__!r} is a Gluon kernel, which Triton's interpreter cannot run.",
+                "Run it on a GPU, with the onnx or the tensorrt backend.",
+            )
         # Ctrl-C may end a program, but not the patching and unpatching of Triton around it.
         with holding_ctrl_c() as ctrl_c, interpreter.interpreting(self._interpreted), contextlib.ExitStack() as stack:
             places = ctypes.cast(params, ctypes.POINTER(ctypes.c_uint64))

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from kl_trace._capture.stand_ins import tensor_behind
-from kl_trace._compat.triton_api import TensorDescriptor
+from kl_trace._compat.triton_api import DESCRIPTORS
 from kl_trace._ir.call import map_arguments
 
 
@@ -26,7 +26,7 @@ def storages_of(arguments: dict[str, Any]) -> list[torch.Tensor]:
     found: dict[int, torch.Tensor] = {}
 
     def visit(value: Any) -> None:
-        if isinstance(value, TensorDescriptor):
+        if isinstance(value, DESCRIPTORS):
             value = value.base
         if hasattr(value, "data_ptr") and (tensor := tensor_behind(value)).numel():
             memory = tensor.untyped_storage()

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from kl_core import Expr
-from kl_trace._compat.triton_api import TensorDescriptor, reinterpret
+from kl_trace._compat.triton_api import reinterpret
 from kl_trace._ir.call import Descriptor, Pointer, Varying, map_arguments
 from kl_trace._ir.constants import Constants
 from kl_trace._ir.tape import KernelLaunch, Tape
@@ -54,7 +54,7 @@ def _launch(event: KernelLaunch, memory: Sequence[torch.Tensor], sizes: Mapping[
         if isinstance(value, Descriptor):
             shape = [size.integer(sizes) for size in value.shape]
             strides = [stride.integer(sizes) for stride in value.strides]
-            return TensorDescriptor(real(value.base), shape, strides, **value.settings)
+            return value.kind(real(value.base), shape, strides, **value.settings)
         if isinstance(value, Varying):
             return value.type(value.value.evaluate(sizes))
         if not isinstance(value, Pointer):

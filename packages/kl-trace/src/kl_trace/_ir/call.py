@@ -29,12 +29,13 @@ class Pointer:
 
 @dataclass(frozen=True)
 class Descriptor:
-    """A host `TensorDescriptor`. `settings` are its other fields, such as the block shape."""
+    """A host `TensorDescriptor`. `settings` are its other fields, such as the block shape, and `kind` is its class."""
 
     base: Pointer
     shape: tuple[Expr, ...]
     strides: tuple[Expr, ...]
     settings: dict[str, Any]
+    kind: Any = field(repr=False)
 
 
 @dataclass(frozen=True)

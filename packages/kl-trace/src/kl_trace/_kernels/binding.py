@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kl_core import Expr, fold
-from kl_trace._compat.triton_api import ASTSource, Binder, JITFunction, TensorDescriptor, knobs
+from kl_trace._compat.triton_api import ASTSource, Binder, GluonASTSource, JITFunction, knobs
 from kl_trace._ir.call import Descriptor, KernelCall, Pointer, Varying, identify, map_arguments
 from kl_trace._kernels.archs import Arch
 
@@ -98,6 +98,10 @@ class _Source(ASTSource):  # type: ignore[misc]
         return hashlib.sha256(f"{super().hash()}{functions}".encode()).hexdigest()
 
 
+class _GluonSource(_Source, GluonASTSource):  # type: ignore[misc]
+    """The same for a Gluon kernel."""
+
+
 class _Address:
     """Stands for a tensor before Triton's binder, which asks only for its dtype and its address."""
 
@@ -114,7 +118,7 @@ def _stand_in(point: Mapping[str, int], assumed: Set[Expr], value: Any) -> Any:
         aligned = divisible(value.offset)
         return _Address(value.seen_as, 0 if aligned in assumed or aligned == Expr.of(1) else 8)
     if isinstance(value, Descriptor):
-        descriptor = object.__new__(TensorDescriptor)
+        descriptor = object.__new__(value.kind)
         sizes = {name: [size.integer(point) for size in getattr(value, name)] for name in ("shape", "strides")}
         vars(descriptor).update(copy.deepcopy(value.settings), base=_Address(value.base.seen_as, 0), **sizes)
         return descriptor
@@ -161,7 +165,7 @@ def bind(call: KernelCall, arch: Arch, point: Mapping[str, int], assumed: Set[Ex
         fixed = bool(parameter.annotation_type)
         arguments[name] = describe(name, (position,), call.arguments[name], values[name], signature[name], fixed)
     option_leaves = tuple(Leaf(name, value, given[name], "constexpr") for name, value in call.options.items())
-    source = _Source(kernel, signature, constants, attributes)
+    source = (_GluonSource if kernel.is_gluon() else _Source)(kernel, signature, constants, attributes)
     return Binding(call, arch, source, dict(vars(options)), arguments, option_leaves)
 
 

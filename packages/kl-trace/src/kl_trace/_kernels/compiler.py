@@ -77,6 +77,10 @@ class Compiled:
         return str(self.metadata.name)
 
     @property
+    def first_ir(self) -> str:
+        return str(self.asm[_first_stage(self.asm)])
+
+    @property
     def n_regs(self) -> int:
         counts = (int.from_bytes(count, "little") for count in _REGISTER_COUNT.findall(self.asm["cubin"]))
         return max((count for count in counts if count < 256), default=0)
@@ -204,5 +208,11 @@ def _compile(binding: Binding) -> Compiled | Unusable:
         return Unusable("it needs more threads or tensor memory than a block may have.")
     if metadata.profile_scratch_size:
         return Unusable("it is instrumented for profiling.")
-    ttir = next(path for name, path in kernel.metadata_group.items() if name.endswith(".ttir"))
-    return Compiled(metadata, kernel.asm, analyse(ttir, binding.arch))
+    stage = _first_stage(kernel.asm)
+    path = next(path for name, path in kernel.metadata_group.items() if name.endswith(f".{stage}"))
+    return Compiled(metadata, kernel.asm, analyse(path, binding.arch))
+
+
+def _first_stage(asm: Mapping[str, Any]) -> str:
+    """A Gluon kernel has no Triton IR: it starts at the stage after it."""
+    return "ttir" if "ttir" in asm else "ttgir"

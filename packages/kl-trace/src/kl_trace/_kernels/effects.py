@@ -14,9 +14,11 @@ from kl_trace._compat.triton_api import make_backend, mlir
 from kl_trace._kernels.archs import Arch
 
 _READS = {"tt.load", "tt.descriptor_load", "tt.descriptor_gather", "tt.print"}
+_READS |= {"ttg.async_copy_global_to_local", "ttng.async_tma_copy_global_to_local", "ttng.async_tma_gather"}  # Gluon's.
 _FORWARDS = {
     *("tt.addptr", "tt.splat", "tt.unsplat", "tt.broadcast", "tt.expand_dims", "tt.reshape", "tt.trans", "tt.bitcast"),
     *("tt.join", "tt.split", "tt.cat", "tt.make_tensor_ptr", "tt.advance", "tt.make_tensor_descriptor", "arith.select"),
+    "ttg.convert_layout",
 }
 
 

@@ -157,7 +157,7 @@ def variant_of(compiler: Compiler, guard: Expr, binding: Binding, files: dict[st
         scratch_bytes=metadata.global_scratch_size,
         driver=_oldest_driver(ptx, binding.arch.number),
     )
-    contents = {"cubin": cubin, "ptx": ptx, "ttir": _without_locations(compiled.asm["ttir"]), "json": recipe}
+    contents = {"cubin": cubin, "ptx": ptx, "ttir": _without_locations(compiled.first_ir), "json": recipe}
     for suffix, data in contents.items():
         files[kernel_file(binary.digest, suffix)] = data if isinstance(data, bytes) else data.encode()
     constants = {leaf.name: _shown(leaf.stand_in) for leaf, made in layout if not made}

@@ -60,7 +60,8 @@ def write_recipe(binding: Binding, layout: list[tuple[Leaf, list[Param]]]) -> st
         described = {"param": position, "type": leaf.type, "aligned": leaf.aligned}
         position += len(params)
         if isinstance(leaf.value, Descriptor):
-            described |= {"count": len(params), "element": leaf.value.base.dtype, **leaf.value.settings}
+            described |= {"count": len(params), "element": leaf.value.base.dtype}
+            described |= {name: leaf.value.settings[name] for name in ("block_shape", "padding")}
             described["mapped"] = params[0].kind == "tensor_map"
         return described
 
