@@ -12,6 +12,9 @@ import kernel_lens as kl
 from support import check, compile_function
 
 ROWS = ({0: torch.export.Dim("rows", max=500)},)
+# Triton 3.9 has other names for these than 3.6.
+load_tile = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+store_tile = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 
 
 @gluon.jit
@@ -29,12 +32,12 @@ def double_by_tma(source, target):
     row = gl.program_id(0) * source.block_type.shape[0]
     mbarrier.init(arrived, count=1)
     mbarrier.expect(arrived, source.block_type.nbytes)
-    tma.async_copy_global_to_shared(source, [row, 0], arrived, tile)
+    load_tile(source, [row, 0], arrived, tile)
     mbarrier.wait(arrived, phase=0)
     mbarrier.invalidate(arrived)
     tile.store(tile.load(layout) * 2)
     fence_async_shared()
-    tma.async_copy_shared_to_global(target, [row, 0], tile)
+    store_tile(target, [row, 0], tile)
     tma.store_wait(0)
 
 

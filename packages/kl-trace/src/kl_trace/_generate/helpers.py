@@ -4,7 +4,12 @@ from __future__ import annotations
 
 import re
 
+import torch
+
 from kl_trace._compat.interpreter import PICK_BITS_PTX
+
+# The bits of the least float32 that this PyTorch rounds to the second float8_e8m0fnu.
+_LEAST_ROUNDED_UP = 0x400001 if torch.tensor(1.25 * 2**-127).to(torch.float8_e8m0fnu).view(torch.uint8) else 0x600000
 
 _HELPERS = {
     "round_to_tf32": (
@@ -46,7 +51,7 @@ _HELPERS = {
     "to_e8m0": (
         "def to_e8m0(x):\n"
         "    bits = x.to(tl.int32, bitcast=True) & 0x7FFFFFFF\n"
-        "    rounds_up = (bits & 0x400000 != 0) & (bits != 0x400000) & (bits < 0x7F800000)\n"
+        f"    rounds_up = (bits & 0x400000 != 0) & (bits >= {_LEAST_ROUNDED_UP}) & (bits < 0x7F800000)\n"
         "    return ((bits >> 23) + rounds_up.to(tl.int32)).to(tl.uint8)\n"
     ),
     "pick_bits": (
