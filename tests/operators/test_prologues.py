@@ -4,6 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import kernel_lens as kl
+from comparing import Function
 from generated import generate, operators, randn, source
 from support import both_backends, compile_function, device_of
 
@@ -263,3 +265,40 @@ def test_a_part_of_a_weight_is_overwritten(view):
 def test_a_quantised_model_with_no_launch_gets_kernels_by_default():
     weight = gptq(Weights("reference", torch.float16))
     assert "flipped" in source(compile_function(lambda x: F.linear(x, weight()), [randn(3, DEPTH)]))
+
+
+class CastForEachCall(torch.nn.Linear):
+    def forward(self, x, changes=False):
+        stored = self.weight.dtype
+        self.to(x.device).to(dtype=x.dtype, non_blocking=False)
+        if changes:
+            self.weight.mul_(2)
+        result = super().forward(x)
+        self.to(dtype=stored)
+        return result
+
+
+@both_backends
+def test_a_layer_that_widens_itself_for_each_call(backend):
+    layer = CastForEachCall(DEPTH, COLUMNS).to(device_of(backend), torch.float8_e4m3fn)
+    weight = layer.weight
+    compiled = generate(layer, [randn(5, DEPTH, dtype=torch.bfloat16)], backend, kernels=1)
+    assert layer.weight is weight and weight.dtype == torch.float8_e4m3fn
+    assert not compiled.bundle.manifest.signature.states and stored_bytes(compiled) <= weight.nbytes + 4096
+
+
+@pytest.mark.parametrize("stored, changes", [(torch.float32, False), (torch.float8_e4m3fn, True)])
+def test_a_cast_that_changes_the_weights_is_refused(stored, changes):
+    layer = CastForEachCall(8, 8).to(stored)
+    with pytest.raises(kl.TraceError, match="converts a module's weights in a way that changes them"):
+        compile_function(lambda x: layer(x, changes), [randn(2, 8)])
+
+
+def test_a_buffer_may_be_narrowed_in_forward():
+    holder = torch.nn.Module()
+    holder.register_buffer("window", torch.hann_window(8))
+    module = Function(lambda x: x * holder.to(x.dtype).window)
+    module.holder = holder
+    x = randn(2, 8)
+    assert torch.equal(kl.compile(module, (x,), backends=["reference"])(x), x * torch.hann_window(8).half())
+    assert holder.window.dtype == torch.float32

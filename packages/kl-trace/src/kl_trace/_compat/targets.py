@@ -60,6 +60,7 @@ with TORCH.required():
     POOLING_DIVISION = _existing(torch._meta_registrations, "div_rtn")
     FAKE_TOLIST = _existing(fake_tensor.FakeTensor, "tolist")
     FAKE_ERROR_LOG = _existing(fake_tensor.log, "exception")
+    CONVERT_MODULE = _existing(torch.nn.Module, "_apply")
     SET_MODULE_ATTRIBUTE = _existing(torch.nn.Module, "__setattr__")
     CREATE_AUTOCAST = _existing(torch.autocast, "__init__")
     ATTENTION = _existing(torch.nn.functional, "scaled_dot_product_attention")

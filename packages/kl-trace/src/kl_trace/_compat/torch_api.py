@@ -153,3 +153,8 @@ def onnx_exporter() -> tuple[Any, Any]:
 def as_loop(func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
     """Run a `_foreach` operator by PyTorch's general kernel, which calls an ordinary operator for each tensor."""
     return func._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
+
+
+def tensor_tables(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
+    """The dicts in which a module keeps its own parameters and buffers."""
+    return module._parameters, module._buffers
