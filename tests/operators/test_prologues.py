@@ -1,5 +1,8 @@
 """Quantised weights in any spelling are unpacked inside the product, to the very numbers that eager has."""
 
+import os
+import random
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -302,3 +305,41 @@ def test_a_buffer_may_be_narrowed_in_forward():
     x = randn(2, 8)
     assert torch.equal(kl.compile(module, (x,), backends=["reference"])(x), x * torch.hann_window(8).half())
     assert holder.window.dtype == torch.float32
+
+
+def random_weight(seed):
+    """Codes of some width, and then random steps with constants, zero points and scales, in random types."""
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    dtype = rng.choice([torch.float16, torch.bfloat16])
+    bits = rng.choice([2, 4, 8])
+    packed = torch.randint(-128, 128, (128 * bits, 128)).to(rng.choice([torch.int8, torch.uint8]))[:, : 16 * bits]
+    types = [torch.int8, torch.uint8, torch.int32, torch.float16, torch.bfloat16, torch.float32]
+    steps = []
+    for _ in range(rng.randint(1, 4)):
+        kind = rng.choice(types)
+        zeros = torch.randint(-9, rng.choice([9, 127]), (len(packed), rng.choice([1, 4]))).to(kind)
+        scales = (torch.rand(len(packed), 4) + 0.5).to(kind if kind.is_floating_point else dtype)
+        other = rng.choice([rng.choice([1, 8, 100, 127]), zeros, scales])
+        steps.append((kind, rng.choice([torch.add, torch.sub, torch.mul]), other))
+
+    def weight():
+        fields = [packed >> shift & 2**bits - 1 for shift in range(0, 8, bits)] if bits < 8 else [packed]
+        value = torch.stack(fields, -1).flatten(1)
+        for kind, operation, other in steps:
+            if kind.is_floating_point or not value.is_floating_point():
+                value = value.to(kind)
+            spread = other.repeat_interleave(128 // other.shape[1], 1) if torch.is_tensor(other) else other
+            value = operation(value, spread)
+        return value.to(dtype)
+
+    return weight
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("KL_TEST_SEEDS", 6))))
+def test_random_arithmetic_on_codes_is_eagers(seed):
+    weight = random_weight(seed)
+    identity = torch.eye(128, dtype=weight().dtype)
+    compiled = compile_function(lambda x: F.linear(x, weight()), [identity], optimize=True)
+    torch.testing.assert_close(compiled(identity), F.linear(identity, weight()), rtol=0, atol=0, equal_nan=True)
+    assert "flipped" in source(compiled)
