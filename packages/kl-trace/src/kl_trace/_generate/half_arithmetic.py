@@ -1,7 +1,8 @@
-"""Moves a prologue's arithmetic to 16 bits where that changes no result. A GPU does two such operations at once.
+"""Moves a prologue's arithmetic to 16 bits where that keeps its results. A GPU does two such operations at once.
 
 PyTorch computes on 16-bit floats in float32 and rounds. For a sum, a difference or a product that is the same as
-computing in 16 bits. Small whole numbers are exact in any type, so their casts can be left out.
+computing in 16 bits. Small whole numbers are exact in any type, so their casts can be left out. The one exception is
+`addcmul`: as a fused multiply-add it rounds once where PyTorch rounds twice, which can change the last bit.
 """
 
 from __future__ import annotations
@@ -32,15 +33,12 @@ class SmallInteger:
         if self.base is None:
             return constant(self.offset, half)
         # A large offset has no exact float, so it is added in two parts.
-        parts = [self.offset] if constant(self.offset, half).number == self.offset else self._offset_in_parts()
+        is_exact = constant(self.offset, half).number == self.offset
+        parts = [self.offset] if is_exact else [self.offset - self.low, self.low]
         value = self.base
         for part in filter(None, parts):
             value += part
         return value
-
-    def _offset_in_parts(self) -> list[int]:
-        first = self.offset - self.low
-        return [first, self.offset - first]
 
 
 def in_half(root: Value, code: Value, decoded: SmallInteger | Value, half: torch.dtype) -> Value:
@@ -158,7 +156,7 @@ def _half(value: Value, exact: dict[Value, Value], half: torch.dtype) -> Value |
     if value.dtype != half or inner.dtype != torch.float32 or not isinstance(inner, Apply):
         return None
     op, operands = inner.op, inner.operands
-    if op is Op.ADD and operands[1].applies(Op.MUL):  # As in `addcmul`. The product is exact in float32.
+    if op is Op.ADD and operands[1].applies(Op.MUL):  # As in `addcmul`.
         op, operands = Op.FMA, (*operands[1].operands, operands[0])
     if op in (Op.ADD, Op.SUB, Op.MUL, Op.FMA) and all(operand in exact for operand in operands):
         return Apply(op, half, tuple(exact[operand] for operand in operands))

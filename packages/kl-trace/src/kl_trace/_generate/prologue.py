@@ -22,6 +22,7 @@ from kl_trace._generate.ops import LIBDEVICE, Op
 from kl_trace._generate.program import LoopProgram
 from kl_trace._generate.rewrite import Rewrite, definition_at, find, walk
 from kl_trace._generate.values import Apply, Load, TensorBuffer, Value, bitcast, constant, index_value
+from kl_trace._interpreter.memory import bits_of
 from kl_trace._sizes.arithmetic import power_of_2_factor
 from kl_trace._sizes.symbols import Size
 
@@ -33,7 +34,6 @@ _CHUNK = 1 << 24  # The most codes that are computed at once.
 _SAMPLE = 64  # The columns on which a value is first tried as the code.
 # A small integer in the low bits of this word is the float `offset + integer`.
 _MAGIC = {torch.bfloat16: (0x4300, 128), torch.float16: (0x6400, 1024)}
-_BITS_AS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 _repacked: weakref.WeakValueDictionary[object, Tensor] = weakref.WeakValueDictionary()
 
@@ -77,8 +77,7 @@ def _from_weights(p: LoopProgram, site: Value) -> Value | None:
         return None
 
     def inlined(value: Value) -> Value:
-        is_computed = isinstance(value, Load) and value.buffer.data is None
-        return definition_at(value) if isinstance(value, Load) and is_computed else value
+        return definition_at(value) if isinstance(value, Load) and value.buffer.data is None else value
 
     value: Value = site
     while any(other.buffer.data is None for other in find(Load, [value])):
@@ -127,7 +126,7 @@ def _shared(source: Tensor, words: Tensor) -> Tensor:
 
 
 def _bottlenecks(root: Value, source: TensorBuffer) -> list[Value]:
-    """The values through which all that `root` loads from `source` passes. The nearest to the loads comes first."""
+    """The values that lie on every path from a load of `source` to `root`. The nearest to the loads comes first."""
 
     def reads_source(values: Sequence[Value]) -> bool:
         return any(isinstance(value, Load) and value.buffer is source for value in values)
@@ -157,7 +156,7 @@ class _Coding:
         if self.least is not None:
             return values.int() - self.least
         if self.table is not None:
-            return torch.searchsorted(_bits(self.table).long(), _bits(values).long().contiguous(), out_int32=True)
+            return torch.searchsorted(bits_of(self.table).long(), bits_of(values).long().contiguous(), out_int32=True)
         return values.view(torch.uint8).int()
 
     def decoded(self, p: LoopProgram, word: Value, start: Index, half: torch.dtype) -> SmallInteger | Value:
@@ -172,7 +171,7 @@ class _Coding:
         low = bitcast(half, _picked(word, start, min(greatest, offset - 1), magic))
         if greatest < offset:
             return SmallInteger(low, self.least - offset, self.least, self.least + greatest)
-        # A bfloat16 holds only seven bits so. The eighth says whether 128 or 256 is taken away again.
+        # Only seven bits fit into a bfloat16's fraction. The eighth chooses whether 128 or 256 is subtracted.
         taken = bitcast(half, _picked(word, start, offset, magic + offset))
         return SmallInteger(low - taken, self.least + offset, self.least, self.least + greatest)
 
@@ -187,10 +186,6 @@ def _from_e4m3(word: Value, start: Index, half: torch.dtype) -> Value:
     shift, factor = (4, 2.0**120) if half == torch.bfloat16 else (7, 2.0**8)
     sign = _picked(word, start - 8, -0x8000)
     return bitcast(half, _picked(word, start - shift, 0x7F << shift, sign)) * constant(factor, half)
-
-
-def _bits(values: Tensor) -> Tensor:
-    return values.view(_BITS_AS[values.itemsize])
 
 
 def _chunks(code: Value, column: Var, depth: Var, device: torch.device, width: int) -> Iterator[Tensor]:
@@ -223,16 +218,19 @@ def _coding(code: Value, column: Var, depth: Var, device: torch.device, most_bit
 
 
 def _distinct(values: Tensor) -> Tensor | None:
-    """The bits of each value that occurs, or may: all whole numbers between two count. None if there are too many."""
+    """The distinct values, as their bits. For integers, that is all from the least to the greatest.
+
+    None if those are more than a byte can tell apart.
+    """
     if values.is_floating_point() and values.itemsize > 1:
-        return _bits(values).unique()  # type: ignore[no-any-return]
+        return bits_of(values).unique()  # type: ignore[no-any-return]
     if values.is_floating_point():
         counts = torch.bincount(values.view(torch.uint8).flatten(), minlength=256)
         return counts.nonzero()[:, 0].to(torch.uint8).view(torch.int8).sort().values
     low, high = (int(end) for end in values.aminmax())
     if high - low >= 256:
         return None
-    return _bits(torch.arange(low, high + 1, device=values.device).to(values.dtype))
+    return bits_of(torch.arange(low, high + 1, device=values.device).to(values.dtype))
 
 
 def _narrowest(values: Tensor, most_bits: int) -> _Coding | None:

@@ -29,8 +29,7 @@ def storages_of(arguments: dict[str, Any]) -> list[torch.Tensor]:
         if isinstance(value, DESCRIPTORS):
             value = value.base
         if hasattr(value, "data_ptr") and (tensor := tensor_behind(value)).numel():
-            memory = tensor.untyped_storage()
-            found.setdefault(memory.data_ptr(), tensor.new_empty(0, dtype=torch.uint8).set_(memory))
+            found.setdefault(tensor.untyped_storage().data_ptr(), bytes_of(tensor))
 
     map_arguments(arguments, visit)
     return list(found.values())

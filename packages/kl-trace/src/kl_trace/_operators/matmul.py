@@ -17,7 +17,7 @@ from kl_trace._generate.program import Element, IndexedView, Indices, LoopProgra
 from kl_trace._generate.prologue import prologue_of
 from kl_trace._generate.templates.base import Template
 from kl_trace._generate.templates.matmul import Matmul, Product
-from kl_trace._generate.templates.quantised_matmul import FEW_ROWS, RepackedProduct
+from kl_trace._generate.templates.quantised_matmul import STREAMING_ROWS, RepackedProduct
 from kl_trace._generate.values import TemplateResult, Value, scalar
 from kl_trace._ir.operators import WhenEmpty, decomposes, generated_in_parts, onnx_fault, rule, when_empty
 from kl_trace._ir.tape import Operation, Ref, new_tensor
@@ -33,9 +33,8 @@ _LEAST_SHARE = 512
 
 def has_tensor_cores(p: LoopProgram, dtype: torch.dtype) -> bool:
     """Whether our matmul kernel takes this type. It needs tensor cores on every target GPU."""
-    if (
-        dtype == torch.float32 and p.target.matmul_tf32
-    ):  # The library's single TF32 product is then allowed, and faster.
+    # If TF32 is allowed, the library's single TF32 product is faster than our three.
+    if dtype == torch.float32 and p.target.matmul_tf32:
         return False
     return dtype in (torch.float16, torch.bfloat16, torch.float32) and p.target.oldest >= 80
 
@@ -62,18 +61,17 @@ def _product(p: LoopProgram, left: IndexedView, right: IndexedView) -> Element:
         p.keep(p.with_dense_operands(Operation(op, (left.ref, right.ref), {}, (result,), p.origin)))
         return p.view(result).at
     left.buffer.keeps_order = right.buffer.keeps_order = True
-    if not batch and (splits := _splits(p, left, columns)) > 1:
+    if not batch:
 
         def share(axes: tuple[Var, ...], k: Var, place: Index) -> Template:
             return Matmul(axes, k, left.at([of(axes[1]), place]), right.at([place, of(axes[2])]), position=p.position)
 
-        return in_shares(p, (rows, depth, columns), splits, share)
-    *axes, k = loops([*(batch or [1]), rows, columns, depth])
-    which = [of(axes[0])] if batch else []
-    row, column = of(axes[1]), of(axes[2])
-    operands = left.at([*which, row, of(k)]), right.at([*which, of(k), column])
+        return in_shares(p, (rows, depth, columns), _splits(p, left, columns), share)
+    *axes, k = loops([*batch, rows, columns, depth])
+    which, row, column = map(of, axes)
+    operands = left.at([which, row, of(k)]), right.at([which, of(k), column])
     product = Matmul(tuple(axes), k, *operands, position=p.position)
-    return lambda at: TemplateResult(torch.float32, product, tuple(at) if batch else (ZERO, *at))
+    return lambda at: TemplateResult(torch.float32, product, tuple(at))
 
 
 def _with_prologue(p: LoopProgram, left: IndexedView, right: IndexedView) -> Element | None:
@@ -82,7 +80,7 @@ def _with_prologue(p: LoopProgram, left: IndexedView, right: IndexedView) -> Ele
         return None
     sizes = (*left.sizes, right.sizes[1])
     weight = prologue_of(p, lambda column, place: right.at([place, column]), *reversed(right.sizes))
-    if weight is None or (left.sizes[0] == 1 and not weight.fields):  # A reduction takes such a one in by itself.
+    if weight is None or (left.sizes[0] == 1 and not weight.fields):  # For one row, a reduction inlines the weight.
         return None
     left.buffer.keeps_order = True
 
@@ -99,7 +97,7 @@ def _with_prologue(p: LoopProgram, left: IndexedView, right: IndexedView) -> Ele
 def splits_for_few_rows(p: LoopProgram, sizes: Sequence[Size], step: int) -> int:
     """Into how many shares of whole steps to cut the depth, so that enough programs read a quantised weight at once."""
     rows, depth, columns = sizes
-    if not isinstance(depth, int) or p.target.largest(rows) > FEW_ROWS:
+    if not isinstance(depth, int) or p.target.largest(rows) > STREAMING_ROWS:
         return 1
     most = min(5 * p.target.processors // math.ceil(p.target.largest(columns) / 64), depth // _LEAST_SHARE, 8)
     return max((count for count in range(2, most + 1) if depth % (step * count) == 0), default=1)

@@ -19,7 +19,8 @@ from kl_trace._generate.writer import Writer
 from kl_trace._sizes.arithmetic import ceil_div, next_power_of_2
 from kl_trace._sizes.symbols import Size
 
-FEW_ROWS = 64
+STREAMING_ROWS = 64
+"""Up to so many rows, a product is bound by reading its weights."""
 
 
 class _WeightsFirst(Product):
@@ -30,14 +31,11 @@ class _WeightsFirst(Product):
     """
 
     def buckets(self, target: Target) -> tuple[Size, list[int]]:
-        return self.axes[1].size, [8, 16, 32, FEW_ROWS, 128, 256, 512, 1024]
-
-    def loads_early(self, config: TileConfig) -> bool:
-        return False
+        return self.axes[1].size, [8, 16, 32, STREAMING_ROWS, 128, 256, 512, 1024]
 
     def joins(self, other: Template, target: Target) -> bool:
         """Linear layers on one input share a launch, if they have few rows."""
-        if not isinstance(other, _WeightsFirst) or target.example(self.axes[1].size) > FEW_ROWS:
+        if not isinstance(other, _WeightsFirst) or target.example(self.axes[1].size) > STREAMING_ROWS:
             return False
         ours, theirs = self.tiles[0], other.tiles[0]
         on_one_input = isinstance(ours, Load) and isinstance(theirs, Load) and ours.buffer is theirs.buffer
@@ -114,7 +112,7 @@ class RepackedProduct(_WeightsFirst):
         itemsize = self.tiles[0].dtype.itemsize
         tall = max(next_power_of_2(rows), 8)
         # With more than 16 columns for a warp, Triton would move the unpacked weights through shared memory.
-        if rows <= FEW_ROWS:
+        if rows <= STREAMING_ROWS:
             shapes = [(4, tall, 64, 128), (4, tall, 64, 256), (2, tall, 32, 256)]
         elif itemsize == 4:
             shapes = [(4, 64, 64, 64)]
@@ -126,9 +124,9 @@ class RepackedProduct(_WeightsFirst):
         for warps, tall, wide, deep in shapes:
             deep = max(math.gcd(deep, depth), least)
             stage_bytes = deep * (tall * itemsize + wide * 2 // self._fields) + 8 * wide * self._fields
-            room = target.shared_bytes // (4 if rows <= FEW_ROWS else 1)
+            room = target.shared_bytes // (4 if rows <= STREAMING_ROWS else 1)
             stages = max(min(room // stage_bytes, depth // deep + 1, 4), 2)
-            tma = rows > FEW_ROWS and target.oldest >= 90
+            tma = rows > STREAMING_ROWS and target.oldest >= 90
             found.append(TileConfig(warps, (tall, wide, deep), stages, tma=tma, flipped=True))
         return [*dict.fromkeys(found), TileConfig(4, (16, 32, least), 2, flipped=True, timed=False)]
 
@@ -165,12 +163,12 @@ class ByteProduct(_WeightsFirst):
         batch, rows, columns = (target.at(axis.size, point) for axis in self.axes)
         depth = self._common_depth(target, point, parts)
         last_resort = TileConfig(4, (32, 32, FLOAT8_RUN), 2, timed=False)
-        if rows <= FEW_ROWS and depth % FLOAT8_RUN == 0 and len(self.tiles) == 2:
+        if rows <= STREAMING_ROWS and depth % FLOAT8_RUN == 0 and len(self.tiles) == 2:
             tall = max(next_power_of_2(rows), 8)
             shapes = [(64, 128, 6), (64, math.gcd(depth, 256), 3), (128, 128, 4)]
             flipped = [TileConfig(4, (tall, wide, deep), stages, flipped=True) for wide, deep, stages in shapes]
             return [*flipped, last_resort]
-        if rows <= FEW_ROWS:
+        if rows <= STREAMING_ROWS:
             tall = max(next_power_of_2(rows), 16)
             return [*(TileConfig(4, (tall, wide, FLOAT8_RUN), 4) for wide in (32, 64)), last_resort]
         # Sums that are promoted need a second accumulator.
@@ -193,15 +191,18 @@ class ByteProduct(_WeightsFirst):
     def _write_sums(self, w: Writer, config: TileConfig, steps: str) -> None:
         if config.flipped:
             self._write_transposed(w, config, steps)
-            return
+        elif len(self.tiles) == 2:
+            super()._write_sums(w, config, steps)
+        else:
+            self._write_scaled_blocks(w, config, steps)
+
+    def _write_scaled_blocks(self, w: Writer, config: TileConfig, steps: str) -> None:
+        """Write a loop that multiplies each step's product by its scales before it adds it."""
         _, row, column = self.axes
         rows, columns, _ = config.blocks
         with w.scope(f"for step in range({steps}):"):
             left = self._read(w, config, self.tiles[0], row, "row_start", rows, across=False)
             right = self._read(w, config, self.tiles[1], column, "column_start", columns, across=True)
-            if len(self.tiles) == 2:
-                self._add(w, config, "result", (left, right))
-                return
             w.line(f"block = tl.zeros(({rows}, {columns}), tl.float32)")
             self._add(w, config, "block", (left, right))
             self._bind(w, row, "row_start", rows, across=False)
