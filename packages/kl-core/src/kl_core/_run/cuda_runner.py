@@ -161,16 +161,17 @@ class CudaRunner(Runner):
             launch, addresses = self._converting(call, converted, addresses)
         if foreign:
             launch = functools.partial(_launch_and_mark, launch, InFlight(session.gpu, (views, made)))
-        check = None
+        check = peek = None
         if session.fault_words is not None:
             addresses += (word := session.lend_word(),)
             check = functools.partial(session.check, word)
+            peek = functools.partial(session.fault_words.is_set, word)
             weakref.finalize(check, session.fault_words.give_back, word).atexit = False
         held = (self, views, made, stream)
         if stream is None and isinstance(call.library, Torch):
             current = call.library.raw_stream
-            return Bound(returned, lambda: launch(plan, addresses, current(device)), held, check)
-        return Bound(returned, functools.partial(launch, plan, addresses, fixed), held, check)
+            return Bound(returned, lambda: launch(plan, addresses, current(device)), held, check, peek)
+        return Bound(returned, functools.partial(launch, plan, addresses, fixed), held, check, peek)
 
     def _converting(
         self, call: _CheckedInputs, converted: list[int], addresses: tuple[int, ...]

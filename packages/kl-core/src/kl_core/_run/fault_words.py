@@ -74,6 +74,10 @@ class FaultWords:
         """Note that a CUDA graph of the caller's reports to this word whenever it is replayed."""
         self._in_callers_graphs.add(address)
 
+    def is_set(self, address: int) -> bool:
+        """Whether a run has reported to this lent word so far."""
+        return bool(self._blocks) and ctypes.c_int64.from_address(address).value != 0
+
     def check(self, address: int) -> None:
         """Wait for all runs that report to this word, and raise if a check has failed in one."""
         if address in self._in_callers_graphs:

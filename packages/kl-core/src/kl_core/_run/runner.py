@@ -23,15 +23,21 @@ from kl_core._store.shared import Shared
 class Bound:
     """A call on fixed buffers. Fill the inputs, call it, and read `outputs`, which each call overwrites."""
 
-    __slots__ = ("_buffers", "_check", "_launch", "outputs")
+    __slots__ = ("_buffers", "_check", "_launch", "_peek", "outputs")
 
     def __init__(
-        self, outputs: Any, launch: Callable[[], None], buffers: object, check: Callable[[], None] | None = None
+        self,
+        outputs: Any,
+        launch: Callable[[], None],
+        buffers: object,
+        check: Callable[[], None] | None = None,
+        peek: Callable[[], bool] | None = None,
     ) -> None:
         self.outputs = outputs
         self._launch = launch
         self._buffers = buffers
         self._check = check
+        self._peek = peek
 
     def __call__(self) -> Any:
         self._launch()
@@ -44,6 +50,11 @@ class Bound:
         """
         if self._check is not None:
             self._check()
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether `check` would raise for a call that the GPU has finished. It waits for none."""
+        return self._peek is not None and self._peek()
 
 
 @dataclass(frozen=True)
