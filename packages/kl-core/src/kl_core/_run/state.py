@@ -26,6 +26,8 @@ _SEED_BYTES = 8
 
 def first_value(bundle: Bundle, index: int, start: int = 0, count: int = -1) -> Bytes:
     """The bytes that the bundle has for state number `index`, or `count` of them from `start` on."""
+    if state_file(index) not in bundle.manifest.files:  # A state that starts as zeros is not stored.
+        return np.zeros(bundle.manifest.signature.states[index].nbytes - start if count < 0 else count, np.uint8)
     return np.fromfile(bundle.file(state_file(index)), np.uint8, count, offset=start)
 
 
@@ -114,5 +116,5 @@ def writes_to_reset(bundle: Bundle, row: int | None, names: Iterable[str] | None
     ((rows,),) = by_rows
     if not hasattr(row, "__index__") or not 0 <= operator.index(row) < rows:
         raise UsageError(f"row={row!r} is not one of the state's {rows} rows.", f"Give 0 to {rows - 1}.")
-    lengths = {index: bundle.manifest.files[state_file(index)].size // rows for index in numbers.values()}
+    lengths = {index: signature.states[index].nbytes // rows for index in numbers.values()}
     return ((index, row * size, first_value(bundle, index, row * size, size)) for index, size in lengths.items())

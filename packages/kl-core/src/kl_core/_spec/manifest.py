@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import hashlib
 import json
-import math
 import re
 from dataclasses import dataclass, field
 from typing import Any
 
 from kl_core._errors import BundleError
 from kl_core._spec import serde
-from kl_core._spec.domain import shape_at
-from kl_core._spec.dtypes import DTYPES
 from kl_core._spec.kernel import Binary, KernelSpec, arch_number
 from kl_core._spec.signature import Signature
 from kl_core._spec.stage import Stage
@@ -142,10 +139,7 @@ class Manifest:
     def _check_graphs(self) -> None:
         def states(graph: Manifest) -> list[tuple[str, int]]:
             """The label of each state, and its size in bytes."""
-            return [
-                (info.label, math.prod(shape_at(info.shape, {})) * DTYPES[info.dtype].itemsize)
-                for info in graph.signature.states
-            ]
+            return [(info.label, info.nbytes) for info in graph.signature.states]
 
         for graph in self.more_graphs:
             if graph.more_graphs or graph.files:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -32,6 +33,11 @@ class TensorInfo:
             raise ValueError(f"{self.label!r} has the unknown type {self.dtype!r}")
         if self.order and sorted(self.order) != list(range(len(self.shape))):
             raise ValueError(f"the order of {self.label!r} does not list its axes")
+
+    @property
+    def nbytes(self) -> int:
+        """The size in bytes of a tensor whose shape is fixed, as a state's is."""
+        return math.prod(shape_at(self.shape, {})) * DTYPES[self.dtype].itemsize
 
 
 @dataclass(frozen=True)
@@ -71,8 +77,9 @@ class Signature:
     """What a graph takes and gives, and how a call's arguments and results map to that.
 
     The graph takes `inputs` then `states`, and gives `results` then `updates`. A state is a module buffer that
-    `forward` changes; state number i starts as `state/<i>.bin`. `example` holds the sizes that the model was compiled
-    at. Without `parameters`, a call must give each argument as the example did.
+    `forward` changes; state number i starts as `state/<i>.bin`, or as zeros if the bundle has no such file. `example`
+    holds the sizes that the model was compiled at. Without `parameters`, a call must give each argument as the example
+    did.
     """
 
     inputs: tuple[TensorInfo, ...]

@@ -98,11 +98,22 @@ def write_native(bundle: Bundle, name: str, backend: ExportsToServer, folder: Pa
     places = {library: Path(library).name for library in bundle.built(name).libraries}
     # The server warns of any other folder that is not a version.
     for at, state in enumerate(bundle.manifest.signature.states):
-        if state.label != RANDOM_STATE:  # Clients that started from one file would all draw the same numbers.
-            places[state_file(at)] = f"initial_state/{at}.bin"
+        if state.label == RANDOM_STATE:  # Clients that started from one file would all draw the same numbers.
+            continue
+        place = f"initial_state/{at}.bin"
+        if state_file(at) in bundle.manifest.files:
+            places[state_file(at)] = place
+        else:
+            _write_zeros(folder / place, state.nbytes)
     model = backend.server_model(bundle, served_from)
     copy_files(bundle, {**places, **model.files}, folder)
     return list(model.config)
+
+
+def _write_zeros(path: Path, size: int) -> None:
+    path.parent.mkdir(exist_ok=True)
+    with path.open("wb") as file:
+        file.truncate(size)
 
 
 def _port(role: str, tensor: TensorInfo) -> Port:

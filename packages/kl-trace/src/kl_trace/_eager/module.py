@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from kl_core import RANDOM_STATE, Bundle, RunError, Tree, UsageError, arch_fits, state_file
+from kl_core import RANDOM_STATE, Bundle, RunError, Tree, UsageError, arch_fits
 from kl_trace._capture.checked_values import CheckedValues
 from kl_trace._capture.python_state.snapshot import Snapshot
 from kl_trace._capture.python_state.steady import MAX_CALLS, Comparison, labels_of
@@ -123,8 +123,8 @@ class Eager:
         named = dict(reversed(Snapshot(self._module).tensors))  # Of two tensors with one label, the first wins.
         named[RANDOM_STATE] = random_state(self._device)
         states = []
-        for index, info in enumerate(self._bundle.manifest.signature.states):
-            size = self._bundle.manifest.files[state_file(index)].size
+        for info in self._bundle.manifest.signature.states:
+            size = info.nbytes
             if info.label not in named or named[info.label].untyped_storage().nbytes() != size:
                 raise UsageError(
                     f"The bundle updates {info.label!r}, of {size} bytes, and this module has no such tensor.",

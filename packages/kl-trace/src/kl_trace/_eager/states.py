@@ -16,23 +16,16 @@ _BLOCK = 128
 
 
 class FirstStates:
-    """The contents that each state of a bundle starts with.
-
-    A cache may start as gigabytes of zeros, so a state that is all zeros is read from disk only once.
-    """
+    """The contents that each state of a bundle starts with."""
 
     def __init__(self, bundle: Bundle) -> None:
         self._bundle = bundle
-        self._zeros: set[int] = set()
 
     def fill(self, index: int, memory: torch.Tensor) -> torch.Tensor:
         """Copy the first contents of state number `index` into the bytes `memory`, and return those."""
-        if index in self._zeros:
+        if state_file(index) not in self._bundle.manifest.files:
             return memory.zero_()
-        memory.copy_(torch.from_numpy(np.fromfile(self._bundle.file(state_file(index)), np.uint8)))
-        if not memory.any():
-            self._zeros.add(index)
-        return memory
+        return memory.copy_(torch.from_numpy(np.fromfile(self._bundle.file(state_file(index)), np.uint8)))
 
 
 class ChangedStates:

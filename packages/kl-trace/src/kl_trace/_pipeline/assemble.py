@@ -14,6 +14,7 @@ import torch
 from kl_core import (
     GRAPH,
     MEMORY_GRAPH,
+    RANDOM_STATE,
     Buffer,
     Domain,
     KernelSpec,
@@ -150,11 +151,20 @@ def assemble(
     write_graph(g.graph, place.folder / GRAPH)
     states = [storage.data for storage in storages if storage.data is not None]
     if place.number == 0:  # All graphs share the states.
-        files |= {state_file(index): raw_bytes(data).tobytes() for index, data in enumerate(states)}
+        files |= _state_files(signature, states)
     for name, data in files.items():
         (place.root / name).parent.mkdir(exist_ok=True)
         (place.root / name).write_bytes(data)
     return Assembled(signature, launches, states, tape.index_checks)
+
+
+def _state_files(signature: Signature, states: Sequence[torch.Tensor]) -> dict[str, bytes]:
+    """The first value of each state, by its path in the bundle. A module's state that is all zero bytes has no file."""
+    files = {}
+    for index, (info, data) in enumerate(zip(signature.states, states, strict=True)):
+        if info.label == RANDOM_STATE or (data.numel() and data.reshape(-1).view(torch.uint8).any()):
+            files[state_file(index)] = raw_bytes(data).tobytes()
+    return files
 
 
 class _Names:
