@@ -77,8 +77,7 @@ def test_equal_layers_are_decomposed_once(monkeypatch):
             x = F.softplus(x)
         return x
 
-    recording = Recording(forward, [torch.randn(3)])
     calls, record_steps = [], decompose.record_steps
     monkeypatch.setattr(decompose, "record_steps", lambda *given: calls.append(given[1].op) or record_steps(*given))
-    tape, _ = recording.decomposed()
+    tape, _ = Recording(forward, [torch.randn(3)]).decomposed()
     assert calls.count(torch.ops.aten.softplus.default) == 1 and operators(tape).count("log1p") == 5

@@ -15,6 +15,7 @@ from kl_trace._capture.blockers import Blockers
 from kl_trace._capture.complex_numbers import in_real_operators, involves_complex, parts
 from kl_trace._capture.data_sizes import DataSizes
 from kl_trace._capture.extensions import extension_refusal, is_extension
+from kl_trace._capture.fake_results import RememberingFakeMode
 from kl_trace._capture.host_reads import HostReads, nested
 from kl_trace._capture.mutations import new_contents
 from kl_trace._capture.operand_types import OperandTypes
@@ -25,7 +26,6 @@ from kl_trace._capture.views import require_view_inside, squeeze
 from kl_trace._compat.subclasses import is_wrapper
 from kl_trace._compat.torch_api import (
     FakeTensor,
-    FakeTensorMode,
     OpOverload,
     TorchDispatchMode,
     as_loop,
@@ -108,7 +108,7 @@ class Recorder(TorchDispatchMode):
         self.env = env
         self.tape = Tape()
         self.blockers = blockers
-        self.fake_mode = FakeTensorMode(shape_env=env, allow_non_fake_inputs=True)
+        self.fake_mode = RememberingFakeMode(env)
         self.read_by_host: dict[int, str] = {}
         self.fakes: list[weakref.ref[torch.Tensor]] = []
         self.reviewer: Reviewer | None = None
@@ -384,6 +384,7 @@ class Recorder(TorchDispatchMode):
         return targets[0] if len(targets) == 1 else tuple(targets)
 
 
+@functools.cache
 def _makes_tensors(func: OpOverload) -> bool:
     """Whether an operator gives tensors in new memory, and not views or numbers."""
     return not func.is_view and any("Tensor" in str(result.type) for result in schema_of(func).returns)

@@ -31,9 +31,6 @@ def record_steps(env: SizeEnv, event: Operation, storages: Sequence[Storage], st
         patch_host_math(patches, env)
         recorder = Recorder(env, {}, Blockers(torch.nn.Module(), env))
         recorder.reads = HostReads(recorder.storages, env.declaration, set(), set(), allowed=False)
-        recorder.fake_mode.cache_enabled = (
-            False  # With symbolic sizes an entry is slow to make, and none is used again.
-        )
         with recorder.fake_mode:
             args, kwargs = _fake_arguments(recorder, event, storages)
             with env.inside(event.op.__name__), recorder, keeping_sizes_symbolic():
@@ -49,7 +46,6 @@ def record_steps(env: SizeEnv, event: Operation, storages: Sequence[Storage], st
 def _fake_arguments(recorder: Recorder, event: Operation, storages: Sequence[Storage]) -> Any:
     """The event's positional and keyword arguments, as fake tensors and symbolic numbers."""
     env = recorder.env
-    assumed = dict(env.assumed)
     memory: list[torch.Tensor] = []
 
     def fake(leaf: Ref | Scalar) -> Any:
@@ -62,13 +58,12 @@ def _fake_arguments(recorder: Recorder, event: Operation, storages: Sequence[Sto
         strides = [env.symbolic(stride) for stride in leaf.strides]
         return flat.as_strided(sizes, strides, env.symbolic(leaf.offset))
 
-    with env.inside("as_strided"), keeping_sizes_symbolic():
+    with env.inside("as_strided"), env.unguarded(), keeping_sizes_symbolic():
         for storage in storages:
             shape = [env.symbolic(size) for size in storage.shape]
             memory.append(torch.empty(shape, dtype=storage.dtype, device=storage.device))
             recorder.storages.adopt(memory[-1], storage.kind)
         arguments = map_leaves((event.args, event.kwargs), (Ref, Scalar), fake)
-    env.assumed = assumed  # That these views lie in their storages is known already.
     recorder.tape.storages[: len(storages)] = storages
     return arguments
 

@@ -41,7 +41,7 @@ with TORCH.required():
     from torch._library.custom_ops import OPDEFS, CustomOpDef
     from torch._ops import OpOverload, OpOverloadPacket
     from torch._prims_common import suggest_memory_format
-    from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+    from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_invocation_manager
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
     from torch.nn.attention.flex_attention import _LARGE_SPARSE_BLOCK_SIZE as UNBLOCKED_MASK_SIZE
     from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -77,6 +77,13 @@ def real_tensors() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def on_meta_tensors(mode: FakeTensorMode) -> Iterator[None]:
+    """Run PyTorch's native kernels, to which the fake tensors of `mode` are tensors on the meta device."""
+    with in_kernel_invocation_manager(mode), no_python_dispatcher():
+        yield
+
+
+@contextlib.contextmanager
 def below_autograd() -> Iterator[None]:
     """Call operators as a dispatch mode does: autograd and autocast do not see them."""
     with _without_autograd(), without_autocast():
@@ -91,6 +98,11 @@ def plain_cpu_kernels() -> Iterator[None]:
             undo.callback(set_enabled, is_enabled())
             set_enabled(False)
         yield
+
+
+def expression_of(number: torch.SymInt | torch.SymFloat | torch.SymBool) -> Any:
+    """The sympy expression of a symbolic number. `node.expr` would look for replaced symbols, and a trace has none."""
+    return number.node._expr
 
 
 def storage_id(tensor: torch.Tensor) -> int:

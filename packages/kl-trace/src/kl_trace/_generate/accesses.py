@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 from kl_core import Expr, fold
 from kl_trace._generate.bounds import index_range, is_never_negative
-from kl_trace._generate.index import Index, Lookup, Var
+from kl_trace._generate.index import Index, Lookup, Var, loops, of, unflatten, weighted_sum
 from kl_trace._generate.ops import Op
 from kl_trace._generate.target import Target
 from kl_trace._generate.values import FALSE, Inside, Value
-from kl_trace._sizes.arithmetic import at_most, plain
+from kl_trace._ir.tape import Ref
+from kl_trace._sizes.arithmetic import at_most, plain, volume
 from kl_trace._sizes.symbols import Size
 
 
@@ -26,6 +27,21 @@ class Accesses:
     def __init__(self, target: Target) -> None:
         self._target = target
         self.origin = ""
+        self._views: dict[Hashable, tuple[tuple[Var, ...], tuple[Index, ...]]] = {}
+
+    def of_view(self, ref: Ref, shape: tuple[Size, ...]) -> tuple[tuple[Var, ...], tuple[Index, ...]]:
+        """A variable for each axis of `ref`, and the indices that they give in a buffer of this `shape`.
+
+        Each access replaces those variables, so views with the same layout share them.
+        """
+        key = ref.sizes, ref.strides, ref.offset, shape
+        if key not in self._views:
+            axes = loops(ref.sizes)
+            steps = [(of(axis), plain(stride)) for axis, stride in zip(axes, ref.strides, strict=True)]
+            position = weighted_sum(steps, ref.offset)
+            self.require_inside([position], [volume(shape)])
+            self._views[key] = axes, unflatten(position, shape)
+        return self._views[key]
 
     def require_inside(self, indices: Sequence[Index], sizes: Sequence[Size], mask: Value | None = None) -> None:
         """Make sure that `0 <= index < size` on each axis, wherever `mask` is true."""

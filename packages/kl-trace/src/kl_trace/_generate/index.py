@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import sympy
 
-from kl_trace._sizes.arithmetic import at_most, plain, quotient, volume
+from kl_trace._sizes.arithmetic import at_most, multiply_add, plain, quotient, volume
 from kl_trace._sizes.symbols import Size
 
 
 @dataclass(frozen=True, eq=False)
 class Var:
-    """A loop variable that counts from 0 up to `size`."""
+    """A loop variable that counts from 0 up to `size`. `as_index` is the index that consists of it alone."""
 
     size: Size
+    as_index: Index = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "as_index", ZERO if self.size == 1 else Index({self: 1}))
 
 
 @dataclass(frozen=True)
@@ -59,10 +63,15 @@ class Index:
         self.terms = {atom: factor for atom, factor in (terms or {}).items() if factor != 0}
         self.constant = plain(constant)
         self.free: frozenset[Var] = frozenset().union(*map(free_in, self.terms))
-        self.length: int = sum(1 + atom.index.length if isinstance(atom, (Div, Mod)) else 1 for atom in self.terms)
-        self._hash = hash((frozenset(self.terms.items()), self.constant))
+        self.length: int = len(self.terms)
+        for atom in self.terms:
+            if isinstance(atom, (Div, Mod)):
+                self.length += atom.index.length
+        self._hash: int | None = None
 
     def __hash__(self) -> int:
+        if self._hash is None:
+            self._hash = hash((frozenset(self.terms.items()), self.constant))
         return self._hash
 
     def __eq__(self, other: object) -> bool:
@@ -77,7 +86,7 @@ class Index:
         return self + other * -1
 
     def __mul__(self, factor: Size) -> Index:
-        return weighted_sum([(self, factor)])
+        return self if factor == 1 else weighted_sum([(self, factor)])
 
     def __floordiv__(self, divisor: Size) -> Index:
         return self.divide(divisor)[0]
@@ -88,8 +97,10 @@ class Index:
     @property
     def atom(self) -> Atom | None:
         """The atom that makes up the whole index, if it has one atom, with a factor of 1 and no constant."""
-        alone = self.constant == 0 and list(self.terms.values()) == [1]
-        return next(iter(self.terms)) if alone else None
+        if len(self.terms) != 1:
+            return None
+        ((atom, factor),) = self.terms.items()
+        return atom if factor == 1 and self.constant == 0 else None
 
     def atoms(self) -> Iterator[Atom]:
         """All of the index's atoms, also those inside divisions."""
@@ -104,9 +115,9 @@ class Index:
         for atom, factor in self.terms.items():
             top = upper_bound(atom)
             if top is not None and at_most(0, factor):
-                high += factor * top
+                high = multiply_add(factor, top, high)
             elif top is not None and at_most(factor, 0):
-                low += factor * top
+                low = multiply_add(factor, top, low)
             else:
                 return None
         return low, high
@@ -114,7 +125,7 @@ class Index:
     def is_within(self, size: Size) -> bool:
         """Whether `0 <= index < size` can be proved."""
         bounds = self.bounds()
-        return bounds is not None and at_most(0, bounds[0]) and at_most(bounds[1], size - 1)
+        return bounds is not None and at_most(0, bounds[0]) and at_most(bounds[1], _last(size))
 
     def divide(self, divisor: Size) -> tuple[Index, Index]:
         """The quotient and the remainder."""
@@ -153,14 +164,14 @@ class Index:
         else:
             carried = plain(sum(quotient(plain(term), divisor) or 0 for term in sympy.Add.make_args(self.constant)))
             carries = [0, carried, plain(carried - 1)]
-        splits = [(Index(whole, carry), Index(others, self.constant - carry * divisor)) for carry in carries]
-        for parts in splits:
-            if parts[1].is_within(divisor):
-                return parts
-        for parts in splits:
-            bounds = parts[1].bounds()
+        rests = {carry: Index(others, multiply_add(-carry, divisor, self.constant)) for carry in dict.fromkeys(carries)}
+        for carry, rest in rests.items():
+            if rest.is_within(divisor):
+                return Index(whole, carry), rest
+        for carry, rest in rests.items():
+            bounds = rest.bounds()
             if bounds is not None and at_most(0, bounds[0]):
-                return parts
+                return Index(whole, carry), rest
         return ZERO, self
 
     def replace(self, leaf: Callable[[Var | Lookup], Index]) -> Index:
@@ -175,6 +186,8 @@ class Index:
             whole, rest = inner.divide(atom.divisor)
             return rest if isinstance(atom, Mod) else whole
 
+        if (alone := self.atom) is not None:
+            return convert(alone)
         return weighted_sum([(convert(atom), factor) for atom, factor in self.terms.items()], self.constant)
 
 
@@ -189,9 +202,9 @@ def free_in(atom: Atom) -> frozenset[Var]:
 def upper_bound(atom: Atom) -> Size | None:
     """An upper bound of an atom, if one is known."""
     if isinstance(atom, Mod):
-        return atom.divisor - 1
+        return _last(atom.divisor)
     if not isinstance(atom, Div):
-        return atom.size - 1
+        return _last(atom.size)
     bounds = atom.index.bounds()
     if bounds is None or not at_most(0, bounds[0]):
         return None
@@ -199,7 +212,11 @@ def upper_bound(atom: Atom) -> Size | None:
     if isinstance(high, int) and isinstance(atom.divisor, int):
         return high // atom.divisor
     count = quotient(plain(high + 1), atom.divisor)
-    return high if count is None else count - 1
+    return high if count is None else _last(count)
+
+
+def _last(count: Size) -> Size:
+    return multiply_add(count, 1, -1)
 
 
 ZERO = Index()
@@ -207,7 +224,7 @@ ZERO = Index()
 
 def of(atom: Atom) -> Index:
     """The index that consists of one atom."""
-    return ZERO if isinstance(atom, Var) and atom.size == 1 else Index({atom: 1})
+    return atom.as_index if isinstance(atom, Var) else Index({atom: 1})
 
 
 def loops(sizes: Iterable[Size]) -> tuple[Var, ...]:
@@ -219,13 +236,13 @@ def weighted_sum(parts: Iterable[tuple[Index, Size]], constant: Size = 0) -> Ind
     """`constant` plus each index times its scale. It puts `x // n * n + x % n` together again."""
     terms: dict[Atom, Size] = {}
     for index, scale in parts:
-        constant += index.constant * scale
+        constant = multiply_add(index.constant, scale, constant)
         for atom, factor in index.terms.items():
-            terms[atom] = plain(terms.get(atom, 0) + factor * scale)
+            terms[atom] = multiply_add(factor, scale, terms.get(atom, 0))
     for atom, factor in terms.items():
         if isinstance(atom, Mod) and factor != 0 and len(terms) > 1:
             high = (atom.index // atom.divisor).atom
-            if high is not None and terms.get(high) == plain(factor * atom.divisor):
+            if high is not None and terms.get(high) == multiply_add(factor, atom.divisor):
                 others = Index({other: f for other, f in terms.items() if other not in (atom, high)}, constant)
                 return weighted_sum([(others, 1), (atom.index, factor)])
     return Index(terms, constant)
@@ -258,7 +275,7 @@ def dense_axes(position: Index, size: Size) -> tuple[Var, ...] | None:
             return None
         del remaining[axis]
         axes.insert(0, axis)
-        reach = plain(reach * axis.size)
+        reach = multiply_add(reach, axis.size)
     return tuple(axes) if position.constant == 0 and reach == plain(size) else None
 
 

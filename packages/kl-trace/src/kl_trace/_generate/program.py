@@ -16,7 +16,7 @@ import torch
 from kl_core import Expr, fold
 from kl_trace._generate.accesses import Accesses
 from kl_trace._generate.casts import convert
-from kl_trace._generate.index import ZERO, Index, Var, flatten, loops, of, unflatten, weighted_sum
+from kl_trace._generate.index import ZERO, Index, Var, flatten, loops, of, unflatten
 from kl_trace._generate.ops import Fold, Op
 from kl_trace._generate.rewrite import Rewrite, find, guarded, walk
 from kl_trace._generate.steps import Define, Kept, PartialWrite, Step
@@ -179,17 +179,14 @@ class LoopProgram:
     def view(self, ref: Ref) -> IndexedView:
         """The tensor `ref`, as a view of its storage's present buffer."""
         buffer = self.buffer(ref.storage)
-        axes = loops(ref.sizes)
         if ref.dtype != buffer.dtype and buffer.data is not None and ref.is_static:
             return self.constant(view_of(buffer.data, ref, int))
         if not has_same_bits(ref.dtype, buffer.dtype):
             buffer = self._in_other_width(buffer, ref.dtype)
         if 0 in ref.sizes or 0 in buffer.shape:
             return self.whole(TensorBuffer(ref.dtype, tuple(map(plain, ref.sizes))))
-        steps = [(of(axis), plain(stride)) for axis, stride in zip(axes, ref.strides, strict=True)]
-        position = weighted_sum(steps, ref.offset)
-        self._accesses.require_inside([position], [buffer.size])
-        return IndexedView(buffer, ref.dtype, axes, unflatten(position, buffer.shape), self._accesses, ref)
+        axes, indices = self._accesses.of_view(ref, buffer.shape)
+        return IndexedView(buffer, ref.dtype, axes, indices, self._accesses, ref)
 
     def _in_other_width(self, buffer: TensorBuffer, dtype: torch.dtype) -> TensorBuffer:
         """A definition of the bytes of `buffer` as elements of another size. Writing to it is not supported."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TypeVar
 
 import torch
@@ -28,21 +28,28 @@ from kl_trace._generate.values import (
 _Kind = TypeVar("_Kind", bound=Value)
 
 
-def walk(roots: Iterable[Value], stop: Callable[[Value], bool] = lambda _: False) -> list[Value]:
+def walk(roots: Iterable[Value], stop: Callable[[Value], bool] | None = None) -> list[Value]:
     """List `roots` and all that they need: each value once, and after its children.
 
     A value for which `stop` is true is listed, but its children are not visited.
     """
     done: dict[Value, None] = {}
-    stack = [(root, False) for root in reversed(list(roots))]
-    while stack:
-        value, children_done = stack.pop()
-        if children_done or value in done or stop(value):
+    path: list[tuple[Value, Iterator[Value]]] = []  # The values under way, each with the siblings that follow it.
+    remaining = iter(roots)
+    while True:
+        for value in remaining:
+            if value in done:
+                continue
+            if value.children and not (stop and stop(value)):
+                path.append((value, remaining))
+                remaining = iter(value.children)
+                break
             done[value] = None
         else:
-            stack.append((value, True))
-            stack += [(child, False) for child in reversed(value.children)]
-    return list(done)
+            if not path:
+                return list(done)
+            value, remaining = path.pop()
+            done[value] = None
 
 
 def find(kind: type[_Kind], roots: Iterable[Value]) -> list[_Kind]:
@@ -83,7 +90,7 @@ class Rewrite:
     def _leaf(self, atom: Var | Lookup) -> Index:
         if isinstance(atom, Lookup):
             return of(Lookup(self(atom.value), atom.size))
-        return self._bindings.get(atom, of(atom))
+        return self._bindings.get(atom, atom.as_index)
 
     def _rebuild(self, value: Value) -> Value:
         operands = tuple(map(self._done.__getitem__, value.operands))

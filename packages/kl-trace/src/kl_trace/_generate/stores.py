@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from kl_trace._generate.index import Index, Var
 from kl_trace._generate.ops import Fold
@@ -39,4 +39,4 @@ class Store:
 
     def rewritten(self, rewrite: Rewrite) -> Store:
         indices = tuple(map(rewrite.index, self.indices))
-        return replace(self, indices=indices, value=rewrite(self.value), mask=rewrite(self.mask))
+        return Store(self.buffer, indices, rewrite(self.value), rewrite(self.mask), self.atomic)

@@ -6,7 +6,8 @@ Views leave no trace here. Each use of a tensor is a `Ref`: a storage, and how t
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence, Set
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeGuard, TypeVar
 
@@ -94,11 +95,15 @@ class Operation:
 
 def named_arguments(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """All arguments of a call of `op` by their names, with the defaults filled in."""
-    schema = schema_of(op).arguments
     return {
-        one.name: args[at] if at < len(args) else kwargs.get(one.name, one.default_value)
-        for at, one in enumerate(schema)
+        name: args[at] if at < len(args) else kwargs.get(name, default)
+        for at, (name, default) in enumerate(_defaults(op))
     }
+
+
+@functools.cache
+def _defaults(op: OpOverload) -> list[tuple[str, Any]]:
+    return [(one.name, one.default_value) for one in schema_of(op).arguments]
 
 
 @dataclass(frozen=True)
@@ -151,9 +156,27 @@ def map_leaves(value: Any, kinds: Any, convert: Callable[[Any], Any]) -> Any:
 
 def leaves(value: Any, kinds: Any) -> list[Any]:
     """The items of these kinds in nested tuples, lists and dicts."""
+    if isinstance(value, dict):
+        value = value.values()
+    elif not isinstance(value, (tuple, list)):
+        return [value] if isinstance(value, kinds) else []
     found: list[Any] = []
-    map_leaves(value, kinds, found.append)
+    for item in value:
+        if isinstance(item, (dict, tuple, list)):
+            found += leaves(item, kinds)
+        elif isinstance(item, kinds):
+            found.append(item)
     return found
+
+
+def as_key(value: Any) -> Hashable:
+    """A key for nested arguments. It tells 1 from 1.0 and from True, and 0.0 from -0.0."""
+    if isinstance(value, dict):
+        return as_key(list(value.items()))
+    if isinstance(value, (list, tuple)):
+        return tuple(map(as_key, value))
+    key: Hashable = repr(value) if isinstance(value, (int, float, complex)) else value
+    return key
 
 
 def reads(event: Event) -> list[int]:
@@ -202,6 +225,8 @@ def renamed(item: Renamed, storages: Mapping[int, int]) -> Renamed:
     """An event or a reference, with other storages in place of these."""
     if isinstance(item, Ref):
         return replace(item, storage=storages[item.storage]) if item.storage in storages else item
+    if storages.keys().isdisjoint([*reads(item), *writes(item)]):
+        return item
     if isinstance(item, KernelLaunch):
         return replace(item, storages=tuple(storages.get(storage, storage) for storage in item.storages))
     names = ("target", "source") if isinstance(item, Write) else ("args", "kwargs", "outputs")

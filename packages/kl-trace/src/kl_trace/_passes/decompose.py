@@ -7,7 +7,7 @@ answers become guards of the trace, and a refusal can name the submodule. The pa
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -21,7 +21,7 @@ from kl_trace._compat.torch_api import OWN_NAMESPACE, OpOverload, decomposition_
 from kl_trace._example.origin import pinned_origin, refusal
 from kl_trace._ir.cuts import Unread
 from kl_trace._ir.operators import Call, Goal, about
-from kl_trace._ir.tape import Event, Operation, Ref, Storage, Tape, is_assertion, reads, renamed, writes
+from kl_trace._ir.tape import Event, Operation, Ref, Storage, Tape, as_key, is_assertion, reads, renamed, writes
 from kl_trace._passes.empty_sizes import guard_empty_sizes
 from kl_trace._sizes.shape_env import Guard, SizeEnv
 
@@ -79,7 +79,6 @@ class _Decomposer:
         self.env = env
         self.called: str | None = None
         self._goal = goal
-        self._known: dict[Hashable, Tape | None] = {}
         self._under_way: list[OpOverload] = []
 
     def tape_of(self, tape: Tape) -> Tape:
@@ -102,10 +101,9 @@ class _Decomposer:
             alone = renamed(event, {number: at for at, number in enumerate(numbers)})
             described = [_anonymous(storages[number], is_output=number in writes(event)) for number in numbers]
             devices = [storage.device for storage in described]
-            key = (op, op in self._under_way, _frozen([alone.args, alone.kwargs, alone.outputs, described, devices]))
-            if key not in self._known:
-                self._known[key] = self._first_that_applies(candidates, alone, described)
-            steps = self._known[key]
+            call = as_key([alone.args, alone.kwargs, alone.outputs, described, devices])
+            key = (self._goal, op, op in self._under_way, call)
+            steps = self.env.remembered(key, lambda: self._first_that_applies(candidates, alone, described))
         if steps is None and not (_is_generated(op, self._goal) or self._goal.runtime_has(op)):
             raise self._refusal(event)
         return steps
@@ -169,16 +167,6 @@ def _touched(event: Event) -> list[int]:
 def _anonymous(storage: Storage, *, is_output: bool) -> Storage:
     """What a decomposition may know of a storage: not where its contents come from."""
     return Storage("computed" if is_output else "input", storage.dtype, storage.shape, device=storage.device)
-
-
-def _frozen(value: Any) -> Hashable:
-    """A key for nested arguments. It tells 1 from 1.0 and from True, and 0.0 from -0.0."""
-    if isinstance(value, dict):
-        return _frozen(list(value.items()))
-    if isinstance(value, (list, tuple)):
-        return tuple(map(_frozen, value))
-    key: Hashable = repr(value) if isinstance(value, (int, float)) else value
-    return key
 
 
 def _spliced(steps: Tape, event: Event, storages: list[Storage]) -> list[Event]:

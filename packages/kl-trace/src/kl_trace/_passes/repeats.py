@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import collections
+from collections.abc import Hashable
 from dataclasses import replace
 
-from kl_trace._ir.tape import Event, Operation, Tape, reads, renamed, writes
+from kl_trace._ir.tape import Event, Operation, Tape, as_key, reads, renamed, writes
 
 
 def remove_repeats(tape: Tape) -> Tape:
@@ -18,14 +19,14 @@ def remove_repeats(tape: Tape) -> Tape:
     """
     writers = collections.Counter(storage for event in tape.events for storage in writes(event))
     versions: collections.Counter[int] = collections.Counter()
-    seen: dict[str, Operation] = {}
+    seen: dict[Hashable, Operation] = {}
     same: dict[int, int] = {}
     events: list[Event] = []
     for original in tape.events:
         event = renamed(original, same)
         if isinstance(event, Operation) and all(writers[storage] == 1 for storage in writes(event)):
             layouts = [ref and replace(ref, storage=0) for ref in event.outputs]
-            key = repr((event.op, event.arguments, layouts, [versions[storage] for storage in reads(event)]))
+            key = as_key((event.op, event.arguments, layouts, [versions[storage] for storage in reads(event)]))
             first = seen.setdefault(key, event)
             if first is not event:
                 same.update(zip(writes(event), writes(first), strict=True))

@@ -14,17 +14,26 @@ import sympy
 from kl_trace._compat.torch_api import FloorDiv
 from kl_trace._sizes.symbols import Size, size_of
 
-_expand = functools.lru_cache(1 << 14)(sympy.expand)
+
+@functools.lru_cache(1 << 14, typed=True)
+def _expanded(size: Size) -> Size:
+    return size_of(sympy.expand(size))
 
 
 def plain(size: Size) -> Size:
     """A size in its expanded form, and as an `int` if it is constant."""
-    return size if type(size) is int else size_of(_expand(size))
+    return size if type(size) is int else _expanded(size)
+
+
+@functools.lru_cache(1 << 14, typed=True)
+def multiply_add(first: Size, second: Size, addend: Size = 0) -> Size:
+    """`first * second + addend`. Each layer of a model computes the same sizes, and sympy is slow to do so."""
+    return plain(first * second + addend)
 
 
 def volume(sizes: Iterable[Size]) -> Size:
     """The number of elements of a tensor with these sizes."""
-    return plain(math.prod(sizes))
+    return functools.reduce(multiply_add, sizes, 1)
 
 
 @functools.lru_cache(1 << 14)
@@ -76,6 +85,7 @@ def quotient(top: Size, bottom: Size) -> Size | None:
     return exact if all(sympy.denom(term) == 1 for term in sympy.Add.make_args(exact)) else None
 
 
+@functools.lru_cache(1 << 14)
 def at_most(first: Size, second: Size) -> bool:
     """Whether `first <= second` can be proved."""
     gap = plain(second - first)

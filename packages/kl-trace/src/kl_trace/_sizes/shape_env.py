@@ -6,9 +6,9 @@ This is the one module that knows `ShapeEnv`'s private parts.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import sympy
 import torch
@@ -29,6 +29,10 @@ _LAYOUT_ONLY = {
     *("slice", "select", "transpose", "permute", "unsqueeze", "expand", "view", "reshape", "flatten"),
     *("copy_", "matmul"),
 }
+
+_Result = TypeVar("_Result")
+_Answers = dict[Expr, Expr | None]
+"""The conditions that some work has assumed, in order, each with the size that it has `fixed` as in `Guard`."""
 
 
 @dataclass(frozen=True)
@@ -98,6 +102,10 @@ class SizeEnv(ShapeEnv):
         self.unless_it_fails: list[TraceError] = []
         self._has_value = False
         self._general: dict[tuple[Any, bool], Any] = {}
+        self._numbers: dict[Any, Any] = {}
+        self._heard: _Answers = {}
+        self._is_guarding = True
+        self._memory = self._shared_memory()
         self.sizes = {s.name: self.define(Expr.of(s.name), s.low, s.high) for s in declaration.symbols}
         self.may_be_zero = {size_of(self.sizes[s.name]) for s in declaration.symbols if s.low == 0}
 
@@ -114,7 +122,46 @@ class SizeEnv(ShapeEnv):
         if symbol not in self.var_to_range:
             self.add_backed_var_to_val(symbol, hint)
             self.var_to_range[symbol] = ValueRanges(low, high)
+            self._memory = self._shared_memory()
         return self.create_symintnode(symbol, hint=hint)
+
+    def _shared_memory(self) -> dict[Hashable, list[Any]]:
+        """What `remembered` has of all environments that answer as this one does, wherever the same guards hold."""
+        ranges = frozenset(self.var_to_range.items())
+        return self.symbols.memories.setdefault((self.exact, self.declaration.automatic, ranges), {})
+
+    def remembered(self, key: Hashable, work: Callable[[], _Result]) -> _Result:
+        """What `work` gives. That must depend only on `key`, and on the answers to its questions about sizes.
+
+        An earlier result serves if all that its work assumed holds at this point. That is then assumed here too.
+        """
+        memory = self._memory
+        key = key, tuple(self.operators), self._has_value, torch.get_default_dtype()
+        for heard, earlier in memory.get(key, ()):
+            if all(holds in self.assumed or holds.evaluate(self.point) for holds in heard):
+                for holds, fixed in heard.items():
+                    self._assume_again(holds, fixed)
+                return earlier  # type: ignore[no-any-return]
+        outer = self._heard
+        heard = self._heard = {}
+        try:
+            result = work()
+        finally:
+            outer.update(heard)
+            self._heard = outer
+        if self._is_guarding and memory is self._memory:  # The memory changes if the work defines a symbol.
+            memory.setdefault(key, []).append((heard, result))
+        return result
+
+    @contextlib.contextmanager
+    def unguarded(self) -> Iterator[None]:
+        """Inside the block, answers add no guard. That is for making a tensor whose layout is known to be valid."""
+        before = self._is_guarding
+        self._is_guarding = False
+        try:
+            yield
+        finally:
+            self._is_guarding = before
 
     def fork(self) -> SizeEnv:
         """An environment for the same sizes at the same point, which has assumed nothing yet."""
@@ -124,6 +171,11 @@ class SizeEnv(ShapeEnv):
         """The `SymInt`, `SymFloat` or `SymBool` for a size or a number on a tape. It is the inverse of `size_of`."""
         if not isinstance(value, sympy.Basic):
             return value
+        if value not in self._numbers:
+            self._numbers[value] = self._new_number(value)
+        return self._numbers[value]
+
+    def _new_number(self, value: Any) -> Any:
         for symbol in value.free_symbols - self.var_to_range.keys():  # Another environment has defined it.
             self.define(self.symbols.expr(symbol), 1 if symbol.is_positive else 0, 2**62)
         meaning = self.symbols.expr(value)
@@ -135,9 +187,12 @@ class SizeEnv(ShapeEnv):
 
     def adopt(self, guard: Guard) -> None:
         """Assume what a fork has assumed."""
-        if guard.fixed is not None and guard.holds not in self.assumed:
-            self.before_fixing(guard.fixed)
-        self.assume(guard.holds, guard.fixed)
+        self._assume_again(guard.holds, guard.fixed)
+
+    def _assume_again(self, holds: Expr, fixed: Expr | None) -> None:
+        if fixed is not None and holds not in self.assumed and fixed.symbols.isdisjoint(self.unread):
+            self.before_fixing(fixed)
+        self.assume(holds, fixed)
 
     def define_unread(self, symbol: Symbol) -> Any:
         """A `SymInt` for a value that the host has yet to read. A question about it raises `NeedsValue`."""
@@ -184,10 +239,13 @@ class SizeEnv(ShapeEnv):
         return bool(self.bound_sympy(sympy.sympify(size_of(condition))).lower == sympy.true)
 
     def assume(self, holds: Expr, fixed: Expr | None = None) -> None:
+        if not holds.symbols or not self._is_guarding:
+            return
         if holds.symbols & self.unread:
             self.stops.append(self.position())
             raise trace_only(NeedsValue())
-        if holds.symbols and holds not in self.assumed:
+        self._heard.setdefault(holds, fixed)
+        if holds not in self.assumed:
             self.assumed[holds] = Guard(
                 holds, origin(), branch=not self.operators, fixed=fixed, position=self.position()
             )
@@ -208,6 +266,8 @@ class SizeEnv(ShapeEnv):
 
     def guard_or_defer_runtime_assert(self, orig_expr: Any, *args: Any, **kwargs: Any) -> bool:  # type: ignore[override]
         """Whether a condition holds without which the code raises an error, as in `torch._check`."""
+        if not self._is_guarding:
+            return True
         demand = sympy.sympify(orig_expr)
         if not self.evaluate_expr(demand):
             return False

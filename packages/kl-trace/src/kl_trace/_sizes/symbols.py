@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Hashable
 from typing import Any
 
 import sympy
 import torch
 
 from kl_core import FALSE, TRUE, Expr, TraceError, fold
+from kl_trace._compat.torch_api import expression_of
 
 Size = Any
 """An int, or a sympy expression."""
@@ -44,8 +46,10 @@ _MIRRORED = {"StrictGreaterThan": "lt", "GreaterThan": "le"}
 
 def size_of(value: Any) -> Size:
     """The plain form of an int, a `SymInt` or a sympy expression."""
-    if isinstance(value, SYMBOLIC):
-        value = value.node.expr
+    if type(value) is int:
+        return value
+    if issubclass(type(value), SYMBOLIC):
+        value = expression_of(value)
     return int(value) if isinstance(value, sympy.Integer) else value
 
 
@@ -58,12 +62,14 @@ class Symbols:
     """The sympy symbols of one compile.
 
     Each symbol stands for an expression: a declared size, or something sympy has no word for. All traces of a model
-    share one of these, so that their expressions can be compared.
+    share one of these, so that their expressions can be compared. For the same reason it has the `memories` that their
+    environments share.
     """
 
     def __init__(self) -> None:
         self._by_meaning: dict[Expr, sympy.Symbol] = {}
         self._translated: dict[Any, Expr] = {}
+        self.memories: dict[Hashable, dict[Hashable, list[Any]]] = {}
 
     def symbol(self, meaning: Expr, *, positive: bool = True) -> sympy.Symbol:
         if meaning not in self._by_meaning:
