@@ -68,6 +68,13 @@ def run_commands(text):
         assert (program, result.exit_code) == ("kernel-lens", 0) and result.stdout, result.output
 
 
+def test_the_guide_to_new_weights_runs(folder):
+    pytest.importorskip("safetensors")
+    exec(*blocks("docs/weights.md", "python"), {})
+    run_commands(*blocks("docs/weights.md", "sh"))
+    assert (folder / "deploy-v3/weights.bin").read_bytes() != (folder / "deploy-v2/weights.bin").read_bytes()
+
+
 def test_the_commands_run(folder):
     (folder / "doubler.py").write_text(*blocks("docs/cli.md", "python"))
     run_commands("".join(blocks("docs/cli.md", "sh")))

@@ -69,18 +69,50 @@ from kl_core._spec.kernel import (
     arch_fits,
     arch_number,
 )
-from kl_core._spec.manifest import FORMAT_VERSION, FORWARD, RANDOM_STATE, BackendRecord, Launch, Manifest, Tuning
+from kl_core._spec.manifest import (
+    FORMAT_VERSION,
+    FORWARD,
+    RANDOM_STATE,
+    BackendRecord,
+    Launch,
+    Manifest,
+    Tuning,
+    WeightUse,
+)
 from kl_core._spec.method import Method
 from kl_core._spec.parameters import Parameters
 from kl_core._spec.signature import Assumption, Signature, TensorInfo, Update
 from kl_core._spec.stage import HostRead, Stage
 from kl_core._spec.tree import Record, Tree
-from kl_core._store.bundle import GRAPH, MANIFEST, MEMORY_GRAPH, WEIGHTS, Bundle, graph_folder, kernel_file, state_file
+from kl_core._spec.weight_program import (
+    Argument,
+    Derivation,
+    Instruction,
+    NamedWeight,
+    Region,
+    WeightBlock,
+    WeightProgram,
+    WeightRecipe,
+    digest_of,
+)
+from kl_core._store.bundle import (
+    GRAPH,
+    MANIFEST,
+    MEMORY_GRAPH,
+    WEIGHT_PROGRAM,
+    WEIGHTS,
+    Bundle,
+    graph_folder,
+    kernel_file,
+    state_file,
+)
 from kl_core._store.cache import CachedModel, cache_dir, cached_models, open_bundle, publish, remove_cached, staging
 from kl_core._store.checked import building, read_checked, write_checked
 from kl_core._store.files import disk_is_full
 from kl_core._store.shared import Shared
 from kl_core._verification import Check, Verification, format_sizes
+from kl_core._weights.given import plain_tensors, tensor_bytes
+from kl_core._weights.replay import can_replay, encode_literal
 from kl_core.triton_server._runtimes import OnnxRuntimeExport, TensorRtExport
 
 # For backends. The built-in ones use nothing else.
@@ -146,6 +178,7 @@ __all__ = [
     "Update",
     "UsageError",
     "Variant",
+    "WeightUse",
     "arch_fits",
     "arch_number",
     "building",
@@ -184,26 +217,38 @@ __all__ += [
     "OPERATORS",
     "RANDOM_STATE",
     "SCALAR_BYTES",
+    "WEIGHT_PROGRAM",
+    "Argument",
     "Assumption",
     "CachedModel",
     "Check",
+    "Derivation",
     "HostRead",
+    "Instruction",
     "LaunchEvent",
     "LoadedMethod",
     "Method",
+    "NamedWeight",
     "Parameters",
     "Record",
+    "Region",
     "Stage",
     "TraceError",
     "Tree",
     "Tuning",
     "ValidationError",
     "Verification",
+    "WeightBlock",
+    "WeightProgram",
+    "WeightRecipe",
     "backend_names",
     "buffers_of_launch",
     "cached_models",
+    "can_replay",
     "class_name",
+    "digest_of",
     "dimensions_as_metadata",
+    "encode_literal",
     "extract_libs",
     "fill_dataclass",
     "format_sizes",
@@ -211,6 +256,7 @@ __all__ += [
     "keep_observing",
     "observing",
     "overridden_by",
+    "plain_tensors",
     "publish",
     "pytree_node",
     "remove_cached",
@@ -218,5 +264,6 @@ __all__ += [
     "require_writable",
     "set_verbose",
     "sizes_left_out",
+    "tensor_bytes",
     "view_of",
 ]

@@ -15,13 +15,17 @@ import numpy as np
 from kl_core._backend.loading import load_methods
 from kl_core._backend.protocol import Backend
 from kl_core._backend.registry import get_backend, require_backend_name
+from kl_core._backend.swap import can_write, swap_weights
 from kl_core._errors import BackendError, UsageError
 from kl_core._findings import require
 from kl_core._run.runner import Bound, Runner
 from kl_core._run.state import Write, state_numbers, typed, writes_to_reset, writes_to_set
-from kl_core._spec.manifest import FORWARD, RANDOM_STATE
+from kl_core._spec.manifest import FORWARD, RANDOM_STATE, BackendRecord
+from kl_core._spec.weight_program import WeightProgram
 from kl_core._store.bundle import Bundle
 from kl_core._store.export import export_bundle, export_libraries, export_library
+from kl_core._store.new_weights import NewBytes, with_new_weights
+from kl_core._weights.refit import Refit, read_program
 from kl_core.triton_server._options import ServerOptions
 from kl_core.triton_server._repository import export_native, export_python
 
@@ -57,7 +61,9 @@ class LoadedModel:
     """
 
     def __init__(self, bundle: Bundle, default: Backend | None = None) -> None:
-        self.bundle = bundle
+        self._bundle = bundle
+        self._changes: NewBytes = {}  # The weights that have been loaded, and that `_bundle` lacks.
+        self._program: WeightProgram | None = None
         self._default = default
         # The runners, by their backend's name and then by their method's.
         self._loaded: dict[str, dict[str, Runner]] = {}
@@ -69,8 +75,17 @@ class LoadedModel:
         self._closed = False
 
     @property
+    def bundle(self) -> Bundle:
+        """The model's files. After `load_weights`, this first writes them anew, in a temporary folder."""
+        with self._lock if self._changes else contextlib.nullcontext():
+            if self._changes:
+                self._bundle = with_new_weights(self._bundle, self._changes)
+                self._changes = {}
+            return self._bundle
+
+    @property
     def name(self) -> str:
-        return self.bundle.manifest.name
+        return self._bundle.manifest.name
 
     @property
     def path(self) -> Path:
@@ -79,12 +94,12 @@ class LoadedModel:
     @property
     def backends(self) -> list[str]:
         """The backends that the bundle was built for."""
-        return list(self.bundle.manifest.backends)
+        return list(self._bundle.manifest.backends)
 
     @property
     def methods(self) -> dict[str, LoadedMethod]:
         """The model's methods, by name. A module that was compiled with no `methods=` has one, "forward"."""
-        return {name: LoadedMethod(self, name) for name in self.bundle.manifest.methods}
+        return {name: LoadedMethod(self, name) for name in self._bundle.manifest.methods}
 
     def run(
         self,
@@ -126,7 +141,7 @@ class LoadedModel:
 
     def method_name(self, method: str | None = None) -> str:
         """The name of the method that `method=` asks for. None means the model's only method, or else "forward"."""
-        known = self.bundle.manifest.methods
+        known = self._bundle.manifest.methods
         default = FORWARD if len(known) > 1 else known[0]
         name = default if method is None else method
         if name not in known:
@@ -159,7 +174,7 @@ class LoadedModel:
 
     def get_state(self, backend: str | None = None) -> dict[str, np.ndarray[Any, Any]]:
         """Copies on the host of the tensors that the methods update, by their names in the module."""
-        signature = self.bundle.manifest.signature
+        signature = self._bundle.manifest.signature
         runner = self._any_runner(backend)
         with runner.turn:
             return {name: typed(signature, at, runner.read_state(at)) for name, at in state_numbers(signature).items()}
@@ -167,13 +182,13 @@ class LoadedModel:
     def set_state(self, state: Mapping[str, Any], backend: str | None = None) -> None:
         """Overwrite the tensors that `state` names, as `get_state` gave them."""
         runner = self._any_runner(backend)
-        _write_state(runner, writes_to_set(self.bundle.manifest.signature, state))
+        _write_state(runner, writes_to_set(self._bundle.manifest.signature, state))
 
     def manual_seed(self, seed: int, backend: str | None = None) -> None:
         """Start the model's random numbers anew. Until then, each load has a random seed."""
         if not isinstance(seed, (int, np.integer)) or not 0 <= seed < 2**64:
             raise UsageError(f"seed={seed!r:.40} is not valid.", "Give an integer from 0 to 2**64 - 1.")
-        if RANDOM_STATE in state_numbers(self.bundle.manifest.signature):
+        if RANDOM_STATE in state_numbers(self._bundle.manifest.signature):
             self._any_runner(backend).manual_seed(int(seed))
 
     def reset_state(self, row: int | None = None, names: Iterable[str] | None = None) -> None:
@@ -184,13 +199,37 @@ class LoadedModel:
         with self._lock:
             if names is not None and not isinstance(names, str):
                 names = list(names)
-            writes_to_reset(self.bundle, row, names)  # This checks `row` and `names`, even if nothing is loaded.
+            writes_to_reset(self._bundle, row, names)  # This checks `row` and `names`, even if nothing is loaded.
             for methods in self._loaded.values():
                 runner = next(iter(methods.values()))  # The methods of one backend share their state.
                 if row is None and names is None:
                     runner.reset_state()
                 else:
-                    _write_state(runner, writes_to_reset(self.bundle, row, names))
+                    _write_state(runner, writes_to_reset(self._bundle, row, names))
+
+    def load_weights(self, weights: Mapping[str, Any] | str | os.PathLike[str], *, prefix: str = "") -> None:
+        """Replace weights, with no compile. `weights` is a `state_dict`, a part of one, or a .safetensors path.
+
+        `prefix` is put before each of their names. The change is made between two runs, on all backends, and it keeps
+        the state and the bound calls. After an error, nothing has changed. `export` writes the new weights.
+        """
+        with self._lock:
+            self._require_open()
+            self._program = self._program or read_program(self._bundle)
+            changes = Refit(self._program, self._bundle, self._changes, weights, prefix).changes()
+            if not changes:
+                return
+            loaded = [(self._choose(name), methods) for name, methods in self._loaded.items()]
+            pending = {**self._changes, **changes}
+            rewritten = None
+            if not all(can_write(methods, changes) for _, methods in loaded):
+                rewritten = with_new_weights(self._bundle, pending)
+
+            def commit() -> None:
+                self._bundle = rewritten or self._bundle
+                self._changes = {} if rewritten else pending
+
+            swap_weights(loaded, changes, rewritten, commit)
 
     def export(
         self,
@@ -245,13 +284,13 @@ class LoadedModel:
             require_backend_name(backend)
         elif self._default is not None:
             backend = self._default.name
-        return export_library(self.bundle, Path(path), backend)
+        return export_library(self._bundle, Path(path), backend)
 
     def close(self) -> None:
         """Wait for the runs under way, free the runtimes' memory, and let the cache drop the bundle."""
         with self._lock:
             self._closed = True
-            self.bundle = dataclasses.replace(self.bundle, hold=None)
+            self._bundle = dataclasses.replace(self._bundle, hold=None)
             self._runners.clear()
             with contextlib.ExitStack() as stack:
                 while self._loaded:
@@ -274,16 +313,31 @@ class LoadedModel:
     def _methods_on(self, backend: str | None) -> dict[str, Runner]:
         """The runner of each method on this backend. The first call for a backend loads them."""
         with self._lock:
-            if self._closed:
-                raise UsageError(f"The model {self.name!r} is closed.", "Load it again.")
+            self._require_open()
             if backend is not None:
                 require_backend_name(backend)
             if backend not in self._names:
                 chosen = self._choose(backend)
                 if chosen.name not in self._loaded:
-                    self._loaded[chosen.name] = load_methods(chosen, self.bundle)
+                    self._loaded[chosen.name] = self._load(chosen)
                 self._names[backend] = chosen.name
             return self._loaded[self._names[backend]]
+
+    def _load(self, backend: Backend) -> dict[str, Runner]:
+        """Load a backend with the present weights. A bundle is written only if it cannot take them in place."""
+        if self._changes and self._bundle.manifest.backends.get(backend.name, BackendRecord()).weights is not None:
+            methods = load_methods(backend, self._bundle)
+            with contextlib.ExitStack() as undo:
+                for runner in methods.values():
+                    undo.callback(runner.close)
+                if can_write(methods, self._changes):
+                    swap_weights([(backend, methods)], self._changes, None, undo.pop_all)
+                    return methods
+        return load_methods(backend, self.bundle)
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise UsageError(f"The model {self.name!r} is closed.", "Load it again.")
 
     def _any_runner(self, backend: str | None) -> Runner:
         return next(iter(self._methods_on(backend).values()))
@@ -328,4 +382,4 @@ def extract_libs(
     if libs is None:
         libs = "all"
     names = [libs] if isinstance(libs, str) else list(libs)
-    return export_libraries(compiled.bundle, Path(dest_dir), compiled.backends if "all" in names else names)
+    return export_libraries(compiled._bundle, Path(dest_dir), compiled.backends if "all" in names else names)

@@ -21,7 +21,7 @@ from kl_core._errors import InputError, KernelLensError, UsageError
 from kl_core._findings import Finding
 from kl_core._run.cuda_runner import CudaRunner
 from kl_core._run.runner import Runner
-from kl_core._store.bundle import GRAPH, MANIFEST, WEIGHTS, Bundle
+from kl_core._store.bundle import GRAPH, MANIFEST, WEIGHT_PROGRAM, WEIGHTS, Bundle
 from kl_core._store.export import export_bundle
 
 __all__ = ["MAX_ROWS", "WEIGHT", "Sample", "Suite"]
@@ -101,7 +101,7 @@ class Suite:
     def test_it_writes_only_into_its_folder(self) -> None:
         bundle = self.compile_sample("layers")
         for name in bundle.manifest.files:
-            neutral = name in (GRAPH, WEIGHTS, MANIFEST) or name.startswith(("kernels/", "state/"))
+            neutral = name in (GRAPH, WEIGHTS, WEIGHT_PROGRAM, MANIFEST) or name.startswith(("kernels/", "state/"))
             assert neutral or name.startswith(f"{self.backend}/"), f"{name} is outside its folder"
         record = bundle.built(self.backend)
         assert set(record.libraries) <= set(bundle.manifest.files), "its record lists a library that it did not write"

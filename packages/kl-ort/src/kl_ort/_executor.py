@@ -32,6 +32,7 @@ from kl_core import (
 from kl_ort._gpu_code import OTHER_BUILD
 from kl_ort._graph_needs import cudnn_options, may_convolve, may_use_cublas, unread_inputs
 from kl_ort._pool import Pool, has_pool
+from kl_ort._runner_graph import RUNNER_GRAPH, WeightInput, weight_inputs
 from kl_ort._runtime import forget_last_error, import_runtime
 from kl_ort._weights import initializers
 from kl_ort._workspace import Workspace, finder_of
@@ -75,6 +76,7 @@ class SessionExecutor:
     """An executor that runs a graph in ONNX Runtime: on `gpu` and its `stream`, or with no `gpu` on the CPU.
 
     `graph` replaces the bundle's own. `in_memory_order` picks the bundle's graph that takes inputs in that order.
+    On a GPU, that is the `RUNNER_GRAPH` if the bundle has one, and each step binds its `weight_inputs`.
 
     A convolution keeps cuDNN's plan only for its last shape. Dropping a plan unloads its kernels, which a CUDA graph
     may still need. So if a graph has a convolution and dynamic shapes, each of its steps has a session of its own.
@@ -106,11 +108,16 @@ class SessionExecutor:
         self._gpu = gpu
         self._stream = stream
         file = bundle.graph_in_memory_order if in_memory_order else bundle.file(GRAPH)
+        self._binds_weights = (
+            gpu is not None and in_memory_order and not graph and RUNNER_GRAPH in bundle.manifest.files
+        )
+        if self._binds_weights:
+            file = bundle.file(RUNNER_GRAPH)
         finder = b"" if gpu is None or library is None else finder_of(bundle)
         self._graph: bytes | str
         if graph:
             self._graph = graph
-        elif bundle.number or finder:
+        elif file.parent != bundle.path or finder:
             # Given a path, ONNX Runtime looks for the weights beside it, where only the first graph has them.
             self._graph = file.read_bytes() + finder
         else:
@@ -118,6 +125,8 @@ class SessionExecutor:
         self._shared = bundle.shared or Shared()
         self._held = contextlib.ExitStack()
         self._initializers: dict[str, Any] = {}
+        self.gpu_weights = GpuWeights()
+        self.weight_inputs: list[WeightInput] = []
         self.faults: IndexFaults | None = None
         self._pool: Pool | None = None
         self._workspace: Workspace | None = None
@@ -157,8 +166,11 @@ class SessionExecutor:
         if needs_pool and library is not None and has_pool(library) and GrowingMemory.is_supported(gpu):
             self._pool = self._hold(Pool, lambda: Pool(library, GrowingMemory(gpu), "Cuda", gpu.ordinal))
         with self._loading():
-            weights = self._hold(GpuWeights, GpuWeights)
-            self._initializers = initializers(weights, import_runtime(), self._bundle, gpu, self._stream)
+            self.gpu_weights = weights = self._hold(GpuWeights, GpuWeights)
+            if self._binds_weights:
+                self.weight_inputs = weight_inputs(weights, self._bundle, self._stream)
+            bound = {weight.name for weight in self.weight_inputs}
+            self._initializers = initializers(weights, import_runtime(), self._bundle, gpu, self._stream, bound)
 
     def _hold(self, kind: type[_Held], make: Callable[[], _Held]) -> _Held:
         """The object of this kind that the model's graphs share, held until `close`.
@@ -312,6 +324,7 @@ class _Step:
         self._executor = executor
         self._session: _Session | None = session
         self._binding = session.runtime_session.io_binding()
+        self._weights_version: int | None = None
         self.reshape(shapes)
 
     def reshape(self, shapes: Sequence[Shape]) -> None:
@@ -340,6 +353,10 @@ class _Step:
     def _bind(self, addresses: Sequence[int]) -> None:
         executor = self._executor
         binding = self._binding
+        if self._weights_version != executor.gpu_weights.version:  # Binding copies what a node reads on the host.
+            for weight in executor.weight_inputs:
+                binding.bind_input(weight.name, *executor.device, weight.dtype.onnx, weight.shape, weight.address)
+            self._weights_version = executor.gpu_weights.version
         for at, (tensor, address) in enumerate(zip(executor.tensors, addresses, strict=True)):
             if address != self._bound[at] and at not in executor.unread:
                 bind = binding.bind_input if at < executor.input_count else binding.bind_output

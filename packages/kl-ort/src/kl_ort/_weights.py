@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import json
 import math
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
@@ -30,9 +31,12 @@ def write_index(graph: Any, folder: Path) -> None:
         (folder / Path(_INDEX).name).write_text(json.dumps(rows))
 
 
-def initializers(weights: GpuWeights, runtime: Any, bundle: Bundle, gpu: Gpu, stream: int) -> dict[str, Any]:
+def initializers(
+    weights: GpuWeights, runtime: Any, bundle: Bundle, gpu: Gpu, stream: int, inputs: Container[str]
+) -> dict[str, Any]:
     """Upload a graph's large initializers into `weights`, and return them by name as ONNX Runtime's values.
 
+    It leaves out those that the session takes as `inputs`.
     Releases before 1.23 take no such values and load their own, so for them the result is empty.
     """
     if _INDEX not in bundle.manifest.files or not hasattr(runtime.OrtValue, "from_dlpack"):
@@ -41,7 +45,7 @@ def initializers(weights: GpuWeights, runtime: Any, bundle: Bundle, gpu: Gpu, st
     places = {}
     forms = {}
     for name, dtype, shape, offset in json.loads(bundle.file(_INDEX).read_text()):
-        if (size := DTYPES[dtype].itemsize * math.prod(shape)) >= least:
+        if (size := DTYPES[dtype].itemsize * math.prod(shape)) >= least and name not in inputs:
             places[name] = (offset, size)
             forms[name] = (tuple(shape), DTYPES[dtype])
     return {

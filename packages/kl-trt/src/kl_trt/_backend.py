@@ -47,6 +47,7 @@ class TrtBackend:
     def build(self, request: BuildRequest) -> BackendRecord:
         require([_check_onnx_ir()], "build")
         from kl_trt._build import Built, build_parts, store_engines
+        from kl_trt._weight_use import weight_use
 
         installed = api_of(import_runtime()) if request.for_this_host and check_runtime().ok else None
         plugin_api = _plugin_api(request)
@@ -70,11 +71,12 @@ class TrtBackend:
         elif installed is not None:
             logger.warning("plugin_api=%r does not fit the TensorRT that is installed here.", plugin_api)
         libraries = tuple(one.parts.library for one in built.values() if one.parts.library)
-        return BackendRecord(libraries, settings)
+        return BackendRecord(libraries, settings, weight_use(request, [one.parts for one in built.values()]))
 
     def load(self, bundle: Bundle) -> Runner:
         own = Parts.of(bundle, api_of(import_runtime())).own is not None
-        return CudaRunner(bundle, functools.partial(EngineExecutor, bundle, in_memory_order=own), in_memory_order=own)
+        open_executor = functools.partial(EngineExecutor, bundle, in_memory_order=own)
+        return CudaRunner(bundle, open_executor, in_memory_order=own, weights=bundle.built(self.name).weights)
 
     def server_model(self, bundle: Bundle, served_from: Path) -> ServerModel:
         return TensorRtExport(self.name).server_model(bundle, served_from)

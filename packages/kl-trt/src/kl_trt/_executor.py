@@ -85,9 +85,9 @@ class EngineExecutor:
             self._load(self._engines.parts.profile)
             shared = bundle.shared or Shared()
             key = (GpuWeights, gpu.ordinal)
-            weights = shared.acquire(key, GpuWeights)
+            self.gpu_weights = shared.acquire(key, GpuWeights)
             held.callback(shared.release, key)
-            self.weights = weights.upload(bundle, self._engines.bindings.weights, stream)
+            self.weights = self.gpu_weights.upload(bundle, self._engines.bindings.weights, stream)
             self.faults = IndexFaults.of(self.manifest, self.plugins.path, gpu)
             if self.faults is not None:
                 held.callback(self.faults.close)

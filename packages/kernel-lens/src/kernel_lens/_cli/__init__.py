@@ -22,6 +22,7 @@ for command in (
     models.verify,
     models.bench,
     models.export,
+    models.refit,
 ):
     app.command()(command)
 app.add_typer(cache.app, name="cache")

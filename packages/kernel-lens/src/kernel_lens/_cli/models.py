@@ -1,4 +1,4 @@
-"""`compile`, `verify`, `bench` and `export`."""
+"""`compile`, `verify`, `bench`, `export` and `refit`."""
 
 from __future__ import annotations
 
@@ -208,6 +208,23 @@ def export(
             path = compiled.export_library(destination, backend)
         else:
             path = compiled.export(destination, format.value, backend=backend, **for_servers)
+    if as_json:
+        print_json({"path": str(path)})
+    else:
+        say(f"Wrote {path}")
+
+
+def refit(
+    model: Model,
+    weights: Annotated[Path, typer.Argument(metavar="WEIGHTS", help="A .safetensors file, or a folder of them.")],
+    destination: Annotated[Path, typer.Argument(metavar="DESTINATION", help="The folder for the new bundle.")],
+    prefix: Annotated[str, typer.Option(help='Put this before each name. A language model needs "model.".')] = "",
+    as_json: Json = False,
+) -> None:
+    """Write a copy of a bundle that has new weights. Nothing is compiled."""
+    with reporting(as_json), progress(f"Loading {weights} into {model!r}"), load(model) as compiled:
+        compiled.load_weights(weights, prefix=prefix)
+        path = compiled.export(destination)
     if as_json:
         print_json({"path": str(path)})
     else:

@@ -18,11 +18,14 @@ from kl_core._cuda.in_flight import InFlight
 from kl_core._errors import InputError, RunError, UsageError
 from kl_core._interrupts import then_always, uninterrupted
 from kl_core._run.device_session import DeviceSession, OpenExecutor
+from kl_core._run.gpu_slot import GpuSlot
 from kl_core._run.run_order import RunOrder
 from kl_core._run.runner import Bound, Runner
 from kl_core._run.shape_cache import MAX_PLANS, Plan
 from kl_core._run.state import Bytes, starting_value, writes_to_reset
 from kl_core._run.warm_up import blank_inputs, sizes_to_warm
+from kl_core._run.weight_slots import WeightSlot
+from kl_core._spec.manifest import WeightUse
 from kl_core._store.bundle import Bundle
 from kl_core._store.shared import Shared
 
@@ -81,13 +84,21 @@ def _launch_and_mark(launch: Callable[..., None], in_flight: InFlight, *argument
 class CudaRunner(Runner):
     """Runs a graph on GPUs, and replays it from CUDA graphs.
 
-    `open_executor(gpu, stream)` is called once for each device that inputs arrive on.
+    `open_executor(gpu, stream)` is called once for each device that inputs arrive on. With the backend's
+    `weights`, new ones are written into each executor's `gpu_weights`, unless the runtime has copied them.
     """
 
-    def __init__(self, bundle: Bundle, open_executor: OpenExecutor, *, in_memory_order: bool = False) -> None:
+    def __init__(
+        self,
+        bundle: Bundle,
+        open_executor: OpenExecutor,
+        *,
+        in_memory_order: bool = False,
+        weights: WeightUse | None = None,
+    ) -> None:
         super().__init__(bundle, in_memory_order=in_memory_order)
-        self._open_executor = open_executor
         self._sessions: dict[int, DeviceSession] = {}
+        self._slot = GpuSlot(self._sessions, open_executor, None if weights is None else weights.copied)
         self._orders: dict[Hashable, RunOrder] = {}
         self._paused = 0
         self._captures = True
@@ -255,6 +266,9 @@ class CudaRunner(Runner):
         with self.turn:
             self._order_on(current_gpu().ordinal).write(index, start, data)
 
+    def weight_slots(self) -> list[WeightSlot]:
+        return [self._slot]
+
     def close(self) -> None:
         with self.turn:
             self._closed = True
@@ -322,7 +336,7 @@ class CudaRunner(Runner):
                 )
 
             def load() -> None:
-                session = DeviceSession(self.bundle, self._graph_signature, order, self._open_executor)
+                session = DeviceSession(self.bundle, self._graph_signature, order, self._slot.open_executor)
                 session.paused = self._paused
                 session.captures = self._captures
                 self._sessions[device] = session

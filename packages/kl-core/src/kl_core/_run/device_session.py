@@ -14,7 +14,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from kl_core._arrays.device_array import DeviceArray
@@ -166,6 +166,34 @@ class DeviceSession:
         """Make no new graph and evict none. It returns when no capture is under way."""
         with self._lock:
             self.captures = False
+
+    @contextlib.contextmanager
+    def idle(self) -> Iterator[None]:
+        """Wait for the runs under way, and let no other thread queue one in this block."""
+        with self._lock:
+            with self.gpu.current():
+                self._order.finish()
+            yield
+
+    def require_no_callers_graph(self) -> None:
+        """Refuse to give up an executor whose work is part of a CUDA graph that the caller has captured."""
+        if any(plan.pinned for plan in self._shapes.residents):
+            raise UsageError(
+                f"The runtime has its own copy of these weights of {self._name!r}, and your CUDA graph refers to it.",
+                "Load the model again, give it the new weights, and capture that one.",
+            )
+
+    def exchange_executor(self, executor: Executor) -> Executor:
+        """Go on with another executor of the same graph, and return the old one. The session must be `idle`."""
+        with self.gpu.current():
+            self._shapes.start_again(executor)
+        old, self.executor = self.executor, executor
+        self._faults = getattr(executor, "faults", None)
+        if self.fault_words is not None and self._faults is not None:
+            self.fault_words.follow(self._faults)
+        self._moves = getattr(executor, "moves", 0)
+        self._largest = []
+        return old
 
     def close(self) -> None:
         with self._lock:

@@ -33,11 +33,12 @@ class Executor(Protocol):
     - `aliases`: whether an update that is `in_place` gets the address of the tensor that it updates.
     - `not_capturable`: why its runs must not be captured into CUDA graphs, or None if they may be.
 
-    Three more attributes are optional:
+    Four more attributes are optional:
 
     - `max_steps`: the most steps to keep, if that is fewer than the runner would.
     - `moves`: how many plain runs have made earlier captures invalid.
     - `faults`: the `IndexFaults` that its plugin reports to.
+    - `gpu_weights`: the `GpuWeights` that its runs read, if its `CudaRunner` was given `weights`.
     """
 
     alignment: int

@@ -36,6 +36,11 @@ class FaultWords:
         event = cuda_call("cuEventCreate", cuda_driver().CUevent_flags.CU_EVENT_DISABLE_TIMING)
         self.signal = Signal(ctypes.addressof(faults.word), event)
 
+    def follow(self, faults: IndexFaults) -> None:
+        """Work with the faults of a new executor. The words that are lent stay valid."""
+        self._faults = faults
+        self.signal = Signal(ctypes.addressof(faults.word), self.signal.event)
+
     def start_run(self) -> None:
         """Prepare the word of `signal` for a run.
 

@@ -15,6 +15,7 @@ from kl_core._run.executor import Executor
 from kl_core._run.index_faults import FailedCheck
 from kl_core._run.runner import Bound, Layout, Runner
 from kl_core._run.state import Bytes, starting_value, writes_to_reset
+from kl_core._run.weight_slots import ExecutorSlot, WeightSlot
 from kl_core._spec.domain import Shape, shape_at
 from kl_core._spec.dtypes import DTYPES
 from kl_core._store.bundle import Bundle
@@ -56,8 +57,15 @@ class HostRunner(Runner):
 
     def __init__(self, bundle: Bundle, executor: Executor, *, in_memory_order: bool = False) -> None:
         super().__init__(bundle, in_memory_order=in_memory_order)
-        self._executor = executor
+        self._slot = ExecutorSlot(executor)
         self._states = self._shared.acquire(_States, lambda: _States(bundle, self._shared.seed)).arrays
+
+    @property
+    def _executor(self) -> Executor:
+        return self._slot.executor
+
+    def weight_slots(self) -> list[WeightSlot]:
+        return [self._slot]
 
     def run(self, inputs: Any, kwargs: Mapping[str, Any] | None = None, stream: Any = None) -> Any:
         self._refuse_stream(stream)

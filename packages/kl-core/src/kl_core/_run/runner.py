@@ -13,6 +13,7 @@ from kl_core._run.assumptions import require_assumptions
 from kl_core._run.executor import Executor
 from kl_core._run.state import Bytes, seeded, state_numbers
 from kl_core._run.warm_up import sizes_to_warm
+from kl_core._run.weight_slots import WeightSlot
 from kl_core._spec.domain import Shape, format_shape, shape_at
 from kl_core._spec.manifest import RANDOM_STATE
 from kl_core._spec.signature import Signature
@@ -166,6 +167,13 @@ class Runner(abc.ABC):
     def write_state(self, index: int, start: int, data: Bytes) -> None:
         """Overwrite that state from byte `start` on, after the runs under way."""
         raise self._hides_state()
+
+    def weight_slots(self) -> list[WeightSlot]:
+        """The means to replace the weights of each of its graphs."""
+        raise UsageError(
+            f"{type(self).__name__} takes no new weights once it is loaded.",
+            "Call load_weights before the first run, or use another backend.",
+        )
 
     def _hides_state(self) -> UsageError:
         return UsageError(f"{type(self).__name__} does not give access to the state.", "Use another backend.")

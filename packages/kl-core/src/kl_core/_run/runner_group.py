@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from kl_core._run.runner import Runner
 from kl_core._run.state import Bytes
+from kl_core._run.weight_slots import WeightSlot
 
 
 class RunnerGroup(Runner):
@@ -40,6 +41,9 @@ class RunnerGroup(Runner):
 
     def write_state(self, index: int, start: int, data: Bytes) -> None:
         self.runners[0].write_state(index, start, data)
+
+    def weight_slots(self) -> list[WeightSlot]:
+        return [slot for runner in self.runners for slot in runner.weight_slots()]
 
     def close(self) -> None:
         with contextlib.ExitStack() as stack:

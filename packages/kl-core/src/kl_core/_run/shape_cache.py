@@ -145,6 +145,13 @@ class ShapeCache:
             rarest.step = None
         self.residents.append(plan)
 
+    def start_again(self, executor: Executor) -> None:
+        """Close all steps, and take the next ones from `executor`. The plans that callers hold stay valid."""
+        self.close()
+        self._executor = executor
+        for plan in list(self._alive.values()):
+            plan.has_run = False
+
     def close(self) -> None:
         while self.residents:
             plan = self.residents.pop()

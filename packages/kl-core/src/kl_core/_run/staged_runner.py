@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -25,11 +24,10 @@ class StagedRunner(RunnerGroup):
         self._followers: dict[int | None, list[Runner]] = {}
         for runner in runners[1:]:
             self._followers.setdefault(_stage_of(runner).follows, []).append(runner)
-        # Between two stages, no other call may see the state or change it, whatever its method.
-        self._turn = self.turn if self._signature.states else contextlib.nullcontext()
 
     def run(self, inputs: Any, kwargs: Mapping[str, Any] | None = None, stream: Any = None) -> Any:
-        with self._turn:
+        # Between two stages, no other call may see the state or change it, and no weight may be replaced.
+        with self.turn:
             runner = self.runners[0]
             returned = runner.run(inputs, kwargs, stream)
             arrays = self._signature.flatten(inputs, kwargs)

@@ -78,11 +78,29 @@ class FileRecord:
 
 
 @dataclass(frozen=True)
+class WeightUse:
+    """What becomes of a backend's work when a bundle gets new weights. A weight goes by its offset in `weights.bin`.
+
+    - `files`: the backend's files that hold weights, and that it can do without. A bundle with new weights lacks them.
+    - `copied`: the weights of which the runtime makes its own copy. New values for those need a new executor.
+    - `fixed`: the weights that the backend's other files rely on, and that cannot change.
+    """
+
+    files: tuple[str, ...] = ()
+    copied: tuple[int, ...] = ()
+    fixed: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
 class BackendRecord:
-    """What a backend built. `libraries` are paths in the bundle; `settings` are the backend's own."""
+    """What a backend built. `libraries` are paths in the bundle; `settings` are the backend's own.
+
+    If it has written other files than its libraries, the bundle takes new weights only if `weights` is given.
+    """
 
     libraries: tuple[str, ...] = ()
     settings: dict[str, str] = field(default_factory=dict)
+    weights: WeightUse | None = None
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ MANIFEST = "manifest.json"
 GRAPH = "model.onnx"
 MEMORY_GRAPH = "memory_order.onnx"
 WEIGHTS = "weights.bin"
+WEIGHT_PROGRAM = "weight_program.json"
 
 
 def kernel_file(digest: str, suffix: str) -> str:
@@ -39,7 +40,7 @@ def state_file(index: int) -> str:
 
 def _is_common(name: str) -> bool:
     """Whether a file belongs to all graphs of its bundle."""
-    return name == WEIGHTS or name.startswith(("kernels/", "state/"))
+    return name in (WEIGHTS, WEIGHT_PROGRAM) or name.startswith(("kernels/", "state/"))
 
 
 def graph_folder(number: int) -> str:

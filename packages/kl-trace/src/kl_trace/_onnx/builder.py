@@ -13,6 +13,7 @@ import torch
 
 from kl_core import Expr, ExpressionError, Symbol, TraceError
 from kl_trace._onnx.graph import Dims, GraphBuilder, GraphValue, first_input
+from kl_trace._onnx.provenance import Provenance
 from kl_trace._sizes.symbols import Size, Symbols, product
 
 _INTEGER = {"add": "Add", "sub": "Sub", "mul": "Mul", "min": "Min", "max": "Max"}
@@ -29,8 +30,8 @@ class Builder(GraphBuilder):
     otherwise have none.
     """
 
-    def __init__(self, symbols: Symbols, holds: Callable[[Expr], bool]) -> None:
-        super().__init__()
+    def __init__(self, symbols: Symbols, holds: Callable[[Expr], bool], provenance: Provenance) -> None:
+        super().__init__(provenance)
         self.expr = symbols.expr
         self.holds = holds
         self._sources: dict[str, tuple[Symbol, GraphValue, int, int, int]] = {}

@@ -91,8 +91,8 @@ def _leaky_relu(g: Builder, out: Ref, x: GraphValue, slope: GraphValue | None = 
     """A `LeakyRelu` node if the slope can be its attribute, which is a fixed float32. Otherwise a selection."""
     if slope is None:
         slope = g.scalar(0.01, x.torch_dtype)
-    if slope.data is not None and x.torch_dtype != torch.float64:
-        return g.op("LeakyRelu", x, alpha=slope.data.item())
+    if (fixed := g.fixed_data(slope)) is not None and x.torch_dtype != torch.float64:
+        return g.op("LeakyRelu", x, alpha=fixed.item())
     return g.select(_is_negative(g, x), g.op("Mul", x, slope), x)
 
 

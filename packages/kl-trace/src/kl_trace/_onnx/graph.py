@@ -9,15 +9,19 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from kl_core import DTYPES, ONNX_DOMAIN
+from kl_core import DTYPES, ONNX_DOMAIN, tensor_bytes
 from kl_trace._example.example import dtype_name
+from kl_trace._onnx.provenance import Provenance
 from kl_trace._sizes.symbols import Size
 
 Dims = tuple[Size, ...]
 
 FLOAT8 = (ir.DataType.FLOAT8E4M3FN, ir.DataType.FLOAT8E5M2)
 _BY_CONTENT = 64
-"""Constants of up to this many elements are shared if their values are equal. Larger ones only if their memory is."""
+"""Constants of up to this many elements are shared if their values are equal. Larger ones only if their memory is.
+
+One that comes from the module's weights is shared only with those that come from them in the same way.
+"""
 
 
 def onnx_type(dtype: torch.dtype) -> ir.DataType:
@@ -25,15 +29,9 @@ def onnx_type(dtype: torch.dtype) -> ir.DataType:
     return ir.DataType(DTYPES[dtype_name(dtype)].onnx)
 
 
-def raw_bytes(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
-    """The bytes of a contiguous copy of `tensor`, on the host."""
-    dense = tensor.detach().contiguous().cpu().reshape(-1)
-    return dense.view(torch.uint8).numpy() if dense.numel() else np.empty(0, np.uint8)
-
-
 def to_array(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
     """`tensor` as a numpy array, also for types such as bfloat16."""
-    return raw_bytes(tensor).view(DTYPES[dtype_name(tensor.dtype)].numpy()).reshape(tuple(tensor.shape))
+    return tensor_bytes(tensor).view(DTYPES[dtype_name(tensor.dtype)].numpy()).reshape(tuple(tensor.shape))
 
 
 def cast_attributes(dtype: ir.DataType) -> dict[str, int]:
@@ -95,22 +93,32 @@ def is_launch(node: ir.Node | None) -> bool:
 class GraphBuilder:
     """Adds nodes to `graph`. Each gets the current `origin`, the user's line, as its doc string."""
 
-    def __init__(self) -> None:
+    def __init__(self, provenance: Provenance) -> None:
+        self._provenance = provenance
         self.graph = ir.Graph((), (), nodes=(), name="model")
         self.origin = ""
         self._constants: dict[object, GraphValue] = {}
         self._nodes: dict[object, ir.Node] = {}
 
     def constant(self, data: Any, dtype: torch.dtype | None = None) -> GraphValue:
-        tensor = data if isinstance(data, torch.Tensor) else torch.tensor(data, dtype=dtype, device="cpu")
+        if not isinstance(data, torch.Tensor):
+            if (spelling := (repr(data), dtype)) not in self._constants:
+                self._constants[spelling] = self.constant(torch.tensor(data, dtype=dtype, device="cpu"))
+            return self._constants[spelling]
+        tensor = data
         identity: object = (tensor.data_ptr(), tensor.stride())
         if tensor.numel() <= _BY_CONTENT:
             tensor = tensor.cpu().clone(memory_format=torch.contiguous_format)
-            identity = raw_bytes(tensor).tobytes()
+            is_derived = self._provenance.is_derived(tensor)
+            identity = self._provenance.identity(tensor) if is_derived else tensor_bytes(tensor).tobytes()
         key = (identity, tensor.dtype, tensor.shape)
         if key not in self._constants:
             self._constants[key] = GraphValue(tensor.dtype, tuple(tensor.shape), tensor)
         return self._constants[key]
+
+    def fixed_data(self, value: GraphValue) -> torch.Tensor | None:
+        """The contents of a constant that no new weights can change, and that a node may therefore build in."""
+        return None if value.data is None or self._provenance.is_derived(value.data) else value.data
 
     def node(
         self,

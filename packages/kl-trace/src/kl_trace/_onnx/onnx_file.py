@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from kl_core import ONNX_DOMAIN, WEIGHTS, Expr, dimensions_as_metadata
 from kl_trace._onnx.builder import Builder
-from kl_trace._onnx.graph import FLOAT8, GraphValue, is_launch, onnx_type, raw_bytes, to_array, traced
+from kl_trace._onnx.graph import FLOAT8, GraphValue, is_launch, onnx_type, to_array, traced
 from kl_trace._onnx.upcast import BFLOAT16_ON_GPU, upcast
 from kl_trace._onnx.weights_file import WeightsFile
 
@@ -28,8 +28,9 @@ def finish_graph(
     weights: WeightsFile,
     labels: Mapping[tuple[int, int], str],
 ) -> None:
-    """Give the graph these inputs and outputs, name the rest, and put its large constants into `weights`.
+    """Give the graph these inputs and outputs, name the rest, and store its constants.
 
+    Those that are large, or that new weights may change, go into `weights`.
     `labels` has the names of the module's tensors, by their addresses and sizes in bytes.
     """
     graph = g.graph
@@ -73,9 +74,9 @@ def _stored(constant: GraphValue, name: str, weights: WeightsFile) -> ir.TensorP
     data = constant.data
     dtype = onnx_type(constant.torch_dtype)
     assert data is not None
-    if data.nbytes <= _INLINE_BYTES:
+    if data.nbytes <= _INLINE_BYTES and not weights.provenance.is_derived(data):
         return ir.Tensor(to_array(data), dtype, name=name)
-    offset = weights.add(raw_bytes(data))
+    offset = weights.add(data)
     return ir.ExternalTensor(WEIGHTS, offset, data.nbytes, dtype, shape=ir.Shape(data.shape), name=name)
 
 

@@ -170,7 +170,8 @@ def _add_inferred(
     operands = [value and ir.val(f"in{at}") for at, value in enumerate(inputs)]
     results = [ir.val(f"out{at}") for at in range(count)]
     proto = ir.to_proto(ir.node(op, operands, to_attributes(attributes), outputs=results))  # ONNX infers on protobuf.
-    small = {n: to_array(v.data) for n, v in given.items() if v.data is not None and v.data.numel() <= _MAX_FOLDED}
+    fixed = {name: g.fixed_data(value) for name, value in given.items()}
+    small = {name: to_array(data) for name, data in fixed.items() if data is not None and data.numel() <= _MAX_FOLDED}
     # The file gives bfloat16 nodes their casts later, so here they count as float32.
     narrow = any(value.torch_dtype == torch.bfloat16 for value in given.values())
     types = {

@@ -26,6 +26,7 @@ from kl_core import (
     Update,
     graph_folder,
     state_file,
+    tensor_bytes,
 )
 from kl_trace._capture.tracer import Tracer
 from kl_trace._example.example import dtype_name
@@ -36,10 +37,11 @@ from kl_trace._kernels.launch_group import LaunchGroup
 from kl_trace._kernels.pdl import overlap_is_on
 from kl_trace._onnx.builder import Builder
 from kl_trace._onnx.finish import choose_outputs, may_share
-from kl_trace._onnx.graph import is_launch, raw_bytes, traced
+from kl_trace._onnx.graph import is_launch, traced
 from kl_trace._onnx.lower import Lowered, Operand, dims_of, lower
 from kl_trace._onnx.onnx_file import finish_graph, write_graph
 from kl_trace._onnx.placement import require_gpu_nodes
+from kl_trace._onnx.provenance import Provenance
 from kl_trace._onnx.schemas import require_defined_types
 from kl_trace._onnx.users_order import take_users_order
 from kl_trace._onnx.weights_file import WeightsFile
@@ -92,9 +94,12 @@ def assemble(
     tape = interface.tape
     if tracer.earlier is None:
         require_dense_inputs_suffice(tracer, path)
-    g: Builder = Builder(tracer.symbols, lambda test: coverage.holds(test, g.origin))
-    lowered = lower(g, tape, declaration)
-    outputs = choose_outputs(g, lowered)
+    provenance = place.weights.provenance
+    _fix_what_the_trace_read(coverage, provenance)
+    g: Builder = Builder(tracer.symbols, lambda test: coverage.holds(test, g.origin), provenance)
+    with place.weights.following():
+        lowered = lower(g, tape, declaration)
+        outputs = choose_outputs(g, lowered)
     if not outputs:
         raise TraceError("The model returns no new tensor and changes none.", "Return what it computes.")
     require_defined_types(g.graph)
@@ -152,10 +157,19 @@ def assemble(
     states = [storage.data for storage in storages if storage.data is not None]
     if place.number == 0:  # All graphs share the states.
         files |= _state_files(signature, states)
+        provenance.named.note_states(states)
     for name, data in files.items():
         (place.root / name).parent.mkdir(exist_ok=True)
         (place.root / name).write_bytes(data)
     return Assembled(signature, launches, states, tape.index_checks)
+
+
+def _fix_what_the_trace_read(coverage: Coverage, provenance: Provenance) -> None:
+    """The graph follows from the values that `forward` read on the host, so the weights behind those cannot change."""
+    for path in coverage.paths:
+        read = (path.tape.storages[at].data for at in path.frozen if at < len(path.tape.storages))
+        roots = provenance.roots(data for data in read if data is not None)
+        provenance.named.fix(roots, "the model's code reads its value on the host, and the graph follows from that")
 
 
 def _state_files(signature: Signature, states: Sequence[torch.Tensor]) -> dict[str, bytes]:
@@ -163,7 +177,7 @@ def _state_files(signature: Signature, states: Sequence[torch.Tensor]) -> dict[s
     files = {}
     for index, (info, data) in enumerate(zip(signature.states, states, strict=True)):
         if info.label == RANDOM_STATE or (data.numel() and data.reshape(-1).view(torch.uint8).any()):
-            files[state_file(index)] = raw_bytes(data).tobytes()
+            files[state_file(index)] = tensor_bytes(data).tobytes()
     return files
 
 

@@ -118,9 +118,11 @@ def trace_program(model: Any, methods: Mapping[str, Method], folder: Path, setti
         branches = [node.branch for trace in traces.values() for node in trace.stages]
         may_have_several_graphs = len(branches) > 1 or (bool(settings.optimize) and may_get_more_graphs(branches[0]))
         states = _states_of(branches) if may_have_several_graphs else []
-        writer = _Writer(folder, WeightsFile(folder, shared=may_have_several_graphs), states, settings)
+        weights = WeightsFile(folder, branches[0].tracer.example.module, shared=may_have_several_graphs)
+        writer = _Writer(folder, weights, states, settings)
         for name, trace in traces.items():
             writer.write_method(name, trace)
+        weights.write_program()
     return writer.written
 
 
@@ -353,7 +355,8 @@ def _build(job: _GraphJob, *, generates: bool, gpu_only: bool = False) -> Assemb
         coverage.assume(guard)
 
     decompose = decomposing(job.branch, generates=generates, require=require)
-    tape = run_passes(tape, decompose, generator, functools.partial(_at_most, tracer, plan))
+    with job.place.weights.following():
+        tape = run_passes(tape, decompose, generator, functools.partial(_at_most, tracer, plan))
     if gpu_only:
         _require_no_check(tape)
     generated = compile_launches(tracer.compiler, coverage, [one for one in tape.launches if one.id not in plan.groups])

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
+from kl_core import Expr
+from kl_trace._compat.torch_api import real_tensors
 from kl_trace._explore.branches import Branch
+from kl_trace._generate.kernel import GeneratedKernel
 from kl_trace._generate.target import Target
 from kl_trace._generate.tuning import Tuner
+from kl_trace._ir.call import KernelCall
 from kl_trace._ir.operators import Goal
 from kl_trace._ir.tape import Tape
 from kl_trace._kernels.archs import TENSOR_CORES, arch_of
@@ -58,10 +62,23 @@ def target_of(branch: Branch) -> Target:
     )
 
 
+class _UnfollowedTuner(Tuner):
+    """A tuner whose work is not followed as work on weights. That would slow the host down while it times launches."""
+
+    def left_to_library(self, kernels: Sequence[GeneratedKernel]) -> set[int]:
+        with real_tensors():
+            return super().left_to_library(kernels)
+
+    def cases(self, kernels: Sequence[GeneratedKernel]) -> list[list[tuple[Expr, KernelCall]]]:
+        with real_tensors():
+            return super().cases(kernels)
+
+
 def tuners_of(target: Target, branch: Branch) -> list[Tuner]:
     """A tuner for each arch of `target`. Only the one for the example's GPU can time its configs."""
     timed = arch_of(target.device) if branch.on_target else None
-    return [Tuner(target.on(arch), branch.tracer.compiler, timed=arch.number == timed) for arch in target.archs]
+    compiler = branch.tracer.compiler
+    return [_UnfollowedTuner(target.on(arch), compiler, timed=arch.number == timed) for arch in target.archs]
 
 
 def matmul_tf32() -> bool:

@@ -1,0 +1,1 @@
+"""Computes the new contents of `weights.bin` from a `state_dict`, with numpy alone."""
