@@ -31,7 +31,7 @@ def load_checkpoint(source: str, *, liger: bool, dtype: str | None) -> tuple[Any
     tokenizer = _load_tokenizer((source, base), config)
     if liger:
         _apply_liger(config.model_type)
-    model = load_model(base, dtype=dtype or "auto", generation_config=generation_config)
+    model = load_model(base, config, dtype=dtype or "auto", generation_config=generation_config)
     if adapter_config is not None:
         model = add_adapter(model, source)
     return model, tokenizer

@@ -13,6 +13,7 @@ from typing import Any
 from transformers import AutoModelForCausalLM
 
 from kernel_lens._llm.checkpoint_files import loading
+from kernel_lens._llm.packed_checkpoint import is_packed, load_packed
 from kl_core import UsageError
 
 # What torch.compile and DistributedDataParallel add to the names of a module that is saved while wrapped in them.
@@ -22,16 +23,19 @@ _OLD_BUFFERS = re.compile(r"\.(masked_bias|(attn|attention)\.bias|causal_mask|in
 _NAMES_SHOWN = 3
 
 
-def load_model(source: str, **options: Any) -> Any:
+def load_model(source: str, config: Any, **options: Any) -> Any:
     """The causal model of a checkpoint. `options` are those of `from_pretrained`."""
     options |= {"trust_remote_code": False, "use_kernels": False}  # Either would run code from the Hub.
     options |= {"output_loading_info": True, "ignore_mismatched_sizes": True}
     load: Any = AutoModelForCausalLM.from_pretrained  # Its annotations leave out the report that it also returns.
     with loading(source, "weights"):
-        model, report = load(source, **options)
-        if any(re.search(_WRAPPERS, name) for name in report["unexpected_keys"]):
-            del model
-            model, report = load(source, key_mapping={_WRAPPERS: ""}, **options)
+        if is_packed(config):
+            model, report = load_packed(source, config, **options)
+        else:
+            model, report = load(source, **options)
+            if any(re.search(_WRAPPERS, name) for name in report["unexpected_keys"]):
+                del model
+                model, report = load(source, key_mapping={_WRAPPERS: ""}, **options)
     if report["mismatched_keys"]:
         name, saved, needed = min(report["mismatched_keys"])
         raise UsageError(

@@ -124,6 +124,8 @@ class Functions(TorchFunctionMode):
         if name in ("tensor", "as_tensor") and args:
             map_leaves(args[0], Address, int)
         if name == "__set__" and getattr(func.__self__, "__name__", "") == "data":
+            if recorder.ref(args[0]) == recorder.ref(args[1]):  # compressed-tensors assigns a weight to itself.
+                return None
             raise refusal("assigns to a tensor's .data", "Use copy_().")
         if (body := python_kernel(func, args, kwargs)) is not None:
             with self, recorder.env.inside(None):
