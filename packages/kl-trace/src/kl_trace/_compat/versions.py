@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import importlib
+import importlib.metadata
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -21,7 +21,8 @@ class Requirement:
 
     @property
     def version(self) -> str:
-        return str(importlib.import_module(self.module).__version__)
+        declared = getattr(importlib.import_module(self.module), "__version__", None)
+        return str(declared or importlib.metadata.version(self.module))
 
     @property
     def is_tested(self) -> bool:

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 from kl_core import TraceError
 
-_FRAMEWORKS = frozenset({"torch", "triton", "sympy", "numpy", "kl_trace", "kl_core", "kernel_lens", "einops"})
+_FRAMEWORKS = frozenset({"torch", "triton", "sympy", "numpy", "kl_trace", "kl_core", "kernel_lens", "einops", "helion"})
 _PASS_ON = frozenset(
     {
         "torch._ops",

@@ -15,6 +15,7 @@ import torch
 import kl_trace._operators  # noqa: F401 (importing it fills the registry)
 from kl_core import Expr, KernelLensError, Manifest, Method, Stage, TraceError, UsageError, format_sizes, logger
 from kl_trace._capture.shims.compiler_output import follow_compiler_output
+from kl_trace._capture.shims.helion_kernels import let_helion_tune
 from kl_trace._capture.tracer import Tracer
 from kl_trace._compat.patches import WORLD, Patches
 from kl_trace._compat.torch_api import storage_id
@@ -109,6 +110,7 @@ def trace_program(model: Any, methods: Mapping[str, Method], folder: Path, setti
     with WORLD, triton_settings(), replacing, torch.inference_mode(False), torch.no_grad(), Patches() as patches:
         traces = {}
         for name, example in examples.items():
+            let_helion_tune(example)
             follow_compiler_output(patches, example.module)
             rehearsal = functools.partial(Rehearsal, goal_of(compiler, generates=bool(settings.optimize)))
             tracer = Tracer(example, declarations[name], compiler, rehearsal, may_read=settings.host_reads)

@@ -30,7 +30,7 @@ _FIXED_BUFFERS = (memoryview, mmap.mmap, ctypes.c_int.__mro__[-2])
 _BUFFERS = (np.ndarray, bytearray, array.array, *_FIXED_BUFFERS)
 _RANDOM = (random.Random, np.random.RandomState, np.random.Generator, np.random.BitGenerator)
 _METHODS = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
-_OPAQUE = ("torch", "triton", "logging", "builtins", "threading", "_pytest", "sympy", "typing", "kl_trace")
+_OPAQUE = ("torch", "triton", "logging", "builtins", "threading", "_pytest", "sympy", "typing", "kl_trace", "helion")
 # Bits of `type.__flags__`.
 _HEAP_TYPE = 1 << 9
 _IMMUTABLE_TYPE = 1 << 8
@@ -148,8 +148,9 @@ def parts(value: Any) -> Items:
         # An iterator's own lists and dicts belong to its position, as the list of saved items in a `cycle` does.
         return [(None, part) for part in gc.get_referents(value) if type(part) not in (dict, list)]
     if issubclass(kind, torch.nn.Module) or not (is_opaque(kind) or issubclass(kind, (type, torch.Tensor))):
-        attributes = getattr(value, "__dict__", None)
-        return [(None, attributes)] if isinstance(attributes, dict) else []
+        with contextlib.suppress(AttributeError):
+            attributes = kind.__getattribute__(value, "__dict__")  # `getattr` would go on to run a `__getattr__`.
+            return [(None, attributes)] if isinstance(attributes, dict) else []
     return []
 
 

@@ -298,6 +298,9 @@ class Snapshot:
             if id(change.container) in self._saved:
                 self._saved[id(change.container)].unsteady.add(change.key)
 
+    def reaches(self, kinds: tuple[type, ...]) -> bool:
+        return any(issubclass(type(value), kinds) for value, _ in self._seen.values())
+
     def held(self) -> list[torch.Tensor]:
         """The tensors that the module had, once for each place in it."""
         owned = (saved for saved in self._saved.values() if saved.reach is Reach.OWNED)

@@ -18,6 +18,7 @@ from kl_trace._capture.shims.compiling import Answers
 from kl_trace._capture.shims.eager_types import EagerTypes
 from kl_trace._capture.shims.flex_attention import patch_flex_attention
 from kl_trace._capture.shims.functions import Functions, patch_attention
+from kl_trace._capture.shims.helion_kernels import patch_helion
 from kl_trace._capture.shims.host_math import patch_host_math
 from kl_trace._capture.shims.module_casts import patch_module_casts
 from kl_trace._capture.shims.no_gpu import pretend_gpu, refuse_cuda_autocast
@@ -43,6 +44,7 @@ def install_shims(patches: Patches, recorder: Recorder, arch: Arch, *, pretend: 
     patch_host_math(patches, recorder.env)
     patch_attention(patches, recorder.env)
     patch_flex_attention(patches, recorder)
+    patch_helion(patches, recorder)
     patch_module_casts(patches, recorder)
     patch_stock_encoder(patches)
     patch_norm_checks(patches)
