@@ -64,3 +64,9 @@ def test_they_run_at_any_size():
     compiled = compile_function(forward, [torch.randn(70, 64)], "onnx", dynamic_shapes=ROWS)
     for rows in (70, 1, 333):
         check(compiled, lambda x: (2 * (x + 1)).sin(), [torch.randn(rows, 64)], "onnx")
+
+
+@pytest.mark.gpu
+def test_they_run_at_a_fixed_size():
+    inputs = [torch.randn(70, 64)]
+    check(compile_function(forward, inputs, "onnx"), lambda x: (2 * (x + 1)).sin(), inputs, "onnx")

@@ -1,5 +1,6 @@
 """NVIDIA's memory checker watches the plugins at a shape that fills no block."""
 
+import inspect
 import pickle
 import shutil
 import subprocess
@@ -15,11 +16,16 @@ from corpus import patterns
 from corpus.registry import CASES
 from kernels import scale
 from kl_core import DTYPES
+from kl_trace._generate.kernel import GeneratedKernel
+from kl_trace._generate.templates.base import Template
+from support import compile_function, device_of
+from template_cases import TEMPLATE_CASES
 
-pytestmark = [
-    pytest.mark.gpu,
-    pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer"),
-]
+
+def needs_sanitizer(test):
+    missing = pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
+    return pytest.mark.gpu(missing(test))
+
 
 # A plain run, a capture and a replay.
 SERVE = """
@@ -42,6 +48,13 @@ def sanitize(calls):
     return (done.stdout + done.stderr).decode()
 
 
+def assert_clean(calls):
+    report = sanitize(calls)
+    assert "ERROR SUMMARY: 0 errors" in report, report[:3000]
+    assert report.count("ran\n") == len(calls), report[-3000:]
+
+
+@needs_sanitizer
 def test_the_patterns_are_clean():
     calls = []
     for name, case in CASES.items():
@@ -50,11 +63,10 @@ def test_the_patterns_are_clean():
                 *case(2, 80), name, ["onnx"], dynamic_shapes=dynamic_shapes(case.axes), validate=False
             )
             calls.append((compiled, case(3, 203, "cpu")[1]))
-    report = sanitize(calls)
-    assert "ERROR SUMMARY: 0 errors" in report, report[:3000]
-    assert report.count("ran\n") == len(calls), report[-3000:]
+    assert_clean(calls)
 
 
+@needs_sanitizer
 def test_generated_kernels_are_clean(monkeypatch):
     """The arena gives each tensor memory of its own at first, so an overrun in the first run lands outside."""
     monkeypatch.setenv("KERNEL_LENS_TUNE", "0")
@@ -86,11 +98,54 @@ def test_generated_kernels_are_clean(monkeypatch):
         example = torch.randn(2, 500, 72, device="cuda").half()
         compiled = kl.compile(Function(function), example, backends=["onnx"], dynamic_shapes=axes, optimize=True)
         calls += [(compiled, [torch.randn(*sizes, 72).half()]) for sizes in ((3, 203), (2, 67), (7, 511))]
-    report = sanitize(calls)
-    assert "ERROR SUMMARY: 0 errors" in report, report[:3000]
-    assert report.count("ran\n") == len(calls), report[-3000:]
+    assert_clean(calls)
 
 
+def compile_case(name, backend, monkeypatch):
+    """Compile a case, check that it has its templates, and return the bundle with its inputs.
+
+    The shapes are fixed. With dynamic ones, tensors share one range of memory, in which an overrun would not show.
+    """
+    build, wanted = TEMPLATE_CASES[name]
+    found, configs = set(), GeneratedKernel.configs
+
+    def noting(kernel, bucket):
+        found.update(type(part.template).__name__ for part in kernel.parts)
+        return configs(kernel, bucket)
+
+    monkeypatch.setenv("KERNEL_LENS_TUNE", "0")
+    monkeypatch.setattr(GeneratedKernel, "configs", noting)
+    forward, inputs = build(device_of(backend))
+    compiled = compile_function(forward, inputs, backend, optimize=True, validate=False)
+    assert wanted <= found
+    if "TMA" in name and compiled.bundle.manifest.archs == ("sm_90",):
+        assert sum("tiles0.load" in kernel.get_kernel_source() for kernel in compiled.generated_kernels) == 2
+    return compiled, inputs
+
+
+@needs_sanitizer
+@pytest.mark.parametrize("name", TEMPLATE_CASES)
+def test_each_template_is_clean(name, monkeypatch):
+    assert_clean([compile_case(name, "onnx", monkeypatch)])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", TEMPLATE_CASES)
+def test_each_case_reaches_its_templates(name, monkeypatch):
+    compile_case(name, "reference", monkeypatch)
+
+
+def test_no_template_is_left_out():
+    import kl_trace._operators  # noqa: F401 (it imports every template)
+
+    def concrete(kind):
+        own = set() if inspect.isabstract(kind) or kind.__name__.startswith("_") else {kind.__name__}
+        return own.union(*map(concrete, kind.__subclasses__()))
+
+    assert concrete(Template) == set().union(*(templates for _, templates in TEMPLATE_CASES.values()))
+
+
+@needs_sanitizer
 def test_a_write_past_the_end_is_seen():
     def overrun(x):
         out = torch.empty_like(x)

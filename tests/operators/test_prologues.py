@@ -195,8 +195,11 @@ def test_each_spelling_gives_eagers_weights_and_stays_small(spelling, dtype, bac
 
 
 @both_backends
-@pytest.mark.parametrize("spelling, dtype", [(stacked_nibbles, torch.bfloat16), (int8, torch.float32)])
-@pytest.mark.slow(keep_every=2)
+@pytest.mark.parametrize(
+    "spelling, dtype",
+    [(stacked_nibbles, torch.bfloat16), (int8, torch.float32), (float4_with_powers_of_two, torch.bfloat16)],
+)
+@pytest.mark.slow(keep_every=3)
 def test_no_count_of_rows_writes_the_weight(spelling, dtype, backend):
     weight, bias = spelling(Weights(backend, dtype, 200, 192)), randn(200, dtype=dtype).to(device_of(backend))
     first, *others = ([randn(rows, 192, dtype=dtype)] for rows in (5, 1, 9, 65, 300))
@@ -282,10 +285,13 @@ class CastForEachCall(torch.nn.Linear):
 
 
 @both_backends
-def test_a_layer_that_widens_itself_for_each_call(backend):
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_layer_that_widens_itself_for_each_call(dynamic, backend):
     layer = CastForEachCall(DEPTH, COLUMNS).to(device_of(backend), torch.float8_e4m3fn)
     weight = layer.weight
-    compiled = generate(layer, [randn(5, DEPTH, dtype=torch.bfloat16)], backend, kernels=1)
+    first, other = ([randn(rows, DEPTH, dtype=torch.bfloat16)] for rows in (5, 37))
+    options = {"others": [other], "dynamic_shapes": ({0: torch.export.Dim("rows", max=40)},)} if dynamic else {}
+    compiled = generate(layer, first, backend, kernels=1, **options)
     assert layer.weight is weight and weight.dtype == torch.float8_e4m3fn
     assert not compiled.bundle.manifest.signature.states and stored_bytes(compiled) <= weight.nbytes + 4096
 

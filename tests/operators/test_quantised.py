@@ -12,6 +12,10 @@ E4M3, E5M2, E8M0 = torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e8m0fnu
 ROWS = ({0: torch.export.Dim("rows", max=400)},)
 
 
+def static_and_dynamic(test):
+    return pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])(test)
+
+
 @pytest.fixture(autouse=True)
 def _by_rule(monkeypatch):
     monkeypatch.setenv("KERNEL_LENS_TUNE", "0")
@@ -62,8 +66,8 @@ def test_quantising_fuses_into_the_norm_before_it(rows, kernels, backend):
 
 
 @both_backends
-@pytest.mark.parametrize("rows, block", [(4, 128), (132, 128), (132, 1)])
-def test_float8_products_with_scales_by_block(rows, block, backend):
+@pytest.mark.parametrize("rows, block, dynamic", [(4, 128, False), (132, 128, True), (132, 1, False)])
+def test_float8_products_with_scales_by_block(rows, block, dynamic, backend):
     device = device_of(backend)
     weight, scales = randn(256, 512).to(E4M3).to(device), (torch.rand(256 // block, 4) + 0.5).to(device)
     right = scales.T if block > 1 else scales.T.contiguous()
@@ -75,7 +79,10 @@ def test_float8_products_with_scales_by_block(rows, block, backend):
         left = x.to(E4M3).float() * own.T.repeat_interleave(128, 1)
         return (left @ (weight.float() * scales.repeat_interleave(block, 0).repeat_interleave(128, 1)).T).bfloat16()
 
-    compare_with(reference, forward, [randn(rows, 512), torch.rand(4, rows) + 0.5], backend)
+    first, other = ([randn(count, 512), torch.rand(4, count) + 0.5] for count in (rows, 200))
+    count = 4 * torch.export.Dim("quarter", min=20, max=50)  # cuBLAS takes only a multiple of 4.
+    options = {"others": [other], "dynamic_shapes": ({0: count}, {1: count})} if dynamic else {}
+    compare_with(reference, forward, first, backend, **options)
 
 
 @both_backends
@@ -93,7 +100,8 @@ def test_scaled_mm_by_recipe_and_with_mixed_types(backend):
 
 
 @both_backends
-def test_float8_experts(backend):
+@static_and_dynamic
+def test_float8_experts(dynamic, backend):
     weight, scales = (tensor.to(device_of(backend)) for tensor in by_rows(randn(3, 64, 256)))
 
     def forward(x, ends):
@@ -105,7 +113,10 @@ def test_float8_experts(backend):
         groups = (x.float() * own).tensor_split(ends[:-1].tolist())
         return torch.cat([rows @ w.T for rows, w in zip(groups, weight.float() * scales, strict=True)]).bfloat16()
 
-    compare_with(reference, forward, [randn(48, 256), torch.tensor([16, 16, 48], dtype=torch.int32)], backend)
+    first, other = ([randn(rows, 256), torch.tensor([16, 16, rows], dtype=torch.int32)] for rows in (48, 80))
+    shapes = ({0: 16 * torch.export.Dim("blocks", min=3, max=5)}, None)
+    options = {"others": [other], "dynamic_shapes": shapes} if dynamic else {}
+    compare_with(reference, forward, first, backend, **options)
 
 
 @pytest.mark.parametrize("options", [{"arch": "sm_80"}, {"arch": "sm_75"}, {"optimize": False}], ids=str)
@@ -170,10 +181,13 @@ def test_the_operator_by_which_torchao_asks_for_an_int32_product():
 
 
 @both_backends
-def test_weight_int8pack_mm(backend):
+@static_and_dynamic
+def test_weight_int8pack_mm(dynamic, backend):
     weight = torch.randint(-128, 128, (128, 256), dtype=torch.int8, device=device_of(backend))
     scales = torch.rand(128, dtype=torch.bfloat16, device=weight.device)
-    generate(lambda x: torch._weight_int8pack_mm(x, weight, scales), [randn(3, 256, dtype=torch.bfloat16)], backend)
+    first, other = ([randn(rows, 256, dtype=torch.bfloat16)] for rows in (3, 70))
+    options = {"others": [other], "dynamic_shapes": ROWS} if dynamic else {}
+    generate(lambda x: torch._weight_int8pack_mm(x, weight, scales), first, backend, **options)
 
 
 @pytest.mark.gpu
@@ -252,6 +266,24 @@ def test_foreach_operators(backend):
 
     first, other = ([randn(rows, 8, dtype=torch.float32), torch.rand(rows, 8)] for rows in (5, 9))
     generate(forward, first, backend, others=[other], dynamic_shapes=ROWS * 2)
+
+
+@both_backends
+@pytest.mark.slow
+def test_fixed_sizes_of_the_operators_that_have_dynamic_ones_above(backend):
+    device = device_of(backend)
+    weight = torch.randint(-128, 128, (136, 64), dtype=torch.int8, device=device).T
+
+    def with_product(product):
+        def forward(codes, x):
+            rounded = torch.fake_quantize_per_tensor_affine(x, 0.03, 5, -128, 127)
+            return product(codes), rounded, codes.view(torch.int32) >> 3, *torch._foreach_mul([x, rounded], 0.9)
+
+        return forward
+
+    inputs = [torch.randint(-128, 128, (24, 64), dtype=torch.int8), randn(7, 5, dtype=torch.float32)]
+    reference = with_product(lambda codes: (codes.double() @ weight.double()).int())
+    compare_with(reference, with_product(lambda codes: torch._int_mm(codes, weight)), inputs, backend)
 
 
 def test_mx_formats_are_refused_by_name():
