@@ -175,7 +175,7 @@ def _stored(
     group_sizes: Sequence[Any],
     groups: Tensor | None = None,
 ) -> StoredMatrix:
-    """The layer's matrix, once its tables are checked. `groups` has each input's group, if the checkpoint lists them."""
+    """The layer's matrix, once its tables are checked. `groups` has each input's group, if that is stored."""
     is_float = scales.is_floating_point() and scales.itemsize > 1
     if not is_float or scales.ndim != 2 or len(scales) != layer.outputs or zeros.shape != scales.shape:
         raise UnknownLayout(f"has scales or zero points that do not fit its {layer.outputs} outputs")

@@ -135,7 +135,7 @@ def _generate(kernel: Any, args: Sequence[Any], config: Any) -> tuple[Any, Calla
 
 
 def _launch(name: str, *args: Any, **options: Any) -> Any:
-    """Launch as Helion does. Its options with an underscore ask for more than a launch, such as memory that it keeps."""
+    """Launch as Helion does. An option with an underscore asks for more, such as memory that outlasts the launch."""
     for option, value in options.items():
         if option.startswith("_") and option != "_tensor_memory" and value:
             raise refusal(
