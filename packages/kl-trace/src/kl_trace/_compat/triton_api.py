@@ -13,6 +13,7 @@ from kl_trace._compat.versions import TRITON
 
 __all__ = [
     "DESCRIPTORS",
+    "TRITON_FILE",
     "ASTSource",
     "Autotuner",
     "Config",
@@ -39,6 +40,7 @@ __all__ = [
 with TRITON.required():
     import triton.language as tl
     from triton import Config, cdiv, jit, knobs, reinterpret
+    from triton import __file__ as TRITON_FILE
     from triton import compile as compile_source
     from triton._C.libtriton import ir as mlir
     from triton.backends.compiler import GPUTarget

@@ -5,11 +5,12 @@ from __future__ import annotations
 import ast
 import contextlib
 import copy
+import functools
 import os
 import re
 import threading
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
 from typing import Any
@@ -20,7 +21,6 @@ from kl_trace._compat.patches import Patches
 from kl_trace._compat.triton_api import (
     Autotuner,
     Config,
-    compile_source,
     get_cache_manager,
     knobs,
     make_backend,
@@ -33,6 +33,7 @@ from kl_trace._kernels.binding import Binding, bind_exactly
 from kl_trace._kernels.effects import Effects, analyse
 from kl_trace._kernels.pdl import add_wait
 from kl_trace._kernels.source import digest, generated_source
+from kl_trace._kernels.workers import Workers
 
 _REGISTER_COUNT = re.compile(rb"\x04\x2f\x08\x00....(....)", re.S)  # The record EIATTR_REGCOUNT of a cubin.
 _QUIET_SECONDS = 10
@@ -69,8 +70,13 @@ class Compiled:
 
     metadata: Any
     asm: Mapping[str, Any]
-    effects: Effects
+    find_effects: Callable[[], Effects]
     n_spills: int = 0
+
+    @functools.cached_property
+    def effects(self) -> Effects:
+        """They are found on first use, since most cubins are only timed."""
+        return self.find_effects()
 
     @property
     def name(self) -> str:
@@ -94,10 +100,12 @@ class Compiler:
     """Compiles bindings for `archs`, and remembers the results.
 
     `oversized` has the autotune configs, each with its tuner, that fit only some of the GPUs that their cubins run on.
+    Without `workers`, it compiles in threads of this process.
     """
 
-    def __init__(self, archs: list[Arch]) -> None:
+    def __init__(self, archs: list[Arch], workers: Workers | None = None) -> None:
         self.archs = archs
+        self._workers = workers or Workers(0)
         self.oversized: list[tuple[Autotuner, Config]] = []
         self._results: dict[str, Compiled | Unusable] = {}
         self._overlapping: dict[str, tuple[str, bytes] | None] = {}
@@ -117,7 +125,7 @@ class Compiler:
             triton_key()  # It hashes all of Triton, which each thread would do for itself the first time.
         reported = time.monotonic()
         with _parsing_in_turn(), ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-            futures = {pool.submit(_compile, binding): key for key, binding in pending.items()}
+            futures = {pool.submit(_compile, binding, self._workers): key for key, binding in pending.items()}
             try:
                 for done, future in enumerate(as_completed(futures), 1):
                     self._results[futures[future]] = future.result()
@@ -189,9 +197,9 @@ def _require_unchanged(call: KernelCall) -> None:
             )
 
 
-def _compile(binding: Binding) -> Compiled | Unusable:
+def _compile(binding: Binding, workers: Workers) -> Compiled | Unusable:
     try:
-        kernel = compile_source(binding.source, target=binding.arch.target, options=binding.options)
+        kernel = workers.compile(binding)
     except OSError:
         raise
     except Exception as error:  # The front end, the passes and the assembler each have errors of their own.
@@ -210,7 +218,7 @@ def _compile(binding: Binding) -> Compiled | Unusable:
         return Unusable("it is instrumented for profiling.")
     stage = _first_stage(kernel.asm)
     path = next(path for name, path in kernel.metadata_group.items() if name.endswith(f".{stage}"))
-    return Compiled(metadata, kernel.asm, analyse(path, binding.arch))
+    return Compiled(metadata, kernel.asm, functools.partial(analyse, path, binding.arch))
 
 
 def _first_stage(asm: Mapping[str, Any]) -> str:

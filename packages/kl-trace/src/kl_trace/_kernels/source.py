@@ -6,10 +6,10 @@ import ast
 import functools
 import hashlib
 import inspect
-import linecache
 from collections.abc import Iterable
 from typing import Any
 
+from kl_trace._compat.compile_worker import load_kernel
 from kl_trace._compat.triton_api import JITCallable, JITFunction, tl
 
 _GENERATED = "__generated_source__"
@@ -65,12 +65,8 @@ def source_text(kernels: Iterable[Any]) -> str:
 
 @functools.lru_cache(4096)
 def kernel_from_source(text: str) -> Any:
-    """The last function of a generated module. Triton reads source through `linecache`, so it needs no file."""
-    name = f"kernel_lens_generated_{digest(text)}"
-    linecache.cache[name] = (len(text), None, text.splitlines(keepends=True), name)
-    scope: dict[str, Any] = {"__name__": name, _GENERATED: text}
-    exec(compile(text, name, "exec"), scope)
-    return list(scope.values())[-1]
+    """The last function of a generated module."""
+    return load_kernel(f"kernel_lens_generated_{digest(text)}", text, **{_GENERATED: text})
 
 
 def generated_source(kernel: JITFunction) -> str:
