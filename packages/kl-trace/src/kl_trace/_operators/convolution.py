@@ -19,6 +19,7 @@ from kl_trace._generate.values import TemplateResult, Value, all_of, inside
 from kl_trace._ir.operators import WhenEmpty, rule, when_empty
 from kl_trace._ir.tape import Ref
 from kl_trace._operators.arguments import per_axis
+from kl_trace._operators.matmul import share_count, sum_of_shares
 from kl_trace._sizes.arithmetic import plain, volume
 from kl_trace._sizes.symbols import Size
 
@@ -179,27 +180,21 @@ class _Layer:
 
         if splits == 1:
             return element
-        sizes = [splits, *pixels, self.outputs]
-        shares = p.define(
-            sizes,
-            lambda at: TemplateResult(torch.float32, product, (at[0], flatten(at[1:-1], pixels), at[-1])),
-            now=True,
-        )
 
-        def share(at: Indices, which: Indices) -> Value:
-            return shares.at([*which, at[0], *at[2:], at[1]])
+        def share(at: Indices) -> Value:
+            return TemplateResult(torch.float32, product, (at[0], flatten(at[1:-1], pixels), at[-1]))
 
-        total = p.fold_whole(Fold.SUM, self.out.sizes, [splits], share, unroll=splits)
+        total = sum_of_shares(p, splits, [*pixels, self.outputs], share)
         total.buffer.follows = True
-        return total.at
+        return lambda at: total.at([at[0], *at[2:], at[1]])
 
     def _splits(self, rows: Size, depth: int) -> int:
         """Into how many shares the depth is cut, where few pixels would leave most of the GPU idle."""
         if self.groups > 1 or self.members > 1 or self.inputs % _STEP:
             return 1
         tiles = math.ceil(self.p.target.largest(rows) / 128) * math.ceil(self.outputs / 128)
-        most = min(self.p.target.processors // max(tiles, 1), depth // _LEAST_SHARE, _MOST_SPLITS)
-        return max((count for count in range(3, most + 1) if depth // _STEP % count == 0), default=1)
+        most = min(self.p.target.processors // max(tiles, 1), _MOST_SPLITS)
+        return share_count(depth, _STEP, most=most, fewest=3, shortest=_LEAST_SHARE)
 
 
 def _channels_last(p: LoopProgram, x: IndexedView, *, now: bool = False) -> IndexedView:

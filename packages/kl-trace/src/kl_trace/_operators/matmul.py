@@ -99,8 +99,8 @@ def splits_for_few_rows(p: LoopProgram, sizes: Sequence[Size], step: int) -> int
     rows, depth, columns = sizes
     if not isinstance(depth, int) or p.target.largest(rows) > STREAMING_ROWS:
         return 1
-    most = min(5 * p.target.processors // math.ceil(p.target.largest(columns) / 64), depth // _LEAST_SHARE, 8)
-    return max((count for count in range(2, most + 1) if depth % (step * count) == 0), default=1)
+    tiles = math.ceil(p.target.largest(columns) / 64)
+    return share_count(depth, step, most=min(5 * p.target.processors // tiles, 8))
 
 
 def _splits(p: LoopProgram, left: IndexedView, columns: Size) -> int:
@@ -109,8 +109,13 @@ def _splits(p: LoopProgram, left: IndexedView, columns: Size) -> int:
     if left.dtype != torch.float32 or not isinstance(depth, int):
         return 1
     tiles = math.ceil(p.target.largest(rows) / 64) * math.ceil(p.target.largest(columns) / 64)
-    most = min(6 * p.target.processors // tiles, depth // _LEAST_SHARE, 16)
-    return max((count for count in range(2, most + 1) if depth % (32 * count) == 0), default=1)
+    return share_count(depth, 32, most=min(6 * p.target.processors // tiles, 16))
+
+
+def share_count(depth: int, step: int, *, most: int, fewest: int = 2, shortest: int = _LEAST_SHARE) -> int:
+    """The greatest count from `fewest` to `most` that cuts `depth` into equal shares of whole steps, or else 1."""
+    counts = range(fewest, min(most, depth // shortest) + 1)
+    return max((count for count in counts if depth % (step * count) == 0), default=1)
 
 
 def in_shares(
@@ -130,9 +135,13 @@ def in_shares(
     product = make(tuple(axes), k, of(axes[0]) * k.size + of(k))
     if splits == 1:
         return lambda at: TemplateResult(dtype, product, (ZERO, *at))
-    shares = p.define([splits, rows, columns], lambda at: TemplateResult(dtype, product, tuple(at)), now=True)
-    total = p.fold_whole(Fold.SUM, [rows, columns], [splits], lambda at, which: shares.at([*which, *at]), unroll=splits)
-    return total.at
+    return sum_of_shares(p, splits, [rows, columns], lambda at: TemplateResult(dtype, product, tuple(at))).at
+
+
+def sum_of_shares(p: LoopProgram, splits: int, sizes: Sequence[Size], share: Element) -> IndexedView:
+    """Write `splits` partial results of these `sizes`, and define their sum. The first index of `share` counts them."""
+    shares = p.define([splits, *sizes], share, now=True)
+    return p.fold_whole(Fold.SUM, sizes, [splits], lambda at, which: shares.at([*which, *at]), unroll=splits)
 
 
 @rule(aten.mm.default, aten.bmm.default)
