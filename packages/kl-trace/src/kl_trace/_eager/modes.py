@@ -9,9 +9,10 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from kl_trace._capture.recorder import _EMPTY
+from kl_trace._capture.result_layout import memory_of
 from kl_trace._capture.shims.no_gpu import kept_on_cpu, pretended_answer
 from kl_trace._compat.subclasses import is_wrapper
-from kl_trace._compat.torch_api import OpOverload, TorchDispatchMode, python_kernel, without_function_modes
+from kl_trace._compat.torch_api import OpOverload, TorchDispatchMode, python_kernel, storage_id, without_function_modes
 from kl_trace._eager.contested_writes import contested_writes
 from kl_trace._interpreter.memory import bits_of
 from kl_trace._ir.tape import leaves, named_arguments
@@ -90,9 +91,9 @@ class Disturbed(TorchDispatchMode):
             if func.overloadpacket in _EMPTY:
                 result.fill_(self._filling(result))
             elif self._disturbance.sign and func.overloadpacket is not aten.lift_fresh:
-                given = {_memory(tensor) for tensor in leaves((args, kwargs or {}), torch.Tensor)}
+                given = memory_of((args, kwargs or {}))
                 for tensor in leaves(result, torch.Tensor):
-                    if _memory(tensor) not in given:
+                    if storage_id(tensor) not in given:
                         self.round(tensor, _TF32 if may_use_tf32 and tensor.dtype == torch.float32 else 0)
         return result
 
@@ -150,7 +151,3 @@ class Disturbed(TorchDispatchMode):
 
 def _is_narrow(tensor: torch.Tensor) -> bool:
     return tensor.is_floating_point() and tensor.element_size() <= 2
-
-
-def _memory(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()

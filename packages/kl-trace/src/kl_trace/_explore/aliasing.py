@@ -6,21 +6,19 @@ The graph always copies. That shows only if the model changes one of the two ten
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 from kl_core import Expr, TraceError, fold
 from kl_trace._capture.tracer import ExecutionPath
 from kl_trace._example.layout import reach
 from kl_trace._explore.coverage import Coverage
-from kl_trace._ir.call import Descriptor, Pointer
-from kl_trace._ir.tape import KernelLaunch, Operation, OptionalCopy, Ref, Write, leaves, writes
-from kl_trace._sizes.symbols import product
+from kl_trace._ir.cuts import ToExpr
+from kl_trace._ir.tape import Operation, OptionalCopy, Ref, Write, leaves, pointers_of, writes
+from kl_trace._sizes.symbols import contiguous_strides, product
 
 _REMEDY = "Use clone() for a copy, or change the original tensor."
 
-ToExpr = Callable[[Any], Expr]
 Use = tuple[int, Ref | Expr]
 """A storage, and a view of it or the byte at which a kernel's pointer starts."""
 
@@ -33,7 +31,8 @@ def require_real_copies(coverage: Coverage, expr: ToExpr) -> None:
         overlaps = sorted((_overlap(copy.source, part, expr) for part in _exposed(copy, steps)), key=str)
         if not overlaps:
             continue
-        name, wanted = path.asked.wanted.get(copy.storage, ("contiguous", _contiguous(copy.source)))
+        contiguous = replace(copy.source, strides=contiguous_strides(copy.source.sizes))
+        name, wanted = path.asked.wanted.get(copy.storage, ("contiguous", contiguous))
         if name == "contiguous":
             is_view = _lies_as(copy.source, wanted, expr)
         else:
@@ -57,15 +56,11 @@ def _steps(path: ExecutionPath) -> Iterator[tuple[list[Use], list[Use]]]:
             yield [], [(ref.storage, ref) for ref in leaves((event.args, event.kwargs), Ref)]
         else:
             changed = set(writes(event))
-            uses = _pointers(event)
+            pointers = pointers_of(event.call)
+            uses: list[Use] = [(event.storages[one.buffer], one.offset) for one in pointers if one.buffer is not None]
             yield [use for use in uses if use[0] in changed], uses
     returned: list[Use] = [(storage, Expr.of(0)) for storage in path.returns.positions("input")]
     yield [], [*returned, *((ref.storage, ref) for _, ref in path.results)]
-
-
-def _pointers(launch: KernelLaunch) -> list[Use]:
-    pointers = (getattr(leaf, "base", leaf) for leaf in leaves(launch.call.arguments, (Pointer, Descriptor)))
-    return [(launch.storages[pointer.buffer], pointer.offset) for pointer in pointers if pointer.buffer is not None]
 
 
 def _exposed(copy: OptionalCopy, steps: Sequence[tuple[list[Use], list[Use]]]) -> set[Ref | Expr]:
@@ -82,10 +77,6 @@ def _exposed(copy: OptionalCopy, steps: Sequence[tuple[list[Use], list[Use]]]) -
         stale |= {part for storage, part in changes if storage == copy.source.storage}
         diverged = diverged or any(storage == copy.storage for storage, _ in changes)
     return exposed
-
-
-def _contiguous(ref: Ref) -> Ref:
-    return replace(ref, strides=tuple(product(ref.sizes[at + 1 :]) for at in range(len(ref.sizes))))
 
 
 def _lies_as(source: Ref, wanted: Ref, expr: ToExpr) -> Expr:

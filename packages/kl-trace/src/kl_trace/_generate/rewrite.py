@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import TypeVar
 
 import torch
@@ -129,20 +129,15 @@ def definition_at(site: Load) -> Value:
     value = Rewrite(dict(zip(buffer.axes, site.indices, strict=True)))(buffer.value)
     if mask is None:
         return value
-    outside = set(walk(site.children))
-
-    def guard(inner: Value) -> Value:
-        if not isinstance(inner, Load) or inner in outside:
-            return inner
-        return load(inner.buffer, inner.indices, all_of([mask, inner.mask or TRUE]))
-
-    return where(mask, Rewrite(change=guard)(value), 0)
+    return where(mask, guarded(value, mask, but_for=set(walk(site.children))), 0)
 
 
-def guarded(value: Value, mask: Value) -> Value:
-    """`value`, changed so that it loads nothing where `mask` is false."""
+def guarded(value: Value, mask: Value, but_for: Container[Value] = ()) -> Value:
+    """`value`, changed so that it loads nothing where `mask` is false. The loads in `but_for` stay as they are."""
 
     def guard(site: Value) -> Value:
-        return load(site.buffer, site.indices, mask & (site.mask or TRUE)) if isinstance(site, Load) else site
+        if not isinstance(site, Load) or site in but_for:
+            return site
+        return load(site.buffer, site.indices, mask & (site.mask or TRUE))
 
     return value if mask is TRUE else Rewrite(change=guard)(value)

@@ -8,7 +8,7 @@ import torch
 
 from kl_trace._capture.stand_ins import tensor_behind
 from kl_trace._compat.triton_api import DESCRIPTORS
-from kl_trace._ir.call import map_arguments
+from kl_trace._ir.tape import leaves
 
 
 def bits_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -24,12 +24,9 @@ def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
 def storages_of(arguments: dict[str, Any]) -> list[torch.Tensor]:
     """The bytes of each storage that a launch is given, in the tracer's order."""
     found: dict[int, torch.Tensor] = {}
-
-    def visit(value: Any) -> None:
+    for value in leaves(arguments, object):
         if isinstance(value, DESCRIPTORS):
             value = value.base
         if hasattr(value, "data_ptr") and (tensor := tensor_behind(value)).numel():
             found.setdefault(tensor.untyped_storage().data_ptr(), bytes_of(tensor))
-
-    map_arguments(arguments, visit)
     return list(found.values())

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from kl_core import Expr, HostRead, Symbol
-from kl_trace._ir.call import Descriptor, Pointer, Varying, map_arguments
+from kl_trace._ir.call import Descriptor, KernelCall, Varying
 from kl_trace._ir.tape import (
     Event,
     KernelLaunch,
@@ -23,6 +23,7 @@ from kl_trace._ir.tape import (
     leaves,
     live_events,
     new_tensor,
+    pointers_of,
     reads,
     whole,
     writes,
@@ -103,7 +104,7 @@ class Unread:
             yield from map(self._expr, (*item.sizes, *item.strides, item.offset))
             yield from self._exprs(self._tape.storages[item.storage])
         elif isinstance(item, KernelLaunch):
-            yield from _exprs_of_launch(item)
+            yield from _exprs_of_call(item.call)
             for storage in item.storages:
                 yield from self._exprs(self._tape.storages[storage])
         else:
@@ -113,19 +114,12 @@ class Unread:
                 yield from self._exprs(ref)
 
 
-def _exprs_of_launch(launch: KernelLaunch) -> list[Expr]:
-    found = list(launch.call.grid)
-
-    def collect(value: Any) -> None:
-        if isinstance(value, Descriptor):
-            found.extend((*value.shape, *value.strides, value.base.offset))
-        elif isinstance(value, Pointer):
-            found.append(value.offset)
-        elif isinstance(value, Varying):
-            found.append(value.value)
-
-    map_arguments([launch.call.arguments, launch.call.options], collect)
-    return found
+def _exprs_of_call(call: KernelCall) -> Iterator[Expr]:
+    yield from call.grid
+    yield from (pointer.offset for pointer in pointers_of(call))
+    yield from (number.value for number in leaves([call.arguments, call.options], Varying))
+    for descriptor in leaves(call.arguments, Descriptor):
+        yield from (*descriptor.shape, *descriptor.strides)
 
 
 def touched(tape: Tape, end: int) -> list[Ref]:

@@ -15,8 +15,8 @@ import torch
 
 from kl_core import Expr
 from kl_trace._compat.torch_api import OpOverload, schema_of
-from kl_trace._ir.call import KernelCall, map_arguments
-from kl_trace._sizes.symbols import Size, product
+from kl_trace._ir.call import Descriptor, KernelCall, Pointer, map_arguments
+from kl_trace._sizes.symbols import Size, contiguous_strides
 
 StorageKind = Literal["input", "constant", "empty", "computed"]
 
@@ -179,6 +179,11 @@ def as_key(value: Any) -> Hashable:
     return key
 
 
+def pointers_of(call: KernelCall) -> list[Pointer]:
+    """The pointers among a call's arguments, with those at which its descriptors start."""
+    return [getattr(leaf, "base", leaf) for leaf in leaves(call.arguments, (Pointer, Descriptor))]
+
+
 def reads(event: Event) -> list[int]:
     """The storages whose contents an event may depend on."""
     if isinstance(event, Operation):
@@ -238,8 +243,7 @@ def renamed(item: Renamed, storages: Mapping[int, int]) -> Renamed:
 def whole(storages: Sequence[Storage], storage: int) -> Ref:
     """The contiguous view of all of a storage."""
     shape = storages[storage].shape
-    strides = tuple(product(shape[axis + 1 :]) for axis in range(len(shape)))
-    return Ref(storage, storages[storage].dtype, shape, strides, 0)
+    return Ref(storage, storages[storage].dtype, shape, contiguous_strides(shape), 0)
 
 
 def new_tensor(storages: list[Storage], dtype: torch.dtype, sizes: Sequence[Size]) -> Ref:

@@ -23,8 +23,7 @@ from collections.abc import Callable
 import torch
 
 from kl_trace._compat.torch_api import schema_of
-from kl_trace._ir.call import Descriptor, Pointer
-from kl_trace._ir.tape import KernelLaunch, Operation, Ref, Storage, Tape, Write, leaves, writes
+from kl_trace._ir.tape import KernelLaunch, Operation, Ref, Storage, Tape, Write, leaves, pointers_of, writes
 
 
 class MalformedTape(AssertionError):
@@ -130,8 +129,7 @@ class _Verifier:
         for position in launch.written:
             if position not in positions:
                 raise self._fault(f"the launch writes its storage number {position}, but has only {len(positions)}")
-        for argument in leaves(launch.call.arguments, (Pointer, Descriptor)):
-            pointer = argument.base if isinstance(argument, Descriptor) else argument
+        for pointer in pointers_of(launch.call):
             if pointer.buffer is not None and pointer.buffer not in positions:
                 raise self._fault(f"a pointer leads to storage number {pointer.buffer} of only {len(positions)}")
         for position, number in enumerate(launch.storages):

@@ -12,6 +12,7 @@ from typing import Any
 from kl_core import Expr, fold
 from kl_trace._compat.triton_api import ASTSource, Binder, GluonASTSource, JITFunction, knobs
 from kl_trace._ir.call import Descriptor, KernelCall, Pointer, Varying, identify, map_arguments
+from kl_trace._ir.tape import leaves
 from kl_trace._kernels.archs import Arch
 
 
@@ -72,9 +73,7 @@ class Binding:
 
     @property
     def leaves(self) -> list[Leaf]:
-        found: list[Leaf] = []
-        map_arguments(self.arguments, found.append)
-        return found
+        return leaves(self.arguments, Leaf)
 
     @functools.cached_property
     def guard(self) -> Expr:
@@ -174,8 +173,7 @@ def properties(call: KernelCall) -> tuple[list[Expr], list[Expr], list[Expr]]:
     splits: list[Expr] = []
     alignments: list[Expr] = []
     ones: list[Expr] = []
-
-    def visit(value: Any) -> None:
+    for value in leaves([call.arguments, call.options], (Pointer, Varying)):
         if isinstance(value, Pointer) and value.offset.symbols:
             alignments.append(divisible(value.offset))
         elif isinstance(value, Varying) and value.constexpr:
@@ -184,8 +182,6 @@ def properties(call: KernelCall) -> tuple[list[Expr], list[Expr], list[Expr]]:
             splits.append(fits_32_bits(value.value))
             alignments.append(divisible(value.value))
             ones.append(is_one(value.value))
-
-    map_arguments([call.arguments, call.options], visit)
     return list(dict.fromkeys(splits)), list(dict.fromkeys(alignments)), list(dict.fromkeys(ones))
 
 

@@ -62,7 +62,8 @@ class Rehearsal:
         finally:
             assumed = self._decomposer.env.assumed
             while assumed:
-                self._env.adopt(assumed.pop(next(iter(assumed))))
+                guard = assumed.pop(next(iter(assumed)))
+                self._env.adopt(guard.holds, guard.fixed)
 
     def finish(self, tape: Tape, results: list[Ref]) -> None:
         if self._env.may_be_zero:

@@ -140,7 +140,7 @@ class SizeEnv(ShapeEnv):
         for heard, earlier in memory.get(key, ()):
             if all(holds in self.assumed or holds.evaluate(self.point) for holds in heard):
                 for holds, fixed in heard.items():
-                    self._assume_again(holds, fixed)
+                    self.adopt(holds, fixed)
                 return earlier  # type: ignore[no-any-return]
         outer = self._heard
         heard = self._heard = {}
@@ -185,11 +185,8 @@ class SizeEnv(ShapeEnv):
             return self.create_symfloatnode(value, hint=meaning.evaluate(self.point))
         return self.create_symintnode(value, hint=meaning.integer(self.point))
 
-    def adopt(self, guard: Guard) -> None:
-        """Assume what a fork has assumed."""
-        self._assume_again(guard.holds, guard.fixed)
-
-    def _assume_again(self, holds: Expr, fixed: Expr | None) -> None:
+    def adopt(self, holds: Expr, fixed: Expr | None) -> None:
+        """Assume what another environment has assumed."""
         if fixed is not None and holds not in self.assumed and fixed.symbols.isdisjoint(self.unread):
             self.before_fixing(fixed)
         self.assume(holds, fixed)

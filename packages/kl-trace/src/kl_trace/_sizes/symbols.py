@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import sympy
@@ -56,6 +56,11 @@ def size_of(value: Any) -> Size:
 def product(sizes: Any) -> Size:
     """The product of some sizes."""
     return size_of(math.prod(sizes))
+
+
+def contiguous_strides(sizes: Sequence[Size]) -> tuple[Size, ...]:
+    """The strides of a contiguous tensor with these sizes."""
+    return tuple(product(sizes[axis + 1 :]) for axis in range(len(sizes)))
 
 
 class Symbols:

@@ -20,9 +20,10 @@ from kl_trace._eager.modes import Disturbance, Disturbed
 from kl_trace._eager.module import Values
 from kl_trace._example.containers import tree_of
 from kl_trace._example.layout import Arrangement, can_update, dense_copy, is_dense, replicas, span
+from kl_trace._interpreter.memory import bytes_of
 from kl_trace._interpreter.tape import run_tape
 from kl_trace._ir.call import Descriptor, Pointer, identify, map_arguments
-from kl_trace._ir.tape import KernelLaunch, leaves, writes
+from kl_trace._ir.tape import KernelLaunch, pointers_of, writes
 from kl_trace._verify.expected import Expected
 
 _BYTES_COMPARED = 1 << 16
@@ -151,11 +152,9 @@ def _run(
     values: Values = {}
 
     def look(launch: KernelLaunch, memory: list[torch.Tensor]) -> None:
-        for at, leaf in enumerate(leaves(launch.call.arguments, (Pointer, Descriptor))):
-            pointer = getattr(leaf, "base", leaf)
+        for at, pointer in enumerate(pointers_of(launch.call)):
             if pointer.buffer is not None:
-                whole = memory[pointer.buffer]
-                data = whole.new_empty(0, dtype=torch.uint8).set_(whole.untyped_storage())
+                data = bytes_of(memory[pointer.buffer])
                 values[launch.id, at] = data[pointer.offset.integer({}) :][:_BYTES_COMPARED].clone()
 
     def keep(tensor: torch.Tensor, label: str) -> Tree:

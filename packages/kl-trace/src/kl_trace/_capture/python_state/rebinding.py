@@ -10,6 +10,7 @@ import torch
 from kl_trace._capture.python_state.snapshot import Change, Snapshot
 from kl_trace._capture.recorder import Recorder
 from kl_trace._compat.torch_api import real_tensors, storage_id
+from kl_trace._example.layout import reach
 from kl_trace._ir.tape import KernelLaunch, Operation, Ref, Tape, Write, new_tensor, reads
 
 Results = list[tuple[str, Ref]]
@@ -78,15 +79,8 @@ def _overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
         return False
     if storage_id(first) != storage_id(second):
         return False
-    start, end = _span(first)
-    other_start, other_end = _span(second)
-    return start < other_end and other_start < end
-
-
-def _span(tensor: torch.Tensor) -> tuple[int, int]:
-    """The address of a tensor's first byte, and the address after its last."""
-    reach = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.data_ptr(), tensor.data_ptr() + reach * tensor.element_size()
+    end, other_end = (one.data_ptr() + reach(one.shape, one.stride()) * one.element_size() for one in (first, second))
+    return bool(first.data_ptr() < other_end and second.data_ptr() < end)
 
 
 def _share_what_changes(tape: Tape, moves: Sequence[_Move]) -> bool:
