@@ -33,12 +33,14 @@ from kl_trace._ir.indices import needs_check
 from kl_trace._ir.tape import Operation, Storage, Tape, writes
 from kl_trace._kernels.archs import arch_of, choose_archs
 from kl_trace._kernels.compiler import Compiler, triton_settings
+from kl_trace._kernels.workers import Workers, worker_count
 from kl_trace._onnx.faithful import require_no_cliff
 from kl_trace._onnx.weights_file import WeightsFile
 from kl_trace._passes.decompose import Rehearsal
 from kl_trace._passes.generate import Generator, schedule
 from kl_trace._passes.order import run_passes
 from kl_trace._pipeline.assemble import Assembled, Destination, assemble
+from kl_trace._pipeline.collector import collecting_rarely
 from kl_trace._pipeline.interface import Interface, interface_of
 from kl_trace._pipeline.schedules import may_get_more_graphs, newer_archs, on_archs, specialised_branches
 from kl_trace._pipeline.targets import conv_tf32, decomposing, goal_of, matmul_tf32, target_of, tuners_of
@@ -104,10 +106,13 @@ def trace_program(model: Any, methods: Mapping[str, Method], folder: Path, setti
     if len(devices := {example.device for example in examples.values()}) > 1:
         raise UsageError(f"The examples are on {sorted(map(str, devices))}.", "Put them on one GPU, or on the CPU.")
     (device,) = devices
-    compiler = Compiler(choose_archs(settings.arch, device))
+    workers = Workers(worker_count())
+    compiler = Compiler(choose_archs(settings.arch, device), workers)
     on_target = arch_of(device) in [one.number for one in compiler.archs]
     replacing = replacements.of_functions(next(iter(examples.values())).module)
     with WORLD, triton_settings(), replacing, torch.inference_mode(False), torch.no_grad(), Patches() as patches:
+        patches.callback(workers.close)
+        patches.enter_context(collecting_rarely())
         traces = {}
         for name, example in examples.items():
             let_helion_tune(example)
