@@ -45,6 +45,7 @@ with TRITON.required():
     LAUNCH = _existing(JITFunction, "run")
     LAUNCH_INTERPRETED = _existing(InterpretedFunction, "run")
     LAUNCH_COMPILED = _existing(CompiledKernel, "__getitem__")
+    TIME_CONFIG = _existing(Autotuner, "_bench")
     ACTIVE_DRIVER = _existing(triton.runtime.driver, "_active")
     # Libraries import this function by name, so the patch goes inside it.
     NEXT_POWER_OF_2 = _existing(triton.next_power_of_2, "fn")

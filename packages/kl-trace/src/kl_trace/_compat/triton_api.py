@@ -15,6 +15,7 @@ __all__ = [
     "DESCRIPTORS",
     "TRITON_FILE",
     "ASTSource",
+    "AsyncCompileMode",
     "Autotuner",
     "Config",
     "GPUTarget",
@@ -39,7 +40,7 @@ __all__ = [
 
 with TRITON.required():
     import triton.language as tl
-    from triton import Config, cdiv, jit, knobs, reinterpret
+    from triton import AsyncCompileMode, Config, cdiv, jit, knobs, reinterpret
     from triton import __file__ as TRITON_FILE
     from triton import compile as compile_source
     from triton._C.libtriton import ir as mlir

@@ -20,6 +20,7 @@ from kl_trace._compat.triton_api import Autotuner
 from kl_trace._example.origin import origin_of
 from kl_trace._ir.call import KernelCall, Varying
 from kl_trace._ir.tape import Write
+from kl_trace._kernels.autotuner import compile_configs_together
 from kl_trace._sizes.points import Array, Samples
 
 # A key that follows a size is tuned again at `_SPREAD` times smaller and larger than the example. Where the range ends
@@ -96,6 +97,7 @@ def tune(tracer: Tracer, path: ExecutionPath, point: dict[str, int]) -> Tuned:
     with preserved(example.module, exposed_constants(path)), Patches() as patches, torch.cuda.device(example.device):
         for target in set(targets.tuner_runs()):
             patches.wrap(target, run)
+        compile_configs_together(patches)
         try:
             run_at(example, tracer.declaration.at(point))
             torch.cuda.synchronize()

@@ -50,7 +50,7 @@ def triton_settings() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _parsing_in_turn() -> Iterator[None]:
+def parsing_in_turn() -> Iterator[None]:
     """Triton parses a kernel on each compile. Early 3.11 and 3.12 releases of Python fail if two threads do at once."""
     parse = ast.parse
     turn = threading.RLock()
@@ -124,7 +124,7 @@ class Compiler:
         if pending:
             triton_key()  # It hashes all of Triton, which each thread would do for itself the first time.
         reported = time.monotonic()
-        with _parsing_in_turn(), ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        with parsing_in_turn(), ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
             futures = {pool.submit(_compile, binding, self._workers): key for key, binding in pending.items()}
             try:
                 for done, future in enumerate(as_completed(futures), 1):

@@ -17,6 +17,7 @@ from kl_core import Expr, KernelLensError, Manifest, Method, Stage, TraceError, 
 from kl_trace._capture.shims.compiler_output import follow_compiler_output
 from kl_trace._capture.shims.helion_kernels import let_helion_tune
 from kl_trace._capture.tracer import Tracer
+from kl_trace._compat.collector import collecting_rarely, freeing_gpu_garbage
 from kl_trace._compat.patches import WORLD, Patches
 from kl_trace._compat.torch_api import storage_id
 from kl_trace._compat.versions import REQUIREMENTS, TORCH, TRITON, warn_if_untested
@@ -40,7 +41,6 @@ from kl_trace._passes.decompose import Rehearsal
 from kl_trace._passes.generate import Generator, schedule
 from kl_trace._passes.order import run_passes
 from kl_trace._pipeline.assemble import Assembled, Destination, assemble
-from kl_trace._pipeline.collector import collecting_rarely
 from kl_trace._pipeline.interface import Interface, interface_of
 from kl_trace._pipeline.schedules import may_get_more_graphs, newer_archs, on_archs, specialised_branches
 from kl_trace._pipeline.targets import conv_tf32, decomposing, goal_of, matmul_tf32, target_of, tuners_of
@@ -287,8 +287,9 @@ def _finish(job: _GraphJob, method: str, settings: Settings) -> Traced:
     archs = tracer.compiler.archs
     path = job.branch.example_path
     may_be_plain = settings.optimize == "auto" and not path.tape.launches and job.stage is None
-    made = _plain_graph(job) if may_be_plain and not job.is_specialised else None
-    made = made or _build(job, generates=bool(settings.optimize))
+    with freeing_gpu_garbage(example.device):
+        made = _plain_graph(job) if may_be_plain and not job.is_specialised else None
+        made = made or _build(job, generates=bool(settings.optimize))
     generated = {at: launch for at, (launch, _) in made.launches.items() if at not in plan.groups}
     has_real_inputs = job.is_real or (job.stage is None and not job.is_specialised)
     if settings.validate and job.branch.on_target and has_real_inputs:

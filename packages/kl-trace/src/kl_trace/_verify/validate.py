@@ -27,6 +27,7 @@ from kl_core import (
     get_backend,
     logger,
 )
+from kl_trace._compat.collector import collecting_rarely
 from kl_trace._eager.inputs import Inputs
 from kl_trace._eager.module import Eager
 from kl_trace._example.example import Example
@@ -82,7 +83,8 @@ def validate_bundle(staged: Bundle, graphs: Sequence[TracedGraph]) -> None:
     if "reference" in staged.manifest.backends:
         logger.info("%r is not compared with PyTorch on reference. verify() does that.", name)
     # Loading the reference backend would tie its library to the staging folder, and it runs nothing on the GPU.
-    compare_graphs(staged, graphs, [backend for backend in staged.manifest.backends if backend != "reference"])
+    with collecting_rarely():
+        compare_graphs(staged, graphs, [backend for backend in staged.manifest.backends if backend != "reference"])
     _report_launches_on_other_branches(graphs)
 
 

@@ -1,4 +1,4 @@
-"""Keeps Python's cycle collector from taking much of a compile's time."""
+"""Keeps Python's cycle collector from taking much of a compile's time, and its garbage from filling the GPU."""
 
 from __future__ import annotations
 
@@ -6,8 +6,11 @@ import contextlib
 import gc
 from collections.abc import Iterator
 
+import torch
+
 _NEW_OBJECTS = 100_000
 """So many more objects must exist than at the last collection before the next one starts. Python's default is 700."""
+_MUCH_GPU_MEMORY = 64 << 20
 
 
 @contextlib.contextmanager
@@ -24,3 +27,16 @@ def collecting_rarely() -> Iterator[None]:
         yield
     finally:
         gc.set_threshold(*before)
+
+
+@contextlib.contextmanager
+def freeing_gpu_garbage(device: torch.device) -> Iterator[None]:
+    """If the block leaves much more memory in use on this GPU, collect, and give the driver what that frees.
+
+    An ONNX graph is full of cycles, and it holds the weights that were folded or repacked for it.
+    """
+    before = torch.cuda.memory_allocated(device) if device.type == "cuda" else None
+    yield
+    if before is not None and torch.cuda.memory_allocated(device) - before > _MUCH_GPU_MEMORY:
+        gc.collect()
+        torch.cuda.empty_cache()
