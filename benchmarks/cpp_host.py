@@ -1,4 +1,4 @@
-"""Times examples/cpp beside `run`, on one bundle and the same inputs. KL_TEST_ORT_INCLUDE has the headers.
+"""Times the C++ host beside `run`, on one bundle and the same inputs. KL_TEST_ORT_INCLUDE has the headers.
 
 cpp_host.py BUNDLE INPUTS.pt     an export, and a tuple of tensors that torch.save wrote
 cpp_host.py --model NAME         one of the real-size models, which it compiles

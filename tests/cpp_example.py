@@ -1,9 +1,10 @@
-"""Builds examples/cpp against the library in the installed ONNX Runtime wheel, and calls it with torch tensors."""
+"""Builds the C++ host against the library in the installed ONNX Runtime wheel, and calls it with torch tensors."""
 
 import importlib.util
 import json
 import os
 import re
+import shutil
 import subprocess
 import tempfile
 from dataclasses import dataclass
@@ -12,10 +13,12 @@ from pathlib import Path
 import torch
 
 from kl_codegen import find_compiler
+from kl_ort._library import write_cpp_host
 
-SOURCE = Path(__file__).parents[1] / "examples/cpp/run_model.cc"
 STAND_IN = Path(__file__).parent / "production/host_gpu.cc"
-NEEDS_HEADERS = "set KL_TEST_ORT_INCLUDE to a folder with the headers of ONNX Runtime and nlohmann/json"
+NEEDS_HEADERS = (
+    "set KL_TEST_ORT_INCLUDE to a folder with the headers of ONNX Runtime and nlohmann/json, and install cmake"
+)
 
 
 class Failed(Exception):
@@ -27,26 +30,42 @@ class Outcome:
     results: list
     replay: str
     median_us: float | None
+    printed: dict  # Each line `key: value` of the output, as lists by key.
 
 
 def package_folder(name):
     return Path(importlib.util.find_spec(name).origin).parent
 
 
-def build(folder, *, stand_in=False):
-    """The program. With `stand_in`, it runs a bundle that has no kernel on the CPU."""
+def build(folder, project=None, *, stand_in=False):
+    """Build a CMake project that has a `run_model`, and return that program. By default it is the host's own project.
+
+    With `stand_in`, the program runs a bundle that has no kernel on the CPU.
+    """
     include = Path(os.environ["KL_TEST_ORT_INCLUDE"])
-    (runtime,), (json_header,) = include.rglob("onnxruntime_cxx_api.h"), include.rglob("nlohmann/json.hpp")
-    headers = [runtime.parent, json_header.parents[1], package_folder("triton") / "backends/nvidia/include"]
+    cuda_include = package_folder("triton") / "backends/nvidia/include"
+    (folder / "lib").mkdir()
     for library in package_folder("onnxruntime").glob("capi/libonnxruntime*"):
-        (folder / re.sub(r"(\.so\.1)\..*", r"\1", library.name)).symlink_to(library)
-    flags = ["-std=c++17", "-Wall", "-Werror", f"-Wl,-rpath,{folder}", *(f"-isystem{path}" for path in headers)]
-    driver = [STAND_IN, "-Wl,--wrap=OrtGetApiBase"] if stand_in else [f"-L{_driver_folder()}", "-l:libcuda.so.1"]
-    program = folder / "run_model"
-    subprocess.run(
-        [*find_compiler(), *flags, SOURCE, *driver, folder / "libonnxruntime.so.1", "-ldl", "-o", program], check=True
-    )
-    return program
+        (folder / "lib" / re.sub(r"(\.so\.1)\..*", r"\1", library.name)).symlink_to(library)
+    (runtime,), (json_header,) = include.rglob("onnxruntime_cxx_api.h"), include.rglob("nlohmann/json.hpp")
+    settings = {
+        "CMAKE_PREFIX_PATH": folder,
+        "CMAKE_INCLUDE_PATH": f"{runtime.parent};{json_header.parents[1]};{cuda_include}",
+        "CMAKE_CXX_FLAGS": "-Wall -Werror",
+    }
+    if stand_in:
+        flags = ["-std=c++17", "-fPIC", f"-I{runtime.parent}", f"-I{cuda_include}"]
+        subprocess.run([*find_compiler(), *flags, "-c", STAND_IN, "-o", folder / "host_gpu.o"], check=True)
+        settings |= {"CUDA_DRIVER_LIBRARY": folder / "host_gpu.o", "CMAKE_EXE_LINKER_FLAGS": "-Wl,--wrap=OrtGetApiBase"}
+    else:
+        settings["CMAKE_LIBRARY_PATH"] = _driver_folder()
+    definitions = [f"-D{name}={value}" for name, value in settings.items()]
+    generator = [] if shutil.which("make") else ["-GNinja"]
+    configure = ["-S", project or write_cpp_host(folder), "-B", folder / "build", *generator, *definitions]
+    for arguments in (configure, ["--build", folder / "build"]):
+        done = subprocess.run(["cmake", *arguments], capture_output=True, text=True)
+        assert done.returncode == 0, (done.stdout + done.stderr)[-6000:]
+    return folder / "build/run_model"
 
 
 def _loaded_folders(names):
@@ -59,13 +78,19 @@ def _driver_folder():
 
 
 def run(program, bundle, inputs, *options, **variables):
-    """It finds the CUDA libraries where this process has, so run the model here first."""
+    """It finds the CUDA libraries where this process has, so run the model here first.
+
+    A string among the `inputs` is a method's name, and starts a call of it.
+    """
     folders = _loaded_folders("cuda|cudart|cublas|cudnn|cufft|curand|nvrtc")
     path = os.pathsep.join([*folders, *filter(None, [os.environ.get("LD_LIBRARY_PATH")])])
     environment = os.environ | {"LD_LIBRARY_PATH": path, "ORT_DISABLE_TELEMETRY": "1"} | variables
     with tempfile.TemporaryDirectory() as name:
         command = [program, bundle, Path(name, "out"), *map(str, options)]
         for at, tensor in enumerate(inputs):
+            if isinstance(tensor, str):
+                command += ["--method", tensor]
+                continue
             tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().tofile(f"{name}/{at}")
             command.append(f"{name}/{at}:{'x'.join(map(str, tensor.shape))}")
         done = subprocess.run(command, env=environment, capture_output=True, text=True)
@@ -76,8 +101,11 @@ def run(program, bundle, inputs, *options, **variables):
             _read(Path(name, "out", f"{at}.bin"), getattr(torch, dtype), json.loads(shape))
             for at, (dtype, shape) in enumerate(re.findall(r"^result: (\w+) (.*)", done.stdout, re.MULTILINE))
         ]
-    printed = dict(line.split(": ", 1) for line in done.stdout.splitlines() if ": " in line)
-    return Outcome(results, printed["replay"], float(printed["median us"]) if "median us" in printed else None)
+    printed = {}
+    for key, value in re.findall(r"^([a-z ]+): (.*)", done.stdout, re.MULTILINE):
+        printed.setdefault(key, []).append(value)
+    median = float(printed["median us"][0]) if "median us" in printed else None
+    return Outcome(results, printed["replay"][-1], median, printed)
 
 
 def _read(file, dtype, shape):

@@ -25,7 +25,7 @@ from kl_core import (
 from kl_ort._executor import SessionExecutor
 from kl_ort._gpu_code import check_gpu_code
 from kl_ort._graph_needs import graph_settings, may_use_cublas
-from kl_ort._library import build_plugin
+from kl_ort._library import build_plugin, write_cpp_host
 from kl_ort._runner_graph import write_runner_graph
 from kl_ort._runtime import check_cuda
 from kl_ort._weights import write_index
@@ -46,6 +46,8 @@ class OrtBackend:
         return check_gpu_code()
 
     def build(self, request: BuildRequest) -> BackendRecord:
+        if request.graph_number == 0 and request.folder.name == self.name:
+            write_cpp_host(request.folder)
         library = build_plugin(request.manifest.kernels, request.root, request.folder)
         settings = {}
         weights = None

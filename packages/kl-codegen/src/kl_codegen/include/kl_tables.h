@@ -15,6 +15,13 @@
           "\"\n.popsection");                                                                             \
   extern "C" __attribute__((visibility("hidden"))) const char name[];
 
+// glibc 2.29 gave pow and log2 new symbol versions. Asking for the old ones lets the library load on any glibc.
+#if defined(__x86_64__)
+__asm__(".symver pow,pow@GLIBC_2.2.5\n.symver log2,log2@GLIBC_2.2.5");
+#elif defined(__aarch64__)
+__asm__(".symver pow,pow@GLIBC_2.17\n.symver log2,log2@GLIBC_2.17");
+#endif
+
 namespace kl {
 
 constexpr int kMaxRank = 8, kMaxSymbols = 32, kMaxBuffers = 128, kMaxParams = 512;
