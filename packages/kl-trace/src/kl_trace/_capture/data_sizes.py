@@ -110,8 +110,9 @@ class DataSizes:
         top = torch.cat([x.long(), x.new_full((1,), minlength - 1, dtype=torch.int64)]).amax()
         size = self._reads.count(torch.where((x < 0).any(), -1, top + 1), "the number of bins, from 0 on")
         if weights is None:
-            weights = torch.ones_like(x, dtype=torch.int64)
-        elif weights.dtype != torch.float32:
+            counts: Tensor = torch.ops.kernel_lens.tally(x.long(), size)  # The family `counting` defines it.
+            return counts
+        if weights.dtype != torch.float32:
             weights = weights.double()
         return weights.new_zeros(size).index_add(0, x.long(), weights)
 

@@ -8,11 +8,60 @@ import torch
 from torch import Tensor
 
 from kl_trace._capture.tensor_math import failing_where, widened
-from kl_trace._ir.operators import Arguments, decomposes, rejects
+from kl_trace._generate.index import Lookup, Var, of
+from kl_trace._generate.ops import Fold
+from kl_trace._generate.program import IndexedView, Indices, LoopProgram
+from kl_trace._generate.templates.histogram import Histogram
+from kl_trace._generate.values import TemplateResult, Value, constant, inside, scalar, where
+from kl_trace._ir.operators import Arguments, WhenEmpty, decomposes, own_operator, rejects, rule, when_empty
+from kl_trace._ir.tape import Ref
+from kl_trace._sizes.arithmetic import plain
+from kl_trace._sizes.symbols import Size
 
 aten = torch.ops.aten
 
-_COMPARED_BINS = 8  # More are counted by atomic sums.
+_COMPARED_BINS = 8  # With at most so many, each value is compared with each bin.
+_MOST_OWN_BINS = 1024  # Up to so many bins, each program counts all of them by itself.
+_FIRST_BINS = 256  # Of more, it counts these. A value for a later bin is an atomic sum in global memory.
+
+
+def _tally_by_sums(places: Tensor, bins: int) -> Tensor:
+    return places.new_zeros(bins + 1).index_add(0, places, torch.ones_like(places))[:bins].clone()
+
+
+_TALLY = own_operator(
+    "tally(Tensor places, SymInt bins) -> Tensor", _tally_by_sums, lambda places, bins: places.new_empty(bins)
+)
+"""How many of the int64 `places` equal each number below `bins`. They lie from 0 to `bins`, which stands for none."""
+decomposes(_TALLY, when=lambda call, goal: not goal.generates)(_tally_by_sums)
+when_empty(WhenEmpty.RIGHT, _TALLY)
+
+
+@rule(_TALLY)
+def _tally(p: LoopProgram, out: Ref, places: IndexedView, bins: Size) -> None:
+    (length,), bins = places.sizes, plain(bins)
+    if 0 in (length, bins):
+        p.assign(out, lambda at: constant(0, torch.int64))
+        return
+    is_few = isinstance(bins, int) and bins <= _MOST_OWN_BINS
+    own_bins = int(bins) if is_few else _FIRST_BINS
+    place = Var(length)
+    value = places.at([of(place)])
+    kernel = Histogram(place, where(value < own_bins, value, -1).to(torch.int32), own_bins)
+    shares = kernel.axes[0].size
+    counts = p.define([shares, own_bins], lambda at: TemplateResult(torch.int32, kernel, tuple(at)), now=True)
+    totals = p.fold(
+        Fold.SUM, [own_bins], [shares], lambda at, share: counts.at([*share, *at]).to(torch.int64), strided=True
+    )
+    p.assign(out, lambda at: totals.at(at, inside(at[0], own_bins)))
+
+    def one_more(at: Indices) -> tuple[Indices, Value, Value]:
+        value = places.at(at)
+        is_later = (value >= own_bins) & (value < scalar(bins, torch.int64))
+        return [of(Lookup(where(is_later, value, 0), bins))], constant(1, torch.int64), is_later
+
+    if not is_few:
+        p.update(p.view(out), [length], one_more, atomic=Fold.SUM)
 
 
 @decomposes(aten.histc.default)
@@ -33,7 +82,8 @@ def _histc(x: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor
     places = torch.where((values >= low) & (values <= high), places.long().clamp(0, bins - 1), bins)
     if bins <= _COMPARED_BINS:
         return (places == torch.arange(bins, device=x.device)[:, None]).sum(1).to(x.dtype)
-    return places.new_zeros(bins + 1).index_add(0, places, torch.ones_like(places))[:bins].to(x.dtype)
+    counts: Tensor = _TALLY(places, bins)
+    return counts.to(x.dtype)
 
 
 @decomposes(aten.isin.Tensor_Tensor)
