@@ -1,6 +1,6 @@
-"""Non-maximum suppression as a Triton kernel, to compile in place of torchvision's C++ operator:
+"""Compiles a Triton kernel in place of a function that no trace can follow, such as a C++ extension.
 
-kl.compile(detector, inputs, replacements={torch.ops.torchvision.nms: nms})
+The function here is a non-maximum suppression in NumPy. torchvision's own `nms` compiles as it is.
 """
 
 import torch
@@ -41,7 +41,7 @@ def nms(boxes, scores, iou_threshold):
 
 
 def nms_on_the_host(boxes, scores, iou_threshold):
-    """It stands for torchvision's, which this example does not need: a trace cannot follow either."""
+    """It loops over values on the host, which a trace cannot follow."""
     corners, kept = boxes.cpu().numpy(), []
     areas = (corners[:, 2:] - corners[:, :2]).prod(1)
     for at in (-scores.cpu().numpy()).argsort(kind="stable"):

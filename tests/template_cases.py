@@ -91,6 +91,19 @@ def _segments(device):
     return forward, [torch.arange(203) % 11, torch.tensor([0, 0, 3, 70, 202])]
 
 
+@case("histograms", "Histogram")
+def _histograms(device):
+    return lambda x: (x.histc(37, -1, 1), x.histc(1501, -2, 2)), [single(9001)]
+
+
+@case("suppression", "Suppression")
+def _suppression(device):
+    def forward(corners):
+        return torch.ops.kernel_lens.non_maximum_suppression(torch.cat([corners, corners + 1], 1), 0.3)
+
+    return forward, [single(203, 2)]
+
+
 @case("grouped matmul", "GroupedProduct")
 def _grouped_matmul(device):
     weights = randn(5, 40, 72).to(device)

@@ -116,17 +116,17 @@ def test_an_extension_is_named_with_its_remedy(extension):
 
 
 def test_an_extension_with_an_onnx_form_and_a_size_from_the_data_is_named_too():
-    if hasattr(torch.ops.torchvision, "nms"):
+    if hasattr(torch.ops.torchvision, "roi_align"):
         pytest.skip("needs to define torchvision's operator itself")
     with torch.library._scoped_library("torchvision", "FRAGMENT") as operators:
-        operators.define("nms(Tensor boxes, Tensor scores, float threshold) -> Tensor")
+        operators.define("roi_align(Tensor boxes, Tensor scores, float threshold) -> Tensor")
 
-        @torch.library.register_fake("torchvision::nms", lib=operators)
+        @torch.library.register_fake("torchvision::roi_align", lib=operators)
         def _(boxes, scores, threshold):
             return boxes.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.int64)
 
-        text = refusal_of(lambda x: torch.ops.torchvision.nms(x[:, None].expand(-1, 4), x, 0.5))
-    assert "replacements={torch.ops.torchvision.nms: yours}" in text
+        text = refusal_of(lambda x: torch.ops.torchvision.roi_align(x[:, None].expand(-1, 4), x, 0.5))
+    assert "replacements={torch.ops.torchvision.roi_align: yours}" in text
 
 
 def without_a_mask(x, *, power=1):

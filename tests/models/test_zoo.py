@@ -11,7 +11,7 @@ ZOO = Path(__file__).parents[1] / "corpus" / "zoo.py"
 NAMES = re.findall(r"^@model\ndef (\w+)", ZOO.read_text(), re.M)
 NEEDS = {"lora": "peft", "nms_torchvision": "torchvision", "nms_torchvision_with_remedy": "torchvision"}
 # These read values on the host, or call operators that have no form.
-REFUSED = {"moe_eager", "nms_torchvision"}
+REFUSED = {"moe_eager"}
 
 
 @pytest.mark.gpu
