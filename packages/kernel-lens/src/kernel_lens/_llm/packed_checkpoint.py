@@ -96,7 +96,7 @@ def _skeleton(config: Any) -> Any:
 def _read_tensors(source: str) -> _Tensors:
     index = find_file(source, "model.safetensors.index.json")
     names = ["model.safetensors"] if index is None else sorted(set(read_json(index)["weight_map"].values()))
-    tensors = {}
+    tensors: _Tensors = {}
     for name in names:
         if (file := find_file(source, name)) is None:
             raise UsageError(f"{source} has no {name}.", "Download all of its files, with the weights as safetensors.")
@@ -115,7 +115,7 @@ def _take_quantised_layers(skeleton: Any, tensors: _Tensors) -> dict[str, list[l
     layers = {name.rpartition(".")[0] for name in tensors if name.rpartition(".")[2] in MARKS}
     for layer in sorted(layers, key=_by_numbers):
         target, projection = _place_of(f"{layer}.weight", rules)
-        if target not in parameters:
+        if target is None or target not in parameters:
             continue  # Its tensors are reported as unused, unless they are of a separate part such as a vision tower.
         own = {part: tensors.pop(f"{layer}.{part}") for part in PARTS if f"{layer}.{part}" in tensors}
         found[target].setdefault(projection, []).append(own)

@@ -35,7 +35,7 @@ class Packing:
         return shifts if self.axis == -1 else shifts[:, None]
 
     def unpack(self, words: Tensor, shifts: Tensor) -> Tensor:
-        codes = (words.unsqueeze(self.axis) >> shifts) & (2**self.bits - 1)
+        codes: Tensor = (words.unsqueeze(self.axis) >> shifts) & (2**self.bits - 1)
         return codes.flatten(self.axis - 1, self.axis)
 
 

@@ -149,7 +149,8 @@ def parts(value: Any) -> Items:
         return [(None, part) for part in gc.get_referents(value) if type(part) not in (dict, list)]
     if issubclass(kind, torch.nn.Module) or not (is_opaque(kind) or issubclass(kind, (type, torch.Tensor))):
         with contextlib.suppress(AttributeError):
-            attributes = kind.__getattribute__(value, "__dict__")  # `getattr` would go on to run a `__getattr__`.
+            # `getattr` would go on to run a `__getattr__`.
+            attributes = kind.__getattribute__(value, "__dict__")  # type: ignore[call-arg]
             return [(None, attributes)] if isinstance(attributes, dict) else []
     return []
 

@@ -52,8 +52,9 @@ def patch_helion(patches: Patches, recorder: Recorder) -> None:
         return _call(recorder, bound.kernel, bound.kernel.normalize_args(*args), helion_api.chosen_config(bound))
 
     with HELION.required():
-        for target, wrapper in zip(helion_api.kernel_calls(), (call_kernel, call_bound), strict=True):
-            patches.wrap(target, wrapper)
+        of_kernel, of_bound = helion_api.kernel_calls()
+        patches.wrap(of_kernel, call_kernel)
+        patches.wrap(of_bound, call_bound)
 
 
 def _call(recorder: Recorder, kernel: Any, args: Sequence[Any], config: Any) -> Any:
