@@ -28,7 +28,7 @@ PAGES = sorted(
 PUBLIC = """
     BackendError Bound BuildError BundleError Check CompiledModel DeviceArray ExpressionError InputError Kernel
     KernelLensError KernelSpec Method Profile Profiler RunError TraceError UsageError ValidationError Verification
-    compile compile_causal_lm extract_libs load may_be_empty set_verbose
+    compile compile_causal_lm extract_libs jit load may_be_empty set_verbose
 """
 
 
@@ -73,6 +73,11 @@ def test_the_guide_to_new_weights_runs(folder):
     exec(*blocks("docs/weights.md", "python"), {})
     run_commands(*blocks("docs/weights.md", "sh"))
     assert (folder / "deploy-v3/weights.bin").read_bytes() != (folder / "deploy-v2/weights.bin").read_bytes()
+
+
+def test_the_guide_to_the_drop_in_runs(folder):
+    exec(blocks("docs/drop-in.md", "python")[0], {})
+    assert (folder / "deploy/manifest.json").exists()
 
 
 def test_the_commands_run(folder):

@@ -3,6 +3,7 @@
 from kernel_lens._compile import compile
 from kernel_lens._compiled import CompiledModel, load
 from kernel_lens._dims import may_be_empty
+from kernel_lens._jit import jit
 from kernel_lens._kernels import Kernel
 from kernel_lens._llm import compile_causal_lm
 from kernel_lens._profiler import Profile, Profiler
@@ -51,6 +52,7 @@ __all__ = [
     "compile",
     "compile_causal_lm",
     "extract_libs",
+    "jit",
     "load",
     "may_be_empty",
     "set_verbose",

@@ -9,6 +9,8 @@ from kl_trace._eager.module import Eager, Rejected
 from kl_trace._example.as_module import CompiledModule
 from kl_trace._example.entry import entry_of
 from kl_trace._interpreter.kernel import TENSOR_MAP, InterpretedKernel
+from kl_trace._jit.dynamo import from_dynamo
+from kl_trace._jit.module import stand_in_for
 from kl_trace._kernels.shared_memory import report_cards_left_out
 from kl_trace._onnx.for_cpu import graph_for_cpu
 from kl_trace._onnx.outline import outline
@@ -30,6 +32,7 @@ __all__ = [
     "conformance_sample",
     "device_for",
     "entry_of",
+    "from_dynamo",
     "graph_for_cpu",
     "graph_of_call",
     "integer_ranges",
@@ -37,6 +40,7 @@ __all__ = [
     "outline",
     "report_cards_left_out",
     "running_on",
+    "stand_in_for",
     "trace_program",
     "validate_bundle",
     "verify_bundle",

@@ -1,0 +1,1 @@
+"""A module that compiles itself when it is called, and again when it has changed."""
