@@ -81,6 +81,7 @@ class DeviceArray:
     """
 
     address = 0
+    _whole: DeviceArray | None = None  # The array whose memory this one shares, if it has none of its own.
 
     def __init__(self, shape: Shape, dtype: str, device: int | None = None, stream: int = 0) -> None:
         self.shape = tuple(shape)
@@ -112,7 +113,7 @@ class DeviceArray:
         return make
 
     def __del__(self) -> None:
-        if self.address and not sys.is_finalizing():
+        if self.address and self._whole is None and not sys.is_finalizing():
             _spare.append((self._key, self.address))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -129,6 +130,14 @@ class DeviceArray:
     @property
     def device(self) -> int:
         return self._gpu.ordinal
+
+    def first_rows(self, count: int) -> DeviceArray:
+        """The array `self[:count]`, in the same memory."""
+        part = object.__new__(DeviceArray)
+        count = len(range(self.shape[0])[:count])
+        nbytes = self.nbytes // max(self.shape[0], 1) * count
+        vars(part).update(vars(self), _whole=self, shape=(count, *self.shape[1:]), nbytes=nbytes)
+        return part
 
     def upload(self, array: np.ndarray[Any, Any]) -> None:
         """Overwrite the contents with the bytes of `array`, and wait for that."""

@@ -160,7 +160,8 @@ class CudaRunner(Runner):
         given = [] if outputs is None else self._listed(outputs)
         views = call.views + [view_of(array, "outputs", call.stream) for array in given]
         self._require_bindable(views, plan.layout, call.device, session.executor.alignment)
-        made = [call.empty(at) for at in plan.layout.fresh[len(given) :]]
+        made = [call.empty(at) for at in plan.layout.fresh[len(given) : len(self._signature.results)]]
+        made += self._scratch_for_updates(call)
         addresses = (*(view.address for view in views), *(address for _, address in made))
         returned = self._signature.returns.build(given + [array for array, _ in made], arrays)
         launch = session.launch
@@ -183,6 +184,17 @@ class CudaRunner(Runner):
             current = call.library.raw_stream
             return Bound(returned, lambda: launch(plan, addresses, current(device)), held, check, peek)
         return Bound(returned, functools.partial(launch, plan, addresses, fixed), held, check, peek)
+
+    def _scratch_for_updates(self, call: _CheckedInputs) -> list[tuple[DeviceArray, int]]:
+        """An array and its address, for each update that is copied to its target after the run."""
+        layout = call.plan.layout
+        order = self._order_on(call.device)
+        arrays = []
+        for number, (at, _) in enumerate(layout.copies):
+            key = (number, layout.shapes[at], layout.dtypes[at])
+            arrays.append(order.scratch.get(key) or DeviceArray(*key[1:], call.device, order.stream))
+            order.scratch[key] = arrays[-1]
+        return [(array, array.address) for array in arrays]
 
     def _converting(
         self, call: _CheckedInputs, converted: list[int], addresses: tuple[int, ...]

@@ -95,14 +95,16 @@ class HostRunner(Runner):
         targets = [view_of(array, "outputs") for array in given]
         self._require_bindable(views + targets, layout, None, self._executor.alignment)
         fresh = [view.raw() for view in targets]
-        fresh += [_empty(layout.shapes[at], layout.dtypes[at]) for at in layout.fresh[len(given) :]]
+        results = layout.fresh[len(given) : len(self._signature.results)]
+        fresh += [_empty(layout.shapes[at], layout.dtypes[at]) for at in results]
         dense = [self._to_dense(view) for view in views]
         converted = self._converted(views)
 
         def launch() -> None:
             for index in converted:
                 dense[index][...] = views[index].raw()
-            self._execute(layout, dense, fresh)
+            updates = [_empty(layout.shapes[at], layout.dtypes[at]) for at, _ in layout.copies]
+            self._execute(layout, dense, fresh + updates)
             for index in converted:
                 if index in self._written:
                     views[index].raw()[...] = dense[index]

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
+import weakref
 from typing import Any
 
 from kl_core._arrays.device_array import DeviceArray
@@ -22,11 +23,15 @@ class RunOrder:
 
     `stream` is the model's own, for plain runs and captures. `last` is the stream of the latest run.
 
+    `scratch` has the arrays through which bound calls pass the updates that cannot be made in place. A run is done with
+    them when it ends, so all bound calls share them.
+
     Whoever queues a run holds `lock`. The GPU's context is current in `follow`, `note` and `finish`.
     """
 
     def __init__(self, bundle: Bundle, gpu: Gpu, shared: Shared) -> None:
         self.gpu = gpu
+        self.scratch: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
         driver = cuda_driver()
         self.lock = shared.turn if bundle.manifest.signature.states else threading.RLock()
         with gpu.current(), contextlib.ExitStack() as undo:
