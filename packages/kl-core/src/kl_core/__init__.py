@@ -52,7 +52,7 @@ from kl_core._spec.dimensions import dimensions_as_metadata, dimensions_in
 from kl_core._spec.domain import Condition, Domain, Shape, SizeSource, Symbol, format_shape, shape_at
 from kl_core._spec.dtypes import DTYPES, DType
 from kl_core._spec.expr import FALSE, OPERATORS, TRUE, Expr, fold
-from kl_core._spec.holes import sizes_left_out
+from kl_core._spec.holes import DECLARED, sizes_left_out
 from kl_core._spec.kernel import (
     FAULT_CHECK_BITS,
     FAULT_INDEX_LIMIT,
@@ -117,6 +117,7 @@ from kl_core.triton_server._runtimes import OnnxRuntimeExport, TensorRtExport
 
 # For backends. The built-in ones use nothing else.
 __all__ = [
+    "DECLARED",
     "DTYPES",
     "FALSE",
     "FORMAT_VERSION",

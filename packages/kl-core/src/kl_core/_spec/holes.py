@@ -9,6 +9,9 @@ from collections.abc import Mapping, Sequence
 from kl_core._errors import ExpressionError
 from kl_core._spec.domain import Domain
 
+DECLARED = "dynamic_shapes"
+"""The origin of a condition that the user has declared. The sizes that it excludes are not left out."""
+
 _VALUES_LOOKED_AT = 1 << 13
 _HOLES_SHOWN = 6
 
@@ -19,9 +22,13 @@ def sizes_left_out(domains: Sequence[Domain], example: Mapping[str, int]) -> dic
     One size varies at a time, while the others keep their values in `example`.
     """
 
+    declared = [condition for condition in domains[0].conditions if condition.origin == DECLARED]
+
     def is_covered(name: str, value: int) -> bool:
         sizes = {**example, name: value}
         try:
+            if not all(condition.holds.evaluate(sizes) for condition in declared):
+                return True
             return any(all(condition.holds.evaluate(sizes) for condition in domain.conditions) for domain in domains)
         except ExpressionError:
             return False

@@ -103,9 +103,9 @@ def _pinning(tracer: Tracer, guards: Sequence[Guard], samples: Samples) -> list[
 
     A value that the host read has no declared range, so the model's own checks bound it.
     """
-    earlier = () if tracer.earlier is None else tracer.earlier.conditions
+    given = tracer.declaration.conditions if tracer.earlier is None else tracer.earlier.conditions
     bounds = [guard for guard in guards if guard.holds.symbols & tracer.declaration.reads]
-    bounds += [Guard(condition.holds, condition.origin, branch=False) for condition in earlier]
+    bounds += [Guard(condition.holds, condition.origin, branch=False) for condition in given]
     return [guard.holds for guard in guards if not has_few_values(guard, samples, bounds)]
 
 

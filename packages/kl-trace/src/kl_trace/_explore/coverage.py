@@ -153,8 +153,8 @@ def _possible(tracer: Tracer, path: ExecutionPath, samples: Samples) -> Array:
 
 
 def _given(tracer: Tracer) -> Sequence[Condition]:
-    """The conditions of earlier stages."""
-    return () if tracer.earlier is None else tracer.earlier.conditions
+    """The declared conditions, or those of earlier stages, which include them."""
+    return tracer.declaration.conditions if tracer.earlier is None else tracer.earlier.conditions
 
 
 def explore(
@@ -169,7 +169,7 @@ def explore(
     paths = [first]
     misses = 0
     failing = ~samples.everywhere
-    not_to_cross = [guard.holds for guard in first.guards if not _worth_crossing(guard, samples)]
+    not_to_cross = [guard.holds for guard in first.guards if not _worth_crossing(tracer, guard, samples)]
     open_points = possible & samples.where(*not_to_cross)
     open_points = open_points & ~samples.where(*(guard.holds for guard in first.guards))
     open_points = open_points & ~samples.where(fold("or", [*done]))
@@ -255,9 +255,10 @@ def _pinned(tracer: Tracer, path: ExecutionPath) -> dict[Any, int]:
     return pinned
 
 
-def _worth_crossing(guard: Guard, samples: Samples) -> bool:
+def _worth_crossing(tracer: Tracer, guard: Guard, samples: Samples) -> bool:
     """Whether the graph may be the same where `guard` is false. It never is for an operator's own guard."""
-    return guard.branch and has_few_values(guard, samples)
+    declared = [Guard(one.holds, one.origin, branch=False) for one in tracer.declaration.conditions]
+    return guard.branch and has_few_values(guard, samples, declared)
 
 
 def has_few_values(guard: Guard, samples: Samples, beside: Sequence[Guard] = ()) -> bool:

@@ -17,6 +17,7 @@ from kl_trace._generate.rewrite import Rewrite, definition_at, find, walk
 from kl_trace._generate.steps import BoundsCheck, Define, Kept, PartialWrite, Step
 from kl_trace._generate.stores import Store
 from kl_trace._generate.target import Target
+from kl_trace._generate.templates.attention import Attention
 from kl_trace._generate.templates.base import Part, Template
 from kl_trace._generate.tiling import Nest, lay_out, streams_weights
 from kl_trace._generate.usage import Site, Usage, all_loads, sites_in, templates_in
@@ -250,11 +251,28 @@ class _Fusion:
         if not isinstance(tile, Load) or tile.buffer not in self._waiting:
             return tile
         assert tile.buffer.value is not None
+        if isinstance(template, Attention) and (gather := self._as_gather(tile)) is not None:
+            self.write(gather.buffer)
+            if template.accepts(gather):
+                return gather
         if not _is_copy(tile.buffer.value):
             return tile
         self.write(tile.buffer.value.buffer)  # That settles its order.
         through = definition_at(tile)
         return through if isinstance(through, Load) and template.accepts(through) else tile
+
+    def _as_gather(self, tile: Load) -> Load | None:
+        """The load from a table that gives the same as `tile`, if `tile` reads a waiting gather or a copy of one.
+
+        That is how attention reads a paged cache.
+        """
+        site: Value = tile
+        while isinstance(site, Load) and site.buffer in self._waiting and not site.buffer.pinned:
+            site = definition_at(site)
+            if isinstance(site, Load) and site.mask is None and find(Load, site.children):
+                has_loops = any(isinstance(node, (Reduce, TemplateResult)) for node in walk([site]))
+                return None if has_loops else site
+        return None
 
     def _finish_readers(self, changed: set[TensorBuffer], position: int) -> None:
         """Write the definitions that are still needed, and that read memory which is about to change."""

@@ -11,7 +11,8 @@ from torch import Tensor
 from kl_trace._capture.tensor_math import widened
 from kl_trace._generate.index import Index
 from kl_trace._generate.program import IndexedView, Indices, LoopProgram
-from kl_trace._generate.values import Value, where
+from kl_trace._generate.values import TRUE, Value, where
+from kl_trace._ir.indices import needs_check
 from kl_trace._ir.operators import (
     Arguments,
     IndexUse,
@@ -50,9 +51,12 @@ def _gather(p: LoopProgram, out: Ref, x: IndexedView, places: Places) -> None:
 
 @rule(aten.embedding.default)
 def _embedding(p: LoopProgram, out: Ref, table: IndexedView, index: IndexedView, *_: Any) -> None:
+    """With indices that are known to be in range it is a plain load, which a template can make itself."""
+    is_proved = not needs_check(p.event)
+
     def places(at: Indices) -> tuple[list[Index], Value]:
         place, valid = look_up(index.at(at[:-1]), table.sizes[0], wraps=False)
-        return [place, at[-1]], valid
+        return [place, at[-1]], TRUE if is_proved else valid
 
     _gather(p, out, table, places)
 

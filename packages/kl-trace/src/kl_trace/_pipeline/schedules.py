@@ -29,7 +29,7 @@ from kl_trace._explore.budget import affordable_samples
 from kl_trace._explore.coverage import moved_to
 from kl_trace._generate.kernel import GeneratedKernel
 from kl_trace._generate.steps import Kept
-from kl_trace._ir.tape import Operation, Tape
+from kl_trace._ir.tape import Operation, Tape, writes
 from kl_trace._kernels.archs import FLOAT8, TENSOR_CORES, Arch, arch_of
 from kl_trace._passes.generate import schedule
 from kl_trace._passes.in_place import scatter_in_place
@@ -132,10 +132,15 @@ def specialised_branches(branch: Branch) -> list[Branch]:
 
 
 def _input_elements(branch: Branch) -> Expr:
-    """The elements of the inputs that have a dynamic size. Inputs of equal shapes count once."""
+    """The elements of the inputs that have a dynamic size. Inputs of equal shapes count once.
+
+    An input that the model updates counts only if no other does, since a call touches little of a large cache.
+    """
     declaration = branch.tracer.declaration
-    shapes = dict.fromkeys(declaration.exprs(at) for at in range(len(declaration.shapes)))
-    volumes = [fold("mul", list(shape)) for shape in shapes if any(size.symbols for size in shape)]
+    dynamic = [at for at in range(len(declaration.shapes)) if any(size.symbols for size in declaration.exprs(at))]
+    updated = {storage for event in branch.tape.events for storage in writes(event)}
+    counted = [at for at in dynamic if at not in updated] or dynamic
+    volumes = [fold("mul", list(shape)) for shape in dict.fromkeys(map(declaration.exprs, counted))]
     return fold("add", volumes) if volumes else Expr.of(0)
 
 

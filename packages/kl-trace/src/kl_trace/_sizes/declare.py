@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from kl_core import Expr, SizeSource, Symbol, UsageError, logger
+from kl_core import DECLARED, Condition, Expr, SizeSource, Symbol, UsageError, fold, logger
 from kl_trace._compat.torch_api import calls_of
 from kl_trace._example.example import Example
 from kl_trace._example.layout import Arrangement, order_of
@@ -39,6 +39,7 @@ class Declaration:
       and such a trace never becomes a graph.
     - `reads`: the symbols that stand for values which the host has read, and not for sizes of inputs.
     - `guessed`: whether the declaration comes from `dynamic_shapes=True`.
+    - `conditions`: one for each size that takes only the values which its `Dim` has in an attribute `listed`.
     """
 
     shapes: tuple[tuple[int | Axis, ...], ...]
@@ -49,6 +50,7 @@ class Declaration:
     arrangement: Arrangement | None = None
     reads: frozenset[str] = frozenset()
     guessed: bool = False
+    conditions: tuple[Condition, ...] = ()
 
     def exprs(self, index: int) -> tuple[Expr, ...]:
         """The shape of input number `index`, as expressions."""
@@ -125,7 +127,12 @@ def _declare(example: Example, specs: Sequence[Any], dynamic_max: int) -> Declar
     shapes = [reader.shape(*entry) for entry in zip(example.labels, example.tensors, specs, strict=True)]
     symbols = tuple(reader.symbols.values())
     orders = tuple(map(order_of, example.tensors))
-    return Declaration(tuple(shapes), symbols, reader.example, frozenset(reader.automatic), orders)
+    conditions = tuple(
+        Condition(fold("or", [Expr.call("eq", name, value) for value in values]), DECLARED)
+        for name, values in reader.listed.items()
+    )
+    automatic = frozenset(reader.automatic)
+    return Declaration(tuple(shapes), symbols, reader.example, automatic, orders, conditions=conditions)
 
 
 def _spanning(module: torch.nn.Module, example: Example, specs: list[Any], more: Any, dynamic_max: int) -> list[Any]:
@@ -153,6 +160,7 @@ class _Reader:
         self.symbols: dict[str, Symbol] = {}
         self.example: dict[str, int] = {}
         self.automatic: set[str] = set()
+        self.listed: dict[str, Sequence[int]] = {}
 
     def shape(self, label: str, tensor: torch.Tensor, spec: Any) -> tuple[int | Axis, ...]:
         if isinstance(spec, Sequence) and not isinstance(spec, str) and len(spec) == tensor.ndim:
@@ -188,6 +196,8 @@ class _Reader:
         root = getattr(dim, "root", dim)
         linear = getattr(dim, "fn", lambda n: n)
         derived = Axis(root.__name__, scale=linear(1) - linear(0), offset=linear(0))
+        if hasattr(root, "listed"):
+            self.listed[root.__name__] = root.listed
         # A Dim has a min of 0 by default, so that alone declares nothing.
         return self._add(where, derived, size, root.min, root.max, empty=getattr(root, "may_be_empty", False))
 

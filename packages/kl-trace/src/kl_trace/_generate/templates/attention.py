@@ -10,7 +10,7 @@ import torch
 
 from kl_trace._generate.index import Var, of, stride_along
 from kl_trace._generate.ops import Fold
-from kl_trace._generate.rewrite import Rewrite
+from kl_trace._generate.rewrite import Rewrite, find
 from kl_trace._generate.stores import Store
 from kl_trace._generate.target import Target
 from kl_trace._generate.templates.base import Part, Point, Template, TileConfig
@@ -122,6 +122,14 @@ class Attention(Template):
         return self.axes[2].size * self._group(), [FEW_QUERIES]
 
     def configs(self, target: Target, point: Point, parts: Sequence[Part]) -> list[TileConfig]:
+        found = self._configs_for_plain_loads(target, point)
+        if not any(find(Load, site.children) for site in self.tiles[1:]):
+            return found
+        # A gather is two loads in a row, and Triton divides the stages between them.
+        deeper = [replace(config, stages=2 * config.stages - 1) for config in found]
+        return list(dict.fromkeys([*deeper, *(replace(config, timed=False) for config in found)]))
+
+    def _configs_for_plain_loads(self, target: Target, point: Point) -> list[TileConfig]:
         batch, heads, queries = (target.at(axis.size, point) for axis in self.axes[:3])
         width = next_power_of_2(max(self._channel.size, self.axes[4].size)) * self.tiles[0].dtype.itemsize
         if queries * self._group() <= FEW_QUERIES:
