@@ -10,6 +10,7 @@ from pathlib import Path
 import tokenizers
 import torch
 import transformers
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
 VOCABULARY = 200
 WINDOW = 8
@@ -21,7 +22,11 @@ HEADS = {"intermediate_size": 128, "num_attention_heads": 4, "num_key_value_head
 
 def from_config(kind, **options):
     torch.manual_seed(0)
-    return transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **SIZES | options))
+    # Importing FLA registers its own Mambas under the names of those of transformers.
+    known = getattr(transformers, CONFIG_MAPPING_NAMES[kind]) if kind in CONFIG_MAPPING_NAMES else None
+    return transformers.AutoModelForCausalLM.from_config(
+        (known or transformers.CONFIG_MAPPING[kind])(**SIZES | options)
+    )
 
 
 def llama(**options):
@@ -87,6 +92,68 @@ def liger_llama():
     return llama()
 
 
+def llama4(**options):
+    sizes = {"num_local_experts": 4, "intermediate_size_mlp": 128, "attention_chunk_size": WINDOW}
+    return from_config("llama4_text", **HEADS, **sizes, no_rope_layers=[1, 0], **options)
+
+
+def with_own_attention(*, additive=False, masks=True):
+    """A Llama whose attention is a registered function with a Triton kernel in it."""
+    from kernels import scale
+
+    def attend(module, query, key, value, attention_mask, scaling, **_):
+        key, value = (one.repeat_interleave(module.num_key_value_groups, 1) for one in (key, value))
+        scores = (query @ key.mT).contiguous()
+        scaled = torch.empty_like(scores)
+        scale[((scores.numel() + 1023) // 1024,)](scores, scaled, scores.numel(), scaling, BLOCK=1024)
+        if attention_mask is None or not masks:
+            queries, keys = (torch.arange(-size, 0, device=query.device) for size in scores.shape[-2:])
+            scaled = scaled.masked_fill(keys > queries[:, None], -torch.inf)
+        else:
+            scaled = scaled + attention_mask if additive else scaled.masked_fill(~attention_mask, -torch.inf)
+        return (scaled.softmax(-1) @ value).transpose(1, 2).contiguous(), None
+
+    name = f"own_{additive}_{masks}"
+    transformers.AttentionInterface.register(name, attend)
+    return llama(attn_implementation=name)
+
+
+def from_fla(kind, **options):
+    """One of FLA's own model classes, which have a cache class of their own."""
+    import fla.models  # noqa: F401 (it registers them)
+
+    return from_config(kind, **{"num_hidden_layers": 1, "initializer_range": 0.05, "hidden_ratio": 2} | options)
+
+
+_ROPE = {"rope_theta": 1e4, "factor": 2.0}
+_LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [3.0] * 8}
+_MAMBA = {"mamba_d_ssm": 128, "mamba_n_heads": 8, "mamba_d_state": 16, "mamba_chunk_size": 16}
+_SHARED = {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_kv_shared_layers": 2, "laurel_rank": 8}
+_SHARED |= {"vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 16, "num_hidden_layers": 4}
+# Families that each need something of their own from the cache.
+FAMILIES = {
+    "longrope": lambda: from_config(
+        "phi3", **HEADS, original_max_position_embeddings=256, rope_parameters=_ROPE | _LONG_ROPE
+    ),
+    "dynamic_rope": lambda: llama(rope_parameters=_ROPE | {"rope_type": "dynamic"}),
+    "llama4": llama4,
+    "falcon_h1": lambda: from_config("falcon_h1", **HEADS, **_MAMBA, num_hidden_layers=1),
+    "falcon": lambda: from_config("falcon", num_attention_heads=4),
+    "opt": lambda: from_config("opt", num_attention_heads=4, ffn_dim=128, word_embed_proj_dim=64, init_std=0.15),
+    "mamba": lambda: from_config("mamba", state_size=8),
+    "jamba": lambda: from_config(
+        "jamba", **HEADS, attn_layer_period=2, attn_layer_offset=1, num_experts=4, use_mamba_kernels=False
+    ),
+    "gemma3n": lambda: from_config(
+        "gemma3n_text", **HEADS, **_SHARED, sliding_window=WINDOW, activation_sparsity_pattern=[0.95, 0.0, 0.0, 0.0]
+    ),
+    "own_attention": with_own_attention,
+    "own_additive_attention": lambda: with_own_attention(additive=True),
+    "fla_gla": lambda: from_fla("gla", num_heads=2, expand_k=1),
+    "fla_gated_deltanet": lambda: from_fla("gated_deltanet", num_heads=2, head_dim=32, expand_v=1),
+    "fla_rwkv7": lambda: from_fla("rwkv7", head_dim=32),
+    "fla_kda": lambda: from_fla("kda", num_heads=2, head_dim=32),
+}
 ARCHITECTURES = {
     build.__name__: build
     for build in (llama, liger_llama, qwen3, qwen3_moe, gemma3, qwen3_5, mamba2, gpt_neo, lora, int4)
@@ -111,7 +178,8 @@ def generated(model, prompt, count):
     """The greedy tokens of `generate` for one prompt alone, and the logits of the first."""
     ids = torch.tensor([prompt], device=model.device)
     options = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
-    result = model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, **options)
+    with torch.compiler.set_stance("force_eager"):  # Some models have functions under torch.compile.
+        result = model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, **options)
     return result.sequences[0, len(prompt) :].tolist(), result.logits[0][0].float()
 
 
@@ -122,7 +190,7 @@ def export(name, dtype, folder, backend):
 
     device = torch.device("cpu" if backend == "reference" else "cuda")
     torch.backends.cudnn.allow_tf32 = False
-    model = ARCHITECTURES[name]().to(device, getattr(torch, dtype)).eval()
+    model = (ARCHITECTURES | FAMILIES)[name]().to(device, getattr(torch, dtype)).eval()
     llm = kl.compile_causal_lm(model, name=name, max_batch=4, max_length=160, backends=backend, prefill_chunk=24)
     llm.export(folder / "bundle")
     ragged, count = (prompts(50, 2, 1, 17, 5), 12) if device.type == "cuda" else (prompts(27, 2, 1), 2)

@@ -40,7 +40,7 @@ def test_local_attention_that_reads_the_cache_length_generates_alike(backend):
 def test_keys_are_moved_only_for_a_model_that_would_hide_some(window, max_length, is_hidden, dtype):
     """With small weights, attention moves the logits least."""
     model = tiny.gpt_neo(window_size=window, max_position_embeddings=2048, initializer_range=0.02).to(dtype)
-    assert program_of(model, max_length).decoder._right_aligned == is_hidden
+    assert program_of(model, max_length).decoder.reader.right_aligned == is_hidden
 
 
 def with_true_window(window):
@@ -92,19 +92,26 @@ def test_a_model_that_gives_all_rows_the_first_ones_positions_serves_one_row():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_model_that_starts_each_chunk_from_an_empty_state_is_refused(dtype):
+def test_a_model_that_starts_each_chunk_from_an_empty_state_reads_prompts_by_steps(dtype):
     """With small weights, a state of two tokens is far within the tolerance."""
     model = tiny.from_config("mamba2", **MAMBA2, num_hidden_layers=1).to(dtype)
 
     def forget(_, args, kwargs):
-        cache = kwargs.get("cache") or kwargs["cache_params"]
-        if kwargs["input_ids"].shape[1] > 1 and (state := cache.layers[0].recurrent_states[0]) is not None:
+        cache = kwargs.get("cache") or kwargs.get("cache_params")
+        if cache and kwargs["input_ids"].shape[1] > 1 and (state := cache.layers[0].recurrent_states[0]) is not None:
             state.zero_()
 
-    assert program_of(model, 64).config.needs_clearing
+    assert program_of(model, 64).config.chunk_sizes
     model.register_forward_pre_hook(forget, with_kwargs=True)
-    with pytest.raises(kl.TraceError, match="forgets its recurrent state"):
-        program_of(model, 64)
+    assert not program_of(model, 64).config.chunk_sizes
+
+
+def test_a_model_whose_logits_follow_the_length_that_its_cache_states_is_refused():
+    """Llama 4 scales its queries by that length, in steps of `floor_scale`. The change is within the tolerance."""
+    model = tiny.llama4(floor_scale=64, attn_scale=1e-4)
+    assert program_of(model, 60).config.max_length == 60
+    with pytest.raises(kl.TraceError, match="asks its cache for one length"):
+        program_of(model, 70)
 
 
 def test_logits_far_from_0_may_differ_by_their_rounding():
@@ -114,7 +121,7 @@ def test_logits_far_from_0_may_differ_by_their_rounding():
         return (logits.float() - 150 + 0.1 * torch.randn(logits.shape, generator=generator)).bfloat16()
 
     model.lm_head.register_forward_hook(shift)
-    assert not program_of(model, 64).decoder._right_aligned
+    assert not program_of(model, 64).decoder.reader.right_aligned
 
 
 def test_logits_that_differ_for_one_token_alone_are_taken_for_rounding():
@@ -126,7 +133,7 @@ def test_logits_that_differ_for_one_token_alone_are_taken_for_rounding():
             outliers.append(result.logits.neg_())
 
     model.register_forward_hook(flip, with_kwargs=True)
-    assert not program_of(model, 64).decoder._right_aligned and outliers
+    assert not program_of(model, 64).decoder.reader.right_aligned and outliers
 
 
 @pytest.mark.parametrize("rope", [LONGROPE, {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}])
@@ -154,7 +161,7 @@ def test_the_default_length_follows_the_model(build, length):
 @pytest.mark.slow
 def test_learned_positions_compile_by_default_and_generate_up_to_the_last(backend):
     model = gpt2(n_positions=40).to(device_of(backend)).eval()
-    with kl.compile_causal_lm(model, backends=backend, optimize=backend != "reference") as llm:
+    with kl.compile_causal_lm(model, max_batch=2, backends=backend, optimize=backend != "reference") as llm:
         assert_generates_alike(llm, model, tiny.prompts(37), 3)
         with pytest.raises(kl.InputError, match="exceed max_length=40"):
             llm.generate(tiny.prompts(37), 4)

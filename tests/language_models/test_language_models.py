@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +12,7 @@ import torch
 from typer.testing import CliRunner
 
 import kernel_lens as kl
+import kl_llm
 from comparing import assert_matches
 from kernel_lens._cli import app
 from kl_llm import LLM
@@ -61,6 +63,33 @@ def test_an_architecture_generates_alike_before_it_is_compiled(name, tmp_path):
     assert_generates_alike(uncompiled(model, tmp_path), model, tiny.prompts(2, 16, 1), 3)
 
 
+@pytest.mark.parametrize("name", tiny.FAMILIES)
+@pytest.mark.slow(keep_every=3)
+def test_a_family_generates_alike_before_it_is_compiled(name, tmp_path):
+    pytest.importorskip("fla.models" if name.startswith("fla") else "torch")
+    model = tiny.FAMILIES[name]()
+    assert_generates_alike(uncompiled(model, tmp_path), model, tiny.prompts(11, 1), 2)
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.slow(keep_every=2)
+def test_greedy_tokens_depend_on_no_neighbour_order_prefix_or_full_cache(seed):
+    draw, model = random.Random(seed), tiny.llama(num_hidden_layers=1).eval()
+    stems = tiny.prompts(34, 34)
+    prompts = [[*draw.choice(stems)[: draw.choice([13, 14, 30, 31])], draw.randrange(99)] for _ in range(7)]
+    wanted = [tiny.generated(model, prompt, 5)[0] for prompt in prompts]
+    options = {"max_batch": 3, "max_length": 48, "prefill_chunk": 16, "backends": "reference", "optimize": False}
+    path = kl.compile_causal_lm(model, **options).model.path
+    with kl_llm.load(path) as llm:
+        assert llm.generate(prompts, 5) == wanted and llm.statistics.reused_tokens
+    with kl_llm.load(path, cache_tokens=48) as llm:
+        order = draw.sample(range(len(prompts)), len(prompts))
+        assert llm.generate([prompts[at] for at in order], 5) == [wanted[at] for at in order]
+        assert llm.generate([stems[0][:14], stems[1][:14], stems[1][:13]], 5) == [
+            tiny.generated(model, prompt, 5)[0] for prompt in (stems[0][:14], stems[1][:14], stems[1][:13])
+        ]
+
+
 def test_a_repetition_penalty_and_stop_tokens_come_from_the_generation_config(tmp_path):
     model, prompts = tiny.llama(vocab_size=12).eval(), [[1, 2, 3, 4], [5]]
     plain = [tiny.generated(model, prompt, 6)[0] for prompt in prompts]
@@ -106,8 +135,9 @@ def ignoring_positions():
             r"(?s)got a BertLMHeadModel.*kernel_lens.compile\(",
         ),
         (lambda: tiny.from_config("bloom", n_head=4), {}, "takes no position_ids"),
-        (lambda: tiny.llama(attention_chunk_size=4), {}, "layers of the type 'chunked_attention'"),
-        (lambda: tiny.from_config("opt", num_attention_heads=4, ffn_dim=8), {}, "asks its cache for one length"),
+        (lambda: tiny.llama(attention_chunk_size=4), {}, "its logits differ"),
+        (lambda: tiny.with_own_attention(masks=False), {}, "must apply its attention_mask"),
+        (tiny.llama, {"max_batch": 1025}, "Give at most 1024"),
         (ignoring_positions, {}, r"its logits differ from its own by \d+%"),
         (lambda: tiny.llama(attn_implementation="flex_attention"), {}, "takes no mask over a fixed cache"),
         (lambda: tiny.llama().to("meta"), {}, "weights are on meta"),
@@ -201,6 +231,13 @@ def check_export(name, dtype, folder, backend):
 def test_an_export_generates_alike_without_torch(name, dtype, tmp_path):
     pytest.importorskip({"lora": "peft", "liger_llama": "liger_kernel", "qwen3_5": "fla"}.get(name, "torch"))
     check_export(name, dtype, tmp_path, "onnx")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", tiny.FAMILIES)
+def test_an_export_of_a_family_generates_alike(name, tmp_path):
+    pytest.importorskip("fla.models" if name.startswith("fla") else "torch")
+    check_export(name, "float32", tmp_path, "onnx")
 
 
 @pytest.mark.slow

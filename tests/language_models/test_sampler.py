@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 
@@ -24,7 +25,7 @@ def arguments(logits, temperature=0.0, top_k=0, top_p=1.0, *, seeds=None, positi
     count, device = len(logits), logits.device
     rows = [torch.full((count,), value, device=device) for value in (0, position, forced)]
     seeds = torch.arange(count) if seeds is None else seeds
-    return logits, *rows, seeds.to(device), torch.tensor([temperature, top_k, top_p], device=device)
+    return logits, *rows, seeds.to(device), torch.tensor([[temperature, top_k, top_p]] * count, device=device)
 
 
 def interpreted(*inputs):
@@ -36,7 +37,7 @@ def interpreted(*inputs):
 
 def compiled(example, backend):
     rows = {0: torch.export.Dim("rows", min=1, max=4096)}
-    return kl.compile(Sampler(), arguments(example), backends=backend, dynamic_shapes=(*[rows] * 5, None))
+    return kl.compile(Sampler(), arguments(example), backends=backend, dynamic_shapes=[rows] * 6)
 
 
 def probabilities(logits, temperature, top_k=0, top_p=1.0):
@@ -75,7 +76,7 @@ def test_the_searches_keep_exactly_the_tokens_that_generate_keeps(dtype, top_k, 
     kept = probabilities(logits, 1.5, top_k, top_p) > 0
     weakest = logits.masked_fill(~kept, math.inf).argmin()
     strongest_other = logits.masked_fill(kept, -math.inf).argmax()
-    draw, drawn = sampler.sample_draw, []
+    draw, drawn = sampler.sample_draw_rows, []
 
     class Rigged:
         def __getitem__(self, grid):
@@ -87,7 +88,7 @@ def test_the_searches_keep_exactly_the_tokens_that_generate_keeps(dtype, top_k, 
 
             return launch
 
-    monkeypatch.setattr(sampler, "sample_draw", Rigged())
+    monkeypatch.setattr(sampler, "sample_draw_rows", Rigged())
     interpreted(*arguments(logits[None], 1.5, top_k, top_p))
     assert drawn == [True, False]
 
@@ -122,3 +123,36 @@ def test_draws_follow_the_distribution(dtype):
         draws = [run(*arguments(logits, *settings, position=position)) for position in range(16)]
         assert_distributed(torch.cat(draws), probabilities(logits[0], *settings))
         assert torch.equal(run(*arguments(logits, *settings)), draws[0]) and not torch.equal(*draws[:2])
+
+
+def test_each_row_has_its_own_settings():
+    logits = random_logits(1500, torch.float32, spread=1.0).repeat(3, 1)
+    settings = [(0.0, 0, 1.0), (2.0, 40, 1.0), (1.0, 0, 0.7)]
+    together = arguments(logits, seeds=torch.full((3,), 7))
+    together[5].copy_(torch.tensor(settings))
+    alone = [interpreted(*arguments(logits[:1], *one, seeds=torch.tensor([7]))).item() for one in settings]
+    assert interpreted(*together).tolist() == alone and len(set(alone)) > 1
+
+
+class Adjuster(torch.nn.Module):
+    def forward(self, *inputs):
+        from kernel_lens._llm.sampler import adjust
+
+        return adjust(*inputs)
+
+
+@both_backends
+def test_penalties_and_a_grammar_change_each_row_by_its_own(backend):
+    logits = (random_logits(1100, torch.bfloat16) + 8).repeat(3, 1)
+    history = torch.tensor([[5, 1099, 5, 7, 7, 1099, -1], [1, 2, 3, 4, 5, 6, 7], [9, -1, -1, -1, -1, -1, -1]])
+    is_allowed = torch.ones(3, 1120, dtype=torch.bool)
+    is_allowed[2] = torch.arange(1120) % 3 == 1
+    allowed = torch.from_numpy(np.packbits(is_allowed.numpy(), axis=1, bitorder="little").view(np.int32))
+    adjustments = torch.tensor([[1.5, 0.5, 0.25, 0], [1, 0, 0, 0], [1, 0, 0, 0]])
+    inputs = (logits, adjustments, history.int(), torch.tensor([3, 1, 1], dtype=torch.int32), allowed)
+    inputs = tuple(tensor.to(device_of(backend)) for tensor in inputs)
+    wanted = logits.float().masked_fill(~is_allowed[:, :1100], -math.inf)
+    wanted[:1] = transformers.RepetitionPenaltyLogitsProcessor(1.5)(history[:1, :6], wanted[:1])
+    wanted[0, 7] -= 0.5 + 2 * 0.25
+    wanted[0, 1099] -= 0.5 + 0.25
+    torch.testing.assert_close(kl.compile(Adjuster(), inputs, backends=backend)(*inputs).cpu(), wanted)

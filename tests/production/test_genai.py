@@ -155,8 +155,8 @@ LATENT |= {"qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "intermediate_size": 3
 @pytest.mark.parametrize(
     ("build", "cause"),
     [
-        (tiny.gemma3, "layers of the type 'sliding_attention'"),
-        (tiny.mamba2, "layers of the type 'linear_attention'"),
+        (tiny.gemma3, "is for full attention"),
+        (tiny.mamba2, "is for full attention"),
         (tiny.llama, "needs a stop token"),
         (sampling_with_min_p, "samples with min_p=0.1"),
         (lambda: tiny.from_config("deepseek_v3", **LATENT, eos_token_id=STOP), "different shapes"),

@@ -74,6 +74,7 @@ def test_concurrent_requests_get_their_own_answers_and_errors(server, chat):
         "has 2 prompts": {"input_ids": [1], "text_input": "a"},
         "messages cannot be read": {"messages": "["},
         "not a list of chat messages": {"messages": "[1]"},
+        "presence_penalty=9.0 is not valid": {"input_ids": [1], "presence_penalty": np.float32(9)},
         "text_input cannot be read": {"text_input": np.array([b"\xff"], object)},
     }
 
@@ -91,21 +92,33 @@ def test_concurrent_requests_get_their_own_answers_and_errors(server, chat):
             assert expected in message
 
 
-def test_a_client_that_leaves_frees_the_model_for_a_batch_of_those_that_wait(server, chat):
+def test_others_are_answered_beside_a_long_answer_whose_client_then_leaves(server, chat):
     name, llm, module = chat
     if module.device.type == "cuda":
         pytest.skip("needs a model that is too slow to finish first")
-    prompts, logged, executions = tiny.prompts(3, 4), len(server.log.read_bytes()), server.counts(name)[1]
+    prompts, logged = tiny.prompts(3, 4), len(server.log.read_bytes())
     endless = server.stream(name, {"input_ids": [1, 2], "max_new_tokens": MAX_LENGTH - 2, "stream": True})
     next(endless)
     requests = [{"input_ids": prompt, "max_new_tokens": 1} for prompt in prompts]
     with ThreadPoolExecutor(2) as pool:
         answers = pool.map(lambda request: next(server.stream(name, request))["output_ids"].tolist(), requests)
-        server.counts(name, executions + 3)
-        endless.close()
         assert list(answers) == llm.generate(prompts, 1)
-    log = server.log.read_bytes()[logged:]
-    assert b"A request was cancelled after" in log and b"2 requests were answered in one batch" in log
+    endless.close()
+    (later,) = server.stream(name, {"input_ids": [1], "max_new_tokens": 20})
+    assert len(later["output_ids"]) == 20 and b"A request was cancelled after" in server.log.read_bytes()[logged:]
+
+
+def test_a_stop_text_is_applied_and_an_unknown_option_is_refused(server, chat):
+    name, _, _ = chat
+
+    def generate(**fields):
+        with contextlib.closing(http.client.HTTPConnection(server.url.removeprefix("http://"))) as connection:
+            connection.request("POST", f"/v2/models/{name}/generate_stream", json.dumps({"text_input": "a"} | fields))
+            return json.loads(connection.getresponse().read().removeprefix(b"data: "))
+
+    schema = {"enum": ["xyz"]}
+    assert generate(json_schema=json.dumps(schema), stop=["y"])["text_output"] == '"x'
+    assert "does not apply the parameter 'max_tokens'" in generate(max_tokens=3)["error"]
 
 
 @pytest.mark.slow

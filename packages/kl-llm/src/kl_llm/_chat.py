@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 import jinja2
 import jinja2.ext
+import jinja2.meta
 from jinja2.nodes import Node
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -53,10 +54,31 @@ class ChatTemplate:
         functions = {"raise_exception": _reject, "strftime_now": lambda form: datetime.datetime.now().strftime(form)}
         return sandbox.from_string(self._source or "", {**self._special_tokens, **functions})
 
-    def render(self, messages: Sequence[Mapping[str, Any]]) -> str:
-        """The conversation, up to where the assistant's answer starts."""
+    @functools.cached_property
+    def _variables(self) -> set[str]:
+        """The names that the template reads."""
+        try:
+            return jinja2.meta.find_undeclared_variables(self._template.environment.parse(self._source or ""))
+        except jinja2.TemplateError as error:
+            raise _failure(error) from error
+
+    def render(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        arguments: Mapping[str, Any] | None = None,
+    ) -> str:
+        """The conversation, up to where the assistant's answer starts. `arguments` are the template's own variables."""
         if self._source is None:
             raise InputError("The model's tokenizer has no chat template.", "Give the prompt as text.")
+        if tools and "tools" not in self._variables:
+            raise InputError("The model's chat template takes no tools.", "Leave them out, or serve another model.")
+        for name in arguments or ():
+            if name not in (own := self._variables - {"messages", "tools"}):
+                raise InputError(
+                    f"The model's chat template has no argument {name!r:.60}.",
+                    f"Leave it out. The template reads: {', '.join(sorted(own)) or 'no others'}.",
+                )
         for index, message in enumerate(messages):
             if not isinstance(message, Mapping) or "role" not in message:
                 raise InputError(f"Message {index} has no role.", 'Write each as {"role": "user", "content": "..."}.')
@@ -67,7 +89,7 @@ class ChatTemplate:
                 )
         if any(map(_has_text_parts, messages)) and not self._reads_parts:
             messages = [_with_parts_joined(message) for message in messages]
-        if not (text := self._render(messages)):
+        if not (text := self._render(messages, {"tools": tools or None, **(arguments or {})})):
             raise InputError("The chat template gave no text.", "Correct the template, or give the prompt as text.")
         return text
 
@@ -76,18 +98,23 @@ class ChatTemplate:
         """Whether the template takes a list of parts as content. One that does not may print the list, or drop it."""
         words = "first\nsecond"  # In a printed list, the line break would be escaped.
         try:
-            return words in self._render([{"role": "user", "content": [{"type": "text", "text": words}]}])
+            return words in self._render([{"role": "user", "content": [{"type": "text", "text": words}]}], {})
         except InputError:
             return False
 
-    def _render(self, messages: Sequence[Mapping[str, Any]]) -> str:
+    def _render(self, messages: Sequence[Mapping[str, Any]], arguments: Mapping[str, Any]) -> str:
+        defaults = {"messages": messages, "add_generation_prompt": True, "tools": None, "documents": None}
         try:
-            return self._template.render(messages=messages, add_generation_prompt=True, tools=None, documents=None)
+            return self._template.render({**defaults, **arguments})
         except Exception as error:
-            raise InputError(
-                f"The chat template failed with {type(error).__name__}: {error}",
-                "Check the messages' roles and contents, or give the prompt as text.",
-            ) from error
+            raise _failure(error) from error
+
+
+def _failure(error: Exception) -> InputError:
+    return InputError(
+        f"The chat template failed with {type(error).__name__}: {error}",
+        "Check the messages' roles and contents, or give the prompt as text.",
+    )
 
 
 def _medium_in(message: Mapping[str, Any]) -> str | None:

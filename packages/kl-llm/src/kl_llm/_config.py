@@ -10,22 +10,32 @@ from kl_core import Bundle, BundleError
 
 CONFIG_FILE = "llm/config.json"
 TOKENIZER_FILE = "llm/tokenizer.json"
-SHORTEST_CHUNK = 2
-"""Models take another path for a single token, so `prefill` is never given one."""
+WEIGHTS_PREFIX = "model."
+"""The compiled module has the user's model under this name."""
 
-_VERSION = 2  # Version 1 lacks `stop_length`, `temperature` and `unapplied_filters`.
+ZERO_PAGE = 0
+"""This page of the cache is never written. Attention reads it in place of the positions past a row's end."""
+SCRAP_PAGE = 1
+"""Padding writes to this page, and no real token reads it."""
+SPARE_PAGES = 2
+MOST_LOGPROBS = 20
+
+_VERSION = 2  # Version 1 ends with the field `special_tokens`.
 
 
 @dataclass(frozen=True)
 class Config:
     """The limits of a compiled language model, and the defaults from its generation config.
 
-    - `needs_clearing`: whether a row has state that no mask hides, which the method `clear` must reset.
+    - `needs_clearing`: whether a row has state that no mask hides, as a recurrent layer's is.
     - `stop_length`: the length of prompt plus answer at which an answer ends, if nothing gives `max_new_tokens`.
     - `temperature`: 0 unless the generation config samples.
     - `unapplied_filters`: the generation config's sampling settings that the compiled model does not apply. If there
       are any, sampling is refused.
     - `special_tokens`: the variables of `chat_template`, such as `bos_token`.
+    - `page_size`: the tokens in one page of the cache. It is 0 in version 1, whose cache is part of the bundle.
+    - `batch_sizes`, `chunk_sizes`: the numbers of rows that `decode` takes, and of tokens that `prefill` takes.
+    - `pads_prompts`: whether a chunk may be filled up with tokens that do not count.
     """
 
     vocabulary: int
@@ -42,6 +52,12 @@ class Config:
     stop_length: int | None = None
     temperature: float = 0.0
     unapplied_filters: list[str] = field(default_factory=list)
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    page_size: int = 0
+    batch_sizes: list[int] = field(default_factory=list)
+    chunk_sizes: list[int] = field(default_factory=list)
+    pads_prompts: bool = False
 
     def to_bytes(self) -> bytes:
         return json.dumps({"version": _VERSION, **dataclasses.asdict(self)}, indent=1).encode()

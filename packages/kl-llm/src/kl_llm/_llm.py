@@ -2,132 +2,139 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import os
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
 
-from kl_core import CudaRunner, InputError, LoadedModel, UsageError, find_gpu, open_bundle, require_backend_name
-from kl_llm._config import Config
-from kl_llm._loop import TokenLoop
-from kl_llm._queue import Array, CudaQueue, HostQueue
-from kl_llm._request import Request, make_request
-from kl_llm._text import Text
-from kl_llm._turns import Turns
-
-Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
+from kl_core import InputError, LoadedModel, UsageError, open_bundle, require_backend_name
+from kl_llm._answers import Answer, AnswerReader, whole_answers
+from kl_llm._config import TOKENIZER_FILE, WEIGHTS_PREFIX, Config
+from kl_llm._options import Options
+from kl_llm._requests import FORMS, Prompt, Requests, is_text, listed
+from kl_llm._scheduling.request import Array
+from kl_llm._scheduling.scheduler import Statistics
+from kl_llm._scheduling.worker import Worker, closed_error
+from kl_llm._stream import Item, Stream
 
 GENAI = "onnxruntime-genai"
-_FORMS = "A prompt is a text, a list of token ids, or a list of chat messages."
-
-
-def _plain(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else value
-
-
-def _is_batch(prompts: Any) -> bool:
-    """Whether `prompts` is a list of prompts, and not one prompt that is a list of ids or of messages."""
-    if not isinstance(prompts, (list, tuple)) or not prompts:
-        return False
-    return isinstance(_plain(prompts[0]), (str, list, tuple))
-
-
-def _is_text(prompt: Any) -> bool:
-    """Whether a prompt is a text or a list of chat messages, and not token ids."""
-    return isinstance(prompt, str) or (bool(prompt) and isinstance(prompt[0], Mapping))
-
-
-def _listed(prompts: Any) -> list[Any]:
-    listed = [_plain(prompt) for prompt in prompts] if _is_batch(prompts) else [prompts]
-    for prompt in listed:
-        if not isinstance(prompt, (str, list, tuple)):
-            raise InputError(f"Expected a prompt, got a {type(prompt).__name__}.", _FORMS)
-    return listed
 
 
 class LLM:
     """A compiled language model. It runs the bundle `model` on `backend`, or else on the first usable backend.
 
-    Threads that call it at once take turns.
+    Any number of threads may call it at once. Their requests share the model's steps.
 
-    A prompt is a text, a list of chat messages, or a list of token ids. Ids are answered in ids, and the rest in text.
+    A prompt is a text, a list of chat messages, or a list of token ids. `options` are the fields of `Options`.
+
+    Args:
+        cache_tokens: How many tokens the cache holds, for all requests together. By default it has room for
+            `max_batch` answers of `max_length`, or else takes 80% of the GPU's free memory.
+        reuse_prefixes: Whether a prompt that starts like an earlier one takes that part from the cache. A caller can
+            then tell what others have asked, so turn it off among callers who do not trust each other.
     """
 
-    def __init__(self, model: LoadedModel, backend: str | None = None) -> None:
+    def __init__(
+        self,
+        model: LoadedModel,
+        backend: str | None = None,
+        *,
+        cache_tokens: int | None = None,
+        reuse_prefixes: bool = True,
+    ) -> None:
         if backend is not None:
             require_backend_name(backend)
         self.model = model
-        self.config = Config.of(model.bundle)
-        self._backend = backend
-        self._turns = Turns()
-        self._loop: TokenLoop | None = None
+        self.config = config = Config.of(model.bundle)
+        if cache_tokens is not None and not config.page_size:
+            raise UsageError(
+                f"{model.name!r} was compiled by an earlier release, so its cache has a fixed size.",
+                "Leave cache_tokens out, or compile it again.",
+            )
+        self._new_worker = lambda: Worker(model, backend, config, cache_tokens, reuses=reuse_prefixes)
+        self._requests = Requests(model.bundle, config)
+        self._worker: Worker | None = None
+        self._is_closed = False
+        self._lock = threading.RLock()
 
-    def generate(
-        self,
-        prompts: Prompt | Sequence[Prompt],
-        max_new_tokens: int | None = None,
-        *,
-        temperature: float | None = None,
-        top_k: int | None = None,
-        top_p: float | None = None,
-        seed: int | None = None,
-        stop_tokens: Sequence[int] | None = None,
-    ) -> Any:
-        """The answer to one prompt, or a list of the answers to several.
+    def generate(self, prompts: Prompt | Sequence[Prompt], max_new_tokens: int | None = None, **options: Any) -> Any:
+        """The answer to one prompt, or a list of the answers to several. Ids are answered in ids, and the rest in text.
 
-        The options default to the model's generation config, and a `temperature` of 0 is greedy.
         An answer ends with a stop token, which ids include and text does not, or after `max_new_tokens`.
         """
-        prompts = _plain(prompts)
-        listed = _listed(prompts)
-        request = make_request(
-            self.config, self._encode(listed), max_new_tokens, temperature, top_k, top_p, seed, stop_tokens
-        )
-        answers: list[Any] = [[] for _ in listed]
-        with self._turn() as loop:
-            for first in range(0, len(listed), self.config.max_batch):
-                for index, token in loop.tokens(request.rows[first : first + self.config.max_batch], request):
-                    answers[first + index].append(token)
-        for index, prompt in enumerate(listed):
-            if _is_text(prompt):
-                answers[index] = "".join(self._pieces(request, index, answers[index]))
-        return answers if _is_batch(prompts) else answers[0]
+        found, is_batch = listed(prompts)
+        answers = self._wait_for(self._requests.make(found, max_new_tokens, _plain_options(options, "complete")))
+        results = [answer.text if is_text(one) else answer.tokens for one, answer in zip(found, answers, strict=True)]
+        return results if is_batch else results[0]
 
-    def stream(
-        self,
-        prompt: Prompt,
-        max_new_tokens: int | None = None,
-        *,
-        temperature: float | None = None,
-        top_k: int | None = None,
-        top_p: float | None = None,
-        seed: int | None = None,
-        stop_tokens: Sequence[int] | None = None,
-    ) -> Generator[Any, None, None]:
-        """As `generate` for one prompt, but it yields ids or pieces of text as they come.
+    def stream(self, prompt: Prompt, max_new_tokens: int | None = None, **options: Any) -> Stream[Any]:
+        """As `generate` for one prompt, but it yields ids or pieces of text as they come."""
+        found, is_batch = listed(prompt)
+        if is_batch:
+            raise InputError("stream takes one prompt, and got a list of them.", f"{FORMS} Use updates for several.")
+        readers = self._requests.make(found, max_new_tokens, _plain_options(options, "updates"))
+        if is_text(found[0]):
+            return self._submit(readers, lambda part: [part.text] if part.text else [], watch=True)
+        return self._submit(readers, lambda part: part.tokens, watch=True)
 
-        Other threads wait for the model until the stream has ended or is closed.
-        """
-        prompt = _plain(prompt)
-        if _is_batch(prompt):
-            raise InputError("stream takes one prompt, and got a list of them.", f"{_FORMS} Use generate for several.")
-        request = make_request(
-            self.config, self._encode(_listed(prompt)), max_new_tokens, temperature, top_k, top_p, seed, stop_tokens
-        )
-        return self._stream(request, as_text=_is_text(prompt))
+    def complete(
+        self, prompts: Prompt | Sequence[Prompt], max_new_tokens: int | None = None, **options: Any
+    ) -> list[Answer]:
+        """`n` answers to each prompt, with their tokens, text, log probabilities, calls of tools and why they ended."""
+        return self._wait_for(self._readers(prompts, max_new_tokens, options))
+
+    def updates(
+        self, prompts: Prompt | Sequence[Prompt], max_new_tokens: int | None = None, **options: Any
+    ) -> Stream[Answer]:
+        """As `complete`, but it yields the new part of each answer as it comes."""
+        return self._submit(self._readers(prompts, max_new_tokens, options), lambda part: [part], watch=True)
 
     def logits(self, prompts: Prompt | Sequence[Prompt]) -> Array:
         """The model's float32 logits for the token after a prompt, or a row of them for each of several."""
-        prompts = _plain(prompts)
-        request = make_request(self.config, self._encode(_listed(prompts)), max_new_tokens=1, temperature=0)
-        size = self.config.max_batch
-        with self._turn() as loop:
-            parts = [loop.logits(request.rows[at : at + size], request) for at in range(0, len(request.rows), size)]
-        return np.concatenate(parts) if _is_batch(prompts) else np.asarray(parts[0][0])
+        found, is_batch = listed(prompts)
+        readers = self._requests.make(found, 1, Options(temperature=0))
+        for reader in readers:
+            reader.request.wants_logits = True
+        self._wait_for(readers)
+        rows = np.stack([cast(Array, reader.request.logits) for reader in readers])
+        return rows if is_batch else rows[0]
+
+    def token_text(self, token: int) -> str:
+        """The text of one token alone, to show beside its log probability."""
+        return self._requests.text.token_text(token)
+
+    def start(self) -> None:
+        """Load the model, allocate its cache and capture its calls. Otherwise the first request does that."""
+        self._started()
+
+    @property
+    def statistics(self) -> Statistics:
+        return Statistics() if self._worker is None else self._worker.statistics
+
+    @property
+    def is_healthy(self) -> bool:
+        """False once the model is closed, or the GPU has had a fault that lasts for the process."""
+        return not self._is_closed and (self._worker is None or self._worker.is_healthy)
+
+    def load_weights(self, weights: Any) -> None:
+        """Take new weights between two steps: a `state_dict` of the model, a part of one, or a `.safetensors` file.
+
+        The cache is emptied. Answers that are under way keep their tokens so far, and go on with the new weights.
+        """
+        model = self.model
+
+        def load() -> None:
+            model.load_weights(weights, prefix=WEIGHTS_PREFIX)
+
+        with self._lock:
+            if self._worker is None:
+                return load()
+            done = self._worker.with_empty_cache(load)
+        done.result()
 
     def export(self, dir: str | os.PathLike[str], format: str = "bundle", **options: Any) -> Path:
         """Copy the bundle to a folder, which `kl_llm.load` opens. Other formats and options are the model's."""
@@ -139,12 +146,13 @@ class LLM:
         return self.model.export(dir, cast(Any, format), **options)
 
     def close(self) -> None:
-        """Wait for this thread's turn, and free the model's memory."""
-        with self._turns.take():
+        """Free the model's memory. An answer that is unfinished ends with an error."""
+        with self._lock:
+            self._is_closed = True
+            if self._worker is not None:
+                self._worker.close()
+                self._worker = None
             self.model.close()
-            if self._loop is not None:
-                self._loop.close()
-                self._loop = None
 
     def __enter__(self) -> LLM:
         return self
@@ -155,37 +163,50 @@ class LLM:
     def __repr__(self) -> str:
         return f"LLM({self.model.name!r}, max_batch={self.config.max_batch}, max_length={self.config.max_length})"
 
-    @functools.cached_property
-    def _text(self) -> Text:
-        return Text(self.model.bundle, self.config)
+    def _readers(self, prompts: Any, max_new_tokens: int | None, options: dict[str, Any]) -> list[AnswerReader]:
+        has_text = TOKENIZER_FILE in self.model.bundle.manifest.files
+        return self._requests.make(listed(prompts)[0], max_new_tokens, Options.of(options), decodes_ids=has_text)
 
-    def _encode(self, prompts: Sequence[Any]) -> list[Sequence[Any]]:
-        return [self._text.encode(prompt) if _is_text(prompt) else prompt for prompt in prompts]
+    def _started(self) -> Worker:
+        with self._lock:
+            if self._is_closed:
+                raise closed_error()
+            if self._worker is None:
+                self._worker = self._new_worker()
+                weakref.finalize(self, self._worker.close)
+            return self._worker
 
-    def _pieces(self, request: Request, index: int, tokens: Iterable[int]) -> Iterator[str]:
-        shown = (token for token in tokens if token not in request.stop_tokens)
-        return self._text.pieces(request.rows[index].prompt, shown)
+    def _submit(
+        self, readers: list[AnswerReader], items_of: Callable[[Answer], Iterable[Item]], *, watch: bool
+    ) -> Stream[Item]:
+        stream = Stream(readers, items_of, self)
+        for reader in readers:
+            reader.request.is_watched |= watch
+        with self._lock:
+            self._started().submit([reader.request for reader in readers])
+        return stream
 
-    def _stream(self, request: Request, *, as_text: bool) -> Generator[Any, None, None]:
-        with self._turn() as loop:
-            tokens = (token for _, token in loop.tokens(request.rows, request))
-            pieces = self._pieces(request, 0, tokens) if as_text else tokens
-            for piece in pieces:
-                yield piece
-                self._turns.resume()
-
-    @contextlib.contextmanager
-    def _turn(self) -> Iterator[TokenLoop]:
-        with self._turns.take():
-            if self._loop is None:
-                runner = self.model.runner(self._backend, "decode")
-                first_graph = getattr(runner, "runners", [runner])[0]
-                gpu = find_gpu() if isinstance(first_graph, CudaRunner) else None
-                queue = HostQueue() if gpu is None else CudaQueue(gpu, self.config.max_batch)
-                self._loop = TokenLoop(self.model, self._backend, self.config, queue)
-            yield self._loop
+    def _wait_for(self, readers: list[AnswerReader]) -> list[Answer]:
+        with self._submit(readers, lambda part: [part], watch=False) as stream:
+            return whole_answers(stream)
 
 
-def load(name_or_path: str | os.PathLike[str], backend: str | None = None) -> LLM:
-    """The language model that was compiled under this name, or exported to this folder."""
-    return LLM(LoadedModel(open_bundle(name_or_path)), backend)
+def _plain_options(given: dict[str, Any], richer: str) -> Options:
+    """The options of a call that gives only one text or list of ids for a prompt. The method `richer` takes all."""
+    options = Options.of(given)
+    for name in ("n", "logprobs", "tools"):
+        if getattr(options, name) is not None:
+            raise UsageError(f"This call gives only text or ids, so it cannot apply {name}=.", f"Call {richer}.")
+    return options
+
+
+def load(
+    name_or_path: str | os.PathLike[str],
+    backend: str | None = None,
+    *,
+    cache_tokens: int | None = None,
+    reuse_prefixes: bool = True,
+) -> LLM:
+    """The language model that was compiled under this name, or exported to this folder. The rest is as in `LLM`."""
+    model = LoadedModel(open_bundle(name_or_path))
+    return LLM(model, backend, cache_tokens=cache_tokens, reuse_prefixes=reuse_prefixes)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from kl_core import Bundle, InputError, UsageError
@@ -31,15 +31,14 @@ class Text:
         self._tokenizer = Tokenizer.from_file(str(bundle.file(TOKENIZER_FILE)))
         self._tokenizer.no_padding()
         self._tokenizer.no_truncation()
-        self._chat = ChatTemplate(config.chat_template, config.special_tokens)
+        self.chat = ChatTemplate(config.chat_template, config.special_tokens)
         self._max_length = config.max_length
 
-    def encode(self, prompt: str | Sequence[Mapping[str, Any]]) -> list[int]:
-        """The token ids of a text or a chat.
+    def encode(self, text: str, *, is_chat: bool = False) -> list[int]:
+        """The token ids of a text.
 
-        The tokenizer's special tokens are added to a text, unless it starts with them. A chat template writes its own.
+        The tokenizer's special tokens are added, unless it starts with them. A chat template has written its own.
         """
-        text = prompt if isinstance(prompt, str) else self._chat.render(prompt)
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -47,32 +46,25 @@ class Text:
                 f"The prompt is not valid Unicode at character {error.start}.", "Decode it from its true encoding."
             ) from None
         self._refuse_if_far_too_long(text)
-        plain = self._tokenizer.encode(text, add_special_tokens=False)
-        if not isinstance(prompt, str):
+        (plain,) = self._tokenizer.encode_batch([text], add_special_tokens=False)  # This form lets other threads run.
+        if is_chat:
             return list(plain.ids)
         marked = self._tokenizer.post_process(plain)
         opening = marked.ids[: marked.sequence_ids.index(0)] if plain.ids else []
         is_marked_already = bool(opening) and plain.ids[: len(opening)] == opening
         return list(plain.ids if is_marked_already else marked.ids)
 
-    def pieces(self, prompt: Sequence[int], tokens: Iterable[int]) -> Iterator[str]:
-        """Yield the text of `tokens` in pieces, each as soon as it ends in a whole character.
+    def decoder(self, prompt: Sequence[int]) -> TextDecoder:
+        return TextDecoder(self._tokenizer, prompt)
 
-        A token's text can depend on the tokens before it, as a leading space does. So each piece is decoded after a
-        context. For the first piece that is the whole prompt, since a cut could split a character. For each later one
-        it is the piece before it.
-        """
-        context = list(prompt)
-        pending: list[int] = []
-        for token in tokens:
-            pending.append(token)
-            piece = self._after(context, pending)
-            if piece and not piece.endswith(_INCOMPLETE):
-                yield piece
-                context = pending
-                pending = []
-        if piece := self._after(context, pending):
-            yield piece
+    def token_text(self, token: int) -> str:
+        """The text of one token alone. A special token is spelled out."""
+        return str(self._tokenizer.decode([token], skip_special_tokens=False))
+
+    def as_answered(self, text: str) -> str:
+        """What is left of `text` when the model writes it: all but its special tokens."""
+        tokens = self._tokenizer.encode(text, add_special_tokens=False).ids
+        return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
 
     def _refuse_if_far_too_long(self, text: str) -> None:
         """Refuse a huge text without tokenising all of it.
@@ -89,13 +81,38 @@ class Text:
                 )
             characters *= 2
 
-    def _after(self, context: list[int], tokens: list[int]) -> str:
-        """The text that `tokens` add to that of `context`.
 
-        Bytes that form no character can spoil the text of the bytes before them. Then `tokens` are decoded alone.
+class TextDecoder:
+    """Turns the tokens of one answer into text, each piece as soon as it ends in a whole character.
+
+    A token's text can depend on the tokens before it, as a leading space does. So each piece is decoded after a
+    context. For the first piece that is the whole prompt, since a cut could split a character. For each later one it is
+    the piece before it.
+    """
+
+    def __init__(self, tokenizer: Any, prompt: Sequence[int]) -> None:
+        self._tokenizer = tokenizer
+        self._context = list(prompt)
+        self._pending: list[int] = []
+
+    def add(self, token: int) -> str:
+        self._pending.append(token)
+        piece = self.rest()
+        if not piece or piece.endswith(_INCOMPLETE):
+            return ""
+        self._context = self._pending
+        self._pending = []
+        return piece
+
+    def rest(self) -> str:
+        """The text of the tokens that `add` has held back.
+
+        Bytes that form no character can spoil the text of the bytes before them. Then the tokens are decoded alone.
         """
-        before = self._tokenizer.decode(context, skip_special_tokens=True)
-        both = self._tokenizer.decode(context + tokens, skip_special_tokens=True)
+        if not self._pending:
+            return ""
+        before = self._tokenizer.decode(self._context, skip_special_tokens=True)
+        both = self._tokenizer.decode(self._context + self._pending, skip_special_tokens=True)
         if both.startswith(before):
             return str(both[len(before) :])
-        return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
+        return str(self._tokenizer.decode(self._pending, skip_special_tokens=True))

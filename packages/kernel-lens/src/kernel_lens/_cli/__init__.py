@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import typer
 
-from kernel_lens._cli import cache, generate, host, inspect, models
+from kernel_lens._cli import cache, generate, host, inspect, models, serve
 
 app = typer.Typer(
     help="Compile PyTorch modules with Triton kernels for ONNX Runtime and TensorRT, and look inside the result.",
@@ -25,6 +25,9 @@ for command in (
     models.refit,
 ):
     app.command()(command)
+app.command(add_help_option=False, context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(
+    serve.serve
+)
 app.add_typer(cache.app, name="cache")
 
 

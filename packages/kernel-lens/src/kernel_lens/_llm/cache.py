@@ -1,173 +1,197 @@
-"""The layers of a fixed cache in which each row has its own length, behind the cache interfaces of `transformers`."""
+"""Gives a model a cache in which each row has its own length, behind the cache interfaces of `transformers`."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any, NoReturn
+import abc
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, NoReturn
 
 import torch
-from transformers.cache_utils import CacheLayerMixin, LinearAttentionLayer
+from transformers import Cache, DynamicCache
+from transformers.cache_utils import CacheLayerMixin, LinearAttentionLayer, get_layer_types_and_kwargs
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, eager_mask, sdpa_mask
 
-from kl_core import TraceError
+from kernel_lens._llm.architecture import Architecture, refusal
+from kl_core import UsageError
 
-ATTENTION = ("full_attention", "sliding_attention")
-RECURRENT = ("linear_attention", "conv", "mlp", "moe")  # The cache's layers for "mlp" and "moe" stay empty.
-STATELESS = "dummy"
+FULL, SLIDING, CHUNKED = "full_attention", "sliding_attention", "chunked_attention"
+_HYBRID = "hybrid"  # Such a layer has full attention and recurrent state.
+_RECURRENT = ("linear_attention", "conv", "mlp", "moe", _HYBRID)  # The cache's layers for "mlp" and "moe" stay empty.
+_STATELESS = "dummy"
 _RECURRENT_STATES = ("conv_states", "recurrent_states")
-_ONE_LENGTH = "it asks its cache for one length, where each row has its own"
+
+Exchange = Callable[[int, torch.Tensor], torch.Tensor]
+"""Takes the number of a tensor in `CacheLayout.attention`, and its new part. Stores that, and gives all positions."""
+Length = Callable[[], int]
+"""Gives the length of a cache's past, to a model that asks for one length for all rows."""
 
 
-def refusal(reason: str) -> TraceError:
-    """The error for a model whose use of its cache cannot be compiled."""
-    return TraceError(
-        f"compile_causal_lm cannot serve this model: {reason}.",
-        "Write its prefill and decoding step as methods of a module, and give that to compile.",
-    )
+class AttentionLayer(NamedTuple):
+    """A layer with keys and values. `mask` is `FULL`, `SLIDING` or `CHUNKED`."""
+
+    index: int
+    mask: str
 
 
-def keys_and_values(layer: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    """The keys and values in an attention layer of a filled cache, as (rows, heads, positions, size)."""
+class CacheLayout(abc.ABC):
+    """What a model keeps in its cache, and how to hand it other tensors in that place.
+
+    Attributes:
+        recurrent: An example of each state of a fixed size, with one row. Zeros stand for a row with no past.
+        attention_layers: The layers that keep keys and values.
+        attention: An example of the keys and then of the values of each, as (1, heads, positions, size).
+        window: The length of a sliding window or of a chunk.
+        mask_is_additive: Whether attention adds its mask to the scores. If that is not known, it has both answers.
+    """
+
+    recurrent: Sequence[torch.Tensor] = ()
+    attention_layers: Sequence[AttentionLayer] = ()
+    attention: Sequence[torch.Tensor] = ()
+    window = 0
+    mask_is_additive: Sequence[bool] = (False,)
+
+    @abc.abstractmethod
+    def empty(self) -> Any:
+        """What the model takes as its own cache at the start of a text."""
+
+    @abc.abstractmethod
+    def open(self, states: Sequence[torch.Tensor], exchange: Exchange, length: Length) -> Any:
+        """A cache for one call, with `states` in the place of `recurrent`."""
+
+    @abc.abstractmethod
+    def states_in(self, cache: Any) -> list[torch.Tensor]:
+        """The states after the call, in the order of `recurrent`."""
+
+    def mask(self, by_kind: Callable[[str], torch.Tensor]) -> Any:
+        """What the model takes as its attention mask."""
+        return None
+
+
+class StandardCache(CacheLayout):
+    """The layout of a model that uses `DynamicCache`. `example` is one that it has filled for one row."""
+
+    def __init__(self, architecture: Architecture, example: DynamicCache) -> None:
+        self._config = architecture.config
+        self._kinds, _ = get_layer_types_and_kwargs(architecture.text_config)
+        self._layers = list(example.layers)
+        self._slots: list[tuple[int, str, int]] = []  # For each recurrent state, its layer, its kind and its number.
+        self.attention_layers = []
+        for index, (kind, layer) in enumerate(zip(self._kinds, self._layers, strict=True)):
+            if kind not in (FULL, SLIDING, CHUNKED, _STATELESS, *_RECURRENT):
+                raise refusal(f"it has layers of the type {kind!r}")
+            if kind in (FULL, SLIDING, CHUNKED, _HYBRID):
+                self.attention_layers.append(AttentionLayer(index, FULL if kind == _HYBRID else kind))
+            for name in _RECURRENT_STATES if kind in _RECURRENT else ():
+                self._slots += [(index, name, at) for at, like in getattr(layer, name).items() if like is not None]
+        self.recurrent = self.states_in(example)
+        self.attention = [tensor for index, _ in self.attention_layers for tensor in _by_head(self._layers[index])]
+        windows = {getattr(layer, "sliding_window", 0) for layer in self._layers} - {0}
+        if len(windows) > 1:
+            raise refusal("its sliding windows differ in length")
+        self.window = max(windows, default=0)
+        if self.attention and not architecture.takes_positions:
+            raise refusal("its forward takes no position_ids")
+        if self.attention:
+            self.mask_is_additive = _forms_of_mask(architecture.text_config._attn_implementation)
+
+    def empty(self) -> DynamicCache:
+        return DynamicCache(config=self._config)
+
+    def open(self, states: Sequence[torch.Tensor], exchange: Exchange, length: Length) -> Cache:
+        numbers = {index: 2 * at for at, (index, _) in enumerate(self.attention_layers)}
+        layers: list[Any] = []
+        for index, (kind, example) in enumerate(zip(self._kinds, self._layers, strict=True)):
+            if kind == _STATELESS:  # It may use the keys and values of another layer.
+                layers.append(type(example)())
+                continue
+            layer = _LAYER_CLASSES[index in numbers, kind in _RECURRENT]()
+            if isinstance(layer, LinearAttentionLayer):
+                LinearAttentionLayer.__init__(layer, number_of_states=example.number_of_states)
+            if isinstance(layer, _KeysAndValues):
+                layer.exchanges = [functools.partial(exchange, numbers[index] + side) for side in (0, 1)]
+                layer.length = length
+            layers.append(layer)
+        for (index, name, at), state in zip(self._slots, states, strict=True):
+            _give_state(layers[index], name, at, state)
+        return Cache(layers=layers)
+
+    def states_in(self, cache: Any) -> list[torch.Tensor]:
+        return [getattr(cache.layers[index], name)[at] for index, name, at in self._slots]
+
+    def mask(self, by_kind: Callable[[str], torch.Tensor]) -> Any:
+        """One mask, or with several kinds of attention a dict by type of layer."""
+        masks = {kind: by_kind(kind) for kind in dict.fromkeys(layer.mask for layer in self.attention_layers)}
+        if len(masks) > 1:
+            return dict.fromkeys(self._kinds) | masks
+        return next(iter(masks.values()), None)
+
+
+def _by_head(layer: Any) -> tuple[torch.Tensor, torch.Tensor]:
     if any(tensor is None or tensor.ndim != 4 for tensor in (layer.keys, layer.values)):
         raise refusal("an attention layer does not keep its keys and values in the cache, by head")
     return layer.keys, layer.values
 
 
-@dataclass(frozen=True)
-class CacheSlots:
-    """Where a call's tokens go in the cache.
-
-    - `rows`: the row of the cache for each row of the call.
-    - `positions`: the position of each token.
-    - `is_leading`: whether `rows` is 0, 1, 2 and so on. The cache is then read as a view, with no copy.
-    - `key_order`: each row's positions, rotated so that the call's last token comes last. It is None except for models
-      such as GPT-Neo, which take the last key that they are given for the newest.
-    """
-
-    rows: torch.Tensor
-    positions: torch.Tensor
-    is_leading: bool
-    key_order: torch.Tensor | None
-
-    def read(self, state: torch.Tensor) -> torch.Tensor:
-        return state[: self.rows.shape[0]] if self.is_leading else state.index_select(0, self.rows)
-
-    def read_in_key_order(self, state: torch.Tensor) -> torch.Tensor:
-        if self.key_order is None:
-            return self.read(state)
-        return state[self.rows[:, None], :, self.key_order].transpose(1, 2)
+def _forms_of_mask(implementation: str) -> list[bool]:
+    """Whether an attention function adds its mask. For one that has no mask registered, both are worth a try."""
+    make_mask = ALL_MASK_ATTENTION_FUNCTIONS.get(implementation)
+    if make_mask in (sdpa_mask, eager_mask):
+        return [make_mask is eager_mask]
+    if make_mask is not None and make_mask.__module__ == sdpa_mask.__module__:
+        raise UsageError(
+            f"The model's attention is {implementation!r}, which takes no mask over a fixed cache.",
+            'Load it with attn_implementation="sdpa".',
+        )
+    return [False, True]
 
 
-class AttentionState(torch.nn.Module):
-    """One layer's keys and values, for all rows. `example` is that layer of a cache which the model has filled."""
-
-    keys: torch.Tensor
-    values: torch.Tensor
-
-    def __init__(self, example: Any, max_batch: int, max_length: int) -> None:
-        super().__init__()
-        for name, like in zip(("keys", "values"), keys_and_values(example), strict=True):
-            self.register_buffer(name, like.new_zeros(max_batch, like.shape[1], max_length, like.shape[3]))
-
-    def open(self, place: CacheSlots) -> AttentionLayer:
-        return AttentionLayer(self, place)
+def _give_state(layer: Any, name: str, at: int, state: torch.Tensor) -> None:
+    """The layer always says that there is a previous state, so that the model takes one path for every chunk."""
+    getattr(layer, name)[at] = state
+    getattr(layer, f"is_{name}_initialized")[at] = True
+    layer.has_previous_state[at] = True
+    if name == "conv_states":
+        layer.conv_kernel_size[at] = state.shape[-1]
 
 
-class AttentionLayer(CacheLayerMixin):
-    """The keys and the values of one attention layer, in buffers of a fixed length.
-
-    `update` returns the whole length of the cache, and a mask hides what a query must not see.
-    """
+class _KeysAndValues(CacheLayerMixin):
+    """One attention layer's part of the cache. `update` gives all positions, and a mask hides those not to be seen."""
 
     is_compileable = True
     is_sliding = False
+    exchanges: list[Callable[[torch.Tensor], torch.Tensor]]
+    length: Length
 
-    def __init__(self, state: AttentionState, place: CacheSlots) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._state = state
-        self._place = place
+    def __init__(self) -> None:
+        CacheLayerMixin.__init__(self)  # type: ignore[no-untyped-call]
         self.is_initialized = True
 
-    def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:
+    def lazy_initialization(self, *args: Any, **kwargs: Any) -> None:
         """Do nothing: this cache's memory exists from the start."""
 
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        state = self._state
-        place = self._place
-        state.keys[place.rows[:, None], :, place.positions] = key_states.transpose(1, 2)
-        state.values[place.rows[:, None], :, place.positions] = value_states.transpose(1, 2)
-        return place.read_in_key_order(state.keys), place.read_in_key_order(state.values)
+        exchange_keys, exchange_values = self.exchanges
+        return exchange_keys(key_states), exchange_values(value_states)
+
+    def get_seq_length(self) -> int:
+        return self.length()
 
     def get_max_length(self) -> int:
-        return self._state.keys.shape[2]
-
-    def get_seq_length(self) -> NoReturn:
-        raise refusal(_ONE_LENGTH)
+        return -1
 
     def get_mask_sizes(self, query_length: int) -> NoReturn:
         raise refusal("it builds an attention mask of its own")
 
 
-class NoState(torch.nn.Module):
-    """A layer that keeps nothing in the cache. It may use the keys and values of another."""
-
-    def __init__(self, example: Any) -> None:
-        super().__init__()
-        self._layer_class = type(example)
-
-    def open(self, place: CacheSlots) -> Any:
-        return self._layer_class()
+class _Hybrid(_KeysAndValues, LinearAttentionLayer):  # type: ignore[misc]
+    """The part of a layer that has both attention and recurrent state."""
 
 
-class RecurrentState(torch.nn.Module):
-    """One layer's convolution and recurrent states, for all rows. Zeros stand for a row with no past."""
-
-    def __init__(self, example: Any, max_batch: int) -> None:
-        super().__init__()
-        self.count = example.number_of_states
-        self.slots: list[tuple[str, int]] = []
-        for kind in _RECURRENT_STATES:
-            for index, like in getattr(example, kind).items():
-                if like is None:
-                    continue
-                if like.shape[0] != 1:
-                    raise refusal("a recurrent layer's state does not have the batch as its first axis")
-                self.slots.append((kind, index))
-                self.register_buffer(f"{kind}_{index}", like.new_zeros(max_batch, *like.shape[1:]))
-
-    def tensor(self, kind: str, index: int) -> torch.Tensor:
-        return self.get_buffer(f"{kind}_{index}")
-
-    def open(self, place: CacheSlots) -> RecurrentLayer:
-        return RecurrentLayer(self, place)
-
-
-class RecurrentLayer(LinearAttentionLayer):
-    """The state of one recurrent or convolutional layer.
-
-    It always tells the model that there is a previous state, so that the model takes the same path for every chunk of a
-    prompt.
-    """
-
-    def __init__(self, state: RecurrentState, place: CacheSlots) -> None:
-        super().__init__(number_of_states=state.count)
-        self._state = state
-        self._place = place
-        self._given = {slot: place.read(state.tensor(*slot)) for slot in state.slots}
-        for (kind, index), tensor in self._given.items():
-            getattr(self, kind)[index] = tensor
-            getattr(self, f"is_{kind}_initialized")[index] = True
-            self.has_previous_state[index] = True
-            if kind == "conv_states":
-                self.conv_kernel_size[index] = tensor.shape[-1]
-
-    def get_seq_length(self) -> NoReturn:
-        raise refusal(_ONE_LENGTH)
-
-    def save(self) -> None:
-        """Write the new states into the buffers, except those that the model has already updated there in place."""
-        for (kind, index), given in self._given.items():
-            found = getattr(self, kind)[index]
-            if found is not given or not self._place.is_leading:
-                self._state.tensor(kind, index).index_copy_(0, self._place.rows, found)
+_LAYER_CLASSES: dict[tuple[bool, bool], Callable[[], Any]] = {
+    (True, False): _KeysAndValues,
+    (False, True): LinearAttentionLayer,
+    (True, True): _Hybrid,
+}

@@ -9,19 +9,20 @@ from typing import TYPE_CHECKING, Any, Literal
 from kernel_lens._backends import options_by_backend
 from kernel_lens._compile import compile_program
 from kernel_lens._llm.extra import require_extra
-from kl_core import Bundle, TraceError, UsageError, sizes_left_out
+from kl_core import Bundle, TraceError, UsageError
 
 if TYPE_CHECKING:
     from kl_llm import LLM
 
-_LEAST_LENGTH = 4  # With chunks of at least this, any longer prompt splits into lengths that `prefill` takes.
+_LEAST_LENGTH = 4
+_MOST_ROWS = 1024
 
 
 def compile_causal_lm(
     model: Any,
     tokenizer: Any = None,
     name: str = "chat",
-    max_batch: int = 4,
+    max_batch: int = 32,
     max_length: int | None = None,
     backends: str | Sequence[str] | None = None,
     *,
@@ -36,7 +37,7 @@ def compile_causal_lm(
 ) -> LLM:
     """Compile a causal language model of `transformers` with a cache and a sampler, and keep it under `name`.
 
-    It serves `max_batch` prompts at once, each of up to `max_length` tokens with its answer. By default that is
+    A step serves up to `max_batch` prompts, each of up to `max_length` tokens with its answer. By default that is
     4096, or the model's positions if it has fewer. A prompt is read `prefill_chunk` tokens at a time. With a
     `tokenizer`, it takes text too. The rest is as in `compile`.
     """
@@ -46,6 +47,8 @@ def compile_causal_lm(
     for label, (value, least) in limits.items():
         if type(value) is not int or value < least:
             raise UsageError(f"{label}={value!r:.60} is not valid.", f"Give a whole number from {least}.")
+    if max_batch > _MOST_ROWS:
+        raise UsageError(f"max_batch={max_batch} is over the limit.", f"Give at most {_MOST_ROWS}. More requests wait.")
     options = options_by_backend(backend_options, plugin_api)
     require_extra("kl_llm", "transformers")
     from kernel_lens._llm.compiled import CompiledLLM
@@ -60,22 +63,15 @@ def compile_causal_lm(
         optimize=optimize,
         replacements=replacements,
         backend_options=options,
-        host_reads=False,  # The token loop runs ahead of the GPU.
+        host_reads=False,  # The scheduler runs ahead of the GPU.
     )
     compiled = compile(program.decoder, program.methods, name, backends, attachments=program.files)
-    _require_every_size(compiled.bundle)
+    _require_full_batch(compiled.bundle, max_batch)
     return CompiledLLM(compiled, model, tokenizer, compile)
 
 
-def _require_every_size(bundle: Bundle) -> None:
-    """Refuse a model that has no graph for some size in its range, since the token loop may ask for any."""
-    for method, option in (("decode", "max_batch"), ("prefill", "prefill_chunk")):
-        signatures = [graph.signature for graph in bundle.manifest.portable_graphs if graph.method == method]
-        holes = sizes_left_out([signature.domain for signature in signatures], signatures[0].example)
-        if holes:
-            size, values = next(iter(holes.items()))
-            raise TraceError(
-                f"The model's code treats too many sizes in ways of their own: {method} has no graph for a {size} of "
-                f"{values}.",
-                f"Lower {option} below those.",
-            )
+def _require_full_batch(bundle: Bundle, max_batch: int) -> None:
+    """Refuse a model that has no graph for a full step. The scheduler does without any other size."""
+    signatures = [graph.signature for graph in bundle.manifest.portable_graphs if graph.method == "decode"]
+    if all(one.domain.violation(one.example | {"batch": max_batch}) for one in signatures):
+        raise TraceError(f"The model's code cannot be traced for a step of {max_batch} rows.", "Lower max_batch.")

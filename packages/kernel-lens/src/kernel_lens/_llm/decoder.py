@@ -1,150 +1,117 @@
-"""The module that is compiled: a language model with its cache, and the methods that `kl_llm` calls."""
+"""The module that is compiled: a language model with a paged cache, and the methods that `kl_llm` calls."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from transformers import Cache
+from torch import Tensor
 
-from kernel_lens._llm.architecture import Architecture
-from kernel_lens._llm.cache import (
-    ATTENTION,
-    RECURRENT,
-    AttentionState,
-    CacheSlots,
-    NoState,
-    RecurrentLayer,
-    RecurrentState,
-)
-from kernel_lens._llm.sampler import choose
+from kernel_lens._llm.reader import Reader
+from kernel_lens._llm.sampler import adjust, choose
+from kl_llm import MOST_LOGPROBS, SCRAP_PAGE, SPARE_PAGES, ZERO_PAGE
+
+PAGE_SIZE = 16
 
 
 class Decoder(torch.nn.Module):
     """A language model with its cache and its sampler, as the module that is compiled.
 
-    `example` is a cache that the model has filled for one row, and gives the states their shapes. No call is padded: a
-    prompt is read alone, and each row of a step has its own position.
+    Keys and values are inputs, so that the host decides their size. A layer has two `pools` of (slots, heads * size),
+    and a slot holds one token. `pages` lists, for each row, the runs of `PAGE_SIZE` slots that hold its positions.
 
-    With `right_aligned`, attention gets each row's keys with the newest last, at the cost of a copy.
-
-    `seen` marks the tokens that each row has had. It is None unless there is a repetition penalty.
+    Recurrent state belongs to the module. It has a row for each row of a step, then one for the prompt that is being
+    read, and then one that stays zero.
     """
 
-    seen: torch.Tensor | None
-
-    def __init__(
-        self,
-        model: Any,
-        architecture: Architecture,
-        example: Cache,
-        *,
-        vocabulary: int,
-        max_batch: int,
-        max_length: int,
-        right_aligned: bool,
-        repetition_penalty: float,
-        min_p: float,
-    ) -> None:
+    def __init__(self, model: Any, reader: Reader, max_batch: int) -> None:
         super().__init__()
         self.model = model
         self.training = model.training
-        self._architecture = architecture
-        self._max_length = max_length
-        self._penalty = repetition_penalty
-        self._right_aligned = right_aligned
-        self._min_p = min_p
-        self._states: list[AttentionState | RecurrentState | NoState] = []
-        for kind, layer in zip(architecture.layer_types, example.layers, strict=True):
-            if kind in ATTENTION:
-                self._states.append(AttentionState(layer, max_batch, max_length))
-            elif kind in RECURRENT:
-                self._states.append(RecurrentState(layer, max_batch))
-            else:
-                self._states.append(NoState(layer))
-        self.cache = torch.nn.ModuleList(self._states)
-        seen = torch.zeros(max_batch, vocabulary, dtype=torch.int32, device=architecture.device)
-        self.register_buffer("seen", seen if repetition_penalty != 1 else None)
+        self.reader = reader
+        self._max_batch = max_batch
+        self.recurrent = torch.nn.Module()
+        for number, like in enumerate(reader.layout.recurrent):
+            self.recurrent.register_buffer(str(number), like.new_zeros(max_batch + 2, *like.shape[1:]))
 
-    def unmasked_state(self) -> list[torch.Tensor]:
-        """The state that no mask hides. A row's part of it must be cleared, or one prompt would affect the next."""
-        found = [tensor for state in self._states if isinstance(state, RecurrentState) for tensor in state.buffers()]
-        return found if self.seen is None else [*found, self.seen]
+    def new_pools(self, pages: int) -> list[Tensor]:
+        """A cache with this many pages for rows to use."""
+        slots = (SPARE_PAGES + pages) * PAGE_SIZE
+        return [like.new_zeros(slots, like.shape[1] * like.shape[3]) for like in self.reader.layout.attention]
 
-    def clear(self, row: torch.Tensor) -> None:
-        for tensor in self.unmasked_state():
-            tensor.index_fill_(0, row, 0)
+    def prefill(self, tokens: Tensor, start: Tensor, count: Tensor, pages: Tensor, pools: list[Tensor]) -> None:
+        """Read a chunk of one prompt, from the position `start` on. Its tokens after the first `count` are padding."""
+        positions = start[None] + torch.arange(tokens.shape[0], device=tokens.device)
+        states = [state[self._max_batch : self._max_batch + 1] for state in self.recurrent.buffers()]
+        self._read(tokens[None], positions, (start + count - 1)[None], pages, pools, states)
 
-    def prefill(self, tokens: torch.Tensor, row: torch.Tensor, start: torch.Tensor) -> None:
-        """Read a chunk of one row's prompt, from the position `start` on."""
-        positions = start + torch.arange(tokens.shape[0], device=tokens.device)
-        self._run(tokens[None], self._slots(row, positions[None], is_leading=False))
+    def decode(self, tokens: Tensor, positions: Tensor, pages: Tensor, pools: list[Tensor]) -> Tensor:
+        """Read one token in each of the first rows, and return the logits of the next."""
+        states = [state[: tokens.shape[0]] for state in self.recurrent.buffers()]
+        logits = self._read(tokens[:, None], positions[:, None], positions[:, None], pages, pools, states)
+        return logits.float() if logits.dtype == torch.float64 else logits
 
-    def decode(
+    def move(self, source: Tensor, target: Tensor) -> None:
+        """Copy one row of the recurrent state to another."""
+        for state in self.recurrent.buffers():
+            state.index_copy_(0, target, state.index_select(0, source))
+
+    def sample(
+        self, logits: Tensor, tokens: Tensor, positions: Tensor, forced: Tensor, seeds: Tensor, sampling: Tensor
+    ) -> Tensor:
+        """Choose each row's next token, and make it the input of the next step. `choose` has the details."""
+        return choose(logits, tokens, positions, forced, seeds, sampling, self.reader.max_length - 1)
+
+    def sample_adjusted(
         self,
-        tokens: torch.Tensor,
-        positions: torch.Tensor,
-        forced: torch.Tensor,
-        seeds: torch.Tensor,
-        sampling: torch.Tensor,
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Take one step in the first rows. Returns the tokens that `choose` picks, and the model's logits."""
-        logits = self.step(tokens, positions)
-        if self.seen is not None:
-            wide = logits.float()
-            lowered = torch.where(wide < 0, wide * self._penalty, wide / self._penalty)
-            scores = torch.where(self.seen[: tokens.shape[0]] != 0, lowered, wide)
-        elif logits.dtype == torch.float64:
-            scores = logits.float()
-        else:
-            scores = logits
-        chosen = choose(scores, tokens, positions, forced, seeds, sampling, self._max_length - 1, self._min_p)
-        return chosen, logits
+        logits: Tensor,
+        tokens: Tensor,
+        positions: Tensor,
+        forced: Tensor,
+        seeds: Tensor,
+        sampling: Tensor,
+        adjustments: Tensor,
+        history: Tensor,
+        prompt_lengths: Tensor,
+        allowed: Tensor,
+    ) -> Tensor:
+        """As `sample`, with penalties, a grammar and min-p. `adjust` has the details."""
+        scores = adjust(logits, adjustments, history, prompt_lengths, allowed)
+        return choose(scores, tokens, positions, forced, seeds, sampling, self.reader.max_length - 1, adjustments)
 
-    def step(self, tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-        return self.extend(tokens[:, None], positions[:, None])
+    def rank(self, logits: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The log probability of each row's token, those of its likeliest tokens, and those tokens."""
+        logprobs = logits.float().log_softmax(1)
+        top, top_tokens = logprobs.topk(min(MOST_LOGPROBS, logits.shape[1]))
+        return logprobs.gather(1, tokens[:, None].clamp(0, logits.shape[1] - 1))[:, 0], top, top_tokens
 
-    def extend(self, ids: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-        """Read tokens into the first rows, and return the logits of each row's next token."""
-        rows = torch.arange(ids.shape[0], device=ids.device)
-        return self._run(ids, self._slots(rows, positions, is_leading=True))
+    def _read(
+        self, ids: Tensor, positions: Tensor, last: Tensor, pages: Tensor, pools: list[Tensor], states: Sequence[Tensor]
+    ) -> Tensor:
+        """`last` is the position of each row's last real token.
 
-    def _slots(self, rows: torch.Tensor, positions: torch.Tensor, *, is_leading: bool) -> CacheSlots:
-        key_order = None
-        if self._right_aligned:
-            key_order = (positions[:, -1:] + 1 + torch.arange(self._max_length, device=rows.device)) % self._max_length
-        return CacheSlots(rows, positions, is_leading, key_order)
+        Past it, attention reads zeros. A page may hold another request's NaN there, which a mask would not hide.
+        """
+        reader = self.reader
+        is_real = positions <= last
+        positions = positions.clamp(0, reader.max_length - 1)
 
-    def _run(self, ids: torch.Tensor, place: CacheSlots) -> torch.Tensor:
-        if self.seen is not None:
-            self.seen[place.rows[:, None], ids] = torch.ones_like(ids, dtype=self.seen.dtype)
-        layers = [state.open(place) for state in self._states]
-        cache = Cache(layers=list(layers))
-        masks = self._masks(place)
-        logits = self._architecture.last_logits(self.model, ids, cache, place.positions, masks)
-        for layer in layers:
-            if isinstance(layer, RecurrentLayer):
-                layer.save()
-        return logits
+        def slots_of(places: Tensor, is_used: Tensor, spare_page: int) -> Tensor:
+            places = places.expand(pages.shape[0], -1)
+            slots = pages.gather(1, places // PAGE_SIZE) * PAGE_SIZE + (places % PAGE_SIZE).int()
+            # The clamp changes nothing. It shows the compiler that the slots need no check.
+            return torch.where(is_used, slots, spare_page * PAGE_SIZE).clamp(0, pools[0].shape[0] - 1)
 
-    def _masks(self, place: CacheSlots) -> Any:
-        """The attention mask, or None if no layer attends. With several types of attention, a dict by type of layer."""
-        architecture = self._architecture
-        masks = dict.fromkeys(self._architecture.layer_types)
-        queries = place.positions[:, None, :, None]
-        if place.key_order is None:
-            keys = torch.arange(self._max_length, device=queries.device)
-        else:
-            keys = place.key_order[:, None, None, :]
-        for kind in architecture.attention_types:
-            mask = keys <= queries
-            if kind == "sliding_attention":
-                mask = mask & (keys > queries - architecture.window)
-            if architecture.additive_mask:
-                mask = torch.where(mask, 0.0, torch.finfo(architecture.dtype).min).to(architecture.dtype)
-            masks[kind] = mask
-        if len(architecture.attention_types) > 1:
-            return masks
-        if architecture.attention_types:
-            return masks[architecture.attention_types[0]]
-        return None
+        if pools:
+            keys = reader.key_positions(positions)
+            read = slots_of(keys, keys <= last, ZERO_PAGE)
+            written = slots_of(positions, is_real, SCRAP_PAGE).flatten().long()
+
+        def exchange(number: int, new: Tensor) -> Tensor:
+            _, heads, _, size = new.shape
+            pool = pools[number]
+            pool.index_copy_(0, written, new.transpose(1, 2).reshape(-1, heads * size).to(pool.dtype))
+            return torch.nn.functional.embedding(read, pool).unflatten(2, (heads, size)).transpose(1, 2)
+
+        return reader.logits(self.model, ids, positions, states, exchange)

@@ -25,3 +25,11 @@ def load_llm(name_or_path: str | os.PathLike[str], backend: str | None) -> LLM:
     from kl_llm import load
 
     return load(name_or_path, backend)
+
+
+def serve_llm(arguments: list[str]) -> None:
+    """Run the command `serve` with these arguments."""
+    require_extra("kl_llm")
+    from kl_llm import serve_command
+
+    serve_command(arguments, "kernel-lens serve")

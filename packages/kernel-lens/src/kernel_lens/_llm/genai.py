@@ -13,10 +13,11 @@ from typing import Any
 import torch
 
 from kernel_lens._llm.architecture import Architecture
-from kernel_lens._llm.decoder import Decoder
+from kernel_lens._llm.cache import FULL
 from kernel_lens._llm.generation import GenerationSettings, read_settings
 from kernel_lens._llm.probe import Probe
 from kernel_lens._llm.program import typical_position
+from kernel_lens._llm.reader import Reader
 from kernel_lens._llm.tokenizer import chat_template
 from kl_core import FORWARD, GRAPH, Bundle, LoadedModel, Manifest, Method, UsageError, remove_cached, sizes_left_out
 
@@ -24,7 +25,8 @@ Compile = Callable[..., LoadedModel]
 """A function that compiles. It takes a module, its methods, a name for the cache, a backend and options."""
 
 _CONFIG_FILE = "genai_config.json"
-_CACHES = {"key": "keys", "value": "values"}
+_KINDS = ("key", "value")  # onnxruntime-genai's words for the buffers `_NAMES`.
+_NAMES = ("keys", "values")
 # A copy of `kl_ort.DISABLED_OPTIMIZERS`, since this package may not import a backend. A test keeps the two equal.
 _DISABLED_OPTIMIZERS = "ConstantFolding;MatMulAddFusion;GemmSumFusion;MatMulScaleFusion;Pad_Fusion;GatherToSliceFusion"
 
@@ -32,13 +34,25 @@ _DISABLED_OPTIMIZERS = "ConstantFolding;MatMulAddFusion;GemmSumFusion;MatMulScal
 class _OneRow(torch.nn.Module):
     """Reads any number of tokens into a cache of one row, and gives the logits of the token after them."""
 
-    def __init__(self, decoder: Decoder) -> None:
+    def __init__(self, model: Any, reader: Reader) -> None:
         super().__init__()
-        self.decoder = decoder
-        self.training = decoder.training
+        self.model = model
+        self.training = model.training
+        self._reader = reader
+        self.cache = torch.nn.ModuleList(torch.nn.Module() for _ in reader.layout.attention_layers)
+        for number, like in enumerate(reader.layout.attention):
+            empty = like.new_zeros(1, like.shape[1], reader.max_length, like.shape[3])
+            self.cache[number // 2].register_buffer(_NAMES[number % 2], empty)
 
     def forward(self, input_ids: torch.Tensor, position_ids: torch.Tensor) -> torch.Tensor:
-        return self.decoder.extend(input_ids, position_ids).float()[:, None]
+        reader = self._reader
+
+        def exchange(number: int, new: torch.Tensor) -> torch.Tensor:
+            whole = self.cache[number // 2].get_buffer(_NAMES[number % 2])
+            whole.index_copy_(2, position_ids[0], new)
+            return whole[:, :, reader.key_positions(position_ids)[0]] if reader.right_aligned else whole
+
+        return reader.logits(self.model, input_ids, position_ids, [], exchange).float()[:, None]
 
 
 def export_for_genai(model: Any, tokenizer: Any, max_length: int, compile: Compile, folder: Path) -> Path:
@@ -47,11 +61,13 @@ def export_for_genai(model: Any, tokenizer: Any, max_length: int, compile: Compi
     `folder` becomes a bundle of that one graph, with the files that onnxruntime-genai reads beside it.
     """
     architecture = Architecture(model)
-    if model.training:
-        raise UsageError("The model is in training mode.", "Call eval() on it.")
-    for kind in architecture.layer_types:
-        if kind != "full_attention":
-            raise _refusal(f"it has layers of the type {kind!r}, and this export is for full attention")
+    probe = Probe(model, architecture, max_length, batches=False)
+    reader = probe.reader()
+    layout = reader.layout
+    if layout.recurrent or any(layer.mask != FULL for layer in layout.attention_layers):
+        raise _refusal("it has sliding, chunked or recurrent layers, and this export is for full attention")
+    if [keys.shape for keys in layout.attention[::2]] != [values.shape for values in layout.attention[1::2]]:
+        raise _refusal("its keys and its values have different shapes")
     settings = read_settings(architecture.generation_config)
     if settings.default_temperature:
         _require_known_filters(settings)
@@ -60,10 +76,6 @@ def export_for_genai(model: Any, tokenizer: Any, max_length: int, compile: Compi
             "onnxruntime-genai needs a stop token, and the model's generation config has none.",
             "Set model.generation_config.eos_token_id, and export again.",
         )
-    probe = Probe(model, architecture, 1, max_length)
-    decoder = probe.decoder()
-    if any(layer.get_buffer("keys").shape != layer.get_buffer("values").shape for layer in decoder.cache):
-        raise _refusal("its keys and its values have different shapes")
 
     length = {1: torch.export.Dim("length", min=1, max=max_length)}
     # Kernels are tuned at the example, and most calls are steps.
@@ -71,7 +83,7 @@ def export_for_genai(model: Any, tokenizer: Any, max_length: int, compile: Compi
     example = tuple(torch.tensor([[value]], device=architecture.device) for value in step)
     methods = {FORWARD: Method(example, dynamic_shapes=(length, length))}
     unique_name = f"genai-{uuid.uuid4().hex[:8]}"  # It must not replace another model in the cache.
-    compiled = compile(_OneRow(decoder), methods, unique_name, "onnx", specialises=False)
+    compiled = compile(_OneRow(model, reader), methods, unique_name, "onnx", specialises=False)
     try:
         manifest = compiled.bundle.manifest
         _require_servable(manifest)
@@ -115,7 +127,7 @@ def _require_servable(manifest: Manifest) -> None:
     if len(manifest.portable_graphs) > 1 or sizes_left_out([signature.domain], signature.example):
         raise _refusal("its code depends on the number of tokens, so no one graph serves both a prompt and a step")
     for state in signature.states:
-        if not state.label.startswith("decoder.cache."):
+        if not state.label.startswith("cache."):
             raise _refusal(f"it keeps {state.label!r} from call to call, beside its keys and values")
     if not all(update.in_place for update in signature.updates):
         raise _refusal("its graph cannot update the cache in place")
@@ -138,11 +150,11 @@ def _config(manifest: Manifest, settings: GenerationSettings, vocabulary: int, m
         "inputs": {
             "input_ids": signature.inputs[0].name,
             "position_ids": signature.inputs[1].name,
-            **{f"past_{kind}_names": f"decoder_cache_%d_{name}" for kind, name in _CACHES.items()},
+            **{f"past_{kind}_names": f"cache_%d_{name}" for kind, name in zip(_KINDS, _NAMES, strict=True)},
         },
         "outputs": {
             "logits": signature.results[0].name,
-            **{f"present_{kind}_names": f"decoder_cache_%d_{name}_updated" for kind, name in _CACHES.items()},
+            **{f"present_{kind}_names": f"cache_%d_{name}_updated" for kind, name in zip(_KINDS, _NAMES, strict=True)},
         },
         "session_options": {
             "custom_ops_library": manifest.backends["onnx"].libraries[0],

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import importlib.util
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import transformers
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer, GenerationConfig
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig
 
 from kernel_lens._llm.architecture import is_text_encoder
 from kernel_lens._llm.checkpoint_files import find_file, loading, read_json
@@ -56,11 +57,14 @@ def _load_config(source: str) -> Any:
             "Name the folder that save_pretrained wrote, or a model on the Hugging Face Hub that is within reach.",
         )
     with loading(source, "config.json"):
+        kind = PreTrainedConfig.get_config_dict(source)[0].get("model_type")
+        if kind not in transformers.CONFIG_MAPPING and importlib.util.find_spec("fla") is not None:
+            importlib.import_module("fla")  # It registers its own models.
         config = AutoConfig.from_pretrained(source, trust_remote_code=False)
     if not _is_causal(config):
-        kind = ", ".join(config.architectures or [config.model_type])
+        classes = ", ".join(config.architectures or [config.model_type])
         raise UsageError(
-            f"{source} is a {kind}, and not a causal language model.",
+            f"{source} is a {classes}, and not a causal language model.",
             "Write a function that loads it and returns (model, example_inputs), and compile that: kernel-lens compile "
             "file.py:function. In Python, call kernel_lens.compile(model, example_inputs).",
         )

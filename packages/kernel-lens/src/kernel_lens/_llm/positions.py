@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from kernel_lens._llm.cache import refusal
+from kernel_lens._llm.architecture import refusal
 from kl_core import UsageError
 
 aten = torch.ops.aten
@@ -28,6 +29,23 @@ def require_fixed_rotary(config: Any, max_length: int) -> None:
     for threshold in _rotary_thresholds(config):
         if max_length > threshold:
             raise refusal(f"its rotary frequencies change past {threshold} tokens, and max_length is {max_length}")
+
+
+@contextlib.contextmanager
+def fixed_rotary(model: torch.nn.Module, config: Any) -> Iterator[None]:
+    """Inside the block, a model whose rotary frequencies follow the length keeps those for short texts.
+
+    It would read its positions on the host, only to find them below the threshold, as `require_fixed_rotary` ensures.
+    """
+    modules: list[Any] = list(model.modules()) if any(_rotary_thresholds(config)) else []
+    types = {module: module.rope_type for module in modules if hasattr(module, "rope_type")}
+    for module, kind in types.items():
+        module.rope_type = dict.fromkeys(kind, "default") if isinstance(kind, dict) else "default"
+    try:
+        yield
+    finally:
+        for module, kind in types.items():
+            module.rope_type = kind
 
 
 def _declared_positions(config: Any) -> int | None:

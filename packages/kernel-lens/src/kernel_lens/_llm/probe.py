@@ -1,4 +1,4 @@
-"""Runs a model with its own cache and with the fixed one, at the real length, and compares their logits.
+"""Runs a model with its own cache and with the paged one, at the real length, and compares their logits.
 
 Reading `max_length` tokens could take minutes. So the last positions are tried after a made-up past, which both caches
 are given. Its keys and values are zeros, except for a few large values: at the first position, and just inside and just
@@ -8,19 +8,23 @@ outside a sliding window. The logits then show whether the model sees each of th
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer
 
-from kernel_lens._llm.architecture import Architecture
-from kernel_lens._llm.cache import ATTENTION, keys_and_values, refusal
-from kernel_lens._llm.decoder import Decoder
+from kernel_lens._llm.architecture import Architecture, refusal
+from kernel_lens._llm.cache import CHUNKED, FULL, SLIDING, CacheLayout, StandardCache
+from kernel_lens._llm.decoder import PAGE_SIZE, Decoder
+from kernel_lens._llm.own_cache import OwnCache
 from kernel_lens._llm.positions import PositionGuard, require_fixed_rotary
+from kernel_lens._llm.reader import STATED_LENGTH, Reader
 from kl_core import FREE_MEMORY, KernelLensError, TraceError, UsageError, is_out_of_memory
+from kl_llm import SPARE_PAGES
 from kl_trace import running_on
 
 _EARLY_TOKENS = 5
@@ -48,35 +52,65 @@ class _Trial:
 class Probe:
     """A few short runs of a model with its own cache.
 
-    They give the shapes of the states, and the logits that the fixed cache must reproduce.
+    They give the shapes of the states, and the logits that the paged cache must reproduce. With `batches`, it must do
+    so for rows at different positions in one step.
     """
 
-    def __init__(self, model: Any, architecture: Architecture, max_batch: int, max_length: int) -> None:
+    def __init__(self, model: Any, architecture: Architecture, max_length: int, *, batches: bool) -> None:
         self._model = model
         self._architecture = architecture
-        self._max_batch = max_batch
         self._max_length = max_length
+        self._rows = 2 if batches else 1
+        self._known_trials: dict[int, list[_Trial]] = {}
         require_fixed_rotary(architecture.text_config, max_length)
-        with self._running("its own cache"):
+        with self.running("its own cache"):
             self._embeddings = model.get_input_embeddings().weight.shape[0]
-            self._example = DynamicCache(config=architecture.config)
-            logits = self._own_logits(self._tokens(_CHUNK), self._example)
-            if architecture.attention_types:
-                self._require_last_position()
-        self.vocabulary = logits.shape[0]
+            logits, example = architecture.call(model, self._tokens(_CHUNK)[None], None)
+            self._layout = self._layout_of(example)
+            if self._layout.attention:
+                with PositionGuard(architecture.text_config, max_length):
+                    self._own_logits(self._tokens(1), self._layout.empty(), max_length - 1)
+        self.vocabulary = logits.shape[1]
+        self.logits_dtype = torch.float32 if logits.dtype == torch.float64 else logits.dtype
         if self.vocabulary > self._embeddings:
             raise refusal(f"it predicts {self.vocabulary} tokens, and has embeddings for {self._embeddings}")
+        if any(state.shape[:1] != (1,) for state in self._layout.recurrent):
+            raise refusal("a recurrent layer's state does not have the batch as its first axis")
 
-    def decoder(self, repetition_penalty: float = 1.0, min_p: float = 0.0) -> Decoder:
-        """The model with a fixed cache that reproduces its logits. If no form of that cache does, it is refused."""
-        right_aligned = False
-        if differences := self._lasting_differences(right_aligned=False):
-            right_aligned = True
-            if not self._architecture.attention_types or self._lasting_differences(right_aligned=True):
-                raise self._refusal(differences)
-        with self._running("a fixed cache"):
-            self._require_state_in_chunks(right_aligned)
-            return self._decoder(self._max_batch, right_aligned, repetition_penalty, min_p)
+    def reader(self) -> Reader:
+        """The way to call the model that reproduces its logits. If none does, the model is refused."""
+        layout = self._layout
+        readers = [
+            Reader(self._architecture, layout, self._max_length, additive_mask, right_aligned)
+            for right_aligned in ((False, True) if layout.attention else (False,))
+            for additive_mask in layout.mask_is_additive
+        ]
+        errors = []
+        for reader in readers:
+            try:
+                reader = replace(reader, reads_chunks=self._keeps_state_in_chunks(reader))
+                self._require_own_logits(reader)
+                self._require_no_length(reader)
+            except TraceError as error:
+                errors.append(error)
+            else:
+                return reader
+        if len(layout.mask_is_additive) > 1:
+            raise TraceError(
+                errors[0].cause,
+                "Its attention function gets the keys of all positions, so it must apply its attention_mask. That is a "
+                "tensor of (rows, 1, queries, keys).",
+            ) from errors[0]
+        raise errors[0]
+
+    def _layout_of(self, example: Any) -> CacheLayout:
+        """`example` is the cache that the model has made for itself."""
+        if not isinstance(example, DynamicCache):
+            _, longer = self._architecture.call(self._model, self._tokens(_EARLY_TOKENS)[None], None)
+            return OwnCache({_CHUNK: example, _EARLY_TOKENS: longer})
+        example = DynamicCache(config=self._architecture.config)  # Some models make one that has no types of layers.
+        self._own_logits(self._tokens(_CHUNK), example)
+        return StandardCache(self._architecture, example)
 
     def _tokens(self, count: int, attempt: int = 0) -> torch.Tensor:
         """`count` tokens that are spread over the vocabulary, and differ for each attempt."""
@@ -86,30 +120,26 @@ class Probe:
 
     def _own_logits(self, tokens: torch.Tensor, cache: Any, start: int = 0) -> torch.Tensor:
         positions = torch.arange(start, start + len(tokens), device=tokens.device)[None] if start else None
-        return self._architecture.last_logits(self._model, tokens[None], cache, positions)[0].float()
+        return self._architecture.call(self._model, tokens[None], cache, positions)[0][0].float()
 
     def _trials(self, attempt: int) -> list[_Trial]:
         """The runs to compare: at the last positions if the model has attention, at the first few, and of one token.
 
         A first token attends to a single key, so a model that hides some slots of the cache differs most there.
         """
-        trials = []
-        with self._running("its own cache"):
-            if self._architecture.attention_types:
-                trials.append(self._trial_at_the_end(self._tokens(_LATE_TOKENS, attempt)))
-            for count in (min(_EARLY_TOKENS, self._max_length), 1):
-                trials.append(self._trial_from_the_start(self._tokens(count, attempt)))
-        return trials
+        if attempt not in self._known_trials:
+            with self.running("its own cache"):
+                trials = [self._trial_at_the_end(self._tokens(_LATE_TOKENS, attempt))] if self._layout.attention else []
+                for count in (min(_EARLY_TOKENS, self._max_length), 1):
+                    trials.append(self._trial_from_the_start(self._tokens(count, attempt)))
+            self._known_trials[attempt] = trials
+        return self._known_trials[attempt]
 
     def _trial_from_the_start(self, tokens: torch.Tensor) -> _Trial:
-        logits = self._own_logits(tokens, DynamicCache(config=self._architecture.config))
+        logits = self._own_logits(tokens, self._layout.empty())
         if not logits.isfinite().all():
             raise TraceError("The model's logits are not finite.", "If it overflows float16, load it in bfloat16.")
         return _Trial(tokens, 0, logits)
-
-    def _require_last_position(self) -> None:
-        with PositionGuard(self._architecture.text_config, self._max_length):
-            self._own_logits(self._tokens(1), DynamicCache(config=self._architecture.config), self._max_length - 1)
 
     def _trial_at_the_end(self, tokens: torch.Tensor) -> _Trial:
         """Run `tokens` at the last positions, after a made-up past.
@@ -117,144 +147,151 @@ class Probe:
         The model's cache keeps all of that past, even in sliding layers, so that its own masks decide what it sees.
         """
         start = self._max_length - len(tokens)
-        cache = DynamicCache(config=self._architecture.config)
-        for index, keys, values in self._made_up_past(start):
-            cache.layers[index] = DynamicLayer()  # type: ignore[no-untyped-call]
+        cache = self._layout.empty()
+        for (index, mask), (keys, values) in zip(self._layout.attention_layers, self._made_up_past(start), strict=True):
+            if mask != FULL:
+                cache.layers[index] = DynamicLayer()  # type: ignore[no-untyped-call]
             cache.update(keys, values, index)
         return _Trial(tokens, start, self._own_logits(tokens, cache, start))
 
-    def _made_up_past(self, length: int) -> Iterator[tuple[int, torch.Tensor, torch.Tensor]]:
-        """Each attention layer's index, keys and values, for a past of `length` positions.
+    def _made_up_past(self, length: int) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """Each attention layer's keys and values, for a past of `length` positions.
 
         The keys are zeros, so attention gives them all the same weight. A value that is multiplied by the number of
         keys then counts as much as a whole real past.
         """
-        architecture = self._architecture
-        for index, (kind, example) in enumerate(zip(architecture.layer_types, self._example.layers, strict=True)):
-            if kind not in ATTENTION:
-                continue
-            real_keys, real_values = keys_and_values(example)
+        layout = self._layout
+        for number, (_, mask) in enumerate(layout.attention_layers):
+            real_keys, real_values = layout.attention[2 * number : 2 * number + 2]
             keys = real_keys.new_zeros(*real_keys.shape[:2], length, real_keys.shape[3])
             values = real_values.new_zeros(*real_values.shape[:2], length, real_values.shape[3])
             weights = {0: length}
-            if kind == "sliding_attention":
-                oldest_seen = self._max_length - architecture.window
-                weights |= dict.fromkeys((oldest_seen - 1, oldest_seen), architecture.window)
+            if mask in (SLIDING, CHUNKED):
+                last = self._max_length - 1
+                oldest_seen = last + 1 - layout.window if mask == SLIDING else last - last % layout.window
+                weights |= dict.fromkeys((oldest_seen - 1, oldest_seen), layout.window)
             largest = torch.finfo(values.dtype).max
             for turn, (position, weight) in enumerate(weights.items()):
                 if 0 <= position < length:
                     # Each value gets a direction of its own, so that none can stand in for another.
                     direction = real_values[:, :, -1].roll(turn, -1)
                     values[:, :, position] = (direction.double() * weight).clamp(-largest, largest)
-            yield index, keys, values
+            yield keys, values
 
-    def _decoder(self, rows: int, right_aligned: bool, repetition_penalty: float = 1.0, min_p: float = 0.0) -> Decoder:
-        return Decoder(
-            self._model,
-            self._architecture,
-            self._example,
-            vocabulary=self.vocabulary,
-            max_batch=rows,
-            max_length=self._max_length,
-            right_aligned=right_aligned,
-            repetition_penalty=repetition_penalty,
-            min_p=min_p,
+    def _require_own_logits(self, reader: Reader) -> None:
+        """A difference counts if other tokens show it too, since rounding alone can send a token to another expert."""
+        first = self._differences(reader, attempt=0)
+        second = self._differences(reader, attempt=1) if first else {}
+        if (position := min(first.keys() & second.keys(), default=None)) is None:
+            return
+        error = refusal(
+            f"with a fixed cache of {self._max_length} tokens, its logits differ from its own by "
+            f"{first[position]:.0%} at position {position}"
         )
+        if position < _EARLY_TOKENS:
+            raise error
+        raise TraceError(error.cause, "Its first positions agree, so lower max_length to within its attention window.")
 
-    def _lasting_differences(self, *, right_aligned: bool) -> dict[int, float]:
-        """The differences that a second set of tokens shows too.
-
-        One set is not enough, since rounding alone can send a token to another expert.
-        """
-        first = self._differences(self._trials(attempt=0), right_aligned)
-        second = self._differences(self._trials(attempt=1), right_aligned) if first else {}
-        return {position: difference for position, difference in first.items() if position in second}
-
-    def _differences(self, all_trials: Sequence[_Trial], right_aligned: bool) -> dict[int, float]:
-        """The positions at which a fixed cache gives other logits, each with the difference as a share of their spread.
+    def _differences(self, reader: Reader, attempt: int) -> dict[int, float]:
+        """The positions at which a paged cache gives other logits, each with the difference as a share of their spread.
 
         If the model is to serve batches, the early and the late trial take their last step together.
         """
-        tolerance = _HALF_TOLERANCE if self._architecture.dtype.itemsize <= 2 else _WIDE_TOLERANCE
-        rows = min(self._max_batch, 2)
+        dtype = self._architecture.dtype
+        tolerance = _HALF_TOLERANCE if dtype.itemsize <= 2 else _WIDE_TOLERANCE
+        all_trials = self._trials(attempt)
         differences = {}
-        with self._running("a fixed cache"):
-            decoder = self._decoder(rows, right_aligned)
-            for first in range(0, len(all_trials), rows):
-                trials = all_trials[first : first + rows]
-                for trial, logits in zip(trials, self._fixed_logits(decoder, trials), strict=True):
-                    # A shift of all logits changes no token. Logits far from 0, as GPT-2's are, are rounded coarsely.
-                    difference = (logits - trial.logits).std()
-                    spread = trial.logits.std()
-                    rounding = torch.finfo(self._architecture.dtype).eps / 2 * trial.logits.abs().mean()
-                    if not difference <= tolerance * spread + rounding:
-                        differences[trial.last_position] = float(difference / spread)
+        for first in range(0, len(all_trials), self._rows):
+            trials = all_trials[first : first + self._rows]
+            for trial, logits in zip(trials, self._paged_logits(reader, trials), strict=True):
+                # A shift of all logits changes no token. Logits far from 0, as GPT-2's are, are rounded coarsely.
+                difference = (logits - trial.logits).std()
+                spread = trial.logits.std()
+                rounding = torch.finfo(dtype).eps / 2 * trial.logits.abs().mean()
+                if not difference <= tolerance * spread + rounding:
+                    differences[trial.last_position] = float(difference / spread)
         return differences
 
-    def _fixed_logits(self, decoder: Decoder, trials: Sequence[_Trial]) -> torch.Tensor:
-        """The logits of each trial with the fixed cache. Each gets its own row, as a prompt does in the token loop."""
+    def _paged_logits(self, reader: Reader, trials: Sequence[_Trial]) -> torch.Tensor:
+        """The logits of each trial with the paged cache. Each is read alone, and then gets its own row of one step."""
+        device = self._architecture.device
 
         def vector(*values: int) -> torch.Tensor:
-            return torch.tensor(values, device=self._architecture.device)
+            return torch.tensor(values, device=device)
 
-        for row, trial in enumerate(trials):
-            decoder.clear(vector(row))
-            if trial.start:
-                for index, keys, values in self._made_up_past(trial.start):
-                    decoder.cache[index].get_buffer("keys")[row, :, : trial.start] = keys[0]
-                    decoder.cache[index].get_buffer("values")[row, :, : trial.start] = values[0]
-            prompt = trial.tokens[:-1]
-            for done in range(0, len(prompt), _CHUNK):
-                decoder.prefill(prompt[done : done + _CHUNK], vector(row), vector(trial.start + done))
-        tokens = torch.stack([trial.tokens[-1] for trial in trials])
-        return decoder.step(tokens, vector(*(trial.last_position for trial in trials))).float()
+        rows = len(trials)
+        chunk = _CHUNK if reader.reads_chunks else 1
+        with self.running("a fixed cache"):
+            decoder = Decoder(self._model, reader, rows)
+            counts = [trial.last_position // PAGE_SIZE + 1 for trial in trials]
+            firsts = [SPARE_PAGES + sum(counts[:row]) for row in range(rows)]
+            pools = decoder.new_pools(sum(counts))
+            numbers = torch.arange(math.ceil(self._max_length / PAGE_SIZE), dtype=torch.int32, device=device)
+            pages = torch.stack([first + numbers % count for first, count in zip(firsts, counts, strict=True)])
+            for row, trial in enumerate(trials):
+                past = (tensor for pair in self._made_up_past(trial.start) for tensor in pair)
+                for pool, tensor in zip(pools, past, strict=True):
+                    pool[firsts[row] * PAGE_SIZE :][: trial.start] = tensor[0].transpose(0, 1).flatten(1)
+                decoder.move(vector(rows + 1), vector(rows))
+                for done in range(0, len(trial.tokens) - 1, chunk):
+                    tokens = trial.tokens[:-1][done : done + chunk]
+                    decoder.prefill(tokens, vector(trial.start + done), vector(len(tokens)), pages[row, None], pools)
+                decoder.move(vector(rows), vector(row))
+            tokens = torch.stack([trial.tokens[-1] for trial in trials])
+            return decoder.decode(tokens, vector(*(trial.last_position for trial in trials)), pages, pools).float()
 
-    def _require_state_in_chunks(self, right_aligned: bool) -> None:
-        """Refuse a model that starts a chunk from an empty recurrent state.
+    def _require_no_length(self, reader: Reader) -> None:
+        """Refuse a model whose logits depend on the one length that its cache states, since each row has its own."""
+        asked = []
 
-        Its logits alone may not show that: after a few tokens, the difference can look like rounding.
+        def logits_at(length: int) -> torch.Tensor:
+            def stated() -> int:
+                asked.append(length)
+                return length
+
+            return self._paged_logits(replace(reader, length=stated), self._trials(0)[:1])
+
+        usual = logits_at(STATED_LENGTH)
+        if asked and not torch.equal(usual, logits_at(self._max_length - 1)):
+            raise refusal("it asks its cache for one length, where each row has its own")
+
+    def _keeps_state_in_chunks(self, reader: Reader) -> bool:
+        """Whether a call on several tokens reads each kind of recurrent state that a step reads.
+
+        The logits of a prompt alone may not show that: after a few tokens, the difference can look like rounding.
         """
-        if all(kind in ATTENTION for kind in self._architecture.layer_types):
-            return
-        decoder = self._decoder(1, right_aligned)
-        states = [tensor for name, tensor in decoder.cache.named_buffers() if "recurrent_states" in name]
 
-        def reads_state(count: int) -> bool:
-            ids = self._tokens(count)[None]
+        def logits(count: int, filled: torch.Size | None) -> torch.Tensor:
+            states = [torch.full_like(like, like.shape == filled) for like in self._layout.recurrent]
             positions = torch.arange(count, device=self._architecture.device)[None]
-            logits = []
-            for value in (0, 1):
-                for tensor in decoder.cache.buffers():
-                    tensor.zero_()
-                for tensor in states:
-                    tensor.fill_(value)
-                logits.append(decoder.extend(ids, positions))
-            return not torch.equal(*logits)
+            return reader.logits(self._model, self._tokens(count)[None], positions, states, exchange)
 
-        if states and not reads_state(_CHUNK) and reads_state(1):
-            raise refusal("it forgets its recurrent state when it reads several tokens at once")
+        def exchange(number: int, new: torch.Tensor) -> torch.Tensor:
+            return torch.nn.functional.pad(new, (0, 0, 0, self._max_length - new.shape[2]))
 
-    def _refusal(self, differences: dict[int, float]) -> TraceError:
-        position = min(differences)
-        error = refusal(
-            f"with a fixed cache of {self._max_length} tokens, its logits differ from its own by "
-            f"{differences[position]:.0%} at position {position}"
-        )
-        if position < _EARLY_TOKENS:
-            return error
-        return TraceError(error.cause, "Its first positions agree, so lower max_length to within its attention window.")
+        if not (shapes := {like.shape for like in self._layout.recurrent}):
+            return True
+        with self.running("a fixed cache"):
+            logits(1, None)
+            try:
+                usual = logits(_CHUNK, None)
+            except (ValueError, NotImplementedError):  # The model says itself that it takes one token at a time.
+                return False
+            ignored = [shape for shape in shapes if torch.equal(logits(_CHUNK, shape), usual)]
+            return all(torch.equal(logits(1, shape), logits(1, None)) for shape in ignored)
 
     @contextlib.contextmanager
-    def _running(self, how: str) -> Iterator[None]:
+    def running(self, how: str) -> Iterator[None]:
+        """Run the model inside the block. A failure is refused as one "with `how`"."""
         try:
-            with running_on(self._architecture.device), torch.no_grad():
+            with running_on(self._architecture.device), torch.no_grad(), torch.compiler.set_stance("force_eager"):
                 yield
         except KernelLensError:
             raise
         except Exception as error:
             if is_out_of_memory(error):
                 raise UsageError(
-                    f"A cache of {self._max_batch} rows of {self._max_length} tokens does not fit in memory.",
+                    f"With {how} and max_length={self._max_length}, the model does not fit in memory.",
                     f"Lower max_batch or max_length. {FREE_MEMORY}",
                 ) from None
             raise refusal(f"with {how}, it fails with {type(error).__name__}: {error}") from error

@@ -11,8 +11,6 @@ Min-p needs no search: it keeps the scaled logits that are within log(min_p) of 
 # Triton reads the annotations of a kernel, and knows only its own.
 # mypy: disable-error-code="no-untyped-def, untyped-decorator"
 
-import math
-
 import torch
 import triton
 import triton.language as tl
@@ -24,6 +22,8 @@ _DIGIT_BITS = tl.constexpr(4)
 _DIGITS = tl.constexpr(16)
 _UNIT = tl.constexpr(2.0**32)  # What the likeliest token, or any one in a count, adds to a tally.
 _INF = tl.constexpr(float("inf"))
+_SETTINGS = tl.constexpr(3)  # A row's temperature, top-k and top-p.
+_ADJUSTMENTS = tl.constexpr(4)  # A row's repetition, presence and frequency penalties, and its min-p.
 
 
 @triton.jit
@@ -102,24 +102,6 @@ def sample_tally(
 
 
 @triton.jit
-def sample_min_p(
-    logits,
-    peaks,
-    sampling,
-    kept,
-    LOG_MIN_P: tl.constexpr,
-    VOCABULARY: tl.constexpr,
-    BLOCK: tl.constexpr,
-    PARTS: tl.constexpr,
-):
-    """Copies the logits, with -inf for each token that is less than min-p times as likely as the likeliest."""
-    tokens, values, _ = _load_part(logits, VOCABULARY, BLOCK)
-    lowest = tl.max(_load_parts(peaks, -_INF, PARTS)) + tl.load(sampling) * LOG_MIN_P
-    places = kept + tl.program_id(1) * VOCABULARY + tokens
-    tl.store(places, tl.where(values < lowest, -_INF, values), mask=tokens < VOCABULARY)
-
-
-@triton.jit
 def sample_draw(
     logits,
     peaks,
@@ -184,6 +166,107 @@ def sample_advance(
     tl.store(forced + row, -1)
 
 
+@triton.jit(do_not_specialize=["search", "turn"])
+def sample_tally_rows(
+    logits,
+    peaks,
+    tallies,
+    sampling,
+    search,
+    turn,
+    VOCABULARY: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PARTS: tl.constexpr,
+    ROUNDS: tl.constexpr,
+):
+    """`sample_tally`, where each row has its own settings."""
+    own = sampling + tl.program_id(1) * _SETTINGS
+    sample_tally(logits, peaks, tallies, own, search, turn, VOCABULARY, BLOCK, PARTS, ROUNDS)
+
+
+@triton.jit
+def sample_draw_rows(
+    logits,
+    peaks,
+    tallies,
+    sampling,
+    seeds,
+    positions,
+    scores,
+    winners,
+    VOCABULARY: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PARTS: tl.constexpr,
+    ROUNDS: tl.constexpr,
+):
+    """`sample_draw`, where each row has its own settings."""
+    own = sampling + tl.program_id(1) * _SETTINGS
+    sample_draw(logits, peaks, tallies, own, seeds, positions, scores, winners, VOCABULARY, BLOCK, PARTS, ROUNDS)
+
+
+@triton.jit
+def sample_min_p(
+    logits, peaks, sampling, adjustments, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr, PARTS: tl.constexpr
+):
+    """Sets the logit to -inf for each token that is less than min-p times as likely as the likeliest."""
+    row = tl.program_id(1)
+    min_p = tl.load(adjustments + row * _ADJUSTMENTS + 3)
+    if min_p > 0:
+        tokens, values, _ = _load_part(logits, VOCABULARY, BLOCK)
+        lowest = tl.max(_load_parts(peaks, -_INF, PARTS)) + tl.load(sampling + row * _SETTINGS) * tl.log(min_p)
+        tl.store(logits + row * VOCABULARY + tokens, -_INF, mask=(tokens < VOCABULARY) & (values < lowest))
+
+
+@triton.jit
+def sample_count(history, prompt_lengths, counts, LENGTH: tl.constexpr, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr):
+    """Adds 2 to a token's count for each time that the answer has it, and sets its lowest bit if the row has it."""
+    row = tl.program_id(1)
+    places = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tokens = tl.load(history + row * LENGTH + places, mask=places < LENGTH, other=-1)
+    is_token = (tokens >= 0) & (tokens < VOCABULARY)
+    is_answered = is_token & (places >= tl.load(prompt_lengths + row))
+    tl.atomic_or(counts + row * VOCABULARY + tokens, 1, mask=is_token, sem="relaxed")
+    tl.atomic_add(counts + row * VOCABULARY + tokens, 2, mask=is_answered, sem="relaxed")
+
+
+@triton.jit
+def sample_adjust(logits, counts, adjustments, allowed, scores, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr):
+    """Applies the penalties, and gives -inf to each token that is not allowed. A NaN stays, so that it is noticed."""
+    row = tl.program_id(1)
+    tokens, values, _ = _load_part(logits, VOCABULARY, BLOCK)
+    inside = tokens < VOCABULARY
+    count = tl.load(counts + row * VOCABULARY + tokens, mask=inside, other=0)
+    own = adjustments + row * _ADJUSTMENTS
+    repetition, presence, frequency = tl.load(own), tl.load(own + 1), tl.load(own + 2)
+    values = tl.where(count > 0, tl.where(values < 0, values * repetition, values / repetition), values)
+    values = tl.where(count > 1, values - presence - frequency * (count >> 1).to(tl.float32), values)
+    word = tl.load(allowed + row * ((VOCABULARY + 31) // 32) + (tokens >> 5), mask=inside, other=0)
+    is_allowed = ((word >> (tokens & 31)) & 1) != 0
+    tl.store(scores + row * VOCABULARY + tokens, tl.where(is_allowed | (values != values), values, -_INF), mask=inside)
+
+
+def adjust(
+    logits: torch.Tensor,
+    adjustments: torch.Tensor,
+    history: torch.Tensor,
+    prompt_lengths: torch.Tensor,
+    allowed: torch.Tensor,
+) -> torch.Tensor:
+    """The logits in float32, after each row's penalties and its grammar.
+
+    A row of `history` has its prompt, its answer so far, and then -1. One of `allowed` has a bit for each token.
+    """
+    logits = logits.contiguous()
+    rows, vocabulary = logits.shape
+    length = history.shape[1]
+    counts = logits.new_zeros((rows, vocabulary), dtype=torch.int32)
+    scores = logits.new_empty((rows, vocabulary), dtype=torch.float32)
+    sizes = {"VOCABULARY": vocabulary, "BLOCK": _BLOCK, **_OPTIONS}
+    sample_count[triton.cdiv(length, _BLOCK), rows](history, prompt_lengths, counts, length, **sizes)
+    sample_adjust[triton.cdiv(vocabulary, _BLOCK), rows](logits, counts, adjustments, allowed, scores, **sizes)
+    return scores
+
+
 def choose(
     logits: torch.Tensor,
     tokens: torch.Tensor,
@@ -192,12 +275,13 @@ def choose(
     seeds: torch.Tensor,
     sampling: torch.Tensor,
     last_position: int,
-    min_p: float = 0.0,
+    adjustments: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Each row's next token, or -1 if its logits are not finite. A `forced` token other than -1 is taken as it is.
 
-    `sampling` has the temperature (0 is greedy), top-k (0 is off) and top-p. The call updates `tokens`, `positions` and
-    `forced` in place for the next step, and keeps them in range however many steps follow.
+    A row of `sampling` has the temperature (0 is greedy), top-k (0 is off) and top-p. With `adjustments`, min-p is
+    applied too, which overwrites the logits. The call updates `tokens`, `positions` and `forced` in place for the next
+    step, and keeps them in range however many steps follow.
     """
     logits = logits.contiguous()
     rows, vocabulary = logits.shape
@@ -212,12 +296,10 @@ def choose(
     sample_peaks[parts, rows](logits, peaks, tallies, **sizes)
     for search in range(2):  # Top-k, and then top-p.
         for turn in range(rounds):
-            sample_tally[parts, rows](logits, peaks, tallies, sampling, search, turn, **sizes)
-    if min_p:  # Min-p comes after top-p, whose tallies must still count the tokens that min-p drops.
-        kept = torch.empty_like(logits)
-        sample_min_p[parts, rows](logits, peaks, sampling, kept, math.log(min_p), vocabulary, _BLOCK, parts, **_OPTIONS)
-        logits = kept
-    sample_draw[parts, rows](logits, peaks, tallies, sampling, seeds, positions, scores, winners, **sizes)
+            sample_tally_rows[parts, rows](logits, peaks, tallies, sampling, search, turn, **sizes)
+    if adjustments is not None:  # Min-p comes after top-p, whose tallies must still count the tokens that min-p drops.
+        sample_min_p[parts, rows](logits, peaks, sampling, adjustments, vocabulary, _BLOCK, parts, **_OPTIONS)
+    sample_draw_rows[parts, rows](logits, peaks, tallies, sampling, seeds, positions, scores, winners, **sizes)
     sample_advance[1, rows](
         scores, winners, tokens, positions, forced, chosen, last_position, vocabulary, parts, **_OPTIONS
     )

@@ -2,57 +2,46 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
-import queue
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
 
-from kl_core._errors import BackendError, InputError, KernelLensError
+from kl_core._errors import BackendError, InputError
 from kl_core._model import LoadedModel
 from kl_core.triton_server._instance import Instance
 from kl_core.triton_server._messages import array_of, carries_text, failure_of, response_of, server
 from kl_core.triton_server._python_model import TOKENIZER_FILE
 
 _PROMPTS = ("input_ids", "text_input", "messages")
+_IN_JSON = ("messages", "json_schema", "template_arguments")
 _PIECES_BETWEEN_POLLS = 8
 
 
 @dataclass(frozen=True)
 class _Job:
-    """One request for an answer.
-
-    `options` are the keyword arguments of `generate`.
-    """
+    """One request for an answer. `options` are the keyword arguments of `stream`."""
 
     sender: Any
     prompt: Any
     options: dict[str, Any]
     streams: bool
 
-    def can_join(self, other: _Job) -> bool:
-        """Whether the two can share a batch. A seeded request cannot, since its draws depend on its place there."""
-        is_seeded = "seed" in self.options and self.options.get("temperature") != 0  # The model may sample by default.
-        return self.options == other.options and not (self.streams or other.streams or is_seeded)
-
-    def finish(self, response: Any = None) -> None:
-        self.sender.send(response, server.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
-
 
 class ServedLanguageModel:
     """A language model in the server's Python backend. A subclass sets `generator` to `kl_llm.LLM`.
 
-    A worker thread answers the requests, so that new ones can gather into a batch meanwhile.
+    The model's scheduler forms the batches. Each request has a thread that passes its answer on.
     """
 
     generator: ClassVar[Callable[[LoadedModel, str | None], Any]]
 
     def initialize(self, arguments: Mapping[str, str]) -> None:
-        self._instance = instance = Instance(arguments)
+        instance = Instance(arguments)
         has_text = TOKENIZER_FILE in instance.bundle.manifest.files
         if has_text and not carries_text():
             raise BackendError(
@@ -63,72 +52,42 @@ class ServedLanguageModel:
         self._llm = type(self).generator(model, instance.backend)
         with instance.on_device():
             instance.load_graphs(model)
-            if has_text:
-                self._llm.generate("Read the tokenizer.", 0, temperature=0)
-        self._jobs: queue.Queue[_Job | None] = queue.Queue(self._llm.config.max_batch)
-        self._worker = threading.Thread(target=self._work, daemon=True)
-        self._worker.start()
+            self._llm.start()
+        if has_text:
+            self._llm.token_text(0)  # This reads the tokenizer.
+        most = 2 * self._llm.config.max_batch  # So a row that comes free has a request waiting for it.
+        self._room = threading.Semaphore(most)
+        self._threads = ThreadPoolExecutor(most)
 
     def execute(self, requests: Sequence[Any]) -> None:
-        """Queue the requests for the worker.
-
-        This blocks while a whole batch is waiting here, so that further requests stay under the server's queue policy.
-        """
+        """Start on the requests. This blocks while many are under way, so that the server's queue policy applies."""
         for request in requests:
             sender = request.get_response_sender()
             try:
-                self._jobs.put(_read(request, sender))
+                job = _read(request, sender)
             except Exception as error:
                 sender.send(failure_of(error), server.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+                continue
+            self._room.acquire()
+            self._threads.submit(self._serve, job)
 
     def finalize(self) -> None:
-        self._jobs.put(None)
-        self._worker.join()
+        self._threads.shutdown()
         self._llm.close()
 
-    def _work(self) -> None:
-        with self._instance.on_device():
-            while self._answer_waiting():
-                pass
+    def _serve(self, job: _Job) -> None:
+        try:
+            job.sender.send(self._answer(job), server.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+        except Exception as error:
+            server.Logger.log_error(f"A request was left unanswered: {error}")
+        finally:
+            self._room.release()
 
-    def _answer_waiting(self) -> bool:
-        """Answer the waiting jobs, up to a batch of them. The result is False once `finalize` has been called.
-
-        No sender outlives this call, since the server cannot unload the model while one lives.
-        """
-        taken = [self._jobs.get()]
-        while len(taken) < self._jobs.maxsize and not self._jobs.empty():
-            taken.append(self._jobs.get())
-        batches: list[list[_Job]] = []
-        for job in filter(None, taken):
-            for batch in batches:
-                if job.can_join(batch[0]):
-                    batch.append(job)
-                    break
-            else:
-                batches.append([job])
-        for batch in batches:
-            try:
-                self._answer(batch)
-            except Exception as error:  # A response could not be sent. The thread must live for the others.
-                server.Logger.log_error(f"A request was left unanswered: {error}")
-        return None not in taken
-
-    def _answer(self, batch: list[_Job]) -> None:
-        answers = None
-        if len(batch) > 1:
-            # If the batch fails, each job runs alone below, which shows whether it is at fault.
-            with contextlib.suppress(KernelLensError):
-                answers = self._llm.generate([job.prompt for job in batch], **batch[0].options)
-                server.Logger.log_verbose(f"{len(batch)} requests were answered in one batch.")
-        for at, job in enumerate(batch):
-            job.finish(self._answer_alone(job) if answers is None else _response(job, answers[at]))
-
-    def _answer_alone(self, job: _Job) -> Any:
+    def _answer(self, job: _Job) -> Any:
         """Answer one job. The result is its last response, or None if all have been sent."""
         pieces = []
         try:
-            with contextlib.closing(self._llm.stream(job.prompt, **job.options)) as stream:
+            with self._llm.stream(job.prompt, **job.options) as stream:
                 for count, piece in enumerate(stream):
                     if count % _PIECES_BETWEEN_POLLS == 0 and job.sender.is_cancelled():
                         server.Logger.log_verbose(f"A request was cancelled after {count} pieces of its answer.")
@@ -150,6 +109,12 @@ def _response(job: _Job, pieces: Any) -> Any:
 
 
 def _read(request: Any, sender: Any) -> _Job:
+    # The server's route `generate` turns each key that is no input into a parameter.
+    if unknown := [name for name in json.loads(request.parameters() or "{}") if not name.startswith("triton_")]:
+        raise InputError(
+            f"The model does not apply the parameter {unknown[0]!r:.60}.",
+            "Its options are inputs, such as max_new_tokens. Its config lists them.",
+        )
     given = {tensor.name(): _value(tensor) for tensor in request.inputs()}
     prompts = [given.pop(name) for name in _PROMPTS if name in given]
     if len(prompts) != 1:
@@ -162,13 +127,16 @@ def _value(tensor: Any) -> Any:
     name = tensor.name()
     if name in ("input_ids", "stop_tokens"):
         return array_of(tensor).tolist()
-    if name not in ("text_input", "messages"):
+    if name not in ("text_input", "stop", *_IN_JSON):
         return array_of(tensor).item()
     try:
-        text = tensor.as_numpy().item().decode()
-        value = json.loads(text) if name == "messages" else text
-    except ValueError as error:
-        raise InputError(f"{name} cannot be read: {error}.", "Send UTF-8, which for messages is JSON.") from None
+        texts = [item.decode() for item in tensor.as_numpy().flat]
+        if name == "stop":
+            return texts
+        value = json.loads(texts[0]) if name in _IN_JSON else texts[0]
+    except (ValueError, RecursionError) as error:
+        remedy = "Send JSON in UTF-8." if name in _IN_JSON else "Send UTF-8."
+        raise InputError(f"{name} cannot be read: {error}.", remedy) from None
     if name == "messages" and not (isinstance(value, list) and value and all(isinstance(one, dict) for one in value)):
         raise InputError("messages is not a list of chat messages.", 'Send [{"role": "user", "content": "..."}].')
     return value

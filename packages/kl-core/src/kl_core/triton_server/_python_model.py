@@ -40,7 +40,8 @@ _NO_BYTECODE = "This file keeps Python from writing here, which a server that po
 _TOKEN_INPUTS = (
     *(Port(name, "int64", (-1,)) for name in ("input_ids", "stop_tokens")),
     *(Port(name, "int64", ()) for name in ("max_new_tokens", "top_k", "seed")),
-    *(Port(name, "float32", ()) for name in ("temperature", "top_p")),
+    *(Port(name, "float32", ()) for name in ("temperature", "top_p", "min_p")),
+    *(Port(f"{name}_penalty", "float32", ()) for name in ("repetition", "presence", "frequency")),
     Port("stream", "bool", ()),
 )
 
@@ -81,13 +82,14 @@ def python_interface(bundle: Bundle, options: ServerOptions) -> list[str]:
 def _language_interface(manifest: Manifest, options: ServerOptions) -> list[str]:
     if options != ServerOptions():
         raise UsageError(
-            f"{manifest.name!r} is a language model, which forms its own batches and reads each prompt whole.",
+            f"{manifest.name!r} is a language model, which forms its own batches.",
             "Export it with no options but backend. Its batches follow max_batch of compile_causal_lm.",
         )
     inputs = list(_TOKEN_INPUTS)
     outputs = [Port("output_ids", "int64", (-1,))]
     if TOKENIZER_FILE in manifest.files:
-        inputs += [Port("text_input", "text", ()), Port("messages", "text", ())]
+        inputs += [Port(name, "text", ()) for name in ("text_input", "messages", "json_schema", "template_arguments")]
+        inputs += [Port("stop", "text", (-1,))]
         outputs += [Port("text_output", "text", ())]
     return [
         "max_batch_size: 0",

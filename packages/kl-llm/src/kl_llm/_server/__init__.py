@@ -1,0 +1,1 @@
+"""The HTTP server, with OpenAI's API. It needs the extra `serve`."""
