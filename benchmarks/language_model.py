@@ -3,11 +3,9 @@
 import statistics
 import time
 
-import model_worker
 import torch
 import triton
 import triton.language as tl
-import worker
 
 from corpus import models
 
@@ -55,7 +53,7 @@ def load_ours(folder, batches):
     import kl_llm
 
     free = torch.cuda.mem_get_info()[0]
-    held["llm"] = llm = kl_llm.load(folder)
+    held["llm"] = llm = kl_llm.load(folder, reuse_prefixes=False)  # The rounds repeat their prompts.
     sampling = {"temperature": 0.7, "top_k": 50, "top_p": 0.9, "seed": 0}
     for batch in batches:
         ids = prompts(llm.config.vocabulary, batch).tolist()
@@ -102,17 +100,6 @@ def measure():
     return found
 
 
-def profile(batch):
-    """The kernels of one sampled step, after the prompt."""
-    rows = [torch.full((batch,), value, device=models.DEVICE) for value in (1, PROMPT, -1, 0)]
-    step = held["llm"].model.bind((*rows, torch.tensor([0.7, 50, 0.9], device=models.DEVICE)), method="decode")
-    for _ in range(4):
-        step()
-    torch.cuda.synchronize()
-    worker.calls["step"] = {"bound": step}
-    return model_worker.profile("step")
-
-
 @triton.jit
 def read_once(x, sums, BLOCK: tl.constexpr):
     tl.store(sums + tl.program_id(0), tl.sum(tl.load(x + tl.program_id(0) * BLOCK + tl.arange(0, BLOCK))))
@@ -143,6 +130,4 @@ def run_language_model(processes, systems, results):
             found["memory"] = processes.ask(process, load_ours, found.pop("folder"), batches).result()
             found["bandwidth"] = processes.ask(process, read_bandwidth).result()
         found["times"] = processes.ask(process, measure).result()
-        if system in OURS:
-            found["profile"] = {batch: processes.ask(process, profile, batch).result() for batch in batches}
     processes.close()

@@ -1,5 +1,6 @@
 """Turns the benchmark's results into Markdown tables and a chart: python report.py results.json [chart.svg]"""
 
+import functools
 import json
 import sys
 from pathlib import Path
@@ -19,15 +20,19 @@ def table(header, rows):
     return "\n".join("| " + " | ".join(map(str, row)) + " |" for row in (header, ["---"] * len(header), *rows))
 
 
+def row_of(results, label, figure, form):
+    """A row with `figure` of each model's results."""
+    cells = []
+    for found in results.values():
+        try:
+            cells.append(format(figure(found), form))
+        except (KeyError, TypeError, ValueError, ZeroDivisionError):  # That system did not run, or failed.
+            cells.append("-")
+    return [label, *cells]
+
+
 def model_tables(models):
-    def row(label, figure, form):
-        cells = []
-        for found in models.values():
-            try:
-                cells.append(format(figure(found), form))
-            except (KeyError, TypeError, ValueError, ZeroDivisionError):  # That system did not run, or failed.
-                cells.append("-")
-        return [label, *cells]
+    row = functools.partial(row_of, models)
 
     def fastest_peer(found):
         return min(time for label, time in found["us"].items() if not label.startswith("run"))
@@ -98,12 +103,37 @@ def llm_tables(results):
     return [*lines, table(["Measure", ""], rows)]
 
 
+def serving_table(results):
+    row = functools.partial(row_of, results)
+    rates = {f"step_us_{batch}": f"µs of a step at batch {batch}" for batch in (1, 8, 64)}
+    rates["mixed_tokens_per_s"] = "tokens a second, mixed requests"
+    rows = [
+        row(f"{system}, {label}", lambda found, system=system, key=key: found[system][key], ",.0f")
+        for key, label in rates.items()
+        for system in ("ours", "vllm")
+    ]
+    rows += [
+        row(
+            "the weights' share of the bandwidth",
+            lambda f: f["weights"] / f["ours"]["step_us_1"] * 1e6 / f["bandwidth"],
+            ".0%",
+        ),
+        row("over HTTP, against in process", lambda f: f["http_tokens_per_s"] / f["ours"]["mixed_tokens_per_s"], ".2f"),
+        row("ms to the first token, median", lambda found: found["first_token_ms"]["median"], ".1f"),
+        row("the same, 99th percentile", lambda found: found["first_token_ms"]["p99"], ".1f"),
+        row("seconds from process start to a token", lambda found: found["start_s"], ".1f"),
+        row("seconds to compile", lambda found: found["compile_s"], ".0f"),
+    ]
+    return table(["Serving", *results], rows)
+
+
 def tables(results):
     latency = results["us"]
     labels = dict.fromkeys(label for row in latency.values() for label in row)
     rows = [[label, *(f"{row[label]:,.1f}" if label in row else "-" for row in latency.values())] for label in labels]
     lines = [f"Median µs on an {results['card']}", *(model_tables(results["models"]) if results["models"] else [])]
     lines += llm_tables(results["llm"]) if results.get("llm") else []
+    lines += [serving_table(results["serving"])] if results.get("serving") else []
     lines += [table(["", *latency], rows)] if latency else []
     for name, systems in results["prepare_s"].items():
         lines += [f"{system} failed on {name}: {why}" for system, why in systems.items() if isinstance(why, str)]

@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import report
+import serving
 import torch
 import triton
 import worker
@@ -58,6 +59,8 @@ def parse():
     parser.add_argument("--one-wave", action="store_true", help="compile all the models at once, if they fit the card")
     parser.add_argument("--sweep", nargs="*", default=["*"], metavar="PATTERN", help="parts of the operators' names")
     parser.add_argument("--llm", nargs="*", choices=LLM_SYSTEMS, default=usable(LLM_SYSTEMS))
+    parser.add_argument("--serving", nargs="*", choices=serving.MODELS, default=list(serving.MODELS))
+    parser.add_argument("--vllm-python", help="an interpreter that has vLLM, to time it beside the scheduler")
     parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--systems", nargs="*", choices=names, default=names)
     parser.add_argument("--extras", nargs="*", choices=extras, default=extras)
@@ -116,6 +119,12 @@ class Bench:
 
     def llm(self):
         run_language_model(self.processes, self.options.llm, self.results["llm"])
+
+    def serving(self):
+        for name in self.options.serving:  # An 80 GB card holds one model at a time, with vLLM's copy.
+            prepared = serving.prepare(self.processes, [name], self.options.vllm_python)
+            serving.measure(self.processes, *prepared, self.results.setdefault("serving", {}))
+            self.processes.close()
 
     def tune(self):
         """The matmul is tuned once, on an idle GPU, and every system gets that config."""
@@ -201,7 +210,7 @@ def main():
         extras = [extra for extra in options.extras if extra not in ("compile", "long")]
         try:
             small = ("tune", "prepare", "latency", "tensorrt", *extras) if options.workloads else ()
-            for step in ("models", "sweep", "llm", *small):
+            for step in ("models", "sweep", "llm", "serving", *small):
                 if bench.deadline.has_passed():
                     break
                 begun = time.perf_counter()

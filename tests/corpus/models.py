@@ -44,6 +44,13 @@ def _llama_1b(plain):
     )  # fmt: skip
 
 
+def _llama_8b(plain):
+    return _llama(
+        plain, vocab_size=128256, hidden_size=4096, intermediate_size=14336, num_hidden_layers=32,
+        max_position_embeddings=8192,
+    )  # fmt: skip
+
+
 def _llama_8b_layers(plain):
     """Three of the 32 layers of Llama 8B, with a small vocabulary."""
     return _llama(
