@@ -289,3 +289,34 @@ def test_equal_layers_share_their_recipes(tmp_path):
         return program["recipes"]
 
     assert recipes(1) == recipes(4)
+
+
+def test_a_resized_position_table_is_resized_again():
+    class Positions(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = nn.Parameter(torch.randn(1, 2, 3, 3))
+
+        def forward(self, x):
+            return x + F.interpolate(self.table, (5, 4), mode="bicubic")
+
+    x = torch.randn(2, 2, 5, 4)
+    model = kl.compile(Positions(), (x,), backends="reference", optimize=True)
+    model.load_weights((module := Positions()).state_dict())
+    assert_matches(model(x), module(x).detach())
+
+
+@both_backends
+@pytest.mark.slow
+def test_a_language_model_takes_a_checkpoint(backend, tmp_path):
+    pytest.importorskip("transformers")
+    from corpus import language_models as tiny
+
+    module = tiny.llama(tie_word_embeddings=True, num_hidden_layers=1).to(device_of(backend)).eval()
+    llm = kl.compile_causal_lm(module, max_batch=1, max_length=16, backends=backend, prefill_chunk=8)
+    before = llm.logits([[1, 2, 3]])
+    (module := tuned(module)).save_pretrained(tmp_path)
+    llm.model.load_weights(tmp_path, prefix="model.")
+    expected = module(torch.tensor([[1, 2, 3]], device=device_of(backend))).logits[:, -1].detach().cpu()
+    assert_matches(torch.from_numpy(llm.logits([[1, 2, 3]])), expected)
+    assert not np.allclose(before, expected, atol=1e-2)

@@ -93,7 +93,7 @@ def _key(indices: Sequence[Array | None]) -> tuple[Any, ...]:
 
 def _gather(x: Array, dim: int, index: Array, sparse_grad: bool) -> Any:
     x = np.atleast_1d(x)
-    places = list(np.indices(np.atleast_1d(index).shape, sparse=True))
+    places: list[Array] = list(np.indices(np.atleast_1d(index).shape, sparse=True))
     places[dim] = _not_negative(np.atleast_1d(index))
     return x[tuple(places)]
 

@@ -78,7 +78,7 @@ class Refit:
         with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MAX_THREADS)) as pool:
             list(pool.map(self._require_unchanged, sorted(kept)))
             blocks = dict(zip(needed, pool.map(self._contents, needed), strict=True))
-            list(pool.map(lambda condition: self._require_condition(*condition, blocks), conditions))
+            list(pool.map(lambda condition: self._require_condition(condition, blocks), conditions))
             found = pool.map(lambda offset: self._if_changed(offset, stored[offset], blocks), stored)
             changed = {offset: data for offset, data in zip(stored, found, strict=True) if data is not None}
             self._require_backends_agree({offset: stored[offset] for offset in changed})
@@ -196,7 +196,8 @@ class Refit:
                 "Pass weights with which the module runs.",
             ) from None
 
-    def _require_condition(self, digest: str, made: Derivation, blocks: Mapping[int, Array]) -> None:
+    def _require_condition(self, condition: tuple[str, Derivation], blocks: Mapping[int, Array]) -> None:
+        digest, made = condition
         if digest_of(self._computed(made, blocks)) != digest:
             raise InputError(
                 f"The new values of {self._names_behind(made)} lack a property that the compiled code relies on, such "

@@ -20,8 +20,8 @@ with TORCH.required():
 
     version_of = operator.attrgetter("_version")
     """How often autograd has seen a tensor changed in place. A write through `tensor.data` does not count."""
-    storage_address = torch._C._storage_address
-    is_unwritten = torch._C._is_cow_tensor
+    storage_address = torch._C._storage_address  # type: ignore[attr-defined]
+    is_unwritten = torch._C._is_cow_tensor  # type: ignore[attr-defined]
     """Whether nothing has asked to write to a tensor's storage since `mark_unwritten`."""
     dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
     is_any_autocast_on: Callable[[], bool] = torch._C._is_any_autocast_enabled
@@ -33,7 +33,7 @@ BOOKKEEPING = frozenset(vars(torch.nn.Module())) - {
 }
 """The attributes that every module has, and that a call for inference does not depend on."""
 
-# Until Python 3.12, each change gives a dict a new `ma_version_tag`. It follows the object's header and its length.
+# Up to Python 3.12, each change gives a dict a new `ma_version_tag`. It follows the object's header and its length.
 _HAS_TAGS = sys.version_info < (3, 13) and not sysconfig.get_config_var("Py_TRACE_REFS")
 _WORD = ctypes.sizeof(ctypes.c_uint64)
 _TAG_OFFSET = object.__basicsize__ + ctypes.sizeof(ctypes.c_ssize_t)
@@ -59,6 +59,7 @@ def dict_versions(dicts: Sequence[dict[Any, Any]]) -> Callable[[], object]:
     addresses = np.array([id(table) + _TAG_OFFSET for table in dicts], np.int64)
     first = int(addresses.min())
     places = (addresses - first) // _WORD
-    words = np.frombuffer((ctypes.c_uint64 * (int(places.max()) + 1)).from_address(first), np.uint64)
+    memory: Any = (ctypes.c_uint64 * (int(places.max()) + 1)).from_address(first)
+    words = np.frombuffer(memory, np.uint64)
     take = functools.partial(words.take, places, mode="clip")
     return lambda: take().tobytes()

@@ -19,7 +19,7 @@ def from_dynamo(captured: fx.GraphModule, jit: Callable[[torch.nn.Module], Any])
     graph.output(graph.graph_copy(captured.graph, {}))
     inputs = list(graph.find_nodes(op="placeholder"))
     first = next(node for node in graph.nodes if node.op != "placeholder")
-    axes = {}
+    axes: dict[str, tuple[fx.Node, int]] = {}
     for node in inputs:
         if isinstance(value := node.meta.get("example_value"), torch.Tensor):
             axes |= {str(size): (node, axis) for axis, size in enumerate(value.shape)}

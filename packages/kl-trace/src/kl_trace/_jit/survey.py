@@ -212,4 +212,4 @@ def _join(label: str, key: Any) -> str:
     """The label of an object's item, as a user would write it."""
     if key is None or (isinstance(key, str) and key in ("_parameters", "_buffers", "_modules")):
         return label
-    return f"{label}.{key if isinstance(key, (*_VALUES, tuple)) else id(key)}"
+    return f"{label}.{key if isinstance(key, (*_VALUES, tuple)) else id(key)!s}"

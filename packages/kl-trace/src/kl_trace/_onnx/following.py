@@ -136,7 +136,7 @@ class _Operators(TorchDispatchMode):
             raise _no_form(func)
 
     def _record(self, func: OpOverload, args: Any, kwargs: Any, outputs: Sequence[torch.Tensor]) -> None:
-        if not all(map(_fills_its_storage, outputs)):
+        if func.namespace != "aten" or not all(map(_fills_its_storage, outputs)):
             raise _no_form(func)
         name = func.overloadpacket.__name__
         named = named_arguments(func, args, kwargs)
@@ -177,7 +177,7 @@ class _Operators(TorchDispatchMode):
         changed = [one.name for one in schema_of(func).arguments if one.alias_info and one.alias_info.is_write]
         entry = None
         try:
-            if roots and changed != ["self"]:
+            if roots and (func.namespace != "aten" or changed != ["self"]):
                 raise _no_form(func)
             if roots:
                 entry = self._written(func, named)
@@ -211,7 +211,7 @@ class _Operators(TorchDispatchMode):
         name = _SAME_AS.get(name, name)
         named = {"x" if key == "self" else key: value for key, value in named.items() if key not in _OF_THE_RESULT}
         dtypes = {result.dtype, *(region_of(tensor, 0).dtype for tensor in leaves(named, torch.Tensor))}
-        if func.namespace != "aten" or not can_replay(name, frozenset(named), frozenset(dtypes)):
+        if not can_replay(name, frozenset(named), frozenset(dtypes)):
             raise _no_form(func)
 
         def argument(value: Any) -> Argument:
@@ -243,4 +243,4 @@ def _steps_of(func: OpOverload) -> Callable[..., Any] | None:
         return lambda *args, **kwargs: as_loop(func, args, kwargs)
     if func.namespace == "prims":
         return getattr(func.overloadpacket, "impl_aten", None)
-    return decomposition_table.get(func)  # type: ignore[no-any-return]
+    return decomposition_table.get(func)
