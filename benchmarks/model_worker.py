@@ -19,7 +19,7 @@ from triton.runtime import Autotuner
 
 from corpus.media import MEDIA_MODELS
 from corpus.models import MODELS as OTHER_MODELS
-from corpus.quantised import FLOAT8, QUANTISED_MODELS
+from corpus.quantised import BEFORE_FLOAT8, QUANTISED_MODELS
 
 MODELS = OTHER_MODELS | MEDIA_MODELS | QUANTISED_MODELS
 LONG_PROMPT = 32768
@@ -114,13 +114,13 @@ def prepare(system, name):
     return seconds
 
 
-def exact_result(module, inputs):
+def exact_result(name, module, inputs):
     """The result in float32, or in float64 for a float32 model. It takes each autotuner's first config, to be quick.
 
-    A model with float8 weights has no wider form, so eager's own result stands in.
+    For a model in float8, it is that of the model before it was quantised.
     """
-    if any(type(tensor) is not torch.Tensor or tensor.dtype == FLOAT8 for tensor in module.state_dict().values()):
-        return module(*inputs).float()
+    if name in BEFORE_FLOAT8:
+        module = BEFORE_FLOAT8[name]()
     dtype = torch.float64 if next(module.parameters()).dtype == torch.float32 else torch.float32
     wide = copy.deepcopy(module).to(dtype)
     for part in wide.modules():  # A cache holds the buffers that to() has just replaced.
@@ -136,10 +136,10 @@ def exact_result(module, inputs):
     return exact
 
 
-def errors():
+def errors(name):
     """Ours and eager's, against the exact result."""
     module, inputs = held["model"]
-    exact = exact_result(module, inputs)
+    exact = exact_result(name, module, inputs)
     return {"run": relative_error(held["compiled"].run(inputs), exact), "eager": relative_error(module(*inputs), exact)}
 
 
@@ -153,7 +153,7 @@ def export_for_tensorrt(name, folder):
     # NumPy's files have no bfloat16, so such an input is stored as its bits.
     stored = [tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor for tensor in inputs]
     tensors = {f"in{at}": tensor for at, tensor in enumerate(stored)}
-    tensors |= {"out0": module(*inputs).float(), "exact": exact_result(module, inputs)}
+    tensors |= {"out0": module(*inputs).float(), "exact": exact_result(name, module, inputs)}
     np.savez(f"{folder}.npz", **{key: tensor.cpu().numpy() for key, tensor in tensors.items()})
     return seconds
 

@@ -156,7 +156,7 @@ class Wave:
         for system, name in self._pairs:
             if system not in ("static", "eager"):
                 self._processes.kill(f"{system}-{name}")
-        futures = {pair: self._ask(pair, model_worker.errors) for pair in self._of("static")}
+        futures = {pair: self._ask(pair, model_worker.errors, pair[1]) for pair in self._of("static")}
         for pair, future in futures.items():
             self._results[pair[1]]["error"] = self._answer(pair, "the error", future)
 

@@ -32,7 +32,15 @@ network_utils.get_distributed_init_method = lambda *_: f"file://{tempfile.gettem
 
 def main(folder, cache_bytes):
     limits = {"max_model_len": 2048, "max_num_seqs": 64, "kv_cache_memory_bytes": int(cache_bytes)}
-    llm = vllm.LLM(folder, load_format="dummy", skip_tokenizer_init=True, gpu_memory_utilization=0.05, **limits)
+    llm = vllm.LLM(
+        folder,
+        dtype="bfloat16",
+        attention_backend="FLASH_ATTN",
+        load_format="dummy",
+        skip_tokenizer_init=True,
+        gpu_memory_utilization=0.05,
+        **limits,
+    )
     for line in sys.stdin:
         load = json.loads(line)
         prompts = [{"prompt_token_ids": prompt} for prompt, _ in load]

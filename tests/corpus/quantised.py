@@ -91,3 +91,9 @@ QUANTISED_MODELS = {build.__name__: build for build in (llama8b_float8_2048, flu
     for name, layer in _LAYERS.items()
     for rows in (1, 8)
 }
+# Rounding an activation to float8 magnifies each earlier rounding, so such a model is judged against its original.
+BEFORE_FLOAT8 = {
+    "llama8b_float8_2048": lambda: Prefill(_llama_8b_layers(plain=False)),
+    "flux_float8": lambda: flux()[0],
+    **{f"llama8b_float8_decode_{rows}": lambda rows=rows: decoding_step(None, rows)[0] for rows in (1, 8)},
+}
