@@ -27,6 +27,7 @@ from corpus import models
 MODELS = {"llama_1b": models._llama_1b, "llama_8b": models._llama_8b}
 VOCABULARY, ROWS, MAX_LENGTH = 128256, 64, 2048
 PROMPT, NEW = 1024, 128
+CACHE_TOKENS = ROWS * 1200  # Both systems get this, which holds every load.
 CLIENT_PROCESSES = 4
 FIRST_TOKEN = "import kl_llm, os, sys; kl_llm.load(sys.argv[1]).generate([1, 2, 3], 1); os._exit(0)"
 
@@ -60,18 +61,18 @@ def compile_model(name):
 
 
 def write_config(name, folder):
-    """Write the model's config for vLLM. Gives the bytes of a cache with room for all rows."""
+    """Write the model's config for vLLM. Gives the bytes of its cache."""
     models.DEVICE = "meta"
     config = MODELS[name](plain=True).config
     config.architectures = ["LlamaForCausalLM"]
     config.save_pretrained(folder)
-    return ROWS * MAX_LENGTH * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * 4
+    return CACHE_TOKENS * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * 4
 
 
 def start(folder):
     import kl_llm
 
-    held["llm"] = kl_llm.load(folder)
+    held["llm"] = kl_llm.load(folder, cache_tokens=CACHE_TOKENS)
     held["llm"].start()
 
 
@@ -166,12 +167,9 @@ class Vllm:
 def prepare(processes, names, vllm_python):
     """Compile the models and start vLLM on each, all side by side. Gives what `measure` takes."""
     compiled = {name: processes.ask(f"compile {name}", compile_model, name) for name in names}
-    peers = {}
-    for name in names if vllm_python else ():
-        folder = processes.folder / f"config-{name}"
-        peers[name] = Vllm(
-            vllm_python, folder, processes.ask_once(f"config {name}", write_config, name, folder).result()
-        )
+    folders = {name: processes.folder / f"config-{name}" for name in names if vllm_python}
+    sizes = {name: processes.ask_once(f"config {name}", write_config, name, folder) for name, folder in folders.items()}
+    peers = {name: Vllm(vllm_python, folder, sizes[name].result()) for name, folder in folders.items()}
     ready = {}
     for name, future in compiled.items():
         ready[name] = future.result()
