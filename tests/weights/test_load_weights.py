@@ -20,6 +20,8 @@ import kernel_lens as kl
 from comparing import assert_matches
 from kernels import scaled
 from kl_core import WEIGHT_PROGRAM, WEIGHTS, Bundle
+from kl_trace._compat.torch_api import real_tensors
+from kl_trace._passes import constants
 from support import ON_GPU, both_backends, device_of
 
 safetensors = pytest.importorskip("safetensors.torch")
@@ -320,3 +322,12 @@ def test_a_language_model_takes_a_checkpoint(backend, tmp_path):
     expected = module(torch.tensor([[1, 2, 3]], device=device_of(backend))).logits[:, -1].detach().cpu()
     assert_matches(torch.from_numpy(llm.logits([[1, 2, 3]])), expected)
     assert not np.allclose(before, expected, atol=1e-2)
+
+
+def test_a_fold_that_was_not_followed_fixes_the_weights(monkeypatch):
+    """A cache in a pass could bring that about."""
+    monkeypatch.setattr(constants, "_evaluate", real_tensors()(constants._evaluate))
+    module = nn.utils.parametrizations.weight_norm(nn.Linear(4, 4))
+    model = kl.compile(module, (torch.ones(2, 4),), backends="reference")
+    with pytest.raises(kl.InputError, match="lost track"):
+        model.load_weights(tuned(module).state_dict())

@@ -85,6 +85,8 @@ class _Operators(TorchDispatchMode):
             with self:
                 if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
                     return result
+        if func is aten.lift_fresh.default:  # A tensor of Python's numbers.
+            self._provenance.note_made(args)
         if func.is_view or func.overloadpacket is aten.set_ or torch.Tag.inplace_view in func.tags:
             return func(*args, **kwargs)
         provenance = self._provenance
@@ -96,6 +98,7 @@ class _Operators(TorchDispatchMode):
         outputs = leaves(result, torch.Tensor)
         if any(provenance.entry(output) is not None for output in outputs):  # A view, though its schema says otherwise.
             return result
+        provenance.note_made(outputs)
         try:
             if roots and not outputs:
                 self._read(func, args, result)

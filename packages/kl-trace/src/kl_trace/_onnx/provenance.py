@@ -13,6 +13,7 @@ import torch
 from kl_core import Instruction, Region, digest_of, tensor_bytes
 from kl_trace._compat.torch_api import real_tensors
 from kl_trace._interpreter.memory import bytes_of
+from kl_trace._ir.tape import Tape
 from kl_trace._onnx.named_weights import NamedWeights
 
 _MAX_LITERAL_BYTES = 8 << 20
@@ -67,6 +68,7 @@ class Provenance:
         self.conditions: dict[Region, str] = {}
         self._entries: dict[Hashable, int] = {}
         self._present: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
+        self._seen: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         for block, storage in enumerate(self.named.storages):
             self._present[storage] = len(self.table)
             self.table.append(Contents(Instruction("weight", position=block), storage.nbytes(), frozenset({block})))
@@ -90,6 +92,19 @@ class Provenance:
             self._present[tensor.untyped_storage()] = entry
         elif tensor.layout == torch.strided:
             self._present.pop(tensor.untyped_storage(), None)
+
+    def note_made(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Note that the making of these tensors was followed, whether or not they have an entry."""
+        self._seen.update(tensor.untyped_storage() for tensor in tensors if tensor.layout == torch.strided)
+
+    def require_followed(self, tape: Tape) -> None:
+        """Fix all weights if a pass has added a constant whose making was not followed, since any may be behind it."""
+        constants = [(one.data, one.device) for one in tape.storages if one.data is not None and one.data.numel()]
+        traced = {data.untyped_storage() for data, device in constants if device is not None}
+        for data, _ in constants:
+            storage = data.untyped_storage()
+            if not (storage in traced or storage in self._seen or storage in self._present):
+                self.named.fix(range(len(self.named.storages)), "the compiler lost track of its work on the weights")
 
     def operand(self, tensor: torch.Tensor) -> Region:
         """The tensor as an instruction's operand. If its storage has no entry, its values become a literal."""

@@ -95,6 +95,7 @@ def assemble(
     if tracer.earlier is None:
         require_dense_inputs_suffice(tracer, path)
     provenance = place.weights.provenance
+    provenance.require_followed(tape)
     _fix_what_the_trace_read(coverage, provenance)
     g: Builder = Builder(tracer.symbols, lambda test: coverage.holds(test, g.origin), provenance)
     with place.weights.following():
