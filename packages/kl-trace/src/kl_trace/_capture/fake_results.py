@@ -127,7 +127,7 @@ class RememberingFakeMode(FakeTensorMode):
         return _Layout(tensor.dtype, tensor.fake_device, sizes, strides, offset, elements)
 
     def _new_view(self, tensor: FakeTensor) -> FakeTensor:
-        with on_meta_tensors(self), self._env.unguarded():
+        with on_meta_tensors(self), self._env.without_demands():
             view = aten.as_strided.default(tensor, tensor.shape, tensor.stride(), tensor.storage_offset())
         return FakeTensor(self, view, tensor.fake_device)
 
@@ -135,7 +135,7 @@ class RememberingFakeMode(FakeTensorMode):
         symbolic = self._env.symbolic
         sizes = list(map(symbolic, layout.sizes))
         strides = list(map(symbolic, layout.strides))
-        with on_meta_tensors(self), self._env.unguarded():
+        with on_meta_tensors(self), self._env.without_demands():
             if layout.elements is None:
                 memory = args[0]
             else:

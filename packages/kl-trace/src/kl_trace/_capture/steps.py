@@ -58,7 +58,7 @@ def _fake_arguments(recorder: Recorder, event: Operation, storages: Sequence[Sto
         strides = [env.symbolic(stride) for stride in leaf.strides]
         return flat.as_strided(sizes, strides, env.symbolic(leaf.offset))
 
-    with env.inside("as_strided"), env.unguarded(), keeping_sizes_symbolic():
+    with env.inside("as_strided"), env.without_demands(), keeping_sizes_symbolic():
         for storage in storages:
             shape = [env.symbolic(size) for size in storage.shape]
             memory.append(torch.empty(shape, dtype=storage.dtype, device=storage.device))

@@ -104,7 +104,7 @@ class SizeEnv(ShapeEnv):
         self._general: dict[tuple[Any, bool], Any] = {}
         self._numbers: dict[Any, Any] = {}
         self._heard: _Answers = {}
-        self._is_guarding = True
+        self._hears_demands = True
         self._memory = self._shared_memory()
         self.sizes = {s.name: self.define(Expr.of(s.name), s.low, s.high) for s in declaration.symbols}
         self.may_be_zero = {size_of(self.sizes[s.name]) for s in declaration.symbols if s.low == 0}
@@ -136,7 +136,7 @@ class SizeEnv(ShapeEnv):
         An earlier result serves if all that its work assumed holds at this point. That is then assumed here too.
         """
         memory = self._memory
-        key = key, tuple(self.operators), self._has_value, torch.get_default_dtype()
+        key = key, tuple(self.operators), self._has_value, self._hears_demands, torch.get_default_dtype()
         for heard, earlier in memory.get(key, ()):
             if all(holds in self.assumed or holds.evaluate(self.point) for holds in heard):
                 for holds, fixed in heard.items():
@@ -149,19 +149,19 @@ class SizeEnv(ShapeEnv):
         finally:
             outer.update(heard)
             self._heard = outer
-        if self._is_guarding and memory is self._memory:  # The memory changes if the work defines a symbol.
+        if memory is self._memory:  # Otherwise the work has defined a symbol.
             memory.setdefault(key, []).append((heard, result))
         return result
 
     @contextlib.contextmanager
-    def unguarded(self) -> Iterator[None]:
-        """Inside the block, answers add no guard. That is for making a tensor whose layout is known to be valid."""
-        before = self._is_guarding
-        self._is_guarding = False
+    def without_demands(self) -> Iterator[None]:
+        """Inside the block, each demand counts as met. That is for making a tensor whose layout is valid."""
+        before = self._hears_demands
+        self._hears_demands = False
         try:
             yield
         finally:
-            self._is_guarding = before
+            self._hears_demands = before
 
     def fork(self) -> SizeEnv:
         """An environment for the same sizes at the same point, which has assumed nothing yet."""
@@ -236,7 +236,7 @@ class SizeEnv(ShapeEnv):
         return bool(self.bound_sympy(sympy.sympify(size_of(condition))).lower == sympy.true)
 
     def assume(self, holds: Expr, fixed: Expr | None = None) -> None:
-        if not holds.symbols or not self._is_guarding:
+        if not holds.symbols:
             return
         if holds.symbols & self.unread:
             self.stops.append(self.position())
@@ -263,7 +263,7 @@ class SizeEnv(ShapeEnv):
 
     def guard_or_defer_runtime_assert(self, orig_expr: Any, *args: Any, **kwargs: Any) -> bool:  # type: ignore[override]
         """Whether a condition holds without which the code raises an error, as in `torch._check`."""
-        if not self._is_guarding:
+        if not self._hears_demands:
             return True
         demand = sympy.sympify(orig_expr)
         if not self.evaluate_expr(demand):
