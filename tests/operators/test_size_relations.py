@@ -29,6 +29,7 @@ CALLS = {
     "put": (lambda x, i, source: x.put(i, source), (3,), [3], (3,)),
     "scatter": (lambda x, i, source: x.scatter_add(0, i, source), (3, 3), [3, 3], (3, 3)),
     "gather": (lambda x: x.gather(0, torch.zeros(2, 2, dtype=torch.int64)), (3, 3)),
+    "select": (lambda x: x[:-1].select(0, 1) + 1, (3, 3)),
     "select_scatter": (lambda x, row: x.select_scatter(row, 0, 2), (3, 3), (3,)),
     "slice_scatter": (lambda x, rows: x.slice_scatter(rows, 0, 1), (3, 3), (2, 3)),
     "searchsorted": (torch.searchsorted, (3, 3), (3, 3)),

@@ -63,6 +63,8 @@ class RememberingFakeMode(FakeTensorMode):
 
     def dispatch(self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func is aten.select.int:
+            _check_selection(*args)
         layouts = None
         if _follows_from_layouts(func):
             try:
@@ -152,6 +154,12 @@ def _follows_from_layouts(func: OpOverload) -> bool:
     schema = schema_of(func)
     gives_tensors = bool(schema.returns) and all("Tensor" in str(result.type) for result in schema.returns)
     return gives_tensors and (func is aten.copy_.default or not schema.is_mutable)
+
+
+def _check_selection(tensor: torch.Tensor, dim: int, index: int) -> None:
+    """Guard that `select` stays inside its axis. The fake kernel of PyTorch 2.11 does not."""
+    if tensor.dim() and (index >= tensor.size(dim) or index < -tensor.size(dim)):
+        raise IndexError(f"select(): index {index} out of range for tensor of size {list(tensor.shape)} at axis {dim}")
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
