@@ -183,6 +183,7 @@ def test_a_torchao_checkpoint_is_left_to_transformers(tmp_path):
 
 
 COMPRESSED = FORMATS["compressed int4"][1]
+NVFP4 = COMPRESSED["config_groups"]["group_0"] | {"format": "nvfp4-pack-quantized"}
 
 
 @pytest.mark.parametrize(
@@ -192,7 +193,7 @@ COMPRESSED = FORMATS["compressed int4"][1]
         ({"quant_method": "unheard-of"}, "with unheard-of, which"),
         ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "gptq in the format marlin"),
         ({"quant_method": "awq", "version": "GEMV"}, "awq in the format gemv"),
-        (COMPRESSED | {"format": "nvfp4-pack-quantized"}, "in the format nvfp4-pack-quantized"),
+        (COMPRESSED | {"config_groups": {"group_0": NVFP4}}, "in the format nvfp4-pack-quantized"),
         (COMPRESSED | {"transform_config": {"config_groups": {"u": {}}}}, "with transforms"),
         ({"quant_method": "awq", "group_size": 32}, r"layer model.layers.0.mlp.down_proj has 192 inputs.*qweight"),
     ],
