@@ -7,7 +7,6 @@ repeat the guards that a call has added.
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -79,7 +78,7 @@ class RememberingFakeMode(FakeTensorMode):
             return args[0]
         return map_leaves(layouts, _Layout, lambda layout: self._tensor(layout, args))
 
-    def _key(self, value: Any) -> Hashable:
+    def _key(self, value: Any) -> tuple[Any, ...]:
         kind = type(value)
         if kind in _PLAIN:
             return kind, value

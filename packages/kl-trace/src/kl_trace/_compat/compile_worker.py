@@ -32,7 +32,7 @@ def _serve() -> None:
         return
     triton.runtime.cache.triton_key = lambda: triton_key  # Hashing all of Triton again would take a second.
 
-    while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]
+    while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
         name, text, specialisation, source_hash, target, options = pickle.load(sys.stdin.buffer)
         with contextlib.suppress(Exception):  # The parent then compiles the kernel itself, and gets the error.
             source = triton.compiler.ASTSource(load_kernel(name, text), *specialisation)
