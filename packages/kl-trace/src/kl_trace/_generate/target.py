@@ -48,6 +48,7 @@ class Target:
     matmul_tf32: bool
     _points: dict[tuple[Expr, Size, int], dict[str, int] | None] = field(default_factory=dict, init=False)
     _verdicts: dict[tuple[Expr, Expr], bool] = field(default_factory=dict, init=False)
+    _largest: dict[Size, int] = field(default_factory=dict, init=False)
 
     def on(self, arch: Arch) -> Target:
         """The same sizes on one of the GPUs."""
@@ -86,7 +87,11 @@ class Target:
 
     def largest(self, size: Size) -> int:
         """The greatest value of `size` among the supported samples. It is no bound until `holds` confirms it."""
-        return size if isinstance(size, int) else int(self.samples.values(self.expr(size))[self.supported].max())
+        if isinstance(size, int):
+            return size
+        if size not in self._largest:
+            self._largest[size] = int(self.samples.values(self.expr(size))[self.supported].max())
+        return self._largest[size]
 
     def ceiling(self, size: Size) -> int:
         """A power of 2 to bound `size` by. It has room to spare where samples may miss the edge of a condition."""
