@@ -38,7 +38,7 @@ def test_methods_share_one_copy_of_the_weights_and_one_state(api):
             assert_matches(model.run(inputs, method=method), getattr(module, method)(*inputs))
         first, second = (list(executor.weights.values()) for executor in backend.executors)
         assert len(first) == 1 and first == second
-        assert [executor.aliases for executor in backend.executors] == [api == "v2", False]
+        assert [executor.aliases for executor in backend.executors] == [True, False]
     assert all(WEIGHTS.encode() not in source.graph.read_bytes() for source in backend.sources)
 
 
@@ -75,22 +75,25 @@ def test_tensorrt_rtx_builds_graphs_whose_weights_are_inputs(runtime_folder):
     assert [bool(one.get("bytes")) for one in build_on_rtx(runtime_folder("rtx"), [counter()[1]])] == [True, True]
 
 
+@pytest.mark.parametrize("api", ["v2", "v3"])
 @pytest.mark.slow
-def test_a_bfloat16_llama_generates_on_the_older_interface(runtime_folder):
+def test_a_bfloat16_llama_generates_with_its_cache_in_place(api, runtime_folder):
     pytest.importorskip("transformers")
     from corpus import language_models as tiny
     from kl_llm import LLM
 
     model, prompts = tiny.llama().bfloat16().eval(), tiny.prompts(9, 2)
     with without_tensorrt():
-        compiled = kl.compile_causal_lm(model, max_batch=2, max_length=16, backends="tensorrt", prefill_chunk=8)
+        sizes = {"max_batch": 2, "max_length": 16, "prefill_chunk": 8}
+        compiled = kl.compile_causal_lm(model, backends="tensorrt", optimize=True, **sizes)
     bundle = compiled.model.bundle
     with running_on(torch.device("cpu")):
         tokens, logits = zip(*(tiny.generated(model, prompt, 3) for prompt in prompts), strict=True)
-    with simulated(bundle, "v2") as (loaded, _):
+    with simulated(bundle, api) as (loaded, backend):
         llm = LLM(loaded)
         assert_matches(torch.from_numpy(llm.logits(prompts)), torch.stack(logits), torch.bfloat16)
         assert llm.generate(prompts, 3) == list(tokens)
+        assert all(executor.aliases for executor in backend.executors if executor.signature.updates)
     assert all(one.get("bytes") for one in build_on_rtx(runtime_folder("rtx"), [bundle]))
 
 

@@ -21,6 +21,9 @@ from kl_trt._shapes.profile import known_tensors, main_profile
 
 DEFAULT_TENSOR_MIB = 1024
 
+# The interfaces for which the host holds updated tensors. With V2 it binds an update to its target's address.
+_HOLDING = ("v3",)
+
 
 @dataclass(frozen=True)
 class Built:
@@ -39,9 +42,7 @@ def build_parts(request: BuildRequest, api: Api) -> Built:
     root = request.root
     layers = Layers()
     shares_weights = request.graph_count > 1
-    own: dict[bool, Graph] = {}
-    if shares_weights or (root / MEMORY_GRAPH).exists():
-        own = _graphs(request, api, Options(in_memory_order=True, weights_as_inputs=shares_weights), layers)
+    own = _own_graphs(request, api, layers)
     portable: dict[bool, Graph] = {}
     # A host that knows nothing of the manifest can run only a first graph that is the whole of `forward`.
     is_whole_forward = manifest.method == FORWARD and manifest.stage is None and request.graph_number == 0
@@ -81,6 +82,18 @@ def store_engines(request: BuildRequest, built: Built) -> None:
         logger.info("Building the TensorRT engine for %s (%s)", gpu.name, parts.profile)
         source = EngineSource(root, root / graph, request.manifest, built.library, parts.namespace, graphs is parts.own)
         (root / parts.engine_file(trt, gpu, graph)).write_bytes(build_engine(trt, gpu, source, parts.profile))
+
+
+def _own_graphs(request: BuildRequest, api: Api, layers: Layers) -> dict[bool, Graph]:
+    """The graphs for the runner alone, as `_graphs` gives them. There are none if they would be no better."""
+    shares_weights = request.graph_count > 1
+    holds = api.name in _HOLDING and any(update.in_place for update in request.manifest.signature.updates)
+    options = Options(in_memory_order=True, weights_as_inputs=shares_weights, holds_updates=holds)
+    if shares_weights or (request.root / MEMORY_GRAPH).exists():
+        return _graphs(request, api, options, layers)
+    # With the weights as inputs, the further engine does not hold them once more.
+    graphs = _graphs(request, api, replace(options, weights_as_inputs=True), layers) if holds else {}
+    return {key: graph for key, graph in graphs.items() if graph.bindings.held}
 
 
 def _graphs(request: BuildRequest, api: Api, options: Options, layers: Layers) -> dict[bool, Graph]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -23,9 +24,10 @@ from kl_core import (
     format_shape,
     shape_at,
 )
+from kl_trt._engine.builder import shape_range
 from kl_trt._engine.parts import BACKEND, Engines
 from kl_trt._runtime import api_of, import_runtime, log_of
-from kl_trt._shapes.forms import engine_signature
+from kl_trt._shapes.forms import WORD_BYTES, engine_signature
 from kl_trt._shapes.profile import EngineProfile, known_tensors, profile_around
 
 _TYPE_NAMES = {
@@ -46,7 +48,8 @@ _DEBUG = "Set KERNEL_LENS_DEBUG=1 to see each launch, and call set_verbose() for
 class _Loaded:
     """An engine and the working memory that its contexts share.
 
-    `tensors` are those that the engine binds, by their positions among a step's addresses.
+    `tensors` are those that the engine binds, by their positions among a step's addresses. `stand_ins` has the
+    memory that it gets in the place of those that the host holds.
     """
 
     profile: EngineProfile
@@ -54,6 +57,7 @@ class _Loaded:
     memory: int
     memory_bytes: int
     tensors: dict[int, TensorInfo]
+    stand_ins: dict[int, int]
 
 
 class EngineExecutor:
@@ -75,8 +79,9 @@ class EngineExecutor:
         self.signature = self.manifest.signature.in_memory_order() if in_memory_order else self.manifest.signature
         # Without this setting, a bundle's engines take each tensor as the signature has it.
         has_forms = TensorRtExport.SCALAR_RANK in bundle.built(BACKEND).settings
-        self._edges = engine_signature(self.signature, api_of(self.trt)) if has_forms else self.signature
         self._engines = Engines(self.trt, bundle, gpu, own=in_memory_order)
+        self.writes = self._engines.bindings.held
+        self.edges = engine_signature(self.signature, api_of(self.trt), self.writes) if has_forms else self.signature
         self.plugins = self._engines.plugins
         self.aliases = self._engines.bindings.aliases
         self._loaded: list[_Loaded] = []
@@ -117,12 +122,26 @@ class EngineExecutor:
         tensors = self._bound_tensors(engine)
         size = engine.device_memory_size_v2 if hasattr(engine, "device_memory_size_v2") else engine.device_memory_size
         size = max(size, self.alignment)
-        self._loaded.append(_Loaded(profile, engine, int(cuda_call("cuMemAlloc", size)), size, tensors))
+        offsets, end = self._place_stand_ins(profile, size)
+        memory = int(cuda_call("cuMemAlloc", end))
+        stand_ins = {at: memory + offset for at, offset in offsets.items()}
+        self._loaded.append(_Loaded(profile, engine, memory, size, tensors, stand_ins))
         return self._loaded[-1]
+
+    def _place_stand_ins(self, profile: EngineProfile, end: int) -> tuple[dict[int, int], int]:
+        """The offset of each stand-in, by its position, after `end` bytes of other memory. Also gives the new end."""
+        inputs = self.edges.graph_inputs
+        offsets = {}
+        for at, update in enumerate(self.edges.updates, len(inputs) + len(self.edges.results)):
+            for position in (update.target, at) if update.target in self.writes else ():
+                *_, largest = shape_range(inputs[update.target], profile)
+                offsets[position] = end + -end % self.alignment
+                end = offsets[position] + WORD_BYTES * max(math.prod(largest), 1)
+        return offsets, end
 
     def _bound_tensors(self, engine: Any) -> dict[int, TensorInfo]:
         """The tensors that `engine` binds, by position, checked against the signature. It may lack an input."""
-        signature = self._edges
+        signature = self.edges
         names = {engine.get_tensor_name(index) for index in range(engine.num_io_tensors)}
         tensors = {}
         for at, tensor in enumerate((*signature.graph_inputs, *signature.graph_outputs)):
@@ -163,7 +182,9 @@ class _Step:
             self._loaded = loaded
             self._context = self._create_context()
         context = self._context
-        input_count = len(executor.signature.graph_inputs)
+        inputs = executor.edges.graph_inputs
+        input_count = len(inputs)
+        self._writes = sum(count for at, count in executor.writes.items() if all(shape_at(inputs[at].shape, sizes)))
         for at, tensor in loaded.tensors.items():
             shape = shape_at(tensor.shape, sizes)
             if at >= input_count:
@@ -205,11 +226,15 @@ class _Step:
         self._mark = executor.log.mark()
         for at, tensor in self._loaded.tensors.items():
             # TensorRT takes no null address, even for an empty tensor.
-            if not context.set_tensor_address(tensor.name, addresses[at] or self._loaded.memory):
+            address = self._loaded.stand_ins.get(at) or addresses[at] or self._loaded.memory
+            if not context.set_tensor_address(tensor.name, address):
                 raise self._failure(f"bind {tensor.label!r}")
-        queued = context.execute_async_v3(executor.stream)
+        with executor.plugins.holding(addresses if executor.writes else ()) as writes:
+            queued = context.execute_async_v3(executor.stream)
         if (reason := executor.plugins.take_failure()) or not queued:
             raise self._failure("queue a run", reason)
+        if writes.value != self._writes:
+            raise self._failure(f"make each update once (it queued {writes.value} of {self._writes} writes)")
 
     def close(self) -> None:
         self._context = None

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kl_core import GRAPH, BuildError, Manifest, TensorInfo, is_out_of_memory, read_checked, shape_at
+from kl_core import GRAPH, BuildError, Manifest, Shape, TensorInfo, is_out_of_memory, read_checked, shape_at
 from kl_trt._api import V3
+from kl_trt._engine.bindings import Bindings
 from kl_trt._engine.plugins import load_plugins
 from kl_trt._engine.precision import keep_precision
 from kl_trt._engine.store import keep
@@ -71,7 +72,7 @@ def serialized_engine(trt: Any, source: EngineSource, profile: EngineProfile, ti
     exact_in_tf32 = () if strongly_typed else keep_precision(trt, network, config)
     _configure(trt, network, config, source.manifest, exact_in_tf32)
     signature = source.manifest.signature.in_memory_order() if source.in_memory_order else source.manifest.signature
-    inputs = engine_signature(signature, api_of(trt)).inputs
+    inputs = engine_signature(signature, api_of(trt), Bindings.beside(source.graph).held).inputs
     if profile.low and config.add_optimization_profile(_shapes(builder, inputs, profile)) < 0:
         raise failure("use the range of shapes", "Narrow the ranges in dynamic_shapes.")
     cache = _timing_cache(config, timings)
@@ -108,15 +109,18 @@ def _configure(trt: Any, network: Any, config: Any, manifest: Manifest, exact_in
         config.clear_flag(trt.BuilderFlag.TF32)
 
 
+def shape_range(tensor: TensorInfo, profile: EngineProfile) -> tuple[Shape, Shape, Shape]:
+    """The least, the best and the largest shape that an engine for `profile` takes for an input."""
+    corners = [shape_at(tensor.shape, sizes) for sizes in (profile.low, profile.best, profile.high)]
+    return tuple(map(min, *corners)), corners[1], tuple(map(max, *corners))
+
+
 def _shapes(builder: Any, inputs: Sequence[TensorInfo], profile: EngineProfile) -> Any:
-    """TensorRT's optimisation profile for `profile`: the least, the best and the largest shape of each input."""
+    """TensorRT's optimisation profile for `profile`."""
     shapes = builder.create_optimization_profile()
     for tensor in inputs:
         if any(dim.symbols for dim in tensor.shape):
-            corners = [shape_at(tensor.shape, sizes) for sizes in (profile.low, profile.best, profile.high)]
-            low = tuple(map(min, *corners))
-            high = tuple(map(max, *corners))
-            shapes.set_shape(tensor.name, low, corners[1], high)
+            shapes.set_shape(tensor.name, *shape_range(tensor, profile))
     return shapes
 
 

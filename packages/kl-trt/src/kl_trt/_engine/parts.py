@@ -43,8 +43,8 @@ class Parts:
     """What a bundle holds for one plugin interface. `library` is a path in the bundle.
 
     - `portable`: the graphs whose engines any host can bind.
-    - `own`: graphs for kernel-lens's runner alone, where it can do better. They take the inputs in memory order, and
-      may take the weights as inputs.
+    - `own`: graphs for kernel-lens's runner alone, where it can do better. They take the inputs in memory order, may
+      take the weights as inputs, and may leave the tensors that a run updates with the host.
     """
 
     portable: Graphs | None

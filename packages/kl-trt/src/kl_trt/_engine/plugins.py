@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +32,20 @@ class PluginLibrary:
         """Why a plugin failed on this thread since the last call, to end a message with."""
         text = None if self._library is None else self._library.kl_trt_take_failure()
         return f"\n  {text.decode(errors='replace')}" if text else ""
+
+    @contextlib.contextmanager
+    def holding(self, addresses: Sequence[int]) -> Iterator[ctypes.c_int]:
+        """Give the plugins on this thread the graph inputs' addresses. Yields the count of their writes to those."""
+        writes = ctypes.c_int()
+        if self._library is None or not addresses:
+            yield writes
+            return
+        table = (ctypes.c_uint64 * len(addresses))(*addresses)
+        self._library.kl_trt_hold(table, len(table), ctypes.byref(writes))
+        try:
+            yield writes
+        finally:
+            self._library.kl_trt_hold(None, 0, None)
 
     @contextlib.contextmanager
     def dry_build(self) -> Iterator[None]:

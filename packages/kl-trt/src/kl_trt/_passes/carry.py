@@ -46,9 +46,20 @@ def choose_forms(editor: Editor, plugins: PluginNodes, signature: Signature, api
             forms[value] = as_words(form) if only_plugins_read else at_edge(form, api)
             _require_untouched(value, form, forms[value], plugin.describe(name), api)
     for value, form in forms.items():
-        value.type = ir.TensorType(ir.DataType(DTYPES[form.dtype].onnx))
-        value.shape = onnx_shape(form.shape)
+        set_form(value, form)
     return forms
+
+
+def set_form(value: ir.Value, form: Form) -> None:
+    """Give `value` this type and shape."""
+    value.type = ir.TensorType(ir.DataType(DTYPES[form.dtype].onnx))
+    value.shape = onnx_shape(form.shape)
+
+
+def reads_shared_axes(node: ir.Node, own: Form, carried: Form) -> bool:
+    """Whether the node is a `Shape` that reads only axes that both forms have."""
+    axes = slice(attribute(node, "start", 0), attribute(node, "end"))
+    return node.op_type == "Shape" and own.shape[axes] == carried.shape[axes]
 
 
 def _forms_at_edges(editor: Editor, signature: Signature, api: Api) -> Forms:
@@ -79,9 +90,7 @@ def _require_untouched(value: ir.Value, own: Form, carried: Form, what: str, api
     if own == carried:
         return
     for node in standard_users(value):
-        start = attribute(node, "start", 0)
-        end = attribute(node, "end")
-        if node.op_type != "Shape" or own.shape[start:end] != carried.shape[start:end]:
+        if not reads_shared_axes(node, own, carried):
             raise refusal(f"{what}, which {describe(node)} reads,", own.dtype, api)
 
 

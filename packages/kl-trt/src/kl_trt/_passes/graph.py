@@ -12,6 +12,7 @@ from kl_trt._api import V2, Api
 from kl_trt._engine.bindings import Bindings
 from kl_trt._passes.carry import choose_forms
 from kl_trt._passes.edit import Editor, all_values
+from kl_trt._passes.held import Held, hold_updates
 from kl_trt._passes.int64 import require_small_integers
 from kl_trt._passes.operators import require_buildable
 from kl_trt._passes.opset17 import lower_to_opset_17
@@ -35,11 +36,13 @@ class Options:
     - `with_cublas`: whether plugins compute the 16-bit matrix products.
     - `in_memory_order`: whether it is made from the bundle's `MEMORY_GRAPH`, if the bundle has one.
     - `weights_as_inputs`: whether the weights that only plugins read become inputs, which several engines can share.
+    - `holds_updates`: whether the host holds the tensors that a run updates, if it can. See `hold_updates`.
     """
 
     with_cublas: bool = False
     in_memory_order: bool = False
     weights_as_inputs: bool = False
+    holds_updates: bool = False
 
 
 @dataclass(frozen=True)
@@ -81,19 +84,20 @@ def tensorrt_graph(root: Path, manifest: Manifest, api: Api, options: Options, l
         editor.tidy()
     forms = choose_forms(editor, plugins, signature, api, root)
     editor.tidy()
+    held = hold_updates(graph, plugins, forms, signature) if options.holds_updates else Held()
     require_graph_types(graph, api)
     require_buildable(graph, api)
     if api is V2:
         require_small_integers(graph, domain)
-    present_plugins(editor, plugins, forms, signature, api, layers)
+    present_plugins(editor, plugins, forms, signature, api, layers, held)
     widen_uint8(editor)
     if api is V2:
         lower_to_opset_17(editor)
     editor.tidy()
     tensors = _distinct_tensors(graph, domain)
     weights = _take_weights_as_inputs(graph) if options.weights_as_inputs else {}
-    aliases = api is V2 and _updates_in_place(graph, signature)
-    return Graph(model, Bindings(aliases, weights), tensors)
+    aliases = bool(held.writes) or (api is V2 and _updates_in_place(graph, signature))
+    return Graph(model, Bindings(aliases, weights, held.writes), tensors)
 
 
 def _distinct_tensors(graph: ir.Graph, domain: Domain) -> list[Tensor]:

@@ -12,6 +12,7 @@ from kl_trt._api import BRIDGED, HALVES_MARK, PLUGIN_VERSION, V3, Api
 from kl_trt._layers import CublasProduct, Layer, Ports
 from kl_trt._passes.carry import Forms
 from kl_trt._passes.edit import Editor, operand
+from kl_trt._passes.held import Held
 from kl_trt._passes.plugins import Plugin, PluginNodes, standard_users
 from kl_trt._shapes.forms import WORD, Form
 from kl_trt._shapes.sizes import onnx_shape
@@ -51,15 +52,15 @@ class Layers:
 
 
 def present_plugins(
-    editor: Editor, plugins: PluginNodes, forms: Forms, signature: Signature, api: Api, layers: Layers
+    editor: Editor, plugins: PluginNodes, forms: Forms, signature: Signature, api: Api, layers: Layers, held: Held
 ) -> None:
     """Give each plugin's node the tensors that the plugin expects, and add its description to `layers`.
 
     A launch that updates a tensor should write over its input, to save a copy. With V3, the node tells TensorRT which
     outputs are `aliased`. V2 has no way to say so. There the plugin writes into the input's memory, which becomes the
-    output's home, and the output itself shrinks to a token.
+    output's home, and the output itself shrinks to a token. The node also says which of its tensors are `held`.
     """
-    overwritten = {node: _overwritten(node, plugin, forms) for node, plugin in plugins.live(editor)}
+    overwritten = {node: _overwritten(node, plugin, forms, held) for node, plugin in plugins.live(editor)}
     homes = _Homes()
     for node, plugin in plugins.live(editor):
         inputs = _inputs(node, plugin, homes)
@@ -77,6 +78,8 @@ def present_plugins(
         ports = _ports(node, plugin, inputs, sources, forms, signature)
         node.op_type = layers.op_type(Layer(ports, plugin.work, tuple(home_positions)))
         node.attributes["aliased"] = ir.AttrString("aliased", aliased)
+        tensors = [*(value for _, value in inputs), *node.outputs]
+        node.attributes["held"] = ir.AttrString("held", "".join(f"{held.targets.get(one, '')}," for one in tensors))
         node.resize_inputs(len(inputs))
         for position, (_, value) in enumerate(inputs):
             node.replace_input_with(position, value)
@@ -94,7 +97,7 @@ def label_plugins(editor: Editor, api: Api, namespace: str) -> None:
             node.name = label + HALVES_MARK + "".join(marks)
 
 
-def _overwritten(node: ir.Node, plugin: Plugin, forms: Forms) -> dict[int, int]:
+def _overwritten(node: ir.Node, plugin: Plugin, forms: Forms, held: Held) -> dict[int, int]:
     """Map the position of each output that may be written over an input to that input's position.
 
     Only another plugin's output, used nowhere else, is sure to be memory that may be overwritten. TensorRT may turn
@@ -104,7 +107,7 @@ def _overwritten(node: ir.Node, plugin: Plugin, forms: Forms) -> dict[int, int]:
         return {}
     found = {}
     for position, buffer in enumerate(plugin.work.outputs):
-        if buffer.reads is not None:
+        if buffer.reads is not None and node.outputs[position] not in held.targets:
             value = operand(node, buffer.reads)
             producer = value.producer()
             is_spare = len(value.uses()) == 1 and not value.is_graph_output() and forms[value].dtype not in BRIDGED

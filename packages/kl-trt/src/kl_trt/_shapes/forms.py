@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, replace
 
 from kl_core import DTYPES, MAX_RANK, Expr, Signature, TensorInfo, fold
@@ -46,14 +46,22 @@ def at_edge(form: Form, api: Api) -> Form:
     return Form(same_width, form.shape)
 
 
+def stand_in(form: Form) -> Form:
+    """What an engine has in the place of a tensor that the host holds: words, with 1 for each fixed size."""
+    return Form(WORD, tuple(dim if dim.symbols else Expr.of(1) for dim in form.shape))
+
+
 def with_vectors(signature: Signature) -> Signature:
     """`signature`, with one axis for each scalar."""
     return _mapped(signature, lambda form: Form(form.dtype, form.shape or (Expr.of(1),)))
 
 
-def engine_signature(signature: Signature, api: Api) -> Signature:
-    """`signature`, with its tensors as an engine takes and gives them."""
-    return _mapped(with_vectors(signature), lambda form: at_edge(form, api))
+def engine_signature(signature: Signature, api: Api, held: Container[int] = ()) -> Signature:
+    """`signature`, with its tensors as an engine takes and gives them. The graph inputs in `held` are stand-ins."""
+    edges = _mapped(with_vectors(signature), lambda form: at_edge(form, api))
+    small = _mapped(edges, stand_in)
+    tensors = tuple((small if at in held else edges).graph_inputs[at] for at in range(len(edges.graph_inputs)))
+    return replace(edges, inputs=tensors[: len(edges.inputs)], states=tensors[len(edges.inputs) :])
 
 
 def _mapped(signature: Signature, change: Callable[[Form], Form]) -> Signature:

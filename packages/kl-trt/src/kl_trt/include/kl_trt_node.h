@@ -13,13 +13,25 @@ constexpr char kVersion[] = "1";
 constexpr Int kWorkspaceAlignment = 256;
 
 // The node's attributes, as text. `aliased` has a '1' for each output that may overwrite its input.
+// `held` has an entry and a comma for each port. The entry is empty, unless the port only stands in for a tensor that
+// the host holds. It is then that tensor's position among the graph's inputs.
 struct Attributes {
-  char node[256], aliased[kMaxBuffers + 1];
+  char node[256], aliased[kMaxBuffers + 1], held[8 * kMaxBuffers + 1];
 };
 
-constexpr PluginField kFieldNames[] = {{"node", nullptr, kCharField, 0}, {"aliased", nullptr, kCharField, 0}};
-constexpr PluginFieldCollection kFields = {2, kFieldNames};
+constexpr int kFieldCount = 3;
+constexpr PluginField kFieldNames[kFieldCount] = {
+    {"node", nullptr, kCharField, 0}, {"aliased", nullptr, kCharField, 0}, {"held", nullptr, kCharField, 0}};
+constexpr PluginFieldCollection kFields = {kFieldCount, kFieldNames};
 
+// What the host has said for the run that this thread is queueing: see kl_trt_hold.
+struct HeldTensors {
+  void* const* addresses;
+  int count;
+  int* writes;
+};
+
+inline __thread HeldTensors held_tensors;
 inline __thread Error last_failure;
 inline int dry_builds;
 
@@ -70,6 +82,7 @@ struct Node {
   void read(const char* name, const PluginFieldCollection* given) {
     read_text(given, "node", name, attributes.node);
     read_text(given, "aliased", "", attributes.aliased);
+    read_text(given, "held", "", attributes.held);
   }
 
   // Whether a size that the workspace depends on is not known yet.
@@ -184,11 +197,27 @@ struct Node {
       next = aligned(next + planned.bytes[i]);
       if (output < 0 && !bridge(inputs[i], places[i], planned.bytes[i], 0, stream, error)) return blamed();
     }
+    if (!place_held(planned, places, error)) return blamed();
     if (!work(planned, places, places + input_count(), reinterpret_cast<void*>(next), stream, error)) return false;
     for (int i = input_count(); i < op().buffer_count; ++i)
       if (is_bridged(op().buffers[i]) &&
           !bridge(outputs[i - input_count()], places[i], planned.bytes[i], 1, stream, error))
         return blamed();
+    return true;
+  }
+
+  // Replaces the address of each stand-in by that of the host's tensor.
+  bool place_held(const Plan& planned, void** places, Error& error) const {
+    const char* text = attributes.held;
+    for (int i = 0; *text && i < op().buffer_count; ++i, text += *text != 0) {
+      if (*text == ',') continue;
+      unsigned target = 0;
+      while (*text && *text != ',') target = 10 * target + (*text++ - '0');
+      if (target >= unsigned(held_tensors.count))
+        return error.fail("the host gave no address for %s. Only kl-trt runs this engine", op().buffers[i].name);
+      places[i] = held_tensors.addresses[target];
+      if (i >= input_count() && planned.bytes[i]) ++*held_tensors.writes;
+    }
     return true;
   }
 
@@ -239,6 +268,12 @@ KL_EXPORT const char* kl_trt_take_failure() {
   taken = kl::trt::last_failure;
   kl::trt::last_failure.text[0] = 0;
   return taken.text[0] ? taken.text : nullptr;
+}
+
+// Gives the addresses of the graph's inputs to the plugins that this thread runs, until it is called with none. Each
+// launch adds to `writes` how many held tensors it writes, not counting those whose stand-ins are empty.
+KL_EXPORT void kl_trt_hold(void* const* addresses, int count, int* writes) {
+  kl::trt::held_tensors = {addresses, count, writes};
 }
 
 // Call it with 1 before a build, and with -1 after it. While the sum of all changes is positive, the plugins that a

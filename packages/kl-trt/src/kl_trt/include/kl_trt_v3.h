@@ -67,14 +67,15 @@ class Plugin final : public IPluginV3, public IPluginV3OneCore, public Build, pu
   }
 
   const PluginFieldCollection* getFieldsToSerialize() override {
-    const char* texts[] = {node_.attributes.node, node_.attributes.aliased};
-    for (int i = 0; i < 2; ++i) fields_[i] = {kFieldNames[i].name, texts[i], kCharField, int32_t(strlen(texts[i]) + 1)};
-    return &(collection_ = {2, fields_});
+    const char* texts[] = {node_.attributes.node, node_.attributes.aliased, node_.attributes.held};
+    for (int i = 0; i < kFieldCount; ++i)
+      fields_[i] = {kFieldNames[i].name, texts[i], kCharField, int32_t(strlen(texts[i]) + 1)};
+    return &(collection_ = {kFieldCount, fields_});
   }
 
  private:
   Node node_;
-  PluginField fields_[2];
+  PluginField fields_[kFieldCount];
   PluginFieldCollection collection_;
 };
 
