@@ -19,7 +19,9 @@ _LARGE = 1 << 20
 # The same limit for a model with several graphs, whose sessions would each hold a copy.
 _WORTH_SHARING = 1 << 14
 # The types that ONNX Runtime takes through DLPack.
-_TYPES = {DTYPES[name].onnx: name for name in ("float16", "bfloat16", "float32", "int8", "uint8", "int32", "int64")}
+_BY_DLPACK = ("float16", "bfloat16", "float32", "int8", "uint8", "int32", "int64")
+# The types in the index. The C++ host reads that too, and shares quantised weights as well.
+_TYPES = {DTYPES[name].onnx: name for name in (*_BY_DLPACK, "int16", "float8_e4m3fn", "float8_e5m2", "float64")}
 
 
 def write_index(graph: Any, folder: Path) -> None:
@@ -45,7 +47,7 @@ def initializers(
     places = {}
     forms = {}
     for name, dtype, shape, offset in json.loads(bundle.file(_INDEX).read_text()):
-        if (size := DTYPES[dtype].itemsize * math.prod(shape)) >= least and name not in inputs:
+        if (size := DTYPES[dtype].itemsize * math.prod(shape)) >= least and name not in inputs and dtype in _BY_DLPACK:
             places[name] = (offset, size)
             forms[name] = (tuple(shape), DTYPES[dtype])
     return {
