@@ -7,10 +7,12 @@ computing in 16 bits. Small whole numbers are exact in any type, so their casts 
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import torch
 
+from kl_trace._compat.torch_api import real_tensors
 from kl_trace._generate.evaluate import can_evaluate, evaluate, grid
 from kl_trace._generate.ops import Op
 from kl_trace._generate.rewrite import Rewrite, find, walk
@@ -18,6 +20,8 @@ from kl_trace._generate.values import Apply, Constant, Load, Value, constant
 
 _EXACT = 256  # Both 16-bit types hold each whole number up to this.
 _COLUMNS = 2048  # A range is found for so many values of the longest axis at a time.
+# The ranges of zero points. The first that holds the example's is assumed, so that new weights fit it too.
+_USUAL_RANGES = ((0, 0), (0, 16), (-8, 7), (0, 256), (-128, 127))
 
 
 @dataclass(frozen=True)
@@ -100,21 +104,33 @@ def _note_side(
 
 
 def _whole_range(value: Value) -> tuple[int, int] | None:
-    """The least and the greatest of a value of the weights, if it is a small whole number everywhere."""
-    loads = find(Load, [value])
-    if not loads or not value.free or not can_evaluate(value):
+    """A range that holds a value of the weights, if it is a small whole number everywhere."""
+    if not find(Load, [value]) or not value.free or not can_evaluate(value):
         return None
-    assert loads[0].buffer.data is not None
+    low, high = 0, 0
+    with real_tensors():  # New weights need not repeat this search. They must only stay within the range.
+        for numbers in _numbers(value):
+            if not _are_within(numbers, -_EXACT, _EXACT):
+                return None
+            low, high = min(low, int(numbers.min())), max(high, int(numbers.max()))
+    span = next(span for span in (*_USUAL_RANGES, (low, high)) if span[0] <= low and high <= span[1])
+    return span if all(_are_within(numbers, *span) for numbers in _numbers(value)) else None
+
+
+def _numbers(value: Value) -> Iterator[torch.Tensor]:
+    """All that a value of the weights comes to, in pieces."""
+    data = find(Load, [value])[0].buffer.data
+    assert data is not None
     *others, longest = sorted(value.free, key=lambda axis: int(axis.size))
-    low, high = 0.0, 0.0
     for start in range(0, longest.size, _COLUMNS):
         axes = {axis: range(axis.size) for axis in others}
         axes[longest] = range(start, min(start + _COLUMNS, longest.size))
-        numbers = evaluate(value, grid(axes, loads[0].buffer.data.device)).float()
-        if not ((numbers == numbers.round()) & (numbers.abs() <= _EXACT)).all():
-            return None
-        low, high = min(low, float(numbers.min())), max(high, float(numbers.max()))
-    return int(low), int(high)
+        yield evaluate(value, grid(axes, data.device)).float()
+
+
+def _are_within(numbers: torch.Tensor, low: int, high: int) -> bool:
+    """Whether all are whole numbers from `low` to `high`."""
+    return bool(((numbers == numbers.round()) & (numbers >= low) & (numbers <= high)).all())
 
 
 def _integer(value: Value, integers: dict[Value, SmallInteger], half: torch.dtype) -> SmallInteger | None:

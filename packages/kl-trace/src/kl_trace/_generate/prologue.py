@@ -8,18 +8,18 @@ compile time, and stored in the order in which a matrix product reads them faste
 from __future__ import annotations
 
 import itertools
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from kl_trace._compat.torch_api import real_tensors
 from kl_trace._generate.evaluate import can_evaluate, evaluate, grid
 from kl_trace._generate.half_arithmetic import SmallInteger, in_half
 from kl_trace._generate.index import Index, Lookup, Var, loops, of
 from kl_trace._generate.ops import LIBDEVICE, Op
-from kl_trace._generate.program import LoopProgram
+from kl_trace._generate.program import IndexedView, LoopProgram
 from kl_trace._generate.rewrite import Rewrite, definition_at, find, walk
 from kl_trace._generate.values import Apply, Load, TensorBuffer, Value, bitcast, constant, index_value
 from kl_trace._interpreter.memory import bits_of
@@ -34,8 +34,6 @@ _CHUNK = 1 << 24  # The most codes that are computed at once.
 _SAMPLE = 64  # The columns on which a value is first tried as the code.
 # A small integer in the low bits of this word is the float `offset + integer`.
 _MAGIC = {torch.bfloat16: (0x4300, 128), torch.float16: (0x6400, 1024)}
-
-_repacked: weakref.WeakValueDictionary[object, Tensor] = weakref.WeakValueDictionary()
 
 
 @dataclass(frozen=True)
@@ -97,17 +95,20 @@ def _repacked_prologue(p: LoopProgram, weight: Value, column: Var, depth: Var) -
     for code in _bottlenecks(weight, source):
         if not can_evaluate(code):
             return None
-        coding = _coding(code, column, depth, source.data.device, most_bits) if code.free == weight.free else None
+        if code.free != weight.free:
+            continue
+        with real_tensors():  # New weights need not repeat this search. `_words` reads what they must satisfy.
+            coding = _coding(code, column, depth, source.data.device, most_bits)
         if coding is None:
             continue
         fields = _WORD_BITS // coding.bits
         span = next((span for span in _SPANS if depth.size % (fields * span) == 0), None)
         if span is None:
             return None
-        words = _shared(source.data, _words(coding, code, column, depth, span, source.data.device))
-        tile = words.shape[2]
+        words = _shared(p, source.data, _words(coding, code, column, depth, span, source.data.device))
+        tile = words.sizes[2]
         step, within = of(depth).divide(fields * span)
-        word = p.constant(words).at([of(column) // tile, step, of(column) % tile, within % span])
+        word = words.at([of(column) // tile, step, of(column) % tile, within % span])
         half = weight.dtype if weight.dtype in _MAGIC else torch.float16
         decoded = coding.decoded(p, word, within // span * coding.bits, half)
         rest = Rewrite(known=_side_tables(p, weight, code, column, depth))
@@ -119,10 +120,14 @@ def _bytes(buffer: TensorBuffer) -> int:
     return int(buffer.size) * buffer.dtype.itemsize
 
 
-def _shared(source: Tensor, words: Tensor) -> Tensor:
-    """`words`, or an equal tensor that another graph has made from the same `source`."""
-    known = _repacked.setdefault((source.data_ptr(), words.shape, words.device), words)
-    return known if known is words or torch.equal(known, words) else words
+def _shared(p: LoopProgram, source: Tensor, words: Tensor) -> IndexedView:
+    """A constant with these `words`. It is an earlier product's, if that has made equal ones from the same `source`."""
+    known = p.shared.setdefault(("repacked", source.data_ptr(), words.shape), [])
+    for view in known:
+        if view.buffer.data is not None and torch.equal(view.buffer.data, words):
+            return view
+    known.append(p.constant(words))
+    return known[-1]
 
 
 def _bottlenecks(root: Value, source: TensorBuffer) -> list[Value]:
@@ -158,6 +163,16 @@ class _Coding:
         if self.table is not None:
             return torch.searchsorted(bits_of(self.table).long(), bits_of(values).long().contiguous(), out_int32=True)
         return values.view(torch.uint8).int()
+
+    def holds(self, values: Tensor, codes: Tensor) -> bool:
+        """Whether `codes`, which `encoded` gave for `values`, stand for exactly those."""
+        if self.least is not None:
+            restored = (codes.clamp(0, 2**self.bits - 1) + self.least).to(self.dtype)
+        elif self.table is not None:
+            restored = self.table[codes.clamp(max=len(self.table) - 1)]
+        else:
+            return bool((codes & 0x7F != 0x7F).all())  # Those bits are a NaN.
+        return bool((bits_of(restored) == bits_of(values)).all())
 
     def decoded(self, p: LoopProgram, word: Value, start: Index, half: torch.dtype) -> SmallInteger | Value:
         """The code that begins at bit `start` of the int16 `word`."""
@@ -241,12 +256,18 @@ def _narrowest(values: Tensor, most_bits: int) -> _Coding | None:
         if bits > most_bits:
             break
         if is_whole and wide.max() - wide.min() < 2**bits:
-            return _Coding(values.dtype, bits, least=min(int(wide.min()), 257 - 2**bits))
+            return _Coding(values.dtype, bits, least=_least(int(wide.min()), int(wide.max()), bits))
         if bits == 8 and values.dtype == torch.float8_e4m3fn and not wide.isnan().any():
             return _Coding(values.dtype, bits)
         if bits < 8 and len(values) <= 2**bits and values.itemsize > 1:
             return _Coding(values.dtype, bits, table=values)
     return None
+
+
+def _least(low: int, high: int, bits: int) -> int:
+    """The number that gets the code 0. The range of an integer type is preferred, since new weights keep to it."""
+    usual = (0, -(2 ** (bits - 1)))
+    return next((least for least in usual if least <= low and high < least + 2**bits), min(low, 257 - 2**bits))
 
 
 def _words(coding: _Coding, code: Value, column: Var, depth: Var, span: int, device: torch.device) -> Tensor:
@@ -255,7 +276,10 @@ def _words(coding: _Coding, code: Value, column: Var, depth: Var, span: int, dev
     shifts = torch.arange(0, _WORD_BITS, coding.bits, dtype=torch.int32, device=device)[:, None]
     packed = []
     for values in _chunks(code, column, depth, device, _width(depth)):
-        fields = coding.encoded(values).reshape(len(values) // tile, tile, -1, len(shifts), span)
+        codes = coding.encoded(values)
+        if not coding.holds(values, codes):
+            raise AssertionError("The coding was chosen for these values.")
+        fields = codes.reshape(len(values) // tile, tile, -1, len(shifts), span)
         packed.append((fields << shifts).sum(3, dtype=torch.int32).to(torch.int16).transpose(1, 2))
     return torch.cat(packed).contiguous()
 
@@ -275,12 +299,12 @@ def _side_tables(p: LoopProgram, weight: Value, code: Value, column: Var, depth:
             continue
         assert site.buffer.data is not None
         places = grid({depth: range(0, depth.size, size), column: range(column.size)}, site.buffer.data.device)
-        table = _shared(site.buffer.data, evaluate(site, places).contiguous().view(torch.int32))
+        table = _shared(p, site.buffer.data, evaluate(site, places).contiguous().view(torch.int32))
         pair, side = of(column).divide(4 // site.dtype.itemsize)
-        word = p.constant(table).at([of(depth) // size, pair])
+        word = table.at([of(depth) // size, pair])
         if site.dtype.itemsize == 2:
             # Triton keeps a prologue in registers only if it comes from nothing but loads and constants.
-            shifts = p.constant(torch.tensor([0, 16], dtype=torch.int32, device=table.device))
+            shifts = p.constant(torch.tensor([0, 16], dtype=torch.int32, device=site.buffer.data.device))
             word = word.apply(Op.SHIFT_RIGHT, shifts.at([side])).to(torch.int16)
         better[site] = word if word.dtype == site.dtype else bitcast(site.dtype, word)
     return better
