@@ -88,6 +88,14 @@ def compile_seconds():
     return time.perf_counter() - begun
 
 
+def compile_as_on_a_full_card():
+    """Compile as `compile` does where the GPU has no room for a second copy of the weights."""
+    from kl_trace._verify import lending
+
+    lending.is_short_of_memory = lambda weight_bytes, device: True
+    compile_seconds()
+
+
 def memory_in_use(pid):
     """The bytes in use on the GPU, and those that a process has on the host: in all, and without mapped files."""
     free, total = torch.cuda.mem_get_info()
@@ -98,7 +106,7 @@ def memory_in_use(pid):
 def peak_memory(process, pid):
     """Compile in this process, and give the most bytes of each kind that it has added at any time."""
     before = peak = memory_in_use(pid)
-    compiling = process.submit(compile_seconds)
+    compiling = process.submit(compile_as_on_a_full_card)
     while wait([compiling], POLL_SECONDS).not_done:
         peak = {kind: max(size, peak[kind]) for kind, size in memory_in_use(pid).items()}
     compiling.result()

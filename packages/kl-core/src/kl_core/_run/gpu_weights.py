@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from kl_core._cuda.driver import cuda_call, cuda_driver
+from kl_core._cuda.driver import cuda_call, cuda_driver, current_gpu
 from kl_core._store.bundle import WEIGHTS, Bundle
 from kl_core._store.new_weights import NewBytes
 
@@ -36,7 +36,8 @@ class GpuWeights:
 
         `places` gives each weight's offset in the file and its size, in bytes.
         """
-        if missing := sorted(set(places.values()) - self._addresses.keys()):
+        lent = bundle.lent.get(current_gpu().ordinal, {}) if bundle.lent else {}
+        if missing := sorted(set(places.values()) - self._addresses.keys() - lent.keys()):
             self._blocks.append(int(cuda_call("cuMemAlloc", sum(_padded(size) for _, size in missing))))
             file = np.memmap(bundle.file(WEIGHTS), np.uint8, "r")
             address = self._blocks[-1]
@@ -45,7 +46,7 @@ class GpuWeights:
                 self._addresses[offset, size] = address
                 address += _padded(size)
             cuda_call("cuStreamSynchronize", stream)
-        return {name: self._addresses[place] for name, place in places.items()}
+        return {name: lent.get(place) or self._addresses[place] for name, place in places.items()}
 
     def overwrite(self, changes: NewBytes, stream: int) -> None:
         """Replace the weights that are here and do not have these bytes yet. No run may be under way."""

@@ -9,6 +9,7 @@ import hashlib
 import os
 import stat
 import weakref
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -88,6 +89,9 @@ class Bundle:
 
     `graphs` splits a bundle into one `Bundle` for each graph, and `number` then says which graph this is. If a call
     starts with that graph and reads values on the host, `later_stages` has the graphs that may follow.
+
+    `lent` has the weights that are on a GPU already: for its ordinal, each one's address by its offset in `weights.bin`
+    and its size. A runner may read those in place of uploading its own. It never writes them.
     """
 
     path: Path
@@ -96,6 +100,7 @@ class Bundle:
     number: int = 0
     shared: Shared | None = field(default=None, compare=False, repr=False)
     later_stages: tuple[Bundle, ...] = field(default=(), compare=False, repr=False)
+    lent: Mapping[int, Mapping[tuple[int, int], int]] = field(default_factory=dict, compare=False, repr=False)
 
     @staticmethod
     def seal(path: Path, manifest: Manifest) -> Bundle:
@@ -140,7 +145,7 @@ class Bundle:
             folder = graph_folder(number)
             own = {name.removeprefix(folder): record for name, record in files.items() if name.startswith(folder)}
             alone = dataclasses.replace(manifest, files=common | own, more_graphs=())
-            views.append(Bundle(self.path, alone, self.hold, number, shared))
+            views.append(Bundle(self.path, alone, self.hold, number, shared, lent=self.lent))
         return [dataclasses.replace(view, later_stages=_stages_after(view, views)) for view in views]
 
     @property

@@ -33,6 +33,7 @@ from kl_trace._eager.module import Eager
 from kl_trace._example.example import Example
 from kl_trace._verify import speed
 from kl_trace._verify.compare import compare
+from kl_trace._verify.lending import on_own_weights
 from kl_trace._verify.points import largest_tensor, neighbours
 
 # The module may refuse a second shape, so up to this many are tried.
@@ -90,6 +91,7 @@ def validate_bundle(staged: Bundle, graphs: Sequence[TracedGraph]) -> None:
 
 def compare_graphs(staged: Bundle, graphs: Sequence[TracedGraph], backends: list[str]) -> None:
     """Compare each graph that a call can start with. The first of each method is that of the user's example."""
+    staged = on_own_weights(staged, graphs[0].example.module, graphs[0].example.device)
     examples: dict[str, Inputs] = {}
     for graph, traced in zip(staged.graphs(), graphs, strict=True):
         manifest = graph.manifest
