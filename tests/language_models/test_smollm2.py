@@ -18,7 +18,7 @@ pytestmark = pytest.mark.gpu
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOPICS = ("France", "the moon", "prime numbers", "bread", "whales", "chess", "rain", "Rome")
-FORMS = ("Tell me about {}.", "Write a short poem on {}.", "Why do people like {}? " * 9, "List three facts on {}.")
+FORMS = ("Tell me about {}.", "Write a short poem on {}.", "Why do people like {0}? " * 9, "List three facts on {}.")
 LONGEST = 24
 
 

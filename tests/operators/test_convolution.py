@@ -171,16 +171,28 @@ def test_transposed_convolutions(name, backend):
 
 @both_backends
 @pytest.mark.parametrize(
-    ("shape", "by_tma"), [((1, 100), True), ((3, 8, 4), True), ((1, 3, 2, 16), True), ((2, 3, 32), False)], ids=str
+    ("shape", "by_tma"), [((1, 100), True), ((3, 2, 64), True), ((1, 3, 2, 128), True), ((2, 4, 32), False)], ids=str
 )
 @pytest.mark.slow(keep_every=2)
-def test_tiles_that_are_boxes_load_their_windows_by_tma(shape, by_tma, backend, monkeypatch):
+def test_tiles_in_one_line_load_their_windows_by_tma(shape, by_tma, backend, monkeypatch):
     force(monkeypatch, Product, TileConfig(4, (64, 16, 16), 2, tma=True))
     batch, *positions = shape
     layer = getattr(torch.nn, f"Conv{len(positions)}d")(32, 16, 3, padding=2, dilation=2)
     layer = layer.to(device_of(backend), torch.float16).requires_grad_(False)
     compiled = generate(layer, [randn(batch, 32, *positions)], backend)
     assert (".reshape(64, 16)" in source(compiled)) == by_tma
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("width", [32, 64, 128])
+@pytest.mark.parametrize(
+    "config", [TileConfig(8, (128, 256, 64), 4, tma=True), TileConfig(4, (128, 128, 64), 3, tma=True)], ids=str
+)
+def test_deep_tiles_are_right_on_a_full_gpu(config, width, monkeypatch):
+    """A race between the steps of a tile's loop shows only when the tensor cores are kept busy."""
+    force(monkeypatch, Product, config)
+    layer = torch.nn.Conv2d(640, 320, 3, padding=1).cuda().half().requires_grad_(False)
+    generate(layer, [randn(2, 640, 64, width)], "onnx")
 
 
 @both_backends

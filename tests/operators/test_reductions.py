@@ -9,7 +9,7 @@ from generated import force, generate, randn, source
 from kl_trace._generate import program
 from kl_trace._generate.templates.base import TileConfig
 from kl_trace._generate.templates.rowwise import Reduction
-from support import both_backends, compile_function, device_of
+from support import both_backends, check, compile_function, device_of
 
 NORMS = {
     "group": lambda x: F.group_norm(x, 2),
@@ -60,3 +60,17 @@ def test_cross_entropy_writes_no_probabilities(reduction, backend):
     compiled = generate(forward, [scores, labels, torch.rand(7)], backend)
     written = [one.shape for kernel in compiled.generated_kernels for one in kernel.spec.outputs]
     assert all(7 not in [size.integer({}) for size in shape] for shape in written)
+
+
+@both_backends
+@pytest.mark.parametrize("optimize", [False, True])
+def test_a_distribution_checks_its_arguments(optimize, backend):
+    def forward(x):
+        cutoff = torch.distributions.Normal(0, 1).cdf(torch.tensor(0.9, device=x.device))
+        return x - cutoff, torch._is_all_true(x > 0), torch._is_any_true(x > 0)
+
+    x = randn(3, 5, dtype=torch.float32)
+    compiled = compile_function(forward, [x], backend, optimize=optimize)
+    for each in (x, x.abs(), -x.abs()):
+        check(compiled, forward, [each], backend)
+    assert len(compiled.bundle.manifest.graphs) == 1

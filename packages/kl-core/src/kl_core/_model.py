@@ -20,7 +20,7 @@ from kl_core._errors import BackendError, UsageError
 from kl_core._findings import require
 from kl_core._run.runner import Bound, Runner
 from kl_core._run.state import Write, state_numbers, typed, writes_to_reset, writes_to_set
-from kl_core._spec.manifest import FORWARD, RANDOM_STATE, BackendRecord
+from kl_core._spec.manifest import FORWARD, RANDOM_STATE, BackendRecord, Manifest
 from kl_core._spec.weight_program import WeightProgram
 from kl_core._store.bundle import Bundle
 from kl_core._store.export import export_bundle, export_libraries, export_library
@@ -82,6 +82,11 @@ class LoadedModel:
                 self._bundle = with_new_weights(self._bundle, self._changes)
                 self._changes = {}
             return self._bundle
+
+    @property
+    def manifest(self) -> Manifest:
+        """What the model is made of. Unlike `bundle` it writes nothing, so it may have the hashes of old weights."""
+        return self._bundle.manifest
 
     @property
     def name(self) -> str:

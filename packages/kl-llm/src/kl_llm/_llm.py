@@ -164,7 +164,7 @@ class LLM:
         return f"LLM({self.model.name!r}, max_batch={self.config.max_batch}, max_length={self.config.max_length})"
 
     def _readers(self, prompts: Any, max_new_tokens: int | None, options: dict[str, Any]) -> list[AnswerReader]:
-        has_text = TOKENIZER_FILE in self.model.bundle.manifest.files
+        has_text = TOKENIZER_FILE in self.model.manifest.files
         return self._requests.make(listed(prompts)[0], max_new_tokens, Options.of(options), decodes_ids=has_text)
 
     def _started(self) -> Worker:

@@ -25,12 +25,12 @@ _RANKS = "logprobs top_logprobs top_tokens"
 
 
 def _signature(model: LoadedModel, method: str) -> Signature:
-    return next(graph.signature for graph in model.bundle.manifest.graphs if graph.method == method)
+    return next(graph.signature for graph in model.manifest.graphs if graph.method == method)
 
 
 def _with_a_graph(model: LoadedModel, method: str, name: str, sizes: list[int]) -> list[int]:
     """Those values of a method's size that it has a graph for. A model's code may fail to trace at some."""
-    signatures = [graph.signature for graph in model.bundle.manifest.portable_graphs if graph.method == method]
+    signatures = [graph.signature for graph in model.manifest.portable_graphs if graph.method == method]
     return [size for size in sizes if not all(one.domain.violation(one.example | {name: size}) for one in signatures)]
 
 

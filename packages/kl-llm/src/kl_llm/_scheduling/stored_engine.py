@@ -28,7 +28,7 @@ class StoredEngine(Engine):
     def __init__(self, model: LoadedModel, backend: str | None, config: Config, device: Device) -> None:
         super().__init__(model, backend, config, device)
         self.pages = Pages(2 * config.max_batch, config.max_length, reuses=False)  # They only count the rows.
-        decode = next(graph.signature for graph in model.bundle.manifest.graphs if graph.method == "decode")
+        decode = next(graph.signature for graph in model.manifest.graphs if graph.method == "decode")
         self._arrays["sampling"] = device.zeros((3,), "float32")
         self._arrays["logits"] = device.zeros((config.max_batch, config.vocabulary), decode.results[1].dtype)
         self._row = 0  # That of the prompt which is being read.

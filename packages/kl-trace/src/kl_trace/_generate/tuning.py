@@ -197,7 +197,8 @@ class Tuner:
         """The file in which the choice's times are cached."""
         host = torch.cuda.get_device_name(self._target.device), TRITON.version
         calls = [choice.call(config).key for config in choice.timed]
-        name = digest(repr((host, self._keys[choice.kernel], choice.bucket.point, calls)))
+        with_library = choice is self._example_choice(choice.kernel)
+        name = digest(repr((host, self._keys[choice.kernel], choice.bucket.point, calls, with_library)))
         return cache_dir() / "tuning" / f"{name}.json"
 
     def _time(self, offered: Iterable[_Choice]) -> None:

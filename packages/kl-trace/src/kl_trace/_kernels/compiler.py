@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from kl_core import TraceError, cache_dir, logger
@@ -33,6 +34,7 @@ from kl_trace._kernels.binding import Binding, bind_exactly
 from kl_trace._kernels.effects import Effects, analyse
 from kl_trace._kernels.pdl import add_wait
 from kl_trace._kernels.source import digest, generated_source
+from kl_trace._kernels.wgmma import with_full_waits
 from kl_trace._kernels.workers import Workers
 
 _REGISTER_COUNT = re.compile(rb"\x04\x2f\x08\x00....(....)", re.S)  # The record EIATTR_REGCOUNT of a cubin.
@@ -166,15 +168,17 @@ class Compiler:
             return None
         trusted = bool(generated_source(binding.call.kernel))
         ptx = add_wait(compiled.asm["ptx"], compiled.metadata.shared, trusted=trusted)
-        if ptx is None:
-            return None
-        cache = get_cache_manager(digest(compiled.metadata.hash, ptx))
-        if (path := cache.get_file("overlap.cubin")) is None:
-            backend = make_backend(binding.arch.target)
-            cubin = backend.make_cubin(ptx, {}, backend.parse_options(binding.options), binding.arch.number)
-            path = cache.put(cubin, "overlap.cubin")
-        with open(path, "rb") as file:
-            return ptx, file.read()
+        return None if ptx is None else (ptx, _assemble(binding, compiled.metadata, ptx))
+
+
+def _assemble(binding: Binding, metadata: Any, ptx: str) -> bytes:
+    """The cubin of a compiled binding whose PTX has been edited. Triton's cache keeps it."""
+    cache = get_cache_manager(digest(metadata.hash, ptx))
+    if (path := cache.get_file("edited.cubin")) is None:
+        backend = make_backend(binding.arch.target)
+        cubin = backend.make_cubin(ptx, {}, backend.parse_options(binding.options), binding.arch.number)
+        path = cache.put(cubin, "edited.cubin")
+    return Path(path).read_bytes()
 
 
 def unusable(binding: Binding, place: str, reason: Unusable) -> TraceError:
@@ -218,7 +222,10 @@ def _compile(binding: Binding, workers: Workers) -> Compiled | Unusable:
         return Unusable("it is instrumented for profiling.")
     stage = _first_stage(kernel.asm)
     path = next(path for name, path in kernel.metadata_group.items() if name.endswith(f".{stage}"))
-    return Compiled(metadata, kernel.asm, functools.partial(analyse, path, binding.arch))
+    asm = kernel.asm
+    if generated_source(binding.call.kernel) and (ptx := with_full_waits(asm["ptx"])):
+        asm = {**asm, "ptx": ptx, "cubin": _assemble(binding, metadata, ptx)}
+    return Compiled(metadata, asm, functools.partial(analyse, path, binding.arch))
 
 
 def _first_stage(asm: Mapping[str, Any]) -> str:

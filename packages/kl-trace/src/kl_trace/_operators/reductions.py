@@ -15,7 +15,7 @@ from kl_trace._generate.index import ZERO, Index, flatten
 from kl_trace._generate.ops import Fold, Op
 from kl_trace._generate.program import Element, IndexedView, Indices, LoopProgram, element_at, share_of
 from kl_trace._generate.values import Value, all_of, computed_in, greatest, index_value, inside, scalar, where
-from kl_trace._ir.operators import Call, WhenEmpty, generated_in_parts, onnx_fault, rule, when_empty
+from kl_trace._ir.operators import Call, WhenEmpty, decomposes, generated_in_parts, onnx_fault, rule, when_empty
 from kl_trace._ir.tape import Operation, Ref
 from kl_trace._operators.arguments import outputs_of
 from kl_trace._sizes.arithmetic import volume
@@ -126,6 +126,10 @@ def _any(p: LoopProgram, out: Ref, x: IndexedView, *_: Any) -> None:
     over = Reducing(p, x, ()) if _dims(p) in ([], ()) else reducing(p, x, _dims(p))
     found = over.fold(Fold.MAX, lambda at: x.at(at).to(torch.bool).to(torch.int32))
     over.assign(out, lambda at: found(at) > 0)
+
+
+decomposes(aten._is_all_true)(torch.all)
+decomposes(aten._is_any_true)(torch.any)
 
 
 @rule(aten.mean.default, aten.mean.dim)

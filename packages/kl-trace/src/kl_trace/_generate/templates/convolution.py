@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kl_trace._generate.index import Index, Var, flatten, of
@@ -33,7 +32,8 @@ class Windows:
 class Convolution(Product):
     """A convolution as a product. Its rows are pixels, and its depth runs over a window's taps and channels.
 
-    With `windows`, a tile whose pixels form a box is loaded by TMA, which also supplies the padding.
+    With `windows`, a tile whose pixels lie in one line of the image is loaded by TMA, which also supplies the padding.
+    A tile of several lines would pass through registers, and gain nothing.
     """
 
     gathers = True
@@ -59,32 +59,18 @@ class Convolution(Product):
             return w.let(f"{box}.reshape({block}, {deep})", "block")
 
     def _image(self, site: Value, rows: int, deep: int) -> Tiles | None:
-        """The image that `site` reads, if each block of `rows` by `deep` is a box in it."""
+        """The image that `site` reads, if each block of `rows` by `deep` lies in one of its lines."""
         windows = self._windows
         if windows is None or not isinstance(site, Load) or site.mask is None or site.mask is not self._padding:
             return None
         sizes = windows.sizes
         is_dense = site.position == flatten(windows.places, sizes) and site.buffer.size == volume(sizes)
-        box = _box(windows.pixels, rows)
-        if box is None or not is_dense or site.dtype.itemsize != 2 or windows.inputs % deep:
+        *lines, width = windows.pixels
+        is_in_a_line = volume(lines) == 1 or known_factor(width) % rows == 0
+        if not is_in_a_line or not is_dense or site.dtype.itemsize != 2 or windows.inputs % deep:
             return None
         strides = tuple(volume(sizes[axis + 1 :]) for axis in range(len(sizes)))
-        return Tiles(site.buffer, 0, sizes, strides, (*box, deep))
-
-
-def _box(sizes: Sequence[Size], count: int) -> list[int] | None:
-    """The box that each run of `count` elements of a tensor fills, if they fill one: 2 x 64 of 10 x 64 for 128."""
-    box = [1] * len(sizes)
-    for axis in reversed(range(len(sizes))):
-        size = sizes[axis]
-        if volume(sizes[:axis]) == 1 or known_factor(size) % count == 0:
-            box[axis] = count
-            return box
-        if not isinstance(size, int) or count % size:
-            return None
-        box[axis] = size
-        count //= size
-    return None
+        return Tiles(site.buffer, 0, sizes, strides, (*[1] * len(lines), rows, deep))
 
 
 class MergedGroups(Convolution):
