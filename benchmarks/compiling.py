@@ -7,6 +7,8 @@ import json
 import mmap
 import multiprocessing
 import os
+import subprocess
+import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor, wait
@@ -19,6 +21,7 @@ import triton.language as tl
 SMALL = {"hidden_size": 1024, "intermediate_size": 2816, "num_attention_heads": 16, "num_key_value_heads": 4}
 LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
 TOKENS = 128
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 POLL_SECONDS = 0.01
 
 held = {}
@@ -111,6 +114,20 @@ def peak_memory(process, pid):
         peak = {kind: max(size, peak[kind]) for kind, size in memory_in_use(pid).items()}
     compiling.result()
     return {kind: size - before[kind] for kind, size in peak.items()}
+
+
+def chat_seconds():
+    """The time of the README's command that compiles a chat model, from empty caches. The download is not timed."""
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    for part in (AutoTokenizer, AutoModelForCausalLM):
+        part.from_pretrained(CHAT_MODEL)
+    with tempfile.TemporaryDirectory() as folder:
+        caches = {name: os.path.join(folder, name) for name in ("KERNEL_LENS_CACHE_DIR", "TRITON_CACHE_DIR")}
+        command = [sys.executable, "-m", "kernel_lens", "compile", CHAT_MODEL, "--liger", "--name", "smol"]
+        begun = time.perf_counter()
+        subprocess.run(command, env=os.environ | caches, check=True)
+        return time.perf_counter() - begun
 
 
 def measure():

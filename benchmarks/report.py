@@ -134,6 +134,7 @@ def tables(results):
     lines = [f"Median µs on an {results['card']}", *(model_tables(results["models"]) if results["models"] else [])]
     lines += llm_tables(results["llm"]) if results.get("llm") else []
     lines += [serving_table(results["serving"])] if results.get("serving") else []
+    lines += [f"{name}: {json.dumps(found)}" for name, found in results.get("everyday", {}).items()]
     lines += [table(["", *latency], rows)] if latency else []
     for name, systems in results["prepare_s"].items():
         lines += [f"{system} failed on {name}: {why}" for system, why in systems.items() if isinstance(why, str)]

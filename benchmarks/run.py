@@ -12,6 +12,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import compiling
+import everyday
 import report
 import serving
 import torch
@@ -38,6 +40,7 @@ GROUPS = (
 SLOW_COMPILERS = {"aot_inductor", "torch_compile", "reduce_overhead"}
 # The call of each system whose time by kernel is kept.
 PROFILED = {"bare_replay": "bare replay", "kernel_lens": "bound"}
+EVERYDAY = {"compiling": compiling.measure, "chat": compiling.chat_seconds, "weights": everyday.measure}
 FIRST_RESULT = {
     "kl-ort": "import sys, numpy, kl_ort; kl_ort.load(sys.argv[1]).run(numpy.ones((1, 16, 1024), 'float16'))",
     "eager": "import torch; from corpus.workloads import Decoder; torch.set_default_device('cuda');"
@@ -61,6 +64,7 @@ def parse():
     parser.add_argument("--llm", nargs="*", choices=LLM_SYSTEMS, default=usable(LLM_SYSTEMS))
     parser.add_argument("--serving", nargs="*", choices=serving.MODELS, default=list(serving.MODELS))
     parser.add_argument("--vllm-python", help="an interpreter that has vLLM, to time it beside the scheduler")
+    parser.add_argument("--everyday", nargs="*", choices=EVERYDAY, default=list(EVERYDAY))
     parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--systems", nargs="*", choices=names, default=names)
     parser.add_argument("--extras", nargs="*", choices=extras, default=extras)
@@ -125,6 +129,10 @@ class Bench:
             prepared = serving.prepare(self.processes, [name], self.options.vllm_python)
             serving.measure(self.processes, *prepared, self.results.setdefault("serving", {}))
             self.processes.close()
+
+    def everyday(self):
+        for name in self.options.everyday:
+            self.results.setdefault("everyday", {})[name] = self.ask_once(name, EVERYDAY[name]).result()
 
     def tune(self):
         """The matmul is tuned once, on an idle GPU, and every system gets that config."""
@@ -210,7 +218,7 @@ def main():
         extras = [extra for extra in options.extras if extra not in ("compile", "long")]
         try:
             small = ("tune", "prepare", "latency", "tensorrt", *extras) if options.workloads else ()
-            for step in ("models", "sweep", "llm", "serving", *small):
+            for step in ("models", "sweep", "llm", "serving", "everyday", *small):
                 if bench.deadline.has_passed():
                     break
                 begun = time.perf_counter()

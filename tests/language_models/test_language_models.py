@@ -16,6 +16,7 @@ import kl_llm
 from comparing import assert_matches
 from kernel_lens._cli import app
 from kl_llm import LLM
+from support import ON_GPU, device_of
 
 transformers = pytest.importorskip("transformers")
 
@@ -88,6 +89,23 @@ def test_greedy_tokens_depend_on_no_neighbour_order_prefix_or_full_cache(seed):
         assert llm.generate([stems[0][:14], stems[1][:14], stems[1][:13]], 5) == [
             tiny.generated(model, prompt, 5)[0] for prompt in (stems[0][:14], stems[1][:14], stems[1][:13])
         ]
+
+
+@pytest.mark.parametrize("backend", [pytest.param("reference", marks=pytest.mark.slow), ON_GPU])
+def test_new_weights_replace_the_old_ones_and_what_they_left_in_the_cache(backend, tmp_path):
+    model, (prompt,) = tiny.llama(num_hidden_layers=1).to(device_of(backend)).eval(), tiny.prompts(20)
+    options = {"max_batch": 1, "max_length": 32, "prefill_chunk": 32, "optimize": backend != "reference"}
+    with kl.compile_causal_lm(model, backends=backend, **options) as llm:
+        old = llm.generate(prompt, 3)
+        with torch.no_grad():
+            for weight in model.parameters():
+                weight.add_(torch.randn_like(weight) / 4)
+        wanted = tiny.generated(model, prompt, 3)[0]
+        llm.load_weights(model.state_dict())
+        assert llm.generate(prompt, 3) == wanted != old and not llm.statistics.reused_tokens
+        llm.export(tmp_path / "new")
+    with kl_llm.load(tmp_path / "new") as llm:
+        assert llm.generate(prompt, 3) == wanted
 
 
 def test_a_repetition_penalty_and_stop_tokens_come_from_the_generation_config(tmp_path):

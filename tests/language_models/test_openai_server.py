@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 import re
 import signal
@@ -263,6 +264,28 @@ def test_the_manuals_examples_run(servers, llm, tmp_path, monkeypatch, capsys):
     llm.export("chat")
     exec(code("language-models.md")[1].replace("450, 7483", "45, 74"), {})  # This model has 256 tokens.
     assert re.search(r"(true|false) stop\n$", capsys.readouterr().out)
+
+
+def test_a_server_takes_new_weights_on_sighup(llm, tmp_path):
+    from safetensors.torch import save_file
+
+    def best_logprob():
+        options = {"model": "tiny", "prompt": [1, 2], "max_tokens": 1, "logprobs": 1}
+        return client.completions.create(**options).choices[0].logprobs.token_logprobs[0]
+
+    file, norm = tmp_path / "norm.safetensors", llm.module.model.norm.weight.detach()
+    save_file({"model.norm.weight": norm * 0}, file)
+    server = Server("kl_llm", "serve", llm.model.path, "--weights", file)
+    with server.process, contextlib.ExitStack() as ending:
+        ending.callback(server.process.kill)
+        client = ending.enter_context(client_of(server.url))
+        assert best_logprob() == pytest.approx(-math.log(256), abs=1e-4)
+        save_file({"model.norm.weight": norm}, file)
+        server.process.send_signal(signal.SIGHUP)
+        assert server.process.stdout.readline() == f"Loaded {file}\n"
+        with torch.no_grad():
+            wanted = llm.module(torch.tensor([[1, 2]], device=norm.device)).logits[0, -1].log_softmax(0).max()
+        assert best_logprob() == pytest.approx(float(wanted), abs=1e-3)
 
 
 def test_an_address_that_is_taken_is_reported(server, llm):

@@ -85,7 +85,7 @@ def test_a_bfloat16_llama_generates_with_its_cache_in_place(api, runtime_folder)
     model, prompts = tiny.llama().bfloat16().eval(), tiny.prompts(9, 2)
     with without_tensorrt():
         sizes = {"max_batch": 2, "max_length": 16, "prefill_chunk": 8}
-        compiled = kl.compile_causal_lm(model, backends="tensorrt", optimize=True, **sizes)
+        compiled = kl.compile_causal_lm(model, backends="tensorrt", **sizes)
     bundle = compiled.model.bundle
     with running_on(torch.device("cpu")):
         tokens, logits = zip(*(tiny.generated(model, prompt, 3) for prompt in prompts), strict=True)

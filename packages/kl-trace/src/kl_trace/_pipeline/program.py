@@ -123,6 +123,8 @@ def trace_program(model: Any, methods: Mapping[str, Method], folder: Path, setti
             if tracer.declaration.guessed:
                 report_guess(example, tracer.declaration)
         branches = [node.branch for trace in traces.values() for node in trace.stages]
+        if settings.optimize == "auto" and any(branch.tape.launches for branch in branches):
+            settings = replace(settings, optimize=True)  # It needs a plugin anyway, so no method stays a plain graph.
         may_have_several_graphs = len(branches) > 1 or (bool(settings.optimize) and may_get_more_graphs(branches[0]))
         states = _states_of(branches) if may_have_several_graphs else []
         weights = WeightsFile(folder, branches[0].tracer.example.module, shared=may_have_several_graphs)
@@ -286,7 +288,7 @@ def _finish(job: _GraphJob, method: str, settings: Settings) -> Traced:
     example = tracer.example
     archs = tracer.compiler.archs
     path = job.branch.example_path
-    may_be_plain = settings.optimize == "auto" and not path.tape.launches and job.stage is None
+    may_be_plain = settings.optimize == "auto" and job.stage is None
     with freeing_gpu_garbage(example.device):
         made = _plain_graph(job) if may_be_plain and not job.is_specialised else None
         made = made or _build(job, generates=bool(settings.optimize))
