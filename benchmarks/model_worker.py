@@ -177,7 +177,7 @@ def memory_mib():
 
 
 def in_cpp(program):
-    """The C++ example beside `run`, on this process's bundle."""
+    """The C++ host beside `run`, on this process's bundle."""
     import cpp_host
 
     return cpp_host.compare(program, held["compiled"].path, held["model"][1])

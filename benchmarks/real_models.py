@@ -50,7 +50,7 @@ class Wave:
             results[name] = {"us": {}, "prepare_s": {}, "memory_mib": {}, "profile": {}, "failures": []}
 
     def run(self, cpp_program):
-        """`cpp_program` is a future of the built C++ example, or None."""
+        """`cpp_program` is a future of the built C++ host, or None."""
         # The profiler slows each later replay in its process, so the short calls are all timed before it.
         steps = [self._prepare, self._time, self._time_engines, lambda: self._time_variations(cpp_program)]
         steps += [self._profile, self._errors, self._memory, self._long_prompt]
@@ -141,7 +141,7 @@ class Wave:
             system, name = pair
             if system == "static" and cpp_program:
                 future = self._ask(pair, model_worker.in_cpp, cpp_program.result())
-                self._results[name]["cpp"] = self._answer(pair, "the C++ example", future)
+                self._results[name]["cpp"] = self._answer(pair, "the C++ host", future)
             if system == "dynamic" and (length := model_worker.OTHER_LENGTHS.get(name)):
                 future = self._ask(pair, model_worker.other_length_us, length)
                 self._results[name]["other_length_us"] = self._answer(pair, "another length", future)

@@ -45,7 +45,7 @@ def model_tables(models):
         row("run over the fastest peer", lambda found: found["us"]["run"] / fastest_peer(found), ".2f"),
         row("dynamic over static", lambda found: found["us"]["run, dynamic"] / found["us"]["run"], ".2f"),
         row("tensorrt over onnx", lambda found: found["us"]["run on tensorrt"] / found["us"]["run"], ".2f"),
-        row("the C++ example over run", lambda found: found["cpp"]["ratio"], ".2f"),
+        row("the C++ host over run", lambda found: found["cpp"]["ratio"], ".2f"),
         row("error", lambda found: found["error"]["run"], ".1e"),
         row("error over eager's", lambda found: found["error"]["run"] / found["error"]["eager"], ".2f"),
         row("the same on tensorrt", lambda f: f["tensorrt_error"]["run"] / f["tensorrt_error"]["eager"], ".2f"),
@@ -63,7 +63,7 @@ def model_tables(models):
         if slowest := list(found["profile"].get("static", {}).items())[:8]:
             kernels = ", ".join(f"{kernel[:40]} {time:.0f} ({n})" for kernel, (n, time) in slowest)
             lines.append(f"{name}, µs by kernel: {kernels}")
-        lines += [f"{name} in the C++ example: {found['cpp']}"] if "cpp" in found else []
+        lines += [f"{name} in the C++ host: {found['cpp']}"] if "cpp" in found else []
         if "other_length_us" in found:
             lines.append(f"{name}, dynamic, at the other Llama's length, µs: {found['other_length_us']}")
         lines += [f"{name} on a long prompt, ms: {found['long_ms']}"] if "long_ms" in found else []

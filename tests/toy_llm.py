@@ -60,6 +60,7 @@ class Toy:
 
     def __init__(self, bundle, driver=None, rule=follow):
         self.bundle, self.rule, self._driver = bundle, rule, driver
+        self.manifest = bundle.manifest
         self.config = Config.of(bundle) if CONFIG_FILE in bundle.manifest.files else STORED
         self.queued, self.ran, self.bound, self.tokens_read = collections.Counter(), collections.Counter(), 0, 0
         self.reset_state()

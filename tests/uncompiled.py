@@ -34,8 +34,8 @@ class _Methods:
         domain = SimpleNamespace(symbols=[Symbol("slots", 1, 1 << 20)], violation=lambda sizes: None)
         signature = SimpleNamespace(inputs=[None] * 3 + pools, results=[logits], domain=domain, example={})
         graphs = [SimpleNamespace(method=method, signature=signature) for method in ("decode", "prefill")]
-        manifest = SimpleNamespace(name="", files=program.files, graphs=graphs, portable_graphs=graphs)
-        self.bundle = SimpleNamespace(manifest=manifest, file=folder.joinpath)
+        self.manifest = SimpleNamespace(name="", files=program.files, graphs=graphs, portable_graphs=graphs)
+        self.bundle = SimpleNamespace(manifest=self.manifest, file=folder.joinpath)
 
     def runner(self, backend, method):
         return SimpleNamespace(first_graph=None)

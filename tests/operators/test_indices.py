@@ -297,6 +297,7 @@ def plain_host():
     attach_driver(library, bundle)
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(bundle.path))
     options.register_custom_ops_library(str(library))
     session = onnxruntime.InferenceSession(graph_for_cpu(bundle.file(GRAPH)), options, ["CPUExecutionProvider"])
 

@@ -171,7 +171,9 @@ def test_float16_is_rounded_after_each_operator(optimize, backend):
     "name", ["division", "nan_in_order", "nan_in_pools", "large_integers", "axes", "unread_bias", "divisor"]
 )
 def test_what_the_graph_would_get_wrong_is_refused_without_generated_kernels(name):
-    with pytest.raises(kl.TraceError, match=r"(?s)test_operator_corners\.py:\d+ calls .* ONNX form.*optimize=False"):
+    with pytest.raises(
+        kl.TraceError, match=r"(?s)test_operator_corners\.py:\d+ calls .*(ONNX|only a generated kernel).*optimize=False"
+    ):
         compile_function(CASES[name], [torch.randn(2, 10, 12)], optimize=False)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import threading
 import weakref
@@ -55,7 +56,7 @@ class LLM:
                 f"{model.name!r} was compiled by an earlier release, so its cache has a fixed size.",
                 "Leave cache_tokens out, or compile it again.",
             )
-        self._new_worker = lambda: Worker(model, backend, config, cache_tokens, reuses=reuse_prefixes)
+        self._new_worker = functools.partial(Worker, model, backend, config, cache_tokens, reuses=reuse_prefixes)
         self._requests = Requests(model.bundle, config)
         self._worker: Worker | None = None
         self._is_closed = False

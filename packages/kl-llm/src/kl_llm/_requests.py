@@ -117,7 +117,7 @@ class Requests:
             return self.text.encode(text + opening, is_chat=True)
         if options.tools or options.template_arguments:
             raise UsageError("tools and template_arguments go to the chat template.", "Give the prompt as messages.")
-        return self.text.encode(prompt) if isinstance(prompt, str) else prompt  # type: ignore[no-any-return]
+        return self.text.encode(prompt) if isinstance(prompt, str) else prompt
 
     def _grammar(self, options: Options, functions: list[Any], is_forced: bool) -> Matcher | None:
         if options.json_schema is not None and functions:

@@ -30,7 +30,7 @@ Length = Callable[[], int]
 class AttentionLayer(NamedTuple):
     """A layer with keys and values. `mask` is `FULL`, `SLIDING` or `CHUNKED`."""
 
-    index: int
+    number: int
     mask: str
 
 
@@ -107,6 +107,7 @@ class StandardCache(CacheLayout):
                 continue
             layer = _LAYER_CLASSES[index in numbers, kind in _RECURRENT]()
             if isinstance(layer, LinearAttentionLayer):
+                assert isinstance(example, LinearAttentionLayer)
                 LinearAttentionLayer.__init__(layer, number_of_states=example.number_of_states)
             if isinstance(layer, _KeysAndValues):
                 layer.exchanges = [functools.partial(exchange, numbers[index] + side) for side in (0, 1)]
@@ -186,7 +187,7 @@ class _KeysAndValues(CacheLayerMixin):
         raise refusal("it builds an attention mask of its own")
 
 
-class _Hybrid(_KeysAndValues, LinearAttentionLayer):  # type: ignore[misc]
+class _Hybrid(_KeysAndValues, LinearAttentionLayer):  # type: ignore[no-untyped-call]
     """The part of a layer that has both attention and recurrent state."""
 
 

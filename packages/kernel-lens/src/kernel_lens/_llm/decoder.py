@@ -112,6 +112,6 @@ class Decoder(torch.nn.Module):
             _, heads, _, size = new.shape
             pool = pools[number]
             pool.index_copy_(0, written, new.transpose(1, 2).reshape(-1, heads * size).to(pool.dtype))
-            return torch.nn.functional.embedding(read, pool).unflatten(2, (heads, size)).transpose(1, 2)
+            return torch.unflatten(torch.nn.functional.embedding(read, pool), 2, (heads, size)).transpose(1, 2)
 
         return reader.logits(self.model, ids, positions, states, exchange)

@@ -111,7 +111,7 @@ class _Ring:
 
     def _allocate(self, size: int) -> None:
         self._address = int(cuda_call("cuMemHostAlloc", size, 0))
-        self._memory = np.frombuffer((ctypes.c_uint8 * size).from_address(self._address), np.uint8)
+        self._memory = np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(self._address))
 
 
 class CudaDevice:

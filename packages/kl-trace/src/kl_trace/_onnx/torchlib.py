@@ -95,7 +95,7 @@ def call(g: Builder, op: OpOverload, args: list[Any], kwargs: dict[str, Any]) ->
         raise
     except Exception as error:
         raise TraceError(
-            f"The code at {g.origin} calls {op} in a way that has no ONNX form ({type(error).__name__}: {error}).",
+            f"The code at {g.origin} calls {op} in a way that ONNX cannot state ({type(error).__name__}: {error}).",
             "Express it with other operators, or move it into a Triton kernel.",
         ) from error
 

@@ -147,13 +147,17 @@ class _Decomposer:
         op = event.op
         with_kernels = replace(self._goal, generates=True)
         would_be_generated = _is_generated(op, with_kernels) or self._candidates(event, with_kernels)
-        remedy = _REMEDY_GENERATE if would_be_generated and not self._goal.generates else REWRITE
+        if would_be_generated and not self._goal.generates:
+            reason, remedy = "which only a generated kernel can compute", _REMEDY_GENERATE
+        else:
+            reason, remedy = "which kernel-lens does not implement", REWRITE
         with pinned_origin(event.origin):
             if is_extension(op):
                 return extension_refusal(op)
-            if op.namespace == OWN_NAMESPACE or self.called is None:
-                return refusal(f"calls {self.called or op.overloadpacket.__name__}, which has no ONNX form", remedy)
-            return refusal(f"calls {self.called}, and {op} has no ONNX form", remedy)
+            name = op.overloadpacket.__name__
+            if op.namespace == OWN_NAMESPACE or self.called in (None, name):
+                return refusal(f"calls {self.called or name}, {reason}", remedy)
+            return refusal(f"calls {self.called}. That needs {op}, {reason}", remedy)
 
 
 def _is_generated(op: OpOverload, goal: Goal) -> bool:
