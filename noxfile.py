@@ -130,6 +130,18 @@ def lint(session):
 
 
 @nox.session
+def docs(session):
+    """Build the manual as a site in build/site. A link that leads nowhere fails it."""
+    python, copy = environment(session), ROOT / "build" / "manual"
+    shutil.rmtree(copy, ignore_errors=True)
+    for name in ("docs", "examples", "packages", "tests/corpus"):
+        shutil.copytree(ROOT / name, copy / name, ignore=shutil.ignore_patterns("__pycache__", "tests"))
+    for file in (*ROOT.glob("*.md"), ROOT / "LICENSE"):
+        shutil.copy(file, copy)
+    session.run(python, "-m", "mkdocs", "build")
+
+
+@nox.session
 def tests(session):
     """Run the tests, and some on other versions too. `--slow` leaves none out. Other arguments go to pytest."""
     python = environment(session)

@@ -16,6 +16,7 @@ import typer
 from typer.testing import CliRunner
 
 import kernel_lens as kl
+import kl_llm
 from kernel_lens import testing
 from kernel_lens._cli import app
 
@@ -25,6 +26,7 @@ PAGES = sorted(
     for pattern in ("*.md", "docs/*.md", "packages/*/README.md")
     for page in ROOT.glob(pattern)
 )
+API_PAGES = ["docs/api.md", "docs/calls.md", "docs/checking.md"]
 PUBLIC = """
     BackendError Bound BuildError BundleError Check CompiledModel DeviceArray ExpressionError InputError Kernel
     KernelLensError KernelSpec Method Profile Profiler RunError TraceError UsageError ValidationError Verification
@@ -47,10 +49,16 @@ def folder(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("page", "printed"), [("docs/api.md", "launch 0, of 'gate'"), ("packages/kernel-lens/README.md", "tensor([[")]
+    ("pages", "printed"),
+    [
+        (API_PAGES, "launch 0, of 'gate'"),
+        (["docs/dynamic-shapes.md"], "outside the compiled range"),
+        (["README.md"], "True"),
+        (["packages/kernel-lens/README.md"], "tensor([["),
+    ],
 )
-def test_the_python_examples_run(folder, capsys, page, printed):
-    (folder / "script.py").write_text("\n".join(blocks(page, "python")))
+def test_the_python_examples_run(folder, capsys, pages, printed):
+    (folder / "script.py").write_text("\n".join(block for page in pages for block in blocks(page, "python")))
     runpy.run_path(str(folder / "script.py"))
     assert printed in capsys.readouterr().out
 
@@ -145,7 +153,8 @@ def test_the_public_api_is_fixed_and_documented():
     ]
     names += [name for kind in (kl.CompiledModel, kl.Kernel, kl.Profiler, kl.Profile) for name in dir(kind)]
     names += [field.name for kind in (kl.Check, kl.Profile, kl.Verification) for field in dataclasses.fields(kind)]
-    prose = re.sub("^```.*?^```", "", (ROOT / "docs/api.md").read_text(), flags=re.M | re.S)
+    text = "".join((ROOT / page).read_text() for page in (*API_PAGES, "docs/dynamic-shapes.md"))
+    prose = re.sub("^```.*?^```", "", text, flags=re.M | re.S)
     words = {word for code in re.findall("`([^`]+)`", prose) for word in re.findall(r"\w+", code)}
     assert [name for name in names if name[0] != "_" and name not in {*words, "self"}] == []
     errors = [getattr(kl, name) for name in kl.__all__ if name.endswith("Error")]
@@ -160,3 +169,11 @@ def test_each_option_is_documented():
     for name, command in commands.items():
         options = {option for param in command.params for option in param.opts if option.startswith("--")}
         assert [option for option in options - {"--json"} if option not in described[name]] == []
+
+
+def test_each_option_of_the_server_is_documented(capsys):
+    with pytest.raises(SystemExit):
+        kl_llm.serve_command(["--help"], "serve")
+    options = set(re.findall(r"--[a-z-]+", capsys.readouterr().out)) - {"--help"}
+    assert len(options) > 5
+    assert [option for option in options if f"`{option}`" not in (ROOT / "docs/serving.md").read_text()] == []
