@@ -53,7 +53,7 @@ def folder(tmp_path, monkeypatch):
     [
         (API_PAGES, "launch 0, of 'gate'"),
         (["docs/dynamic-shapes.md"], "outside the compiled range"),
-        (["README.md"], "True"),
+        (["README.md"], "agrees"),
         (["packages/kernel-lens/README.md"], "tensor([["),
     ],
 )
