@@ -16,7 +16,10 @@ from kernel_lens._cli import app
 from kernel_lens._reference import backend as reference
 from kl_core import GRAPH, WEIGHTS, TraceError, graph_folder, graphs_for_this_host
 from kl_core._backend import loading
+from kl_trace._ir.verifier import verify_tape
+from kl_trace._passes.in_place import may_work_in_place
 from kl_trace._pipeline import program, schedules
+from kl_trace._pipeline.layers import find_layers
 from support import both_backends, check, compile_function, device_of
 from tracing import operators_in
 
@@ -207,3 +210,29 @@ def test_a_call_is_verified_on_the_graph_that_runs_it(small_is_worthwhile, graph
         graphs_run.clear()
         compiled.verify(Layer(), (randn(rows, WIDTH),), across_range=False)
         assert set(graphs_run) == {number}
+
+
+@pytest.mark.parametrize("keeps_each_layer", [False, True])
+def test_a_deep_model_is_judged_by_a_few_of_its_layers(keeps_each_layer, small_is_worthwhile, monkeypatch):
+    weights = [randn(WIDTH, WIDTH) / (8 + layer) for layer in range(9)]
+
+    def forward(x):
+        results = []
+        for weight in weights:
+            x = x + F.linear(x.softmax(-1), weight)
+            results.append(x)
+        return results if keeps_each_layer else x
+
+    compared, outline = [], schedules._outline
+
+    def comparing(branch, tape):
+        layers = find_layers(tape)
+        verify_tape(layers.shortened(tape, 2), "shortening", may_work_in_place)
+        compared.append((layers.count, outline(branch, tape), schedules._scheduled(branch, tape)))
+        return compared[-1][1]
+
+    monkeypatch.setattr(schedules, "_outline", comparing)
+    monkeypatch.setattr(program._Writer, "_write_specialised", lambda *_: None)
+    compile_function(forward, [randn(2, WIDTH)], optimize=True, dynamic_shapes=({0: Dim("rows", max=32)},))
+    assert len(compared) > 1
+    assert all(count == 9 and estimated == whole for count, estimated, whole in compared)

@@ -34,6 +34,7 @@ from kl_trace._kernels.archs import FLOAT8, TENSOR_CORES, Arch, arch_of
 from kl_trace._passes.generate import schedule
 from kl_trace._passes.in_place import scatter_in_place
 from kl_trace._passes.order import run_passes
+from kl_trace._pipeline.layers import find_layers
 from kl_trace._pipeline.targets import decomposing, target_of, tuners_of
 from kl_trace._sizes.points import Array
 
@@ -46,8 +47,10 @@ _LEAST_STEP = 4  # The end of the range shortens a step, but not below this.
 _LEAST_BYTES = 32 << 20
 _LEAST_SHARE = 0.1
 
-Outline = list[tuple[str, int]]
-"""The kind of each kernel or operator of a schedule, with the bytes that it touches."""
+_FEW_LAYERS = 6  # Up to so many, scheduling them all is as quick as scheduling two and then three.
+
+Outline = collections.Counter[tuple[str, int]]
+"""Counts the kernels and operators of a schedule, by their kind and the bytes that they touch."""
 
 
 def may_get_more_graphs(branch: Branch) -> bool:
@@ -238,15 +241,27 @@ def _simplified(branch: Branch, tape: Tape) -> Tape:
 
 
 def _outline(branch: Branch, tape: Tape) -> Outline:
-    """The outline of the schedule that a simplified tape gets. The times that this takes are kept for the graph."""
+    """The outline of the schedule that a simplified tape gets. Each layer after the third counts as that one."""
+    layers = find_layers(tape)
+    if layers.count <= _FEW_LAYERS:
+        return _scheduled(branch, tape)
+    shorter, outline = (_scheduled(branch, layers.shortened(tape, count)) for count in (2, 3))
+    for item, added in (outline - shorter).items():
+        if item in shorter:  # Otherwise it has only changed, as a kernel does that joins the results of all layers.
+            outline[item] += added * (layers.count - 3)
+    return outline
+
+
+def _scheduled(branch: Branch, tape: Tape) -> Outline:
+    """Schedule the tape, and give the outline. The times that this takes are kept for the graph."""
     target = target_of(replace(branch, plan=replace(branch.plan, coverage=branch.coverage.copy())))
     plan = schedule(tape, target)
     if by_library := tuners_of(target, branch)[0].left_to_library(plan.kernels):
         plan = schedule(tape, target, by_library)
-    return [
+    return Outline(
         (_kind(item), sum(target.example(buffer.size) * buffer.dtype.itemsize for buffer in item.reads | item.writes))
         for item in plan.items
-    ]
+    )
 
 
 def _kind(item: Any) -> str:
@@ -261,11 +276,11 @@ def _kind(item: Any) -> str:
 
 def _changes_much(before: Outline, after: Outline) -> bool:
     """Whether enough of the work of `after` is in kernels and operators that `before` lacks."""
-    unmatched = collections.Counter(kind for kind, _ in before)
+    unmatched = collections.Counter(kind for kind, _ in before.elements())
     changed = 0
-    for kind, size in after:
+    for kind, size in after.elements():
         if unmatched[kind]:
             unmatched[kind] -= 1
         else:
             changed += size
-    return changed >= max(_LEAST_BYTES, _LEAST_SHARE * sum(size for _, size in after))
+    return changed >= max(_LEAST_BYTES, _LEAST_SHARE * sum(size for _, size in after.elements()))
