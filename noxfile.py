@@ -210,7 +210,7 @@ def wheels(session):
     for package in PACKAGES:  # Each wheel is built from its sdist.
         session.run(python, "-m", "uv", "build", "--quiet", f"--out-dir={dist}", package)
     session.run(python, "tests/production/check_dist.py", dist)
-    extras = {"kernel_lens": "[llm]", "kl_llm": "[text]"}
+    extras = {"kernel_lens": "[llm]", "kl_llm": "[serve]"}
     files = {wheel.name.partition("-")[0]: wheel for wheel in dist.glob("*.whl")}
     built = {name: f"{wheel}{extras.get(name, '')}" for name, wheel in files.items()}
     lean = [built[name] for name in ("kl_core", "kl_codegen", "kl_ort", "kl_llm")]
