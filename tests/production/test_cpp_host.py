@@ -144,6 +144,24 @@ def test_each_process_has_a_seed_of_its_own(program, tmp_path):
     assert first[0] != second[0] and first[1] == second[1] == 1
 
 
+class Transposing(torch.nn.Module):
+    """ONNX Runtime cancels its two transposes, and transposes the weight between them under that weight's own name."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("table", torch.randn(64, 64))
+
+    def forward(self, x):
+        return (x.T.contiguous() + self.table).T.contiguous()
+
+
+@both_devices
+def test_a_weight_that_the_runtime_rewrites_is_left_to_it(program, device, tmp_path):
+    module, x = Transposing().to(device), torch.randn(64, 64, device=device)
+    bundle = kl.compile(module, (x,), "transposing", ["onnx"]).export(tmp_path / "transposing")
+    assert_matches(cpp_example.run(program(device), bundle, (x,)).results, [module(x).cpu()])
+
+
 class Accumulator(torch.nn.Module):
     """Its methods share a weight and a state, and `recall` does something else for few rows."""
 
