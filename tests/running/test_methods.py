@@ -282,4 +282,5 @@ def test_the_methods_have_one_copy_of_the_weights_on_the_gpu(memory):
     compiled, x = memory[0], torch.randn(2, 3, WIDTH, device="cuda")
     compiled.run(x, method="absorb"), compiled.run(x[:, 0], kwargs={"gain": 3}, method="answer")
     executors = [compiled.runner(method=name)._sessions[0].executor for name in compiled.methods]
-    assert len({executor._initializers["layer.weight"].data_ptr() for executor in executors}) == 1
+    addresses = [one.address for executor in executors for one in executor.weight_inputs if one.name == "layer.weight"]
+    assert len(addresses) == 2 and len(set(addresses)) == 1
