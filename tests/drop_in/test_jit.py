@@ -45,6 +45,15 @@ def merge_and_remove(module):
     del module.adapter
 
 
+def fused_step(module):
+    module.up.grad = torch.ones_like(module.up)
+    torch.optim.AdamW([module.up], lr=0.5, fused=True).step()
+
+
+def copy_as_a_list(module):
+    torch._foreach_copy_([module.up.data], [module.up * 2])
+
+
 WEIGHTS = [
     lambda m: m.linear.bias.add_(1),
     lambda m: m.linear.weight.data.mul_(2),
@@ -52,6 +61,8 @@ WEIGHTS = [
     lambda m: setattr(m, "down", nn.Parameter(m.down + 1)),
     lambda m: setattr(m, "linear", nn.Linear(4, 4).to(m.up.device).eval()),
     lambda m: torch._foreach_add_([m.up], 1),
+    fused_step,
+    copy_as_a_list,
     replace_data,
     merge_and_remove,
 ]
@@ -139,6 +150,46 @@ def test_two_watches_both_see_a_write_to_a_tensor_with_no_version():
     assert list(first.changed_weights(Survey(module))) == ["bias"] and module.bias.data_ptr() == address
     Watch(Survey(module))
     assert not second.is_quiet()
+
+
+@pytest.mark.parametrize("change", [fused_step, copy_as_a_list])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_write_that_keeps_the_mark_and_the_version_is_noticed(change, mode, monkeypatch):
+    """On a GPU, the operators on lists of tensors leave a storage copy-on-write."""
+    monkeypatch.setattr("kl_trace._jit.watch.is_unwritten", lambda tensor: True)
+    with mode():
+        module, other = Layer(), Layer()
+        watch, before = Watch(Survey(module)), module.up.clone()
+        change(other)
+        assert watch.is_quiet()
+        change(module)
+    assert not torch.equal(module.up, before)
+    assert not watch.is_quiet() and list(watch.changed_weights(Survey(module))) == ["up"]
+    assert Watch(Survey(module)).is_quiet() and not watch.is_quiet()
+
+
+@pytest.mark.parametrize("start", [0, 1])
+@pytest.mark.parametrize(
+    "change", [lambda w: w[0].add_(1), lambda w: w[-1].add_(1), torch.neg_, lambda w: w[:4].copy_(w[:4].roll(2))]
+)
+def test_a_write_to_memory_that_takes_no_mark_is_noticed(start, change, monkeypatch):
+    """Where PyTorch 2.16 cannot share a GPU's memory, its lazy clone is a copy."""
+    monkeypatch.setattr("kl_trace._compat.change_marks._lazy_clone", torch.clone)
+    module = nn.ParameterDict({"large": torch.arange(5000.0)[start:], "small": torch.ones(3)})
+    watch = Watch(Survey(module))
+    assert watch.is_quiet()
+    change(module.large.data)
+    assert not watch.is_quiet() and list(watch.changed_weights(Survey(module))) == ["large"]
+
+
+@pytest.mark.gpu
+def test_weights_take_their_marks_on_any_stream():
+    module = Layer().cuda()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        watch = Watch(Survey(module))
+    assert watch.is_quiet() and not watch.unmarked_on_gpu
+    module.up.data.mul_(2)
+    assert not watch.is_quiet()
 
 
 @both_backends

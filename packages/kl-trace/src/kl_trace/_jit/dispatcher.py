@@ -187,6 +187,13 @@ class Dispatcher:
         self._variants = [variant, *(old for old in self._variants if not _supersedes(variant, old))]
         self._latest = None
         self._watch = Watch(Survey(self.module))  # Compiling has cleared the marks on the weights.
+        if count := self._watch.unmarked_on_gpu:
+            logger.warning(
+                "PyTorch cannot show writes to %d tensors of %r, so each call reads them all, which is slow. "
+                "Allocate them with its default allocator on the default stream, or use kl.compile.",
+                count,
+                name,
+            )
         return variant
 
     def _compiled_for(self, args: Arguments, kwargs: Keywords) -> LoadedModel:

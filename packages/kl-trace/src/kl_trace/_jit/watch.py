@@ -12,7 +12,15 @@ from typing import Any
 import torch
 
 from kl_trace._capture.python_state import contents
-from kl_trace._compat.change_marks import dict_versions, is_unwritten, mark_unwritten, storage_address, version_of
+from kl_trace._compat.change_marks import (
+    dict_versions,
+    is_unwritten,
+    mark_unwritten,
+    report_list_writes,
+    storage_address,
+    version_of,
+)
+from kl_trace._jit.checksums import checksums
 from kl_trace._jit.survey import Survey
 
 _ABSENT = object()
@@ -28,10 +36,13 @@ class _Marks:
         self.total = 0
         self._numbers: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
         self._lock = threading.Lock()
+        self._reporting: object = None
 
     def mark(self, tensor: torch.Tensor) -> int | None:
         """Mark the tensor's storage, and give the number of that mark. None if it takes no mark."""
         with self._lock:
+            if self._reporting is None:
+                self._reporting = report_list_writes(self._forget)
             if self.number(tensor) is None:
                 self.total += 1
                 self._numbers[tensor.untyped_storage()] = self.total
@@ -42,6 +53,13 @@ class _Marks:
     def number(self, tensor: torch.Tensor) -> int | None:
         """The number of the mark that the tensor's storage still has, if any."""
         return self._numbers.get(tensor.untyped_storage()) if is_unwritten(tensor) else None
+
+    def _forget(self, storages: list[torch.UntypedStorage]) -> None:
+        """These storages are being written, though they may keep PyTorch's mark."""
+        with self._lock:
+            for storage in storages:
+                if self._numbers.pop(storage, None) is not None:
+                    self.total += 1
 
 
 _MARKS = _Marks()
@@ -56,6 +74,8 @@ class Watch:
 
     A tensor has changed if its version has, if it has another storage, or if its storage has lost its mark. The mark
     shows the writes that no version counts: those through `.data`, and those to a tensor from `inference_mode`.
+
+    A tensor that takes no mark is compared by a checksum, which is slow. `unmarked_on_gpu` counts those on a GPU.
     """
 
     def __init__(self, survey: Survey) -> None:
@@ -66,6 +86,9 @@ class Watch:
         self._addresses = list(map(storage_address, tensors))
         self._all_versions = list(map(_version, tensors))
         self._marked = [tensor for tensor, mark in zip(tensors, self._marks, strict=True) if mark is not None]
+        self._unmarked = {at: tensor for at, tensor in enumerate(tensors) if self._marks[at] is None and tensor.numel()}
+        self.unmarked_on_gpu = sum(tensor.is_cuda for tensor in self._unmarked.values())
+        self._checksums = checksums(self._unmarked.values())
         self._versioned = [tensor for tensor in tensors if not tensor.is_inference()]
         self._versions = list(map(version_of, self._versioned))
         self._read_dicts = dict_versions(survey.dicts)
@@ -92,21 +115,24 @@ class Watch:
         for holder, items in self._items:
             if not _are_same(_items_of(holder), items):
                 return False
-        return self._simple == self._copies
+        return self._simple == self._copies and not (self._unmarked and self._with_other_checksums())
+
+    def _with_other_checksums(self) -> set[int]:
+        """The positions of the tensors with no mark whose contents have changed."""
+        if self.unmarked_on_gpu and torch.cuda.is_current_stream_capturing():  # Nothing can be waited for.
+            return set()
+        found = zip(self._unmarked, checksums(self._unmarked.values()), self._checksums, strict=True)
+        return {at for at, now, before in found if now != before}
 
     def changed_weights(self, now: Survey) -> dict[str, torch.Tensor]:
-        """The weights of a later survey with the same facts, whose values may have changed.
-
-        A storage with no mark counts whenever a dict has changed. A LoRA that is merged and then removed leaves no
-        other trace.
-        """
-        was_touched = self._read_dicts() != self._dicts
+        """The weights of a later survey with the same facts, whose values may have changed."""
+        written = self._with_other_checksums()
         changed = set()
         for at, (name, old) in enumerate(self.survey.weights.items()):
             new = now.weights.get(name, old)
             before = (self._all_versions[at], self._addresses[at], self._marks[at])
             is_same = new is old and (_version(new), storage_address(new), _MARKS.number(new)) == before
-            if not is_same or (was_touched and self._marks[at] is None):
+            if not is_same or at in written:
                 changed.add(name)
         return {name: tensor for name, tensor in now.weights.items() if name in changed}
 
