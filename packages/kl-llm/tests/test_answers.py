@@ -5,9 +5,9 @@ import json
 
 import pytest
 
-from kl_core import InputError, UsageError
+from kl_core import InputError, RunError, UsageError
 from kl_llm import ToolCall
-from toy_llm import PAGED, byte_tokenizer, toy_llm
+from toy_llm import PAGED, POISON, byte_tokenizer, toy_llm
 
 END = 200
 QUESTION = [{"role": "user", "content": "Go."}]
@@ -57,6 +57,16 @@ def test_an_answer_ends_before_the_first_stop_text(reciting, stop, text, tokens)
         "stop",
     )
     assert "".join(llm.stream("#", stop=stop)) == llm.generate("#", stop=stop) == text
+
+
+def test_a_failure_after_the_stop_text_does_not_reach_a_late_reader(tmp_path):
+    tokenizer = byte_tokenizer()
+    tokens = [*tokenizer.encode("#ab").ids, POISON, 0]
+    with toy_llm(tmp_path, rule=lambda past: tokens[min(len(past), 4)], tokenizer=tokenizer) as llm:
+        late = llm.stream("#", stop="b")
+        with pytest.raises(RunError, match="not finite"):
+            llm.generate("#")  # It fails after the earlier request has.
+        assert list(late) == ["a"]
 
 
 def test_an_answer_keeps_to_its_schema_while_a_neighbour_does_not(reciting):

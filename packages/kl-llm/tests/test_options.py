@@ -29,6 +29,7 @@ def test_a_model_stored_in_the_first_version_opens_and_stays_greedy(tmp_path):
     [
         (0.0, {}, (0, 0, 1)),
         (0.0, {"temperature": 2}, (2, 50, 0.9)),
+        (0.0, {"top_k": 0, "top_p": 1.0, "min_p": 0}, (0, 0, 1)),
         (0.6, {}, (0.6, 50, 0.9)),
         (0.6, {"top_k": 0, "top_p": 0.5}, (0.6, 0, 0.5)),
         (0.6, {"temperature": 0}, (0, 0, 1)),
@@ -56,6 +57,7 @@ def test_a_call_overrides_each_default_of_sampling_alone(temperature, options, s
         ([None] * 10**6, {}, InputError, "its 1000000 tokens"),
         ([1], {"max_new_tokens": -1}, UsageError, "max_new_tokens=-1"),
         ([1], {"temperature": float("nan")}, UsageError, "temperature=nan"),
+        ([1], {"temperature": 10**400}, UsageError, "temperature=1000"),
         ([1], {"temperature": 1, "top_p": 0}, UsageError, "top_p=0"),
         ([1], {"temperature": 1, "top_k": 2.5}, UsageError, "top_k=2.5"),
         ([1], {"top_k": 5}, UsageError, "do nothing in greedy"),

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 from kl_core import RunError, UsageError
+from stand_in_cuda import Status
 from toy_llm import BAD_INDEX, PAGED, POISON, RECURRENT, STORED, expected, follow, stand_in_driver, toy_llm
 
 PROMPTS = [[5], [7, 1], [9, 8, 7], list(range(1, 7)), list(range(20, 34))]
@@ -198,6 +199,30 @@ def test_an_unexpected_failure_ends_the_requests_and_not_the_scheduler(tmp_path)
             llm.generate(PROMPTS, 2)
         llm.model.rule = follow
         assert llm.generate(PROMPTS[0], 2) == expected(PROMPTS[0], 2) and llm.is_healthy
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_a_fault_on_the_gpu_ends_every_request_and_the_models_health(name, tmp_path):
+    """Once the first step has run, every copy and wait fails. The first request's last step is queued by then."""
+    calls = ("cuMemcpyHtoDAsync", "cuMemcpyDtoHAsync", "cuEventSynchronize")
+    with stand_in_driver() as driver, toy_llm(tmp_path, CONFIGS[name], driver) as llm:
+
+        def fault(tokens):
+            driver.failing |= dict.fromkeys(calls, Status.CUDA_ERROR_ILLEGAL_ADDRESS)
+            return follow(tokens)
+
+        with paused(llm):
+            llm.model.rule = fault
+            streams = [llm.stream(prompt, count) for prompt, count in zip(PROMPTS, (2, 9, 9, 9, 9), strict=True)]
+        with pytest.raises(RunError, match="ILLEGAL_ADDRESS"):
+            list(streams.pop())
+        with paused(llm):
+            assert not llm.is_healthy
+        for stream in streams:
+            assert all(reader.request.is_over for reader in stream._readers.values())
+        with pytest.raises(RunError, match="has had a fault"):
+            llm.generate([1], 1)
+        driver.failing.clear()
 
 
 def test_closing_ends_what_is_unfinished(tmp_path):

@@ -116,12 +116,13 @@ class AnswerReader:
         self._count = 0  # The tokens of the answer that have been read.
 
     def read(self) -> Answer | None:
-        """What has been added since the last call, if anything. A request that has failed raises its error."""
+        """What has been added since the last call, if anything.
+
+        A request that has failed raises its error, unless a stop text had ended its answer before that.
+        """
         request = self.request
         outcome = request.outcome  # It is read first, since no token follows it.
         tokens = request.tokens[request.prompt_length + self._count :]
-        if isinstance(outcome, Exception):
-            raise outcome
         if not tokens and outcome is None:
             return None
         part = Answer(self._index, prompt_tokens=request.prompt_length, reused_tokens=request.reused or 0)
@@ -133,6 +134,8 @@ class AnswerReader:
                 request.is_cancelled = True
                 outcome = "stop"
                 break
+        if isinstance(outcome, Exception):
+            raise outcome
         part.logprobs = request.logprobs[self._count : self._count + len(part.tokens)]
         self._count += len(part.tokens)
         if outcome is not None:

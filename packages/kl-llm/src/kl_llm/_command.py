@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from kl_core import UsageError
+from kl_llm._extras import missing_package
 from kl_llm._llm import load
 
 _KEY_VARIABLE = "KERNEL_LENS_API_KEY"
@@ -46,7 +47,7 @@ def serve_command(arguments: Sequence[str], program: str) -> None:
         from kl_llm._server.process import listen, serve
         from kl_llm._server.settings import ServerSettings
     except ImportError as error:
-        raise UsageError(f"Serving needs the package {error.name}.", "Install kl-llm with its extra `serve`.") from None
+        raise missing_package("Serving", error, extra="serve") from None
     options = {"cache_tokens": given.cache_tokens, "reuse_prefixes": not given.no_prefix_reuse}
     with load(given.model, given.backend, **options) as llm, listen(given.host, given.port) as socket:
         name = given.name or llm.model.name

@@ -66,7 +66,10 @@ class Config:
     def of(bundle: Bundle) -> Config:
         name = bundle.manifest.name
         if CONFIG_FILE not in bundle.manifest.files:
-            raise BundleError(f"{name!r} is not a language model.", "Compile it with compile_causal_lm.")
+            raise BundleError(
+                f"{name!r} is not a language model.",
+                "Give one that compile_causal_lm made, or `kernel-lens compile` from a checkpoint.",
+            )
         fields = json.loads(bundle.file(CONFIG_FILE).read_bytes())
         if (version := fields.pop("version")) not in range(1, _VERSION + 1):
             raise BundleError(

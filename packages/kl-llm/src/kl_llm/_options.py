@@ -90,7 +90,7 @@ class Options:
 
     def sampling(self, config: Config) -> Draw:
         temperature = config.temperature if self.temperature is None else self.temperature
-        has_filters = any(value is not None for value in (self.top_k, self.top_p, self.min_p))
+        has_filters = self.top_k or self.min_p or self.top_p not in (None, 1)
         if self.temperature is None and not temperature and has_filters:
             raise UsageError(
                 "top_k, top_p and min_p do nothing in greedy decoding.", "Give a temperature too, such as 1.0."
@@ -126,7 +126,12 @@ def _whole(least: int, most: float = math.inf) -> Callable[[Any], bool]:
 
 
 def _number(least: float, most: float) -> Callable[[Any], bool]:
-    return lambda value: isinstance(value, Real) and not isinstance(value, bool) and least <= float(value) <= most
+    def is_valid(value: Any) -> bool:
+        if _is_integer(value):  # It may be too large for a float.
+            return least <= int(value) <= most
+        return isinstance(value, Real) and not isinstance(value, bool) and least <= float(value) <= most
+
+    return is_valid
 
 
 def _list_of(is_item: Callable[[Any], bool]) -> Callable[[Any], bool]:
@@ -207,6 +212,6 @@ def budget(config: Config, length: int, asked: int | None, label: str) -> int:
     if length >= config.stop_length:
         raise InputError(
             f"{label} has {length} tokens, and the model's generation config ends an answer at {config.stop_length}.",
-            "Give max_new_tokens.",
+            "Give max_new_tokens, which is max_tokens in OpenAI's API.",
         )
     return min(config.stop_length - length, room)

@@ -11,6 +11,7 @@ import numpy as np
 from kl_core import Bundle, InputError, UsageError
 from kl_llm._answers import AnswerReader, CallFinder
 from kl_llm._config import Config
+from kl_llm._extras import missing_package
 from kl_llm._options import Options, budget, checked_tokens
 from kl_llm._scheduling.request import Request
 from kl_llm._text import Text
@@ -68,9 +69,7 @@ class Requests:
         try:
             from kl_llm._grammar import Grammars
         except ImportError as error:
-            raise UsageError(
-                f"A JSON schema needs the package {error.name}.", "Install kl-llm with its extra `text`."
-            ) from None
+            raise missing_package("A JSON schema", error, extra="text") from None
         _ = self.text  # It says so if the model has no tokenizer.
         return Grammars(self._bundle, self._config)
 

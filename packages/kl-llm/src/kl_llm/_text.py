@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from kl_core import Bundle, InputError, UsageError
+from kl_core import Bundle, InputError
 from kl_llm._config import TOKENIZER_FILE, Config
+from kl_llm._extras import missing_package
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 _CHARACTERS_PER_TOKEN = 8  # More than in most texts, so that one which fits is usually read once.
@@ -20,19 +21,22 @@ class Text:
         if TOKENIZER_FILE not in bundle.manifest.files:
             raise InputError(
                 f"{bundle.manifest.name!r} was compiled without a tokenizer, so it takes no text.",
-                "Give token ids, or compile it with its tokenizer: as tokenizer=, or saved in the checkpoint's folder.",
+                "Compile it with its tokenizer: as tokenizer=, or saved in the checkpoint's folder. As it is, it takes "
+                "only token ids, and cannot be served over HTTP.",
             )
         try:
             from tokenizers import Tokenizer
 
             from kl_llm._chat import ChatTemplate
         except ImportError as error:
-            raise UsageError(f"Text needs the package {error.name}.", "Install kl-llm with its extra `text`.") from None
+            raise missing_package("Text", error, extra="text") from None
         self._tokenizer = Tokenizer.from_file(str(bundle.file(TOKENIZER_FILE)))
         self._tokenizer.no_padding()
         self._tokenizer.no_truncation()
         self.chat = ChatTemplate(config.chat_template, config.special_tokens)
         self._max_length = config.max_length
+        added = self._tokenizer.get_added_tokens_decoder()
+        self._special_tokens = frozenset(token for token, described in added.items() if described.special)
 
     def encode(self, text: str, *, is_chat: bool = False) -> list[int]:
         """The token ids of a text.
@@ -55,7 +59,7 @@ class Text:
         return list(plain.ids if is_marked_already else marked.ids)
 
     def decoder(self, prompt: Sequence[int]) -> TextDecoder:
-        return TextDecoder(self._tokenizer, prompt)
+        return TextDecoder(self._tokenizer, self._special_tokens, prompt)
 
     def token_text(self, token: int) -> str:
         """The text of one token alone. A special token is spelled out."""
@@ -90,12 +94,15 @@ class TextDecoder:
     the piece before it.
     """
 
-    def __init__(self, tokenizer: Any, prompt: Sequence[int]) -> None:
+    def __init__(self, tokenizer: Any, special_tokens: frozenset[int], prompt: Sequence[int]) -> None:
         self._tokenizer = tokenizer
+        self._special_tokens = special_tokens
         self._context = list(prompt)
         self._pending: list[int] = []
 
     def add(self, token: int) -> str:
+        if token in self._special_tokens:  # It has no text. If held back, it would be decoded again with each token.
+            return ""
         self._pending.append(token)
         piece = self.rest()
         if not piece or piece.endswith(_INCOMPLETE):

@@ -92,7 +92,11 @@ class Engine(abc.ABC):
         """Do the one-time work of every call that requests can cause."""
 
     def reset(self) -> None:
-        """Wait for all queued work, and forget its failures. No request has a row."""
+        """Wait for all queued work, and forget its failed checks. No request has a row.
+
+        It raises if the device itself has had a fault, since no later step can succeed then.
+        """
+        self.device.read(self._arrays["chosen"])
         self._unchecked.clear()
         for bound in self._bound.values():
             with contextlib.suppress(RunError):

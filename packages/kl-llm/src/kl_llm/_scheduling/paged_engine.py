@@ -177,7 +177,6 @@ class PagedEngine(Engine):
             for method, size in calls:
                 self._write("count", [size])
                 self._call(method, size)
-        self.device.read(self._arrays["chosen"])  # This waits for them.
         self.reset()
 
     def _arguments(self, method: str, size: int) -> tuple[tuple[Any, ...], list[Any] | None]:

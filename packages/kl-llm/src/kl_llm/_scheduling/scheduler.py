@@ -87,7 +87,8 @@ class Scheduler:
 
     def restart(self) -> None:
         """Empty the cache. Each request that is under way will read its tokens again, and then go on."""
-        self._waiting.extendleft(reversed(self._stop_all()))
+        self._waiting.extendleft(reversed(self._under_way()))
+        self._stop_all()
 
     def abort(self, error: Exception) -> None:
         """End every request with this error."""
@@ -214,24 +215,23 @@ class Scheduler:
         requests = dict.fromkeys([*stepped, *self._running, self._reading])
         return [request for request in requests if request is not None and not request.is_over]
 
-    def _stop_all(self) -> list[Request]:
-        """Drop the queued steps and all that the cache holds. Returns the requests that were under way."""
-        stopped = self._under_way()
+    def _stop_all(self) -> None:
+        """Drop the queued steps, the requests under way and all that the cache holds. It raises after a GPU fault."""
         self._queued.clear()
         for request in filter(None, [*self._running, self._reading]):
             self._remove(request)
         self._pages.forget()
         self._engine.reset()
-        return stopped
 
     def _find_the_fault(self) -> None:
         """After a failure, run each request that was under way alone, for one token. Only one that fails then is lost.
 
         A failed check does not say which row failed it, and a NaN may have come with a shared page.
         """
-        suspects = self._stop_all()
+        suspects = self._under_way()
         others = self._waiting
         try:
+            self._stop_all()
             for request in suspects:
                 self._waiting = collections.deque([request])
                 length = len(request.tokens)

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 
-from kl_core import CudaRunner, LoadedModel, UsageError, find_gpu, is_out_of_memory, logger
+from kl_core import CudaRunner, LoadedModel, RunError, UsageError, find_gpu, is_out_of_memory, logger
 from kl_llm._config import Config
 from kl_llm._scheduling.device import CudaDevice, Device, HostDevice
 from kl_llm._scheduling.engine import Engine
@@ -104,14 +104,17 @@ class Worker:
 
     def _take_orders(self, scheduler: Scheduler) -> bool:
         """Carry out the orders that have come, and wait for one if there is nothing else to do. False means to end."""
-        while scheduler.is_idle or not self._orders.empty():
+        while scheduler.is_idle or not self.is_healthy or not self._orders.empty():
             order = self._orders.get()
             if order is None:
                 return False
             if callable(order):
                 order()
-            else:
+            elif self.is_healthy:
                 scheduler.add(order)
+            else:
+                for request in order:
+                    request.end(RunError("The GPU has had a fault, which lasts for the process.", "Restart it."))
         return True
 
     def _abort(self, scheduler: Scheduler, error: Exception) -> None:
@@ -128,7 +131,8 @@ def _paged_engine(
     for method in model.methods:  # The weights take their memory first.
         model.warm_up([], backend, method=method)
     pages = pages_that_fit(model, config, device, cache_tokens)
-    fewest = pages if cache_tokens else math.ceil(config.max_length / config.page_size)
+    for_one_answer = math.ceil(config.max_length / config.page_size)
+    fewest = pages if cache_tokens else for_one_answer
     while True:
         try:
             engine = PagedEngine(model, backend, config, device, pages, reuses=reuses)
@@ -139,9 +143,11 @@ def _paged_engine(
             if not is_out_of_memory(error):
                 raise
             if pages == fewest:
+                remedy = "Free GPU memory, or compile with a lower max_length or max_batch."
+                if pages > for_one_answer:
+                    remedy = "Give a lower cache_tokens, or leave it out to take what fits."
                 raise UsageError(
-                    f"A cache of {pages * config.page_size} tokens does not fit in memory beside the model.",
-                    "Give a lower cache_tokens, or compile with a lower max_length or max_batch.",
+                    f"A cache of {pages * config.page_size} tokens does not fit in memory beside the model.", remedy
                 ) from None
         engine = None  # type: ignore[assignment]
         pages = max(pages // 2, fewest)

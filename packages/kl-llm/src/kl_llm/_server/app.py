@@ -58,7 +58,7 @@ class _Service:
     async def answer(self, request: Request, *, is_chat: bool) -> Response:
         begun = time.monotonic()
         try:
-            body = read_body(await self._receive(request), is_chat=is_chat)
+            body = read_body(await self._receive(request), self._llm.config.stop_tokens, is_chat=is_chat)
             self._require_room(body)
         except ClientDisconnect:
             self.metrics.requests.labels(_CLIENT_LEFT).inc()

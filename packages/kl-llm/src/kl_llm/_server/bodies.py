@@ -12,7 +12,6 @@ _SAME_NAME = (
     *("temperature", "top_k", "top_p", "min_p", "seed", "n", "stop"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty"),
 )
-_RENAMED = {"stop_token_ids": "stop_tokens"}
 _RENAMED_IN_A_CHAT = {"tools": "tools", "chat_template_kwargs": "template_arguments"}
 _LABELS = ("user", "metadata", "safety_identifier", "prompt_cache_key")  # They ask nothing of the answer.
 # Options that are not implemented, each with the value at which it asks for nothing. Clients and routers send those.
@@ -23,6 +22,7 @@ _NEUTRAL: dict[str, Any] = {
     **dict.fromkeys(("include_reasoning", "separate_reasoning", "stream_reasoning"), True),
     "best_of": 1,
     "min_tokens": 0,
+    "top_logprobs": 0,
     "logit_bias": {},
     "modalities": ["text"],
     "service_tier": "auto",
@@ -48,26 +48,28 @@ class Body:
         return len(self.prompts) * (each if type(each) is int and each > 0 else 1)
 
 
-def read_body(data: bytes, *, is_chat: bool) -> Body:
-    """Read a request. `LLM` checks the values of the options, and this that each is one that will be applied."""
+def read_body(data: bytes, eos_tokens: list[int], *, is_chat: bool) -> Body:
+    """Read a request for a model whose own stop tokens are `eos_tokens`.
+
+    This refuses a field that would not be applied. `LLM` checks the values of the options.
+    """
     try:
         parsed = json.loads(data)
     except (ValueError, RecursionError) as error:
         raise InputError(f"The body is not JSON: {error}.", "Send a JSON object in UTF-8.") from None
     fields = _fields(parsed, "The body")
-    names = dict(zip(_SAME_NAME, _SAME_NAME, strict=True)) | _RENAMED | (_RENAMED_IN_A_CHAT if is_chat else {})
+    names = dict(zip(_SAME_NAME, _SAME_NAME, strict=True)) | (_RENAMED_IN_A_CHAT if is_chat else {})
     options = {ours: fields.pop(theirs) for theirs, ours in names.items() if theirs in fields}
     if type(options.get("seed")) is int:
         options["seed"] %= 2**64  # OpenAI takes negative ones.
     if options.get("top_k") == -1:
         options["top_k"] = 0
-    if _flag(fields, "ignore_eos"):
-        options.setdefault("stop_tokens", [])
+    options["stop_tokens"] = _stop_tokens(fields, eos_tokens)
     options["json_schema"] = _schema(fields.pop("response_format", None))
-    max_new_tokens = fields.pop("max_tokens", None if is_chat else _COMPLETION_TOKENS)
+    max_new_tokens = _count(fields, "max_tokens", None if is_chat else _COMPLETION_TOKENS)
     if is_chat:
         prompts = [_messages(fields.pop("messages", None))]
-        max_new_tokens = fields.pop("max_completion_tokens", max_new_tokens)
+        max_new_tokens = _count(fields, "max_completion_tokens", max_new_tokens)
         options["tool_choice"] = _tool_choice(fields.pop("tool_choice", None))
         if _flag(fields, "logprobs"):
             options["logprobs"] = fields.pop("top_logprobs", 0)
@@ -98,9 +100,30 @@ def _flag(fields: dict[str, Any], name: str) -> bool:
     return value
 
 
+def _count(fields: dict[str, Any], name: str, default: int | None) -> int | None:
+    if name not in fields:
+        return default
+    value = fields.pop(name)
+    if type(value) is not int or value < 0:
+        raise InputError(f"{name}={value!r:.60} is not valid.", "Give a whole number from 0.")
+    return value
+
+
+def _stop_tokens(fields: dict[str, Any], eos_tokens: list[int]) -> list[int]:
+    """As in vLLM, `stop_token_ids` end an answer beside the model's own, unless `ignore_eos` drops those."""
+    given = fields.pop("stop_token_ids", [])
+    if not _are_ids(given):
+        raise InputError(f"stop_token_ids={given!r:.60} is not valid.", "Give a list of token ids.")
+    return [*given] if _flag(fields, "ignore_eos") else [*given, *eos_tokens]
+
+
+def _are_ids(value: Any) -> bool:
+    return isinstance(value, list) and all(type(item) is int for item in value)
+
+
 def _prompts(prompt: Any) -> list[Any]:
     def is_prompt(value: Any) -> bool:
-        return isinstance(value, str) or (isinstance(value, list) and all(type(item) is int for item in value))
+        return isinstance(value, str) or _are_ids(value)
 
     if is_prompt(prompt):
         return [prompt]

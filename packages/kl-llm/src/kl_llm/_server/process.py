@@ -32,8 +32,12 @@ def listen(host: str, port: int) -> socket.socket:
         bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         bound.bind(address)
     except (OSError, OverflowError, UnicodeError) as error:
-        raise UsageError(f"Cannot listen on {host}, port {port}: {error}.", "Give another --host or --port.") from None
+        raise _cannot_listen(host, port, error) from None
     return bound
+
+
+def _cannot_listen(host: str, port: int, error: Exception) -> UsageError:
+    return UsageError(f"Cannot listen on {host}, port {port}: {error}.", "Give another --host or --port.")
 
 
 def serve(llm: LLM, bound: socket.socket, settings: ServerSettings, weights: Path | None) -> None:
@@ -54,11 +58,14 @@ def serve(llm: LLM, bound: socket.socket, settings: ServerSettings, weights: Pat
         timeout_keep_alive=75,
         timeout_graceful_shutdown=_SECONDS_TO_FINISH,
     )
+    try:
+        bound.listen(config.backlog)
+    except OSError as error:  # Another server was bound to it while both were loading.
+        raise _cannot_listen(address, port, error) from None
     sys.setswitchinterval(_SWITCH_SECONDS)
     gc.freeze()  # A full collection of all that has been loaded would stall every answer.
     for number in (signal.SIGTERM, signal.SIGINT):  # When uvicorn is done, it sends itself the signal again.
         signal.signal(number, lambda *_: sys.exit(0))
-    bound.listen(config.backlog)
     print(f"Serving {settings.name} at http://{f'[{address}]' if ':' in address else address}:{port}/v1", flush=True)
     uvicorn.Server(config).run([bound])
 
