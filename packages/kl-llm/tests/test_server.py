@@ -1,6 +1,8 @@
-"""The parts of the server that need no running one."""
+"""The parts of the server that need no process of their own."""
 
+import asyncio
 import json
+import threading
 
 import pytest
 
@@ -51,3 +53,21 @@ def test_a_port_that_another_server_takes_during_the_load_is_reported(tmp_path):
         theirs.listen()
         with toy_llm(tmp_path, tokenizer=byte_tokenizer()) as llm, pytest.raises(UsageError, match="Cannot listen"):
             serve(llm, ours, ServerSettings("toy", None, 1, 1), None)
+
+
+def test_a_whole_reply_is_written_outside_the_event_loop(tmp_path):
+    httpx = pytest.importorskip("httpx")
+    pytest.importorskip("fastapi")
+    from kl_llm._server.app import make_app
+    from kl_llm._server.settings import ServerSettings
+
+    async def ask(app):
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost") as client:
+            return await client.post("/v1/completions", json={"prompt": "a", "max_tokens": 2, "logprobs": 0})
+
+    threads = []
+    with toy_llm(tmp_path, tokenizer=byte_tokenizer()) as llm:
+        llm.token_text = lambda token: threads.append(threading.current_thread()) or "t"
+        reply = asyncio.run(ask(make_app(llm, ServerSettings("toy", None, 1, 100), None)))
+    assert reply.json()["choices"][0]["logprobs"]["tokens"] == ["t", "t"]
+    assert threading.current_thread() not in threads

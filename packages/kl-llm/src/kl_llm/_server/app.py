@@ -80,7 +80,8 @@ class _Service:
             leaving.cancel()
         if collecting not in done:
             return Response(status_code=_CLIENT_LEFT)
-        return JSONResponse(reply.whole(collecting.result()))
+        # Spelling the log probabilities of long answers takes seconds, and must not hold up the other replies.
+        return await run_in_threadpool(lambda: JSONResponse(reply.whole(collecting.result())))
 
     async def _receive(self, request: Request) -> bytes:
         if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
