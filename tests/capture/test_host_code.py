@@ -179,7 +179,7 @@ def cached_factor(rows):
 @pytest.mark.parametrize("factor", [len, lambda x: int(x.shape[0]), lambda x: cached_factor(x.shape[0])])
 def test_code_that_fixes_a_size_is_reported(factor, caplog):
     compiled = check_rows(lambda x: scaled(x, factor(x)), lambda x: x * 80, "reference", rows=(80,))
-    assert "seq 80..80" in caplog.text
+    assert "no graph takes seq = 1..79, 81.." in caplog.text
     with pytest.raises(kl.InputError, match=HERE):
         compiled.run((torch.randn(81, 3),), backend="reference")
     assert cached_factor(80) == 80

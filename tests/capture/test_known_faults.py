@@ -138,7 +138,7 @@ def test_grid_z_ends_at_65535(caplog):
         compile_function(run_along_z, [torch.randn(65536)])
     shapes = ({0: torch.export.Dim("n", min=1, max=70_000)},)
     compiled = compile_function(run_along_z, [torch.randn(5)], dynamic_shapes=shapes)
-    assert "n 1..65535" in caplog.text
+    assert "no graph takes some sizes, such as n=65536." in caplog.text
     with pytest.raises(kl.InputError, match="65535"):
         compiled.run(torch.randn(65536), backend="reference")
 

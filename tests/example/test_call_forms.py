@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import pickle
+import re
 import subprocess
 import sys
 import types
@@ -261,7 +262,7 @@ def test_verify_compares_at_zero():
 def test_zero_leaves_the_range_where_the_graph_is_not_eagers(model, caplog):
     shapes = ({0: Dim.DYNAMIC(min=0, max=9)},)
     compiled = compile_function(model, [torch.randn(4, 6)], dynamic_shapes=shapes, optimize=False)
-    assert "1..9 (declared 0..9)" in caplog.text
+    assert re.search(r"no graph takes \w+ = 0\.", caplog.text)
     check(compiled, model, [torch.randn(1, 6)])
     with pytest.raises(kl.InputError, match="is 0, but the code at"):
         compiled(torch.randn(0, 6))
@@ -319,3 +320,9 @@ def test_a_result_that_the_module_leaves_on_the_cpu_is_there(backend):
         step = compiled.bind((x,))
         x.normal_()
         torch.testing.assert_close(step(), tuple(tensor.cuda() for tensor in both(x)))
+
+
+def test_a_dict_of_keywords_in_the_place_of_the_inputs_is_pointed_out():
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2))
+    with pytest.raises(kl.TraceError, match=r"not dict\. That is in the submodule.*\nFix: .* give kwargs="):
+        kl.compile(model, {"input": torch.ones(2)}, backends="reference")

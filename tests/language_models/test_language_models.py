@@ -157,7 +157,7 @@ def ignoring_positions():
         (lambda: tiny.with_own_attention(masks=False), {}, "must apply its attention_mask"),
         (tiny.llama, {"max_batch": 1025}, "Give at most 1024"),
         (ignoring_positions, {}, r"its logits differ from its own by \d+%"),
-        (lambda: tiny.llama(attn_implementation="flex_attention"), {}, "takes no mask over a fixed cache"),
+        (lambda: tiny.llama(attn_implementation="flex_attention"), {}, "cannot take the mask"),
         (lambda: tiny.llama().to("meta"), {}, "weights are on meta"),
         (lambda: with_setting(num_beams=2), {}, "sets num_beams=2"),
         (lambda: with_setting(suppress_tokens=[3]), {}, r"sets suppress_tokens=\[3\]"),

@@ -160,7 +160,7 @@ def by_length(x):
 @both_backends
 def test_each_branch_has_its_graph(backend, caplog):
     compiled = compile_function(by_length, [torch.ones(5)], backend, dynamic_shapes=LENGTH)
-    assert len(compiled.graphs) == 3 and "leaves" not in caplog.text
+    assert len(compiled.graphs) == 3 and "no graph takes" not in caplog.text
     compiled.warm_up([{"n": 20}, {"n": 1}, {"n": 19}])
     for length in [*range(1, 21)] * 2:
         check(compiled, by_length, [torch.randn(length)], backend)
@@ -221,12 +221,39 @@ def test_the_log_and_inspect_say_which_sizes_are_left_out(caplog):
         return x * 2 if x.shape[0] > 2 else x * 3
 
     compiled = compile_function(forward, [torch.ones(6)], dynamic_shapes=LENGTH, name="holes")
-    assert "leaves n 1..19 (declared 1..20), without 5, 10, 15, 20." in caplog.text
+    assert "so no graph takes n = 5, 10, 15, 20." in caplog.text
     with pytest.raises(kl.InputError, match="n is 10"):
         compiled(torch.ones(10))
     shown = json.loads(CliRunner().invoke(app, ["inspect", "holes", "--json"]).stdout)
     assert shown["left_out"] == [{"method": "forward", "name": "n", "values": "5, 10, 15, 20"}]
     assert len(shown["graphs"]) == 2 and CliRunner().invoke(app, ["inspect", "holes", "--graph", "1"]).exit_code == 0
+
+
+def test_the_log_calls_no_size_left_out_that_runs_beside_other_sizes(caplog):
+    """As in Flux, where the image's and the text's tokens together are as many as their positions."""
+
+    def forward(image, text, positions):
+        return torch.cat([image, text]) + positions
+
+    shapes = tuple({0: Dim(name, min=2, max=20)} for name in ("image", "text", "positions"))
+    compiled = compile_function(forward, [torch.ones(n) for n in (4, 3, 7)], dynamic_shapes=shapes, optimize=False)
+    (warning,) = (message for message in caplog.messages if "no graph takes" in message)
+    assert warning.endswith("so no graph takes some sizes, such as image=4, text=3, positions=8.")
+    check(compiled, forward, [torch.randn(n) for n in (5, 3, 8)])
+    with pytest.raises(kl.InputError):
+        compiled(*(torch.ones(n) for n in (4, 3, 8)))
+
+
+def test_the_log_blames_no_branch_that_has_a_graph(caplog):
+    def forward(x):
+        x = x * 2 if x.shape[0] > 2 else x * 3
+        assert x.shape[1] != 5
+        return x
+
+    shapes = ({0: Dim("rows", min=1, max=6), 1: Dim("columns", min=2, max=8)},)
+    compile_function(forward, [torch.ones(4, 3)], dynamic_shapes=shapes, optimize=False)
+    (warning,) = (message for message in caplog.messages if "no graph takes" in message)
+    assert warning.endswith("so no graph takes columns = 5.")
 
 
 class Transcriber(torch.nn.Module):

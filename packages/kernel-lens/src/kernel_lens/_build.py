@@ -21,6 +21,7 @@ from kl_core import (
     Method,
     arch_fits,
     find_gpu,
+    format_sizes,
     graph_folder,
     logger,
     publish,
@@ -100,8 +101,8 @@ def _build_graphs(
         except GraphRefused as refusal:
             if traced.serves_example:
                 raise
-            example = traced.manifest.signature.example
-            logger.warning("The sizes around %s get no graph. %s", example, refusal.error.cause)
+            sizes = format_sizes(traced.manifest.signature.example)
+            logger.warning("The sizes around %s get no graph. %s", sizes, refusal.error.cause)
             shutil.rmtree(folder)
     return kept
 

@@ -172,7 +172,9 @@ class Profiler:
                 with Eager(self._model, self._bundle, inputs, interpreted=not on_gpu).unwatched(point) as call:
                     eager_ms = latency(call)
             except Rejected as error:
-                raise UsageError(str(error), "Pass the compiled module, and inputs that it accepts.") from error
+                raise UsageError(
+                    str(error), "Pass the PyTorch module that was compiled, and inputs that it accepts."
+                ) from error
         users = tuple(launch for launch in launches if not launch.lines)
         generated = tuple(launch for launch in launches if launch.lines)
         return Profile(manifest.name, backend, point, latency_ms, eager_ms, users, generated)

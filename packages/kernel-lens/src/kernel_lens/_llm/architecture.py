@@ -13,14 +13,12 @@ from transformers import MODEL_FOR_MASKED_LM_MAPPING, PreTrainedModel
 from kl_core import TraceError, UsageError
 
 _CACHE_PARAMETERS = ("cache", "cache_params", "past_key_values")  # The name depends on the model and the release.
+_BY_HAND = "Write its prefill and decoding step as methods of a module, and give that to compile."
 
 
-def refusal(reason: str) -> TraceError:
+def refusal(reason: str, remedy: str = _BY_HAND) -> TraceError:
     """The error for a model whose use of its cache cannot be compiled."""
-    return TraceError(
-        f"compile_causal_lm cannot serve this model: {reason}.",
-        "Write its prefill and decoding step as methods of a module, and give that to compile.",
-    )
+    return TraceError(f"compile_causal_lm cannot serve this model: {reason}.", remedy)
 
 
 class Architecture:

@@ -141,7 +141,7 @@ def _forms_of_mask(implementation: str) -> list[bool]:
         return [make_mask is eager_mask]
     if make_mask is not None and make_mask.__module__ == sdpa_mask.__module__:
         raise UsageError(
-            f"The model's attention is {implementation!r}, which takes no mask over a fixed cache.",
+            f"The model's attention is {implementation!r}, which cannot take the mask that a paged cache needs.",
             'Load it with attn_implementation="sdpa".',
         )
     return [False, True]

@@ -28,7 +28,10 @@ def require_fixed_rotary(config: Any, max_length: int) -> None:
     """Refuse a length at which a token's keys would depend on how long the sequence later gets."""
     for threshold in _rotary_thresholds(config):
         if max_length > threshold:
-            raise refusal(f"its rotary frequencies change past {threshold} tokens, and max_length is {max_length}")
+            raise refusal(
+                f"its rotary frequencies change past {threshold} tokens, and max_length is {max_length}",
+                f"Give a max_length of at most {threshold}, or leave it out.",
+            )
 
 
 @contextlib.contextmanager

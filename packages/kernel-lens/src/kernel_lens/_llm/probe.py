@@ -185,7 +185,7 @@ class Probe:
         if (position := min(first.keys() & second.keys(), default=None)) is None:
             return
         error = refusal(
-            f"with a fixed cache of {self._max_length} tokens, its logits differ from its own by "
+            f"with a paged cache of {self._max_length} tokens, its logits differ from its own by "
             f"{first[position]:.0%} at position {position}"
         )
         if position < _EARLY_TOKENS:

@@ -44,6 +44,8 @@ class _Blocker:
             sentences.append(f"That is in the submodule {first}{more}.")
         if self.own_line is not None:
             sentences.append(f"Your code leads there from {self.own_line}.")
+        if len(sentences) > 1 and not sentences[0].endswith((".", "?", "!")):  # It may end in PyTorch's own words.
+            sentences[0] += "."
         return " ".join(sentences)
 
     @property

@@ -255,7 +255,7 @@ class Tracer:
         except KernelLensError as error:
             raise Failed(blockers.ended_by(error, error), blockers.guards) from None
         except Exception as error:
-            raise Failed(blockers.ended_by(_explained(error, env), error), blockers.guards) from None
+            raise Failed(blockers.ended_by(_explained(error, env, self.example), error), blockers.guards) from None
         finally:
             clear_caches_holding([fake for fake in (alive() for alive in fakes) if fake is not None])
 
@@ -386,7 +386,7 @@ class Tracer:
         raise error
 
 
-def _explained(error: Exception, env: SizeEnv) -> TraceError:
+def _explained(error: Exception, env: SizeEnv, example: Example) -> TraceError:
     """Our error for one that the model's code or PyTorch has raised in a trace."""
     if "Creating a new Tensor subclass" in str(error):
         return TraceError(
@@ -395,11 +395,13 @@ def _explained(error: Exception, env: SizeEnv) -> TraceError:
             "Store the weight as_subclass(torch.Tensor), and do the subclass's work in forward.",
         )
     hint = ", and that it accepts torch.SymInt sizes or the axis is not dynamic" if env.sizes else ""
-    explained = TraceError(
-        f"Tracing failed at {origin_of(error)} with {type(error).__name__}: {error}",
+    remedy = (
         f"Check that the model runs in PyTorch on this example{hint}. If that line calls a C++ extension, "
-        "name it in replacements=.",
+        "name it in replacements=."
     )
+    if example.looks_like_keywords:
+        remedy = f"The example's dict is passed as one argument. To pass its items by name, give kwargs=. {remedy}"
+    explained = TraceError(f"Tracing failed at {origin_of(error)} with {type(error).__name__}: {error}", remedy)
     explained.__cause__ = error
     return explained
 

@@ -72,7 +72,9 @@ def choose_device(module: Any, inputs: Any, *, prefer_gpu: bool) -> torch.device
     With no tensors at all, `prefer_gpu` decides.
     """
     if module is not None and not isinstance(module, torch.nn.Module):
-        raise UsageError(f"Expected a torch.nn.Module, got a {type(module).__name__}.", "Pass the compiled module.")
+        raise UsageError(
+            f"Expected a torch.nn.Module, got a {type(module).__name__}.", "Pass the PyTorch module that was compiled."
+        )
     own = [] if module is None else [*module.parameters(), *module.buffers()]
     devices = [tensor.device for tensor in tree_leaves((inputs, own)) if torch.is_tensor(tensor)]
     if devices:

@@ -167,7 +167,8 @@ class Example:
             bound = self.signature.bind(*self.args, **self.kwargs).arguments
         except TypeError as error:
             raise UsageError(
-                f"The example does not fit forward{self.signature}: {error}.", "Pass its arguments."
+                f"The example does not fit forward{self.signature}: {error}.",
+                "Give its arguments as a tuple, and those that go by name as kwargs=.",
             ) from None
         names: list[str] = []
         for name, value in bound.items():
@@ -182,6 +183,13 @@ class Example:
         keyword_trees = tuple(self._tree(value, name) for name, value in self.kwargs.items())
         self.kwargs_tree = Tree("dict", children=keyword_trees, keys=tuple(self.kwargs))
         self.device = self._find_device()
+
+    @property
+    def looks_like_keywords(self) -> bool:
+        """Whether the only positional argument is a dict whose keys all name parameters of `forward`."""
+        if len(self.args) != 1 or not isinstance(self.args[0], Mapping):
+            return False
+        return bool(self.args[0]) and all(key in self.signature.parameters for key in self.args[0])
 
     def _find_device(self) -> torch.device:
         """The device of the inputs, or else of the weights. With neither, it is the first GPU if there is one."""

@@ -2,10 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from kl_core import Domain, Expr, KernelLensError, TraceError, fold, logger, sizes_left_out
+from kl_core import (
+    DECLARED,
+    Condition,
+    Domain,
+    Expr,
+    KernelLensError,
+    TraceError,
+    fold,
+    format_sizes,
+    logger,
+    sizes_left_out,
+)
 from kl_trace._capture.shims.host_math import NeedsPlainSizes
 from kl_trace._capture.tracer import ExecutionPath, Failed, Tracer
 from kl_trace._explore.budget import is_affordable
@@ -71,13 +82,13 @@ def trace_branches(tracer: Tracer, on_target: bool, max_graphs: int) -> list[Bra
     misses = 0
     while left.any() and len(branches) < max_graphs and misses < _MAX_MISSES:
         point = samples.nearest(left, path.point)
-        logger.info("Tracing another graph, at %s", point)
+        logger.info("Tracing another graph, at %s", format_sizes(point))
         other = moved(tracer, point)
         try:
             found = other.trace(point, {})
             guards = found.guards
             if tracer.declaration.guessed and found.tape.launches:
-                raise TraceError("dynamic_shapes=True does not try your kernels on another branch.", "Give Dims.")
+                raise TraceError("dynamic_shapes=True does not try your kernels on another branch, as a Dim would.")
             if set(_pinning(tracer, guards, samples)) <= set(pinning):
                 may_run = on_target and is_affordable(other, found, path)
                 plan = plan_launches(other, may_run, [branch.region for branch in branches])
@@ -86,11 +97,11 @@ def trace_branches(tracer: Tracer, on_target: bool, max_graphs: int) -> list[Bra
                 continue
         except Failed as failure:
             guards = failure.guards
-            logger.info("It fails there. %s", failure.error.cause)
+            logger.info("The model fails at those sizes. %s", failure.error.cause)
             report_refused_branch(tracer, failure)
             coverage.failing = coverage.failing | samples.where(*(guard.holds for guard in guards))
         except KernelLensError as error:
-            logger.warning("The sizes around %s get no graph. %s", point, error.cause)
+            logger.warning("The sizes around %s get no graph. %s", format_sizes(point), error.cause)
         except NeedsPlainSizes:
             break
         left = left & ~samples.where(*(guard.holds for guard in guards))
@@ -124,34 +135,47 @@ def moved(tracer: Tracer, point: dict[str, int]) -> Tracer:
 
 
 def report_holes(branches: Sequence[Branch]) -> None:
-    """Say where the sizes that have a graph are fewer than the declared ones."""
-    first = branches[0]
+    """Warn of each condition that leaves some of the declared sizes without a graph."""
+    first, *others = branches
     coverage = first.coverage
     samples = coverage.samples
-    elsewhere = samples.where(fold("or", [branch.region for branch in branches[1:]]))
-    covered = coverage.mask | (coverage.possible & elsewhere)
-    mask = coverage.possible & ~elsewhere
+    elsewhere = samples.where(fold("or", [branch.region for branch in others]))
+    unexplained = coverage.possible & ~elsewhere
     if first.tracer.earlier is not None:
         # Nobody declared the range of a value that is read, so a kernel's limit takes nothing from it.
         limits = [limit for branch in branches for limit in branch.coverage.limits]
-        mask = mask & ~coverage.failing & samples.where(*limits)
-    holes = None
-    for condition in coverage.conditions:
-        if samples.always(condition.holds, mask):
+        unexplained = unexplained & ~coverage.failing & samples.where(*limits)
+
+    def has_graph_for_the_rest(condition: Condition) -> bool:
+        return not samples.always(condition.holds, elsewhere)
+
+    # A condition such as `batch != 1`, whose other case has a graph, is blamed only for what no other explains.
+    for condition in sorted(coverage.conditions, key=has_graph_for_the_rest):
+        refused = unexplained & ~samples.where(condition.holds)
+        if not refused.any():
             continue
-        if holes is None:
-            holes = sizes_left_out([branch.domain for branch in branches], first.tracer.declaration.example)
-        mask = mask & samples.where(condition.holds)
-        spans = []
-        for symbol in samples.symbols:
-            if symbol.name not in condition.holds.symbols:
-                continue
-            sizes = samples.values(Expr.of(symbol.name))[covered]
-            without = f", without {holes[symbol.name]}" if symbol.name in holes else ""
-            if without or (sizes.min(), sizes.max()) != (symbol.low, symbol.high):
-                declared = f"(declared {symbol.low}..{symbol.high})"
-                spans.append(f"{symbol.name} {sizes.min()}..{sizes.max()} {declared}{without}")
+        unexplained = unexplained & ~refused
+        sizes = _values_without_a_graph(condition, branches)
+        if sizes is None:
+            sizes = f"some sizes, such as {format_sizes(samples.nearest(refused, first.example_path.point))}"
         text = str(condition.holds)
         demand = f"needs {text}" if len(text) < _MAX_CONDITION_LENGTH else "takes only some sizes"
-        left = ", ".join(spans) or f"out some combinations of {', '.join(sorted(condition.holds.symbols))}"
-        logger.warning("The code at %s %s, which leaves %s.", condition.origin, demand, left)
+        logger.warning("The code at %s %s, so no graph takes %s.", condition.origin, demand, sizes)
+
+
+def _values_without_a_graph(condition: Condition, branches: Sequence[Branch]) -> str | None:
+    """The values that a condition on one size rules out whatever the other sizes are, as in "n = 5, 10".
+
+    A condition that ties sizes together has none: with `a == b`, each value of `a` runs beside the right `b`.
+    """
+    if len(condition.holds.symbols) != 1:
+        return None
+    first, *others = (branch.domain for branch in branches)
+    (symbol,) = (one for one in first.symbols if one.name in condition.holds.symbols)
+
+    def on_this_size(conditions: Iterable[Condition]) -> Domain:
+        return Domain((symbol,), tuple(one for one in conditions if one.holds.symbols == {symbol.name}))
+
+    own = on_this_size(one for one in first.conditions if one == condition or one.origin == DECLARED)
+    values = sizes_left_out([own, *(on_this_size(domain.conditions) for domain in others)], {})
+    return f"{symbol.name} = {values[symbol.name]}" if values else None

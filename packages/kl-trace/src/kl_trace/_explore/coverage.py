@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from kl_core import TRUE, Condition, Expr, fold, logger
+from kl_core import TRUE, Condition, Expr, fold, format_sizes, logger
 from kl_trace._capture.shims.host_math import NeedsPlainSizes
 from kl_trace._capture.tracer import ExecutionPath, Failed, Tracer
 from kl_trace._explore.guessed_sizes import settled
@@ -177,7 +177,7 @@ def explore(
         if not open_points.any() or misses >= _MAX_MISSES:
             break
         point = samples.nearest(open_points, first.point)
-        logger.info("Tracing another branch, at %s", point)
+        logger.info("Tracing another branch, at %s", format_sizes(point))
         try:
             path = tracer.trace(point, configs)
             guards = path.guards

@@ -57,7 +57,8 @@ def _fixed(declaration: Declaration, reasons: dict[str, str]) -> Declaration:
         by_reason[reasons[name]].append(f"{name} = {declaration.example[name]}")
         declaration = declaration.without(name)
     for reason, sizes in by_reason.items():
-        logger.warning("%s%s stays fixed: %s.", "Each of " if len(sizes) > 1 else "", ", ".join(sizes), reason)
+        names = f"Each of {', '.join(sizes)}" if len(sizes) > 1 else sizes[0]
+        logger.warning("%s stays fixed: %s. Name it with a Dim to vary it anyway.", names, reason)
     return declaration
 
 

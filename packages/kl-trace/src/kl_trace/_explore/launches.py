@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from kl_core import FALSE, TRUE, Expr, KernelLensError, Tuning, fold, logger
+from kl_core import FALSE, TRUE, Expr, KernelLensError, Tuning, fold, format_sizes, logger
 from kl_trace._capture.tracer import ExecutionPath, Failed, Tracer
 from kl_trace._explore.assumptions import settle_questions
 from kl_trace._explore.autotune import Tuned, has_choices, key_size, more_points, nearer_to, tune
@@ -75,7 +75,7 @@ def plan_launches(tracer: Tracer, on_target: bool, done: Sequence[Expr] = ()) ->
             path.tape.events = [next(complete) if isinstance(e, KernelLaunch) else e for e in path.tape.events]
             if settle_questions(tracer, coverage.paths, tuned.configs):
                 return LaunchPlan(coverage, groups, tunings)
-            logger.info("The code can tell how a tensor lies at a size of 1, so such sizes are traced apart.")
+            logger.info("Tracing sizes of 1 separately, since the code asks about a tensor's strides")
             tracer.exact = True
 
 
@@ -85,12 +85,12 @@ def _tune_elsewhere(tracer: Tracer, coverage: Coverage) -> list[tuple[Tuned, Exe
     found = []
     limits = [Expr.call("le", *limit) for limit in first.point.items() if tracer.declaration.guessed]
     for point in more_points(first, coverage.samples, coverage.mask & coverage.samples.where(*limits)):
-        logger.info("Tuning at %s", point)
+        logger.info("Tuning at %s", format_sizes(point))
         try:
             tuned = tune(tracer, first, point)
             path = tracer.trace(point, tuned.configs)
         except (Failed, KernelLensError) as error:
-            logger.warning("Tuning at %s failed, so the example's configs serve there: %s", point, error)
+            logger.warning("Tuning at %s failed, so the example's configs serve there: %s", format_sizes(point), error)
             continue
         if path.makes_graph_of(first):
             found.append((tuned, path))

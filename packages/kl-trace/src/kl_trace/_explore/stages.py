@@ -96,8 +96,8 @@ def trace_stages(tracer: Tracer, on_target: bool, max_graphs: int) -> TracedMeth
         place = node.example_path.reads[0].described.origin
         if not node.serves_example and others >= MAX_OTHER_STAGES:
             logger.warning(
-                "The model branches on its data too often. A run that leaves the example's way may fail from %s on, "
-                "since only %d graphs are made for other ways.",
+                "The model branches on its data too often. A call that takes other branches than the example may "
+                "fail from %s on, since only %d graphs are made for those.",
                 place,
                 MAX_OTHER_STAGES,
             )
@@ -109,7 +109,9 @@ def trace_stages(tracer: Tracer, on_target: bool, max_graphs: int) -> TracedMeth
         except KernelLensError as error:
             if node.serves_example:
                 raise
-            logger.warning("A run that leaves the example's way may fail after %s. %s", place, error.cause)
+            logger.warning(
+                "A call that takes other branches than the example may fail after %s. %s", place, error.cause
+            )
         for follower in node.followers:
             if follower.serves_example:
                 waiting.appendleft(follower)

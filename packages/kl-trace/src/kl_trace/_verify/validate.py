@@ -79,10 +79,11 @@ def validate_bundle(staged: Bundle, graphs: Sequence[TracedGraph]) -> None:
     name = staged.manifest.name
     if not graphs[0].on_target:
         reason = "the example is not on a GPU that it was compiled for" if find_gpu() else "there is no GPU here"
-        logger.warning("%r was not compared with PyTorch: %s. verify() does that.", name, reason)
+        remedy = "Call verify() on the target GPU, or on the backend reference."
+        logger.warning("%r was not compared with PyTorch: %s. %s", name, reason, remedy)
         return
     if "reference" in staged.manifest.backends:
-        logger.info("%r is not compared with PyTorch on reference. verify() does that.", name)
+        logger.info("%r is not compared with PyTorch on reference. Call verify() for that.", name)
     # Loading the reference backend would tie its library to the staging folder, and it runs nothing on the GPU.
     with collecting_rarely():
         compare_graphs(staged, graphs, [backend for backend in staged.manifest.backends if backend != "reference"])
@@ -111,7 +112,9 @@ def compare_graphs(staged: Bundle, graphs: Sequence[TracedGraph], backends: list
             logger.info("The graph of %r for %s is not compared on this GPU", manifest.name, ", ".join(manifest.archs))
             continue
         if not traced.on_target:
-            logger.warning("%s, since they are far above the example's. verify() does that.", unchecked)
+            logger.warning(
+                "%s, since they are far above the example's. Call verify() with a larger max_elements.", unchecked
+            )
             continue
         try:
             args, kwargs = users_inputs.arguments(users_inputs.at(sizes))
@@ -134,7 +137,7 @@ def _report_launches_on_other_branches(graphs: Sequence[TracedGraph]) -> None:
     if missed := [place for place, is_run in reached.items() if not is_run]:
         logger.warning(
             "The launches at %s were not compared with PyTorch, since the example's values do not lead there. "
-            "verify() with other inputs does that.",
+            "Call verify() with inputs that do.",
             ", ".join(missed),
         )
 
