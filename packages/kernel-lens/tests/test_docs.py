@@ -84,7 +84,7 @@ def test_the_guide_to_new_weights_runs(folder):
 
 
 def test_the_guide_to_the_drop_in_runs(folder):
-    exec(blocks("docs/drop-in.md", "python")[0], {})
+    exec("\n".join(blocks("docs/drop-in.md", "python")), {})
     assert (folder / "deploy/manifest.json").exists()
 
 

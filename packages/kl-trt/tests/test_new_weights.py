@@ -41,3 +41,13 @@ def test_an_engine_is_built_again_and_an_export_has_no_old_one(tmp_path):
         assert not list(model.export(tmp_path / "new").rglob("*.engine"))
         with pytest.raises(kl.InputError, match="has built the values of 'levels' into its graph"):
             model.load_weights({"levels": torch.ones(4, dtype=torch.uint8)})
+
+
+def test_a_single_number_cannot_become_an_infinity_that_tensorrt_would_lose():
+    module = torch.nn.Module()
+    module.register_buffer("offset", torch.ones(1))
+    module.forward = lambda x: x + module.offset
+    with without_tensorrt():
+        compiled = kl.compile(module, torch.randn(4), backends="tensorrt", optimize=False)
+    with pytest.raises(kl.InputError, match="has built the values of 'offset' into its graph"):
+        compiled.load_weights({"offset": torch.tensor([-torch.inf])})

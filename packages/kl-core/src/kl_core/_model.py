@@ -365,7 +365,9 @@ class LoadedModel:
             except BackendError as error:
                 problems.append(error)
         raise BackendError(
-            " ".join([f"None of {self.backends} runs {self.name!r} unasked here.", *(p.cause for p in problems)]),
+            " ".join(
+                [f"{self.name!r} has no default backend here among {self.backends}.", *(p.cause for p in problems)]
+            ),
             " ".join(dict.fromkeys(["Name a backend with backend=.", *(p.remedy for p in problems)])),
         )
 

@@ -80,7 +80,7 @@ class Options:
         """The options, once each of them is known and valid."""
         for name, value in given.items():
             if name not in _VALID:
-                raise UsageError(f"There is no option {name!r:.60}.", f"Use any of {', '.join(_VALID)}.")
+                raise UsageError(f"There is no option {name!r:.60}.", f"Use max_new_tokens, {', '.join(_VALID)}.")
             _require(name, value, *_VALID[name])
         return Options(**given)
 

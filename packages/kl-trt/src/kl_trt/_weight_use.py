@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-import numpy as np
 import onnx_ir as ir
 
 from kl_core import GRAPH, BuildRequest, WeightUse
@@ -39,8 +38,8 @@ def _stored(file: Path) -> Iterator[tuple[int, ir.Value]]:
 def _is_read_by_a_pass(weight: ir.Value) -> bool:
     """Whether a rewritten graph may hold the weight's values, or rely on them.
 
-    A uint8 is widened, an int64 is shown to fit 32 bits, a single infinity is looked up, and an operand of a maximum or
-    a minimum is found to have no NaN.
+    A uint8 is widened, an int64 is shown to fit 32 bits, a single float is looked up if it is an infinity, and an
+    operand of a maximum or a minimum is found to have no NaN.
     """
     tensor = weight.const_value
     assert tensor is not None
@@ -48,7 +47,7 @@ def _is_read_by_a_pass(weight: ir.Value) -> bool:
         return False
     if weight.dtype in (ir.DataType.UINT8, ir.DataType.INT64):
         return True
-    if tensor.size == 1 and np.isinf(tensor.numpy().astype(np.float32)).all():
+    if tensor.size == 1 and tensor.dtype.is_floating_point():
         return True
     return _reaches_an_extreme(weight)
 

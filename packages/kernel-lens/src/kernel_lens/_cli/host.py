@@ -52,7 +52,7 @@ def doctor(
         _print_findings(sections)
         say(f"\nReady to {' and '.join(needs)}: {', '.join(status.name for status in usable) or 'no backend'}.")
         if usable and not ok and not backend:
-            say("None of them is chosen automatically, so name one.")
+            say("None of them is chosen automatically, so pass --backend to this command and to compile.")
     raise typer.Exit(0 if ok else 1)
 
 

@@ -29,7 +29,8 @@ def get_backend(name: str) -> Backend:
     if not entries:
         raise BackendError(
             f"No backend named {name!r} is installed. Installed: {', '.join(backend_names()) or 'none'}.",
-            "Check the name, or install the backend's package.",
+            "Check the name, or install its package by its path in a checkout: packages/kl-ort for onnx, and "
+            "packages/kl-trt for tensorrt. reference comes with kernel-lens itself, and needs torch.",
         )
     if len(entries) > 1:
         raise BackendError(

@@ -12,7 +12,10 @@ from kl_core._errors import KernelLensError, RunError
 from kl_core._findings import Finding
 from kl_core._interrupts import then_always
 
-_NEEDS_GPU = 'Run on a host with an NVIDIA GPU and driver (check `nvidia-smi`), or use backend="reference".'
+_NEEDS_GPU = (
+    "Run on a host with an NVIDIA GPU and driver (check `nvidia-smi`). Without one, compile with "
+    'backends="reference", or --backend reference, and run that model through kernel-lens itself.'
+)
 _NO_MEMORY = re.compile("out.of.memory|failed to allocate|can't allocate|allocation failed|bad_alloc", re.IGNORECASE)
 
 _GREEN_STREAMS_SINCE = 13000

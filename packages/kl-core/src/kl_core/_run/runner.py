@@ -171,12 +171,12 @@ class Runner(abc.ABC):
     def weight_slots(self) -> list[WeightSlot]:
         """The means to replace the weights of each of its graphs."""
         raise UsageError(
-            f"{type(self).__name__} takes no new weights once it is loaded.",
+            "This backend takes no new weights once it is loaded.",
             "Call load_weights before the first run, or use another backend.",
         )
 
     def _hides_state(self) -> UsageError:
-        return UsageError(f"{type(self).__name__} does not give access to the state.", "Use another backend.")
+        return UsageError("This backend does not give access to the state.", "Use another backend.")
 
     def _require_open(self) -> None:
         if self._closed:

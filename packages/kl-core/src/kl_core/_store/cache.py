@@ -131,7 +131,7 @@ def open_bundle(name_or_path: str | os.PathLike[str]) -> Bundle:
     if not os.path.isdir(name_or_path):
         raise BundleError(
             f"{os.fspath(name_or_path)!r} is neither a model in {cache_dir()} nor a folder.",
-            "Check the name or the path, or compile the model.",
+            "Check the name, or compile the model. For an export, give its folder and no file in it.",
         )
     return Bundle.open(Path(name_or_path))
 

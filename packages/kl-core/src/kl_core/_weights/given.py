@@ -116,7 +116,7 @@ def _in_files(path: Path) -> dict[str, GivenWeight]:
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
             raise InputError(
                 f"{file} is no valid safetensors file ({type(error).__name__}: {str(error)[:200]}).",
-                "Copy it again. For another format, load it yourself, and pass the tensors by name.",
+                "For another format, such as .pt, load it yourself and pass the tensors by name. Else copy it again.",
             ) from None
         if twice := found.keys() & tensors.keys():
             raise InputError(f"Several files in {path} have the weight {min(twice)!r}.", "Give the one to load.")

@@ -93,7 +93,8 @@ def _require_schedule(
             raise BackendError(
                 f"To check that its rows are independent, {name!r} must run here. {error.cause}",
                 'Export on a host that runs it, or pass check_rows="reference" to check a small model on the CPU. '
-                "If you know that they are, pass check_rows=False.",
+                "If you know that they are, pass check_rows=False. On the command line, those are "
+                "--check-rows-on reference and --no-check-rows.",
             ) from error
         for graphs, symbol in zip(methods, symbols, strict=True):
             run = functools.partial(model.run, backend=backend, method=graphs[0].method)

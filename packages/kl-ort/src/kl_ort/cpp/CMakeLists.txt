@@ -11,7 +11,8 @@ find_path(ONNXRUNTIME_INCLUDE_DIR onnxruntime_cxx_api.h PATH_SUFFIXES onnxruntim
 find_library(ONNXRUNTIME_LIBRARY NAMES onnxruntime libonnxruntime.so.1 REQUIRED)
 find_path(NLOHMANN_JSON_INCLUDE_DIR nlohmann/json.hpp REQUIRED)
 find_path(CUDA_DRIVER_INCLUDE_DIR cuda.h PATHS "$ENV{CUDA_HOME}/include" /usr/local/cuda/include REQUIRED)
-find_library(CUDA_DRIVER_LIBRARY NAMES libcuda.so.1 cuda REQUIRED)
+find_library(CUDA_DRIVER_LIBRARY NAMES libcuda.so.1 cuda
+  PATHS "$ENV{CUDA_HOME}/lib64/stubs" /usr/local/cuda/lib64/stubs REQUIRED)
 find_package(Threads REQUIRED)
 
 add_library(kernel_lens_host INTERFACE)

@@ -189,14 +189,15 @@ class _Writer:
             except KernelLensError as error:
                 if node.serves_example:
                     raise
-                logger.warning("The sizes around %s get no graph. %s", node.example_path.point, error.cause)
+                sizes = format_sizes(node.example_path.point)
+                logger.warning("The sizes around %s get no graph. %s", sizes, error.cause)
                 shutil.rmtree(job.place.folder, ignore_errors=True)
         return written
 
     def _write_specialised(self, method: str, branch: Branch) -> None:
         """Write a specialised graph. If that fails, its sizes stay with the method's other graphs."""
         sizes = format_sizes(branch.tracer.declaration.example)
-        logger.info("Writing %s again with a schedule for %s", method, sizes)
+        logger.info("Writing another graph of %s, tuned for %s", method, sizes)
         interface = interface_of(branch.tracer, branch.example_path)
         job = _GraphJob(branch, interface, self.states, self._next_place(), None, is_real=False, is_specialised=True)
         try:

@@ -56,7 +56,12 @@ def readings(module: torch.nn.Module, example: Example, given: Any) -> list[list
 def _by_name(example: Example, given: Mapping[Any, Any]) -> list[Any]:
     """One entry for each argument of the example, from a dict by the names of the parameters."""
     if unknown := given.keys() - {*example.signature.parameters, *example.kwargs}:
-        raise UsageError(f"dynamic_shapes names {next(iter(unknown))!r}, which is no argument of forward.", FORMS)
+        names = ", ".join(map(repr, example.signature.parameters))
+        raise UsageError(
+            f"dynamic_shapes names {next(iter(unknown))!r}, which is no argument of forward. It has {names}.",
+            "Give a dict by those names, or a tuple with an entry for each input. For one input, that is "
+            '({0: torch.export.Dim("batch")},), with its comma.',
+        )
     specs: list[Any] = []
     by_keyword = dict(given)
     for name, parameter in example.signature.parameters.items():

@@ -106,7 +106,9 @@ class Engines:
         graphs = parts.own if own else parts.portable
         name = bundle.manifest.name
         if graphs is None:
-            raise BackendError(f"{name!r} has no such graph for TensorRT.", "Run it through kl_trt.load.")
+            raise BackendError(
+                f"{name!r} has a TensorRT graph only for the Python runner.", "Run it through kl_trt.load."
+            )
         library = bundle.file(parts.library) if parts.library else None
         self.plugins = load_plugins(trt, library, parts.namespace)
         if (graph := graphs.choose(self.plugins)) is None:
