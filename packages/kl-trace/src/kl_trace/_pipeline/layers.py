@@ -57,8 +57,9 @@ def find_layers(tape: Tape) -> Layers:
     return max(found, key=lambda layers: (layers.count - 1) * layers.length)
 
 
-def _kind(tape: Tape, event: Event) -> Hashable:
+def _kind(tape: Tape, event: Event) -> tuple[object, ...]:
     """What an event has in common with its twin in another layer."""
     storages = [tape.storages[number] for number in (*reads(event), *writes(event))]
     work = event.op if isinstance(event, Operation) else type(event)
-    return work, event.origin, len(writes(event)), *((storage.dtype, storage.shape) for storage in storages)
+    layouts = tuple((storage.dtype, storage.shape) for storage in storages)
+    return work, event.origin, len(writes(event)), layouts
