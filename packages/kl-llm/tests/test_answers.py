@@ -35,6 +35,8 @@ def reciting(tmp_path):
         tokens, start = [*tokenizer.encode(answer).ids, END], tokenizer.token_to_id("#")
 
         def rule(past):
+            if start not in past:  # The row is padding.
+                return END
             return tokens[min(past[::-1].index(start), len(tokens) - 1)]
 
         config = dataclasses.replace(PAGED, max_length=200, chat_template=chat_template, stop_tokens=[END])
@@ -86,6 +88,8 @@ def test_a_schema_that_cannot_be_followed_is_refused(reciting, schema):
 
 
 CALL = '{"name": "heat", "arguments": {"unit": "c"}}'
+BARE_CALL = CALL.replace("arguments", "parameters")
+OTHER = '{"name": "other", "arguments": {}}'
 HEAT = ToolCall("heat", {"unit": "c"})
 
 
@@ -93,10 +97,16 @@ HEAT = ToolCall("heat", {"unit": "c"})
     ("chat_template", "answer", "text", "calls"),
     [
         (TAGGED, f"Wait. <call>\n{CALL}\n</call><call>{CALL}</call>", "Wait. ", [HEAT] * 2),
+        (TAGGED, f"<call>{CALL}</call> And <call>{CALL}</call> so.", " And  so.", [HEAT] * 2),
+        (TAGGED, f"<call>{OTHER}</call>\n<call>{CALL}</call>\n", f"<call>{OTHER}</call>\n\n", [HEAT]),
+        (TAGGED, f"<call>{CALL}</call><call>{CALL[:-1]}", f"<call>{CALL[:-1]}", [HEAT]),
+        (TAGGED, '<call>{"name": "other", "arguments": {"name": "heat"}', None, []),
         (TAGGED, f"a <ca {CALL}", None, []),
-        (TAGGED, '<call>{"name": "other", "arguments": {}}', None, []),
+        (TAGGED, f"<call>{OTHER}", None, []),
         (TAGGED, f"<call>{CALL[:-1]}", None, []),
-        (BARE, " " + CALL.replace("arguments", "parameters"), "", [HEAT]),
+        (BARE, f" {BARE_CALL}", "", [HEAT]),
+        (BARE, f"[{BARE_CALL}, {BARE_CALL}]", "", [HEAT] * 2),
+        (BARE, f"{BARE_CALL} Done.", " Done.", [HEAT]),
         (BARE, f" See {CALL}", None, []),
     ],
 )

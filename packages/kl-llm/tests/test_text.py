@@ -72,12 +72,19 @@ def test_bytes_that_form_no_character_spoil_no_other_text(byte_fallback):
     assert "".join(pieces(text, text.encode("a龘"), tokens)) == "\N{REPLACEMENT CHARACTER} b b"
 
 
-def test_a_run_of_special_tokens_is_not_decoded_again_and_again(byte_fallback):
+@pytest.mark.parametrize(
+    ("run", "shown"),
+    [([1], ""), ([999], ""), ([2 + byte for byte in "\ufffd".encode()], "\ufffd"), ([2 + 0xE9], "\ufffd")],
+)
+def test_a_run_of_tokens_that_is_held_back_is_not_decoded_again_and_again(run, shown, byte_fallback):
     tokenizer, text = byte_fallback
     decoded = []
-    text._tokenizer = SimpleNamespace(decode=lambda ids, **options: decoded.extend(ids) or tokenizer.decode(ids))
-    tokens = [tokenizer.token_to_id(word) for word in ["</s>"] * 500 + ["▁b"]]
-    assert pieces(text, [tokenizer.token_to_id("a")], tokens) == [" b"] and len(decoded) < 10
+    text._tokenizer = SimpleNamespace(
+        decode=lambda ids, **options: decoded.extend(ids) or tokenizer.decode(ids), id_to_token=tokenizer.id_to_token
+    )
+    tokens = run * 500 + [tokenizer.token_to_id("▁b")]
+    assert pieces(text, [tokenizer.token_to_id("a")], tokens) == [shown * 500 + " b"]
+    assert len(decoded) < (20 * len(tokens) if shown else 10)
 
 
 def test_a_prompt_starts_with_one_opening_token(byte_fallback):

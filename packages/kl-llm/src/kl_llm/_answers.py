@@ -58,6 +58,7 @@ class _Cutter:
 
     def __init__(self, marks: Sequence[str]) -> None:
         self._marks = marks
+        self._longest = max(map(len, marks), default=0)
         self.held = ""
         self.has_cut = False
 
@@ -70,7 +71,8 @@ class _Cutter:
             self.has_cut = True
             end = min(places)
         else:
-            starts = (at for at in range(len(text)) if any(mark.startswith(text[at:]) for mark in self._marks))
+            near_end = range(max(len(text) - self._longest, 0), len(text))
+            starts = (at for at in near_end if any(mark.startswith(text[at:]) for mark in self._marks))
             end = next(starts, len(text))
         self.held = text[end:]
         return text[:end]
@@ -97,9 +99,9 @@ class CallFinder:
         return cutter.add(piece)
 
     def finish(self) -> tuple[str, list[ToolCall]]:
-        """The text that was held back, or else the calls that it turns out to have."""
-        calls = self._form.calls_in(self._cutter.held, self._names) if self._cutter.has_cut else []
-        return "" if calls else self._cutter.held, calls
+        """The text that was held back, less the calls that it turns out to have, and those calls."""
+        held = self._cutter.held
+        return self._form.split(held, self._names) if self._cutter.has_cut else (held, [])
 
 
 class AnswerReader:

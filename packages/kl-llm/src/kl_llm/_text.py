@@ -10,6 +10,7 @@ from kl_llm._config import TOKENIZER_FILE, Config
 from kl_llm._extras import missing_package
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+_CHARACTER_BYTES = 4  # The most in UTF-8.
 _CHARACTERS_PER_TOKEN = 8  # More than in most texts, so that one which fits is usually read once.
 _CUT_WORD_TOKENS = 256  # A text that is cut short can end in more tokens than the whole one has there.
 
@@ -101,9 +102,11 @@ class TextDecoder:
         self._pending: list[int] = []
 
     def add(self, token: int) -> str:
-        if token in self._special_tokens:  # It has no text. If held back, it would be decoded again with each token.
-            return ""
+        if token in self._special_tokens or self._tokenizer.id_to_token(token) is None:
+            return ""  # It has no text. If held back, it would be decoded again with each token.
         self._pending.append(token)
+        if len(self._pending) > _CHARACTER_BYTES and self._ends_incomplete():
+            return ""
         piece = self.rest()
         if not piece or piece.endswith(_INCOMPLETE):
             return ""
@@ -123,3 +126,8 @@ class TextDecoder:
         if both.startswith(before):
             return str(both[len(before) :])
         return str(self._tokenizer.decode(self._pending, skip_special_tokens=True))
+
+    def _ends_incomplete(self) -> bool:
+        """Whether the last few tokens show that the text still ends in U+FFFD. A long run of those is decoded once."""
+        tails = (self._pending[-count:] for count in range(1, _CHARACTER_BYTES + 1))
+        return all(self._tokenizer.decode(tail).endswith(_INCOMPLETE) for tail in tails)
