@@ -20,6 +20,7 @@ import kernel_lens as kl
 from comparing import assert_matches
 from kernels import scaled
 from kl_core import WEIGHT_PROGRAM, WEIGHTS, Bundle
+from kl_core._weights.adapters import Adapters
 from kl_trace._compat.torch_api import real_tensors
 from kl_trace._passes import constants
 from support import ON_GPU, both_backends, device_of
@@ -278,6 +279,47 @@ def test_another_lora_adapter(backend, tmp_path):
     module.save_pretrained(tmp_path)
     model.load_weights(tmp_path)
     assert_matches(model(x), module(x).detach())
+
+
+def adapted(**settings):
+    peft = pytest.importorskip("peft")
+    torch.manual_seed(0)
+    layers = nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 8), nn.Linear(8, 2))
+    usual = {"r": 2, "lora_alpha": 8, "target_modules": ["0", "2"], "modules_to_save": ["3"]}
+    return peft.get_peft_model(layers, peft.LoraConfig(**usual | settings)).eval()
+
+
+def test_an_adapter_is_taken_only_if_it_gives_the_numbers_of_peft(tmp_path):
+    x = torch.randn(3, 8)
+    compiled = adapted()
+    model = kl.compile(compiled, (x,), backends="reference", optimize=False)
+    for settings, cause in (
+        ({"lora_alpha": 16}, "lora_alpha to 16, and the model was compiled with 8"),
+        ({"use_rslora": True}, "use_rslora"),
+        ({"alpha_pattern": {"2": 4}}, "alpha_pattern"),
+        ({"init_lora_weights": "olora"}, "init_lora_weights"),
+        ({"target_modules": ["0"]}, "no tensor for 'base_model.model.2.lora_A"),
+        ({"modules_to_save": None}, "no tensor for 'base_model.model.3.modules_to_save"),
+    ):
+        adapted(**settings).save_pretrained(tmp_path)
+        for source in (tmp_path, tmp_path / "adapter_model.safetensors"):
+            with pytest.raises(kl.InputError, match=cause):
+                model.load_weights(source)
+    assert_matches(model(x), compiled(x).detach())
+
+    other = adapted(lora_alpha=8.0, lora_dropout=0.1, target_modules="0|2", init_lora_weights=False)
+    other = tuned(other, keep=[name for name in other.state_dict() if "default" not in name])
+    other.save_pretrained(tmp_path)
+    model.load_weights(tmp_path)
+    assert_matches(model(x), other(x).detach())
+
+
+def test_each_name_that_peft_saves_stands_for_one_weight():
+    peft = pytest.importorskip("peft")
+    module = adapted(use_dora=True)
+    adapters = Adapters(module.state_dict(), {})
+    found = [adapters.weights_saved_as(name) for name in peft.get_peft_model_state_dict(module)]
+    assert sorted(found) == sorted([name] for name in module.state_dict() if "default" in name)
 
 
 def test_equal_layers_share_their_recipes(tmp_path):

@@ -111,6 +111,7 @@ from kl_core._store.checked import building, read_checked, write_checked
 from kl_core._store.files import disk_is_full
 from kl_core._store.shared import Shared
 from kl_core._verification import Check, Verification, format_sizes
+from kl_core._weights.adapters import adapter_settings
 from kl_core._weights.given import plain_tensors, tensor_bytes
 from kl_core._weights.replay import can_replay, encode_literal
 from kl_core.triton_server._runtimes import OnnxRuntimeExport, TensorRtExport
@@ -242,6 +243,7 @@ __all__ += [
     "WeightBlock",
     "WeightProgram",
     "WeightRecipe",
+    "adapter_settings",
     "backend_names",
     "buffers_of_launch",
     "cached_models",

@@ -104,6 +104,7 @@ class WeightProgram:
     - `stored`: each tensor in `weights.bin` that comes from the module's, with its offset there.
     - `conditions`: each value that the compiler read to choose its code, with the digest that it must keep.
     - `literals`: the constants that recipes use, compressed by zlib and written in base64.
+    - `adapters`: for each PEFT adapter, the settings that another one must share to take its place.
     """
 
     weights: dict[str, NamedWeight]
@@ -112,6 +113,7 @@ class WeightProgram:
     literals: tuple[str, ...]
     stored: tuple[tuple[int, Derivation], ...]
     conditions: tuple[tuple[str, Derivation], ...]
+    adapters: dict[str, dict[str, str]] = field(default_factory=dict)
 
     def to_json(self) -> str:
         return json.dumps(serde.encode(self), separators=(",", ":")) + "\n"

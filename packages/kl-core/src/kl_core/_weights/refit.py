@@ -6,7 +6,6 @@ import collections
 import difflib
 import functools
 import os
-import re
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -20,14 +19,13 @@ from kl_core._spec.domain import format_shape
 from kl_core._spec.weight_program import Derivation, Region, WeightProgram, digest_of
 from kl_core._store.bundle import WEIGHT_PROGRAM, WEIGHTS, Bundle
 from kl_core._store.new_weights import NewBytes, require_known_files
+from kl_core._weights.adapters import Adapters
 from kl_core._weights.given import Array, GivenWeight, given_weights
 from kl_core._weights.replay import bytes_in, run_recipe, view_in
 
 _MAX_THREADS = 16
 _PIECE_BYTES = 16 << 20
 _GLANCE_BYTES = 4096
-# PEFT leaves the adapter's name out of the files that it saves: `lora_A.default.weight` is `lora_A.weight` there.
-_ADAPTER_NAME = re.compile(r"(\.lora_\w+)\.[^.]+")
 _COMPILE = "Compile the model with these weights."
 
 
@@ -60,7 +58,10 @@ class Refit:
         for name, weight in program.weights.items():
             if weight.region is not None:
                 self._parts[weight.region.block][name] = weight.region
-        self._given = {self._checked(prefix + name, one): one for name, one in given_weights(weights).items()}
+        given = {prefix + name: one for name, one in given_weights(weights).items()}
+        self._given = {self._checked(name, one): one for name, one in given.items()}
+        if renamed := self._given.keys() - given.keys():
+            self._adapters.require_replacement(renamed, weights)
 
     def changes(self) -> dict[int, Array]:
         """The new bytes of each stored tensor that changes, by its offset. They share no memory with the user's."""
@@ -89,9 +90,9 @@ class Refit:
         """The model's name for a given tensor, once its type and its shape are found to fit."""
         weights = self._program.weights
         if name not in weights:
-            if len(self._adapter_names.get(name, ())) != 1:
+            if len(self._adapters.weights_saved_as(name)) != 1:
                 raise self._unknown(name)
-            (name,) = self._adapter_names[name]
+            (name,) = self._adapters.weights_saved_as(name)
         expected = weights[name]
         if (given.dtype, given.shape) != (expected.dtype, expected.shape):
             raise InputError(
@@ -102,18 +103,15 @@ class Refit:
         return name
 
     @functools.cached_property
-    def _adapter_names(self) -> dict[str, list[str]]:
-        found = collections.defaultdict(list)
-        for name in self._program.weights:
-            found[_ADAPTER_NAME.sub(r"\1", name)].append(name)
-        return found
+    def _adapters(self) -> Adapters:
+        return Adapters(self._program.weights, self._program.adapters)
 
     def _unknown(self, name: str) -> InputError:
         known = list(self._program.weights)
         remedy = "Use the names of the state_dict of the module that was compiled."
         if parts := [other for other in known if other.startswith(f"{name}.")]:
             remedy = f"The model has it quantised, as {_listed(parts)}. Quantise the new one in the same way."
-        elif several := self._adapter_names.get(name):
+        elif several := self._adapters.weights_saved_as(name):
             remedy = f"Name its adapter: {_listed(several)}."
         elif longer := [other for other in known if other.endswith(f".{name}")]:
             remedy = f"If you mean {longer[0]!r}, put {longer[0].removesuffix(name)!r} at the start of prefix=."

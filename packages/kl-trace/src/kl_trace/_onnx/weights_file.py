@@ -20,6 +20,7 @@ from kl_core import (
     Region,
     WeightProgram,
     WeightRecipe,
+    adapter_settings,
     encode_literal,
     tensor_bytes,
 )
@@ -42,6 +43,11 @@ class WeightsFile:
         self._file = folder / WEIGHTS
         self._shared = shared
         self.provenance = Provenance(module)
+        self._adapters = {
+            name: adapter_settings(config.to_dict())
+            for part in module.modules()
+            for name, config in vars(part).get("peft_config", {}).items()
+        }
         self._offsets: dict[Hashable, int] = {}
         self._derived: dict[int, Region] = {}
         self._file.write_bytes(b"")
@@ -85,7 +91,7 @@ class WeightsFile:
                 whole[contents.instruction.position] = offset
         weights, blocks = provenance.named.described(whole, recipes.uses)
         literals = tuple(encode_literal(provenance.literals[number]) for number in recipes.literals)
-        program = WeightProgram(weights, blocks, tuple(recipes.found), literals, stored, conditions)
+        program = WeightProgram(weights, blocks, tuple(recipes.found), literals, stored, conditions, self._adapters)
         self._file.with_name(WEIGHT_PROGRAM).write_text(program.to_json())
 
 
