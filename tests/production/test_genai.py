@@ -22,7 +22,9 @@ from production.serve_genai import NEW_TOKENS
 transformers = pytest.importorskip("transformers")
 
 from corpus import language_models as tiny  # noqa: E402
+from kernel_lens._llm.compiled import CompiledLLM  # noqa: E402
 from kernel_lens._llm.genai import _DISABLED_OPTIMIZERS, export_for_genai  # noqa: E402
+from uncompiled import uncompiled  # noqa: E402
 
 needs_genai = pytest.mark.skipif(not importlib.util.find_spec("onnxruntime_genai"), reason="needs onnxruntime-genai")
 SERVE, STOP = Path(__file__).with_name("serve_genai.py"), tiny.VOCABULARY - 1
@@ -168,6 +170,16 @@ def test_another_model_is_refused(build, cause, tmp_path):
     with pytest.raises(kl.UsageError, match=cause):
         export_for_genai(build().eval(), None, 32, UNOPTIMISED, tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+def test_it_does_not_export_old_weights_after_new_ones_were_loaded(tmp_path):
+    model = llama(num_hidden_layers=1)
+    loaded = uncompiled(model, tmp_path).model
+    loaded.load_weights = lambda weights, prefix: None
+    llm = CompiledLLM(loaded, model, None, UNOPTIMISED)
+    llm.load_weights({})
+    with pytest.raises(kl.UsageError, match="load_weights has not changed that"):
+        llm.export(tmp_path / "out", "onnxruntime-genai")
 
 
 def test_it_switches_off_the_optimisers_that_the_runner_does():

@@ -23,6 +23,11 @@ class CompiledLLM(LLM):
         self._source = weakref.ref(source)
         self._tokenizer = tokenizer
         self._compile = compile
+        self._has_new_weights = False
+
+    def load_weights(self, weights: Any) -> None:
+        super().load_weights(weights)
+        self._has_new_weights = True
 
     def export(self, dir: str | os.PathLike[str], format: str = "bundle", **options: Any) -> Path:
         """Export it as `LLM.export` does. The format "onnxruntime-genai" compiles the model again, as one graph."""
@@ -30,6 +35,11 @@ class CompiledLLM(LLM):
             return super().export(dir, format, **options)
         if options:
             raise UsageError(f"The export for {GENAI} has no option {next(iter(options))}=.", "Leave it out.")
+        if self._has_new_weights:
+            raise UsageError(
+                f"The export for {GENAI} compiles the PyTorch model again, and load_weights has not changed that.",
+                "Load the new weights into the PyTorch model, and export what compile_causal_lm then returns.",
+            )
         if (source := self._source()) is None:
             raise UsageError(
                 f"The export for {GENAI} compiles the PyTorch model again, and that has been freed.",
