@@ -4,6 +4,7 @@ import contextlib
 import numbers
 import random
 
+import numpy as np
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensor, is_fake
@@ -18,6 +19,12 @@ CAUGHT = {
     "numpy": lambda x: x.numpy().max(),
     "address": lambda x: x.data_ptr() // 2,
     "random": lambda x: random.random(),
+    "random integer": lambda x: random.randrange(3),
+    "random array": lambda x: np.random.rand(3)[0],
+    "random branch": lambda x: 2 if np.random.uniform(0, 1) < 2 else 3,
+    "random argument": lambda x: torch.full((3,), random.random()),
+    "random tensor": lambda x: torch.tensor(random.random()),
+    "random text": lambda x: len(f"{random.random()}"),
 }
 
 
@@ -34,6 +41,15 @@ def catching(factor):
 def test_the_model_cannot_catch_a_refusal(name):
     with pytest.raises(TraceError, match=r"test_trace_is_unseen\.py:\d+"):
         Recording(catching(CAUGHT[name]), [torch.ones(3)])
+
+
+@pytest.mark.parametrize("module", [random, np.random], ids=["python", "numpy"])
+def test_a_random_number_that_only_training_uses_is_not_refused(module):
+    def forward(x, training=False):
+        chance = module.uniform(0, 1)
+        return x if training and chance < 0.5 else x * 2
+
+    Recording(forward, [torch.ones(3)]).check(forward, [torch.randn(3)])
 
 
 def test_the_model_may_catch_what_eager_raises_too():

@@ -67,6 +67,7 @@ with TORCH.required():
     ATTENTION = _existing(torch.nn.functional, "scaled_dot_product_attention")
     EMBEDDING_BAG = _existing(torch, "embedding_bag")
     ENCODER_FORWARD = _existing(torch.nn.TransformerEncoder, "forward")
+    SCRIPT_CALLS = [_existing(kind, "__call__") for kind in (torch._C.ScriptFunction, torch._C.ScriptMethod)]
     LINEAR_RESIZES = [
         _existing(torch._C._nn, name) for name in ("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d")
     ]
@@ -84,6 +85,7 @@ with TORCH.required():
 
     # Models import these by name, so they are rerouted.
     IS_COMPILING, COND, FLEX_ATTENTION = torch.compiler.is_compiling, torch.cond, flex_attention
+    IS_SCRIPTING = torch._jit_internal.is_scripting
 
     EXPORTED_LAUNCHES: dict[PatchTarget, Callable[..., Any]] = {
         _existing(triton_kernel_wrap.TritonKernelWrapperMutation, "__call__"): (

@@ -170,3 +170,15 @@ def as_loop(func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
 def tensor_tables(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
     """The dicts in which a module keeps its own parameters and buffers."""
     return module._parameters, module._buffers
+
+
+def scripted_source(script: Any) -> Callable[..., Any] | None:
+    """The Python function that `torch.jit.script` made a TorchScript function from.
+
+    It is None for the result of `torch.jit.trace`, which keeps only the branches that its own example took.
+    """
+    source = getattr(script, "_torchdynamo_inline", None)
+    if source is None:
+        return None
+    is_scripted = torch.jit._state._jit_caching_layer.get(source) == script.qualified_name
+    return source if is_scripted else None

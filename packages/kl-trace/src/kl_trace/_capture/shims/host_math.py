@@ -33,7 +33,7 @@ def _from_model() -> bool:
 
 
 def patch_host_math(patches: Patches, env: SizeEnv) -> None:
-    """Let `min`, `max`, `math.sqrt` and the like take symbolic sizes, and refuse random numbers drawn on the host."""
+    """Let `min`, `max`, `math.sqrt` and the like take symbolic sizes."""
 
     def extreme(symbolic: Callable[[Any, Any], Any]) -> Callable[..., Any]:
         def choose(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -83,11 +83,6 @@ def patch_host_math(patches: Patches, env: SizeEnv) -> None:
             env.unless_it_fails.append(refusal("makes text of a value that depends on the data", "Take that line out."))
         return original(n)
 
-    def draw(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if _from_model():
-            raise refusal("draws a random number on the host", "Pass the seed to the model as a tensor input.")
-        return original(*args, **kwargs)
-
     patches.wrap(targets.MIN, extreme(torch.sym_min))
     patches.wrap(targets.MAX, extreme(torch.sym_max))
     patches.wrap(targets.SQRT, unary("__sym_sqrt__"))
@@ -99,5 +94,3 @@ def patch_host_math(patches: Patches, env: SizeEnv) -> None:
         patches.wrap(target, as_text)
     # In PyTorch 2.11, pooling asks whether its stride divides the size, though the answer changes nothing.
     patches.wrap(targets.POOLING_DIVISION, lambda _, top, bottom: top // bottom)
-    for target in targets.HOST_DRAWS:
-        patches.wrap(target, draw)

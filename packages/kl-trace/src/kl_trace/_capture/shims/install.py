@@ -26,6 +26,7 @@ from kl_trace._capture.shims.other_names import OtherNames
 from kl_trace._capture.shims.outside_world import OutsideWorld
 from kl_trace._capture.shims.size_arguments import patch_norm_checks
 from kl_trace._capture.shims.stock_encoder import patch_stock_encoder
+from kl_trace._capture.shims.torchscript import patch_torchscript
 from kl_trace._capture.shims.tracer_types import TracerTypes
 from kl_trace._compat import targets
 from kl_trace._compat.patches import Patches
@@ -48,6 +49,7 @@ def install_shims(patches: Patches, recorder: Recorder, arch: Arch, *, pretend: 
     patch_module_casts(patches, recorder)
     patch_stock_encoder(patches)
     patch_norm_checks(patches)
+    patch_torchscript(patches)
     refuse_tuned_launchers(patches)
     patches.wrap(targets.FAKE_TOLIST, recorder.listed)
     patches.wrap(targets.FAKE_ERROR_LOG, lambda *_, **__: None)  # It raises what it logs.

@@ -1,4 +1,4 @@
-"""Refuses a model whose calls depend on the clock, or on a file that they write.
+"""Refuses a model whose calls depend on the clock, on a random number from the host, or on a file that they write.
 
 Reading the clock to print a duration is harmless, and so is reading a file that stays as it is.
 """
@@ -15,9 +15,11 @@ from typing import Any, NoReturn
 
 from kl_trace._compat.outside_world import CALENDARS, CLOCKS, OPENERS
 from kl_trace._compat.patches import Patches
+from kl_trace._compat.targets import HOST_DRAWS
 from kl_trace._example.origin import is_users, refusal, user_frames
 
 CALENDAR_METHODS = frozenset({"now", "today", "utcnow"})
+_FLOAT_DRAWS = ("random", "uniform", "rand")
 _thread = threading.local()
 
 
@@ -55,9 +57,24 @@ class Reading(float):
 
 
 _BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "divmod", "pow")
-for _name in (*_BINARY, *(f"r{name}" for name in _BINARY), "neg", "pos", "abs"):
+_ARITHMETIC = (*_BINARY, *(f"r{name}" for name in _BINARY), "neg", "pos", "abs")
+_DECISIONS = ("eq", "ne", "lt", "le", "gt", "ge", "bool", "int", "floor", "ceil", "trunc")
+_USES = (
+    *_ARITHMETIC,
+    *_DECISIONS,
+    "float",
+    "round",
+    "hash",
+    "repr",
+    "format",
+    "getattribute",
+    "getitem",
+    "len",
+    "iter",
+)
+for _name in _ARITHMETIC:
     setattr(Reading, f"__{_name}__", _arithmetic(getattr(float, f"__{_name}__")))
-for _name in ("eq", "ne", "lt", "le", "gt", "ge", "bool", "int", "floor", "ceil", "trunc"):
+for _name in _DECISIONS:
     setattr(Reading, f"__{_name}__", _decision(getattr(float, f"__{_name}__")))
 
 
@@ -72,7 +89,7 @@ def _model_is_asking(frame: types.FrameType) -> bool:
 
 
 class OutsideWorld:
-    """Watches the clock and the files during the calls of `forward` in one trace."""
+    """Watches the clock, the random generators and the files during the calls of `forward` in one trace."""
 
     def __init__(self) -> None:
         self._read: set[str] = set()
@@ -87,6 +104,8 @@ class OutsideWorld:
             _wrap(patches, target, _calendar(count))
         for target in OPENERS:
             _wrap(patches, target, self._open)
+        for target in HOST_DRAWS:
+            patches.wrap(target, _draw)
 
     def _open(self, original: Callable[..., Any], file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         caller: Any = sys._getframe(2)
@@ -128,6 +147,23 @@ def _calendar(count: int) -> Callable[..., Any]:
         return original(*args)
 
     return read
+
+
+def _draw(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Refuse a random number from the host. A float is refused only once it is used.
+
+    Models with LayerDrop draw one for each layer, and look at it only in training.
+    """
+    if not is_users(sys._getframe(2)):
+        return original(*args, **kwargs)
+    error = refusal("draws a random number on the host", "Draw it with torch.rand, or pass it as a tensor input.")
+    if original.__name__ not in _FLOAT_DRAWS:
+        raise error
+
+    def use(*_: Any) -> NoReturn:
+        raise error
+
+    return type("RandomNumber", (), {f"__{name}__": use for name in _USES})()
 
 
 class _LikeItsBase(type):
