@@ -6,6 +6,7 @@ This is the one module that knows `ShapeEnv`'s private parts.
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -319,7 +320,7 @@ class SizeEnv(ShapeEnv):
             decided = relation.xreplace({size: sympy.Dummy(integer=True, positive=True) for size in self.may_be_zero})
             if not isinstance(decided, sympy.Rel):
                 return decided
-        left, right = (operand.replace(_is_exact_division, _as_quotient) for operand in relation.args)
+        left, right = (operand.replace(_is_division, _as_quotient) for operand in relation.args)
         if type(left).__name__ in ("Mod", "PythonMod") and right == 0 and self._is_size(left.args[1] / left.args[0]):
             return relation.func(1, 0) if orders else relation
         if _is_density(left):
@@ -354,12 +355,15 @@ class SizeEnv(ShapeEnv):
     create_unbacked_symfloat = create_unbacked_symbool = create_unbacked_symint
 
 
-def _is_exact_division(value: Any) -> bool:
-    return type(value).__name__ == "FloorDiv" and bool(sympy.cancel(value.args[0] / value.args[1]).is_integer)
+def _is_division(value: Any) -> bool:
+    return type(value).__name__ == "FloorDiv"
 
 
+@functools.lru_cache(1 << 14)
 def _as_quotient(division: Any) -> Any:
-    return sympy.cancel(division.args[0] / division.args[1])
+    """The division as a plain quotient if it never rounds, and otherwise as it is."""
+    exact = sympy.cancel(division.args[0] / division.args[1])
+    return exact if exact.is_integer else division
 
 
 def _is_density(value: Any) -> bool:
