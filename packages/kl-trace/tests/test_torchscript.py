@@ -1,4 +1,4 @@
-"""A model may call functions of `torch.jit.script`, as DeBERTa does."""
+"""A model may call TorchScript functions, as DeBERTa does."""
 
 import pytest
 import torch
@@ -31,16 +31,36 @@ def test_a_scripted_function_takes_dynamic_sizes_and_stays_usable(calls_before):
     torch.testing.assert_close(forward(x), scaled_rows(x, 2) / 3 * 2)
 
 
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda: torch.jit.trace(lambda x: x * 2, torch.ones(3)),
-        lambda: torch.jit.script(torch.nn.ReLU()).forward,
-        lambda: torch.jit.CompilationUnit("def double(x):\n    return x * 2\n").double,
-    ],
-    ids=["traced", "method", "text"],
-)
-def test_torchscript_with_no_python_function_is_refused(make):
-    script = make()
-    with pytest.raises(TraceError, match="is TorchScript"):
-        Recording(lambda x: script(x), [torch.ones(3)])
+@pytest.mark.parametrize("calls_before", [0, 5])
+def test_a_traced_function_keeps_the_branch_of_its_own_example(calls_before):
+    def shifted(x):
+        return x + torch.ones(4) * 3 if x.dim() == 1 else -x
+
+    traced = torch.jit.trace(shifted, torch.ones(4))
+
+    def forward(x):
+        return traced(x)
+
+    x = torch.randn(3, 4)
+    for _ in range(calls_before):
+        forward(x)
+    recording = Recording(forward, [x], dynamic_shapes([{0: "seq"}]))
+    recording.check(forward, [torch.randn(7, 4)])
+    torch.testing.assert_close(forward(x), x + 3)
+
+
+def test_a_function_made_from_text_takes_keywords_and_defaults():
+    unit = torch.jit.CompilationUnit(
+        "def affine(x, scale: float = 2.0, shift: int = 1):\n    return x * scale + shift\n"
+    )
+
+    def forward(x):
+        return unit.affine(x, shift=5)
+
+    Recording(forward, [torch.ones(3)]).check(forward, [torch.randn(3)])
+
+
+def test_a_method_of_a_torchscript_module_is_refused():
+    method = torch.jit.script(torch.nn.ReLU()).forward
+    with pytest.raises(TraceError, match="of a TorchScript module"):
+        Recording(lambda x: method(x), [torch.ones(3)])

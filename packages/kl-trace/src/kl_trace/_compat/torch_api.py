@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -182,3 +182,9 @@ def scripted_source(script: Any) -> Callable[..., Any] | None:
         return None
     is_scripted = torch.jit._state._jit_caching_layer.get(source) == script.qualified_name
     return source if is_scripted else None
+
+
+def interpret_script(script: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Call a TorchScript function operator by operator, with none of TorchScript's optimisations."""
+    rest = [kwargs.get(one.name, one.default_value) for one in script.schema.arguments[len(args) :]]
+    return torch._C._jit_interpret_graph(script.inlined_graph, (*args, *rest))
