@@ -187,4 +187,4 @@ def scripted_source(script: Any) -> Callable[..., Any] | None:
 def interpret_script(script: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """Call a TorchScript function operator by operator, with none of TorchScript's optimisations."""
     rest = [kwargs.get(one.name, one.default_value) for one in script.schema.arguments[len(args) :]]
-    return torch._C._jit_interpret_graph(script.inlined_graph, (*args, *rest))
+    return torch._C._jit_interpret_graph(script.inlined_graph, (*args, *rest))  # type: ignore[attr-defined]

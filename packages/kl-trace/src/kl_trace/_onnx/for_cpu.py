@@ -9,6 +9,9 @@ import onnx_ir as ir
 
 from kl_trace._onnx.upcast import upcast
 
+# The provider's float32 Tanh is an approximation. Its Softmax gives 0 for a subnormal result on a CPU without AVX-512.
+_LOSE_TINY_NUMBERS = ("Tanh", "Softmax")
+
 
 def graph_for_cpu(file: Path) -> bytes:
     """The serialised model in `file`, rewritten for the CPU provider."""
@@ -18,15 +21,15 @@ def graph_for_cpu(file: Path) -> bytes:
     for node in list(model.graph):
         if node.outputs[0].dtype == ir.DataType.INT64:
             _mend_int64(model.graph, node)
-        elif node.op_type == "Tanh" and node.outputs[0].dtype == ir.DataType.FLOAT:
-            _mend_tanh(model.graph, node)
+        elif node.op_type in _LOSE_TINY_NUMBERS and node.outputs[0].dtype == ir.DataType.FLOAT:
+            _compute_in_float64(model.graph, node)
     return bytes(ir.to_proto(model).SerializeToString())
 
 
-def _mend_tanh(graph: ir.Graph, node: ir.Node) -> None:
-    """Compute a float32 Tanh in float64. The provider's float32 form is an approximation that loses tiny numbers."""
+def _compute_in_float64(graph: ir.Graph, node: ir.Node) -> None:
     wide = _before(graph, node, "Cast", *node.inputs, to=int(ir.DataType.DOUBLE))
-    _become(node, "Cast", _before(graph, node, "Tanh", wide))
+    attributes = {name: attribute.as_int() for name, attribute in node.attributes.items()}
+    _become(node, "Cast", _before(graph, node, node.op_type, wide, **attributes))
     node.attributes.add(ir.AttrInt64("to", int(ir.DataType.FLOAT)))
 
 
