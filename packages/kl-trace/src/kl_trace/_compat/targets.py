@@ -57,7 +57,7 @@ with TORCH.required():
 
     SIZE_BIT_LENGTH = PatchTarget(torch.SymInt, "bit_length")
     SIZE_HASH = _existing(torch.SymInt, "__hash__")
-    SIZE_REPRS = [_existing(kind, "__repr__") for kind in (torch.SymInt, torch.SymFloat)]
+    SIZE_REPRS = [_existing(kind, "__repr__") for kind in (torch.SymInt, torch.SymFloat, torch.SymBool)]
     POOLING_DIVISION = _existing(torch._meta_registrations, "div_rtn")
     FAKE_TOLIST = _existing(fake_tensor.FakeTensor, "tolist")
     FAKE_ERROR_LOG = _existing(fake_tensor.log, "exception")

@@ -31,10 +31,13 @@ _Error = TypeVar("_Error", bound=BaseException)
 _thread = threading.local()
 
 
+def _is_standard(file: str) -> bool:
+    return file.startswith("<frozen") or (file.startswith(_STANDARD_LIBRARY) and "-packages" not in file)
+
+
 @functools.cache
 def _is_users(module: str, file: str) -> bool:
-    standard = file.startswith("<frozen") or (file.startswith(_STANDARD_LIBRARY) and "-packages" not in file)
-    return not standard and module.partition(".")[0] not in _FRAMEWORKS
+    return not _is_standard(file) and module.partition(".")[0] not in _FRAMEWORKS
 
 
 def is_users(frame: FrameType) -> bool:
@@ -52,16 +55,18 @@ def is_installed_file(file: str) -> bool:
     return not {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep))
 
 
-def asker_behind(frame: FrameType | None) -> FrameType | None:
+def asker_behind(frame: FrameType | None, *, through_python: bool = False) -> FrameType | None:
     """The user's frame on whose behalf `frame` asks a question about a tensor, or None if a framework asks for itself.
 
-    The search goes up the stack, past `__torch_function__` hooks and the modules that only pass a call on.
+    The search goes up the stack, past `__torch_function__` hooks and the modules that only pass a call on. With
+    `through_python`, it goes past the standard library too.
     """
     while frame is not None:
         if frame.f_code.co_name != "__torch_function__":
             if is_users(frame):
                 return frame
-            if frame.f_globals.get("__name__") not in _PASS_ON:
+            passes_on = frame.f_globals.get("__name__") in _PASS_ON
+            if not passes_on and not (through_python and _is_standard(frame.f_code.co_filename)):
                 return None
         frame = frame.f_back
     return None

@@ -20,6 +20,7 @@ from kl_trace._capture.recorder import Recorder, keeping_sizes_symbolic
 from kl_trace._capture.shims.compiler_output import reinterpreted
 from kl_trace._capture.shims.no_gpu import kept_on_cpu, pretended_answer
 from kl_trace._capture.shims.size_arguments import holds_sizes, select_by_sizes, tensor_of_sizes, with_numbers
+from kl_trace._capture.shims.text import MAKE_TEXT, text_of_tensor
 from kl_trace._compat import targets
 from kl_trace._compat.patches import Patches
 from kl_trace._compat.subclasses import subclasses_have_a_say, without_subclasses
@@ -71,6 +72,8 @@ class Functions(TorchFunctionMode):
         else:
             self._on_call()
         try:
+            if name in MAKE_TEXT:
+                return text_of_tensor(self._recorder, sys._getframe(1), func, *args, **kwargs or {})
             if (answer := self._about_memory(sys._getframe(1), name, args, kwargs or {})) is not NotImplemented:
                 return answer
             with without_subclasses() if subclasses else contextlib.nullcontext():

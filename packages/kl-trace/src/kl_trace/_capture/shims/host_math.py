@@ -78,11 +78,6 @@ def patch_host_math(patches: Patches, env: SizeEnv) -> None:
             raise trace_only(NeedsPlainSizes(names))
         return hash(int(n))
 
-    def as_text(original: Callable[..., Any], n: Any) -> Any:
-        if not env.operators and _from_model() and env.symbols.expr(n).symbols & env.reads:
-            env.unless_it_fails.append(refusal("makes text of a value that depends on the data", "Take that line out."))
-        return original(n)
-
     patches.wrap(targets.MIN, extreme(torch.sym_min))
     patches.wrap(targets.MAX, extreme(torch.sym_max))
     patches.wrap(targets.SQRT, unary("__sym_sqrt__"))
@@ -90,7 +85,5 @@ def patch_host_math(patches: Patches, env: SizeEnv) -> None:
     patches.wrap(targets.NEXT_POWER_OF_2, next_power_of_2)
     patches.set(targets.SIZE_BIT_LENGTH, bit_length)
     patches.wrap(targets.SIZE_HASH, hash_size)
-    for target in targets.SIZE_REPRS:
-        patches.wrap(target, as_text)
     # In PyTorch 2.11, pooling asks whether its stride divides the size, though the answer changes nothing.
     patches.wrap(targets.POOLING_DIVISION, lambda _, top, bottom: top // bottom)

@@ -26,6 +26,7 @@ from kl_trace._capture.shims.other_names import OtherNames
 from kl_trace._capture.shims.outside_world import OutsideWorld
 from kl_trace._capture.shims.size_arguments import patch_norm_checks
 from kl_trace._capture.shims.stock_encoder import patch_stock_encoder
+from kl_trace._capture.shims.text import patch_text_of_sizes
 from kl_trace._capture.shims.torchscript import patch_torchscript
 from kl_trace._capture.shims.tracer_types import TracerTypes
 from kl_trace._compat import targets
@@ -43,6 +44,7 @@ def install_shims(patches: Patches, recorder: Recorder, arch: Arch, *, pretend: 
     if pretend:
         refuse_cuda_autocast(patches)
     patch_host_math(patches, recorder.env)
+    patch_text_of_sizes(patches, recorder.env)
     patch_attention(patches, recorder.env)
     patch_flex_attention(patches, recorder)
     patch_helion(patches, recorder)
