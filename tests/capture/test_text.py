@@ -2,9 +2,11 @@
 
 import collections
 import dataclasses
+import json
 import logging
 import warnings
 
+import numpy as np
 import pytest
 import torch
 
@@ -22,6 +24,9 @@ OF_SIZES = {
     "tuple": lambda x: repr(tuple(x.shape)),
     "shape": lambda x: str(x.shape),
     "named tuple": lambda x: str(Sizes(x.shape[0])).removeprefix("Sizes(rows=").removesuffix(")"),
+    "spec": lambda x: f"{x.shape[0]:02d}",
+    "json": lambda x: json.dumps({"shape": x.shape}, default=str)[11:-2],
+    "numpy": lambda x: str(np.array(x.shape))[1:-1],
     "test": lambda x: str(x.shape[0] > 3),
     "float": lambda x: str(x.shape[0] / 2),
 }
@@ -78,6 +83,7 @@ def test_a_message_fixes_no_size_and_reads_no_value():
 
     def forward(x):
         print(x, x.shape, Report(x), f"{x.mean():.2f} {x.sum().item()}", [str(size) for size in x.shape])
+        print(f"{x.shape[0]:03d}", json.dumps(x.shape))
         logger.warning("%s %s", x.shape, Report(x))
         warnings.warn(f"{x.shape[0]} rows", stacklevel=1)
         error_msg = f"{x.shape} is no vector"

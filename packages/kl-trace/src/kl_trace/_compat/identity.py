@@ -12,7 +12,7 @@ import dis
 import functools
 import itertools
 import operator
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from types import CodeType
 from typing import Any
 
@@ -35,15 +35,23 @@ def compares_objects(code: CodeType) -> bool:
 
     The functions that are defined inside `code` are not searched.
     """
-    if dis.opmap["IS_OP"] not in code.co_code[::2]:
-        return False
-    return any(map(_compares_objects, itertools.pairwise(dis.get_instructions(code))))
+    return _has(code, _compares_objects)
+
+
+def _has(code: CodeType, test: Callable[[tuple[Any, Any]], bool]) -> bool:
+    return dis.opmap["IS_OP"] in code.co_code[::2] and any(map(test, itertools.pairwise(dis.get_instructions(code))))
 
 
 def _compares_objects(steps: tuple[Any, Any]) -> bool:
     """Whether the second of two adjacent instructions is an `is` whose right operand may be no constant."""
     before, step = steps
     return bool(step.opname == "IS_OP" and (before.opname != "LOAD_CONST" or step.is_jump_target))
+
+
+def _needs_a_judge(steps: tuple[Any, Any]) -> bool:
+    """As `_compares_objects`, and also for `flag is True` or `n is 1`, where a symbol may stand for the number."""
+    before, step = steps
+    return _compares_objects(steps) or (step.opname == "IS_OP" and isinstance(before.argval, int))
 
 
 def with_identity_tests_in(code: CodeType, judge: Hashable) -> CodeType:
@@ -64,13 +72,13 @@ def _rewritten(code: CodeType, file: str, judge: Hashable) -> CodeType | None:
     has_inner_tests = any(map(operator.is_not, constants, code.co_consts))
     if has_inner_tests:
         code = code.replace(co_consts=tuple(constants))
-    if not compares_objects(code):
+    if not _has(code, _needs_a_judge):
         return code if has_inner_tests else None
 
     def rewrite(steps: list[Any], options: dict[str, Any]) -> None:
         rewritten = steps[:1]
         for before, step in itertools.pairwise(steps):
-            if not _compares_objects((before, step)):
+            if not _needs_a_judge((before, step)):
                 rewritten.append(step)
                 continue
             test = [

@@ -56,6 +56,8 @@ with TORCH.required():
     from torch.nn.attention.flex_attention import flex_attention
 
     SIZE_BIT_LENGTH = PatchTarget(torch.SymInt, "bit_length")
+    SIZE_DIVMOD = PatchTarget(torch.SymInt, "__divmod__")
+    SIZE_FORMATS = [_existing(kind, "__format__") for kind in (torch.SymInt, torch.SymFloat)]
     SIZE_HASH = _existing(torch.SymInt, "__hash__")
     SIZE_REPRS = [_existing(kind, "__repr__") for kind in (torch.SymInt, torch.SymFloat, torch.SymBool)]
     POOLING_DIVISION = _existing(torch._meta_registrations, "div_rtn")

@@ -55,21 +55,26 @@ def is_installed_file(file: str) -> bool:
     return not {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep))
 
 
-def asker_behind(frame: FrameType | None, *, through_python: bool = False) -> FrameType | None:
+def asker_behind(frame: FrameType | None, *, through_utilities: bool = False) -> FrameType | None:
     """The user's frame on whose behalf `frame` asks a question about a tensor, or None if a framework asks for itself.
 
     The search goes up the stack, past `__torch_function__` hooks and the modules that only pass a call on. With
-    `through_python`, it goes past the standard library too.
+    `through_utilities`, it goes past the standard library and numpy too.
     """
     while frame is not None:
         if frame.f_code.co_name != "__torch_function__":
             if is_users(frame):
                 return frame
             passes_on = frame.f_globals.get("__name__") in _PASS_ON
-            if not passes_on and not (through_python and _is_standard(frame.f_code.co_filename)):
+            if not passes_on and not (through_utilities and is_utility(frame)):
                 return None
         frame = frame.f_back
     return None
+
+
+def is_utility(frame: FrameType) -> bool:
+    """Whether a frame runs the code of the standard library or of numpy."""
+    return _is_standard(frame.f_code.co_filename) or str(frame.f_globals.get("__name__")).startswith("numpy.")
 
 
 def is_users_namespace(namespace: dict[str, Any], file: str) -> bool:

@@ -1,4 +1,7 @@
-"""Notes where the model's code asks whether two tensors are the same object, or share their memory."""
+"""Notes where the model's code asks whether two tensors are the same object, or share their memory.
+
+It also answers `is` for a symbolic number, as in `(n > 1) is True`.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 from types import FrameType, FunctionType
 from typing import Any
 
-from torch import Tensor
+from torch import SymBool, SymInt, Tensor
 
 from kl_trace._capture.questions.asked import Asked, Kind
 from kl_trace._capture.recorder import Recorder
@@ -28,7 +31,19 @@ class _Judge:
         first, second = pair
         if type(first) is FakeTensor and type(second) is FakeTensor and (identity := getattr(_thread, "notes", None)):
             identity.compare("distinct", pair)
-        return first is second
+        return _are_one_object(first, second)
+
+
+def _are_one_object(first: Any, second: Any) -> bool:
+    """What `first is second` gives in eager, where each bool and each integer from -5 to 256 is one object."""
+    if first is second:
+        return True
+    kinds = {type(first), type(second)}
+    if SymBool in kinds and kinds <= {SymBool, bool}:
+        return bool(first) == bool(second)
+    if SymInt in kinds and kinds <= {SymInt, int}:
+        return bool(first == second) and bool(-5 <= second <= 256)
+    return False
 
 
 _JUDGE = _Judge()
@@ -119,6 +134,7 @@ class Identity:
         return original(value)
 
     def _test(self, original: Callable[[Any, Any], bool], first: Any, second: Any) -> bool:
-        if type(first) is FakeTensor and asker_behind(sys._getframe(2)) is not None:
-            self.compare("distinct", (first, second))
-        return original(first, second)
+        if asker_behind(sys._getframe(2)) is None:
+            return original(first, second)
+        are_one = (first, second) in _JUDGE
+        return original(are_one, True)  # It is `is_` or `is_not`.

@@ -14,7 +14,7 @@ import torch
 
 from kl_trace._compat.patches import Patches
 from kl_trace._compat.torch_api import FakeTensor
-from kl_trace._example.origin import is_users
+from kl_trace._example.origin import is_users, is_utility
 
 _IN_EAGER: dict[type, type] = {FakeTensor: torch.Tensor, torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 _thread = threading.local()
@@ -75,9 +75,9 @@ class EagerTypes:
 
 
 def _class_of(eager: type, value: Any) -> type:
-    caller: Any = sys._getframe(1)
-    if caller.f_code.co_name == "__instancecheck__":  # An abstract class, such as `numbers.Integral`, asks.
-        caller = caller.f_back
+    caller = sys._getframe(1)
+    while caller.f_back is not None and (caller.f_code.co_name == "__instancecheck__" or is_utility(caller)):
+        caller = caller.f_back  # `numbers.Integral`, `singledispatch` and `np.isscalar` ask for their caller.
     return eager if is_users(caller) and getattr(_thread, "traces", False) else type(value)
 
 

@@ -84,6 +84,7 @@ def patch_host_math(patches: Patches, env: SizeEnv) -> None:
     patches.wrap(targets.LOG2, unary("__sym_log2__"))
     patches.wrap(targets.NEXT_POWER_OF_2, next_power_of_2)
     patches.set(targets.SIZE_BIT_LENGTH, bit_length)
+    patches.set(targets.SIZE_DIVMOD, lambda top, bottom: (top // bottom, top % bottom))
     patches.wrap(targets.SIZE_HASH, hash_size)
     # In PyTorch 2.11, pooling asks whether its stride divides the size, though the answer changes nothing.
     patches.wrap(targets.POOLING_DIVISION, lambda _, top, bottom: top // bottom)

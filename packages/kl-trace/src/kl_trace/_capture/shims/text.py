@@ -9,6 +9,7 @@ from __future__ import annotations
 import ast
 import functools
 import itertools
+import json
 import linecache
 import re
 import sys
@@ -21,11 +22,12 @@ import torch
 
 from kl_trace._capture.recorder import Recorder
 from kl_trace._compat import targets
-from kl_trace._compat.patches import Patches
+from kl_trace._compat.patches import Patches, PatchTarget
 from kl_trace._compat.torch_api import FakeTensor, real_tensors
 from kl_trace._example.origin import asker_behind, is_users, refusal
+from kl_trace._ir.tape import leaves, map_leaves
 from kl_trace._sizes.shape_env import SizeEnv
-from kl_trace._sizes.symbols import size_of
+from kl_trace._sizes.symbols import SYMBOLIC, size_of
 
 MAKE_TEXT = ("__repr__", "__str__", "__format__")
 
@@ -39,18 +41,33 @@ _PLAIN_TYPES = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 
 
 def patch_text_of_sizes(patches: Patches, env: SizeEnv) -> None:
-    """Let `str`, `repr` and `format` of a dynamic size give its number."""
+    """Let `str`, `repr`, `format` and `json.dumps` of a dynamic size give its number."""
 
-    def as_text(original: Callable[..., str], number: Any) -> str:
-        if env.operators or not _may_be_a_key(sys._getframe(2)):
-            return original(number)
+    def plain(number: Any) -> Any:
         if env.symbols.expr(number).symbols & env.reads:
             _refuse_data(env)
-            return original(number)
-        return repr(_PLAIN_TYPES[type(number)](env.fix(size_of(number))))
+            return 0
+        return _PLAIN_TYPES[type(number)](env.fix(size_of(number)))
+
+    def is_wanted() -> bool:
+        return not env.operators and _may_be_a_key(sys._getframe(3))
+
+    def as_text(original: Callable[..., str], number: Any) -> str:
+        return repr(plain(number)) if is_wanted() else original(number)
+
+    def formatted(original: Callable[..., str], number: Any, spec: str) -> str:
+        return format(plain(number), spec) if is_wanted() else original(number, "")
+
+    def as_json(original: Callable[..., str], encoder: json.JSONEncoder, value: Any) -> str:
+        if leaves(value, SYMBOLIC):
+            value = map_leaves(value, SYMBOLIC, plain if is_wanted() else repr)
+        return original(encoder, value)
 
     for target in targets.SIZE_REPRS:
         patches.wrap(target, as_text)
+    for target in targets.SIZE_FORMATS:
+        patches.wrap(target, formatted)
+    patches.wrap(PatchTarget(json.JSONEncoder, "encode"), as_json)
 
 
 def text_of_tensor(
@@ -75,7 +92,7 @@ def _refuse_data(env: SizeEnv) -> None:
 
 def _may_be_a_key(caller: FrameType) -> bool:
     """Whether the text that `caller` asks for goes to the model's code, and is no message."""
-    asker = asker_behind(caller, through_python=True)
+    asker = asker_behind(caller, through_utilities=True)
     while asker is not None and asker.f_code.co_name in _PASS_TEXT_ON:
         asker = next(filter(is_users, (frame for frame, _ in traceback.walk_stack(asker.f_back))), None)
     return asker is not None and not _makes_a_message(asker)
