@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import io
+import json
 import time
 
 import torch
@@ -28,6 +29,7 @@ CALENDARS = {
 `time.ctime()` reads the clock, and `time.ctime(seconds)` does not.
 """
 
+JSON_ENCODE = PatchTarget(json.JSONEncoder, "encode")
 OPENERS = [PatchTarget(builtins, "open"), PatchTarget(io, "open")]
 SIZE_ATTRIBUTES = PatchTarget(torch.SymInt, "__getattr__")
 

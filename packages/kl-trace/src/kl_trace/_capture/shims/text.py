@@ -22,7 +22,8 @@ import torch
 
 from kl_trace._capture.recorder import Recorder
 from kl_trace._compat import targets
-from kl_trace._compat.patches import Patches, PatchTarget
+from kl_trace._compat.outside_world import JSON_ENCODE
+from kl_trace._compat.patches import Patches
 from kl_trace._compat.torch_api import FakeTensor, real_tensors
 from kl_trace._example.origin import asker_behind, is_users, refusal
 from kl_trace._ir.tape import leaves, map_leaves
@@ -67,7 +68,7 @@ def patch_text_of_sizes(patches: Patches, env: SizeEnv) -> None:
         patches.wrap(target, as_text)
     for target in targets.SIZE_FORMATS:
         patches.wrap(target, formatted)
-    patches.wrap(PatchTarget(json.JSONEncoder, "encode"), as_json)
+    patches.wrap(JSON_ENCODE, as_json)
 
 
 def text_of_tensor(
