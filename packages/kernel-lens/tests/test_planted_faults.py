@@ -79,7 +79,7 @@ def test_a_refusal_that_the_model_swallowed(backend, monkeypatch):
 
 @both_backends
 def test_a_model_that_saw_the_trace(backend, monkeypatch):
-    monkeypatch.setattr(eager_types, "_IN_EAGER", {})
+    monkeypatch.setattr(eager_types, "IN_EAGER", {})
     module, x = Function(lambda x: x * 2 if type(x) is torch.Tensor else x * 3), torch.ones(3).to(device_of(backend))
     assert "it has 3 for 2" in difference(plant(module, x, backend), module, x)
 

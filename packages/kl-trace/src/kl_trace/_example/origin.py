@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import os
 import sys
 import sysconfig
 import threading
 import traceback
 from collections.abc import Iterator
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, TypeVar
 
 from kl_core import TraceError
@@ -95,6 +96,13 @@ def place_of(frame: FrameType, line: int) -> str:
     """A line as `package/file.py:12`. The path starts at the package, since a bundle holds no absolute path."""
     depth = str(frame.f_globals.get("__name__")).count(".") + 1
     return f"{'/'.join(frame.f_code.co_filename.split(os.sep)[-depth:])}:{line}"
+
+
+@functools.lru_cache(8192)
+def extent_of(code: CodeType, offset: int) -> tuple[tuple[int, int], tuple[int, int]]:
+    """The line and column at which the source of an instruction starts, and those at which it ends."""
+    line, end_line, column, end_column = next(itertools.islice(code.co_positions(), offset // 2, None))
+    return (line or 0, column or 0), (end_line or 0, end_column or 0)
 
 
 def origin() -> str:

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import operator
 from collections.abc import Callable, Sequence
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any
 
 import torch
@@ -18,7 +17,7 @@ from kl_trace._capture.recorder import COPY_IF_NEEDED, Recorder, keeping_sizes_s
 from kl_trace._compat import targets
 from kl_trace._compat.patches import Patches
 from kl_trace._compat.torch_api import FakeTensor, storage_id, without_function_modes
-from kl_trace._example.origin import origin, user_frames
+from kl_trace._example.origin import extent_of, origin, user_frames
 from kl_trace._ir.tape import leaves
 
 # The functions whose results are contiguous, whatever the layout of their operands.
@@ -154,19 +153,12 @@ class LayoutQuestions:
         """
         caller = next((frame for frame in user_frames() if frame.f_code.co_name != "run"), None)
         if caller is not None:
-            first, last = _extent(caller.f_code, caller.f_lasti)
+            first, last = extent_of(caller.f_code, caller.f_lasti)
             for code, offset in self._passed_on:
-                if code is caller.f_code and first <= _extent(code, offset)[0] <= last:
+                if code is caller.f_code and first <= extent_of(code, offset)[0] <= last:
                     self._asked.questions.pop((code, offset), None)
         self._passed_on.clear()
         return launch(*args, **kwargs)
-
-
-@functools.lru_cache(8192)
-def _extent(code: CodeType, offset: int) -> tuple[tuple[int, int], tuple[int, int]]:
-    """The line and column at which the source of an instruction starts, and those at which it ends."""
-    line, end_line, column, end_column = next(itertools.islice(code.co_positions(), offset // 2, None))
-    return (line or 0, column or 0), (end_line or 0, end_column or 0)
 
 
 def _is_contiguous_at(tensor: Tensor, memory_format: Any) -> Any:

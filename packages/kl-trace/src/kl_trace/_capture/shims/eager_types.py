@@ -16,7 +16,7 @@ from kl_trace._compat.patches import Patches
 from kl_trace._compat.torch_api import FakeTensor
 from kl_trace._example.origin import is_users, is_utility
 
-_IN_EAGER: dict[type, type] = {FakeTensor: torch.Tensor, torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+IN_EAGER: dict[type, type] = {FakeTensor: torch.Tensor, torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 _thread = threading.local()
 
 
@@ -33,7 +33,7 @@ class _LikeType(type):
         if kind is type:
             return EagerType
         if getattr(_thread, "traces", False):
-            return _IN_EAGER.get(kind, kind)
+            return IN_EAGER.get(kind, kind)
         return kind
 
     def __instancecheck__(cls, value: Any) -> bool:
@@ -62,7 +62,7 @@ class EagerTypes:
         self._shown = 0
         patches.callback(setattr, _thread, "traces", getattr(_thread, "traces", False))
         _thread.traces = True
-        for traced, eager in _IN_EAGER.items():
+        for traced, eager in IN_EAGER.items():
             patches.set_class_property(traced, functools.partial(_class_of, eager))
 
     def serve(self, code: Sequence[tuple[types.CodeType, dict[str, Any]]]) -> None:

@@ -1,19 +1,17 @@
 """Gives the model eager's text for a size or a tensor, since it may use that text as a key: `table[f"rows_{n}"]`.
 
-That makes a plain number of the size, and needs the tensor's values. A message for people changes no result, so it gets
-the tracer's own text and costs neither.
+To write a size as text, the trace must fix it at one value. To write a tensor, it must know the elements. Text that is
+only printed, logged or raised cannot change a result. It gets a placeholder such as "s0", and the size stays dynamic.
 """
 
 from __future__ import annotations
 
 import ast
 import functools
-import itertools
 import json
 import linecache
 import re
 import sys
-import traceback
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
@@ -21,24 +19,24 @@ from typing import Any
 import torch
 
 from kl_trace._capture.recorder import Recorder
+from kl_trace._capture.shims.eager_types import IN_EAGER
 from kl_trace._compat import targets
 from kl_trace._compat.outside_world import JSON_ENCODE
 from kl_trace._compat.patches import Patches
 from kl_trace._compat.torch_api import FakeTensor, real_tensors
-from kl_trace._example.origin import asker_behind, is_users, refusal
+from kl_trace._example.origin import asker_behind, extent_of, refusal, user_frames
 from kl_trace._ir.tape import leaves, map_leaves
 from kl_trace._sizes.shape_env import SizeEnv
 from kl_trace._sizes.symbols import SYMBOLIC, size_of
 
 MAKE_TEXT = ("__repr__", "__str__", "__format__")
 
-_PASS_TEXT_ON = (*MAKE_TEXT, "<listcomp>", "<genexpr>", "<dictcomp>")
+_PASS_TEXT_ON = (*MAKE_TEXT, "__torch_function__", "<listcomp>", "<genexpr>", "<dictcomp>")
 _REPORTING_FUNCTION = re.compile(
     r"p?print|write|log|(debug|info|warn|warning|error|exception|critical)(_once)?"
     r"|\w*(assert|check)|record_function|range(_push)?"
 )
 _MESSAGE_VARIABLE = re.compile(r"(\w*_)?(msg|message)")
-_PLAIN_TYPES = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 
 
 def patch_text_of_sizes(patches: Patches, env: SizeEnv) -> None:
@@ -48,20 +46,20 @@ def patch_text_of_sizes(patches: Patches, env: SizeEnv) -> None:
         if env.symbols.expr(number).symbols & env.reads:
             _refuse_data(env)
             return 0
-        return _PLAIN_TYPES[type(number)](env.fix(size_of(number)))
+        return IN_EAGER[type(number)](env.fix(size_of(number)))
 
-    def is_wanted() -> bool:
+    def needs_the_number() -> bool:
         return not env.operators and _may_be_a_key(sys._getframe(3))
 
     def as_text(original: Callable[..., str], number: Any) -> str:
-        return repr(plain(number)) if is_wanted() else original(number)
+        return repr(plain(number)) if needs_the_number() else original(number)
 
     def formatted(original: Callable[..., str], number: Any, spec: str) -> str:
-        return format(plain(number), spec) if is_wanted() else original(number, "")
+        return format(plain(number), spec) if needs_the_number() else original(number, "")
 
     def as_json(original: Callable[..., str], encoder: json.JSONEncoder, value: Any) -> str:
         if leaves(value, SYMBOLIC):
-            value = map_leaves(value, SYMBOLIC, plain if is_wanted() else repr)
+            value = map_leaves(value, SYMBOLIC, plain if needs_the_number() else repr)
         return original(encoder, value)
 
     for target in targets.SIZE_REPRS:
@@ -93,20 +91,19 @@ def _refuse_data(env: SizeEnv) -> None:
 
 def _may_be_a_key(caller: FrameType) -> bool:
     """Whether the text that `caller` asks for goes to the model's code, and is no message."""
-    asker = asker_behind(caller, through_utilities=True)
-    while asker is not None and asker.f_code.co_name in _PASS_TEXT_ON:
-        asker = next(filter(is_users, (frame for frame, _ in traceback.walk_stack(asker.f_back))), None)
-    return asker is not None and not _makes_a_message(asker)
+    if asker_behind(caller, through_utilities=True) is None:
+        return False
+    receiver = next((frame for frame in user_frames() if frame.f_code.co_name not in _PASS_TEXT_ON), None)
+    return receiver is not None and not _makes_a_message(receiver)
 
 
 def _makes_a_message(frame: FrameType) -> bool:
     """Whether the code that `frame` is running makes text to be printed, logged or raised."""
     if frame.f_code.co_name == "<lambda>":  # It has no statement, and the one around it is not running.
         return False
-    line, _, column, _ = next(itertools.islice(frame.f_code.co_positions(), frame.f_lasti // 2, None))
+    place, _ = extent_of(frame.f_code, frame.f_lasti)
     source = "".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals))
-    spans = _message_spans(source)
-    return line is not None and column is not None and any(start <= (line, column) < end for start, end in spans)
+    return any(start <= place < end for start, end in _message_spans(source))
 
 
 @functools.lru_cache(64)

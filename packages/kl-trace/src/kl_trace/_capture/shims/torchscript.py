@@ -21,10 +21,10 @@ from kl_trace._example.origin import is_users, refusal
 def patch_torchscript(patches: Patches) -> None:
     """Trace each call of a TorchScript function. Refuse a module's method, which may change the module unseen."""
     for target in targets.SCRIPT_CALLS:
-        patches.wrap(target, _call_source)
+        patches.wrap(target, _trace_call)
 
 
-def _call_source(original: Callable[..., Any], script: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _trace_call(original: Callable[..., Any], script: Any, /, *args: Any, **kwargs: Any) -> Any:
     if isinstance(script, torch.ScriptMethod):
         raise refusal(
             f"calls {script.name!r} of a TorchScript module",

@@ -11,13 +11,12 @@ import torch
 
 from kl_trace._capture.python_state.snapshot import names_in
 from kl_trace._capture.shims.compiling import Answers
+from kl_trace._capture.shims.eager_types import IN_EAGER
 from kl_trace._compat.outside_world import IS_FAKE, SIZE_ATTRIBUTES
 from kl_trace._compat.patches import Patches
-from kl_trace._compat.torch_api import FakeTensor
 from kl_trace._example.origin import asker_behind, is_installed_file
 
-_IN_EAGER: dict[type, type] = {FakeTensor: torch.Tensor, torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
-_NAMES = frozenset(kind.__name__ for kind in _IN_EAGER)
+_NAMES = frozenset(kind.__name__ for kind in IN_EAGER)
 
 
 class TracerTypes:
@@ -48,7 +47,7 @@ class TracerTypes:
         self._served = len(code)
 
     def _isinstance(self, value: Any, kinds: Any) -> bool:
-        eager = _IN_EAGER.get(type(value))
+        eager = IN_EAGER.get(type(value))
         if eager is None:
             return isinstance(value, kinds)
         if not isinstance(value, kinds):
