@@ -20,7 +20,7 @@ transformers = pytest.importorskip("transformers")
 from safetensors.torch import load_file, save_file  # noqa: E402
 
 from corpus import language_models as tiny  # noqa: E402
-from kernel_lens._llm.loading import load_checkpoint  # noqa: E402
+from kernel_lens._llm.loading.load import load_checkpoint  # noqa: E402
 from uncompiled import uncompiled  # noqa: E402
 
 TEMPLATE = "{% for m in messages %}\n{{ m.role[0] }}:{{ m.content }}\n{% endfor %}\na:"

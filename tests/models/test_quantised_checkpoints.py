@@ -16,7 +16,7 @@ transformers = pytest.importorskip("transformers")
 from safetensors.torch import load_file, save_file  # noqa: E402
 
 from corpus import language_models as tiny  # noqa: E402
-from kernel_lens._llm.loading import load_checkpoint  # noqa: E402
+from kernel_lens._llm.loading.load import load_checkpoint  # noqa: E402
 from quantised_checkpoints import FORMATS, save_quantised, set_quantisation  # noqa: E402
 
 # 192 is no multiple of float8's blocks of 128.

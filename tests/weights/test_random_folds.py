@@ -12,7 +12,7 @@ import kernel_lens as kl
 from comparing import assert_matches
 from kl_core import WeightProgram
 from kl_core._weights.replay import run_recipe
-from kl_trace._onnx.weights_file import WeightsFile
+from kl_trace._onnx.weights.weights_file import WeightsFile
 from support import both_backends, device_of
 
 

@@ -45,7 +45,7 @@ def compile_checkpoint(
     require_extra("kl_llm", "transformers")
     import torch
 
-    from kernel_lens._llm.loading import load_checkpoint
+    from kernel_lens._llm.loading.load import load_checkpoint
 
     model, tokenizer = load_checkpoint(source, liger=liger, dtype=dtype)
     if torch.cuda.is_available():

@@ -13,7 +13,7 @@ import torch
 
 from kl_core import Expr, ExpressionError, Symbol, TraceError
 from kl_trace._onnx.graph import Dims, GraphBuilder, GraphValue, first_input
-from kl_trace._onnx.provenance import Provenance
+from kl_trace._onnx.weights.provenance import Provenance
 from kl_trace._sizes.symbols import Size, Symbols, product
 
 _INTEGER = {"add": "Add", "sub": "Sub", "mul": "Mul", "min": "Min", "max": "Max"}

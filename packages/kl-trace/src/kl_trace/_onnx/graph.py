@@ -11,7 +11,7 @@ import torch
 
 from kl_core import DTYPES, ONNX_DOMAIN, tensor_bytes
 from kl_trace._example.example import dtype_name
-from kl_trace._onnx.provenance import Provenance
+from kl_trace._onnx.weights.provenance import Provenance
 from kl_trace._sizes.symbols import Size
 
 Dims = tuple[Size, ...]

@@ -12,7 +12,7 @@ from kl_core import ONNX_DOMAIN, WEIGHTS, Expr, dimensions_as_metadata
 from kl_trace._onnx.builder import Builder
 from kl_trace._onnx.graph import FLOAT8, GraphValue, is_launch, onnx_type, to_array, traced
 from kl_trace._onnx.upcast import BFLOAT16_ON_GPU, upcast
-from kl_trace._onnx.weights_file import WeightsFile
+from kl_trace._onnx.weights.weights_file import WeightsFile
 
 OPSET = 18
 _FLOAT8_OPSET = 19

@@ -41,10 +41,10 @@ from kl_trace._onnx.graph import is_launch, traced
 from kl_trace._onnx.lower import Lowered, Operand, dims_of, lower
 from kl_trace._onnx.onnx_file import finish_graph, write_graph
 from kl_trace._onnx.placement import require_gpu_nodes
-from kl_trace._onnx.provenance import Provenance
 from kl_trace._onnx.schemas import require_defined_types
 from kl_trace._onnx.users_order import take_users_order
-from kl_trace._onnx.weights_file import WeightsFile
+from kl_trace._onnx.weights.provenance import Provenance
+from kl_trace._onnx.weights.weights_file import WeightsFile
 from kl_trace._pipeline.interface import Interface
 from kl_trace._verify.example_memory import require_dense_inputs_suffice
 

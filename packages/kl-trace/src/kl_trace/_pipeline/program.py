@@ -36,7 +36,7 @@ from kl_trace._kernels.archs import arch_of, choose_archs
 from kl_trace._kernels.compiler import Compiler, triton_settings
 from kl_trace._kernels.workers import Workers, worker_count
 from kl_trace._onnx.faithful import require_no_cliff
-from kl_trace._onnx.weights_file import WeightsFile
+from kl_trace._onnx.weights.weights_file import WeightsFile
 from kl_trace._passes.decompose import Rehearsal
 from kl_trace._passes.generate import Generator, schedule
 from kl_trace._passes.order import run_passes

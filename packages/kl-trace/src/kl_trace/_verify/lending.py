@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from kl_core import WEIGHT_PROGRAM, WEIGHTS, Bundle, WeightProgram, logger
-from kl_trace._onnx.named_weights import NamedWeights
+from kl_trace._onnx.weights.named_weights import NamedWeights
 
 _ALIGNMENT = 512  # A runner gives the weights that it uploads this alignment, and so does PyTorch.
 _PIECE_BYTES = 64 << 20

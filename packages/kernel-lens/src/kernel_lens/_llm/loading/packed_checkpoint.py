@@ -18,8 +18,8 @@ from transformers import AutoModelForCausalLM
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import Concatenate, MergeModulelist, WeightConverter
 
-from kernel_lens._llm.checkpoint_files import find_file, read_json
-from kernel_lens._llm.packed_formats import (
+from kernel_lens._llm.loading.files import find_file, read_json
+from kernel_lens._llm.loading.packed_formats import (
     FOR_ACTIVATIONS,
     MARKS,
     PARTS,
@@ -28,7 +28,7 @@ from kernel_lens._llm.packed_formats import (
     UnknownScheme,
     reader_for,
 )
-from kernel_lens._llm.packed_weight import StoredMatrix, UnknownLayout, keep_packed, side_by_side, stacked
+from kernel_lens._llm.loading.packed_weight import StoredMatrix, UnknownLayout, keep_packed, side_by_side, stacked
 from kl_core import UsageError
 
 _REMEDY = (

@@ -11,8 +11,8 @@ import transformers
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig
 
 from kernel_lens._llm.architecture import is_text_encoder
-from kernel_lens._llm.checkpoint_files import find_file, loading, read_json
-from kernel_lens._llm.weights import add_adapter, load_model
+from kernel_lens._llm.loading.files import find_file, loading, read_json
+from kernel_lens._llm.loading.weights import add_adapter, load_model
 from kl_core import UsageError, logger
 
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json")

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernel_lens._llm.packed_weight import Packing, StoredMatrix, UnknownLayout
+from kernel_lens._llm.loading.packed_weight import Packing, StoredMatrix, UnknownLayout
 
 MARKS = ("qweight", "weight_scale", "weight_scale_inv")
 """A layer that has a tensor of one of these names is quantised."""

@@ -24,8 +24,8 @@ from kl_core import (
     encode_literal,
     tensor_bytes,
 )
-from kl_trace._onnx.following import following
-from kl_trace._onnx.provenance import Provenance, runs_of
+from kl_trace._onnx.weights.following import following
+from kl_trace._onnx.weights.provenance import Provenance, runs_of
 
 _PAGE_BYTES = 4096
 _SMALL_ALIGNMENT = 64

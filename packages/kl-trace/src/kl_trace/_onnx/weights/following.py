@@ -29,7 +29,7 @@ from kl_trace._compat.torch_api import (
 from kl_trace._example.layout import is_dense
 from kl_trace._interpreter.memory import bytes_of
 from kl_trace._ir.tape import leaves, named_arguments
-from kl_trace._onnx.provenance import NoRecipe, Provenance, region_of, row_major
+from kl_trace._onnx.weights.provenance import NoRecipe, Provenance, region_of, row_major
 
 aten = torch.ops.aten
 

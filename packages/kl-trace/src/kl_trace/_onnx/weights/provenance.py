@@ -14,7 +14,7 @@ from kl_core import Instruction, Region, digest_of, tensor_bytes
 from kl_trace._compat.torch_api import real_tensors
 from kl_trace._interpreter.memory import bytes_of
 from kl_trace._ir.tape import Tape
-from kl_trace._onnx.named_weights import NamedWeights
+from kl_trace._onnx.weights.named_weights import NamedWeights
 
 _MAX_LITERAL_BYTES = 8 << 20
 

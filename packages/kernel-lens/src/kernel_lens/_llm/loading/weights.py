@@ -12,8 +12,8 @@ from typing import Any
 
 from transformers import AutoModelForCausalLM
 
-from kernel_lens._llm.checkpoint_files import loading
-from kernel_lens._llm.packed_checkpoint import is_packed, load_packed
+from kernel_lens._llm.loading.files import loading
+from kernel_lens._llm.loading.packed_checkpoint import is_packed, load_packed
 from kl_core import UsageError
 
 # What torch.compile and DistributedDataParallel add to the names of a module that is saved while wrapped in them.
