@@ -4,9 +4,9 @@ import json
 import statistics
 import time
 
+import systems  # noqa: F401 (it puts the corpus on the path)
 import torch
 
-import kernel_lens as kl
 from corpus import models
 
 CALLS, SWAPS = 300, 3
@@ -41,6 +41,8 @@ def relative_error(found, expected):
 @torch.no_grad()
 def measure(make=models.llama_prefill_128, backend="onnx", calls=CALLS):
     """`make` gives a module and its inputs. The errors are against eager, and show that the new weights arrived."""
+    import kernel_lens as kl
+
     module, inputs = make()
     jitted, begun = kl.jit(module, backends=backend, validate=False), time.perf_counter()
     jitted(*inputs)

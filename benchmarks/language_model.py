@@ -3,6 +3,7 @@
 import statistics
 import time
 
+import systems  # noqa: F401 (it puts the corpus on the path)
 import torch
 import triton
 import triton.language as tl
@@ -112,11 +113,11 @@ def read_bandwidth():
     return x.nbytes / min(triton.testing.do_bench(read, return_mode="median") for read in reads) * 1e3
 
 
-def run_language_model(processes, systems, results):
+def run_language_model(processes, names, results):
     """All compile side by side, and then one at a time is loaded and timed. It fills `results` as it goes."""
-    ours = [system for system in systems if system in OURS]
+    ours = [system for system in names if system in OURS]
     asked = {system: processes.ask(f"compile {system}", compile_ours, system) for system in ours}
-    asked |= {system: processes.ask(system, prepare_theirs, system) for system in systems if system in THEIRS}
+    asked |= {system: processes.ask(system, prepare_theirs, system) for system in names if system in THEIRS}
     for system in ours:
         processes.ask(f"serve {system}", int)  # It starts meanwhile.
     for system, future in asked.items():

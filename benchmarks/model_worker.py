@@ -46,6 +46,10 @@ def compiled(name, module, inputs, backend="onnx", **options):
     return lambda: held["compiled"].run(inputs)
 
 
+def own_arch():
+    return "sm_{}{}".format(*torch.cuda.get_device_capability())
+
+
 def eager_and_replay(name, module, inputs):
     module(*inputs)
     torch.cuda.reset_peak_memory_stats()
@@ -72,6 +76,9 @@ SYSTEMS = {
         "run, dynamic": compiled(name, module, inputs, dynamic_shapes=dynamic_shapes(name, inputs))
     },
     "tensorrt": lambda name, module, inputs: {"run on tensorrt": compiled(name, module, inputs, "tensorrt")},
+    "two_archs": lambda name, module, inputs: {
+        "run, with sm_75 too": compiled(name, module, inputs, arch=[own_arch(), "sm_75"])
+    },
     "eager": eager_and_replay,
     "reduce_overhead": systems.reduce_overhead,
     "twin": twin,
@@ -83,6 +90,8 @@ def applies(system, name):
     """Whether this system can run this model. The media models and the quantised ones have fixed sizes."""
     if system == "dynamic":
         return name in OTHER_MODELS
+    if system == "two_archs":
+        return name == "vit_32"
     return (system, name) != ("twin", "gated_delta_2x2048")
 
 

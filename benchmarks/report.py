@@ -44,6 +44,7 @@ def model_tables(models):
         *(row(label, lambda found, label=label: found["us"][label], ",.0f") for label in labels),
         row("run over the fastest peer", lambda found: found["us"]["run"] / fastest_peer(found), ".2f"),
         row("dynamic over static", lambda found: found["us"]["run, dynamic"] / found["us"]["run"], ".2f"),
+        row("two archs over one", lambda found: found["us"]["run, with sm_75 too"] / found["us"]["run"], ".2f"),
         row("tensorrt over onnx", lambda found: found["us"]["run on tensorrt"] / found["us"]["run"], ".2f"),
         row("the C++ host over run", lambda found: found["cpp"]["ratio"], ".2f"),
         row("error", lambda found: found["error"]["run"], ".1e"),

@@ -4,6 +4,7 @@ A load is a list of (prompt, tokens to generate). All of its requests arrive at 
 Each load has new prompts, so nothing is found in a cache. Decoding is greedy.
 """
 
+import collections
 import contextlib
 import http.client
 import json
@@ -15,6 +16,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import gpu_lock
 import language_model
@@ -107,6 +109,32 @@ def first_token_ms():
     return {"median": statistics.median(times), "p99": statistics.quantiles(times, n=100)[-1]}
 
 
+def mixed_profile():
+    """The calls and the GPU's seconds of each method in the mixed load. The GPU is idle for the rest of `seconds`."""
+    from kl_llm._scheduling.engine import Engine
+
+    call, spans = Engine._call, collections.defaultdict(list)
+
+    def timed_call(engine, method, size=1):
+        stream = torch.cuda.ExternalStream(engine.device.stream)
+        begun = stream.record_event(torch.cuda.Event(enable_timing=True))
+        call(engine, method, size)
+        spans[method].append((begun, stream.record_event(torch.cuda.Event(enable_timing=True))))
+
+    with mock.patch.object(Engine, "_call", timed_call):
+        found = {"seconds": our_seconds(load_of(mixed_lengths()))}
+    torch.cuda.synchronize()
+    for method, pairs in spans.items():
+        found[method] = [len(pairs), sum(begun.elapsed_time(ended) for begun, ended in pairs) / 1000]
+    return found
+
+
+def prompt_profile():
+    """The launches and the µs of each kernel for a prompt of one whole chunk, with its first step."""
+    worker.calls["prompt"] = {"prompt": lambda: our_seconds(load_of([(PROMPT + 1, 1)]))}
+    return model_worker.profile("prompt")
+
+
 def step_profile(batch):
     """The launches and the µs of each kernel in one step. The prompts are in the cache by then."""
     load = load_of([(PROMPT + 1, 16)] * batch)
@@ -187,7 +215,9 @@ def measure(processes, ready, peers, results):
         found["ours"] = processes.ask(name, our_rates).result()
         found["first_token_ms"] = processes.ask(name, first_token_ms).result()
         found["bandwidth"] = processes.ask(name, language_model.read_bandwidth).result()
+        found["mixed_profile"] = processes.ask(name, mixed_profile).result()
         found["profile"] = {batch: processes.ask(name, step_profile, batch).result() for batch in (1, ROWS)}
+        found["profile"]["prompt"] = processes.ask(name, prompt_profile).result()
         processes.end(name)
         if name in peers:
             found["vllm"] = rates(peers[name].seconds)

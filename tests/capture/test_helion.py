@@ -13,7 +13,7 @@ ROWS = {0: torch.export.Dim("rows", max=300)}
 @pytest.fixture
 def examples():
     """Helion takes seconds to import, so only a test that runs does that."""
-    pytest.importorskip("helion")
+    pytest.importorskip("helion", exc_type=ImportError)  # Helion 1.5.2 does not import under torch 2.11.
     import helion_examples
 
     return helion_examples

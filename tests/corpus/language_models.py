@@ -197,6 +197,9 @@ def export(name, dtype, folder, backend):
     with running_on(device):
         tokens, logits = zip(*(generated(model, prompt, count) for prompt in ragged), strict=True)
     expected = {"prompts": ragged, "tokens": tokens, "logits": torch.stack(logits).tolist()}
+    if dtype != "float32":
+        with running_on(device):
+            expected["exact"] = [generated(model.float(), prompt, 1)[1].tolist() for prompt in ragged]
     (folder / "expected.json").write_text(json.dumps(expected))
 
 

@@ -9,7 +9,7 @@ from support import both_backends, device_of
 pytest.importorskip("transformers")
 
 from corpus import language_models as tiny
-from kernel_lens._llm.program import make_program
+from kernel_lens._llm.program import _Examples, make_program
 from uncompiled import assert_generates_alike, uncompiled
 
 LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "factor": 2.0, "original_max_position_embeddings": 128}
@@ -41,6 +41,20 @@ def test_keys_are_moved_only_for_a_model_that_would_hide_some(window, max_length
     """With small weights, attention moves the logits least."""
     model = tiny.gpt_neo(window_size=window, max_position_embeddings=2048, initializer_range=0.02).to(dtype)
     assert program_of(model, max_length).decoder.reader.right_aligned == is_hidden
+
+
+def test_the_past_of_a_steps_example_is_the_models_own():
+    """The chunks do not divide the past, and the model has recurrent state too, which must start at zero."""
+    model = tiny.FAMILIES["falcon_h1"]().eval()
+    program = make_program(model, None, 2, 44, 8)
+    examples = _Examples(program.decoder, program.config, torch.float32)
+    with torch.no_grad():
+        examples.write_past(program.decoder)
+        cache = model((torch.arange(1, 23)[None] * 7919) % tiny.VOCABULARY).past_key_values
+    _, position, pages, pools = examples.methods()["decode"].inputs
+    written = pools[0][pages[0, 0] * program.config.page_size :][: position.item()]
+    torch.testing.assert_close(written, cache.layers[0].keys[0].transpose(0, 1).flatten(1))
+    assert not any(state.any() for state in program.decoder.recurrent.buffers())
 
 
 def with_true_window(window):

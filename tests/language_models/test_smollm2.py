@@ -58,6 +58,8 @@ def test_ten_thousand_mixed_requests_get_their_answers_in_steady_memory(tokenize
     async def ask(llm):
         at, count = draw.randrange(len(chats)), draw.randint(1, LONGEST)
         kind = draw.choices(("greedy", "drawn", "cancelled", "bad", "schema"), (70, 12, 10, 5, 3))[0]
+        if kind == "drawn":  # These outgrow the cache, so other requests must give up their pages and be resumed.
+            count *= 5
         options = {
             "drawn": {"temperature": 0.8, "presence_penalty": 0.5, "logprobs": 2},
             "schema": {"json_schema": schema},
@@ -84,7 +86,7 @@ def test_ten_thousand_mixed_requests_get_their_answers_in_steady_memory(tokenize
 
         await asyncio.gather(*(client() for _ in range(50)))
 
-    with kl_llm.load(path, cache_tokens=1024) as llm:
+    with kl_llm.load(path, cache_tokens=640) as llm:
         asyncio.run(serve(llm, 2000))
         before = used_memory()
         asyncio.run(serve(llm, 8000))

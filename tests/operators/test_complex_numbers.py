@@ -40,7 +40,14 @@ CASES = {
     "arithmetic": lambda z: (z * z.flip(-1), z * 1j - 2, 3 - z, z / z.roll(1, -1), z / 2j, 1 / z, z.real * z, z**2),
     "scaled": lambda z: (torch.add(z, z.real, alpha=2j), z * 1e25 / (z.flip(0) * 1e25), z.to(torch.complex128) - z),
     "functions": lambda z: (z.abs(), z.angle(), z.exp(), torch.exp(1j * z.real), torch.polar(z.real.abs(), z.imag)),
-    "conjugates": lambda z: (z.conj(), z * z.conj(), z.mH @ z, z.conj().real, z.conj_physical(), z.conj().sum(1)),
+    "conjugates": lambda z: (
+        z.conj(),
+        z * z.flip(-1).conj(),
+        z.mH @ z,
+        z.conj().real,
+        z.conj_physical(),
+        z.conj().sum(1),
+    ),
     "moves": lambda z: (
         torch.cat([z, z.real], -1),
         z[..., torch.tensor([3, 0], device=z.device)].mean(0),

@@ -24,8 +24,6 @@ REFUSED = {
     *("nn.functional.pdist", "nn.functional.linear_cross_entropy.chunked", "norm.nuc"),
     # Some calls have none: singular values need a factorisation.
     *("linalg.matrix_norm", "linalg.norm"),
-    # Under torch 2.11.
-    "histc",
 }
 """OpInfo's names of the operators of which a sample may be refused. A name covers its variants."""
 

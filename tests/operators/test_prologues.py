@@ -293,6 +293,9 @@ def test_a_layer_that_widens_itself_for_each_call(dynamic, backend):
     options = {"others": [other], "dynamic_shapes": ({0: torch.export.Dim("rows", max=40)},)} if dynamic else {}
     compiled = generate(layer, first, backend, kernels=1, **options)
     assert layer.weight is weight and weight.dtype == torch.float8_e4m3fn
+    storage = weight.untyped_storage()
+    compiled.verify(Function(layer), first[0].to(weight.device), across_range=False)
+    assert weight.data_ptr() == storage.data_ptr(), "The check's runs of the module must not move its weights."
     assert not compiled.bundle.manifest.signature.states and stored_bytes(compiled) <= weight.nbytes + 4096
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+import kernel_lens as kl
 from comparing import assert_matches
 from generated import generate, randn, source
 from kl_trace._operators import scatters
@@ -97,3 +98,29 @@ def test_real_sizes(dtype):
     offsets = torch.randint(200_000, (3000,)).sort().values.index_fill(0, torch.tensor(0), 0)
     inputs = table, torch.randint(1000, (200_000,)).cuda(), offsets.cuda(), terms
     assert_matches(compile_function(forward, inputs, "onnx", optimize=True)(*inputs), forward(*inputs))
+
+
+SUMS = {
+    "index_add": lambda x, places: x.index_add(0, places, x),
+    "index_put": lambda x, places: x.index_put((places,), x, accumulate=True),
+    "scatter_add": lambda x, places: x.scatter_add(0, places, x),
+}
+
+
+@both_backends
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int32, torch.int16, torch.uint8, torch.bool], ids=str)
+def test_sums_of_integers_become_kernels_by_default(dtype, backend):
+    """As floats, the bits of a negative number are a NaN. The narrow types wrap around."""
+    x, places = torch.tensor([-3, 30_000, 0, 200, -1, 9000, 0]).to(dtype), torch.tensor([3, 1, 6, 3, 0, 1, 2])
+    for function in SUMS.values():
+        compiled = compile_function(function, [x, places], backend)
+        assert "atomic_add" in source(compiled)
+        assert torch.equal(compiled.run((x, places), backend=backend).cpu(), function(x, places))
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"), [*((name, torch.int32) for name in SUMS), ("index_add", torch.float64)], ids=str
+)
+def test_a_plain_graph_has_no_sum_that_the_gpus_runtime_lacks(name, dtype):
+    with pytest.raises(kl.TraceError, match="whose ONNX form cannot add"):
+        compile_function(SUMS[name], [torch.ones(4, dtype=dtype), torch.arange(4) // 2], optimize=False)

@@ -131,7 +131,9 @@ def test_a_bad_request_harms_no_other_of_its_batch(server, ranker):
     requests[5]["x"][0, 0, 0] = np.nan
     executions, answers = server.counts(name)[1], at_once(server, name, requests)
     assert server.counts(name, executions + 1)[1] == executions + 1
-    assert re.search(rf"RunError.*index {TOKENS} is out of range|InputError.*test_serving.py", answers.pop(2).message())
+    assert re.search(
+        rf"^RunError.*index {TOKENS} is out of range|InputError.*test_serving.py", answers.pop(2).message()
+    )
     for request, found in zip(requests[:2] + requests[3:], answers, strict=True):
         assert_outputs(found, module.answer(request))
 

@@ -1,7 +1,5 @@
 """Where memory is short, the check at the end of `compile` runs the bundle on the module's own weights."""
 
-import weakref
-
 import pytest
 import torch
 
@@ -32,11 +30,6 @@ def test_a_weight_is_lent_only_if_the_bundle_has_its_bytes(monkeypatch):
     module[0].weight.data[-1, -1] += 1
     (lent,) = lending.on_own_weights(bundle, module, cpu).lent.values()
     assert list(lent.values()) == [module[1].weight.data_ptr()]
-    storage = weakref.ref(module[1].weight.untyped_storage())
-    module[1].weight.data = module[1].weight.data.clone()
-    assert storage() is not None
-    del lent
-    assert storage() is None
 
 
 @pytest.mark.gpu

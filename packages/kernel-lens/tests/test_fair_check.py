@@ -158,6 +158,15 @@ def test_positions_do_not_grow_with_an_axis_of_their_length():
     assert inputs.at({"n": 99})[1].tolist() == list(range(8))
 
 
+def test_the_lengths_of_full_sequences_shrink_with_their_axis():
+    example = sample(2, 40), torch.tensor([40, 40])
+    shapes = ({1: Dim("n", max=99)}, None)
+    compiled = compile_function(lambda x, lengths: x.sum(1) / lengths, example, dynamic_shapes=shapes)
+    for given in (example, None):
+        inputs = Inputs(compiled.bundle.manifest, torch.device("cpu"), given)
+        assert [inputs.at({"n": length})[1].tolist() for length in (3, 99)] == [[3, 3], [40, 40]]
+
+
 @triton.autotune([triton.Config({"BLOCK": 16}), triton.Config({"BLOCK": 32})], key=[])
 @triton.jit
 def note_block(out, BLOCK: tl.constexpr):
@@ -247,6 +256,23 @@ def test_a_row_among_many_zeros_is_judged_by_all_its_values():
     for values, is_right in ((exact * (1 - 0.9 * sampled), True), (exact * (0.1 + 0.9 * sampled), False)):
         assert expected.difference("cache", cache(values)) is None
         assert expected.is_past_ceiling("cache", cache(values)) != is_right
+
+
+@pytest.mark.parametrize(("error", "is_right"), [(0, True), (1, False)])
+def test_a_sensitive_row_is_not_held_to_the_calm_of_the_rows_around_it(error, is_right):
+    """The bundle's row is as noisy as the module's are. Judged by the whole cache's noise, some values would fail."""
+    generator = torch.Generator().manual_seed(0)
+    exact = sample(160, 4096).bfloat16()
+
+    def noisy():
+        cache = exact.clone()
+        cache[96] += torch.randn(4096, generator=generator) / 16
+        return cache
+
+    expected = Expected(lambda disturbance: {"cache": noisy() if disturbance and disturbance.sign else exact})
+    ours = noisy()
+    ours[96, :64] += error
+    assert (expected.difference("cache", ours) is None) == is_right
 
 
 def test_the_typical_magnitude_is_found_among_many_zeros():

@@ -133,6 +133,23 @@ class _Examples:
         most = min(most, _SPARE_CACHE * config.max_batch * in_a_row)
         slots = torch.export.Dim("slots", min=(SPARE_PAGES + 1) * PAGE_SIZE, max=(SPARE_PAGES + most) * PAGE_SIZE)
         self._slots = [{0: slots}] * len(self._pools)
+        if self._device.type == "cuda" and config.chunk_sizes:  # Only a compile on a GPU has a check.
+            self.write_past(decoder)
+
+    def write_past(self, decoder: Decoder) -> None:
+        """Let the model itself write the keys and values that the step's example attends to.
+
+        Trained weights turn random keys into chaos: one rounding then moves the logits by a third of their size, and
+        the check could not tell a right bundle from a wrong one.
+        """
+        if not self._pools:
+            return
+        chunk = self._config.prefill_chunk
+        for start in range(0, self._position, chunk):
+            count = self._vector(min(chunk, self._position - start))
+            decoder.prefill(self._tokens(start), self._vector(start), count, self._pages, self._pools)
+        for state in decoder.recurrent.buffers():
+            state.zero_()
 
     def methods(self) -> dict[str, Method]:
         config = self._config
@@ -140,8 +157,7 @@ class _Examples:
         step = (token, self._vector(self._position), self._pages, self._pools)
         methods = {"decode": Method(step, dynamic_shapes=(*[self._rows] * 3, self._slots))}
         if config.chunk_sizes:
-            tokens = torch.arange(1, config.prefill_chunk + 1, device=self._device) * 7919 % config.vocabulary
-            chunk = (tokens, self._vector(0), self._vector(config.prefill_chunk), self._pages, self._pools)
+            chunk = (self._tokens(0), self._vector(0), self._vector(config.prefill_chunk), self._pages, self._pools)
             length = _first_axis("length", config.chunk_sizes)
             methods["prefill"] = Method(chunk, dynamic_shapes=(length, None, None, None, self._slots))
         if config.needs_clearing:
@@ -164,6 +180,11 @@ class _Examples:
         allowed = torch.full((1, math.ceil(config.vocabulary / 32)), -2, dtype=torch.int32, device=self._device)
         adjusted = (self._vector([1.1, 0.1, 0.1, 0.05]), history, self._vector(1).int(), allowed)
         return {"sample": sampled, "sample_adjusted": sampled + adjusted, "rank": (logits, token)}
+
+    def _tokens(self, start: int) -> torch.Tensor:
+        """A chunk of a made-up prompt, from the position `start` on."""
+        positions = torch.arange(start, start + self._config.prefill_chunk, device=self._device)
+        return (positions + 1) * 7919 % self._config.vocabulary
 
     def _vector(self, item: Any) -> torch.Tensor:
         return torch.tensor([item], device=self._device)

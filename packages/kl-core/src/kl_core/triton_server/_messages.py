@@ -75,5 +75,11 @@ def failure_of(error: Exception) -> Any:
         server.Logger.log_error("".join(traceback.format_exception(error)))
     is_clients_fault = isinstance(error, (InputError, UsageError))
     code = server.TritonError.INVALID_ARG if is_clients_fault else server.TritonError.INTERNAL
-    message = f"{type(error).__name__}: {error}".encode(errors="backslashreplace").decode()
+    message = f"{_documented_name(error)}: {error}".encode(errors="backslashreplace").decode()
     return server.InferenceResponse([], server.TritonError(message, code))
+
+
+def _documented_name(error: Exception) -> str:
+    """The name of an error's class. For an internal subclass of ours, it is that of the class which the manual has."""
+    documented = (kind for kind in type(error).__mro__ if kind.__module__ == KernelLensError.__module__)
+    return next(documented, type(error)).__name__

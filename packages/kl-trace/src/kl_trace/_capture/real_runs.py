@@ -22,7 +22,12 @@ def preserved(module: torch.nn.Module, tensors: Sequence[torch.Tensor] | None = 
 
     By default, `tensors` are all that the module can reach, except its parameters.
     """
-    with torch.inference_mode(False), frozen_module(module) as snapshot, triton_settings():
+    with (
+        torch.inference_mode(False),
+        frozen_module(module) as snapshot,
+        _in_their_own_memory(snapshot.held()),
+        triton_settings(),
+    ):
         if tensors is None:
             tensors = all_but_parameters([tensor for _, tensor in snapshot.tensors])
         dense = [tensor for tensor in tensors if tensor.layout == torch.strided and not is_wrapper(type(tensor))]
@@ -36,6 +41,22 @@ def preserved(module: torch.nn.Module, tensors: Sequence[torch.Tensor] | None = 
                     storage.fill_(0)  # type: ignore[attr-defined]
                 else:
                     storage.copy_(contents)
+
+
+@contextlib.contextmanager
+def _in_their_own_memory(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
+    """Give each tensor its memory back after the block, since a weight is known by that memory.
+
+    A run moves a parameter when it calls `module.to(dtype)` or `flatten_parameters()`, or assigns to `.data`.
+    """
+    plain = [tensor for tensor in tensors if type(tensor) in (torch.Tensor, torch.nn.Parameter)]
+    saved = [(tensor, tensor.data) for tensor in plain if tensor.layout == torch.strided and not tensor.is_nested]
+    try:
+        yield
+    finally:
+        for tensor, data in saved:
+            if tensor.data_ptr() != data.data_ptr():
+                tensor.data = data
 
 
 def all_but_parameters(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:

@@ -131,7 +131,7 @@ class Inputs:
             return torch.randn(shape, generator=generator, device=self.device)
         if ascending:
             return low + torch.arange(shape[0], device=self.device) * (ceiling - low) // max(shape[0] - 1, 1)
-        start = min(low, _INT64_MAX - 1)
+        start = min(low, ceiling, _INT64_MAX - 1)
         stop = min(ceiling + 1, _INT64_MAX)
         return torch.randint(start, stop, shape, generator=generator, device=self.device)
 
@@ -165,13 +165,15 @@ class Inputs:
     def _ceiling(self, info: TensorInfo, low: int, high: int, sizes: Mapping[str, int]) -> int:
         """The highest value that an input of integers may hold at `sizes`.
 
-        Integers that fit an axis of the example may index it, so they shrink with it.
+        Integers that fit an axis of the example may index it, so they shrink with it. They stay at or above `low`,
+        unless they all equal the length of that axis, as the lengths of sequences with no padding do.
 
         Nothing checks an index in a kernel, and on a GPU one that PyTorch refuses ends the CUDA context.
         """
         if info.dtype == "bool":
             return max(high, low)
         ceiling = high
+        floor = low
         for other in self.signature.inputs:
             for old, new in self._lengths(other, sizes):
                 if new < old and high <= old:
@@ -181,9 +183,11 @@ class Inputs:
             before, now = shape_at(other.shape, self.sizes), shape_at(other.shape, sizes)
             for axis in range(len(now)):
                 shrinks = now[axis] < before[axis]
-                if shrinks and high <= before[axis] and low > now[axis]:
+                if shrinks and low == high == before[axis]:
+                    floor = min(floor, now[axis])
+                elif shrinks and high <= before[axis] and low > now[axis]:
                     raise UsageError(
                         f"{info.label!r} holds {low}..{high}, which may point past axis {axis} of {other.label!r}.",
                         "Pass inputs of these sizes.",
                     )
-        return max(ceiling, low)
+        return max(ceiling, floor)

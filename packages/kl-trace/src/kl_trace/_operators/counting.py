@@ -25,15 +25,12 @@ _MOST_OWN_BINS = 1024  # Up to so many bins, each program counts all of them by 
 _FIRST_BINS = 256  # Of more, it counts these. A value for a later bin is an atomic sum in global memory.
 
 
-def _tally_by_sums(places: Tensor, bins: int) -> Tensor:
-    return places.new_zeros(bins + 1).index_add(0, places, torch.ones_like(places))[:bins].clone()
-
-
 _TALLY = own_operator(
-    "tally(Tensor places, SymInt bins) -> Tensor", _tally_by_sums, lambda places, bins: places.new_empty(bins)
+    "tally(Tensor places, SymInt bins) -> Tensor",
+    lambda places, bins: places.bincount(minlength=bins)[:bins].clone(),
+    lambda places, bins: places.new_empty(bins),
 )
 """How many of the int64 `places` equal each number below `bins`. They lie from 0 to `bins`, which stands for none."""
-decomposes(_TALLY, when=lambda call, goal: not goal.generates)(_tally_by_sums)
 when_empty(WhenEmpty.RIGHT, _TALLY)
 
 

@@ -23,6 +23,7 @@ from kl_trace._generate.values import Value, all_of, bitcast, computed_in, const
 from kl_trace._ir.operators import (
     Arguments,
     Call,
+    Goal,
     decomposes,
     demands,
     indices,
@@ -63,6 +64,12 @@ _SCATTERS = {
     *(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor),
     *(aten.scatter.src, aten.scatter.value, aten.scatter_add.default),
 }
+_SUMS = (aten.index_put.default, aten.index_add.default, aten.scatter_add.default)
+
+
+def _adds(call: Call) -> bool:
+    """Whether a call of one of `_SUMS` adds its values. Only `index_put` may overwrite."""
+    return bool(call.named.get("accumulate", True))
 
 
 @works_in_place(*_SCATTERS)
@@ -296,6 +303,19 @@ def _neutral(how: str, dtype: torch.dtype) -> float:
     return torch.iinfo(dtype).max if how == "amin" else torch.iinfo(dtype).min
 
 
+def _adds_narrow_integers(call: Call, goal: Goal) -> bool:
+    return _adds(call) and not call.on_floats and call.first.dtype not in _ATOMIC
+
+
+@rewrites(*_SUMS, when=_adds_narrow_integers)
+def _added_in_int32(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """A GPU has no atomic sum for these types. Narrowing the total wraps around as their own sum does."""
+    terms_at = 1 if op is aten.index_put.default else 2
+    widened_args = [*args[:terms_at], args[terms_at].int(), *args[terms_at + 1 :]]
+    total: Tensor = op(x.int(), *widened_args, **kwargs)
+    return total.to(x.dtype)
+
+
 decomposes(aten._unsafe_index_put.default)(aten.index_put.default)  # Unpooling hands it the user's indices.
 
 
@@ -363,3 +383,12 @@ indices(aten.index_put, aten._unsafe_index_put)(advanced_indices)
 
 onnx_fault("passes over a NaN, or never ends on one", aten.scatter_reduce)
 onnx_fault("cannot hold that number", aten.scatter, when=_takes_an_awkward_number)
+# On the GPU, ONNX Runtime's ScatterND adds only float32 and float16. In older releases, its ScatterElements adds the
+# bits of integers as if they were floats.
+onnx_fault("cannot add integers", *_SUMS, when=lambda call: _adds(call) and not call.on_floats)
+onnx_fault(
+    "cannot add in float64",
+    aten.index_put.default,
+    aten.index_add.default,
+    when=lambda call: _adds(call) and call.first.dtype == torch.float64,
+)

@@ -281,7 +281,10 @@ def _wrong(distance: torch.Tensor, expected: torch.Tensor, spread: torch.Tensor 
     if expected.is_floating_point():
         size = _sizes(expected, defined)
         usual = moved.sum() / defined.sum().clamp(min=1)
-        wrong = defined & (distance > _TOLERANCES[expected.dtype] * size + 2 * moved + 3 * usual)
+        # A call may write only one row of a large cache. The rows that it leaves alone say nothing about that one.
+        usual_where_moved = moved.sum() / moved.count_nonzero().clamp(min=1)
+        noise = torch.where(moved > 0, usual_where_moved, usual)
+        wrong = defined & (distance > _TOLERANCES[expected.dtype] * size + 2 * moved + 3 * noise)
         jumps = moved > size / 4 + 8 * usual
     else:
         wrong = distance > spread

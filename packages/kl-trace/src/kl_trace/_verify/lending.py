@@ -15,17 +15,6 @@ _ALIGNMENT = 512  # A runner gives the weights that it uploads this alignment, a
 _PIECE_BYTES = 64 << 20
 
 
-class _Loans(dict[tuple[int, int], int]):
-    """The addresses of the `storages` that are lent. It keeps them alive, since a run of the module may drop one.
-
-    For example, `flatten_parameters` moves a recurrent layer's weights.
-    """
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.storages: list[torch.UntypedStorage] = []
-
-
 def is_short_of_memory(weight_bytes: int, device: torch.device) -> bool:
     """Whether a copy of the weights would take over half of the GPU's free memory. The runs need some too."""
     return device.type == "cuda" and 2 * weight_bytes > torch.cuda.mem_get_info(device)[0]
@@ -41,13 +30,12 @@ def on_own_weights(staged: Bundle, module: torch.nn.Module, device: torch.device
         return staged
     logger.info("The GPU has little room for a copy of the weights, so the check uses the module's own")
     program = WeightProgram.from_json(staged.file(WEIGHT_PROGRAM).read_bytes(), WEIGHT_PROGRAM)
-    lent = _Loans()
+    lent: dict[tuple[int, int], int] = {}
     for block, storage in zip(program.blocks, NamedWeights(module).storages, strict=False):
         if block.stored_at is None or storage.device != device or storage.data_ptr() % _ALIGNMENT:
             continue
         if storage.nbytes() == block.nbytes and _is_stored(storage, staged.file(WEIGHTS), block.stored_at):
             lent[block.stored_at, block.nbytes] = storage.data_ptr()
-            lent.storages.append(storage)
     return dataclasses.replace(staged, lent={device.index: lent})
 
 
