@@ -177,3 +177,12 @@ def _long_attention(head):
 
 for size in (40, 128):
     case(f"TMA attention with heads of {size}", "Attention")(_long_attention(size))
+
+
+@case("a step that gathers its keys", "Attention")
+def _paged_step(device):
+    def forward(q, pool, slots):
+        keys = F.embedding(slots.clamp(0, 332), pool).unflatten(2, (3, 40)).transpose(1, 2)
+        return F.scaled_dot_product_attention(q, keys, keys, enable_gqa=True)
+
+    return forward, [randn(3, 6, 1, 40), randn(333, 120), torch.randint(333, (3, 301))]

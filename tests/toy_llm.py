@@ -144,6 +144,11 @@ class Toy:
         tokens[:], forced[:] = chosen.clip(0), -1
         positions[:] = (positions + 1).clip(max=self.config.max_length - 1)
 
+    def _sample_unfiltered(self, *arrays):
+        temperature, top_k, top_p = arrays[5].T
+        assert ((temperature == 0) | ((top_k == 0) & (top_p == 1))).all(), "This method would ignore a row's filter."
+        self._sample(*arrays)
+
     def _sample_adjusted(self, logits, *arrays):
         *sampled, adjustments, history, prompt_lengths, allowed, chosen = arrays
         is_allowed = np.unpackbits(allowed.view(np.uint8), axis=1, bitorder="little")[:, : logits.shape[1]]

@@ -123,6 +123,23 @@ def test_few_queries_split_the_keys(backend):
 
 
 @both_backends
+@pytest.mark.parametrize("size", [64, 80, 128])
+@pytest.mark.slow(keep_every=3)
+def test_a_step_gathers_its_keys_with_one_warp(size, backend):
+    def forward(attention, q, keys, values, slots, length):
+        k, v = (
+            F.embedding(slots.clamp(0, 699), pool).unflatten(2, (2, size)).transpose(1, 2) for pool in (keys, values)
+        )
+        return attention(q, k, v, positions(q, k)[1] < length, enable_gqa=True)
+
+    inputs = [randn(2, 8, 1, size), randn(700, 2 * size), randn(700, 2 * size).flip(0), torch.randint(700, (2, 300))]
+    lengths = [[*inputs, torch.tensor(pair).view(2, 1, 1, 1)] for pair in ((300, 131), (1, 33))]
+    compiled = compare(forward, lengths[0], backend, lengths[1:])
+    (step,) = (kernel for kernel in compiled.generated_kernels if "tl.dot" in kernel.get_kernel_source())
+    assert step.variant.binary.threads == 32
+
+
+@both_backends
 @pytest.mark.parametrize("queries", [1, 128])
 def test_blocks_that_the_mask_hides_are_not_read(queries, backend):
     """A NaN among the values spreads even from a key of no weight, if its block is read."""

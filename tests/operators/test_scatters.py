@@ -115,7 +115,8 @@ def test_sums_of_integers_become_kernels_by_default(dtype, backend):
     for function in SUMS.values():
         compiled = compile_function(function, [x, places], backend)
         assert "atomic_add" in source(compiled)
-        assert torch.equal(compiled.run((x, places), backend=backend).cpu(), function(x, places))
+        found = compiled.run((x.to(device_of(backend)), places.to(device_of(backend))), backend=backend)
+        assert torch.equal(found.cpu(), function(x, places))
 
 
 @pytest.mark.parametrize(

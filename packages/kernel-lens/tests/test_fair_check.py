@@ -264,13 +264,13 @@ def test_a_sensitive_row_is_not_held_to_the_calm_of_the_rows_around_it(error, is
     generator = torch.Generator().manual_seed(0)
     exact = sample(160, 4096).bfloat16()
 
-    def noisy():
-        cache = exact.clone()
+    def noisy(rounding):
+        cache = exact * (1 + rounding)
         cache[96] += torch.randn(4096, generator=generator) / 16
         return cache
 
-    expected = Expected(lambda disturbance: {"cache": noisy() if disturbance and disturbance.sign else exact})
-    ours = noisy()
+    expected = Expected(lambda how: {"cache": noisy(how.sign / 128) if how and how.sign else exact})
+    ours = noisy(0)
     ours[96, :64] += error
     assert (expected.difference("cache", ours) is None) == is_right
 

@@ -6,6 +6,7 @@ import dataclasses
 import gc
 import random
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -48,8 +49,7 @@ def paused(llm):
 def at_rest(llm):
     """The statistics, once the scheduler has nothing left to do."""
     while (statistics := llm.statistics).running or statistics.waiting or not llm._worker._orders.empty():
-        with paused(llm):
-            pass
+        time.sleep(0.001)  # One pause after another could keep the scheduler from ever taking a step.
     with paused(llm):
         return llm.statistics
 
@@ -59,6 +59,18 @@ def test_more_prompts_than_rows_each_get_their_own_tokens(llm):
     assert llm.generate(np.array(PROMPTS[3]), 2) == list(llm.stream(PROMPTS[3], 2)) == expected(PROMPTS[3], 2)
     assert llm.generate(PROMPTS, 0) == [[]] * len(PROMPTS)
     assert llm.logits(PROMPTS).argmax(1).tolist() == list(map(follow, PROMPTS))
+
+
+@pytest.mark.parametrize("limit", [{"top_k": 3}, {"top_p": 0.5}])
+def test_steps_search_for_a_floor_only_while_some_row_has_one(limit, driver, tmp_path):
+    with toy_llm(tmp_path, PAGED, driver) as llm:
+        llm.start()
+        before = llm.model.ran.copy()
+        with paused(llm):
+            streams = [llm.stream([5], 9, temperature=1.0), llm.stream([7], 3, temperature=1.0, **limit)]
+        assert [len(list(stream)) for stream in streams] == [9, 3]
+        ran = llm.model.ran - before
+    assert (ran["sample"], ran["sample_unfiltered"]) == (3, 6)
 
 
 def test_each_row_ends_at_its_stop_token_or_with_the_cache(llm):

@@ -25,6 +25,11 @@ class Draw(NamedTuple):
     top_k: int = 0
     top_p: float = 1.0
 
+    @property
+    def filters(self) -> bool:
+        """Whether top-k or top-p may keep a token from being drawn."""
+        return self.temperature > 0 and (self.top_k > 0 or self.top_p < 1)
+
 
 class Adjustments(NamedTuple):
     """What changes the logits before the draw. The defaults change nothing."""

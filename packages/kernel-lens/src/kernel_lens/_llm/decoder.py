@@ -63,6 +63,12 @@ class Decoder(torch.nn.Module):
         """Choose each row's next token, and make it the input of the next step. `choose` has the details."""
         return choose(logits, tokens, positions, forced, seeds, sampling, self.reader.max_length - 1)
 
+    def sample_unfiltered(
+        self, logits: Tensor, tokens: Tensor, positions: Tensor, forced: Tensor, seeds: Tensor, sampling: Tensor
+    ) -> Tensor:
+        """As `sample`, for a step in which no row has top-k or top-p."""
+        return choose(logits, tokens, positions, forced, seeds, sampling, self.reader.max_length - 1, filters=False)
+
     def sample_adjusted(
         self,
         logits: Tensor,

@@ -179,7 +179,12 @@ class _Examples:
         history = torch.where(places < self._position, places * 3 % config.vocabulary, -1)
         allowed = torch.full((1, math.ceil(config.vocabulary / 32)), -2, dtype=torch.int32, device=self._device)
         adjusted = (self._vector([1.1, 0.1, 0.1, 0.05]), history, self._vector(1).int(), allowed)
-        return {"sample": sampled, "sample_adjusted": sampled + adjusted, "rank": (logits, token)}
+        return {
+            "sample": sampled,
+            "sample_unfiltered": sampled,
+            "sample_adjusted": sampled + adjusted,
+            "rank": (logits, token),
+        }
 
     def _tokens(self, start: int) -> torch.Tensor:
         """A chunk of a made-up prompt, from the position `start` on."""

@@ -276,12 +276,15 @@ def choose(
     sampling: torch.Tensor,
     last_position: int,
     adjustments: torch.Tensor | None = None,
+    *,
+    filters: bool = True,
 ) -> torch.Tensor:
     """Each row's next token, or -1 if its logits are not finite. A `forced` token other than -1 is taken as it is.
 
     A row of `sampling` has the temperature (0 is greedy), top-k (0 is off) and top-p. With `adjustments`, min-p is
     applied too, which overwrites the logits. The call updates `tokens`, `positions` and `forced` in place for the next
-    step, and keeps them in range however many steps follow.
+    step, and keeps them in range however many steps follow. Without `filters`, top-k and top-p are ignored, which
+    saves most of the launches.
     """
     logits = logits.contiguous()
     rows, vocabulary = logits.shape
@@ -294,7 +297,7 @@ def choose(
     tallies = logits.new_empty((rows, 2, rounds, _DIGITS.value), dtype=torch.int64)
     chosen = torch.empty_like(tokens)
     sample_peaks[parts, rows](logits, peaks, tallies, **sizes)
-    for search in range(2):  # Top-k, and then top-p.
+    for search in range(2 if filters else 0):  # Top-k, and then top-p.
         for turn in range(rounds):
             sample_tally_rows[parts, rows](logits, peaks, tallies, sampling, search, turn, **sizes)
     if adjustments is not None:  # Min-p comes after top-p, whose tallies must still count the tokens that min-p drops.

@@ -34,6 +34,14 @@ def _with_a_graph(model: LoadedModel, method: str, name: str, sizes: list[int]) 
     return [size for size in sizes if not all(one.domain.violation(one.example | {name: size}) for one in signatures)]
 
 
+def _sampler_for(requests: list[Request]) -> str:
+    if any(request.is_adjusted for request in requests):
+        return "sample_adjusted"
+    if any(request.sampling.filters for request in requests):
+        return "sample"
+    return "sample_unfiltered"
+
+
 def pages_that_fit(model: LoadedModel, config: Config, device: Device, tokens: int | None) -> int:
     """How many pages the cache gets: enough for `tokens`, or by default for full rows, as far as memory allows."""
     signature = _signature(model, "decode")
@@ -82,7 +90,7 @@ class PagedEngine(Engine):
         self._remembered = [0] * rows  # How many of each row's tokens the history has.
         self._allowed = np.full((rows, math.ceil(config.vocabulary / 32)), -1, np.int32)
         self._size = 1
-        self._adjusts = False
+        self._sampler = "sample"  # The quickest method that can choose for all rows.
         ranked = (rows, min(MOST_LOGPROBS, config.vocabulary))
         arrays = {
             "chunk": ((config.prefill_chunk,), "int64"),
@@ -146,17 +154,17 @@ class PagedEngine(Engine):
             self._write("pages", self._table[:size], np.int32)
         if not self.is_seated:
             self._write("sampling", [Draw() if row is None else row.sampling for row in rows], np.float32)
-            self._adjusts = any(row.is_adjusted for row in filter(None, rows))
-        if self._adjusts and not self.is_seated:
+            self._sampler = _sampler_for(list(filter(None, rows)))
+        if self._sampler == "sample_adjusted" and not self.is_seated:
             self._write("adjustments", [Adjustments() if row is None else row.adjustments for row in rows], np.float32)
             self._write("prompt_lengths", [0 if row is None else row.prompt_length for row in rows], np.int32)
         self.is_seated = True
         self._call("decode", size)
 
     def choose(self) -> Callable[[], Choices]:
-        if self._adjusts:
+        if self._sampler == "sample_adjusted":
             self._write_adjustments()
-        self._call("sample_adjusted" if self._adjusts else "sample", self._size)
+        self._call(self._sampler, self._size)
         if all(row.top_logprobs is None for row in filter(None, self.rows)):
             return self._send("chosen")
         self._call("rank", self._size)
@@ -167,7 +175,7 @@ class PagedEngine(Engine):
         self._write("pages", self._table, np.int32)
         self._write("chunk_pages", self._table[0], np.int32)
         self._write("history", self._history, np.int32)
-        methods = ("decode", "sample", "sample_adjusted", "rank")
+        methods = ("decode", "sample", "sample_unfiltered", "sample_adjusted", "rank")
         calls = [(method, size) for size in reversed(self._batch_sizes) for method in methods]
         calls += [("prefill", size) for size in reversed(self._chunk_sizes)]
         if self.config.needs_clearing:
@@ -191,7 +199,7 @@ class PagedEngine(Engine):
             return (*rows("tokens positions pages"), self._pools), rows("logits")
         if method == "rank":
             return (*rows("logits tokens"),), rows(_RANKS)
-        if method == "sample":
+        if method in ("sample", "sample_unfiltered"):
             return (*rows(_SAMPLED),), rows("chosen")
         return (*rows(f"{_SAMPLED} adjustments history prompt_lengths allowed"),), rows("chosen")
 

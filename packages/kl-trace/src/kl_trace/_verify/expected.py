@@ -281,9 +281,11 @@ def _wrong(distance: torch.Tensor, expected: torch.Tensor, spread: torch.Tensor 
     if expected.is_floating_point():
         size = _sizes(expected, defined)
         usual = moved.sum() / defined.sum().clamp(min=1)
-        # A call may write only one row of a large cache. The rows that it leaves alone say nothing about that one.
-        usual_where_moved = moved.sum() / moved.count_nonzero().clamp(min=1)
-        noise = torch.where(moved > 0, usual_where_moved, usual)
+        # A call may write only one row of a large cache. The other rows move by no more than the rounding of their
+        # input, and say nothing about the noise of that one.
+        is_sensitive = moved > _TOLERANCES[expected.dtype] / 2 * _wide(expected).abs()
+        usual_if_sensitive = (moved * is_sensitive).sum() / is_sensitive.sum().clamp(min=1)
+        noise = torch.where(is_sensitive, torch.maximum(usual_if_sensitive, usual), usual)
         wrong = defined & (distance > _TOLERANCES[expected.dtype] * size + 2 * moved + 3 * noise)
         jumps = moved > size / 4 + 8 * usual
     else:

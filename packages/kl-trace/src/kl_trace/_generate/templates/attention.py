@@ -127,11 +127,19 @@ class Attention(Template):
             return found
         # A gather is two loads in a row, and Triton divides the stages between them.
         deeper = [replace(config, stages=2 * config.stages - 1) for config in found]
+        if found[0].blocks[0] == FEW_QUERIES and self.tiles[0].dtype.itemsize == 2 and self._head_bytes() <= 256:
+            # One warp needs no barrier for a row's maximum and sum, and more such programs share a processor.
+            alone = TileConfig(1, (FEW_QUERIES, 64 if self._head_bytes() <= 128 else 32), 5)
+            return [alone, *(replace(config, timed=False) for config in found)]
         return list(dict.fromkeys([*deeper, *(replace(config, timed=False) for config in found)]))
+
+    def _head_bytes(self) -> int:
+        """The bytes of one key or of one value in a tile, whichever is wider."""
+        return next_power_of_2(max(self._channel.size, self.axes[4].size)) * self.tiles[0].dtype.itemsize
 
     def _configs_for_plain_loads(self, target: Target, point: Point) -> list[TileConfig]:
         batch, heads, queries = (target.at(axis.size, point) for axis in self.axes[:3])
-        width = next_power_of_2(max(self._channel.size, self.axes[4].size)) * self.tiles[0].dtype.itemsize
+        width = self._head_bytes()
         if queries * self._group() <= FEW_QUERIES:
             usual = TileConfig(4, (FEW_QUERIES, 64 if width <= 256 else 32), 2)
             programs = batch * heads * target.at(self.axes[3].size, point) // self._group()
