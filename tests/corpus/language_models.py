@@ -184,7 +184,7 @@ def generated(model, prompt, count):
 
 
 def export(name, dtype, folder, backend):
-    """Writes a bundle, and beside it a ragged batch with the tokens and logits of `transformers`, those in float32."""
+    """Writes a bundle, and beside it a ragged batch with the tokens and logits that `transformers` gives it."""
     import kernel_lens as kl
     from kl_trace import running_on
 
@@ -196,7 +196,8 @@ def export(name, dtype, folder, backend):
     ragged, count = (prompts(50, 2, 1, 17, 5), 12) if device.type == "cuda" else (prompts(27, 2, 1), 2)
     with running_on(device):
         tokens, logits = zip(*(generated(model, prompt, count) for prompt in ragged), strict=True)
-        if dtype != "float32":  # Eager's own error in bfloat16 can be twice the bundle's.
+        # Eager reads a prompt with FLA's chunked kernel alone, which is further from float32 than a bundle's steps are.
+        if name == "qwen3_5" and dtype != "float32":
             logits = [generated(model.float(), prompt, 1)[1] for prompt in ragged]
     expected = {"prompts": ragged, "tokens": tokens, "logits": torch.stack(logits).tolist()}
     (folder / "expected.json").write_text(json.dumps(expected))

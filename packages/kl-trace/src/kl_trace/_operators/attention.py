@@ -202,17 +202,13 @@ def _window(p: LoopProgram, mask: IndexedView | None, causal: bool, at: Indices,
     return Window(start, stop, plain_stop, shown, bias)
 
 
-def _splits(p: LoopProgram, programs: Size, keys: Size, *, is_step: bool) -> Size:
-    """Into how many shares the keys are split. Without splits, few programs would leave most of the GPU idle.
-
-    The programs of a decoding step are so light that it takes two to keep a processor busy.
-    """
+def _splits(p: LoopProgram, programs: Size, keys: Size) -> Size:
+    """Into how many shares the keys are split. Without splits, few programs would leave most of the GPU idle."""
     target = p.target
-    wanted = target.processors * (2 if is_step else 1)
     most = min(target.example(keys) // (2 * _KEYS_A_SPLIT), _MAX_SPLITS)
-    if min(most, wanted // target.example(programs)) < 2:
+    if min(most, target.processors // target.example(programs)) < 2:
         return 1
-    return size_of(sympy.Max(1, sympy.Min(most, floor_div(wanted, programs))))
+    return size_of(sympy.Max(1, sympy.Min(most, floor_div(target.processors, programs))))
 
 
 @rule(_ATTENTION)
@@ -234,11 +230,10 @@ def _attention(
             p.target.require(Expr.call("le", p.target.expr(length), _MAX_LENGTH), p.origin)
     group = floor_div(heads, k.sizes[-3]) if gqa else 1
     # Heads that share their keys share a program, also if the model has repeated those keys itself.
-    is_step = p.target.example(queries) <= 4
-    least_group = 4 if is_step else 1
+    least_group = 4 if p.target.example(queries) <= 4 else 1
     heads_together = max(p.target.example(group), least_group)
     programs = volume([*batches, ceil_div(heads, heads_together), ceil_div(queries, 64)])
-    splits = _splits(p, programs, keys, is_step=is_step)
+    splits = _splits(p, programs, keys)
     *axes, key, channel = loops([volume(batches), heads, queries, splits, width, keys, depth])
     batch, head, query, _, result_channel = map(of, axes)
     outer = unflatten(batch, batches)
