@@ -314,6 +314,16 @@ def test_an_adapter_is_taken_only_if_it_gives_the_numbers_of_peft(tmp_path):
     assert_matches(model(x), other(x).detach())
 
 
+def test_a_setting_that_an_adapters_config_lacks_has_the_default_of_peft(tmp_path):
+    model = kl.compile(adapted(use_rslora=True), (torch.randn(3, 8),), backends="reference", optimize=False)
+    adapted().save_pretrained(tmp_path)
+    config = json.loads((tmp_path / "adapter_config.json").read_text())
+    del config["use_rslora"]
+    (tmp_path / "adapter_config.json").write_text(json.dumps(config))
+    with pytest.raises(kl.InputError, match="use_rslora to false, and the model was compiled with true"):
+        model.load_weights(tmp_path)
+
+
 def test_each_name_that_peft_saves_stands_for_one_weight():
     peft = pytest.importorskip("peft")
     module = adapted(use_dora=True)

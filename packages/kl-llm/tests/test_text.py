@@ -151,6 +151,16 @@ def test_text_in_parts_reaches_any_template(source, wanted):
     assert ChatTemplate(source, {}).render([{"role": "user", "content": parts, "images": [], "audio": None}]) == wanted
 
 
+@pytest.mark.parametrize("role", ["User", "user ", "human", 7])
+def test_a_role_of_the_models_own_is_taken_unless_its_message_would_be_dropped(role):
+    messages = [{"role": "system", "content": "a"}, {"role": role, "content": "b"}]
+    each = "{% for m in messages %}{{ m.role }}:{{ m.content }};{% endfor %}"
+    assert ChatTemplate(each, {}).render(messages) == f"system:a;{role}:b;"
+    known = "{% for m in messages if m.role in ('system', 'user') %}{{ m.content }}{% endfor %}"
+    with pytest.raises(InputError, match=f"leaves out message 1, whose role is {role!r}"):
+        ChatTemplate(known, {}).render(messages)
+
+
 def test_a_tools_result_may_have_any_keys():
     template = ChatTemplate("{{ messages[0].content | tojson }}", {})
     assert template.render([{"role": "tool", "content": {"file": "a.py"}}]) == '{"file": "a.py"}'

@@ -19,6 +19,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from kl_core import InputError
 
 _MEDIA = re.compile(r"(input_)?(image|audio|video|file|document)(s|_url)?")
+_USUAL_ROLES = ("system", "user", "assistant", "tool")
+_MARK = "kernel-lens-message-{}-end"
 
 
 class _Generation(jinja2.ext.Extension):
@@ -89,9 +91,28 @@ class ChatTemplate:
                 )
         if any(map(_has_text_parts, messages)) and not self._reads_parts:
             messages = [_with_parts_joined(message) for message in messages]
-        if not (text := self._render(messages, {"tools": tools or None, **(arguments or {})})):
+        variables = {"tools": tools or None, **(arguments or {})}
+        if not (text := self._render(messages, variables)):
             raise InputError("The chat template gave no text.", "Correct the template, or give the prompt as text.")
+        self._require_roles_shown(messages, variables)
         return text
+
+    def _require_roles_shown(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> None:
+        """Refuse a message that the template drops for its role. Many templates do so with "User" or "human"."""
+        unusual = [index for index, message in enumerate(messages) if message["role"] not in _USUAL_ROLES]
+        if not unusual:
+            return
+        marked = list(messages)
+        for index in unusual:
+            marked[index] = {**messages[index], "content": _MARK.format(index)}
+        shown = set(re.findall(_MARK.format(r"(\d+)"), self._render(marked, variables)))
+        for index in unusual:
+            if str(index) not in shown:
+                raise InputError(
+                    f"The model's chat template leaves out message {index}, whose role is "
+                    f"{messages[index]['role']!r:.60}.",
+                    f"Give it one of the roles {', '.join(_USUAL_ROLES)}.",
+                )
 
     @functools.cached_property
     def _reads_parts(self) -> bool:

@@ -27,6 +27,14 @@ _NOT_COMPARED = (
 )
 # Other ways to start an adapter, such as "pissa", change the base model's weights when PEFT loads it.
 _PLAIN_STARTS = (True, False, "gaussian", "orthogonal", "eva")
+# A config that lacks one of these settings, as those of older releases of PEFT do, gets this value from PEFT.
+_DEFAULTS = {
+    "lora_alpha": 8,
+    "use_rslora": False,
+    "alpha_pattern": {},
+    "init_lora_weights": True,
+    "alora_invocation_tokens": None,
+}
 _COMPILE = "Compile the model with this adapter."
 
 
@@ -88,8 +96,8 @@ def _settings_beside(source: Any) -> dict[str, str]:
     path = Path(source)
     file = (path if path.is_dir() else path.parent) / _CONFIG_FILE
     try:
-        return adapter_settings(json.loads(file.read_bytes()))
+        return adapter_settings({**_DEFAULTS, **json.loads(file.read_bytes())})
     except FileNotFoundError:
         return {}
-    except (OSError, ValueError, AttributeError, RecursionError) as error:
+    except (OSError, ValueError, TypeError, RecursionError) as error:
         raise InputError(f"{file} cannot be read as a JSON object: {error}.", "Save the adapter again.") from None
