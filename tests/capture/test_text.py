@@ -2,8 +2,10 @@
 
 import collections
 import dataclasses
+import io
 import json
 import logging
+import sys
 import warnings
 
 import numpy as np
@@ -18,7 +20,22 @@ FACTORS = {"3": 5, "4": 7, "(4,)": 9, "torch.Size([4])": 11, "True": 13, "2.0": 
 
 Sizes = collections.namedtuple("Sizes", "rows")
 
+
+def written(x):
+    buffer = io.StringIO()
+    buffer.write(f"{x.shape[0]}")
+    return buffer.getvalue()
+
+
+def printed(x):
+    buffer = io.StringIO()
+    print(x.shape[0], end="", file=buffer)
+    return buffer.getvalue()
+
+
 OF_SIZES = {
+    "written to a buffer": written,
+    "printed to a buffer": printed,
     "f-string": lambda x: f"{x.shape[0]}",
     "str": lambda x: str(x.shape[0]),
     "tuple": lambda x: repr(tuple(x.shape)),
@@ -84,6 +101,8 @@ def test_a_message_fixes_no_size_and_reads_no_value():
     def forward(x):
         print(x, x.shape, Report(x), f"{x.mean():.2f} {x.sum().item()}", [str(size) for size in x.shape])
         print(f"{x.shape[0]:03d}", json.dumps(x.shape))
+        print(x.shape, file=sys.stderr)
+        sys.stdout.write(f"{x.shape}")
         logger.warning("%s %s", x.shape, Report(x))
         warnings.warn(f"{x.shape[0]} rows", stacklevel=1)
         error_msg = f"{x.shape} is no vector"

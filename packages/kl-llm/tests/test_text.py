@@ -180,7 +180,10 @@ def test_text_and_messages_are_answered_in_text(tokenizer, tmp_path):
 
 def test_a_template_has_what_those_of_the_hub_use():
     source = "{% for m in messages %}\n  {% generation %}{{ m | tojson }}{% endgeneration %}{% break %}{% endfor %}"
-    assert ChatTemplate(source, {}).render([{"role": "é<"}, {"role": "b"}]) == '{"role": "é<"}'
+    assert (
+        ChatTemplate(source, {}).render([{"role": "user", "a": "é<"}, {"role": "user"}])
+        == '{"role": "user", "a": "é<"}'
+    )
 
 
 @pytest.mark.parametrize(

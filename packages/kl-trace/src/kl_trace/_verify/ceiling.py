@@ -66,6 +66,8 @@ def exceeds_ceiling(actual: torch.Tensor, expected: torch.Tensor, runs: Sequence
     if not expected.is_floating_point():
         return _integers_exceed(actual, expected, runs)
     errors = _errors(actual, expected, floor)
+    if _mean(errors, actual, expected) <= CEILING:  # The ties below can only lower it.
+        return False
     for run in runs:
         # An element is at a tie if some run stays near eager's value, while this run has moved to where `actual` is.
         near = (expected - run).abs() / 8

@@ -213,9 +213,9 @@ class Expected:
                 self._samples.setdefault(key, []).append(self._sample(key, ordered))
             elif key in on_zeros and on_zeros[key].shape == value.shape:  # Only the contents of `empty` tensors differ.
                 other = self._ordered(key, on_zeros[key])
-                undefined = _distance(ordered, other) > self._limit_for_defined(key, other)
-                moved = moved.masked_fill(undefined, math.inf)
-                if undefined.any():
+                apart = _distance(ordered, other)
+                if apart.any() and (undefined := apart > self._limit_for_defined(key, other)).any():
+                    moved = moved.masked_fill(undefined, math.inf)
                     any_undefined = True
             self._spreads[key] = torch.maximum(moved, self._spreads.get(key, moved))
         if any_undefined:  # Chance must not pass for uninitialised memory.

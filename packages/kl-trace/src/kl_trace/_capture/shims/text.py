@@ -36,6 +36,7 @@ _REPORTING_FUNCTION = re.compile(
     r"p?print|write|log|(debug|info|warn|warning|error|exception|critical)(_once)?"
     r"|\w*(assert|check)|record_function|range(_push)?"
 )
+_SHOWN_STREAM = re.compile(r"(stdout|stderr|tqdm|bar|log|log_?file)_*$")
 _MESSAGE_VARIABLE = re.compile(r"(\w*_)?(msg|message)")
 
 
@@ -126,5 +127,15 @@ def _messages(tree: ast.AST) -> Iterator[ast.stmt | ast.expr]:
             case ast.Assign(targets=[ast.Name(id=name)], value=ast.JoinedStr()) if _MESSAGE_VARIABLE.fullmatch(name):
                 yield node
             case ast.Expr(value=ast.Call() as call) | ast.withitem(context_expr=ast.Call() as call):
-                if _REPORTING_FUNCTION.fullmatch(ast.unparse(call.func).rpartition(".")[2]):
+                if _reports(call):
                     yield call
+
+
+def _reports(call: ast.Call) -> bool:
+    """Whether a call only shows its text. What it writes to another stream, such as a `StringIO`, may be read back."""
+    owner, _, name = ast.unparse(call.func).rpartition(".")
+    streams = [ast.unparse(keyword.value) for keyword in call.keywords if keyword.arg in ("file", "stream")]
+    if name == "write":
+        streams.append(owner)
+    is_shown = all(_SHOWN_STREAM.search(stream) for stream in streams)
+    return is_shown and bool(_REPORTING_FUNCTION.fullmatch(name))
