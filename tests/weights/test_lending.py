@@ -1,10 +1,14 @@
 """Where memory is short, the check at the end of `compile` runs the bundle on the module's own weights."""
 
+import weakref
+
 import pytest
 import torch
+from torch import nn
 
 import kernel_lens as kl
 from kl_core import WEIGHTS, GpuWeights
+from kl_trace._capture.real_runs import preserved
 from kl_trace._verify import lending
 
 
@@ -30,6 +34,21 @@ def test_a_weight_is_lent_only_if_the_bundle_has_its_bytes(monkeypatch):
     module[0].weight.data[-1, -1] += 1
     (lent,) = lending.on_own_weights(bundle, module, cpu).lent.values()
     assert list(lent.values()) == [module[1].weight.data_ptr()]
+
+
+class OwnParameter(nn.Parameter):
+    pass
+
+
+@pytest.mark.parametrize("kind", [nn.Parameter, OwnParameter])
+def test_a_run_of_the_module_frees_no_memory_that_may_be_lent(kind):
+    layer = nn.Linear(4, 4)
+    layer.weight = kind(torch.ones(4, 4))
+    storage = weakref.ref(layer.weight.untyped_storage())
+    with preserved(layer):
+        layer.weight.data = layer.weight.data.clone()
+        assert storage() is not None
+    assert layer.weight.untyped_storage() is storage()
 
 
 @pytest.mark.gpu

@@ -30,8 +30,7 @@ def preserved(module: torch.nn.Module, tensors: Sequence[torch.Tensor] | None = 
     ):
         if tensors is None:
             tensors = all_but_parameters([tensor for _, tensor in snapshot.tensors])
-        dense = [tensor for tensor in tensors if tensor.layout == torch.strided and not is_wrapper(type(tensor))]
-        storages = [tensor.untyped_storage() for tensor in dense]
+        storages = [tensor.untyped_storage() for tensor in filter(_has_a_storage, tensors)]
         saved = [(storage, _contents(storage)) for storage in storages]
         try:
             yield snapshot
@@ -45,18 +44,25 @@ def preserved(module: torch.nn.Module, tensors: Sequence[torch.Tensor] | None = 
 
 @contextlib.contextmanager
 def _in_their_own_memory(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
-    """Give each tensor its memory back after the block, since a weight is known by that memory.
+    """Keep each tensor's memory alive inside the block, and point the tensor at it again afterwards.
 
+    The compiler knows a weight by its storage, and the check may run the bundle on that very memory.
     A run moves a parameter when it calls `module.to(dtype)` or `flatten_parameters()`, or assigns to `.data`.
     """
-    plain = [tensor for tensor in tensors if type(tensor) in (torch.Tensor, torch.nn.Parameter)]
-    saved = [(tensor, tensor.data) for tensor in plain if tensor.layout == torch.strided and not tensor.is_nested]
+    saved = [(tensor, tensor.data) for tensor in filter(_has_a_storage, tensors)]
     try:
         yield
     finally:
         for tensor, data in saved:
             if tensor.data_ptr() != data.data_ptr():
                 tensor.data = data
+
+
+def _has_a_storage(tensor: torch.Tensor) -> bool:
+    """Whether its elements lie in one storage of its own. Those of sparse, lazy and torchao's tensors do not."""
+    if is_wrapper(type(tensor)) or torch.nn.parameter.is_lazy(tensor):
+        return False
+    return tensor.layout == torch.strided
 
 
 def all_but_parameters(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
