@@ -133,17 +133,15 @@ class _Examples:
         most = min(most, _SPARE_CACHE * config.max_batch * in_a_row)
         slots = torch.export.Dim("slots", min=(SPARE_PAGES + 1) * PAGE_SIZE, max=(SPARE_PAGES + most) * PAGE_SIZE)
         self._slots = [{0: slots}] * len(self._pools)
-        if self._device.type == "cuda" and config.chunk_sizes:  # Only a compile on a GPU has a check.
+        has_check = self._device.type == "cuda"  # Only the check reads the example's values.
+        if has_check and self._pools and config.chunk_sizes:
             self.write_past(decoder)
 
     def write_past(self, decoder: Decoder) -> None:
         """Let the model itself write the keys and values that the step's example attends to.
 
-        Trained weights turn random keys into chaos: one rounding then moves the logits by a third of their size, and
-        the check could not tell a right bundle from a wrong one.
+        With random keys, a trained model is so sensitive to rounding that the check would reject a right bundle.
         """
-        if not self._pools:
-            return
         chunk = self._config.prefill_chunk
         for start in range(0, self._position, chunk):
             count = self._vector(min(chunk, self._position - start))

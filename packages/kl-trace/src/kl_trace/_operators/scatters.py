@@ -79,7 +79,7 @@ def _has_a_kernel(event: Operation) -> bool:
     name = event.op.overloadpacket.__name__
     target = named["self"]
     indices = [index for index in named.get("indices") or [named["index"]] if index]
-    adds = name.endswith("add") or named.get("accumulate")
+    adds = event.op in _SUMS and _adds(Call(event))
     if any(index.dtype in MASKS for index in indices) or (adds and target.dtype not in _ATOMIC):
         return False
     if name.startswith("scatter") and len(indices[0].sizes) != len(target.sizes):

@@ -125,13 +125,14 @@ class Attention(Template):
         found = self._configs_for_plain_loads(target, point)
         if not any(find(Load, site.children) for site in self.tiles[1:]):
             return found
-        # A gather is two loads in a row, and Triton divides the stages between them.
-        deeper = [replace(config, stages=2 * config.stages - 1) for config in found]
+        fallbacks = [replace(config, timed=False) for config in found]
         if found[0].blocks[0] == FEW_QUERIES and self.tiles[0].dtype.itemsize == 2 and self._head_bytes() <= 256:
             # One warp needs no barrier for a row's maximum and sum, and more such programs share a processor.
             alone = TileConfig(1, (FEW_QUERIES, 64 if self._head_bytes() <= 128 else 32), 5)
-            return [alone, *(replace(config, timed=False) for config in found)]
-        return list(dict.fromkeys([*deeper, *(replace(config, timed=False) for config in found)]))
+            return [alone, *fallbacks]
+        # A gather is two loads in a row, and Triton divides the stages between them.
+        deeper = [replace(config, stages=2 * config.stages - 1) for config in found]
+        return list(dict.fromkeys([*deeper, *fallbacks]))
 
     def _head_bytes(self) -> int:
         """The bytes of one key or of one value in a tile, whichever is wider."""
