@@ -6,17 +6,16 @@ import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from kl_core._arrays.device_array import DeviceArray, release_spare_memory
-from kl_core._arrays.frameworks import Library, Maker, Shortcut, Torch, library_of, stream_handle
-from kl_core._arrays.strided_copy import strided_copy
-from kl_core._arrays.views import View, is_torch, view_of
-from kl_core._cuda.driver import cuda_call, current_gpu, get_gpu, wait_for
+from kl_core._arrays.frameworks import Maker, Shortcut, Torch, library_of, stream_handle
+from kl_core._arrays.views import is_torch, view_of
+from kl_core._cuda.driver import cuda_call, current_gpu, get_gpu
 from kl_core._cuda.in_flight import InFlight
 from kl_core._errors import InputError, RunError, UsageError
 from kl_core._interrupts import then_always, uninterrupted
+from kl_core._run.checked_call import CheckedCall
 from kl_core._run.device_session import DeviceSession, OpenExecutor
 from kl_core._run.gpu_slot import GpuSlot
 from kl_core._run.run_order import RunOrder
@@ -28,38 +27,6 @@ from kl_core._run.weight_slots import WeightSlot
 from kl_core._spec.manifest import WeightUse
 from kl_core._store.bundle import Bundle
 from kl_core._store.shared import Shared
-
-
-@dataclass(frozen=True)
-class _CheckedInputs:
-    """A call whose inputs have passed the checks. `views` have their axes as the graph does."""
-
-    views: list[View]
-    library: Library
-    session: DeviceSession
-    plan: Plan
-    device: int
-    stream: int
-
-    def wait_for_producers(self, views: Sequence[View]) -> bool:
-        """Order the call's stream after the streams that produce these arrays.
-
-        Returns whether any array belongs to another stream, or to an unknown one. Its allocator may then reuse the
-        memory before the run has read it, so the caller must hold it with `InFlight`.
-        """
-        current = self.library.current_stream(self.device)
-        streams = {current if is_torch(view.owner) else view.stream for view in views if view.device is not None}
-        # The handles 0 and 1 both name the default stream.
-        others = {stream for stream in streams if stream is None or max(stream, 1) != max(self.stream, 1)}
-        for stream in others:
-            if stream is not None and not any(cuda_call("cuStreamIsCapturing", one) for one in (self.stream, stream)):
-                wait_for(self.stream, stream)
-        return bool(others)
-
-    def empty(self, position: int) -> tuple[Any, int]:
-        """A new array for the graph's tensor at this position, and its address."""
-        layout = self.plan.layout
-        return self.library.empty(layout.shapes[position], layout.dtypes[position], self.device, self.stream)
 
 
 def _close(sessions: dict[int, DeviceSession], orders: dict[Hashable, RunOrder], shared: Shared) -> None:
@@ -170,7 +137,7 @@ class CudaRunner(Runner):
         with session.gpu.current():
             foreign = call.wait_for_producers(views)
         if converted := self._converted(call.views):
-            launch, addresses = self._converting(call, converted, addresses)
+            launch, addresses = call.converting(converted, self._written, addresses)
         if foreign:
             launch = functools.partial(_launch_and_mark, launch, InFlight(session.gpu, (views, made)))
         check = peek = None
@@ -185,7 +152,7 @@ class CudaRunner(Runner):
             return Bound(returned, lambda: launch(plan, addresses, current(device)), held, check, peek)
         return Bound(returned, functools.partial(launch, plan, addresses, fixed), held, check, peek)
 
-    def _scratch_for_updates(self, call: _CheckedInputs) -> list[tuple[DeviceArray, int]]:
+    def _scratch_for_updates(self, call: CheckedCall) -> list[tuple[DeviceArray, int]]:
         """An array and its address, for each update that is copied to its target after the run."""
         layout = call.plan.layout
         order = self._order_on(call.device)
@@ -195,29 +162,6 @@ class CudaRunner(Runner):
             arrays.append(order.scratch.get(key) or DeviceArray(*key[1:], call.device, order.stream))
             order.scratch[key] = arrays[-1]
         return [(array, array.address) for array in arrays]
-
-    def _converting(
-        self, call: _CheckedInputs, converted: list[int], addresses: tuple[int, ...]
-    ) -> tuple[Callable[..., None], tuple[int, ...]]:
-        """The launch and the addresses for a bound call whose `converted` inputs are not in the graph's order.
-
-        The launch copies those inputs into that order, runs, and copies their updates back.
-        """
-        session = call.session
-        copies = {index: call.empty(index) for index in converted}
-
-        def launch(plan: Plan, bound: tuple[int, ...], stream: int) -> None:
-            with session.gpu.current():
-                for index, (_, address) in copies.items():
-                    strided_copy(call.views[index], address, stream, gather=True)
-                session.launch(plan, bound, stream)
-                for index in copies.keys() & self._written:
-                    strided_copy(call.views[index], copies[index][1], stream, gather=False)
-
-        with_copies = list(addresses)
-        for index, (_, address) in copies.items():
-            with_copies[index] = address
-        return launch, tuple(with_copies)
 
     def warm_up(self, shapes: Iterable[Any]) -> None:
         wanted = sizes_to_warm(self._signature, shapes)
@@ -357,7 +301,7 @@ class CudaRunner(Runner):
                 uninterrupted(load)
             return self._sessions[device]
 
-    def _check(self, arrays: Sequence[Any], stream: Any) -> _CheckedInputs:
+    def _check(self, arrays: Sequence[Any], stream: Any) -> CheckedCall:
         """Check a call's inputs, and choose its device and its stream."""
         handle = stream_handle(stream)
         views = [view_of(array, label, handle) for array, label in zip(arrays, self._labels, strict=True)]
@@ -379,7 +323,7 @@ class CudaRunner(Runner):
             if handle > 1:  # DLPack producers were told above that the default stream would read. Tell them again.
                 views = [view_of(array, label, handle) for array, label in zip(arrays, self._labels, strict=True)]
         session = self._session(device, handle)
-        return _CheckedInputs(self._for_graph(views), library, session, session.plan(sizes), device, handle)
+        return CheckedCall(self._for_graph(views), library, session, session.plan(sizes), device, handle)
 
     def _run_checked(self, arrays: Sequence[Any], stream: Any) -> Any:
         call = self._check(arrays, stream)
@@ -389,7 +333,7 @@ class CudaRunner(Runner):
         with session.gpu.current():
             in_flight = InFlight(session.gpu, views) if call.wait_for_producers(views) else None
             fresh = [call.empty(at) for at in plan.layout.fresh]
-            work = functools.partial(self._run_on_copies, call, [address for _, address in fresh])
+            work = functools.partial(call.run_on_copies, self._written, [address for _, address in fresh])
             if in_flight is None:
                 work()
             else:
@@ -399,49 +343,12 @@ class CudaRunner(Runner):
         if not in_torch and all(view.device is None for view in views):
             results = [array.numpy() for array in results]
         elif in_torch and self._host_results:
-            results = self._moved_to_host(call, results)
+            results = call.moved_to_host(results, self._host_results)
         elif all(view.is_dense for view in views) and not self._signature.assumptions:
             self._remember(arrays, call)
         return self._signature.returns.build(results, arrays)
 
-    def _run_on_copies(self, call: _CheckedInputs, outputs: list[int]) -> None:
-        """Copy the inputs that cannot be bound as they are, run, and copy their updates back."""
-        staged = [self._stage(call, index) for index in range(len(call.views))]
-        call.session.run(call.plan, (*(address for _, address in staged), *outputs), call.stream)
-        for index in self._written:
-            view = call.views[index]
-            copy, address = staged[index]
-            if view.device is None:
-                view.raw()[...] = copy.numpy().view(view.raw().dtype)
-            elif copy is not None:
-                strided_copy(view, address, call.stream, gather=False)
-
-    def _moved_to_host(self, call: _CheckedInputs, tensors: list[Any]) -> list[Any]:
-        """The results, with those on the CPU that the module returned there.
-
-        Nothing can wait inside a caller's capture, so there all results stay on the GPU.
-        """
-        with call.session.gpu.current():
-            if cuda_call("cuStreamIsCapturing", call.stream):
-                return tensors
-            cuda_call("cuStreamSynchronize", call.stream)
-        return [tensor.cpu() if at in self._host_results else tensor for at, tensor in enumerate(tensors)]
-
-    @staticmethod
-    def _stage(call: _CheckedInputs, index: int) -> tuple[Any, int]:
-        """A dense, aligned copy on the GPU if the input needs one, and the address to bind."""
-        view = call.views[index]
-        if view.device is None:
-            uploaded = DeviceArray(view.shape, view.dtype, call.device, call.stream)
-            uploaded.upload(view.raw())
-            return uploaded, uploaded.address
-        if view.is_dense and view.address % call.session.executor.alignment == 0:
-            return None, view.address
-        copy, address = call.empty(index)
-        strided_copy(view, address, call.stream, gather=True)
-        return copy, address
-
-    def _remember(self, arrays: Sequence[Any], call: _CheckedInputs) -> None:
+    def _remember(self, arrays: Sequence[Any], call: CheckedCall) -> None:
         """Keep what the checks found, so that `run` can skip them for later calls with arrays like these."""
         alike = len(set(map(type, arrays))) == 1 or all(map(is_torch, arrays))
         if not alike or (shortcut := call.library.shortcut(arrays, call.device, strided=self._permutes)) is None:
