@@ -120,6 +120,31 @@ def test_cudnn_is_left_out_only_if_no_operator_needs_it(last, unused):
     assert compiled.bundle.built("reference").settings == {unused: "unused"}
 
 
+@pytest.mark.parametrize(
+    ("convolved", "multiplied", "is_on"),
+    [(torch.half, torch.half, True), (torch.half, torch.float, False), (torch.float, torch.half, False)],
+    ids=str,
+)
+def test_tf32_is_switched_on_only_where_it_rounds_nothing(convolved, multiplied, is_on):
+    def forward(x):
+        y = F.conv1d(x, x).to(multiplied)
+        return y @ y.mT
+
+    compiled = compile_function(forward, [torch.ones(4, 4, 8, dtype=convolved)], optimize=False)
+    assert compiled.bundle.manifest.tf32_switch("reference") == is_on
+
+
+@pytest.mark.gpu
+def test_the_runtime_has_a_plan_for_each_float16_convolution(capfd):
+    """Where cuDNN has none without tensor cores, ONNX Runtime logs an error before it takes one with them."""
+    nn = torch.nn
+    growing = [nn.ConvTranspose1d(512 >> at, 256 >> at, 2 * by, by, by // 2) for at, by in enumerate((8, 8, 2, 2))]
+    module = nn.Sequential(nn.Conv1d(80, 512, 7, padding=3), *growing, nn.Conv1d(32, 32, 11, dilation=5)).half().cuda()
+    x = torch.randn(4, 80, 100, dtype=torch.half, device="cuda")
+    assert kl.compile(module.eval(), (x,), backends="onnx", optimize=False).verify(module).ok
+    assert "onnxruntime" not in capfd.readouterr().err
+
+
 def test_cublas_gets_no_workspace_if_no_operator_needs_it():
     compiled = compile_function(lambda x: scaled(x + 1, 2.0), [torch.ones(4, 4)])
     assert compiled.bundle.built("reference").settings == {"cudnn": "unused", "cublas": "unused"}

@@ -306,8 +306,7 @@ def _session_options(runtime: Any, bundle: Bundle, library: Path | None, gpu: Gp
 def _cuda_options(bundle: Bundle, gpu: Gpu, stream: int) -> dict[str, str]:
     options = {
         "user_compute_stream": str(stream),
-        # One switch governs products and convolutions, so TF32 is used only if PyTorch allowed it for both.
-        "use_tf32": _switch(bundle.manifest.matmul_tf32 and bundle.manifest.conv_tf32),
+        "use_tf32": _switch(bundle.manifest.tf32_switch("onnx")),
         "arena_extend_strategy": "kSameAsRequested",
         "cudnn_conv_algo_search": "HEURISTIC",
         **cudnn_options(bundle.built("onnx")),

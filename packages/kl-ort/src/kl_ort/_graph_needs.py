@@ -14,6 +14,8 @@ from kl_ort._runtime import runtime_version
 _CUDNN = "cudnn"
 _UNREAD = "unread_inputs"
 _UNUSED = "unused"
+_PRODUCTS = {"Attention", "Conv", "ConvTranspose", "Einsum", "Gemm", "GRU", "LSTM", "MatMul", "RNN"}
+_NEVER_TF32 = {"FLOAT16", "BFLOAT16", "DOUBLE"}
 _CUDNN_OPTIONAL_SINCE = (1, 30)
 _PLANNED_BY_SHAPE = {"Conv", "ConvTranspose"}
 # The operators that never call cuDNN. Softmax is not among them: ONNX Runtime fuses it with an Add before it, into a
@@ -34,7 +36,17 @@ def graph_settings(graph: Any) -> dict[str, str]:
     settings = _unused_libraries(operators)
     if unread:
         settings[_UNREAD] = unread
+    if operators & _PLANNED_BY_SHAPE and not any(map(_may_use_tf32, graph.all_nodes())):
+        settings["tf32"] = _UNUSED  # See `Manifest.tf32_switch`.
     return settings
+
+
+def _may_use_tf32(node: Any) -> bool:
+    """Whether a node multiplies matrices or convolves in float32, or in a type that the graph does not state."""
+    if node.op_type not in _PRODUCTS:
+        return False
+    dtype = node.inputs[0].dtype
+    return dtype is None or dtype.name not in _NEVER_TF32
 
 
 def _unused_libraries(operators: set[str]) -> dict[str, str]:

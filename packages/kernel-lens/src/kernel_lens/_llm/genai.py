@@ -137,7 +137,7 @@ def _config(manifest: Manifest, settings: GenerationSettings, vocabulary: int, m
     signature = manifest.signature
     _, heads, _, head_size = (size.integer({}) for size in signature.states[0].shape)
     cuda = {
-        "use_tf32": "1" if manifest.matmul_tf32 and manifest.conv_tf32 else "0",
+        "use_tf32": "1" if manifest.tf32_switch("onnx") else "0",
         # Without generated kernels, ONNX Runtime's own operators may take sizes from the host, and it refuses to
         # capture those.
         "enable_cuda_graph": "1" if manifest.generated else "0",

@@ -187,6 +187,14 @@ class Manifest:
     def all_launches(self) -> tuple[Launch, ...]:
         return self.launches + self.generated
 
+    def tf32_switch(self, backend: str) -> bool:
+        """ONNX Runtime's `use_tf32`, for the graph that this backend built.
+
+        One switch governs matmuls and convolutions, so it is on only if PyTorch allowed TF32 for both. It is also on
+        if the graph has neither in float32: off, it would keep cuDNN's float16 convolutions from the tensor cores.
+        """
+        return (self.matmul_tf32 and self.conv_tf32) or self.backends[backend].settings.get("tf32") == "unused"
+
     def kernel(self, op_type: str) -> KernelSpec:
         return next(kernel for kernel in self.kernels if kernel.op_type == op_type)
 

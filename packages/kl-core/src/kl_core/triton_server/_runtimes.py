@@ -30,7 +30,7 @@ class OnnxRuntimeExport:
         # The server takes a folder named model.onnx for a graph that has its weights beside it.
         files = {name: f"1/{GRAPH}/{name}" for name in (GRAPH, WEIGHTS) if name in manifest.files}
         libraries = [str(served_from / Path(library).name) for library in bundle.built(self.backend).libraries]
-        tf32 = int(manifest.matmul_tf32 and manifest.conv_tf32)
+        tf32 = int(manifest.tf32_switch(self.backend))
         config = [
             'backend: "onnxruntime"',
             *(f"model_operations {{ op_library_filename: {config_string(library)} }}" for library in libraries),

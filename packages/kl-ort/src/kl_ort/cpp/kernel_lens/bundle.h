@@ -94,11 +94,9 @@ class Bundle {
     options.RegisterCustomOpsLibrary(files.path_of(graph.library()).c_str());
     for (const auto& [tensor, value] : weights_of(graph)) options.AddInitializer(tensor.name.c_str(), value);
 
-    // ONNX Runtime multiplies float32 matrices as TF32 by default, and PyTorch does not.
-    bool tf32 = graph.manifest.at("matmul_tf32") && graph.manifest.at("conv_tf32");
     Ort::CUDAProviderOptions cuda;
     cuda.Update({{"device_id", std::to_string(gpu.ordinal)},
-                 {"use_tf32", tf32 ? "1" : "0"},
+                 {"use_tf32", graph.tf32_switch() ? "1" : "0"},
                  {"cudnn_conv_algo_search", "HEURISTIC"},
                  {"enable_cuda_graph", replays ? "1" : "0"}});
     cuda.UpdateWithValue("user_compute_stream", gpu.stream());

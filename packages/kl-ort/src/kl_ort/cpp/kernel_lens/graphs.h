@@ -48,9 +48,19 @@ class Graph {
     return std::any_of(archs.begin(), archs.end(), [&](const Json& arch) { return arch_fits(arch, gpu); });
   }
 
+  std::string setting(const char* name) const {
+    return manifest.at("backends").at("onnx").at("settings").value(name, "");
+  }
+
+  // ONNX Runtime's `use_tf32`. It is on if PyTorch allowed TF32 for both matmuls and convolutions, or if the graph has
+  // neither in float32: off, it would keep cuDNN's float16 convolutions from the tensor cores.
+  bool tf32_switch() const {
+    return (manifest.at("matmul_tf32") && manifest.at("conv_tf32")) || setting("tf32") == "unused";
+  }
+
   // The positions of the inputs and states that no node reads.
   std::set<size_t> unread_inputs() const {
-    std::istringstream numbers(manifest.at("backends").at("onnx").at("settings").value("unread_inputs", ""));
+    std::istringstream numbers(setting("unread_inputs"));
     std::set<size_t> unread;
     for (size_t position; numbers >> position;) unread.insert(position);
     return unread;
