@@ -16,6 +16,7 @@ from kl_codegen import find_compiler
 from kl_ort._library import write_cpp_host
 
 STAND_IN = Path(__file__).parent / "production/host_gpu.cc"
+CAN_BUILD = os.environ.get("KL_TEST_ORT_INCLUDE") and shutil.which("cmake")
 NEEDS_HEADERS = (
     "set KL_TEST_ORT_INCLUDE to a folder with the headers of ONNX Runtime and nlohmann/json, and install cmake"
 )

@@ -3,7 +3,6 @@
 import copy
 import functools
 import json
-import os
 import re
 import shutil
 import subprocess
@@ -20,8 +19,7 @@ from kl_core import DTYPES, FORMAT_VERSION
 from kl_ort._library import HOST_DIR
 from production.models import MAX_ROWS, Scaled, rows, scaled
 
-CAN_BUILD = os.environ.get("KL_TEST_ORT_INCLUDE") and shutil.which("cmake")
-pytestmark = pytest.mark.skipif(not CAN_BUILD, reason=cpp_example.NEEDS_HEADERS)
+pytestmark = pytest.mark.skipif(not cpp_example.CAN_BUILD, reason=cpp_example.NEEDS_HEADERS)
 both_devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
 

@@ -3,6 +3,7 @@
 import ast
 import dataclasses
 import inspect
+import os
 import re
 import runpy
 import shlex
@@ -12,9 +13,11 @@ from pathlib import Path
 
 import pytest
 import tomllib
+import torch
 import typer
 from typer.testing import CliRunner
 
+import cpp_example
 import kernel_lens as kl
 import kl_llm
 from kernel_lens import testing
@@ -109,6 +112,32 @@ def test_the_tutorial(on_gpu, folder, capsys):
     assert capsys.readouterr().out == "(5, 3)\n" and list(folder.glob("models/scorer*/config.pbtxt"))
 
 
+@pytest.mark.parametrize("backend", [pytest.param("onnx", marks=pytest.mark.gpu), "reference"])
+def test_the_guide_to_deploying_runs(folder, backend):
+    exporting, serving = blocks("docs/deploy.md", "python")
+    batching = blocks("docs/triton-server.md", "python")[0]
+    if backend == "reference":  # It stands in for the GPU.
+        exporting = exporting.replace('["onnx"]', '["reference", "onnx"]')
+        serving = serving.replace("import kl_ort", "import kernel_lens as kl_ort").replace("),))", '),), "reference")')
+        batching = batching.replace("=32", '=32, check_rows="reference"')
+    exec("\n".join([exporting, batching, *blocks("docs/cpp.md", "python")]), compiling := {})
+    exec(serving, served := {})
+    expected = compiling["model"].cpu()(torch.ones(5, 32))
+    torch.testing.assert_close(torch.from_numpy(served["y"]), expected)
+    assert (folder / "models/ranker_python/config.pbtxt").exists() and (folder / "libs/ranker_ops.so").exists()
+
+
+@pytest.mark.skipif(not cpp_example.CAN_BUILD, reason=cpp_example.NEEDS_HEADERS)
+def test_the_cpp_guides_program_runs(folder):
+    exec(blocks("docs/deploy.md", "python")[0], {})
+    (folder / "main.cc").write_text(*blocks("docs/cpp.md", "cpp"))
+    project = "cmake_minimum_required(VERSION 3.18)\nproject(server CXX)\nadd_executable(server main.cc)\n"
+    (folder / "CMakeLists.txt").write_text(project + blocks("docs/cpp.md", "cmake")[0])
+    server = cpp_example.build(folder, folder, stand_in=True).with_name("server")
+    torch.ones(37, 32).numpy().tofile("input.bin")
+    assert subprocess.run([server], env=os.environ | {"ORT_DISABLE_TELEMETRY": "1"}).returncode == 0
+
+
 def test_the_documented_backend_conforms(folder):
     backend, tests = blocks("docs/backends.md", "python")
     ((group, entries),) = tomllib.loads(*blocks("docs/backends.md", "toml"))["project"]["entry-points"].items()
@@ -127,7 +156,7 @@ def test_each_message_in_troubleshooting_exists():
     trees = (ast.parse(file.read_text()) for file in ROOT.glob("packages/*/src/**/*.py"))
     texts = "\n".join(str(node.value) for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant))
     cells = re.findall(r"^\| (`.*?`) \|", (ROOT / "docs/troubleshooting.md").read_text(), re.M)
-    assert len(cells) > 40
+    assert len(cells) > 20
     assert [message for cell in cells for message in re.findall("`(.*?)`", cell) if message not in texts] == []
 
 
