@@ -38,6 +38,8 @@ GROUPS = (
     ("one_launch", "chain_64", "stream_1gb"),
 )
 SLOW_COMPILERS = {"aot_inductor", "torch_compile", "reduce_overhead"}
+# These take long to compile each model, and the plain twin already shows `torch.compile` at its best.
+ON_REQUEST = {"reduce_overhead", "aot_inductor"}
 # The call of each system whose time by kernel is kept.
 PROFILED = {"bare_replay": "bare replay", "kernel_lens": "bound"}
 EVERYDAY = {"compiling": compiling.measure, "chat": compiling.chat_seconds, "weights": everyday.measure}
@@ -56,9 +58,10 @@ def parse():
     parser = argparse.ArgumentParser(description=__doc__)
     names, extras = [system.__name__ for system in SYSTEMS], ["compile", "rotation", "start", "memory", "long"]
     model_systems = [*MODEL_SYSTEMS, TENSORRT_WORKER]
+    usual = [system for system in model_systems if system not in ON_REQUEST]
     parser.add_argument("--out", type=Path, default=ROOT / "build" / "bench")
     parser.add_argument("--models", nargs="*", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--model-systems", nargs="*", choices=model_systems, default=usable(model_systems))
+    parser.add_argument("--model-systems", nargs="*", choices=model_systems, default=usable(usual))
     parser.add_argument("--one-wave", action="store_true", help="compile all the models at once, if they fit the card")
     parser.add_argument("--sweep", nargs="*", default=["*"], metavar="PATTERN", help="parts of the operators' names")
     parser.add_argument("--llm", nargs="*", choices=LLM_SYSTEMS, default=usable(LLM_SYSTEMS))
@@ -194,7 +197,7 @@ class Bench:
         self.results["many_shapes"] = self.ask("rotation", worker.measure_many_shapes).result()
 
     def memory(self):
-        runs = {"eager": (None, 20), "run": (self.folder / "onnx-decoder_8x512", 10_000)}
+        runs = {"eager": (None, 20), "run": (self.folder / "onnx-decoder_8x512", 2_000)}
         self.results["memory_mib"] = {
             label: self.ask(f"{label} memory", worker.memory_mib, *run).result() for label, run in runs.items()
         }
