@@ -173,7 +173,7 @@ def test_a_pointer_in_the_place_of_a_scalar_is_caught_with_no_gpu(monkeypatch):
 @pytest.mark.gpu
 def test_two_swapped_scalars_are_caught_by_the_replay(monkeypatch):
     plant_swap(monkeypatch, 0, 1)
-    with pytest.raises(kl.ValidationError, match=r"Launch 0, of kernel 'numbered'.* from its spec"):
+    with pytest.raises(kl.ValidationError, match=r"Launch 0, of kernel 'numbered'.* when the compiled model makes it"):
         compile_function(run_numbered, [torch.randn(2)], "onnx")
 
 

@@ -90,7 +90,7 @@ def test_one_compile_lists_each_blocker_with_its_places(library):
     assert (
         "installed.py:12" in mask and "'head' (Head)" in mask and f"from tests/capture/test_refusals.py:{last}." in mask
     )
-    assert "replacements={installed.positive_sum: yours}" in mask and mask.endswith("more may follow it.")
+    assert "replacements={installed.positive_sum: yours}" in mask and mask.endswith("the next compile may list more.")
 
 
 def test_going_past_a_blocker_draws_no_numbers_and_compiles_nothing():
@@ -111,7 +111,7 @@ def test_a_long_list_is_cut():
 
 def test_an_extension_is_named_with_its_remedy(extension):
     text = refusal_of(lambda x: extension.opaque(extension.twice(x)).digamma())
-    assert "refused in 2 places" in text and text.endswith("more may follow it.")
+    assert "refused in 2 places" in text and text.endswith("the next compile may list more.")
     assert all(f"replacements={{torch.ops.native.{name}: yours}}" in text for name in ("twice", "opaque"))
 
 

@@ -188,7 +188,8 @@ def test_sizes_whose_graph_fails_keep_the_first(small_is_worthwhile, monkeypatch
 
     monkeypatch.setattr(program, "_build", failing)
     compiled = compile_layer("reference", 8, dynamic_shapes=ROWS)
-    assert len(compiled.graphs) == 1 and "keep the example's schedule. It does not compile" in caplog.text
+    assert len(compiled.graphs) == 1
+    assert "no kernels tuned for them, so they may run slower. It does not compile" in caplog.text
     check_layer(compiled, "reference", 200)
 
 

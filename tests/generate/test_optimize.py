@@ -53,7 +53,7 @@ def test_a_model_with_no_launch_keeps_a_plain_graph(caplog):
     with caplog.at_level(logging.INFO, "kernel_lens"):
         compiled = compile_function(lambda x: (x * 2).softmax(-1).sin(), [torch.ones(2, 9)])
     assert not compiled.bundle.manifest.kernels
-    assert "optimize=True would run its 3 operators as 1 kernels" in caplog.text
+    assert "optimize=True (--optimize) would run its 3 operators as 1 kernels" in caplog.text
 
 
 @pytest.mark.parametrize("function", [torch.argmax, torch.asinh, lambda x: x.cumprod(0)])

@@ -156,7 +156,7 @@ def ignoring_positions():
         (lambda: tiny.llama(attention_chunk_size=4), {}, "its logits differ"),
         (lambda: tiny.with_own_attention(masks=False), {}, "must apply its attention_mask"),
         (tiny.llama, {"max_batch": 1025}, "Give at most 1024"),
-        (ignoring_positions, {}, r"its logits differ from its own by \d+%"),
+        (ignoring_positions, {}, r"its logits differ by \d+% at position \d+ from those with its own cache"),
         (lambda: tiny.llama(attn_implementation="flex_attention"), {}, "cannot take the mask"),
         (lambda: tiny.llama().to("meta"), {}, "weights are on meta"),
         (lambda: with_setting(num_beams=2), {}, "sets num_beams=2"),
@@ -206,7 +206,7 @@ def test_a_folder_is_compiled_and_answers(tmp_path):
     [
         ("compile {folder}", "cannot be loaded"),
         ("compile {folder} --dtype int8", "--dtype int8 is unknown"),
-        ("compile {folder} --dynamic", "are for factories"),
+        ("compile {folder} --dynamic", "do not apply to a language model"),
         ("compile module:function --liger", "--liger is for a language model"),
         ("generate absent Hello", "neither a model"),
     ],

@@ -101,7 +101,7 @@ def test_a_bound_call_keeps_its_fault_until_it_is_asked(lookups, backend, caplog
         with pytest.raises(kl.RunError, match=f"index {bad} is"):
             bound.check()
         bound.check()
-    assert "addresses recur" not in caplog.text
+    assert "same addresses as before" not in caplog.text
 
 
 @gpu_backends

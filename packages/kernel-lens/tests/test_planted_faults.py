@@ -74,14 +74,14 @@ def test_a_refusal_that_the_model_swallowed(backend, monkeypatch):
 
     monkeypatch.setattr(tracer, "raising_what_is_caught", contextlib.nullcontext)
     module, x = Function(forward), torch.full((3,), 4.0, device=device_of(backend))
-    assert "it has 4 for 1" in difference(plant(module, x, backend), module, x)
+    assert "it has 4 instead of 1" in difference(plant(module, x, backend), module, x)
 
 
 @both_backends
 def test_a_model_that_saw_the_trace(backend, monkeypatch):
     monkeypatch.setattr(eager_types, "IN_EAGER", {})
     module, x = Function(lambda x: x * 2 if type(x) is torch.Tensor else x * 3), torch.ones(3).to(device_of(backend))
-    assert "it has 3 for 2" in difference(plant(module, x, backend), module, x)
+    assert "it has 3 instead of 2" in difference(plant(module, x, backend), module, x)
 
 
 @both_backends
@@ -96,7 +96,7 @@ def test_a_kernel_with_an_earlier_constant(backend):
         return Function(lambda x: (times[(1,)](x, out := torch.empty_like(x)), out)[1])
 
     x = torch.ones(4, device=device_of(backend))
-    assert "it has 2 for 3" in difference(plant(module_with(2.0), x, backend), module_with(3.0), x)
+    assert "it has 2 instead of 3" in difference(plant(module_with(2.0), x, backend), module_with(3.0), x)
 
 
 @both_backends
@@ -104,7 +104,7 @@ def test_an_operator_that_overflows(backend, monkeypatch):
     naive = "def log_add_exp(a, b):\n    return libdevice.log(libdevice.exp(a) + libdevice.exp(b))\n"
     monkeypatch.setitem(helpers._HELPERS, "log_add_exp", naive)
     module, x = Function(lambda x: x.logcumsumexp(0)), torch.tensor([0.0, 1.0, 100.0], device=device_of(backend))
-    assert "it has inf for 100" in difference(plant(module, x, backend), module, x)
+    assert "it has inf instead of 100" in difference(plant(module, x, backend), module, x)
 
 
 @both_backends
@@ -113,4 +113,4 @@ def test_an_index_that_reads_the_wrong_row(backend, monkeypatch):
     monkeypatch.setattr(places, "look_up", lambda value, *a, **k: look_up(value.apply(Op.ABS), *a, **k))
     inputs = torch.arange(5.0, device=device_of(backend)), torch.tensor([-1], device=device_of(backend))
     module = Function(lambda table, index: table[index])
-    assert "it has 1 for 4" in difference(plant(module, inputs, backend, optimize=True), module, *inputs)
+    assert "it has 1 instead of 4" in difference(plant(module, inputs, backend, optimize=True), module, *inputs)

@@ -102,7 +102,9 @@ def _build_graphs(
             if traced.serves_example:
                 raise
             sizes = format_sizes(traced.manifest.signature.example)
-            logger.warning("The sizes around %s get no graph. %s", sizes, refusal.error.cause)
+            logger.warning(
+                "The sizes around %s get no graph, so calls with them may be refused. %s", sizes, refusal.error.cause
+            )
             shutil.rmtree(folder)
     return kept
 
@@ -133,7 +135,7 @@ def _build_graph(
 
     records = {}
     for backend in backends:
-        logger.info("Building for %s", backend.name)
+        logger.info("Building %s for %s, graph %d of %d", manifest.label, backend.name, number + 1, count)
         (folder / backend.name).mkdir()
         request = BuildRequest(
             root=folder,

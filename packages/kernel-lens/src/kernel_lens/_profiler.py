@@ -189,7 +189,10 @@ class Profiler:
             raise UsageError(f"sizes={dict(sizes)} is not valid.", f"Give whole numbers for any of {list(start)}.")
         point = start | dict(sizes)
         if (violation := self._bundle.manifest.signature.domain.violation(point)) is not None:
-            raise UsageError(f"These sizes are not supported: {violation}.", "Choose others, or compile again.")
+            raise UsageError(
+                f"These sizes are not supported: {violation}.",
+                "Choose others, or compile with these inside dynamic_shapes.",
+            )
         return point
 
 

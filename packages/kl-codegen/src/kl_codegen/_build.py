@@ -56,9 +56,9 @@ def build_library(stem: str, source: str, files: Sequence[Path] = ()) -> Path:
         digest.update(f"{name} {len(data)}\n".encode() + data)
     library = cache_dir() / "libraries" / f"lib{stem}_{digest.hexdigest()[:16]}.so"
     if read_checked(library) is not None:
-        logger.info("Reusing %s", library.name)
+        logger.info("Reusing the plugin library %s", library.name)
         return library
-    logger.info("Building %s", library.name)
+    logger.info("Building the plugin library %s", library.name)
     with staging() as folder:
         library.parent.mkdir(exist_ok=True)
         for file, data in parts.items():

@@ -278,9 +278,12 @@ class LoadedModel:
                 f"format={format!r} is unknown.", 'Use "bundle", "triton-server" or "triton-server-python".'
             )
         if backend is not None:
-            raise UsageError("A bundle is exported with all of its backends.", "Leave backend= out.")
+            raise UsageError("A bundle is exported with all of its backends.", "Leave out backend= (--backend).")
         if options != ServerOptions():
-            raise UsageError("A bundle has no options for a server.", 'Leave them out, or give format="triton-server".')
+            raise UsageError(
+                "A bundle has no options for a server.",
+                'Leave them out, or give format="triton-server" (--format triton-server).',
+            )
         return export_bundle(self.bundle, Path(dir))
 
     def export_library(self, path: str | os.PathLike[str], backend: str | None = None) -> Path:
@@ -368,7 +371,7 @@ class LoadedModel:
             " ".join(
                 [f"{self.name!r} has no default backend here among {self.backends}.", *(p.cause for p in problems)]
             ),
-            " ".join(dict.fromkeys(["Name a backend with backend=.", *(p.remedy for p in problems)])),
+            " ".join(dict.fromkeys(["Name a backend with backend= (--backend).", *(p.remedy for p in problems)])),
         )
 
 

@@ -66,7 +66,9 @@ class Verification:
             return
         if any(check.status == "differs" for check in self.checks):
             raise ValidationError(
-                problem, f"{remedy} If the kernel has no race and stays inside its tensors, please report this."
+                problem,
+                f"{remedy} If your kernels have no race and stay inside their tensors, as compute-sanitizer can show, "
+                "please report this.",
             )
         raise ValidationError(problem, "Pass real inputs that fit in memory.")
 

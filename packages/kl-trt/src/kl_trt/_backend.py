@@ -69,7 +69,10 @@ class TrtBackend:
             store_engines(request, built[installed.name])
             settings[TensorRtExport.RETYPED] = " ".join(name for name in DTYPES if name not in installed.types)
         elif installed is not None:
-            logger.warning("plugin_api=%r does not fit the TensorRT that is installed here.", plugin_api)
+            logger.warning(
+                "plugin_api=%r does not fit the TensorRT that is installed here, so the model will not run on it.",
+                plugin_api,
+            )
         libraries = tuple(one.parts.library for one in built.values() if one.parts.library)
         return BackendRecord(libraries, settings, weight_use(request, [one.parts for one in built.values()]))
 

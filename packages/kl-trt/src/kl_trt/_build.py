@@ -79,7 +79,7 @@ def store_engines(request: BuildRequest, built: Built) -> None:
     for graphs in (parts.portable, parts.own):
         if gpu is None or graphs is None or (graph := graphs.choose(PluginLibrary(built.library))) is None:
             continue
-        logger.info("Building the TensorRT engine for %s (%s)", gpu.name, parts.profile)
+        logger.info("Building the TensorRT engine for %s on %s (%s)", request.manifest.label, gpu.name, parts.profile)
         source = EngineSource(root, root / graph, request.manifest, built.library, parts.namespace, graphs is parts.own)
         (root / parts.engine_file(trt, gpu, graph)).write_bytes(build_engine(trt, gpu, source, parts.profile))
 

@@ -67,7 +67,9 @@ def compile(
         compiled: LoadedModel
         if is_language_model:
             if for_factories:
-                raise UsageError("--dynamic and --dynamic-max are for factories.", "Use --max-batch and --max-length.")
+                raise UsageError(
+                    "--dynamic and --dynamic-max do not apply to a language model.", "Use --max-batch and --max-length."
+                )
             compiled = compile_checkpoint(source, **common, **for_language_models).model
         else:
             if for_language_models:

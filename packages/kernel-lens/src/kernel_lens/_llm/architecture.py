@@ -13,7 +13,9 @@ from transformers import MODEL_FOR_MASKED_LM_MAPPING, PreTrainedModel
 from kl_core import TraceError, UsageError
 
 _CACHE_PARAMETERS = ("cache", "cache_params", "past_key_values")  # The name depends on the model and the release.
-_BY_HAND = "Write its prefill and decoding step as methods of a module, and give that to compile."
+_BY_HAND = (
+    "Write its prefill and decoding step as methods of a module, and give those to kernel_lens.compile as methods=."
+)
 
 
 def refusal(reason: str, remedy: str = _BY_HAND) -> TraceError:

@@ -74,4 +74,6 @@ def _require_full_batch(bundle: Bundle, max_batch: int) -> None:
     """Refuse a model that has no graph for a full step. The scheduler does without any other size."""
     signatures = [graph.signature for graph in bundle.manifest.portable_graphs if graph.method == "decode"]
     if all(one.domain.violation(one.example | {"batch": max_batch}) for one in signatures):
-        raise TraceError(f"The model's code cannot be traced for a step of {max_batch} rows.", "Lower max_batch.")
+        raise TraceError(
+            f"The model's code cannot be traced for a batch of {max_batch} requests.", "Lower max_batch (--max-batch)."
+        )

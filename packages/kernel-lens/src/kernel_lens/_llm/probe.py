@@ -138,7 +138,9 @@ class Probe:
     def _trial_from_the_start(self, tokens: torch.Tensor) -> _Trial:
         logits = self._own_logits(tokens, self._layout.empty())
         if not logits.isfinite().all():
-            raise TraceError("The model's logits are not finite.", "If it overflows float16, load it in bfloat16.")
+            raise TraceError(
+                "The model's logits are not finite.", "If it overflows float16, load it in bfloat16 (--dtype bfloat16)."
+            )
         return _Trial(tokens, 0, logits)
 
     def _trial_at_the_end(self, tokens: torch.Tensor) -> _Trial:
@@ -185,8 +187,8 @@ class Probe:
         if (position := min(first.keys() & second.keys(), default=None)) is None:
             return
         error = refusal(
-            f"with a paged cache of {self._max_length} tokens, its logits differ from its own by "
-            f"{first[position]:.0%} at position {position}"
+            f"with a paged cache of {self._max_length} tokens, its logits differ by {first[position]:.0%} at "
+            f"position {position} from those with its own cache"
         )
         if position < _EARLY_TOKENS:
             raise error
@@ -292,6 +294,6 @@ class Probe:
             if is_out_of_memory(error):
                 raise UsageError(
                     f"With {how} and max_length={self._max_length}, the model does not fit in memory.",
-                    f"Lower max_batch or max_length. {FREE_MEMORY}",
+                    f"Lower max_batch or max_length (--max-batch, --max-length). {FREE_MEMORY}",
                 ) from None
             raise refusal(f"with {how}, it fails with {type(error).__name__}: {error}") from error

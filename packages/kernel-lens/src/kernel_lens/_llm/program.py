@@ -49,7 +49,7 @@ def make_program(
     if max_length is None:
         max_length = default_length(architecture.text_config)
     files = {} if tokenizer is None else {TOKENIZER_FILE: serialise(tokenizer)}
-    logger.info("Comparing the model's cache with a paged one of %d tokens", max_length)
+    logger.info("Checking that the model gives the same logits with a paged cache of %d tokens", max_length)
     probe = Probe(model, architecture, max_length, batches=max_batch > 1)
     reader = probe.reader()
     prefill_chunk = min(prefill_chunk, max_length)

@@ -9,7 +9,7 @@ from typing import Protocol, runtime_checkable
 
 from kl_core._store.bundle import Bundle
 
-THROUGH_PYTHON = 'export with format="triton-server-python"'
+THROUGH_PYTHON = 'export with format="triton-server-python" (--format triton-server-python)'
 """The end of a remedy, for a model that the server's own backends cannot run."""
 
 

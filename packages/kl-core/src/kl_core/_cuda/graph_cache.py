@@ -152,7 +152,9 @@ class Replays:
         for movers in (self._quiet_movers, self._signalling_movers):
             while movers:
                 self._fixed.append(movers.popleft())
-        logger.info("Only calls whose addresses recur are replayed: %s.", reason.rstrip("."))
+        logger.info(
+            "Only calls whose tensors are at the same addresses as before are replayed: %s.", reason.rstrip(".")
+        )
 
     def _learn(self, record: Record) -> None:
         """Find the patches, by a second capture at other addresses. Those must be valid memory, though nothing runs.

@@ -137,7 +137,7 @@ class DeviceSession:
         if (count := len(set(plans))) > self._shapes.capacity:
             raise UsageError(
                 f"warm_up got {count} shapes, and {self._name!r} keeps the graphs of {self._shapes.capacity}.",
-                "Warm up the most frequent ones, or pad inputs to fewer shapes. Other shapes run plainly.",
+                "Warm up the most frequent ones, or pad inputs to fewer shapes. Other shapes run without replay.",
             )
         with self._lock, self.gpu.current():
             self._require_open()
@@ -333,14 +333,18 @@ class DeviceSession:
             self._last_failure = getattr(error, "cause", str(error)).rstrip(".")
             log = logger.info if self._warned else logger.warning
             self._warned = True
-            log("A capture of %r failed, so it runs plainly until one succeeds: %s.", self._name, self._last_failure)
+            log(
+                "A capture of %r as a CUDA graph failed, so this shape runs without replay until one succeeds: %s.",
+                self._name,
+                self._last_failure,
+            )
         else:
             self._last_failure = None
 
     def _drop_graphs(self, cause: Plan) -> None:
         if not self.captures and any(plan.replays for plan in self._shapes.residents):
             self._last_failure = f"a call at the sizes {cause.sizes} dropped the graphs after stop_capturing()"
-            logger.warning("%r runs plainly: %s. Warm up the largest shape too.", self._name, self._last_failure)
+            logger.warning("%r runs without replay: %s. Warm up the largest shape too.", self._name, self._last_failure)
         for plan in self._shapes.residents:
             plan.drop_graphs()
 

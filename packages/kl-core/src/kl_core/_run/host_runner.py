@@ -145,7 +145,10 @@ class HostRunner(Runner):
         if view.device is None:
             return view
         if not is_torch(view.owner):
-            raise InputError(f"Input {label!r}: expected host memory, got cuda:{view.device}.", "Pass numpy.")
+            raise InputError(
+                f"Input {label!r}: expected host memory, got cuda:{view.device}.",
+                "Pass numpy arrays, or tensors on the CPU.",
+            )
         return view_of(view.owner.detach().cpu(), label)
 
     def _to_dense(self, view: View) -> Array:

@@ -92,7 +92,8 @@ class IndexFaults:
         shown = f"{value} or beyond" if abs(value) == FAULT_INDEX_LIMIT else str(value)
         check = self._checks[number - 1] if 0 < number <= len(self._checks) else "an operator"
         aftermath = (
-            "The model can be called again. First restore what your own kernels update, or all state if optimize=False."
+            "The model can be called again. If it keeps state, first restore the tensors that your own kernels update, "
+            "or all of them if it was compiled with optimize=False."
         )
         if check.endswith(".") or "{value}" in check:
             return FailedCheck(

@@ -55,7 +55,7 @@ class StagedRunner(RunnerGroup):
         raise UsageError(
             f"{self.bundle.manifest.name!r} cannot be bound: the code at {origin} reads a value on the host, so its "
             "buffers differ from call to call.",
-            "Use run.",
+            "Call run() in place of bind().",
         )
 
     def warm_up(self, shapes: Iterable[Any]) -> None:

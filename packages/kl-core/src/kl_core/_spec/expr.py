@@ -169,7 +169,10 @@ class Expr:
             if not INT64_MIN <= value <= INT64_MAX:
                 raise OverflowError("it does not fit 64 bits")
         except (ArithmeticError, ValueError) as error:
-            raise ExpressionError(f"{self} has no value at {dict(sizes)}: {error}.") from None
+            raise ExpressionError(
+                f"{self} has no value at {dict(sizes)}: {error}.",
+                "Use other sizes, or leave these out of the range in dynamic_shapes.",
+            ) from None
         return int(value)
 
     def integer(self, sizes: Mapping[str, int]) -> int:

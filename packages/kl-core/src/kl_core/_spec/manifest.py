@@ -180,6 +180,11 @@ class Manifest:
         return self.stage is None or self.stage.follows is None
 
     @property
+    def label(self) -> str:
+        """How messages name this graph's model, with the method unless it is `forward`: "'chat' (method decode)"."""
+        return repr(self.name) if self.method == FORWARD else f"{self.name!r} (method {self.method})"
+
+    @property
     def methods(self) -> list[str]:
         return list(dict.fromkeys(graph.method for graph in self.graphs))
 

@@ -192,7 +192,7 @@ class Signature:
             )
             raise InputError(
                 f"The shapes of {came} are not supported: {violation}.",
-                "Compile again with these sizes inside dynamic_shapes, or with them as the example.",
+                "If PyTorch accepts these sizes, compile again with them inside dynamic_shapes, or as the example.",
             )
         return sizes
 

@@ -175,7 +175,7 @@ class Bundle:
         if backend not in self.manifest.backends:
             raise BackendError(
                 f"{self.manifest.name!r} was built for {list(self.manifest.backends)}, not for {backend!r}.",
-                f"Compile it again with backends={[*self.manifest.backends, backend]}.",
+                f"Compile it again with backends={[*self.manifest.backends, backend]} (one --backend for each).",
             )
         return self.manifest.backends[backend]
 
@@ -188,7 +188,7 @@ class Bundle:
         if self.manifest.kernels and not binaries:
             raise BundleError(
                 f"{self.manifest.name!r} was compiled for {', '.join(self.manifest.archs)}, and this GPU is {arch}.",
-                f"Compile it again with arch={[*self.manifest.archs, arch]}.",
+                f"Compile it again with arch={[*self.manifest.archs, arch]} (one --arch for each).",
             )
         for kernel in self.manifest.kernels:
             if shared_limit is not None and (variant := kernel.too_large_for(arch, shared_limit)) is not None:
@@ -196,8 +196,8 @@ class Bundle:
                     f"In {self.manifest.name!r}, the kernel {kernel.name!r} needs {variant.binary.shared_bytes:,} "
                     f"bytes of shared memory as compiled for {variant.binary.arch}. This GPU is {arch}, and gives a "
                     f"block {shared_limit:,}.",
-                    f"Compile it again with arch={list(dict.fromkeys([*self.manifest.archs, arch]))}. "
-                    "If the kernel is yours, give it a config with smaller blocks or fewer stages.",
+                    f"Compile it again with arch={list(dict.fromkeys([*self.manifest.archs, arch]))} (one --arch for "
+                    "each). If the kernel is yours, give it a config with smaller blocks or a lower num_stages.",
                 )
         needed = max((binary.driver for binary in binaries), default=0)
         if driver < needed:

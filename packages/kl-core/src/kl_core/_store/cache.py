@@ -131,7 +131,8 @@ def open_bundle(name_or_path: str | os.PathLike[str]) -> Bundle:
     if not os.path.isdir(name_or_path):
         raise BundleError(
             f"{os.fspath(name_or_path)!r} is neither a model in {cache_dir()} nor a folder.",
-            "Check the name, or compile the model. For an export, give its folder and no file in it.",
+            "Check the name with `kernel-lens cache list`, and that KERNEL_LENS_CACHE_DIR is what it was when "
+            "compiling. For an export, give its folder and no file in it.",
         )
     return Bundle.open(Path(name_or_path))
 
@@ -191,7 +192,10 @@ def remove_cached(name: str) -> None:
             # A model whose `current` is damaged is listed under the name of its folder.
             home = cache_dir() / "models" / name
             if home not in homes or home.name != name:
-                raise BundleError(f"There is no model named {name!r} in {cache_dir()}.", "Check the name.")
+                raise BundleError(
+                    f"There is no model named {name!r} in {cache_dir()}.",
+                    "Check the name with `kernel-lens cache list`.",
+                )
         (home / _CURRENT).unlink(missing_ok=True)
         _collect(home, trash)
         with contextlib.suppress(OSError):

@@ -42,9 +42,12 @@ def export_library(bundle: Bundle, path: Path, backend: str | None) -> Path:
     backends = list(bundle.manifest.backends) if backend is None else [backend]
     libraries = {Path(name).name: name for each in backends for name in bundle.built(each).libraries}
     if len(libraries) != 1:
+        remedy = "It needs no plugin. Export the whole bundle instead."
+        if libraries:
+            remedy = "Name one backend with backend= (--backend). For all, export the bundle or call extract_libs."
         raise UsageError(
             f"{bundle.manifest.name!r} has {len(libraries)} plugin libraries for {backends}, and {path} is one file.",
-            "Name one backend with backend=, or copy them all with extract_libs.",
+            remedy,
         )
     (name,) = libraries.values()
     return _copy_library(bundle, name, path)

@@ -114,7 +114,9 @@ class Refit:
         elif several := self._adapters.weights_saved_as(name):
             remedy = f"Name its adapter: {_listed(several)}."
         elif longer := [other for other in known if other.endswith(f".{name}")]:
-            remedy = f"If you mean {longer[0]!r}, put {longer[0].removesuffix(name)!r} at the start of prefix=."
+            remedy = (
+                f"If you mean {longer[0]!r}, put {longer[0].removesuffix(name)!r} at the start of prefix= (--prefix)."
+            )
         elif close := difflib.get_close_matches(name[:200], known, 1):
             remedy += f" The nearest is {close[0]!r}."
         return InputError(f"{self._bundle.manifest.name!r} has no weight {name!r:.300}.", remedy)
@@ -190,7 +192,7 @@ class Refit:
             return run_recipe(recipe, [blocks[block] for block in made.blocks], self._program.literals)
         except IndexError as error:
             raise InputError(
-                f"The work on {self._names_behind(made)} meets an index out of range: {error}.",
+                f"Precomputing from {self._names_behind(made)} meets an index out of range: {error}.",
                 "Pass weights with which the module runs.",
             ) from None
 

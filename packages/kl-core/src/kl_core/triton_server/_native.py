@@ -49,13 +49,18 @@ def native_backends(manifest: Manifest, backend: str | None) -> dict[str, Export
     if (stage := manifest.stage) is not None:
         where = f", first at {stage.reads[0].origin}." if stage.reads else "."
         raise UsageError(
-            f"A model of Triton Inference Server is one graph, and {name!r} reads values on the host between several"
-            + where,
-            f"Size that code by an upper bound, or {THROUGH_PYTHON}.",
+            f"A model of Triton Inference Server is one graph, and {name!r} is several, since it reads values on the "
+            f"host{where}",
+            f"Compute with the tensor and size its results by an upper bound, or {THROUGH_PYTHON}.",
         )
     if len(manifest.portable_graphs) > 1:
         needs = " and ".join(str(condition.holds) for condition in manifest.signature.domain.conditions)
-        logger.warning("%r has several graphs, and the server gets only the example's, which needs %s.", name, needs)
+        logger.warning(
+            "%r has several graphs, and the server gets only the example's, which needs %s. To serve all sizes, %s.",
+            name,
+            needs,
+            THROUGH_PYTHON,
+        )
     elif manifest.more_graphs:
         logger.warning(
             "The server gets the graph of %r that serves every GPU and size, and not its faster graphs for some of "
@@ -138,7 +143,7 @@ def _state_updates(signature: Signature) -> dict[str, str]:
     for state in kept:
         if state.name not in names:
             raise UsageError(
-                "The server keeps only a state that each call gives anew, and this graph leaves "
+                "The server can keep only a state that each call updates, and this graph leaves "
                 f"{state.label!r} as it is.",
                 f"Leave max_sequences out, or {THROUGH_PYTHON}.",
             )

@@ -83,7 +83,7 @@ def _language_interface(manifest: Manifest, options: ServerOptions) -> list[str]
     if options != ServerOptions():
         raise UsageError(
             f"{manifest.name!r} is a language model, which forms its own batches.",
-            "Export it with no options but backend. Its batches follow max_batch of compile_causal_lm.",
+            "Leave out the options for a server. Its largest batch is the max_batch that it was compiled with.",
         )
     inputs = list(_TOKEN_INPUTS)
     outputs = [Port("output_ids", "int64", (-1,))]

@@ -23,7 +23,7 @@ _MOST_FLIPPED = 1 / 8
 """The largest share of an integer result's elements that may differ, since rounding can flip a near tie."""
 _WORST_ERROR = 0.5
 """The largest relative error that any one element of a float result may have."""
-_UNBATCHED = "export without max_batch_size"
+_UNBATCHED = "export without max_batch_size (--max-batch-size)"
 
 
 def batch_symbol(graphs: Sequence[Manifest], max_batch_size: int) -> str:
@@ -32,11 +32,11 @@ def batch_symbol(graphs: Sequence[Manifest], max_batch_size: int) -> str:
     `graphs` are the graphs that a call of the method can start with.
     """
     signature = graphs[0].signature
-    who = _who(graphs[0])
+    who = graphs[0].label
     if signature.states:
         raise UsageError(
             f"{who} has the state {signature.states[0].label!r}, which the requests of a batch would share.",
-            f"To keep a state for each client, give max_sequences and {_UNBATCHED}.",
+            f"To keep a state for each client, give max_sequences (--max-sequences), and {_UNBATCHED}.",
         )
     first = next((info.shape[0] for info in signature.inputs if info.shape), None)
     symbol = next((symbol for symbol in signature.domain.symbols if Expr.of(symbol.name) == first), None)
@@ -84,10 +84,6 @@ def require_independent_rows(graphs: Sequence[Manifest], symbol: str, max_batch_
         raise check.undecided(f"it fails on made-up inputs. {error.cause}") from error
 
 
-def _who(graph: Manifest) -> str:
-    return repr(graph.name) if graph.method == "forward" else f"the method {graph.method!r} of {graph.name!r}"
-
-
 class _RowCheck:
     """Runs one method on made-up batches, and compares each row's results among them."""
 
@@ -106,8 +102,9 @@ class _RowCheck:
 
     def undecided(self, reason: str) -> UsageError:
         return UsageError(
-            f"The rows of {_who(self._graph)} cannot be checked: {reason}",
-            f"If you know that each row's results depend on that row alone, pass check_rows=False. Else {_UNBATCHED}.",
+            f"The rows of {self._graph.label} cannot be checked: {reason}",
+            "If you know that each row's results depend on that row alone, pass check_rows=False (--no-check-rows). "
+            f"Otherwise {_UNBATCHED}.",
         )
 
     def batches_of(self, count: int) -> None:
@@ -188,9 +185,9 @@ class _RowCheck:
 
     def _refusal(self, finding: str) -> UsageError:
         return UsageError(
-            f"The requests of {_who(self._graph)} cannot be batched: {finding}.",
+            f"The requests of {self._graph.label} cannot be batched: {finding}.",
             f"Call eval() on the module and compute each row from that row alone, or {_UNBATCHED}. "
-            "If you know that only rounding differs, pass check_rows=False.",
+            "If you know that only rounding differs, pass check_rows=False (--no-check-rows).",
         )
 
 

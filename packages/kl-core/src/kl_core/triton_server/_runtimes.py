@@ -63,21 +63,21 @@ class TensorRtExport:
         if engine is None:
             raise BackendError(
                 f"{manifest.name!r} holds no TensorRT engine, and Triton Inference Server builds none.",
-                "Compile it on the server's kind of GPU with the server's TensorRT, or export with backend=\"onnx\".",
+                "Compile it on the server's kind of GPU with the server's TensorRT, or export only the backend onnx.",
             )
         tensors = (*manifest.signature.graph_inputs, *manifest.signature.results)
         retyped = [info for info in tensors if info.dtype in settings.get(self.RETYPED, "").split()]
         if retyped:
             raise BackendError(
                 f"This TensorRT has no {retyped[0].dtype}, so its engine takes {retyped[0].label!r} as another type.",
-                f'Give it another type, export with backend="onnx", or {THROUGH_PYTHON}.',
+                f"Give it another type, export only the backend onnx, or {THROUGH_PYTHON}.",
             )
         # The server wants the engine's ranks in the config, and no config can state a rank of 0.
         scalars = [info for info in tensors if not info.shape]
         if scalars and settings.get(self.SCALAR_RANK) != "1":
             raise BackendError(
                 f"The server's TensorRT backend takes no scalar, and {scalars[0].label!r} is one in this engine.",
-                'Compile it again with the newest kl-trt, or export with backend="onnx".',
+                "Compile it again with the newest kl-trt, or export only the backend onnx.",
             )
         plan = Path(engine).name  # It names the TensorRT version and the GPU that the engine is for.
         config = ['backend: "tensorrt"', f"default_model_filename: {config_string(plan)}"]

@@ -114,7 +114,12 @@ class Worker:
                 scheduler.add(order)
             else:
                 for request in order:
-                    request.end(RunError("The GPU has had a fault, which lasts for the process.", "Restart it."))
+                    request.end(
+                        RunError(
+                            "The GPU has had a fault, which lasts for the process.",
+                            "Restart the process. Its log has the first error.",
+                        )
+                    )
         return True
 
     def _abort(self, scheduler: Scheduler, error: Exception) -> None:
@@ -145,7 +150,7 @@ def _paged_engine(
             if pages == fewest:
                 remedy = "Free GPU memory, or compile with a lower max_length or max_batch."
                 if pages > for_one_answer:
-                    remedy = "Give a lower cache_tokens, or leave it out to take what fits."
+                    remedy = "Give a lower cache_tokens (--cache-tokens), or leave it out to take what fits."
                 raise UsageError(
                     f"A cache of {pages * config.page_size} tokens does not fit in memory beside the model.", remedy
                 ) from None

@@ -52,7 +52,7 @@ class _Service:
             raise Refusal(
                 403,
                 "This server has no API key, so it answers only requests to localhost.",
-                "To put it behind a proxy, start it with an API key.",
+                "To put it behind a proxy, start it with --api-key, or with KERNEL_LENS_API_KEY set.",
             )
 
     async def answer(self, request: Request, *, is_chat: bool) -> Response:
@@ -102,7 +102,11 @@ class _Service:
         if body.model not in (None, name):
             raise Refusal(404, f"This server has no model {body.model!r:.60}.", f"Ask for {name!r}.")
         if body.count > most:
-            raise Refusal(400, f"The request is for {body.count} answers, and the limit is {most}.", "Split it.")
+            raise Refusal(
+                400,
+                f"The request is for {body.count} answers, and the limit is {most}.",
+                "Split it, or raise --max-requests.",
+            )
         if self._unfinished + body.count > most:
             raise Refusal(429, f"The server has {self._unfinished} unfinished answers.", "Try again in a moment.")
 
@@ -197,7 +201,7 @@ def make_app(llm: LLM, settings: ServerSettings, own_address: str | None) -> Fas
     @app.get("/health")
     async def health() -> Response:
         if not llm.is_healthy:
-            raise Refusal(503, "The GPU has had a fault.", "Restart the server.")
+            raise Refusal(503, "The GPU has had a fault.", "Restart the server. Its log has the first error.")
         return JSONResponse({"status": "ok"})
 
     return app

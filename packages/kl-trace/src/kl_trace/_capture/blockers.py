@@ -78,7 +78,7 @@ class Blockers:
     def ended_by(self, error: KernelLensError, raised: BaseException) -> KernelLensError:
         """The error for a trace that could not go on. `raised` has the traceback."""
         self._add(error, list(traceback.walk_tb(raised.__traceback__))[::-1])
-        together = self.error("The trace ended at the last, so more may follow it.")
+        together = self.error("Tracing stopped at the last one, so the next compile may list more.")
         together.__cause__ = error.__cause__
         return together
 

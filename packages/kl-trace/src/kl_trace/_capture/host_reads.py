@@ -145,7 +145,8 @@ class HostReads:
         declared = len(self._declaration.symbols) - len(self._declaration.reads)
         if declared + len(self.found) + more > MAX_SIZES:
             raise refusal(
-                f"brings a call to more than {MAX_SIZES} dynamic sizes and numbers read on the host (a float is 3)",
+                f"brings a call to more than {MAX_SIZES} dynamic sizes and numbers read on the host, where a float "
+                "counts as 3",
                 "Compute with tensors, as torch.where does, or give a loop a fixed number of steps.",
             )
 

@@ -286,7 +286,10 @@ class Recorder(TorchDispatchMode):
                 draws = Draws(self.storages.fake(self.random_state))
                 if (result := draws.draw(func, args, kwargs)) is not NotImplemented:
                     return result
-        remedy = "Call eval() on the model, or pass them in as an input. A generator of your own is not followed."
+        remedy = (
+            "Call eval() on the model, if only training needs them. Otherwise pass them in as an input, or draw them "
+            "with torch.rand or torch.randn and no generator of your own."
+        )
         return self._go_past(refusal(f"draws random numbers ({func})", remedy), func, args, kwargs)
 
     def _go_past(self, error: TraceError, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:

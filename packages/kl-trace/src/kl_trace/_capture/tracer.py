@@ -190,7 +190,9 @@ class Tracer:
                 self.apart.update(older)
                 raise ZeroNeedsOwnStages
             place = before.reads[0].described.origin
-            error = TraceError(f"The model does not always do the same before it reads at {place}.", USE_A_BUFFER)
+            error = TraceError(
+                f"The model does not always do the same before it reads a value at {place}.", USE_A_BUFFER
+            )
             raise Failed(error, path.guards)
         return path
 
@@ -392,13 +394,12 @@ def _explained(error: Exception, env: SizeEnv, example: Example) -> TraceError:
         return TraceError(
             f"The code at {origin_of(error)} gives a result a subclass of torch.Tensor, which a trace cannot follow. "
             f"PyTorch says: {error}",
-            "Store the weight as_subclass(torch.Tensor), and do the subclass's work in forward.",
+            "Store weight.as_subclass(torch.Tensor) in place of the weight, and do the subclass's work in forward.",
         )
-    hint = ", and that it accepts torch.SymInt sizes or the axis is not dynamic" if env.sizes else ""
-    remedy = (
-        f"Check that the model runs in PyTorch on this example{hint}. If that line calls a C++ extension, "
-        "name it in replacements=."
-    )
+    remedy = "Check that the model runs in PyTorch on this example."
+    if env.sizes:
+        remedy += " If that line needs a plain int and gets a torch.SymInt, leave that axis out of dynamic_shapes."
+    remedy += " If it calls a C++ extension, give a function to compile in its place with replacements=."
     if example.looks_like_keywords:
         remedy = f"The example's dict is passed as one argument. To pass its items by name, give kwargs=. {remedy}"
     explained = TraceError(f"Tracing failed at {origin_of(error)} with {type(error).__name__}: {error}", remedy)

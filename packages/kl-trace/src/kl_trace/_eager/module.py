@@ -245,7 +245,7 @@ class Eager:
             raise RunError(
                 f"Running the module to compare it ended the CUDA context. {reason}",
                 "Restart the process. If the module needs its inputs' values to suit their shapes, compile with "
-                "validate=False, and give verify real inputs with across_range=False.",
+                "validate=False (--no-validate), and give verify real inputs with across_range=False.",
             ) from None
 
     def _call(

@@ -230,8 +230,8 @@ class Example:
             if attributes:
                 name = min(attributes)
                 raise UsageError(
-                    f"Input {label!r} has the attribute {name!r}, which the model names. A compiled model takes only "
-                    "a tensor's elements.",
+                    f"Input {label!r} has the attribute {name!r}, which the model's code may read. A compiled model "
+                    "takes only a tensor's elements.",
                     "Pass that value as an argument of its own.",
                 )
 

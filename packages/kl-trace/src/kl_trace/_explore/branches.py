@@ -88,7 +88,10 @@ def trace_branches(tracer: Tracer, on_target: bool, max_graphs: int) -> list[Bra
             found = other.trace(point, {})
             guards = found.guards
             if tracer.declaration.guessed and found.tape.launches:
-                raise TraceError("dynamic_shapes=True does not try your kernels on another branch, as a Dim would.")
+                raise TraceError(
+                    "The model takes another branch there, and dynamic_shapes=True does not try your kernels on "
+                    "it. Declare the axis with a torch.export.Dim to compile that branch."
+                )
             if set(_pinning(tracer, guards, samples)) <= set(pinning):
                 may_run = on_target and is_affordable(other, found, path)
                 plan = plan_launches(other, may_run, [branch.region for branch in branches])
@@ -101,7 +104,11 @@ def trace_branches(tracer: Tracer, on_target: bool, max_graphs: int) -> list[Bra
             report_refused_branch(tracer, failure)
             coverage.failing = coverage.failing | samples.where(*(guard.holds for guard in guards))
         except KernelLensError as error:
-            logger.warning("The sizes around %s get no graph. %s", format_sizes(point), error.cause)
+            logger.warning(
+                "The sizes around %s get no graph, so calls with them will be refused. %s",
+                format_sizes(point),
+                error.cause,
+            )
         except NeedsPlainSizes:
             break
         left = left & ~samples.where(*(guard.holds for guard in guards))

@@ -58,7 +58,9 @@ def _fixed(declaration: Declaration, reasons: dict[str, str]) -> Declaration:
         declaration = declaration.without(name)
     for reason, sizes in by_reason.items():
         names = f"Each of {', '.join(sizes)}" if len(sizes) > 1 else sizes[0]
-        logger.warning("%s stays fixed: %s. Name it with a Dim to vary it anyway.", names, reason)
+        logger.warning(
+            "%s stays fixed: %s. To vary it anyway, give it a torch.export.Dim in dynamic_shapes.", names, reason
+        )
     return declaration
 
 
@@ -99,7 +101,7 @@ class _Launch:
             yield _unrounded(constant), "takes the size as a constexpr"
         for value in (*self._call.grid, *(one.value for one in self._numbers)):
             for division in _divisions(value):
-                yield _unrounded(division.args[1]), "gets a quotient by the size"
+                yield _unrounded(division.args[1]), "gets a number that is divided by the size"
         tiled = _symbols([constant for constant in constants if self._grows(constant)])
         if len(tiled) > 1 or (tiled and re.search(r"\bdot(_scaled)?\(", source_text([self._call.kernel]))):
             yield tiled, "has matrix tiles that would grow with the size"

@@ -38,13 +38,12 @@ def plan_launches(tracer: Tracer, on_target: bool, done: Sequence[Expr] = ()) ->
     Sizes at which any of `done` holds have other graphs, and are skipped.
     """
     while True:
-        logger.info("Tracing the model")
         path = first_trace(tracer, {})
         tuned = Tuned(path.point)
         # Inputs that are cut or repeated may not suit each other, and a model that reads them counts on that.
         reads = bool(path.reads) or tracer.earlier is not None
         if has_choices(path) and on_target and not (reads and tracer.example.is_made_up):
-            logger.info("Tuning at the example")
+            logger.info("Autotuning your kernels on the example")
             tuned = tune(tracer, path, path.point)
             path = first_trace(tracer, tuned.configs)
         coverage = explore(tracer, path, tuned.configs, done)
@@ -70,7 +69,10 @@ def plan_launches(tracer: Tracer, on_target: bool, done: Sequence[Expr] = ()) ->
                 logger.info("A config needs more shared memory than some of the GPUs have. Trying another.")
                 continue
             if has_choices(path) and not on_target:
-                logger.warning("With no target GPU to time them on, autotuned kernels take their first valid config.")
+                logger.warning(
+                    "With no target GPU to time them on, autotuned kernels take their first valid config. "
+                    "For full speed, compile with the example on that GPU."
+                )
             complete = (replace(launch, written=frozenset(groups[launch.id].written)) for launch in launches)
             path.tape.events = [next(complete) if isinstance(e, KernelLaunch) else e for e in path.tape.events]
             if settle_questions(tracer, coverage.paths, tuned.configs):
@@ -85,12 +87,14 @@ def _tune_elsewhere(tracer: Tracer, coverage: Coverage) -> list[tuple[Tuned, Exe
     found = []
     limits = [Expr.call("le", *limit) for limit in first.point.items() if tracer.declaration.guessed]
     for point in more_points(first, coverage.samples, coverage.mask & coverage.samples.where(*limits)):
-        logger.info("Tuning at %s", format_sizes(point))
+        logger.info("Autotuning your kernels at %s", format_sizes(point))
         try:
             tuned = tune(tracer, first, point)
             path = tracer.trace(point, tuned.configs)
         except (Failed, KernelLensError) as error:
-            logger.warning("Tuning at %s failed, so the example's configs serve there: %s", format_sizes(point), error)
+            logger.warning(
+                "Autotuning at %s failed, so the example's configs are used there: %s", format_sizes(point), error
+            )
             continue
         if path.makes_graph_of(first):
             found.append((tuned, path))

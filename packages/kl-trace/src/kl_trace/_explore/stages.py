@@ -120,7 +120,10 @@ def trace_stages(tracer: Tracer, on_target: bool, max_graphs: int) -> TracedMeth
                 others += 1
     launches = {len(node.branch.tape.launches) for node in entries[0].walk()}
     if tracer.declaration.guessed and tracer.declaration.symbols and len(launches) > 1:
-        logger.warning("Each size stays fixed: the model launches kernels after it reads a value on the host.")
+        logger.warning(
+            "Each size stays fixed: the model launches kernels after it reads a value on the host. "
+            "To vary an axis anyway, give it a torch.export.Dim in dynamic_shapes."
+        )
         for symbol in tracer.declaration.symbols:
             tracer.declaration = tracer.declaration.without(symbol.name)
         return trace_stages(tracer, on_target, max_graphs)

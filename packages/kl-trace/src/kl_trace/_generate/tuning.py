@@ -120,7 +120,7 @@ class Tuner:
                 if not choice.configs:
                     raise TraceError(
                         f"The generated kernel {choice.kernel.name!r} does not compile: {why}",
-                        "Please report this with the model. optimize=False generates no kernels.",
+                        "Please report this with the model. Meanwhile, use optimize=False (--no-optimize).",
                     ) from why.__cause__
                 failed.append(choice)
             pending = failed
@@ -214,7 +214,11 @@ class Tuner:
                 with torch.cuda.device(self._target.device):
                     choice.times = self._measure(choice)
             except torch.OutOfMemoryError:
-                logger.warning("There is no memory to time %s, so it takes its first config.", choice.kernel.name)
+                logger.warning(
+                    "There is no memory to time the generated kernel %s, so it is not tuned and may be slow. "
+                    "Free GPU memory, and compile again.",
+                    choice.kernel.name,
+                )
                 choice.times = {}
                 continue
             with staging() as folder:
@@ -224,7 +228,7 @@ class Tuner:
         if missing:
             torch.cuda.empty_cache()  # Torch would keep the samples of every size, and the runtimes cannot use that.
         for choice in choices:
-            logger.info("Timed %s, in µs: %s", choice.kernel.name, choice.times)
+            logger.info("Timed the configs of the generated kernel %s, in µs: %s", choice.kernel.name, choice.times)
             choice.configs.sort(key=lambda config, times=choice.times or {}: times.get(str(config), math.inf))  # type: ignore[misc]
 
     def _measure(self, choice: _Choice) -> dict[str, float]:

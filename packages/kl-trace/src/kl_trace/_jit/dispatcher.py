@@ -147,7 +147,11 @@ class Dispatcher:
             self._variants = [one for one in self._variants if self._takes_weights(one.model, weights, survey)]
             self._reloads += 1
             if self._reloads == _RELOADS_TO_WARN:
-                logger.warning("Each call of %r loads %r again, which is slow.", self._options["name"], min(weights))
+                logger.warning(
+                    "Each call of %r loads %r again, which is slow. Pass a tensor that keeps changing as an argument.",
+                    self._options["name"],
+                    min(weights),
+                )
         self._watch = Watch(survey)
 
     def _takes_weights(self, model: LoadedModel, changed: Mapping[str, torch.Tensor], survey: Survey) -> bool:

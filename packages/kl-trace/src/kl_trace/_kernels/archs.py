@@ -83,7 +83,9 @@ def choose_archs(arch: str | Sequence[str] | None, device: torch.device) -> list
         shared_bytes = card.shared_memory_per_block_optin
         return [Arch(10 * card.major + card.minor, shared_bytes, shared_bytes, card.multi_processor_count)]
     if arch is None:
-        logger.warning("There is no GPU here, so the kernels are compiled for %s. Choose with arch=.", DEFAULT_ARCH)
+        logger.warning(
+            "There is no GPU here, so the kernels are compiled for %s. Name others with arch= (--arch).", DEFAULT_ARCH
+        )
         given: list[Any] = [DEFAULT_ARCH]
     elif isinstance(arch, (list, tuple)):
         given = list(arch)

@@ -136,7 +136,7 @@ class Compiler:
                         report = logger.warning  # A long compile shows its progress at any log level.
                         reported = time.monotonic()
                     report(
-                        "Compiled %d of %d kernel variants (%s)", done, len(pending), pending[futures[future]].call.name
+                        "Compiled %d of %d kernel binaries (%s)", done, len(pending), pending[futures[future]].call.name
                     )
             finally:
                 pool.shutdown(cancel_futures=True)
@@ -185,7 +185,7 @@ def unusable(binding: Binding, place: str, reason: Unusable) -> TraceError:
     """The error for a launch at `place` whose kernel does not compile or does not fit the GPU."""
     error = TraceError(
         f"Kernel {binding.call.name!r}, launched at {place}, is not usable on {binding.arch.name}: {reason}",
-        "Fix the kernel, choose smaller blocks or fewer stages, or compile for another arch.",
+        "Fix the kernel, choose smaller blocks or a lower num_stages, or compile for another arch.",
     )
     error.__cause__ = reason.__cause__
     return error

@@ -89,7 +89,7 @@ def find_function(entry: dict[str, str]) -> Any:
     except (ImportError, AttributeError) as error:
         raise BackendError(
             f"The reference backend runs {where} from its Python source, and cannot import it ({error}).",
-            "Define it at the top level of a module on sys.path, or compile the model in this process.",
+            "Define it at the top level of a module on sys.path, or use another backend.",
         ) from None
     if digest(source_text([found])) != entry["source"]:
         raise BackendError(f"The source of {where} has changed since compiling.", "Compile the model again.")
@@ -105,7 +105,7 @@ def read_constant(entry: dict[str, Any]) -> Any:
     if "object" in entry and entry["object"] not in _in_this_process:
         raise BackendError(
             f"The reference backend cannot recreate the constexpr {entry['object']}.",
-            "Compile the model in this process.",
+            "Compile and run the model in one Python process, or use another backend.",
         )
     return _in_this_process[entry["object"]] if "object" in entry else entry["value"]
 

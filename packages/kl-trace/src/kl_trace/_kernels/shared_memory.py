@@ -36,7 +36,7 @@ def report_cards_left_out(specs: Iterable[KernelSpec]) -> None:
     for kernel, cards in left_out.items():
         logger.warning(
             "Kernel %r needs %d bytes of shared memory, so the model cannot run on %s. "
-            "To serve those too, give the kernel smaller blocks or fewer stages.",
+            "To serve those too, give the kernel smaller blocks or a lower num_stages.",
             kernel,
             needs[kernel],
             " or ".join(f"{arch} ({names})" for arch, names in cards.items()),

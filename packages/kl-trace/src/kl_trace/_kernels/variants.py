@@ -89,8 +89,8 @@ def _too_many(call: KernelCall, samples: Samples, points: Array, count: int, pla
     names = [name for name, value in {**call.arguments, **call.options}.items() if getattr(value, "value", 0) == worst]
     symbol = max((s for s in samples.symbols if s.name in worst.symbols), key=lambda s: s.high - s.low)
     error = TooManyVariants(
-        f"Kernel {call.name!r}, launched at {place}, needs {count} variants, and the limit is {MAX_CLASSES}: "
-        f"its constexpr {', '.join(names) or 'argument'} is {worst}.",
+        f"Kernel {call.name!r}, launched at {place}, needs {count} variants, which are compiled one by one, "
+        f"and the limit is {MAX_CLASSES}: its constexpr {', '.join(names) or 'argument'} is {worst}.",
         f"Narrow the axis {symbol.name!r} (now {symbol.low}..{symbol.high}) or leave it out of dynamic_shapes, "
         "or make that constexpr a plain argument.",
     )

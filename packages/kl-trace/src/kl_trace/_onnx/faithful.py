@@ -18,7 +18,7 @@ def require_faithful(event: Operation) -> None:
         if fault.when(Call(event)):
             raise TraceError(
                 f"The code at {event.origin} calls {event.op}, whose ONNX form {fault.text}.",
-                "Compile without optimize=False, so that it becomes a kernel, or express it with other operators.",
+                "Compile without optimize=False (--no-optimize), so that it becomes a kernel, or use other operators.",
             )
 
 

@@ -26,7 +26,8 @@ def require_defined_types(graph: ir.Graph) -> None:
             if f"tensor({name})" not in _allowed(node.op_type, position):
                 raise TraceError(
                     f"The code at {node.doc_string} needs {node.op_type} on {name}, which ONNX does not define.",
-                    "Compile without optimize=False, so that it may become a kernel, or convert the tensor first.",
+                    "Compile without optimize=False (--no-optimize), so that it may become a kernel, or convert the "
+                    "tensor first.",
                 )
 
 

@@ -25,7 +25,7 @@ from kl_trace._ir.tape import Event, Operation, Ref, Storage, Tape, as_key, is_a
 from kl_trace._passes.empty_sizes import guard_empty_sizes
 from kl_trace._sizes.shape_env import Guard, SizeEnv
 
-_REMEDY_GENERATE = "Compile without optimize=False."
+_REMEDY_GENERATE = "Compile without optimize=False (--no-optimize)."
 
 
 def decompose_operators(tape: Tape, env: SizeEnv, goal: Goal, require: Callable[[Guard], None]) -> Tape:
@@ -37,7 +37,8 @@ def decompose_operators(tape: Tape, env: SizeEnv, goal: Goal, require: Callable[
     try:
         tape = _Decomposer(env, goal).tape_of(tape)
     except (RuntimeError, IndexError, ValueError) as error:
-        raise TraceError(f"An operator cannot be decomposed: {error}", _REMEDY_GENERATE) from error
+        remedy = REWRITE if goal.generates else _REMEDY_GENERATE
+        raise TraceError(f"An operator cannot be decomposed into simpler ones: {error}", remedy) from error
     guard_empty_sizes(env, tape, tape.results)
     for guard in env.assumed.values():
         require(guard)

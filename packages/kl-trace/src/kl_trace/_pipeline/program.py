@@ -13,7 +13,18 @@ from typing import Any, Literal
 import torch
 
 import kl_trace._operators  # noqa: F401 (importing it fills the registry)
-from kl_core import Expr, KernelLensError, Manifest, Method, Stage, TraceError, UsageError, format_sizes, logger
+from kl_core import (
+    FORWARD,
+    Expr,
+    KernelLensError,
+    Manifest,
+    Method,
+    Stage,
+    TraceError,
+    UsageError,
+    format_sizes,
+    logger,
+)
 from kl_trace._capture.shims.compiler_output import follow_compiler_output
 from kl_trace._capture.shims.helion_kernels import let_helion_tune
 from kl_trace._capture.tracer import Tracer
@@ -115,6 +126,7 @@ def trace_program(model: Any, methods: Mapping[str, Method], folder: Path, setti
         patches.enter_context(collecting_rarely())
         traces = {}
         for name, example in examples.items():
+            logger.info("Tracing %s", _in_words(name))
             let_helion_tune(example)
             follow_compiler_output(patches, example.module)
             rehearsal = functools.partial(Rehearsal, goal_of(compiler, generates=bool(settings.optimize)))
@@ -133,6 +145,11 @@ def trace_program(model: Any, methods: Mapping[str, Method], folder: Path, setti
             writer.write_method(name, trace)
         weights.write_program()
     return writer.written
+
+
+def _in_words(method: str) -> str:
+    """What a line of progress calls a method."""
+    return "the model" if method == FORWARD else f"the method {method}"
 
 
 _Interfaces = dict[StageNode, tuple[Interface, Stage | None]]
@@ -161,7 +178,9 @@ class _Writer:
         groups = newer_archs([(node.branch, interfaces[node][0].tape) for node in written])
         first = trace.entries[0].branch
         for count, archs in enumerate(groups, 1):
-            logger.info("Writing %s again for %s", method, ", ".join(arch.name for arch in archs))
+            logger.info(
+                "Writing another graph of %s, for %s", _in_words(method), ", ".join(arch.name for arch in archs)
+            )
             newer = {node: on_archs(node.branch, archs) for node in written}
             self._write_stages(method, interfaces, newer, count * len(interfaces))
         if self.settings.specialises and not first.example_path.reads:
@@ -182,28 +201,34 @@ class _Writer:
             if stage is not None and stage.follows is not None and nodes[stage.follows] not in written:
                 continue
             stage = _renumbered(stage, first_stage)
-            job = _GraphJob(branch, interface, self.states, self._next_place(), stage, node.is_real)
+            job = _GraphJob(method, branch, interface, self.states, self._next_place(), stage, node.is_real)
             try:
-                written[node] = replace(_finish(job, method, self.settings), serves_example=node.serves_example)
+                written[node] = replace(_finish(job, self.settings), serves_example=node.serves_example)
                 self.written.append(written[node])
             except KernelLensError as error:
                 if node.serves_example:
                     raise
                 sizes = format_sizes(node.example_path.point)
-                logger.warning("The sizes around %s get no graph. %s", sizes, error.cause)
+                logger.warning(
+                    "The sizes around %s get no graph, so calls with them may be refused. %s", sizes, error.cause
+                )
                 shutil.rmtree(job.place.folder, ignore_errors=True)
         return written
 
     def _write_specialised(self, method: str, branch: Branch) -> None:
         """Write a specialised graph. If that fails, its sizes stay with the method's other graphs."""
         sizes = format_sizes(branch.tracer.declaration.example)
-        logger.info("Writing another graph of %s, tuned for %s", method, sizes)
+        logger.info("Writing another graph of %s, tuned for %s", _in_words(method), sizes)
         interface = interface_of(branch.tracer, branch.example_path)
-        job = _GraphJob(branch, interface, self.states, self._next_place(), None, is_real=False, is_specialised=True)
+        job = _GraphJob(
+            method, branch, interface, self.states, self._next_place(), None, is_real=False, is_specialised=True
+        )
         try:
-            self.written.append(replace(_finish(job, method, self.settings), serves_example=False))
+            self.written.append(replace(_finish(job, self.settings), serves_example=False))
         except KernelLensError as error:
-            logger.warning("The sizes around %s keep the example's schedule. %s", sizes, error.cause)
+            logger.warning(
+                "The sizes around %s get no kernels tuned for them, so they may run slower. %s", sizes, error.cause
+            )
             shutil.rmtree(job.place.folder, ignore_errors=True)
 
     def _next_place(self) -> Destination:
@@ -245,6 +270,7 @@ def _interfaces(nodes: Sequence[StageNode]) -> _Interfaces:
 class _GraphJob:
     """One graph to write. `states` are those of all graphs, if there are several. `is_real` is as in `StageNode`."""
 
+    method: str
     branch: Branch
     interface: Interface
     states: Sequence[Storage]
@@ -282,7 +308,7 @@ def _with_states(tape: Tape, states: Sequence[Storage]) -> Tape:
     return replace(tape, storages=storages, shared=tuple(shared))
 
 
-def _finish(job: _GraphJob, method: str, settings: Settings) -> Traced:
+def _finish(job: _GraphJob, settings: Settings) -> Traced:
     """Write one graph, check its launches if a GPU can, and describe it."""
     tracer = job.branch.tracer
     plan = job.branch.plan
@@ -319,7 +345,7 @@ def _finish(job: _GraphJob, method: str, settings: Settings) -> Traced:
         matmul_tf32=matmul_tf32(),
         conv_tf32=conv_tf32(),
         producer=producer,
-        method=method,
+        method=job.method,
         stage=job.stage,
         specialised=job.is_specialised,
     )
@@ -356,7 +382,8 @@ def _build(job: _GraphJob, *, generates: bool, gpu_only: bool = False) -> Assemb
     tape = _with_states(job.interface.tape, job.states)
     generator = None
     if not gpu_only:
-        logger.info("Generating kernels" if generates else "Generating the checks")
+        what = "kernels" if generates else "the checks of indices and assertions"
+        logger.info("Generating %s for %s", what, _in_words(job.method))
         target = target_of(job.branch)
         generator = Generator(target, tuners_of(target, job.branch), len(plan.groups), only_checks=not generates)
 
@@ -371,7 +398,7 @@ def _build(job: _GraphJob, *, generates: bool, gpu_only: bool = False) -> Assemb
     if gpu_only:
         _require_no_check(tape)
     generated = compile_launches(tracer.compiler, coverage, [one for one in tape.launches if one.id not in plan.groups])
-    logger.info("Building the graph")
+    logger.info("Writing the ONNX graph of %s", _in_words(job.method))
     interface = replace(job.interface, tape=tape)
     return assemble(tracer, coverage, interface, plan.groups | generated, job.place, gpu_only=gpu_only)
 
@@ -409,7 +436,7 @@ def _plain_graph(job: _GraphJob) -> Assembled | None:
         tape = job.branch.tape
         logger.info(
             "The model launches no kernel, so it keeps a plain graph that needs no plugin. "
-            "optimize=True would run its %d operators as %d kernels.",
+            "optimize=True (--optimize) would run its %d operators as %d kernels.",
             sum(isinstance(event, Operation) for event in tape.events),
             len(schedule(run_passes(tape, decompose, None), target_of(job.branch)).items),
         )

@@ -129,7 +129,7 @@ def specialised_branches(branch: Branch) -> list[Branch]:
     try:
         steps = _worthwhile_steps(branch)
     except KernelLensError as error:
-        logger.warning("All sizes keep the example's schedule. %s", error.cause)
+        logger.warning("Kernels are tuned only for the example's sizes, so others may run slower. %s", error.cause)
         return []
     return [_around(branch, step, steps[at + 1 :]) for at, step in enumerate(steps)]
 

@@ -119,7 +119,10 @@ def report_guess(example: Example, declaration: Declaration) -> None:
     for index, label in enumerate(example.labels):
         shape = ", ".join(map(str, declaration.exprs(index)))
         chosen.append(f"({shape}) for {label!r}")
-    logger.warning("dynamic_shapes=True chose the shapes %s. To vary other axes, give Dims.", ", ".join(chosen))
+    logger.warning(
+        "dynamic_shapes=True chose the shapes %s. To vary other axes, declare them with torch.export.Dim.",
+        ", ".join(chosen),
+    )
 
 
 def _declare(example: Example, specs: Sequence[Any], dynamic_max: int) -> Declaration:

@@ -95,7 +95,11 @@ def _leaves(value: Any, spec: Any, label: str) -> Iterator[Any]:
         for key, item in container.items.items():
             yield from _leaves(item, inner.get(key), f"{label}[{key!r}]")
     elif type(value) is int and hint_of(spec) in ("AUTO", "DYNAMIC"):
-        logger.warning("%s is an int, so it stays fixed at %d. Pass it as a tensor, or read a size.", label, value)
+        logger.warning(
+            "%s is an int, so it stays fixed at %d. To vary it, pass it as a tensor, or take it from an input's shape.",
+            label,
+            value,
+        )
 
 
 def _by_key(value: Any, container: Container, spec: Any, label: str) -> Mapping[Any, Any]:

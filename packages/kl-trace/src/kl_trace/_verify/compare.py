@@ -102,13 +102,17 @@ class _Case:
                 )
             if problem is not None:
                 if turn > 0:
-                    return self._differs(backend, f"{problem} Its first run agreed, and a replay not.")
+                    return self._differs(
+                        backend,
+                        f"{problem} Its first run agreed, and a later one did not. That may be a fault of CUDA graph "
+                        "replay, which KERNEL_LENS_REPLAY=0 turns off.",
+                    )
                 return self._explain(backend, runner, problem)
             for key, value in values.items():
                 if self._expected.is_past_ceiling(key, value):
                     return self._differs(
                         backend,
-                        f"In {key}, the difference is past the ceiling for rounding. The module is very sensitive to "
+                        f"In {key}, the difference is too large to pass as rounding. The module is very sensitive to "
                         "rounding there, so try real weights and inputs, or a wider type.",
                     )
 
@@ -220,7 +224,7 @@ class _Case:
         try:
             retraced = self._eager.retraced(self._tensors, self._sizes, self._states)
         except (KernelLensError, Rejected) as error:
-            return None, f"It cannot be traced again, to test the optimiser apart: {error}"
+            return None, f"The module cannot be traced again to see whether the optimiser is at fault: {error}"
         if retraced is None:
             return None, "This module has other weights than the one that was compiled."
         if self._first_problem(retraced) is not None:
@@ -230,7 +234,8 @@ class _Case:
         lines = list(dict.fromkeys(line for launch in suspects for line in launch.lines))
         return "optimiser", (
             "The trace agrees with the module, so the optimiser is at fault. "
-            f"Its kernels there are {first_few(kernels)}, from {first_few(lines)}. optimize=False does without them."
+            f"Its kernels there are {first_few(kernels)}, from {first_few(lines)}. "
+            "optimize=False (--no-optimize) does without them."
         )
 
 

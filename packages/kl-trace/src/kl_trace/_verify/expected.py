@@ -104,7 +104,8 @@ class Expected:
         index = [int(at) for at in np.unravel_index(worst, expected.shape)]
         ours = _wide(actual).reshape(-1)[worst].item()
         theirs = _wide(expected).reshape(-1)[worst].item()
-        return f"{int(wrong.sum())} of {wrong.numel()} values differ, and at {index} it has {ours:.6g} for {theirs:.6g}"
+        count = f"{int(wrong.sum())} of {wrong.numel()} values differ"
+        return f"{count}, and at {index} it has {ours:.6g} instead of {theirs:.6g}"
 
     def is_past_ceiling(self, key: Any, actual: torch.Tensor) -> bool:
         """Whether a value with no `difference` is further from eager's than any sensitivity to rounding excuses."""

@@ -30,7 +30,7 @@ from kl_trace._interpreter.memory import storages_of
 from kl_trace._ir.call import KernelCall, Varying, identify, map_arguments
 from kl_trace._kernels.launcher import Launcher
 
-_REPORT = "Please report this with the model. validate=False skips the check."
+_REPORT = "Please report this with the model. validate=False (--no-validate) skips the check."
 
 
 def check_launches(
@@ -64,7 +64,7 @@ def check_launches(
             if buffer.writes is not None and not _agree(ours, theirs.to(ours.device), buffer.dtype, unordered):
                 raise ValidationError(
                     f"Launch {at}, of kernel {spec.name!r} at {path.tape.launches[at].origin}, writes other values to "
-                    f"{buffer.name} when it is made from its spec than when Triton makes it.",
+                    f"{buffer.name} when the compiled model makes it than when Triton does.",
                     f"Check the kernel for a race or a read past its tensors. If it has neither: {_REPORT}",
                 )
         return result
@@ -82,12 +82,15 @@ def check_launches(
             failure = f"failed at {origin_of(error)} with {type(error).__name__}: {error}"
             if not (example.is_made_up or is_out_of_memory(error)):
                 raise ValidationError(
-                    f"Replaying the launches {failure}",
+                    f"Running the module to check its launches {failure}",
                     f"Check that the model runs in PyTorch on this example. If it does: {_REPORT}",
                 ) from error
             counterparts.report(f"At the sizes {path.point}, the module {failure}")
         else:
-            counterparts.report("In PyTorch, the module makes them in another way, or not at all.")
+            counterparts.report(
+                "In PyTorch, the module makes them in another way, or not at all. "
+                "The model's results are still compared."
+            )
 
 
 def _use_traced_configs(patches: Patches, path: ExecutionPath) -> None:

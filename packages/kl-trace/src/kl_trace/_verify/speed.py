@@ -68,8 +68,8 @@ def slowness(bundle: Bundle, eager: Eager, backend: str, runner: Runner) -> str:
 
     The module and its inputs stay as they were. The runner's state does not.
     """
-    name = bundle.manifest.name
-    logger.info("Timing %s against PyTorch", backend)
+    label = bundle.manifest.label
+    logger.info("Timing %s on %s against PyTorch", label, backend)
     try:
         race = _Race(bundle, eager, runner)
         timings = race.run()
@@ -79,12 +79,12 @@ def slowness(bundle: Bundle, eager: Eager, backend: str, runner: Runner) -> str:
         sizes = eager.inputs.sizes
         where = f"at {format_sizes(sizes)}" if sizes else "on the example"
         heading = (
-            f"{name!r} on {backend} is slower than PyTorch {where}: "
+            f"{label} on {backend} is slower than PyTorch {where}: "
             f"a call takes {compiled_us:,.0f} µs, against {eager_us:,.0f} µs."
         )
         return "\n".join([heading, *_explain(bundle, runner, race.launches(), compiled_us)])
     except Exception as error:
-        logger.warning("%r was not timed against PyTorch on %s: %s", name, backend, error)
+        logger.warning("%s was not timed against PyTorch on %s: %s", label, backend, error)
         return ""
 
 
@@ -176,7 +176,7 @@ def _generated_kernels(bundle: Bundle, launches: Sequence[TimedLaunch]) -> list[
     for timed in launches:
         if timed.launch.lines:
             by_kernel[timed.launch.op_type].append(timed)
-    remedy = "Try optimize=False, or write those lines with other operators. Please report this with the model."
+    remedy = "Try optimize=False (--no-optimize), or other operators on those lines. Please report this with the model."
     parts = []
     for op_type, group in by_kernel.items():
         lines = list(dict.fromkeys(line for timed in group for line in timed.launch.lines))
@@ -197,5 +197,5 @@ def _runtime_operators(bundle: Bundle, time_us: float) -> list[_Part]:
     if bundle.manifest.generated:
         remedy = "Write those lines with other operators, or as a Triton kernel. Please report this with the model."
     else:
-        remedy = "Try optimize=True, which generates kernels for them."
+        remedy = "Try optimize=True (--optimize), which generates kernels for them."
     return [_Part(time_us, f"the runtime's own operators: {first_few(names)}", remedy)]

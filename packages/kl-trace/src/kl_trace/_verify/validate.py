@@ -79,11 +79,14 @@ def validate_bundle(staged: Bundle, graphs: Sequence[TracedGraph]) -> None:
     name = staged.manifest.name
     if not graphs[0].on_target:
         reason = "the example is not on a GPU that it was compiled for" if find_gpu() else "there is no GPU here"
-        remedy = "Call verify() on the target GPU, or on the backend reference."
+        remedy = (
+            "To check it, compile with the example on the target GPU. Except for a language model, verify() and "
+            "`kernel-lens verify` also check it, on that GPU or with the backend reference."
+        )
         logger.warning("%r was not compared with PyTorch: %s. %s", name, reason, remedy)
         return
     if "reference" in staged.manifest.backends:
-        logger.info("%r is not compared with PyTorch on reference. Call verify() for that.", name)
+        logger.info("%r is not compared with PyTorch on reference. Run verify() or `kernel-lens verify`.", name)
     # Loading the reference backend would tie its library to the staging folder, and it runs nothing on the GPU.
     with collecting_rarely():
         compare_graphs(staged, graphs, [backend for backend in staged.manifest.backends if backend != "reference"])
@@ -106,14 +109,16 @@ def compare_graphs(staged: Bundle, graphs: Sequence[TracedGraph], backends: list
         sizes = manifest.signature.example
         users_inputs = examples[manifest.method]
         unchecked = (
-            f"The graph of {manifest.name!r} for sizes around {format_sizes(sizes)} was not compared with PyTorch"
+            f"The graph of {manifest.label} for sizes around {format_sizes(sizes)} was not compared with PyTorch"
         )
         if not traced.on_target and manifest.archs != staged.manifest.archs:
-            logger.info("The graph of %r for %s is not compared on this GPU", manifest.name, ", ".join(manifest.archs))
+            logger.info("The graph of %s for %s is not compared on this GPU", manifest.label, ", ".join(manifest.archs))
             continue
         if not traced.on_target:
             logger.warning(
-                "%s, since they are far above the example's. Call verify() with a larger max_elements.", unchecked
+                "%s, since they are far above the example's. Run verify() or `kernel-lens verify` with a larger "
+                "max_elements (--max-elements).",
+                unchecked,
             )
             continue
         try:
@@ -137,7 +142,7 @@ def _report_launches_on_other_branches(graphs: Sequence[TracedGraph]) -> None:
     if missed := [place for place, is_run in reached.items() if not is_run]:
         logger.warning(
             "The launches at %s were not compared with PyTorch, since the example's values do not lead there. "
-            "Call verify() with inputs that do.",
+            "Run verify() or `kernel-lens verify` with inputs that do.",
             ", ".join(missed),
         )
 
@@ -147,20 +152,20 @@ def _compare_once(staged: Bundle, traced: TracedGraph, inputs: Inputs, backends:
 
     If it is `timed`, a graph that is slower than the module gets a warning. Its receipt keeps that for later compiles.
     """
-    name = staged.manifest.name
+    label = staged.manifest.label
     receipts = {backend: _receipt(staged, backend) for backend in backends}
     with contextlib.closing(LoadedModel(staged)) as loaded:
         runners = {}
         for backend, receipt in receipts.items():
             if receipt.exists():
-                logger.info("%r was compared with PyTorch on %s before", name, backend)
+                logger.info("%s was compared with PyTorch on %s before", label, backend)
                 if warning := receipt.read_text(encoding="utf-8", errors="replace"):
                     logger.warning("%s", warning)
                 continue
             try:
                 runners[backend] = loaded.runner(backend)
             except BackendError as error:
-                logger.warning("%r was not compared with PyTorch on %s. %s", name, backend, error.cause)
+                logger.warning("%s was not compared with PyTorch on %s. %s", label, backend, error.cause)
         for backend, runner in runners.items():
             interpreted = isinstance(runner.first_graph, HostRunner)
             eager = Eager(traced.example.module, staged, inputs, interpreted=interpreted, states=traced.state_tensors)
@@ -176,8 +181,8 @@ def _compare_once(staged: Bundle, traced: TracedGraph, inputs: Inputs, backends:
 def _compare(staged: Bundle, traced: TracedGraph, eager: Eager, backend: str, runner: Runner) -> bool:
     """Compare one backend at the inputs' shape and at a second one. Returns whether neither had to be skipped."""
     manifest = staged.manifest
-    logger.info("Comparing %s with PyTorch", backend)
     inputs = eager.inputs
+    logger.info("Comparing %s on %s with PyTorch at %s", manifest.label, backend, format_sizes(inputs.sizes))
     second_shapes = itertools.islice(_second_shapes(manifest, inputs.sizes, may_grow=traced.may_grow), _ATTEMPTS)
     complete = True
     for attempts in ([inputs.sizes], second_shapes):
@@ -186,7 +191,8 @@ def _compare(staged: Bundle, traced: TracedGraph, eager: Eager, backend: str, ru
             (check,) = compare(eager, {backend: runner}, sizes, 1)
             check = dataclasses.replace(check, method=manifest.method)
             if check.status != "skipped":
-                Verification(manifest.name, (check,)).require("Nothing was published. validate=False skips this check.")
+                remedy = "The compiled model was not kept. validate=False (--no-validate) skips this check."
+                Verification(manifest.name, (check,)).require(remedy)
                 break
         if check is not None and check.status == "skipped":
             complete = False

@@ -179,7 +179,7 @@ def _compare_group(
             reason = f"A tensor has {elements} elements, and max_elements is {limit}."
             checks += [Check(name, sizes, "skipped", reason) for name in runners]
             continue
-        logger.info("Comparing %s with PyTorch at %s", ", ".join(runners), format_sizes(sizes))
+        logger.info("Comparing %s on %s with PyTorch at %s", manifest.label, ", ".join(runners), format_sizes(sizes))
         checks += compare(eager, runners, sizes, runs)
     return checks
 

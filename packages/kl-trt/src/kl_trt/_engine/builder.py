@@ -22,8 +22,8 @@ SETTINGS_VERSION = 2
 """Part of a cached engine's key. It goes up whenever the builder is set up differently."""
 
 AVOID_ITS_LAYERS = (
-    "Compile with optimize=True, which leaves TensorRT few operators of its own, upgrade TensorRT, "
-    'or use the backend "onnx".'
+    'Upgrade TensorRT, or use the backend "onnx". If the model has no generated kernels yet, compile with '
+    "optimize=True (--optimize), which leaves TensorRT few operators of its own."
 )
 
 _NO_ROOM = re.compile("OutOfMemory|insufficient (memory|workspace)", re.IGNORECASE)

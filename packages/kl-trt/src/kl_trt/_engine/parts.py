@@ -81,7 +81,7 @@ class Parts:
             built = " and ".join(other.versions for other in APIS.values() if f"{other.name}.profile" in settings)
             raise BackendError(
                 f"{name!r} has plugins for {built}, and this host needs those for {api.versions}.",
-                f'Compile it again with plugin_api="{api.name}" or "auto".',
+                f'Compile it again with plugin_api="{api.name}" or "auto" (--plugin-api).',
             )
         portable = _graphs_in(held, prefix="")
         own = _graphs_in(held, prefix="runner_")
@@ -143,11 +143,11 @@ class Engines:
         with building(file):
             engine = self._deserialize(read_checked(file))
             if engine is not None:
-                logger.info("Reusing %s", file)
+                logger.info("Reusing the TensorRT engine %s", file)
                 return engine
-            name = bundle.manifest.name
+            label = bundle.manifest.label
             logger.warning(
-                "Building the TensorRT engine of %r for %s (%s). It is then cached.", name, gpu.name, profile
+                "Building the TensorRT engine of %s for %s (%s). It is then cached.", label, gpu.name, profile
             )
             built = build_engine(trt, gpu, self._source, profile)
             keep(file, built)
@@ -155,7 +155,7 @@ class Engines:
         engine = self._deserialize(built)
         if engine is None:
             raise BackendError(
-                f"TensorRT cannot load the engine that it built for {name!r}.{self._log.since(mark)}",
+                f"TensorRT cannot load the engine that it built for {label}.{self._log.since(mark)}",
                 "Free GPU memory, and load the model again.",
             )
         return engine

@@ -86,5 +86,5 @@ def require_buildable(graph: ir.Graph, api: Api) -> None:
 def _unbuildable(node: ir.Node, feature: str, api: Api) -> Refusal:
     return Refusal(
         f"{api.versions} cannot build {describe(node)}{feature}.",
-        f'{GENERATE}, express it with other operators, or use the backend "onnx".',
+        f'Express it with other operators, or use the backend "onnx". {GENERATE}',
     )

@@ -8,7 +8,7 @@ from kl_core import MAX_RANK
 from kl_trt._api import V3, Api, Refusal
 from kl_trt._passes.edit import all_values, dtype_name, is_used
 
-GENERATE = "Compile with optimize=True, which generates most operators as kernels"
+GENERATE = "If the model has no generated kernels yet, optimize=True (--optimize) generates most operators as kernels."
 
 
 def describe(node: ir.Node) -> str:
@@ -22,7 +22,7 @@ def refusal(what: str, dtype: str, api: Api) -> Refusal:
     newer = f'use {V3.versions} with plugin_api="v3", ' if api is not V3 and dtype in V3.computes else ""
     return Refusal(
         f"{what[0].upper()}{what[1:]} is {dtype}, which {api.versions} cannot carry through operators of their own.",
-        f'{GENERATE}, convert it to one of {", ".join(sorted(api.computes))}, {newer}or use the backend "onnx".',
+        f'Convert it to one of {", ".join(sorted(api.computes))}, {newer}or use the backend "onnx". {GENERATE}',
     )
 
 
