@@ -206,3 +206,26 @@ def test_a_replacement_that_is_not_used_is_reported(caplog):
 def test_bad_replacements(replacements, cause):
     with pytest.raises(kl.UsageError, match=cause):
         compile_function(torch.sin, [torch.randn(8)], replacements=replacements)
+
+
+def adds_to_the_bits(x):
+    y = x * 2
+    y.view(torch.int32).add_(1)
+    return y
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_refusal_has_a_remedy_for_its_own_cause():
+    x = torch.randn(3, 4)
+    sparse, quantised = x.to_sparse(), torch.quantize_per_tensor(x, 0.1, 0, torch.qint8)
+    traced = torch.jit.trace(lambda x: x / x.shape[0], x)
+    x.scale = 2
+    for words, function in {
+        "torch.sparse_coo.*to_dense": lambda x: torch.sparse.mm(sparse, x.T),
+        "int_repr": lambda x: x + quantised.dequantize(),
+        "'scale' was set on an input": lambda x: x * x.scale,
+        "call the original function": traced,
+        "cannot write through such a view": adds_to_the_bits,
+    }.items():
+        with pytest.raises(kl.TraceError, match=f"(?s){words}"):
+            compile_function(function, [x])

@@ -117,6 +117,7 @@ def test_bench(two_steps, tmp_path):
     printed = run("bench", two_steps, "--repeats", 1).stdout
     assert re.search(r"scale_kernel +1 +\d", printed) and "eager" not in printed
     assert re.search(r"fused_addmm_add +lens_models.py:\d+ +1 +\d", printed)
+    assert "has no method 'other'" in run("bench", two_steps, "--method", "other", code=1).stderr
 
 
 def test_generated_kernels_are_shown_with_their_lines(two_steps, tmp_path):

@@ -150,7 +150,7 @@ class LoadedModel:
         default = FORWARD if len(known) > 1 else known[0]
         name = default if method is None else method
         if name not in known:
-            raise UsageError(f"{self.name!r} has no method {name!r}.", f"Name one of {known} with method=.")
+            raise UsageError(f"{self.name!r} has no method {name!r}.", f"Name one of {known} with method= (--method).")
         return name
 
     def warm_up(self, shapes: Iterable[Any], backend: str | None = None, *, method: str | None = None) -> None:

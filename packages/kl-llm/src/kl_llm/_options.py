@@ -49,7 +49,7 @@ class Options:
         top_k: Draw from this many tokens. 0 turns it off.
         top_p: Draw from this share of the probability. 1 turns it off.
         min_p: Draw from the tokens that are at least this many times as likely as the likeliest.
-        seed: The same call with the same seed draws the same tokens, whatever else the model serves meanwhile.
+        seed: The same call with the same seed draws the same random numbers, whatever else the model serves.
         repetition_penalty: Lowers the logits of the tokens in the prompt and the answer, as `transformers` does.
         presence_penalty: Is subtracted from the logit of each token that the answer has already.
         frequency_penalty: Is subtracted once for each time that the answer has the token.

@@ -230,7 +230,11 @@ class SessionExecutor:
                 if node.op_type not in _SIZE_ARITHMETIC:
                     on_cpu.append(f"{node.op_type} ({node.name})")
         if on_cpu:
-            logger.warning("ONNX Runtime runs these nodes of %r on the CPU: %s.", self.name, ", ".join(on_cpu))
+            logger.warning(
+                "%r is slower and cannot be replayed, since ONNX Runtime runs these nodes on the CPU: %s.",
+                self.name,
+                ", ".join(on_cpu),
+            )
             self.not_capturable = f"{on_cpu[0]} runs on the CPU"
 
     def prepare(self, shapes: Sequence[Shape]) -> _Step:

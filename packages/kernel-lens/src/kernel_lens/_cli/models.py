@@ -127,6 +127,7 @@ def bench(
     model: Model,
     factory: Annotated[str | None, typer.Argument(metavar="[FACTORY]", help="Time this module too.")] = None,
     backend: OneBackend = None,
+    method: Annotated[str | None, typer.Option(help="The method to time, if there are several.")] = None,
     size: Annotated[list[str] | None, typer.Option(metavar="NAME=N", help="A dynamic size to time at.")] = None,
     repeats: Annotated[int | None, typer.Option(help="The number of timed calls.")] = None,
     trace: Annotated[Path | None, typer.Option(help="Write the launches to this file, for Perfetto.")] = None,
@@ -138,7 +139,7 @@ def bench(
         sizes = dict(map(_parse_size, size or ()))
         made: dict[str, Any] = {} if factory is None else call_factory(factory)
         profiler = compiled.get_profiler(
-            made.get("model"), made.get("inputs"), kwargs=made.get("kwargs"), backend=backend
+            made.get("model"), made.get("inputs"), kwargs=made.get("kwargs"), backend=backend, method=method
         )
         profile = profiler.profile(sizes, repeats)
         if trace is not None:
@@ -186,9 +187,9 @@ def export(
     check_rows_on: Annotated[
         str | None, typer.Option(help="The backend that checks that rows are independent.")
     ] = None,
-    no_check_rows: Annotated[bool, typer.Option("--no-check-rows", help="Skip that check.")] = False,
+    no_check_rows: Annotated[bool, typer.Option("--no-check-rows", help="Batch without checking the rows.")] = False,
     max_sequences: Annotated[int | None, typer.Option(help="Let the server keep this many states.")] = None,
-    max_idle_s: Annotated[int | None, typer.Option(help="How long it keeps an idle sequence's.")] = None,
+    max_idle_s: Annotated[int | None, typer.Option(help="Drop a sequence that is idle for this long.")] = None,
     served_from: Annotated[Path | None, typer.Option(help="Where the server sees the repository.")] = None,
     as_json: Json = False,
 ) -> None:

@@ -38,8 +38,8 @@ def compile_causal_lm(
     """Compile a causal language model of `transformers` with a cache and a sampler, and keep it under `name`.
 
     A step serves up to `max_batch` prompts, each of up to `max_length` tokens with its answer. By default that is
-    4096, or the model's positions if it has fewer. A prompt is read `prefill_chunk` tokens at a time. With a
-    `tokenizer`, it takes text too. The rest is as in `compile`.
+    4096, or less if the model has fewer positions or changes its rotary frequencies earlier. A prompt is read
+    `prefill_chunk` tokens at a time. With a `tokenizer`, it takes text too. The rest is as in `compile`.
     """
     limits = {"max_batch": (max_batch, 1), "prefill_chunk": (prefill_chunk, _LEAST_LENGTH)}
     if max_length is not None:

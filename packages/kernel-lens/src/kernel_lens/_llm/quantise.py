@@ -33,7 +33,8 @@ def quantise(model: Any, scheme: str) -> None:
     layers = [layer for layer in layers if layer.in_features % _LEAST_GROUP == 0 and layer.out_features % 16 == 0]
     if not layers:
         raise UsageError(
-            f"The model has no nn.Linear that can be quantised: that takes a multiple of {_LEAST_GROUP} inputs.",
+            f"The model has no nn.Linear that can be quantised: that takes a multiple of {_LEAST_GROUP} inputs, and of "
+            "16 outputs.",
             "Leave --quantize out.",
         )
     # torchao's float8 product runs only in bfloat16, and from sm_89 on.

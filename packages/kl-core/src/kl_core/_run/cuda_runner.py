@@ -166,7 +166,7 @@ class CudaRunner(Runner):
     def warm_up(self, shapes: Iterable[Any]) -> None:
         wanted = sizes_to_warm(self._signature, shapes)
         if not self._captures:
-            raise UsageError("warm_up captures, and stop_capturing() has been called.", "Warm up before that.")
+            raise UsageError("warm_up captures CUDA graphs, which stop_capturing() has forbidden.", "Warm up first.")
         device = self._order_on(current_gpu().ordinal).gpu.ordinal
         session = self._session(device, 0)
 
@@ -283,7 +283,9 @@ class CudaRunner(Runner):
             self.bundle.require_device(gpu.arch, gpu.driver, gpu.shared_limit)
             with gpu.current():
                 if cuda_call("cuStreamIsCapturing", stream):
-                    raise UsageError("A model cannot load during a CUDA graph capture.", "Run it once before.")
+                    raise UsageError(
+                        "A model cannot load during a CUDA graph capture.", "Run it once before the capture."
+                    )
             order = self._order_on(device)
             if order.gpu != gpu:
                 raise InputError(
@@ -313,7 +315,7 @@ class CudaRunner(Runner):
                 came = "cpu" if view.device is None else f"cuda:{view.device}"
                 raise InputError(
                     f"Input {label!r}: expected {expected}, got {came}.",
-                    'Move all inputs to one GPU, pass numpy arrays, or use backend="reference".',
+                    "Move all inputs to one GPU, or pass numpy arrays.",
                 )
         device = current_gpu().ordinal if device is None else device
         library = library_of(arrays)

@@ -70,8 +70,15 @@ class Storages:
         """`tensor` as a fake one. A real tensor is a weight or a global, whose storage gets one fake twin."""
         if isinstance(tensor, FakeTensor):
             return tensor
-        if has_own_dispatch(type(tensor)) or tensor.layout != torch.strided:
-            raise refusal(f"uses a {type(tensor).__name__} that is no plain dense tensor", "Store plain tensors.")
+        if has_own_dispatch(type(tensor)):
+            raise refusal(f"uses a {type(tensor).__name__}, which has its own operators", "Store plain tensors.")
+        if tensor.layout != torch.strided:
+            raise refusal(f"uses a tensor with the layout {tensor.layout}", "Store the result of its to_dense().")
+        if tensor.is_quantized:
+            raise refusal(
+                "uses a quantised tensor, such as torch.quantize_per_tensor gives",
+                "Store its int_repr() and its scale as plain tensors, or quantise the model with torchao.",
+            )
         if tensor.is_meta:
             raise refusal("uses a tensor on the meta device", "Load the model's weights first.")
         with real_tensors():

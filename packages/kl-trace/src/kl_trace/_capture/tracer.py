@@ -400,6 +400,8 @@ def _explained(error: Exception, env: SizeEnv, example: Example) -> TraceError:
     if env.sizes:
         remedy += " If that line needs a plain int and gets a torch.SymInt, leave that axis out of dynamic_shapes."
     remedy += " If it calls a C++ extension, give a function to compile in its place with replacements=."
+    if isinstance(error, AttributeError) and isinstance(error.obj, torch.Tensor):
+        remedy = f"If {error.name!r} was set on an input, pass it as an argument: only a tensor's elements are traced."
     if example.looks_like_keywords:
         remedy = f"The example's dict is passed as one argument. To pass its items by name, give kwargs=. {remedy}"
     explained = TraceError(f"Tracing failed at {origin_of(error)} with {type(error).__name__}: {error}", remedy)

@@ -43,7 +43,7 @@ def settled(declaration: Declaration, tape: Tape, guards: Sequence[Guard], expr:
         for name in sorted(launch.untold):
             other = launch.partner(name)
             if other is None:
-                reasons[name] = f"{launch.name} is not told the size"
+                reasons[name] = f"{launch.name} never compares an index with it, and so may assume whole blocks"
             else:
                 declaration = declaration.without(name, other)
         if launch.untold:

@@ -177,13 +177,13 @@ class Dispatcher:
         graphs = model.bundle.manifest.graphs
         if states := [state.label for state in graphs[0].signature.states if state.label != RANDOM_STATE]:
             raise UsageError(
-                f"The module updates its own tensor {states[0]!r}, and kl.jit would leave the module's copy behind.",
+                f"The module updates its own tensor {states[0]!r}, and a compiled model would update only its copy.",
                 "Use kl.compile, whose model keeps that state, or pass the tensor as an argument.",
             )
         writes_inputs = any(graph.signature.written_inputs for graph in graphs)
         if writes_inputs and any(graph.stage for graph in graphs):
             raise UsageError(
-                "The module changes an input and reads a value on the host, so kl.jit could not repeat a call.",
+                "kl.jit does not take a module that both changes an input and reads a tensor's value on the host.",
                 "Use kl.compile, or change a clone of the input.",
             )
         self._reasons.append(reason)

@@ -6,6 +6,7 @@ import ast
 import contextlib
 import copy
 import functools
+import math
 import os
 import re
 import threading
@@ -39,6 +40,7 @@ from kl_trace._kernels.workers import Workers
 
 _REGISTER_COUNT = re.compile(rb"\x04\x2f\x08\x00....(....)", re.S)  # The record EIATTR_REGCOUNT of a cubin.
 _QUIET_SECONDS = 10
+_PROGRESS_LINES = 4
 
 
 @contextlib.contextmanager
@@ -126,18 +128,20 @@ class Compiler:
         if pending:
             triton_key()  # It hashes all of Triton, which each thread would do for itself the first time.
         reported = time.monotonic()
+        step = math.ceil(len(pending) / _PROGRESS_LINES)
         with parsing_in_turn(), ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
             futures = {pool.submit(_compile, binding, self._workers): key for key, binding in pending.items()}
             try:
                 for done, future in enumerate(as_completed(futures), 1):
                     self._results[futures[future]] = future.result()
-                    report = logger.info
-                    if time.monotonic() - reported > _QUIET_SECONDS:
-                        report = logger.warning  # A long compile shows its progress at any log level.
-                        reported = time.monotonic()
-                    report(
-                        "Compiled %d of %d kernel binaries (%s)", done, len(pending), pending[futures[future]].call.name
+                    progress = (
+                        f"Compiled {done} of {len(pending)} kernel binaries ({pending[futures[future]].call.name})"
                     )
+                    if time.monotonic() - reported > _QUIET_SECONDS:
+                        logger.warning("%s", progress)  # A long compile shows its progress at any log level.
+                        reported = time.monotonic()
+                    elif (len(pending) - done) % step == 0:
+                        logger.info("%s", progress)
             finally:
                 pool.shutdown(cancel_futures=True)
 

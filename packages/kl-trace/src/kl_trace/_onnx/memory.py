@@ -123,7 +123,8 @@ class Memory:
         is_same_bits = not (stored.is_floating_point or dtype.is_floating_point) and stored.itemsize == dtype.itemsize
         if stored != dtype and not is_same_bits:
             raise TraceError(
-                f"The code at {self._g.origin} uses the bits of a {stored} tensor as {dtype}, which ONNX cannot.",
+                f"The code at {self._g.origin} views the same bits as {stored} and as {dtype}. "
+                "A compiled model cannot write through such a view, and reads through it only in a generated kernel.",
                 "Hand that view straight to a Triton kernel, or bitcast inside the kernel.",
             )
         return self._g.cast(value, dtype)

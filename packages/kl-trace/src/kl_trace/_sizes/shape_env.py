@@ -60,7 +60,7 @@ def data_dependent(what: str) -> TraceError:
     """The error for code that needs a tensor's value where no read on the host is allowed."""
     return refusal(
         f"{what}, which depends on the data and so is unknown until the GPU has run",
-        "Pass the tensor to the kernel and size grids and buffers by an upper bound, or compute it outside forward.",
+        "Compute that outside forward. Or keep it in a tensor, and size grids and results by an upper bound.",
     )
 
 

@@ -18,9 +18,14 @@ USE_A_BUFFER = (
 
 
 def depends_on_earlier_calls(changes: list[Change]) -> TraceError:
-    """The error for a model whose calls differ because of these changes to Python state."""
-    through = labels_of(changes) or "something outside the module, such as a clock or a library's own state"
-    return depends_through(through)
+    """The error for a model whose calls differ. `changes` are those to Python state, if any were seen."""
+    if changes:
+        return depends_through(labels_of(changes))
+    return TraceError(
+        "Each call of the model depends on the one before, or on something else that changes outside its Python state.",
+        "If forward reads a clock or a native library's state, read that outside and pass it as a tensor. "
+        "If it calls a function of torch.jit.trace that computes with a size, call the original function.",
+    )
 
 
 def depends_through(state: str) -> TraceError:
