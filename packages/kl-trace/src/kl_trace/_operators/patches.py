@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from kl_trace._generate.index import flatten, unflatten
 from kl_trace._generate.ops import Fold
 from kl_trace._generate.program import IndexedView, Indices, LoopProgram, Unsupported
 from kl_trace._generate.values import Value, all_of, inside
-from kl_trace._ir.operators import rule
+from kl_trace._ir.operators import decomposes, generating, rule
 from kl_trace._ir.tape import Ref
 from kl_trace._operators.arguments import per_axis
 from kl_trace._sizes.arithmetic import ceil_div, floor_div, plain
@@ -88,3 +89,19 @@ def _fold(p: LoopProgram, out: Ref, x: IndexedView, sizes: Any, *settings: Any) 
         return x.at([*at[:-3], row, place], exists).widened()
 
     p.assign(out, p.fold(Fold.SUM, out.sizes, counts, term, unroll=16).at)
+
+
+@decomposes(aten.unfold_backward.default, when=generating)
+def _overlap_add(windows: Tensor, sizes: Sequence[Any], dim: int, size: int, step: int) -> Any:
+    """The sum of overlapping windows along one axis, as in `istft`. It is a fold of images with one row.
+
+    PyTorch's own decomposition may make one scatter for each of a window's `size` elements.
+    """
+    if not sizes or windows.ndim != len(sizes) + 1 or not windows.is_floating_point():
+        return NotImplemented
+    dim %= len(sizes)
+    if windows.shape[dim] != (sizes[dim] - size) // step + 1:
+        return NotImplemented
+    columns = windows.movedim(dim, -1)
+    sums = aten.col2im(columns.reshape(-1, *columns.shape[-2:]), [1, sizes[dim]], [1, size], [1, 1], [0, 0], [1, step])
+    return sums.reshape(*columns.shape[:-2], sizes[dim]).movedim(-1, dim).expand(sizes).contiguous()
