@@ -19,7 +19,7 @@ class CompiledModel(LoadedModel):
 
     @property
     def kernels(self) -> list[Kernel]:
-        """One for each of the user's launches, in the order of the module's code.
+        """A `Kernel` for each of the user's launches, in the order of the module's code.
 
         If the module branches on a tensor's value, this and `generated_kernels` follow the example's branch.
         """
@@ -27,11 +27,15 @@ class CompiledModel(LoadedModel):
 
     @property
     def generated_kernels(self) -> list[Kernel]:
-        """One for each launch that the optimiser made of PyTorch's operators, in the order in which they run."""
+        """A `Kernel` for each launch that the optimiser made of PyTorch's operators, in the order in which they run."""
         return [Kernel(graph, launch) for graph in self._examples_graphs() for launch in graph.manifest.generated]
 
     def _examples_graphs(self) -> list[Bundle]:
-        """The graphs that the example runs: the first, and after each read on the host the first that may follow."""
+        """The graphs that a call on the example runs, in order.
+
+        A read on the host, such as `x.item()`, splits a method into stages. Of the stages that may follow a read, the
+        example's comes first in the bundle.
+        """
         found = [self.bundle]
         last = self.bundle.manifest.stage
         if last is None:

@@ -13,11 +13,17 @@ _FROM_THE_CALL = ("model", "inputs", "kwargs", "methods")
 
 
 def jit(model: Any, *, max_compiles: int = 16, **options: Any) -> Any:
-    """A stand-in for the module or function `model`, which compiles it at the first call, with `compile`'s `options`.
+    """Return a drop-in replacement for a module or function, which is compiled at its first call.
 
-    It never answers from a stale bundle. A new size makes that axis dynamic, other constants get a bundle of their own,
-    changed weights are loaded, and a changed module is compiled again. A call that needs more than `max_compiles`
-    compiles raises a `UsageError`. The attribute `compiled` is the `CompiledModel` of the latest call.
+    The replacement never answers from a stale bundle:
+
+    - An input with a new size is compiled again, with that axis dynamic.
+    - A new value of an argument that is not a tensor, such as `causal=False`, gets a bundle of its own.
+    - Changed weights are loaded into the bundles.
+    - A module that has changed in any other way is compiled again.
+
+    `options` are passed to `compile`. A call that would exceed `max_compiles` compiles in all raises a `UsageError`.
+    The replacement's attribute `compiled` is the `CompiledModel` of the latest call.
     """
     parameters = inspect.signature(compile).parameters
     known = [name for name in parameters if name not in _FROM_THE_CALL]

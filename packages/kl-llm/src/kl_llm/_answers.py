@@ -15,17 +15,17 @@ FinishReason = Literal["stop", "length", "tool_calls"]
 
 @dataclass
 class Answer:
-    """An answer, or from `updates` the part of one that is new.
+    """A whole answer from `LLM.complete`, or the new part of one from `LLM.updates`.
 
     Attributes:
-        index: Which answer of the call it is. The `n` answers to one prompt are in a row.
-        text: It leaves out the stop token or text, and the calls of tools. Without a tokenizer it is empty.
-        tokens: They include the stop token, or the tokens of the stop text.
-        logprobs: One for each token, if the option `logprobs` was given.
-        tool_calls: They come with the answer's last part.
+        index: The answer's number in its call. With `n=2`, the first prompt has answers 0 and 1, and the next 2 and 3.
+        text: The generated text, without the stop token, stop string or tool calls. Without a tokenizer it is empty.
+        tokens: The generated token ids, including the stop token or the tokens of the stop string.
+        logprobs: The log probability of each token, if the option `logprobs` was given.
+        tool_calls: The functions that the model asks to call. In a stream, they all come with the answer's last part.
         finish_reason: "stop", "length" or "tool_calls". It is None in each part but the last.
-        prompt_tokens: The length of the prompt.
-        reused_tokens: How many of those were in the cache already, and were not read again.
+        prompt_tokens: The number of tokens in the prompt.
+        reused_tokens: How many of the prompt's tokens came from the prefix cache, and were not computed again.
     """
 
     index: int
@@ -54,7 +54,10 @@ def whole_answers(parts: Iterable[Answer]) -> list[Answer]:
 
 
 class _Cutter:
-    """Passes text on up to the first of some `marks`. It holds back what could still become one."""
+    """Cuts streamed text at the first of some `marks`, and holds back an ending that could still become a mark.
+
+    With the mark "END", adding "the EN" returns "the " and holds "EN".
+    """
 
     def __init__(self, marks: Sequence[str]) -> None:
         self._marks = marks
@@ -79,7 +82,10 @@ class _Cutter:
 
 
 class CallFinder:
-    """Keeps the calls of the functions `names` out of an answer's text. With `is_forced`, all of it is a call."""
+    """Separates an answer's tool calls from its text, as the text streams in.
+
+    `names` are the functions that the model may call. `is_forced` says that the whole answer is a call.
+    """
 
     def __init__(self, form: ToolFormat, names: Collection[str], *, is_forced: bool) -> None:
         self._form = form
@@ -89,6 +95,7 @@ class CallFinder:
         self._is_at_start = not form.marker
 
     def add(self, piece: str) -> str:
+        """Take the next piece of the answer, and return the text that is now known to be no part of a call."""
         cutter = self._cutter
         if self._is_at_start:
             if not piece.strip():

@@ -63,9 +63,10 @@ class LLM:
         self._lock = threading.RLock()
 
     def generate(self, prompts: Prompt | Sequence[Prompt], max_new_tokens: int | None = None, **options: Any) -> Any:
-        """The answer to one prompt, or a list of the answers to several. Ids are answered in ids, and the rest in text.
+        """Generate the answer to one prompt, or a list of answers to a list of prompts.
 
-        An answer ends with a stop token, which ids include and text does not, or after `max_new_tokens`.
+        A text or a chat is answered with text, and a list of token ids with token ids. An answer ends at a stop token,
+        or after `max_new_tokens`. Token ids include the stop token, and text does not.
         """
         found, is_batch = listed(prompts)
         answers = self._wait_for(self._requests.make(found, max_new_tokens, _plain_options(options, "complete")))
@@ -73,7 +74,7 @@ class LLM:
         return results if is_batch else results[0]
 
     def stream(self, prompt: Prompt, max_new_tokens: int | None = None, **options: Any) -> Stream[Any]:
-        """As `generate` for one prompt, but it yields ids or pieces of text as they come."""
+        """Stream the answer to one prompt, as pieces of text or as token ids. The arguments are as in `generate`."""
         found, is_batch = listed(prompt)
         if is_batch:
             raise InputError("stream takes one prompt, and got a list of them.", f"{FORMS} Use updates for several.")
@@ -85,17 +86,23 @@ class LLM:
     def complete(
         self, prompts: Prompt | Sequence[Prompt], max_new_tokens: int | None = None, **options: Any
     ) -> list[Answer]:
-        """`n` answers to each prompt, with their tokens, text, log probabilities, calls of tools and why they ended."""
+        """Generate an `Answer` for each prompt, with its text, tokens, log probabilities, tool calls and finish reason.
+
+        The result is always a flat list. With the option `n=2`, it has two answers to each prompt.
+        """
         return self._wait_for(self._readers(prompts, max_new_tokens, options))
 
     def updates(
         self, prompts: Prompt | Sequence[Prompt], max_new_tokens: int | None = None, **options: Any
     ) -> Stream[Answer]:
-        """As `complete`, but it yields the new part of each answer as it comes."""
+        """Stream the answers that `complete` would return.
+
+        Each item is an `Answer` with only what is new, and its `index` says which answer it continues.
+        """
         return self._submit(self._readers(prompts, max_new_tokens, options), lambda part: [part], watch=True)
 
     def logits(self, prompts: Prompt | Sequence[Prompt]) -> Array:
-        """The model's float32 logits for the token after a prompt, or a row of them for each of several."""
+        """The model's float32 logits for the token that follows a prompt. A list of prompts gets a row for each."""
         found, is_batch = listed(prompts)
         readers = self._requests.make(found, 1, Options(temperature=0))
         for reader in readers:
@@ -109,11 +116,12 @@ class LLM:
         return self._requests.text.token_text(token)
 
     def start(self) -> None:
-        """Load the model, allocate its cache and capture its calls. Otherwise the first request does that."""
+        """Load the model, allocate its cache and capture its CUDA graphs now, and not at the first request."""
         self._started()
 
     @property
     def statistics(self) -> Statistics:
+        """The present number of requests and use of the cache, and the token counts since the model was loaded."""
         return Statistics() if self._worker is None else self._worker.statistics
 
     @property
@@ -122,7 +130,9 @@ class LLM:
         return not self._is_closed and (self._worker is None or self._worker.is_healthy)
 
     def load_weights(self, weights: Any) -> None:
-        """Take new weights between two steps: a `state_dict` of the model, a part of one, or a `.safetensors` file.
+        """Replace the model's weights between two decoding steps.
+
+        `weights` is a `state_dict` of the model, a part of one, or the path of a `.safetensors` file.
 
         The cache is emptied. Answers that are under way keep their tokens so far, and go on with the new weights.
         """
@@ -138,7 +148,7 @@ class LLM:
         done.result()
 
     def export(self, dir: str | os.PathLike[str], format: str = "bundle", **options: Any) -> Path:
-        """Copy the bundle to a folder, which `kl_llm.load` opens. Other formats and options are the model's."""
+        """Copy the bundle to a folder that `kl_llm.load` opens. Other formats are as in `CompiledModel.export`."""
         if format == GENAI:
             raise UsageError(
                 f"The export for {GENAI} compiles the PyTorch model again, and a loaded bundle does not have it.",
@@ -193,7 +203,10 @@ class LLM:
 
 
 def _plain_options(given: dict[str, Any], richer: str) -> Options:
-    """The options of a call that gives only one text or list of ids for a prompt. The method `richer` takes all."""
+    """The checked options of `generate` or `stream`, which return only text or token ids.
+
+    An option that needs an `Answer`, such as `logprobs`, is refused. The error points to the method named `richer`.
+    """
     options = Options.of(given)
     for name in ("n", "logprobs", "tools"):
         if getattr(options, name) is not None:
@@ -208,6 +221,9 @@ def load(
     cache_tokens: int | None = None,
     reuse_prefixes: bool = True,
 ) -> LLM:
-    """The language model that was compiled under this name, or exported to this folder. The rest is as in `LLM`."""
+    """Open the language model that was compiled under this name, or exported to this folder.
+
+    The other arguments are as in `LLM`.
+    """
     model = LoadedModel(open_bundle(name_or_path))
     return LLM(model, backend, cache_tokens=cache_tokens, reuse_prefixes=reuse_prefixes)

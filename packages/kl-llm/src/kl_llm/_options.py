@@ -46,15 +46,15 @@ class Options:
 
     Attributes:
         temperature: At 0, the likeliest token is taken. Above 0, tokens are drawn.
-        top_k: Draw from this many tokens. 0 turns it off.
-        top_p: Draw from this share of the probability. 1 turns it off.
-        min_p: Draw from the tokens that are at least this many times as likely as the likeliest.
+        top_k: Draw only from this many of the likeliest tokens. 0 turns it off.
+        top_p: Draw only from the likeliest tokens whose probabilities add up to this. 1 turns it off.
+        min_p: Draw only from the tokens whose probability is at least this fraction of the likeliest token's.
         seed: The same call with the same seed draws the same random numbers, whatever else the model serves.
         repetition_penalty: Lowers the logits of the tokens in the prompt and the answer, as `transformers` does.
-        presence_penalty: Is subtracted from the logit of each token that the answer has already.
-        frequency_penalty: Is subtracted once for each time that the answer has the token.
+        presence_penalty: An amount that is subtracted from a token's logit once the answer contains that token.
+        frequency_penalty: An amount that is subtracted from a token's logit for each time it occurs in the answer.
         stop_tokens: The token ids that end an answer.
-        stop: A text, or up to 16, before which an answer ends.
+        stop: A stop string, or a list of up to 16. The answer's text ends just before the first one that appears.
         n: The number of answers to the prompt.
         logprobs: Give each token's log probability, with those of this many of the likeliest tokens, up to 20.
         json_schema: The answer is JSON that fits this schema, unless it is cut short.
@@ -94,6 +94,7 @@ class Options:
         return [self.stop] if isinstance(self.stop, str) else list(self.stop or ())
 
     def sampling(self, config: Config) -> Draw:
+        """The temperature, top-k and top-p to draw with. The model's `config` supplies those that were not given."""
         temperature = config.temperature if self.temperature is None else self.temperature
         has_filters = self.top_k or self.min_p or self.top_p not in (None, 1)
         if self.temperature is None and not temperature and has_filters:
@@ -113,6 +114,7 @@ class Options:
         return Draw(min(max(temperature, _TINY), _HUGE), min(top_k, config.vocabulary), top_p)
 
     def adjustments(self, config: Config) -> Adjustments:
+        """The penalties and `min_p` to apply. Greedy decoding ignores `min_p`."""
         min_p = config.min_p if self.min_p is None else self.min_p
         return Adjustments(
             self.repetition_penalty or config.repetition_penalty,
@@ -154,6 +156,7 @@ def _is_tool(value: Any) -> bool:
     return isinstance(function.get("name"), str) and isinstance(function.get("parameters", {}), Mapping)
 
 
+# For each option: the test of a value, and the words in which an error asks for a valid one.
 _VALID: dict[str, tuple[Callable[[Any], bool], str]] = {
     "temperature": (_number(0, 1e308), "a number from 0"),
     "top_k": (_whole(0), "a whole number from 0"),

@@ -70,13 +70,16 @@ class Requests:
             from kl_llm._grammar import Grammars
         except ImportError as error:
             raise missing_package("A JSON schema", error, extra="text") from None
-        _ = self.text  # It says so if the model has no tokenizer.
+        _ = self.text  # This raises if the model has no tokenizer.
         return Grammars(self._bundle, self._config)
 
     def make(
         self, prompts: Sequence[Any], max_new_tokens: int | None, options: Options, *, decodes_ids: bool = False
     ) -> list[AnswerReader]:
-        """A reader for each answer. With `decodes_ids`, prompts of ids are answered in text too."""
+        """Make a request for each answer, and return their readers. Nothing is submitted yet.
+
+        With `decodes_ids`, the answer to a prompt of token ids has text as well as tokens.
+        """
         config = self._config
         sampling, adjustments = options.sampling(config), options.adjustments(config)
         stop_tokens = frozenset(config.stop_tokens if options.stop_tokens is None else options.stop_tokens)

@@ -51,7 +51,9 @@ def _cancel(requests: Iterable[Request], bell: _Bell) -> None:
 
 
 class Stream(Generic[Item]):
-    """An iterator for `for` and for `async for`. The model goes on while nobody reads.
+    """The iterator that `LLM.stream` and `LLM.updates` return. It works with both `for` and `async for`.
+
+    The model keeps generating while nobody reads.
 
     `close()`, the end of a `with` block, or dropping the stream cancels what is unfinished. So does an error in any of
     its answers, which the iterator then raises.
@@ -73,11 +75,14 @@ class Stream(Generic[Item]):
 
     @property
     def is_ready(self) -> bool:
-        """Whether an item is waiting, which was made with the last one."""
+        """Whether a further item was collected along with the last one, so that reading it will not block."""
         return bool(self._items)
 
     async def until_finished(self, seconds: float) -> None:
-        """Let tokens gather for so long, or until an answer ends. Meanwhile they wake nobody."""
+        """Wait until an answer ends, but for at most `seconds`.
+
+        New tokens do not wake the caller in that time, so a server can send several of them in one event.
+        """
         requests = [reader.request for reader in self._readers.values()]
         for request in requests:
             request.is_watched = False
@@ -93,6 +98,7 @@ class Stream(Generic[Item]):
             self._bell.news.update(self._readers)
 
     def close(self) -> None:
+        """Cancel the answers that are unfinished, and drop the items that have not been read."""
         self._readers = {}
         self._items.clear()
         self._cancel()
@@ -124,7 +130,7 @@ class Stream(Generic[Item]):
         self.close()
 
     def _take(self) -> list[Item] | Future[None]:
-        """A list of the next item, an empty one at the end, or else a future to wait for."""
+        """Return `[item]` if an item is ready, `[]` if the stream has ended, or else a future to wait for."""
         with self._lock:
             if not self._items:
                 self._collect()

@@ -22,9 +22,12 @@ _STATELESS = "dummy"
 _RECURRENT_STATES = ("conv_states", "recurrent_states")
 
 Exchange = Callable[[int, torch.Tensor], torch.Tensor]
-"""Takes the number of a tensor in `CacheLayout.attention`, and its new part. Stores that, and gives all positions."""
+"""A function that stores a layer's new keys or values, and returns those of all positions.
+
+Its first argument is the tensor's number in `CacheLayout.attention`.
+"""
 Length = Callable[[], int]
-"""Gives the length of a cache's past, to a model that asks for one length for all rows."""
+"""A function that gives the number of cached tokens, for a model that asks for one such number for all rows."""
 
 
 class AttentionLayer(NamedTuple):
@@ -40,9 +43,9 @@ class CacheLayout(abc.ABC):
     Attributes:
         recurrent: An example of each state of a fixed size, with one row. Zeros stand for a row with no past.
         attention_layers: The layers that keep keys and values.
-        attention: An example of the keys and then of the values of each, as (1, heads, positions, size).
+        attention: For each of those layers, an example of its keys and then of its values: (1, heads, positions, size).
         window: The length of a sliding window or of a chunk.
-        mask_is_additive: Whether attention adds its mask to the scores. If that is not known, it has both answers.
+        mask_is_additive: The forms of mask to try. True is a mask that is added to the scores, and False a boolean one.
     """
 
     recurrent: Sequence[torch.Tensor] = ()
@@ -148,7 +151,10 @@ def _forms_of_mask(implementation: str) -> list[bool]:
 
 
 def _give_state(layer: Any, name: str, at: int, state: torch.Tensor) -> None:
-    """The layer always says that there is a previous state, so that the model takes one path for every chunk."""
+    """Put a recurrent state into a layer of the cache.
+
+    The layer always says that there is a previous state, so that the model takes the same branch for every chunk.
+    """
     getattr(layer, name)[at] = state
     getattr(layer, f"is_{name}_initialized")[at] = True
     layer.has_previous_state[at] = True

@@ -37,9 +37,11 @@ def compile_causal_lm(
 ) -> LLM:
     """Compile a causal language model of `transformers` with a cache and a sampler, and keep it under `name`.
 
-    A step serves up to `max_batch` prompts, each of up to `max_length` tokens with its answer. By default that is
-    4096, or less if the model has fewer positions or changes its rotary frequencies earlier. A prompt is read
-    `prefill_chunk` tokens at a time. With a `tokenizer`, it takes text too. The rest is as in `compile`.
+    With a `tokenizer`, the compiled model takes text and chats as well as token ids.
+
+    `max_batch` is the most requests that share a decoding step. `max_length` is the most tokens in a prompt and its
+    answer together. It defaults to 4096, or less if the model has fewer positions or changes its rotary frequencies
+    earlier. A prompt is read `prefill_chunk` tokens at a time. The other arguments are as in `compile`.
     """
     limits = {"max_batch": (max_batch, 1), "prefill_chunk": (prefill_chunk, _LEAST_LENGTH)}
     if max_length is not None:
@@ -71,7 +73,7 @@ def compile_causal_lm(
 
 
 def _require_full_batch(bundle: Bundle, max_batch: int) -> None:
-    """Refuse a model that has no graph for a full step. The scheduler does without any other size."""
+    """Refuse a model that has no graph for `max_batch` rows. The scheduler can pad a smaller batch to a larger one."""
     signatures = [graph.signature for graph in bundle.manifest.portable_graphs if graph.method == "decode"]
     if all(one.domain.violation(one.example | {"batch": max_batch}) for one in signatures):
         raise TraceError(

@@ -95,9 +95,10 @@ class Decoder(torch.nn.Module):
     def _read(
         self, ids: Tensor, positions: Tensor, last: Tensor, pages: Tensor, pools: list[Tensor], states: Sequence[Tensor]
     ) -> Tensor:
-        """`last` is the position of each row's last real token.
+        """Run the model on `ids`, write their keys and values to the cache, and return the logits.
 
-        Past it, attention reads zeros. A page may hold another request's NaN there, which a mask would not hide.
+        `last` is the position of each row's last real token. Past it, attention reads the page of zeros. The row's own
+        page may hold another request's NaN there, which a mask would not hide.
         """
         reader = self.reader
         is_real = positions <= last

@@ -18,9 +18,10 @@ from kl_core import Method, UsageError, logger
 from kl_llm import CONFIG_FILE, MOST_LOGPROBS, SCRAP_PAGE, SPARE_PAGES, TOKENIZER_FILE, Config
 
 _TYPICAL_POSITION = 1024
-# The shortest chunk of a prompt. One that may not be padded is shorter, since steps must read what the chunks leave.
+# The shortest chunk of a prefill. It is shorter for a model that cannot take padding, because decoding steps must
+# read the tokens that fill no chunk, one at a time.
 _SHORTEST_PADDED_CHUNK, _SHORTEST_EXACT_CHUNK = 16, 4
-# Beyond the longest answers of all rows, the cache may have this many times as much, to keep earlier prompts.
+# The cache may hold up to this many times `max_batch * max_length` tokens. The extra room serves prefix caching.
 _SPARE_CACHE = 16
 
 
@@ -166,17 +167,23 @@ class _Examples:
         }
 
     def _choosing(self) -> dict[str, tuple[torch.Tensor, ...]]:
-        """The inputs of the methods that come after the logits."""
+        """The example inputs of the methods that sample or rank tokens, by method."""
         config = self._config
         logits = torch.randn(1, config.vocabulary, generator=self._noise, device=self._device)
         logits[0, :MOST_LOGPROBS] = 8 + torch.arange(min(MOST_LOGPROBS, config.vocabulary)) / 8  # These have no ties.
         logits = logits.to(self._logits_dtype)
         token = self._vector(config.vocabulary // 2)
-        sampled = (logits, token, *map(self._vector, (self._position, -1, 0, [0.7, 50, 0.9])))
+        positions = self._vector(self._position)
+        forced = self._vector(-1)  # No token is forced.
+        seeds = self._vector(0)
+        sampling = self._vector([0.7, 50, 0.9])  # The temperature, top-k and top-p.
+        sampled = (logits, token, positions, forced, seeds, sampling)
         places = torch.arange(config.max_length, dtype=torch.int32, device=self._device)[None]
         history = torch.where(places < self._position, places * 3 % config.vocabulary, -1)
         allowed = torch.full((1, math.ceil(config.vocabulary / 32)), -2, dtype=torch.int32, device=self._device)
-        adjusted = (self._vector([1.1, 0.1, 0.1, 0.05]), history, self._vector(1).int(), allowed)
+        adjustments = self._vector([1.1, 0.1, 0.1, 0.05])  # The repetition, presence and frequency penalty, and min-p.
+        prompt_lengths = self._vector(1).int()
+        adjusted = (adjustments, history, prompt_lengths, allowed)
         return {
             "sample": sampled,
             "sample_unfiltered": sampled,

@@ -40,7 +40,7 @@ _SAFETENSORS_TYPES = {
 class GivenWeight:
     """One of the user's tensors. `read` gives its bytes on the host, in row-major order, from any thread.
 
-    Those may be the user's own memory.
+    `read` need not copy, so the bytes may be the user's own memory.
     """
 
     dtype: str
@@ -49,7 +49,10 @@ class GivenWeight:
 
 
 def plain_tensors(tensors: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """The items of a `state_dict`. A tensor that only holds others, as torchao's do, gives those: `weight.qdata`."""
+    """The items of a `state_dict`, with each wrapper tensor replaced by the plain tensors inside it.
+
+    For example, a `weight` that torchao has quantised gives `weight.qdata` and `weight.scale`.
+    """
     for name, tensor in tensors.items():
         if is_torch(tensor) and hasattr(tensor, "__tensor_flatten__"):
             parts, _ = tensor.__tensor_flatten__()
@@ -125,7 +128,10 @@ def _in_files(path: Path) -> dict[str, GivenWeight]:
 
 
 def _in_file(file: Path) -> dict[str, GivenWeight]:
-    """The format's own library cannot give bfloat16 or float8 without PyTorch, so this reads the header itself."""
+    """The tensors of one safetensors file.
+
+    This reads the header itself, because the format's own library cannot give bfloat16 or float8 without PyTorch.
+    """
     data = np.memmap(file, np.uint8, "r")
     start = 8 + int.from_bytes(data[:8].tobytes(), "little")
     if start > min(len(data), _MAX_HEADER_BYTES):

@@ -45,7 +45,11 @@ def read_program(bundle: Bundle) -> WeightProgram:
 
 
 class Refit:
-    """One call of `load_weights`, on a model that has the weights of `bundle` with the `earlier` changes."""
+    """Checks the weights of one `load_weights` call, and works out which bytes of `weights.bin` they change.
+
+    A block is one storage of the PyTorch module, which tied weights and views share. A stored tensor is an entry of
+    `weights.bin`, which a recipe computes from blocks. `earlier` has the stored tensors that earlier calls changed.
+    """
 
     def __init__(self, program: WeightProgram, bundle: Bundle, earlier: NewBytes, weights: Any, prefix: str) -> None:
         if not isinstance(prefix, str):
@@ -83,6 +87,7 @@ class Refit:
             found = pool.map(lambda offset: self._if_changed(offset, stored[offset], blocks), stored)
             changed = {offset: data for offset, data in zip(stored, found, strict=True) if data is not None}
             self._require_backends_agree({offset: stored[offset] for offset in changed})
+            # A recipe of one instruction only takes an input, so its result may still be the user's own memory.
             borrowed = [offset for offset in changed if len(program.recipes[stored[offset].recipe].instructions) == 1]
             return changed | _copies({offset: changed[offset] for offset in borrowed}, pool)
 
@@ -137,6 +142,7 @@ class Refit:
         return _listed(name for block in made.blocks for name in self._given_in(block))
 
     def _require_source(self, block: int, made: Derivation) -> None:
+        """Raise if `made` needs a part of this block that was not given, and that the bundle does not store."""
         if self._program.blocks[block].stored_at is None and (missing := self._missing_in(block)):
             others = [name for other in made.blocks for name in self._missing_in(other)]
             raise InputError(
@@ -146,7 +152,7 @@ class Refit:
             )
 
     def _require_unchanged(self, block: int) -> None:
-        """A state or a fixed weight may be among the given tensors, if it has the value that was compiled."""
+        """Raise if a state or a fixed weight is given with another value than the one that was compiled."""
         described = self._program.blocks[block]
         for name, region in self._given_in(block).items():
             data = self._given[name].read()
@@ -197,6 +203,7 @@ class Refit:
             ) from None
 
     def _require_condition(self, condition: tuple[str, Derivation], blocks: Mapping[int, Array]) -> None:
+        """Raise if the new weights change a value that the compiler has read, such as a table's largest index."""
         digest, made = condition
         if digest_of(self._computed(made, blocks)) != digest:
             raise InputError(
@@ -243,14 +250,14 @@ def _pieces(size: int) -> list[slice]:
 
 
 def _are_equal(first: Array, second: Array) -> bool:
-    """Whether two runs of bytes of one length are equal. A new weight nearly always differs at first glance."""
+    """Whether two runs of bytes of one length are equal. The start is compared first, as most differ there."""
     if first.ctypes.data == second.ctypes.data:
         return True
     return all(np.array_equal(first[piece], second[piece]) for piece in (slice(_GLANCE_BYTES), *_pieces(first.size)))
 
 
 def _copies(tensors: NewBytes, pool: ThreadPoolExecutor) -> dict[int, Array]:
-    """A copy of each. Touching new memory is slow, so several threads share the work."""
+    """Copy each tensor. The first write to new memory is slow, so several threads share the work."""
     copies = {offset: np.empty(data.size, np.uint8) for offset, data in tensors.items()}
     pieces = [(copies[offset][piece], data[piece]) for offset, data in tensors.items() for piece in _pieces(data.size)]
     list(pool.map(lambda pair: np.copyto(*pair), pieces))

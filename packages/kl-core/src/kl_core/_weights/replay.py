@@ -38,7 +38,7 @@ def can_replay(operator: str, parameters: Collection[str], dtypes: Collection[st
 
 
 def encode_literal(data: bytes) -> str:
-    """Bytes as a weight program holds them."""
+    """Encode a constant's bytes as text for a weight program: compressed, and then in base64."""
     return base64.b64encode(zlib.compress(data)).decode()
 
 
@@ -52,7 +52,7 @@ def view_in(block: Array, region: Region) -> Array:
 
 
 def bytes_in(block: Array, region: Region) -> Array:
-    """The bytes of that tensor in row-major order. They are a part of `block` if they already lie so."""
+    """The bytes of the tensor `region` in row-major order. If it is contiguous, they are a view of `block`."""
     return np.ascontiguousarray(view_in(block, region)).reshape(-1).view(np.uint8)
 
 

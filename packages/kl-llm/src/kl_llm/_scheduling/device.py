@@ -23,7 +23,8 @@ _LEAST_RING_BYTES = 16 << 20
 class Device(Protocol):
     """The memory and the stream that a language model runs on.
 
-    At most `depth` results of `send` may be left uncalled at a time. All methods are called inside `current()`.
+    `depth` is how many steps the host may queue before it waits: at most that many results of `send` may be left
+    unfetched at a time. All methods are called inside `current()`.
     """
 
     depth: int
@@ -32,14 +33,14 @@ class Device(Protocol):
     def current(self) -> contextlib.AbstractContextManager[object]: ...
 
     def free_bytes(self) -> int | None:
-        """How much memory is left, or None for the host's."""
+        """How much GPU memory is free. None if the device is the host."""
 
     def zeros(self, shape: tuple[int, ...], dtype: str) -> Any: ...
 
     def first_rows(self, array: Any, count: int) -> Any: ...
 
     def write(self, target: Any, values: Array) -> None:
-        """Queue a copy of `values` to the start of `target`. They have its type, and may be changed at once."""
+        """Queue a copy of `values` to the start of `target`. The types must match. `values` may be reused at once."""
 
     def read(self, source: Any) -> Array:
         """The contents of `source`, once all queued work is done."""
@@ -51,7 +52,7 @@ class Device(Protocol):
 
 
 class HostDevice:
-    """The device of a runner on the CPU. That has finished when its call returns, so it cannot work ahead."""
+    """The device for a backend that runs on the CPU. Its calls are synchronous, so no step is queued ahead."""
 
     depth = 1
     stream: int | None = None
@@ -86,7 +87,7 @@ class HostDevice:
 
 
 class _Ring:
-    """Pinned memory, handed out piece by piece. When it runs out, it waits for the stream and starts again."""
+    """A ring buffer of pinned memory. When it is used up, it waits for the stream and starts from the front."""
 
     def __init__(self, stream: int) -> None:
         self._stream = stream
@@ -117,7 +118,8 @@ class _Ring:
 class CudaDevice:
     """A GPU with a stream of its own. Copies pass through pinned memory, so that none of them waits.
 
-    What comes back has a ring to itself. It is so small that it is fetched long before the ring comes round.
+    Copies to the host have a ring buffer of their own. They are so small that each is fetched long before the buffer
+    wraps around and overwrites it.
     """
 
     depth = 3

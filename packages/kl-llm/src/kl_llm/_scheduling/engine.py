@@ -17,9 +17,10 @@ from kl_llm._scheduling.request import Array, Request
 
 
 class Choices(NamedTuple):
-    """What a step has chosen for each row. A token is -1 if its logits were not finite.
+    """The token that a step has chosen for each row. A token is -1 if its logits were not finite.
 
-    `ranks` is empty, or has the chosen tokens' log probabilities, those of the likeliest tokens, and those tokens.
+    `ranks` is empty unless a request wants log probabilities. Then it has three arrays, each indexed by row: the chosen
+    token's log probability, the log probabilities of the likeliest tokens, and the ids of those tokens.
     """
 
     tokens: list[int]
@@ -35,8 +36,8 @@ class Engine(abc.ABC):
 
     Attributes:
         rows: The request in each row of a step. None stands for a row that is not in use.
-        is_seated: Whether the device has the inputs for these `rows`. If not, the host must know each row's last token
-            before `decode`.
+        is_seated: Whether the device already has the next step's inputs for these `rows`. It turns False when a request
+            joins or leaves. The host must then know each row's last token before `decode`, which writes the inputs.
         interleaves: Whether steps may run between the chunks of a prompt.
     """
 
@@ -62,11 +63,14 @@ class Engine(abc.ABC):
 
     @abc.abstractmethod
     def begin(self, request: Request) -> None:
-        """Start on a prompt."""
+        """Prepare for the prefill of a request's prompt."""
 
     @abc.abstractmethod
     def read(self, request: Request, most: int) -> int:
-        """Read up to `most` of the request's tokens from its position on, and return how many. Steps read the rest."""
+        """Prefill one chunk of up to `most` tokens from the request's position on, and return its length.
+
+        0 means that prefill is over. Decoding steps then read what is left of the prompt, one token at a time.
+        """
 
     @abc.abstractmethod
     def join(self, request: Request) -> None:
@@ -78,11 +82,14 @@ class Engine(abc.ABC):
 
     @abc.abstractmethod
     def decode(self) -> None:
-        """Queue the model on each row's token."""
+        """Queue one forward pass of the model, on each row's current token."""
 
     @abc.abstractmethod
     def choose(self) -> Callable[[], Choices]:
-        """Queue the choice of each row's next token. The result waits for that, and raises if a check has failed."""
+        """Queue the sampling of each row's next token.
+
+        Returns a function that waits for those tokens. It raises if one of the model's run-time checks has failed.
+        """
 
     def logits(self) -> Array:
         """The logits of the last `decode`, by row. It waits for them."""
@@ -92,9 +99,9 @@ class Engine(abc.ABC):
         """Do the one-time work of every call that requests can cause."""
 
     def reset(self) -> None:
-        """Wait for all queued work, and forget its failed checks. No request has a row.
+        """Wait for all queued work, and forget its failed checks. The caller has freed all rows first.
 
-        It raises if the device itself has had a fault, since no later step can succeed then.
+        This raises if the device itself has had a fault, since no later step can succeed then.
         """
         self.device.read(self._arrays["chosen"])
         self._unchecked.clear()
@@ -116,6 +123,7 @@ class Engine(abc.ABC):
         bound()
 
     def _first_rows(self, names: str, count: int) -> list[Any]:
+        """The first `count` rows of some arrays. `names` is separated by spaces, as in "tokens positions"."""
         return [self.device.first_rows(self._arrays[name], count) for name in names.split()]
 
     def _write(self, name: str, values: Any, dtype: Any = np.int64) -> None:
@@ -135,6 +143,7 @@ class Engine(abc.ABC):
             self._write("seeds", [0 if row is None else row.seed for row in rows])
 
     def _send(self, names: str) -> Callable[[], Choices]:
+        """Queue a copy of these arrays to the host, and return a function that waits for it. The tokens come first."""
         fetch = self.device.send(self._first_rows(names, len(self.rows)))
         calls = self._unchecked
         self._unchecked = []

@@ -29,12 +29,17 @@ def _signature(model: LoadedModel, method: str) -> Signature:
 
 
 def _with_a_graph(model: LoadedModel, method: str, name: str, sizes: list[int]) -> list[int]:
-    """Those values of a method's size that it has a graph for. A model's code may fail to trace at some."""
+    """The `sizes` of the axis `name` for which `method` has a graph. A model's code may fail to trace at some."""
     signatures = [graph.signature for graph in model.manifest.portable_graphs if graph.method == method]
-    return [size for size in sizes if not all(one.domain.violation(one.example | {name: size}) for one in signatures)]
+
+    def has_a_graph(size: int) -> bool:
+        return any(not one.domain.violation(one.example | {name: size}) for one in signatures)
+
+    return [size for size in sizes if has_a_graph(size)]
 
 
 def _sampler_for(requests: list[Request]) -> str:
+    """The name of the quickest sampling method that serves all of these requests."""
     if any(request.is_adjusted for request in requests):
         return "sample_adjusted"
     if any(request.sampling.filters for request in requests):
@@ -49,7 +54,8 @@ def pages_that_fit(model: LoadedModel, config: Config, device: Device, tokens: i
     in_a_row = math.ceil(config.max_length / config.page_size)
     if not pools:
         return config.max_batch * in_a_row
-    most = next(one.high for one in signature.domain.symbols if one.name == "slots") // config.page_size - SPARE_PAGES
+    most_slots = next(one.high for one in signature.domain.symbols if one.name == "slots")
+    most = most_slots // config.page_size - SPARE_PAGES
     if tokens is not None:
         if type(tokens) is not int or not config.max_length <= tokens <= most * config.page_size:
             raise UsageError(
@@ -82,7 +88,7 @@ class PagedEngine(Engine):
         decode = _signature(model, "decode")
         slots = {"slots": (SPARE_PAGES + pages) * config.page_size}
         self._pools = [device.zeros(shape_at(one.shape, slots), one.dtype) for one in decode.inputs[_FIRST_POOL:]]
-        # Recurrent state cannot be taken up in the middle of a prompt.
+        # A model with recurrent layers gets no prefix caching, since the pages do not hold their state.
         self.pages = Pages(pages, config.page_size, reuses=reuses and not config.needs_clearing)
         self._table = np.full((rows, math.ceil(config.max_length / config.page_size)), SCRAP_PAGE, np.int32)
         self._listed = [0] * rows  # How many of each row's pages the table has.
@@ -171,7 +177,10 @@ class PagedEngine(Engine):
         return self._send(f"chosen {_RANKS}")
 
     def warm_up(self) -> None:
-        """Capture each call, on padding alone. A larger size drops a method's graphs, so the largest come first."""
+        """Capture a CUDA graph for each method at each size, with only padding as input.
+
+        The largest sizes come first, since a call with a larger size than before drops that method's CUDA graphs.
+        """
         self._write("pages", self._table, np.int32)
         self._write("chunk_pages", self._table[0], np.int32)
         self._write("history", self._history, np.int32)

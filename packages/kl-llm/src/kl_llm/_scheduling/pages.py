@@ -13,8 +13,8 @@ from kl_llm._scheduling.request import Request
 class Pages:
     """The `count` pages that requests may use, each for `size` tokens.
 
-    If it `reuses` pages, a full one is known by a digest of all the tokens up to its end. Requests that start alike
-    then share it, and it keeps its contents after the last of them, until its memory is needed.
+    `reuses` turns on prefix caching. A full page is then known by a digest of all the tokens up to its end, so requests
+    that start alike share it. When the last of them ends, the page keeps its contents until its memory is needed.
     """
 
     def __init__(self, count: int, size: int, *, reuses: bool) -> None:
@@ -32,7 +32,10 @@ class Pages:
         return len(self._free)
 
     def admit(self, request: Request, spare: int) -> bool:
-        """Give a request its pages, if `spare` more are left then. Its position skips the pages that it reuses."""
+        """Give a request the pages for its tokens. Returns False instead if fewer than `spare` would then be free.
+
+        The request's position moves past the pages that it finds in the prefix cache.
+        """
         found = []
         # The last token is the input of a step, which writes to its page.
         for digest in self._digests_of(request, len(request.tokens) - 1):
@@ -40,7 +43,8 @@ class Pages:
                 break
             found.append(self._by_digest[digest])
         missing = -(-len(request.tokens) // self.size) - len(found)
-        if missing + sum(page in self._free for page in found) + spare > self.free:
+        found_among_free = sum(page in self._free for page in found)
+        if missing + found_among_free + spare > self.free:
             return False
         for page in found:
             self._use(request, page)
@@ -57,7 +61,10 @@ class Pages:
         self._use(request, page)
 
     def share(self, request: Request) -> None:
-        """Let later requests find the pages that this one has filled. They run after it, so it need not have run."""
+        """Enter the request's full pages in the prefix cache.
+
+        The work that fills them may still be queued. That is safe, since a later request's work is queued behind it.
+        """
         filled = min(request.position, len(request.tokens))
         for page, digest in zip(request.pages, self._digests_of(request, filled), strict=False):
             if self._by_digest.setdefault(digest, page) == page:
@@ -74,7 +81,7 @@ class Pages:
                 self._free.move_to_end(page, last=page in self._digests)
 
     def forget(self) -> None:
-        """Reuse nothing that the pages hold now."""
+        """Empty the prefix cache, so that nothing which the pages hold now is reused."""
         self._by_digest.clear()
         self._digests.clear()
 

@@ -48,7 +48,7 @@ class Request:
         is_watched: Whether `notify` is called for each token, and not only at the end.
         outcome: Why the answer has ended, or the error that ended it.
         reused: How many tokens of the prompt were in the cache already.
-        logits: If it `wants_logits`, the model's logits for its last token.
+        logits: The model's logits for the request's last token, if `wants_logits` is set.
         position: How many of its tokens the device has been told to read. Steps that are still queued count.
         pages: The pages of the cache that hold those tokens, in order.
         digests: For each full page of `tokens` so far, a digest of all tokens up to its end.
@@ -79,7 +79,7 @@ class Request:
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
         self.full_length = self.prompt_length + self.budget
-        # Then the draw of a token needs the tokens before it on the host.
+        # An adjusted request has a grammar, a penalty or `min_p`. Each draw waits until the host has the tokens so far.
         self.is_adjusted = self.grammar is not None or self.adjustments != Adjustments()
         if not self.budget:
             self.outcome = "length"

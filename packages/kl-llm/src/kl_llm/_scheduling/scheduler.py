@@ -33,11 +33,19 @@ class Statistics:
     preemptions: int = 0
 
 
+class _Row(NamedTuple):
+    """A request's part in a step: the number of its row, and the position of the token that the step reads."""
+
+    number: int
+    request: Request
+    position: int
+
+
 class _Step(NamedTuple):
-    """A step that has been queued. `rows` has each row's request, with the position that it reads."""
+    """A decoding step that is queued on the device. `receive` waits for its tokens."""
 
     receive: Callable[[], Choices]
-    rows: list[tuple[int, Request, int]]
+    rows: list[_Row]
 
 
 class Scheduler:
@@ -52,7 +60,7 @@ class Scheduler:
         self._pages = engine.pages
         self._waiting: collections.deque[Request] = collections.deque()
         self._swept = 0  # How many were waiting when the cancelled ones were last taken out.
-        self._reading: Request | None = None
+        self._reading: Request | None = None  # The one request whose prompt is in prefill.
         self._running: list[Request] = []  # The oldest comes first.
         self._queued: collections.deque[_Step] = collections.deque()
         self._counts = dict.fromkeys(("prompt_tokens", "reused_tokens", "generated_tokens", "preemptions"), 0)
@@ -140,7 +148,7 @@ class Scheduler:
             self._reading = None
 
     def _admit(self) -> Request | None:
-        """Start on the oldest request that waits, if there is room for it and for a further page of each other."""
+        """Start the prefill of the oldest waiting request, if a page then remains free for each running request."""
         while self._waiting and self._waiting[0].is_over:
             self._waiting.popleft()
         if not self._waiting or not self._engine.has_room_for(self._waiting[0]):
@@ -174,20 +182,21 @@ class Scheduler:
     def _step(self) -> None:
         engine = self._engine
         engine.decode()
-        rows = [(row, request, request.position) for row, request in enumerate(engine.rows) if request is not None]
+        rows = [_Row(row, request, request.position) for row, request in enumerate(engine.rows) if request is not None]
         if any(request.wants_logits for request in self._running):
             logits = engine.logits()
             for row, request, _ in rows:
                 if request.wants_logits:
                     request.logits = logits[row].astype(np.float32)
         if any(request.is_adjusted for request in self._running):
-            self._receive(leaving=0)  # The model is already at work on this step.
+            # Penalties and grammars need all earlier tokens on the host. The device runs `decode` during this wait.
+            self._receive(leaving=0)
         self._queued.append(_Step(engine.choose(), rows))
         for request in self._running:
             request.position += 1
 
     def _receive(self, *, leaving: int) -> None:
-        """Hand out the tokens of the oldest steps, until only so many are still queued."""
+        """Hand out the tokens of the oldest steps, until only `leaving` steps are still queued."""
         while len(self._queued) > leaving:
             step = self._queued[0]
             tokens, ranks = step.receive()
@@ -206,12 +215,12 @@ class Scheduler:
                 self._counts["generated_tokens"] += 1
                 try:
                     request.add(tokens[row])
-                except KernelLensError as error:  # That of its grammar.
+                except KernelLensError as error:  # The request's grammar has failed.
                     request.end(error)
             self._queued.popleft()
 
     def _under_way(self) -> list[Request]:
-        stepped = [request for step in self._queued for _, request, _ in step.rows]
+        stepped = [row.request for step in self._queued for row in step.rows]
         requests = dict.fromkeys([*stepped, *self._running, self._reading])
         return [request for request in requests if request is not None and not request.is_over]
 
@@ -224,9 +233,10 @@ class Scheduler:
         self._engine.reset()
 
     def _find_the_fault(self) -> None:
-        """After a failure, run each request that was under way alone, for one token. Only one that fails then is lost.
+        """Find out which requests made a step fail, and end only those.
 
-        A failed check does not say which row failed it, and a NaN may have come with a shared page.
+        A failed check does not say which row failed it, and a NaN may have come with a shared page. So each request
+        that was under way runs alone for one token, on an empty cache. Those that succeed go back to the queue.
         """
         suspects = self._under_way()
         others = self._waiting

@@ -18,9 +18,11 @@ _SHORTEST_CHUNK = 2
 
 
 class StoredEngine(Engine):
-    """Such a model has the methods `clear(row)`, `prefill(tokens, row, start)` and `decode`, which also samples.
+    """The engine for a bundle of version 1.
 
-    A step runs the first rows, with one way of sampling for all. It would spoil a prompt that is half read.
+    Such a model has the methods `clear(row)`, `prefill(tokens, row, start)` and `decode`, which also samples. A step
+    runs all rows up to the last one in use, with the same sampling settings. It would overwrite the cache of a prompt
+    that is half read, so no step runs between the chunks of a prompt.
     """
 
     interleaves = False
@@ -31,7 +33,7 @@ class StoredEngine(Engine):
         decode = next(graph.signature for graph in model.manifest.graphs if graph.method == "decode")
         self._arrays["sampling"] = device.zeros((3,), "float32")
         self._arrays["logits"] = device.zeros((config.max_batch, config.vocabulary), decode.results[1].dtype)
-        self._row = 0  # That of the prompt which is being read.
+        self._row = 0  # The row of the prompt that is in prefill.
 
     def has_room_for(self, request: Request) -> bool:
         samples_alike = all(row.sampling == request.sampling for row in filter(None, self.rows))

@@ -132,7 +132,10 @@ class Worker:
 def _paged_engine(
     model: LoadedModel, backend: str | None, config: Config, device: Device, cache_tokens: int | None, reuses: bool
 ) -> Engine:
-    """The engine, with all of its calls captured. A cache of the default size is halved until the rest fits too."""
+    """Make the engine, and on a GPU capture its CUDA graphs.
+
+    If memory runs out and the caller gave no `cache_tokens`, this tries again with half the cache.
+    """
     for method in model.methods:  # The weights take their memory first.
         model.warm_up([], backend, method=method)
     pages = pages_that_fit(model, config, device, cache_tokens)
@@ -154,5 +157,6 @@ def _paged_engine(
                 raise UsageError(
                     f"A cache of {pages * config.page_size} tokens does not fit in memory beside the model.", remedy
                 ) from None
+        # Free this attempt's cache before the next one is allocated.
         engine = None  # type: ignore[assignment]
         pages = max(pages // 2, fewest)

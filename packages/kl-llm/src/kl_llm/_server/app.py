@@ -111,9 +111,10 @@ class _Service:
             raise Refusal(429, f"The server has {self._unfinished} unfinished answers.", "Try again in a moment.")
 
     async def _parts(self, body: Body, begun: float) -> AsyncGenerator[list[Answer], None]:
-        """Submit the request and yield nothing. Then yield the new parts of its answers, a few times a second.
+        """Submit the request, and yield the new parts of its answers in batches.
 
-        The request counts as unfinished until this ends or is dropped.
+        The first batch is empty, and only shows that the request was accepted. The request counts as unfinished until
+        this generator ends or is dropped.
         """
         status = _CLIENT_LEFT
         self._unfinished += body.count

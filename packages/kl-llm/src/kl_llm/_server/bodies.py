@@ -33,7 +33,7 @@ _COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions.
 
 @dataclass(frozen=True)
 class Body:
-    """A request for answers. `count` is the number of those."""
+    """The parsed body of a completion or chat request. `count` is the number of answers that it asks for."""
 
     model: Any
     prompts: list[Any]

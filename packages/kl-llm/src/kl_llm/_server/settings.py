@@ -12,7 +12,10 @@ from kl_core import InputError, KernelLensError, UsageError
 
 @dataclass(frozen=True)
 class ServerSettings:
-    """`name` is the model's name in requests. `max_requests` counts unfinished answers, so `n=4` counts as 4."""
+    """The options of the HTTP server.
+
+    `name` is the model's name in requests. `max_requests` limits the unfinished answers, so `n=4` counts as 4.
+    """
 
     name: str
     api_key: str | None
@@ -44,6 +47,6 @@ def error_body(error: KernelLensError) -> dict[str, Any]:
 
 
 def error_response(error: KernelLensError) -> JSONResponse:
-    """The whole reply to such a request."""
+    """The HTTP response to a request that has raised `error`."""
     status = status_of(error)
     return JSONResponse(error_body(error), status, {"Retry-After": "1"} if status == 429 else None)

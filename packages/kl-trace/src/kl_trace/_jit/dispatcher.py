@@ -46,7 +46,11 @@ def _settings() -> tuple[Any, ...]:
 
 @dataclass(frozen=True, eq=False)
 class _Variant:
-    """One bundle of the module. It `is_pure` if a run changes nothing, so that its result may be thrown away."""
+    """One compiled bundle of the module, with the PyTorch settings that it was traced under.
+
+    `is_pure` says that a run writes to no input. Such a run may start before the module is checked for changes, since
+    a stale result can be thrown away.
+    """
 
     model: LoadedModel
     signature: Signature
@@ -55,7 +59,10 @@ class _Variant:
 
 
 class Dispatcher:
-    """Serves the calls of `module`. `compile` is `kernel_lens.compile`, and `options` are more arguments for it."""
+    """Serves each call of `module` from a bundle that fits it, and compiles a new bundle when none does.
+
+    `compile` is `kernel_lens.compile`, and `options` are more arguments for it. `most` is `jit`'s `max_compiles`.
+    """
 
     def __init__(
         self, module: torch.nn.Module, compile: Callable[..., LoadedModel], options: Mapping[str, Any], most: int
@@ -83,7 +90,10 @@ class Dispatcher:
         return self._call_carefully(args, kwargs) if result is _NO_RESULT else result
 
     def _call_as_before(self, args: Arguments, kwargs: Keywords) -> Any:
-        """Try the latest bundle, if it is pure. Its run is queued first, so the GPU works while the host checks."""
+        """The fast path: run the latest call's bundle again, if it is pure. Returns `_NO_RESULT` if that does not do.
+
+        The run is queued first, so the GPU works while the host checks that the module has not changed.
+        """
         if (latest := self._latest) is None:
             return _NO_RESULT
         variant, watch = latest
@@ -105,6 +115,7 @@ class Dispatcher:
             return self._variants[0].model if self._variants else None
 
     def _call_carefully(self, args: Arguments, kwargs: Keywords) -> Any:
+        """The slow path: bring the bundles up to date, and then find or compile one that accepts this call."""
         with self._lock:
             self._catch_up()
             settings = _settings()
@@ -128,12 +139,15 @@ class Dispatcher:
     def _run(self, variant: _Variant, args: Arguments, kwargs: Keywords) -> Any:
         result = variant.model.run(args, kwargs=kwargs)
         assert self._watch is not None
-        self._variants.sort(key=lambda other: other is not variant)
+        self._variants.sort(key=lambda other: other is not variant)  # The next call tries this one first.
         self._latest = (variant, self._watch) if variant.is_pure else None
         return result
 
     def _catch_up(self) -> None:
-        """Give the bundles the module's present weights. Drop those that refuse them, or all if more has changed."""
+        """Bring the bundles up to date with the module.
+
+        Changed weights are loaded, and a bundle that refuses them is dropped. Any other change drops all bundles.
+        """
         watch = self._watch
         if watch is not None and watch.is_quiet():
             self._reloads = 0
@@ -155,7 +169,10 @@ class Dispatcher:
         self._watch = Watch(survey)
 
     def _takes_weights(self, model: LoadedModel, changed: Mapping[str, torch.Tensor], survey: Survey) -> bool:
-        """Load the `changed` weights, or all if a fold needs more. Returns False if the bundle refuses them."""
+        """Load the `changed` weights into a bundle, and return whether it accepts them.
+
+        A second try passes all weights, since the bundle may have folded a changed one with others.
+        """
         for weights in (changed, survey.weights):
             try:
                 model.load_weights(weights)
@@ -207,26 +224,29 @@ class Dispatcher:
             if shapes is not None:
                 # Leave room to grow, so that sizes which keep rising need few compiles.
                 room = {} if largest <= options["dynamic_max"] else {"dynamic_max": 2 * largest}
+                dynamic_options = options | room | {"dynamic_shapes": shapes}
                 try:
-                    return self._compile(
-                        self.module, args, kwargs=kwargs, **options | room | {"dynamic_shapes": shapes}
-                    )
+                    return self._compile(self.module, args, kwargs=kwargs, **dynamic_options)
                 except TraceError as error:
                     logger.warning("%r is compiled for this call's shapes alone. %s", options["name"], error.cause)
         return self._compile(self.module, args, kwargs=kwargs, **options)
 
 
 def _supersedes(new: _Variant, old: _Variant) -> bool:
-    """Whether a new bundle takes the one call that an old one with fixed shapes does."""
+    """Whether `old` can be dropped: it has fixed shapes, and `new` accepts the same call."""
     ours, theirs = new.signature, old.signature
-    forms = [(one.args, one.kwargs, one.parameters, one.assumptions) for one in (ours, theirs)]
-    if theirs.domain.symbols or new.settings != old.settings or repr(forms[0]) != repr(forms[1]):
+    if theirs.domain.symbols or new.settings != old.settings or _form_of_call(ours) != _form_of_call(theirs):
         return False
     try:
         ours.solve([info.dtype for info in theirs.inputs], [shape_at(info.shape, {}) for info in theirs.inputs])
     except InputError:
         return False
     return True
+
+
+def _form_of_call(signature: Signature) -> str:
+    """What a signature requires of a call apart from its tensors' types and shapes, as a text to compare."""
+    return repr((signature.args, signature.kwargs, signature.parameters, signature.assumptions))
 
 
 def _require_no_gradient(args: Arguments, kwargs: Keywords) -> None:

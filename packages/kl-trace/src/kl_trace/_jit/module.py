@@ -12,7 +12,7 @@ from kl_trace._jit.dispatcher import Dispatcher
 
 
 class JitModule:
-    """Comes before the original's class among the bases of its stand-in, and sends calls to a compiled model."""
+    """A mixin that sends calls to a compiled model. A stand-in's bases are this class and then the original's."""
 
     __slots__ = ("_dispatcher",)
     _dispatcher: Dispatcher
@@ -26,7 +26,7 @@ class JitModule:
         return self._dispatcher.compiled
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        """A copy has a copy of the original, and compiles for itself."""
+        """Copy or pickle a stand-in as its original module and options. The new stand-in compiles its own bundles."""
         return stand_in_for, (self._dispatcher.module, *self._dispatcher.arguments)
 
 

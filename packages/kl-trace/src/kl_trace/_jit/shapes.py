@@ -18,9 +18,10 @@ class SeenShapes:
         self._sizes: dict[Hashable, dict[str, list[set[int]]]] = {}
 
     def note(self, example: Example) -> tuple[dict[str, Any] | None, int]:
-        """Note a call. Returns its `dynamic_shapes`, and the largest size of a dynamic axis so far.
+        """Record a call's shapes. Returns the `dynamic_shapes` to compile it with, and the largest dynamic size so far.
 
-        Each axis that has had two sizes may vary, as far as the model lets it. With no such axis, the first is None.
+        An axis becomes dynamic once it has had two sizes: after `(2, 8)` and `(3, 8)`, axis 0 is dynamic and axis 1 is
+        not. While no axis is dynamic, `dynamic_shapes` is None.
         """
         tensors = dict(zip(example.labels, example.tensors, strict=True))
         form = frozenset((label, tensor.ndim) for label, tensor in tensors.items())
@@ -40,4 +41,6 @@ class SeenShapes:
             entries = {key: entry_for(item) for key, item in container.items.items()}
             return list(entries.values()) if container.kind in ("tuple", "list") else entries
 
-        return {name: entry_for(value) for name, value in example.bound.items()} if axes else None, largest
+        if not axes:
+            return None, largest
+        return {name: entry_for(value) for name, value in example.bound.items()}, largest

@@ -34,7 +34,7 @@ class Survey:
 
     - `facts`: what each object is, under its label. Two surveys with equal facts compile alike.
     - `weights`: the tensors of the `state_dict`. `others` are all other tensors, whose values are among the facts.
-    - `dicts` and `holders`: the dicts, and the other objects that can change, among those that were looked into.
+    - `dicts`: the dicts that were looked into. `holders` are the other mutable objects among those, such as lists.
     - `globals`: each global that the user's own code names, as its namespace, its name and its value.
     """
 
@@ -91,7 +91,7 @@ class Survey:
         return kind
 
     def _add_attributes(self, label: str, owner: Any) -> None:
-        """The order in which they were set does not count."""
+        """Queue an object's attributes. They are sorted, so that the order in which they were set does not count."""
         self.dicts.append(table := vars(owner))
         self._queue += ((_join(label, name), table[name]) for name in sorted(table.keys() - BOOKKEEPING))
 
@@ -116,7 +116,7 @@ class Survey:
         return sharer, form, hashlib.sha256(tensor_bytes(tensor).data).digest()
 
     def _class(self, kind: type) -> Any:
-        """A class is its identity and that of its methods. A method is looked into once some code has named it."""
+        """The fact for a class: its identity and those of its methods. A method is surveyed once some code names it."""
         if not contents.is_written_in_python(kind) or (contents.is_opaque(kind) and not hasattr(kind, "forward")):
             return id(kind)
         (table,) = gc.get_referents(vars(kind))
@@ -134,7 +134,10 @@ class Survey:
         return id(kind), methods
 
     def _note_names(self, names: Iterable[str]) -> None:
-        """Some code that may run has these names, so it may use the members of classes that have them."""
+        """Queue the class members with these names, since code that may run mentions them.
+
+        For example, once `forward` mentions `self.scale`, the member `scale` of every surveyed class is surveyed too.
+        """
         for name in sorted(names):
             self._names.add(name)
             for label, item in self._waiting.pop(name, ()):

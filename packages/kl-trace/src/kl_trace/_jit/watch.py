@@ -27,9 +27,10 @@ _ABSENT = object()
 
 
 class _Marks:
-    """Counts how often each storage has been marked as unwritten.
+    """Marks storages as unwritten, and gives each mark a new number. A write to the storage removes its mark.
 
-    Two watches may cover one storage. When one of them marks it again, the other must still learn of the write.
+    Two watches may cover one storage. If it is written and one watch marks it again, the other watch still learns of
+    the write, because the mark's number has changed.
     """
 
     def __init__(self) -> None:
@@ -55,7 +56,7 @@ class _Marks:
         return self._numbers.get(tensor.untyped_storage()) if is_unwritten(tensor) else None
 
     def _forget(self, storages: list[torch.UntypedStorage]) -> None:
-        """These storages are being written, though they may keep PyTorch's mark."""
+        """Drop the numbers of storages that are being written in a way that may leave PyTorch's mark in place."""
         with self._lock:
             for storage in storages:
                 if self._numbers.pop(storage, None) is not None:
@@ -70,7 +71,7 @@ def _version(tensor: torch.Tensor) -> int | None:
 
 
 class Watch:
-    """Watches all that `survey` found, from now on.
+    """Detects later changes to the objects and tensors that `survey` found, at far less cost than a new survey.
 
     A tensor has changed if its version has, if it has another storage, or if its storage has lost its mark. The mark
     shows the writes that no version counts: those through `.data`, and those to a tensor from `inference_mode`.
@@ -125,7 +126,7 @@ class Watch:
         return {at for at, now, before in found if now != before}
 
     def changed_weights(self, now: Survey) -> dict[str, torch.Tensor]:
-        """The weights of a later survey with the same facts, whose values may have changed."""
+        """The weights whose values may have changed. `now` is a later survey, whose facts are still the same."""
         written = self._with_other_checksums()
         changed = set()
         for at, (name, old) in enumerate(self.survey.weights.items()):
@@ -146,7 +147,10 @@ def _items_of(holder: Any) -> list[Any]:
 
 
 def _are_same(now: list[Any], before: list[Any]) -> bool:
-    """An array's contents come as new bytes each time. All else is compared by identity."""
+    """Whether a holder still has the same items.
+
+    Items are compared by identity. An array's contents come as new bytes each time, so those are compared by value.
+    """
     if len(now) != len(before):
         return False
     return all(map(operator.is_, now, before)) or (type(now[0]) is type(before[0]) is bytes and now == before)

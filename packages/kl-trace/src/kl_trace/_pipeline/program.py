@@ -366,8 +366,9 @@ def _describe_device(tracer: Tracer) -> str:
 def _build(job: _GraphJob, *, generates: bool, gpu_only: bool = False) -> Assembled:
     """Run the passes on the job's tape, and write its graph.
 
-    Unless it `generates` kernels, only the checks get some. With `gpu_only` it gets none at all, and is refused unless
-    the runtime can run it all on the GPU, at all sizes that the branch has.
+    `generates`: whether PyTorch's operators get generated kernels. If not, only index checks and assertions do.
+    `gpu_only`: generate no kernel at all, and raise unless the runtime can run the whole graph on the GPU, at all sizes
+    of the branch.
     """
     tracer = job.branch.tracer
     plan = job.branch.plan

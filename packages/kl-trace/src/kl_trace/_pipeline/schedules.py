@@ -47,7 +47,7 @@ _LEAST_STEP = 4  # The end of the range shortens a step, but not below this.
 _LEAST_BYTES = 32 << 20
 _LEAST_SHARE = 0.1
 
-_FEW_LAYERS = 6  # Up to so many, scheduling them all is as quick as scheduling two and then three.
+_FEW_LAYERS = 6  # With up to this many layers, scheduling them all is as quick as scheduling two and then three.
 
 Outline = collections.Counter[tuple[str, int]]
 """Counts the kernels and operators of a schedule, by their kind and the bytes that they touch."""
@@ -56,13 +56,12 @@ Outline = collections.Counter[tuple[str, int]]
 def may_get_more_graphs(branch: Branch) -> bool:
     """Whether a method with only this branch could get further graphs. The answer needs no schedule."""
     numbers = [arch.number for arch in branch.tracer.compiler.archs]
-    return any(min(numbers) < least <= max(numbers) for least in _thresholds([branch.tape])) or bool(
-        _candidates(branch)
-    )
+    has_newer_archs = any(min(numbers) < least <= max(numbers) for least in _thresholds([branch.tape]))
+    return has_newer_archs or bool(_candidates(branch))
 
 
 def on_archs(branch: Branch, archs: Sequence[Arch]) -> Branch:
-    """The branch for some of its archs. What narrows its sizes from now on leaves those of `branch` as they are."""
+    """A copy of the branch for some of its archs. Narrowing the copy's sizes does not affect `branch`."""
     tracer = copy.copy(branch.tracer)
     tracer.compiler = tracer.compiler.on(archs)
     groups = {id(group): group.on(archs) for group in branch.plan.groups.values()}
@@ -90,7 +89,7 @@ def newer_archs(graphs: Sequence[tuple[Branch, Tape]]) -> list[list[Arch]]:
 
 
 def _thresholds(tapes: Sequence[Tape]) -> list[int]:
-    """The archs from which on the generator can do more for these tapes."""
+    """The first arch with each feature that could change these tapes' schedule: tensor cores, and perhaps float8."""
     if any(storage.dtype == torch.float8_e4m3fn for tape in tapes for storage in tape.storages):
         return [TENSOR_CORES, FLOAT8]
     return [TENSOR_CORES]
@@ -110,8 +109,8 @@ def _differs(branch: Branch, tape: Tape, first: Sequence[Arch], second: Sequence
 class _Step:
     """Sizes at which a schedule is tried.
 
-    `is_above` says whether they are larger than the example's. `border` is the count of the dynamic inputs' elements
-    from which on they are nearer than the sizes of the step before.
+    `is_above` says whether they are larger than the example's. `border` is the number of input elements at which this
+    step takes over from the one before. It is their geometric mean: 4,000 between steps of 1,000 and 16,000 elements.
     """
 
     point: dict[str, int]
@@ -253,7 +252,7 @@ def _outline(branch: Branch, tape: Tape) -> Outline:
 
 
 def _scheduled(branch: Branch, tape: Tape) -> Outline:
-    """Schedule the tape, and give the outline. The times that this takes are kept for the graph."""
+    """Schedule the tape, and give the outline. Any timings of kernels are kept, and reused to write the graph."""
     target = target_of(replace(branch, plan=replace(branch.plan, coverage=branch.coverage.copy())))
     plan = schedule(tape, target)
     if by_library := tuners_of(target, branch)[0].left_to_library(plan.kernels):

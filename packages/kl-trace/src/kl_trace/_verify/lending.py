@@ -21,7 +21,7 @@ def is_short_of_memory(weight_bytes: int, device: torch.device) -> bool:
 
 
 def on_own_weights(staged: Bundle, module: torch.nn.Module, device: torch.device) -> Bundle:
-    """The bundle, with the module's tensors `lent` to it if memory is short.
+    """The bundle to check. If GPU memory is short, it borrows the module's tensors and does not upload copies.
 
     A tensor is lent only if the file has the same bytes, so a fault in writing that file still fails the check.
     """
@@ -40,7 +40,7 @@ def on_own_weights(staged: Bundle, module: torch.nn.Module, device: torch.device
 
 
 def _is_stored(storage: torch.UntypedStorage, file: Path, offset: int) -> bool:
-    """Whether `file` has the storage's bytes at `offset`. It holds one piece of them at a time."""
+    """Whether `file` has the storage's bytes at `offset`. They are compared in pieces, to save memory."""
     for piece in torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).split(_PIECE_BYTES):
         stored = torch.from_numpy(np.fromfile(file, np.uint8, len(piece), offset=offset))
         if not torch.equal(piece, stored.to(piece.device)):

@@ -51,8 +51,8 @@ def neighbours(manifest: Manifest, start: Sizes) -> Iterator[Sizes]:
 def across_range(manifest: Manifest, start: Sizes, max_elements: float) -> list[Sizes]:
     """The sizes for `verify`: `start`, a neighbour, the corners, and sizes that reach each variant of each kernel.
 
-    A corner that breaks a condition gives way to the nearest sizes that hold. One that is larger than
-    `max_elements` stays, for the caller to report, and the nearest sizes within the limit follow it.
+    A corner that breaks a condition of the domain is replaced by the nearest valid sizes. A corner with a tensor of
+    over `max_elements` stays, so that the caller reports it as skipped. The nearest sizes within the limit follow it.
     """
     symbols = manifest.signature.domain.symbols
     valid = [point for point in _distinct(_candidates(symbols, start)) if _is_valid(manifest, point)]

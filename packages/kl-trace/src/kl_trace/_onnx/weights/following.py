@@ -33,7 +33,7 @@ from kl_trace._onnx.weights.provenance import NoRecipe, Provenance, region_of, r
 
 aten = torch.ops.aten
 
-# The result's own description says all that these arguments do.
+# An instruction leaves these arguments out, since the type and layout of its result already show their effect.
 _OF_THE_RESULT = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}
 _SAME_AS = {"clone": "copy", "_to_copy": "copy", "lift_fresh_copy": "copy", "_unsafe_index": "index"}
 # These take only a shape from their operands. Each fills its result with this value, or with the argument of this name.
@@ -59,7 +59,7 @@ def following(provenance: Provenance) -> Iterator[None]:
 
 
 class _Reads(TorchFunctionMode):
-    """Sees the reads on the host that call no operator."""
+    """Notes the reads on the host that bypass the dispatcher, such as `tensor.tolist()`."""
 
     def __init__(self, provenance: Provenance) -> None:
         super().__init__()
@@ -72,7 +72,10 @@ class _Reads(TorchFunctionMode):
 
 
 class _Operators(TorchDispatchMode):
-    """Runs each operator, and enters its results in the table. Views need no entry, since a region describes any."""
+    """Runs each operator, and enters its results in the provenance table.
+
+    A view needs no entry, since a `Region` can describe any view of a storage.
+    """
 
     def __init__(self, provenance: Provenance) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -125,7 +128,7 @@ class _Operators(TorchDispatchMode):
         return all(self._provenance.entry(tensor) is not None or tensor.nbytes <= _SMALL_BYTES for tensor in operands)
 
     def _read(self, func: OpOverload, args: Any, result: Any) -> None:
-        """An operator that gives Python a value."""
+        """Record an operator that returns a Python value, such as `item`, as a condition on new weights."""
         provenance = self._provenance
         if func is aten._local_scalar_dense.default:
             provenance.note_read(args[0])
@@ -174,7 +177,7 @@ class _Operators(TorchDispatchMode):
         return True
 
     def _in_place(self, func: OpOverload, args: Any, kwargs: Any, roots: frozenset[int]) -> Any:
-        """An operator that changes its operands. It is recorded first, while those have their old contents."""
+        """Run an operator that changes its operands. It is recorded first, while those have their old contents."""
         provenance = self._provenance
         named = named_arguments(func, args, kwargs)
         changed = [one.name for one in schema_of(func).arguments if one.alias_info and one.alias_info.is_write]

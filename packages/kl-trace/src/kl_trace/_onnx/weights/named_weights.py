@@ -16,7 +16,7 @@ _BITS = {1: "uint8", 2: "uint16", 4: "uint32", 8: "uint64", 16: "complex128"}
 
 
 def _storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
-    """None for a tensor that has no elements in plain memory."""
+    """The tensor's storage, or None if it has no elements in plain memory, as a meta or sparse tensor has none."""
     with contextlib.suppress(RuntimeError, ValueError, NotImplementedError):
         if tensor.layout == torch.strided and not tensor.is_meta and tensor.numel():
             return tensor.untyped_storage()

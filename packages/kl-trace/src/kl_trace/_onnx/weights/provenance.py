@@ -25,7 +25,7 @@ class NoRecipe(Exception):
 
 @dataclass(frozen=True)
 class Contents:
-    """What a storage holds at one time: the block of `instruction`. `roots` are the module's blocks behind it."""
+    """What a storage holds at one time: the result of `instruction`, which is computed from the blocks `roots`."""
 
     instruction: Instruction
     nbytes: int
@@ -39,9 +39,10 @@ def region_of(tensor: torch.Tensor, block: int) -> Region:
 
 
 def runs_of(region: Region) -> tuple[int, tuple[tuple[int, int], ...]]:
-    """The bytes of a tensor in row-major order: the first one's place, and then a count and a step for each axis.
+    """Where a tensor's bytes lie: the offset of the first, and a count and a step in bytes for each axis.
 
-    Axes that continue one another are merged, so that a reshape changes nothing.
+    The innermost axis comes first. Axes that continue one another are merged, so that a reshape changes nothing.
+    For example, a contiguous float32 tensor of shape (2, 3) gives `(0, ((24, 1),))`.
     """
     itemsize = getattr(torch, region.dtype).itemsize
     runs = [(itemsize, 1)]
@@ -98,7 +99,10 @@ class Provenance:
         self._seen.update(tensor.untyped_storage() for tensor in tensors if tensor.layout == torch.strided)
 
     def require_followed(self, tape: Tape) -> None:
-        """Fix all weights if a pass has added a constant whose making was not followed, since any may be behind it."""
+        """Mark all weights as irreplaceable if a pass has added a constant whose making was not followed.
+
+        Such a constant may have been computed from any weight, and would go stale when that weight changed.
+        """
         constants = [(one.data, one.device) for one in tape.storages if one.data is not None and one.data.numel()]
         traced = {data.untyped_storage() for data, device in constants if device is not None}
         for data, _ in constants:

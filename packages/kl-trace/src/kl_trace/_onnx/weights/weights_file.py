@@ -35,8 +35,9 @@ _WORD_BYTES = 4  # A backend may read a tensor as whole words.
 class WeightsFile:
     """Appends tensors to a bundle's `weights.bin`.
 
-    A tensor that comes from the `module`'s weights is stored once for each way to compute it, since new weights may
-    tell two equal ones apart. Other tensors never change. If the file is `shared`, equal ones of those are stored once.
+    A tensor that comes from the `module`'s weights is stored once for each way to compute it. Two biases that are both
+    zero now are stored twice, since new weights may make them differ. Other tensors never change, so equal ones are
+    stored once if several graphs share the file (`shared`).
     """
 
     def __init__(self, folder: Path, module: torch.nn.Module, *, shared: bool) -> None:
@@ -53,7 +54,7 @@ class WeightsFile:
         self._file.write_bytes(b"")
 
     def following(self) -> contextlib.AbstractContextManager[None]:
-        """The block in which all work on weights must be done."""
+        """A context manager that records work on weights. All such work must be done inside it."""
         return following(self.provenance)
 
     def add(self, tensor: torch.Tensor) -> int:
