@@ -16,7 +16,7 @@ from kl_trace._sizes.symbols import Size
 
 
 class Accesses:
-    """Proves or guards each access. Every tensor's elements are reached through it, so no rule can leave that out.
+    """Proves that each load and store is in range, or else guards it. Rules reach tensors only through this class.
 
     `origin` is the user's line that the present accesses come from.
 
@@ -47,6 +47,7 @@ class Accesses:
         """Make sure that `0 <= index < size` on each axis, wherever `mask` is true."""
         if mask is FALSE or 0 in sizes:
             return
+        # A mask such as `inside(index, 10)` bounds that index by itself, to 0..9.
         masked_to = {test.index: test.size for test in _conjuncts(mask) if isinstance(test, Inside)}
         for index, size in zip(indices, sizes, strict=True):
             if isinstance(index.atom, (Var, Lookup)) and index.atom.size == size:

@@ -1,6 +1,7 @@
 """Checks of assertions, and of the indices that may be out of range. A check reports to the host's fault word.
 
-It is a loop of its own over the index tensor. Inside a gather's value it would also see the lanes that a mask hides.
+A check of indices is a loop of its own over the index tensor. If it were part of the gather's value, it would also see
+the lanes that a mask hides.
 """
 
 from __future__ import annotations
@@ -58,8 +59,9 @@ def check_assertion(p: LoopProgram, event: Operation) -> None:
 def anchor_assertions(p: LoopProgram, results: Sequence[Ref], updated: Sequence[int]) -> list[Ref]:
     """Make something visible depend on the assertions that have a kernel to themselves. Returns the new results.
 
-    A runtime drops a launch that no output needs. So each such kernel writes a token, which is always 0. One more
-    kernel would write to a result, or to one of the `updated` storages, if a token were not.
+    A runtime drops a launch that no output needs. So each such kernel writes a token, which is always 0. A last kernel
+    reads the tokens, and stores to a result, or to one of the `updated` storages, only where a token is not 0. That
+    store never happens, but the runtime cannot know it, and so keeps the assertions.
     """
     results = list(results)
     if not p.tokens:

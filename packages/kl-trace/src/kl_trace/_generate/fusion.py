@@ -41,8 +41,8 @@ _TINY = 64  # So few elements cost next to nothing to compute again.
 # An index that views divide again and again doubles in length each time. Past this, the tensor is written.
 _MAX_INDEX_LENGTH = 64
 _LAUNCH_ELEMENTS = 1 << 21  # Costly work on so many elements takes about as long as one more launch.
-_MAX_SITES = 4
-_MAX_LOADS_IN_A_ROW = 16
+_MAX_SITES = 4  # A definition that one kernel loads at more different places than this is written first.
+_MAX_LOADS_IN_A_ROW = 16  # A kernel that reduces does not take in a definition with more loads than this.
 # A vector up to this long is computed again by each program of a matrix-vector product.
 _SHORT = 16384
 _COSTLY = {*LIBDEVICE, Op.DIV, Op.FAST_DIV, Op.FAST_EXP, Op.SQRT, Op.INTEGER_POWER}

@@ -26,7 +26,10 @@ _USUAL_RANGES = ((0, 0), (0, 16), (-8, 7), (0, 256), (-128, 127))
 
 @dataclass(frozen=True)
 class SmallInteger:
-    """A whole number from `low` to `high`, which is `offset` plus the 16-bit float `base`. No base counts as 0."""
+    """A whole number from `low` to `high`, held as `offset` plus the 16-bit float `base`.
+
+    A constant has no `base`: it is just its `offset`.
+    """
 
     base: Value | None
     offset: int
@@ -46,7 +49,11 @@ class SmallInteger:
 
 
 def in_half(root: Value, code: Value, decoded: SmallInteger | Value, half: torch.dtype) -> Value:
-    """`root`, with the same number as `decoded` in place of `code`, and as much of it in the type `half` as can be."""
+    """Rewrite the dequantisation `root` so that it computes in the 16-bit type `half` wherever that is exact.
+
+    `code` is the quantised number within `root`, such as `packed & 15`. It is replaced by `decoded`, which is the same
+    number as it is read from the repacked weights.
+    """
     integers: dict[Value, SmallInteger] = {}
     halves: dict[Value, Value] = {}  # For each value that `half` holds exactly, the same number in that type.
     replaced: dict[Value, Value] = {}
@@ -56,7 +63,7 @@ def in_half(root: Value, code: Value, decoded: SmallInteger | Value, half: torch
         halves[code] = decoded
     else:
         replaced[code] = decoded
-    coded = {code}
+    coded = {code}  # The values that depend on the code.
     for value in walk([root], lambda value: value is code):
         if coded.isdisjoint(value.children):
             continue
@@ -104,7 +111,7 @@ def _note_side(
 
 
 def _whole_range(value: Value) -> tuple[int, int] | None:
-    """A range that holds a value of the weights, if it is a small whole number everywhere."""
+    """The range of `value`, if it reads only weights and is a small whole number everywhere, as a zero point is."""
     if not find(Load, [value]) or not value.free or not can_evaluate(value):
         return None
     low, high = 0, 0
@@ -118,7 +125,7 @@ def _whole_range(value: Value) -> tuple[int, int] | None:
 
 
 def _numbers(value: Value) -> Iterator[torch.Tensor]:
-    """All that a value of the weights comes to, in pieces."""
+    """Evaluate `value`, which reads only weights, at all its indices. The results come in chunks."""
     data = find(Load, [value])[0].buffer.data
     assert data is not None
     *others, longest = sorted(value.free, key=lambda axis: int(axis.size))
@@ -153,6 +160,7 @@ def _integer(value: Value, integers: dict[Value, SmallInteger], half: torch.dtyp
 
 
 def _combined(first: SmallInteger, second: SmallInteger, op: Op, half: torch.dtype) -> SmallInteger:
+    """The sum or the difference of two small integers. Adding a constant changes only the offset."""
     if op is Op.ADD:
         low, high = first.low + second.low, first.high + second.high
     else:

@@ -27,11 +27,12 @@ from kl_trace._sizes.arithmetic import plain, volume
 from kl_trace._sizes.symbols import Size
 
 _HEADER = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
-_MAX_PARTS = 16
-_MAX_BUFFERS = 96
+_MAX_PARTS = 16  # The most parts that share one launch.
+_MAX_BUFFERS = 96  # The most buffers that such parts may read and write together.
 _LOOK_BACK = 6  # A part may join a kernel among this many items before it.
 _MAX_LINES = 12  # The most of the user's lines that a kernel's comment lists.
-# A kernel is named after this many of its operators: the heavy ones first, and the unnamed only if it has no others.
+# A kernel is named after up to `_NAMED` of its operators, as in `fused_addmm_relu`. Those in `_HEAVY` come first, and
+# those in `_UNNAMED` appear only if the kernel has no others.
 _NAMED = 4
 _UNNAMED = {"copy", "clone", "to_copy", "full", "check"}
 _HEAVY = {"mm", "addmm", "bmm", "baddbmm", "convolution", "scaled_dot_product_attention"}
@@ -104,7 +105,7 @@ class GeneratedKernel:
 
     @functools.cached_property
     def widths(self) -> Widths:
-        """The widths of its integers at the sizes where all its loops and buffers have 32 bits."""
+        """The widths of the kernel's integers, for the sizes at which its loop counts and buffer sizes fit 32 bits."""
         counts = [buffer.size for buffer in self.buffers]
         for part in self.parts:
             counts += [volume(axis.size for axis in store.free) for store in part.stores]
@@ -198,6 +199,7 @@ class GeneratedKernel:
             return Varying(expr(key), float if expr(key).is_float else int, constexpr=False)
         dtype = self.target.carrier(key.buffer.dtype)
         base = Pointer(self.buffers.index(key.buffer), expr(key.offset * dtype.itemsize), dtype_name(dtype), dtype)
+        # A descriptor's first four fields are its base, shape, strides and block shape. The rest keep their defaults.
         settings = {name: spec.default for name, spec in list(TensorDescriptor.__dataclass_fields__.items())[4:]}
         settings["block_shape"] = list(key.block)
         return Descriptor(base, tuple(map(expr, key.shape)), tuple(map(expr, key.strides)), settings, TensorDescriptor)
@@ -270,7 +272,7 @@ def join_parts(items: Sequence[Item], target: Target) -> list[Any]:
 
 
 def _recent(items: Sequence[Any]) -> Iterator[Any]:
-    """The last few items, from the last. Checks do not count among the few."""
+    """The last `_LOOK_BACK` items, the latest first. Checks are yielded too, but are not counted."""
     count = 0
     for item in reversed(items):
         if not isinstance(item, CheckPart):

@@ -290,7 +290,8 @@ class LoopProgram:
         def overlaid(at: Indices) -> Value:
             found = place_in_view(ref, flatten(at, old.shape))
             assert found is not None
-            return where(found[1], new.at(*found), 0 if is_unwritten else self.whole(old).at(at))
+            indices, is_covered = found
+            return where(is_covered, new.at(indices, is_covered), 0 if is_unwritten else self.whole(old).at(at))
 
         self.current[ref.storage] = self.define(old.shape, overlaid).buffer
         return True
@@ -378,7 +379,7 @@ class LoopProgram:
                 term, exists = element_at(functools.partial(element, at[:-1]), inner, at[-1] * share + within[0])
                 return where(exists, term, neutral(kind, term.dtype))
 
-            partial = self.fold_whole(kind, [*outer, chunks], [share], padded, 0, nans)
+            partial = self.fold_whole(kind, [*outer, chunks], [share], padded, nans=nans)
             return self.fold_whole(kind, outer, [chunks], lambda at, within: partial.at([*at, *within]), 16, nans)
         return self.fold_whole(kind, outer, inner, element, unroll, nans)
 

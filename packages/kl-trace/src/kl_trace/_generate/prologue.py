@@ -26,10 +26,10 @@ from kl_trace._interpreter.memory import bits_of
 from kl_trace._sizes.arithmetic import power_of_2_factor
 from kl_trace._sizes.symbols import Size
 
-_MAX_NODES = 300
+_MAX_NODES = 300  # The most values in a prologue. A weight that needs more is written to memory.
 _WORD_BITS = 16
-_SPANS = (32, 16)
-_TILE = 64  # So many columns' words for one step lie together.
+_SPANS = (32, 16)  # The choices for `Prologue.span`, the better first.
+_TILE = 64  # The words of this many columns lie together in memory, for each step along the depth.
 _CHUNK = 1 << 24  # The most codes that are computed at once.
 _SAMPLE = 64  # The columns on which a value is first tried as the code.
 # A small integer in the low bits of this word is the float `offset + integer`.
@@ -41,8 +41,11 @@ class Prologue:
     """A weight matrix as the expression `value` of its `column` and its `depth`.
 
     If its codes are repacked, they lie in 16-bit words with several `fields` each. A step of `fields * span` along the
-    depth takes `span` words of a column. The first field of those has the first `span` codes, the second the next, and
-    so on. So each field is a block of a product's operand as it stands, and unpacking moves nothing between threads.
+    depth takes `span` words of a column. For example, 4-bit codes have 4 fields. With a span of 32, word `i` then holds
+    the codes `i`, `i + 32`, `i + 64` and `i + 96` of its step. So each field is a block of a product's operand as it
+    stands, and unpacking moves nothing between threads.
+
+    If the codes are not repacked, `fields` and `span` are 0.
     """
 
     value: Value
@@ -50,6 +53,10 @@ class Prologue:
     depth: Var
     fields: int = 0
     span: int = 0
+
+    @property
+    def is_repacked(self) -> bool:
+        return self.fields != 0
 
     def at(self, column: Index, depth: Index) -> Value:
         return Rewrite({self.column: column, self.depth: depth})(self.value)
@@ -197,7 +204,10 @@ def _picked(word: Value, shift: Index, mask: int, flips: Value | int = 0) -> Val
 
 
 def _from_e4m3(word: Value, start: Index, half: torch.dtype) -> Value:
-    """Move the sign and the other bits to where `half` has them. A product then mends the exponent's bias."""
+    """The float8_e4m3fn at bit `start` of `word`, in the type `half`.
+
+    Its sign and its other bits move to where `half` has them. A multiplication then corrects the exponent's bias.
+    """
     shift, factor = (4, 2.0**120) if half == torch.bfloat16 else (7, 2.0**8)
     sign = _picked(word, start - 8, -0x8000)
     return bitcast(half, _picked(word, start - shift, 0x7F << shift, sign)) * constant(factor, half)
@@ -211,6 +221,7 @@ def _chunks(code: Value, column: Var, depth: Var, device: torch.device, width: i
 
 
 def _width(depth: Var) -> int:
+    """How many columns of codes to compute at once: whole tiles, with about `_CHUNK` codes in all."""
     return max(_CHUNK // int(depth.size) // _TILE, 1) * _TILE
 
 

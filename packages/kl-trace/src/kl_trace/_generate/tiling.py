@@ -22,7 +22,8 @@ _STREAMED = 1 << 16  # A weight with this many elements counts as large.
 class Nest:
     """Stores inside loops over `axes`. The first store is the one that the kernel is made for.
 
-    If the nest `follows`, the buffers that it writes take the order of its loops.
+    `follows`: whether the buffers that the nest writes may be laid out in the order of its loops. That is how a ReLU
+    after a convolution stays channels-last.
     """
 
     axes: tuple[Var, ...]
@@ -187,7 +188,8 @@ def _overlaps_itself(site: Load, target: Target) -> bool:
 def _elementwise(nest: Nest, axes: list[Var], large: Sequence[Load], target: Target) -> Part:
     """Lay out a nest that has no reductions.
 
-    The columns are the innermost axis, and those outside it as long as no index must tell them apart.
+    The innermost axis becomes the columns. The axes outside it join the columns as long as no index tells them apart,
+    so the sum of two contiguous matrices is one long row.
     """
     columns = axes[-1:]
     turned = _turned_axis(axes, large)

@@ -9,7 +9,7 @@ import torch
 
 from kl_trace._compat.torch_api import keep_gpu_busy
 
-_REPEATS = 9
+_REPEATS = 9  # How often each candidate is launched.
 _CACHE_BYTES = 128 << 20  # Reading this much empties the GPU's cache.
 _HEAD_START_CYCLES = 300_000  # The GPU is kept busy for this long, while the host queues the launch.
 

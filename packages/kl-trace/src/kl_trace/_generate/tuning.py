@@ -38,9 +38,9 @@ _LAUNCH_US = 1.5  # What a further kernel costs.
 _BYTES_PER_US = 2.5e6  # The rate at which that kernel moves a product's result.
 # With more rows than this and nothing to fuse, a library's product is as fast as ours.
 _LIBRARY_ROWS = 512
-# Other sizes are timed if their tensors are at most this many times the example's...
+# A bucket other than the example's is timed only if its largest buffer is at most `_GROWTH` times the example's, or has
+# at most `_AFFORDABLE` elements.
 _GROWTH = 16
-# ...or have at most this many elements.
 _AFFORDABLE = 1 << 28
 
 
@@ -149,6 +149,7 @@ class Tuner:
             keeps_type = store.value.dtype == part.template.tiles[0].dtype
             only_casts = all(isinstance(value, (Local, Constant)) or value.applies(Op.CAST) for value in values)
             if not (dense and keeps_type and only_casts):
+                # A separate kernel would read and write each result, at about two bytes each.
                 total += 2 * self._target.example(batch.size * row.size * column.size) * 2 / _BYTES_PER_US
         return total + _LAUNCH_US if total else 0.0
 
@@ -166,7 +167,8 @@ class Tuner:
             shapes = [(buffer.dtype, buffer.memory_shape) for buffer in kernel.buffers]
             key = self._keys[kernel] = repr((first.call(first.configs[0]).key, shapes))
             if key not in self._choices:
-                self._choices[key] = [first, *(_Choice(kernel, r, kernel.configs(r), first.calls) for r in others)]
+                later = [_Choice(kernel, bucket, kernel.configs(bucket), first.calls) for bucket in others]
+                self._choices[key] = [first, *later]
 
     def _is_worth_timing(self, choice: _Choice) -> bool:
         if not self._timed or choice.times is not None:

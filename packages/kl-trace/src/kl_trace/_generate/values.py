@@ -39,11 +39,13 @@ class TensorBuffer:
         axes: The loop variables in which `value` is written.
         value: Its definition: the element at `axes`. While it has one, no kernel has written the buffer.
         order: Its axes, from the outermost in memory. Without an order, the buffer is contiguous.
-        pinned: Whether something other than a generated kernel sees it. Then it is really written, and keeps its order.
+        pinned: Whether it must really be written, and keep its order: something other than a generated kernel sees it,
+            or a partial write changes it.
         keeps_order: Whether the generator must not choose another order for it.
         follows: Whether it takes the order in which it is computed, as a convolution's channels-last result does.
         typical: The value of a buffer of integers while a kernel is timed.
         ascends: Whether its elements then rise evenly up to `typical`, as offsets do.
+        sources: The operators and the user's lines that its definition comes from.
     """
 
     dtype: torch.dtype
@@ -331,6 +333,7 @@ def _as_value(given: Value | Number, dtype: torch.dtype) -> Value:
 
 @functools.lru_cache(4096)
 def _rounded(text: str, is_float: bool, dtype: torch.dtype) -> str:
+    """The `repr` of a number once it is rounded to `dtype`. It takes text, so that the cache tells -0.0 from 0.0."""
     number: Number
     if is_float:
         number = float(text)

@@ -35,18 +35,20 @@ def reinterpreted(read: Callable[[Index], Value], stored: torch.dtype, place: In
 def place_in_view(ref: Ref, position: Index) -> tuple[list[Index], Value] | None:
     """The indices at which a view of fixed sizes has its storage's element at `position`, and whether it has it at all.
 
-    None if the view is not a box of evenly nested strides.
+    For example, `x[1::2]` has position 5 at index 2, and does not have position 4. The result is None unless each axis
+    of the view fits within one step of the axis with the next larger stride.
     """
     indices = [ZERO] * len(ref.sizes)
     tests = []
     rest, offset = position, ref.offset
     moving = sorted((axis for axis, size in enumerate(ref.sizes) if size > 1), key=lambda axis: -ref.strides[axis])
-    room = None
+    room = None  # The stride of the previous axis, which this one must fit within.
     for axis in moving:
         size, stride = ref.sizes[axis], ref.strides[axis]
         if stride < 1:
             return None
-        (place, rest), (start, offset) = rest.divide(stride), divmod(offset, stride)
+        place, rest = rest.divide(stride)
+        start, offset = divmod(offset, stride)
         if room is not None and (start + size - 1) * stride + offset >= room:
             return None
         indices[axis] = place - start

@@ -188,7 +188,11 @@ class Writer:
         return self.parameters[passed].name
 
     def size(self, size: Size, *, aligns: bool = False) -> str:
-        """A size, as source. If it `aligns` loads, as a row's stride does, its multiples of 16 get a variant."""
+        """A size, as Triton source.
+
+        `aligns`: whether the size decides the alignment of loads, as a row's stride does. The kernel then gets a
+        variant for its multiples of 16. A template may call this for that effect alone.
+        """
         size = plain(size)
         if isinstance(size, int):
             return str(size) if abs(size) < NARROW else f"tl.cast({size}, tl.int64)"

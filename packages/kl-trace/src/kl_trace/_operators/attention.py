@@ -26,10 +26,10 @@ from kl_trace._sizes.symbols import Size, size_of
 
 aten = torch.ops.aten
 
-_MAX_HEAD_BYTES = 1024
-_MAX_SPLITS = 32
-_KEYS_A_SPLIT = 64
-_MAX_LENGTH = 2**30
+_MAX_HEAD_BYTES = 1024  # The widest head that the kernel takes. A wider one is spelled out in plain operators.
+_MAX_SPLITS = 32  # The most programs among which one query's keys are split, as in flash decoding.
+_KEYS_A_SPLIT = 64  # At the example's sizes, each split gets at least twice this many keys.
+_MAX_LENGTH = 2**30  # The most queries or keys, since the kernel counts them in 32 bits.
 
 
 def _empty_result(query: Tensor, key: Tensor, value: Tensor, mask: Any, causal: bool, scale: Any, gqa: bool) -> Tensor:
@@ -169,7 +169,10 @@ def _summary(p: LoopProgram, mask: IndexedView, keys: Size) -> list[IndexedView]
 
 
 def _is_a_bias(p: LoopProgram, mask: IndexedView, sizes: Sequence[Size]) -> bool:
-    """Whether a mask of floats serves one head of one layer. Its summary would then cost more than it could save."""
+    """Whether a mask of floats differs from head to head and only this layer reads it, as a position bias does.
+
+    Its `_summary` would cost more than it could save, so the kernel just adds it to every score.
+    """
     if mask.dtype == torch.bool or mask.ref is None or p.readers[mask.ref.storage] > 1 or mask.rank < 3:
         return False
     moving = frozenset().union(*(index.free for index in mask.indices))

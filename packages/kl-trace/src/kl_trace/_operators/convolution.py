@@ -28,10 +28,10 @@ aten = torch.ops.aten
 
 # With fewer channels than this, an input is read where it lies. Moving its channels last would gain no wide loads.
 _WIDE = 8
-_UNROLLED_TAPS = 64
+_UNROLLED_TAPS = 64  # A direct convolution with at most so many terms is spelled out, with no loop.
 _STEP = 64  # The depth of a product's usual step.
-_LEAST_SHARE = 1024
-_MOST_SPLITS = 12
+_LEAST_SHARE = 1024  # The least depth of one share, where a product's depth is split among programs.
+_MOST_SPLITS = 12  # The most such shares.
 _MERGED = 32  # Narrow groups are merged up to so many input channels.
 
 
@@ -39,7 +39,7 @@ _MERGED = 32  # Narrow groups are merged up to so many input channels.
 class _Layer:
     """One convolution, which can be defined by direct loops or as a matrix product.
 
-    Each of its `groups` stands for `members` of the user's.
+    `members` is above 1 after `with_groups_merged`: each of the `groups` then holds that many of the user's groups.
     """
 
     p: LoopProgram
@@ -82,7 +82,7 @@ class _Layer:
             return self.weight.at
         key = (self.weight.ref or self.weight.buffer, tuple(order), tf32)
         if key not in self.p.shared:
-            if tf32:
+            if tf32:  # TF32 lacks the low 13 bits of a float32. Add half of their range, and clear them.
                 rounded = ((tensor.view(torch.int32) + 0x1000) & -0x2000).view(torch.float32)
                 tensor = torch.where(tensor.isnan(), tensor, rounded)
             self.p.shared[key] = [self.p.constant(tensor.permute(*order))]

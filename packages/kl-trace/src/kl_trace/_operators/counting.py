@@ -21,8 +21,10 @@ from kl_trace._sizes.symbols import Size
 aten = torch.ops.aten
 
 _COMPARED_BINS = 8  # With at most so many, each value is compared with each bin.
-_MOST_OWN_BINS = 1024  # Up to so many bins, each program counts all of them by itself.
-_FIRST_BINS = 256  # Of more, it counts these. A value for a later bin is an atomic sum in global memory.
+# With up to `_MOST_OWN_BINS` bins, each program counts all of them by itself. With more, or with a dynamic number, it
+# counts only the first `_FIRST_BINS`, and each value for a later bin is an atomic addition in global memory.
+_MOST_OWN_BINS = 1024
+_FIRST_BINS = 256
 
 
 _TALLY = own_operator(
@@ -36,7 +38,8 @@ when_empty(WhenEmpty.RIGHT, _TALLY)
 
 @rule(_TALLY)
 def _tally(p: LoopProgram, out: Ref, places: IndexedView, bins: Size) -> None:
-    (length,), bins = places.sizes, plain(bins)
+    (length,) = places.sizes
+    bins = plain(bins)
     if 0 in (length, bins):
         p.assign(out, lambda at: constant(0, torch.int64))
         return
@@ -100,7 +103,10 @@ def _nonzero_static(x: Tensor, *, size: int, fill_value: int = -1) -> Tensor:
 
 @decomposes(aten.repeat_interleave.Tensor)
 def _repeat_interleave(repeats: Tensor, *, output_size: int) -> Tensor:
-    """Repeats that are negative or miss `output_size` show as an index out of range."""
+    """The index of the element that each result repeats: `[2, 1]` gives `[0, 0, 1]`.
+
+    Repeats that are negative, or do not add up to `output_size`, are reported as an index out of range.
+    """
     excess = (repeats.sum() - output_size).abs() + (repeats < 0).sum()
     steps = torch.arange(output_size, device=repeats.device) + failing_where(excess)
     return torch.searchsorted(repeats.cumsum(0), steps, right=True).to(repeats.dtype)

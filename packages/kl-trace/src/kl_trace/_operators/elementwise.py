@@ -24,7 +24,7 @@ aten = torch.ops.aten
 
 
 Formula = Callable[..., Value]
-_MASKS = {"condition", "mask"}
+_MASKS = {"condition", "mask"}  # The names of the arguments that select, and are not promoted.
 # A polynomial that is fitted to log2(erfc(x / sqrt(2)) / 2) from 0 to 5.5, and goes on falling. The constant is first.
 _TAIL_EXPONENT = (
     -1,
@@ -36,7 +36,7 @@ _TAIL_EXPONENT = (
     4.72845425e-5,
     -9.04060621e-7,
 )
-_TESTS = {"eq", "ne", "lt", "le", "gt", "ge"}
+_COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
 
 
 def _is_operand(slot: torch.Argument, given: Any) -> bool:
@@ -56,9 +56,9 @@ def _elementwise(formula: Formula, p: LoopProgram, out: Ref, *arguments: Any) ->
     common = common_type(p, operands) if out.dtype == torch.bool and not selects else out.dtype
     is_logic = common == out.dtype == torch.bool and p.operator.startswith(("bitwise", "logical"))
     wide = common if selects or is_logic else computed_in(common)
-    # A test sees its operands rounded to the common type. Arithmetic takes a scalar as it is: where eager rounds one
-    # first, that is on the tape already.
-    exact = common.is_floating_point and p.operator not in _TESTS
+    # A comparison sees its operands rounded to the common type. Arithmetic takes a scalar as it is: where eager rounds
+    # one first, `scalar_operands` has put that on the tape already.
+    exact = common.is_floating_point and p.operator not in _COMPARISONS
 
     def element(at: Indices) -> Value:
         def operand(given: Any) -> Value:
@@ -112,7 +112,7 @@ def _rest(x: Value, y: Value) -> Value:
 
 
 def _overshoots(rest: Value, y: Value) -> Value:
-    """Where rounding a quotient towards zero, which left `rest`, went up."""
+    """Whether a division by `y` that was rounded towards zero, and left `rest`, is above its floor, as -7 / 2 is."""
     return rest.ne(0) & (rest < 0).ne(y < 0)
 
 
@@ -170,6 +170,7 @@ def exp(x: Value) -> Value:
 
 
 def _over_one_plus_exp(top: Value, x: Value) -> Value:
+    """`top / (1 + exp(-x))`, which is `top * sigmoid(x)`."""
     return top.apply(Op.FAST_DIV if x.dtype == torch.float32 else Op.DIV, exp(-x) + 1)
 
 

@@ -25,7 +25,7 @@ from kl_trace._sizes.symbols import Size
 
 aten = torch.ops.aten
 
-_MEAN, _MAX = 1, 2
+_MEAN, _MAX = 1, 2  # PyTorch's numbers for `mode`. 0 is the sum.
 
 
 def _by_pytorch(
@@ -121,7 +121,7 @@ def _fold_bags(
         return where(~value.is_nan(), value, -math.inf)
 
     def greatest(at: Indices) -> Value:
-        """PyTorch passes over a NaN, unless it is its bag's first. An empty bag gives 0."""
+        """A bag's maximum, or 0 if the bag is empty. PyTorch passes over a NaN, unless it is the bag's first."""
         place, exists = look_up(firsts.at([at[0], ZERO]), length, wraps=False)
         first = row(place, at[1], exists)
         return where(exists, where(first.is_nan(), first, fold(Fold.MAX, width, number)(at)), 0)

@@ -30,7 +30,7 @@ aten = torch.ops.aten
 Parts = Sequence[Tensor]
 """The real part, and the imaginary one if there is any."""
 
-_LONGEST_SUM = 4096
+_LONGEST_SUM = 4096  # The greatest dynamic length. Such a transform is a plain sum, whose time is quadratic.
 
 
 def _by_pytorch(z: Parts, axis: int, sign: int, kept: int, width: int) -> Tensor:
@@ -72,7 +72,7 @@ def _in_one_kernel(p: LoopProgram, out: Ref, z: Sequence[IndexedView], axis: int
 
 @decomposes(_FOURIER, when=generating)
 def _in_steps(z: Parts, axis: int, sign: int, kept: int, width: int) -> Any:
-    """A transform that one kernel cannot do."""
+    """Split a transform that one kernel cannot do into shorter ones, or into plain operators."""
     length = size_of(z[0].shape[axis])
     if not isinstance(length, int):
         return _as_sum(z, axis, sign, kept, width)
@@ -172,7 +172,10 @@ def _real_to_complex(result: torch.dtype, x: Tensor, axes: Sequence[int], normal
 
 @on_complex(aten._fft_c2r)
 def _complex_to_real(result: torch.dtype, z: Tensor, axes: Sequence[int], normalization: int, length: int) -> Tensor:
-    """The missing half mirrors the given one, so in the real part each frequency with a mirror image counts twice."""
+    """The inverse transform of a one-sided spectrum, as in `irfft`.
+
+    The missing half mirrors the given one, so in the real part each frequency with a mirror image counts twice.
+    """
     *others, last = axes
     last %= z.ndim
     kept = length // 2 + 1

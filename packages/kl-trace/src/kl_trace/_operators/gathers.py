@@ -51,7 +51,7 @@ def _gather(p: LoopProgram, out: Ref, x: IndexedView, places: Places) -> None:
 
 @rule(aten.embedding.default)
 def _embedding(p: LoopProgram, out: Ref, table: IndexedView, index: IndexedView, *_: Any) -> None:
-    """With indices that are known to be in range it is a plain load, which a template can make itself."""
+    """The rule of `embedding`. Indices that are known to be in range make it a plain load, which a template can do."""
     is_proved = not needs_check(p.event)
 
     def places(at: Indices) -> tuple[list[Index], Value]:
@@ -83,7 +83,7 @@ def _take(x: Tensor, index: Tensor) -> Tensor:
 
 @decomposes(aten.embedding_renorm.default)
 def _embedding_renorm(table: Tensor, indices: Tensor, limit: float, power: float) -> Tensor:
-    """An index that repeats writes the same row each time."""
+    """Scale the chosen rows down to a norm of at most `limit`. An index that repeats writes the same row each time."""
     chosen = indices.flatten().long()
     rows = widened(table.index_select(0, chosen))
     norms = torch.linalg.vector_norm(rows, power, dim=1, keepdim=True)

@@ -37,8 +37,8 @@ from kl_trace._sizes.arithmetic import plain, volume
 aten = torch.ops.aten
 
 _SAMPLERS = aten.grid_sampler_2d.default, aten.grid_sampler_3d.default
-_NEAREST, _CUBIC = 1, 2
-_ZEROS, _REFLECTION = 0, 2
+_NEAREST, _CUBIC = 1, 2  # PyTorch's numbers for `mode`. 0 is linear.
+_ZEROS, _REFLECTION = 0, 2  # Its numbers for `padding_mode`. 1 repeats the border.
 
 _ON_VALUES = SimpleNamespace(
     abs=lambda x: x.apply(Op.ABS),

@@ -22,7 +22,7 @@ aten = torch.ops.aten
 
 MAX_GROUPS = 4095
 _TYPES = (torch.float16, torch.bfloat16, torch.float32)
-_ALIGNMENT = 16
+_ALIGNMENT = 16  # In bytes. PyTorch pads each row of a result to a multiple of this.
 
 _GROUPED_MM = own_operator(
     "grouped_mm(Tensor left, Tensor right, Tensor offsets) -> Tensor",
@@ -99,9 +99,9 @@ def _grouped_mm(p: LoopProgram, out: Ref, left: IndexedView, right: IndexedView,
 
 @rule(_SCALED_GROUPED_MM)
 def _scaled_grouped_mm(p: LoopProgram, out: Ref, *arguments: Any) -> None:
-    left, right, rows, columns, offsets, adds_fast = arguments
-    product = _grouped(p, left, right, offsets, precision="fast" if adds_fast else "promoted", scales=columns)
-    p.assign(out, lambda at: product(at) * rows.at(at[:1]))
+    left, right, row_scales, column_scales, offsets, adds_fast = arguments
+    product = _grouped(p, left, right, offsets, precision="fast" if adds_fast else "promoted", scales=column_scales)
+    p.assign(out, lambda at: product(at) * row_scales.at(at[:1]))
 
 
 def _grouped(

@@ -1,7 +1,7 @@
 """Losses. The multi-class margin losses are written as PyTorch's kernels compute them.
 
-Those kernels add up the terms that are above 0, and so pass over a NaN. PyTorch's decompositions clamp, which keeps it,
-and that for several labels also counts the entries after a row's last label.
+Those kernels add up the terms that are above 0, and so pass over a NaN. PyTorch's decompositions differ in two ways.
+They clamp, which keeps a NaN. And the one for several labels also counts the entries after a row's last label.
 """
 
 from __future__ import annotations
@@ -38,7 +38,7 @@ from kl_trace._operators.places import look_up
 
 aten = torch.ops.aten
 
-_MEAN, _SUM = 1, 2
+_MEAN, _SUM = 1, 2  # PyTorch's numbers for `reduction`. 0 is none.
 
 
 @traces_function("multi_margin_loss", "multilabel_margin_loss", "multilabel_margin_loss_forward")
@@ -102,7 +102,7 @@ def _negative_likelihood(
     reduction: int,
     ignored: Any,
 ) -> None:
-    """It reads only each target's score, so a `log_softmax` before it writes nothing."""
+    """The rule of `nll_loss`. It reads only each target's score, so a `log_softmax` before it writes nothing."""
     axis = min(x.rank - 1, 1)
     wide = computed_in(x.dtype)
 
@@ -126,7 +126,8 @@ def _negative_likelihood(
 
 @indices(aten.nll_loss_forward, aten.nll_loss2d_forward)
 def _classes(named: Arguments) -> list[IndexUse]:
-    classes = named["self"].sizes[:2][-1]
+    sizes = named["self"].sizes
+    classes = sizes[1] if len(sizes) > 1 else sizes[0]  # Scores with one axis have no batch.
     return [IndexUse("target", named["target"], classes, ignored=named["ignore_index"])]
 
 

@@ -27,8 +27,8 @@ from kl_trace._sizes.symbols import Size
 aten = torch.ops.aten
 
 
-_FEW_TERMS = 4
-_LEAST_SHARE = 512
+_FEW_TERMS = 4  # A product with at most this depth is a plain sum, and uses no tensor cores.
+_LEAST_SHARE = 512  # The least depth of one share, where a product's depth is split among programs (split-K).
 
 
 def has_tensor_cores(p: LoopProgram, dtype: torch.dtype) -> bool:
@@ -80,17 +80,17 @@ def _with_prologue(p: LoopProgram, left: IndexedView, right: IndexedView) -> Ele
         return None
     sizes = (*left.sizes, right.sizes[1])
     weight = prologue_of(p, lambda column, place: right.at([place, column]), *reversed(right.sizes))
-    if weight is None or (left.sizes[0] == 1 and not weight.fields):  # For one row, a reduction inlines the weight.
-        return None
+    if weight is None or (left.sizes[0] == 1 and not weight.is_repacked):
+        return None  # For one row, a reduction inlines a weight that is not repacked.
     left.buffer.keeps_order = True
 
     def product(axes: tuple[Var, ...], k: Var, place: Index) -> Template:
         operands = left.at([of(axes[1]), place]), weight.at(of(axes[2]), place)
-        if not weight.fields:
+        if not weight.is_repacked:
             return Product(axes, k, *operands, precision="tf32x3")
         return RepackedProduct(axes, k, *operands, fields=weight.fields, span=weight.span)
 
-    splits = splits_for_few_rows(p, sizes, weight.fields * weight.span) if weight.fields else 1
+    splits = splits_for_few_rows(p, sizes, weight.fields * weight.span) if weight.is_repacked else 1
     return in_shares(p, sizes, splits, product)
 
 

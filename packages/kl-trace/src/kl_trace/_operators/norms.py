@@ -81,7 +81,10 @@ def _layer_norm(
 def _group_norm(
     p: LoopProgram, out: Ref, x: IndexedView, weight: IndexedView | None, bias: IndexedView | None, *settings: Any
 ) -> None:
-    """Each channel's moments come first, which reads memory in order whether the channels come first or last."""
+    """A group norm, which finds each channel's mean and variance and then merges those of a group.
+
+    That way it reads memory in order, whether the input is contiguous or channels-last.
+    """
     groups, eps = settings[-2:]
     pixels = Reducing(p, x, tuple(range(2, x.rank)))
     members = floor_div(x.sizes[1], groups)

@@ -27,7 +27,8 @@ def key_bits(dtype: torch.dtype) -> int:
         return 8 * dtype.itemsize
     if dtype.is_floating_point:  # The sign and the exponent are those of float32.
         return 9 - round(math.log2(torch.finfo(dtype).eps))
-    return 8 * dtype.itemsize + (not dtype.is_signed)
+    bits = 8 * dtype.itemsize
+    return bits if dtype.is_signed else bits + 1
 
 
 def short_key(key: Value, dtype: torch.dtype) -> Value:

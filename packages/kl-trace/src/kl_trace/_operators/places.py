@@ -43,7 +43,7 @@ def place_to_read(index: IndexedView, at: Indices, size: Size) -> tuple[Index, V
     """Like `look_up`, for the element of `index` at `at`. A table of constants that are in range needs no test.
 
     One that counts up from 0 and repeats each number, as in nearest resizing by a whole factor, is not even read.
-    This is not for scatters: it is by their tests that fusion knows that they may come to one element twice.
+    Scatters must not use this: fusion learns from a store's mask that the store may write one element twice.
     """
     table = index.tensor()
     if table is None or not table.numel() or not isinstance(size, int) or table.min() < 0 or table.max() >= size:

@@ -29,8 +29,9 @@ aten = torch.ops.aten
 
 _FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
-# Each scale is a matrix here. The left has a row for each row, or for each block of them, or only one. It has a column
-# for each block of the depth, or only one. The right is the same, transposed.
+# Each scale is a matrix here. For a `left` of (rows, depth), `left_scale` is (1, 1) to scale the whole tensor,
+# (rows, 1) to scale each row, and (rows, depth / 128) or (rows / 128, depth / 128) to scale blocks. `right_scale` is
+# the same, transposed.
 _SCALED_MM = own_operator(
     "scaled_mm(Tensor left, Tensor right, Tensor left_scale, Tensor right_scale, int[] blocks, bool fast) -> Tensor",
     lambda *arguments: _scaled_in_float32(*arguments),
@@ -113,13 +114,15 @@ def _scaled_mm_by_recipe(*args: Any, **kwargs: Any) -> Tensor:
     left, right = named["self"], named["mat2"]
     recipes = (*named["recipe_a"], *named["recipe_b"])
     dtype = named["out_dtype"] or left.dtype
-    if recipes not in ((0, 0), (1, 1)) or named["contraction_dim"] or dtype in _FLOAT8:
+    is_tensor_wise, is_row_wise = recipes == (0, 0), recipes == (1, 1)
+    if not (is_tensor_wise or is_row_wise) or named["contraction_dim"] or dtype in _FLOAT8:
         raise refusal(
             "has scaled_mm take block scales, contract other axes, or give float8",
             "Use TensorWise or RowWise scales. torch._scaled_mm also takes blocks of 128.",
         )
-    rows, columns = (left.shape[0], right.shape[1]) if recipes[0] else (1, 1)
+    rows, columns = (left.shape[0], right.shape[1]) if is_row_wise else (1, 1)
     scales = named["scale_a"][0].reshape(rows, 1), named["scale_b"][0].reshape(1, columns)
+    # These recipes' numbers also serve as `blocks`, where 0 is a scale for all rows and 1 a scale for each.
     return _scaled((left, right), scales, recipes, named["bias"], named["use_fast_accum"]).to(dtype)
 
 

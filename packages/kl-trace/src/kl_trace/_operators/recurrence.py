@@ -19,8 +19,9 @@ from kl_trace._ir.tape import Ref
 from kl_trace._sizes.arithmetic import ceil_div
 from kl_trace._sizes.symbols import Size, size_of
 
-_MOST_UNROLLED_STEPS = 16
+_MOST_UNROLLED_STEPS = 16  # With more steps than this, a layer in plain ONNX operators counts as a cliff.
 GATES = {"rnn_tanh": 1, "rnn_relu": 1, "gru": 3, "lstm": 4}
+"""The number of gates in each kind of layer."""
 
 _UNROLLED_STEPS = 2  # A fixed length up to this is left to PyTorch, whose steps fuse with the work around them.
 _ROW_MULTIPLE = 8  # Rows of a multiple of this many elements load in runs of 16 bytes.
@@ -30,9 +31,14 @@ _EXACT_UNITS = 384  # Up to this many units, cuDNN may do without TF32 even wher
 def _step_by_step(driven: Tensor, weight: Tensor, bias: Tensor, first: Tensor, kind: str) -> Tensor:
     """The states at each time, as (part, time, batch, way, unit). An LSTM has two parts: its output and its cell.
 
-    `driven` is what the input adds to the gates, as (time, batch, way, gate * unit). `weight` is
-    (way, gate * unit, unit), and `bias` is (way, gate * unit). `first` has the states before, as
-    (part, way, batch, unit). The second way, if there is one, starts at the last time.
+    A way is a direction. The second, which only a bidirectional layer has, starts at the last time.
+
+    Args:
+        driven: What the input adds to the gates, as (time, batch, way, gate * unit).
+        weight: The hidden-to-hidden weight, as (way, gate * unit, unit).
+        bias: The hidden-to-hidden bias, as (way, gate * unit).
+        first: The states before the first step, as (part, way, batch, unit).
+        kind: The kind of layer, which is a key of `GATES`.
     """
     ways = []
     for way in range(weight.shape[0]):
@@ -77,8 +83,9 @@ def _run_layers(function: Callable[..., Any], *arguments: Any, **options: Any) -
         return function(*arguments, **options)
     x, given, parameters, has_bias, layers, dropout, training, is_two_way, batch_first = arguments
     ways = 2 if is_two_way else 1
-    each = 4 if has_bias else 2
-    steps = size_of(x.shape[batch_first])
+    each = 4 if has_bias else 2  # The parameters of one direction of one layer: two weights, and their biases.
+    time_axis = 1 if batch_first else 0
+    steps = size_of(x.shape[time_axis])
     is_plain = len(parameters) == layers * ways * each and not (dropout and training)
     is_short = isinstance(steps, int) and steps <= _UNROLLED_STEPS
     if not is_plain or is_short or x.dtype == torch.float64 or torch.is_autocast_enabled(x.device.type):

@@ -46,7 +46,7 @@ class Reducing:
         x = self.x
         if x.ref is not None and all(x.ref.strides[axis] != 1 for axis in self.folded):
             return True
-        # An image's pixels are too if it is likely to lie channels-last.
+        # The pixels of one channel are far apart too, if the image is likely to lie channels-last.
         others = [axis for axis in self.kept if axis > 1]
         return x.buffer.follows and x.rank > 2 and 1 not in self.folded and not others
 
@@ -151,8 +151,9 @@ def variance_about(over: Reducing, mean: Element, freedom: Any = None) -> Elemen
 def moments(over: Reducing) -> tuple[Element, Element]:
     """The mean, and the sum of the squared distances from it.
 
-    Rows that are too long for one program would be read twice for that. In a half type they are read once: each chunk
-    sums its distances from its own first element, and their squares. That cancels fewer digits than the type lacks.
+    That takes two passes, so a row that is too long for one program is read twice. A row of a 16-bit type is read only
+    once: each chunk sums the distances from its own first element, and their squares. This loses some digits of the
+    float32 sums to cancellation, but fewer than the 16-bit type lacks anyway.
     """
     p = over.p
     outer, inner = over.sizes(over.kept), over.sizes(over.folded)

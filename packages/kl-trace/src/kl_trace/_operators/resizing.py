@@ -189,6 +189,15 @@ class _Filter:
     weight: Callable[[Value], Value]
 
 
+@dataclass(frozen=True)
+class _Tap:
+    """One tap of a window: its `place` in the source, whether it `counts`, and its `weight` before normalising."""
+
+    place: Value
+    counts: Value
+    weight: Value
+
+
 def _triangle(distance: Value) -> Value:
     return where(distance < 1, 1 - distance, 0)
 
@@ -236,8 +245,7 @@ def _along(
     # On the CPU, PyTorch passes over an axis that keeps its size.
     skipped = scalar(size, torch.int64).eq(scalar(count, torch.int64)) if p.target.device.type == "cpu" else None
 
-    def tap(result: Index, number: Index) -> tuple[Value, Value, Value]:
-        """A tap's place in the source, whether the window has it, and its weight before normalising."""
+    def tap(result: Index, number: Index) -> _Tap:
         centre = step * (index_value(result, wide) + 0.5)
         reach = stretch * kind.radius
         place = (centre - reach + 0.5).to(torch.int64).apply(Op.MAXIMUM, 0) + index_value(number)
@@ -247,17 +255,17 @@ def _along(
             place = where(skipped, index_value(result), place)
             counts = where(skipped, index_value(number).eq(0), counts)
             weight = where(skipped, constant(1, wide), weight)
-        return place, counts, where(counts, weight, 0)
+        return _Tap(place, counts, where(counts, weight, 0))
 
     def place_or_none(at: Indices) -> Value:
-        place, counts, _ = tap(at[1], at[0])
-        return where(counts, place, -1)
+        found = tap(at[1], at[0])
+        return where(found.counts, found.place, -1)
 
     def share(at: Indices) -> Value:
         mass = masses.at([at[1]])
-        return tap(at[1], at[0])[2] / where(mass.ne(0), mass, 1)
+        return tap(at[1], at[0]).weight / where(mass.ne(0), mass, 1)
 
-    masses = p.fold(Fold.SUM, [count], [taps], lambda at, within: tap(at[0], within[0])[2])
+    masses = p.fold(Fold.SUM, [count], [taps], lambda at, within: tap(at[0], within[0]).weight)
     shares = p.define([taps, count], share, now=True)
     places = p.define([taps, count], place_or_none, now=True)
 

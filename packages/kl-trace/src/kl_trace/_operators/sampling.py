@@ -14,8 +14,8 @@ from kl_trace._ir.tape import Ref
 from kl_trace._sizes.arithmetic import known_factor, volume
 from kl_trace._sizes.symbols import Size
 
-_SHARPNESS = -0.75
-_FEWEST_IN_A_VECTOR = 4
+_SHARPNESS = -0.75  # The parameter `a` of cubic convolution, as PyTorch sets it.
+_FEWEST_IN_A_VECTOR = 4  # Channels are loaded as vectors only if their number is a multiple of this.
 
 
 def cubic_shares(fraction: Any) -> list[Any]:

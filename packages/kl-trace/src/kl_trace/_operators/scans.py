@@ -30,7 +30,7 @@ Term = Callable[[Index, Index], Value]
 
 
 def _running(p: LoopProgram, kind: Fold, rows: Size, length: Size, term: Term, *, transposes: bool) -> Term:
-    """The running fold of `term` along each row. It `transposes` if a row's terms are no neighbours in memory."""
+    """The running fold of `term` along each row. `transposes` says that a row's terms are far apart in memory."""
     row, column = loops([rows, length])
     value = term(of(row), of(column))
     shares = None

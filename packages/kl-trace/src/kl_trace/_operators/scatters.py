@@ -57,8 +57,9 @@ _FEW_TERMS = 64  # So few terms are quick however many of them meet.
 _MANY_TERMS = 1 << 16  # With fewer, further launches cost more than copies of the target gain.
 _TERMS_IN_A_COPY = 16  # Each element of a copy gets at least so many terms, on average.
 _SPREAD_ELEMENTS = 1 << 19  # All copies together have at most this many elements.
-_MAX_COPIES = 32
+_MAX_COPIES = 32  # The most copies of the target that a scatter adds in. See `_copies_to_add_in`.
 _Term = Callable[[Indices], tuple[Indices, Value, Value]]
+"""For a position in the source: the indices in the target, the value to write there, and whether to write it."""
 _SCATTERS = {
     *(aten.index_put.default, aten.index_copy.default, aten.index_add.default),
     *(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor),
@@ -125,7 +126,8 @@ def _copies_to_add_in(p: LoopProgram, x: IndexedView, sizes: Sequence[Size], pla
     """How many wide copies of `x` a scatter should add in. With 0, it adds to `x` itself.
 
     Atomics on one address wait for each other, so a histogram gains from several copies. An atomic on a single 16-bit
-    number is a loop that retries, whose time grows with the square of the equal indices. That gains even from one.
+    number is a loop that retries, whose time grows with the square of the number of equal indices. So a 16-bit target
+    gains even from one float32 copy, unless its elements can be added in pairs.
     """
     terms, size = (p.target.example(volume(each)) for each in (sizes, x.sizes))
     if terms == 0 or size == 0:
@@ -187,7 +189,10 @@ def _scatter_each(p: LoopProgram, out: Ref, x: IndexedView, dim: int, index: Ind
 def _scatter_reduce(
     p: LoopProgram, out: Ref, x: IndexedView, dim: int, index: IndexedView, source: IndexedView, how: str, own: bool
 ) -> None:
-    """`_simpler_scatter` has rewritten sums and means, and the calls that leave out the tensor's `own` elements."""
+    """The rule for scattered extremes and products. `own` is `include_self`.
+
+    `_simpler_scatter` has already rewritten sums, means, and the calls that leave out the tensor's own elements.
+    """
     if not own or how not in ("amax", "amin", "prod"):
         raise Unsupported
     if how == "prod" and computed_in(x.dtype) == torch.float32:
@@ -340,7 +345,7 @@ def _put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> 
 
 @decomposes(aten.masked_scatter.default)
 def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
-    """A source that is too short shows as an index out of range."""
+    """`masked_scatter` as a gather from the source. A source that is too short is reported as an index out of range."""
     x, mask = torch.broadcast_tensors(x, mask)
     ranks = torch.where(mask, mask.flatten().cumsum(0).view(mask.shape), 0)
     return torch.where(mask, torch.take(torch.cat([source.new_zeros(1), source.flatten()]), ranks), x)

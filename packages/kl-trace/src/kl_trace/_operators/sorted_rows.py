@@ -27,8 +27,10 @@ from kl_trace._sizes.symbols import Size
 
 _ONE_RUN = 4096  # A row of up to so many elements is sorted in registers.
 _RUN = 2048  # A longer one is merged from runs of this length.
-_FILTERED = 1024  # A row longer than this is filtered before it is sorted...
-_SPARSE = 16  # ...if at most one in so many of its elements is wanted.
+# A row is filtered before it is sorted if it is longer than `_FILTERED`, and at most one in `_SPARSE` of its elements
+# is wanted, as in `topk(50)` over a vocabulary.
+_FILTERED = 1024
+_SPARSE = 16
 
 Entries = Callable[[Index, Index], Sequence[Value]]
 """Gives the entry, as the sort's templates take it, at a place of a row."""
@@ -111,7 +113,9 @@ def _sorted_places(
     sorted_length = run
     while sorted_length < longest:
         entries = _stored(p, template, entries, keys.rows, length, run)
-        template, run, sorted_length = Merge, sorted_length, 2 * sorted_length
+        template = Merge
+        run = sorted_length
+        sorted_length *= 2
     row, place = loops([keys.rows, length])
     slot = place if plain(count) == place.size else Var(plain(count))
     entry = entries(of(row), of(place))

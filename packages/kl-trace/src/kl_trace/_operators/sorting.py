@@ -36,7 +36,7 @@ from kl_trace._sizes.symbols import Size
 aten = torch.ops.aten
 
 
-# Positions have 32 bits.
+# The longest row that a kernel sorts or searches, since positions have 32 bits.
 _LONGEST = 2**29
 
 
@@ -83,7 +83,7 @@ def _searchsorted(
     side: str | None,
     sorter: IndexedView | None,
 ) -> None:
-    """`_search_in_order` has applied the `sorter`."""
+    """A binary search for each target. `sorter` is not read, since `_search_in_order` has already applied it."""
     length = rows.sizes[-1]
     dtype = common_type(p, [rows, targets])
     most = length_bound(p, length)
@@ -184,7 +184,7 @@ def _top(p: LoopProgram, out: Ref, x: IndexedView, count: Size, dim: int, larges
 
 @rewrites(aten.sort.default)
 def _sort_a_mask(op: OpOverload, value: Tensor, *how: Any) -> Any:
-    """ONNX sorts only numbers."""
+    """Sort booleans as integers, since ONNX sorts only numbers."""
     if value.dtype != torch.bool:
         return NotImplemented
     ordered, places = op(value.int(), *how)

@@ -83,7 +83,8 @@ def _transposed(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) 
     margins = []
     for size, stride, pad, extra, skip in zip(weight.shape[2:], strides, pads, extras, skips, strict=True):
         before = skip * stride - pad
-        margins.append((before, before + extra - -size % stride))
+        missing_taps = -size % stride  # What the filter lacks of a whole number of strides.
+        margins.append((before, before + extra - missing_taps))
     result = _padded(result, margins)
     return result if bias is None else result + bias.view(-1, *[1] * rank)
 

@@ -21,12 +21,14 @@ from kl_trace._sizes.arithmetic import ceil_div, floor_div, known_factor, next_p
 from kl_trace._sizes.symbols import Size
 
 FEW_QUERIES = 16
+"""Up to this many queries for one head of keys, as in decoding, a single tile holds all of them."""
 _LOG2_E = math.log2(math.e)
 _SHIFT = 'shift = tl.where(new_top == float("-inf"), 0.0, new_top)'
-# From here on, float32 numbers are 8 apart.
+# From this magnitude on, neighbouring float32 numbers are at least 8 apart. See `_write_binary_weights`.
 _HUGE = 2.0**26
-_KEYS_FOR_TMA = 1024
+_KEYS_FOR_TMA = 1024  # The fewest keys for which TMA, or a deeper pipeline of loads, is tried.
 _MOST_CHANNELS = 256  # A program's accumulator holds so many. Wider values are divided among programs.
+_KEYS, _VALUES = 0, 1
 NO_BIAS = constant(0, torch.float32)
 
 
@@ -34,9 +36,13 @@ NO_BIAS = constant(0, torch.float32)
 class Window:
     """Which keys a query sees.
 
-    It sees none outside `start..stop`, and it sees all from `start` to `plain_stop` with their scores unchanged.
-    `mask` is true for a key that is seen, or else it is a float to add to the key's score. `bias` is added to the score
-    of every key, also to those that count as unchanged.
+    Attributes:
+        start: The query sees no key before this one.
+        stop: The query sees no key from this one on.
+        plain_stop: The query sees all keys from `start` up to this one, and the mask leaves their scores unchanged.
+            The kernel need not read the mask there. For causal query 5, `stop` and `plain_stop` are both 6.
+        mask: Either a boolean that is true for a key that is seen, or a float to add to the key's score.
+        bias: A float that is added to the score of every key, also before `plain_stop`.
     """
 
     start: Value
@@ -50,8 +56,11 @@ class Window:
 class _Step:
     """What each step over a block of keys needs.
 
-    `operands` are the keys and the values. A program takes `widths` of their channels, from `starts` on. `binary`
-    scores are kept in powers of 2.
+    Attributes:
+        operands: The loads of the keys and of the values. `_KEYS` and `_VALUES` index this, `widths` and `starts`.
+        widths: How many channels of each a program takes.
+        starts: The first of those channels, as source.
+        binary: Whether the softmax is computed in base 2, with log2(e) folded into the scale.
     """
 
     config: TileConfig
@@ -195,7 +204,7 @@ class Attention(Template):
             f"total = tl.zeros(({rows}, 1), tl.float32)",
             f"result = tl.zeros(({rows}, {width}), tl.float32)",
         )
-        # Scores are kept in powers of 2, unless a mask near the lowest float would overflow on the way there.
+        # The softmax is in base 2, unless a float mask near the lowest number would overflow once scaled by log2(e).
         binary = mask.dtype == torch.bool and bias is NO_BIAS and isinstance(scale, Constant) and scale.number > 0
         step = _Step(config, operands, (depth, width), ("0", first_channel), bias, scale, binary)
         if rows > FEW_QUERIES:
@@ -205,7 +214,8 @@ class Attention(Template):
             # By default, Triton fetches only the operands of products ahead.
             ahead = "" if bias is NO_BIAS else f", num_stages={config.stages}"
             loop = f"for first in tl.range(plain_start, plain_stop, {keys}{ahead}):"
-            if config.blocks[2:]:
+            has_lag = len(config.blocks) > 2
+            if has_lag:
                 self._write_lagging_loop(w, step, loop)
             else:
                 with w.scope(loop):
@@ -257,7 +267,7 @@ class Attention(Template):
         ends = mask is not None and known_factor(self._key.size) % step.config.blocks[1] != 0
         with w.scope():
             self._bind_keys(w, step, ":, None", ends=ends)
-            keys, values = (self._operand(w, step, side) for side in (0, 1))
+            keys, values = (self._operand(w, step, side) for side in (_KEYS, _VALUES))
         w.line(f"scores = tl.dot(queries, {keys}.T{step.precision})")
         self._write_weights(w, step, mask, ends=ends)
         _add_values(w, step, values)
@@ -272,11 +282,11 @@ class Attention(Template):
         def add_values_before(end: str) -> None:
             # TMA gives zeros for a block outside its tensor, which is what the first step must add.
             first = f"tl.where({end} > plain_start, {end} - {count}, -{count})"
-            _add_values(w, step, self._operand(w, step, 1, first))
+            _add_values(w, step, self._operand(w, step, _VALUES, first))
 
         w.line(f"weights = tl.zeros(({rows}, {count}), tl.float32)", f"decay = tl.full(({rows}, 1), 1, tl.float32)")
         with w.scope(loop):
-            w.line(f"scores = tl.dot(queries, {self._operand(w, step, 0)}.T)")
+            w.line(f"scores = tl.dot(queries, {self._operand(w, step, _KEYS)}.T)")
             add_values_before("first")
             self._write_weights(w, step, None, ends=False)
         add_values_before("plain_stop")
@@ -324,7 +334,7 @@ class Attention(Template):
         w.line("total = total * decay + tl.sum(weights, 1, keep_dims=True)", "top = new_top")
 
     def _operand(self, w: Writer, step: _Step, side: int, first: str = "first") -> str:
-        """Load the block of keys (side 0) or of values (side 1) from key `first` on, and return its name."""
+        """Load the block of `_KEYS` or of `_VALUES`, as `side` says, from key `first` on, and return its name."""
         site = step.operands[side]
         channel = (self._channel, self.axes[4])[side]
         shape = (step.config.blocks[1], step.widths[side])
@@ -347,6 +357,7 @@ def _add_values(w: Writer, step: _Step, values: str) -> None:
 
 
 def _by_tma(site: Value, key: Var, channel: Var, block: tuple[int, int]) -> TmaAccess | None:
+    """The TMA access that loads `site` in blocks of keys by channels, if TMA can do that."""
     if not isinstance(site, Load) or site.mask is not None:
         return None
     return tma_access(site.buffer, site.position, key, channel, block)
@@ -384,7 +395,7 @@ def _tile_shapes(dtype: torch.dtype, width: int) -> list[tuple[int, int, int, in
 
 
 def _write_binary_weights(w: Writer, factor: float) -> None:
-    """Write the code that sets `new_top`, `weights` and `decay` in powers of 2, with one multiply-add for each score.
+    """Write the code that sets `new_top`, `weights` and `decay` in base 2, with one multiply-add for each score.
 
     That product is exact and the shift is rounded, so the best score gets the weight 2 ** (the rounding error). For a
     huge score this would overflow. Such a row is scaled by the next power of 2 instead, which rounds nothing. It

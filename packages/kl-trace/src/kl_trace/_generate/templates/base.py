@@ -15,6 +15,7 @@ from kl_trace._generate.writer import Writer
 from kl_trace._sizes.symbols import Size
 
 Point = Mapping[str, int]
+"""A value for each dynamic size, by its symbol's name."""
 
 
 @dataclass(frozen=True)

@@ -215,15 +215,16 @@ class Fourier(Template):
 
 
 def _runs(count: int) -> Iterator[range]:
-    """`range(count)`, in runs whose lengths are powers of 2."""
+    """`range(count)`, in runs whose lengths are powers of 2. For example, 7 gives runs of 4, 2 and 1."""
     start = 0
     while start < count:
-        stop = start + (1 << (count - start).bit_length() - 1)
+        stop = start + 2 ** ((count - start).bit_length() - 1)
         yield range(start, stop)
         start = stop
 
 
 def _parts(points: Sequence[Complex]) -> list[list[Value]]:
+    """Two lists: the real parts of `points`, and their imaginary parts."""
     return [[point.real for point in points], [point.imaginary for point in points]]
 
 
@@ -268,4 +269,5 @@ def _exchange(w: Writer, points: Sequence[Complex], now: _Pass, following: _Pass
         block = f"{_stacked(w, values, now.width)}.reshape{tuple(before.values())}.permute{order}"
         return _unstacked(w, block, now.sizes[following.digit], following.width, values[0].dtype)
 
-    return list(map(Complex, *map(moved, _parts(padded))))
+    reals, imaginaries = _parts(padded)
+    return list(map(Complex, moved(reals), moved(imaginaries)))

@@ -13,8 +13,8 @@ from kl_trace._generate.writer import Writer
 from kl_trace._sizes.arithmetic import ceil_div, next_power_of_2
 from kl_trace._sizes.symbols import Size
 
-_SHARE = 8192
-_BLOCK = 1024
+_SHARE = 8192  # The integers that one program counts.
+_BLOCK = 1024  # The integers in one step of its loop.
 _FEWEST_BINS = 32  # Each thread of a warp counts some of the bins.
 
 

@@ -27,10 +27,13 @@ _GROUP = 8  # Programs that run together share this many blocks of rows, which k
 class Product(Template):
     """The sum over `depth` of `left * right`, for each batch, row and column. It adds in float32.
 
-    `precision` is for float32 and float8 operands. With "tf32x3", each product is three TF32 products of the operands'
-    high and low bits. With "tf32", `right` is rounded to that already. Tensor cores add float8 products with few bits,
-    so with "promoted" each short run of them is added in float32. A config's blocks are a tile's rows, columns and
-    depth.
+    A config's blocks are a tile's rows, columns and depth. `precision` matters for float32 and float8 operands:
+
+    - "ieee": float32 operands are multiplied as they are.
+    - "tf32x3": each float32 product is three TF32 products of the operands' high and low bits.
+    - "tf32": float32 operands are rounded to TF32. The caller must have rounded `right` already.
+    - "fast": tensor cores add all float8 products, in an accumulator that has fewer bits than float32.
+    - "promoted": they add at most `FLOAT8_RUN` float8 products that way, and those sums are added in float32.
     """
 
     timed_in_each_bucket = True

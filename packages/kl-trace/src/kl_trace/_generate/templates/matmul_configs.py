@@ -17,9 +17,9 @@ FULL_TILE = 128 * 128
 LAST_RESORT = TileConfig(4, (32, 32, 32), 2, timed=False)
 """For a GPU with little shared memory, or an epilogue that needs much."""
 
-_TIMED = 4
+_TIMED = 4  # The most configs that are timed for one bucket.
 _CLOSE = 1.5  # The rule may misjudge two tiles whose costs are within this factor.
-_NARROW = 64
+_NARROW = 64  # In `shared_configs`, the large tile for a product of at most so many columns is `_TALL`.
 
 
 class Tile(NamedTuple):
@@ -79,7 +79,7 @@ class ProductSizes:
         return list(dict.fromkeys(found))[:_TIMED]
 
     def shared_configs(self) -> list[TileConfig]:
-        """Like `fitted_configs`, but no tile's arrangement depends on the rows. So many buckets need few cubins.
+        """Like `fitted_configs`, but no tile's arrangement depends on the rows, so buckets can share their cubins.
 
         The rule takes a small tile only while one wave of it does all the work, and a large one for more.
         """
@@ -107,7 +107,11 @@ class ProductSizes:
         return waves * (tile.rows * tile.columns + 48 * (tile.rows + tile.columns) + 4000)
 
     def _arrangements(self, tile: Tile, results: int) -> list[TileConfig]:
-        """Ways to run one tile. Two programs on a processor hide each other's stores, and so does a loop."""
+        """The configs that run this tile, for a launch that computes `results` elements.
+
+        With several waves of tiles, the time of a tile's stores should be hidden. Either two programs share a processor
+        and its shared memory (`crowded`), or a persistent program loops over the tiles.
+        """
         target = self.target
         area = tile.rows * tile.columns
         is_joined = len(self.widths) > 1

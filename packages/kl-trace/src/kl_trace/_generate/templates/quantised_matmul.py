@@ -26,8 +26,9 @@ STREAMING_ROWS = 64
 class _WeightsFirst(Product):
     """A product that can be computed transposed, with the weights as the left operand of `tl.dot`.
 
-    That operand needs 64 rows on sm_90 and the other only 8, so few rows waste little. And it may stay in registers,
-    where a prologue leaves it. A step is one `tl.dot` for each `span` of its depth.
+    On sm_90, a tile of the left operand needs 64 rows, and one of the right needs only 8 columns. So a small batch
+    wastes little on the right. The left operand may also stay in registers, which is where a prologue computes the
+    weights. A step is one `tl.dot` for each `span` of its depth.
     """
 
     def buckets(self, target: Target) -> tuple[Size, list[int]]:
@@ -156,6 +157,10 @@ class ByteProduct(_WeightsFirst):
         self.sum_type = torch.float32 if left.dtype.is_floating_point else torch.int32
         self._promotes = bool(scales) or (left.dtype.is_floating_point and not adds_fast)
 
+    @property
+    def _has_block_scales(self) -> bool:
+        return len(self.tiles) > 2
+
     def accepts(self, tile: Load) -> bool:
         return tile.dtype.itemsize > 1 or stride_along(tile.position, self.depth) == 1
 
@@ -163,7 +168,7 @@ class ByteProduct(_WeightsFirst):
         batch, rows, columns = (target.at(axis.size, point) for axis in self.axes)
         depth = self._common_depth(target, point, parts)
         last_resort = TileConfig(4, (32, 32, FLOAT8_RUN), 2, timed=False)
-        if rows <= STREAMING_ROWS and depth % FLOAT8_RUN == 0 and len(self.tiles) == 2:
+        if rows <= STREAMING_ROWS and depth % FLOAT8_RUN == 0 and not self._has_block_scales:
             tall = max(next_power_of_2(rows), 8)
             shapes = [(64, 128, 6), (64, math.gcd(depth, 256), 3), (128, 128, 4)]
             flipped = [TileConfig(4, (tall, wide, deep), stages, flipped=True) for wide, deep, stages in shapes]
@@ -191,10 +196,10 @@ class ByteProduct(_WeightsFirst):
     def _write_sums(self, w: Writer, config: TileConfig, steps: str) -> None:
         if config.flipped:
             self._write_transposed(w, config, steps)
-        elif len(self.tiles) == 2:
-            super()._write_sums(w, config, steps)
-        else:
+        elif self._has_block_scales:
             self._write_scaled_blocks(w, config, steps)
+        else:
+            super()._write_sums(w, config, steps)
 
     def _write_scaled_blocks(self, w: Writer, config: TileConfig, steps: str) -> None:
         """Write a loop that multiplies each step's product by its scales before it adds it."""

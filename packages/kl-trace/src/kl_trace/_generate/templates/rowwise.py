@@ -50,8 +50,11 @@ def combined(fold: Fold, total: str, term: str, dtype: torch.dtype) -> str:
 class Elementwise(Template):
     """The template of a kernel that reduces nothing.
 
-    It `transposes` if some load runs along the rows. `example` counts its elements at the example's sizes. A config's
-    one block counts a tile's elements.
+    A config's one block counts a tile's elements.
+
+    Args:
+        transposes: Whether some load is contiguous along the rows, and not along the columns.
+        example: The number of the kernel's elements at the example's sizes.
     """
 
     def __init__(self, row: Var, column: Var, *, transposes: bool, example: int) -> None:
@@ -97,10 +100,14 @@ class Elementwise(Template):
 class Reduction(Template):
     """The template of a kernel that reduces along its columns.
 
-    It `transposes` if the largest load runs along the rows and not along the columns, and `slides` if that load reads
-    overlapping windows. It `streams` if that load is a weight. `length` is that of its longest reduction at the
-    example's sizes. A config's first block counts a tile's elements. With a second block of 1, each thread takes rows
-    of its own and goes through their columns one by one.
+    A config's first block counts a tile's elements. With a second block of 1, the config is serial: each thread takes
+    rows of its own and goes through their columns one by one.
+
+    Args:
+        length: The length of the longest reduction, at the example's sizes.
+        transposes: Whether the largest load is contiguous along the rows, and not along the columns.
+        slides: Whether the largest load reads overlapping windows, as a pooling does.
+        streams: Whether a reduction reads a large weight once, as a matrix-vector product does.
     """
 
     def __init__(self, row: Var, length: int, *, transposes: bool, slides: bool, streams: bool) -> None:
@@ -186,8 +193,9 @@ class Reduction(Template):
     def _tile(self, target: Target, config: TileConfig, columns: Sequence[Var]) -> tuple[int, dict[Var, _Block]]:
         """How many rows a program takes, and its block of each column."""
         (row,) = self.axes
-        elements, *step = config.blocks
-        if step:
+        elements = config.blocks[0]
+        is_serial = len(config.blocks) > 1
+        if is_serial:
             return elements, dict.fromkeys(columns, _Block(1, looped=True))
         # Small models still get a program for each processor.
         spread = next_power_of_2(target.example(row.size) // target.processors + 1) // 2 or 1

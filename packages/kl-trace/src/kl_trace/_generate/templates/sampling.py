@@ -18,7 +18,7 @@ from kl_trace._generate.writer import Writer
 from kl_trace._sizes.arithmetic import ceil_div, known_factor, next_power_of_2, power_of_2_factor, volume
 from kl_trace._sizes.symbols import Size
 
-_LOADS_PER_THREAD = 48
+_LOADS_PER_THREAD = 48  # Unless the image is channels-last, a thread takes channels for about so many loads.
 _WORTH_TUNING = 1 << 21  # A kernel with fewer elements gets just one config.
 
 

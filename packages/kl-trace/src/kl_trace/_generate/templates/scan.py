@@ -32,7 +32,7 @@ _TOTALS = {
     Fold.LOGSUMEXP: "tl.reduce({}, 1, log_add_exp, keep_dims=True)",
     Fold.MAX: "tl.max({}, 1, keep_dims=True)",
 }
-_TILE = 2048
+_TILE = 2048  # The elements of the usual tile.
 _ACROSS = 128  # The rows that a warp reads in one go, where they are neighbours in memory.
 _PROGRAMS = 2048  # About so many shares keep the whole GPU busy.
 _LONGEST_SHARE = 1 << 19
@@ -72,7 +72,8 @@ class Shares:
 class _Walk(Template):
     """What both templates share: a `fold` along `column`, whose value so far is the local `carry`.
 
-    It `transposes` if a line's elements are not neighbours in memory. A config's blocks are a tile's rows and columns.
+    `transposes` says that a row's elements are not neighbours in memory. `share` is the number of columns that one
+    program takes, or None if it takes whole rows. A config's blocks are a tile's rows and columns.
     """
 
     def __init__(self, fold: Fold, column: Var, share: int | None, *, transposes: bool) -> None:
@@ -98,9 +99,8 @@ class _Walk(Template):
         """Bind the program's rows and `share`. Returns its first column, the end of its columns, and the grid."""
         row, length = self.axes[0], self._column.size
         tiles = ceil_div(row.size, rows)
-        w.bind_block(
-            row, f"pid % {w.size(tiles)} * {rows}" if self._share else f"pid * {rows}", rows, "row", across=False
-        )
+        first_row = f"pid % {w.size(tiles)} * {rows}" if self._share else f"pid * {rows}"
+        w.bind_block(row, first_row, rows, "row", across=False)
         w.wait()
         w.line(f"carry = tl.broadcast_to({self._neutral(w)}, ({rows}, 1))")
         end = w.size(length, aligns=not self._transposes)

@@ -99,7 +99,7 @@ class SmallRecurrence(Recurrence):
 
 
 class ByTensorCores(SmallRecurrence):
-    """For half types. Triton keeps the operands of these products in shared memory."""
+    """A small recurrent layer in a 16-bit type. Triton keeps the operands of its products in shared memory."""
 
     def buckets(self, target: Target) -> tuple[Size, list[int]]:
         return self._loops.batch.size, [target.processors // self._loops.way.size]
@@ -118,7 +118,9 @@ class ByTensorCores(SmallRecurrence):
 
 
 class ByMultiplyAdds(SmallRecurrence):
-    """For float32, whose exact product on tensor cores would need each weight twice. A program takes one sequence.
+    """A small recurrent layer without tensor cores, where a program takes one sequence.
+
+    It serves float32, whose exact product on tensor cores would need each weight twice, and the GPUs before sm_80.
 
     The weights come in runs of sources. Those that do not fit the registers are loaded in each step, from the L1 cache.
     """

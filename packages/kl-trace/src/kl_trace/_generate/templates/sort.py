@@ -26,7 +26,7 @@ _VECTOR_BYTES = 16  # One thread loads so many neighbouring bytes.
 
 
 class _Ordering(Template):
-    """What both templates share. `entry` is the entry at `place` of a `row`.
+    """The base of `Sort` and `Merge`. `entry` is the entry at `place` of a `row`.
 
     The result is the last integer of the entry that ends up in each `slot`. If there are fewer slots than places, the
     greatest entries are dropped. The first of an entry's two integers is written to `keys`, if that is given.
@@ -51,7 +51,7 @@ class _Ordering(Template):
         return [f"{stem}{at}" for at in range(len(self.extras))]
 
     def _load(self, w: Writer, stem: str, exists: str | None, shape: tuple[int, ...]) -> None:
-        """Read the entries at the place that is bound. Where it is not true that one `exists`, it is the greatest."""
+        """Read the entries at the place that is bound. Lanes where the mask `exists` is false get the greatest one."""
         for name, part in zip(self._names(stem), self.extras, strict=True):
             text = w.value(part)
             if exists:

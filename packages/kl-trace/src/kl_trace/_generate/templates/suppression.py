@@ -19,7 +19,7 @@ from kl_trace._generate.writer import Writer
 from kl_trace._sizes.arithmetic import ceil_div
 from kl_trace._sizes.symbols import Size
 
-_BLOCK = 64
+_BLOCK = 64  # The boxes that one program takes.
 
 
 class Suppression(Template):
