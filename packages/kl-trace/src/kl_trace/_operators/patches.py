@@ -13,7 +13,7 @@ from kl_trace._generate.index import flatten, unflatten
 from kl_trace._generate.ops import Fold
 from kl_trace._generate.program import IndexedView, Indices, LoopProgram, Unsupported
 from kl_trace._generate.values import Value, all_of, inside
-from kl_trace._ir.operators import decomposes, generating, rule
+from kl_trace._ir.operators import rule, traced_as
 from kl_trace._ir.tape import Ref
 from kl_trace._operators.arguments import per_axis
 from kl_trace._sizes.arithmetic import ceil_div, floor_div, plain
@@ -91,7 +91,7 @@ def _fold(p: LoopProgram, out: Ref, x: IndexedView, sizes: Any, *settings: Any) 
     p.assign(out, p.fold(Fold.SUM, out.sizes, counts, term, unroll=16).at)
 
 
-@decomposes(aten.unfold_backward.default, when=generating)
+@traced_as(aten.unfold_backward.default)
 def _overlap_add(windows: Tensor, sizes: Sequence[Any], dim: int, size: int, step: int) -> Any:
     """The sum of overlapping windows along one axis, as in `istft`. It is a fold of images with one row.
 
