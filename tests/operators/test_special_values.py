@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from generated import operators
+from generated import generate, operators
 from support import both_backends, compile_function, device_of
 
 INF, NAN = math.inf, math.nan
@@ -233,3 +233,11 @@ def test_a_batch_norm_keeps_an_infinite_mean(backend):
     x = torch.tensor([[[-torch.inf, 1.0, 2.0], [1.0, 2.0, 6.0]]])
     compiled = compile_function(forward, [torch.ones(1, 2, 3)], backend, optimize=True)
     assert compiled(x.to(device_of(backend))).tolist() == [-torch.inf, 3.0]
+
+
+@both_backends
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.float64], ids=str)
+def test_a_zero_from_floor_division_has_the_sign_of_the_quotient(dtype, backend):
+    values = torch.tensor([-3.0, -2.0, -1.0, -0.0, 0.0, 1.0, 2.0, torch.inf, -torch.inf], dtype=dtype)
+    x, y = (side.contiguous() for side in torch.meshgrid(values, values, indexing="ij"))
+    generate(lambda x, y: (x // y, 1 / (x // y), 1 / (x // -2.0)), [x, y], backend)

@@ -128,7 +128,9 @@ def _floor_divide(x: Value, y: Value) -> Value:
     rest = _rest(x, y)
     whole = ((x - rest) / y).apply(Op.RINT) if _is_float(x) else x.apply(Op.QUOTIENT, y)
     whole -= _overshoots(rest, y).to(x.dtype)
-    return where(y.eq(0), x / y, whole) if _is_float(x) else whole
+    if not _is_float(x):
+        return whole
+    return where(y.eq(0), x / y, whole.apply(Op.COPYSIGN, x / y))  # A result of 0 has the quotient's sign too.
 
 
 @_formula("div")
