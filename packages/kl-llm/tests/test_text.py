@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import shutil
 from types import SimpleNamespace
 
 import numpy as np
@@ -25,8 +26,8 @@ def chat(text, content):
     return text.encode(text.chat.render([{"role": "user", "content": content}]), is_chat=True)
 
 
-def test_pieces_of_text_are_whole_characters(tokenizer, tmp_path):
-    text = Text(bundle_of(tmp_path, {TOKENIZER_FILE: tokenizer.to_str().encode()}), PAGED)
+def test_pieces_of_text_are_whole_characters(tokenizer):
+    text = Text(tokenizer.to_str(), PAGED)
     tokens = text.encode("aé 漢😀!")
     assert len(tokens) == 12 and list(pieces(text, text.encode("😀😀x"), tokens)) == list("aé 漢😀!")
     assert "".join(pieces(text, [1], tokens[:-2])) == "aé 漢\N{REPLACEMENT CHARACTER}"
@@ -34,16 +35,16 @@ def test_pieces_of_text_are_whole_characters(tokenizer, tmp_path):
         text.encode("a\udcff")
 
 
-def test_an_answer_keeps_the_space_that_joins_it_to_its_prompt(tmp_path):
+def test_an_answer_keeps_the_space_that_joins_it_to_its_prompt():
     tokenizers = pytest.importorskip("tokenizers")
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"▁one": 0, "▁two": 1, "s": 2}, "s"))
     words.decoder = tokenizers.decoders.Metaspace()
-    text = Text(bundle_of(tmp_path, {TOKENIZER_FILE: words.to_str().encode()}), PAGED)
+    text = Text(words.to_str(), PAGED)
     assert list(pieces(text, [0], [1, 2, 0])) == [" two", "s", " one"]
 
 
 @pytest.fixture
-def byte_fallback(tmp_path):
+def byte_fallback():
     """A tokenizer like Llama 2's, and the `Text` that has it."""
     tokenizers = pytest.importorskip("tokenizers")
     decoders, words = tokenizers.decoders, ["<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁ab", "▁b"]
@@ -55,7 +56,7 @@ def byte_fallback(tmp_path):
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
     made.decoder = decoders.Sequence(steps)
     config = dataclasses.replace(PAGED, chat_template="<s>{{ messages[0].content }}")
-    return made, Text(bundle_of(tmp_path, {TOKENIZER_FILE: made.to_str().encode()}), config)
+    return made, Text(made.to_str(), config)
 
 
 @pytest.mark.parametrize("prompt", ["a 龘龘", "a😀😀", "a" + "</s>" * 9, "a\N{REPLACEMENT CHARACTER}", "a "])
@@ -110,11 +111,11 @@ def test_a_huge_prompt_is_refused_from_its_start(unit, as_message, byte_fallback
     assert sum(read) < 10_000
 
 
-def test_a_long_text_of_few_tokens_is_read_whole(tmp_path):
+def test_a_long_text_of_few_tokens_is_read_whole():
     tokenizers = pytest.importorskip("tokenizers")
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0, "one": 1, "two": 2}, "?"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    text = Text(bundle_of(tmp_path, {TOKENIZER_FILE: words.to_str().encode()}), PAGED)
+    text = Text(words.to_str(), PAGED)
     assert text.encode("one" + " " * 50_000 + "two") == [1, 2]
 
 
@@ -176,6 +177,15 @@ def test_text_and_messages_are_answered_in_text(tokenizer, tmp_path):
     assert llm.generate([messages, "^{{ 7 * 7 }}:", ids], 6) == [answer, answer, tokens]
     assert "".join(llm.stream(messages, 6)) == answer
     assert llm.generate(messages, stop_tokens=[tokens[3]]) == tokenizer.decode(tokens[:3])
+
+
+def test_a_loaded_model_takes_text_and_a_schema_after_its_folder_is_gone(tokenizer, tmp_path):
+    pytest.importorskip("llguidance")
+    bundle = bundle_of(tmp_path, {CONFIG_FILE: PAGED.to_bytes(), TOKENIZER_FILE: tokenizer.to_str().encode()})
+    llm = LLM(Toy(bundle))
+    shutil.rmtree(tmp_path)
+    assert llm.generate("#", 6) == tokenizer.decode(expected(tokenizer.encode("#").ids, 6))
+    assert llm.generate("#", 6, json_schema={"const": True}) == "true"
 
 
 def test_a_template_has_what_those_of_the_hub_use():

@@ -9,8 +9,8 @@ from typing import Any
 import llguidance
 import llguidance.numpy
 
-from kl_core import Bundle, InputError
-from kl_llm._config import TOKENIZER_FILE, Config
+from kl_core import InputError
+from kl_llm._config import Config
 from kl_llm._scheduling.request import Array
 from kl_llm._tools import ToolFormat
 
@@ -46,10 +46,9 @@ class Matcher:
 class Grammars:
     """Makes the matchers for one model's tokens."""
 
-    def __init__(self, bundle: Bundle, config: Config) -> None:
-        source = bundle.file(TOKENIZER_FILE).read_text(encoding="utf-8")
+    def __init__(self, tokenizer_json: str, config: Config) -> None:
         try:
-            self._tokenizer = llguidance.LLTokenizer(source, config.vocabulary, config.stop_tokens or None)
+            self._tokenizer = llguidance.LLTokenizer(tokenizer_json, config.vocabulary, config.stop_tokens or None)
         except ValueError as error:
             raise InputError(f"llguidance cannot use the model's tokenizer: {error}", "Leave the schema out.") from None
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from kl_core import Bundle, InputError, UsageError
 from kl_llm._answers import AnswerReader, CallFinder
-from kl_llm._config import Config
+from kl_llm._config import TOKENIZER_FILE, Config
 from kl_llm._extras import missing_package
 from kl_llm._options import Options, budget, checked_tokens
 from kl_llm._scheduling.request import Request
@@ -55,10 +55,22 @@ class Requests:
     def __init__(self, bundle: Bundle, config: Config) -> None:
         self._bundle = bundle
         self._config = config
+        # It is read now, since a new export may replace the bundle's folder while the model serves.
+        has_tokenizer = TOKENIZER_FILE in bundle.manifest.files
+        self._tokenizer_json = bundle.file(TOKENIZER_FILE).read_text(encoding="utf-8") if has_tokenizer else None
+
+    def _tokenizer(self) -> str:
+        if self._tokenizer_json is None:
+            raise InputError(
+                f"{self._bundle.manifest.name!r} was compiled without a tokenizer, so it takes no text.",
+                "Compile it with its tokenizer: as tokenizer=, or saved in the checkpoint's folder. As it is, it takes "
+                "only token ids, and cannot be served over HTTP.",
+            )
+        return self._tokenizer_json
 
     @functools.cached_property
     def text(self) -> Text:
-        return Text(self._bundle, self._config)
+        return Text(self._tokenizer(), self._config)
 
     @functools.cached_property
     def _tool_format(self) -> ToolFormat:
@@ -70,8 +82,7 @@ class Requests:
             from kl_llm._grammar import Grammars
         except ImportError as error:
             raise missing_package("A JSON schema", error, extra="text") from None
-        _ = self.text  # This raises if the model has no tokenizer.
-        return Grammars(self._bundle, self._config)
+        return Grammars(self._tokenizer(), self._config)
 
     def make(
         self, prompts: Sequence[Any], max_new_tokens: int | None, options: Options, *, decodes_ids: bool = False

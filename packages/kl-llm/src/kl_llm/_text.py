@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from kl_core import Bundle, InputError
-from kl_llm._config import TOKENIZER_FILE, Config
+from kl_core import InputError
+from kl_llm._config import Config
 from kl_llm._extras import missing_package
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
@@ -18,20 +18,14 @@ _CUT_WORD_TOKENS = 256  # A text that is cut short can end in more tokens than t
 class Text:
     """A bundle's tokenizer and chat template."""
 
-    def __init__(self, bundle: Bundle, config: Config) -> None:
-        if TOKENIZER_FILE not in bundle.manifest.files:
-            raise InputError(
-                f"{bundle.manifest.name!r} was compiled without a tokenizer, so it takes no text.",
-                "Compile it with its tokenizer: as tokenizer=, or saved in the checkpoint's folder. As it is, it takes "
-                "only token ids, and cannot be served over HTTP.",
-            )
+    def __init__(self, tokenizer_json: str, config: Config) -> None:
         try:
             from tokenizers import Tokenizer
 
             from kl_llm._chat import ChatTemplate
         except ImportError as error:
             raise missing_package("Text", error, extra="text") from None
-        self._tokenizer = Tokenizer.from_file(str(bundle.file(TOKENIZER_FILE)))
+        self._tokenizer = Tokenizer.from_str(tokenizer_json)
         self._tokenizer.no_padding()
         self._tokenizer.no_truncation()
         self.chat = ChatTemplate(config.chat_template, config.special_tokens)
