@@ -79,7 +79,8 @@ def test_a_diffusers_pipeline_follows_its_adapters(backend, compiles):
         weights = {f"{layer}.lora_A.weight": torch.randn(2, 32), f"{layer}.lora_B.weight": torch.randn(32, 2)}
         return lambda one: (one.unload_lora_weights(), one.load_lora_weights(dict(weights), "style"))
 
-    pipe.transformer = kl.jit(pipe.transformer, backends=backend)
+    options = {"optimize": "auto"} if backend == "reference" else {}  # The interpreter is slow.
+    pipe.transformer = kl.jit(pipe.transformer, backends=backend, **options)
 
     step(loading_an_adapter(), 1)
     step(loading_an_adapter(), 1)

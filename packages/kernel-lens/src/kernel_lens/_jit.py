@@ -22,7 +22,8 @@ def jit(model: Any, *, max_compiles: int = 16, **options: Any) -> Any:
     - Changed weights are loaded into the bundles.
     - A module that has changed in any other way is compiled again.
 
-    `options` are passed to `compile`. A call that would exceed `max_compiles` compiles in all raises a `UsageError`.
+    `options` are passed to `compile`, but `optimize` is True by default, since the purpose is speed.
+    A call that would exceed `max_compiles` compiles in all raises a `UsageError`.
     The replacement's attribute `compiled` is the `CompiledModel` of the latest call.
     """
     parameters = inspect.signature(compile).parameters
@@ -36,6 +37,7 @@ def jit(model: Any, *, max_compiles: int = 16, **options: Any) -> Any:
     defaults = {
         "name": f"jit.{getattr(model, '__name__', type(model).__name__)}",
         "dynamic_max": parameters["dynamic_max"].default,
+        "optimize": True,
     }
     return stand_in_for(model, compile, defaults | options, max_compiles)
 
