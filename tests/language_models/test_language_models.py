@@ -215,6 +215,11 @@ def test_a_mistake_on_the_command_line_gets_its_cause(arguments, cause, tmp_path
     assert cause in command(*arguments.format(folder=tmp_path).split(), code=1).stderr
 
 
+def test_a_checkpoint_is_told_from_a_damaged_bundle(tmp_path):
+    (tmp_path / "config.json").write_text("{}")
+    assert "is a checkpoint" in command("generate", str(tmp_path), "Hello", code=1).stderr
+
+
 def test_smollm2_with_liger_starts_its_answer_as_generate_does(empty_cache):
     """Generated matmuls would take the interpreter minutes for each token, so they stay with the runtime."""
     try:

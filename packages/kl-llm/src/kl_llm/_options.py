@@ -85,7 +85,10 @@ class Options:
         """The options, once each of them is known and valid."""
         for name, value in given.items():
             if name not in _VALID:
-                raise UsageError(f"There is no option {name!r:.60}.", f"Use max_new_tokens, {', '.join(_VALID)}.")
+                remedy = f"Use max_new_tokens, {', '.join(_VALID)}."
+                if name == "do_sample":
+                    remedy = "Give temperature=0 to take the likeliest token, or a higher temperature to sample."
+                raise UsageError(f"There is no option {name!r:.60}.", remedy)
             _require(name, value, *_VALID[name])
         return Options(**given)
 

@@ -207,7 +207,9 @@ class SessionExecutor:
         try:
             yield
         except Exception as error:  # Its exceptions have no common base.
-            remedy = "If this names an operator, upgrade onnxruntime-gpu, or use another dtype or a Triton kernel."
+            remedy = (
+                "If this names an operator, compile with optimize=True, upgrade onnxruntime-gpu, or use another dtype."
+            )
             raise BackendError(
                 f"ONNX Runtime {import_runtime().__version__} cannot load {self.name!r}: {error}",
                 FREE_MEMORY if is_out_of_memory(error) else remedy,

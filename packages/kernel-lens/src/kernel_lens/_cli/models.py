@@ -18,7 +18,7 @@ from kernel_lens._cli.factory import call_factory
 from kernel_lens._cli.output import Json, Model, print_json, print_table, progress, reporting, say, verdict
 from kernel_lens._compiled import load
 from kernel_lens._llm.checkpoint import compile_checkpoint, names_checkpoint
-from kl_core import Check, LoadedModel, UsageError, format_sizes
+from kl_core import FORWARD, Check, LoadedModel, UsageError, format_sizes
 
 _FACTORY = "module:function or file.py:function. It returns (module, inputs), or a dict of compile's arguments."
 _SOURCE = f"A language model's folder or Hugging Face name, or a factory: {_FACTORY}"
@@ -99,6 +99,11 @@ def verify(
     """Compare a compiled model with its module across its range. The exit code is 0 if they agree."""
     with reporting(as_json), progress(f"Calling {factory}"):
         compiled = load(model)
+        if FORWARD not in compiled.methods:
+            raise UsageError(
+                f"This command compares the method forward, and {compiled.name!r} has only {list(compiled.methods)}.",
+                "A language model is checked when it is compiled on a GPU. For any other, call verify() in Python.",
+            )
         made = call_factory(factory)
         inputs, kwargs = (None, None) if generate else (made["inputs"], made.get("kwargs"))
         result = compiled.verify(

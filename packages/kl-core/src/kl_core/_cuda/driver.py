@@ -13,8 +13,8 @@ from kl_core._findings import Finding
 from kl_core._interrupts import then_always
 
 _NEEDS_GPU = (
-    "Run on a host with an NVIDIA GPU and driver (check `nvidia-smi`). Without one, compile with "
-    'backends="reference", or --backend reference, and run that model through kernel-lens itself.'
+    "Run on a host with an NVIDIA GPU and driver (check `nvidia-smi`). Without one, name the backend reference when "
+    'you compile or run, as in run(inputs, "reference") or --backend reference. It needs kernel-lens and PyTorch.'
 )
 _NO_MEMORY = re.compile("out.of.memory|failed to allocate|can't allocate|allocation failed|bad_alloc", re.IGNORECASE)
 

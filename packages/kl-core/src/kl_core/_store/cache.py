@@ -134,7 +134,13 @@ def open_bundle(name_or_path: str | os.PathLike[str]) -> Bundle:
             "Check the name with `kernel-lens cache list`, and that KERNEL_LENS_CACHE_DIR is what it was when "
             "compiling. For an export, give its folder and no file in it.",
         )
-    return Bundle.open(Path(name_or_path))
+    folder = Path(name_or_path)
+    if not os.path.exists(folder / MANIFEST) and os.path.exists(folder / "config.json"):
+        raise BundleError(
+            f"{folder} is a checkpoint, and not a compiled model.",
+            "Compile it with `kernel-lens compile`, and then give the name or the folder of the result.",
+        )
+    return Bundle.open(folder)
 
 
 def _require_no_other_folder(name: str, cached: Hold) -> None:

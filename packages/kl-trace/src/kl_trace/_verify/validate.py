@@ -13,6 +13,7 @@ from typing import Protocol
 import torch
 
 from kl_core import (
+    FORWARD,
     BackendError,
     Bundle,
     HostRunner,
@@ -79,10 +80,9 @@ def validate_bundle(staged: Bundle, graphs: Sequence[TracedGraph]) -> None:
     name = staged.manifest.name
     if not graphs[0].on_target:
         reason = "the example is not on a GPU that it was compiled for" if find_gpu() else "there is no GPU here"
-        remedy = (
-            "To check it, compile with the example on the target GPU. Except for a language model, verify() and "
-            "`kernel-lens verify` also check it, on that GPU or with the backend reference."
-        )
+        remedy = "To check it, compile with the example on the target GPU."
+        if FORWARD in staged.manifest.methods:
+            remedy += " Or call verify() or `kernel-lens verify`, with the backend reference if there is no GPU."
         logger.warning("%r was not compared with PyTorch: %s. %s", name, reason, remedy)
         return
     if "reference" in staged.manifest.backends:
