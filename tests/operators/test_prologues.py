@@ -1,5 +1,6 @@
 """Quantised weights in any spelling are unpacked inside the product, to the very numbers that eager has."""
 
+import gc
 import os
 import random
 
@@ -10,6 +11,7 @@ import torch.nn.functional as F
 import kernel_lens as kl
 from comparing import Function
 from generated import generate, operators, randn, source
+from kl_trace._generate import prologue
 from support import both_backends, compile_function, device_of
 
 COLUMNS, DEPTH = 192, 256
@@ -266,6 +268,26 @@ def test_a_part_of_a_weight_is_overwritten(view):
         return x + wide
 
     generate(forward, [randn(512, dtype=torch.float32)], kernels=1)
+
+
+def test_unpacking_a_weight_keeps_none_of_its_steps(monkeypatch):
+    """They are many times the weight's size, so they must not wait for the collector."""
+    evaluate, left = prologue.evaluate, []
+
+    def watched(*arguments):
+        gc.collect()
+        result = evaluate(*arguments)
+        left.append(gc.collect())
+        return result
+
+    monkeypatch.setattr(prologue, "evaluate", watched)
+    weight = gptq(Weights("reference", torch.float16))
+    gc.freeze()  # The collections then visit only new objects.
+    try:
+        compile_function(lambda x: F.linear(x, weight()), [randn(3, DEPTH)])
+    finally:
+        gc.unfreeze()
+    assert set(left) == {0}
 
 
 def test_a_quantised_model_with_no_launch_gets_kernels_by_default():

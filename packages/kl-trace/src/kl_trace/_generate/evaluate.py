@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kl_trace._generate.index import Atom, Div, Index, Lookup, Var
+from kl_trace._generate.index import Div, Index, Lookup, Var
 from kl_trace._generate.ops import Op
 from kl_trace._generate.rewrite import walk
 from kl_trace._generate.values import Apply, Constant, IndexValue, Inside, Load, Value
@@ -73,23 +73,28 @@ def evaluate(root: Value, places: Mapping[Var, Tensor]) -> Tensor:
     """The value at all `places`, which broadcast against each other. It has the size 1 where it does not vary."""
     device = next(iter(places.values())).device
     known: dict[Value, Tensor] = {}
-
-    def atom_of(atom: Atom) -> Tensor:
-        if isinstance(atom, Var):
-            return places[atom]
-        if isinstance(atom, Lookup):
-            return known[atom.value].long()
-        inner = index_of(atom.index)
-        return inner.floor_divide(atom.divisor) if isinstance(atom, Div) else inner.remainder(atom.divisor)
-
-    def index_of(index: Index) -> Tensor:
-        start = torch.tensor(index.constant, device=device)
-        return sum((atom_of(atom) * factor for atom, factor in index.terms.items()), start)
-
     for value in walk([root]):
         operands = [known[operand] for operand in value.operands]
-        known[value] = _computed(value, operands, list(map(index_of, value.indices)), device)
+        indices = [_index_at(index, places, known, device) for index in value.indices]
+        known[value] = _computed(value, operands, indices, device)
     return known[root]
+
+
+def _index_at(
+    index: Index, places: Mapping[Var, Tensor], known: Mapping[Value, Tensor], device: torch.device
+) -> Tensor:
+    """An index at all `places`. It is no closure, whose recursion would keep `known` until the next collection."""
+    total = torch.tensor(index.constant, device=device)
+    for atom, factor in index.terms.items():
+        if isinstance(atom, Var):
+            term = places[atom]
+        elif isinstance(atom, Lookup):
+            term = known[atom.value].long()
+        else:
+            inner = _index_at(atom.index, places, known, device)
+            term = inner.floor_divide(atom.divisor) if isinstance(atom, Div) else inner.remainder(atom.divisor)
+        total = total + term * factor
+    return total
 
 
 def _computed(value: Value, operands: list[Tensor], indices: list[Tensor], device: torch.device) -> Tensor:
