@@ -50,20 +50,21 @@ def _launch(event: KernelLaunch, memory: Sequence[torch.Tensor], sizes: Mapping[
     device = next((tensor.device for tensor in memory if tensor.is_cuda), torch.device("cpu"))
     reachable = [tensor.to(device) for tensor in memory]
 
+    def pointed_at(pointer: Pointer) -> Any:
+        tensor = torch.empty(0, dtype=getattr(torch, pointer.dtype), device=device)
+        if pointer.buffer is not None:
+            whole = tensor.set_(reachable[pointer.buffer].untyped_storage())
+            tensor = whole[pointer.offset.integer(sizes) // whole.element_size() :]
+        return tensor if pointer.seen_as == tensor.dtype else reinterpret(tensor, pointer.seen_as)
+
     def real(value: Any) -> Any:
         if isinstance(value, Descriptor):
             shape = [size.integer(sizes) for size in value.shape]
             strides = [stride.integer(sizes) for stride in value.strides]
-            return value.kind(real(value.base), shape, strides, **value.settings)
+            return value.kind(pointed_at(value.base), shape, strides, **value.settings)
         if isinstance(value, Varying):
             return value.type(value.value.evaluate(sizes))
-        if not isinstance(value, Pointer):
-            return value
-        tensor = torch.empty(0, dtype=getattr(torch, value.dtype), device=device)
-        if value.buffer is not None:
-            whole = tensor.set_(reachable[value.buffer].untyped_storage())
-            tensor = whole[value.offset.integer(sizes) // whole.element_size() :]
-        return tensor if value.seen_as == tensor.dtype else reinterpret(tensor, value.seen_as)
+        return pointed_at(value) if isinstance(value, Pointer) else value
 
     call = next((call for where, call in event.cases if where.evaluate(sizes)), event.call)
     arguments = map_arguments({**call.options, **call.arguments}, real)
