@@ -166,7 +166,9 @@ class CudaRunner(Runner):
     def warm_up(self, shapes: Iterable[Any]) -> None:
         wanted = sizes_to_warm(self._signature, shapes)
         if not self._captures:
-            raise UsageError("warm_up captures CUDA graphs, which stop_capturing() has forbidden.", "Warm up first.")
+            raise UsageError(
+                "warm_up captures CUDA graphs, which stop_capturing() has forbidden.", "Warm up before that."
+            )
         device = self._order_on(current_gpu().ordinal).gpu.ordinal
         session = self._session(device, 0)
 
