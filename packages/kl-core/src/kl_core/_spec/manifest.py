@@ -196,7 +196,7 @@ class Manifest:
         """ONNX Runtime's `use_tf32`, for the graph that this backend built.
 
         One switch governs matmuls and convolutions, so it is on only if PyTorch allowed TF32 for both. It is also on
-        if the graph has neither in float32: off, it would keep cuDNN's float16 convolutions from the tensor cores.
+        if the graph has neither in float32: when it is off, ONNX Runtime logs errors for float16 convolutions.
         """
         return (self.matmul_tf32 and self.conv_tf32) or self.backends[backend].settings.get("tf32") == "unused"
 

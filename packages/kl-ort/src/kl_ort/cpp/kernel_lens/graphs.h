@@ -53,7 +53,7 @@ class Graph {
   }
 
   // ONNX Runtime's `use_tf32`. It is on if PyTorch allowed TF32 for both matmuls and convolutions, or if the graph has
-  // neither in float32: off, it would keep cuDNN's float16 convolutions from the tensor cores.
+  // neither in float32: when it is off, ONNX Runtime logs errors for float16 convolutions.
   bool tf32_switch() const {
     return (manifest.at("matmul_tf32") && manifest.at("conv_tf32")) || setting("tf32") == "unused";
   }
