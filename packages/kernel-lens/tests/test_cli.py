@@ -4,6 +4,7 @@ import html.parser
 import json
 import os
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -108,6 +109,26 @@ def test_verify_has_an_exit_code_and_names_the_launch(two_steps):
     result = run("verify", two_steps, f"{MODELS}:wrong_at_the_top", code=1)
     assert re.search("rows=40 +differs", result.stdout) and "launch 1, of 'shift_kernel'" in result.stderr
     assert not data("verify", two_steps, f"{MODELS}:wrong_at_the_top", code=1)["ok"]
+
+
+def test_verify_takes_a_model_that_has_no_forward(tmp_path):
+    (tmp_path / "halves.py").write_text(
+        "import torch\n"
+        "class Halves(torch.nn.Module):\n"
+        "    def encode(self, x): return x * 2\n"
+        "    def decode(self, x): return x / 2\n"
+        "def make(): return Halves(), (torch.ones(3),)\n"
+    )
+    factory = f"{tmp_path / 'halves.py'}:make"
+    module, inputs = runpy.run_path(str(tmp_path / "halves.py"))["make"]()
+    for name, methods in {"one": ["encode"], "both": ["encode", "decode"]}.items():
+        kl.compile(module, methods=dict.fromkeys(methods, kl.Method(inputs)), name=name, backends="reference")
+    assert data("verify", "one", factory)["ok"]
+    assert "--generate" in run("verify", "both", factory, code=1).stderr
+    assert {check["method"] for check in data("verify", "both", factory, "--generate")["checks"]} == {
+        "encode",
+        "decode",
+    }
 
 
 def test_bench(two_steps, tmp_path):

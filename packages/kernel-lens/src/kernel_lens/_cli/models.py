@@ -99,10 +99,11 @@ def verify(
     """Compare a compiled model with its module across its range. The exit code is 0 if they agree."""
     with reporting(as_json), progress(f"Calling {factory}"):
         compiled = load(model)
-        if FORWARD not in compiled.methods:
+        if not generate and len(compiled.methods) > 1 and FORWARD not in compiled.methods:
             raise UsageError(
-                f"This command compares the method forward, and {compiled.name!r} has only {list(compiled.methods)}.",
-                "A language model is checked when it is compiled on a GPU. For any other, call verify() in Python.",
+                f"{compiled.name!r} has the methods {list(compiled.methods)}, and the factory's inputs suit only one.",
+                "Add --generate to compare them all on random inputs. A language model cannot be verified: it is "
+                "checked when it is compiled on a GPU.",
             )
         made = call_factory(factory)
         inputs, kwargs = (None, None) if generate else (made["inputs"], made.get("kwargs"))
