@@ -60,6 +60,7 @@ class Requests:
         self._tokenizer_json = bundle.file(TOKENIZER_FILE).read_text(encoding="utf-8") if has_tokenizer else None
 
     def _tokenizer(self) -> str:
+        """The tokenizer's JSON. It raises if the model has no tokenizer."""
         if self._tokenizer_json is None:
             raise InputError(
                 f"{self._bundle.manifest.name!r} was compiled without a tokenizer, so it takes no text.",

@@ -14,6 +14,7 @@ from kl_ort._runtime import runtime_version
 _CUDNN = "cudnn"
 _UNREAD = "unread_inputs"
 _UNUSED = "unused"
+# The operators that ONNX Runtime may compute in TF32.
 _PRODUCTS = {"Attention", "Conv", "ConvTranspose", "Einsum", "Gemm", "GRU", "LSTM", "MatMul", "RNN"}
 _NEVER_TF32 = {"FLOAT16", "BFLOAT16", "DOUBLE"}
 _CUDNN_OPTIONAL_SINCE = (1, 30)

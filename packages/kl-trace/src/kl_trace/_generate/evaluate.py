@@ -83,7 +83,11 @@ def evaluate(root: Value, places: Mapping[Var, Tensor]) -> Tensor:
 def _index_at(
     index: Index, places: Mapping[Var, Tensor], known: Mapping[Value, Tensor], device: torch.device
 ) -> Tensor:
-    """An index at all `places`. It is no closure, whose recursion would keep `known` until the next collection."""
+    """The index's value at all `places`.
+
+    Do not nest this in `evaluate`. A closure that calls itself is a reference cycle, which would keep all tensors in
+    `known` alive until the garbage collector runs.
+    """
     total = torch.tensor(index.constant, device=device)
     for atom, factor in index.terms.items():
         if isinstance(atom, Var):

@@ -40,7 +40,7 @@ from kl_trace._kernels.workers import Workers
 
 _REGISTER_COUNT = re.compile(rb"\x04\x2f\x08\x00....(....)", re.S)  # The record EIATTR_REGCOUNT of a cubin.
 _QUIET_SECONDS = 10
-_PROGRESS_LINES = 4
+_PROGRESS_LINES = 4  # The most lines that a quick batch of compiles logs.
 
 
 @contextlib.contextmanager
