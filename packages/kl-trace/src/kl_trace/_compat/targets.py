@@ -28,6 +28,9 @@ def _existing(owner: Any, name: str) -> PatchTarget:
 PARSE = _existing(ast, "parse")
 MIN, MAX = _existing(builtins, "min"), _existing(builtins, "max")
 SQRT, LOG2 = _existing(math, "sqrt"), _existing(math, "log2")
+NUMPY_FUNCTIONS = [
+    _existing(np, name) for name in ("array", "asarray", "cumprod", "cumsum", "max", "mean", "min", "prod", "sum")
+]
 HOST_DRAWS = [
     _existing(module, name)
     for module in (random, np.random)
@@ -55,6 +58,16 @@ with TORCH.required():
     from torch._subclasses import fake_tensor
     from torch.nn.attention.flex_attention import flex_attention
 
+    SIZE_ARRAYS = [PatchTarget(kind, "__array__") for kind in (torch.SymInt, torch.SymFloat, torch.SymBool)]
+    SIZE_UFUNCS = [PatchTarget(kind, "__array_ufunc__") for kind in (torch.SymInt, torch.SymFloat, torch.SymBool)]
+    SIZE_OPERATORS = [
+        _existing(kind, f"__{name}__")
+        for kind in (torch.SymInt, torch.SymFloat)
+        for name in (
+            *(side + name for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow") for side in ("", "r")),
+            *("neg", "abs", "eq", "ne", "lt", "le", "gt", "ge"),
+        )
+    ]
     SIZE_BIT_LENGTH = PatchTarget(torch.SymInt, "bit_length")
     SIZE_DIVMOD = PatchTarget(torch.SymInt, "__divmod__")
     SIZE_FORMATS = [_existing(kind, "__format__") for kind in (torch.SymInt, torch.SymFloat)]

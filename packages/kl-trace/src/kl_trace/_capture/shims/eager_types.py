@@ -17,7 +17,24 @@ from kl_trace._compat.torch_api import FakeTensor
 from kl_trace._example.origin import is_users, is_utility
 
 IN_EAGER: dict[type, type] = {FakeTensor: torch.Tensor, torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+_NUMPY_TYPE = "_numpy_type"
 _thread = threading.local()
+
+
+def eager_type(value: Any) -> type:
+    """The type that `value` has in eager."""
+    kind = type(value)
+    if kind not in IN_EAGER:
+        return kind
+    found: type = vars(value).get(_NUMPY_TYPE, IN_EAGER[kind])
+    return found
+
+
+def as_numpy_scalar(number: Any, kind: type) -> Any:
+    """A copy of a symbolic number, which stands for a numpy scalar of this `kind`, as `np.prod(x.shape)` does."""
+    scalar = type(number)(number.node)
+    vars(scalar)[_NUMPY_TYPE] = kind
+    return scalar
 
 
 class _LikeType(type):
@@ -33,7 +50,7 @@ class _LikeType(type):
         if kind is type:
             return EagerType
         if getattr(_thread, "traces", False):
-            return IN_EAGER.get(kind, kind)
+            return eager_type(args[0])
         return kind
 
     def __instancecheck__(cls, value: Any) -> bool:
@@ -62,8 +79,8 @@ class EagerTypes:
         self._shown = 0
         patches.callback(setattr, _thread, "traces", getattr(_thread, "traces", False))
         _thread.traces = True
-        for traced, eager in IN_EAGER.items():
-            patches.set_class_property(traced, functools.partial(_class_of, eager))
+        for traced in IN_EAGER:
+            patches.set_class_property(traced, _class_of)
 
     def serve(self, code: Sequence[tuple[types.CodeType, dict[str, Any]]]) -> None:
         """Replace `type` in the globals of each function in `code` that uses it. `code` only grows between calls."""
@@ -74,11 +91,11 @@ class EagerTypes:
         self._shown = len(code)
 
 
-def _class_of(eager: type, value: Any) -> type:
+def _class_of(value: Any) -> type:
     caller = sys._getframe(1)
     while caller.f_back is not None and (caller.f_code.co_name == "__instancecheck__" or is_utility(caller)):
         caller = caller.f_back  # `numbers.Integral`, `singledispatch` and `np.isscalar` ask for their caller.
-    return eager if is_users(caller) and getattr(_thread, "traces", False) else type(value)
+    return eager_type(value) if is_users(caller) and getattr(_thread, "traces", False) else type(value)
 
 
 @functools.lru_cache(8192)

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
@@ -19,6 +20,7 @@ from kl_trace._capture.questions.layout import LayoutQuestions
 from kl_trace._capture.recorder import Recorder, keeping_sizes_symbolic
 from kl_trace._capture.shims.compiler_output import reinterpreted
 from kl_trace._capture.shims.no_gpu import kept_on_cpu, pretended_answer
+from kl_trace._capture.shims.numpy_sizes import SizeArray
 from kl_trace._capture.shims.size_arguments import holds_sizes, select_by_sizes, tensor_of_sizes, with_numbers
 from kl_trace._capture.shims.text import MAKE_TEXT, text_of_tensor
 from kl_trace._compat import targets
@@ -27,7 +29,7 @@ from kl_trace._compat.subclasses import subclasses_have_a_say, without_subclasse
 from kl_trace._compat.torch_api import FakeTensor, python_kernel, real_tensors
 from kl_trace._example.origin import asker_behind, refusal, trace_only
 from kl_trace._ir.operators import function_form
-from kl_trace._ir.tape import map_leaves
+from kl_trace._ir.tape import leaves, map_leaves
 from kl_trace._sizes.shape_env import SizeEnv
 
 __all__ = ["Address", "Functions"]
@@ -124,6 +126,8 @@ class Functions(TorchFunctionMode):
             value = recorder.value_of(args[0], name)
             with real_tensors():
                 return func(value.cpu(), *args[1:], **kwargs)
+        if leaves((args, kwargs), SizeArray):  # PyTorch would take it for a list, whose numbers have no dtype.
+            args, kwargs = map_leaves((args, kwargs), SizeArray, np.array)
         if name in ("tensor", "as_tensor") and args:
             map_leaves(args[0], Address, int)
         if name == "__set__" and getattr(func.__self__, "__name__", "") == "data":

@@ -22,6 +22,7 @@ from kl_trace._capture.shims.helion_kernels import patch_helion
 from kl_trace._capture.shims.host_math import patch_host_math
 from kl_trace._capture.shims.module_casts import patch_module_casts
 from kl_trace._capture.shims.no_gpu import pretend_gpu, refuse_cuda_autocast
+from kl_trace._capture.shims.numpy_sizes import patch_numpy
 from kl_trace._capture.shims.other_names import OtherNames
 from kl_trace._capture.shims.outside_world import OutsideWorld
 from kl_trace._capture.shims.size_arguments import patch_norm_checks
@@ -44,6 +45,7 @@ def install_shims(patches: Patches, recorder: Recorder, arch: Arch, *, pretend: 
     if pretend:
         refuse_cuda_autocast(patches)
     patch_host_math(patches, recorder.env)
+    patch_numpy(patches)
     patch_text_of_sizes(patches, recorder.env)
     patch_attention(patches, recorder.env)
     patch_flex_attention(patches, recorder)

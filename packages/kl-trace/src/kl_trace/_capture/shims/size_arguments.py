@@ -8,8 +8,10 @@ from typing import Any
 
 import torch
 
+from kl_trace._capture.shims.eager_types import eager_type
 from kl_trace._compat.patches import Patches
 from kl_trace._compat.size_checks import VERIFY_BATCH_SIZE, VERIFY_SPATIAL_SIZE, require
+from kl_trace._compat.torch_api import real_tensors
 from kl_trace._ir.tape import leaves
 
 
@@ -52,8 +54,9 @@ def _width(item: Any) -> int:
 
 def tensor_of_sizes(data: Any, dtype: torch.dtype | None, device: Any) -> torch.Tensor:
     """`torch.tensor(data)`, for nested lists of numbers of which some are symbolic."""
-    if dtype is None:
-        dtype = torch.get_default_dtype() if leaves(data, (float, torch.SymFloat)) else torch.int64
+    if dtype is None:  # PyTorch infers it from numbers of the same types.
+        with real_tensors():
+            dtype = torch.tensor([eager_type(number)(1) for number in leaves(data, object)]).dtype
     if isinstance(data, (tuple, list)):
         return torch.stack([tensor_of_sizes(item, dtype, device) for item in data])
     return torch.full((), data, dtype=dtype, device=device)

@@ -19,7 +19,7 @@ from typing import Any
 import torch
 
 from kl_trace._capture.recorder import Recorder
-from kl_trace._capture.shims.eager_types import IN_EAGER
+from kl_trace._capture.shims.eager_types import eager_type
 from kl_trace._compat import targets
 from kl_trace._compat.outside_world import JSON_ENCODE
 from kl_trace._compat.patches import Patches
@@ -47,10 +47,10 @@ def patch_text_of_sizes(patches: Patches, env: SizeEnv) -> None:
         if env.symbols.expr(number).symbols & env.reads:
             _refuse_data(env)
             return 0
-        return IN_EAGER[type(number)](env.fix(size_of(number)))
+        return eager_type(number)(env.fix(size_of(number)))
 
     def needs_the_number() -> bool:
-        return not env.operators and _may_be_a_key(sys._getframe(3))
+        return not env.operators and may_be_a_key(sys._getframe(3))
 
     def as_text(original: Callable[..., str], number: Any) -> str:
         return repr(plain(number)) if needs_the_number() else original(number)
@@ -74,7 +74,7 @@ def text_of_tensor(
     recorder: Recorder, caller: FrameType, method: Callable[..., str], tensor: torch.Tensor, *spec: str, **options: Any
 ) -> str:
     """What a `method` of `MAKE_TEXT` gives for the tensor."""
-    if _may_be_a_key(caller):
+    if may_be_a_key(caller):
         if recorder.reads.is_known(tensor):
             value = recorder.value_of(tensor, "as text")
             with real_tensors():
@@ -90,7 +90,7 @@ def _refuse_data(env: SizeEnv) -> None:
     env.unless_it_fails.append(refusal("makes text of a value that depends on the data", remedy))
 
 
-def _may_be_a_key(caller: FrameType) -> bool:
+def may_be_a_key(caller: FrameType) -> bool:
     """Whether the text that `caller` asks for goes to the model's code, and is no message."""
     if asker_behind(caller, through_utilities=True) is None:
         return False

@@ -11,7 +11,7 @@ import torch
 
 from kl_trace._capture.python_state.snapshot import names_in
 from kl_trace._capture.shims.compiling import Answers
-from kl_trace._capture.shims.eager_types import IN_EAGER
+from kl_trace._capture.shims.eager_types import IN_EAGER, eager_type
 from kl_trace._compat.outside_world import IS_FAKE, SIZE_ATTRIBUTES
 from kl_trace._compat.patches import Patches
 from kl_trace._example.origin import asker_behind, is_installed_file
@@ -47,9 +47,9 @@ class TracerTypes:
         self._served = len(code)
 
     def _isinstance(self, value: Any, kinds: Any) -> bool:
-        eager = IN_EAGER.get(type(value))
-        if eager is None:
+        if type(value) not in IN_EAGER:
             return isinstance(value, kinds)
+        eager = eager_type(value)
         if not isinstance(value, kinds):
             return issubclass(eager, kinds)
         if issubclass(eager, kinds):
