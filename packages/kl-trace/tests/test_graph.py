@@ -1,5 +1,7 @@
 """The graph holds nothing that the launches do not need, and its cubins are the JIT's."""
 
+import re
+
 import pytest
 import torch
 import triton
@@ -57,6 +59,20 @@ def test_a_load_that_may_move_above_the_wait_prevents_overlap():
     assert all(text.index("griddepcontrol.wait") < text.index("ld.global") for text in (small, large))
     assert "launch_dependents" in small and "launch_dependents" not in large
     assert add_wait(ptx.replace("ld.global", "ld.global.nc"), 0) is None
+
+
+def test_cached_ptx_for_a_newer_ptxas_gives_the_same_cubin(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "triton"))
+
+    def binary(folder):
+        folder.mkdir()
+        (spec,) = write(lambda x: scaled(scaled(x)), [torch.ones(4, 4)], folder).kernels
+        return spec.variants[0].binary
+
+    first = binary(tmp_path / "first")
+    (cached,) = (tmp_path / "triton").rglob("*.ptx")
+    cached.write_text(re.sub(r"\.version .*", ".version 9.99", cached.read_text()))
+    assert first.pdl and binary(tmp_path / "second") == first
 
 
 @triton.jit

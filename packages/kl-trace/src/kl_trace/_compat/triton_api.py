@@ -28,6 +28,7 @@ __all__ = [
     "cdiv",
     "compile_source",
     "get_cache_manager",
+    "get_ptx_version_from_options",
     "jit",
     "knobs",
     "make_backend",
@@ -45,6 +46,7 @@ with TRITON.required():
     from triton import compile as compile_source
     from triton._C.libtriton import ir as mlir
     from triton.backends.compiler import GPUTarget
+    from triton.backends.nvidia.compiler import get_ptx_version_from_options
     from triton.compiler import ASTSource, make_backend
     from triton.experimental.gluon._runtime import GluonASTSource
     from triton.experimental.gluon.nvidia.hopper import TensorDescriptor as GluonDescriptor

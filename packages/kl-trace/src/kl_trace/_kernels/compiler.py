@@ -24,6 +24,7 @@ from kl_trace._compat.triton_api import (
     Autotuner,
     Config,
     get_cache_manager,
+    get_ptx_version_from_options,
     knobs,
     make_backend,
     triton_key,
@@ -172,17 +173,23 @@ class Compiler:
             return None
         trusted = bool(generated_source(binding.call.kernel))
         ptx = add_wait(compiled.asm["ptx"], compiled.metadata.shared, trusted=trusted)
-        return None if ptx is None else (ptx, _assemble(binding, compiled.metadata, ptx))
+        return None if ptx is None else _assemble(binding, compiled.metadata, ptx)
 
 
-def _assemble(binding: Binding, metadata: Any, ptx: str) -> bytes:
-    """The cubin of a compiled binding whose PTX has been edited. Triton's cache keeps it."""
+def _assemble(binding: Binding, metadata: Any, ptx: str) -> tuple[str, bytes]:
+    """The final PTX and the cubin of a compiled binding whose PTX has been edited. Triton's cache keeps the cubin.
+
+    PTX names the version of the ptxas that it was made for. That from the cache may be for another ptxas than this
+    process has: `torch.compile` switches to PyTorch's own, and Triton goes on using the first one's key.
+    """
+    backend = make_backend(binding.arch.target)
+    options = backend.parse_options(binding.options)
+    major, minor = divmod(get_ptx_version_from_options(options, binding.arch.number), 10)
+    ptx = re.sub(r"^\.version .*", f".version {major}.{minor}", ptx, count=1, flags=re.M)
     cache = get_cache_manager(digest(metadata.hash, ptx))
     if (path := cache.get_file("edited.cubin")) is None:
-        backend = make_backend(binding.arch.target)
-        cubin = backend.make_cubin(ptx, {}, backend.parse_options(binding.options), binding.arch.number)
-        path = cache.put(cubin, "edited.cubin")
-    return Path(path).read_bytes()
+        path = cache.put(backend.make_cubin(ptx, {}, options, binding.arch.number), "edited.cubin")
+    return ptx, Path(path).read_bytes()
 
 
 def unusable(binding: Binding, place: str, reason: Unusable) -> TraceError:
@@ -228,7 +235,8 @@ def _compile(binding: Binding, workers: Workers) -> Compiled | Unusable:
     path = next(path for name, path in kernel.metadata_group.items() if name.endswith(f".{stage}"))
     asm = kernel.asm
     if generated_source(binding.call.kernel) and (ptx := with_full_waits(asm["ptx"])):
-        asm = {**asm, "ptx": ptx, "cubin": _assemble(binding, metadata, ptx)}
+        ptx, cubin = _assemble(binding, metadata, ptx)
+        asm = {**asm, "ptx": ptx, "cubin": cubin}
     return Compiled(metadata, asm, functools.partial(analyse, path, binding.arch))
 
 
