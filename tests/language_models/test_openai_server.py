@@ -179,6 +179,11 @@ def test_a_bad_request_gets_its_cause(server, fields, status, cause):
     assert reply.status_code == status and cause in reply.json()["error"]["message"]
 
 
+def test_a_base_url_without_v1_is_explained(server):
+    with pytest.raises(openai.NotFoundError, match="base URL that ends in /v1"):
+        openai.OpenAI(base_url=server.url, api_key=KEY).completions.create(model="tiny", prompt="a")
+
+
 def test_only_health_is_open_to_strangers(servers):
     guarded, plain, _ = servers
     assert httpx.get(f"{guarded.url}/health").status_code == 200

@@ -115,6 +115,7 @@ def test_a_graph_that_cannot_be_replayed_runs_plainly(program, stateful, capture
         (lambda inputs: (inputs[0], inputs[1][:5], *inputs[2:]), (), r'"shift" has the shape \[5\], not \[16\]'),
         (lambda inputs: ("backward", *inputs), (), r'has the methods \["forward"\], and no backward'),
         (lambda inputs: inputs, ("--calls", "0"), "'0' is no whole number from 1"),
+        (lambda inputs: inputs, ("absent:3,4",), "is not FILE:SHAPE, such as input.bin:8x32"),
         (lambda inputs: inputs, ("absent:3",), "cannot read absent"),
     ],
 )

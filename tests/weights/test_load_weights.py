@@ -116,6 +116,7 @@ def test_some_weights_at_a_time_reach_a_later_load_and_an_export(mixed, tmp_path
 REFUSED = {
     "has no weight 'frist'.*\n.*nearest is 'first'": {"frist": torch.ones(8)},
     "has no weight 'weight'.*\n.*put 'embed.' at the start of prefix=": {"weight": torch.ones(12, 8)},
+    "If you mean 'embed.weight', remove 'module.' from": {"module.embed.weight": torch.ones(12, 8)},
     r"expected float32 \(8,?\), got float32 \(9,?\)": {"first": torch.ones(9)},
     "got float16.*\n.*Convert it to float32": {"first": torch.ones(8).half()},
     "is a list": {"first": [1.0] * 8},

@@ -209,8 +209,9 @@ class Signature:
                     f"{source.symbol} {sizes[source.symbol]}.",
                     f"Give axis {axis} the size {expected}, or compile it with a Dim of its own.",
                 )
-            axes = f"{{{axis}: torch.export.Dim('n', min=1, max={max(size, expected)})}}"
+            axes = f"{{{axis}: torch.export.Dim('size_{axis}', min=1, max={max(size, expected)})}}"
             raise InputError(
                 f"{cause} Axis {axis} was compiled as fixed.",
-                f"Compile with {axes} as this input's entry in dynamic_shapes=, or with dynamic_shapes=True.",
+                f"Give it the size {expected}. If the model takes other sizes there, compile with {axes} in this "
+                "input's entry of dynamic_shapes=, or with dynamic_shapes=True.",
             )

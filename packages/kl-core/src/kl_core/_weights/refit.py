@@ -100,10 +100,13 @@ class Refit:
             (name,) = self._adapters.weights_saved_as(name)
         expected = weights[name]
         if (given.dtype, given.shape) != (expected.dtype, expected.shape):
+            remedy = f"Convert it to {expected.dtype}."
+            if given.shape != expected.shape:
+                remedy = "Check that these weights are for this model. Other shapes need a new compile."
             raise InputError(
                 f"The weight {name!r}: expected {expected.dtype} {format_shape(expected.shape)}, "
                 f"got {given.dtype} {format_shape(given.shape)}.",
-                f"Convert it to {expected.dtype}." if given.shape == expected.shape else _COMPILE,
+                remedy,
             )
         return name
 
@@ -122,6 +125,8 @@ class Refit:
             remedy = (
                 f"If you mean {longer[0]!r}, put {longer[0].removesuffix(name)!r} at the start of prefix= (--prefix)."
             )
+        elif shorter := max((other for other in known if name.endswith(f".{other}")), key=len, default=None):
+            remedy = f"If you mean {shorter!r}, remove {name.removesuffix(shorter)!r:.200} from the start of each name."
         elif close := difflib.get_close_matches(name[:200], known, 1):
             remedy += f" The nearest is {close[0]!r}."
         return InputError(f"{self._bundle.manifest.name!r} has no weight {name!r:.300}.", remedy)

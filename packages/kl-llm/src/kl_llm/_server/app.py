@@ -182,6 +182,11 @@ def make_app(llm: LLM, settings: ServerSettings, own_address: str | None) -> Fas
     async def refuse(request: Request, error: KernelLensError) -> Response:
         return error_response(error)
 
+    @app.exception_handler(404)
+    async def refuse_path(request: Request, error: Exception) -> Response:
+        remedy = "Give your client a base URL that ends in /v1. It serves chat/completions, completions and models."
+        return error_response(Refusal(404, "This server has no such path.", remedy))
+
     @app.post("/v1/chat/completions", dependencies=guarded)
     async def chat(request: Request) -> Response:
         return await service.answer(request, is_chat=True)

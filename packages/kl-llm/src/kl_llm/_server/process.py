@@ -67,7 +67,10 @@ def serve(llm: LLM, bound: socket.socket, settings: ServerSettings, weights: Pat
     for number in (signal.SIGTERM, signal.SIGINT):  # When uvicorn is done, it sends itself the signal again.
         signal.signal(number, lambda *_: sys.exit(0))
     print(f"Serving {settings.name} at http://{f'[{address}]' if ':' in address else address}:{port}/v1", flush=True)
-    uvicorn.Server(config).run([bound])
+    try:
+        uvicorn.Server(config).run([bound])
+    finally:
+        gc.unfreeze()  # At exit, native libraries would report frozen objects as leaks.
 
 
 def _reload(llm: LLM, weights: Path) -> None:

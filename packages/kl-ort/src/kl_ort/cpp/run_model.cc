@@ -40,7 +40,8 @@ static int64_t number(const std::string& text, int64_t least) {
 
 static kernel_lens::HostTensor read_input(const std::string& argument) {
   size_t colon = argument.rfind(':');
-  if (colon == std::string::npos) throw std::runtime_error("'" + argument + "' is not FILE:SHAPE\n" + kUsage);
+  if (colon == std::string::npos || argument.find_first_not_of("0123456789x", colon + 1) != std::string::npos)
+    throw std::runtime_error("'" + argument + "' is not FILE:SHAPE, such as input.bin:8x32\n" + kUsage);
   kernel_lens::HostTensor tensor{{}, kernel_lens::read_file(argument.substr(0, colon))};
   std::istringstream sizes(argument.substr(colon + 1));
   for (std::string size; std::getline(sizes, size, 'x');) tensor.shape.push_back(number(size, 0));

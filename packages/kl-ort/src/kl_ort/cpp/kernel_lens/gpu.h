@@ -12,9 +12,11 @@ namespace kernel_lens {
 
 inline void check(CUresult status) {
   if (status == CUDA_SUCCESS) return;
-  const char* name = "an unknown error";
+  if (status == CUDA_ERROR_STUB_LIBRARY)
+    throw std::runtime_error("libcuda.so is the toolkit's stub. Run where the NVIDIA driver is installed");
+  const char* name = nullptr;
   cuGetErrorName(status, &name);
-  throw std::runtime_error(std::string("the CUDA driver failed with ") + name);
+  throw std::runtime_error("the CUDA driver failed with " + (name ? name : "error " + std::to_string(status)));
 }
 
 struct ElementType {
