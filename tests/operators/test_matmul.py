@@ -9,6 +9,7 @@ from comparing import Function, assert_matches
 from generated import force, generate, operators, randn, source
 from kl_trace._generate.templates.base import TileConfig
 from kl_trace._generate.templates.matmul import Product
+from kl_trace._generate.tuning import Tuner
 from support import both_backends, compile_function, device_of
 
 ROWS = ({0: torch.export.Dim("rows", max=2000)},)
@@ -173,6 +174,28 @@ def test_timed_choices_are_cached(monkeypatch, empty_cache):
     second = generate(lambda x: F.linear(x, weight, bias).relu(), [randn(4096, 512)], "onnx")
     assert stored and operators(first) == operators(second)
     assert all(file.stat().st_mtime_ns == time for file, time in stored.items())
+
+
+@pytest.mark.gpu
+def test_an_example_is_timed_beside_the_library_though_its_bucket_is_cached(monkeypatch, empty_cache):
+    monkeypatch.delenv("KERNEL_LENS_TUNE")
+    monkeypatch.setenv("KERNEL_LENS_SPECIALISE", "0")
+    weight, bias = weights("onnx", (1024, 512), (1024,))
+    measure, timed = Tuner._measure, []
+
+    def noting(tuner, choice):
+        times = measure(tuner, choice)
+        timed.append((choice.bucket.point["rows"], "library" in times))
+        return times
+
+    def compile_at(rows):
+        generate(lambda x: F.linear(x, weight, bias).relu(), [randn(rows, 512)], "onnx", dynamic_shapes=ROWS)
+
+    monkeypatch.setattr(Tuner, "_measure", noting)
+    compile_at(24)
+    rows = next(rows for rows, has_library in timed if not has_library)
+    compile_at(rows)
+    assert (rows, True) in timed
 
 
 @both_backends
