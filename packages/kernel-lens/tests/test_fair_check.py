@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 
 import pytest
 import torch
@@ -222,6 +223,27 @@ def test_either_of_two_writes_may_stay_and_no_other_element_may_differ(write, dt
     assert expected.difference("written", other_order) is None and not expected.is_past_ceiling("written", other_order)
     other_order[1, 5] += 1
     assert "1 of 16 values differ" in expected.difference("written", other_order)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("is_steady", [True, False])
+def test_equal_rows_that_drift_and_share_a_slot_are_still_compared(dtype, is_steady):
+    cache, row, calls = sample(6, 64).to(dtype), sample(1, 64).to(dtype) / 3, itertools.count()
+
+    def attend(rows):
+        keys = cache.index_copy(0, torch.zeros(4, dtype=torch.int64), rows)
+        return (rows @ keys.T).softmax(-1) @ keys
+
+    def run(disturbance):
+        seed = 0 if is_steady else next(calls)
+        drifts = torch.rand(4, 64, generator=torch.Generator().manual_seed(seed)) < 0.2
+        rows = torch.where(drifts, row * (1 + 2 * torch.finfo(dtype).eps), row)
+        with Disturbed(disturbance, []) if disturbance else contextlib.nullcontext():
+            return {"output": attend(rows.clone())}
+
+    expected, right = Expected(run), attend(row.repeat(4, 1))
+    assert "values differ" in expected.difference("output", -right)
+    assert expected.unrepeatable is None and expected.difference("output", right) is None
 
 
 @both_backends

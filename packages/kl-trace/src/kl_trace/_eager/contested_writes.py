@@ -29,6 +29,10 @@ class Contested(NamedTuple):
     lowest: Tensor
     highest: Tensor
 
+    def is_within(self, share: float) -> bool:
+        """Whether the values for one place are, on average, less than this share of their magnitude apart."""
+        return bool((self.highest - self.lowest).sum() < share * self.lowest.abs().sum())
+
 
 def contested_writes(func: OpOverload, args: Any, kwargs: dict[str, Any], result: Any) -> Contested | None:
     """The elements of `result` to which this call wrote different values, or None if it wrote no element twice.

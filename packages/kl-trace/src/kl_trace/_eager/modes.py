@@ -20,6 +20,8 @@ from kl_trace._ir.tape import leaves, named_arguments
 # How far two right implementations of one operator may be apart, relative to its result.
 _ROUNDING = {torch.float64: 2**-49, torch.float32: 2**-20, torch.float16: 2**-10, torch.bfloat16: 2**-7}
 _TF32 = 2**-10
+# How far equal rows of a batch may drift apart in a deep model: in float32, and with less precision.
+_DRIFT, _COARSE_DRIFT = 2**-9, 2**-2
 
 aten = torch.ops.aten
 # These operators give values and positions, and may take any position of a tie.
@@ -125,9 +127,12 @@ class Disturbed(TorchDispatchMode):
             unwritten = torch.arange(len(result), device=result.device) >= ends[-1]
             result.masked_fill_(unwritten[:, None], self._disturbance.floats)
         elif (contested := contested_writes(func, args, kwargs, result)) is not None:
+            # Made-up inputs repeat a row, so all rows may write one slot of a cache, with values that differ only by
+            # rounding. Were that slot uninitialised, nothing that the model computes from it could be compared.
+            is_drift = result.is_floating_point() and contested.is_within(_COARSE_DRIFT if self.is_coarse else _DRIFT)
             if self._disturbance.sign > 0:
                 winners = contested.highest
-            elif self._disturbance.sign < 0:
+            elif self._disturbance.sign < 0 or is_drift:
                 winners = contested.lowest
             else:  # Such elements then count as uninitialised.
                 winners = torch.full_like(contested.lowest, self._filling(result))
