@@ -98,6 +98,16 @@ def test_other_uses_get_each_length_as_a_plain_number(name):
     check_lengths(BECOME_PLAIN[name], 5, range(2, 6))
 
 
+def test_values_that_the_host_reads_stay_dynamic_too():
+    def forward(x, counts):
+        return x[: np.prod(counts.tolist())] * 2
+
+    x = torch.arange(200.0)
+    compiled = compile_function(forward, [x, torch.tensor([3, 4], dtype=torch.uint8)])
+    for counts in ([3, 4], [11, 17]):
+        check(compiled, forward, [x, torch.tensor(counts, dtype=torch.uint8)])
+
+
 def test_a_change_that_cannot_be_followed_is_refused():
     def forward(x):
         sizes = np.array(x.shape)

@@ -212,4 +212,4 @@ class HostReads:
 
 def nested(items: Sequence[Any], shape: Sequence[Any]) -> Any:
     """Nest a flat list as `tolist` nests a tensor of this `shape`."""
-    return np.array([*items, None], object)[:-1].reshape([int(size) for size in shape]).tolist()
+    return np.fromiter(items, object).reshape([int(size) for size in shape]).tolist()
