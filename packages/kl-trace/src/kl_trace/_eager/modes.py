@@ -13,7 +13,7 @@ from kl_trace._capture.result_layout import memory_of
 from kl_trace._capture.shims.no_gpu import kept_on_cpu, pretended_answer
 from kl_trace._compat.subclasses import is_wrapper
 from kl_trace._compat.torch_api import OpOverload, TorchDispatchMode, python_kernel, storage_id, without_function_modes
-from kl_trace._eager.contested_writes import contested_writes
+from kl_trace._eager.contested_writes import Contested, contested_writes
 from kl_trace._interpreter.memory import bits_of
 from kl_trace._ir.tape import leaves, named_arguments
 
@@ -127,16 +127,21 @@ class Disturbed(TorchDispatchMode):
             unwritten = torch.arange(len(result), device=result.device) >= ends[-1]
             result.masked_fill_(unwritten[:, None], self._disturbance.floats)
         elif (contested := contested_writes(func, args, kwargs, result)) is not None:
-            # Made-up inputs repeat a row, so all rows may write one slot of a cache, with values that differ only by
-            # rounding. Were that slot uninitialised, nothing that the model computes from it could be compared.
-            is_drift = result.is_floating_point() and contested.is_within(_COARSE_DRIFT if self.is_coarse else _DRIFT)
             if self._disturbance.sign > 0:
                 winners = contested.highest
-            elif self._disturbance.sign < 0 or is_drift:
+            elif self._disturbance.sign < 0 or self._is_drift(contested, result):
                 winners = contested.lowest
             else:  # Such elements then count as uninitialised.
                 winners = torch.full_like(contested.lowest, self._filling(result))
             bits_of(result).put_(contested.places, bits_of(winners.to(result.dtype)))
+
+    def _is_drift(self, contested: Contested, result: torch.Tensor) -> bool:
+        """Whether the contested values differ only by rounding.
+
+        Made-up inputs repeat a row, so all rows may write nearly the same values to one slot of a cache. If that slot
+        counted as uninitialised, nothing that the model computes from it could be compared.
+        """
+        return result.is_floating_point() and contested.is_within(_COARSE_DRIFT if self.is_coarse else _DRIFT)
 
     def _filling(self, tensor: torch.Tensor) -> float:
         return self._disturbance.floats if tensor.is_floating_point() else self._disturbance.integers

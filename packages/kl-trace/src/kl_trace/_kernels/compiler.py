@@ -179,8 +179,8 @@ class Compiler:
 def _assemble(binding: Binding, metadata: Any, ptx: str) -> tuple[str, bytes]:
     """The final PTX and the cubin of a compiled binding whose PTX has been edited. Triton's cache keeps the cubin.
 
-    PTX names the version of the ptxas that it was made for. That from the cache may be for another ptxas than this
-    process has: `torch.compile` switches to PyTorch's own, and Triton goes on using the first one's key.
+    The PTX gets the `.version` of this process's ptxas, since ptxas rejects a newer one. Cached PTX can have another:
+    `torch.compile` switches Triton to PyTorch's ptxas, and Triton stores what follows under the old ptxas's key.
     """
     backend = make_backend(binding.arch.target)
     options = backend.parse_options(binding.options)

@@ -31,6 +31,7 @@ _ARITHMETIC = {
 }
 _COMPARISONS = {np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal}
 _WIDE = (np.dtype(np.int64), np.dtype(np.float64))
+# The methods of an array that keep sizes symbolic.
 _METHODS = ("copy", "cumprod", "cumsum", "max", "mean", "min", "prod", "sum")
 _NUMBERS = (torch.SymInt, torch.SymFloat)
 
@@ -50,7 +51,10 @@ class SizeArray(np.lib.mixins.NDArrayOperatorsMixin):
         return np.ndarray
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        """The plain numbers. Unless a copy was asked for they are read-only, since a change would not reach `items`."""
+        """A real array, which fixes the sizes.
+
+        It is read-only unless numpy asks for a copy, since a change such as `sort()` would not reach `items`.
+        """
         plain = np.array(map_leaves(self.items.tolist(), _NUMBERS, _plain), self.dtype)
         plain.flags.writeable = bool(copy)
         return plain
@@ -153,10 +157,18 @@ def _follow(function: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
     dtype = _result_type(function, args, options)
     if dtype not in _WIDE or leaves(args, torch.SymBool):
         return _on_plain_numbers(function, args, options)
-    operands = [_objects(arg) if leaves(arg, _TRACED) else arg for arg in args]
-    if any(type(arg) is SizeArray for arg in args[:1]):
-        operands[0] = args[0].items  # `np.asarray` must give the same memory.
-    return _typed(function(*operands, **map_leaves(options, SizeArray, lambda array: array.items)), dtype)
+    operands = map(_operand, args)
+    return _typed(function(*operands, **map_leaves(options, SizeArray, _operand)), dtype)
+
+
+def _operand(value: Any) -> Any:
+    """An argument in a form that numpy can take without fixing a size.
+
+    A `SizeArray` gives its own items and no copy, since `np.asarray` and `out=` must share their memory.
+    """
+    if type(value) is SizeArray:
+        return value.items
+    return _objects(value) if leaves(value, _TRACED) else value
 
 
 def _result_type(function: Callable[..., Any], args: Sequence[Any], options: dict[str, Any]) -> np.dtype:
@@ -202,4 +214,4 @@ def _as_python(number: Any, dtype: np.dtype) -> Any:
     if type(number) not in _NUMBERS:
         return dtype.type(number).item()
     number = torch.sym_float(number) if dtype.kind == "f" else number
-    return type(number)(number.node)
+    return type(number)(number.node)  # A copy does not keep the type that `as_numpy_scalar` has noted.
