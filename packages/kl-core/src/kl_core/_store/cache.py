@@ -132,7 +132,7 @@ def open_bundle(name_or_path: str | os.PathLike[str]) -> Bundle:
         raise BundleError(
             f"{os.fspath(name_or_path)!r} is neither a model in {cache_dir()} nor a folder.",
             "Check the name with `kernel-lens cache list`, and that KERNEL_LENS_CACHE_DIR is what it was when "
-            "compiling. For an export, give its folder and no file in it. A model of a hub needs "
+            "compiling. For an export, give its folder and no file in it. A Hugging Face model needs "
             "`kernel-lens compile` first.",
         )
     folder = Path(name_or_path)
